@@ -1,0 +1,1 @@
+"""Scheduling of many fits: tiles, chunks, stragglers and devices."""

@@ -1,0 +1,1 @@
+"""Covariance, intervals and diagnostics, shared by linear and nonlinear fits."""

@@ -1,0 +1,82 @@
+"""Inference from the covariance alone: t tests, critical values and error propagation."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+
+ESTIMABLE = 1e-6
+"""A gradient ignores a null direction when their product cancels to this share of its terms."""
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and NaN without a warning where `bottom` is not positive."""
+    xp = namespace(top, bottom)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), np.nan)[()]
+
+
+def row_norms(matrix: Array) -> Array:
+    """Norms along the last axis, whose derivative at a zero row is zero."""
+    xp = namespace(matrix)
+    squares = xp.einsum("...k,...k->...", matrix, matrix)
+    if xp is np:
+        return np.sqrt(squares)
+    return xp.where(squares == 0, 0.0, xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+
+
+def check_level(level: Any) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level={level!r} must be between 0 and 1, such as 0.95.")
+
+
+def two_sided_p(t: Array, dof: Array) -> Array:
+    """P(|T| > |t|) for Student's T; infinite `dof` gives the normal distribution."""
+    xp = namespace(t, dof)
+    if xp is np:
+        from scipy.special import stdtr
+
+        return 2 * stdtr(dof, -np.abs(t))
+    from jax.scipy.special import betainc, ndtr
+
+    finite = xp.where(xp.isfinite(dof), dof, 1.0).astype(t.dtype)
+    student = betainc(finite / 2, 0.5, finite / (finite + t**2))
+    return xp.where(xp.isfinite(dof), student, 2 * ndtr(-xp.abs(t)))
+
+
+def critical_value(level: float, dof: Array) -> Array:
+    """The t that |T| stays under with probability `level`; NaN with no degrees of freedom."""
+    from scipy.special import stdtrit
+
+    def quantiles(dof: Array) -> Array:
+        # The inverse is slow, and a batch has few distinct values.
+        distinct, where = np.unique(dof, return_inverse=True)
+        return stdtrit(distinct.astype(float), (1 + level) / 2)[where].reshape(np.shape(dof))
+
+    xp = namespace(dof)
+    if xp is np:
+        return quantiles(dof)
+    dof = jax.lax.stop_gradient(dof.astype(float))
+    return jax.pure_callback(
+        lambda dof: np.asarray(quantiles(np.asarray(dof)), dof.dtype),
+        jax.ShapeDtypeStruct(dof.shape, dof.dtype),
+        dof,
+        vmap_method="expand_dims",
+    )
+
+
+def propagate(gradient: Array, cov_root: Array, null_space: Array | None) -> Array:
+    """Standard errors `(*batch, *points)` from gradients `(*batch, *points, p)`.
+
+    A quantity that changes along a column of `null_space` `(*batch, p, k)` has an infinite error.
+    """
+    xp = namespace(gradient, cov_root)
+    rows = gradient.reshape((*cov_root.shape[:-2], -1, gradient.shape[-1]))
+    with np.errstate(invalid="ignore"):
+        errors = row_norms(rows @ cov_root)
+        if null_space is not None:
+            moves = abs(rows @ null_space) > ESTIMABLE * (abs(rows) @ abs(null_space))
+            errors = xp.where(moves.any(axis=-1), np.inf, errors)
+    return errors.reshape(gradient.shape[:-1])[()]

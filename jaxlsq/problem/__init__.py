@@ -1,0 +1,1 @@
+"""Model, parameters and data, checked once, become one flat residual problem."""

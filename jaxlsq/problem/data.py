@@ -1,0 +1,112 @@
+"""Data as people hold it becomes checked float arrays. Shared by linear and nonlinear fits."""
+
+import sys
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+
+
+def as_numbers(value: Any, name: str) -> Array:
+    """`value` as float64 or complex128, with NaN for masked and missing entries.
+
+    A float64 NumPy array is returned as it is, not copied. Tracers keep their precision.
+    """
+    if is_traced(value):
+        traced = jnp.asarray(value)
+        return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)
+    try:
+        if is_pandas(value):
+            value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
+        array = np.ma.asarray(value) if _holds_mask(value) else np.asarray(value)
+        if array.dtype.kind in "mMSU":
+            raise TypeError(_NOT_NUMBERS[array.dtype.kind])
+        array = array.astype(complex if array.dtype.kind == "c" else float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    return np.ma.filled(array, np.nan)
+
+
+_NOT_NUMBERS = {
+    "M": "it holds dates; subtract an origin and divide by a unit, as (t - t[0]) / one_day",
+    "m": "it holds durations; divide by a unit, such as np.timedelta64(1, 's')",
+    "S": "it holds text",
+    "U": "it holds text",
+}
+
+
+def _holds_mask(value: Any) -> bool:
+    rows = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(row, np.ma.MaskedArray) for row in rows)
+
+
+def masked_entries(value: Any) -> Array:
+    """The mask of a masked array, whose entries are always omitted; else False."""
+    return np.ma.getmaskarray(np.ma.asarray(value)) if _holds_mask(value) else np.False_
+
+
+def is_pandas(value: Any) -> bool:
+    """Whether `value` is a Series or a DataFrame, found without importing pandas."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+
+
+def check_same_index(values: dict[str, Any]) -> None:
+    """Refuse pandas objects whose rows would be paired by position across differing indexes."""
+    indexed = [(name, value.index) for name, value in values.items() if is_pandas(value)]
+    for name, index in indexed[1:]:
+        first, reference = indexed[0]
+        if len(index) == len(reference) and not index.equals(reference):
+            raise ValueError(
+                f"{first} and {name} have different pandas indexes, so their rows may not belong "
+                f"together. Align them with {name}.reindex({first}.index), or pass .to_numpy() "
+                "to pair them by position."
+            )
+
+
+def first_position(flags: Array) -> str:
+    """Words for where the first true entry is: `row 3`, or `index (2, 5)`, and how many more."""
+    flags = np.atleast_1d(flags)
+    index = tuple(map(int, np.unravel_index(np.argmax(flags), flags.shape)))
+    more = np.count_nonzero(flags) - 1
+    place = f"row {index[0]}" if len(index) == 1 else f"index {index}"
+    return place + (f" (and {more} more)" if more else "")
+
+
+def root_weights(sigma: Any, weights: Any, *, unused: Array = False) -> Array | None:
+    """What multiplies each residual: 1/sigma or sqrt(weights), in the shape given; else None.
+
+    Zero marks a point that is no observation: a zero weight, an infinite sigma or a masked
+    entry. Where `unused` is true the point is omitted anyway, and its value is not checked.
+    """
+    if sigma is not None and weights is not None:
+        raise ValueError("Give sigma (standard deviations) or weights (1/sigma²), not both.")
+    if sigma is None and weights is None:
+        return None
+    name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
+    values = as_numbers(given, name)
+    if values.dtype.kind == "c":
+        raise TypeError(f"{name} must be real; it applies to the real and imaginary parts alike.")
+    xp = namespace(values)
+    valid = values > 0 if name == "sigma" else (values >= 0) & xp.isfinite(values)
+    if not is_traced(values, unused):
+        bad = ~(valid | masked_entries(given) | unused)
+        if bad.any():
+            rule = "positive" if name == "sigma" else "finite and not negative"
+            raise ValueError(
+                f"{name} must be {rule}, but is {np.broadcast_to(values, bad.shape)[bad][0]} at "
+                f"{first_position(bad)}. To leave a point out, give it a zero weight or mask it."
+            )
+    usable = valid & (values > 0)
+    safe = xp.where(usable, values, 1.0)
+    root = xp.where(usable, 1 / safe if name == "sigma" else xp.sqrt(safe), 0.0)
+    # A traced value cannot be refused, so a bad one fails its own fit instead.
+    return xp.where(valid, root, xp.nan) if is_traced(values) else root
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    """Refuse an option that is not one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")

@@ -1,0 +1,118 @@
+"""The map between parameters as users hold them and the flat vector that solvers move."""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A leaf that is not a number to fit, such as a network's activation function."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The structure of a pytree of parameters, without their values.
+
+    JAX sorts the keys of a dict, so the outermost dict is held as a tuple beside its `keys`.
+    """
+
+    keys: tuple[Any, ...] | None
+    treedef: Any
+    slots: tuple[tuple[int, ...] | Constant, ...]
+
+    @classmethod
+    def of_names(cls, names: Iterable[str]) -> "Layout":
+        """A dict of scalars."""
+        return cls.split(dict.fromkeys(names, 0.0))[0]
+
+    @classmethod
+    def split(cls, tree: Any) -> tuple["Layout", list[Array]]:
+        """The layout of `tree`, and its leaves that are numbers to fit."""
+        keys = tuple(tree) if type(tree) is dict else None
+        body = tree if keys is None else tuple(tree.values())
+        leaves, treedef = jax.tree.flatten(body)
+        fitted = list(_fitted_leaves(body))
+        slots = tuple(
+            np.shape(leaf) if is_fitted else Constant(leaf)
+            for leaf, is_fitted in zip(leaves, fitted, strict=True)
+        )
+        return cls(keys, treedef, slots), [x for x, f in zip(leaves, fitted, strict=True) if f]
+
+    @cached_property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shape of each leaf that is fitted."""
+        return tuple(slot for slot in self.slots if not isinstance(slot, Constant))
+
+    @cached_property
+    def size(self) -> int:
+        """The length of the flat vector."""
+        return sum(map(math.prod, self.shapes))
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """A name for each entry of the flat vector, such as `k`, `w[0,1]` or `net.bias[2]`."""
+        paths = jax.tree.flatten_with_path(self.treedef.unflatten(range(len(self.slots))))[0]
+        return tuple(
+            self._leaf_name(path) + (f"[{','.join(map(str, index))}]" if index else "")
+            for (path, _), slot in zip(paths, self.slots, strict=True)
+            if not isinstance(slot, Constant)
+            for index in np.ndindex(slot)
+        )
+
+    def _leaf_name(self, path: tuple[Any, ...]) -> str:
+        head, rest = ("p", path) if self.keys is None else (self.keys[path[0].idx], path[1:])
+        steps = (
+            f".{key.key}" if isinstance(key, jax.tree_util.DictKey) else str(key) for key in rest
+        )
+        name = str(head) + "".join(steps)
+        return name.removeprefix("p.") if self.keys is None else name
+
+    def build(self, leaves: Iterable[Any]) -> Any:
+        """The user's structure around these fitted leaves."""
+        supply = iter(leaves)
+        body = self.treedef.unflatten(
+            slot.value if isinstance(slot, Constant) else next(supply) for slot in self.slots
+        )
+        return body if self.keys is None else dict(zip(self.keys, body, strict=True))
+
+    def leaves(self, flat: Array) -> list[Array]:
+        """The fitted leaves from `(*batch, size)`; each keeps the batch axes in front."""
+        pieces, first = [], 0
+        for shape in self.shapes:
+            last = first + math.prod(shape)
+            piece = flat[..., first:last].reshape(flat.shape[:-1] + shape)
+            pieces.append(piece[()] if isinstance(piece, np.ndarray) else piece)
+            first = last
+        return pieces
+
+    def unflatten(self, flat: Array) -> Any:
+        """The user's structure from `(*batch, size)`."""
+        return self.build(self.leaves(flat))
+
+
+def _fitted_leaves(tree: Any) -> Iterator[bool]:
+    """Numbers are fitted; inside an Equinox module only float arrays are, as is its custom."""
+    equinox = sys.modules.get("equinox")
+
+    def is_module(node: Any) -> bool:
+        return equinox is not None and isinstance(node, equinox.Module)
+
+    for node in jax.tree.leaves(tree, is_leaf=is_module):
+        if equinox is not None and is_module(node):
+            yield from map(equinox.is_inexact_array, jax.tree.leaves(node))
+        elif hasattr(node, "dtype"):
+            yield jax.dtypes.issubdtype(node.dtype, np.number)
+        else:
+            yield isinstance(node, numbers.Number) and not isinstance(node, bool)

@@ -1,0 +1,367 @@
+"""The vocabulary that every result shares, linear or nonlinear, single or batched."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.inference import wald
+from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.layout import Layout
+from jaxlsq.results import tables
+from jaxlsq.status import Role, Status, UndeterminedWarning
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+STATIC = {"static": True}
+"""Field metadata for what is not an array: `field(metadata=STATIC)`. It must be hashable."""
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def result_type(cls: type[T]) -> type[T]:
+    """Make `cls` an immutable dataclass and a pytree, so that it can leave `jit` and `vmap`."""
+    frozen = dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)(cls)
+    return jax.tree_util.register_dataclass(frozen)
+
+
+class Derived(NamedTuple):
+    """A function of the parameters, with its standard error by the delta method."""
+
+    value: Any
+    stderr: Any
+
+
+@result_type
+class Result:
+    """Estimates with their errors and statistics. In a batch each has the batch axes in front.
+
+    The covariance is held as a factor, `cov = cov_root @ cov_root.T`, because the variance of a
+    prediction cancels catastrophically in the product when parameters are strongly correlated.
+    """
+
+    layout: Layout = dataclasses.field(metadata=STATIC)
+    solution: Array
+    """`(*batch, p)`: where the solver stopped, whether or not it converged."""
+    cov_root: Array
+    """`(*batch, p, k)`: zero in rows that are held, a generalised inverse if rank is lacking."""
+    roles: Array
+    """`(*batch, p)`: the `Role` of each parameter."""
+    status_code: Array
+    steps: Array
+    sse: Array
+    """The weighted sum of squared residuals."""
+    n_obs: Array
+    dof: Array
+    """`n_obs` less the rank."""
+    absolute_sigma: bool = dataclasses.field(default=False, metadata=STATIC)
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    # What each kind of result supplies.
+
+    @property
+    def sst(self) -> Array:
+        """The weighted sum of squares of y about its mean."""
+        raise NotImplementedError
+
+    @property
+    def _log_weight(self) -> Array:
+        """The sum of log(1/sigma) over the observations."""
+        raise NotImplementedError
+
+    def _linearize(self, x: Any) -> tuple[Array, Array]:
+        """Predictions `(*batch, *points)` and their gradients `(*batch, *points, p)` at x."""
+        raise NotImplementedError
+
+    def _heading(self) -> str:
+        """The first line of the summary."""
+        raise NotImplementedError
+
+    def _null_space(self) -> Array:
+        """`(*batch, p, k)`: columns spanning the changes of parameters that the data cannot see."""
+        blind = self.roles == Role.UNDETERMINED
+        return blind[..., None] * np.eye(self.layout.size)
+
+    def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
+        """Flat `(low, high)` by `"profile"` or `"bootstrap"`."""
+        raise NotImplementedError
+
+    def _statistics(self) -> dict[str, Any]:
+        """The labelled figures under the summary's table."""
+        return {
+            "points": self.n_obs,
+            "degrees of freedom": self.dof,
+            "sse": self.sse,
+            "rmse": self.rmse,
+            "R²": self.r2,
+            "AIC": self.aic,
+            "BIC": self.bic,
+        }
+
+    def _notes(self) -> list[str]:
+        """Sentences at the foot of the summary."""
+        if self.absolute_sigma:
+            return ["Errors take sigma as absolute."]
+        return ["Errors are scaled by sse/dof."]
+
+    # Status.
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The batch axes; `()` for one fit."""
+        return np.shape(self.status_code)
+
+    @property
+    def status(self) -> Any:
+        """A `Status` for one eager fit; otherwise an integer array that compares with one."""
+        code = self.status_code
+        return code if self.batch_shape or isinstance(code, jax.Array) else Status(int(code))
+
+    @property
+    def converged(self) -> Array:
+        return self.status_code == Status.CONVERGED
+
+    @property
+    def identified(self) -> Any:
+        """By name: whether the data determine the parameter. False where the fit failed."""
+        return self.layout.unflatten((self.roles != Role.UNDETERMINED) & self.converged[..., None])
+
+    @property
+    def at_bound(self) -> Any:
+        """By name: whether the parameter ended on one of its bounds."""
+        return self.layout.unflatten(self.roles == Role.AT_BOUND)
+
+    def warn_if_undetermined(self, stacklevel: int = 3) -> None:
+        """Warn once, by name, if one eager fit has parameters that the data do not determine."""
+        if self.batch_shape or is_traced(self.roles) or not self.converged:
+            return
+        if (blind := self.roles == Role.UNDETERMINED).any():
+            warnings.warn(
+                f"The data do not determine {tables.listed(self.names, blind)}: other values fit "
+                "as well, so the errors are infinite. Fix or remove what is redundant, or start "
+                "where the model responds to it.",
+                UndeterminedWarning,
+                stacklevel=stacklevel,
+            )
+
+    # Estimates.
+
+    @property
+    def _xp(self) -> Any:
+        return namespace(self.solution)
+
+    def _if_converged(self, values: Array) -> Array:
+        """`values`, which has the batch axes in front, with NaN for the fits that failed."""
+        good = self.converged
+        if self._xp is np and good.all():
+            return values
+        good = good.reshape(self.batch_shape + (1,) * (values.ndim - good.ndim))
+        return self._xp.where(good, values, np.nan)[()]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The order of `values`, `errors`, `cov` and `corr`."""
+        return self.layout.names
+
+    @property
+    def values(self) -> Array:
+        """`(*batch, p)`: the estimates in the order of `names`; NaN where the fit failed."""
+        return self._if_converged(self.solution)
+
+    @property
+    def errors(self) -> Array:
+        """`(*batch, p)`: the standard errors in the order of `names`."""
+        return self._errors if self._xp is np else self._standard_errors()
+
+    @cached_property
+    def _errors(self) -> Array:
+        errors = self._standard_errors()
+        errors.flags.writeable = False
+        return errors
+
+    def _standard_errors(self) -> Array:
+        errors = wald.row_norms(self.cov_root)
+        if self._xp is not np or self.roles.any():
+            special = self._xp.asarray([0.0, 0.0, np.nan, np.inf], errors.dtype)[self.roles]
+            errors = self._xp.where(self.roles == Role.FREE, errors, special)
+        return self._if_converged(errors)
+
+    @property
+    def params(self) -> Any:
+        """The estimates by name; NaN where the fit failed."""
+        return self.layout.unflatten(self.values)
+
+    @property
+    def last_params(self) -> Any:
+        """Where the solver stopped, whether or not it converged."""
+        return self.layout.unflatten(self.solution)
+
+    @property
+    def stderr(self) -> Any:
+        """By name: infinite if undetermined, NaN on a bound or with no dof, 0 if fixed."""
+        return self.layout.unflatten(self.errors)
+
+    @property
+    def cov(self) -> Array:
+        """`(*batch, p, p)`, with `stderr`² on the diagonal and NaN beside any that is not finite."""
+        xp, errors = self._xp, self.errors
+        root = xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
+        known = xp.isfinite(errors)
+        cov = xp.where(known[..., :, None] & known[..., None, :], root @ root.mT, np.nan)
+        return xp.where(np.eye(self.layout.size, dtype=bool), errors[..., None] ** 2, cov)
+
+    @property
+    def corr(self) -> Array:
+        """`(*batch, p, p)`: the correlations of the estimates."""
+        errors = self.errors
+        return wald.ratio(self.cov, errors[..., :, None] * errors[..., None, :])
+
+    # Statistics.
+
+    @property
+    def rmse(self) -> Array:
+        """sqrt(sse/dof), the estimate of the noise in a point of unit weight."""
+        return self._if_converged(self._xp.sqrt(wald.ratio(self.sse, self.dof)))
+
+    @property
+    def r2(self) -> Array:
+        """1 - sse/sst; NaN for a constant y."""
+        return self._if_converged(1 - wald.ratio(self.sse, self.sst))
+
+    @property
+    def adj_r2(self) -> Array:
+        return 1 - (1 - self.r2) * wald.ratio(self.n_obs - 1, self.dof)
+
+    @property
+    def loglik(self) -> Array:
+        """The Gaussian log-likelihood, with the variance estimated unless sigma is absolute."""
+        xp, n = self._xp, self.n_obs
+        with np.errstate(divide="ignore", invalid="ignore"):
+            misfit = self.sse if self.absolute_sigma else n * (xp.log(self.sse / n) + 1)
+        return self._if_converged(self._log_weight - (misfit + n * np.log(2 * np.pi)) / 2)
+
+    @property
+    def aic(self) -> Array:
+        """-2 loglik + 2 rank; as in statsmodels, the variance is not counted."""
+        return 2 * (self.n_obs - self.dof) - 2 * self.loglik
+
+    @property
+    def bic(self) -> Array:
+        """-2 loglik + log(n_obs) rank."""
+        penalty = self._xp.log(self._xp.maximum(self.n_obs, 1))
+        return penalty * (self.n_obs - self.dof) - 2 * self.loglik
+
+    @property
+    def _test_dof(self) -> Array:
+        """Degrees of freedom of tests and intervals: infinite (normal) if the noise is known."""
+        return self._xp.full(self.batch_shape, np.inf) if self.absolute_sigma else self.dof
+
+    @property
+    def _t(self) -> Array:
+        t = wald.ratio(self.values, self.errors)
+        return self._xp.where(self.roles == Role.FREE, t, np.nan)
+
+    @property
+    def _p(self) -> Array:
+        return wald.two_sided_p(self._t, self._test_dof[..., None])
+
+    @property
+    def tvalues(self) -> Any:
+        """By name: estimate over standard error."""
+        return self.layout.unflatten(self._t)
+
+    @property
+    def pvalues(self) -> Any:
+        """By name: the two-sided p-value against zero."""
+        return self.layout.unflatten(self._p)
+
+    # Uncertainty.
+
+    def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
+        check_choice("method", method, ("wald", "profile", "bootstrap"))
+        wald.check_level(level)
+        if method != "wald":
+            return self._refit_interval(level, method, **options)
+        if options:
+            raise TypeError(f"Wald intervals take no {', '.join(options)}.")
+        half = wald.critical_value(level, self._test_dof)[..., None] * self.errors
+        return self.values - half, self.values + half
+
+    def conf_int(self, level: float = 0.95, method: str = "wald", **options: Any) -> Any:
+        """`{name: (low, high)}` by `"wald"`, `"profile"` or `"bootstrap"`.
+
+        A side that does not close is infinite. The bootstrap takes `samples` and `seed`.
+        """
+        low, high = self._interval(level, method, **options)
+        return self.layout.build(
+            zip(self.layout.leaves(low), self.layout.leaves(high), strict=True)
+        )
+
+    def _propagate(self, gradient: Array) -> Array:
+        """The standard errors `(*batch, *points)` of quantities with these gradients."""
+        blind = is_traced(self.roles) or (self.roles == Role.UNDETERMINED).any()
+        null = self._null_space() if blind else None
+        return self._if_converged(wald.propagate(gradient, self.cov_root, null))
+
+    def band(
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+    ) -> tuple[Array, Array]:
+        """`(low, high)` at x: for the curve (`"confidence"`) or a new point (`"prediction"`).
+
+        After a weighted fit, a prediction band needs the `sigma` of the new points.
+        """
+        check_choice("kind", kind, ("confidence", "prediction"))
+        wald.check_level(level)
+        centre, gradient = self._linearize(x)
+        spread = self._propagate(gradient)
+        each = (..., *(None,) * (centre.ndim - len(self.batch_shape)))
+        if kind == "prediction":
+            spread = self._xp.hypot(spread, self._noise(x, sigma, centre, each))
+        half = wald.critical_value(level, self._test_dof)[each] * spread
+        return centre - half, centre + half
+
+    def _noise(self, x: Any, sigma: Any, centre: Array, each: Any) -> Array:
+        """The standard deviation of a new observation about the curve."""
+        sigma = self._default_sigma(x) if sigma is None else self._xp.asarray(sigma)
+        return sigma if self.absolute_sigma else sigma * self._xp.asarray(self.rmse)[each]
+
+    def _default_sigma(self, x: Any) -> Array:
+        """The sigma of a new point at x when none is given; raises if it cannot be known."""
+        raise NotImplementedError
+
+    def derive(self, f: Callable[[Any], Any]) -> Derived:
+        """The value and standard error of `f(params)`, which may return an array or a dict."""
+        from jaxlsq.inference.delta import linearize_function
+
+        values, gradients = linearize_function(f, self.layout, self.values)
+        return Derived(
+            jax.tree.map(self._if_converged, values), jax.tree.map(self._propagate, gradients)
+        )
+
+    # Display.
+
+    def summary(self, level: float = 0.95) -> tables.Summary:
+        """A report to print; in a notebook it shows as HTML."""
+        return tables.summarize(self, level)
+
+    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
+        """A tidy table: a row per parameter for one fit, a row per fit for a batch."""
+        return tables.to_frame(self, level)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self):
+            return f"<{type(self).__name__} of {self.layout.size} parameters, traced>"
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

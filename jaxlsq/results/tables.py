@@ -1,0 +1,196 @@
+"""Results as tables: the printed summary, its HTML twin, and the tidy DataFrame."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.status import Role, Status
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_ROWS = 60
+"""A summary lists this many parameters at most; `to_frame` has them all."""
+MOST_NAMES = 12
+"""A sentence names this many parameters at most."""
+
+_REMARKS = {
+    Role.FREE: "",
+    Role.FIXED: "fixed",
+    Role.AT_BOUND: "at bound",
+    Role.UNDETERMINED: "undetermined",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A heading, a table whose first row is its header, labelled figures, and notes."""
+
+    heading: str
+    table: Sequence[Sequence[str]]
+    figures: dict[str, str]
+    notes: Sequence[str]
+
+    def text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
+        rows = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in self.table
+        ]
+        width = max(map(len, self.figures), default=0)
+        figures = [f"{label:<{width}}  {value}" for label, value in self.figures.items()]
+        blocks = ([self.heading], rows, figures, self.notes)
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    def html(self) -> str:
+        def row(cells: Sequence[str], tag: str = "td") -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        body = "".join(row(cells, "td" if i else "th") for i, cells in enumerate(self.table))
+        figures = "".join(map(row, self.figures.items()))
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        return (
+            f"<div><p><b>{html.escape(self.heading)}</b></p>"
+            f"<table>{body}</table><table>{figures}</table>{notes}</div>"
+        )
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt and as HTML in a notebook."""
+
+    _html: str
+
+    @classmethod
+    def of(cls, report: Report) -> "Summary":
+        summary = cls(report.text())
+        summary._html = report.html()
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def number(value: Any, digits: int = 6) -> str:
+    """A figure for a table; counts are never rounded."""
+    if isinstance(value, str):
+        return value
+    return f"{int(value):,}" if np.asarray(value).dtype.kind in "iu" else f"{value:.{digits}g}"
+
+
+def listed(names: Sequence[str], chosen: Array) -> str:
+    """The chosen names, for a sentence."""
+    picked = [names[i] for i in np.flatnonzero(chosen)]
+    more = len(picked) - MOST_NAMES
+    return ", ".join(picked[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def summarize(result: Any, level: float) -> Summary:
+    report = _batch_report(result) if result.batch_shape else _single_report(result, level)
+    return Summary.of(report)
+
+
+def _single_report(result: Any, level: float) -> Report:
+    status = Status(int(result.status_code))
+    names, notes = result.names[:MOST_ROWS], result._notes()
+    if result.layout.size > MOST_ROWS:
+        notes = [f"The first {MOST_ROWS} of {result.layout.size:,} parameters are shown.", *notes]
+    figures = {label: number(value) for label, value in result._statistics().items()}
+    if status != Status.CONVERGED:
+        table = [("", "stopped at"), *zip(names, map(number, result.solution), strict=False)]
+        return Report(f"{result._heading()}: FAILED, {status.name}", table, {}, [status.message])
+    if result.cov_root is None:
+        table = [("", "estimate"), *zip(names, map(number, result.solution), strict=False)]
+        return Report(result._heading(), table, figures, notes)
+
+    values, errors, t, p, roles = map(
+        np.asarray, (result.values, result.errors, result._t, result._p, result.roles)
+    )
+    low, high = map(np.asarray, result._interval(level))
+    percent = f"{100 * level:g}%"
+    rows = [["", "estimate", "stderr", "t", "p", f"{percent} low", f"{percent} high", ""]]
+    for i, name in enumerate(names):
+        digits = _digits_to_show(values[i], errors[i])
+        inference = [
+            number(t[i], 4),
+            number(p[i], 3),
+            number(low[i], digits),
+            number(high[i], digits),
+        ]
+        rows.append(
+            [name, number(values[i], digits), number(errors[i], 4)]
+            + (inference if roles[i] == Role.FREE else [""] * 4)
+            + [_REMARKS[Role(roles[i])]]
+        )
+    return Report(result._heading(), rows, figures, notes)
+
+
+def _digits_to_show(value: float, error: float) -> int:
+    """Six digits, or as many as reach the second digit of the error."""
+    if not (0 < error < abs(value) < np.inf):
+        return 6
+    return int(np.clip(np.log10(abs(value)) - np.log10(error) + 3, 6, 15))
+
+
+def _batch_report(result: Any) -> Report:
+    size = result.layout.size
+    codes = np.ravel(result.status_code)
+    good = codes == Status.CONVERGED
+    values, errors, roles = (
+        np.reshape(array, (-1, size))[good]
+        for array in (result.values, result.errors, result.roles)
+    )
+    rows = [["", "median", "5%", "95%", "median stderr", "at bound", "undetermined"]]
+    for i, name in enumerate(result.names[:MOST_ROWS]):
+        known = values[roles[:, i] != Role.UNDETERMINED, i]
+        finite = errors[np.isfinite(errors[:, i]), i]
+        spread = np.percentile(known, [50, 5, 95]) if known.size else np.full(3, np.nan)
+        counts = [np.sum(roles[:, i] == role) for role in (Role.AT_BOUND, Role.UNDETERMINED)]
+        typical = np.median(finite) if finite.size else np.nan
+        rows.append([name, *map(number, spread), number(typical, 4), *map(number, counts)])
+    tally = {Status(code): n for code, n in enumerate(np.bincount(codes)) if n}
+    figures = {status.name: f"{n:,} ({n / codes.size:.2%})" for status, n in tally.items()}
+    advice = [f"{status.name}: {status.message}" for status in tally if status != Status.CONVERGED]
+    heading = f"{result._heading()}: {codes.size:,} fits of shape {result.batch_shape}"
+    return Report(heading, rows, figures, [*result._notes(), *advice])
+
+
+def to_frame(result: Any, level: float) -> "pd.DataFrame":
+    import pandas as pd
+
+    low, high = result._interval(level)
+    known = (result.roles != Role.UNDETERMINED) & result.converged[..., None]
+    each = {"stderr": result.errors, "low": low, "high": high}
+    flags = {"identified": known, "at_bound": result.roles == Role.AT_BOUND}
+    if not result.batch_shape:
+        columns = {"estimate": result.values, **each, "t": result._t, "p": result._p, **flags}
+        index = pd.Index(result.names, name="parameter")
+        return pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
+
+    by_suffix = {"": result.values} | {f"_{k}": v for k, v in (each | flags).items()}
+    pairs = [
+        (name + suffix, np.ravel(array[..., i]))
+        for i, name in enumerate(result.names)
+        for suffix, array in by_suffix.items()
+    ]
+    status = pd.Categorical.from_codes(np.ravel(result.status_code), [s.name for s in Status])
+    pairs.append(("status", status))
+    pairs += [
+        (name, np.ravel(np.broadcast_to(getattr(result, name), result.batch_shape)))
+        for name in ("converged", "n_obs", "dof", "sse", "rmse", "r2", "steps")
+    ]
+    columns = {}
+    for name, column in pairs:
+        # A parameter may be called r2 or k_low; no column may overwrite another.
+        while name in columns:
+            name += "_"
+        columns[name] = column
+    shape = result.batch_shape
+    rows = pd.MultiIndex.from_product(map(range, shape)) if len(shape) > 1 else None
+    return pd.DataFrame(columns, index=rows)

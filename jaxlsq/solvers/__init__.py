@@ -1,0 +1,1 @@
+"""The minimisers: pure JAX, with no tables and no messages."""

@@ -1,0 +1,68 @@
+"""How a fit ended, and what became of each parameter."""
+
+from enum import IntEnum
+from typing import Any
+
+
+class Status(IntEnum):
+    """How a fit ended. Anything but `CONVERGED` means that it has no estimates."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    DIVERGED = 3
+    NON_FINITE = 4
+    TOO_FEW_POINTS = 5
+    MASKED = 6
+
+    @property
+    def message(self) -> str:
+        """The likely cause and its remedy."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The fit reached a minimum.",
+    Status.MAX_STEPS: (
+        "The fit was still improving at the step limit. Start nearer the answer, bound any "
+        "parameter that is running off, or raise max_steps."
+    ),
+    Status.STALLED: (
+        "No step lowers the sum of squares, yet this is not a minimum. The model may be flat at "
+        "the start, have a jump or a kink, or end at the edge of its domain. Start nearer the "
+        "answer, set bounds, or try starts=32."
+    ),
+    Status.DIVERGED: (
+        "The sum of squares blew up. Lower the optimiser's learning rate, or use method='gd' or "
+        "'lm', which need none."
+    ),
+    Status.NON_FINITE: (
+        "The data, the start, or the model or its derivative at the start is NaN or infinite. "
+        "Choose a p0 at which the model is defined for every x."
+    ),
+    Status.TOO_FEW_POINTS: (
+        "There are fewer usable points than free parameters. Fix some parameters or add data."
+    ),
+    Status.MASKED: "The mask left this fit out.",
+}
+
+
+class Role(IntEnum):
+    """What a parameter is at the solution, which decides its standard error."""
+
+    FREE = 0
+    FIXED = 1
+    AT_BOUND = 2
+    UNDETERMINED = 3
+
+
+class ConvergenceError(RuntimeError):
+    """One eager fit did not converge. The attempt is `.fit`; see its `last_params`."""
+
+    def __init__(self, message: str, fit: Any = None) -> None:
+        super().__init__(message)
+        self.fit = fit
+
+
+class UndeterminedWarning(UserWarning):
+    """The data do not determine some parameters, whose values are therefore arbitrary."""
