@@ -1,9 +1,7 @@
-"""Where the public reference data is. It is not part of the project, so its tests can skip."""
-
-import os
-from pathlib import Path
+"""The public reference data is not part of the project, so the tests that read it can skip."""
 
 import pytest
 
-DATA = Path(os.environ.get("JAXLSQ_DATA", Path(__file__).parents[2] / "shared" / "data"))
+from benchmarks.datasets import DATA
+
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set JAXLSQ_DATA to the reference data")
