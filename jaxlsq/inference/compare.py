@@ -1,0 +1,231 @@
+"""Choosing between models: information criteria, nested F tests and linear restrictions."""
+
+import html
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.inference.diagnostics_tests import orthonormal, unit_columns
+from jaxlsq.inference.wald import ratio, row_norms
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SAME = 1e-6
+"""Two fits' data, or two spaces of columns, are the same if they agree to this share."""
+
+
+class FTest(NamedTuple):
+    """An F statistic with its p-value and both degrees of freedom."""
+
+    statistic: float
+    pvalue: float
+    dof_num: float
+    dof_den: float
+
+
+def f_tail(f: Array, top: Array, bottom: Array) -> Array:
+    """P(F > f); with an infinite `bottom`, of chi²/top."""
+    xp = namespace(f, top, bottom)
+    if xp is np:
+        from scipy.special import betainc, gammaincc
+    else:
+        from jax.scipy.special import betainc, gammaincc  # type: ignore[no-redef]
+    finite = xp.where(xp.isfinite(bottom), bottom, 1.0)
+    with np.errstate(invalid="ignore"):
+        tail = betainc(finite / 2, top / 2, finite / (finite + top * f))
+        return xp.where(xp.isfinite(bottom), tail, gammaincc(top / 2, top * f / 2))[()]
+
+
+def quadratic_form(gap: Array, spread: Array) -> tuple[Array, Array]:
+    """`gap @ pinv(spread @ spread.T) @ gap` and the rank of `spread` `(*batch, m, k)`."""
+    xp = namespace(gap, spread)
+    spread = xp.where(xp.isfinite(spread), spread, 0.0)
+    left, singular, _ = xp.linalg.svd(spread, full_matrices=False)
+    kept = singular > np.finfo(spread.dtype).eps ** 0.7 * singular[..., :1]
+    along = (gap[..., None, :] @ left)[..., 0, :] / xp.where(kept, singular, np.inf)
+    return (along**2).sum(-1), kept.sum(-1)
+
+
+def read_restrictions(given: Any, values: Any, names: Sequence[str]) -> tuple[Array, Array]:
+    """R `(k, p)` and q `(k,)` of `R @ params = q`. Text is parsed, never run."""
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, list | tuple) and given and all(isinstance(text, str) for text in given):
+        given = dict(zip(given, np.broadcast_to(values, len(given)), strict=True))
+    if isinstance(given, Mapping):
+        parts = [(_parse(text, names), value) for text, value in given.items()]
+        matrix = np.vstack([rows for (rows, _), _ in parts])
+        return matrix, np.hstack([constant + value for (_, constant), value in parts])
+    matrix = np.atleast_2d(np.asarray(given, float))
+    if matrix.shape[1:] != (len(names),) or np.shape(values) not in ((), matrix.shape[:1]):
+        raise ValueError(
+            f"The restrictions have shape {matrix.shape} and values {np.shape(values)}, but must "
+            f"be (k, {len(names)}) and (k,)."
+        )
+    return matrix, np.broadcast_to(np.asarray(values, float), len(matrix))
+
+
+def _parse(text: str, names: Sequence[str]) -> tuple[Array, Array]:
+    if text in names:
+        return np.eye(1, len(names), names.index(text)), np.zeros(1)
+    from formulaic.errors import FormulaicError
+    from formulaic.utils.constraints import LinearConstraints
+
+    try:
+        parsed = LinearConstraints.from_spec(text, variable_names=names)
+    except (FormulaicError, KeyError, RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot read {text!r} as linear restrictions on {', '.join(names[:20])} "
+            f"({str(error).splitlines()[0]}). Put a name with symbols between backticks."
+        ) from None
+    return parsed.constraint_matrix, parsed.constraint_values
+
+
+def wald_test(matrix: Array, gap: Array, spread: Array, dof: Array) -> FTest:
+    """The F test that `gap` `(k,)`, with covariance factor `spread`, is zero."""
+    matrix, gap, spread = (np.asarray(array, float) for array in (matrix, gap, spread))
+    balanced, lengths = unit_columns(unit_columns(matrix)[0].T)
+    basis = orthonormal(balanced.T)
+    miss, count = gap / np.where(lengths > 0, lengths, 1), basis.shape[1]
+    if not count or np.linalg.norm(miss - basis @ (basis.T @ miss)) > SAME * np.linalg.norm(miss):
+        raise ValueError("The restrictions contradict each other, or restrict nothing.")
+    errors = row_norms(spread)
+    form, rank = quadratic_form(ratio(gap, errors), ratio(spread, errors[:, None]))
+    f = form / count if rank == count else np.nan
+    return FTest(float(f), float(f_tail(np.float64(f), count, float(dof))), count, float(dof))
+
+
+def spans(big: Array, small: Array) -> bool:
+    """Whether the columns of `small` are combinations of those of `big`."""
+    basis = orthonormal(np.asarray(big, float), cut=np.finfo(float).eps ** 0.8)
+    columns = unit_columns(np.asarray(small, float))[0]
+    return bool((row_norms((columns - basis @ (basis.T @ columns)).T) < SAME).all())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """Fits side by side; each array has an entry per fit, in the order given.
+
+    `fvalue` and `f_pvalue` test each fit against the one before it, and are NaN where the two
+    are not nested.
+    """
+
+    names: tuple[str, ...]
+    rank: Array
+    sse: Array
+    aic: Array
+    bic: Array
+    aic_weight: Array
+    fvalue: Array
+    f_pvalue: Array
+    notes: tuple[str, ...]
+
+    @property
+    def best(self) -> str:
+        """The name of the fit with the lowest AIC."""
+        return self.names[int(np.argmin(self.aic))]
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        columns = {field.name: getattr(self, field.name) for field in fields(self)[1:-1]}
+        return pd.DataFrame(columns, index=pd.Index(self.names, name="fit"))
+
+    def __repr__(self) -> str:
+        table = self.to_frame().to_string(na_rep="", float_format="{:.6g}".format)
+        return "\n".join([table, "", f"Lowest AIC: {self.best}.", *self.notes])
+
+    def _repr_html_(self) -> str:
+        table = self.to_frame().to_html(na_rep="", float_format="{:.6g}".format, escape=True)
+        notes = (f"Lowest AIC: {self.best}.", *self.notes)
+        return table + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def compare(*results: Any, **named: Any) -> Comparison:
+    """Compare fits of the same data, linear or not: `compare(a, b)` or `compare(line=a, cubic=b)`.
+
+    Gives AIC, BIC and Akaike weights, and the F test of each fit against the one before it.
+    Nesting is checked for regressions; for curves it is the caller's claim.
+    """
+    fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
+    if len(fits) < 2:
+        raise ValueError("compare needs at least two fits.")
+    first = next(iter(fits))
+    for name, fit in fits.items():
+        _check(name, fit, first, fits[first])
+    each = list(fits.items())
+    tests = [(np.nan, np.nan, "")] + [_nested(each[i], each[i + 1]) for i in range(len(each) - 1)]
+    aic, bic, sse, n_obs, dof = (
+        np.array([getattr(fit, name) for fit in fits.values()])
+        for name in ("aic", "bic", "sse", "n_obs", "dof")
+    )
+    with np.errstate(invalid="ignore"):
+        support = np.where(aic == aic.min(), 1.0, np.exp((aic.min() - aic) / 2))
+    f, p, notes = zip(*tests, strict=True)
+    return Comparison(
+        tuple(fits),
+        n_obs - dof,
+        sse,
+        aic,
+        bic,
+        support / support.sum(),
+        np.array(f),
+        np.array(p),
+        tuple(dict.fromkeys(filter(None, notes))),
+    )
+
+
+def _check(name: str, fit: Any, first_name: str, first: Any) -> None:
+    if not hasattr(fit, "batch_shape") or fit.batch_shape or is_traced(fit.sse):
+        raise TypeError(f"{name} must be the result of one fit, outside jit, vmap and grad.")
+    if not fit.converged:
+        raise ValueError(f"{name} did not converge, so there is nothing to compare.")
+    if np.isnan(fit.loglik):
+        raise ValueError(f"{name} has no likelihood, so no AIC; a robust fit, for one, has none.")
+    if fit.n_obs != first.n_obs:
+        raise ValueError(
+            f"{first_name} used {first.n_obs} points and {name} used {fit.n_obs}. Fit both to the "
+            "same rows; omitting missing values may have dropped different ones."
+        )
+    if fit.absolute_sigma != first.absolute_sigma:
+        raise ValueError(f"Only one of {first_name} and {name} takes sigma as absolute.")
+    ours, theirs = _response(fit), _response(first)
+    if ours is not None and theirs is not None and ours.shape == theirs.shape:
+        known = np.isfinite(ours - theirs)
+        if (abs(ours - theirs)[known] > SAME * abs(theirs[known]).max(initial=0)).any():
+            raise ValueError(
+                f"{first_name} and {name} are fits of different y, so their AICs do not compare. "
+                "For a fit of log(y), lsq.linearized gives an AIC on the scale of y."
+            )
+
+
+def _response(fit: Any) -> Array | None:
+    """The values of y, sorted so that the order of the rows does not matter."""
+    if not hasattr(type(fit), "fitted"):
+        return None
+    return np.sort(np.ravel(np.asarray(fit.fitted) + np.asarray(fit.residuals)))
+
+
+def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[float, float, str]:
+    """F, its p-value, and any caveat."""
+    (small_name, small), (big_name, big) = sorted([one, other], key=lambda pair: -pair[1].dof)
+    pair, extra = f"{small_name} and {big_name}", small.dof - big.dof
+    nested = big._contains(small) if hasattr(big, "_contains") else None
+    plain = all(getattr(fit, "_least_squares", True) for fit in (small, big))
+    weighted_alike = np.isclose(small._log_weight, big._log_weight, rtol=SAME, atol=SAME)
+    if not (extra > 0 and weighted_alike and plain) or nested is False:
+        return np.nan, np.nan, f"No F test for {pair}: they are not nested least-squares fits."
+    if big.sse > small.sse * (1 + SAME):
+        return np.nan, np.nan, f"No F test for {pair}: the larger model fits worse."
+    with np.errstate(divide="ignore", invalid="ignore"):
+        noise = 1.0 if big.absolute_sigma else ratio(big.sse, big.dof)
+        f = np.maximum(small.sse - big.sse, 0) / extra / noise
+    caveat = "" if nested else "F holds only if the smaller model is a case of the larger."
+    if getattr(big, "cov_type", "classical") != "classical":
+        caveat += " F assumes even, independent noise; f_test uses a regression's own covariance."
+    p = f_tail(f, extra, np.inf if big.absolute_sigma else big.dof)
+    return float(f), float(p), caveat.strip()

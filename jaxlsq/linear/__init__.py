@@ -1,0 +1,1 @@
+"""Linear regression: least squares in closed form, and the remedies for when it misleads."""

@@ -1,0 +1,243 @@
+"""Formulas, through formulaic.
+
+A formula is the user's own Python. A table is not: every column gets a made-up name before
+formulaic sees it, so a column may be called anything, `C`, `1` or a line of code included.
+"""
+
+import ast
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic import Formula, ModelSpec
+from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.parser.algos import tokenize
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.data import as_numbers
+
+_ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
+"""A column as it is, or with its integers as floats, since powers of integers overflow."""
+
+
+def exp10(x: Array) -> Array:
+    """10**x; formulaic's function of this name returns x**10."""
+    return 10.0**x
+
+
+def as_table(table: Any) -> pd.DataFrame:
+    """A DataFrame from one, a dict of columns, a record array, or a table with `to_pandas`."""
+    if hasattr(table, "to_pandas"):
+        table = table.to_pandas()
+    elif isinstance(table, Mapping):
+        table = {k: [v] if np.ndim(v) == 0 else v for k, v in table.items()}
+    elif not (isinstance(table, pd.DataFrame) or getattr(table, "dtype", np.dtype(float)).names):
+        raise TypeError(
+            f"A formula needs a DataFrame or a dict of columns, not a {type(table).__name__}."
+        )
+    return pd.DataFrame(table).rename(columns=str)
+
+
+def column(table: pd.DataFrame, name: str) -> pd.Series:
+    """The one column called `name`."""
+    if (count := list(table.columns).count(name)) != 1:
+        shown = ", ".join(map(repr, table.columns[:20]))
+        raise ValueError(f"The table has {count or 'no'} columns called {name!r}; it has {shown}.")
+    return table[name]
+
+
+class _Aliases(ast.NodeTransformer):
+    """Replaces the columns in a Python expression, but not functions that share their names."""
+
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self.index = {name: i for i, name in enumerate(columns)}
+
+    def alias(self, name: str, kind: str = "num") -> str:
+        if name not in self.index:
+            shown = ", ".join(map(repr, list(self.index)[:20]))
+            raise ValueError(
+                f"The formula uses {name!r}, but the table has only {shown}. "
+                "Put a name with spaces or symbols between backticks."
+            )
+        return f"_jaxlsq_{kind}{self.index[name]}_"
+
+    def rewrite(self, code: str) -> str:
+        code = re.sub(r"`([^`]*)`", lambda match: self.alias(match[1]), code)
+        return ast.unparse(self.visit(ast.parse(code.strip(), mode="eval")))
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in self.index:
+            return ast.Name(self.alias(ast.unparse(node)))
+        if not isinstance(node, ast.Call):
+            return self.generic_visit(node)
+        function, name = node.func, ast.unparse(node.func)
+        if name == "Q" and node.args and isinstance(node.args[0], ast.Constant):
+            return ast.Name(self.alias(str(node.args[0].value)))
+        self.generic_visit(node)
+        if isinstance(function, ast.Name):
+            node.func = function
+        if name == "C" and node.args and isinstance(first := node.args[0], ast.Name):
+            first.id = first.id.replace("_jaxlsq_num", "_jaxlsq_raw")
+        return node
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaEncoder:
+    """Applies a formula's right side to new data, with the levels and scales of the fit."""
+
+    spec: ModelSpec
+    left_spec: ModelSpec
+    columns: tuple[str, ...]
+    intercept: bool
+    context: dict[str, Any]
+
+    @property
+    def variables(self) -> list[str]:
+        return _variables(self.spec.formula, self.columns)
+
+    def __call__(self, data: Any) -> Array:
+        variables, shape = self.variables, None
+        if isinstance(data, pd.Series) and set(variables) <= set(data.index):
+            data, shape = data.to_dict(), ()
+        elif len(variables) == 1 and not isinstance(data, Mapping) and np.ndim(data) <= 1:
+            data, shape = {variables[0]: data}, np.shape(data)
+        X = self._apply(self.spec, data)[:, int(self.intercept) :]
+        return X if shape is None else X.reshape(*shape, X.shape[-1])
+
+    def response(self, data: Any) -> Array:
+        """The left side on new data."""
+        return self._apply(self.left_spec, data)[:, 0]
+
+    def _apply(self, spec: ModelSpec, data: Any) -> Array:
+        table = as_table(data)
+        known = ~_gaps(table, _variables(spec.formula, self.columns)).any(axis=1)
+        return _materialize(spec, table, self.columns, known, self.context)[0]
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A formula applied to its table. Rows that are missing or unused hold NaN."""
+
+    X: Array
+    y: Array
+    names: tuple[str, ...]
+    response: str
+    encoder: FormulaEncoder
+    gaps: dict[str, Array]
+    """For each column that the formula uses, where it is missing."""
+
+
+def apply_formula(
+    text: str,
+    table: pd.DataFrame,
+    *,
+    intercept: bool,
+    used: Array,
+    reserved: Collection[str],
+    context: Mapping[str, Any] | None,
+) -> Parsed:
+    """Build the design from the `used` rows. `.` stands for the columns that are not `reserved`."""
+    columns, context = tuple(table.columns), {"exp10": exp10, **(context or {})}
+    aliases = _Aliases(columns)
+    try:
+        pieces = [_rewrite(token, aliases) for token in tokenize(text)]
+        left = _ALIAS.findall(" ".join(pieces).partition("~")[0])
+        taken = {*reserved, *(columns[int(i)] for _, i in left)}
+        free = [aliases.alias(name) for name in columns if name not in taken]
+        formula: Any = Formula(
+            " ".join(pieces) + ("" if intercept else " - 1"),
+            _context={"__formulaic_variables_available__": free},
+        )
+    except (FormulaicError, SyntaxError) as error:
+        cause = _restore(str(error).splitlines()[0], columns)
+        raise ValueError(f"Cannot read the formula {text!r}: {cause}") from None
+    if not hasattr(formula, "lhs") or isinstance(formula.rhs, tuple):
+        raise ValueError(f"The formula {text!r} must have the form 'response ~ terms'.")
+
+    variables = _variables([*formula.lhs, *formula.rhs], columns)
+    gaps = _gaps(table, variables)
+    known = used & ~gaps.any(axis=1)
+    if not known.any():
+        raise ValueError(f"No row of the table has a value for each of {', '.join(variables)}.")
+    if not known.all() and re.search(r"\blag\(", " ".join(pieces)):
+        raise ValueError("lag() would skip over the rows left out; add a lagged column instead.")
+    y, left_spec = _materialize(ModelSpec(formula=formula.lhs), table, columns, known, context)
+    X, spec = _materialize(ModelSpec(formula=formula.rhs), table, columns, known, context)
+    if y.shape[1] != 1 or left_spec.factor_contrasts:
+        raise TypeError(f"The left side of {text!r} must be one column of numbers.")
+    has_intercept = spec.column_names[:1] == ("Intercept",)
+    return Parsed(
+        X[:, int(has_intercept) :],
+        y[:, 0],
+        tuple(_restore(name, columns) for name in spec.column_names[int(has_intercept) :]),
+        _restore(left_spec.column_names[0], columns),
+        FormulaEncoder(spec, left_spec, columns, has_intercept, context),
+        dict(zip(variables, gaps.T, strict=True)),
+    )
+
+
+def _rewrite(token: Any, aliases: _Aliases) -> str:
+    if token.kind is token.Kind.PYTHON:
+        return "{" + aliases.rewrite(token.token) + "}"
+    if token.kind is token.Kind.NAME:
+        return aliases.alias(token.token)
+    return str(token.token)
+
+
+def _restore(text: str, columns: tuple[str, ...]) -> str:
+    return _ALIAS.sub(lambda match: columns[int(match[2])], text)
+
+
+def _aliases_in(terms: Any) -> list[re.Match[str]]:
+    factors = [factor.expr for term in terms for factor in term.factors]
+    return list({match[0]: match for match in _ALIAS.finditer(" ".join(factors))}.values())
+
+
+def _variables(terms: Any, columns: tuple[str, ...]) -> list[str]:
+    return list(dict.fromkeys(columns[int(match[2])] for match in _aliases_in(terms)))
+
+
+def _gaps(table: pd.DataFrame, variables: list[str]) -> Array:
+    """`(n, variables)`: where a value is missing."""
+    flags = [column(table, name).isna().to_numpy() for name in variables]
+    return np.array(flags, bool).reshape(len(variables), len(table)).T
+
+
+def _materialize(
+    spec: ModelSpec, table: pd.DataFrame, columns: tuple[str, ...], known: Array, context: Any
+) -> tuple[Array, Any]:
+    """The matrix `(n, k)` of one side, NaN outside the `known` rows, and the fitted spec."""
+    bare = {factor.expr for term in spec.formula for factor in term.factors}  # type: ignore[union-attr]
+    data = {}
+    for match in _aliases_in(spec.formula):
+        name = columns[int(match[2])]
+        values = column(table, name)[known].infer_objects().reset_index(drop=True)
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            values = values.cat.remove_unused_categories()
+        elif values.dtype.kind in "OSUT":
+            values = values.astype(object)
+        elif match[0] in bare or (match[1] == "num" and values.dtype.kind in "iuf"):
+            values = pd.Series(as_numbers(values, f"Column {name!r}"))
+        data[match[0]] = values
+    dropped: set[int] = set()
+    frame = pd.DataFrame(data, index=pd.RangeIndex(np.count_nonzero(known)))
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            # formulaic would treat a level that it has not seen as the reference level.
+            warnings.simplefilter("error", DataMismatchWarning)
+            matrix = spec.update(output="numpy").get_model_matrix(frame, context, dropped)
+    except DataMismatchWarning as warning:
+        levels = re.search(r"\{.*\}", str(warning), re.DOTALL)
+        raise ValueError(
+            f"The fit has no coefficient for the categories {levels[0] if levels else warning}."
+        ) from None
+    except FormulaicError as error:
+        raise ValueError(f"Cannot apply the formula: {_restore(str(error), columns)}") from None
+    values = as_numbers(np.asarray(matrix), "The formula's terms")
+    full = np.full((len(table), values.shape[1]), np.nan, values.dtype)
+    full[np.delete(np.flatnonzero(known), list(dropped))] = values
+    return full, matrix.model_spec

@@ -1,0 +1,182 @@
+"""Eager batches of regressions, a chunk at a time on every core.
+
+Responses that share a design and weights share its factorisation. A large batch of small designs
+goes through a compiled modified Gram-Schmidt, which on `[X, y]` is as stable as Householder QR
+(Björck, 1967) and whose vector lanes run across the fits. Any fit that it cannot vouch for passes,
+by itself, to the general solve.
+"""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, precision
+from jaxlsq.linear.estimate import Errors, estimates
+from jaxlsq.linear.solve import Solution, solve
+from jaxlsq.results.linear_data import Rows, Schema
+
+CHUNK = 2**19
+"""Numbers of data in a chunk: 4 MiB, which stays in cache from one pass to the next."""
+TILE = 32
+"""Fits that a CPU works on together."""
+COMPILED_FITS, COMPILED_COLUMNS = 4096, 12
+"""Compiling pays from this many fits, and unrolling up to this many predictors."""
+MOST_INFLATION = 1e5
+"""Gram-Schmidt loses about eps times the variance inflation: this keeps 10 digits."""
+LEAST_SPREAD = 1e-5
+"""Centring keeps 10 digits of a column whose spread is this share of its mean."""
+
+
+def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
+    """The array fields of the result for `rows` with batch axes."""
+    *batch, n = rows.y.shape
+    count, q, p = math.prod(batch), rows.X.shape[-1], len(rows.schema.names)
+    rows = rows.replace(
+        X=rows.X if rows.X.ndim == 2 else rows.X.reshape(count, n, q),
+        y=rows.y.reshape(count, n),
+        root=rows.root if rows.root.ndim == 1 else rows.root.reshape(count, n),
+    )
+    width = min(n, p)
+    out = {name: np.zeros(count) for name in ("sse", "total", "level")}
+    out |= {name: np.zeros(count, int) for name in ("n_obs", "dof")}
+    out |= {name: np.zeros((count, p, width)) for name in ("cov_root", "null")}
+    out |= {"solution": np.zeros((count, p)), "origin": np.zeros((count, q))}
+    out |= {"roles": np.zeros((count, p), np.int8), "status_code": np.zeros(count, np.int8)}
+    out["centred"] = np.zeros(count, bool)
+
+    def store(where: Any, fields: dict[str, Array]) -> None:
+        for name, values in fields.items():
+            out[name][where] = values
+
+    def general(where: Array) -> None:
+        part = _some(rows, where)
+        if part.X.ndim > 2 or part.root.ndim > 1 or _has_gaps(part).any():
+            part = part.complete()
+        else:  # Gaps in a common X are common to every fit.
+            part = part.replace(root=part.replace(y=part.y[0]).complete().root, omit=False)
+        solution = solve(part)
+        store(where, estimates(part, solution, errors.root(part, solution), p))
+
+    def compiled(first: int) -> Array:
+        where = slice(min(first, count - size), first + size)  # The last chunk overlaps.
+        part = _some(rows, where)
+        part = part.replace(schema=bare, root=None if unit else part.root)
+        with precision():
+            served, fields = _kernel(part.replace(omit=False), errors)
+            if rows.omit and np.isnan(fields["sse"]).any():
+                served, fields = _kernel(part, errors)
+        fresh = slice(first - where.start, None)
+        store(slice(first, first + size), {k: np.asarray(v)[fresh] for k, v in fields.items()})
+        return first + np.flatnonzero(~np.asarray(served)[fresh])
+
+    size = max(CHUNK // (n * (q + 1)), 1)
+    left, common = np.arange(count), np.arange(0)
+    with ThreadPoolExecutor(_cores()) as pool:
+        if rows.X.ndim == 2 and rows.root.ndim == 1:
+            gaps = _has_gaps(rows)
+            left, common = left[gaps], left[~gaps]
+        if len(left) >= COMPILED_FITS and q <= COMPILED_COLUMNS and size >= TILE and n > p:
+            size = min(size, COMPILED_FITS) // TILE * TILE
+            # Names and labels are left behind, so that they cause no recompiling.
+            bare = Schema(("",) * q, rows.schema.intercept, np.asarray)
+            unit = bool((rows.root == 1).all())
+            left = np.concatenate([compiled(0), *pool.map(compiled, range(size, count, size))])
+            common = common[:0]
+        shared = max(CHUNK // n, p) if errors.cov == "classical" else size
+        chunks = [common[i : i + shared] for i in range(0, len(common), shared)]
+        list(pool.map(general, chunks + [left[i : i + size] for i in range(0, len(left), size)]))
+    return {name: values.reshape((*batch, *values.shape[1:])) for name, values in out.items()}
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _has_gaps(rows: Rows) -> Array:
+    """`(fits,)`: whether a fit has values of y to omit."""
+    return np.isnan(rows.y).any(axis=-1) & rows.omit
+
+
+def _some(rows: Rows, where: Any) -> Rows:
+    return rows.replace(
+        X=rows.X if rows.X.ndim == 2 else rows.X[where],
+        y=rows.y[where],
+        root=rows.root if rows.root.ndim == 1 else rows.root[where],
+    )
+
+
+@partial(jax.jit, static_argnums=1)
+def _kernel(rows: Rows, errors: Errors) -> tuple[Array, dict[str, Array]]:
+    """Which fits of a chunk were served, and their fields. A `root` of None means unit weights."""
+    count, n = rows.y.shape
+    plain = rows.root is None and not rows.omit
+    rows = rows.replace(root=jnp.ones(n) if rows.root is None else rows.root).complete()
+    X = jnp.broadcast_to(rows.X, (count, *rows.X.shape[-2:]))
+    data = (X, rows.y, None if plain else jnp.broadcast_to(rows.root, (count, n)))
+    tile = TILE if jax.default_backend() == "cpu" else count
+    tiles = jax.tree.map(lambda a: a.reshape(count // tile, tile, *a.shape[1:]), data)
+    solved = jax.lax.map(lambda part: _gram_schmidt(*part, rows.schema.intercept), tiles)
+    served, solution = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), solved)
+    fields = estimates(rows, solution, errors.root(rows, solution), 0)
+    return served, {name: fields[name] for name in fields if name not in ("null", "roles")}
+
+
+def _sums(terms: list[Array]) -> list[Array]:
+    """The sum of each `(n, fits)` term over its rows, in one pass."""
+    return jax.lax.reduce(
+        terms, [0.0] * len(terms), lambda a, b: [i + j for i, j in zip(a, b, strict=True)], (0,)
+    )
+
+
+def _gram_schmidt(
+    X: Array, y: Array, root: Array | None, intercept: bool
+) -> tuple[Array, Solution]:
+    """Solve a tile, with X `(fits, n, q)`. The constant is always the first column removed."""
+    fits, n, q = X.shape
+    columns = [X[..., j].T for j in range(q)] + [y.T]
+    unit: Array = 1.0 if root is None else root.T
+    if root is not None:
+        columns = [jnp.where(unit == 0, 0.0, column) * unit for column in columns]
+    # The barrier makes XLA transpose once, not in every product.
+    columns = jax.lax.optimization_barrier(columns)
+    n_obs = jnp.full(fits, n) if root is None else (unit != 0).sum(0)
+    mass = jnp.full(fits, float(n)) if root is None else (unit**2).sum(0)
+    means = [total / mass for total in _sums([column * unit for column in columns])]
+    centred = [column - mean * unit for column, mean in zip(columns, means, strict=True)]
+    columns = centred if intercept else columns
+    squares = _sums([column**2 for column in columns])
+    if not intercept:  # What is left of a constant shows whether the columns hold one.
+        columns = [*columns, jnp.broadcast_to(unit, columns[0].shape)]
+
+    # As each column is orthogonalised, `mixes` records it as a combination of the originals.
+    mixes = [jnp.broadcast_to(row[:, None], (q, fits)) for row in np.eye(len(columns), q)]
+    basis = []
+    for _ in range(q):
+        dots = _sums([columns[0] * column for column in columns])
+        shares = [dot / dots[0] for dot in dots[1:]]
+        basis.append(mixes[0] / jnp.sqrt(dots[0]))
+        columns = [c - share * columns[0] for c, share in zip(columns[1:], shares, strict=True)]
+        mixes = [m - share * mixes[0] for m, share in zip(mixes[1:], shares, strict=True)]
+    sse, *constant = _sums([column**2 for column in columns])
+    factor = jnp.stack(basis, axis=1) if q else jnp.zeros((0, 0, fits))
+    mean, spread = jnp.stack(means), jnp.stack(squares)
+    served = (n_obs > q + intercept) & jnp.isfinite(sse)
+    served &= ((factor**2).sum(1) * spread[:q] < MOST_INFLATION).all(0)
+    served &= (spread > LEAST_SPREAD**2 * mass * mean**2).all(0)
+    coef = -mixes[0]
+    if intercept:
+        coef = jnp.concatenate([mean[q:], coef])
+        first = np.eye(1, q + 1)[..., None] / jnp.sqrt(mass)
+        factor = jnp.concatenate([first, jnp.pad(factor, [(0, 0), (1, 0), (0, 0)])])
+    else:
+        served &= constant[0] * MOST_INFLATION > mass
+    factor, flag = jnp.moveaxis(factor, -1, 0), jnp.full(fits, intercept)
+    rank, origin = jnp.full(fits, q + intercept), mean[:q].T * intercept
+    null = jnp.zeros_like(factor[..., :1])
+    return served, Solution(coef.T, origin, factor, null, rank, sse, spread[q], flag, n_obs)

@@ -1,0 +1,107 @@
+"""Ordinary and weighted least squares: `ols` and `ols_many`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlsq.arrays import is_traced, precision
+from jaxlsq.linear import many
+from jaxlsq.linear.estimate import Errors, build, deliver, estimates
+from jaxlsq.linear.inputs import prepare
+from jaxlsq.linear.solve import solve
+from jaxlsq.results.linear import LinearResult
+from jaxlsq.results.linear_data import Rows
+
+
+def ols(
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = True,
+    sigma: Any = None,
+    weights: Any = None,
+    absolute_sigma: bool = False,
+    cov: str = "classical",
+    lags: int | None = None,
+    groups: Any = None,
+    missing: str = "raise",
+    names: Sequence[str] | None = None,
+    context: Mapping[str, Any] | None = None,
+    check: bool = True,
+) -> LinearResult:
+    """Linear regression, as `ols(X, y)` or `ols("y ~ x + C(group)", table)`.
+
+    Args:
+        X: `(n,)` for one predictor, `(n, q)`, a DataFrame, a dict of columns, or a formula.
+        y: `(n,)`, or the table of a formula.
+        intercept: Whether to add one. It comes first and is called "Intercept".
+        sigma, weights: Standard deviations, or 1/sigma². A zero weight is no observation. With
+            a formula these and `groups` may be the names of columns.
+        absolute_sigma: Take sigma as known, and do not scale the errors by sse/dof.
+        cov: "classical", "HC0" to "HC3", "HAC" (Newey-West, over `lags`) or "cluster" (by
+            `groups`).
+        missing: "raise" names the first row with NaN; "omit" leaves such rows out.
+        names: Names for the columns of an array; by default "x", or "x1", "x2" and so on.
+        context: Functions and constants that a formula may use besides `np` and formulaic's.
+        check: If false, a failed fit is returned with its status and does not raise.
+    """
+    rows = prepare(
+        X,
+        y,
+        intercept=intercept,
+        sigma=sigma,
+        weights=weights,
+        groups=groups,
+        missing=missing,
+        names=names,
+        context=context,
+    )
+    return deliver(fit_ols(rows, Errors(cov, lags, absolute_sigma).check(rows)), check)
+
+
+def ols_many(
+    X: Any,
+    Y: Any,
+    *,
+    intercept: bool = True,
+    sigma: Any = None,
+    weights: Any = None,
+    absolute_sigma: bool = False,
+    cov: str = "classical",
+    lags: int | None = None,
+    groups: Any = None,
+    missing: str = "omit",
+    names: Sequence[str] | None = None,
+) -> LinearResult:
+    """Many regressions at once; a bad one gets its status and leaves the others as they are.
+
+    `Y` is `(*batch, n)`. `X` is `(n,)` or `(n, q)` if the fits share it, else `(*batch, n, q)`.
+    `sigma` and `weights` are `(n,)` or of Y's shape. The rest is as in `ols`. Index the result,
+    as `result[3]`, for one fit with its summary and diagnostics.
+    """
+    rows = prepare(
+        X,
+        Y,
+        intercept=intercept,
+        sigma=sigma,
+        weights=weights,
+        groups=groups,
+        missing=missing,
+        names=names,
+        many=True,
+    )
+    errors = Errors(cov, lags, absolute_sigma).check(rows)
+    if is_traced(rows) or rows.y.ndim == 1:
+        return fit_ols(rows, errors)
+    return build(LinearResult, rows, refit=_refit, **errors.fields, **many.fit(rows, errors))
+
+
+def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
+    with precision(traced=True):
+        rows = rows.complete()
+        fit = solve(rows)
+        fields = estimates(rows, fit, errors.root(rows, fit), len(rows.schema.names))
+    return build(LinearResult, rows, refit=_refit, **errors.fields, **fields)
+
+
+def _refit(rows: Rows, _: LinearResult) -> LinearResult:
+    return fit_ols(rows, Errors())

@@ -1,0 +1,269 @@
+"""Regression that outliers do not bend: M-estimates, LMS, LTS and MM."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace, precision
+from jaxlsq.inference.wald import ratio
+from jaxlsq.linear import resistant
+from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
+from jaxlsq.linear.inputs import prepare
+from jaxlsq.linear.resistant import Problem, huber, median, tukey
+from jaxlsq.linear.solve import Solution, frozen, solve, total_squares, with_derivative
+from jaxlsq.problem.data import check_choice
+from jaxlsq.results.linear_data import Rows
+from jaxlsq.results.linear_remedies import OUTLIER, RobustResult
+from jaxlsq.status import Status
+
+TUNING = {"huber": 1.345, "tukey": 4.685, "mm": 4.685}
+"""The customary constants, for 95% efficiency when the noise is normal."""
+FEWEST_SUBSETS, MOST_SUBSETS = 500, 3000
+"""Between these, enough for a 99% chance of a clean subset when 40% of the rows are bad."""
+ROUNDING = 32
+"""Residuals within this many eps of a typical y are zero."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A robust estimator; calling it fits."""
+
+    method: str
+    tuning: float
+    coverage: float | None
+    subsets: int
+    seed: int
+    max_steps: int
+
+    def __call__(self, rows: Rows, _: Any = None) -> RobustResult:
+        with precision(traced=True), np.errstate(all="ignore"):
+            return build(RobustResult, rows, refit=self, method=self.method, **_fit(rows, self))
+
+    def root_weights(self, r: Array, scale: Array) -> Array:
+        return (huber if self.method == "huber" else tukey)(r / scale, self.tuning)
+
+    def psi_slope(self, u: Array) -> Array:
+        inside = abs(u) <= self.tuning
+        root = tukey(u, self.tuning)
+        return inside if self.method == "huber" else root * (5 * root - 4)
+
+
+def robust(
+    X: Any,
+    y: Any,
+    method: str = "mm",
+    *,
+    tuning: float | None = None,
+    coverage: float | None = None,
+    subsets: int | None = None,
+    seed: int = 0,
+    max_steps: int = 2000,
+    **options: Any,
+) -> RobustResult:
+    """Robust regression. Data, weights and formulas are as in `ols`.
+
+    Args:
+        method: `"mm"` withstands up to half of the rows being bad, in X or y, and is 95% efficient.
+            `"huber"` and `"tukey"` are M-estimates, for outliers in y only. `"lms"` and `"lts"`
+            (least median and least trimmed squares) withstand as much as MM, but are noisy and
+            have no standard errors.
+        tuning: The constant of `"huber"`, `"tukey"` or `"mm"`, in units of the scale.
+        coverage: The share of the rows that `"lms"` or `"lts"` fits, from 0.5; by default just
+            over half.
+        subsets, seed: How many random subsets `"mm"`, `"lms"` and `"lts"` try, and which.
+        max_steps: The limit on reweighting steps.
+    """
+    check_choice("method", method, (*TUNING, "lms", "lts"))
+    data, errors, check = split_options(options)
+    if errors != Errors() or data.get("groups") is not None:
+        raise TypeError("robust has its own errors, and takes no cov, groups or absolute_sigma.")
+    if tuning is not None and not (method in TUNING and 0 < tuning < np.inf):
+        raise ValueError(f"tuning={tuning!r} must be positive, and is for huber, tukey and mm.")
+    if coverage is not None and (method in TUNING or not 0.5 <= coverage <= 1):
+        raise ValueError(f"coverage={coverage!r} must be from 0.5 to 1, and is for lms and lts.")
+    for name, count in (("subsets", 1 if subsets is None else subsets), ("max_steps", max_steps)):
+        if not (isinstance(count, numbers.Integral) and count > 0):
+            raise ValueError(f"{name}={count!r} must be a positive whole number.")
+    rows = prepare(X, y, **data).complete()
+    if subsets is None:
+        clean = 0.6 ** min(len(rows.schema.names), 50)
+        subsets = int(np.clip(np.log(0.01) / np.log1p(-clean), FEWEST_SUBSETS, MOST_SUBSETS))
+    tuning = TUNING.get(method, np.inf) if tuning is None else float(tuning)
+    return deliver(Settings(method, tuning, coverage, subsets, seed, max_steps)(rows), check)
+
+
+def _typical(values: Array, used: Array) -> Array:
+    """The median size of the values that are not zero; 1 if all are."""
+    nonzero = used & (values != 0)
+    return namespace(values).where(nonzero.any(), median(abs(values), nonzero), 1.0)
+
+
+def _whiten(rows: Rows) -> tuple[Problem, Solution, Array]:
+    """The problem in a basis that wild rows do not distort, the map back, and the level of y."""
+    xp, still, intercept = namespace(rows.y), frozen(rows), rows.schema.intercept
+    used, distance = still.root != 0, 1.0
+    centre = xp.asarray([median(column, used) * intercept for column in still.X.T], rows.y.dtype)
+    for column in (still.X - centre).T:
+        distance = xp.hypot(distance, xp.where(used, column / _typical(column, used), 0.0))
+    bulk = frozen(solve(still.replace(root=used / distance / _typical(1 / distance * used, used))))
+    size = _typical(still.root, used)
+    bulk = bulk._replace(root=bulk.root * xp.sqrt(used.sum().astype(size.dtype)) / size)
+    level = median(still.y, used) * intercept
+    y = rows.weigh(rows.y - level)
+    eps, tiny = np.finfo(y.dtype).eps, np.finfo(y.dtype).tiny
+    floor = eps * (ROUNDING * _typical(frozen(y), used) * y.any() + 2 * abs(level) * size)
+    basis = rows.design(bulk.origin) @ bulk.root
+    return Problem(basis, y, used, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
+
+
+def _settle(
+    problem: Problem, how: Settings
+) -> tuple[Array, Array, Callable[[Problem, Array, Array], Array], Array, Array]:
+    """The fit and its scale, the equations that they solve, the steps taken, and if they ended."""
+    xp, rng, n = namespace(problem.y), np.random.default_rng(how.seed), problem.used.sum()
+    reweight = partial(resistant.reweight, problem, most=how.max_steps)
+
+    def score(data: Problem, b: Array, root: Array, last: Array) -> Array:
+        return xp.append((root**2 * data.residuals(b)) @ data.basis / n, last)
+
+    if how.method in ("huber", "tukey"):
+        b = resistant.weighted_step(problem, problem.y, problem.used)
+        start = problem.mad(problem.residuals(b))
+        (b, scale), steps, done = reweight(b, start, how.root_weights, lambda r, _: problem.mad(r))
+
+        def equations(data: Problem, b: Array, s: Array) -> Array:
+            r = data.residuals(b)
+            return score(data, b, how.root_weights(r, s), s - data.mad(r))
+
+    elif how.method == "mm":
+        first = resistant.search(problem, None, how.subsets, rng)[0]
+        (first, scale), _, _ = reweight(
+            first,
+            problem.mad(problem.residuals(first)),
+            lambda r, s: tukey(r / s, resistant.S_TUNING),
+            lambda r, s: s * xp.sqrt(problem.excess(r, s)),
+        )
+        (b, _), steps, done = reweight(first, scale, how.root_weights, lambda _, s: s)
+
+        def equations(data: Problem, b: Array, s: Array) -> Array:
+            # The S-estimate minimises the scale, so its own movement has no first-order effect.
+            balance = scale * (data.excess(data.residuals(first), s) - 1)
+            return score(data, b, how.root_weights(data.residuals(b), s), balance)
+
+    elif how.method == "lts":
+        h = _kept(problem, how)
+        b = resistant.search(problem, h, how.subsets, rng)[0]
+        (b, scale), steps, done = reweight(
+            b, problem.floor, lambda r, _: xp.sqrt(problem.trimmed(r, h)), lambda _, s: s
+        )
+        kept = xp.sqrt(problem.trimmed(problem.residuals(b), h))
+
+        def equations(data: Problem, b: Array, s: Array) -> Array:
+            return score(data, b, kept, s - scale)
+
+    else:
+        h = _kept(problem, how)
+        starts = resistant.search(problem, h, how.subsets, rng)
+        b, scale = resistant.least_median(problem, starts, h, how.subsets, rng)
+        steps, done, r = resistant.EXCHANGE_ROUNDS, True, problem.residuals(b)
+        touching = abs(abs(r) - scale) <= np.finfo(r.dtype).eps ** 0.6 * scale + problem.floor
+        sides = xp.sign(r) * (touching & problem.used)
+
+        def equations(data: Problem, b: Array, s: Array) -> Array:
+            gap = (data.residuals(b) - sides * s) * touching
+            return xp.append(gap @ data.basis, gap @ sides)
+
+    return b, scale, equations, steps, done
+
+
+def _kept(problem: Problem, how: Settings) -> Array:
+    """How many rows LMS or LTS fits; by default, the count of highest breakdown point."""
+    xp, n, p = namespace(problem.y), problem.used.sum(), problem.rank
+    h = n // 2 + (p + 1) // 2 if how.method == "lms" else (n + p + 1) // 2
+    h = xp.maximum(h, xp.ceil((how.coverage or 0) * n).astype(int))
+    return xp.minimum(xp.maximum(h, p + 1), n)
+
+
+def _trimmed_scale(problem: Problem, r: Array, h: Array) -> Array:
+    """Rousseeuw and Leroy's (1987) scale: the rmse of the rows within 2.5 rough scales."""
+    xp, n = namespace(r), problem.used.sum()
+    if xp is np:
+        from scipy.special import ndtri
+    else:
+        from jax.scipy.special import ndtri  # type: ignore[no-redef]
+    rough = problem.smallest(r, h) / ndtri((1 + h / (n + 1)) / 2)
+    rough = rough * (1 + 5 / xp.maximum(n - problem.rank, 1))
+    near = problem.used & (abs(r) <= OUTLIER * rough)
+    variance = (xp.where(near, r, 0.0) ** 2).sum() / xp.maximum(near.sum() - problem.rank, 1)
+    return xp.sqrt(xp.maximum(variance, problem.floor**2)).astype(r.dtype)
+
+
+def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
+    xp, p = namespace(rows.y), len(rows.schema.names)
+    live, bulk, level = _whiten(rows)
+    problem, n = frozen(live), live.used.sum()
+    # An eager search sees the observations alone, so a zero weight equals a deleted row.
+    observed = problem.take(problem.used) if xp is np and n else problem
+    b, scale, equations, steps, done = _settle(observed, how)
+    if xp is not np:  # One Newton step from the solution has the solution's derivative.
+        z = xp.append(b, xp.where(scale > 2 * problem.floor, scale, 1.0))
+        slope = jax.jacfwd(lambda z: equations(problem, z[:-1], z[-1]))(z)
+        step = -xp.linalg.pinv(slope) @ equations(live, z[:-1], z[-1])
+        b, scale = with_derivative(b, step[:-1]), with_derivative(scale, step[-1])
+
+    r = live.residuals(b)
+    if how.method in TUNING:
+        root = how.root_weights(r, scale)
+    else:
+        scale = _trimmed_scale(live, r, _kept(problem, how))
+        root = (abs(r) <= OUTLIER * scale).astype(r.dtype)
+    # With over half of the rows on one plane the scale is zero, and the others have no weight.
+    exact = scale <= ROUNDING * problem.floor
+    rounding = np.finfo(r.dtype).eps * abs(problem.basis) @ abs(b) + ROUNDING * problem.floor
+    root = xp.where(exact, abs(r) <= ROUNDING * rounding, root) * problem.used
+    u = xp.where(exact, xp.where(root > 0, 0.0, np.inf), r / scale)
+    scale = xp.where(exact, 0.0, scale)
+
+    weighted = solve(rows.replace(root=rows.root * root))
+    plain = solve(rows) if how.method in ("huber", "tukey") else weighted
+    cov_root = plain.root * scale * _inflation(how, u, root, live)
+    coef = bulk.root @ b + level * (np.arange(p) == 0)
+    if rows.schema.intercept:  # Each solve chose its own origin; move to that of the errors.
+        coef = coef + ((plain.origin - bulk.origin) @ coef[1:]) * (np.arange(p) == 0)
+    sst = total_squares(rows, bulk.centred)
+    fit = Solution(
+        coef, plain.origin, plain.root, weighted.null, bulk.rank, r @ r, sst, bulk.centred, n
+    )
+    fields = estimates(rows, fit, cov_root, p)
+    unsettled = (fields["status_code"] == Status.CONVERGED) & ~xp.asarray(done)
+    status = xp.where(unsettled, Status.MAX_STEPS.value, fields["status_code"]).astype(np.int8)
+    return fields | {
+        "status_code": status[()],
+        "steps": xp.asarray(steps)[()],
+        "scale": scale[()],
+        "robust_weights": root**2,
+        "distances": xp.where(problem.used, abs(u), np.nan),
+    }
+
+
+def _inflation(how: Settings, u: Array, root: Array, problem: Problem) -> Array:
+    """What multiplies the scale in the errors.
+
+    It is Huber's (1981) H1. MM applies it to the reweighted design (Yohai, Stahel and Zamar, 1991),
+    so that rejected leverage points lend no precision.
+    """
+    if how.method not in TUNING:
+        return np.nan
+    xp, used, n = namespace(u), problem.used, problem.used.sum().astype(u.dtype)
+    psi, slope = xp.where(root > 0, u, 0.0) * root**2, how.psi_slope(u) * used
+    mean = slope.sum() / n
+    correction = 1 + problem.rank / n * ((slope**2).sum() / n - mean**2) / mean**2
+    variance = ratio(psi @ psi, n - problem.rank) / mean**2
+    if how.method == "mm":
+        variance = variance * (root**2).sum() / n
+    return correction * xp.sqrt(xp.where(variance == 0, 1.0, variance))

@@ -1,0 +1,98 @@
+"""The data of a regression, as its solvers read it and as its result keeps it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.results.base import STATIC, result_type
+
+INTERCEPT = "Intercept"
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """What is known about the data besides its numbers."""
+
+    columns: tuple[str, ...]
+    intercept: bool
+    encode: Callable[[Any], Array]
+    """Turns new data, as the user holds it, into predictors `(*points, q)`."""
+    response: str = "y"
+    weighted: bool = False
+    labels: Sequence[Any] | None = dataclasses.field(default=None, compare=False)
+    """The index of a pandas table."""
+    missing: Array = dataclasses.field(default=(), compare=False)
+    """The positions of the rows left out for missing values."""
+    variable: tuple[str, Array] | None = dataclasses.field(default=None, compare=False)
+    """The name and values of the only variable in a formula, to plot against."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (INTERCEPT,) * self.intercept + self.columns
+
+
+@result_type
+class Rows:
+    """Predictors, response and weights. A row that is left out stays in place with zero weight."""
+
+    schema: Schema = dataclasses.field(metadata=STATIC)
+    X: Array
+    """`(n, q)` or `(*batch, n, q)`, without a column for the intercept."""
+    y: Array
+    """`(*batch, n)`."""
+    root: Array
+    """`(n,)` or `(*batch, n)`: the square roots of the weights."""
+    groups: Array | None = None
+    """`(n,)`: the code of each row's cluster."""
+    omit: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether rows with NaN are yet to be given zero weight, which a large batch puts off."""
+
+    def replace(self, **changes: Any) -> "Rows":
+        return dataclasses.replace(self, **changes)
+
+    def complete(self) -> "Rows":
+        """These rows, with zero weight on any that is to be omitted."""
+        if not self.omit:
+            return self
+        xp = namespace(self.X, self.y, self.root)
+        gaps = xp.isnan(self.y) | xp.isnan(self.X).any(axis=-1)
+        return self.replace(root=xp.where(gaps, 0.0, self.root), omit=False)
+
+    def take(self, index: Any) -> "Rows":
+        """Some of the rows."""
+        return self.replace(
+            X=self.X[..., index, :],
+            y=self.y[..., index],
+            root=self.root[..., index],
+            groups=None if self.groups is None else self.groups[index],
+        )
+
+    def weigh(self, values: Array) -> Array:
+        """`values` `(*batch, n)` times the root weights; zero, never NaN, in rows left out."""
+        return namespace(values, self.root).where(self.root == 0, 0.0, values) * self.root
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean `(*batch,)` of `values` `(*batch, n)`."""
+        return (self.weigh(values) * self.root).sum(-1) / (self.root**2).sum(-1)
+
+    def design(self, origin: Array) -> Array:
+        """`(*batch, n, p)`: the weighted design, with the predictors measured from `origin`."""
+        xp, root = namespace(self.X, self.root, origin), self.root[..., None]
+        design = with_intercept(self.X - origin[..., None, :], self.schema.intercept)
+        if xp is np and root.ndim <= design.ndim and (root == 1).all():
+            return design
+        return xp.where(root == 0, 0.0, design) * root
+
+
+def with_intercept(X: Array, intercept: bool) -> Array:
+    """`(*points, p)` from `(*points, q)`."""
+    xp = namespace(X)
+    return xp.concatenate([xp.ones((*X.shape[:-1], 1), X.dtype), X], axis=-1) if intercept else X
+
+
+def times(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector` with batch axes; one product when the matrix is common to the batch."""
+    return vector @ matrix.T if matrix.ndim == 2 else (matrix @ vector[..., None])[..., 0]
