@@ -5,13 +5,21 @@ from jaxlsq.linear.linearize import linearized
 from jaxlsq.linear.ordinary import ols, ols_many
 from jaxlsq.linear.robust import robust
 from jaxlsq.linear.shrinkage import pcr, ridge
+from jaxlsq.nonlinear import fit, fit_many, least_squares
+from jaxlsq.problem.blackbox import blackbox
+from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.status import ConvergenceError, Status, UndeterminedWarning
 
 __all__ = [
     "ConvergenceError",
+    "FitResult",
     "Status",
     "UndeterminedWarning",
+    "blackbox",
     "compare",
+    "fit",
+    "fit_many",
+    "least_squares",
     "linearized",
     "ols",
     "ols_many",

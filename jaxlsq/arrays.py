@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer: most of the package serves all three."""
@@ -18,8 +19,10 @@ def is_traced(*trees: Any) -> bool:
 
 
 def is_staging() -> bool:
-    """Whether an outer `jit` or `scan` is recording operations, even those on constants."""
-    return is_traced(jax.device_put(np.float32(0)))
+    """Whether the caller is under a JAX transform, even if no argument shows it."""
+    with jax.core.eval_context():
+        eager = get_opaque_trace_state()
+    return get_opaque_trace_state() != eager
 
 
 def namespace(*arrays: Array) -> Any:

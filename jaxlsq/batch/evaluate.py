@@ -1,0 +1,48 @@
+"""The model's values, and their gradients, at given parameters of each fit."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.solvers.objective import Objective, to_lanes
+
+CHUNK_ENTRIES = 2**18
+"""Eager batches are evaluated about this many numbers at a time."""
+
+
+def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array | None]:
+    """Values `(B, n)` at `problem.start` and, if asked for, their weighted gradients `(B, n, p)`."""
+    if traced:
+        return _compiled(problem.form, gradients, False)(problem.data, problem.start)
+    count, points, size = problem.count, problem.points, problem.form.size
+    if count == 1 and (padded := problem.padded_form()):
+        problem = problem.padded_to(padded)
+    run = _compiled(problem.form, gradients, True)
+    chunk = max(CHUNK_ENTRIES // (points * (size if gradients else 1)), 1)
+    chunk = min(chunk, 2 ** (count - 1).bit_length())
+    values = np.empty((count, points), problem.start.dtype)
+    slopes = np.empty((count, points, size), values.dtype) if gradients else None
+    for first in range(0, count, chunk):
+        part = problem.take(np.minimum(np.arange(first, first + chunk), count - 1))
+        for whole, found in zip((values, slopes), run(part.data, part.start), strict=True):
+            if whole is not None:
+                whole[first : first + chunk] = np.asarray(found)[: count - first, :points]
+    return values, slopes
+
+
+@lru_cache(maxsize=32)
+def _compiled(form: Form, gradients: bool, repair: bool) -> Callable[..., Any]:
+    def run(data: Any, params: Array) -> tuple[Array, Array | None]:
+        objective = Objective(form, to_lanes(form, data))
+        if not gradients:
+            return objective.predict(params.T).T, None
+        values, columns, _ = objective.differentiate(params.T, repair=repair)
+        return values.T, jnp.asarray(columns).T
+
+    return jax.jit(run)

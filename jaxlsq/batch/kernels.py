@@ -1,0 +1,102 @@
+"""The compiled programs of eager calls, kept for the most recently used forms."""
+
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.tiling import Tiling, pack, rows_of, unpack
+from jaxlsq.problem.problem import Data, Form
+from jaxlsq.solvers import solve
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.objective import Objective, to_lanes
+
+CACHED_KERNELS = 64
+
+CPU_OPTIONS = {
+    # XLA keeps to 256-bit vectors by default, even where the processor has wider ones.
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def compiled(function: Callable[..., Any], device: Any) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=CPU_OPTIONS if device.platform == "cpu" else None)
+
+
+class Kernel:
+    """Solves a chunk of fits. Its solutions and states are packed, a column for each fit."""
+
+    def __init__(self, form: Form, tiling: Tiling, tolerance: float, device: Any) -> None:
+        self.form, self.tiling, self.tolerance = form, tiling, tolerance
+        self.hurries = tiling.chunk > 1 and solve.can_hurry(form)
+        self.first_state = State(*(np.zeros((form.size, 1)),) * 4, *(np.zeros(1),) * 7)
+        self.solution: Solution = None  # type: ignore[assignment]
+        """The shapes of a tile's solution, known once the kernel is traced."""
+        self._run = compiled(self._chunk, device)
+        self._lock = threading.Lock()
+        self._ready: set[Any] = set()
+
+    def __call__(self, device: Any, *args: Any) -> np.ndarray:
+        """The packed solutions, above the packed states; see `_chunk` for the arguments."""
+        with jax.default_device(device):
+            if device not in self._ready:
+                # Two threads that found no compiled code would both compile it.
+                with self._lock:
+                    out = self._run(*args)
+                    self._ready.add(device)
+                return np.asarray(out)
+            return np.asarray(self._run(*args))
+
+    def _chunk(self, data: Data, states: Array, orders: Array) -> Array:
+        """`orders` are: how many tiles to do, how many fits each may leave, whether to hurry."""
+        tiles, leave, hurry = orders
+        width = self.tiling.tile
+
+        def one_tile(solver: Callable[..., Any], first: Array) -> Array:
+            own = self.form.map_own(lambda a: lax.dynamic_slice_in_dim(a, first, width), data)
+            state = unpack(lax.dynamic_slice_in_dim(states, first, width, axis=1), self.first_state)
+            objective = Objective(self.form, to_lanes(self.form, own))
+            solution, state = solver(objective, state, self.tolerance, leave)
+            solution = solution._replace(basis=None)
+            self.solution = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), solution)
+            return pack((solution, state))
+
+        if self.tiling.chunk == 1:
+            return one_tile(solve.solve_thoroughly, 0)
+
+        def all_tiles(solver: Callable[..., Any]) -> Array:
+            tile = jax.jit(lambda first: one_tile(solver, first), inline=True)
+            rows = jax.eval_shape(tile, tiles).shape[0]
+
+            def write(i: Array, out: Array) -> Array:
+                return lax.dynamic_update_slice_in_dim(out, tile(i * width), i * width, axis=1)
+
+            return lax.fori_loop(
+                0, tiles, write, jnp.zeros((rows, self.tiling.chunk), states.dtype)
+            )
+
+        if not self.hurries:
+            return all_tiles(solve.solve_thoroughly)
+        return lax.cond(
+            hurry, lambda: all_tiles(solve.solve_quickly), lambda: all_tiles(solve.solve_thoroughly)
+        )
+
+    @property
+    def solution_rows(self) -> int:
+        return rows_of(self.solution)
+
+
+_cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
+_lock = threading.Lock()
+
+
+def kernel_for(form: Form, tiling: Tiling, tolerance: float, device: Any) -> Kernel:
+    with _lock:
+        return _cached(form, tiling, tolerance, device)

@@ -1,0 +1,70 @@
+"""How many fits go side by side, and how a pytree of their arrays is packed into one matrix."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.analysis import derivative_mode, is_plain
+from jaxlsq.problem.problem import Form
+
+
+class Tiling(NamedTuple):
+    """A tile of fits shares one loop, and waits for its slowest. A chunk is one compiled call."""
+
+    tile: int
+    chunk: int
+    workers: int
+    """Host threads that send chunks to each device."""
+
+    @classmethod
+    def choose(cls, form: Form, points: int, device: Any) -> "Tiling":
+        entries = points * (form.size + 1)
+        if form.options.history:
+            entries += form.options.max_steps * (form.size + 1) // 8
+        if device.platform != "cpu":
+            return cls._for_accelerator(entries, device)
+        # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
+        tile = _power_of_two(2**17 // entries, 1, 64 if is_plain(form.program) else 8)
+        if derivative_mode(form.program) == "differences":
+            # A black box holds the interpreter's lock, and need not be safe between threads.
+            return cls(1, 16, 1)
+        tiles = _power_of_two(2**20 // (entries * tile), 1, 64 if is_plain(form.program) else 8)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return cls(tile, tile * tiles, max((cores or 1) // jax.local_device_count(), 1))
+
+    @classmethod
+    def _for_accelerator(cls, entries: int, device: Any) -> "Tiling":
+        """Each turn of a loop costs kernel launches, so tiles are as wide as memory allows."""
+        stats = device.memory_stats() or {}
+        memory = stats.get("bytes_limit", 2**32)
+        # Two chunks are in flight, and the thorough algebra holds about eight Jacobians.
+        tile = _power_of_two(memory // (2 * 8 * 8 * entries), 1, 2**16)
+        return cls(tile, tile, 2)
+
+
+def _power_of_two(wanted: int, least: int, most: int) -> int:
+    return min(max(2 ** (wanted.bit_length() - 1) if wanted else 0, least), most)
+
+
+def pack(tree: Any) -> Array:
+    """`(rows, T)` from a pytree of `(..., T)` arrays: one buffer moves faster than twenty."""
+    return jnp.concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(tree)])
+
+
+def rows_of(like: Any) -> int:
+    return sum(math.prod(leaf.shape[:-1]) for leaf in jax.tree.leaves(like))
+
+
+def unpack(matrix: Array, like: Any) -> Any:
+    """The inverse of `pack`, for any number of fits; for NumPy the leaves are views."""
+    shapes, tree = jax.tree.flatten(like)
+    leaves, first = [], 0
+    for leaf in shapes:
+        last = first + math.prod(leaf.shape[:-1])
+        leaves.append(matrix[first:last].reshape(*leaf.shape[:-1], matrix.shape[-1]))
+        first = last
+    return tree.unflatten(leaves)

@@ -1,0 +1,47 @@
+"""The value and gradient of a user's function of the parameters, for the delta method."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, namespace, precision
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.program import Program
+from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.problem.tracing import trace
+
+
+def linearize_function(
+    function: Callable[..., Any], layout: Layout, values: Array, own: Any = None
+) -> tuple[Any, Any]:
+    """`function(params)` at flat `(*batch, p)` values, and its gradients with p as a last axis.
+
+    If `own` is given, its leaves have a flat axis over the fits and it is a second argument.
+    """
+    batch, eager = values.shape[:-1], namespace(values) is np and not is_staging()
+    function = snapshot(function)
+    with precision(traced=not eager):
+        traced = trace(
+            lambda p, own, _: function(p) if own is None else function(p, own), layout, own
+        )
+        if any(dtype.kind == "c" for _, dtype in traced.out_types):
+            raise TypeError("A derived quantity must be real; return its parts, or abs and angle.")
+        flat = values.reshape(-1, layout.size).astype(float)
+        both = _compiled(traced.program, traced.per_fit, layout)(flat, traced.inputs)
+        both = jax.tree.map(np.asarray, both) if eager else both
+    outs, gradients = jax.tree.map(lambda a: a.reshape(batch + a.shape[1:])[()], both)
+    return traced.out_tree.unflatten(outs), traced.out_tree.unflatten(gradients)
+
+
+@lru_cache(maxsize=32)
+def _compiled(program: Program, per_fit: tuple[bool, ...], layout: Layout) -> Callable[..., Any]:
+    def one(flat: Array, inputs: Any) -> Any:
+        def outputs(flat: Array) -> list[Array]:
+            return [out.astype(flat.dtype) for out in program(layout.leaves(flat), inputs)]
+
+        return outputs(flat), jax.jacfwd(outputs)(flat)
+
+    return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if own else None for own in per_fit))))

@@ -1,0 +1,196 @@
+"""The doors to nonlinear fitting: `fit`, `fit_many` and `least_squares`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxlsq.arrays import is_staging
+from jaxlsq.batch.driver import solve_setup
+from jaxlsq.problem.build import Setup, curve_problem, residual_problem
+from jaxlsq.problem.data import is_pandas
+from jaxlsq.problem.options import Request
+from jaxlsq.results import tables
+from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.status import ConvergenceError, Status
+
+Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
+
+
+def fit(
+    model: Callable[..., Any] | str,
+    x: Any,
+    y: Any,
+    p0: Any = None,
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+    y_cov: Any = None,
+    absolute_sigma: bool = False,
+    bounds: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    loss: str = "squared",
+    loss_scale: Any = None,
+    cov: str = "classical",
+    method: Any = "lm",
+    missing: str = "raise",
+    starts: int | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    history: bool = False,
+    batch_size: int | None = None,
+    dtype: Any = None,
+    check: bool = True,
+) -> FitResult:
+    """Fit `model(x, <parameters>)` to one data set.
+
+    Args:
+        model: A function written with NumPy or JAX, a ready model from `jaxlsq.models`, or an
+            expression such as `"a*exp(-k*x) + c"`. A parameter may be an array or a pytree.
+        x: An array of any shape, or a tuple or dict of them. The model gets it as floats.
+        y: Real or complex, in exactly the shape that the model returns.
+        p0: The start: a dict by name, a sequence in the model's order, or a function
+            `(x, y) -> dict`. Ready models guess whatever is left out.
+        sigma: The standard deviation of each point.
+        weights: 1/sigma², instead of `sigma`. A zero weight is no observation.
+        y_cov: The covariance matrix of y, instead of either.
+        absolute_sigma: Take the errors of y as known. By default they are scaled by sse/dof.
+        bounds: `{name: (low, high)}`, with None for no limit. The model is never called outside.
+        fixed: `{name: value}` for parameters that are not fitted.
+        tied: `{name: function of the params dict}` for parameters that follow from others.
+        loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts.
+        loss_scale: The weighted residual at which a robust loss leaves the parabola. By default
+            it is estimated from the residuals.
+        cov: `"classical"`, or `"HC0"` to `"HC3"` for errors that allow for uneven noise.
+        method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
+        missing: `"raise"` or `"omit"` points at which x or y is NaN. Masked ones are always omitted.
+        starts: Try this many starts, drawn from the bounds or around `p0`, and keep the best.
+        seed: For `starts` and mini-batches.
+        max_steps: By default 2,000, or 20,000 for first-order methods.
+        history: Keep the sse and the parameters of each step.
+        batch_size: Give an optax optimiser this many random points a step.
+        dtype: `"float32"` to work in single precision.
+        check: If false, return a fit that did not converge instead of raising.
+
+    Raises:
+        ConvergenceError: The fit did not converge; the attempt is the error's `.fit`. Under
+            `jit`, `vmap` or `grad` nothing is raised: read `status`.
+    """
+    request = _request(locals())
+    with request.precision():
+        return _solve(curve_problem(_as_model(model, x), x, y, p0, request, batched=False), request)
+
+
+def fit_many(
+    model: Callable[..., Any] | str,
+    x: Any,
+    y: Any,
+    p0: Any = None,
+    *,
+    mask: Any = None,
+    per_fit_x: bool = False,
+    sigma: Any = None,
+    weights: Any = None,
+    absolute_sigma: bool = False,
+    bounds: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    shared: Sequence[str] | str | None = None,
+    loss: str = "squared",
+    loss_scale: Any = None,
+    cov: str = "classical",
+    method: Any = "lm",
+    missing: str = "omit",
+    starts: int | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    history: bool = False,
+    batch_size: int | None = None,
+    dtype: Any = None,
+    progress: bool | None = None,
+) -> FitResult:
+    """Fit the same model to many curves. The model is written for one, as for `fit`.
+
+    Nothing is raised for a curve that cannot be fitted: it has its `status`, and NaN `params`.
+
+    Args:
+        y: `(*batch, *points)`, where `points` is the shape that the model returns.
+        p0: As for `fit`; a value with the batch's shape gives each fit its own. So may a value of
+            `fixed`, a bound, `loss_scale`, and `sigma` or `weights` in the shape of y.
+        mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
+        per_fit_x: x has the batch axes in front too.
+        shared: Names of parameters that are common to all the curves, for a global fit.
+        progress: Whether to draw a bar. By default long batches do, on a terminal or in a notebook.
+
+    The other arguments are those of `fit`.
+    """
+    request = _request(locals())
+    with request.precision():
+        setup = curve_problem(_as_model(model, x), x, y, p0, request, batched=True)
+        return _solve(setup, request, y.index if is_pandas(y) else None)
+
+
+def least_squares(
+    residual: Callable[..., Any],
+    p0: Any,
+    args: tuple[Any, ...] = (),
+    *,
+    sigma: Any = None,
+    weights: Any = None,
+    absolute_sigma: bool = False,
+    bounds: Any = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    loss: str = "squared",
+    loss_scale: Any = None,
+    cov: str = "classical",
+    method: Any = "lm",
+    starts: int | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    history: bool = False,
+    batch_size: int | None = None,
+    dtype: Any = None,
+    check: bool = True,
+) -> FitResult:
+    """Minimise the sum of squares of `residual(p, *args)`, which may return any pytree of arrays.
+
+    Args:
+        p0: Any pytree, such as an array, a dict or an Equinox module. `params` and `stderr` come
+            back in its structure.
+        args: Passed to `residual` as they are.
+        bounds: By name, as for `fit`, or one pair `(low, high)` of numbers or pytrees like `p0`.
+
+    The other arguments are those of `fit`.
+    """
+    request = _request(locals())
+    with request.precision():
+        return _solve(residual_problem(residual, p0, args, request), request)
+
+
+def _request(arguments: dict[str, Any]) -> Request:
+    options = {k: v for k, v in arguments.items() if k in Request.__dataclass_fields__}
+    return Request(traced=is_staging(), **options)
+
+
+def _as_model(model: Any, x: Any) -> Any:
+    return model
+
+
+def _solve(setup: Setup, request: Request, labels: Any = None) -> FitResult:
+    solution, starts = solve_setup(setup, request)
+    result = FitResult.of(setup, solution, starts, labels)
+    if not (setup.batch or request.traced):
+        if request.check and not result.converged:
+            raise ConvergenceError(_failure(result), result)
+        result.warn_if_undetermined(stacklevel=4)
+    return result
+
+
+def _failure(result: FitResult) -> str:
+    status = Status(result.status)
+    shown = zip(result.names[: tables.MOST_NAMES], result.solution, strict=False)
+    where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
+    return (
+        f"The fit did not converge ({status.name} after {result.steps} steps, at {where}). "
+        f"{status.message} Pass check=False to get the attempt without this error."
+    )

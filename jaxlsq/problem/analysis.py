@@ -1,0 +1,145 @@
+"""What can be proved about a model by reading its program. When in doubt the answer is no."""
+
+import dataclasses
+from functools import lru_cache
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxlsq.problem.program import ELEMENTWISE, Op, Program
+
+_MOVES = frozenset(
+    """broadcast_in_dim squeeze reshape transpose slice concatenate stack unstack split rev pad
+    tile reduce_sum cumsum""".split()  # noqa: SIM905
+)
+_AFFINE = _MOVES | {"add", "add_any", "sub", "neg", "select_n", "copy", "real", "imag", "conj", "complex"}  # fmt: skip
+_BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
+MOST_LEAVES = 64
+"""Models with more parameter leaves than this are not searched for linear ones."""
+
+
+def is_plain(program: Program) -> bool:
+    """Whether the program is straight-line array code, which is cheap to trace many times."""
+    known = ELEMENTWISE | _MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
+    return all(op.primitive.name in known for op in program.ops)
+
+
+@lru_cache(maxsize=32)
+def allows(program: Program, mode: Literal["forward", "reverse"]) -> bool:
+    """Whether autodiff works in this mode: a `custom_vjp` refuses one, a `while_loop` the other."""
+    if is_plain(program):
+        return True
+    params, inputs = (
+        [jax.ShapeDtypeStruct(*program.types[v]) for v in group]
+        for group in (program.params, program.inputs)
+    )
+    inputs.insert(0, jax.ShapeDtypeStruct((len(program.floats),), params[0].dtype))
+
+    def differentiate(params: list, inputs: list) -> object:
+        if mode == "forward":
+            return jax.jvp(lambda p: program(p, inputs), (params,), (params,))
+        out, pull = jax.vjp(lambda p: program(p, inputs), params)
+        return pull(out)
+
+    try:
+        # Some refusals come only when the derivative is lowered.
+        jax.jit(differentiate).lower(params, inputs)
+    except (TypeError, ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def derivative_mode(program: Program) -> Literal["forward", "reverse", "differences"]:
+    """The best way to a Jacobian that the program allows."""
+    if allows(program, "forward"):
+        return "forward"
+    return "reverse" if allows(program, "reverse") else "differences"
+
+
+def linear_leaves(program: Program) -> tuple[bool, ...]:
+    """A set of parameter leaves in which, taken together, the outputs are affine."""
+    chosen: set[int] = set()
+    if len(program.params) <= MOST_LEAVES:
+        for leaf in program.params:
+            if _is_affine(program, chosen | {leaf}):
+                chosen.add(leaf)
+    return tuple(leaf in chosen for leaf in program.params)
+
+
+def _is_affine(program: Program, leaves: set[int]) -> bool:
+    moving = set(leaves)
+    for op in program.ops:
+        name, moves = op.primitive.name, [arg in moving for arg in op.args]
+        if not any(moves):
+            continue
+        if not (
+            name in _AFFINE
+            or (name in _BILINEAR and not all(moves))
+            or (name in ("div", "gather", "fft") and not any(moves[1:]))
+            or (
+                name == "convert_element_type"
+                and jnp.issubdtype(op.params["new_dtype"], jnp.inexact)
+            )
+        ):
+            return False
+        moving.update(op.outs)
+    return True
+
+
+def resized(program: Program, length: int) -> Program | None:
+    """The program for `length` points, if it provably treats each point on its own; else None.
+
+    The points are the first axis of the only output, and every axis of that size is taken to be
+    theirs. No operation may move values along such an axis, or mix two of them.
+    """
+    if len(program.outputs) != 1 or not program.shape(program.outputs[0]):
+        return None
+    points = program.shape(program.outputs[0])[0]
+    if (
+        points == 1
+        or any(shape.count(points) > 1 for shape, _ in program.types)
+        or any(points in program.shape(leaf) for leaf in program.params)
+        or not all(_keeps_points_apart(program, op, points) for op in program.ops)
+    ):
+        return None
+
+    def stretch(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(length if size == points else size for size in shape)
+
+    def rewrite(op: Op) -> Op:
+        if not any(points in program.shape(out) for out in op.outs):
+            return op
+        shapes = {name: stretch(op.params[name]) for name in _SHAPE_PARAMS if name in op.params}
+        return op._replace(params=op.params | shapes)
+
+    return dataclasses.replace(
+        program,
+        ops=tuple(map(rewrite, program.ops)),
+        types=tuple((stretch(shape), dtype) for shape, dtype in program.types),
+    )
+
+
+def _keeps_points_apart(program: Program, op: Op, points: int) -> bool:
+    name = op.primitive.name
+    args, outs = ([program.shape(v) for v in group] for group in (op.args, op.outs))
+    if name in ELEMENTWISE or not any(points in shape for shape in args + outs):
+        return True
+    if not all(points in shape for shape in outs):
+        return False
+    if name == "broadcast_in_dim":
+        return True
+    if name == "dot_general":
+        (contracted, _), _ = op.params["dimension_numbers"]
+        return all(args[0][axis] != points for axis in contracted)
+    if not all(points in shape for shape in args):
+        return False
+    axis = args[0].index(points)
+    if name == "reshape":
+        return [s for s in args[0] if s != 1] == [s for s in outs[0] if s != 1]
+    if name == "slice":
+        return outs[0][axis] == points and op.params["limit_indices"].count(points) == 1
+    if name == "concatenate":
+        return all(shape[axis] == points for shape in args + outs)
+    return name in ("squeeze", "transpose", "stack", "unstack", "reduce_sum")

@@ -1,0 +1,112 @@
+"""Models that cannot be traced: compiled code calls back into Python for their values."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array, is_traced, precision
+
+
+class Blackbox:
+    """A function marked by `blackbox`. It can still be called as before."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def blackbox(model: Callable[..., Any]) -> Blackbox:
+    """Mark a model, or a residual function, to be fitted by finite differences.
+
+    It is called with plain NumPy values, one fit at a time, so it may branch, use `math` or call
+    any library. An `ArithmeticError` or `ValueError` at a trial point refuses that step.
+    """
+    if not callable(model):
+        raise TypeError(f"blackbox takes a function, not {model!r:.60}.")
+    return Blackbox(model)
+
+
+_numbers = itertools.count()
+_live: weakref.WeakValueDictionary[int, "Callback"] = weakref.WeakValueDictionary()
+
+
+class Callback:
+    """`function(*arrays) -> list of arrays` as an operation that can be traced.
+
+    Eager fits reach it by a number that is data to the compiled code, so that all black boxes of
+    one shape share that code. The caller must then keep this object alive.
+    """
+
+    def __init__(self, function: Callable[..., list], probe: list[Array], traced: bool) -> None:
+        self.function, self.traced = function, traced
+        self.error: BaseException | None = None
+        with jax.core.eval_context(), np.errstate(all="ignore"):
+            self.like = [np.asarray(out) for out in function(*probe)]
+        self.number = next(_numbers) % 2**31
+        _live[self.number] = self
+
+    def __call__(self, *args: Array) -> list[Array]:
+        dtype = jnp.result_type(float)
+        size = sum(out.size * (1 + np.iscomplexobj(out)) for out in self.like)
+        # JAX would round float64 on its way through a thread that is in 32-bit mode: send bits.
+        bits = [
+            lax.bitcast_convert_type(jnp.asarray(a, dtype)[..., None], jnp.uint32) for a in args
+        ]
+        shape = jax.ShapeDtypeStruct((size, dtype.itemsize // 4), jnp.uint32)
+        callback = functools.partial(_dispatch, keep=self) if self.traced else _dispatch
+        number = np.array([self.number], np.int32)
+        out = jax.pure_callback(callback, shape, number, *bits, vmap_method="sequential")
+        flat = lax.bitcast_convert_type(out, dtype).reshape(size)
+        outs = []
+        for like in self.like:
+            part, flat = jnp.split(flat, [like.size * (1 + np.iscomplexobj(like))])
+            part = lax.complex(part[::2], part[1::2]) if np.iscomplexobj(like) else part
+            outs.append(part.reshape(like.shape))
+        return outs
+
+    def evaluate(self, bits: list[np.ndarray], dtype: Any) -> np.ndarray:
+        args = [b.view(dtype).reshape(b.shape[: -(dtype().itemsize // 4)])[()] for b in bits]
+        try:
+            with precision(), np.errstate(all="ignore"):
+                outs = None if self.error else self.function(*args)
+        except (ArithmeticError, ValueError):
+            outs = None
+        except BaseException as error:
+            # Raising through compiled code would bury it; the caller raises it afterwards.
+            if self.traced:
+                raise
+            outs, self.error = None, error
+        parts = [
+            _real_parts(np.full(like.shape, np.nan) if outs is None else outs[i], like)
+            for i, like in enumerate(self.like)
+        ]
+        return np.concatenate(parts).astype(dtype)[:, None].view(np.uint32)
+
+
+def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:
+    out = np.ravel(out)
+    if np.iscomplexobj(like):
+        return out.astype(complex).view(float)
+    # Python's power turns complex where NumPy's gives NaN.
+    return np.where(out.imag == 0, out.real, np.nan)
+
+
+def _dispatch(number: Array, *bits: Array, keep: Callback | None = None) -> np.ndarray:
+    callback = _live[int(np.asarray(number)[0])]
+    arrays = [np.array(b) for b in bits]
+    return callback.evaluate(arrays, np.float64 if arrays[0].shape[-1] == 2 else np.float32)
+
+
+def probe_value(value: Array) -> Array:
+    """A plain value at which to learn the shape of a black box's output."""
+    return np.ones(value.shape) if is_traced(value) else np.array(value, float)[()]

@@ -1,0 +1,336 @@
+"""A user's call becomes a `Problem`, and a `Setup` that remembers how to read its solution."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.problem import parameters
+from jaxlsq.problem.blackbox import Blackbox
+from jaxlsq.problem.data import as_numbers, first_position
+from jaxlsq.problem.guesses import fill_gaps, guess_starts
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.model import Model
+from jaxlsq.problem.observations import (
+    Observations,
+    Outputs,
+    as_x,
+    check_indexes,
+    map_arrays,
+    whitener,
+)
+from jaxlsq.problem.options import Request
+from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.signature import Signature, as_value, check_names
+from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.problem.tracing import Traced
+
+
+class Setup(NamedTuple):
+    """A problem, with what is needed to trace its model again and to name its parts."""
+
+    problem: Problem
+    model: Model
+    x: Any
+    """What is common to the fits: x, or the `args` of `least_squares`."""
+    own: dict[str, Any]
+    """What is not: `"x"` and `"fixed"`, with a flat axis over the fits in front."""
+    outputs: Outputs
+    batch: tuple[int, ...]
+    mask: Array | None
+    """`(B,)`."""
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """One reading of the call: the batch shape, and which values have it."""
+
+    batch: tuple[int, ...]
+    model: Model
+    start: Any
+    guessed: frozenset[str]
+    own: dict[str, Any]
+    traced: Traced
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs.of(self.traced.out_tree, self.traced.out_types)
+
+
+def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batched: bool) -> Setup:
+    """The problem of `fit` or, if `batched`, of `fit_many`."""
+    by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
+    others = {"mask": request.mask, "fixed": request.fixed, **by_name} if batched else {}
+    check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
+    numbers = map_arrays(as_numbers, y, "y")
+    if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):
+        raise ValueError("y is empty: there is nothing to fit.")
+    data = Observations(
+        x, y, as_x(x, per_fit=request.per_fit_x), numbers, request.sigma, request.weights,
+        request.per_fit_x, request.missing,
+    )  # fmt: skip
+    model = snapshot(model)
+    errors: list[Exception] = []
+    for batch in _batch_shapes(data, request.mask) if batched else [()]:
+        for strip in (True, False) if batched else (True,):
+            try:
+                bound = _bind_curve(model, data, p0, request, batch, strip)
+            except (ValueError, TypeError, IndexError) as error:
+                errors.append(error)
+                continue
+            if not (wrong := bound.outputs.mismatch(numbers, len(batch))):
+                return _finish(bound, data, request)
+            if (
+                type(y) is tuple
+                and jax.tree_util.treedef_is_leaf(bound.outputs.tree)
+                and len(set(map(np.shape, y))) == 1
+            ):
+                return curve_problem(model, x, list(y), p0, request, batched=batched)
+            if batched and not request.per_fit_x and not bound.outputs.mismatch(numbers, 0):
+                wrong += " If each fit has its own x, pass per_fit_x=True; for one curve, use fit."
+            errors.append(ValueError(wrong))
+    raise errors[0]
+
+
+def _batch_shapes(data: Observations, mask: Any) -> Iterator[tuple[int, ...]]:
+    """The shapes that the batch could have, likeliest first; the model's output decides."""
+    shape = min((leaf.shape for leaf in jax.tree.leaves(data.y)), key=len)
+    if len(shape) < 2:
+        raise ValueError(
+            f"y has shape {shape}, with no batch axis in front. For one curve, use fit."
+        )
+    shapes = [shape[:axes] for axes in range(len(shape) - 1, 0, -1)]
+    if mask is not None and np.shape(mask) not in shapes:
+        raise ValueError(
+            f"mask has shape {np.shape(mask)}, but must have the batch axes of y {shape}, with True "
+            "for each curve to fit. To leave out single points, make them NaN."
+        )
+    return iter(shapes if mask is None else [np.shape(mask)])
+
+
+def _bind_curve(
+    function: Any,
+    data: Observations,
+    p0: Any,
+    request: Request,
+    batch: tuple[int, ...],
+    strip: bool,
+) -> _Bound:
+    signature, held = Signature.of(function), {**request.fixed, **request.tied}
+    for leaf in jax.tree.leaves(data.x) if data.per_fit_x else ():
+        if leaf.shape[: len(batch)] != batch:
+            raise ValueError(
+                f"With per_fit_x, x must begin with the batch axes {batch}, but has shape {leaf.shape}."
+            )
+
+    def name(values: Any) -> dict[str, Any]:
+        return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
+
+    start = {} if p0 is None or callable(p0) else name(p0)
+    guess, guessed = p0 if callable(p0) else getattr(function, "guess", None), {}
+    if callable(p0) or (guess and set(signature.required) - {*start, *held}):
+        # A ready model's guess passes over gaps itself; a user's need not know of them.
+        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), data.y) if callable(p0) else data.y
+        guessed = guess_starts(
+            guess, name, data.x, y, batch, data.per_fit_x, compiled=not callable(p0)
+        )  # type: ignore[arg-type]
+    elif p0 is None:
+        guessed = signature.default_start()
+    names = signature.order({"p0": guessed | start, "fixed": request.fixed, "tied": request.tied})
+    lead = batch if strip else ()
+    one = parameters.one_fit(guessed, batch if guess else ()) | parameters.one_fit(start, lead)
+    fixed = {k: as_value(v) for k, v in request.fixed.items()}
+    own_fixed = {k: v for k, v in fixed.items() if parameters.has_batch_axes(v, lead)}
+    own = {"fixed": own_fixed, "x": data.x} if data.per_fit_x else {"fixed": own_fixed}
+    own = jax.tree.map(lambda a: snapshot(a).reshape(-1, *a.shape[len(batch) :]), own)
+    free = [name for name in names if name not in held]
+    model = Model(
+        function,
+        signature,
+        Layout.split({name: one[name] for name in free})[0],
+        tuple(names),
+        snapshot({k: v for k, v in fixed.items() if k not in own_fixed}),
+        snapshot(request.tied),
+        jax.tree.structure(data.y),
+    )
+    start = {name: start[name] if name in start else guessed[name] for name in free}
+    x = None if data.per_fit_x else data.x
+    return _trace(
+        model,
+        start,
+        frozenset(guessed) - (set() if callable(p0) or p0 is None else name(p0).keys()),
+        own,
+        x,
+        batch,
+        request,
+    )
+
+
+def _trace(
+    model: Model,
+    start: Any,
+    guessed: frozenset[str],
+    own: dict[str, Any],
+    x: Any,
+    batch: tuple[int, ...],
+    request: Request,
+) -> _Bound:
+    for slot in model.free.slots:
+        if isinstance(value := getattr(slot, "value", None), str) and model.signature:
+            raise TypeError(f"p0 holds the text {value!r}; starts must be numbers.")
+    if not model.free.size:
+        raise ValueError("There is no parameter to fit: p0 is empty, or all are fixed or tied.")
+    probe = model.free.leaves(parameters.flat_start(start, model.free, batch)[0])
+    return _Bound(batch, model, start, guessed, own, model.trace(own, x, probe, request.traced))
+
+
+def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Setup:
+    """The problem of `least_squares`."""
+    if not callable(function):
+        raise TypeError(f"residual must be a function (p, *args), not {function!r:.60}.")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
+    names, fixed, bounds = None, dict(request.fixed), request.bounds
+    if type(p0) is dict:
+        p0 = {name: as_value(value) for name, value in p0.items()}
+        names = tuple(dict.fromkeys([*p0, *request.tied]))
+        p0 = {name: p0[name] for name in p0 if name not in fixed and name not in request.tied}
+    elif request.tied:
+        raise ValueError("tied needs p0 to be a dict, so that parameters have names.")
+    layout = Layout.split(p0)[0]
+    # One entry of an array cannot be taken out of it, so it is held by equal bounds.
+    if entries := {k: fixed.pop(k) for k in list(fixed) if k not in (names or ())}:
+        check_names("fixed", entries, dict.fromkeys([*(names or ()), *layout.names]))
+        if bounds and not isinstance(bounds, Mapping):
+            raise ValueError("To fix single entries, give bounds by name too, as a dict.")
+        bounds = {**(bounds or {}), **{name: (value, value) for name, value in entries.items()}}
+    if not isinstance(function, Blackbox):
+        function, args = snapshot((function, args))
+    model = Model(function, None, layout, names, snapshot(fixed), snapshot(request.tied), None)
+    bound = _trace(model, p0, frozenset(), {}, args, (), request)
+    if not bound.outputs.size:
+        raise ValueError("The residual function returns nothing: there is nothing to fit.")
+    zeros = bound.outputs.unflatten(np.zeros(bound.outputs.size))
+    data = Observations(None, zeros, None, zeros, request.sigma, request.weights, False, "omit")
+    return _finish(bound, data, dataclasses.replace(request, bounds=bounds))._replace(x=args)
+
+
+def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
+    batch, model, layout = bound.batch, bound.model, bound.model.free
+    count, dtype = math.prod(batch), jnp.result_type(float)
+    mask = _as_mask(request.mask)
+    chosen = np.True_ if mask is None else mask
+    y, weight = given.flatten(bound.outputs, batch, chosen)
+    options = request.options(layout)
+    if options.loss == "poisson":
+        _check_counts(y, request, bound.outputs, batch)
+
+    limits = parameters.flat_bounds(_bounds_of_free(model, request.bounds), layout, batch)
+    guessed = np.zeros(layout.size, bool)
+    if bound.guessed:
+        flags = {
+            k: jax.tree.map(lambda a, k=k: np.full(np.shape(a), k in bound.guessed), v)
+            for k, v in layout.unflatten(guessed).items()
+        }
+        guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
+    start = parameters.flat_start(bound.start, layout, batch)
+    start = parameters.within_bounds(start, limits, guessed, layout, batch, chosen)
+    if not is_traced(y, weight, limits):
+        points = bound.outputs.size if batch else np.sum(~np.isnan(y) & (weight != 0))
+        _check_enough(int(points), int(np.sum(limits[0] < limits[1], axis=1).min()), batch)
+
+    scale = as_numbers(1.0 if request.loss_scale is None else request.loss_scale, "loss_scale")
+    if scale.shape not in ((), batch) or not (
+        is_traced(scale) or ((scale > 0) & (scale < np.inf)).all()
+    ):
+        raise ValueError(
+            f"loss_scale={request.loss_scale!r} must be one positive number, or one for each fit."
+        )
+    if request.y_cov is not None and (given.sigma is not None or given.weights is not None):
+        raise ValueError("Give y_cov, sigma or weights, but only one of them.")
+    white = None if request.y_cov is None else whitener(request.y_cov, y)
+    lower, upper = (limit if len(limit) > 1 else limit[0] for limit in limits)
+    data = Data(
+        y,
+        weight,
+        lower,
+        upper,
+        scale.reshape(-1) if scale.shape else scale,
+        bound.traced.inputs,
+        white,
+    )
+    per_fit = Data(
+        True, weight.ndim == 2, lower.ndim == 2, upper.ndim == 2, bool(scale.shape), bound.traced.per_fit,
+        None if white is None else False,
+    )  # fmt: skip
+    data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
+    start = namespace(start).broadcast_to(start, (count, layout.size))
+    problem = Problem(Form(bound.traced.program, per_fit, options), data, start)
+    x = None if given.per_fit_x else given.x
+    return Setup(
+        problem,
+        model,
+        x,
+        bound.own,
+        bound.outputs,
+        batch,
+        None if mask is None else mask.reshape(-1),
+    )
+
+
+def _in_precision(array: Array, dtype: np.dtype) -> Array:
+    is_host_float = isinstance(array, np.ndarray | np.generic) and array.dtype == np.float64
+    return np.asarray(array, dtype) if is_host_float else array
+
+
+def _as_mask(mask: Any) -> Array | None:
+    if mask is None:
+        return None
+    if is_traced(mask):
+        return mask.astype(bool)
+    numbers = as_numbers(mask, "mask")
+    if (odd := (numbers != 0) & (numbers != 1)).any():
+        raise ValueError(
+            f"mask must be True or False, but is {numbers[odd][0]} at {first_position(odd)}."
+        )
+    return numbers == 1
+
+
+def _bounds_of_free(model: Model, bounds: Any) -> Any:
+    """The user's bounds over the model's own, less those of parameters that are not fitted."""
+    if model.signature and not isinstance(bounds, Mapping | None):
+        raise TypeError(f"bounds must be a dict, such as {{'k': (0, None)}}, not {bounds!r:.60}.")
+    if not isinstance(bounds, Mapping | None):
+        return tuple(bounds)
+    bounds = bounds or {}
+    for name in bounds.keys() & model.tied.keys():
+        raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
+    natural = getattr(model.function, "natural_bounds", {})
+    held = set(model.names or ()) - set(model.free.keys or ())
+    return {name: pair for name, pair in (natural | dict(bounds)).items() if name not in held}
+
+
+def _check_enough(points: int, size: int, batch: tuple[int, ...]) -> None:
+    if points < max(size, 1):
+        hint = f" A value of p0 for each fit must have the shape {batch}." if batch else ""
+        raise ValueError(
+            f"There are {points} usable points, fewer than the {size} parameters to fit. "
+            f"Fix some parameters or add data.{hint}"
+        )
+
+
+def _check_counts(y: Array, request: Request, outputs: Outputs, batch: tuple[int, ...]) -> None:
+    if request.sigma is not None or request.y_cov is not None or any(outputs.is_complex):
+        raise ValueError(
+            "loss='poisson' takes real counts, and no sigma or y_cov: counts set their own."
+        )
+    if not batch and not is_traced(y) and (negative := y[0] < 0).any():
+        raise ValueError(
+            f"loss='poisson' needs counts, but y is negative at {first_position(negative)}."
+        )

@@ -1,0 +1,98 @@
+"""Starts from a function `(x, y) -> dict` that is written for one curve."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.program import Program
+from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.problem.tracing import trace
+
+CHUNK_POINTS = 2**16
+"""Curves are guessed about this many points at a time, so any batch size shares the code."""
+
+
+def fill_gaps(y: Array, batch_axes: int) -> Array:
+    """Give each missing point the value of the one before it, so that `y.max()` is not NaN."""
+    xp = namespace(y)
+    if xp is np and not np.isnan(y).any():
+        return y
+    flat = y.reshape(*y.shape[:batch_axes], -1)
+    known = ~xp.isnan(flat)
+    source = xp.where(known, np.arange(flat.shape[-1]), xp.argmax(known, axis=-1)[..., None])
+    source = (
+        np.maximum.accumulate(source, -1) if xp is np else jax.lax.cummax(source, flat.ndim - 1)
+    )
+    return xp.take_along_axis(flat, source, axis=-1).reshape(y.shape)
+
+
+def guess_starts(
+    guess: Callable[[Any, Any], Any],
+    name: Callable[[Any], dict[str, Any]],
+    x: Any,
+    y: Any,
+    batch: tuple[int, ...],
+    per_fit_x: bool,
+    *,
+    compiled: bool,
+) -> dict[str, Any]:
+    """`name(guess(x, y))` for each fit, with the batch axes in front.
+
+    The function is traced and mapped over the batch if it can be, and else called in a loop. For
+    one eager fit it is simply called, unless it is better `compiled`.
+    """
+    if not (batch or compiled or is_traced(x, y)):
+        return name(guess(snapshot(x), snapshot(y)))
+    count = math.prod(batch)
+    own = {"y": y, "x": x} if per_fit_x else {"y": y}
+    own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
+    common = None if per_fit_x else x
+
+    def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
+        return name(guess(own.get("x", x), own["y"]))
+
+    try:
+        traced = trace(one, Layout.of_names(()), own, common)
+    except Exception:
+        if compiled or is_traced(own, x):
+            raise
+        rows = [
+            one(None, jax.tree.map(lambda a, i=i: a[i].copy(), own), snapshot(common))
+            for i in range(count)
+        ]
+        found = jax.tree.map(lambda *values: np.array(values), *rows)
+    else:
+        found = traced.out_tree.unflatten(
+            map_program(traced.program, traced.inputs, traced.per_fit, count)
+        )
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), found)
+
+
+@lru_cache(maxsize=32)
+def _mapped(program: Program, per_fit: tuple[bool, ...]) -> Callable[..., list[Array]]:
+    axes = tuple(0 if own else None for own in per_fit)
+    return jax.jit(jax.vmap(lambda inputs: program([], inputs), in_axes=(axes,)))
+
+
+def map_program(
+    program: Program, inputs: Any, per_fit: tuple[bool, ...], count: int
+) -> list[Array]:
+    """The outputs of a program without parameters, for each fit."""
+    run = _mapped(program, per_fit)
+    if is_traced(inputs) or is_staging():
+        return run(inputs)
+    points = max(math.prod(a.shape[1:]) for a, own in zip(inputs, per_fit, strict=True) if own)
+    size = 1 if count == 1 else max(CHUNK_POINTS // points, 1)
+    parts = []
+    for first in range(0, count, size):
+        rows = np.minimum(np.arange(first, first + size), count - 1)
+        parts.append(
+            run(tuple(a[rows] if own else a for a, own in zip(inputs, per_fit, strict=True)))
+        )
+    return [np.concatenate(outs)[:count] for outs in zip(*parts, strict=True)]

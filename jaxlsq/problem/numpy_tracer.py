@@ -1,0 +1,234 @@
+"""Lets a model written with NumPy and `scipy.special` be traced, by forwarding its calls to JAX."""
+
+import importlib
+import opcode
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partialmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array
+
+
+class UntraceableError(TypeError):
+    """The model did something that has no meaning for a value that is not yet known."""
+
+
+def _special(name: str) -> Callable[..., Array] | None:
+    special = importlib.import_module("jax.scipy.special")
+
+    def voigt_profile(x: Array, sigma: Array, gamma: Array) -> Array:
+        return special.wofz((x + 1j * gamma) / (sigma * 2**0.5)).real / (sigma * (2 * np.pi) ** 0.5)
+
+    composed = {
+        "voigt_profile": voigt_profile,
+        "psi": special.digamma,
+        "log_expit": jax.nn.log_sigmoid,
+        "exp10": lambda x: 10.0**x,
+    }
+    return composed.get(name) or getattr(special, name, None)
+
+
+_REDUCTIONS = {"add": jnp.sum, "multiply": jnp.prod, "maximum": jnp.max, "minimum": jnp.min}
+
+
+def _counterpart(function: Any) -> Callable[..., Array]:
+    """JAX's function of the same name as a NumPy function or a ufunc."""
+    name = function.__name__
+    if isinstance(function, np.ufunc):
+        found = getattr(jnp, name, None) if getattr(np, name, None) is function else _special(name)
+    else:
+        home = {"numpy": jnp, "numpy.fft": jnp.fft, "numpy.linalg": jnp.linalg}
+        found = getattr(home.get(function.__module__), name, None)
+    if found is None:
+        raise UntraceableError(f"JAX has no counterpart of {name}")
+    return found
+
+
+def _is_basic(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(
+        part is None or part is ... or isinstance(part, int | np.integer | slice) for part in parts
+    )
+
+
+@jax.tree_util.register_pytree_node_class
+class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
+    """A mutable array around a JAX tracer. A slice is a view, and writes through, as in NumPy."""
+
+    __pandas_priority__ = 5000
+
+    def __init__(self, value: Array, base: "NumpyTracer | None" = None, index: Any = None) -> None:
+        self._value, self.base, self._index = value, base, index
+
+    @property
+    def value(self) -> Array:
+        return self._value if self._index is None else self.base.value[self._index]  # type: ignore[union-attr]
+
+    def _assign(self, value: Array) -> None:
+        if self.base is None:
+            self._value = value
+        elif self._index is None:
+            raise UntraceableError("it writes into a reshaped view of an array")
+        else:
+            self.base[self._index] = value
+
+    def tree_flatten(self) -> tuple[tuple[Array], None]:
+        return (self.value,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Any) -> Any:
+        # Inside a JAX function the wrapper has no more work to do.
+        return leaves[0]
+
+    def __jax_array__(self) -> Array:
+        return self.value
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **kwargs: Any
+    ) -> Any:
+        if method == "reduce" and ufunc.__name__ in _REDUCTIONS:
+            return _forward(_REDUCTIONS[ufunc.__name__], *args, **({"axis": 0} | kwargs))
+        function = _counterpart(ufunc)
+        where = kwargs.pop("where", True)
+        result = _forward(
+            function if method == "__call__" else getattr(function, method), *args, **kwargs
+        )
+        if out is None:
+            return result
+        if where is not True:
+            result = _forward(jnp.where, where, result, out[0])
+        if not isinstance(out[0], NumpyTracer):
+            # A plain array cannot hold the result. That is harmless in `total += term`, where
+            # Python rebinds the name, and would silently lose the result in `out=total`.
+            caller = sys._getframe(1)
+            if (
+                opcode.opname[caller.f_code.co_code[caller.f_lasti]] != "BINARY_OP"
+                and where is True
+            ):
+                raise UntraceableError("it writes into a NumPy array with out=")
+            return result
+        if not out[0].ndim:
+            return result
+        out[0]._assign(jnp.broadcast_to(result.value, out[0].shape))
+        return out[0]
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.piecewise:
+            x, conditions, pieces, *rest = args
+            pieces = [_with_tracers(f, *rest, **kwargs) if callable(f) else f for f in pieces]
+            return _forward(jnp.piecewise, x, conditions, pieces)
+        result = _forward(_counterpart(function), *args, **kwargs)
+        if function.__name__ in _VIEWS and isinstance(result, NumpyTracer):
+            result.base = self
+        return result
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """`np.array([u, v])` cannot be intercepted, so it gets an array of the entries' views."""
+        if dtype not in (None, object):
+            raise UntraceableError("it stores a value that depends on a parameter in a NumPy array")
+        frozen = NumpyTracer(self.value)
+        entries = (NumpyTracer(None, frozen, index) for index in np.ndindex(self.shape))
+        return np.fromiter(entries, object, self.size).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> "NumpyTracer":
+        if _is_basic(index) and (picked := self.value[index]).ndim:
+            return NumpyTracer(picked, self, index if isinstance(index, tuple) else (index,))
+        return NumpyTracer(self.value[unwrap(index)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        index, value = unwrap(index), jnp.asarray(unwrap(value))
+        if isinstance(index, jax.core.Tracer) and index.dtype == bool and not value.ndim:
+            self._assign(jnp.where(index, value, self.value))
+        else:
+            self._assign(self.value.at[index].set(value))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not hasattr(self.value, name) and isinstance(getattr(np, name, None), np.ufunc):
+            # A ufunc on an array of objects calls each entry's method of that name.
+            return lambda *others: getattr(np, name)(self, *others)
+        member = getattr(self.value, name)
+
+        def finish(result: Any) -> Any:
+            is_view = name in _VIEWS and isinstance(result, jax.Array)
+            return NumpyTracer(result, self) if is_view else wrap(result)
+
+        if not callable(member):
+            return finish(member)
+        return lambda *args, **kwargs: finish(member(*unwrap(args), **unwrap(kwargs)))
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator["NumpyTracer"]:
+        return (self[i] for i in range(len(self)))
+
+    def _concrete(self, convert: Callable[[Any], Any]) -> Any:
+        return convert(self.value)
+
+    __bool__ = partialmethod(_concrete, bool)
+    __float__ = partialmethod(_concrete, float)
+    __int__ = partialmethod(_concrete, int)
+    __complex__ = partialmethod(_concrete, complex)
+    __index__ = partialmethod(_concrete, operator.index)
+
+
+_VIEWS = frozenset({"T", "reshape", "ravel", "transpose", "squeeze", "real", "imag"})
+
+
+def _forward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = unwrap(args), unwrap(kwargs)
+    try:
+        return wrap(function(*args, **kwargs))
+    except TypeError:
+        # NumPy takes a list wherever it takes an array; JAX does not.
+        if not any(isinstance(arg, list | tuple) for arg in args):
+            raise
+        arrays = [jnp.asarray(arg) if isinstance(arg, list | tuple) else arg for arg in args]
+        return wrap(function(*arrays, **kwargs))
+
+
+def _with_tracers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Array]:
+    return lambda x: unwrap(function(NumpyTracer(x), *args, **kwargs))
+
+
+def wrap(tree: Any) -> Any:
+    """Put a `NumpyTracer` around each JAX array."""
+    return jax.tree.map(lambda x: NumpyTracer(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def unwrap(tree: Any) -> Any:
+    """The JAX arrays inside each `NumpyTracer`, or array of them."""
+    return jax.tree.map(_unwrap_leaf, tree, is_leaf=lambda x: isinstance(x, NumpyTracer))
+
+
+def _unwrap_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, NumpyTracer):
+        return leaf.value
+    if hasattr(leaf, "to_numpy"):
+        return leaf.to_numpy()
+    if not (isinstance(leaf, np.ndarray) and leaf.dtype == object):
+        return leaf
+    # Entries that are still views of whole arrays are fetched by one gather, not one by one.
+    sources: dict[int, tuple[int, Array]] = {}
+    positions, size = [], 0
+    for entry in leaf.flat:
+        is_view = isinstance(entry, NumpyTracer) and bool(entry._index)
+        source = entry.base if is_view else entry
+        if id(source) not in sources:
+            sources[id(source)] = size, jnp.asarray(_unwrap_leaf(source))
+            size += sources[id(source)][1].size
+        first, array = sources[id(source)]
+        positions.append(
+            first + (np.ravel_multi_index(entry._index, array.shape) if is_view else 0)
+        )
+    flat = jnp.concatenate([array.ravel() for _, array in sources.values()])
+    in_order = positions == list(range(size))
+    return (flat if in_order else flat[np.array(positions)]).reshape(leaf.shape)

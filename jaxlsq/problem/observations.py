@@ -1,0 +1,281 @@
+"""x, y and their errors, checked against what the model returns and laid flat."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.problem.data import (
+    as_numbers,
+    check_same_index,
+    first_position,
+    is_pandas,
+    masked_entries,
+    root_weights,
+)
+
+
+def map_arrays(function: Any, value: Any, name: str) -> Any:
+    """Apply `function(array, name)` within dicts and tuples; lists are arrays unless ragged."""
+    if isinstance(value, Mapping):
+        return {key: map_arrays(function, item, f"{name}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if not value or all(isinstance(item, numbers.Number | None) for item in value[:2]):
+            return function(value, name)
+        if isinstance(value, list) and len({_length(item) for item in value}) == 1:
+            return function(value, name)
+        items = [map_arrays(function, item, f"{name}[{i}]") for i, item in enumerate(value)]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    if value is None or jax.tree_util.all_leaves([value]):
+        return None if value is None else function(value, name)
+    return jax.tree.map(lambda leaf: function(leaf, name), value)
+
+
+def _length(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return id(item)
+    return getattr(item, "shape", (len(item),) if isinstance(item, list | tuple) else ())
+
+
+def as_x(x: Any, *, per_fit: bool = False) -> Any:
+    """A private copy of x in floats. A DataFrame common to the fits becomes a dict of columns."""
+    if is_pandas(x) and x.ndim == 2 and not per_fit:
+        x = dict(x.items())
+
+    def convert(leaf: Any, name: str) -> Array:
+        array = as_numbers(leaf, name)
+        return array if is_traced(array) else np.array(array)
+
+    return map_arrays(convert, x, "x")
+
+
+def check_indexes(batched: bool, **arguments: Any) -> None:
+    """Refuse pandas objects that would be paired across differing labels."""
+    found: dict[str, Any] = {}
+
+    def note(leaf: Any, name: str) -> None:
+        if is_pandas(leaf):
+            found[name] = leaf
+
+    for name, value in arguments.items():
+        map_arrays(note, value, name)
+    if not batched:
+        return check_same_index(found)
+    # The rows of a table are fits and its columns points; a Series may run along either.
+    tables = {name: value for name, value in found.items() if value.ndim == 2}
+    check_same_index(tables)
+    check_same_index({f"{name}.T": table.iloc[:0].T for name, table in tables.items()})
+    along_points = {name: found[name] for name in ("x", "sigma", "weights") if name in found}
+    along_points = {name: value for name, value in along_points.items() if value.ndim == 1}
+    check_same_index({name: value for name, value in found.items() if name not in along_points})
+    check_same_index(along_points)
+    if "y" in tables:
+        columns = set(tables["y"].columns)
+        shuffled = {name: s for name, s in along_points.items() if set(s.index) == columns}
+        check_same_index({"y.T": tables["y"].iloc[:0].T, **shuffled})
+    return None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The structure of one fit's y, and its flat form, in which a complex number is two reals."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+    is_complex: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, tree: Any, types: list[tuple[tuple[int, ...], np.dtype]]) -> "Outputs":
+        return cls(tree, tuple(shape for shape, _ in types), tuple(t.kind == "c" for _, t in types))
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(s) * (1 + c) for s, c in zip(self.shapes, self.is_complex, strict=True)]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    def flatten(self, leaves: list[Array], lead: tuple[int, ...]) -> Array:
+        """`(*lead, n)`. A real leaf stands for both parts of a complex output."""
+        xp, parts = namespace(*leaves), []
+        for leaf, size, is_complex in zip(leaves, self.sizes, self.is_complex, strict=True):
+            if is_complex:
+                both = (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf, leaf)
+                leaf = xp.stack(both, axis=-1)
+            parts.append(leaf.reshape(*lead, size))
+        return parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=-1)
+
+    def unflatten(self, flat: Array) -> Any:
+        """The structure of y from `(*batch, n)`."""
+        leaves, first = [], 0
+        for shape, size, is_complex in zip(self.shapes, self.sizes, self.is_complex, strict=True):
+            part, first = flat[..., first : first + size], first + size
+            part = part[..., ::2] + 1j * part[..., 1::2] if is_complex else part
+            leaves.append(part.reshape(flat.shape[:-1] + shape)[()])
+        return self.tree.unflatten(leaves)
+
+    def mismatch(self, y: Any, batch_axes: int) -> str | None:
+        """What is wrong with this y, if anything."""
+        leaves, tree = jax.tree.flatten(y)
+        shapes = tuple(leaf.shape[batch_axes:] for leaf in leaves)
+        if tree != self.tree or shapes != self.shapes:
+            ours = self.tree.unflatten(self.shapes)
+            theirs = tree.unflatten(leaf.shape for leaf in leaves)
+            rule = "y must have the batch axes first, then" if batch_axes else "y must have"
+            return (
+                f"y has shape {theirs}, but the model returns shape {ours}. {rule} exactly the "
+                "model's shape; it is never broadcast."
+            )
+        if tuple(leaf.dtype.kind == "c" for leaf in leaves) != self.is_complex:
+            kinds = ("complex", "real") if any(self.is_complex) else ("real", "complex")
+            return (
+                f"The model returns {kinds[0]} values, but y is {kinds[1]}. Make them alike, for "
+                "instance with .real, abs() or + 0j."
+            )
+        return None
+
+
+def missing_x(x: Any, y_shape: tuple[int, ...], batch_axes: int, flags: Any) -> Array:
+    """The points of y whose x has `flags`; `batch_axes` lead both if x is per fit."""
+    missing = np.False_
+    for leaf in jax.tree.leaves(map_arrays(lambda leaf, _: flags(leaf), x, "x")):
+        if not np.any(leaf):
+            continue
+        lead, shape = leaf.shape[:batch_axes], leaf.shape[batch_axes:]
+        extra = len(shape) - len(y_shape)
+        if shape[max(extra, 0) :] == y_shape[max(-extra, 0) :]:
+            leaf = leaf.any(axis=tuple(range(batch_axes, batch_axes + max(extra, 0))))
+            leaf = leaf.reshape(lead + (1,) * -extra + leaf.shape[batch_axes:])
+        elif shape[: len(y_shape)] == y_shape[: len(shape)]:
+            leaf = leaf.any(axis=tuple(range(batch_axes + len(y_shape), leaf.ndim)))
+            leaf = leaf.reshape(leaf.shape + (1,) * -extra)
+        else:
+            raise ValueError(f"x is missing at {first_position(leaf)}, which is no point of y.")
+        missing = missing | leaf
+    return missing
+
+
+@dataclass(frozen=True)
+class Observations:
+    """y and its errors as the user gave them, beside y and x in floats."""
+
+    given_x: Any
+    given_y: Any
+    x: Any
+    y: Any
+    sigma: Any
+    weights: Any
+    per_fit_x: bool
+    missing: str
+
+    def flatten(
+        self, outputs: Outputs, batch: tuple[int, ...], chosen: Array
+    ) -> tuple[Array, Array]:
+        """y as `(B, n)` with NaN where omitted, and the root weights as `(n,)` or `(B, n)`.
+
+        Only the fits that are `chosen` are checked.
+        """
+        count, ys = math.prod(batch), jax.tree.leaves(self.y)
+        masks = jax.tree.leaves(map_arrays(lambda leaf, _: masked_entries(leaf), self.given_y, "y"))
+        ys = [self._omit(y, mask, batch, chosen) for y, mask in zip(ys, masks, strict=True)]
+        flat = outputs.flatten(ys, (count,))
+        if self.sigma is None and self.weights is None:
+            return flat, np.ones(outputs.size)
+        roots = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
+        own = any(math.prod(r.shape[: len(batch)]) > 1 for r in roots)
+        lead = batch if own else (1,) * len(batch)
+        full = [
+            namespace(r).broadcast_to(r, lead + shape)
+            for r, shape in zip(roots, outputs.shapes, strict=True)
+        ]
+        return flat, outputs.flatten(full, (count,) if own else ())
+
+    def _omit(self, y: Array, masked: Array, batch: tuple[int, ...], chosen: Array) -> Array:
+        xp, shape, axes = namespace(y), y.shape[len(batch) :], len(batch) * self.per_fit_x
+        no_x = missing_x(self.x, shape, axes, lambda x: np.False_ if is_traced(x) else np.isnan(x))
+        if self.missing == "raise":
+            given = self.given_x
+            given = None if is_pandas(given) else given
+            masked = masked | missing_x(given, shape, axes, masked_entries)
+            for name, gaps in (("x", no_x), ("y", np.False_ if is_traced(y) else np.isnan(y))):
+                if (gaps := gaps & ~masked & _per_point(chosen, y)).any():
+                    raise ValueError(
+                        f"{name} is NaN at {first_position(gaps)}. Pass missing='omit' to leave "
+                        "such points out."
+                    )
+            if is_traced(y):
+                # It cannot be refused now, so it fails its own fit.
+                y = xp.where(xp.isnan(y), np.inf, y)
+                no_x = no_x | masked
+        if not batch and not is_traced(y) and (infinite := np.isinf(y)).any():
+            raise ValueError(
+                f"y is infinite at {first_position(infinite)}. Mask it, or make it NaN."
+            )
+        if y.dtype.kind == "c":
+            return xp.where(no_x | xp.isnan(y), complex(np.nan, np.nan), y)
+        return xp.where(no_x, np.nan, y) if np.any(no_x) else y
+
+    def _weigh(self, y: Array, leaf: int, batch: tuple[int, ...], chosen: Array) -> Array:
+        """The root weights of one leaf of y, with as many axes as it has."""
+
+        def pick(value: Any) -> Any:
+            parts = [] if value is None else _leaves(value)
+            several = len(jax.tree.leaves(self.y)) > 1 and len(parts) > 1
+            return parts[leaf] if several and len(parts) == len(jax.tree.leaves(self.y)) else value
+
+        sigma, weights = pick(self.sigma), pick(self.weights)
+        name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
+        shape = as_numbers(given, name).shape
+        if len(shape) > y.ndim or any(
+            size not in (1, full) for size, full in zip(shape[::-1], y.shape[::-1], strict=False)
+        ):
+            hint = " One value for each fit needs a last axis of 1." if shape == batch else ""
+            if not batch and shape == y.shape * 2:
+                hint = " A covariance matrix goes in y_cov."
+            raise ValueError(f"{name} has shape {shape}, which does not fit y's {y.shape}.{hint}")
+        shape = (1,) * (y.ndim - len(shape)) + shape
+        unused = np.False_
+        if not is_traced(y, chosen):
+            repeated = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            unused = (np.isnan(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
+            unused = unused.reshape(np.shape(given))
+        return root_weights(sigma, weights, unused=unused).reshape(shape)  # type: ignore[union-attr]
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [value[key] for key in sorted(value)]
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _per_point(chosen: Array, y: Array) -> Array:
+    if is_traced(chosen):
+        return np.True_
+    return np.reshape(chosen, np.shape(chosen) + (1,) * (y.ndim - np.ndim(chosen)))
+
+
+def whitener(y_cov: Any, y: Array) -> Array:
+    """W `(n, n)` that makes the residuals of the points that are present independent."""
+    cov, size = as_numbers(y_cov, "y_cov"), y.shape[-1]
+    if cov.shape != (size, size) or cov.dtype.kind == "c":
+        raise ValueError(f"y_cov has shape {cov.shape}, but must be real and {(size, size)}.")
+    xp = namespace(cov, y)
+    present = ~xp.isnan(y[0])
+    cov = xp.where(present & present[:, None], cov, np.eye(size))
+    if xp is not np:
+        return jax.scipy.linalg.solve_triangular(xp.linalg.cholesky(cov), xp.eye(size), lower=True)
+    from scipy.linalg import solve_triangular
+
+    spread = np.sqrt(abs(np.diag(cov)))
+    if not (abs(cov - cov.T) <= 1e-8 * spread * spread[:, None]).all():
+        raise ValueError("y_cov must be finite and symmetric.")
+    try:
+        return solve_triangular(np.linalg.cholesky(cov), np.eye(size), lower=True)
+    except np.linalg.LinAlgError:
+        raise ValueError("y_cov must be positive definite; some variance in it is not.") from None

@@ -1,0 +1,151 @@
+"""Starts and bounds, by name or as pytrees, become flat arrays."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.problem.data import as_numbers, first_position
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.signature import as_value, check_names
+
+
+def has_batch_axes(leaf: Any, batch: tuple[int, ...]) -> bool:
+    return bool(batch) and getattr(leaf, "shape", ())[: len(batch)] == batch
+
+
+def one_fit(value: Any, batch: tuple[int, ...]) -> Any:
+    """Stand-ins for one fit's share of the leaves that have the batch axes."""
+
+    def strip(leaf: Any) -> Any:
+        if not has_batch_axes(leaf, batch):
+            return leaf
+        return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[len(batch) :])
+
+    return jax.tree.map(strip, value)
+
+
+def flat_start(tree: Any, layout: Layout, batch: tuple[int, ...]) -> Array:
+    """`(B, p)`, or `(1, p)` if no leaf of `tree` has the batch axes."""
+    leaves = [as_numbers(leaf, "p0") for leaf in Layout.split(tree)[1]]
+    if any(leaf.dtype.kind == "c" for leaf in leaves):
+        raise TypeError("p0 must be real. Fit a complex parameter as two, its re and its im.")
+    return _side_by_side(leaves, layout.shapes, batch)
+
+
+def _side_by_side(leaves: list[Array], shapes: Any, batch: tuple[int, ...]) -> Array:
+    xp = namespace(*leaves)
+    pairs = list(zip(leaves, shapes, strict=True))
+    rows = math.prod(batch) if any(leaf.ndim > len(shape) for leaf, shape in pairs) else 1
+    flat = [leaf.reshape(-1, math.prod(shape)) for leaf, shape in pairs]
+    return xp.concatenate([xp.broadcast_to(part, (rows, part.shape[1])) for part in flat], axis=1)
+
+
+def flat_bounds(bounds: Any, layout: Layout, batch: tuple[int, ...]) -> tuple[Array, Array]:
+    """Lower and upper limits, each `(B, p)` or `(1, p)`.
+
+    A key is a top-level name, whose limits hold for all that is under it, or one flat name such as
+    `w[0]`. A pair `(low, high)` in place of the dict holds for the whole tree.
+    """
+    if not bounds:
+        return np.full((1, layout.size), -np.inf), np.full((1, layout.size), np.inf)
+    positions = layout.build(range(len(layout.shapes)))
+    is_whole = not isinstance(bounds, Mapping)
+    entries = {"bounds": bounds} if is_whole else bounds
+    trees = {"bounds": positions} if is_whole else positions if layout.keys else {}
+    if any(name not in trees for name in entries):
+        check_names("bounds", entries, dict.fromkeys([*trees, *layout.names]))
+    for name, pair in entries.items():
+        if isinstance(pair, str | Mapping) or not hasattr(pair, "__len__") or len(pair) != 2:
+            raise ValueError(f"The bounds of {name} must be a pair (low, high), not {pair!r:.60}.")
+
+    def side(which: int, unlimited: float) -> Array:
+        leaves = [np.full(shape, unlimited) for shape in layout.shapes]
+        for name in entries.keys() & trees.keys():
+            for i, limit in _spread(entries[name][which], trees[name], name):
+                leaves[i] = _fit_limit(limit, name, layout.shapes[i], batch)
+        flat = _side_by_side(leaves, layout.shapes, batch)
+        for name in entries.keys() - trees.keys():
+            if (limit := entries[name][which]) is not None:
+                limit = _fit_limit(limit, name, (), batch).reshape(-1, 1)
+                here = np.arange(layout.size) == layout.names.index(name)
+                flat = namespace(flat, limit).where(here, limit, flat)
+        return flat
+
+    lower, upper = side(0, -np.inf), side(1, np.inf)
+    if (
+        not is_traced(lower, upper)
+        and (bad := ~(lower <= upper) | np.isinf(lower) & (lower == upper)).any()
+    ):
+        i, low, high, where = _first(bad, batch, lower, upper)
+        raise ValueError(
+            f"The bounds of {layout.names[i]}{where} are ({low}, {high}), but low must not be "
+            "above high. Use None for no limit."
+        )
+    return lower, upper
+
+
+def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
+    """Pair the leaves under one name with their limits: one for all, or a tree like theirs."""
+    numbers = [leaf for leaf in jax.tree.leaves(positions) if type(leaf) is int]
+    if limit is None:
+        return []
+    if isinstance(positions, int):
+        return [(positions, limit)]
+    if np.ndim(limit) == 0 and jax.tree_util.all_leaves([limit]):
+        return [(i, limit) for i in numbers]
+    if type(positions) in (list, tuple) and hasattr(limit, "__len__"):
+        limit = type(positions)(limit)
+    try:
+        limits = jax.tree.structure(positions).flatten_up_to(limit)
+    except ValueError:
+        raise ValueError(f"Each limit of {name} must be a number or shaped like its p0.") from None
+    pairs = zip(jax.tree.leaves(positions), limits, strict=True)
+    return [(i, value) for i, value in pairs if type(i) is int and value is not None]
+
+
+def _fit_limit(limit: Any, name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
+    array = as_numbers(as_value(limit), f"The bounds of {name}")
+    if array.shape not in ((), shape, batch + shape):
+        raise ValueError(
+            f"A bound of {name} has shape {array.shape}, but {name} has shape {shape}."
+        )
+    return array if array.shape else namespace(array).broadcast_to(array, shape)
+
+
+def _first(bad: Array, batch: tuple[int, ...], *arrays: Array) -> tuple[Any, ...]:
+    """The first flagged parameter, its entry in each array, and words for which fit it is."""
+    fit, i = np.unravel_index(np.argmax(bad), bad.shape)
+    where = f" at {first_position(bad[:, i].reshape(batch))}" if len(bad) > 1 else ""
+    return i, *(np.broadcast_to(array, bad.shape)[fit, i] for array in arrays), where
+
+
+def within_bounds(
+    start: Array,
+    limits: tuple[Array, Array],
+    guessed: Array,
+    layout: Layout,
+    batch: tuple[int, ...],
+    chosen: Array,
+) -> Array:
+    """The start, checked. Where it was `guessed` `(p,)`, it is moved inside the bounds instead."""
+    lower, upper = limits
+    xp = namespace(start, lower, upper)
+    outside = ((start < lower) | (start > upper)) & ~guessed & (lower < upper)
+    inside = xp.clip(start, lower, upper)
+    if is_traced(outside, chosen):
+        return namespace(outside, chosen).where(outside | (lower > upper), np.nan, inside)
+    if len(outside) > 1:
+        outside &= np.reshape(chosen, (-1, 1))
+    if outside.any():
+        i, value, low, high, where = _first(outside, batch, start, lower, upper)
+        raise ValueError(
+            f"p0 of {layout.names[i]}{where} is {value}, outside its bounds ({low}, {high})."
+        )
+    if (not batch or len(start) == 1) and (bad := ~np.isfinite(start) & ~guessed).any():
+        i, value, _ = _first(bad, batch, start)
+        raise ValueError(f"p0 of {layout.names[i]} is {value}; a start must be finite.")
+    return inside

@@ -1,0 +1,140 @@
+"""The flat residual problem that every nonlinear door builds and every solver takes."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.problem.analysis import resized
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.program import Program
+
+
+class Data(NamedTuple):
+    """The arrays of a problem with n residuals and p parameters, shown here for one fit."""
+
+    y: Array
+    """`(n,)`, with NaN for a point that is omitted."""
+    weight: Array
+    """`(n,)`: 1/sigma, or zero for a point that is omitted."""
+    lower: Array
+    upper: Array
+    loss_scale: Array
+    """`()`: where a robust loss leaves the parabola, or a first guess if it is to be estimated."""
+    inputs: tuple[Array, ...]
+    """What the program takes beside the parameters."""
+    whitener: Array | None = None
+    """`(n, n)`: a matrix that makes correlated residuals independent."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that compiled code depends on. Equal forms share it."""
+
+    program: Program
+    per_fit: Data
+    """For each array of the data, whether it has an axis over the fits."""
+    options: Options
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each parameter leaf."""
+        return [self.program.shape(leaf) for leaf in self.program.params]
+
+    @property
+    def size(self) -> int:
+        """p, the number of parameters that are fitted."""
+        return sum(map(math.prod, self.shapes))
+
+    def map_own(self, function: Any, data: Data, *others: Data) -> Data:
+        """Apply `function` to the arrays that have an axis over the fits."""
+        return jax.tree.map(
+            lambda own, *arrays: function(*arrays) if own else arrays[0],
+            self.per_fit,
+            data,
+            *others,
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """B fits, in a flat row. An array that differs between them has that axis in front."""
+
+    form: Form
+    data: Data
+    start: Array
+    """`(B, p)`."""
+
+    @property
+    def count(self) -> int:
+        return self.start.shape[0]
+
+    @property
+    def points(self) -> int:
+        """n, the number of real residuals of each fit."""
+        return self.data.y.shape[-1]
+
+    def take(self, index: Array) -> "Problem":
+        """The chosen fits, which may repeat."""
+        return Problem(
+            self.form, self.form.map_own(lambda a: a[index], self.data), self.start[index]
+        )
+
+    def with_own(self, **arrays: Array) -> "Problem":
+        """Replace fields of the data by arrays that have an axis over the fits."""
+        per_fit = self.form.per_fit._replace(**dict.fromkeys(arrays, True))
+        form = dataclasses.replace(self.form, per_fit=per_fit)
+        return Problem(form, self.data._replace(**arrays), self.start)
+
+    def with_start(self, start: Array) -> "Problem":
+        return dataclasses.replace(self, start=start)
+
+    def with_options(self, **changes: Any) -> "Problem":
+        options = dataclasses.replace(self.form.options, **changes)
+        return dataclasses.replace(self, form=dataclasses.replace(self.form, options=options))
+
+    def padded_form(self) -> Form | None:
+        """The form for the next standard length, if padding provably changes nothing."""
+        program = self.form.program
+        if self.data.whitener is not None or not program.shape(program.outputs[0]):
+            return None
+        longer = resized(program, _standard_length(program.shape(program.outputs[0])[0]))
+        return longer and dataclasses.replace(self.form, program=longer)
+
+    def padded_to(self, form: Form) -> "Problem":
+        """The same fits in the longer `form`: the last point repeats, with no weight."""
+        program, data = form.program, self.data
+        old, new = (p.shape(p.outputs[0])[0] for p in (self.form.program, program))
+        if old == new:
+            return self
+        points = (self.points // old * new,)
+        inputs = [
+            _pad(array, program.shape(variable), "edge")
+            for array, variable in zip(data.inputs[1:], program.inputs, strict=True)
+        ]
+        data = data._replace(
+            y=_pad(data.y, points, "constant"),
+            weight=_pad(data.weight, points, "constant"),
+            inputs=(data.inputs[0], *inputs),
+        )
+        return Problem(form, data, self.start)
+
+
+def _standard_length(length: int) -> int:
+    """Powers of two while compiling costs more than computing; then steps of at most an eighth."""
+    step = 2 ** (length - 1).bit_length()
+    if length > 4096:
+        step //= 16
+    return max(32, -(-length // step) * step)
+
+
+def _pad(array: Array, shape: tuple[int, ...], mode: str) -> Array:
+    """Grow the trailing axes to `shape`."""
+    missing = np.subtract((*array.shape[: array.ndim - len(shape)], *shape), array.shape)
+    if not missing.any():
+        return array
+    return namespace(array).pad(array, [(0, int(size)) for size in missing], mode=mode)

@@ -1,0 +1,194 @@
+"""A traced model as a list of operations that compares by what it computes.
+
+Compiled code is keyed on a `Program`, never on the function that it came from. Every array and
+float that the function closed over is lifted out into an input. So an equal fresh lambda finds the
+same code, and a changed global changes the answer without compiling again.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxlsq.arrays import Array, is_traced
+from jaxlsq.problem.guarded import NONLINEAR, guarded
+
+ELEMENTWISE = NONLINEAR | frozenset(
+    """add add_any sub neg abs sign max min clamp floor ceil round rem eq ne lt le gt ge and or not
+    xor select_n is_finite convert_element_type copy real imag conj complex stop_gradient igamma
+    igammac polygamma zeta nextafter""".split()  # noqa: SIM905
+)
+
+
+class Literal(NamedTuple):
+    """An operand that stays in the program: an integer, a flag or an exponent."""
+
+    value: Any
+    dtype: np.dtype
+
+
+class Op(NamedTuple):
+    """One primitive. Variables are numbered; `args` and `outs` hold their numbers."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    args: tuple[int | Literal, ...]
+    outs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Maps parameter leaves, a vector of lifted floats, and further inputs to a list of arrays."""
+
+    ops: tuple[Op, ...]
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    """The shape and dtype of each variable."""
+    params: tuple[int, ...]
+    floats: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int | Literal, ...] = field(repr=False)
+
+    @cached_property
+    def _key(self) -> Hashable:
+        ops = tuple((op.primitive, _freeze(op.params), op.args) for op in self.ops)
+        return ops, self.types, self.params, self.floats, self.inputs, self.outputs
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def shape(self, operand: int | Literal) -> tuple[int, ...]:
+        return () if isinstance(operand, Literal) else self.types[operand][0]
+
+    def __call__(self, params: Iterable[Array], inputs: Sequence[Array]) -> list[Array]:
+        """Evaluate; `inputs` is the vector of floats followed by the other inputs."""
+        floats, *others = inputs
+        values = dict(zip((*self.params, *self.inputs), (*params, *others), strict=True))
+        values |= {variable: floats[i] for i, variable in enumerate(self.floats)}
+
+        def read(operand: int | Literal) -> Array:
+            return np.asarray(*operand) if isinstance(operand, Literal) else values[operand]
+
+        for op in self.ops:
+            primitive, args = op.primitive, map(read, op.args)
+            if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
+                out = guarded(primitive, tuple(op.params.items()), *args)
+            else:
+                out = primitive.bind(*args, **primitive.get_bind_params(op.params))
+            values.update(zip(op.outs, out if primitive.multiple_results else [out], strict=True))
+        return [jax.numpy.asarray(read(output)) for output in self.outputs]
+
+
+def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array]]:
+    """Turn a closed jaxpr whose first `leaves` arguments are parameters into a `Program`.
+
+    Also returns the values that were lifted out: the vector of floats, then the arrays. The
+    program's inputs are the jaxpr's remaining arguments followed by those arrays.
+    """
+    types: list[tuple[tuple[int, ...], np.dtype]] = []
+    ops: list[Op] = []
+    floats: dict[int, float] = {}
+    arrays: dict[int, Array] = {}
+
+    def declare(aval: Any) -> int:
+        types.append((getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(object))))
+        return len(types) - 1
+
+    def constant(value: Array, aval: Any) -> int:
+        variable = declare(aval)
+        # A copy, so that JAX forgets the precision in which it saw the caller's array.
+        arrays[variable] = np.array(value) if isinstance(value, np.ndarray) else value
+        return variable
+
+    def inline(closed: Any, args: Iterable[int | Literal]) -> list[int | Literal]:
+        jaxpr = closed.jaxpr
+        scope: dict[Any, int | Literal] = dict(zip(jaxpr.invars, args, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            scope[var] = constant(value, var.aval)
+
+        def operand(atom: Any, keep: bool = False) -> int | Literal:
+            if not isinstance(atom, core.Literal):
+                return scope[atom]
+            if atom.aval.shape or is_traced(atom.val):
+                return constant(atom.val, atom.aval)
+            value = np.asarray(atom.val).item()
+            if keep or atom.aval.dtype != dtype:
+                return Literal(value, atom.aval.dtype)
+            floats[declare(atom.aval)] = value
+            return len(types) - 1
+
+        for eqn in jaxpr.eqns:
+            name = eqn.primitive.name
+            # The compiler has fast forms of a power whose exponent it knows.
+            used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
+            if name == "jit":
+                outs = inline(eqn.params["jaxpr"], used)
+            else:
+                made = tuple(declare(var.aval) for var in eqn.outvars)
+                ops.append(Op(eqn.primitive, eqn.params, tuple(used), made))
+                outs = list(made)
+            scope.update(zip(eqn.outvars, outs, strict=True))
+        return [operand(atom) for atom in jaxpr.outvars]
+
+    args = tuple(declare(var.aval) for var in closed.jaxpr.invars)
+    outputs = tuple(inline(closed, args))
+    inputs = args[leaves:] + tuple(arrays)
+    program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
+    return program, [np.array(list(floats.values()), dtype), *arrays.values()]
+
+
+_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+"""Custom derivative rules are new closures in each trace; they are told apart by their source."""
+
+
+def _freeze(value: Any) -> Hashable:
+    """A hashable stand-in for a primitive's parameter, equal when they compute the same."""
+    if isinstance(value, dict):
+        return tuple(
+            (name, _source(item) if name in _RULES else _freeze(item))
+            for name, item in value.items()
+        )
+    if type(value) in (tuple, list):
+        return tuple(map(_freeze, value))
+    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+        return _freeze_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
+    if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        return value.shape, value.dtype, np.asarray(value).tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return value
+
+
+def _source(rule: Any) -> Hashable:
+    return getattr(getattr(rule, "debug_info", None), "func_src_info", None)
+
+
+def _freeze_jaxpr(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
+    numbers = {var: i for i, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def operands(atoms: Any) -> Hashable:
+        return tuple(
+            _freeze(np.asarray(a.val, a.aval.dtype)) if isinstance(a, core.Literal) else numbers[a]
+            for a in atoms
+        )
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        eqns.append((eqn.primitive, _freeze(eqn.params), operands(eqn.invars)))
+        numbers |= {var: len(numbers) + i for i, var in enumerate(eqn.outvars)}
+    avals = tuple(var.aval for var in jaxpr.invars)
+    return avals, tuple(eqns), operands(jaxpr.outvars), _freeze(list(consts))

@@ -1,0 +1,145 @@
+"""Which parameters a model has, and how to hand them to it."""
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.problem.data import is_pandas
+
+_Kind = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments of `model(x, ...)` after x."""
+
+    positional: tuple[str, ...]
+    keyword_only: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, Any], ...] = ()
+    star: str | None = None
+    """The name of `*params`, if there is one."""
+    any_keyword: bool = False
+
+    @classmethod
+    def of(cls, model: Any) -> "Signature":
+        if names := getattr(model, "param_names", None):
+            return cls(tuple(names))
+        if not callable(model):
+            raise TypeError(
+                f"model must be a function, a ready model or an expression, not {model!r:.60}."
+            )
+        try:
+            args = list(inspect.signature(model).parameters.values())
+        except ValueError:
+            return cls((), star="p")
+        if args and args[0].kind != _Kind.VAR_POSITIONAL:
+            del args[0]
+
+        def named(*kinds: Any) -> tuple[str, ...]:
+            return tuple(arg.name for arg in args if arg.kind in kinds)
+
+        return cls(
+            named(_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD),
+            named(_Kind.KEYWORD_ONLY),
+            tuple((arg.name, arg.default) for arg in args if arg.default is not arg.empty),
+            next(iter(named(_Kind.VAR_POSITIONAL)), None),
+            bool(named(_Kind.VAR_KEYWORD)),
+        )
+
+    @property
+    def declared(self) -> tuple[str, ...]:
+        return self.positional + self.keyword_only
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.declared if name not in dict(self.defaults)]
+
+    def default_start(self) -> dict[str, Any]:
+        """Without p0: a float default where there is one, else 1. Other defaults are options."""
+        if self.star or not self.declared:
+            raise ValueError("p0 is needed to tell how many parameters the model has.")
+        floats = {k: v for k, v in self.defaults if k in self.positional and isinstance(v, float)}
+        return dict.fromkeys(self.required, 1.0) | floats
+
+    def name_values(self, p0: Any, held: Iterable[str]) -> dict[str, Any]:
+        """`p0` as a dict. A sequence may leave out the `held` names, which have other values."""
+        if isinstance(p0, Mapping) or (
+            is_pandas(p0) and all(isinstance(k, str) for k in p0.keys())
+        ):  # noqa: SIM118
+            return dict(p0.items())
+        if isinstance(p0, numbers.Number) or getattr(p0, "ndim", 1) == 0:
+            p0 = [p0]
+        if isinstance(p0, str) or not hasattr(p0, "__len__"):
+            raise TypeError(f"p0 must be a dict, a sequence or a function (x, y), not {p0!r:.60}.")
+        names = list(self.declared)
+        free = [name for name in names if name not in held]
+        if is_pandas(p0):
+            p0 = p0.to_numpy()
+        if getattr(p0, "ndim", 1) > 1 and (self.star or p0.shape[-1] in (len(names), len(free))):
+            p0 = [p0[..., i] for i in range(p0.shape[-1])]
+        if self.star and len(p0) >= len(self.positional):
+            extra = (f"{self.star}{i}" for i in range(len(p0) - len(self.positional)))
+            names = [*self.positional, *extra]
+        elif len(free) == 1 and len(p0) > len(names):
+            return {free[0]: p0}
+        elif len(p0) == len(free) or len(p0) < len(self.required):
+            names = free
+        if len(p0) > len(names) or set(self.required) - {*names[: len(p0)], *held}:
+            raise ValueError(
+                f"p0 has {len(p0)} values, but the model's parameters are {', '.join(names)}."
+            )
+        return dict(zip(names, p0, strict=False))
+
+    def order(self, given: Mapping[str, Iterable[str]]) -> list[str]:
+        """The names that the arguments in `given` mention, checked and in the model's order."""
+        mentioned = dict.fromkeys(name for names in given.values() for name in names)
+        if not (self.star or self.any_keyword):
+            for argument, names in given.items():
+                check_names(argument, names, self.declared)
+        if missing := [name for name in self.required if name not in mentioned]:
+            raise ValueError(f"p0 has no start for {', '.join(missing)}. Add it, or fix it.")
+        declared = [name for name in self.declared if name in mentioned]
+        return declared + [name for name in mentioned if name not in declared]
+
+    def call(self, model: Callable[..., Any], x: Any, params: dict[str, Any]) -> Any:
+        rest, args = dict(params), []
+        for name in self.positional:
+            if name not in rest:
+                break
+            args.append(rest.pop(name))
+        if self.star and not (self.any_keyword and not all(map(self._is_starred, rest))):
+            args += [rest.pop(name) for name in list(rest) if name not in self.declared]
+        return model(x, *args, **rest)
+
+    def _is_starred(self, name: str) -> bool:
+        return name in self.declared or name.removeprefix(self.star or "").isdigit()
+
+
+def check_names(argument: str, names: Iterable[Any], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), map(str, known), n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            shown = ", ".join(map(str, known[:20])) + (", ..." if len(known) > 20 else "")
+            raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.{hint}")
+
+
+def as_value(value: Any) -> Any:
+    """A parameter's value as a pytree of arrays: a list of numbers is one array."""
+    if is_pandas(value):
+        return value.to_numpy()
+    if type(value) in (list, tuple) and value and all(_is_row(item) for item in value):
+        return np.asarray(value)
+    return value
+
+
+def _is_row(item: Any) -> bool:
+    if type(item) in (list, tuple):
+        return all(map(_is_row, item))
+    return isinstance(item, numbers.Number)

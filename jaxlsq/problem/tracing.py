@@ -1,0 +1,139 @@
+"""From a Python function, however it is written, to a `Program` and its inputs."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, is_traced
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.numpy_tracer import UntraceableError, unwrap, wrap
+from jaxlsq.problem.program import Program, lift
+from jaxlsq.problem.snapshot import is_library, snapshot
+
+
+class Traced(NamedTuple):
+    """A program, the values of its inputs, and the structure of what it returns."""
+
+    program: Program
+    inputs: tuple[Array, ...]
+    per_fit: tuple[bool, ...]
+    """Whether each input has a leading axis over the fits."""
+    out_tree: Any
+
+    @property
+    def out_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        program = self.program
+        return [
+            program.types[out] if isinstance(out, int) else ((), out.dtype)
+            for out in program.outputs
+        ]
+
+
+class _Style(NamedTuple):
+    """One way of showing the model its arguments."""
+
+    numpy: bool
+    """Tracers are wrapped so that NumPy functions accept them."""
+    hide_data: bool
+    """The common data is a tracer too, as `x.at[...]`, `x[where(...)]` or `zeros_like(x)` need."""
+
+
+_STYLES = (_Style(False, False), _Style(True, False), _Style(True, True), _Style(False, True))
+_UNKNOWN_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
+
+
+def trace(
+    function: Callable[[Any, Any, Any], Any],
+    layout: Layout,
+    own: Any = None,
+    common: Any = None,
+    arrange: Callable[[Any], Any] = lambda out: out,
+) -> Traced:
+    """Trace `function(params, own, common)` for one fit, in the present precision.
+
+    The leaves of `own` have a leading axis over the fits. `common` is first offered as it is, so
+    that whatever the function does to it alone runs once, in NumPy. `arrange` is applied to the
+    result, once that is made of JAX arrays.
+    """
+    dtype = jnp.result_type(float)
+    own_leaves, own_tree = jax.tree.flatten(own)
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in layout.shapes]
+    rows = [
+        jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
+        for leaf in own_leaves
+    ]
+
+    def call(style: _Style, params: list[Array], rows: list[Array]) -> Any:
+        data = snapshot(common)
+        if style.hide_data:
+            data = jax.tree.map(lambda x: jnp.asarray(x) if _is_numbers(x) else x, data)
+        if not style.numpy:
+            return arrange(unwrap(function(layout.build(params), own_tree.unflatten(rows), data)))
+        data = wrap(data) if style.hide_data or is_traced(data) else data
+        out = function(layout.build(wrap(params)), own_tree.unflatten(wrap(rows)), data)
+        return arrange(unwrap(out))
+
+    failures = []
+    for style in _STYLES:
+        try:
+            # A warning from data alone, such as log(0), would come again with each style.
+            with np.errstate(all="ignore"):
+                closed, out = jax.make_jaxpr(call, static_argnums=0, return_shape=True)(
+                    style, params, rows
+                )
+        except Exception as error:
+            failures.append(error)
+            continue
+        program, (floats, *arrays) = lift(closed, len(params), dtype)
+        per_fit = (False,) + (True,) * len(rows) + (False,) * len(arrays)
+        return Traced(program, (floats, *own_leaves, *arrays), per_fit, jax.tree.structure(out))
+    raise _explain(failures)
+
+
+def _is_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+
+
+def _cause(error: BaseException | None) -> BaseException | None:
+    """The error about an unknown value, if there is one: NumPy hides it behind its own."""
+    while error is not None and not isinstance(error, _UNKNOWN_VALUE):
+        error = error.__cause__
+    return error
+
+
+def _explain(failures: list[Exception]) -> Exception:
+    """The model's own error if it has a bug; else a short one about what cannot be traced."""
+    as_jax, as_numpy = failures[:2]
+    if _cause(as_jax) is None and not _mentions_tracers(as_jax):
+        return as_jax
+    uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)
+    error = as_numpy if uses_numpy else as_jax
+    cause = _cause(error)
+    if isinstance(cause, jax.errors.TracerBoolConversionError):
+        why = "it branches on a parameter (if, and, or, min, max)"
+        mend = "Use np.where(condition, a, b), np.minimum or np.maximum"
+    elif isinstance(cause, jax.errors.NonConcreteBooleanIndexError):
+        why, mend = "it selects points by a parameter", "Use np.where(condition, a, b)"
+    elif isinstance(cause, jax.errors.JAXTypeError):
+        why = "it needs a parameter as a plain number (math, float, int or another library)"
+        mend = "Use the numpy or jax.numpy function, such as np.exp for math.exp"
+    else:
+        why = str(cause or f"{type(error).__name__}: {error}").partition("\n")[0][:200]
+        mend = "Write that line with jax.numpy"
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not is_library(f.filename)), None)
+    where = f"\n  {frame.filename}, line {frame.lineno}: {frame.line}" if frame else ""
+    explained = UntraceableError(
+        f"The model cannot be traced: {why}.{where}\n"
+        f"{mend}; or wrap the model in lsq.blackbox(model) to fit it by finite differences."
+    )
+    explained.__suppress_context__ = True
+    return explained
+
+
+def _mentions_tracers(error: Exception) -> bool:
+    return "Tracer" in str(error) or "JAX arrays are immutable" in str(error)

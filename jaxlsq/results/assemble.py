@@ -1,0 +1,117 @@
+"""From a solver's `Solution` to the fields of a result, with fixed and tied parameters put back."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference.delta import linearize_function
+from jaxlsq.problem.build import Setup
+from jaxlsq.problem.layout import Layout
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Role
+
+
+class Estimates(NamedTuple):
+    """`(B, p)` values and roles, and the `(B, p, k)` factor of their covariance."""
+
+    values: Array
+    root: Array | None
+    roles: Array
+
+
+def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
+    """The fields that come from the solution, with the batch axes in front."""
+    xp = namespace(solution.params)
+    solution = jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), solution._replace(basis=None))
+    free = Estimates(solution.params, solution.root, solution.roles.astype(np.int8))
+    layout, full = _complete(setup, free)
+    arrays = {
+        "solution": full.values,
+        "cov_root": full.root,
+        "roles": full.roles,
+        "status_code": solution.status.astype(np.int8),
+        **{name: getattr(solution, name).astype(np.int32) for name in ("steps", "n_obs", "dof")},
+        **{name: getattr(solution, name) for name in ("sse", "cost", "loss_scale")},
+        "path": solution.history,
+    }
+    shaped = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], arrays)
+    return {"layout": layout, **shaped}
+
+
+def free_positions(free: Layout, full: Layout) -> Any:
+    """Where the fitted parameters stand among all of them."""
+    if free == full:
+        return slice(None)
+    numbered = full.unflatten(np.arange(full.size))
+    leaves = Layout.split({name: numbered[name] for name in free.keys or ()})[1]
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+
+def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
+    model, own = setup.model, setup.own.get("fixed", {})
+    if model.names is None or model.names == model.free.keys:
+        return model.free, free
+    xp, count = namespace(free.values), len(free.values)
+    values, slopes = {**model.free.unflatten(free.values), **own}, {}
+    if model.tied:
+
+        def ties(params: Any, own: Any) -> dict[str, Any]:
+            every = model.complete(params, own)
+            return {name: every[name] for name in model.tied}
+
+        tied, slopes = linearize_function(ties, model.free, free.values, own)
+        values |= tied
+
+    def piece(name: str) -> tuple[Any, list[Estimates]]:
+        """One fit's value under this name, and the estimates of each of its leaves."""
+        value = model.fixed[name] if name in model.fixed else values[name]
+        layout, leaves = Layout.split(value)
+        if name in model.fixed:
+            leaves = [
+                xp.broadcast_to(xp.asarray(a, free.values.dtype), (count, *np.shape(a)))
+                for a in leaves
+            ]
+        one = layout.build(np.broadcast_to(0.0, leaf.shape[1:]) for leaf in leaves)
+        flats = [leaf.reshape(count, math.prod(leaf.shape[1:])) for leaf in leaves]
+        if name in slopes:
+            return one, [
+                _tied(a, s, free) for a, s in zip(flats, Layout.split(slopes[name])[1], strict=True)
+            ]
+        if name in numbered:
+            rows = [np.ravel(leaf) for leaf in Layout.split(numbered[name])[1]]
+            return one, [jax.tree.map(lambda a, i=i: a[:, i], free) for i in rows]
+        return one, [_fixed(flat, free) for flat in flats]
+
+    numbered = model.free.unflatten(np.arange(model.free.size))
+    pieces = {name: piece(name) for name in model.names}
+    layout = Layout.split({name: one for name, (one, _) in pieces.items()})[0]
+    parts = [part for _, parts in pieces.values() for part in parts]
+    return layout, jax.tree.map(lambda *arrays: xp.concatenate(arrays, axis=1), *parts)
+
+
+def _fixed(values: Array, free: Estimates) -> Estimates:
+    xp = namespace(free.values)
+    root = (
+        None
+        if free.root is None
+        else xp.zeros((*values.shape, free.root.shape[-1]), free.root.dtype)
+    )
+    return Estimates(
+        values.astype(free.values.dtype), root, xp.full(values.shape, Role.FIXED, np.int8)
+    )
+
+
+def _tied(values: Array, slopes: Array, free: Estimates) -> Estimates:
+    """Errors by the delta method. A tie is as well known as the least known thing it uses."""
+    xp = namespace(free.values)
+    slopes = slopes.reshape(*values.shape, -1).astype(free.values.dtype)
+    roles = xp.full(values.shape, Role.FIXED, np.int8)
+    for role in (Role.AT_BOUND, Role.FREE, Role.UNDETERMINED):
+        uses = ((slopes != 0) & (free.roles == role)[:, None]).any(axis=-1)
+        roles = xp.where(uses, np.int8(role), roles)
+    with np.errstate(invalid="ignore"):
+        root = None if free.root is None else slopes @ free.root
+    return Estimates(values.astype(free.values.dtype), root, roles)

@@ -1,0 +1,73 @@
+"""What a nonlinear result keeps of its problem, in order to predict and to fit again."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, precision
+from jaxlsq.problem.model import Model
+from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.problem import Data, Form, Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The part that is not arrays. The form is None after pickling, and is then traced again."""
+
+    model: Model
+    form: Form | None
+    per_fit: Data
+    options: Options
+    outputs: Outputs
+    batch: tuple[int, ...]
+    args: tuple[Any, ...] | None
+    """Those of `least_squares`; None for a curve."""
+    labels: Any = None
+    """A pandas index of the fits, if they came with one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        # Plain pickle refuses lambdas and closures, which is what most models are.
+        return _unpickle, (cloudpickle.dumps(vars(self) | {"form": None}),)
+
+    def problem(self, data: Data, x: Any, own: dict[str, Any], params: Array) -> Problem:
+        """The problem that was solved, starting from `params` `(B, p)`."""
+        if self.form is not None:
+            return Problem(self.form, data, params)
+        traced = self._trace(self.model, own, x if self.args is None else self.args, params)
+        form = Form(traced.program, self.per_fit._replace(inputs=traced.per_fit), self.options)
+        return Problem(form, data._replace(inputs=traced.inputs), params)
+
+    def prediction(
+        self, model: Model, x: Any, own: dict[str, Any], params: Array
+    ) -> tuple[Problem, Outputs]:
+        """A problem whose unweighted values at its start are those of `model` at x."""
+        traced = self._trace(model, own, x, params)
+        outputs = Outputs.of(traced.out_tree, traced.out_types)
+        ones = np.ones(outputs.size, params.dtype)
+        unbounded = np.full(params.shape[-1], np.inf, params.dtype)
+        data = Data(ones, ones, -unbounded, unbounded, ones.dtype.type(1), traced.inputs)
+        per_fit = Data(False, False, False, False, False, traced.per_fit)
+        return Problem(Form(traced.program, per_fit, Options()), data, params), outputs
+
+    def _trace(self, model: Model, own: dict[str, Any], x: Any, params: Array) -> Any:
+        traced = isinstance(params, jax.Array)
+        first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
+        return model.trace(own, x, model.free.leaves(first), traced)
+
+
+def _unpickle(state: bytes) -> Source:
+    import cloudpickle
+
+    return Source(**cloudpickle.loads(state))
+
+
+def precision_of(array: Array) -> AbstractContextManager[None]:
+    """The precision in which a result that holds this array does further work."""
+    traced = isinstance(array, jax.Array) or is_staging()
+    return precision(traced=traced, x64=array.dtype == np.float64)

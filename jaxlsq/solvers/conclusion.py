@@ -1,0 +1,156 @@
+"""What a minimiser's last point amounts to: a status, a role for each parameter, and errors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlsq.arrays import Array
+from jaxlsq.inference.sandwich import sandwich_root
+from jaxlsq.solvers import lanes, losses
+from jaxlsq.solvers.algebra import Covariance, Local, Orthogonal, factorize, safe_inverse
+from jaxlsq.solvers.lanes import every, some, total
+from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.status import Role, Status
+
+LEVEL = 1e-2
+"""On an asymptote the slope, against the steepest that the columns once allowed, is under this."""
+SETTLED = 1e-6
+"""A stalled fit is at its minimum if the undamped step changes no parameter by this share."""
+FADED = 1e-6
+"""A column that has shrunk to this share of its peak is suspected of being rounding."""
+
+
+class Solution(NamedTuple):
+    """The outcome of T fits: `(T,)` unless said, and all of one float type."""
+
+    params: Array
+    """`(p, T)`."""
+    root: Array | None
+    """`(p, p, T)`: a factor of the covariance; None if there are too many parameters."""
+    roles: Array
+    """`(p, T)`."""
+    status: Array
+    steps: Array
+    sse: Array
+    cost: Array
+    n_obs: Array
+    dof: Array
+    loss_scale: Array
+    basis: Array | None = None
+    """`(p, p, T)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
+    history: Array | None = None
+    """`(max_steps + 1, 1 + p, T)`: the cost and the parameters, NaN after the last step."""
+
+
+def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
+    """Judge the fits. With an algebra that is not thorough, doubt shows as undetermined roles."""
+    algebra, objective, params = minimiser.algebra, minimiser.objective, state.params
+    gauge = minimiser.gauge(params, local)
+    fixed = minimiser.lower >= minimiser.upper
+    # A parameter that the model has stopped feeling leaves a column of rounding errors.
+    inert = (local.norms < FADED * state.peak) & (
+        (local.norms * params) ** 2 <= 1e6 * gauge.rounding
+    )
+    inert = ~fixed & (inert | (local.norms == 0))
+    pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
+    free = ~fixed & ~inert & ~pinned
+    covariance = algebra.covariance(local, free)
+
+    status, undetermined = state.verdict, covariance.undetermined | inert
+    if algebra.thorough:
+        at_minimum, loose = _examine_stall(minimiser, state, local, covariance, free)
+        stalled = status == Status.STALLED
+        status = jnp.where(stalled & at_minimum, Status.CONVERGED, status)
+        undetermined |= stalled & loose
+        flat = (
+            every(inert | fixed) & some(inert) & (state.steps == 0) & (local.cost > gauge.rounding)
+        )
+        status = jnp.where(flat & (status == Status.CONVERGED), Status.STALLED, status)
+
+    roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.where(pinned, Role.AT_BOUND, Role.FREE))
+    roles = jnp.where(fixed, Role.FIXED, roles).astype(params.dtype)
+    n_obs = jnp.broadcast_to(minimiser.count, status.shape)
+    dof = jnp.maximum(n_obs - covariance.rank, 0)
+    root, sse = spread(objective, params, local.cost, covariance.root, free, dof)
+    scale = jnp.broadcast_to(objective.loss_scale, status.shape)
+    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sse, local.cost))
+    return Solution(
+        params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, covariance.root
+    )
+
+
+def _examine_stall(
+    minimiser: Minimiser, state: State, local: Local, covariance: Covariance, free: Array
+) -> tuple[Array, Array]:
+    """Whether a fit that cannot gain is at a minimum `(T,)`, and what is running off `(p, T)`.
+
+    It is, if the undamped step is negligible and only noise in the model kept it from the
+    tolerance. It also is, if the best fit lies at infinity (a flat curve whose rate is anything
+    large) or where J is singular. The slope has then vanished although the linear model still
+    promises a gain, and the parameters that would have to move for it are undetermined.
+    """
+    gauge, params = minimiser.gauge(state.params, local), state.params
+    movable = minimiser.is_free(params, local) & (state.kinked == 0)
+    step = minimiser.algebra.step(local, jnp.zeros_like(params), movable, None)
+    reach = abs(total(local.gradient * step))
+    settled = (reach <= gauge.negligible) | every(abs(step) <= SETTLED * abs(params))
+    level = every(~movable | (abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(gauge.variance)))
+    if covariance.root is None:
+        return settled | level, jnp.zeros_like(free)
+    # The correlation of each parameter with the direction of the step.
+    errors = lanes.column_norms(covariance.root)
+    share = abs(step) * safe_inverse(errors * jnp.sqrt(reach))
+    loose = (share >= 0.7 * jnp.max(share, axis=0)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
+    return settled | level, loose & free & ~settled
+
+
+def spread(
+    objective: Objective, params: Array, cost: Array, root: Array | None, free: Array, dof: Array
+) -> tuple[Array | None, Array]:
+    """The covariance's factor from `root`, that of (JᵀJ)⁻¹; and the sum of squares."""
+    options = objective.form.options
+    robust, sandwich = options.loss in losses.ROBUST, options.cov != "classical"
+    spare = jnp.where(dof > 0, dof, jnp.nan)
+    sse = cost
+    if options.loss != "squared":
+        sse = jnp.sum(objective.whiten(objective.predict(params) - objective.y) ** 2, axis=0)
+    if root is None:
+        return None, sse
+    if not (robust or sandwich):
+        noise = sse * lanes.inverse_root(sse, sse > 0) / jnp.sqrt(spare)
+        return root if options.absolute_sigma else root * noise, sse
+
+    values, columns, error = objective.differentiate(params, repair=False)
+    weighted, count = objective.weigh(values), objective.count()
+    columns, residual, gain = jnp.asarray(columns), weighted.residual, jnp.ones_like(dof)
+    if robust:
+        # Huber (1981), eq. 7.6.5: least squares on the scores ψ(r), divided by the mean of ψ'.
+        residual, slopes = _scores(objective, objective.whiten(values - objective.y))
+        mean = jnp.sum(slopes, axis=0) / count
+        scatter = jnp.sum(slopes**2, axis=0) / count - mean**2
+        gain = (1 + (count - dof) / count * scatter / mean**2) / mean
+        root = (
+            Orthogonal(objective).covariance(factorize(columns, residual, cost, error), free).root
+        )
+    else:
+        columns = columns * weighted.factor
+    if not sandwich:
+        return root * gain * lanes.column_norms(residual[None])[0] / jnp.sqrt(spare), sse
+    columns = jnp.where(free[:, None], columns, 0)
+    root = sandwich_root(
+        columns.T, residual.T, root.transpose(2, 0, 1), options.cov, n_obs=count, dof=dof
+    )
+    return root.transpose(1, 2, 0) * gain, sse
+
+
+def _scores(objective: Objective, residual: Array) -> tuple[Array, Array]:
+    """ψ(r) and ψ'(r) of the robust loss, zero for omitted points."""
+    root_weight = losses.ROBUST[objective.form.options.loss].root_weight
+
+    def score(r: Array) -> Array:
+        return r * root_weight((r / objective.loss_scale) ** 2) ** 2
+
+    scores, slopes = jax.jvp(score, (residual,), (jnp.ones_like(residual),))
+    return scores, jnp.where(objective.used, slopes, 0)

@@ -1,0 +1,239 @@
+"""First-order methods as a compiled loop: plain gradient descent, and any optax optimiser.
+
+Small steps say nothing about the distance left to go, so these methods share the stopping rule of
+Levenberg-Marquardt: every `ROUND` steps, the Gauss-Newton step is measured in standard errors.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.analysis import resized
+from jaxlsq.problem.layout import Constant
+from jaxlsq.solvers.algebra import Local, safe_inverse
+from jaxlsq.solvers.lanes import select
+from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.status import Status
+
+ROUND = 25
+BLOWN_UP = 1e12
+"""A cost this many times the first one has diverged."""
+EXACT_FIT = 1e-10
+"""Data without noise have no standard errors to go by: stop at this relative step instead."""
+MINI_BATCH_SLACK = 100
+"""Mini-batches jitter about the minimum, so for them 0.1 standard errors is negligible."""
+
+
+class _Run(NamedTuple):
+    state: State
+    local: Local
+    """The model at the start of the round."""
+    memory: Any
+    """The method's own state."""
+    history: Array | None
+
+
+class _Gradient:
+    """Descent along the gradient scaled by the columns, with Barzilai and Borwein's step length."""
+
+    def __init__(self, minimiser: Minimiser) -> None:
+        self.minimiser = minimiser
+
+    def first(self, params: Array) -> Any:
+        return params, jnp.zeros_like(params)
+
+    def step(self, run: _Run) -> tuple[Array, Any]:
+        minimiser, params, (last, last_gradient) = self.minimiser, run.state.params, run.memory
+        objective, scale = minimiser.objective, run.state.scale
+        gradient = objective.cost_and_gradient(params)[1]
+        move = params - last
+        length = jnp.sum((scale * move) ** 2) / jnp.sum(move * (gradient - last_gradient))
+        # With unit columns no curvature exceeds p.
+        length = jnp.where((length > 0) & (length < jnp.inf), length, 1 / len(params))
+        direction = gradient * safe_inverse(scale) ** 2
+        # The method needs leave to go uphill, but never above where the round began.
+        ceiling = run.local.cost + minimiser.gauge(params, run.local).blur
+
+        def trial(length: Array) -> Array:
+            return jnp.clip(params - length * direction, objective.lower, objective.upper)
+
+        def too_far(length: Array) -> Array:
+            cost = objective.weigh(objective.predict(trial(length))).cost
+            return ~(cost <= ceiling).all() & (length > minimiser.eps)
+
+        return trial(lax.while_loop(too_far, lambda length: length / 4, length)), (params, gradient)
+
+
+class _Optax:
+    """Any optax optimiser on the mean cost, given the parameters in the user's own structure."""
+
+    def __init__(self, minimiser: Minimiser) -> None:
+        import optax
+
+        self.objective, self.options = minimiser.objective, minimiser.options
+        self.optimiser = optax.with_extra_args_support(self.options.method)
+        layout = self.options.layout
+        slots = tuple(Constant(None) if isinstance(s, Constant) else s for s in layout.slots)
+        self.layout = dataclasses.replace(layout, slots=slots)
+
+    def _tree(self, params: Array) -> Any:
+        return self.layout.unflatten(params[:, 0])
+
+    def _flat(self, tree: Any) -> Array:
+        keys = self.layout.keys
+        leaves = jax.tree.leaves(tree if keys is None else [tree[key] for key in keys])
+        return jnp.concatenate([leaf.ravel() for leaf in leaves])[:, None]
+
+    def first(self, params: Array) -> Any:
+        return self.optimiser.init(self._tree(params))
+
+    def step(self, run: _Run) -> tuple[Array, Any]:
+        objective, params = self.objective, run.state.params
+        if self.options.batch_size:
+            key = jax.random.fold_in(
+                jax.random.key(self.options.seed), run.state.steps[0].astype(int)
+            )
+            objective = _mini_batch(objective, self.options.batch_size, key)
+        mean_cost = _bounded_mean_cost(objective)
+
+        def value_fn(tree: Any) -> Array:
+            return mean_cost(self._flat(tree))
+
+        tree = self._tree(params)
+        value, grad = jax.value_and_grad(value_fn)(tree)
+        updates, memory = self.optimiser.update(
+            grad, run.memory, tree, value=value, grad=grad, value_fn=value_fn
+        )
+        memory = jax.tree.map(
+            lambda new, old: jnp.asarray(new, jnp.result_type(old)), memory, run.memory
+        )
+        return jnp.clip(params + self._flat(updates), objective.lower, objective.upper), memory
+
+
+def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
+    """The mean cost, level beyond the bounds, so that a line search may stray there safely."""
+    lower, upper, count = objective.lower, objective.upper, jnp.maximum(objective.count()[0], 1)
+
+    @jax.custom_jvp
+    def mean_cost(params: Array) -> Array:
+        return objective.weigh(objective.predict(jnp.clip(params, lower, upper))).cost[0] / count
+
+    @mean_cost.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        (params,), (tangent,) = primals, tangents
+        cost, gradient = objective.cost_and_gradient(jnp.clip(params, lower, upper))
+        held = (params <= lower) & (gradient > 0) | (params >= upper) & (gradient < 0)
+        held |= (params < lower) | (params > upper) | (lower == upper)
+        return cost[0] / count, jnp.sum(jnp.where(held, 0, 2 * gradient / count) * tangent)
+
+    return mean_cost
+
+
+def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
+    """`size` points drawn at random. Only a pointwise model can be spared computing the rest."""
+    form, data, points = objective.form, objective.data, len(objective.y)
+    if size >= points:
+        return objective
+    rows = jax.random.randint(key, (size,), 0, points)
+    program = resized(form.program, size) if data.whitener is None else None
+    if (
+        program is None
+        or program.shape(program.outputs[0]) != (size,)
+        or (form.program.shape(program.outputs[0]) != (points,))
+    ):
+        share = jnp.sqrt(jnp.zeros(points, objective.y.dtype).at[rows].add(1))
+        data = data._replace(weight=(data.weight.T * share).T)
+        return Objective(form, data).with_loss_scale(
+            objective.loss_scale * jnp.maximum(share, 1)[:, None]
+        )
+    shapes = map(form.program.shape, program.inputs)
+    inputs = [
+        jnp.take(array, rows, axis=shape.index(points)) if points in shape else array
+        for array, shape in zip(data.inputs[1:], shapes, strict=True)
+    ]
+    data = data._replace(y=data.y[rows], weight=data.weight[rows], inputs=(data.inputs[0], *inputs))
+    return Objective(dataclasses.replace(form, program=program), data).with_loss_scale(
+        objective.loss_scale
+    )
+
+
+def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
+    """Run one fit (T = 1) to its end, as `Minimiser.run` would."""
+    objective, options, algebra = minimiser.objective, minimiser.options, minimiser.algebra
+    method = _Gradient(minimiser) if options.method == "gd" else _Optax(minimiser)
+    first_cost = objective.weigh(objective.predict(state.params)).cost
+
+    def note(history: Array | None, state: State) -> Array | None:
+        if history is None:
+            return None
+        cost = objective.weigh(objective.predict(state.params)).cost
+        return record(history, state.steps, cost, state.params)
+
+    def step(run: _Run) -> _Run:
+        params, memory = method.step(run)
+        blown_up = ~jnp.isfinite(params).all()
+        moved = run.state._replace(params=params, steps=run.state.steps + 1)
+        state = select(
+            blown_up, run.state._replace(verdict=run.state.verdict * 0 + Status.DIVERGED), moved
+        )
+        return _Run(state, run.local, memory, note(run.history, state))
+
+    def examine(run: _Run) -> _Run:
+        state, local = run.state, algebra.evaluate(run.state.params)
+        gauge = minimiser.gauge(state.params, local)
+        free = minimiser.is_free(state.params, local)
+        newton = algebra.step(local, jnp.zeros_like(state.params), free, None)
+        reach = abs(jnp.sum(local.gradient * newton, axis=0))
+        near = reach <= gauge.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
+        progress = reach < state.mark_reach / 2
+        idle = jnp.where(progress | ~near, 0, state.idle + 1)
+        spent = state.steps >= options.max_steps
+        converged = reach <= minimiser.tolerance**2 * gauge.variance + gauge.rounding
+        converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * reach > local.cost)
+        converged |= near & (spent | (idle >= PATIENCE))
+        finite = jnp.isfinite(local.cost + local.norms.sum(axis=0))
+        verdict = jnp.select(
+            [
+                state.verdict != RUNNING,
+                minimiser.spare < 0,
+                ~finite & (state.steps == 0),
+                ~finite | (local.cost > BLOWN_UP * first_cost),
+                converged,
+                spent,
+            ],
+            [
+                state.verdict,
+                Status.TOO_FEW_POINTS,
+                Status.NON_FINITE,
+                Status.DIVERGED,
+                Status.CONVERGED,
+                Status.MAX_STEPS,
+            ],
+            RUNNING,
+        )
+        state = state._replace(
+            scale=jnp.maximum(state.scale / 2, local.norms),
+            idle=idle,
+            mark_reach=jnp.where(progress, reach, state.mark_reach),
+            verdict=verdict.astype(idle.dtype),
+        )
+        return run._replace(state=state, local=local)
+
+    def is_running(run: _Run) -> Array:
+        return run.state.verdict[0] == RUNNING
+
+    def one_round(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
+        run, fresh = carry
+        end = jnp.minimum(run.state.steps[0] + jnp.where(fresh, 0, ROUND), options.max_steps)
+        run = lax.while_loop(lambda run: is_running(run) & (run.state.steps[0] < end), step, run)
+        return examine(run), jnp.array(False)
+
+    run = _Run(state, algebra.blank(state.params), method.first(state.params), note(history, state))
+    run, _ = lax.while_loop(lambda c: c[1] | is_running(c[0]), one_round, (run, jnp.array(True)))
+    return run.state, run.local, run.history

@@ -1,0 +1,99 @@
+"""The linear algebra for very many parameters: products with J and Jᵀ, and conjugate gradients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.solvers.algebra import Covariance, Local, safe_inverse
+from jaxlsq.solvers.objective import Objective
+
+PROBES = 8
+"""Random products that estimate the columns' lengths, to about 25%: enough to scale by."""
+MOST_ITERATIONS = 500
+DAMPED_ACCURACY = 1e-3
+UNDAMPED_ACCURACY = 1e-6
+"""How far the gradient of the linear problem must fall. The undamped step decides convergence."""
+
+
+class _Descent(NamedTuple):
+    step: Array
+    residual: Array
+    direction: Array
+    size: Array
+    count: Array
+
+
+class Iterative:
+    """Holds only the point, and linearises the model there when it needs a product."""
+
+    thorough, exact = True, False
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+
+    def blank(self, params: Array) -> Local:
+        zeros = jnp.zeros_like(params)
+        return Local(zeros[0], zeros, zeros, params)
+
+    def _products(self, params: Array) -> tuple[Callable, Callable]:
+        """v ↦ J v and u ↦ Jᵀ u."""
+        objective = self.objective
+        factor = objective.weigh(objective.predict(params)).factor
+
+        def model(params: Array) -> Array:
+            return objective.whiten(objective.predict(params)) * factor
+
+        values, pull = jax.vjp(model, params)
+        if objective.mode == "forward":
+            return jax.linearize(model, params)[1], lambda u: pull(u)[0]
+        # The transpose of the transpose, for a model that has only a reverse rule.
+        push = jax.vjp(pull, values)[1]
+        return lambda v: push((v,))[0], lambda u: pull(u)[0]
+
+    def evaluate(self, params: Array) -> Local:
+        cost, gradient = self.objective.cost_and_gradient(params)
+        transpose = self._products(params)[1]
+        shape = (len(self.objective.y), params.shape[-1])
+
+        def probe(i: Array, squares: Array) -> Array:
+            noise = jax.random.normal(jax.random.key(i), (shape[0], 1), params.dtype)
+            return squares + transpose(jnp.broadcast_to(noise, shape)) ** 2
+
+        squares = lax.fori_loop(0, PROBES, probe, jnp.zeros_like(params))
+        return Local(cost, gradient, jnp.sqrt(squares / PROBES), params)
+
+    def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
+        times, transpose = self._products(local.matrix)
+        gradient = local.gradient if shift is None else local.gradient + transpose(times(shift))
+        scale = jnp.where(free, safe_inverse(jnp.hypot(local.norms, ridge)), 0)
+        accuracy = jnp.where(ridge.any(axis=0), DAMPED_ACCURACY, UNDAMPED_ACCURACY)
+        rhs = -scale * gradient
+        first = jnp.sum(rhs**2, axis=0)
+
+        def unsolved(cg: _Descent) -> Array:
+            return cg.size > accuracy**2 * first
+
+        def iterate(cg: _Descent) -> _Descent:
+            move = scale * cg.direction
+            image = scale * (transpose(times(move)) + ridge**2 * move)
+            length = unsolved(cg) * cg.size * safe_inverse(jnp.sum(cg.direction * image, axis=0))
+            residual = cg.residual - length * image
+            size = jnp.sum(residual**2, axis=0)
+            direction = residual + size * safe_inverse(cg.size) * cg.direction
+            return _Descent(cg.step + length * move, residual, direction, size, cg.count + 1)
+
+        start = _Descent(jnp.zeros_like(rhs), rhs, rhs, first, jnp.array(0))
+        return lax.while_loop(
+            lambda cg: unsolved(cg).any() & (cg.count < MOST_ITERATIONS), iterate, start
+        ).step
+
+    def image(self, local: Local, step: Array) -> Array:
+        return jnp.sum(self._products(local.matrix)[0](step) ** 2, axis=0)
+
+    def covariance(self, local: Local, free: Array) -> Covariance:
+        """There is none, and only a parameter with no effect at all is found undetermined."""
+        return Covariance(None, jnp.zeros_like(free), jnp.sum(free, axis=0, dtype=local.cost.dtype))

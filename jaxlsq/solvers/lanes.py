@@ -1,0 +1,151 @@
+"""Small linear algebra for T fits at once.
+
+Every array in the solvers has the fits on its *last* axis, so that vector instructions run across
+fits; one fit is T = 1. Library routines want that axis first and handle one small matrix at a
+time, which is ten times slower. So the factorisations are written out as array operations.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlsq.arrays import Array
+
+UNROLLED = 12
+"""Up to this many terms are written out, so that the compiler fuses them with their neighbours."""
+SMALL = 32
+"""Beyond this many columns the blocked library routines win."""
+
+
+def _fold(operation: Callable, reduction: Callable) -> Callable[[Array], Array]:
+    def fold(array: Array) -> Array:
+        short = 0 < len(array) <= UNROLLED and array.shape[-1] > 1
+        return reduce(operation, list(array)) if short else reduction(array, axis=0)
+
+    return fold
+
+
+total = _fold(operator.add, jnp.sum)
+some = _fold(operator.or_, jnp.any)
+every = _fold(operator.and_, jnp.all)
+
+
+def select(condition: Array, yes: Any, no: Any) -> Any:
+    """Choose between two pytrees, lane by lane."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def inverse_root(squares: Array, keep: Array) -> Array:
+    """1/sqrt where `keep`, else zero, with a finite derivative in both cases."""
+    return jnp.where(keep, lax.rsqrt(jnp.where(keep, squares, 1)), 0)
+
+
+def column_norms(columns: Array) -> Array:
+    """`(k, T)` from `(k, n, T)`, scaled so that the squares neither overflow nor vanish."""
+    largest = lax.stop_gradient(jnp.max(abs(columns), axis=1))
+    squares = jnp.sum((columns / jnp.where(largest > 0, largest, 1)[:, None]) ** 2, axis=1)
+    return largest * squares * inverse_root(squares, squares != 0)
+
+
+def triangularize(columns: Array) -> Array:
+    """The columns `(k, k, T)` of R in the QR factorisation of `(k, n, T)`.
+
+    Modified Gram-Schmidt gives an R as accurate as Householder's (Björck and Paige, 1992).
+    """
+    count = len(columns)
+    if count > SMALL:
+        r = jnp.linalg.qr(columns.T, mode="r").T
+        return jnp.pad(r, ((0, 0), (0, count - r.shape[1]), (0, 0)))
+    order = jnp.arange(count)[:, None]
+
+    def project_out(columns: Array, j: Array) -> tuple[Array, Array]:
+        dots = jnp.sum(columns * columns[j], axis=1)
+        inverse = inverse_root(dots[j], dots[j] != 0)
+        row = jnp.where(order >= j, dots * inverse, 0)
+        return columns - (row * inverse)[:, None] * columns[j], row
+
+    return lax.scan(project_out, columns, jnp.arange(count))[1].swapaxes(0, 1)
+
+
+class Basis(NamedTuple):
+    """Combinations of k columns A that are orthogonal, each the column less those before it."""
+
+    weights: Array
+    """`(k, k, T)`: `A @ weights[j]` is what is left of column j."""
+    squares: Array
+    """`(k, T)`: the squared length of what is left."""
+    kept: Array
+    """`(k, T)`: false where nothing is left, so that `weights[j]` is a null vector of A."""
+
+
+def orthogonalize(columns: Array, tolerance: Array) -> Basis:
+    """The `Basis` of `(k, n, T)`. A column is dropped if |A w| <= tolerance |w| for its weights w."""
+    count, rows, lanes = columns.shape
+    order = jnp.arange(count)[:, None]
+    identity = jnp.broadcast_to(
+        jnp.eye(count, dtype=columns.dtype)[..., None], (count, count, lanes)
+    )
+
+    def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        pivot = work[j]
+        dots = jnp.sum(work[:, :rows] * pivot[:rows], axis=1)
+        keep = dots[j] > tolerance**2 * jnp.sum(pivot[rows:] ** 2, axis=0)
+        factors = jnp.where(keep & (order > j), dots / jnp.where(keep, dots[j], 1), 0)
+        return work - factors[:, None] * pivot, (dots[j], keep)
+
+    work = jnp.concatenate([columns, identity], axis=1)
+    work, (squares, kept) = lax.scan(project_out, work, jnp.arange(count))
+    return Basis(work[:, rows:], squares, kept)
+
+
+def solve_normal(matrix: Array, rhs: Array, floor: Array) -> Array:
+    """Solve `(p, p, T)` positive definite systems for `(p, k, T)` by Gauss-Jordan elimination.
+
+    An unknown whose pivot is not above its `floor` `(p, T)` is left at zero.
+    """
+    work = jnp.concatenate([matrix, rhs], axis=1)
+    order = jnp.arange(len(matrix))[:, None, None]
+    for j in range(len(matrix)):
+        pivot = work[j, 0]
+        row = work[j, 1:] * jnp.where(pivot > floor[j], 1 / pivot, 0)
+        work = jnp.where(order == j, row, work[:, 1:] - work[:, :1] * row)
+    return work
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """F `(p, p, T)` with `F @ F.T` the inverse of a positive definite matrix; else NaN."""
+    size = len(matrix)
+    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
+    work, columns = jnp.concatenate([matrix, identity], axis=1), []
+    for _ in range(size):
+        inverse = lax.rsqrt(work[0, 0])
+        row = work[0, 1:] * inverse
+        columns.append(row[-size:])
+        work = work[1:, 1:] - (work[1:, :1] * inverse) * row
+    return jnp.stack(columns, axis=1)
+
+
+def inner_products(columns: list[Array]) -> Array:
+    """The Gram matrix `(k, k, T)` of k columns `(n, T)`."""
+    count = len(columns)
+    if count > UNROLLED + 1:
+        stacked = jnp.stack([column.T for column in columns], axis=1)
+        return jnp.einsum("tin,tjn->ijt", stacked, stacked)
+    # The barrier keeps the model from being computed again inside each product, and one reduction
+    # with many results reads each column once.
+    columns = lax.optimization_barrier(columns)
+    pairs = [(i, j) for i in range(count) for j in range(i + 1)]
+    sums = lax.reduce(
+        [columns[i] * columns[j] for i, j in pairs],
+        [jnp.zeros((), columns[0].dtype)] * len(pairs),
+        lambda left, right: list(map(operator.add, left, right)),
+        (0,),
+    )
+    entry = dict(zip(pairs, sums, strict=True))
+    flat = [entry[max(i, j), min(i, j)] for i in range(count) for j in range(count)]
+    return jnp.stack(flat).reshape(count, count, -1)
