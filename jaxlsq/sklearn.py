@@ -148,7 +148,7 @@ class RobustRegression(_Linear):
         self.random_state = random_state
 
     def _regress(self, X: Array, y: Array, **options: Any) -> Any:
-        settings = {"tuning": self.tuning, "coverage": self.coverage, "subsets": self.subsets}
-        result = lsq.robust(X, y, self.method, seed=self.random_state, **settings, **options)
+        options |= {"tuning": self.tuning, "coverage": self.coverage, "subsets": self.subsets}
+        result = lsq.robust(X, y, self.method, seed=self.random_state, **options)
         self.scale_, self.outliers_ = float(result.scale), np.array(result.outliers)
         return result

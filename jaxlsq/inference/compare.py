@@ -1,6 +1,8 @@
 """Choosing between models: information criteria, nested F tests and linear restrictions."""
 
+import ast
 import html
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,19 +72,41 @@ def read_restrictions(given: Any, values: Any, names: Sequence[str]) -> tuple[Ar
 
 
 def _parse(text: str, names: Sequence[str]) -> tuple[Array, Array]:
-    if text in names:
-        return np.eye(1, len(names), names.index(text)), np.zeros(1)
-    from formulaic.errors import FormulaicError
-    from formulaic.utils.constraints import LinearConstraints
+    """R and q of `"a = b, 2*c = -1"`. formulaic's parser for these cannot read `= -1`."""
+    place = {name: i for i, name in enumerate(names)}
+    known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    code = re.sub(
+        rf"`({known})`|(?<![\w.])({known})(?![\w.])", lambda m: f"_{place[m[1] or m[2]]}", text
+    )
 
+    def linear(node: ast.expr) -> Array:
+        """The multiple of each parameter, and then the constant."""
+        match node:
+            case ast.Name(name) if re.fullmatch(r"_\d+", name):
+                return 1.0 * (np.arange(len(names) + 1) == int(name[1:]))
+            case ast.Constant(int(value) | float(value)):
+                return np.append(np.zeros(len(names)), float(value))
+            case ast.UnaryOp(ast.UAdd() | ast.USub() as sign, operand):
+                return linear(operand) * (-1 if isinstance(sign, ast.USub) else 1)
+            case ast.BinOp(left, op, right):
+                a, b = linear(left), linear(right)
+                if isinstance(op, ast.Add | ast.Sub):
+                    return a + b if isinstance(op, ast.Add) else a - b
+                if isinstance(op, ast.Mult) and not (a[:-1].any() and b[:-1].any()):
+                    return a * b[-1] if a[:-1].any() else b * a[-1]
+                if isinstance(op, ast.Div) and b[-1] and not b[:-1].any():
+                    return a / b[-1]
+        raise SyntaxError
+
+    rows: list[Array] = []
     try:
-        parsed = LinearConstraints.from_spec(text, variable_names=names)
-    except (FormulaicError, KeyError, RuntimeError, ValueError) as error:
-        raise ValueError(
-            f"Cannot read {text!r} as linear restrictions on {', '.join(names[:20])} "
-            f"({str(error).splitlines()[0]}). Put a name with symbols between backticks."
-        ) from None
-    return parsed.constraint_matrix, parsed.constraint_values
+        for clause in code.split(","):
+            sides = [linear(ast.parse(s.strip(), mode="eval").body) for s in re.split("=+", clause)]
+            rows.extend(-np.diff(sides, axis=0) if len(sides) > 1 else sides)
+    except SyntaxError:
+        shown = ", ".join(names[:20])
+        raise ValueError(f"Cannot read {text!r} as linear equations in {shown}.") from None
+    return np.array(rows)[:, :-1], -np.array(rows)[:, -1]
 
 
 def wald_test(matrix: Array, gap: Array, spread: Array, dof: Array) -> FTest:

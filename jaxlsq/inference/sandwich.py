@@ -36,7 +36,7 @@ def sandwich_root(
         residuals: `(*batch, n)`, weighted likewise.
         root: `(*batch, p, k)`, the classical factor *before* it is scaled by sqrt(sse/dof).
         kind: one of `KINDS`.
-        observed: `(*batch, n)`, which rows count; `"HAC"` closes the gaps, `"cluster"` counts by it.
+        observed: `(*batch, n)`, which rows count; `"HAC"` closes the gaps between them.
         lags: how far the Bartlett window of `"HAC"` (Newey-West) reaches; see `default_lags`.
         groups: `(n,)` integer codes below n, for `"cluster"`.
     """

@@ -1,6 +1,7 @@
 """What every estimator does after its solve: choose the covariance, and build the result."""
 
 import numbers
+import warnings
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,7 +16,8 @@ from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.layout import Layout
 from jaxlsq.results.linear import LinearResult, fingerprint
 from jaxlsq.results.linear_data import Rows, times
-from jaxlsq.status import ConvergenceError, Role, Status
+from jaxlsq.results.tables import listed
+from jaxlsq.status import ConvergenceError, Role, Status, UndeterminedWarning
 
 R = TypeVar("R", bound=LinearResult)
 
@@ -150,5 +152,11 @@ def deliver(result: R, check: bool) -> R:
             Status.MAX_STEPS: "The robust weights did not settle; raise max_steps.",
         }
         raise ConvergenceError(advice[result.status], result)
-    result.warn_if_undetermined(stacklevel=4)
+    if result.converged and (blind := result.roles == Role.UNDETERMINED).any():
+        warnings.warn(
+            f"The data do not determine {listed(result.names, blind)}: these columns are aliased, "
+            "so their coefficients are arbitrary and their errors infinite. Drop one of them.",
+            UndeterminedWarning,
+            stacklevel=3,
+        )
     return result

@@ -22,6 +22,8 @@ from jaxlsq.problem.data import as_numbers
 
 _ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
 """A column as it is, or with its integers as floats, since powers of integers overflow."""
+MANY_LEVELS = 20
+"""More distinct numbers than this in a text column are likelier measurements than categories."""
 
 
 def exp10(x: Array) -> Array:
@@ -77,9 +79,12 @@ class _Aliases(ast.NodeTransformer):
         function, name = node.func, ast.unparse(node.func)
         if name == "Q" and node.args and isinstance(node.args[0], ast.Constant):
             return ast.Name(self.alias(str(node.args[0].value)))
+        in_library = name.partition(".")[0] in ("np", "contr")
+        node.func = ast.Constant(None)
         self.generic_visit(node)
-        if isinstance(function, ast.Name):
-            node.func = function
+        node.func = (
+            function if in_library or isinstance(function, ast.Name) else self.visit(function)
+        )
         if name == "C" and node.args and isinstance(first := node.args[0], ast.Name):
             first.id = first.id.replace("_jaxlsq_num", "_jaxlsq_raw")
         return node
@@ -207,6 +212,17 @@ def _gaps(table: pd.DataFrame, variables: list[str]) -> Array:
     return np.array(flags, bool).reshape(len(variables), len(table)).T
 
 
+def _refuse_stray_words(name: str, values: pd.Series) -> None:
+    """One typo must not silently turn a column of measurements into as many categories."""
+    levels = pd.Series(values.unique())
+    words = levels[pd.to_numeric(levels, errors="coerce").isna()]
+    if len(levels) > MANY_LEVELS and 0 < len(words) < len(levels) / 10:
+        raise TypeError(
+            f"Column {name!r} is mostly numbers but holds {words.iloc[0]!r}. Mend that, or wrap "
+            "the column in C(...) if it does hold categories."
+        )
+
+
 def _materialize(
     spec: ModelSpec, table: pd.DataFrame, columns: tuple[str, ...], known: Array, context: Any
 ) -> tuple[Array, Any]:
@@ -218,8 +234,12 @@ def _materialize(
         values = column(table, name)[known].infer_objects().reset_index(drop=True)
         if isinstance(values.dtype, pd.CategoricalDtype):
             values = values.cat.remove_unused_categories()
+        elif pd.api.types.infer_dtype(values) == "decimal":
+            values = values.astype(float)
         elif values.dtype.kind in "OSUT":
             values = values.astype(object)
+            if match[0] in bare:
+                _refuse_stray_words(name, values)
         elif match[0] in bare or (match[1] == "num" and values.dtype.kind in "iuf"):
             values = pd.Series(as_numbers(values, f"Column {name!r}"))
         data[match[0]] = values

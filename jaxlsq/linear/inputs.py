@@ -184,7 +184,7 @@ def _from_formula(
 
 def _root(extras: dict[str, Any], shape: tuple[int, ...], masked: Array, X: Array, y: Array) -> Any:
     """The root weights, `(n,)` or of y's shape; zero at masked entries."""
-    root = None
+    root: Array = None
     for name in ("sigma", "weights"):
         if extras[name] is not None and np.shape(extras[name]) not in ((), shape[-1:], shape):
             raise ValueError(f"{name} has shape {np.shape(extras[name])}, but y has {shape}.")

@@ -19,11 +19,11 @@ import numpy as np
 from jaxlsq.arrays import Array, precision
 from jaxlsq.linear.estimate import Errors, estimates
 from jaxlsq.linear.solve import Solution, solve
-from jaxlsq.results.linear_data import Rows, Schema
+from jaxlsq.results.linear_data import Rows
 
 CHUNK = 2**19
 """Numbers of data in a chunk: 4 MiB, which stays in cache from one pass to the next."""
-TILE = 32
+TILE = 64
 """Fits that a CPU works on together."""
 COMPILED_FITS, COMPILED_COLUMNS = 4096, 12
 """Compiling pays from this many fits, and unrolling up to this many predictors."""
@@ -42,13 +42,12 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
         y=rows.y.reshape(count, n),
         root=rows.root if rows.root.ndim == 1 else rows.root.reshape(count, n),
     )
-    width = min(n, p)
-    out = {name: np.zeros(count) for name in ("sse", "total", "level")}
-    out |= {name: np.zeros(count, int) for name in ("n_obs", "dof")}
-    out |= {name: np.zeros((count, p, width)) for name in ("cov_root", "null")}
-    out |= {"solution": np.zeros((count, p)), "origin": np.zeros((count, q))}
+    out = {name: np.empty(count) for name in ("sse", "total", "level")}
+    out |= {name: np.empty(count, int) for name in ("n_obs", "dof")}
+    out |= {"solution": np.empty((count, p)), "origin": np.empty((count, q))}
     out |= {"roles": np.zeros((count, p), np.int8), "status_code": np.zeros(count, np.int8)}
-    out["centred"] = np.zeros(count, bool)
+    out |= {"centred": np.empty(count, bool), "cov_root": np.empty((count, p, min(n, p)))}
+    aliased = []
 
     def store(where: Any, fields: dict[str, Array]) -> None:
         for name, values in fields.items():
@@ -61,12 +60,15 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
         else:  # Gaps in a common X are common to every fit.
             part = part.replace(root=part.replace(y=part.y[0]).complete().root, omit=False)
         solution = solve(part)
-        store(where, estimates(part, solution, errors.root(part, solution), p))
+        fields = estimates(part, solution, errors.root(part, solution), p)
+        null, blind = fields.pop("null"), fields["roles"].any(axis=-1)
+        aliased.append((where[blind], null[blind]))
+        store(where, fields)
 
     def compiled(first: int) -> Array:
         where = slice(min(first, count - size), first + size)  # The last chunk overlaps.
         part = _some(rows, where)
-        part = part.replace(schema=bare, root=None if unit else part.root)
+        part = part.replace(schema=rows.schema.bare, root=None if unit else part.root)
         with precision():
             served, fields = _kernel(part.replace(omit=False), errors)
             if rows.omit and np.isnan(fields["sse"]).any():
@@ -77,20 +79,22 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
 
     size = max(CHUNK // (n * (q + 1)), 1)
     left, common = np.arange(count), np.arange(0)
-    with ThreadPoolExecutor(_cores()) as pool:
+    # The spare thread stores one chunk while the others compute.
+    with ThreadPoolExecutor(_cores() + 1) as pool:
         if rows.X.ndim == 2 and rows.root.ndim == 1:
             gaps = _has_gaps(rows)
             left, common = left[gaps], left[~gaps]
         if len(left) >= COMPILED_FITS and q <= COMPILED_COLUMNS and size >= TILE and n > p:
             size = min(size, COMPILED_FITS) // TILE * TILE
-            # Names and labels are left behind, so that they cause no recompiling.
-            bare = Schema(("",) * q, rows.schema.intercept, np.asarray)
             unit = bool((rows.root == 1).all())
             left = np.concatenate([compiled(0), *pool.map(compiled, range(size, count, size))])
             common = common[:0]
-        shared = max(CHUNK // n, p) if errors.cov == "classical" else size
+        shared = max(CHUNK // (2 * n), p) if errors.cov == "classical" else size
         chunks = [common[i : i + shared] for i in range(0, len(common), shared)]
         list(pool.map(general, chunks + [left[i : i + size] for i in range(0, len(left), size)]))
+    out["null"] = np.zeros((count, p, min(n, p) if out["roles"].any() else 0))
+    for where, null in aliased:
+        out["null"][where] = null[..., : out["null"].shape[-1]]
     return {name: values.reshape((*batch, *values.shape[1:])) for name, values in out.items()}
 
 
@@ -121,7 +125,7 @@ def _kernel(rows: Rows, errors: Errors) -> tuple[Array, dict[str, Array]]:
     data = (X, rows.y, None if plain else jnp.broadcast_to(rows.root, (count, n)))
     tile = TILE if jax.default_backend() == "cpu" else count
     tiles = jax.tree.map(lambda a: a.reshape(count // tile, tile, *a.shape[1:]), data)
-    solved = jax.lax.map(lambda part: _gram_schmidt(*part, rows.schema.intercept), tiles)
+    solved = jax.lax.map(lambda part: _gram_schmidt(rows.schema.intercept, *part), tiles)
     served, solution = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), solved)
     fields = estimates(rows, solution, errors.root(rows, solution), 0)
     return served, {name: fields[name] for name in fields if name not in ("null", "roles")}
@@ -135,7 +139,7 @@ def _sums(terms: list[Array]) -> list[Array]:
 
 
 def _gram_schmidt(
-    X: Array, y: Array, root: Array | None, intercept: bool
+    intercept: bool, X: Array, y: Array, root: Array | None
 ) -> tuple[Array, Solution]:
     """Solve a tile, with X `(fits, n, q)`. The constant is always the first column removed."""
     fits, n, q = X.shape
@@ -150,22 +154,22 @@ def _gram_schmidt(
     means = [total / mass for total in _sums([column * unit for column in columns])]
     centred = [column - mean * unit for column, mean in zip(columns, means, strict=True)]
     columns = centred if intercept else columns
-    squares = _sums([column**2 for column in columns])
     if not intercept:  # What is left of a constant shows whether the columns hold one.
         columns = [*columns, jnp.broadcast_to(unit, columns[0].shape)]
 
     # As each column is orthogonalised, `mixes` records it as a combination of the originals.
     mixes = [jnp.broadcast_to(row[:, None], (q, fits)) for row in np.eye(len(columns), q)]
-    basis = []
-    for _ in range(q):
+    basis, squares = [], [jnp.zeros(fits)] * len(columns)
+    for j in range(q):
         dots = _sums([columns[0] * column for column in columns])
         shares = [dot / dots[0] for dot in dots[1:]]
+        squares[j:] = [s + dot / dots[0] * dot for s, dot in zip(squares[j:], dots, strict=True)]
         basis.append(mixes[0] / jnp.sqrt(dots[0]))
         columns = [c - share * columns[0] for c, share in zip(columns[1:], shares, strict=True)]
         mixes = [m - share * mixes[0] for m, share in zip(mixes[1:], shares, strict=True)]
     sse, *constant = _sums([column**2 for column in columns])
     factor = jnp.stack(basis, axis=1) if q else jnp.zeros((0, 0, fits))
-    mean, spread = jnp.stack(means), jnp.stack(squares)
+    mean, spread = jnp.stack(means), jnp.stack([*squares[:q], squares[q] + sse])
     served = (n_obs > q + intercept) & jnp.isfinite(sse)
     served &= ((factor**2).sum(1) * spread[:q] < MOST_INFLATION).all(0)
     served &= (spread > LEAST_SPREAD**2 * mass * mean**2).all(0)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlsq.arrays import is_traced, precision
+import jax
+
+from jaxlsq.arrays import precision
 from jaxlsq.linear import many
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates
 from jaxlsq.linear.inputs import prepare
@@ -90,7 +92,7 @@ def ols_many(
         many=True,
     )
     errors = Errors(cov, lags, absolute_sigma).check(rows)
-    if is_traced(rows) or rows.y.ndim == 1:
+    if isinstance(rows.y, jax.Array) or rows.y.ndim == 1:
         return fit_ols(rows, errors)
     return build(LinearResult, rows, refit=_refit, **errors.fields, **many.fit(rows, errors))
 

@@ -25,6 +25,8 @@ FINALISTS, FINALISTS_ON_ALL_ROWS = 20, 2
 SEARCH_STEPS = 40
 EXCHANGE_ROUNDS, EXCHANGE_TRIALS, EXCHANGE_WORK = 12, 60, 2_000_000
 """LMS is improved for this many rounds, with fewer trials where they need more residuals."""
+EXCHANGE_REACH = 50
+"""A trial may prefer a row this many times farther from the edge of the band."""
 
 
 class Problem(NamedTuple):
@@ -34,6 +36,8 @@ class Problem(NamedTuple):
     """`(n, p)`."""
     y: Array
     used: Array
+    oddness: Array
+    """`(n, q + 1)`: how far each predictor and y is from its median, in typical distances."""
     rank: Array
     floor: Array
     """The scale under which residuals are rounding."""
@@ -42,7 +46,8 @@ class Problem(NamedTuple):
         return self.y - b @ self.basis.T
 
     def take(self, index: Array) -> "Problem":
-        return self._replace(basis=self.basis[index], y=self.y[index], used=self.used[index])
+        by_row = ("basis", "y", "used", "oddness")
+        return self._replace(**{name: getattr(self, name)[index] for name in by_row})
 
     def smallest(self, r: Array, k: Array) -> Array:
         """The k-th smallest |r| among the observations, counting from 1."""
@@ -172,6 +177,14 @@ def _elemental(basis: Array, y: Array, priority: Array, b: Array) -> tuple[Array
     return b, xp.stack(chosen, axis=-1)
 
 
+def _lowest(losses: Array, keep: int) -> Array:
+    """Where the lowest `losses` are, with repeats last: many subsets lead to the same fit."""
+    xp = namespace(losses)
+    order = xp.argsort(losses)
+    repeat = xp.diff(losses[order], prepend=-1) <= np.finfo(losses.dtype).eps ** 0.5 * losses[order]
+    return order[xp.argsort(repeat, stable=True)][:keep]
+
+
 def _pool(problem: Problem, rng: np.random.Generator) -> Problem:
     """A sample of the rows, with a few more that bring in every rare category."""
     xp, (n, p) = namespace(problem.y), problem.basis.shape
@@ -208,16 +221,15 @@ def search(problem: Problem, h: Array | None, subsets: int, rng: np.random.Gener
 
         b, _ = iterate(step, (b, part.mad(part.residuals(b))), steps)[0]
         r = part.residuals(b)
-        return b[xp.argsort(judge(r, judge(r, part.mad(r))[1])[1])[:keep]]
+        return b[_lowest(judge(r, judge(r, part.mad(r))[1])[1], keep)]
 
     starts = _elemental(pool.basis, pool.y, rng.random((subsets, len(pool.y))), zero)[0]
-    # With many columns no random subset is clean, so also start from the central half of the data.
-    far_x, far_y = xp.linalg.norm(pool.basis, axis=1), abs(pool.y)
-    far = xp.stack(
-        [0 * far_y, far_x, far_y, xp.hypot(far_x / pool.mad(far_x), far_y / pool.mad(far_y))]
-    )
-    central = _rough_steps(pool, pool.y, pool.trimmed(far, pool.used.sum() // 2 + 1))
-    b = xp.concatenate([improve(pool, starts, 2, FINALISTS), central])
+    # With many columns no random subset is clean, so also start from the central half of the data:
+    # by each variable alone, by all together, and by leverage.
+    far = [xp.linalg.norm(part, axis=1)[None] for part in (pool.oddness, pool.basis)]
+    central = pool.trimmed(xp.concatenate([pool.oddness.T, *far]), pool.used.sum() // 2 + 1)
+    starts = xp.concatenate([starts, _rough_steps(pool, pool.y, central)])
+    b = improve(pool, starts, 2, FINALISTS)
     b = improve(pool, b, SEARCH_STEPS, FINALISTS if pool is problem else FINALISTS_ON_ALL_ROWS)
     return b if pool is problem else improve(problem, b, SEARCH_STEPS // 4, len(b))
 
@@ -233,10 +245,10 @@ def least_median(
     xp, n = namespace(starts), len(problem.y)
     if n <= POOL:  # Trimmed squares may favour another region altogether.
         drawn = _elemental(problem.basis, problem.y, rng.random((subsets, n)), 0 * starts[0])[0]
-        best = xp.argsort(problem.smallest(problem.residuals(drawn), h))[:FINALISTS]
+        best = _lowest(problem.smallest(problem.residuals(drawn), h), FINALISTS)
         starts = xp.concatenate([starts[: FINALISTS // 4], drawn[best]])
     trials = int(np.clip(EXCHANGE_WORK // (n * len(starts)), 2, EXCHANGE_TRIALS))
-    jitter = xp.asarray(rng.exponential(size=(trials, n)) ** 2, starts.dtype)
+    jitter = xp.asarray(1 + EXCHANGE_REACH * rng.random((trials, n)) ** 2, starts.dtype)
 
     def step(count: Array, bands: Array, width: Array) -> tuple:
         r = problem.residuals(bands[:, :-1])

@@ -106,10 +106,12 @@ def _typical(values: Array, used: Array) -> Array:
 def _whiten(rows: Rows) -> tuple[Problem, Solution, Array]:
     """The problem in a basis that wild rows do not distort, the map back, and the level of y."""
     xp, still, intercept = namespace(rows.y), frozen(rows), rows.schema.intercept
-    used, distance = still.root != 0, 1.0
-    centre = xp.asarray([median(column, used) * intercept for column in still.X.T], rows.y.dtype)
-    for column in (still.X - centre).T:
-        distance = xp.hypot(distance, xp.where(used, column / _typical(column, used), 0.0))
+    used = still.root != 0
+    variables = [
+        xp.where(used, v - median(v, used) * intercept, 0.0) for v in (*still.X.T, still.y)
+    ]
+    oddness = xp.stack([v / _typical(v, used) for v in variables], axis=1)
+    distance = xp.hypot(1, xp.linalg.norm(oddness[:, :-1], axis=1))
     bulk = frozen(solve(still.replace(root=used / distance / _typical(1 / distance * used, used))))
     size = _typical(still.root, used)
     bulk = bulk._replace(root=bulk.root * xp.sqrt(used.sum().astype(size.dtype)) / size)
@@ -118,7 +120,7 @@ def _whiten(rows: Rows) -> tuple[Problem, Solution, Array]:
     eps, tiny = np.finfo(y.dtype).eps, np.finfo(y.dtype).tiny
     floor = eps * (ROUNDING * _typical(frozen(y), used) * y.any() + 2 * abs(level) * size)
     basis = rows.design(bulk.origin) @ bulk.root
-    return Problem(basis, y, used, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
+    return Problem(basis, y, used, oddness, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
 
 
 def _settle(
@@ -232,9 +234,10 @@ def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
     weighted = solve(rows.replace(root=rows.root * root))
     plain = solve(rows) if how.method in ("huber", "tukey") else weighted
     cov_root = plain.root * scale * _inflation(how, u, root, live)
-    coef = bulk.root @ b + level * (np.arange(p) == 0)
+    coef = xp.where(exact, weighted.coef, bulk.root @ b + level * (np.arange(p) == 0))
     if rows.schema.intercept:  # Each solve chose its own origin; move to that of the errors.
-        coef = coef + ((plain.origin - bulk.origin) @ coef[1:]) * (np.arange(p) == 0)
+        shift = plain.origin - xp.where(exact, weighted.origin, bulk.origin)
+        coef = coef + (shift @ coef[1:]) * (np.arange(p) == 0)
     sst = total_squares(rows, bulk.centred)
     fit = Solution(
         coef, plain.origin, plain.root, weighted.null, bulk.rank, r @ r, sst, bulk.centred, n

@@ -60,7 +60,9 @@ def pcr(
     result = _fit_pcr(rows, components, standardize, errors.check(rows))
     most = rows.X.shape[-1] if is_traced(result) else result.components
     if count and components > most and (is_traced(result) or result.converged):
-        raise ValueError(f"components={components}, but these columns have only {most}.")
+        raise ValueError(
+            f"components={components}, but {len(rows.y)} sample(s) of X have only {most}."
+        )
     return deliver(result, check)
 
 

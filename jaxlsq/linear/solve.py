@@ -78,9 +78,15 @@ def norm(matrix: Array) -> Array:
     return size * xp.sqrt(((matrix / size[..., None, :]) ** 2).sum(axis=-2))
 
 
-@np.errstate(all="ignore")  # A fit with non-finite data ends as NaN, and gets its status.
 def solve(rows: Rows) -> Solution:
     """Weighted least squares. Where rank is lacking, the shortest solution in scaled columns."""
+    if namespace(rows.X, rows.y, rows.root) is not np:
+        return _solve_compiled(rows.replace(schema=rows.schema.bare, groups=None))
+    with np.errstate(all="ignore"):  # A fit with non-finite data ends as NaN, and gets its status.
+        return _solve(rows)
+
+
+def _solve(rows: Rows) -> Solution:
     xp, still = namespace(rows.X, rows.y, rows.root), frozen(rows)
     intercept, p = rows.schema.intercept, len(rows.schema.names)
     origin = exact_origin(still.X, still.root) * intercept
@@ -96,12 +102,12 @@ def solve(rows: Rows) -> Solution:
     if apart:
         design, y = still.design(origin), still.weigh(still.y)
         coef = times(root, times(root.mT, times(design.mT, y)))
-        coef, sse = _corrected(still, origin, coef, root, sizes, CORRECTIONS + 1)
+        sse = ((y - times(design, coef)) ** 2).sum(-1)
     else:
         coef = times(root, reduced[..., :p, p])
         sse = ((reduced[..., p] - times(reduced[..., :p], coef)) ** 2).sum(-1)
-        if rows.X.size <= CHEAP or (_error_bound(coef, root, sizes, sse) > ACCURATE).any():
-            coef, sse = _corrected(still, origin, coef, root, sizes, CORRECTIONS)
+    if xp is not np or rows.y.size * p <= CHEAP or _in_doubt(coef, root, sizes, sse, apart):
+        coef, sse = _corrected(still, origin, coef, root, sizes, CORRECTIONS + apart)
     if xp is not np:
         live = rows.replace(y=rows.y - level[..., None])
         coef, root, sse = _differentiable(live.design(origin), live.weigh(live.y), coef, root, sse)
@@ -112,6 +118,9 @@ def solve(rows: Rows) -> Solution:
     n_obs = xp.count_nonzero(rows.root, axis=-1)
     sse = xp.where(sst == 0, 0 * sse, sse)
     return Solution(coef, origin, root, null, rank, sse, sst, centred, n_obs)
+
+
+_solve_compiled = jax.jit(_solve)
 
 
 def total_squares(rows: Rows, centred: Array) -> Array:
@@ -134,8 +143,9 @@ def exact_origin(X: Array, root: Array) -> Array:
         sample = np.flatnonzero(used)
         sample = sample[:: len(sample) // BLOCK + 1]
         X, used = X[sample], used[sample]
-    low = xp.where(used[..., None], X, np.inf).min(axis=-2, initial=np.inf)
-    high = xp.where(used[..., None], X, -np.inf).max(axis=-2, initial=-np.inf)
+    every = xp is np and used.all()
+    low = (X if every else xp.where(used[..., None], X, np.inf)).min(axis=-2, initial=np.inf)
+    high = (X if every else xp.where(used[..., None], X, -np.inf)).max(axis=-2, initial=-np.inf)
     return xp.where(xp.isfinite(low) & (high - low <= xp.minimum(abs(low), abs(high))), low, 0.0)
 
 
@@ -155,9 +165,17 @@ def _triangle(rows: Rows, origin: Array, *, with_y: bool) -> Array:
         from scipy.linalg.lapack import dtpqrt
 
         triangle = np.zeros((width + 1, width + 1), order="F")
-        for design, y in _blocks(rows, origin):
-            block = np.empty((len(y), width + 1), order="F")
-            block[:, :-1], block[:, -1] = design, y
+        first, moved, weighted = int(rows.schema.intercept), origin.any(), (rows.root != 1).any()
+        for start in range(0, n, BLOCK):
+            # `rows.design`, in place and in LAPACK's order, which halves the time of a long fit.
+            span = slice(start, start + BLOCK)
+            block = np.empty((len(rows.y[span]), width + 1), order="F")
+            block[:, :first], block[:, first:-1], block[:, -1] = 1, rows.X[span], rows.y[span]
+            if moved:
+                block[:, first:-1] -= origin
+            if weighted:
+                block *= rows.root[span, None]
+                block[rows.root[span] == 0] = 0
             triangle = dtpqrt(0, min(PANEL, width), triangle, block, True, True)[0]
         return triangle
     matrix = rows.design(origin)
@@ -213,11 +231,14 @@ def _invert(triangle: Array, sizes: Array, origin: Array, intercept: bool) -> tu
     return inverse / sizes[..., None], null / sizes[..., None], rank.astype(int)
 
 
-def _error_bound(coef: Array, root: Array, sizes: Array, sse: Array) -> Array:
-    """The first-order bound eps·cond·(1 + cond·|r|/|b|) in scaled columns (Wedin, 1973)."""
+def _in_doubt(coef: Array, root: Array, sizes: Array, sse: Array, apart: bool) -> bool:
+    """Whether the bound eps·cond·(1 + cond·|r|/|b|) (Wedin, 1973) is too high for any fit.
+
+    If y was kept `apart` from the QR, the term in cond² is there even with no residual.
+    """
     cond = abs(root * sizes[..., None]).sum(-1).max(-1)
     slack = np.sqrt(sse / ((coef * sizes) ** 2).sum(-1))
-    return np.finfo(float).eps * cond * (1 + cond * slack)
+    return bool((np.finfo(float).eps * cond * (1 + cond * (slack + apart)) > ACCURATE).any())
 
 
 def _leading_bits(values: Array, size: Array) -> Array:

@@ -20,8 +20,8 @@ from jaxlsq.status import Role
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-COPIED = 2**23
-"""A result keeps its own copy of an array of up to this many numbers (64 MiB)."""
+COPIED = 2**21
+"""A result keeps its own copy of an array of up to this many numbers (16 MiB)."""
 SAMPLED = 4096
 """How many entries of a larger one are watched for changes after the fit."""
 
@@ -60,12 +60,15 @@ class LinearResult(Result):
 
     @property
     def _rows(self) -> Rows:
+        return self._unchanged_rows().complete()
+
+    def _unchanged_rows(self) -> Rows:
         if self.fingerprint is not None and fingerprint(self.rows) not in (None, self.fingerprint):
             raise ValueError(
                 "X or y has been changed in place since the fit. A result does not copy large "
                 "arrays; pass a copy if you mean to reuse them."
             )
-        return self.rows.complete()
+        return self.rows
 
     def __getitem__(self, index: Any) -> "LinearResult":
         """Part of a batch, such as one fit."""
@@ -78,7 +81,7 @@ class LinearResult(Result):
         return dataclasses.replace(self, rows=rows, fingerprint=None, **parts)
 
     def _rows_of(self, where: Any) -> Rows:
-        rows = self.rows
+        rows = self._unchanged_rows()
         axes = {"X": 2, "y": 1, "root": 1, "groups": 1}
         own = {k: getattr(rows, k) for k, base in axes.items() if np.ndim(getattr(rows, k)) > base}
         return rows.replace(**{name: values[where].copy() for name, values in own.items()})
@@ -92,7 +95,10 @@ class LinearResult(Result):
 
     def _points(self, x: Any) -> tuple[Array, tuple[int, ...]]:
         """Predictors as `(m, q)` or `(*batch, m, q)`, and the shape of values at them."""
-        X, batch = self._rows.X if x is None else self.rows.schema.encode(x), self.batch_shape
+        X, batch = (
+            self._unchanged_rows().X if x is None else self.rows.schema.encode(x),
+            self.batch_shape,
+        )
         if batch and X.shape[:-2] == batch:
             return X, X.shape[:-1]
         return X.reshape(int(np.prod(X.shape[:-1])), X.shape[-1]), batch + X.shape[:-1]
@@ -118,7 +124,7 @@ class LinearResult(Result):
 
     @property
     def residuals(self) -> Array:
-        """y less the fit, unweighted, with an entry for every row given; NaN where one is missing."""
+        """y less the fit, unweighted, for every row given; NaN where a value is missing."""
         return self.rows.y - self.fitted
 
     def score(self, X: Any, y: Any = None) -> Score:
@@ -234,8 +240,10 @@ class LinearResult(Result):
         return compare.spans(self._rows.design(self.origin), other._rows.design(other.origin))
 
     def _refit_interval(
-        self, level: float, method: str, *, samples: int = 1000, seed: int = 0
+        self, level: float, method: str, samples: int = 1000, seed: int = 0, **options: Any
     ) -> tuple[Array, Array]:
+        if options or samples < 2:
+            raise TypeError("The bootstrap takes only `samples`, 2 or more, and `seed`.")
         if method == "profile":
             if type(self) is not LinearResult or self.cov_type != "classical":
                 raise ValueError("Profiles need ols with classical errors; use method='bootstrap'.")

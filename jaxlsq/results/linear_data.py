@@ -33,6 +33,11 @@ class Schema:
     def names(self) -> tuple[str, ...]:
         return (INTERCEPT,) * self.intercept + self.columns
 
+    @property
+    def bare(self) -> "Schema":
+        """Without names and labels, so that they cause no recompiling."""
+        return Schema(("",) * len(self.columns), self.intercept, np.asarray)
+
 
 @result_type
 class Rows:
@@ -72,11 +77,15 @@ class Rows:
 
     def weigh(self, values: Array) -> Array:
         """`values` `(*batch, n)` times the root weights; zero, never NaN, in rows left out."""
+        if isinstance(self.root, np.ndarray) and self.root.ndim == 1 and (self.root == 1).all():
+            return values
         return namespace(values, self.root).where(self.root == 0, 0.0, values) * self.root
 
     def mean(self, values: Array) -> Array:
         """The weighted mean `(*batch,)` of `values` `(*batch, n)`."""
-        return (self.weigh(values) * self.root).sum(-1) / (self.root**2).sum(-1)
+        return namespace(values, self.root).vecdot(self.weigh(values), self.root) / (
+            self.root**2
+        ).sum(-1)
 
     def design(self, origin: Array) -> Array:
         """`(*batch, n, p)`: the weighted design, with the predictors measured from `origin`."""

@@ -34,7 +34,7 @@ def axes(ax: "Axes | None", xlabel: str, ylabel: str, title: str) -> "Axes":
 
 def points(ax: "Axes", x: Array, y: Array, **style: Any) -> None:
     many = len(x) >= MANY
-    look = {"markersize": 1.5 if many else 4.5, "alpha": 0.35 if many else 0.75, "color": "C0"}
+    look: Any = {"markersize": 1.5 if many else 4.5, "alpha": 0.35 if many else 0.75, "color": "C0"}
     ax.plot(x, y, "o", markeredgewidth=0, rasterized=many, **(look | style))
 
 
@@ -112,9 +112,9 @@ def leverage(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
         contour = np.sqrt(cook * d.rank * (1 - h) / h)
         if contour[-1] < top:
             both = np.r_[h, np.nan, h], np.r_[contour, np.nan, -contour]
-            ax.plot(*both, dashes, color="C3", linewidth=1, label=f"Cook's distance {cook}")
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", loc="lower left")
+            ax.plot(*both, dashes, color="C3", linewidth=1)
+            words: Any = {"color": "C3", "fontsize": "x-small", "ha": "right", "va": "top"}
+            ax.text(0.99 * right, contour[-1] - top / 50, f"Cook's distance {cook}", **words)
     _name_extremes(ax, d, d.leverage, t, d.cooks_distance, 4 / d.n_obs)
     return ax
 
