@@ -1,5 +1,6 @@
 """Least squares on JAX: one curve or a million, with errors and a status for each."""
 
+from jaxlsq import models
 from jaxlsq.inference.compare import compare
 from jaxlsq.linear.linearize import linearized
 from jaxlsq.linear.ordinary import ols, ols_many
@@ -21,6 +22,7 @@ __all__ = [
     "fit_many",
     "least_squares",
     "linearized",
+    "models",
     "ols",
     "ols_many",
     "pcr",

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxlsq.arrays import is_staging
 from jaxlsq.batch.driver import solve_setup
+from jaxlsq.models import as_model
 from jaxlsq.problem.build import Setup, curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
@@ -173,7 +174,7 @@ def _request(arguments: dict[str, Any]) -> Request:
 
 
 def _as_model(model: Any, x: Any) -> Any:
-    return model
+    return as_model(model, x)
 
 
 def _solve(setup: Setup, request: Request, labels: Any = None) -> FitResult:

@@ -1,0 +1,244 @@
+"""How often a ready model finds the optimum without p0, on simulated curves.
+
+Each curve has its own units (1e-9 to 1e9, in x and in y), sign, noise and design: x is even,
+random, denser at one end or replicated, in any order, with up to 15% of the points missing. Where
+the formula allows it, x and y have offsets too. A fit is right if it converges to a sum of squares
+no larger than that of a fit started at the truth. A curve is well-posed if that second fit
+converges with every parameter determined.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, voigt_profile
+
+import jaxlsq as lsq
+from jaxlsq import models
+
+SAME_SSE = 1e-6
+
+
+class Draw:
+    """Random numbers for a batch, each `(curves, 1)`; x is `start + span*u` for u in 0..1."""
+
+    def __init__(self, curves, points, seed):
+        self.rng, self.curves = np.random.default_rng(seed), curves
+        even = np.linspace(0, 1, points)
+        designs = [
+            np.broadcast_to(even, (curves, points)),
+            self.rng.uniform(size=(curves, points)),
+            np.broadcast_to(even**1.5, (curves, points)),
+            np.broadcast_to(np.linspace(0, 1, points // 2).repeat(2), (curves, points)),
+        ]
+        self.u = np.choose(self.rng.integers(4, size=(curves, 1)), designs)
+        self.u = np.where(self.sign() > 0, self.u, self.rng.permuted(self.u, axis=1))
+        self.span, self.size = self.log(1e-9, 1e9), self.log(1e-9, 1e9) * self.sign()
+
+    def uniform(self, low, high):
+        return self.rng.uniform(low, high, (self.curves, 1))
+
+    def log(self, low, high):
+        return np.exp(self.uniform(np.log(low), np.log(high)))
+
+    def sign(self):
+        return np.sign(self.uniform(-1, 1))
+
+    def offset(self, most):
+        """Zero for a third of the curves, else up to `most` either way."""
+        return (self.uniform(0, 3) > 1) * self.sign() * self.log(most / 1000, most)
+
+    def shift(self, most):
+        self.start = self.offset(most) * self.span
+        self.x = self.start + self.span * self.u
+        return self
+
+
+# Each returns the true parameters and the clean curves, in NumPy and apart from the library.
+
+
+def constant(d):
+    offset = d.size * d.offset(1000)
+    return [offset], offset
+
+
+def line(d):
+    slope = d.size * d.uniform(-1, 1) / d.span
+    intercept = d.size * d.offset(100) - slope * d.start
+    return [slope, intercept], slope * d.x + intercept
+
+
+def cubic(d):
+    c = [d.size * d.uniform(-1, 1) / d.span**k for k in range(4)]
+    return c, sum(c[k] * d.x**k for k in range(4))
+
+
+def decay(d, folds, size):
+    rate = folds / d.span
+    amplitude = size * np.exp(rate * d.start + np.minimum(folds, 0))
+    return [amplitude, rate], amplitude * np.exp(-rate * d.x)
+
+
+def exponential(d):
+    return decay(d, d.log(1, 12) * np.sign(d.uniform(-1, 3)), d.size)
+
+
+def biexponential(d):
+    slow = d.log(0.7, 3)
+    # A quarter rise before they fall, as a drug's concentration does.
+    size = d.size * d.log(0.5, 2) * np.sign(d.uniform(-1, 3))
+    (first, a), (second, b) = decay(d, slow * d.log(4, 10), size), decay(d, slow, d.size)
+    return first + second, a + b
+
+
+def power_law(d):
+    decades, exponent = d.uniform(0.5, 3), d.log(0.3, 3) * d.sign()
+    d.x = d.span * 10 ** (decades * d.u)
+    amplitude = d.size / np.max(d.x**exponent, axis=1, keepdims=True)
+    return [amplitude, exponent], amplitude * d.x**exponent
+
+
+def sine(d, fewest=0.7):
+    frequency, phase = d.log(fewest, d.u.shape[1] / 5) / d.span, d.uniform(-np.pi, np.pi)
+    return [d.size, frequency, phase], d.size * np.sin(2 * np.pi * frequency * d.x + phase)
+
+
+def damped_sine(d):
+    (_, frequency, phase), wave = sine(d, 1.5)
+    (amplitude, rate), envelope = decay(d, d.log(0.3, 6), d.size)
+    return [amplitude, frequency, phase, rate], wave * envelope / d.size
+
+
+def peak(kind, place=(0.1, 0.9), widths=(0.025, 0.2), heights=(1, 1)):
+    def simulate(d):
+        center, width = d.start + d.span * d.uniform(*place), d.span * d.log(*widths)
+        height, z = d.size * d.log(*heights), (d.x - center) / width
+        if kind == "voigt":
+            share = d.uniform(0.25, 0.75)
+            shape = voigt_profile(z, share, 1 - share) / voigt_profile(0, share, 1 - share)
+            return [height, center, share * width, (1 - share) * width], height * shape
+        shape = np.exp(-0.5 * z**2) if kind == "gaussian" else 1 / (1 + z**2)
+        return [height, center, width], height * shape
+
+    return simulate
+
+
+def spot(d):
+    side = int(np.sqrt(d.u.shape[1]))
+    pixels = np.indices((side, side)).reshape(2, 1, -1) / (side - 1)
+    u = np.where(d.sign() > 0, pixels, d.rng.uniform(size=(2, *d.u.shape)))
+    spans = [d.span, d.span * d.log(1e-3, 1e3)]
+    starts = [span * d.offset(1000) for span in spans]
+    d.x = tuple(a + b * c for a, b, c in zip(starts, spans, u, strict=True))
+    centres = [a + b * d.uniform(0.15, 0.85) for a, b in zip(starts, spans, strict=True)]
+    sigmas = [span * d.log(0.07, 0.25) for span in spans]
+    square = sum(((x - c) / s) ** 2 for x, c, s in zip(d.x, centres, sigmas, strict=True))
+    return [d.size, *centres, *sigmas], d.size * np.exp(-square / 2)
+
+
+def logistic(d):
+    bottom, midpoint = d.size * d.offset(1000), d.start + d.span * d.uniform(0.2, 0.8)
+    rate = d.log(6, 40) * d.sign() / d.span
+    clean = bottom + d.size * expit(rate * (d.x - midpoint))
+    return [bottom, bottom + d.size, midpoint, rate], clean
+
+
+def hill(d):
+    decades, slope, bottom = d.uniform(3, 6), d.log(0.6, 3), d.size * d.offset(1000)
+    d.x = np.where(d.u == 0, 0, d.span * 10 ** (decades * d.u))
+    ec50 = d.span * 10 ** (decades * d.uniform(0.25, 0.75))
+    rise = (d.x / ec50) ** slope
+    return [bottom, bottom + d.size, ec50, slope], bottom + d.size * rise / (1 + rise)
+
+
+def michaelis_menten(d):
+    km = d.span * d.log(0.03, 1.5)
+    return [d.size, km], d.size * d.x / (km + d.x)
+
+
+def several(kinds, background):
+    """Peaks that differ up to threefold in height and width; neighbours may be shoulders."""
+    room = 0.8 / len(kinds)
+    places = [(0.1 + room * (i + 0.25), 0.1 + room * (i + 0.75)) for i in range(len(kinds))]
+    widths = (room / 12, room / 4)
+    return *(peak(k, p, widths, (0.33, 1)) for k, p in zip(kinds, places, strict=True)), background
+
+
+def peaks(*kinds):
+    return sum(getattr(models, kind).prefixed(f"p{i}_") for i, kind in enumerate(kinds, 1))
+
+
+class Case(NamedTuple):
+    model: models.Model
+    terms: tuple[Callable, ...]
+    points: int = 60
+    shift: float = 1000
+    """The largest offset of x, in spans."""
+    noise: float = 0.05
+    """The largest, as a share of the signal."""
+
+
+_PEAKS = ("gaussian", "lorentzian", "voigt")
+_CASES = [
+    Case(models.constant, (constant,)),
+    Case(models.line, (line,)),
+    Case(models.polynomial(3), (cubic,), shift=10),
+    Case(models.exponential, (exponential,), 30, shift=10),
+    Case(models.exponential + models.constant, (exponential, constant), 30, shift=10),
+    Case(models.biexponential, (biexponential,), shift=1, noise=0.01),
+    Case(models.biexponential + models.constant, (biexponential, constant), 100, 1, 0.003),
+    Case(models.power_law, (power_law,), 30),
+    Case(models.sine, (sine,)),
+    Case(models.sine + models.line, (sine, line)),
+    Case(models.damped_sine, (damped_sine,), 100, shift=10),
+    Case(models.damped_sine + models.constant, (damped_sine, constant), 100, shift=10),
+    *(Case(getattr(models, kind), (peak(kind),), 100) for kind in _PEAKS),
+    *(Case(getattr(models, kind) + models.line, (peak(kind), line), 100) for kind in _PEAKS),
+    Case(models.gaussian + models.constant, (peak("gaussian"), constant), 100),
+    Case(models.gaussian2d, (spot,), 144),
+    Case(models.gaussian2d + models.constant, (spot, constant), 144),
+    Case(models.logistic, (logistic,), 30),
+    Case(models.hill, (hill,), 24),
+    Case(models.michaelis_menten, (michaelis_menten,), 12, shift=1e-300),
+    Case(models.gaussian + models.exponential, several(["gaussian"], exponential), 200, 1, 0.03),
+    Case(peaks(*_PEAKS[:2]) + models.constant, several(_PEAKS[:2], constant), 200, noise=0.03),
+    Case(peaks(*["gaussian"] * 3) + models.line, several(["gaussian"] * 3, line), 200, noise=0.03),
+]
+CASES = {case.model.__name__: case for case in _CASES}
+
+
+def simulate(case, curves, seed=0):
+    """x and y, each `(curves, points)`, and the true parameters by name."""
+    d = Draw(curves, case.points, seed).shift(case.shift)
+    truths, cleans = zip(*(term(d) for term in case.terms), strict=True)
+    y = sum(cleans) + d.size * d.log(case.noise / 30, case.noise) * d.rng.normal(size=d.u.shape)
+    y[d.rng.uniform(size=y.shape) < d.uniform(-0.15, 0.15)] = np.nan
+    values = (value[:, 0] for truth in truths for value in truth)
+    return d.x, y, dict(zip(case.model.param_names, values, strict=True))
+
+
+def measure(case, curves=1000, seed=0):
+    x, y, truth = simulate(case, curves + curves // 10, seed)
+    found, best = (lsq.fit_many(case.model, x, y, p0, per_fit_x=True) for p0 in (None, truth))
+    posed = best.converged & np.all(list(best.identified.values()), axis=0)
+    right = found.converged & (found.sse <= best.sse * (1 + SAME_SSE))
+    chosen = np.flatnonzero(posed)[:curves]
+    return {
+        "model": case.model.__name__,
+        "curves": len(chosen),
+        "ill-posed": int(chosen[-1] + 1 - len(chosen)),
+        "right": int(right[chosen].sum()),
+        "wrong optimum": int((found.converged & ~right)[chosen].sum()),
+    }
+
+
+def run(curves=1000, seed=0):
+    return [measure(case, curves, seed) for case in CASES.values()]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        print(
+            ", ".join(f"{key}: {value}" for key, value in measure(CASES[name]).items()), flush=True
+        )

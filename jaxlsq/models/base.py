@@ -1,0 +1,309 @@
+"""Models as immutable objects that add and multiply."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.models.curve import Curve, Limits, Values
+from jaxlsq.models.search import search
+from jaxlsq.problem import numpy_tracer
+from jaxlsq.problem.observations import as_x
+from jaxlsq.problem.signature import Signature, check_names
+
+
+def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
+    """`function(x, *args)` in float64 NumPy if eager, else in the kind of tracer that it got."""
+    if not (is_traced(x, args) or is_staging()):
+        with precision():
+            return jax.tree.map(lambda a: np.array(a)[()], function(as_x(x), *args))
+    leaves = jax.tree.leaves((x, args), is_leaf=lambda a: isinstance(a, numpy_tracer.NumpyTracer))
+    out = function(x, *args)
+    wrapped = any(isinstance(leaf, numpy_tracer.NumpyTracer) for leaf in leaves)
+    return numpy_tracer.wrap(out) if wrapped else out
+
+
+class Model:
+    """`model(x, <parameters>)`, by position or by name. Combine models with `+` and `*`."""
+
+    __array_ufunc__ = None
+
+    @property
+    def __name__(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        """The limits that the model's meaning sets, such as a width's; `bounds` overrides them."""
+        return {}
+
+    def prefixed(self, prefix: str) -> Self:
+        """The same model with `prefix` before the name of each parameter."""
+        raise NotImplementedError
+
+    def __call__(self, x: Any, /, *values: Any, **named: Any) -> Any:
+        return _run(self._whole, x, self._bind(values, named))
+
+    def guess(self, x: Any, y: Any, limits: Limits | None = None) -> Values:
+        """A start for one curve, in which NaN marks a gap.
+
+        `limits` is `{name: (low, high)}` for what is already known; equal ones give the value.
+        """
+        if not is_traced(y):
+            y = as_x(y)
+        found = _run(lambda x, y: search(self, x, y, limits or {}), x, y)
+        return {name: found[name] for name in self.param_names}
+
+    def __add__(self, other: Any) -> "Model":
+        return Sum(self, wrap(other))
+
+    def __radd__(self, other: Any) -> "Model":
+        # The built-in sum starts from zero.
+        return self if isinstance(other, int) and other == 0 else wrap(other) + self
+
+    def __mul__(self, other: Any) -> "Model":
+        left, right = self, wrap(other)
+        # The data can determine only one overall scale.
+        if left._has_scale and right._has_scale:
+            if (unit := right._without_scale()) is not None:
+                right = unit
+            else:
+                left = left._without_scale() or left
+        return Product(left, right)
+
+    def __rmul__(self, other: Any) -> "Model":
+        return wrap(other) * self
+
+    def __repr__(self) -> str:
+        return f"<model {self.__name__}: {', '.join(self.param_names)}>"
+
+    def _bind(self, values: tuple[Any, ...], named: Values) -> Values:
+        names = self.param_names
+        check_names("The call", named, names)
+        if len(values) > len(names) or set(named) != set(names[len(values) :]):
+            raise TypeError(f"{self.__name__} takes x and one value each for {', '.join(names)}.")
+        return dict(zip(names, values, strict=False)) | named
+
+    def _whole(self, x: Any, values: Values) -> Array:
+        out = self._evaluate(x, values)
+        return out if jnp.ndim(out) else jnp.broadcast_to(out, jax.tree.leaves(x)[0].shape)
+
+    def _evaluate(self, x: Any, values: Values) -> Array:
+        """The model's values; a scalar if they do not depend on x."""
+        raise NotImplementedError
+
+    def _parts(self) -> tuple[Any, ...]:
+        """The models that are neither sums nor products."""
+        return (self,)
+
+    def _terms(self) -> tuple[Any, ...]:
+        return (self,)
+
+    @property
+    def _has_scale(self) -> bool:
+        """Whether the parameters are known to be able to multiply the model by any number."""
+        return False
+
+    def _without_scale(self) -> "Model | None":
+        """The model with its one amplitude held at 1, if it has one."""
+        return None
+
+    # For the search, a model is a combination of columns that depend on a few shape parameters.
+
+    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
+        """Each `(n,)`. A part whose shape is still NaN is a constant for now."""
+        raise NotImplementedError
+
+    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
+        """The parameters that weight the columns so, and the factor that they cannot express."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class _Pair(Model):
+    left: Model
+    right: Model
+    name: str = ""
+    operation: ClassVar[Any]
+
+    def __post_init__(self) -> None:
+        if clash := [name for name in self.right.param_names if name in self.left.param_names]:
+            raise ValueError(
+                f"{self.left.__name__} and {self.right.__name__} both have {', '.join(clash)}. "
+                "Tell them apart with a prefix, as in model.prefixed('b_'); to make two "
+                "parameters equal, use tied."
+            )
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        return self.left.param_names + self.right.param_names
+
+    @property
+    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        return self.left.natural_bounds | self.right.natural_bounds
+
+    def prefixed(self, prefix: str) -> Self:
+        left, right = self.left.prefixed(prefix), self.right.prefixed(prefix)
+        return replace(self, left=left, right=right, name=self.name and prefix + self.name)
+
+    def _evaluate(self, x: Any, values: Values) -> Array:
+        return self.operation(self.left._evaluate(x, values), self.right._evaluate(x, values))
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.left._parts() + self.right._parts()
+
+    def _snapshot(self, copy: Callable[[Any], Any]) -> Self:
+        """The model with `copy` applied to the user's functions in it."""
+        sides: list[Any] = [
+            side._snapshot(copy) if isinstance(side, _Pair | Wrapped) else side
+            for side in (self.left, self.right)
+        ]
+        return replace(self, left=sides[0], right=sides[1])
+
+
+class Sum(_Pair):
+    operation = operator.add
+
+    @property
+    def __name__(self) -> str:
+        return self.name or f"{self.left.__name__} + {self.right.__name__}"
+
+    def components(self, x: Any, /, *values: Any, **named: Any) -> dict[str, Array]:
+        """Each term at x, by its name."""
+
+        def terms(x: Any, values: Values) -> dict[str, Array]:
+            found: dict[str, Array] = {}
+            for i, term in enumerate(self._terms(), 1):
+                name = term.__name__
+                found[f"{name} ({i})" if name in found else name] = term._evaluate(x, values)
+            return dict(zip(found, jnp.broadcast_arrays(*found.values()), strict=True))
+
+        return _run(terms, x, self._bind(values, named))
+
+    def _terms(self) -> tuple[Any, ...]:
+        return self.left._terms() + self.right._terms()
+
+    @property
+    def _has_scale(self) -> bool:
+        return self.left._has_scale and self.right._has_scale
+
+    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
+        return self.left._columns(curve, shape) + self.right._columns(curve, shape)
+
+    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
+        count = len(self.left._columns(curve, shape))
+        left, _ = self.left._assign(curve, shape, weights[:count])
+        return left | self.right._assign(curve, shape, weights[count:])[0], 1.0
+
+
+class Product(_Pair):
+    operation = operator.mul
+
+    @property
+    def __name__(self) -> str:
+        names = (side.__name__ for side in (self.left, self.right))
+        return " * ".join(f"({name})" if "+" in name or "-" in name else name for name in names)
+
+    @property
+    def _has_scale(self) -> bool:
+        return self.left._has_scale or self.right._has_scale
+
+    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
+        right = self.right._columns(curve, shape)
+        return [a * b for a in self.left._columns(curve, shape) for b in right]
+
+    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
+        # The weights are nearly an outer product, whose largest entry's row and column factor it.
+        table = weights.reshape(len(self.left._columns(curve, shape)), -1)
+        i, j = jnp.unravel_index(jnp.argmax(abs(table)), table.shape)
+        a, b = table[:, j], jnp.where(table[i, j] == 0, 1, table[i] / table[i, j])
+        spare = self.left._assign(curve, shape, a)[1]
+        right, back = self.right._assign(curve, shape, b * spare)
+        left, rest = self.left._assign(curve, shape, a * back / jnp.where(spare == 0, 1, spare))
+        return left | right, rest
+
+
+@dataclass(frozen=True, repr=False)
+class Wrapped(Model):
+    """A user's function or an expression."""
+
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+    """As the function knows them."""
+    starts: tuple[tuple[str, Any], ...] = ()
+    prefix: str = ""
+
+    @property
+    def __name__(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return self.prefix + getattr(function, "__name__", "function").strip("<>")
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        return tuple(self.prefix + name for name in self.names)
+
+    @property
+    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        bounds = getattr(self.function, "natural_bounds", {})
+        return {self.prefix + name: pair for name, pair in bounds.items()}
+
+    def prefixed(self, prefix: str) -> Self:
+        return replace(self, prefix=prefix + self.prefix)
+
+    def _snapshot(self, copy: Callable[[Any], Any]) -> Self:
+        return replace(self, function=copy(self.function))
+
+    def _evaluate(self, x: Any, values: Values) -> Array:
+        own = {name: values[self.prefix + name] for name in self.names}
+        return numpy_tracer.unwrap(Signature.of(self.function).call(self.function, x, own))
+
+    def _known(self, curve: Curve) -> Values:
+        known = {self.prefix + name: value for name, value in self.starts}
+        return known | {name: curve.given[name] for name in self.param_names if name in curve.given}
+
+    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
+        """The function at its start, if it has one; and as a term, a line for what that misses."""
+        column = jnp.ones_like(curve.y)
+        if len(known := self._known(curve)) == len(self.names):
+            values = jnp.real(self._evaluate(curve.original, known))
+            column = jnp.broadcast_to(jnp.where(jnp.isfinite(values), values, 0), curve.shape)
+        is_term = any(self is term for term in curve.terms)
+        return [column.ravel(), *([jnp.ones_like(curve.y), *curve.centred] if is_term else [])]
+
+    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
+        return dict.fromkeys(self.param_names, 1.0) | self._known(curve), weights[0]
+
+
+def wrap(function: Callable[..., Any] | str, p0: Mapping[str, float] | None = None) -> Model:
+    """A plain function `f(x, a, b)` or an expression in x, as a model that adds and multiplies.
+
+    Its parameters start at `p0`, else at their float defaults, else at 1.
+    """
+    if isinstance(function, str):
+        from jaxlsq.models.expressions import expression
+
+        function = expression(function)
+    if isinstance(function, Model) and not p0:
+        return function
+    if not callable(function):
+        raise TypeError(
+            f"A model combines with a model, a function or an expression, not {function!r:.60}. "
+            "For a known number, use models.constant and fix its offset."
+        )
+    signature, p0 = Signature.of(function), dict(p0 or {})
+    if signature.star:
+        raise TypeError(f"The function must name its parameters, not take *{signature.star}.")
+    check_names("p0", p0, signature.declared)
+    names = signature.default_start() | p0 if signature.declared else {}
+    starts = {name: value for name, value in signature.defaults if name in names} | p0
+    ordered = tuple(name for name in signature.declared if name in names)
+    return Wrapped(function, ordered, tuple(starts.items()))

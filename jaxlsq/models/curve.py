@@ -1,0 +1,71 @@
+"""One curve as the guesses see it: flat, with its gaps given zero weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+
+from jaxlsq.arrays import Array
+
+Values: TypeAlias = dict[str, Any]
+Limits: TypeAlias = Mapping[str, tuple[float | None, float | None]]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One coordinate of the n points. A missing point lies at `high`."""
+
+    x: Array
+    low: Array
+    high: Array
+    order: Array
+    """`(n,)`: sorts x, with the missing points anywhere."""
+    used: Array
+
+    @classmethod
+    def of(cls, x: Array, used: Array, order: Array) -> "Axis":
+        low, high = x.min(where=used, initial=jnp.inf), x.max(where=used, initial=-jnp.inf)
+        return cls(jnp.where(used, x, high), low, high, order, used)
+
+    @property
+    def span(self) -> Array:
+        return jnp.where(self.high > self.low, self.high - self.low, 1)
+
+    @property
+    def unit(self) -> Array:
+        """x mapped to 0..1."""
+        return (self.x - self.low) / self.span
+
+    @property
+    def first_step(self) -> Array:
+        """From the lowest x to the next."""
+        return (self.x - self.low).min(where=self.x > self.low, initial=self.span)
+
+    def log(self) -> "Axis":
+        """The logarithm of the positive points."""
+        return Axis.of(jnp.log(self.x), self.used & (self.x > 0), self.order)
+
+
+@dataclass(frozen=True)
+class Curve:
+    axes: tuple[Axis, ...]
+    y: Array
+    """`(n,)`, zero where missing."""
+    used: Array
+    original: Any
+    """x as it was given, for the user's own functions."""
+    shape: tuple[int, ...]
+    given: Values
+    """The parameters whose values are known."""
+    terms: tuple[Any, ...]
+    """Those of the whole model."""
+
+    @property
+    def axis(self) -> Axis:
+        return self.axes[0]
+
+    @property
+    def centred(self) -> list[Array]:
+        """Each coordinate mapped to -1..1."""
+        return [2 * axis.unit - 1 for axis in self.axes]

@@ -1,0 +1,293 @@
+"""Polynomials, decays, waves and saturation curves."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.models.base import Model
+from jaxlsq.models.curve import Axis, Curve
+from jaxlsq.models.ready import Ready, grid
+
+HIGHEST_DEGREE = 20
+"""Beyond it, powers of x cannot be told apart in float64 on any range."""
+STEEPEST = 5.0
+"""E-folds between neighbouring points, beyond which a curve is just a jump."""
+OVERSAMPLING = 4
+"""Of the periodogram, both in x and in frequency."""
+WAVES = 4
+"""How many peaks of the periodogram are tried."""
+
+
+class Polynomial(Ready):
+    one_amplitude = False
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        total = values[-1] + jnp.zeros_like(x)
+        for value in values[-2::-1]:
+            total = total * x + value
+        return total
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        return [curve.centred[0] ** k for k in range(len(self.names))]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        axis, count = curve.axis, len(weights)
+        stretch, shift = 2 / axis.span, -2 * axis.low / axis.span - 1
+        return tuple(
+            stretch**j
+            * sum(math.comb(k, j) * shift ** (k - j) * weights[k] for k in range(j, count))
+            for j in range(count)
+        )
+
+
+def polynomial(degree: int) -> Model:
+    """`c0 + c1*x + ... + cn*x**n`."""
+    if not isinstance(degree, numbers.Integral) or not 0 <= degree <= HIGHEST_DEGREE:
+        raise ValueError(
+            f"degree must be a whole number from 0 to {HIGHEST_DEGREE}, not {degree!r}."
+        )
+    return Polynomial("polynomial", tuple(f"c{k}" for k in range(degree + 1)))
+
+
+class Line(Polynomial):
+    def formula(self, x: Any, *values: Any) -> Array:
+        return super().formula(x, *values[::-1])
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        return super().values(curve, weights)[::-1]
+
+
+class Constant(Ready):
+    def _evaluate(self, x: Any, values: dict[str, Any]) -> Array:
+        # A scalar suits any x, such as the pair of coordinates of an image.
+        return super()._evaluate(0.0, values)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        return x + values[0]
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        return [jnp.ones_like(curve.y)]
+
+
+def _top(axis: Axis, rate: Array) -> Array:
+    """Where exp(-rate*x) is largest; measured from there it cannot overflow."""
+    return jnp.where(rate > 0, axis.low, axis.high)
+
+
+def _decay(axis: Axis, rate: Array) -> Array:
+    return jnp.exp(-rate * (axis.x - _top(axis, rate)))
+
+
+def _rate_limits(axis: Axis) -> tuple[Array, Array]:
+    last_step = (axis.high - axis.x).min(where=axis.x < axis.high, initial=axis.span)
+    return -STEEPEST / last_step, STEEPEST / axis.first_step
+
+
+def _rates(axis: Axis) -> Array:
+    """`(k, 1)`, from a gentle bend to an e-fold a point; fewer for growth, which is rarer."""
+    gentle, (lowest, highest) = 0.3 / axis.span, _rate_limits(axis)
+    decays = gentle * (highest / STEEPEST / gentle) ** np.linspace(0, 1, 8)
+    growths = -gentle * (-lowest / STEEPEST / gentle) ** np.linspace(0, 0.8, 4)
+    return jnp.concatenate([decays, growths])[:, None]
+
+
+class Exponential(Ready):
+    shape_at, direction = (1,), -1
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        amplitude, rate = values
+        return amplitude * jnp.exp(-rate * x)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        return [_decay(curve.axis, *shape)]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        return weights[0] * jnp.exp(shape[0] * _top(curve.axis, *shape)), *shape
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        return [_rate_limits(curve.axis)]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        return _rates(curve.axis)
+
+
+class PowerLaw(Ready):
+    """An exponential in log x."""
+
+    shape_at = (1,)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        amplitude, exponent = values
+        return amplitude * x**exponent
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        at_zero = jnp.where(shape[0] > 0, 0, jnp.inf)
+        return [jnp.where(curve.axis.x == 0, at_zero, _decay(curve.axis.log(), -shape[0]))]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        return weights[0] * jnp.exp(-shape[0] * _top(curve.axis.log(), -shape[0])), *shape
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        low, high = _rate_limits(curve.axis.log())
+        return [(-high, -low)]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        steps = np.geomspace(0.3, 30, 6)[:, None] / curve.axis.log().span
+        return jnp.concatenate([steps, -steps])
+
+
+def _most_cycles(axis: Axis) -> Array:
+    """Cycles over the range at the Nyquist frequency of the typical spacing, at most one a point.
+
+    The lower quartile is the step of an even grid even if most of its points are missing.
+    """
+    steps = jnp.diff(jnp.sort(axis.unit), append=1.0)
+    distinct = steps > 1e-3 / len(steps)
+    typical = jnp.sort(jnp.where(distinct, steps, 1))[distinct.sum() // 4]
+    return jnp.minimum(0.5 / typical, len(steps))
+
+
+def _frequencies(axis: Axis, residual: Array, low: Array, high: Array) -> Array:
+    """The highest peaks of the periodogram, and two waves too slow to make one.
+
+    The points are rounded to a fine grid, so that uneven x takes one FFT too.
+    """
+    cells = 2 ** math.ceil(math.log2(OVERSAMPLING * len(residual)))
+    even = jnp.zeros(OVERSAMPLING * cells).at[jnp.rint(axis.unit * cells).astype(int)].add(residual)
+    power = abs(jnp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
+    frequency = jnp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
+    is_peak = (power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])
+    power = jnp.where(is_peak & (frequency >= low) & (frequency <= high), power[1:-1], 0)
+    best = frequency[jax.lax.top_k(power, WAVES)[1]]
+    return jnp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
+
+
+class Sine(Ready):
+    shape_at: Any = (1,)
+    turn = 1
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        amplitude, frequency, phase = values
+        return amplitude * jnp.sin(2 * np.pi * frequency * x + phase)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        angle = 2 * np.pi * shape[0] * (curve.axis.x - curve.axis.low)
+        return [jnp.sin(angle), jnp.cos(angle)]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        phase = jnp.arctan2(weights[1], weights[0]) - 2 * np.pi * shape[0] * curve.axis.low
+        return jnp.hypot(*weights), shape[0], (phase + np.pi) % (2 * np.pi) - np.pi
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        return [(0.05 / curve.axis.span, _most_cycles(curve.axis) / curve.axis.span)]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        return _frequencies(curve.axis, residual, low[0], high[0])[:, None]
+
+
+class DampedSine(Sine):
+    shape_at = (1, 3)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        return super().formula(x, *values[:3]) * jnp.exp(-values[3] * x)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        return [wave * _decay(curve.axis, shape[1]) for wave in super().basis(curve, shape[0])]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        frequency, rate = shape
+        amplitude, _, phase = super().values(curve, weights, frequency)
+        return amplitude * jnp.exp(rate * _top(curve.axis, rate)), frequency, phase, rate
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        return [*super().limits(curve), _rate_limits(curve.axis)]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        axis = curve.axis
+        # A wave that dies early shows best in a periodogram of the early points.
+        return jnp.concatenate(
+            [
+                grid(_frequencies(axis, residual * _decay(axis, rate), low[0], high[0]), rate[None])
+                for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span)
+            ]
+        )
+
+
+class Logistic(Ready):
+    """The top is above the bottom, and the sign of the rate says which comes first."""
+
+    shape_at, one_amplitude = (2, 3), False
+
+    def rise(self, x: Array, midpoint: Array, rate: Array) -> Array:
+        return jax.nn.sigmoid(rate * (x - midpoint))
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        bottom, top, *shape = values
+        return bottom + (top - bottom) * self.rise(x, *shape)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        rise = self.rise(curve.axis.x, *shape)
+        return [1 - rise, rise]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        if self.names[3] in curve.given:
+            return (*weights, *shape)
+        # Given a "bottom" that is the higher level, the user means it so.
+        bottom, top = (curve.given.get(name) for name in self.names[:2])
+        swap = (weights[0] > weights[1]) ^ (
+            False if bottom is None or top is None else bottom > top
+        )
+        return *jnp.where(swap, weights[::-1], weights), shape[0], jnp.where(swap, -1, 1) * shape[1]
+
+    def _limits(self, axis: Axis) -> list[tuple[Array, Array]]:
+        steepest = STEEPEST * axis.used.sum() / axis.span
+        return [(axis.low - axis.span / 2, axis.high + axis.span / 2), (0.5 / axis.span, steepest)]
+
+    def _candidates(self, axis: Axis) -> Array:
+        midpoints = axis.low + axis.span * np.linspace(0.05, 0.95, 7)
+        return grid(midpoints, np.array([6.0, 24.0]) / axis.span)
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        return self._limits(curve.axis)
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        return self._candidates(curve.axis)
+
+
+class Hill(Logistic):
+    """A logistic in log x."""
+
+    positive_at = (2,)
+
+    def rise(self, x: Array, midpoint: Array, rate: Array) -> Array:
+        rise = jax.nn.sigmoid(rate * (jnp.log(jnp.where(x == 0, 1, x)) - jnp.log(midpoint)))
+        return jnp.where(x == 0, rate < 0, rise)
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        (low, high), slopes = self._limits(curve.axis.log())
+        return [(jnp.exp(low), jnp.exp(high)), slopes]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        found = self._candidates(curve.axis.log())
+        return found.at[:, 0].set(jnp.exp(found[:, 0]))
+
+
+class MichaelisMenten(Ready):
+    shape_at = positive_at = (1,)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        vmax, km = values
+        return vmax * x / (km + x)
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        axis = curve.axis.log()
+        return [(jnp.exp(axis.low) / 100, jnp.exp(axis.high) * 100)]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        axis = curve.axis.log()
+        return jnp.exp(axis.low + axis.span * np.linspace(0, 1, 6))[:, None]

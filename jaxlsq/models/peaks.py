@@ -1,0 +1,158 @@
+"""Peaks, and how to find them. A height is the value at the centre, and may be negative."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.models.curve import Axis, Curve
+from jaxlsq.models.ready import Ready, grid
+from jaxlsq.problem.special import erfcx, voigt_profile
+
+HALF_WIDTH = math.sqrt(2 * math.log(2))
+"""Of a Gaussian at half its height, in sigmas."""
+FINEST_IMAGE = 256
+"""An image is searched on at most this many cells a side."""
+
+
+def _bumps(axis: Axis, residual: Array, low: Array, high: Array) -> Array:
+    """`(k, 2)`: for windows of 3, 5, 9... points, the centre and half width of the best one.
+
+    A window of m points whose residuals sum to s could take s²/m off the sum of squares. Both
+    signs are offered, since the hollow between two peaks looks like a peak until it is tried.
+    """
+    n = len(residual)
+    used, x = axis.used[axis.order], axis.x[axis.order]
+    x = jax.lax.cummax(jnp.where(used, x, axis.low))
+    sums, counts = (jnp.cumsum(jnp.pad(a * 1.0, (1, 0))) for a in (residual[axis.order], used))
+    allowed = used & (x >= low) & (x <= high)
+
+    def best(reach: Array) -> Array:
+        first, last = (
+            jnp.maximum(jnp.arange(n) - reach, 0),
+            jnp.minimum(jnp.arange(n) + reach, n - 1),
+        )
+        gain = (sums[last + 1] - sums[first]) / jnp.sqrt(counts[last + 1] - counts[first])
+        i = jnp.argmax(jnp.where(allowed, jnp.stack([gain, -gain]), -jnp.inf), axis=1)
+        return jnp.stack([x[i], (x[last[i]] - x[first[i]]) / 2], axis=1)
+
+    return jax.lax.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
+
+
+class Peak(Ready):
+    shape_at: Any = (1, 2)
+    positive_at: Any = (2,)
+    turn = 2
+    widths: tuple[float, ...]
+    """The width parameters of a peak whose half width at half height is 1."""
+
+    def placed(self, centre: Array, half_width: Array) -> Array:
+        """`(..., shapes)`."""
+        return jnp.stack([centre, *(half_width * width for width in self.widths)], axis=-1)
+
+    def half_width(self, shape: Array) -> Array:
+        return shape[1:].sum() / sum(self.widths)
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        axis = curve.axis
+        steps = jnp.diff(axis.x[axis.order], append=axis.high)
+        finest = steps.min(where=steps > 0, initial=axis.span)
+        margin = axis.span / 4
+        return [(axis.low - margin, axis.high + margin)] + [(finest / 4, axis.span)] * len(
+            self.widths
+        )
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        axis = curve.axis
+        # An envelope shows as no bump, so a few broad peaks are always tried.
+        broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span[None] / 5)
+        return self.placed(*jnp.concatenate([_bumps(axis, residual, low[0], high[0]), broad]).T)
+
+
+class Gaussian(Peak):
+    widths = (1 / HALF_WIDTH,)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        height, center, sigma = values
+        return height * jnp.exp(-0.5 * ((x - center) / sigma) ** 2)
+
+
+class Lorentzian(Peak):
+    widths = (1.0,)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        height, center, gamma = values
+        return height / (1 + ((x - center) / gamma) ** 2)
+
+
+class Voigt(Peak):
+    shape_at, positive_at, widths = (1, 2, 3), (2, 3), (0.55, 0.55)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        height, center, sigma, gamma = values
+        safe = jnp.where(sigma == 0, 1.0, sigma) * math.sqrt(2)
+        top = erfcx(gamma / safe) / (safe * math.sqrt(math.pi))
+        inverse = jnp.where(sigma == 0, math.pi * gamma, 1 / top)
+        return height * inverse * voigt_profile(x - center, sigma, gamma)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        """A mixture of the two shapes, within about 1% and many times cheaper.
+
+        The width is Olivero and Longbothum's, and the share Thompson, Cox and Hastings's.
+        """
+        center, sigma, gamma = shape
+        width = 0.5346 * gamma + jnp.sqrt(0.2166 * gamma**2 + (HALF_WIDTH * sigma) ** 2)
+        ratio, square = gamma / width, ((curve.axis.x - center) / width) ** 2
+        area = ratio * (1.36603 - ratio * (0.47719 - 0.11116 * ratio))
+        share = area / (area + (1 - area) * math.sqrt(math.pi * math.log(2)))
+        return [share / (1 + square) + (1 - share) * jnp.exp2(-square)]
+
+
+class Gaussian2d(Ready):
+    shape_at, positive_at, turn = (1, 2, 3, 4), (3, 4), 2
+
+    def coordinates(self, x: Any) -> tuple[Array, ...]:
+        if isinstance(x, dict):
+            # JAX sorts the keys of a dict, so no other order would survive tracing.
+            x = tuple(x[key] for key in sorted(x))
+        elif not isinstance(x, tuple) and np.shape(x)[:1] != (2,) and np.shape(x)[-1:] == (2,):
+            x = x[..., 0], x[..., 1]
+        if len(x) != 2:
+            raise ValueError(
+                f"{self.name} takes two coordinates as x, such as (x, y) from np.meshgrid, "
+                f"not {len(x)}."
+            )
+        return x[0], x[1]
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        height, center_x, center_y, sigma_x, sigma_y = values
+        u, v = (x[0] - center_x) / sigma_x, (x[1] - center_y) / sigma_y
+        return height * jnp.exp(-0.5 * (u**2 + v**2))
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        return [self.formula([axis.x for axis in curve.axes], 1.0, *shape)]
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        centres = [(a.low - a.span / 4, a.high + a.span / 4) for a in curve.axes]
+        return centres + [(a.first_step / 4, a.span) for a in curve.axes]
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        """The best place for a spot of each size and sign, with the points binned to a square."""
+        side = min(max(math.isqrt(len(residual)), 2), FINEST_IMAGE)
+        cells = tuple(jnp.rint(axis.unit * (side - 1)).astype(int) for axis in curve.axes)
+        sums, counts = (jnp.zeros((side, side)).at[cells].add(a) for a in (residual, curve.used))
+        place = jnp.linspace(0, 1, side)
+        corner, span = jnp.array([(axis.low, axis.span) for axis in curve.axes]).T
+
+        def best(sigma: Array) -> Array:
+            blur = jnp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
+            gain = blur @ sums @ blur / jnp.sqrt(blur**2 @ counts @ blur**2 + 0.1)
+            at = jnp.unravel_index(jnp.array([gain.argmax(), gain.argmin()]), gain.shape)
+            centres = corner + span * place[jnp.stack(at, axis=1)]
+            return jnp.concatenate([centres, jnp.tile(sigma * span, (2, 1))], axis=1)
+
+        sigmas = 0.7 / side * 2.0 ** np.arange(max(int(math.log2(side)), 1))
+        return jax.lax.map(best, sigmas).reshape(-1, 4)

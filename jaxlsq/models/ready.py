@@ -1,0 +1,103 @@
+"""What a ready model must say about itself for its start to be found."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+
+from jaxlsq.arrays import Array
+from jaxlsq.models.base import Model
+from jaxlsq.models.curve import Curve, Values
+from jaxlsq.problem.numpy_tracer import unwrap
+
+
+@dataclass(frozen=True, repr=False)
+class Ready(Model):
+    """A formula that is linear in all but its shape parameters."""
+
+    name: str
+    names: tuple[str, ...]
+    is_unit: bool = False
+    """The amplitude, which comes first, is 1 and no parameter: another factor has the scale."""
+
+    shape_at: ClassVar[tuple[int, ...]] = ()
+    """Where the shape parameters stand in `names`."""
+    positive_at: ClassVar[tuple[int, ...]] = ()
+    one_amplitude: ClassVar[bool] = True
+    turn: ClassVar[int] = 0
+    """Lower turns are sought first: backgrounds, then waves, then peaks."""
+    direction: ClassVar[int] = 1
+    """Like terms are listed by rising (1) or falling (-1) first shape parameter."""
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        raise NotImplementedError
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        """The columns, each `(n,)` and of a size near 1."""
+        return [self.formula(curve.axis.x, 1.0, *shape)]
+
+    def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
+        """The parameters for which the formula is `weights @ basis`."""
+        return (*weights, *shape)
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        """For each shape parameter, the range in which the points could tell its values apart."""
+        return []
+
+    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+        """`(k, shapes)` worth trying, given what the other terms leave over and the limits."""
+        raise NotImplementedError
+
+    def coordinates(self, x: Any) -> tuple[Array, ...]:
+        if isinstance(x, dict) and len(x) == 1:
+            (x,) = x.values()
+        if isinstance(x, dict | tuple):
+            raise TypeError(f"{self.name} takes one array as x, not {len(x)} of them.")
+        return (x,)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        return self.names[self.is_unit :]
+
+    @property
+    def shape_names(self) -> list[str]:
+        return [self.names[i] for i in self.shape_at]
+
+    @property
+    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        return {self.names[i]: (0.0, None) for i in self.positive_at}
+
+    def prefixed(self, prefix: str) -> Self:
+        return replace(self, name=prefix + self.name, names=tuple(prefix + n for n in self.names))
+
+    @property
+    def _has_scale(self) -> bool:
+        return not self.is_unit
+
+    def _without_scale(self) -> Model | None:
+        return replace(self, is_unit=True) if self.one_amplitude else None
+
+    def _evaluate(self, x: Any, values: Values) -> Array:
+        own = [1.0] * self.is_unit + [unwrap(values[name]) for name in self.param_names]
+        x = [jnp.asarray(coordinate) for coordinate in self.coordinates(unwrap(x))]
+        return self.formula(x[0] if len(x) == 1 else x, *own)
+
+    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
+        own = [shape[name] for name in self.shape_names]
+        columns = self.basis(curve, *own)
+        return [jnp.where(jnp.isnan(own[0]), 1, column) for column in columns] if own else columns
+
+    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
+        values = self.values(curve, weights, *(shape[name] for name in self.shape_names))
+        named = dict(zip(self.param_names, values[self.is_unit :], strict=True))
+        return named, values[0] if self.is_unit else 1.0
+
+
+def grid(*axes: Any) -> Array:
+    """`(k, len(axes))`: every combination."""
+    mesh = jnp.meshgrid(*map(jnp.asarray, axes), indexing="ij")
+    return jnp.stack(mesh, axis=-1).reshape(-1, len(axes))
