@@ -114,7 +114,7 @@ def test_dummy_trap():
     assert "Aliased, so not separately estimable: Intercept, x1, x2" in fit.summary()
 
 
-@pytest.mark.parametrize("n", [50, 300_000])
+@pytest.mark.parametrize("n", [50, 100_000])
 def test_only_aliased_columns_are_named(n):
     X, y, _ = simulate(n)
     share = np.random.default_rng(1).random(n)

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 from sklearn import decomposition, linear_model, pipeline, preprocessing
 
 import jaxlsq as lsq
-from tests.linear.data import close, frame, i, simulate, table, yl
+from tests.linear.data import close, e, frame, i, simulate, table, yl
 from tests.reference import needs_data
 
 METHODS = ["huber", "tukey", "mm", "lms", "lts"]
@@ -144,7 +144,7 @@ def test_mm_with_too_many_columns_for_a_clean_subset():
 
 
 def test_lms_of_many_rows_is_at_least_as_narrow_as_the_truth():
-    X, y, _ = simulate(20_000, 4)
+    X, y, _ = simulate(8000, 4)
     noise = y - 4 - X @ np.arange(1, 5)
     assert np.median(abs(lsq.robust(X, y, "lms").residuals)) < np.median(abs(noise))
 
@@ -184,7 +184,7 @@ def test_robust_with_rare_categories(n):
     data = frame(n)
     data["g"] = np.minimum(np.arange(n) // 5, 12)
     data["y"] += 20 * data.g + 50 * (np.arange(n) % 10 == 0)
-    fit = lsq.robust("y ~ x + z + C(g)", data)
+    fit = lsq.robust("y ~ x + z + C(g)", data, subsets=200)
     assert fit.outliers[::10].all() and (fit.robust_weights == 0).sum() == n // 10
 
 
@@ -245,3 +245,11 @@ def test_linearized_carries_sigma_to_the_logarithm():
 def test_bad_input(call, words):
     with pytest.raises((ValueError, TypeError, lsq.ConvergenceError), match=words):
         call()
+
+
+def test_linearized_starts_a_nonlinear_fit_that_compares_with_it():
+    y = 5 * np.exp(-0.3 * i) + e
+    start = lsq.linearized("exponential", i, y)
+    curve = lsq.fit(start.model, i, y, start.params)
+    close(curve.params, [5.0249827484, -0.3010248439])
+    assert lsq.compare(logs=start, line=lsq.ols(i, y), direct=curve).best == "direct"

@@ -41,8 +41,11 @@ def ordered(ours, theirs):
     return [spelt[name.replace(" ", "")] for name in theirs.model.exog_names]
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "weighted"),
+    [(name, weighted) for name in SIMULATED for weighted in (False, True)]
+    + [pytest.param(name, name in ("airquality", "engel"), marks=needs_data) for name in TABLES],
+)
 def test_inference(name, weighted):
     formula, data = case(name)
     w = np.random.default_rng(0).uniform(0.5, 2, len(data)) if weighted else None

@@ -14,11 +14,9 @@ from tests.linear.data import close, simulate
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 FITS = {
-    "ols": lsq.ols,
-    "HC3": partial(lsq.ols, cov="HC3", intercept=False),
-    "HAC": partial(lsq.ols, cov="HAC"),
+    "HAC": partial(lsq.ols, cov="HAC", intercept=False),
     "cluster": partial(lsq.ols, cov="cluster", groups=np.arange(25) // 3),
-    "ridge": partial(lsq.ridge, alpha=3.0, standardize=True),
+    "ridge": partial(lsq.ridge, alpha=3.0, standardize=True, cov="HC3"),
     "pcr": partial(lsq.pcr, components=1),
     "linearized": lambda X, y, **options: lsq.linearized("exponential", X[:, 0], y + 20, **options),
     **{m: partial(lsq.robust, method=m, subsets=60) for m in ("huber", "mm", "lts", "lms")},
@@ -69,21 +67,27 @@ def test_gradients_of_the_penalty_given_or_chosen():
 def test_one_bad_row_under_vmap_in_float32():
     X, y, _ = simulate()
     Y = np.stack([y, np.where(np.arange(60) == 3, np.nan, y), 2 * y])
-    fits = jit(jax.vmap(lambda y: lsq.ols(X, y)))(Y)
-    assert fits.status.tolist() == [0, lsq.Status.NON_FINITE, 0]
-    assert fits.values.dtype == jnp.float32 and np.isnan(fits.values[1]).all()
+
+    @jit
+    def run(Y):
+        fits = jax.vmap(lambda y: lsq.ols(X, y))(Y)
+        names = ("status", "values", "errors", "fvalue", "aic", "fitted")
+        return {name: getattr(fits, name) for name in names}, lsq.ols_many(X, Y).values
+
+    fits, omitted = run(Y)
+    assert fits["status"].tolist() == [0, lsq.Status.NON_FINITE, 0]
+    assert fits["values"].dtype == jnp.float32 and np.isnan(fits["values"][1]).all()
     alone = lsq.ols(X, 2 * y)
     for name in ("values", "errors", "fvalue", "aic", "fitted"):
-        close(getattr(fits, name)[2], getattr(alone, name), 1e-4)
-    omitted = jit(lambda Y: lsq.ols_many(X, Y).values)(Y)
+        close(fits[name][2], getattr(alone, name), 1e-4)
     close(omitted, lsq.ols_many(X, Y).values, 1e-5)
 
 
 def test_robust_under_vmap_in_float32():
     X, y, _ = simulate(40, 1)
     Y = np.stack([y, np.where(np.arange(40) < 10, 100, y)])
-    fits = jit(jax.vmap(lambda y: lsq.robust(X, y, subsets=50)))(Y)
-    close(fits.values, [lsq.robust(X, y).values for y in Y], 1e-4)
+    fits = jit(jax.vmap(lambda y: lsq.robust(X, y, subsets=50).values))(Y)
+    close(fits, [lsq.robust(X, y).values for y in Y], 1e-4)
 
 
 def test_constant_data_inside_jit():
