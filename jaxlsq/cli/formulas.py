@@ -1,0 +1,161 @@
+"""What the command line says of the model, matched with the table's columns."""
+
+import itertools
+import math
+import operator
+import re
+from collections.abc import Collection, Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxlsq import models
+from jaxlsq.cli.table import Table
+from jaxlsq.models.expressions import DEEPEST, LONGEST, names_in
+
+READY = {name: m for name in models.__all__ if isinstance(m := getattr(models, name), models.Model)}
+MOST_TERMS = 30
+_NAME = r"`([^`]+)`|Q\(['\"]([^'\"]+)['\"]\)|'[^']*'|\"[^\"]*\"|(?<![\w.])([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))"
+
+
+def assignments(option: str, texts: Iterable[str]) -> dict[str, str]:
+    """`a=1,k=2`, perhaps given several times, by name."""
+    found: dict[str, str] = {}
+    for item in (item for text in texts for item in text.split(",") if item.strip()):
+        name, equals, value = item.rpartition("=")
+        if not equals or not (name := name.strip(" `")):
+            raise ValueError(f"{option} takes NAME=VALUE, with a point for decimals, not {item!r}.")
+        if name in found:
+            raise ValueError(f"{option} names {name!r} twice.")
+        found[name] = value.strip()
+    return found
+
+
+def _number(option: str, name: str, text: str) -> float:
+    try:
+        if not math.isnan(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{option} gives {name} the value {text!r}, which is not a number.")
+
+
+def values(option: str, texts: Iterable[str]) -> dict[str, float]:
+    return {name: _number(option, name, text) for name, text in assignments(option, texts).items()}
+
+
+def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
+    """`k=0:10,c=0:`, where an empty side has no limit."""
+    found = {}
+    for name, text in assignments("--bounds", texts).items():
+        if len(sides := text.split(":")) != 2:
+            raise ValueError(f"--bounds takes NAME=LOW:HIGH, such as {name}=0: or {name}=0:10.")
+        found[name] = tuple(_number("--bounds", name, s) if s.strip() else None for s in sides)
+    return found
+
+
+def ready_model(text: str) -> models.Model:
+    """`hill`, or `gaussian + gaussian + polynomial(2)`. Parts whose names clash get prefixes."""
+    terms = [[name.strip() for name in term.split("*")] for term in text.lower().split("+")]
+    names = [name for term in terms for name in term]
+    if len(names) > MOST_TERMS:
+        raise ValueError(f"--model has {len(names)} parts; the limit is {MOST_TERMS}.")
+
+    def named(name: str) -> models.Model:
+        if degree := re.fullmatch(r"polynomial\(([0-9]{1,3})\)", name):
+            return models.polynomial(int(degree[1]))
+        if (key := name.replace("-", "_")) not in READY:
+            raise ValueError(
+                f"--model has {name!r}, but the models are {', '.join(READY)} and polynomial(N). "
+                'Give an expression as the formula, as in "y ~ a*x + b".'
+            )
+        return READY[key]
+
+    parts = list(map(named, names))
+    every = [name for part in parts for name in part.param_names]
+    for i, part in enumerate(parts[:]):
+        if any(every.count(name) > 1 for name in part.param_names):
+            number = names[: i + 1].count(names[i]) if names.count(names[i]) > 1 else ""
+            parts[i] = part.prefixed(f"{part.__name__}{number}_")
+    rest = iter(parts)
+    return reduce(operator.add, (reduce(operator.mul, [next(rest) for _ in t]) for t in terms))
+
+
+def sides(formula: str) -> tuple[str | None, str]:
+    """Left and right of the `~`, if there is one outside backticks."""
+    if len(formula) > LONGEST:
+        raise ValueError(f"The formula has {len(formula):,} characters; the limit is {LONGEST:,}.")
+    steps = ((mark in "([{") - (mark in ")]}") for mark in re.sub("`[^`]*`", "", formula))
+    if max(itertools.accumulate(steps), default=0) > DEEPEST:
+        raise ValueError(f"The formula is nested more than {DEEPEST} deep.")
+    found = re.fullmatch(r"((?:`[^`]*`|[^`~])*)~(.*)", formula, re.DOTALL)
+    return (found[1].strip() or None, found[2].strip()) if found else (None, formula)
+
+
+def mentioned(formula: str) -> list[str]:
+    """The names in a formula that are not functions or keywords of a call."""
+    found = ("".join(groups) for groups in re.findall(_NAME, formula + " "))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def response(table: Table, text: str) -> tuple[pd.Series, set[int]]:
+    """A column, or an expression of columns such as `log(counts)`; and the columns that it uses."""
+    if (i := table.find(text.strip("`"))) is not None or not re.search(r"[-+*/^(]", text):
+        i = table.need(text.strip("`"))
+        return table.numbers(i).rename(table.names[i]), {i}
+    used = {name: table.need(name) for name in names_in(text)}
+    columns = pd.DataFrame({name: table.numbers(i) for name, i in used.items()})
+    y = pd.Series(models.expression(text, used)(columns), columns.index, name=text)
+    if (bad := ~np.isfinite(y) & columns.notna().all(axis=1)).any():
+        raise ValueError(f"On line {bad.idxmax()}, {text} is {y[bad.idxmax()]}.")
+    return y, set(used.values())
+
+
+def variables(
+    table: Table, text: str, x: int | None, parameters: Collection[str], taken: Collection[int]
+) -> dict[str, int]:
+    """Which names in an expression are columns. `x` is the column that a bare x stands for."""
+    names = [name for name in names_in(text) if name not in parameters]
+    found = {name: table.find(name, any_case=False) for name in names}
+    if x is not None and "x" in names:
+        found["x"] = x
+    if all(i is None or i in taken for i in found.values()):
+        found = {name: table.find(name) for name in names}
+    if columns := {name: i for name, i in found.items() if i is not None and i not in taken}:
+        return columns
+    raise ValueError(
+        f"The expression uses no column to predict from; the columns are {table.listed()}. Put a "
+        "name with spaces or symbols in backticks, or write x and pass --x."
+    )
+
+
+def regression_columns(table: Table, formula: str) -> dict[str, Any]:
+    """The columns that a regression formula uses, under the names that it gives them."""
+    left, right = sides(formula)
+    if left is None:
+        raise ValueError(f'The formula must have the form "response ~ terms", not {formula!r:.60}.')
+    as_categories = re.findall(r"\bC\(\s*(?:`([^`]+)`|([\w.]+))\s*[,)]", right)
+    categories, responses = set(map("".join, as_categories)), mentioned(left)
+    found = {name: i for name in mentioned(formula) if (i := table.find(name)) is not None}
+    for name in mentioned(formula):
+        if name not in found and not re.match(
+            r"(np|contr)\.|(True|False|None|Treatment|Sum|Poly|Helmert|Diff)$", name
+        ):
+            table.need(name)
+    if re.search(r"(?<![\w.)`])\.(?![\w.])", re.sub("`[^`]*`", "``", right)):
+        rest = [i for i in range(len(table.names)) if i not in found.values()]
+        found |= {
+            table.names[i]: table.need(table.names[i]) for i in rest if table.labels(i).count()
+        }
+
+    def column(name: str, i: int) -> pd.Series:
+        if name in responses:
+            return table.numbers(i)
+        try:
+            return table.categories(i) if name in categories else table.either(i)
+        except ValueError as error:
+            raise ValueError(f"{error} If it holds categories, write C({name}).") from None
+
+    return {name: column(name, i) for name, i in found.items()}

@@ -1,0 +1,362 @@
+"""The commands and their options."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+import jaxlsq as lsq
+from jaxlsq.cli import cache, formulas, output, reading
+from jaxlsq.cli.table import Reading, Table
+
+MOST_GROUPS = 40
+"""Up to this many groups are printed one by one."""
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_PATH = click.Path(dir_okay=False, path_type=Path)
+option = click.option
+
+
+def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for add in reversed(options):
+            command = add(command)
+        return command
+
+    return apply
+
+
+_file = click.argument("file", type=click.File("rb"))
+_reading = _options(
+    option("--delimiter", metavar="CHAR", help="Between cells: a character, tab or space."),
+    option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    option("--encoding", metavar="NAME", help="Of a text file, such as cp1250."),
+    option(
+        "--header", type=click.IntRange(0), metavar="LINE", help="The line of names; 0 for none."
+    ),
+    option("--last-line", type=click.IntRange(1), metavar="LINE", help="Read no further."),
+    option("--comment", metavar="MARK", help="What starts a comment line.  [default: #]"),
+    option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
+    option("--sheet", metavar="NAME", help="Of a workbook."),
+)
+_shared = _options(
+    option("--sigma", metavar="COLUMN", help="The standard deviation of each point."),
+    option("--weights", metavar="COLUMN", help="1/sigma², instead of --sigma."),
+    option("--absolute-sigma", is_flag=True, help="Do not scale the errors by sse/dof."),
+    option("--cov", default="classical", metavar="KIND", help="classical, or HC0 to HC3."),
+    option("--level", default=0.95, type=click.FloatRange(0, 1, True, True), help="Of intervals."),
+    option("--diagnostics", is_flag=True, help="Test the fit's assumptions."),
+    option("--json", "as_json", is_flag=True, help="Print JSON instead of the summary."),
+    option("--out", type=_PATH, help="Write the estimates: .csv, .tsv, .json or .parquet."),
+    option("--plot", type=_PATH, help="Draw the fit: .png, .pdf or .svg."),
+    _reading,
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="jaxlsq")
+def command() -> None:
+    """Least squares on a CSV, TSV, whitespace, Excel or Parquet file."""
+
+
+@command.command()
+@_file
+@click.argument("formula", required=False)
+@option("--model", metavar="NAMES", help=f"{', '.join(formulas.READY)}, polynomial(N), or a sum.")
+@option("--x", multiple=True, metavar="COLUMN", help="The x of --model, or of a formula in x.")
+@option("--y", metavar="COLUMN", help="The response, unless the formula has it before ~.")
+@option("--by", multiple=True, metavar="COLUMN", help="Fit each group on its own. May be repeated.")
+@option("--start", multiple=True, metavar="a=1,k=2", help="Starting values.")
+@option("--bounds", multiple=True, metavar="k=0:10,c=0:", help="Limits; an empty side has none.")
+@option("--fix", "--fixed", multiple=True, metavar="c=0", help="Values that are not fitted.")
+@option(
+    "--loss", default="squared", metavar="NAME", help="huber, soft_l1, cauchy, tukey or poisson."
+)
+@option("--loss-scale", type=float, help="Where a robust loss leaves the parabola.")
+@option("--starts", type=click.IntRange(1), metavar="N", help="Try N starts and keep the best.")
+@option("--max-steps", type=click.IntRange(1), metavar="N", help="The step limit.")
+@option("--progress/--no-progress", default=None, help="A bar for --by.  [default: on a terminal]")
+@_shared
+def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None:
+    """Fit a curve: a FORMULA such as "signal ~ a*exp(-k*time) + c", or a ready --model."""
+    if (formula is None) == (model is None):
+        raise click.UsageError(
+            'Give a formula such as "y ~ a*exp(-k*x)" or a --model, but not both.'
+        )
+    left, right = formulas.sides(formula or "")
+    if left and given["y"]:
+        raise click.UsageError("The response is given twice: before the ~, and as --y.")
+    if given["by"] and given["diagnostics"]:
+        raise click.UsageError("--diagnostics is for one fit, so it cannot go with --by.")
+    start, fixed = (formulas.values(f"--{name}", given[name]) for name in ("start", "fix"))
+    bounds, y_text = formulas.bounds(given["bounds"]), left or given["y"]
+    function = formulas.ready_model(model) if model else None
+    names = formulas.names_in(right) if function is None else []
+    x_names, by_names = ([name.strip("`") for name in given[key]] for key in ("x", "by"))
+    table = _open(file, given, [*names, *x_names, *by_names, (y_text or "").strip("`")])
+
+    is_pair = len(table.names) == 2
+    xs = list(map(table.need, x_names))
+    if not (y_text or is_pair) or (function and not (xs or is_pair)):
+        raise ValueError(f"Say which columns to fit with --x and --y; there are {table.listed()}.")
+    y, taken = formulas.response(table, y_text or ("col1" if xs == [1] else "col2"))
+    if is_pair and not xs and (function or table.find("x") is None):
+        xs = [1 if taken == {0} else 0]
+    if function:
+        # The coordinates of an image go in the alphabetical order of their keys.
+        used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
+    else:
+        if len(xs) > 1 or (x_names and "x" not in names):
+            raise click.UsageError("With a formula, --x is the one column that its x stands for.")
+        used = formulas.variables(
+            table, right, xs[0] if xs else None, {*start, *fixed, *bounds}, taken
+        )
+        function = lsq.models.expression(right, used)
+        start = {name: 1.0 for name in function.param_names if name not in fixed} | start
+        for name in bounds.keys() & start.keys() - formulas.assignments("", given["start"]).keys():
+            start[name] = _inside(*bounds[name])
+        table.note(f"Fitted {y.name} against {', '.join(table.names[i] for i in used.values())}.")
+    by = {table.names[i]: table.labels(i) for i in map(table.need, by_names)}
+    errors = _errors(table, given, y)
+    columns = [(name, table.numbers(i)) for name, i in used.items()]
+    frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
+    complete, omitted = _complete(frame, table)
+
+    options = {
+        key: given[key]
+        for key in ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
+    }
+    options |= {"bounds": bounds, "fixed": fixed}
+    x: Any = list(used) if len(used) > 1 else next(iter(used))
+    cache.switch_on()
+    if by:
+        # A group whose every row has a gap still gets its row of the result.
+        frame[y.name] = y.where(complete)
+        result = lsq.fit_groups(
+            function, frame.dropna(subset=list(by)), start or None, x=x, y=y.name, by=list(by),
+            progress=given["progress"], **{key: key for key in errors}, **options,
+        )  # fmt: skip
+        _report_groups(result, function, list(by), table, omitted, given)
+        return
+    frame = frame[complete]
+    options |= {key: frame[key] for key in errors}
+    result = lsq.fit(function, frame[x], frame[y.name], start or None, check=False, **options)
+    if not result.converged:
+        raise ValueError(
+            f"The fit did not converge ({result.status.name} after {result.steps} steps). "
+            f"{_advice(result.status.message)}"
+        )
+    _report(result, table, omitted, given, (table.names[next(iter(used.values()))], str(y.name)))
+
+
+@command.command()
+@_file
+@click.argument("formula")
+@_shared
+def ols(file: Any, formula: str, **given: Any) -> None:
+    """Linear regression: a FORMULA such as "price ~ area + C(district)"."""
+    formulas.sides(formula)
+    table = _open(file, given, formulas.mentioned(formula))
+    columns = formulas.regression_columns(table, formula)
+    weighing = {table.need(given[key].strip("`")) for key in ("sigma", "weights") if given[key]}
+    # A dot in the formula stands for the other columns, but not for that of the errors.
+    named = formulas.mentioned(formula)
+    frame = pd.DataFrame(
+        {k: v for k, v in columns.items() if k in named or table.find(k) not in weighing}
+    )
+    errors = _errors(table, given, frame.iloc[:, 0])
+    both = pd.concat([frame, *(v.rename(k) for k, v in errors.items())], axis=1)
+    complete, omitted = _complete(both, table)
+    options = {key: given[key] for key in ("absolute_sigma", "cov")}
+    options |= {key: values[complete] for key, values in errors.items()}
+    cache.switch_on()
+    _report(lsq.ols(formula, frame[complete], **options), table, omitted, given)
+
+
+@command.command()
+@_file
+@_reading
+def columns(file: Any, **given: Any) -> None:
+    """Show how a file is read: its columns, what they hold, and their first and last values."""
+    table = _open(file, given, ())
+    rows = []
+    for i, name in enumerate(table.names):
+        try:
+            values = table.either(i).dropna() if table.labels(i).count() else pd.Series()
+            shown = (
+                ", ".join(map(str, values.iloc[:3])) + f" ... {values.iloc[-1]}"
+                if len(values)
+                else ""
+            )
+            kind = table.kind(i) if values.dtype.kind in "iuf" else "text"
+            rows.append(f"col{i + 1}  {name}: {len(values):,} of {kind}: {shown}")
+        except ValueError as error:
+            rows.append(f"col{i + 1}  {name}: {error}")
+    output.echo("\n".join([f"{len(table.columns[0]):,} rows", *rows, *table.notes]))
+
+
+def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
+    try:
+        source = os.fstat(file.fileno())
+    except OSError:
+        source = None
+    output.check_target("--out", given.get("out"), source, output.TABLES)
+    output.check_target("--plot", given.get("plot"), source, output.FIGURES)
+    how = {field.name: given[field.name] for field in dataclasses.fields(Reading)}
+    how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
+    if how["delimiter"] and len(how["delimiter"]) != 1:
+        raise click.UsageError("--delimiter must be one character, or tab or space.")
+    return reading.read(file.read(), Reading(**how), [name for name in wanted if name])
+
+
+def _inside(low: float | None, high: float | None) -> float:
+    """The default start, 1, or a point inside the bounds if that is not."""
+    low, high = -float("inf") if low is None else low, float("inf") if high is None else high
+    if low < 1 < high:
+        return 1.0
+    edge = low if low >= 1 else high
+    return (
+        (low + high) / 2
+        if high - low < float("inf")
+        else edge + max(abs(edge), 1) * (1 if low >= 1 else -1)
+    )
+
+
+def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:
+    """The column of --sigma or --weights, under that word."""
+    found = {}
+    for key in filter(given.get, ("sigma", "weights")):
+        values = found[key] = table.numbers(table.need(given[key].strip("`")))
+        if (bad := (values <= 0 if key == "sigma" else values < 0) & y.notna()).any():
+            raise ValueError(
+                f"Line {bad.idxmax()} of column {given[key]!r} has {values[bad.idxmax()]:g}, which "
+                f"cannot be a value of --{key}. Mend it, or empty the cell to omit the row."
+            )
+    return found
+
+
+def _frame(columns: list[tuple[str, pd.Series]]) -> pd.DataFrame:
+    names = [name for name, _ in columns]
+    for name in (name for name in names if names.count(name) > 1):
+        raise ValueError(
+            f"{name!r} is used in two roles; x, y, --by and the errors need their own columns."
+        )
+    return pd.DataFrame(dict(columns))
+
+
+def _complete(frame: pd.DataFrame, table: Table) -> tuple[pd.Series, int]:
+    """Which rows have a value in every column, and how many have not."""
+    gaps = frame.isna()
+    complete = ~gaps.any(axis=1)
+    if not complete.any():
+        raise ValueError(f"No row has a value in each of {', '.join(map(str, frame.columns))}.")
+    if omitted := int((~complete).sum()):
+        counts = ", ".join(f"{count:,} in {name}" for name, count in gaps.sum().items() if count)
+        table.note(f"Omitted {omitted:,} of {len(frame):,} rows for empty cells: {counts}.")
+    return complete, omitted
+
+
+def _advice(message: str) -> str:
+    """The library's advice, in terms of options."""
+    for word, flag in {
+        "max_steps": "--max-steps",
+        "starts=": "--starts ",
+        "a p0": "a --start",
+    }.items():
+        message = message.replace(word, flag)
+    return message
+
+
+def _report(
+    result: Any,
+    table: Table,
+    omitted: int,
+    given: dict[str, Any],
+    labels: tuple[str, str] | None = None,
+) -> None:
+    level = given["level"]
+    report, text = output.describe(result, level), str(result.summary(level))
+    if given["diagnostics"]:
+        found = result.diagnostics()
+        report["diagnostics"], text = output.describe_diagnostics(found), f"{text}\n\n{found}"
+    report |= {"omitted": omitted, "notes": table.notes}
+    _deliver(result, result.to_frame(level).reset_index(), report, text, given, labels)
+
+
+def _report_groups(
+    result: Any, model: Any, by: list[str], table: Table, omitted: int, given: dict[str, Any]
+) -> None:
+    frame, text = result.to_frame(given["level"]), str(result.summary(given["level"]))
+    if len(frame) <= MOST_GROUPS:
+        shown = [*by, *(n + end for n in model.param_names for end in ("", "_stderr")), "status"]
+        rows = frame[[name for name in dict.fromkeys(shown) if name in frame]]
+        text += "\n\n" + rows.to_string(index=False, float_format="{:.5g}".format)
+    elif not given["out"]:
+        text += "\n\nPass --out FILE or --json for a row per group."
+    records = frame.to_dict("records") if given["as_json"] or given["out"] else []
+    _deliver(
+        result, frame, {"groups": records, "omitted": omitted, "notes": table.notes}, text, given
+    )
+    if failed := int((~result.converged).sum()):
+        message = f"{failed:,} of the {len(frame):,} groups could not be fitted; see their status."
+        if failed == len(frame):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _deliver(
+    result: Any,
+    frame: pd.DataFrame,
+    report: dict[str, Any],
+    text: str,
+    given: dict[str, Any],
+    labels: tuple[str, str] | None = None,
+) -> None:
+    # The file comes first, so that a reader who closes the pipe early does not lose it.
+    if given["out"]:
+        output.write_table(given["out"], frame, report)
+    try:
+        if given["plot"]:
+            output.write_figure(given["plot"], result.plot, labels)
+    finally:
+        output.echo(
+            output.to_json(report) if given["as_json"] else "\n".join([text, *report["notes"]])
+        )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status. Every failure is one line on standard error."""
+
+    def say(kind: str, message: Any) -> None:
+        output.echo(f"jaxlsq: {kind}: {' '.join(str(message).split())}", err=True)
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: say("warning", message)  # type: ignore[assignment]
+        try:
+            return command.main(arguments, "jaxlsq", standalone_mode=False) or 0
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            return error.exit_code
+        except click.ClickException as error:
+            say("error", error.format_message())
+            return error.exit_code
+        except click.Abort:
+            say("error", "Interrupted.")
+            return 130
+        except Exception as error:
+            if os.environ.get("JAXLSQ_DEBUG"):
+                raise
+            expected = isinstance(error, ValueError | TypeError | OSError | lsq.ConvergenceError)
+            message = (
+                str(error).replace("p0 ", "--start ", 1) if str(error).startswith("p0 ") else error
+            )
+            say("error", message if expected else f"{type(error).__name__}: {error}")
+            return 1

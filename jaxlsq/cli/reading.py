@@ -1,0 +1,140 @@
+"""From a file's bytes to a table. The format is told by the contents, not by the name."""
+
+import csv
+import datetime
+import io
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import pandas as pd
+
+from jaxlsq.cli.cells import is_value
+from jaxlsq.cli.layout import SAMPLE, Row, find_table
+from jaxlsq.cli.table import Reading, Table
+
+DELIMITERS = "\t;|, "
+"""By how rarely each turns up inside a cell. A space stands for any run of white space."""
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read(data: bytes, how: Reading, wanted: Collection[str] = ()) -> Table:
+    """The table in a text, Excel or Parquet file. `wanted` are names that may be its columns'."""
+    if data.startswith(b"PAR1"):
+        return _parquet(data, how)
+    if data.startswith(_WORKBOOKS):
+        return _workbook(data, how, wanted)
+    # Not splitlines, which would also break at form feeds and the like inside a cell.
+    lines = io.StringIO(_decode(data, how.encoding).strip("\ufeff\x1a"), newline=None).readlines()
+    lines = lines[: how.last_line]
+    delimiter = how.delimiter or _delimiter(lines[how.header or 0 :])
+    return find_table(list(_split(lines, delimiter)), how, wanted, delimiter)
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = (
+        encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+    )
+    if encoding is None:
+        raise ValueError("The file is not text, Excel or Parquet. If it is compressed, unpack it.")
+    try:
+        return data.decode(encoding)
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(
+            f"The file cannot be read as {encoding} ({error}). Set --encoding."
+        ) from None
+
+
+def _row(line: int, cells: Iterable[str]) -> Row:
+    stripped = [cell.strip() for cell in cells]
+    while stripped and not stripped[-1]:
+        stripped.pop()
+    return Row(line, stripped)
+
+
+def _split(lines: list[str], delimiter: str) -> Iterator[Row]:
+    if delimiter == " ":
+        lines = [re.sub(r"[ \t]+", " ", line).strip() for line in lines]
+    form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True}
+    reader, done = csv.reader(lines, **form), 0
+    try:
+        for cells in reader:
+            if reader.line_num > done + 1:
+                # A quote that is never closed would swallow rows without a word.
+                list(csv.reader(lines[done : reader.line_num], strict=True, **form))
+            yield _row(done + 1, cells)
+            done = reader.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"Line {done + 1} cannot be read ({error}). Is a quote not closed?"
+        ) from None
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The first of `DELIMITERS` that parts values from the rest in about as many lines as any."""
+    sample = lines[:: len(lines) // SAMPLE + 1]
+    sample = [line for line in sample if not line.startswith("#") and line.strip()] or sample
+    shares = {}
+    for delimiter in DELIMITERS:
+        rows = [row.cells for line in sample for row in _split([line], delimiter)]
+        found = (sum(map(is_value, cells)) / len(cells) for cells in rows if len(cells) > 1)
+        shares[delimiter] = [share for share in found if share]
+    most = max(map(len, shares.values()))
+    able = [delimiter for delimiter in DELIMITERS if len(shares[delimiter]) >= 0.6 * most]
+    # In "1,5 2,5" commas part out values too, but spaces leave nothing else.
+    if able[0] == "," and sum(shares[" "]) > sum(shares[","]) + 0.2 * most:
+        return " "
+    return able[0]
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0")
+    if isinstance(cell, datetime.timedelta):
+        return repr(cell.total_seconds())
+    return str(cell)
+
+
+def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+    except CalamineError as error:
+        raise ValueError(f"The file is no workbook, or is damaged or locked ({error}).") from None
+    sheets = ", ".join(map(repr, book.sheet_names))
+    if how.sheet is not None and how.sheet not in book.sheet_names:
+        raise ValueError(f"There is no sheet {how.sheet!r}; the sheets are {sheets}.")
+    tables, errors = {}, []
+    for name in book.sheet_names if how.sheet is None else [how.sheet]:
+        grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        rows = [_row(line, map(_text, cells)) for line, cells in enumerate(grid, 1)]
+        try:
+            tables[name] = find_table(rows, how, wanted, None)
+        except ValueError as error:
+            errors.append((len(rows), f"Sheet {name!r}: {error}"))
+    if not tables:
+        raise ValueError(max(errors)[1])
+    best = max(tables, key=lambda name: len(set(wanted) & set(tables[name].names)))
+    if how.sheet is None and len(book.sheet_names) > 1:
+        tables[best].note(f"This is sheet {best!r} of {sheets}; --sheet chooses another.")
+    return tables[best]
+
+
+def _parquet(data: bytes, how: Reading) -> Table:
+    frame = pd.read_parquet(io.BytesIO(data))
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    frame.index = pd.RangeIndex(1, len(frame) + 1, name="line")
+
+    def plain(column: pd.Series) -> pd.Series:
+        if column.dtype.kind == "m":
+            return column.dt.total_seconds()
+        if column.dtype.kind in "iuf":
+            return column
+        return column.astype(object).map(str).astype(object).where(column.notna(), "")
+
+    return Table(list(map(str, frame.columns)), [plain(column) for _, column in frame.items()], how)

@@ -1,0 +1,187 @@
+"""A file's columns. Each stays text until it is used, so a flaw in another does not matter."""
+
+import difflib
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from jaxlsq.cli import cells
+from jaxlsq.cli.cells import CellError
+
+SAMPLE = 1000
+"""About this many cells, spread over a column, decide what it holds."""
+_UNIT = re.compile(r"(?<=\S)\s*(\([^()]*\)|\[[^][]*\]|/[^/]*)$")
+_PADDED = re.compile(r"0\d+")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user has said about the file. None is to be found out."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: int | None = None
+    last_line: int | None = None
+    comment: str | None = None
+    date_format: str | None = None
+    sheet: str | None = None
+
+
+def short_name(name: str) -> str:
+    """A column's name without its unit, and with underscores for spaces."""
+    return "_".join(_UNIT.sub("", name).split())
+
+
+def _sample(column: pd.Series) -> pd.Series:
+    return column.iloc[:: len(column) // SAMPLE + 1]
+
+
+@dataclass
+class Table:
+    names: list[str]
+    columns: list[pd.Series]
+    """Text, or numbers if the file has types; indexed by line."""
+    how: Reading
+    delimiter: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about how the file was read."""
+
+    def __post_init__(self) -> None:
+        self.names = [name or f"col{i}" for i, name in enumerate(self.names, 1)]
+
+    def find(self, name: str, *, any_case: bool = True) -> int | None:
+        """The column of this name, or of this name without its unit, or at the place `colN`."""
+        spellings = [str, short_name, *([lambda n: short_name(n).casefold()] if any_case else [])]
+        for spell in spellings:
+            asked = name if spell is str else "_".join(name.split())
+            asked = asked if spell in (str, short_name) else asked.casefold()
+            found = [i for i, own in enumerate(self.names) if spell(own) == asked]  # type: ignore[operator]
+            if len(found) > 1:
+                options = " or ".join(f"col{i + 1} ({self.names[i]!r})" for i in found)
+                raise ValueError(f"Several columns are called {name!r}. Say {options}.")
+            if found:
+                return found[0]
+        place = re.fullmatch(r"col([1-9][0-9]{0,8})", name)
+        return int(place[1]) - 1 if place and int(place[1]) <= len(self.names) else None
+
+    def need(self, name: str) -> int:
+        if (found := self.find(name)) is not None:
+            return found
+        close = difflib.get_close_matches(name, self.names, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "If they are wrong, pass --header LINE."
+        raise ValueError(f"There is no column {name!r}; the columns are {self.listed()}. {hint}")
+
+    def listed(self) -> str:
+        return ", ".join(f"{name!r:.40}" for name in self.names[:30]) + ", ..." * (
+            len(self.names) > 30
+        )
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _filled(self, i: int) -> pd.Series:
+        return self.columns[i][~self.columns[i].str.lower().isin(cells.MISSING)]
+
+    def kind(self, i: int) -> str:
+        """`"numbers"`, `"dates"`, `"times"` or `"text"`: what at least half of the cells hold."""
+        if self.columns[i].dtype != object:
+            return "numbers"
+        sample = _sample(self._filled(i))
+        tests = {
+            "numbers": lambda cell: cells.is_number(cell.lstrip("<>≤≥~ ")),
+            "dates": cells.DATE.fullmatch,
+            "times": cells.DURATION.fullmatch,
+        }
+        counts = {kind: sum(map(bool, map(test, sample))) for kind, test in tests.items()}  # type: ignore[call-overload]
+        kind = max(counts, key=counts.__getitem__)
+        if 2 * counts[kind] >= len(sample):
+            return kind
+        # Among many distinct numbers, words are remarks, however often they are repeated.
+        distinct = sample.unique()
+        return "numbers" if sum(map(cells.is_number, distinct)) > 0.75 * len(distinct) else "text"
+
+    def _likely_mark(self, column: pd.Series) -> str | None:
+        """The decimal mark of a column such as 1.234, which does not prove its own."""
+        if len(self._proven_marks) == 1 and self.delimiter:
+            return next(iter(self._proven_marks))
+        if column.str.contains(",", regex=False).any():
+            return None
+        return (
+            "."
+            if self.delimiter is None
+            or {self.delimiter, *self._proven_marks}.isdisjoint(";")
+            and "," not in self._proven_marks
+            else None
+        )
+
+    @cached_property
+    def _proven_marks(self) -> set[str]:
+        texts = [
+            i for i, c in enumerate(self.columns) if c.dtype == object and self.kind(i) == "numbers"
+        ]
+        return cells.decimal_marks(cell for i in texts for cell in _sample(self.columns[i]))
+
+    def numbers(self, i: int) -> pd.Series:
+        """Floats, NaN in the gaps. Dates become days since the first, and times seconds."""
+        column, name = self.columns[i], self.names[i]
+        try:
+            values = self._convert(i) if column.dtype == object else column.astype(float)
+            if np.isinf(values).any():
+                raise CellError(np.isinf(values).idxmax(), "which is not finite")
+        except CellError as error:
+            raise ValueError(
+                f"Line {error.line} of column {name!r} has {str(column[error.line])!r:.60}, {error}."
+            ) from None
+        return values.reindex(column.index)
+
+    def _convert(self, i: int) -> pd.Series:
+        filled, kind, name = self._filled(i), self.kind(i), self.names[i]
+        if filled.empty:
+            raise ValueError(f"Column {name!r} is empty.")
+        form = self.how.date_format
+        if kind == "dates" or (
+            form and pd.to_datetime(filled.iloc[:1], format=form, errors="coerce").count()
+        ):
+            dates = cells.to_dates(filled, form)
+            self.note(f"{name} is in days since {str(dates.min()).removesuffix(' 00:00:00')}.")
+            return (dates - dates.min()) / pd.Timedelta(days=1)
+        if kind == "times":
+            times = pd.to_timedelta(filled.where(filled.str.fullmatch(cells.DURATION.pattern)))
+            if times.isna().any():
+                raise CellError(times.isna().idxmax(), "which is not a time like the others")
+            self.note(f"{name} is in seconds.")
+            return times.dt.total_seconds()
+        filled, symbol = cells.split_symbol(filled)
+        if symbol:
+            self.note(f"{name} is in {symbol}.")
+        return cells.to_numbers(filled, self.how.decimal, self._likely_mark(filled))
+
+    def labels(self, i: int) -> pd.Series:
+        """The cells as they are spelt; only an empty one is missing."""
+        column = self.columns[i]
+        return column.where(column != "") if column.dtype == object else column
+
+    def categories(self, i: int) -> pd.Series:
+        """Labels, as numbers if that changes no spelling, so that 2 sorts before 10."""
+        labels = self.labels(i)
+        if labels.dtype == object and all(
+            re.fullmatch(r"0|-?[1-9][0-9]{0,14}", c) for c in labels.dropna().unique()
+        ):
+            return labels.astype("Int64")
+        return labels
+
+    def either(self, i: int) -> pd.Series:
+        """Numbers or categories, by what the column holds. Codes such as 007 are categories."""
+        if self.kind(i) == "text":
+            return self.labels(i)
+        if self.columns[i].dtype == object:
+            filled = self._filled(i).unique()
+            if all(map(str.isdigit, filled)) and any(map(_PADDED.fullmatch, filled)):
+                self.note(f"{self.names[i]} has leading zeros, so it is taken for categories.")
+                return self.labels(i)
+        return self.numbers(i)
