@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlsq.arrays import Array
 
@@ -42,6 +44,15 @@ class Axis:
         """From the lowest x to the next."""
         return (self.x - self.low).min(where=self.x > self.low, initial=self.span)
 
+    @property
+    def sorted(self) -> Array:
+        """`(n,)` in `order`; a missing point repeats the one before it."""
+        return jax.lax.cummax(jnp.where(self.used, self.x, self.low)[self.order])
+
+    def quantiles(self, *shares: float) -> Array:
+        counts = jnp.cumsum(self.used[self.order])
+        return self.sorted[jnp.sum(counts < np.array(shares)[:, None] * counts[-1], axis=1)]
+
     def log(self) -> "Axis":
         """The logarithm of the positive points."""
         return Axis.of(jnp.log(self.x), self.used & (self.x > 0), self.order)
@@ -69,3 +80,15 @@ class Curve:
     def centred(self) -> list[Array]:
         """Each coordinate mapped to -1..1."""
         return [2 * axis.unit - 1 for axis in self.axes]
+
+
+class Hints(NamedTuple):
+    """What a part is told when it is asked for candidates."""
+
+    residual: Array
+    """`(n,)`: what the other parts leave over."""
+    low: Array
+    high: Array
+    """The limits of its shape parameters."""
+    sign: Array
+    """Of the peaks that are sought; 0 for either."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
-from jaxlsq.models.curve import Axis, Curve
+from jaxlsq.models.curve import Axis, Curve, Hints
 from jaxlsq.models.ready import Ready, grid
 
 HIGHEST_DEGREE = 20
@@ -63,6 +63,8 @@ class Line(Polynomial):
 
 
 class Constant(Ready):
+    uses_x = False
+
     def _evaluate(self, x: Any, values: dict[str, Any]) -> Array:
         # A scalar suits any x, such as the pair of coordinates of an image.
         return super()._evaluate(0.0, values)
@@ -112,7 +114,7 @@ class Exponential(Ready):
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [_rate_limits(curve.axis)]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         return _rates(curve.axis)
 
 
@@ -136,7 +138,7 @@ class PowerLaw(Ready):
         low, high = _rate_limits(curve.axis.log())
         return [(-high, -low)]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         steps = np.geomspace(0.3, 30, 6)[:, None] / curve.axis.log().span
         return jnp.concatenate([steps, -steps])
 
@@ -152,7 +154,7 @@ def _most_cycles(axis: Axis) -> Array:
     return jnp.minimum(0.5 / typical, len(steps))
 
 
-def _frequencies(axis: Axis, residual: Array, low: Array, high: Array) -> Array:
+def _frequencies(axis: Axis, residual: Array, hints: Hints) -> Array:
     """The highest peaks of the periodogram, and two waves too slow to make one.
 
     The points are rounded to a fine grid, so that uneven x takes one FFT too.
@@ -162,7 +164,9 @@ def _frequencies(axis: Axis, residual: Array, low: Array, high: Array) -> Array:
     power = abs(jnp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
     frequency = jnp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
     is_peak = (power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])
-    power = jnp.where(is_peak & (frequency >= low) & (frequency <= high), power[1:-1], 0)
+    power = jnp.where(
+        is_peak & (frequency >= hints.low[0]) & (frequency <= hints.high[0]), power[1:-1], 0
+    )
     best = frequency[jax.lax.top_k(power, WAVES)[1]]
     return jnp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
 
@@ -186,8 +190,8 @@ class Sine(Ready):
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [(0.05 / curve.axis.span, _most_cycles(curve.axis) / curve.axis.span)]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
-        return _frequencies(curve.axis, residual, low[0], high[0])[:, None]
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
+        return _frequencies(curve.axis, hints.residual, hints)[:, None]
 
 
 class DampedSine(Sine):
@@ -207,12 +211,12 @@ class DampedSine(Sine):
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [*super().limits(curve), _rate_limits(curve.axis)]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         axis = curve.axis
         # A wave that dies early shows best in a periodogram of the early points.
         return jnp.concatenate(
             [
-                grid(_frequencies(axis, residual * _decay(axis, rate), low[0], high[0]), rate[None])
+                grid(_frequencies(axis, hints.residual * _decay(axis, rate), hints), rate[None])
                 for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span)
             ]
         )
@@ -250,12 +254,16 @@ class Logistic(Ready):
 
     def _candidates(self, axis: Axis) -> Array:
         midpoints = axis.low + axis.span * np.linspace(0.05, 0.95, 7)
-        return grid(midpoints, np.array([6.0, 24.0]) / axis.span)
+        # The points may crowd into a small part of the range, as beside a nominal dose of 1e-12.
+        crowded = axis.quantiles(0.25, 0.375, 0.5, 0.625, 0.75)
+        rate = 6 / jnp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
+        even = grid(midpoints, np.array([6.0, 24.0]) / axis.span)
+        return jnp.concatenate([even, grid(crowded, rate[None])])
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return self._limits(curve.axis)
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         return self._candidates(curve.axis)
 
 
@@ -272,7 +280,7 @@ class Hill(Logistic):
         (low, high), slopes = self._limits(curve.axis.log())
         return [(jnp.exp(low), jnp.exp(high)), slopes]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         found = self._candidates(curve.axis.log())
         return found.at[:, 0].set(jnp.exp(found[:, 0]))
 
@@ -288,6 +296,5 @@ class MichaelisMenten(Ready):
         axis = curve.axis.log()
         return [(jnp.exp(axis.low) / 100, jnp.exp(axis.high) * 100)]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
-        axis = curve.axis.log()
-        return jnp.exp(axis.low + axis.span * np.linspace(0, 1, 6))[:, None]
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
+        return jnp.exp(curve.axis.log().quantiles(0, 0.2, 0.4, 0.6, 0.8, 1))[:, None]

@@ -69,6 +69,12 @@ class _Parser:
     """Precedence climbing, which leaves `steps` in postfix order."""
 
     def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"An expression must be text, not {text!r:.60}.")
+        if len(text) > LONGEST:
+            raise ValueError(
+                f"The expression has {len(text):,} characters; the limit is {LONGEST:,}."
+            )
         self.text, self.at = text, 0
         self.tokens = [(m.lastgroup, m.group(), m.start()) for m in _TOKEN.finditer(text)]
         self.tokens.append(("end", "", len(text)))
@@ -196,6 +202,11 @@ class Expression(Wrapped):
     guess = None  # type: ignore[assignment]
 
 
+def names_in(text: str) -> list[str]:
+    """The variables and parameters of an expression, in order of first appearance."""
+    return list(dict.fromkeys(what for kind, what in _Parser(text).steps if kind == "name"))
+
+
 def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
     """A model from a formula such as `"a*exp(-k*x) + c"`.
 
@@ -203,13 +214,8 @@ def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
     model's x is an array for one variable, or a dict by name. A name with spaces or units goes in
     backticks.
     """
-    if not isinstance(text, str):
-        raise TypeError(f"An expression must be text, not {text!r:.60}.")
-    if len(text) > LONGEST:
-        raise ValueError(f"The expression has {len(text):,} characters; the limit is {LONGEST:,}.")
     variables = [variables] if isinstance(variables, str) else list(variables)
-    steps = tuple(_Parser(text).steps)
-    names = dict.fromkeys(what for kind, what in steps if kind == "name")
+    names = names_in(text)
     used = tuple(name for name in names if name in variables)
     params = tuple(name for name in names if name not in variables)
     if not used and len(params) > 1:
@@ -217,7 +223,7 @@ def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
             f"The expression {text!r:.80} does not use {' or '.join(map(str, variables[:20]))}, so "
             "it is a constant. Use that name, or give x as a dict by the expression's own names."
         )
-    return Expression(Formula(text, steps, used, params), params)
+    return Expression(Formula(text, tuple(_Parser(text).steps), used, params), params)
 
 
 def as_model(model: Any, x: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.curve import Axis, Curve
+from jaxlsq.models.curve import Axis, Curve, Hints
 from jaxlsq.models.ready import Ready, grid
 from jaxlsq.problem.special import erfcx, voigt_profile
 
@@ -18,26 +18,26 @@ FINEST_IMAGE = 256
 """An image is searched on at most this many cells a side."""
 
 
-def _bumps(axis: Axis, residual: Array, low: Array, high: Array) -> Array:
-    """`(k, 2)`: for windows of 3, 5, 9... points, the centre and half width of the best one.
+def _bumps(axis: Axis, hints: Hints) -> Array:
+    """`(k, 2)`: for windows of 3, 5, 9... points, the centre and half width of the best ones.
 
-    A window of m points whose residuals sum to s could take s²/m off the sum of squares. Both
-    signs are offered, since the hollow between two peaks looks like a peak until it is tried.
+    A window of m points whose residuals sum to s could take s²/m off the sum of squares. One is
+    chosen so, and one by how far it stands out from its flanks, which a misfit background spares.
     """
-    n = len(residual)
-    used, x = axis.used[axis.order], axis.x[axis.order]
-    x = jax.lax.cummax(jnp.where(used, x, axis.low))
-    sums, counts = (jnp.cumsum(jnp.pad(a * 1.0, (1, 0))) for a in (residual[axis.order], used))
-    allowed = used & (x >= low) & (x <= high)
+    n, x, used = len(axis.x), axis.sorted, axis.used[axis.order]
+    both = jnp.stack([hints.residual[axis.order], used])
+    sums = jnp.cumsum(jnp.pad(both, ((0, 0), (1, 0))), axis=1)
+    allowed = used & (x >= hints.low[0]) & (x <= hints.high[0])
 
     def best(reach: Array) -> Array:
-        first, last = (
-            jnp.maximum(jnp.arange(n) - reach, 0),
-            jnp.minimum(jnp.arange(n) + reach, n - 1),
-        )
-        gain = (sums[last + 1] - sums[first]) / jnp.sqrt(counts[last + 1] - counts[first])
-        i = jnp.argmax(jnp.where(allowed, jnp.stack([gain, -gain]), -jnp.inf), axis=1)
-        return jnp.stack([x[i], (x[last[i]] - x[first[i]]) / 2], axis=1)
+        edges = jnp.arange(n) + jnp.stack([-2 * reach, -reach, reach + 1, 2 * reach + 1])[:, None]
+        edges = jnp.clip(edges, 0, n)
+        (left, total, right), (few, count, more) = jnp.diff(sums[:, edges], axis=1)
+        contrast = jnp.nan_to_num(total - count * (left / few + right / more) / 2)
+        gain = jnp.stack([total, contrast]) / jnp.sqrt(count)
+        gain = jnp.where(hints.sign == 0, abs(gain), hints.sign * gain)
+        i = jnp.argmax(jnp.where(allowed, gain, -jnp.inf), axis=1)
+        return jnp.stack([x[i], (x[edges[2, i] - 1] - x[edges[1, i]]) / 2], axis=1)
 
     return jax.lax.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
 
@@ -58,18 +58,21 @@ class Peak(Ready):
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = curve.axis
-        steps = jnp.diff(axis.x[axis.order], append=axis.high)
+        steps = jnp.diff(axis.sorted, append=axis.high)
         finest = steps.min(where=steps > 0, initial=axis.span)
         margin = axis.span / 4
         return [(axis.low - margin, axis.high + margin)] + [(finest / 4, axis.span)] * len(
             self.widths
         )
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         axis = curve.axis
-        # An envelope shows as no bump, so a few broad peaks are always tried.
+        bumps = _bumps(axis, hints)
+        # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
         broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span[None] / 5)
-        return self.placed(*jnp.concatenate([_bumps(axis, residual, low[0], high[0]), broad]).T)
+        is_term = any(self is term for term in curve.terms)
+        broad = jnp.where((hints.sign == 0) | (not is_term), broad, bumps[-1])
+        return self.placed(*jnp.concatenate([bumps, broad]).T)
 
 
 class Gaussian(Peak):
@@ -139,11 +142,13 @@ class Gaussian2d(Ready):
         centres = [(a.low - a.span / 4, a.high + a.span / 4) for a in curve.axes]
         return centres + [(a.first_step / 4, a.span) for a in curve.axes]
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
         """The best place for a spot of each size and sign, with the points binned to a square."""
-        side = min(max(math.isqrt(len(residual)), 2), FINEST_IMAGE)
+        side = min(max(math.isqrt(len(curve.y)), 2), FINEST_IMAGE)
         cells = tuple(jnp.rint(axis.unit * (side - 1)).astype(int) for axis in curve.axes)
-        sums, counts = (jnp.zeros((side, side)).at[cells].add(a) for a in (residual, curve.used))
+        sums, counts = (
+            jnp.zeros((side, side)).at[cells].add(a) for a in (hints.residual, curve.used)
+        )
         place = jnp.linspace(0, 1, side)
         corner, span = jnp.array([(axis.low, axis.span) for axis in curve.axes]).T
 

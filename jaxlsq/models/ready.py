@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
-from jaxlsq.models.curve import Curve, Values
+from jaxlsq.models.curve import Curve, Hints, Values
 from jaxlsq.problem.numpy_tracer import unwrap
 
 
@@ -24,6 +24,7 @@ class Ready(Model):
     """Where the shape parameters stand in `names`."""
     positive_at: ClassVar[tuple[int, ...]] = ()
     one_amplitude: ClassVar[bool] = True
+    uses_x: ClassVar[bool] = True
     turn: ClassVar[int] = 0
     """Lower turns are sought first: backgrounds, then waves, then peaks."""
     direction: ClassVar[int] = 1
@@ -44,8 +45,8 @@ class Ready(Model):
         """For each shape parameter, the range in which the points could tell its values apart."""
         return []
 
-    def candidates(self, curve: Curve, residual: Array, low: Array, high: Array) -> Array:
-        """`(k, shapes)` worth trying, given what the other terms leave over and the limits."""
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
+        """`(k, shapes)` worth trying."""
         raise NotImplementedError
 
     def coordinates(self, x: Any) -> tuple[Array, ...]:

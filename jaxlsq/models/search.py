@@ -17,11 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.curve import Axis, Curve, Limits, Values
+from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values
 from jaxlsq.problem.numpy_tracer import unwrap
 
 SETTLING_STEPS = 5
-ROUNDS = 2
+CROWDED = 4
+"""Each of several peaks is first given a share of the range that is this many half widths."""
 RIDGE = 100
 """In units of rounding. It lets columns coincide, as those of parts not yet placed do."""
 
@@ -32,6 +33,14 @@ class Trial(NamedTuple):
     weights: Array
     residual: Array
     sse: Array
+
+
+class _Visit(NamedTuple):
+    move: Any
+    sign: Any
+    afresh: Any
+    from_best: Any
+    """Go on from the best so far, not from the last visit."""
 
 
 def search(model: Any, x: Any, y: Any, limits: Limits) -> Values:
@@ -48,9 +57,9 @@ def search(model: Any, x: Any, y: Any, limits: Limits) -> Values:
 
 def _read(model: Any, x: Any, y: Any, limits: Limits) -> tuple[Curve, Array]:
     """The curve with y scaled to about 1, and that scale."""
-    y, plain = jnp.real(jnp.asarray(unwrap(y))), unwrap(x)
-    ready = [p for p in model._parts() if getattr(p, "shape_at", ()) or getattr(p, "names", ())[1:]]
-    ready = [part for part in ready if hasattr(part, "coordinates")]
+    # The optimum does not depend on the start, so no derivative need pass through the search.
+    y, plain = jax.lax.stop_gradient((jnp.real(jnp.asarray(unwrap(y))), unwrap(x)))
+    ready = [part for part in model._parts() if getattr(part, "uses_x", False)]
     coordinates = jnp.broadcast_arrays(*ready[0].coordinates(plain)) if ready else []
     if coordinates and coordinates[0].shape != y.shape:
         raise ValueError(
@@ -81,8 +90,13 @@ def _regress(columns: Array, y: Array, damping: Any = 0.0) -> Array:
     return jax.lax.fori_loop(0, len(table), eliminate, table)[:, -1] / norms
 
 
-def _better(new: Trial, old: Trial, anyway: Array = False) -> Trial:
-    return jax.tree.map(partial(jnp.where, anyway | (new.sse < old.sse)), new, old)
+def _where(condition: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(partial(jnp.where, condition), a, b)
+
+
+def _better(new: Trial, old: Trial) -> Trial:
+    """Any trial beats one in which a part is still to be placed."""
+    return _where(jnp.isnan(old.shape).any() | (new.sse < old.sse), new, old)
 
 
 class _Search:
@@ -90,6 +104,7 @@ class _Search:
         self.model, self.curve, self.parts = model, curve, parts
         self.names = [name for part in parts for name in part.shape_names]
         self.own = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
+        self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
         self.positive = np.array([name in model.natural_bounds for name in self.names], bool)
         sensible = jnp.array([pair for part in parts for pair in part.limits(curve)]).reshape(-1, 2)
         asked = np.array([limits.get(name, (None, None)) for name in self.names], float)
@@ -109,14 +124,14 @@ class _Search:
         residual = self.curve.y - weights @ columns
         return Trial(shape, weights, residual, jnp.nan_to_num(residual @ residual, nan=jnp.inf))
 
-    def settle(self, shape: Array) -> Trial:
+    def settle(self, shape: Array, high: Array) -> Trial:
         """A few damped steps of variable projection: enough to rank places, not to converge."""
 
         def step(_: Array, state: tuple[Trial, Array, Array]) -> tuple[Trial, Array, Array]:
             best, shape, damping = state
             trial = self.solve(shape)
             damping *= jnp.where(trial.sse < best.sse, 0.1, 100.0)
-            best = _better(trial, best, jnp.isinf(best.sse))
+            best = _where(jnp.isinf(best.sse) | (trial.sse < best.sse), trial, best)
             slopes = jax.jacfwd(lambda s: best.weights @ self.columns(s))(best.shape).T
             slopes = jnp.where((self.low < self.high)[:, None] & jnp.isfinite(slopes), slopes, 0)
             both = jnp.concatenate([slopes, self.columns(best.shape)])
@@ -124,7 +139,7 @@ class _Search:
             move = _regress(both, best.residual, damping * is_shape)[: len(shape)]
             scaled = best.shape * jnp.exp(jnp.clip(move / best.shape, -1, 1))
             shape = jnp.where(self.positive & (best.shape > 0), scaled, best.shape + move)
-            return best, jnp.clip(shape, self.low, self.high), damping
+            return best, jnp.clip(shape, self.low, high), damping
 
         state = self.nothing(), shape, jnp.asarray(1e-2, shape.dtype)
         return jax.lax.fori_loop(0, SETTLING_STEPS + 1, step, state)[0]
@@ -136,69 +151,112 @@ class _Search:
             shape, weights, y - y.mean(where=self.curve.used), jnp.asarray(np.inf, y.dtype)
         )
 
-    # A move is a function (shape, residual) -> (k, q) candidates.
+    # A move is a function (shape, residual, sign) -> (k, q) candidates.
 
-    def place(self, i: int, shape: Array, residual: Array) -> Array:
+    def place(self, i: int, shape: Array, residual: Array, sign: Array) -> Array:
         own = self.own[i]
-        found = self.parts[i].candidates(self.curve, residual, self.low[own], self.high[own])
+        hints = Hints(residual, self.low[own], self.high[own], sign)
+        found = self.parts[i].candidates(self.curve, hints)
         return jnp.tile(shape, (len(found), 1)).at[:, own].set(found)
 
-    def split(self, i: int, others: list[int], shape: Array, _: Array) -> Array:
+    def pair(self, i: int, j: int, shape: Array, *hints: Array) -> Array:
+        """Every candidate of one part with every candidate of another."""
+        first, second = self.place(i, shape, *hints), self.place(j, shape, *hints)
+        is_first = np.isin(np.arange(len(shape)), self.own[i])
+        return jnp.where(is_first, first[:, None], second).reshape(-1, len(shape))
+
+    def split(self, i: int, others: list[int], shape: Array, *_: Array) -> Array:
         """Peak i takes a side of another, which may be two that overlap."""
         rows = []
         for j in others:
-            centre, width = shape[self.own[j][0]], self.parts[j].half_width(shape[self.own[j]])
-            row = shape.at[self.own[i]].set(self.parts[i].placed(centre + width / 2, 0.7 * width))
-            rows.append(
-                row.at[self.own[j]].set(self.parts[j].placed(centre - width / 2, 0.7 * width))
-            )
+            centre, width = self._peak(j, shape)
+            row = self._moved(i, shape, centre + width / 2, 0.7 * width)
+            rows.append(self._moved(j, row, centre - width / 2, 0.7 * width))
         return jnp.stack(rows)
 
-    def swap(self, i: int, j: int, shape: Array, _: Array) -> Array:
+    def swap(self, i: int, j: int, shape: Array, *_: Array) -> Array:
         """Two peaks of different kinds change places."""
-        row = shape
-        for a, b in ((i, j), (j, i)):
-            old = shape[self.own[b]]
-            row = row.at[self.own[a]].set(
-                self.parts[a].placed(old[0], self.parts[b].half_width(old))
-            )
-        return row[None]
+        row = self._moved(i, shape, *self._peak(j, shape))
+        return self._moved(j, row, *self._peak(i, shape))[None]
+
+    def _peak(self, i: int, shape: Array) -> tuple[Array, Array]:
+        return shape[self.own[i][0]], self.parts[i].half_width(shape[self.own[i]])
+
+    def _moved(self, i: int, shape: Array, centre: Array, half_width: Array) -> Array:
+        return shape.at[self.own[i]].set(self.parts[i].placed(centre, half_width))
+
+    def narrow(self) -> Array:
+        """Upper limits under which one of several peaks cannot cover them all."""
+        high = self.high
+        for i in self.peaks if len(self.peaks) > 1 else ():
+            high = self._moved(i, high, np.inf, self.curve.axis.span / (CROWDED * len(self.peaks)))
+        return jnp.clip(high, self.low, self.high)
+
+    def plan(self) -> tuple[list[tuple[Callable[..., Array], int | None]], list[_Visit]]:
+        """The moves, each with the part that it lifts out first, and the order of making them."""
+        parts, every = self.parts, range(len(self.parts))
+        peaks, pairs = self.peaks, list(itertools.combinations(every, 2))
+        moves: list[Any] = [(partial(self.place, i), i) for i in every]
+        moves += [(partial(self.pair, i, j), j) for i, j in pairs if not parts[i].turn]
+        first_round = range(len(moves))
+        for i in peaks if len(peaks) > 1 else ():
+            moves.append((partial(self.split, i, [j for j in peaks if j != i]), None))
+        moves += [
+            (partial(self.swap, i, j), None)
+            for i, j in pairs
+            if i in peaks and j in peaks and type(parts[i]) is not type(parts[j])
+        ]
+        # Over a baseline, the hollow beside a peak can look more like one than the peak does, and
+        # no single move leads back. So peaks are first all taken as rising, then all as falling.
+        has_baseline = len(self.model._parts()) > 1
+        signs = ((1, -1, 0) if peaks[1:] else (1, -1)) if peaks and has_baseline else (0,)
+        moves.append((lambda shape, *_: shape[None], None))
+        visits = []
+        for sign in signs:
+            visits += [_Visit(move, sign, move == 0, False) for move in first_round]
+            visits += [_Visit(len(moves) - 1, 0, False, False)] * (len(parts) > 1)
+        if len(parts) > 1:
+            again = [*range(len(first_round), len(moves) - 1), *every]
+            visits += [_Visit(move, 0, False, True) for move in again]
+        return moves, visits
 
     def run(self) -> Trial:
-        count = len(self.parts)
-        peaks = [i for i, part in enumerate(self.parts) if hasattr(part, "placed")]
-        moves: list[Callable[..., Array]] = [partial(self.place, i) for i in range(count)]
-        moves += [partial(self.split, i, [j for j in peaks if j != i]) for i in peaks if peaks[1:]]
-        moves += [
-            partial(self.swap, i, j)
-            for i, j in itertools.combinations(peaks, 2)
-            if type(self.parts[i]) is not type(self.parts[j])
-        ]
-        lifted = np.zeros((len(moves), len(self.names)), bool)
-        for i, own in enumerate(self.own):
-            lifted[i, own] = True
-        start = self.nothing()
-        most = max(len(jax.eval_shape(move, start.shape, start.residual)) for move in moves)
-        padded = [
-            lambda *a, move=move: jnp.resize(move(*a), (most, len(self.names))) for move in moves
-        ]
-        is_alone = len(self.model._parts()) == 1
+        (moves, visits), start = self.plan(), self.nothing()
+        lifted = np.array(
+            [
+                [
+                    name in (self.parts[i].shape_names if i is not None else ())
+                    for name in self.names
+                ]
+                for _, i in moves
+            ]
+        )
+        narrow = self.narrow()
+        counts = [len(jax.eval_shape(move, start.shape, start.residual, 0)) for move, _ in moves]
+        size = (max(counts), len(self.names))
+        padded = [lambda *a, move=move: jnp.resize(move(*a), size) for move, _ in moves]
 
-        def visit(best: Trial, move: Array) -> tuple[Trial, None]:
-            rest = (
-                best
-                if is_alone
-                else self.solve(jnp.where(jnp.asarray(lifted)[move], jnp.nan, best.shape))
+        def visit(state: tuple[Trial, Trial], now: _Visit) -> tuple[tuple[Trial, Trial], None]:
+            last, best = state
+            old = _where(now.afresh, start, _where(now.from_best, best, last))
+            rest = self.solve(jnp.where(jnp.asarray(lifted)[now.move], jnp.nan, old.shape))
+            shapes = jax.lax.switch(now.move, padded, old.shape, rest.residual, now.sign)
+            high = jnp.where(now.sign == 0, self.high, narrow)
+            shapes = jnp.clip(shapes, self.low, high)
+
+            def compare(k: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
+                sse = self.solve(shapes[k]).sse
+                return _where(sse < leader[1], (shapes[k], sse), leader)
+
+            leader = jax.lax.fori_loop(
+                0, jnp.array(counts)[now.move], compare, (shapes[0], start.sse)
             )
-            shapes = jax.lax.switch(move, padded, best.shape, rest.residual)
-            shapes = jnp.clip(shapes, self.low, self.high)
-            sse = jax.lax.map(lambda shape: self.solve(shape).sse, shapes)
-            return _better(
-                self.settle(shapes[jnp.argmin(sse)]), best, jnp.isnan(best.shape).any()
-            ), None
+            new = _better(self.settle(leader[0], high), old)
+            return (new, _where(jnp.isnan(new.shape).any(), best, _better(new, best))), None
 
-        again = [*range(count, len(moves)), *range(count)] * (ROUNDS - 1) if count > 1 else []
-        return jax.lax.scan(visit, start, np.array([*range(count), *again]))[0]
+        return jax.lax.scan(
+            visit, (start, start), _Visit(*map(np.array, zip(*visits, strict=True)))
+        )[0][1]
 
 
 def _in_order(terms: tuple[Any, ...], values: Values, limits: Limits) -> Values:
