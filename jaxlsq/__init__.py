@@ -6,6 +6,7 @@ from jaxlsq.linear.linearize import linearized
 from jaxlsq.linear.ordinary import ols, ols_many
 from jaxlsq.linear.robust import robust
 from jaxlsq.linear.shrinkage import pcr, ridge
+from jaxlsq.groups import fit_groups
 from jaxlsq.nonlinear import fit, fit_many, least_squares
 from jaxlsq.problem.blackbox import blackbox
 from jaxlsq.results.nonlinear import FitResult
@@ -19,6 +20,7 @@ __all__ = [
     "blackbox",
     "compare",
     "fit",
+    "fit_groups",
     "fit_many",
     "least_squares",
     "linearized",

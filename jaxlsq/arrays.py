@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
 Array: TypeAlias = Any
@@ -15,7 +16,7 @@ Array: TypeAlias = Any
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf belongs to a JAX transform, so that its value cannot be looked at."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def is_staging() -> bool:
@@ -27,7 +28,7 @@ def is_staging() -> bool:
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`, which keeps float64."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    return jnp if any(type(array) is not np.ndarray and isinstance(array, jax.Array) for array in arrays) else np
 
 
 @contextmanager

@@ -11,6 +11,10 @@ from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
 from jaxlsq.results import tables
 from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.results.parts import PartedResult
+from jaxlsq.batch.progress import progress_bar
+from jaxlsq.streaming import fit_streamed, is_streamed
+import numpy as np
 from jaxlsq.status import ConvergenceError, Status
 
 Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
@@ -78,7 +82,7 @@ def fit(
     """
     request = _request(locals())
     with request.precision():
-        return _solve(curve_problem(_as_model(model, x), x, y, p0, request, batched=False), request)
+        return _solve(curve_problem(as_model(model, x), x, y, p0, request, batched=False), request)
 
 
 def fit_many(
@@ -108,13 +112,14 @@ def fit_many(
     batch_size: int | None = None,
     dtype: Any = None,
     progress: bool | None = None,
-) -> FitResult:
+) -> FitResult | PartedResult:
     """Fit the same model to many curves. The model is written for one, as for `fit`.
 
     Nothing is raised for a curve that cannot be fitted: it has its `status`, and NaN `params`.
 
     Args:
-        y: `(*batch, *points)`, where `points` is the shape that the model returns.
+        y: `(*batch, *points)`, where `points` is the shape that the model returns. A memory-mapped, HDF5
+            or Zarr array is read a block at a time.
         p0: As for `fit`; a value with the batch's shape gives each fit its own. So may a value of
             `fixed`, a bound, `loss_scale`, and `sigma` or `weights` in the shape of y.
         mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
@@ -126,8 +131,13 @@ def fit_many(
     """
     request = _request(locals())
     with request.precision():
-        setup = curve_problem(_as_model(model, x), x, y, p0, request, batched=True)
-        return _solve(setup, request, y.index if is_pandas(y) else None)
+        if is_streamed(y, request):
+            return fit_streamed(as_model(model, x), x, y, p0, request)
+        setup = curve_problem(as_model(model, x), x, y, p0, request, batched=True)
+        total = setup.problem.count if mask is None or request.traced else int(np.sum(setup.mask))
+        with progress_bar(total, False if request.traced else progress) as report:
+            outcome = solve_setup(setup, request, report)
+        return FitResult.of(setup, outcome, y.index if is_pandas(y) else None)
 
 
 def least_squares(
@@ -173,14 +183,9 @@ def _request(arguments: dict[str, Any]) -> Request:
     return Request(traced=is_staging(), **options)
 
 
-def _as_model(model: Any, x: Any) -> Any:
-    return as_model(model, x)
-
-
-def _solve(setup: Setup, request: Request, labels: Any = None) -> FitResult:
-    solution, starts = solve_setup(setup, request)
-    result = FitResult.of(setup, solution, starts, labels)
-    if not (setup.batch or request.traced):
+def _solve(setup: Setup, request: Request) -> FitResult:
+    result = FitResult.of(setup, solve_setup(setup, request))
+    if not request.traced:
         if request.check and not result.converged:
             raise ConvergenceError(_failure(result), result)
         result.warn_if_undetermined(stacklevel=4)

@@ -24,8 +24,8 @@ class Status(IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "The fit reached a minimum.",
     Status.MAX_STEPS: (
-        "The fit was still improving at the step limit. Start nearer the answer, bound any "
-        "parameter that is running off, or raise max_steps."
+        "The fit was still improving slowly when its steps ran out. Start nearer the answer, bound "
+        "any parameter that is running off, or set a larger max_steps."
     ),
     Status.STALLED: (
         "No step lowers the sum of squares, yet this is not a minimum. The model may be flat at "

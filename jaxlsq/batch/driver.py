@@ -1,25 +1,104 @@
-"""Sends a problem down the path that suits it: traced or eager, one fit or many."""
+"""Sends a problem down the path that suits it: traced or eager, one fit, many, or a global one."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
-from jaxlsq.batch.progress import progress_bar
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.kernels import CACHED_KERNELS
 from jaxlsq.batch.schedule import Scheduler, solve_one
+from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.problem import Form, Problem, standard_length
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.shared import solve_shared
+
+MOST_HISTORY = 2**28
+"""The most numbers that `history=True` may keep: 2 GB."""
 
 
-def solve_setup(setup: Setup, request: Request) -> tuple[Solution, Any]:
-    problem, mask = setup.problem, setup.mask
-    if request.traced:
-        return solve_traced(problem, mask), None
-    if not setup.batch:
-        solution = solve_one(problem)
-    else:
-        with progress_bar(
-            problem.count if mask is None else int(mask.sum()), request.progress
-        ) as report:
-            solution = Scheduler(problem).solve(mask, report)
+class Outcome(NamedTuple):
+    solution: Solution
+    starts: Starts | None = None
+    pooled_dof: Array | None = None
+    """The degrees of freedom of a global fit as a whole."""
+
+
+def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = int) -> Outcome:
+    """Solve; `report` is told of each count of fits that have ended."""
+    problem, mask, traced = setup.problem, setup.mask, request.traced
+    _check_history(problem)
+
+    def solve_many(problem: Problem, mask: Array | None, report: Any = int) -> Solution:
+        return solve_traced(problem, mask) if traced else Scheduler(problem).solve(mask, report)
+
+    with _model_errors(setup):
+        if setup.shared:
+            return _solve_global(problem, setup.shared, mask, traced)
+        starts = None
+        if request.starts and request.starts > 1:
+            still = problem
+            if traced:
+                still = Problem(problem.form, *jax.lax.stop_gradient((problem.data, problem.start)))
+            layout = setup.model.free
+            best, starts = search(
+                still, layout, request.starts, request.seed, mask, solve_many, traced=traced
+            )
+            problem = problem.with_start(best)
+            starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
+        alone = not (setup.batch or traced)
+        return Outcome(solve_one(problem) if alone else solve_many(problem, mask, report), starts)
+
+
+def _check_history(problem: Problem) -> None:
+    options = problem.form.options
+    size = problem.count * (options.max_steps + 1) * (problem.form.size + 1)
+    if options.history and size > MOST_HISTORY:
+        raise ValueError(
+            f"history=True would keep {size:,} numbers, and the limit is {MOST_HISTORY:,}. "
+            "Lower max_steps, or keep the history of fewer fits."
+        )
+
+
+@contextmanager
+def _model_errors(setup: Setup) -> Iterator[None]:
+    """Bring out what the model raised while compiled code was running it."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        _, marker, rest = str(error).rpartition("EquinoxRuntimeError: ")
+        if not marker:
+            raise
+        raise RuntimeError(
+            f"The model raised an error at a trial point: {rest.splitlines()[0]}\n"
+            "If it uses diffrax, pass throw=False to diffeqsolve: a failed integration then returns "
+            "inf, and the fit refuses that step and goes on."
+        ) from None
     setup.model.raise_pending()
-    return solution, None
+
+
+@lru_cache(maxsize=CACHED_KERNELS)
+def _global_solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
+    return jax.jit(partial(solve_shared, form, shared))
+
+
+def _solve_global(
+    problem: Problem, shared: tuple[int, ...], mask: Array | None, traced: bool
+) -> Outcome:
+    count = problem.count
+    chosen = np.ones(count, bool) if mask is None else mask
+    if not traced:
+        # Spare curves, masked, let nearby numbers of curves share their code.
+        fits = np.arange(standard_length(count))
+        chosen = chosen.take(fits, mode="clip") & (fits < count)
+        problem = problem.take(np.minimum(fits, count - 1))
+    solution, dof = _global_solver(problem.form, shared)(problem.data, problem.start, chosen)
+    if traced:
+        return Outcome(solution, None, dof)
+    return Outcome(jax.tree.map(lambda a: np.array(a)[..., :count], solution), None, np.array(dof))

@@ -1,8 +1,9 @@
 """The compiled programs of eager calls, kept for the most recently used forms."""
 
+import math
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.tiling import Tiling, pack, rows_of, unpack
+from jaxlsq.batch.tiling import Tiling, as_one_kernel, pack, rows_of, unpack
+from jaxlsq.problem.analysis import is_arithmetic
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.lanes import UNROLLED
 from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.objective import Objective, to_lanes
 
@@ -23,11 +26,19 @@ CACHED_KERNELS = 64
 CPU_OPTIONS = {
     # XLA keeps to 256-bit vectors by default, even where the processor has wider ones.
     "xla_cpu_prefer_vector_width": 512,
+    # The host's threads keep the cores busy with whole chunks, so no operation is to be split
+    # between threads or handed to a threaded library. Neither works inside one kernel.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
 }
 
 
-def compiled(function: Callable[..., Any], device: Any) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=CPU_OPTIONS if device.platform == "cpu" else None)
+def _fits_one_kernel(form: Form) -> bool:
+    """Whether the solver is only arithmetic. Sorts, scatters and libraries need XLA's runtime."""
+    plain = form.options.cov == "classical" and form.per_fit.whitener is None
+    # One kernel is one thread, so a very long curve is better left to the runtime.
+    small = form.size <= UNROLLED and max(math.prod(s) for s, _ in form.program.types) <= 2**16
+    return plain and small and solve.can_hurry(form) and is_arithmetic(form.program)
 
 
 class Kernel:
@@ -39,7 +50,10 @@ class Kernel:
         self.first_state = State(*(np.zeros((form.size, 1)),) * 4, *(np.zeros(1),) * 7)
         self.solution: Solution = None  # type: ignore[assignment]
         """The shapes of a tile's solution, known once the kernel is traced."""
-        self._run = compiled(self._chunk, device)
+        self.is_one_kernel = device.platform == "cpu" and _fits_one_kernel(form)
+        self._run = jax.jit(
+            self._chunk, compiler_options=CPU_OPTIONS if self.is_one_kernel else None
+        )
         self._lock = threading.Lock()
         self._ready: set[Any] = set()
 
@@ -69,10 +83,12 @@ class Kernel:
             return pack((solution, state))
 
         if self.tiling.chunk == 1:
-            return one_tile(solve.solve_thoroughly, 0)
+            whole = partial(one_tile, solve.solve_thoroughly, 0)
+            return as_one_kernel(whole)() if self.is_one_kernel else whole()
 
         def all_tiles(solver: Callable[..., Any]) -> Array:
             tile = jax.jit(lambda first: one_tile(solver, first), inline=True)
+            tile = as_one_kernel(tile) if self.is_one_kernel else tile
             rows = jax.eval_shape(tile, tiles).shape[0]
 
             def write(i: Array, out: Array) -> Array:

@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.analysis import derivative_mode, is_plain
@@ -44,6 +46,17 @@ class Tiling(NamedTuple):
         # Two chunks are in flight, and the thorough algebra holds about eight Jacobians.
         tile = _power_of_two(memory // (2 * 8 * 8 * entries), 1, 2**16)
         return cls(tile, tile, 2)
+
+
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Ask XLA's CPU back end to compile `function`, loops and all, as one piece of machine code.
+
+    Otherwise each of the hundred small operations of a step is handed to a thread pool, which
+    takes longer than doing it.
+    """
+    # JAX 0.10 aborts on a kernel with an argument that nothing uses. The inner call uses them all.
+    inner = xla_metadata_call(function, inlineable="false")
+    return xla_metadata_call(inner, xla_cpu_small_call="true", inlineable="false")
 
 
 def _power_of_two(wanted: int, least: int, most: int) -> int:

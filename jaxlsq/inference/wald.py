@@ -19,12 +19,19 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 
 def row_norms(matrix: Array) -> Array:
-    """Norms along the last axis, whose derivative at a zero row is zero."""
+    """Norms along the last axis, in any units; the derivative at a zero row is zero."""
     xp = namespace(matrix)
-    squares = xp.einsum("...k,...k->...", matrix, matrix)
     if xp is np:
-        return np.sqrt(squares)
-    return xp.where(squares == 0, 0.0, xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+        with np.errstate(all="ignore"):
+            norms = np.array(np.sqrt(np.einsum("...k,...k->...", matrix, matrix)))
+            extreme = (norms < np.finfo(norms.dtype).tiny ** 0.4) | (norms == np.inf)
+            if extreme.any():
+                norms[extreme] = np.hypot.reduce(matrix[extreme], axis=-1, initial=0)
+        return norms[()]
+    largest = jax.lax.stop_gradient(xp.max(abs(matrix), axis=-1, initial=0))
+    largest = xp.where((largest > 0) & (largest < np.inf), largest, 1)
+    squares = xp.sum((matrix / largest[..., None]) ** 2, axis=-1)
+    return xp.where(squares == 0, 0.0, largest * xp.sqrt(xp.where(squares == 0, 1.0, squares)))
 
 
 def check_level(level: Any) -> None:

@@ -15,6 +15,10 @@ _MOVES = frozenset(
 )
 _AFFINE = _MOVES | {"add", "add_any", "sub", "neg", "select_n", "copy", "real", "imag", "conj", "complex"}  # fmt: skip
 _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
+_STEEP = frozenset(
+    "sqrt cbrt pow asin acos acosh atan2 igamma igammac polygamma zeta rem".split()  # noqa: SIM905
+)
+"""Operations that can have a finite value and no finite slope."""
 _SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
 MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
@@ -24,6 +28,19 @@ def is_plain(program: Program) -> bool:
     """Whether the program is straight-line array code, which is cheap to trace many times."""
     known = ELEMENTWISE | _MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
     return all(op.primitive.name in known for op in program.ops)
+
+
+def is_arithmetic(program: Program) -> bool:
+    """Whether the program is only real arithmetic and rearrangement, with no library routine."""
+    known = (ELEMENTWISE | _MOVES | {"iota"}) - {"cumsum"}
+    return all(op.primitive.name in known for op in program.ops) and all(
+        dtype.kind in "biuf" for _, dtype in program.types
+    )
+
+
+def is_smooth(program: Program) -> bool:
+    """Whether guarded autodiff is sure to be finite wherever the program's value is."""
+    return is_arithmetic(program) and not any(op.primitive.name in _STEEP for op in program.ops)
 
 
 @lru_cache(maxsize=32)

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +47,8 @@ class Setup(NamedTuple):
     batch: tuple[int, ...]
     mask: Array | None
     """`(B,)`."""
+    shared: tuple[int, ...] = ()
+    """The positions, among the free parameters, of those common to all fits."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class _Bound:
 
     batch: tuple[int, ...]
     model: Model
-    start: Any
+    start: Array
     guessed: frozenset[str]
     own: dict[str, Any]
     traced: Traced
@@ -77,8 +81,9 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     )  # fmt: skip
     model = snapshot(model)
     errors: list[Exception] = []
-    for batch in _batch_shapes(data, request.mask) if batched else [()]:
-        for strip in (True, False) if batched else (True,):
+    shortest = min((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
+    for batch in batch_shapes(shortest, request.mask) if batched else [()]:
+        for strip in (True, False) if batched and request.own_names is None else (True,):
             try:
                 bound = _bind_curve(model, data, p0, request, batch, strip)
             except (ValueError, TypeError, IndexError) as error:
@@ -95,12 +100,17 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
             if batched and not request.per_fit_x and not bound.outputs.mismatch(numbers, 0):
                 wrong += " If each fit has its own x, pass per_fit_x=True; for one curve, use fit."
             errors.append(ValueError(wrong))
+    for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
+        if (shape := getattr(value, "shape", ())) and shape != shortest[: len(shape)]:
+            errors[0].add_note(
+                f"p0 of {name} has shape {shape}, so it was taken as one array for all fits. A "
+                "value for each fit must begin with the batch axes of y."
+            )
     raise errors[0]
 
 
-def _batch_shapes(data: Observations, mask: Any) -> Iterator[tuple[int, ...]]:
+def batch_shapes(shape: tuple[int, ...], mask: Any) -> Iterator[tuple[int, ...]]:
     """The shapes that the batch could have, likeliest first; the model's output decides."""
-    shape = min((leaf.shape for leaf in jax.tree.leaves(data.y)), key=len)
     if len(shape) < 2:
         raise ValueError(
             f"y has shape {shape}, with no batch axis in front. For one curve, use fit."
@@ -133,22 +143,30 @@ def _bind_curve(
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
     start = {} if p0 is None or callable(p0) else name(p0)
-    guess, guessed = p0 if callable(p0) else getattr(function, "guess", None), {}
-    if callable(p0) or (guess and set(signature.required) - {*start, *held}):
-        # A ready model's guess passes over gaps itself; a user's need not know of them.
-        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), data.y) if callable(p0) else data.y
-        guessed = guess_starts(
-            guess, name, data.x, y, batch, data.per_fit_x, compiled=not callable(p0)
-        )  # type: ignore[arg-type]
-    elif p0 is None:
-        guessed = signature.default_start()
-    names = signature.order({"p0": guessed | start, "fixed": request.fixed, "tied": request.tied})
-    lead = batch if strip else ()
-    one = parameters.one_fit(guessed, batch if guess else ()) | parameters.one_fit(start, lead)
     fixed = {k: as_value(v) for k, v in request.fixed.items()}
-    own_fixed = {k: v for k, v in fixed.items() if parameters.has_batch_axes(v, lead)}
+    guessed, leads = {}, {}
+    if callable(p0):
+        # A user's function need not know of gaps.
+        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), data.y)
+        guessed = guess_starts(p0, name, data.x, y, batch, data.per_fit_x, ready=False)
+    elif hasattr(function, "guess") and set(signature.required) - {*start, *held}:
+        guess = partial(function.guess, limits=_known_limits(request.bounds, start | fixed))
+        guessed = guess_starts(guess, name, data.x, data.y, batch, data.per_fit_x, ready=True)
+    elif p0 is None:
+        guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())
+    guessed = {k: v for k, v in guessed.items() if k not in start}
+    names = signature.order({"p0": guessed | start, "fixed": request.fixed, "tied": request.tied})
+    for k in start | fixed:
+        leads[k] = batch if strip and (request.own_names is None or k in request.own_names) else ()
+    one = {k: parameters.one_fit(v, leads.get(k, batch)) for k, v in (guessed | start).items()}
+    # A tracer is carried as data, so that a result can outlive the trace.
+    own_fixed = {
+        k: v if parameters.has_batch_axes(v, leads[k]) else jnp.broadcast_to(v, batch + v.shape)
+        for k, v in fixed.items()
+        if parameters.has_batch_axes(v, leads[k]) or isinstance(v, jax.core.Tracer)
+    }
     own = {"fixed": own_fixed, "x": data.x} if data.per_fit_x else {"fixed": own_fixed}
-    own = jax.tree.map(lambda a: snapshot(a).reshape(-1, *a.shape[len(batch) :]), own)
+    own = jax.tree.map(lambda a: snapshot(a).reshape(math.prod(batch), *a.shape[len(batch) :]), own)
     free = [name for name in names if name not in held]
     model = Model(
         function,
@@ -161,15 +179,21 @@ def _bind_curve(
     )
     start = {name: start[name] if name in start else guessed[name] for name in free}
     x = None if data.per_fit_x else data.x
-    return _trace(
-        model,
-        start,
-        frozenset(guessed) - (set() if callable(p0) or p0 is None else name(p0).keys()),
-        own,
-        x,
-        batch,
-        request,
-    )
+    return _trace(model, start, frozenset(guessed), own, x, batch, request)
+
+
+def _known_limits(bounds: Any, values: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """What the user has said that holds for every fit, as limits for a ready model's guess."""
+    pairs = dict(bounds if isinstance(bounds, Mapping) else {}) | {
+        k: (v, v) for k, v in values.items()
+    }
+    return {
+        name: tuple(None if limit is None else float(limit) for limit in pair)  # type: ignore[misc]
+        for name, pair in pairs.items()
+        if isinstance(pair, tuple | list)
+        and len(pair) == 2
+        and all(isinstance(limit, Real | None) for limit in pair)
+    }
 
 
 def _trace(
@@ -181,13 +205,13 @@ def _trace(
     batch: tuple[int, ...],
     request: Request,
 ) -> _Bound:
-    for slot in model.free.slots:
-        if isinstance(value := getattr(slot, "value", None), str) and model.signature:
-            raise TypeError(f"p0 holds the text {value!r}; starts must be numbers.")
+    for name, value in start.items() if model.free.keys else ():
+        if isinstance(value, str) or (value is None and model.signature):
+            raise TypeError(f"p0 of {name} is {value!r}; starts must be numbers.")
     if not model.free.size:
         raise ValueError("There is no parameter to fit: p0 is empty, or all are fixed or tied.")
-    probe = model.free.leaves(parameters.flat_start(start, model.free, batch)[0])
-    return _Bound(batch, model, start, guessed, own, model.trace(own, x, probe, request.traced))
+    flat = parameters.flat_start(start, model.free, batch)
+    return _Bound(batch, model, flat, guessed, own, model.trace(own, x, flat[0], request.traced))
 
 
 def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Setup:
@@ -227,7 +251,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
     mask = _as_mask(request.mask)
     chosen = np.True_ if mask is None else mask
     y, weight = given.flatten(bound.outputs, batch, chosen)
-    options = request.options(layout)
+    options = request.options(layout, batched=bool(batch))
     if options.loss == "poisson":
         _check_counts(y, request, bound.outputs, batch)
 
@@ -239,11 +263,13 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
             for k, v in layout.unflatten(guessed).items()
         }
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
-    start = parameters.flat_start(bound.start, layout, batch)
-    start = parameters.within_bounds(start, limits, guessed, layout, batch, chosen)
+    start = parameters.within_bounds(bound.start, limits, guessed, layout, batch, chosen)
     if not is_traced(y, weight, limits):
         points = bound.outputs.size if batch else np.sum(~np.isnan(y) & (weight != 0))
-        _check_enough(int(points), int(np.sum(limits[0] < limits[1], axis=1).min()), batch)
+        size = np.sum(limits[0] < limits[1], axis=1).min() - len(
+            _shared_positions(model, request.shared)
+        )
+        _check_enough(int(points), int(size), batch)
 
     scale = as_numbers(1.0 if request.loss_scale is None else request.loss_scale, "loss_scale")
     if scale.shape not in ((), batch) or not (
@@ -281,7 +307,18 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         bound.outputs,
         batch,
         None if mask is None else mask.reshape(-1),
+        _shared_positions(model, request.shared),
     )
+
+
+def _shared_positions(model: Model, shared: Any) -> tuple[int, ...]:
+    if not shared:
+        return ()
+    names = [shared] if isinstance(shared, str) else list(shared)
+    check_names("shared", names, model.free.keys or (), "free parameters")
+    numbered = model.free.unflatten(np.arange(model.free.size))
+    leaves = Layout.split([numbered[name] for name in names])[1]
+    return tuple(map(int, np.unique(np.concatenate([np.ravel(leaf) for leaf in leaves]))))
 
 
 def _in_precision(array: Array, dtype: np.dtype) -> Array:
@@ -311,6 +348,10 @@ def _bounds_of_free(model: Model, bounds: Any) -> Any:
     bounds = bounds or {}
     for name in bounds.keys() & model.tied.keys():
         raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
+    for name in bounds.keys() & model.fixed.keys():
+        value, (low, high) = model.fixed[name], bounds[name]
+        if (low is not None and np.any(value < low)) or (high is not None and np.any(value > high)):
+            raise ValueError(f"{name} is fixed at {value}, outside its bounds {bounds[name]}.")
     natural = getattr(model.function, "natural_bounds", {})
     held = set(model.names or ()) - set(model.free.keys or ())
     return {name: pair for name, pair in (natural | dict(bounds)).items() if name not in held}

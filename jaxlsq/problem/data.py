@@ -14,6 +14,8 @@ def as_numbers(value: Any, name: str) -> Array:
 
     A float64 NumPy array is returned as it is, not copied. Tracers keep their precision.
     """
+    if type(value) is np.ndarray and value.dtype == np.float64:
+        return value
     if is_traced(value):
         traced = jnp.asarray(value)
         return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)

@@ -20,29 +20,33 @@ from jax.interpreters import ad, batching, mlir
 from jaxlsq.arrays import Array
 
 
-def _multiply(a: Array, b: Array) -> Array:
-    return jnp.where((a == 0) | (b == 0), 0, a * b)
+def _multiply(a: Array, b: Array, *, strict: bool) -> Array:
+    return jnp.where((a == 0) | (b == 0), 0, a * b) if strict else a * b
 
 
-def product(a: Array, b: Array) -> Array:
-    """`a * b`, but zero if either is zero, even if the other is infinite or NaN."""
+def product(a: Array, b: Array, *, strict: bool = True) -> Array:
+    """`a * b`, but zero if either is zero, even if the other is infinite or NaN.
+
+    If not `strict`, the rule holds only for the transpose.
+    """
     dtype = jnp.result_type(a, b)
-    return _product_p.bind(*jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype)))
+    a, b = jnp.broadcast_arrays(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
+    return _product_p.bind(a, b, strict=strict)
+
+
+def _batch_product(args: Any, axes: Any, *, strict: bool) -> tuple[Array, int]:
+    size = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
+    return product(*map(partial(batching.bdim_at_front, size=size), args, axes), strict=strict), 0
 
 
 _product_p = Primitive("jaxlsq_product")
 _product_p.def_impl(_multiply)
-_product_p.def_abstract_eval(lambda a, b: a.update(weak_type=False))
+_product_p.def_abstract_eval(lambda a, b, strict: a.update(weak_type=False))
 mlir.register_lowering(_product_p, mlir.lower_fun(_multiply, multiple_results=False))
-ad.defbilinear(_product_p, lambda ct, a, b: product(ct, b), lambda ct, a, b: product(a, ct))
-
-
-def _batch_product(args: tuple[Array, Array], axes: tuple[Any, Any]) -> tuple[Array, int]:
-    size = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
-    return product(*map(partial(batching.bdim_at_front, size=size), args, axes)), 0
-
-
 batching.primitive_batchers[_product_p] = _batch_product
+ad.defbilinear(
+    _product_p, lambda ct, a, b, strict: product(ct, b), lambda ct, a, b, strict: product(a, ct)
+)
 
 NONLINEAR = frozenset(
     """mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sinh
@@ -60,8 +64,11 @@ def guarded(primitive: Primitive, params: tuple[tuple[str, Any], ...], *args: Ar
 
 def _guarded_jvp(primitive: Primitive, params: Any, args: Any, tangents: Any) -> Any:
     out = guarded(primitive, params, *args)
+    # Going forward, a plain product is spared the test, which costs a fifth of a batch's time. Its
+    # slope is infinite only if its value is, and whatever makes that finite again has zero slope.
+    strict = primitive.name not in ("mul", "square") and dict(params).get("y", 0) < 1
     terms = [
-        product(tangent, _slope(primitive, params, index, args, out))
+        product(tangent, _slope(primitive, params, index, args, out), strict=strict)
         for index, tangent in enumerate(tangents)
         if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
     ]

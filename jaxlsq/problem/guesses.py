@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.problem import standard_length
 from jaxlsq.problem.program import Program
 from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.problem.tracing import trace
+from jaxlsq.problem.tracing import Traced, trace
 
 CHUNK_POINTS = 2**16
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
@@ -40,14 +41,15 @@ def guess_starts(
     batch: tuple[int, ...],
     per_fit_x: bool,
     *,
-    compiled: bool,
+    ready: bool,
 ) -> dict[str, Any]:
     """`name(guess(x, y))` for each fit, with the batch axes in front.
 
     The function is traced and mapped over the batch if it can be, and else called in a loop. For
-    one eager fit it is simply called, unless it is better `compiled`.
+    one eager fit it is simply called, unless it is a `ready` model's. Those pass over gaps,
+    so their curves are padded to a standard length, to share the compiled code.
     """
-    if not (batch or compiled or is_traced(x, y)):
+    if not (batch or ready or is_traced(x, y)):
         return name(guess(snapshot(x), snapshot(y)))
     count = math.prod(batch)
     own = {"y": y, "x": x} if per_fit_x else {"y": y}
@@ -57,10 +59,17 @@ def guess_starts(
     def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
         return name(guess(own.get("x", x), own["y"]))
 
+    def attempt(own: dict[str, Any], common: Any) -> Traced:
+        return trace(one, Layout.of_names(()), own, common)
+
     try:
-        traced = trace(one, Layout.of_names(()), own, common)
+        try:
+            traced = attempt(*_padded(own, common)) if ready else attempt(own, common)
+        except (TypeError, ValueError, IndexError):
+            # A function of the user's in a sum of models may hold arrays of the true length.
+            traced = attempt(own, common)
     except Exception:
-        if compiled or is_traced(own, x):
+        if ready or is_traced(own, x):
             raise
         rows = [
             one(None, jax.tree.map(lambda a, i=i: a[i].copy(), own), snapshot(common))
@@ -72,6 +81,20 @@ def guess_starts(
             map_program(traced.program, traced.inputs, traced.per_fit, count)
         )
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), found)
+
+
+def _padded(own: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
+    y = own["y"]
+    if getattr(y, "ndim", 0) != 2 or is_traced(own, common):
+        return own, common
+    length, points = y.shape[1], np.arange(standard_length(y.shape[1]))
+
+    def pad(leaf: Array) -> Array:
+        return leaf.take(points, -1, mode="clip") if leaf.shape[-1:] == (length,) else leaf
+
+    own, common = jax.tree.map(pad, (own, common))
+    own["y"][:, length:] = np.nan
+    return own, common
 
 
 @lru_cache(maxsize=32)

@@ -48,13 +48,15 @@ class Model:
             raise TypeError("The model returned None. Does it lack a return statement?")
         return out
 
-    def trace(self, own: dict[str, Any], x: Any, probe: list[Array], traced: bool) -> Traced:
+    def trace(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
         """The program of one fit. `own` has its per-fit `"x"` and `"fixed"`, if there are any.
 
-        `probe` is a value for each free leaf, at which a black box may be called.
+        `start` holds flat parameters at which a black box may be called, to learn its shape.
         """
         if not isinstance(self.function, Blackbox):
-            return trace(self, self.free, own, x, self._arrange)
+            code = getattr(getattr(self.function, "func", self.function), "__code__", None)
+            return trace(self, self.free, own, x, self._arrange, code)
+        probe = self.free.leaves(start)
         leaves, tree = jax.tree.flatten((own, x))
         count = len(jax.tree.leaves(own))
         moving = [i for i, leaf in enumerate(leaves) if i < count or is_traced(leaf)]

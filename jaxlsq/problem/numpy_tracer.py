@@ -1,6 +1,5 @@
 """Lets a model written with NumPy and `scipy.special` be traced, by forwarding its calls to JAX."""
 
-import importlib
 import opcode
 import operator
 import sys
@@ -13,25 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.problem import special
 
 
 class UntraceableError(TypeError):
     """The model did something that has no meaning for a value that is not yet known."""
-
-
-def _special(name: str) -> Callable[..., Array] | None:
-    special = importlib.import_module("jax.scipy.special")
-
-    def voigt_profile(x: Array, sigma: Array, gamma: Array) -> Array:
-        return special.wofz((x + 1j * gamma) / (sigma * 2**0.5)).real / (sigma * (2 * np.pi) ** 0.5)
-
-    composed = {
-        "voigt_profile": voigt_profile,
-        "psi": special.digamma,
-        "log_expit": jax.nn.log_sigmoid,
-        "exp10": lambda x: 10.0**x,
-    }
-    return composed.get(name) or getattr(special, name, None)
 
 
 _REDUCTIONS = {"add": jnp.sum, "multiply": jnp.prod, "maximum": jnp.max, "minimum": jnp.min}
@@ -41,7 +26,8 @@ def _counterpart(function: Any) -> Callable[..., Array]:
     """JAX's function of the same name as a NumPy function or a ufunc."""
     name = function.__name__
     if isinstance(function, np.ufunc):
-        found = getattr(jnp, name, None) if getattr(np, name, None) is function else _special(name)
+        homes = [jnp] if getattr(np, name, None) is function else [special, jax.scipy.special]
+        found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
     else:
         home = {"numpy": jnp, "numpy.fft": jnp.fft, "numpy.linalg": jnp.linalg}
         found = getattr(home.get(function.__module__), name, None)

@@ -185,6 +185,9 @@ class Observations:
         masks = jax.tree.leaves(map_arrays(lambda leaf, _: masked_entries(leaf), self.given_y, "y"))
         ys = [self._omit(y, mask, batch, chosen) for y, mask in zip(ys, masks, strict=True)]
         flat = outputs.flatten(ys, (count,))
+        if isinstance(flat, np.ndarray):
+            # The result keeps y for its residuals, and the caller may reuse the array.
+            flat = _aligned_copy(flat)
         if self.sigma is None and self.weights is None:
             return flat, np.ones(outputs.size)
         roots = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
@@ -246,6 +249,15 @@ class Observations:
             unused = (np.isnan(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
             unused = unused.reshape(np.shape(given))
         return root_weights(sigma, weights, unused=unused).reshape(shape)  # type: ignore[union-attr]
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that begins on a 64-byte boundary, which JAX can use on the CPU without another."""
+    raw = np.empty(array.nbytes + 64, np.uint8)
+    first = -raw.ctypes.data % 64
+    copy = raw[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _leaves(value: Any) -> list[Any]:

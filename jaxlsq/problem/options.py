@@ -32,6 +32,8 @@ class Options:
     cov: str = "classical"
     absolute_sigma: bool = False
     max_steps: int = STEPS
+    gives_up: bool = False
+    """Whether a fit that only crawls is ended early, so that it cannot hold up a batch."""
     history: bool = False
     batch_size: int | None = None
     seed: int = 0
@@ -68,6 +70,8 @@ class Request:
     dtype: Any = None
     progress: bool | None = None
     check: bool = True
+    own_names: frozenset[str] | None = None
+    """The names in `p0` and `fixed` with a value for each fit, if that need not be inferred."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -106,6 +110,16 @@ class Request:
                     "absolute_sigma=True does not go with a robust loss or HC errors, which take "
                     "the noise from the residuals."
                 )
+        if self.shared and (
+            self.method not in SECOND_ORDER
+            or self.cov != "classical"
+            or self.starts
+            or self.history
+        ):
+            raise ValueError(
+                "A fit with shared parameters takes method 'lm' or 'gauss-newton' and classical "
+                "errors, and neither starts nor history."
+            )
         for name in ("max_steps", "batch_size", "starts"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -121,7 +135,7 @@ class Request:
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
 
-    def options(self, layout: Layout) -> Options:
+    def options(self, layout: Layout, *, batched: bool) -> Options:
         return Options(
             method=self.method,
             loss=self.loss,
@@ -132,6 +146,7 @@ class Request:
             max_steps=int(
                 self.max_steps or (STEPS if self.method in SECOND_ORDER else DESCENT_STEPS)
             ),
+            gives_up=batched and not self.shared and self.max_steps is None,
             history=bool(self.history),
             batch_size=self.batch_size,
             seed=self.seed if self.batch_size else 0,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array
 from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.program import Program
@@ -102,7 +102,8 @@ class Problem:
         program = self.form.program
         if self.data.whitener is not None or not program.shape(program.outputs[0]):
             return None
-        longer = resized(program, _standard_length(program.shape(program.outputs[0])[0]))
+        length = program.shape(program.outputs[0])[0]
+        longer = resized(program, wanted) if (wanted := standard_length(length)) > length else None
         return longer and dataclasses.replace(self.form, program=longer)
 
     def padded_to(self, form: Form) -> "Problem":
@@ -113,18 +114,18 @@ class Problem:
             return self
         points = (self.points // old * new,)
         inputs = [
-            _pad(array, program.shape(variable), "edge")
+            _pad(array, program.shape(variable))
             for array, variable in zip(data.inputs[1:], program.inputs, strict=True)
         ]
         data = data._replace(
-            y=_pad(data.y, points, "constant"),
-            weight=_pad(data.weight, points, "constant"),
+            y=_pad(data.y, points),
+            weight=_pad(data.weight, points) * (np.arange(*points) < self.points),
             inputs=(data.inputs[0], *inputs),
         )
         return Problem(form, data, self.start)
 
 
-def _standard_length(length: int) -> int:
+def standard_length(length: int) -> int:
     """Powers of two while compiling costs more than computing; then steps of at most an eighth."""
     step = 2 ** (length - 1).bit_length()
     if length > 4096:
@@ -132,9 +133,9 @@ def _standard_length(length: int) -> int:
     return max(32, -(-length // step) * step)
 
 
-def _pad(array: Array, shape: tuple[int, ...], mode: str) -> Array:
-    """Grow the trailing axes to `shape`."""
-    missing = np.subtract((*array.shape[: array.ndim - len(shape)], *shape), array.shape)
-    if not missing.any():
-        return array
-    return namespace(array).pad(array, [(0, int(size)) for size in missing], mode=mode)
+def _pad(array: Array, shape: tuple[int, ...]) -> Array:
+    """Grow the trailing axes to `shape` by repeating their last entry."""
+    for axis, size in enumerate(shape, array.ndim - len(shape)):
+        if size > array.shape[axis]:
+            array = array.take(np.arange(size), axis, mode="clip")
+    return array

@@ -5,13 +5,16 @@ float that the function closed over is lifted out into an input. So an equal fre
 same code, and a changed global changes the answer without compiling again.
 """
 
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced
@@ -70,23 +73,62 @@ class Program:
     def shape(self, operand: int | Literal) -> tuple[int, ...]:
         return () if isinstance(operand, Literal) else self.types[operand][0]
 
-    def __call__(self, params: Iterable[Array], inputs: Sequence[Array]) -> list[Array]:
-        """Evaluate; `inputs` is the vector of floats followed by the other inputs."""
+    def __call__(
+        self,
+        params: Iterable[Array],
+        inputs: Sequence[Array],
+        per_fit: Sequence[bool] | None = None,
+    ) -> list[Array]:
+        """Evaluate; `inputs` is the vector of floats followed by the other inputs.
+
+        With `per_fit`, many fits are evaluated: the parameters, the flagged inputs and the outputs
+        have a last axis over them. This is `vmap`, but one operation at a time, because mapping
+        the whole would move that axis to the front and make every array cross the vector lanes.
+        """
         floats, *others = inputs
         values = dict(zip((*self.params, *self.inputs), (*params, *others), strict=True))
         values |= {variable: floats[i] for i, variable in enumerate(self.floats)}
+        mapped: set[Any] = set()
+        if per_fit is not None:
+            mapped = {*self.params, *itertools.compress(self.inputs, per_fit[1:])}
 
         def read(operand: int | Literal) -> Array:
             return np.asarray(*operand) if isinstance(operand, Literal) else values[operand]
 
         for op in self.ops:
-            primitive, args = op.primitive, map(read, op.args)
-            if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
-                out = guarded(primitive, tuple(op.params.items()), *args)
-            else:
-                out = primitive.bind(*args, **primitive.get_bind_params(op.params))
-            values.update(zip(op.outs, out if primitive.multiple_results else [out], strict=True))
-        return [jax.numpy.asarray(read(output)) for output in self.outputs]
+            args, flags = list(map(read, op.args)), [arg in mapped for arg in op.args]
+            if any(flags):
+                mapped.update(op.outs)
+            outs = self._map(op, args, flags) if any(flags) else self._apply(op, *args)
+            values.update(zip(op.outs, outs, strict=True))
+        outs = [jnp.asarray(read(output)) for output in self.outputs]
+        if per_fit is None:
+            return outs
+        count = values[self.params[0]].shape[-1]
+        return [
+            out if output in mapped else jnp.broadcast_to(out[..., None], (*out.shape, count))
+            for output, out in zip(self.outputs, outs, strict=True)
+        ]
+
+    def _apply(self, op: Op, *args: Array) -> list[Array]:
+        primitive = op.primitive
+        if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
+            return [guarded(primitive, tuple(op.params.items()), *args)]
+        out = primitive.bind(*args, **primitive.get_bind_params(op.params))
+        return out if primitive.multiple_results else [out]
+
+    def _map(self, op: Op, args: list[Array], flags: list[bool]) -> list[Array]:
+        if op.primitive.name not in ELEMENTWISE:
+            axes = [-1 if flag else None for flag in flags]
+            return jax.vmap(partial(self._apply, op), axes, -1)(*args)
+        rank = len(self.shape(op.outs[0])) + 1
+        args = [
+            a if f or not np.ndim(a) else a[..., None] for a, f in zip(args, flags, strict=True)
+        ]
+        args = [lax.broadcast_to_rank(a, rank) if np.ndim(a) else a for a in args]
+        if op.primitive.name in ("select_n", "clamp"):
+            args = jnp.broadcast_arrays(*args)
+        return self._apply(op, *args)
 
 
 def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array]]:

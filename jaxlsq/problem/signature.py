@@ -120,14 +120,16 @@ class Signature:
         return name in self.declared or name.removeprefix(self.star or "").isdigit()
 
 
-def check_names(argument: str, names: Iterable[Any], known: Iterable[str]) -> None:
+def check_names(
+    argument: str, names: Iterable[Any], known: Iterable[str], kind: str = "parameters"
+) -> None:
     known = list(known)
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(str(name), map(str, known), n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             shown = ", ".join(map(str, known[:20])) + (", ..." if len(known) > 20 else "")
-            raise ValueError(f"{argument} names {name!r}, but the parameters are {shown}.{hint}")
+            raise ValueError(f"{argument} names {name!r}, but the {kind} are {shown}.{hint}")
 
 
 def as_value(value: Any) -> Any:

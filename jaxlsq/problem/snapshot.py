@@ -47,6 +47,9 @@ def _copy(value: Any, seen: dict[int, Any], depth: int) -> Any:
     if kind in (tuple, list, dict) and len(value) <= LARGEST_CONTAINER:
         items = list(map(inner, value.values() if kind is dict else value))
         return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+    if hasattr(kind, "_snapshot"):
+        # A sum or product of ready models, which may hold a function of the user's.
+        return value._snapshot(inner)
     if kind is partial:
         return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
     if kind is types.MethodType:

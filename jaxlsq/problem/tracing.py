@@ -1,6 +1,7 @@
 """From a Python function, however it is written, to a `Program` and its inputs."""
 
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class _Style(NamedTuple):
 
 
 _STYLES = (_Style(False, False), _Style(True, False), _Style(True, True), _Style(False, True))
+_last_style: weakref.WeakKeyDictionary[Any, _Style] = weakref.WeakKeyDictionary()
+"""A failed attempt takes longer than a small fit."""
 _UNKNOWN_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 
 
@@ -52,12 +55,13 @@ def trace(
     own: Any = None,
     common: Any = None,
     arrange: Callable[[Any], Any] = lambda out: out,
+    code: Any = None,
 ) -> Traced:
     """Trace `function(params, own, common)` for one fit, in the present precision.
 
     The leaves of `own` have a leading axis over the fits. `common` is first offered as it is, so
     that whatever the function does to it alone runs once, in NumPy. `arrange` is applied to the
-    result, once that is made of JAX arrays.
+    result, once that is made of JAX arrays. The style that works is remembered for the `code` object.
     """
     dtype = jnp.result_type(float)
     own_leaves, own_tree = jax.tree.flatten(own)
@@ -77,8 +81,10 @@ def trace(
         out = function(layout.build(wrap(params)), own_tree.unflatten(wrap(rows)), data)
         return arrange(unwrap(out))
 
-    failures = []
-    for style in _STYLES:
+    failures = {}
+    for style in dict.fromkeys(
+        [_last_style.get(code, _STYLES[0]) if code else _STYLES[0], *_STYLES]
+    ):
         try:
             # A warning from data alone, such as log(0), would come again with each style.
             with np.errstate(all="ignore"):
@@ -86,12 +92,14 @@ def trace(
                     style, params, rows
                 )
         except Exception as error:
-            failures.append(error)
+            failures[style] = error
             continue
+        if code:
+            _last_style[code] = style
         program, (floats, *arrays) = lift(closed, len(params), dtype)
         per_fit = (False,) + (True,) * len(rows) + (False,) * len(arrays)
         return Traced(program, (floats, *own_leaves, *arrays), per_fit, jax.tree.structure(out))
-    raise _explain(failures)
+    raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
 
 
 def _is_numbers(leaf: Any) -> bool:
@@ -105,9 +113,8 @@ def _cause(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _explain(failures: list[Exception]) -> Exception:
+def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     """The model's own error if it has a bug; else a short one about what cannot be traced."""
-    as_jax, as_numpy = failures[:2]
     if _cause(as_jax) is None and not _mentions_tracers(as_jax):
         return as_jax
     uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)

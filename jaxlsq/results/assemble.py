@@ -24,8 +24,9 @@ class Estimates(NamedTuple):
 
 def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
-    xp = namespace(solution.params)
-    solution = jax.tree.map(lambda a: xp.moveaxis(a, -1, 0), solution._replace(basis=None))
+    solution = Solution(
+        *(a if a is None else a.transpose(-1, *range(a.ndim - 1)) for a in solution)
+    )
     free = Estimates(solution.params, solution.root, solution.roles.astype(np.int8))
     layout, full = _complete(setup, free)
     arrays = {
@@ -37,7 +38,9 @@ def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
         **{name: getattr(solution, name) for name in ("sse", "cost", "loss_scale")},
         "path": solution.history,
     }
-    shaped = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], arrays)
+    shaped = {
+        k: a if a is None else a.reshape(setup.batch + a.shape[1:])[()] for k, a in arrays.items()
+    }
     return {"layout": layout, **shaped}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.inference import wald
+from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.layout import Layout
 from jaxlsq.results import tables
@@ -166,7 +167,8 @@ class Result:
         if self._xp is np and good.all():
             return values
         good = good.reshape(self.batch_shape + (1,) * (values.ndim - good.ndim))
-        return self._xp.where(good, values, np.nan)[()]
+        # A sum, not a choice, so that a failed fit's NaN derivative is not replaced by zero.
+        return (values + self._xp.where(good, 0, np.nan).astype(values.real.dtype))[()]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -341,12 +343,16 @@ class Result:
 
     def derive(self, f: Callable[[Any], Any]) -> Derived:
         """The value and standard error of `f(params)`, which may return an array or a dict."""
-        from jaxlsq.inference.delta import linearize_function
-
         values, gradients = linearize_function(f, self.layout, self.values)
-        return Derived(
-            jax.tree.map(self._if_converged, values), jax.tree.map(self._propagate, gradients)
-        )
+
+        def error(gradient: Array) -> Array:
+            """NaN, as for the parameter itself, where all that moves it is on a bound."""
+            each = (..., *(None,) * (gradient.ndim - self.roles.ndim), slice(None))
+            pinned = ((gradient != 0) & (self.roles == Role.AT_BOUND)[each]).any(axis=-1)
+            errors = self._propagate(gradient)
+            return self._xp.where(pinned & (errors == 0), np.nan, errors)[()]
+
+        return Derived(jax.tree.map(self._if_converged, values), jax.tree.map(error, gradients))
 
     # Display.
 

@@ -2,26 +2,31 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced
+from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference import wald
+from jaxlsq.inference.compare import f_tail
+from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs, as_x
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data, Problem
+from jaxlsq.results import curve_plots, intervals
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
 from jaxlsq.results.source import Source, precision_of
-from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Role
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,6 +37,19 @@ _METHOD_NAMES = {
     "gauss-newton": "Gauss-Newton",
     "gd": "gradient descent",
 }
+
+
+_CONTEXT = ("x", "own", "data", "source", "pooled_dof")
+
+
+class Shared(NamedTuple):
+    """The parameters that a global fit has in common, and the statistics of the whole."""
+
+    params: dict[str, Any]
+    stderr: dict[str, Any]
+    sse: Array
+    n_obs: Array
+    dof: Array
 
 
 def _own_batch(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +73,8 @@ class FitResult(Result):
     """What was minimised: `sse`, or the robust loss, or the Poisson deviance."""
     loss_scale: Array
     """The residual at which a robust loss leaves the parabola, as given or as estimated."""
-    path: Array | None
+    path: Array | None = None
+    pooled_dof: Array | None = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
     x: Any
@@ -64,28 +83,49 @@ class FitResult(Result):
     source: Source = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(
-        cls, setup: Setup, solution: Solution, starts: Any = None, labels: Any = None
-    ) -> "FitResult":
+    def of(cls, setup: Setup, outcome: Outcome, labels: Any = None) -> "FitResult":
+        fields = result_fields(setup, outcome.solution)
+        return cls(
+            **(cls.context_of(setup, labels) | fields | {"pooled_dof": outcome.pooled_dof}),
+            absolute_sigma=setup.problem.form.options.absolute_sigma,
+            starts=outcome.starts,
+        )
+
+    @staticmethod
+    def context_of(setup: Setup, labels: Any = None) -> dict[str, Any]:
+        """The fields that hold the model and the data."""
         form, is_curve = setup.problem.form, setup.model.signature is not None
         args = None if is_curve else setup.x
-        return cls(
-            **result_fields(setup, solution),
-            absolute_sigma=form.options.absolute_sigma,
-            starts=starts,
-            x=setup.x if is_curve else None,
-            own=setup.own,
-            data=setup.problem.data,
-            source=Source(
-                setup.model,
-                form,
-                form.per_fit,
-                form.options,
-                setup.outputs,
-                setup.batch,
-                args,
-                labels,
-            ),
+        source = Source(
+            setup.model, form, form.per_fit, form.options, setup.outputs, setup.batch, args,
+            setup.shared, labels,
+        )  # fmt: skip
+        x = setup.x if is_curve else None
+        return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
+
+    def context(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _CONTEXT}
+
+    def __getitem__(self, index: Any) -> "FitResult":
+        """One fit of a batch, or a part of the batch, as NumPy would index its axes."""
+        if not self.source.batch or self.batch_shape != self.source.batch:
+            raise TypeError(
+                "Only a result of fit_many can be indexed; see params for a value by name."
+            )
+        chosen = np.arange(math.prod(self.batch_shape)).reshape(self.batch_shape)[index]
+        fits, source, axes = np.ravel(chosen), self.source, len(self.batch_shape)
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata}
+        fields = jax.tree.map(
+            lambda a: a.reshape(-1, *a.shape[axes:])[chosen],
+            {name: value for name, value in fields.items() if name not in _CONTEXT},
+        )
+        labels = None if source.labels is None or np.ndim(chosen) != 1 else source.labels[fits]
+        return dataclasses.replace(
+            self,
+            **fields,
+            own=jax.tree.map(lambda a: a[fits], self.own),
+            data=jax.tree.map(lambda own, a: a[fits] if own else a, source.per_fit, self.data),
+            source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels),
         )
 
     # The problem again.
@@ -257,6 +297,9 @@ class FitResult(Result):
         loss = self.source.options.loss
         if loss == "poisson":
             return self._xp.sqrt(self._xp.maximum(centre, 0))
+        if self.source.shared and self.batch_shape and not self.absolute_sigma:
+            sigma = self._default_sigma(x) if sigma is None else self._xp.asarray(sigma)
+            return sigma * self._xp.sqrt(wald.ratio(self.shared.sse, self.pooled_dof))
         return Result._noise(self, x, sigma, centre, each)
 
     def _default_sigma(self, x: Any) -> Array:
@@ -303,6 +346,9 @@ class FitResult(Result):
             notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
         else:
             notes = Result._notes(self)
+        if self.source.shared:
+            names = [self.source.model.free.names[i] for i in self.source.shared]
+            notes.append(f"A global fit, sharing {', '.join(names)}; the noise is pooled.")
         return notes + ([] if self.starts is None else [str(self.starts)])
 
     def _require_covariance(self) -> None:
@@ -321,6 +367,127 @@ class FitResult(Result):
     def _propagate(self, gradient: Array) -> Array:
         self._require_covariance()
         return Result._propagate(self, gradient)
+
+    @property
+    def _test_dof(self) -> Array:
+        dof = Result._test_dof.fget(self)  # type: ignore[attr-defined]
+        if self.pooled_dof is None or self.absolute_sigma:
+            return dof
+        return (
+            self.pooled_dof.reshape(self.pooled_dof.shape + (1,) * len(self.source.batch)) + 0 * dof
+        )
+
+    @property
+    @_own_batch
+    def shared(self) -> Shared:
+        """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
+        if not self.source.shared:
+            raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
+        xp, free, good = self._xp, self.source.model.free, self.converged.ravel()
+        numbered = free.unflatten(np.arange(free.size))
+        names = [
+            k
+            for k, v in numbered.items()
+            if np.ravel(jax.tree.leaves(v)[0])[0] in self.source.shared
+        ]
+        params, stderr = (
+            free.unflatten(a.reshape(-1, self.layout.size)[xp.argmax(good)][self._free])
+            for a in (self.values, self.errors)
+        )
+        sse, n_obs = (xp.where(good, a.ravel(), 0).sum() for a in (self.sse, self.n_obs))
+        return Shared(
+            {k: params[k] for k in names},
+            {k: stderr[k] for k in names},
+            sse,
+            n_obs,
+            self.pooled_dof[()],
+        )  # type: ignore[index]
+
+    @property
+    @_own_batch
+    def f_pvalue(self) -> Array:
+        """The p-value against a flat line: an F test, or a likelihood ratio if the noise is known."""
+        xp, gain = self._xp, self.sst - self.sse
+        if self.source.options.loss == "poisson":
+            y, weight = self._weights()
+            mean = wald.ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
+            flat = 2 * (weight**2 * y * xp.log(xp.where(y > 0, wald.ratio(y, mean), 1))).sum(-1)
+            gain = self._batched(flat) - self.cost
+        extra = xp.maximum(self.n_obs - self.dof - 1 + len(self.source.shared), 1)
+        variance = 1.0 if self.absolute_sigma else wald.ratio(self.sse, self.dof)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            statistic = xp.maximum(gain, 0) / extra / variance
+        return self._if_converged(
+            f_tail(statistic, extra, np.inf + 0 * extra if self.absolute_sigma else self.dof)
+        )
+
+    @property
+    def _least_squares(self) -> bool:
+        """Whether an F test between nested fits applies."""
+        return self.source.options.loss == "squared"
+
+    def _need_eager(self, what: str) -> None:
+        if self._is_traced:
+            raise TypeError(f"{what} needs a fit that was made outside jit, vmap and grad.")
+
+    @_own_batch
+    def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
+        self._need_eager(f"method={method!r}")
+        self._require_covariance()
+        if self.source.shared:
+            raise ValueError("A global fit has only Wald intervals.")
+        interval = intervals.profile if method == "profile" else intervals.bootstrap
+        return interval(self, level, **options)
+
+    @_own_batch
+    def diagnostics(self) -> Diagnostics:
+        """Tests of the residuals and each point's influence. Print it to have them read out."""
+        self._need_eager("diagnostics()")
+        self._require_covariance()
+        if self.batch_shape:
+            raise TypeError(
+                "Diagnostics are for one fit; index the batch, as result[i].diagnostics()."
+            )
+        if not self.converged:
+            raise ValueError(f"Diagnostics need a fit that converged. {self.status.message}")
+        values, jacobian = self._evaluate(self._problem(), gradients=True)
+        y, weight = (a[0] for a in self._weights())
+        residual, options = np.where(weight != 0, y - values, 0), self.source.options
+        if self.data.whitener is not None:
+            residual = self.data.whitener @ residual
+        if options.loss == "poisson":
+            spread = np.sqrt(np.where(values > 0, values, 1))
+            weight, jacobian = weight / spread, jacobian / spread[:, None]
+        moves = np.isin(self.roles[self._free], (Role.FREE, Role.UNDETERMINED))
+        return Diagnostics(
+            jacobian[:, moves],
+            residual * weight,
+            values,
+            list(itertools.compress(self.source.model.free.names, moves)),
+            root_weights=weight,
+            rank=int(self.n_obs - self.dof),
+            kind="curve",
+            remedies=[options.cov, *["robust"] * (options.loss in ROBUST_LOSSES)],
+        )
+
+    def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
+        """Draw on `ax`, or on new axes, and return them.
+
+        One fit: `"fit"` (the default: data, curve, band, components and residuals), `"history"`,
+        `"diagnostics"`, or one of its panels. A batch: `"maps"`, `"histograms"` or `"worst"`.
+        """
+        self._need_eager("plot()")
+        if self.batch_shape:
+            return curve_plots.plot_batch(self, kind, ax)
+        return curve_plots.plot_one(self, kind, ax, level)
+
+    def _one(self, position: int) -> "FitResult":
+        return self[np.unravel_index(position, self.batch_shape)]
+
+    def _title(self, position: int) -> str:
+        if self.source.labels is not None:
+            return str(self.source.labels[position])
+        return curve_plots.position_title(self.batch_shape, position)
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         frame = Result.to_frame(self, level)

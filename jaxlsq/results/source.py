@@ -26,6 +26,7 @@ class Source:
     batch: tuple[int, ...]
     args: tuple[Any, ...] | None
     """Those of `least_squares`; None for a curve."""
+    shared: tuple[int, ...]
     labels: Any = None
     """A pandas index of the fits, if they came with one."""
 
@@ -58,7 +59,7 @@ class Source:
     def _trace(self, model: Model, own: dict[str, Any], x: Any, params: Array) -> Any:
         traced = isinstance(params, jax.Array)
         first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
-        return model.trace(own, x, model.free.leaves(first), traced)
+        return model.trace(own, x, first, traced)
 
 
 def _unpickle(state: bytes) -> Source:

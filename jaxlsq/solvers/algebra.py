@@ -40,6 +40,8 @@ class Covariance(NamedTuple):
     """`(p, T)`."""
     rank: Array
     """`(T,)`."""
+    errors: Array | None = None
+    """`(p, T)`: the lengths of the rows of `root`, where a thorough algebra knows them."""
 
 
 class Algebra(Protocol):
@@ -160,7 +162,8 @@ class Orthogonal:
         shares = abs(basis.weights) / jnp.max(abs(basis.weights), axis=1, keepdims=True)
         undetermined = ((shares > IN_NULL_VECTOR) & ~basis.kept[:, None]).any(axis=0) & free
         root = root.swapaxes(0, 1) * safe_inverse(local.norms)[:, None]
-        return Covariance(root, undetermined, total(basis.kept.astype(root.dtype)))
+        rank = total(basis.kept.astype(root.dtype))
+        return Covariance(root, undetermined, rank, lanes.column_norms(root))
 
 
 def factorize(columns: Array, residual: Array, cost: Array, error: Array) -> Local:
@@ -168,10 +171,14 @@ def factorize(columns: Array, residual: Array, cost: Array, error: Array) -> Loc
     norms = lanes.column_norms(columns)
     unit = columns * safe_inverse(norms)[:, None]
     r = lanes.triangularize(jnp.concatenate([unit, residual[None]]))[:, :-1]
-    eps = jnp.finfo(norms.dtype).eps
-    tolerance = jnp.clip(30 * error, RANK_EPSILONS * eps, max(1e-6, RANK_EPSILONS * eps))
     gradient = jnp.sum(r[:-1] * r[-1], axis=1) * norms
-    return Local(cost, gradient, norms, Triangle(r[:-1], r[-1], tolerance))
+    return Local(cost, gradient, norms, Triangle(r[:-1], r[-1], rank_tolerance(error)))
+
+
+def rank_tolerance(error: Array) -> Array:
+    """The singular value under which unit columns with this relative error may be dependent."""
+    rounding = RANK_EPSILONS * jnp.finfo(error.dtype).eps
+    return jnp.maximum(jnp.minimum(30 * error, 1e-6), rounding)
 
 
 def safe_inverse(norms: Array) -> Array:

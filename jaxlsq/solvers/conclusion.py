@@ -44,9 +44,17 @@ class Solution(NamedTuple):
     """`(max_steps + 1, 1 + p, T)`: the cost and the parameters, NaN after the last step."""
 
 
-def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
+class Verdict(NamedTuple):
+    status: Array
+    roles: Array
+    free: Array
+    """`(p, T)`: the parameters that the covariance covers."""
+    covariance: Covariance
+
+
+def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     """Judge the fits. With an algebra that is not thorough, doubt shows as undetermined roles."""
-    algebra, objective, params = minimiser.algebra, minimiser.objective, state.params
+    algebra, params = minimiser.algebra, state.params
     gauge = minimiser.gauge(params, local)
     fixed = minimiser.lower >= minimiser.upper
     # A parameter that the model has stopped feeling leaves a column of rounding errors.
@@ -71,6 +79,13 @@ def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
 
     roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.where(pinned, Role.AT_BOUND, Role.FREE))
     roles = jnp.where(fixed, Role.FIXED, roles).astype(params.dtype)
+    return Verdict(status, roles, free, covariance)
+
+
+def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
+    """The verdict, with the errors and statistics that go with it."""
+    objective, params = minimiser.objective, state.params
+    status, roles, free, covariance = assess(minimiser, state, local)
     n_obs = jnp.broadcast_to(minimiser.count, status.shape)
     dof = jnp.maximum(n_obs - covariance.rank, 0)
     root, sse = spread(objective, params, local.cost, covariance.root, free, dof)
@@ -97,11 +112,10 @@ def _examine_stall(
     reach = abs(total(local.gradient * step))
     settled = (reach <= gauge.negligible) | every(abs(step) <= SETTLED * abs(params))
     level = every(~movable | (abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(gauge.variance)))
-    if covariance.root is None:
+    if covariance.errors is None:
         return settled | level, jnp.zeros_like(free)
     # The correlation of each parameter with the direction of the step.
-    errors = lanes.column_norms(covariance.root)
-    share = abs(step) * safe_inverse(errors * jnp.sqrt(reach))
+    share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(reach))
     loose = (share >= 0.7 * jnp.max(share, axis=0)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
     return settled | level, loose & free & ~settled
 
@@ -126,11 +140,7 @@ def spread(
     weighted, count = objective.weigh(values), objective.count()
     columns, residual, gain = jnp.asarray(columns), weighted.residual, jnp.ones_like(dof)
     if robust:
-        # Huber (1981), eq. 7.6.5: least squares on the scores ψ(r), divided by the mean of ψ'.
-        residual, slopes = _scores(objective, objective.whiten(values - objective.y))
-        mean = jnp.sum(slopes, axis=0) / count
-        scatter = jnp.sum(slopes**2, axis=0) / count - mean**2
-        gain = (1 + (count - dof) / count * scatter / mean**2) / mean
+        residual, gain = robust_noise(objective, objective.whiten(values - objective.y), count, dof)
         root = (
             Orthogonal(objective).covariance(factorize(columns, residual, cost, error), free).root
         )
@@ -145,12 +155,20 @@ def spread(
     return root.transpose(1, 2, 0) * gain, sse
 
 
-def _scores(objective: Objective, residual: Array) -> tuple[Array, Array]:
-    """ψ(r) and ψ'(r) of the robust loss, zero for omitted points."""
+def robust_noise(
+    objective: Objective, residual: Array, count: Array, dof: Array, axis: int | None = 0
+) -> tuple[Array, Array]:
+    """The scores ψ(r) of a robust loss, and the factor on least-squares errors taken from them.
+
+    It is one over the mean of ψ', with Huber's correction for small samples (1981, eq. 7.6.5).
+    """
     root_weight = losses.ROBUST[objective.form.options.loss].root_weight
 
     def score(r: Array) -> Array:
         return r * root_weight((r / objective.loss_scale) ** 2) ** 2
 
     scores, slopes = jax.jvp(score, (residual,), (jnp.ones_like(residual),))
-    return scores, jnp.where(objective.used, slopes, 0)
+    slopes = jnp.where(objective.used, slopes, 0)
+    mean = jnp.sum(slopes, axis=axis) / count
+    scatter = jnp.sum(slopes**2, axis=axis) / count - mean**2
+    return scores, (1 + (count - dof) / count * scatter / mean**2) / mean

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jaxlsq.arrays import Array
 
@@ -38,6 +40,23 @@ every = _fold(operator.and_, jnp.all)
 def select(condition: Array, yes: Any, no: Any) -> Any:
     """Choose between two pytrees, lane by lane."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def store(tree: Any) -> Any:
+    """Have the CPU compiler keep these arrays, where it would compute them anew for each use.
+
+    It copies any chain of cheap operations into every consumer, even a larger one. A call that may
+    not be inlined stops that; `optimization_barrier` is dropped too early to, before JAX 0.12.
+    """
+    if jax.default_backend() != "cpu" or jax.tree.leaves(tree)[0].shape[-1] == 1:
+        return tree
+    return xla_metadata_call(lambda tree: tree, inlineable="false")(tree)
+
+
+def units(like: Array) -> Array:
+    """`(k, k, T)`: the identity in each lane, for `like` `(k, T)`."""
+    eye = jnp.eye(len(like), dtype=like.dtype)
+    return jnp.broadcast_to(eye[..., None], (len(like), *like.shape))
 
 
 def inverse_root(squares: Array, keep: Array) -> Array:
@@ -81,15 +100,17 @@ class Basis(NamedTuple):
     """`(k, T)`: the squared length of what is left."""
     kept: Array
     """`(k, T)`: false where nothing is left, so that `weights[j]` is a null vector of A."""
+    columns: Array
+    """`(k, n, T)`: what is left of each column."""
 
 
-def orthogonalize(columns: Array, tolerance: Array) -> Basis:
-    """The `Basis` of `(k, n, T)`. A column is dropped if |A w| <= tolerance |w| for its weights w."""
-    count, rows, lanes = columns.shape
+def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) -> Basis:
+    """The `Basis` of `(k, n, T)`, projecting out all the columns, or only the `first` so many.
+
+    A column is dropped if |A w| <= tolerance |w| for its weights w.
+    """
+    count, rows, _ = columns.shape
     order = jnp.arange(count)[:, None]
-    identity = jnp.broadcast_to(
-        jnp.eye(count, dtype=columns.dtype)[..., None], (count, count, lanes)
-    )
 
     def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
         pivot = work[j]
@@ -98,9 +119,9 @@ def orthogonalize(columns: Array, tolerance: Array) -> Basis:
         factors = jnp.where(keep & (order > j), dots / jnp.where(keep, dots[j], 1), 0)
         return work - factors[:, None] * pivot, (dots[j], keep)
 
-    work = jnp.concatenate([columns, identity], axis=1)
-    work, (squares, kept) = lax.scan(project_out, work, jnp.arange(count))
-    return Basis(work[:, rows:], squares, kept)
+    work = jnp.concatenate([columns, units(columns[:, 0])], axis=1)
+    work, (squares, kept) = lax.scan(project_out, work, jnp.arange(count)[:first])
+    return Basis(work[:, rows:], squares, kept, work[:, :rows])
 
 
 def solve_normal(matrix: Array, rhs: Array, floor: Array) -> Array:
@@ -108,26 +129,25 @@ def solve_normal(matrix: Array, rhs: Array, floor: Array) -> Array:
 
     An unknown whose pivot is not above its `floor` `(p, T)` is left at zero.
     """
-    work = jnp.concatenate([matrix, rhs], axis=1)
-    order = jnp.arange(len(matrix))[:, None, None]
+    work, floor = store((jnp.concatenate([matrix, rhs], axis=1), floor))
+    order = np.arange(len(matrix))[:, None, None]
     for j in range(len(matrix)):
         pivot = work[j, 0]
         row = work[j, 1:] * jnp.where(pivot > floor[j], 1 / pivot, 0)
-        work = jnp.where(order == j, row, work[:, 1:] - work[:, :1] * row)
+        work = store(jnp.where(order == j, row, work[:, 1:] - work[:, :1] * row))
     return work
 
 
 def inverse_factor(matrix: Array) -> Array:
     """F `(p, p, T)` with `F @ F.T` the inverse of a positive definite matrix; else NaN."""
     size = len(matrix)
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
-    work, columns = jnp.concatenate([matrix, identity], axis=1), []
+    work, columns = store(jnp.concatenate([matrix, units(matrix[0])], axis=1)), []
     for _ in range(size):
         inverse = lax.rsqrt(work[0, 0])
         row = work[0, 1:] * inverse
         columns.append(row[-size:])
-        work = work[1:, 1:] - (work[1:, :1] * inverse) * row
-    return jnp.stack(columns, axis=1)
+        work = store(work[1:, 1:] - (work[1:, :1] * inverse) * row)
+    return store(jnp.stack(columns, axis=1))
 
 
 def inner_products(columns: list[Array]) -> Array:
@@ -136,9 +156,8 @@ def inner_products(columns: list[Array]) -> Array:
     if count > UNROLLED + 1:
         stacked = jnp.stack([column.T for column in columns], axis=1)
         return jnp.einsum("tin,tjn->ijt", stacked, stacked)
-    # The barrier keeps the model from being computed again inside each product, and one reduction
-    # with many results reads each column once.
-    columns = lax.optimization_barrier(columns)
+    # One reduction with many results reads each column once.
+    columns = store(columns)
     pairs = [(i, j) for i in range(count) for j in range(i + 1)]
     sums = lax.reduce(
         [columns[i] * columns[j] for i, j in pairs],

@@ -27,7 +27,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.solvers.algebra import Algebra, Local
-from jaxlsq.solvers.lanes import every, select, some, total
+from jaxlsq.solvers.lanes import every, select, some, store, total
 from jaxlsq.status import Status
 
 RUNNING = -1
@@ -41,14 +41,16 @@ GOOD_GAIN = 0.75
 """The ρ from which the linear model is to be trusted further."""
 COLLAPSE = 0.1
 """A trial is refused if a column shrinks to this share, beyond the shrinking of the residuals."""
-FADE = 0.8
-"""How fast D forgets a longer column, each accepted step."""
+FADE, LIGHT_DAMPING = 0.5, 0.1
+"""D forgets a longer column by this factor a step, unless heavy damping shows that it is needed."""
 SLOW = 15
 """A fit that has taken this many steps is in a valley, or converges only linearly."""
 NEGLIGIBLE = 1e-4
 """A gain of this many variances is a move of 0.01 standard errors."""
 PATIENCE = 10
 """A fit is stalled after this many poor steps whose total gain is negligible."""
+HOPELESS, CRAWL = 100, 0.03
+"""After this many steps a batch gives up a fit that gains under this many variances in as long."""
 
 
 class State(NamedTuple):
@@ -134,7 +136,7 @@ class Minimiser:
         # Rounding a parameter moves the residuals too, which matters when terms cancel.
         noise = self.eps * (self.magnitude + total(local.norms * abs(params)))
         blur = 4 * noise * jnp.sqrt(abs(local.cost)) + 16 * self.eps * abs(local.cost)
-        return Gauge(local.cost / jnp.maximum(self.spare, 1), noise**2, blur)
+        return store(Gauge(local.cost / jnp.maximum(self.spare, 1), noise**2, blur))
 
     def is_free(self, params: Array, local: Local) -> Array:
         """The parameters that the cost depends on and that no bound holds back."""
@@ -181,19 +183,20 @@ class Minimiser:
         landed = some(((turn.trial <= self.lower) | (turn.trial >= self.upper)) & (move != 0))
         valid = finite & (promised > 0) & (landed | ~collapsed)
         rho = jnp.where(valid, gain / promised, -1)
+        rho, finite, valid, blurred = store((rho, finite, valid, blurred))
 
         correcting = running & valid & ~turn.correcting & ~turn.fresh & ~blurred
         correcting &= (rho < GOOD_GAIN) & (state.steps >= SLOW) & (state.damping < 1)
         correcting &= self._has_corrector
         judged = running & ~turn.fresh & ~correcting
-        accepted = judged & (rho > LEAST_GAIN)
+        correcting, judged, accepted = store((correcting, judged, judged & (rho > LEAST_GAIN)))
 
         damping, growth = self._adapt(state, rho, accepted)
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
-        quiet = ~(promised > gauge.negligible)
-        fade = jnp.where(accepted & (state.damping < 1), FADE, 1)
+        quiet = ~(promised > self._least_progress(state, gauge))
+        fade = jnp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
         taken = accepted | turn.fresh
-        local = select(taken, found, local)
+        local = store(select(taken, found, local))
         state = state._replace(
             params=jnp.where(accepted, turn.trial, state.params),
             scale=jnp.maximum(fade * state.scale, jnp.where(finite & taken, local.norms, 0)),
@@ -206,7 +209,7 @@ class Minimiser:
             verdict=jnp.where(running & turn.fresh & ~finite, Status.NON_FINITE, state.verdict),
         )
         return turn._replace(
-            state=state, local=local, correcting=correcting, fresh=jnp.array(False)
+            state=store(state), local=local, correcting=correcting, fresh=jnp.array(False)
         )
 
     @property
@@ -224,6 +227,12 @@ class Minimiser:
         change = jnp.where(accepted, jnp.maximum(1 / 3, 1 - (2 * rho - 1) ** 3), state.growth)
         damping = jnp.clip(state.damping * change, self.eps**2, self.eps**-2)
         return damping, jnp.where(accepted, 2, jnp.minimum(2 * state.growth, 1 / self.eps))
+
+    def _is_hopeless(self, state: State) -> Array:
+        return (state.steps > HOPELESS) & self.options.gives_up
+
+    def _least_progress(self, state: State, gauge: Gauge) -> Array:
+        return gauge.negligible + jnp.where(self._is_hopeless(state), CRAWL * gauge.variance, 0)
 
     def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
         """Hold a parameter if its slope alone changes sign by a jump, as at a hinge's corner."""
@@ -258,6 +267,7 @@ class Minimiser:
         ridge = jnp.where(bends, jnp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
 
+        free, ridge = store((free, ridge))
         full = self.algebra.step(local, ridge, free, None)
         target = origin + length * full
         trial = jnp.clip(target, self.lower, self.upper)
@@ -266,7 +276,7 @@ class Minimiser:
         # One more solve serves whichever the fit needs: the undamped step, which cannot promise
         # less than the damped one, or a step along the bound. A fit that needs both takes turns.
         near = ~correcting & ~(-total(local.gradient * full) > gauge.negligible)
-        probing = near & (~some(crossed) | (state.steps % 2 == 0))
+        probing = store(near & (~some(crossed) | (state.steps == 2 * jnp.floor(state.steps / 2))))
         stopped = crossed & ~probing
         shift = jnp.where(stopped, (trial - origin) / length, 0)
         second = lax.cond(
@@ -275,14 +285,13 @@ class Minimiser:
             lambda: full,
         )
         along = jnp.clip(origin + length * second, self.lower, self.upper)
-        trial = jnp.where(some(stopped) & ~stopped, along, trial)
+        trial = store(jnp.where(store(some(stopped)) & ~stopped, along, trial))
         reach = jnp.where(probing, abs(total(local.gradient * second)), jnp.inf)
 
-        state = self._stop(state, turn.local.cost, reach, gauge)
-        trial = jnp.where(
-            (state.verdict == RUNNING) & every(jnp.isfinite(trial)), trial, state.params
-        )
-        move = trial - origin
+        state = self._stop(state, turn.local.cost, store(reach), gauge)
+        going = store((state.verdict == RUNNING) & every(jnp.isfinite(trial)))
+        trial = jnp.where(going, trial, state.params)
+        move = store(trial - origin)
         promised = -2 * total(local.gradient * move) - self.algebra.image(local, move)
         promised = jnp.where(correcting, turn.promised, promised)
         return turn._replace(state=state, trial=trial, promised=promised)
@@ -292,7 +301,9 @@ class Minimiser:
         # Under slow convergence the minimum is many steps away, not one.
         tolerance = self.tolerance * jnp.where(state.steps < SLOW / 2, 1, 0.1)
         converged = reach <= tolerance**2 * gauge.variance + gauge.rounding
-        progress = (state.mark_cost - cost > gauge.negligible) | (reach < state.mark_reach / 2)
+        progress = (state.mark_cost - cost > self._least_progress(state, gauge)) | (
+            reach < state.mark_reach / 2
+        )
         if self.algebra.thorough:
             # The corner may have moved while the other parameters settled.
             released = converged & (state.kinked - cost > gauge.negligible)
@@ -300,7 +311,9 @@ class Minimiser:
             state = state._replace(kinked=jnp.where(released, 0, state.kinked))
         idle = jnp.where(progress, 0, state.idle)
         verdict = jnp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, RUNNING)
-        verdict = jnp.where(idle >= PATIENCE, Status.STALLED, verdict)
+        crawling = self._is_hopeless(state) & (reach > gauge.negligible)
+        ending = jnp.where(crawling, Status.MAX_STEPS, Status.STALLED)
+        verdict = jnp.where(idle >= PATIENCE, ending, verdict)
         verdict = jnp.where(converged, Status.CONVERGED, verdict)
         running = state.verdict == RUNNING
         return state._replace(

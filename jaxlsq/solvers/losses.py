@@ -6,7 +6,7 @@ know nothing more of it. The Poisson deviance is reweighted by its variance (Fis
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -52,8 +52,8 @@ def poisson_terms(mean: Array, counts: Array) -> tuple[Array, Array]:
     return jnp.where(possible, deviance, jnp.nan), lax.rsqrt(positive)
 
 
-def noise_level(residuals: Array, used: Array, size: int) -> Array:
-    """The standard deviation `(T,)` of the bulk of `(n, T)` residuals, from their median size.
+def suited_scale(loss: str, residuals: Array, used: Array, size: Any, magnitude: Array) -> Array:
+    """The scale `(T,)` of a robust loss, from the median size of `(n, T)` residuals.
 
     A fit of `size` parameters can make that many residuals vanish, so those never count.
     """
@@ -61,4 +61,8 @@ def noise_level(residuals: Array, used: Array, size: int) -> Array:
     count = jnp.sum(used, axis=0)
     middle = jnp.stack([(count - 1) // 2, count // 2])
     ranks = jnp.clip(jnp.maximum(middle, size), 0, jnp.maximum(count - 1, 0))
-    return jnp.take_along_axis(ordered, ranks, axis=0).mean(axis=0) / NORMAL_MAD
+    noise = jnp.take_along_axis(ordered, ranks, axis=0).mean(axis=0) / NORMAL_MAD
+    # Where most points are fitted exactly the noise is rounding, but it must not be zero.
+    limits = jnp.finfo(noise.dtype)
+    floor = 1e3 * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count.astype(noise.dtype))
+    return ROBUST[loss].tuning * jnp.maximum(noise, jnp.maximum(floor, limits.tiny**0.25))

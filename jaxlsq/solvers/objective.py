@@ -1,8 +1,9 @@
 """The residuals of T fits and their Jacobian, with weights, missing points and the loss applied."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxlsq.problem import analysis
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import losses
 from jaxlsq.solvers.differences import difference_columns
-from jaxlsq.solvers.lanes import SMALL, select
+from jaxlsq.solvers.lanes import SMALL, select, units
 
 
 class Weighted(NamedTuple):
@@ -43,6 +44,11 @@ def to_lanes(form: Form, data: Data) -> Data:
     return form.map_own(lambda array: jnp.moveaxis(array, 0, -1), data)
 
 
+def linear_parameters(form: Form) -> np.ndarray:
+    """`(p,)`: which parameters enter the model linearly."""
+    return np.repeat(analysis.linear_leaves(form.program), [*map(math.prod, form.shapes)])
+
+
 class Objective:
     """A tile of T fits. Parameters are `(p, T)`, and `data` has its axis over the fits last."""
 
@@ -60,15 +66,14 @@ class Objective:
         self.y = jnp.where(self.used, y, 0)
 
     def with_loss_scale(self, scale: Array) -> "Objective":
-        twin = Objective(self.form, self.data)
+        twin = copy.copy(self)
         twin.loss_scale = scale
         return twin
 
     @cached_property
     def linear(self) -> np.ndarray:
         """`(p, 1)`: the parameters that enter the model linearly."""
-        sizes = [math.prod(shape) for shape in self.form.shapes]
-        return np.repeat(analysis.linear_leaves(self.form.program), sizes)[:, None]
+        return linear_parameters(self.form)[:, None]
 
     def count(self) -> Array:
         """`(T,)`: the number of observations."""
@@ -80,57 +85,50 @@ class Objective:
         poisson = self.form.options.loss == "poisson"
         return jnp.sqrt(jnp.sum(self.weight**2 * self.y if poisson else squares, axis=0))
 
-    # One fit.
-
     def _leaves(self, params: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self.form.shapes])
         pieces = zip(jnp.split(params, ends[:-1]), self.form.shapes, strict=True)
-        return [piece.reshape(shape) for piece, shape in pieces]
+        return [piece.reshape(*shape, params.shape[-1]) for piece, shape in pieces]
 
-    def _flat_model(self, leaves: Sequence[Array], inputs: Sequence[Array]) -> Array:
+    def _model(self, leaves: Sequence[Array]) -> Array:
+        program, inputs, own = self.form.program, self.data.inputs, self.form.per_fit.inputs
+        width = leaves[0].shape[-1]
+        if width > 1:
+            outs = program(leaves, inputs, own)
+        else:
+            # Unmapped, a model's own branches and loops stay as they were written.
+            alone = [a[..., 0] if flag else a for a, flag in zip(inputs, own, strict=True)]
+            outs = [out[..., None] for out in program([leaf[..., 0] for leaf in leaves], alone)]
+
         def real(out: Array) -> Array:
-            parts = jnp.stack([out.real, out.imag], axis=-1) if jnp.iscomplexobj(out) else out
-            return parts.astype(self.y.dtype).ravel()
+            parts = jnp.stack([out.real, out.imag], axis=-2) if jnp.iscomplexobj(out) else out
+            return parts.astype(self.y.dtype).reshape(-1, width)
 
-        return jnp.concatenate([real(out) for out in self.form.program(leaves, inputs)])
+        return jnp.concatenate([real(out) for out in outs])
 
-    def _model(self, params: Array, inputs: Sequence[Array]) -> Array:
-        return self._flat_model(self._leaves(params), inputs)
+    def predict(self, params: Array) -> Array:
+        """`(n, T)`: the model's values, flat and real."""
+        return self._model(self._leaves(params))
 
-    def _model_and_columns(self, params: Array, inputs: Sequence[Array]) -> tuple[Array, Any]:
-        def model(params: Array) -> Array:
-            return self._model(params, inputs)
-
+    def _model_and_columns(self, params: Array) -> tuple[Array, Any]:
+        """The fits are independent, so one product gives a row or a column of every Jacobian."""
         if self.mode == "reverse":
-            values, pull = jax.vjp(model, params)
-            return values, jax.vmap(pull)(jnp.eye(len(values), dtype=values.dtype))[0].T
+            values, pull = jax.vjp(self.predict, params)
+            return values, jax.vmap(pull, out_axes=1)(units(values))[0]
         if len(params) > SMALL or not analysis.is_plain(self.form.program):
-            return _push_basis(model, params)
+            push = partial(jax.jvp, self.predict, (params,))
+            return jax.vmap(push, out_axes=(None, 0))((units(params),))
         # One leaf at a time, so that each column is only the arithmetic that depends on it.
         leaves, columns = self._leaves(params), []
         for i, leaf in enumerate(leaves):
 
             def along(leaf: Array, i: int = i) -> Array:
-                return self._flat_model([*leaves[:i], leaf, *leaves[i + 1 :]], inputs)
+                return self._model([*leaves[:i], leaf, *leaves[i + 1 :]])
 
-            for unit in np.eye(leaf.size, dtype=leaf.dtype):
-                columns.append(jax.jvp(along, (leaf,), (unit.reshape(leaf.shape),))[1])
-        return model(params), columns
-
-    # T fits.
-
-    def _across(self, function: Callable, params: Array) -> Any:
-        """Map `function(params, inputs)` of one fit over the lanes."""
-        own, inputs = self.form.per_fit.inputs, self.data.inputs
-        if params.shape[-1] > 1:
-            axes = tuple(-1 if flag else None for flag in own)
-            return jax.vmap(function, in_axes=(-1, axes), out_axes=-1)(params, inputs)
-        inputs = tuple(a[..., 0] if flag else a for a, flag in zip(inputs, own, strict=True))
-        return jax.tree.map(lambda out: out[..., None], function(params[:, 0], inputs))
-
-    def predict(self, params: Array) -> Array:
-        """`(n, T)`: the model's values, flat and real."""
-        return self._across(self._model, params)
+            for unit in np.eye(math.prod(leaf.shape[:-1]), dtype=leaf.dtype):
+                tangent = jnp.broadcast_to(unit.reshape(*leaf.shape[:-1], 1), leaf.shape)
+                columns.append(jax.jvp(along, (leaf,), (tangent,))[1])
+        return self._model(leaves), columns
 
     def whiten(self, values: Array) -> Array:
         """Weight `(..., n, T)` values; those of omitted points become zero, even if NaN."""
@@ -167,11 +165,11 @@ class Objective:
         if self.mode == "differences":
             values = self.predict(params)
             return values, *differences(values)
-        values, columns = self._across(self._model_and_columns, params)
+        values, columns = self._model_and_columns(params)
+        if not repair or analysis.is_smooth(self.form.program):
+            return values, jax.tree.map(self.whiten, columns), exact
         # A parameter between equal bounds does not move, whatever its derivative.
         movable = self.lower < self.upper
-        if not repair:
-            return values, jax.tree.map(self.whiten, columns), exact
         columns = jnp.where(movable[:, None], self.whiten(jnp.asarray(columns)), 0)
         broken = ~jnp.isfinite(columns).all(axis=(0, 1)) & jnp.isfinite(self.whiten(values)).all(0)
 
@@ -200,16 +198,5 @@ class Objective:
     def estimated_scale(self, params: Array) -> Array:
         """`(T,)`: the scale of the robust loss that suits the residuals at `params`."""
         residual = self.whiten(self.predict(params) - self.y)
-        noise = losses.noise_level(residual, self.used, len(params))
-        # Where most points are fitted exactly the noise is rounding, but it must not be zero.
-        limits = jnp.finfo(noise.dtype)
-        floor = 1e3 * limits.eps * lax.stop_gradient(self.magnitude()) / jnp.sqrt(self.count())
-        noise = jnp.maximum(noise, jnp.maximum(floor, limits.tiny**0.25))
-        return losses.ROBUST[self.form.options.loss].tuning * noise
-
-
-def _push_basis(model: Callable[[Array], Array], params: Array) -> tuple[Array, Array]:
-    def push(unit: Array) -> tuple[Array, Array]:
-        return jax.jvp(model, (params,), (unit,))
-
-    return jax.vmap(push, out_axes=(None, 0))(jnp.eye(len(params), dtype=params.dtype))
+        loss = self.form.options.loss
+        return losses.suited_scale(loss, residual, self.used, len(params), self.magnitude())

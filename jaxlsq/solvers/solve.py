@@ -1,5 +1,6 @@
 """One tile of fits from start to `Solution`: the choice of algebra and method, and the loss's scale."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -80,7 +81,12 @@ def solve_thoroughly(
         shape = (options.max_steps + 1, 1 + len(params), params.shape[-1])
         history = jnp.full(shape, jnp.nan, params.dtype)
     if options.estimate_scale:
-        state, local, history, scale = _settle_scale(objective, state, tolerance, history)
+
+        def run(objective: Objective, state: State, history: Array | None) -> Any:
+            return _minimise(objective, state, tolerance, 0, history)
+
+        algebra = thorough_algebra(objective)
+        state, local, history, scale = settle_scale(algebra, run, state, tolerance, history)
         objective = objective.with_loss_scale(scale)
     else:
         state, local, history = _minimise(objective, state, tolerance, leave, history)
@@ -126,20 +132,19 @@ class _Rescaling(NamedTuple):
     count: Array
 
 
-def _settle_scale(
-    objective: Objective, state: State, tolerance: float, history: Array | None
+def settle_scale(
+    algebra: Algebra, run: Callable[..., Any], state: State, tolerance: float, history: Array | None
 ) -> tuple[State, Local, Array | None, Array]:
     """Fit, estimate the robust loss's scale from the residuals, and repeat until it stays.
 
     The first scale comes from the residuals at the start, and is large. The loss is then nearly a
     parabola for all but the wildest points, and it tightens as the fit improves.
     """
+    objective = algebra.objective
     enough = max(tolerance, 1e3 * float(jnp.finfo(state.params.dtype).eps))
 
     def refit(last: _Rescaling) -> _Rescaling:
-        state, local, history = _minimise(
-            objective.with_loss_scale(last.scale), last.state, tolerance, 0, last.history
-        )
+        state, local, history = run(objective.with_loss_scale(last.scale), last.state, last.history)
         change = objective.estimated_scale(state.params) - last.scale
         alive = (state.verdict == Status.CONVERGED) | (state.verdict == Status.STALLED)
         again = alive & ~last.settled & (abs(change) > enough * last.scale)
@@ -149,6 +154,6 @@ def _settle_scale(
         return _Rescaling(state.reopened(again), local, history, scale, ~again, last.count + 1)
 
     scale = objective.estimated_scale(state.params)
-    blank = thorough_algebra(objective).blank(state.params)
+    blank = algebra.blank(state.params)
     first = _Rescaling(state, blank, history, scale, jnp.zeros(scale.shape, bool), jnp.array(0))
     return lax.while_loop(lambda r: ~r.settled.all(), refit, first)[:4]

@@ -1,0 +1,109 @@
+"""Intervals that need the model fitted again, with all the refits in one batch."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.schedule import Scheduler
+from jaxlsq.problem.problem import Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Status
+
+MOST_ROUNDS = 100
+GROWTH = 3.0
+"""The most by which one round stretches the distance, so that each refit starts near its answer."""
+CLOSE = 1e-4
+"""A limit is found when the profile is within this share of the critical value."""
+FAR = 1e12
+"""A profile that has not risen at this many times the first distance never will."""
+
+
+def profile(
+    problem: Problem, cost: Array, variance: Array, critical: Array, distance: Array
+) -> tuple[Array, Array]:
+    """`(low, high)`, each `(B, p)`: where holding one parameter raises the cost by critical² variances.
+
+    `problem` starts at the solution, which has the `cost` `(B,)`. `distance` `(B, p)` is the first
+    guess, and NaN for a parameter to pass over. A side ends at a bound if it meets one, and is
+    infinite if the cost never rises enough or cannot be followed until it does.
+    """
+    count, size = problem.start.shape
+    fit, index, side = (a.ravel() for a in np.indices((count, size, 2)))
+    lanes, sign = np.arange(len(fit)), 2.0 * side - 1
+    lower, upper = (np.broadcast_to(a, (count, size))[fit] for a in problem.data[2:4])
+    start, centre = problem.start[fit], problem.start[fit, index]
+    room = np.where(side, upper[lanes, index] - centre, centre - lower[lanes, index])
+    first = distance[fit, index]
+    trial, found = np.minimum(first, room), np.where(np.isnan(first), np.nan, np.inf)
+    # The bracket: distances, and the root of the rise in cost as a share of the critical value.
+    near, near_rise = np.zeros(len(fit)), np.zeros(len(fit))
+    far, far_rise = np.full(len(fit), np.inf), np.full(len(fit), np.inf)
+    todo = np.flatnonzero(~np.isnan(first))
+    for _ in range(MOST_ROUNDS):
+        if not len(todo):
+            break
+        here = np.arange(size) == index[todo, None]
+        held = np.clip((centre + sign * trial)[todo, None], lower[todo], upper[todo])
+        limits = [np.where(here, held, a[todo]).astype(start.dtype) for a in (lower, upper)]
+        refit = problem.take(fit[todo]).with_own(lower=limits[0], upper=limits[1])
+        solution = Scheduler(refit.with_start(np.clip(start[todo], *limits))).solve()
+        with np.errstate(all="ignore"):
+            gap = np.maximum(solution.cost - cost[fit[todo]], 0) / variance[fit[todo]]
+            rise = np.nan_to_num(np.sqrt(gap) / critical[fit[todo]], nan=np.inf, posinf=np.inf)
+        inside = rise < 1
+        near[todo[inside]], near_rise[todo[inside]] = trial[todo[inside]], rise[inside]
+        far[todo[~inside]], far_rise[todo[~inside]] = trial[todo[~inside]], rise[~inside]
+        start[todo[inside]] = solution.params.T[inside]
+
+        closed = (abs(rise - 1) < CLOSE) & (solution.status == Status.CONVERGED)
+        closed |= inside & (trial[todo] >= room[todo])
+        found[todo[closed]] = trial[todo[closed]]
+        todo = todo[~closed & (near[todo] < FAR * first[todo])]
+        # A bracket that shrinks to nothing was closed by a poor refit, not by the data.
+        far[far - near <= 1e-7 * near] = np.inf
+        with np.errstate(all="ignore"):
+            share = np.nan_to_num((1 - near_rise) / (far_rise - near_rise))
+            between = near + (far - near) * np.where(far_rise < 2, np.clip(share, 0.02, 0.98), 0.5)
+            outward = near * np.clip(1 / near_rise, 1, GROWTH)
+        trial = np.minimum(np.where(np.isfinite(far), between, outward), room)
+    ends = (centre + sign * found).reshape(count, size, 2)
+    return ends[..., 0], ends[..., 1]
+
+
+def resampled(
+    problem: Problem, dof: Array, samples: int, rng: np.random.Generator
+) -> tuple[Problem, Solution]:
+    """Refit each fit to `samples` data sets drawn about its solution, where `problem` starts.
+
+    The noise is drawn as the fit's errors assume: Poisson, normal with known sigma, the residuals
+    with random signs (for HC errors), or else the residuals with replacement.
+    """
+    options, data = problem.form.options, problem.data
+    fitted = evaluate(problem, gradients=False, traced=False)[0][:, None]
+    weight = np.broadcast_to(data.weight, data.y.shape)[:, None]
+    used = ~np.isnan(data.y[:, None]) & (weight != 0)
+    shape, count = (problem.count, samples, problem.points), used.sum(axis=-1, keepdims=True)
+    residual = np.where(used, data.y[:, None] - fitted, 0) * weight
+    if data.whitener is not None:
+        residual = residual @ data.whitener.T
+    # Fitting shrinks the residuals by this much on average.
+    residual = residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
+    if options.loss == "poisson":
+        noise: Any = (rng.poisson(np.where(used, fitted, 0), shape) - fitted) * weight
+    elif options.absolute_sigma:
+        noise = rng.standard_normal(shape)
+    elif options.cov != "classical":
+        noise = residual * rng.choice([-1.0, 1.0], shape)
+    else:
+        if options.loss == "squared":
+            residual = residual - residual.sum(axis=-1, keepdims=True) / count
+        packed = np.take_along_axis(residual, np.argsort(~used, axis=-1, stable=True), axis=-1)
+        noise = np.take_along_axis(packed, rng.integers(count, size=shape), axis=-1)
+    if data.whitener is not None:
+        noise = noise @ np.linalg.inv(data.whitener).T
+    y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
+    draws = problem.take(np.arange(problem.count).repeat(samples))
+    draws = draws.with_own(y=y.reshape(-1, problem.points))
+    return draws, Scheduler(draws).solve()

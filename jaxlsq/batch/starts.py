@@ -1,0 +1,184 @@
+"""Many starts as one batch: drawing them, choosing the best, and noting rival optima."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.problem import Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.objective import linear_parameters
+from jaxlsq.status import Role, Status
+
+SPREAD = 10.0
+"""Without bounds, a start is up to this factor away from p0."""
+ABSURD = 1e8
+"""Bounds this many times wider than p0 were written to mean no limit."""
+SAME_COST, RIVAL_COST = 0.01, 4.0
+"""Costs within these many variances of the best agree with it, or fit about as well (95%)."""
+MOST_RIVALS = 4
+BLOCK_ENTRIES = 2**22
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["agreed", "rival_values", "rival_cost"],
+    meta_fields=["count", "layout"],
+)
+@dataclasses.dataclass(frozen=True)
+class Starts:
+    """What the other starts found. In a batch the arrays have the batch axes in front."""
+
+    count: int
+    layout: Layout
+    agreed: Array
+    """How many starts ended at the best cost."""
+    rival_values: Array
+    """`(*batch, MOST_RIVALS, p)`: other optima that fit about as well, best first; else NaN."""
+    rival_cost: Array
+
+    @property
+    def has_rival(self) -> Array:
+        return self.rival_cost[..., 0] == self.rival_cost[..., 0]
+
+    @property
+    def rivals(self) -> list[dict[str, Any]]:
+        """`{"params": ..., "sse": ...}` for each rival; in a batch NaN where a fit has fewer."""
+        return [
+            {"params": self.layout.unflatten(self.rival_values[..., i, :]), "sse": cost[()]}
+            for i in range(MOST_RIVALS)
+            if not np.isnan(cost := self.rival_cost[..., i]).all()
+        ]
+
+    def __str__(self) -> str:
+        if np.ndim(self.agreed):
+            return (
+                f"Of {self.count} starts, a median of {np.median(self.agreed):g} agreed. "
+                f"{np.sum(self.has_rival):,} fits have a rival optimum that fits about as well."
+            )
+        text = f"{self.agreed} of {self.count} starts reached this sse."
+        if self.has_rival:
+            pairs = zip(self.layout.names[:12], self.rival_values[0], strict=False)
+            where = ", ".join(f"{name}={value:.5g}" for name, value in pairs)
+            text += f" Another optimum fits about as well (sse {self.rival_cost[0]:.6g}): {where}."
+        return text
+
+
+def search(
+    problem: Problem,
+    layout: Layout,
+    count: int,
+    seed: int,
+    mask: Array | None,
+    solve: Callable[[Problem, Array | None], Solution],
+    *,
+    traced: bool,
+) -> tuple[Array, Starts]:
+    """The best start `(B, p)` for each fit, from `count` that are solved as one batch."""
+    block = problem.count if traced else BLOCK_ENTRIES // (problem.points * max(count, layout.size))
+    found = []
+    for first in range(0, problem.count, max(block, 1)):
+        fits = np.arange(first, min(first + max(block, 1), problem.count))
+        part = problem.take(fits)
+        starts = _draw(part, count, seed, traced)
+        tries = part.take(np.arange(len(fits)).repeat(count)).with_options(history=False)
+        tries = tries.with_start(starts.reshape(-1, layout.size))
+        solution = solve(tries, None if mask is None else mask[fits].repeat(count))
+        found.append(_choose(starts, solution, problem.form.options))
+    best, *rest = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
+    return best, Starts(count, layout, *rest)
+
+
+def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
+    """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
+    data, size = problem.data, problem.form.size
+    values, slopes = evaluate(problem, gradients=True, traced=traced)
+    xp, rng = namespace(values), np.random.default_rng(seed)
+    strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
+    share = ((strata + rng.random((count, size))) / count).astype(values.dtype)
+    start, lower, upper = (a[..., None, :] for a in (problem.start, data.lower, data.upper))
+    with np.errstate(all="ignore"):
+        # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
+        # takes to move the model as far as the data lie from it, which suits a phase or a centre.
+        misfit = row_norms(xp.nan_to_num((values - data.y) * data.weight))
+        reach = ratio(misfit[:, None], row_norms(xp.nan_to_num(slopes).mT))[:, None]
+        reach = xp.where(xp.isfinite(reach), reach, xp.where(start == 0, 1, abs(start)))
+        boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(values.dtype)
+        shifted = start + reach * (2 * share - 1) * xp.where(start == 0, 1, boldness)
+        scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
+        around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
+        # A linear parameter has no local minima of its own.
+        around = xp.where(linear_parameters(problem.form) & (start != 0), start, around)
+        around = xp.where(around < lower, lower + (start - lower) * share, around)
+        around = xp.where(around > upper, upper + (start - upper) * share, around)
+
+        decades = (lower > 0) & (upper > 100 * lower)
+        within = xp.where(
+            decades, lower * (upper / lower) ** share, lower + (upper - lower) * share
+        )
+        boxed = upper - lower < ABSURD * xp.maximum(abs(start), reach)
+    drawn = xp.clip(xp.where(boxed, within, around), lower, upper)
+    return xp.where(np.arange(count)[:, None] == 0, start, drawn)
+
+
+def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...]:
+    xp, (fits, count, _) = namespace(solution.params), starts.shape
+    rows = np.arange(fits)
+    params = solution.params.T.reshape(starts.shape)
+    # Costs under different scales cannot be compared, but the scales themselves can.
+    cost = solution.loss_scale**2 * solution.n_obs if options.estimate_scale else solution.cost
+    cost, status, dof = (a.reshape(fits, count) for a in (cost, solution.status, solution.dof))
+    cost = xp.where(xp.isnan(cost), np.inf, cost)
+    settled = xp.where(status == Status.CONVERGED, cost, np.inf)
+    least = xp.argmin(settled, axis=1)
+    lowest = settled[rows, least][:, None]
+    eps = np.finfo(cost.dtype).eps
+    with np.errstate(all="ignore"):
+        variance = (
+            1.0 if options.absolute_sigma else lowest / xp.maximum(dof[rows, least], 1)[:, None]
+        )
+        floor = (100 * eps) ** 2 * xp.max(
+            xp.where(xp.isfinite(cost), cost, 0), axis=1, keepdims=True
+        )
+        agrees = xp.isfinite(settled) & (settled <= lowest + SAME_COST * variance + floor)
+        # Among equal optima, such as a sine's, the user means the one nearest to p0.
+        scale = xp.maximum(
+            abs(starts[:, :1]), xp.median(abs(starts - starts[:, :1]), axis=1)[:, None]
+        )
+        moved = xp.nan_to_num((params - starts[:, :1]) / scale)
+        best = xp.argmin(xp.where(agrees, row_norms(moved), np.inf), axis=1)
+        # A start that has not converged but is already far lower must not be passed over.
+        beaten = cost.min(axis=1) < (lowest - RIVAL_COST * variance)[:, 0]
+        best = xp.where(beaten | ~agrees.any(axis=1), xp.argmin(cost, axis=1), best)
+
+        errors = (
+            xp.zeros_like(params)
+            if solution.root is None
+            else row_norms(solution.root.transpose(2, 0, 1))
+        )
+        errors = xp.nan_to_num(errors.reshape(starts.shape)) + 1e-4 * abs(params)
+        errors = xp.where(
+            solution.roles.T.reshape(starts.shape) == Role.UNDETERMINED, np.inf, errors
+        )
+        left, pick = (
+            xp.where(settled <= lowest + RIVAL_COST * variance + floor, settled, np.inf),
+            best,
+        )
+        values, costs = [], []
+        for _ in range(MOST_RIVALS):
+            apart = abs(params - params[rows, pick][:, None]) > errors[rows, pick][:, None]
+            left = xp.where(apart.any(axis=2), left, np.inf)
+            pick = xp.argmin(left, axis=1)
+            exists = xp.isfinite(left[rows, pick])
+            values.append(xp.where(exists[:, None], params[rows, pick], np.nan))
+            costs.append(xp.where(exists, solution.sse.reshape(fits, count)[rows, pick], np.nan))
+    # A history is to show the whole way, so it begins where the winner did.
+    winner = (starts if options.history else params)[rows, best]
+    return winner, agrees.sum(axis=1), xp.stack(values, axis=1), xp.stack(costs, axis=1)

@@ -1,0 +1,221 @@
+"""A batch that was fitted in parts: groups of unequal length, or blocks of an array on disk."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.results import curve_plots
+from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.nonlinear import FitResult
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PER_FIT = (
+    *("solution", "cov_root", "roles", "status_code", "steps", "sse", "n_obs", "dof"),
+    *("cost", "loss_scale", "starts"),
+)
+
+
+class Part(NamedTuple):
+    fits: Any
+    """A slice or the indices of its fits, in the flat batch."""
+    load: Callable[[], dict[str, Any]]
+    """Gives the fields of its `FitResult` that are not estimates, reading data again if need be."""
+
+
+@result_type
+class PartedResult(Result):
+    """Estimates for the whole batch. What needs the data is worked out part by part."""
+
+    cost: Array
+    loss_scale: Array
+    starts: Any
+    parts: Sequence[Part] = dataclasses.field(metadata=STATIC)
+
+    @staticmethod
+    def gather(batch: tuple[int, ...], results: Iterable[tuple[Part, FitResult]]) -> dict[str, Any]:
+        """The fields of the whole. Each part's result is let go as soon as it is copied in."""
+        whole, parts = None, []
+        for part, result in results:
+            fields = {name: getattr(result, name) for name in _PER_FIT}
+            if whole is None:
+                whole = jax.tree.map(
+                    lambda a: np.empty((math.prod(batch), *a.shape[1:]), a.dtype), fields
+                )
+            for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(fields), strict=True):
+                target[part.fits] = values
+            parts.append(part)
+        shaped = jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), whole)
+        return {
+            **shaped,
+            "layout": result.layout,
+            "absolute_sigma": result.absolute_sigma,
+            "parts": tuple(parts),
+        }
+
+    def _part(self, part: Part) -> FitResult:
+        axes = len(self.batch_shape)
+        fields = {name: getattr(self, name) for name in _PER_FIT}
+        fields = jax.tree.map(lambda a: a.reshape(-1, *a.shape[axes:])[part.fits], fields)
+        return FitResult(
+            layout=self.layout, absolute_sigma=self.absolute_sigma, **(part.load() | fields)
+        )
+
+    def _collect(self, function: Callable[[FitResult], Any]) -> Any:
+        """`function` of each part, whose results are joined along the batch axes."""
+        whole = None
+        for part in self.parts:
+            found = function(self._part(part))
+            if whole is None:
+                whole = jax.tree.map(
+                    lambda a: np.empty((self.sse.size, *a.shape[1:]), a.dtype), found
+                )
+            for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
+                target[part.fits] = values
+        return jax.tree.map(lambda a: a.reshape(self.batch_shape + a.shape[1:]), whole)
+
+    def _one(self, position: int) -> FitResult:
+        for part in self.parts:
+            fits = np.r_[part.fits]
+            if position in fits:
+                return self._part(part)[int(np.argmax(fits == position))]
+        raise IndexError(position)
+
+    def __getitem__(self, index: Any) -> FitResult:
+        """One fit, as `fit` would return it."""
+        position = np.arange(self.sse.size).reshape(self.batch_shape)[index]
+        if np.ndim(position):
+            raise IndexError(f"Index one fit of the batch {self.batch_shape} at a time.")
+        return self._one(int(position))
+
+    @property
+    def fitted(self) -> Any:
+        return self._collect(lambda part: part.fitted)
+
+    @property
+    def residuals(self) -> Any:
+        return self._collect(lambda part: part.residuals)
+
+    def predict(self, x: Any = None) -> Any:
+        """The model at an x that is common to all fits, with the batch axes in front."""
+        return self.fitted if x is None else self._collect(lambda part: part.predict(x))
+
+    def band(
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+    ) -> tuple[Array, Array]:
+        return self._collect(lambda part: part.band(x, level, kind, sigma=sigma))
+
+    @property
+    def sst(self) -> Array:
+        return self._collect(lambda part: part.sst)
+
+    @property
+    def loglik(self) -> Array:
+        return self._collect(lambda part: part.loglik)
+
+    @property
+    def f_pvalue(self) -> Array:
+        """The p-value against a flat line."""
+        return self._collect(lambda part: part.f_pvalue)
+
+    def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
+        return self._collect(lambda part: part._refit_interval(level, method, **options))
+
+    def _heading(self) -> str:
+        return self._part(self.parts[0])._heading()
+
+    def _notes(self) -> list[str]:
+        first = self._part(self.parts[0])
+        return dataclasses.replace(first, starts=self.starts)._notes()
+
+    def _title(self, position: int) -> str:
+        return curve_plots.position_title(self.batch_shape, position)
+
+    def plot(self, kind: str | None = None, ax: Any = None) -> Any:
+        """Draw the parameters as `"maps"` or `"histograms"`, or the `"worst"` fits."""
+        return curve_plots.plot_batch(self, kind, ax)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return _rebuild, (
+            type(self),
+            cloudpickle.dumps({f.name: getattr(self, f.name) for f in dataclasses.fields(self)}),
+        )
+
+
+def _rebuild(kind: type, fields: bytes) -> Any:
+    import cloudpickle
+
+    return kind(**cloudpickle.loads(fields))
+
+
+@result_type
+class GroupsResult(PartedResult):
+    """The result of `fit_groups`: a batch with one fit for each group, in the order of `groups`."""
+
+    groups: "pd.Index" = dataclasses.field(metadata=STATIC)
+    index: "pd.Index" = dataclasses.field(metadata=STATIC)
+    """The table's."""
+    rows: tuple[Array, ...] = dataclasses.field(metadata=STATIC)
+    """For each part, `(fits, points)`: the row of the table that each point is; -1 for padding."""
+
+    def __getitem__(self, group: Any) -> FitResult:
+        """The fit of the group with this key."""
+        return self._one(self.groups.get_loc(group))
+
+    @property
+    def shared(self) -> Any:
+        """The parameters common to all groups; see `FitResult.shared`."""
+        return self._part(self.parts[0]).shared
+
+    @property
+    def _test_dof(self) -> Array:
+        return self._collect(lambda part: part._test_dof)
+
+    def _by_row(self, name: str) -> "pd.Series":
+        import pandas as pd
+
+        found = [getattr(self._part(part), name) for part in self.parts]
+        column = np.full(len(self.index) + 1, np.nan, found[0].dtype)
+        for rows, values in zip(self.rows, found, strict=True):
+            column[rows] = values
+        return pd.Series(column[:-1], self.index, name=name)
+
+    @property
+    def fitted(self) -> "pd.Series":
+        """The model at each row of the table."""
+        return self._by_row("fitted")
+
+    @property
+    def residuals(self) -> "pd.Series":
+        """y less the fit at each row of the table."""
+        return self._by_row("residuals")
+
+    def band(
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+    ) -> tuple[Array, Array]:
+        if x is None:
+            raise ValueError(
+                "Groups have no x in common; give one, or ask one group: result[key].band()."
+            )
+        return PartedResult.band(self, x, level, kind, sigma=sigma)
+
+    def _title(self, position: int) -> str:
+        return str(self.groups[position])
+
+    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each group: its key, estimates, errors, intervals, status and statistics."""
+        frame = Result.to_frame(self, level)
+        frame.insert(frame.shape[1], "f_pvalue", self.f_pvalue, allow_duplicates=True)
+        for i, name in enumerate(self.groups.names):
+            while name in frame:
+                name = f"{name}_"
+            frame.insert(i, name, self.groups.get_level_values(i))
+        return frame

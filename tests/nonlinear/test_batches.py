@@ -1,0 +1,221 @@
+"""`fit_many`: shapes, failures, independence of neighbours, and arrays on disk."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxlsq as lsq
+from benchmarks.peers import curve_fit_loop
+from benchmarks.workloads import WORKLOADS
+from jaxlsq import streaming
+from jaxlsq.batch.tiling import Tiling
+from jaxlsq.problem import analysis, program
+from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
+
+
+def assert_near(fit, values, errors):
+    assert np.all(abs(fit.values - values) <= 0.01 * errors)
+    np.testing.assert_allclose(fit.errors, errors, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["decay", "spot", "peaks"])
+def test_as_good_as_scipy(name):
+    load = WORKLOADS[name]
+    ys = load.simulate(150)[1]
+    fit = lsq.fit_many(load.model, load.x, ys, load.start)
+    assert fit.converged.all()
+    assert np.all(fit.sse <= curve_fit_loop(load.build(np), load.x, ys, load.start) * (1 + 1e-5))
+
+
+def test_any_batch_shape_with_a_mask_gaps_and_own_starts():
+    ys, mask = curves(3, 4, 5), np.random.default_rng(0).random((3, 4, 5)) < 0.7
+    mask[1, 2, 3] = mask[0, 0, 0] = mask[0, 0, 1] = True
+    ys[1, 2, 3, :6], ys[0, 0, 0], ys[0, 0, 1, 2:] = np.nan, np.nan, np.nan
+    before = ys.copy()
+    fit = lsq.fit_many(decay, X, ys, P0 | {"a": np.nan_to_num(ys[..., 0], nan=80)}, mask=mask)
+    np.testing.assert_array_equal(ys, before)
+    assert (fit.params["k"].shape, fit.cov.shape, fit.fitted.shape) == (
+        (3, 4, 5),
+        (3, 4, 5, 3, 3),
+        ys.shape,
+    )
+    assert (fit.status[~mask] == lsq.Status.MASKED).all() and np.isnan(fit.values[~mask]).all()
+    assert (fit.status[0, 0, :2] == lsq.Status.TOO_FEW_POINTS).all()
+    assert_near(fit[1, 2, 3], *scipy_fit(ys[1, 2, 3, 6:], X[6:]))
+    assert fit.n_obs[1, 2, 3] == 26
+    frame = fit.to_frame()
+    assert frame.loc[(1, 2, 3), "k_stderr"] == fit.stderr["k"][1, 2, 3]
+    assert frame.loc[(0, 0, 0), "status"] == "TOO_FEW_POINTS"
+    assert "TOO_FEW_POINTS" in fit.summary()
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).residuals, fit.residuals)
+
+
+def test_a_fit_does_not_depend_on_its_neighbours():
+    """Noise keeps tiles waiting, so fits are set aside and regrouped differently in each order."""
+    rng, ys = np.random.default_rng(1), curves(6000)
+    ys[::7] = rng.normal(0, 2, ys[::7].shape)
+    ys[::50, 4] = np.inf
+    order = rng.permutation(len(ys))[:2500]
+    whole, part = (lsq.fit_many(decay, X, y, P0) for y in (ys, ys[order]))
+    for name in ("solution", "errors", "status", "steps"):
+        np.testing.assert_array_equal(getattr(whole, name)[order], getattr(part, name))
+    assert whole.converged[1::7].mean() > 0.97
+
+
+def test_everything_can_differ_between_fits():
+    rng = np.random.default_rng(2)
+    xs, sigma, c = (
+        np.sort(rng.uniform(0, 5, (5, 32))),
+        rng.uniform(1, 3, (5, 32)),
+        rng.normal(5, 1, 5),
+    )
+    ys, high = (
+        numpy_decay(xs, 100, 1.2, c[:, None]) + rng.normal(0, sigma),
+        np.array([9, 9, 1.1, 9, 9]),
+    )
+    xs[4, 5] = np.nan
+    fit = lsq.fit_many(
+        decay, xs, ys, lambda x, y: {"a": y.max(), "k": 1.0}, per_fit_x=True, sigma=sigma,
+        fixed={"c": c}, bounds={"k": (0, high)},
+    )  # fmt: skip
+    for i in range(5):
+        bounds = {"k": (0, high[i]), "c": (c[i], c[i])}
+        one = lsq.fit(decay, xs[i], ys[i], P0, sigma=sigma[i], bounds=bounds, missing="omit")
+        np.testing.assert_allclose(fit.values[i], one.values, rtol=1e-4)
+        np.testing.assert_allclose(fit.errors[i], one.errors, rtol=1e-3)
+    np.testing.assert_allclose(fit.predict(X), numpy_decay(X, *fit.values.T[..., None]))
+
+
+def test_a_start_function_that_cannot_be_traced_sees_no_gaps():
+    ys = curves(4)
+    ys[1, 0] = np.nan
+    fit = lsq.fit_many(decay, X, ys, lambda x, y: {"a": float(max(y)), "k": 1, "c": 0})
+    assert_near(fit[1], *scipy_fit(ys[1, 1:], X[1:]))
+
+
+def test_vector_parameter_with_the_length_of_the_batch():
+    ys = curves(3)
+    fit = lsq.fit_many(lambda x, c: jnp.polyval(c, x), X, ys, {"c": np.zeros(3)})
+    np.testing.assert_allclose(fit.params["c"], np.polyfit(X, ys.T, 2).T, rtol=1e-3)
+
+
+def test_images_and_several_outputs():
+    def both(grid, a, s):
+        spot = a * np.exp(-(grid["u"] ** 2 + grid["v"] ** 2) / s)
+        return {"image": spot, "total": spot.sum()}
+
+    grid = dict(zip("uv", np.indices((4, 5)), strict=True))
+    ys = jax.tree.map(lambda *parts: np.stack(parts), both(grid, 2, 3), both(grid, 5, 7))
+    fit = lsq.fit_many(both, grid, ys, (1, 1))
+    np.testing.assert_allclose(fit.values, [[2, 3], [5, 7]])
+    assert fit.fitted["image"].shape == (2, 4, 5)
+
+
+def test_table_labels_and_progress(capsys):
+    table = pd.DataFrame(curves(3), index=["u", "v", "w"])
+    assert list(lsq.fit_many(decay, X, table, P0).to_frame().index) == ["u", "v", "w"]
+    assert capsys.readouterr().err == ""
+    lsq.fit_many(decay, X, table, P0, progress=True)
+    assert "3/3" in capsys.readouterr().err
+
+
+def test_float32_on_request():
+    ys = curves(200)
+    single, double = (lsq.fit_many(decay, X, ys, P0, dtype=d) for d in ("float32", "float64"))
+    assert single.values.dtype == single.fitted.dtype == np.float32
+    assert_near(single, double.values, double.errors)
+
+
+def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
+    class Card:
+        platform = "gpu"
+
+        def memory_stats(self):
+            return {"bytes_limit": 2**24}
+
+    ys = curves(3000)
+    usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
+    monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, Card()))
+    np.testing.assert_allclose(lsq.fit_many(decay, X, ys, P0).values, usual.values, rtol=1e-9)
+
+
+def test_lowers_for_cuda():
+    fit = jax.jit(lambda y: lsq.fit_many(decay, X, y, P0).stderr)
+    lowered = fit.trace(np.float32(curves(100))).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in lowered
+    assert "custom_call" not in lowered
+
+
+def test_every_operation_of_the_one_kernel_path():
+    """XLA aborts on an operation that it cannot put in one kernel, so each allowed one is tried."""
+    lax = jax.lax
+
+    def zoo(x, a):
+        u = 0.3 + 0.05 * jnp.sin(x * a)
+        unary = "sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sinh cosh asinh atanh cos tan asin acos atan erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e square abs sign floor ceil round neg"  # noqa: E501
+        terms = [getattr(lax, name)(u) for name in unary.split()]
+        terms += [
+            lax.acosh(1 + u),
+            lax.atan2(u, x + 1),
+            u**u,
+            u**3,
+            lax.rem(u, 0.5),
+            lax.clamp(0.0, u, 1.0),
+        ]
+        grid = jnp.tile(jnp.pad(u, 1)[1:-1][::-1], 2).reshape(2, -1).T
+        first, second = jnp.unstack(grid, axis=1)
+        terms += [jnp.concatenate(jnp.split(first, 2)[::-1]) + second + jnp.arange(len(x))]
+        return jnp.stack(terms).sum(0) + jnp.where((u > 0) & ~(u == 2) | jnp.isfinite(u), u, 0)
+
+    with jax.enable_x64(True):
+        y = np.asarray(zoo(X, 0.7))
+    fit = lsq.fit_many(zoo, X, [y, y], [0.68])
+    assert analysis.is_arithmetic(fit.source.form.program)
+    used = {op.primitive.name for op in fit.source.form.program.ops}
+    assert program.NONLINEAR - used == {"div"}
+    np.testing.assert_allclose(fit.params["a"], 0.7)
+
+
+@pytest.mark.parametrize("store", ["memmap", "hdf5", "zarr"])
+def test_an_array_on_disk_is_read_in_blocks(store, tmp_path, monkeypatch):
+    ys = curves(3, 70).astype(np.float32)
+    if store == "memmap":
+        np.save(tmp_path / "y.npy", ys)
+        disk = np.load(tmp_path / "y.npy", mmap_mode="r")
+    elif store == "hdf5":
+        disk = pytest.importorskip("h5py").File(tmp_path / "y.h5", "w").create_dataset("y", data=ys)
+    else:
+        disk = pytest.importorskip("zarr").create_array(tmp_path / "y", data=ys, chunks=(1, 16, 32))
+    monkeypatch.setattr(streaming, "BLOCK_POINTS", 40 * 32)
+    options = {"p0": P0 | {"a": ys[..., 0]}, "mask": ys[..., 1] > 86, "sigma": 1 + X}
+    streamed, whole = (lsq.fit_many(decay, X, y, **options) for y in (disk, ys))
+    assert len(streamed.parts) > 3
+    for name in ("values", "errors", "status", "r2", "aic", "residuals"):
+        np.testing.assert_allclose(getattr(streamed, name), getattr(whole, name), rtol=1e-12)
+    pd.testing.assert_frame_equal(streamed.to_frame(), whole.to_frame())
+    assert streamed[2, 69].status == whole.status[2, 69]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": curves()}, "For one curve, use fit"),
+        ({"y": curves(5).T}, "batch axes first"),
+        ({"y": np.empty((0, 32))}, "y is empty"),
+        ({"x": np.tile(X, (5, 1))}, "per_fit_x=True"),
+        ({"per_fit_x": True}, r"x must begin with the batch axes \(5,\)"),
+        ({"mask": np.ones((5, 32), bool)}, "mask has shape"),
+        ({"sigma": np.ones(5)}, "last axis of 1"),
+        ({"p0": P0 | {"a": np.ones(4)}}, r"p0 of a has shape \(4,\)"),
+        ({"p0": P0 | {"k": np.r_[1, 1, -1, 1, 1]}, "bounds": {"k": (0, 9)}}, "p0 of k at row 2"),
+        ({"history": True, "max_steps": 10**8}, "history=True would keep"),
+        ({"shared": ["z"]}, "shared names 'z'"),
+    ],
+)
+def test_bad_input_names_its_cause(change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lsq.fit_many(**({"model": decay, "x": X, "y": curves(5), "p0": P0} | change))

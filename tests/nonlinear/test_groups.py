@@ -1,0 +1,121 @@
+"""`fit_groups`, and global fits with shared parameters."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.stats
+
+import jaxlsq as lsq
+from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
+
+
+@pytest.fixture(scope="module")
+def table():
+    parts = []
+    for seed, (name, length) in enumerate(
+        {"b": 32, "a": 20, "NA": 25, "short": 2, None: 20}.items()
+    ):
+        x = np.linspace(0, 5, length)
+        parts.append(
+            pd.DataFrame({"well": name, "t": x, "signal": curves(seed=seed, x=x), "sd": 1 + x})
+        )
+    table = pd.concat(parts, ignore_index=True).sample(frac=1, random_state=0)
+    table.loc[3, "signal"] = np.nan
+    return table
+
+
+def test_each_group_is_its_own_fit(table):
+    result = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", sigma="sd")
+    frame = pickle.loads(pickle.dumps(result)).to_frame()
+    assert list(frame["well"].fillna("-")) == ["NA", "a", "b", "short", "-"]
+    assert list(frame["n_obs"]) == [25, 20, 31, 2, 20]
+    frame = frame.set_index("well")
+    assert frame.loc["short", "status"] == "TOO_FEW_POINTS"
+    for name in ("a", "b", "NA"):
+        rows = table[table["well"] == name].dropna()
+        values, errors = scipy_fit(
+            rows["signal"].to_numpy(), rows["t"].to_numpy(), sigma=rows["sd"]
+        )
+        np.testing.assert_allclose(
+            frame.loc[name, ["a", "k", "c"]].astype(float), values, rtol=1e-3
+        )
+        assert frame.loc[name, "k_stderr"] == pytest.approx(errors[1], rel=1e-3)
+        fitted = numpy_decay(rows["t"], *result[name].values)
+        np.testing.assert_allclose(result.fitted[rows.index], fitted)
+        flat = np.average(rows["signal"], weights=rows["sd"] ** -2)
+        sst, sse = (np.sum(((rows["signal"] - fit) / rows["sd"]) ** 2) for fit in (flat, fitted))
+        dof = len(rows) - 3
+        expected = scipy.stats.f.sf((sst - sse) / 2 / (sse / dof), 2, dof)
+        assert frame.loc[name, "f_pvalue"] == pytest.approx(expected, rel=1e-6, abs=0)
+    assert "5 fits" in result.summary()
+
+
+def test_a_long_group_does_not_widen_the_others(table):
+    result = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", sigma="sd")
+    assert sum(rows.size for rows in result.rows) < 1.3 * len(table)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": "signl"}, "y names 'signl'.*Did you mean 'signal'"),
+        ({"x": "well"}, "Column 'well' must be"),
+        ({"sigma": "t"}, "sigma must be positive"),
+        ({"mask": 1}, "takes no argument 'mask'"),
+        ({"fixed": {"c": pd.Series({"a": 1})}}, "no value for the group"),
+    ],
+)
+def test_bad_input_names_its_cause(table, change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lsq.fit_groups(decay, table, P0, **({"x": "t", "y": "signal", "by": "well"} | change))
+
+
+def dense_global_fit(xs, ys):
+    """SciPy on all the parameters at once: k, then each curve's a and c."""
+
+    def model(_, k, *own):
+        return np.concatenate(
+            [numpy_decay(x, own[2 * i], k, own[2 * i + 1]) for i, x in enumerate(xs)]
+        )
+
+    values, cov = scipy.optimize.curve_fit(
+        model, None, np.concatenate(ys), [1, *[80, 1] * len(ys)], ftol=1e-14
+    )
+    order = [[2 * i + 1, 0, 2 * i + 2] for i in range(len(ys))]
+    return values[order], np.array([cov[np.ix_(rows, rows)] for rows in order])
+
+
+def test_shared_parameters_match_the_dense_problem():
+    ys = curves(7) * np.linspace(1, 3, 7)[:, None]
+    ys[2], ys[4, 0] = np.nan, np.inf
+    fit, good = lsq.fit_many(decay, X, ys, P0, shared=["k"]), [0, 1, 3, 5, 6]
+    values, cov = dense_global_fit([X] * 5, ys[good])
+    np.testing.assert_allclose(fit.values[good], values, rtol=1e-6)
+    np.testing.assert_allclose(fit.cov[good], cov, rtol=1e-4)
+    assert fit.status[[2, 4]].tolist() == [lsq.Status.TOO_FEW_POINTS, lsq.Status.NON_FINITE]
+    assert fit.shared.params == pytest.approx({"k": values[0, 1]})
+    assert (fit.shared.n_obs, fit.shared.dof) == (160, 149)
+    interval = scipy.stats.t.interval(0.95, 149, values[0, 1], np.sqrt(cov[0, 1, 1]))
+    assert np.array(fit.conf_int()["k"])[:, 0] == pytest.approx(interval)
+
+
+def test_a_shared_parameter_that_the_own_ones_absorb_is_undetermined():
+    fit = lsq.fit_many(
+        lambda x, a, k, gain: gain * decay(x, a, k, 0), X, curves(3) - 5, (80, 1, 1), shared="gain"
+    )
+    assert {name: known.tolist() for name, known in fit.identified.items()} == {
+        "a": [False] * 3, "k": [True] * 3, "gain": [False] * 3,
+    }  # fmt: skip
+
+
+def test_groups_can_share(table):
+    table = table.dropna()
+    fit = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", shared=["k"])
+    groups = [rows for _, rows in table.groupby("well")]
+    values, _ = dense_global_fit(
+        *([rows[name].to_numpy() for rows in groups] for name in ("t", "signal"))
+    )
+    np.testing.assert_allclose(fit.values, values, rtol=1e-5)

@@ -1,0 +1,254 @@
+"""Models as people write them, their derivatives, and what is compiled when."""
+
+import functools
+import math
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+
+import jaxlsq as lsq
+from jaxlsq.batch import kernels
+from jaxlsq.inference.delta import linearize_function
+from jaxlsq.problem.layout import Layout
+from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, numpy_decay, scipy_fit
+
+Y = curves()
+BACKGROUND = np.zeros(32)
+SHIFT = 0.0
+
+
+class Instrument:
+    def __call__(self, x, a, k, c):
+        return decay(x, a, k, c)
+
+    def response(self, x, a, k, c):
+        return numpy_decay(x, a, k, c)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        numpy_decay,
+        Instrument(),
+        Instrument().response,
+        jax.jit(decay),
+        functools.partial(lambda name, x, a, k, c: decay(x, a, k, c), "label"),
+        lambda x, *p: numpy_decay(np.asarray(x), *p),
+        lambda x, a, *, k, c, verbose=False: decay(x, a, k, c),
+        lambda x, **p: decay(x, **p),
+    ],
+)
+def test_kinds_of_callable(model):
+    assert_agrees(lsq.fit(model, X, Y, P0), scipy_fit(Y))
+
+
+def accumulated(x, a, b):
+    total = np.zeros(len(x))
+    for power, scale in enumerate((a, b)):
+        total += scale * np.exp(-x * b) ** power
+    return total
+
+
+def assigned(x, a, b):
+    y = np.zeros_like(x)
+    y[x > 1] = a * np.sin(b)
+    head = y[:5]
+    head += b**2
+    y[y < 0] = 0
+    return y
+
+
+NUMPY_MODELS = [
+    accumulated,
+    assigned,
+    lambda x, a, b: np.where(x < a, scipy.special.erf(b * x), np.clip(a * x, 0, b + 5)),
+    lambda x, a, b: scipy.special.erfcx(a * x + 20 * b) + scipy.special.voigt_profile(x, a, b),
+    lambda x, a, b: np.array([a * x, np.cos(b * x)]).sum(axis=0) + np.polyval([a, b], x),
+    lambda x, a, b: np.piecewise(
+        x, [x < a], [lambda x: b * np.sqrt(x + 1), lambda x: np.tanh(a * x)]
+    ),
+    lambda x, a, b: np.interp(x - a, X, np.cumsum(np.exp(-b * X))) * pd.Series(X + 1),
+    lambda x, a, b: np.fft.irfft(np.fft.rfft(np.exp(-a * x)) * b, len(x)) / np.max(x + a),
+    lambda x, a, b: jnp.exp(-a * x) * b * np.log1p(x) + np.sin(b),
+    # Finite and smooth in the parameters, but NaN under plain autodiff.
+    lambda x, a, b: a * x + a / (1 + (x / a) ** (b - 0.5)),
+    lambda x, a, b: np.sqrt(a * x) + a + np.exp(b * np.log(x / a)),
+    lambda x, a, b: a / (1 + np.exp(-400 * b * (x - 2.5 * a))) + b,
+]
+
+
+@pytest.mark.parametrize("model", NUMPY_MODELS)
+def test_values_and_derivatives_match_numpy(model):
+    point = np.array([1.3, 1.33])
+    values, slopes = linearize_function(
+        lambda p: p["a"] * 0 + model(X * 1 + 0 * p["a"], **p), Layout.of_names("ab"), point
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(values, model(X, *point), rtol=1e-9, atol=1e-300)
+        steps = 1e-7 * np.eye(2)
+        expected = [(model(X, *(point + h)) - model(X, *(point - h))) / 2e-7 for h in steps]
+    np.testing.assert_allclose(slopes.T, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_an_infinite_slope_at_the_start():
+    fit = lsq.fit(
+        lambda x, d, c: jnp.sqrt(d * x) + c, X, np.sqrt(3 * X) + 1, (0, 0), bounds={"d": (0, None)}
+    )
+    assert fit.params == pytest.approx({"d": 3, "c": 1})
+
+
+def branching(x, a, k, c):
+    if k > 0:
+        return numpy_decay(x, a, k, c)
+    raise AssertionError("called outside its bounds")
+
+
+def with_math(x, a, k, c):
+    return [a * math.exp(-k * t) + c for t in x]
+
+
+@pytest.mark.parametrize(
+    ("model", "line", "mend"),
+    [(branching, "if k > 0", "np.where"), (with_math, "math.exp", "np.exp")],
+)
+def test_untraceable_models(model, line, mend):
+    with pytest.raises(TypeError, match="cannot be traced") as caught:
+        lsq.fit(model, X, Y, P0)
+    message = str(caught.value)
+    assert line in message and mend in message and "lsq.blackbox" in message
+    assert message.count("\n") == 2
+    fit = lsq.fit(lsq.blackbox(model), X, Y, P0 | {"k": 1e-9}, bounds={"k": (1e-9, None)})
+    assert_agrees(fit, scipy_fit(Y))
+    np.testing.assert_allclose(fit.predict(X[:3]), numpy_decay(X[:3], *fit.values))
+
+
+def test_black_box_adapts_its_steps_and_serves_batches():
+    def peak(t, a, t0, w):
+        return a * np.exp(-(((t - t0) / w) ** 2))
+
+    t, start = 1.76e9 + 10 * X, (2, 1.76e9 + 22, 8)
+    y = peak(t, 3, 1.76e9 + 25, 6) + np.random.default_rng(0).normal(0, 0.05, 32)
+    exact = lsq.fit(peak, t, y, start)
+    for fit in (
+        lsq.fit(lsq.blackbox(peak), t, y, start),
+        lsq.fit_many(lsq.blackbox(peak), t, [y, y], start)[1],
+    ):
+        assert np.all(abs(fit.values - exact.values) < 0.01 * exact.errors)
+        np.testing.assert_allclose(fit.errors, exact.errors, rtol=1e-3)
+
+
+def test_a_bug_in_the_model_comes_out_as_it_is():
+    def late(x, a, k, c):
+        return numpy_decay(x, a, k, c) if a == 80 else {}["oops"]
+
+    with pytest.raises(KeyError, match="oops"):
+        lsq.fit(lsq.blackbox(late), X, Y, P0)
+    with pytest.raises(ZeroDivisionError):
+        lsq.fit(lambda x, a: a * x * (1 / 0), X, Y, [1])
+
+
+@contextmanager
+def compilations():
+    count = []
+
+    def listen(event, *_, **__):
+        count.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield count
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@jax.jit
+def shifted(y):
+    return y + SHIFT
+
+
+def test_changed_globals_change_the_answer_without_compiling(monkeypatch):
+    def offset():
+        return lsq.fit(lambda x, a, k, c: shifted(decay(x, a, k, c)) + BACKGROUND, X, Y, P0).params[
+            "c"
+        ]
+
+    first = offset()
+    with compilations() as count:
+        monkeypatch.setitem(globals(), "SHIFT", 2.0)
+        assert offset() == pytest.approx(first - 2)
+        monkeypatch.setitem(globals(), "BACKGROUND", np.ones(32))
+        assert offset() == pytest.approx(first - 3)
+        BACKGROUND[:] = 4
+        assert offset() == pytest.approx(first - 6)
+    assert not count
+
+
+def test_new_data_bounds_and_batch_sizes_do_not_compile():
+    lsq.fit_many(decay, X, curves(10), P0)
+    with compilations() as count:
+        for size in (1, 77, 9000):
+            ys = np.random.default_rng(size).normal(size=(size, 32))
+            lsq.fit_many(
+                lambda x, a, k, c: a * jnp.exp(-k * x) + c, 2 * X, ys, P0, bounds={"k": (0, size)}
+            )
+    assert not count
+
+
+def test_fifty_lengths_share_four_compilations():
+    with compilations() as count:
+        for length in np.linspace(20, 200, 50).astype(int):
+            x = np.linspace(0, 5, length)
+            y = numpy_decay(x, 100, 1.2, 5) + x / length
+            fit = lsq.least_squares(
+                lambda p, x, y: decay(x, *p) + x / len(x) - y, [80, 1, 1], (x, y)
+            )
+            assert (fit.params, fit.n_obs) == (pytest.approx([100, 1.2, 5]), length)
+    assert 0 < len(count) <= 4
+
+
+def test_a_model_that_mixes_points_is_not_padded():
+    x = X[:21]
+    fit = lsq.fit(
+        lambda x, k: jnp.exp(-k * x) / jnp.exp(-k * x).sum(), x, np.exp(-x) / np.exp(-x).sum(), [2]
+    )
+    assert fit.params["k"] == pytest.approx(1)
+
+
+def test_threads_and_a_bounded_cache():
+    ys = curves(8)
+    with ThreadPoolExecutor(4) as pool:
+        for y, fit in zip(ys, pool.map(lambda y: lsq.fit(decay, X, y, P0), ys), strict=True):
+            assert_agrees(fit, scipy_fit(y))
+    assert kernels._cached.cache_info().maxsize == kernels.CACHED_KERNELS
+
+
+def test_the_callers_32_bit_code_and_ours_leave_each_other_alone():
+    stamps = 1.76e9 + X
+
+    def model(_, a, k, c):
+        return decay(stamps - (1.76e9 + 0 * a), a, k, c)
+
+    theirs = jax.jit(lambda a: a * stamps)
+    theirs(1.0)
+    assert_agrees(lsq.fit(model, X, Y, P0), scipy_fit(Y), 1e-5)
+    assert jax.jit(lambda a: a + stamps)(1.0).dtype == theirs(2.0).dtype == jnp.float32
+
+
+def test_import_is_light_and_changes_nothing():
+    script = """
+import logging, os, sys, jax
+def state():
+    return dict(jax.config.values), dict(os.environ), list(logging.root.handlers)
+before = state()
+import jaxlsq
+assert not {"pandas", "scipy.special", "scipy.stats", "matplotlib", "optax"} & set(sys.modules)
+jaxlsq.fit(lambda x, a: a * x, [1, 2, 3], [2, 4, 6.1], [1])
+assert state() == before
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
