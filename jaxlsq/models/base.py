@@ -123,6 +123,10 @@ class Model:
         """Each `(n,)`. A part whose shape is still NaN is a constant for now."""
         raise NotImplementedError
 
+    def _held(self, curve: Curve, count: int) -> list[float]:
+        """The weights of a term's `count` columns that the search must keep; NaN for the rest."""
+        return [np.nan] * count
+
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         """The parameters that weight the columns so, and the factor that they cannot express."""
         raise NotImplementedError
@@ -276,8 +280,8 @@ class Wrapped(Model):
         if len(known := self._known(curve)) == len(self.names):
             values = jnp.real(self._evaluate(curve.original, known))
             column = jnp.broadcast_to(jnp.where(jnp.isfinite(values), values, 0), curve.shape)
-        is_term = any(self is term for term in curve.terms)
-        return [column.ravel(), *([jnp.ones_like(curve.y), *curve.centred] if is_term else [])]
+        line = [jnp.ones_like(curve.y), *curve.centred] if curve.is_term(self) else []
+        return [column.ravel(), *line]
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         return dict.fromkeys(self.param_names, 1.0) | self._known(curve), weights[0]

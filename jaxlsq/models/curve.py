@@ -67,10 +67,23 @@ class Curve:
     original: Any
     """x as it was given, for the user's own functions."""
     shape: tuple[int, ...]
-    given: Values
-    """The parameters whose values are known."""
+    limits: Limits
+    """What the user has said of the parameters."""
     terms: tuple[Any, ...]
     """Those of the whole model."""
+
+    @property
+    def given(self) -> Values:
+        """The parameters whose values are known."""
+        return {k: low for k, (low, high) in self.limits.items() if low is not None and low == high}
+
+    def range_of(self, name: str) -> tuple[float, float]:
+        low, high = self.limits.get(name, (None, None))
+        return -np.inf if low is None else low, np.inf if high is None else high
+
+    def is_term(self, part: Any) -> bool:
+        """Whether the part is added to the rest, not a factor."""
+        return any(part is term for term in self.terms)
 
     @property
     def axis(self) -> Axis:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -172,7 +172,7 @@ def _frequencies(axis: Axis, residual: Array, hints: Hints) -> Array:
 
 
 class Sine(Ready):
-    shape_at: Any = (1,)
+    shape_at: ClassVar[tuple[int, ...]] = (1,)
     turn = 1
 
     def formula(self, x: Any, *values: Any) -> Array:
@@ -239,32 +239,42 @@ class Logistic(Ready):
         return [1 - rise, rise]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
-        if self.names[3] in curve.given:
-            return (*weights, *shape)
-        # Given a "bottom" that is the higher level, the user means it so.
-        bottom, top = (curve.given.get(name) for name in self.names[:2])
-        swap = (weights[0] > weights[1]) ^ (
-            False if bottom is None or top is None else bottom > top
-        )
+        low, high = curve.range_of(self.names[3])
+        swap = (weights[0] > weights[1]) & (low <= -shape[1]) & (-shape[1] <= high)
+        swap &= curve.given.keys().isdisjoint(self.names[:2])
         return *jnp.where(swap, weights[::-1], weights), shape[0], jnp.where(swap, -1, 1) * shape[1]
 
-    def _limits(self, axis: Axis) -> list[tuple[Array, Array]]:
-        steepest = STEEPEST * axis.used.sum() / axis.span
-        return [(axis.low - axis.span / 2, axis.high + axis.span / 2), (0.5 / axis.span, steepest)]
+    def _held(self, curve: Curve, count: int) -> list[float]:
+        # With levels of 0 and 100, a weak response is the foot of a curve, not a small whole one.
+        return [curve.given.get(name, np.nan) for name in self.names[:2]]
 
-    def _candidates(self, axis: Axis) -> Array:
-        midpoints = axis.low + axis.span * np.linspace(0.05, 0.95, 7)
+    def _is_signed(self, curve: Curve) -> bool:
+        """Whether the user's values tell a curve from its twin with the levels exchanged."""
+        return self.names[3] in curve.limits or not curve.given.keys().isdisjoint(self.names[:2])
+
+    def scale(self, curve: Curve) -> Axis:
+        return curve.axis
+
+    def unscaled(self, midpoint: Array) -> Array:
+        return midpoint
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        axis = self.scale(curve)
+        steepest = STEEPEST * axis.used.sum() / axis.span
+        return [
+            (self.unscaled(axis.low - axis.span / 2), self.unscaled(axis.high + axis.span / 2)),
+            (-steepest if self._is_signed(curve) else 0.5 / axis.span, steepest),
+        ]
+
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
+        axis, is_signed = self.scale(curve), self._is_signed(curve)
+        places = np.linspace(-0.25, 1.25, 11) if is_signed else np.linspace(0.05, 0.95, 7)
+        even = grid(self.unscaled(axis.low + axis.span * places), np.array([6.0, 24.0]) / axis.span)
         # The points may crowd into a small part of the range, as beside a nominal dose of 1e-12.
         crowded = axis.quantiles(0.25, 0.375, 0.5, 0.625, 0.75)
         rate = 6 / jnp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
-        even = grid(midpoints, np.array([6.0, 24.0]) / axis.span)
-        return jnp.concatenate([even, grid(crowded, rate[None])])
-
-    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        return self._limits(curve.axis)
-
-    def candidates(self, curve: Curve, hints: Hints) -> Array:
-        return self._candidates(curve.axis)
+        found = jnp.concatenate([even, grid(self.unscaled(crowded), rate[None])])
+        return jnp.concatenate([found, found * np.array([1, -1])]) if is_signed else found
 
 
 class Hill(Logistic):
@@ -276,13 +286,11 @@ class Hill(Logistic):
         rise = jax.nn.sigmoid(rate * (jnp.log(jnp.where(x == 0, 1, x)) - jnp.log(midpoint)))
         return jnp.where(x == 0, rate < 0, rise)
 
-    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        (low, high), slopes = self._limits(curve.axis.log())
-        return [(jnp.exp(low), jnp.exp(high)), slopes]
+    def scale(self, curve: Curve) -> Axis:
+        return curve.axis.log()
 
-    def candidates(self, curve: Curve, hints: Hints) -> Array:
-        found = self._candidates(curve.axis.log())
-        return found.at[:, 0].set(jnp.exp(found[:, 0]))
+    def unscaled(self, midpoint: Array) -> Array:
+        return jnp.exp(midpoint)
 
 
 class MichaelisMenten(Ready):

@@ -21,8 +21,9 @@ LONGEST = 4_000
 DEEPEST = 50
 """Brackets, signs and powers within one another."""
 
-_UNARY = """exp expm1 log log10 log2 log1p sqrt cbrt abs sign sin cos tan asin acos atan arcsin arccos
-    arctan sinh cosh tanh asinh acosh atanh arcsinh arccosh arctanh sinc real imag conj angle"""
+_UNARY = """exp expm1 log log10 log2 log1p sqrt cbrt abs sign sin cos tan asin acos atan arcsin
+    arccos arctan sinh cosh tanh asinh acosh atanh arcsinh arccosh arctanh sinc real imag conj
+    angle"""
 FUNCTIONS: dict[str, tuple[Any, int]] = {
     **{name: (getattr(jnp, name), 1) for name in _UNARY.split()},
     **{n: (getattr(jnp, n), 2) for n in ("atan2", "arctan2", "hypot", "minimum", "maximum")},
@@ -198,8 +199,10 @@ class Formula:
 
 
 class Expression(Wrapped):
-    # With nothing to guess from, a p0 that leaves a parameter out is reported, as for a function.
-    guess = None  # type: ignore[assignment]
+    @property
+    def guess(self) -> NoReturn:  # type: ignore[override]
+        # So a p0 that leaves a parameter out is reported, as it is for a plain function.
+        raise AttributeError("An expression has no guess.")
 
 
 def names_in(text: str) -> list[str]:

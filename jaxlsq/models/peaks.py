@@ -1,7 +1,7 @@
 """Peaks, and how to find them. A height is the value at the centre, and may be negative."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,8 @@ def _bumps(axis: Axis, hints: Hints) -> Array:
 
 
 class Peak(Ready):
-    shape_at: Any = (1, 2)
-    positive_at: Any = (2,)
+    shape_at: ClassVar[tuple[int, ...]] = (1, 2)
+    positive_at: ClassVar[tuple[int, ...]] = (2,)
     turn = 2
     widths: tuple[float, ...]
     """The width parameters of a peak whose half width at half height is 1."""
@@ -67,11 +67,13 @@ class Peak(Ready):
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         axis = curve.axis
+        low, high = curve.range_of(self.names[0])
+        if low < high and (low >= 0 or high <= 0):
+            hints = hints._replace(sign=jnp.asarray(1 if low >= 0 else -1))
         bumps = _bumps(axis, hints)
         # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
         broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span[None] / 5)
-        is_term = any(self is term for term in curve.terms)
-        broad = jnp.where((hints.sign == 0) | (not is_term), broad, bumps[-1])
+        broad = jnp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
         return self.placed(*jnp.concatenate([bumps, broad]).T)
 
 

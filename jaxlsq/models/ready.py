@@ -73,7 +73,8 @@ class Ready(Model):
         return {self.names[i]: (0.0, None) for i in self.positive_at}
 
     def prefixed(self, prefix: str) -> Self:
-        return replace(self, name=prefix + self.name, names=tuple(prefix + n for n in self.names))
+        name = prefix.rstrip("_") if prefix.startswith(self.name) else prefix + self.name
+        return replace(self, name=name, names=tuple(prefix + n for n in self.names))
 
     @property
     def _has_scale(self) -> bool:

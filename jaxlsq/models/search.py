@@ -49,7 +49,7 @@ def search(model: Any, x: Any, y: Any, limits: Limits) -> Values:
     parts = [part for part in model._parts() if getattr(part, "shape_at", ())]
     # What the user has placed goes first, so that no other part takes its feature.
     parts.sort(key=lambda part: (part.shape_names[0] not in limits, part.turn))
-    problem = _Search(model, curve, parts, limits)
+    problem = _Search(model, curve, parts, size)
     best = problem.run() if parts else problem.solve(jnp.zeros(0))
     values = model._assign(curve, problem.named(best.shape), best.weights * size)[0]
     return _in_order(curve.terms, values, limits)
@@ -71,8 +71,7 @@ def _read(model: Any, x: Any, y: Any, limits: Limits) -> tuple[Curve, Array]:
     axes = tuple(Axis.of(a, used, jnp.argsort(a)) for a in flat)
     values = jnp.where(used, y.ravel(), 0)
     size = jnp.where(values.any(), abs(values).max(), 1)
-    given = {name: low for name, (low, high) in limits.items() if low is not None and low == high}
-    return Curve(axes, values / size, used, x, y.shape, given, model._terms()), size
+    return Curve(axes, values / size, used, x, y.shape, limits, model._terms()), size
 
 
 def _regress(columns: Array, y: Array, damping: Any = 0.0) -> Array:
@@ -100,16 +99,18 @@ def _better(new: Trial, old: Trial) -> Trial:
 
 
 class _Search:
-    def __init__(self, model: Any, curve: Curve, parts: list[Any], limits: Limits) -> None:
+    def __init__(self, model: Any, curve: Curve, parts: list[Any], size: Array) -> None:
         self.model, self.curve, self.parts = model, curve, parts
         self.names = [name for part in parts for name in part.shape_names]
         self.own = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
         self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
         self.positive = np.array([name in model.natural_bounds for name in self.names], bool)
         sensible = jnp.array([pair for part in parts for pair in part.limits(curve)]).reshape(-1, 2)
-        asked = np.array([limits.get(name, (None, None)) for name in self.names], float)
-        asked = np.where(np.isnan(asked.reshape(-1, 2)), [-np.inf, np.inf], asked.reshape(-1, 2))
+        asked = np.array([curve.range_of(name) for name in self.names], float).reshape(-1, 2)
         self.low, self.high = jnp.clip(sensible, asked[:, :1], asked[:, 1:]).T
+        shape = self.named(self.low)
+        held = [w for t in curve.terms for w in t._held(curve, len(t._columns(curve, shape)))]
+        self.is_free, self.held = np.isnan(held)[:, None], np.nan_to_num(held) / size
 
     def named(self, shape: Array) -> Values:
         return dict(zip(self.names, shape, strict=True))
@@ -120,7 +121,7 @@ class _Search:
 
     def solve(self, shape: Array) -> Trial:
         columns = self.columns(shape)
-        weights = _regress(columns, self.curve.y)
+        weights = self.held + _regress(columns * self.is_free, self.curve.y - self.held @ columns)
         residual = self.curve.y - weights @ columns
         return Trial(shape, weights, residual, jnp.nan_to_num(residual @ residual, nan=jnp.inf))
 
@@ -134,7 +135,7 @@ class _Search:
             best = _where(jnp.isinf(best.sse) | (trial.sse < best.sse), trial, best)
             slopes = jax.jacfwd(lambda s: best.weights @ self.columns(s))(best.shape).T
             slopes = jnp.where((self.low < self.high)[:, None] & jnp.isfinite(slopes), slopes, 0)
-            both = jnp.concatenate([slopes, self.columns(best.shape)])
+            both = jnp.concatenate([slopes, self.columns(best.shape) * self.is_free])
             is_shape = np.arange(len(both)) < len(shape)
             move = _regress(both, best.residual, damping * is_shape)[: len(shape)]
             scaled = best.shape * jnp.exp(jnp.clip(move / best.shape, -1, 1))

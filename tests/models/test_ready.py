@@ -49,11 +49,9 @@ def test_guesses_are_about_as_good_as_the_truth(name):
         np.nansum((y - case.model(x, **{k: v[:, None] for k, v in p.items()})) ** 2, axis=1)
         for p in (start, truth)
     )
-    # The Voigt guess uses a profile that is good to 1%.
-    allowance = (
-        1e-4 * np.nansum(np.square(truth["height"])[:, None] + 0 * y, 1) if "voigt" in name else 0
-    )
-    assert np.sum((found > 0) & (found < 1.5 * true + allowance)) >= 99
+    # The Voigt guess uses a profile that is good to 1% of the height.
+    allowance = case.points * (0.01 * truth["height"]) ** 2 if "voigt" in name else 0
+    assert np.sum(found < 1.5 * true + allowance) >= 99
 
 
 @pytest.mark.parametrize("name", ["hill", PEAKS])
@@ -111,6 +109,27 @@ def test_hill_at_zero_dose_and_in_single_precision():
     assert start == pytest.approx({"bottom": 10, "top": 90, "ec50": 1e-7, "slope": -1}, rel=1e-3)
     slopes = jax.jacfwd(lambda p: models.hill(dose, **p))(start)
     assert all(np.isfinite(slope).all() for slope in slopes.values())
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"bottom": (100, 100)}, [100, 0, 3, 1]),
+        ({"slope": (0, None)}, [100, 0, 3, 1]),
+        ({"slope": (None, 0), "top": (100, 100)}, [0, 100, 3, -1]),
+    ],
+)
+def test_what_the_user_says_decides_which_way_up_a_sigmoid_is(limits, expected):
+    dose = np.array([0, 0.01, 0.1, 1, 10, 100])
+    start = models.hill.guess(dose, 100 / (1 + dose / 3), limits)
+    assert list(start.values()) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_bound_on_the_height_passes_over_a_deeper_dip():
+    x = np.linspace(0, 10, 100)
+    y = models.gaussian(x, 1, 2, 0.3) - models.gaussian(x, 3, 7, 0.3)
+    start = models.gaussian.guess(x, y, {"height": (0, None)})
+    assert start == pytest.approx({"height": 1, "center": 2, "sigma": 0.3}, rel=1e-3)
 
 
 def test_an_image_takes_its_coordinates_in_any_form():
