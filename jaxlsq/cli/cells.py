@@ -51,6 +51,10 @@ DURATION = re.compile(r"\d+:\d\d:\d\d(?:\.\d+)?")
 _SHORT_YEARS = [f"%{a}{mark}%{b}{mark}%y" for a, b in ("dm", "md") for mark in "/.-"] + ["%d-%b-%y"]
 
 
+class Exact(str):
+    """A number that the file held as one, so that no decimal mark is in question."""
+
+
 class CellError(ValueError):
     """The cell on this line cannot be read; the message goes on from its text."""
 
@@ -74,7 +78,11 @@ def is_value(cell: str) -> bool:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell proves, by being a number with that one only."""
-    fits = ([mark for mark in NUMBER if NUMBER[mark].fullmatch(cell)] for cell in cells)
+    fits = (
+        [mark for mark in NUMBER if NUMBER[mark].fullmatch(cell)]
+        for cell in cells
+        if not isinstance(cell, Exact)
+    )
     return {marks[0] for marks in fits if len(marks) == 1}
 
 
@@ -108,7 +116,7 @@ def to_numbers(cells: pd.Series, given: str | None, likely: str | None) -> pd.Se
         if len(marked) and not likely:
             raise CellError(
                 marked.index[0],
-                "which may have a decimal mark or a thousands mark. Pass --decimal . or --decimal ,",
+                "whose mark may be for decimals or thousands. Pass --decimal . or --decimal ,",
             )
         mark = likely or mark
     plain = str.maketrans(mark + "−–dD", ".--ee", _SPACES + ("," if mark == "." else "."))
@@ -145,6 +153,6 @@ def to_dates(cells: pd.Series, given: str | None) -> pd.Series:
         if other.notna().all() and (other != best).any():
             raise CellError(
                 (other != best).idxmax(),
-                f"which may have the day or the month first. Pass --date-format '{form}' or '{rival}'",
+                f"whose day may be its month. Pass --date-format '{form}' or '{rival}'",
             )
     return best.dt.tz_localize(None)

@@ -17,7 +17,11 @@ from jaxlsq.models.expressions import DEEPEST, LONGEST, names_in
 
 READY = {name: m for name in models.__all__ if isinstance(m := getattr(models, name), models.Model)}
 MOST_TERMS = 30
-_NAME = r"`([^`]+)`|Q\(['\"]([^'\"]+)['\"]\)|'[^']*'|\"[^\"]*\"|(?<![\w.])([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))"
+_NAME = (
+    r"`([^`]+)`|Q\(['\"]([^'\"]+)['\"]\)"  # a quoted name
+    r"|'[^']*'|\"[^\"]*\""  # a string, which is passed over
+    r"|(?<![\w.])([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))"  # a bare name, unless it is called or set
+)
 
 
 def assignments(option: str, texts: Iterable[str]) -> dict[str, str]:
@@ -54,6 +58,16 @@ def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
             raise ValueError(f"--bounds takes NAME=LOW:HIGH, such as {name}=0: or {name}=0:10.")
         found[name] = tuple(_number("--bounds", name, s) if s.strip() else None for s in sides)
     return found
+
+
+def default_start(low: float | None = None, high: float | None = None) -> float:
+    """1, or a point inside the bounds if that is not."""
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if low < 1 < high:
+        return 1.0
+    if math.isfinite(high - low):
+        return (low + high) / 2
+    return 2 * low if low >= 1 else high - max(abs(high), 1)
 
 
 def ready_model(text: str) -> models.Model:
@@ -100,7 +114,16 @@ def mentioned(formula: str) -> list[str]:
     return list(dict.fromkeys(filter(None, found)))
 
 
-def response(table: Table, text: str) -> tuple[pd.Series, set[int]]:
+def axes(table: Table, y: str | None, x: list[str]) -> tuple[pd.Series, list[int], set[int]]:
+    """The response, the columns of x, and those of the response. Two columns need no naming."""
+    is_pair, xs = len(table.names) == 2, list(map(table.need, x))
+    if not (y or is_pair):
+        raise ValueError(f"Say which columns to fit with --x and --y; there are {table.listed()}.")
+    values, taken = _response(table, y or ("col1" if xs == [1] else "col2"))
+    return values, xs or ([1 if taken == {0} else 0] if is_pair else []), taken
+
+
+def _response(table: Table, text: str) -> tuple[pd.Series, set[int]]:
     """A column, or an expression of columns such as `log(counts)`; and the columns that it uses."""
     if (i := table.find(text.strip("`"))) is not None or not re.search(r"[-+*/^(]", text):
         i = table.need(text.strip("`"))

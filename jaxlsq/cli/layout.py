@@ -87,6 +87,8 @@ def find_table(
     body = [row for row in rows if row.line > top and row.line not in comments]
     body = [row for row in body if row.cells != repeated]
     notes = [] if header else ["There is no header, so the columns are col1, col2 and so on."]
+    if header and how.header is None and shape.count(header.cells)[0]:
+        notes.append(f"Line {header.line} is taken for the header, though it holds numbers.")
     if header and _is_units(body[0].cells, shape):
         notes.append(f"Line {body.pop(0).line} is taken for units and skipped.")
     end = len(body)
@@ -118,8 +120,8 @@ def _comments(rows: list[Row], shape: _Shape, given: str | None) -> set[int]:
         labels = [r for r in marked if r.cells[0][1:2].strip() and shape.is_data(r.cells)]
         if 0 < len(labels) < len(rows) / 2:
             raise ValueError(
-                f"Line {labels[0].line} starts with {labels[0].cells[0]!r}, which may be a label or "
-                "a comment. Pass --comment '#' to skip such lines, or --comment '' to read them."
+                f"Line {labels[0].line} starts with {labels[0].cells[0]!r}, which may be a label "
+                "or a comment. Pass --comment '#' to skip such lines, or --comment '' to read them."
             )
         return {row.line for row in marked} - {row.line for row in labels}
     return {row.line for row in marked}
@@ -152,14 +154,18 @@ def _header(
         asked = len(names & {short_name(cell).casefold() for cell in row.cells})
         return asked, row.line not in comments, not shape.count(row.cells)[0], row.line
 
-    full = [row for row in above if len(row.cells) >= shape.width and shape.count(row.cells)[1]]
-    # A title may have as many words as the table has columns, but it stands further up.
-    near = {row.line for row in above[-1:]}
-    full = [row for row in full if row.line in near or row.line not in comments or merit(row)[0]]
-    full = [r for r in full if merit(r)[0] or len(r.cells) == shape.width or r.line not in comments]
+    def could_be(row: Row) -> bool:
+        values, words = shape.count(row.cells)
+        if len(row.cells) < shape.width or not words:
+            return False
+        # A comment may by chance have as many words as the table has columns.
+        is_prose = row.line in comments and (row is not above[-1] or len(row.cells) > shape.width)
+        return bool(merit(row)[0]) or not (is_prose or (values and is_value(row.cells[0])))
+
+    # One that is too short is taken if it has the names, so that the error can say so.
     short = [row for row in above if len(row.cells) > 1 and merit(row)[0] > 1]
-    return max(
-        full + short, key=lambda row: (merit(row)[0], row in full, *merit(row)[1:]), default=None
+    return max(filter(could_be, above), key=merit, default=None) or max(
+        short, key=merit, default=None
     )
 
 
@@ -168,7 +174,7 @@ def _is_units(cells: list[str], shape: _Shape) -> bool:
     labels = [
         cell for i, cell in enumerate(cells) if i not in shape.numeric and not is_missing(cell)
     ]
-    return not values and (words > 1 or (words == 1 and not labels and cells[-1][0] in "(["))
+    return not values and words > bool(labels)
 
 
 def _check(
@@ -183,9 +189,9 @@ def _check(
                 "cell or name that holds the delimiter, write NA in a gap, or pass --delimiter, "
                 "--header or --last-line."
             )
-    label = next(filter(None, body[-1].cells))
+    line, label = body[-1].line, next(filter(None, body[-1].cells))
     if not how.last_line and _TOTAL.fullmatch(label) and sum(label in r.cells for r in body) == 1:
         raise ValueError(
-            f"Line {body[-1].line}, {label!r}, looks like a summary of the rows above. Pass "
-            f"--last-line {body[-1].line - 1} to leave it out, or --last-line {body[-1].line} to keep it."
+            f"Line {line}, {label!r}, looks like a summary of the rows above. Pass "
+            f"--last-line {line - 1} to leave it out, or --last-line {line} to keep it."
         )

@@ -18,6 +18,7 @@ from jaxlsq.cli.table import Reading, Table
 MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
 
@@ -100,48 +101,40 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     x_names, by_names = ([name.strip("`") for name in given[key]] for key in ("x", "by"))
     table = _open(file, given, [*names, *x_names, *by_names, (y_text or "").strip("`")])
 
-    is_pair = len(table.names) == 2
-    xs = list(map(table.need, x_names))
-    if not (y_text or is_pair) or (function and not (xs or is_pair)):
-        raise ValueError(f"Say which columns to fit with --x and --y; there are {table.listed()}.")
-    y, taken = formulas.response(table, y_text or ("col1" if xs == [1] else "col2"))
-    if is_pair and not xs and (function or table.find("x") is None):
-        xs = [1 if taken == {0} else 0]
-    if function:
-        # The coordinates of an image go in the alphabetical order of their keys.
-        used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
-    else:
+    y, xs, taken = formulas.axes(table, y_text, x_names)
+    if function is None:
         if len(xs) > 1 or (x_names and "x" not in names):
             raise click.UsageError("With a formula, --x is the one column that its x stands for.")
-        used = formulas.variables(
-            table, right, xs[0] if xs else None, {*start, *fixed, *bounds}, taken
-        )
+        x_place = xs[0] if xs and (x_names or table.find("x") is None) else None
+        used = formulas.variables(table, right, x_place, {*start, *fixed, *bounds}, taken)
         function = lsq.models.expression(right, used)
-        start = {name: 1.0 for name in function.param_names if name not in fixed} | start
-        for name in bounds.keys() & start.keys() - formulas.assignments("", given["start"]).keys():
-            start[name] = _inside(*bounds[name])
-        table.note(f"Fitted {y.name} against {', '.join(table.names[i] for i in used.values())}.")
+        for name in function.param_names:
+            if name not in start | fixed:
+                start[name] = formulas.default_start(*bounds.get(name, (None, None)))
+    elif not xs:
+        raise ValueError(f"Say which column is x with --x; there are {table.listed()}.")
+    else:
+        # The coordinates of an image go in the alphabetical order of their keys.
+        used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
+    x_label = ", ".join(table.names[i] for i in used.values())
+    table.note(f"Fitted {y.name} against {x_label}.")
     by = {table.names[i]: table.labels(i) for i in map(table.need, by_names)}
     errors = _errors(table, given, y)
     columns = [(name, table.numbers(i)) for name, i in used.items()]
     frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
     complete, omitted = _complete(frame, table)
 
-    options = {
-        key: given[key]
-        for key in ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
-    }
-    options |= {"bounds": bounds, "fixed": fixed}
+    options = {key: given[key] for key in _PASSED_ON} | {"bounds": bounds, "fixed": fixed}
     x: Any = list(used) if len(used) > 1 else next(iter(used))
     cache.switch_on()
     if by:
         # A group whose every row has a gap still gets its row of the result.
         frame[y.name] = y.where(complete)
-        result = lsq.fit_groups(
+        groups = lsq.fit_groups(
             function, frame.dropna(subset=list(by)), start or None, x=x, y=y.name, by=list(by),
             progress=given["progress"], **{key: key for key in errors}, **options,
         )  # fmt: skip
-        _report_groups(result, function, list(by), table, omitted, given)
+        _report_groups(groups, function, list(by), table, omitted, given)
         return
     frame = frame[complete]
     options |= {key: frame[key] for key in errors}
@@ -151,7 +144,7 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             f"The fit did not converge ({result.status.name} after {result.steps} steps). "
             f"{_advice(result.status.message)}"
         )
-    _report(result, table, omitted, given, (table.names[next(iter(used.values()))], str(y.name)))
+    _report(result, table, omitted, given, (x_label, str(y.name)))
 
 
 @command.command()
@@ -187,14 +180,12 @@ def columns(file: Any, **given: Any) -> None:
     rows = []
     for i, name in enumerate(table.names):
         try:
-            values = table.either(i).dropna() if table.labels(i).count() else pd.Series()
-            shown = (
-                ", ".join(map(str, values.iloc[:3])) + f" ... {values.iloc[-1]}"
-                if len(values)
-                else ""
-            )
+            values = table.either(i).dropna()
             kind = table.kind(i) if values.dtype.kind in "iuf" else "text"
-            rows.append(f"col{i + 1}  {name}: {len(values):,} of {kind}: {shown}")
+            shown = [*values[:3], "...", *values[-1:]] if len(values) > 4 else values
+            rows.append(
+                f"col{i + 1}  {name}: {kind}, {len(values):,} filled: {', '.join(map(str, shown))}"
+            )
         except ValueError as error:
             rows.append(f"col{i + 1}  {name}: {error}")
     output.echo("\n".join([f"{len(table.columns[0]):,} rows", *rows, *table.notes]))
@@ -212,19 +203,6 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
     if how["delimiter"] and len(how["delimiter"]) != 1:
         raise click.UsageError("--delimiter must be one character, or tab or space.")
     return reading.read(file.read(), Reading(**how), [name for name in wanted if name])
-
-
-def _inside(low: float | None, high: float | None) -> float:
-    """The default start, 1, or a point inside the bounds if that is not."""
-    low, high = -float("inf") if low is None else low, float("inf") if high is None else high
-    if low < 1 < high:
-        return 1.0
-    edge = low if low >= 1 else high
-    return (
-        (low + high) / 2
-        if high - low < float("inf")
-        else edge + max(abs(edge), 1) * (1 if low >= 1 else -1)
-    )
 
 
 def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import decimal
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -9,39 +10,47 @@ from typing import Any
 
 import pandas as pd
 
-from jaxlsq.cli.cells import is_value
+from jaxlsq.cli.cells import Exact, is_value
 from jaxlsq.cli.layout import SAMPLE, Row, find_table
 from jaxlsq.cli.table import Reading, Table
 
 DELIMITERS = "\t;|, "
 """By how rarely each turns up inside a cell. A space stands for any run of white space."""
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+"""A table has too few words to tell code pages apart: offered more, chardet reads µ as Thai."""
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read(data: bytes, how: Reading, wanted: Collection[str] = ()) -> Table:
     """The table in a text, Excel or Parquet file. `wanted` are names that may be its columns'."""
+    if not data.strip():
+        raise ValueError("The file is empty.")
     if data.startswith(b"PAR1"):
         return _parquet(data, how)
     if data.startswith(_WORKBOOKS):
         return _workbook(data, how, wanted)
+    text, encoding = _decode(data, how.encoding)
     # Not splitlines, which would also break at form feeds and the like inside a cell.
-    lines = io.StringIO(_decode(data, how.encoding).strip("\ufeff\x1a"), newline=None).readlines()
+    lines = io.StringIO(text.strip("\ufeff\x1a"), newline=None).readlines()
     lines = lines[: how.last_line]
     delimiter = how.delimiter or _delimiter(lines[how.header or 0 :])
-    return find_table(list(_split(lines, delimiter)), how, wanted, delimiter)
+    table = find_table(list(_split(lines, delimiter)), how, wanted, delimiter)
+    if not how.encoding and "1252" in encoding:
+        table.note(f"The text is read as {encoding}; if names look wrong, pass --encoding.")
+    return table
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
+def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
     import chardet
 
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = (
-        encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
-    )
+    if encoding is None:
+        encoding = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)[
+            "encoding"
+        ]
     if encoding is None:
         raise ValueError("The file is not text, Excel or Parquet. If it is compressed, unpack it.")
     try:
-        return data.decode(encoding)
+        return data.decode(encoding), encoding
     except (LookupError, UnicodeError) as error:
         raise ValueError(
             f"The file cannot be read as {encoding} ({error}). Set --encoding."
@@ -49,7 +58,7 @@ def _decode(data: bytes, encoding: str | None) -> str:
 
 
 def _row(line: int, cells: Iterable[str]) -> Row:
-    stripped = [cell.strip() for cell in cells]
+    stripped = [c if isinstance(c, Exact) else c.rstrip("\0").strip() for c in cells]
     while stripped and not stripped[-1]:
         stripped.pop()
     return Row(line, stripped)
@@ -91,10 +100,10 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, float):
-        return repr(cell).removesuffix(".0")
+    if isinstance(cell, float | decimal.Decimal):
+        return Exact(str(cell).removesuffix(".0"))
     if isinstance(cell, datetime.timedelta):
-        return repr(cell.total_seconds())
+        return Exact(cell.total_seconds())
     return str(cell)
 
 
@@ -110,7 +119,12 @@ def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
         raise ValueError(f"There is no sheet {how.sheet!r}; the sheets are {sheets}.")
     tables, errors = {}, []
     for name in book.sheet_names if how.sheet is None else [how.sheet]:
-        grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=b"opendocument" not in data[:100])
+        grid = sheet.to_python(skip_empty_area=False)
+        # A label in cells that are merged down a column belongs to each of their rows.
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+            for cells in grid[top + 1 : bottom + 1]:
+                cells[left : left + 1] = grid[top][left : left + 1]
         rows = [_row(line, map(_text, cells)) for line, cells in enumerate(grid, 1)]
         try:
             tables[name] = find_table(rows, how, wanted, None)
@@ -135,6 +149,6 @@ def _parquet(data: bytes, how: Reading) -> Table:
             return column.dt.total_seconds()
         if column.dtype.kind in "iuf":
             return column
-        return column.astype(object).map(str).astype(object).where(column.notna(), "")
+        return pd.Series(list(map(_text, column)), column.index, object).where(column.notna(), "")
 
     return Table(list(map(str, frame.columns)), [plain(column) for _, column in frame.items()], how)

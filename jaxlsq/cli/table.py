@@ -55,11 +55,12 @@ class Table:
 
     def find(self, name: str, *, any_case: bool = True) -> int | None:
         """The column of this name, or of this name without its unit, or at the place `colN`."""
-        spellings = [str, short_name, *([lambda n: short_name(n).casefold()] if any_case else [])]
-        for spell in spellings:
-            asked = name if spell is str else "_".join(name.split())
-            asked = asked if spell in (str, short_name) else asked.casefold()
-            found = [i for i, own in enumerate(self.names) if spell(own) == asked]  # type: ignore[operator]
+        asked, short = "_".join(name.split()), list(map(short_name, self.names))
+        spellings = [(name, self.names), (asked, short)]
+        if any_case:
+            spellings += [(a.casefold(), list(map(str.casefold, own))) for a, own in spellings]
+        for asked, names in spellings:
+            found = [i for i, own in enumerate(names) if own == asked]
             if len(found) > 1:
                 options = " or ".join(f"col{i + 1} ({self.names[i]!r})" for i in found)
                 raise ValueError(f"Several columns are called {name!r}. Say {options}.")
@@ -107,17 +108,10 @@ class Table:
 
     def _likely_mark(self, column: pd.Series) -> str | None:
         """The decimal mark of a column such as 1.234, which does not prove its own."""
-        if len(self._proven_marks) == 1 and self.delimiter:
+        if len(self._proven_marks) == 1:
             return next(iter(self._proven_marks))
-        if column.str.contains(",", regex=False).any():
-            return None
-        return (
-            "."
-            if self.delimiter is None
-            or {self.delimiter, *self._proven_marks}.isdisjoint(";")
-            and "," not in self._proven_marks
-            else None
-        )
+        doubt = self._proven_marks or self.delimiter == ";" or any("," in cell for cell in column)
+        return None if doubt else "."
 
     @cached_property
     def _proven_marks(self) -> set[str]:
@@ -134,9 +128,8 @@ class Table:
             if np.isinf(values).any():
                 raise CellError(np.isinf(values).idxmax(), "which is not finite")
         except CellError as error:
-            raise ValueError(
-                f"Line {error.line} of column {name!r} has {str(column[error.line])!r:.60}, {error}."
-            ) from None
+            cell = f"{str(column[error.line])!r:.60}"
+            raise ValueError(f"Line {error.line} of column {name!r} has {cell}, {error}.") from None
         return values.reindex(column.index)
 
     def _convert(self, i: int) -> pd.Series:
@@ -156,15 +149,25 @@ class Table:
                 raise CellError(times.isna().idxmax(), "which is not a time like the others")
             self.note(f"{name} is in seconds.")
             return times.dt.total_seconds()
-        filled, symbol = cells.split_symbol(filled)
+        is_exact = np.array([isinstance(cell, cells.Exact) for cell in filled])
+        exact = filled[is_exact].map(float).astype(float)
+        if is_exact.all():
+            return exact
+        typed, symbol = cells.split_symbol(filled[~is_exact])
+        if symbol == "%" and is_exact.any():
+            raise CellError(typed.index[0], "as text among numbers. Give the column one format")
         if symbol:
             self.note(f"{name} is in {symbol}.")
-        return cells.to_numbers(filled, self.how.decimal, self._likely_mark(filled))
+        return pd.concat(
+            [exact, cells.to_numbers(typed, self.how.decimal, self._likely_mark(typed))]
+        )
 
     def labels(self, i: int) -> pd.Series:
         """The cells as they are spelt; only an empty one is missing."""
         column = self.columns[i]
-        return column.where(column != "") if column.dtype == object else column
+        if column.dtype != object:
+            return column
+        return pd.Series([str(cell) or None for cell in column], column.index, object)
 
     def categories(self, i: int) -> pd.Series:
         """Labels, as numbers if that changes no spelling, so that 2 sorts before 10."""
@@ -180,8 +183,8 @@ class Table:
         if self.kind(i) == "text":
             return self.labels(i)
         if self.columns[i].dtype == object:
-            filled = self._filled(i).unique()
-            if all(map(str.isdigit, filled)) and any(map(_PADDED.fullmatch, filled)):
+            codes = list(filter(cells.is_number, self.columns[i].unique()))
+            if all(map(str.isdigit, codes)) and any(map(_PADDED.fullmatch, codes)):
                 self.note(f"{self.names[i]} has leading zeros, so it is taken for categories.")
                 return self.labels(i)
         return self.numbers(i)

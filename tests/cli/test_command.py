@@ -1,0 +1,198 @@
+"""The command, called in this process, on simulated files."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import curve_fit
+
+from jaxlsq.cli import cache, formulas
+from jaxlsq.cli.main import main
+
+DECAY = "signal ~ a*exp(-k*time) + c"
+T = np.linspace(0, 5, 20)
+Y = 3 * np.exp(-1.2 * T) + 0.5 + np.random.default_rng(0).normal(0, 0.03, 20)
+
+
+def decay(t, a, k, c):
+    return a * np.exp(-k * t) + c
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXLSQ_CACHE", "")
+    rows = {"time (s)": [*T, 6], "signal": [*Y, None], "sd": [*(0.02 + 0.01 * T), None]}
+    pd.DataFrame(rows).to_csv("decay.csv", index=False)
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments, status=0):
+        assert main(arguments) == status, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        if status:
+            assert err.startswith("jaxlsq: error: ")
+            assert err.count("\n") == 1
+        return err if status else json.loads(out) if "--json" in arguments else out
+
+    return call
+
+
+def test_a_fit_agrees_with_scipy_and_writes_its_files(run):
+    report = run("fit", "decay.csv", DECAY, "--start", "a=1,k=1,c=0", "--json", "--out", "fit.csv")
+    values, cov = curve_fit(decay, T, Y, [1, 1, 0], xtol=1e-14, ftol=1e-14)
+    np.testing.assert_allclose(list(report["params"].values()), values, rtol=1e-6)
+    np.testing.assert_allclose(list(report["stderr"].values()), np.sqrt(np.diag(cov)), rtol=1e-5)
+    assert (report["n_obs"], report["omitted"]) == (20, 1)
+    np.testing.assert_allclose(pd.read_csv("fit.csv")["estimate"], values, rtol=1e-6)
+
+    text = run("fit", "decay.csv", DECAY, "--plot", "fit.svg", "--diagnostics")
+    assert "Omitted 1 of 21 rows for empty cells: 1 in signal." in text
+    assert f"{values[1]:.5g}"[:-1] in text
+    assert "time (s)" in Path("fit.svg").read_text()
+    assert sorted(os.listdir()) == ["decay.csv", "fit.csv", "fit.svg"]
+
+
+def test_sigma_bounds_and_fixed_values(run):
+    options = ["--sigma", "sd", "--fix", "c=0.4", "--bounds", "k=1.5:", "--json"]
+    report = run("fit", "decay.csv", DECAY, *options)
+    column, weights = np.exp(-1.5 * T), (0.02 + 0.01 * T) ** -2
+    best = (weights * column) @ (Y - 0.4) / (weights @ column**2)
+    assert report["params"] == pytest.approx({"a": best, "k": 1.5, "c": 0.4})
+    assert report["at_bound"]["k"]
+    assert (report["stderr"]["k"], report["stderr"]["c"]) == (None, 0)
+
+
+def test_groups_get_a_row_each_and_their_names_stay_text(run):
+    dose = np.array([0.5, 1, 2, 4, 8, 16])
+    truth = {"NA": 1.0, "007": 2.0, "=1+1": 3.0, "-5": 4.0, "$\\x$": 5.0}
+    rows = [(name, d, 10 * d / (km + d)) for name, km in truth.items() for d in dose]
+    rows += [("empty", 1, None), ("", 1, 1)]
+    pd.DataFrame(rows, columns=["@name", "dose", "rate"]).to_csv("screen.csv", index=False)
+    options = [
+        "--x",
+        "dose",
+        "--y",
+        "rate",
+        "--by",
+        "@name",
+        "--out",
+        "fits.csv",
+        "--plot",
+        "fits.png",
+    ]
+    report = run("fit", "screen.csv", "--model", "michaelis_menten", *options, "--json")
+    found = {group["@name"]: group["km"] for group in report["groups"]}
+    assert found.pop("empty") is None
+    assert found == pytest.approx(truth)
+    assert report["omitted"] == 2
+    written = {row[0] for row in csv.reader(Path("fits.csv").read_text().splitlines())}
+    assert written == {"'@name", "NA", "007", "'=1+1", "-5", "$\\x$", "empty"}
+    assert Path("fits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ols_agrees_with_statsmodels_and_runs_nothing_from_the_file(run):
+    from statsmodels.formula.api import ols
+
+    rng = np.random.default_rng(1)
+    code = "open('made','w')"
+    frame = pd.DataFrame({"area": rng.uniform(40, 200, 30), "district": ["NA", "007", code] * 10})
+    frame["price"] = 3 * frame["area"] + rng.normal(0, 20, 30)
+    frame.rename(columns={"area": "Area (m²)"}).assign(**{code: rng.normal(size=30)}).to_excel(
+        "houses.xlsx", index=False
+    )
+    formula = "price ~ area + C(district)"
+    report = run("ols", "houses.xlsx", formula, "--cov", "HC3", "--diagnostics", "--json")
+    expected = ols(formula, frame).fit(cov_type="HC3")
+    assert report["params"] == pytest.approx(dict(expected.params))
+    assert report["stderr"] == pytest.approx(dict(expected.bse))
+    steps = np.diff(expected.resid)
+    assert report["diagnostics"]["durbin_watson"] == pytest.approx(steps @ steps / expected.ssr)
+    assert code in run("ols", "houses.xlsx", "price ~ .", "--plot", "fit.pdf")
+    assert sorted(os.listdir()) == ["decay.csv", "fit.pdf", "houses.xlsx"]
+
+
+def test_a_stray_word_does_not_make_categories(run):
+    Path("t.csv").write_text("x,y\n1,2\n2,3\ntwo,5\n1,6\n2,8\n")
+    assert "Line 4 of column 'x' has 'two'" in run("ols", "t.csv", "y ~ x", status=1)
+    assert "C(x)[T.two]" in run("ols", "t.csv", "y ~ C(x)")
+    assert "Line 4" in run("columns", "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["fit", "absent.csv", DECAY], 2, "No such file"),
+        (["fit", "decay.csv"], 2, "Give a formula"),
+        (["fit", "decay.csv", "sigal ~ a*time"], 1, "Did you mean 'signal'"),
+        (["fit", "decay.csv", "signal ~ a*exp(-k*t)"], 1, "uses no column"),
+        (["fit", "decay.csv", "log(signal - 1) ~ a*time"], 1, "On line 8"),
+        (["fit", "decay.csv", "signal ~ " + "(" * 60 + "time"], 1, "50 deep"),
+        (["fit", "decay.csv", "--model", "hil"], 1, "the models are"),
+        (["fit", "decay.csv", "--model", "hill"], 1, "--x and --y"),
+        (["fit", "decay.csv", DECAY, "--start", "a=one"], 1, "not a number"),
+        (["fit", "decay.csv", DECAY, "--start", "kk=1"], 1, "--start names 'kk'"),
+        (["fit", "decay.csv", DECAY, "--bounds", "k=0"], 1, "LOW:HIGH"),
+        (["fit", "decay.csv", DECAY, "--sigma", "time"], 1, "Line 2 of column"),
+        (["fit", "decay.csv", DECAY, "--loss", "l3"], 1, "huber"),
+        (["fit", "decay.csv", DECAY, "--start", "k=-1000"], 1, "did not converge (NON_FINITE"),
+        (["fit", "decay.csv", DECAY, "--out", "./decay.csv"], 1, "is the data file"),
+        (["fit", "decay.csv", DECAY, "--out", "no/fit.csv"], 1, "does not exist"),
+        (["ols", "decay.csv", "signal ~ " + "time+" * 900 + "1"], 1, "limit is 4,000"),
+        (["ols", "decay.csv", "signal ~ " + "(" * 60 + "time" + ")" * 60], 1, "50 deep"),
+        (["ols", "decay.csv", "signal ~ tme"], 1, "no column 'tme'"),
+    ],
+)
+def test_a_failure_is_one_line_with_its_cause(run, arguments, status, cause):
+    before = Path("decay.csv").read_bytes()
+    assert cause in run(*arguments, status=status)
+    assert (os.listdir(), Path("decay.csv").read_bytes()) == (["decay.csv"], before)
+
+
+def test_out_spares_its_input_under_another_name_and_never_leaves_half_a_file(run, monkeypatch):
+    os.link("decay.csv", "twin.csv")
+    assert "is the data file" in run(
+        "ols", "decay.csv", "signal ~ time", "--out", "twin.csv", status=1
+    )
+
+    def fill_the_disk(self, path, **options):
+        Path(path).write_text("half")
+        raise OSError("No space left on device")
+
+    Path("fit.csv").write_text("earlier")
+    monkeypatch.setattr(pd.DataFrame, "to_csv", fill_the_disk)
+    assert "No space" in run("ols", "decay.csv", "signal ~ time", "--out", "fit.csv", status=1)
+    assert Path("fit.csv").read_text() == "earlier"
+    assert sorted(os.listdir()) == ["decay.csv", "fit.csv", "twin.csv"]
+
+
+def test_repeated_models_are_numbered():
+    names = formulas.ready_model("lorentzian + lorentzian + polynomial(1)").param_names
+    assert names[::3] == ("lorentzian1_height", "lorentzian2_height", "c0")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permission bits")
+def test_a_second_run_reuses_the_private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLSQ_CACHE", str(store := tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+    def entries_after_run():
+        command = [sys.executable, "-m", "jaxlsq", "fit", "decay.csv", DECAY]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert not done.stderr
+        return sorted(store.glob("*-cache"))
+
+    first = entries_after_run()
+    assert first
+    assert entries_after_run() == first
+    assert store.stat().st_mode & 0o777 == 0o700
+    store.chmod(0o777)
+    with pytest.warns(UserWarning, match="not cached"):
+        assert cache.private_folder() is None

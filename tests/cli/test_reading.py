@@ -1,0 +1,205 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks.datasets import DATA
+from jaxlsq.cli.reading import read
+from jaxlsq.cli.table import Reading
+from tests.reference import needs_data
+
+CLEAN = "time,signal\n0.5,1200.25\n1,-30.5\n2,0.125\n3,7\n"
+TIME, SIGNAL = [0.5, 1, 2, 3], [1200.25, -30.5, 0.125, 7]
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+BODY = CLEAN.partition("\n")[2]
+
+
+def table(text, wanted=(), **how):
+    return read(text if isinstance(text, bytes) else text.encode(), Reading(**how), wanted)
+
+
+def numbers(text, name, **how):
+    found = table(text, **how)
+    return found.numbers(found.need(name)).tolist()
+
+
+def saved(method, frame, **options):
+    file = io.BytesIO()
+    getattr(frame, method)(file, **options)
+    return file.getvalue()
+
+
+FRAME = pd.DataFrame({"time": TIME, "signal": SIGNAL})
+FORMS = {
+    "clean": CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "code page": EUROPEAN.replace("time", "time (µs)").encode("cp1252"),
+    "decimal commas": EUROPEAN,
+    "decimal commas and spaces": EUROPEAN.replace(";", "  "),
+    "thousands": EUROPEAN.replace("1200", "1.200"),
+    "quoted thousands": CLEAN.replace("1200.25", '"1,200.25"'),
+    "true minus": CLEAN.replace("-", "−"),
+    "fortran": CLEAN.replace("1200.25", "1.20025D+03"),
+    "aligned": "  time (s)   signal [V]\n" + BODY.replace(",", "    "),
+    "commented header": "# run 7\n#  time signal\n" + BODY.replace(",", " "),
+    "comments": "# a, b\n" + CLEAN.replace("\n1,", "\n# paused\n#9,9\n1,"),
+    "titles": "Report,by Kim\nTemperature,25\n\n" + CLEAN,
+    "excel hint": "sep=;\n" + EUROPEAN,
+    "units row": "time,signal\ns,V\n" + BODY,
+    "one unit": "time,signal\n,V\n" + BODY,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,\n\n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "padded": CLEAN.replace(",", " , "),
+    "capitals": CLEAN.upper(),
+    "footer": CLEAN + "\nEnd of data\n",
+    "header again": CLEAN.replace("\n2,", "\ntime,signal\n2,"),
+    "excel": saved("to_excel", FRAME, startrow=2, startcol=1, index=False),
+    "parquet": saved("to_parquet", FRAME.set_index("time")),
+}
+
+
+@pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
+def test_a_file_as_people_save_it_gives_the_clean_values(text):
+    found = table(text, ["time", "signal"])
+    assert [found.numbers(found.need(name)).tolist() for name in ("time", "signal")] == [
+        TIME,
+        SIGNAL,
+    ]
+
+
+def test_random_tables_come_back_exactly():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        frame = pd.DataFrame(
+            rng.normal(size=(8, 3)) * 10.0 ** rng.integers(-9, 9, 3), columns=[*"abc"]
+        )
+        frame.iloc[rng.integers(8), rng.integers(3)] = np.nan
+        frame["label"] = rng.choice(["NA", "007", "a, b", 'say "x"', "p;q", "two\nlines"], 8)
+        sep, decimal = [",.", ";,", ";.", "\t,", "|.", ",,"][rng.integers(6)]
+        found = table(frame.to_csv(index=False, sep=sep, decimal=decimal))
+        np.testing.assert_array_equal(
+            np.transpose([found.numbers(i) for i in range(3)]), frame[[*"abc"]]
+        )
+        assert found.labels(3).tolist() == frame["label"].tolist()
+
+
+def test_without_a_header_no_row_is_lost():
+    assert numbers(BODY, "col2") == SIGNAL
+    assert numbers("dose,2019,2020\n1,2,3\n2,4,5\n", "2020") == [3, 5]
+    with pytest.raises(ValueError, match=r"Line 1 .*'oops'"):
+        numbers("1,oops\n2,3\n3,4\n", "col2")
+    assert numbers("1,2\n3,4\n5,6\n", "2", header=1) == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "how", "expected"),
+    [
+        ("x;y\n1;1,234\n2;2,500\n", "Line 2 .*'1,234'.*--decimal", {"decimal": ","}, [1.234, 2.5]),
+        ("x;y\n1;1.234\n2;2.500\n", "Line 2 .*--decimal", {"decimal": ","}, [1234, 2500]),
+        ("x,y\n1,01/02/2024\n2,03/02/2024\n", "--date-format", {"date_format": "%d/%m/%Y"}, [0, 2]),
+        ("x,y\n1,01/02/24\n2,03/02/24\n", "--date-format", {"date_format": "%m/%d/%y"}, [0, 60]),
+        ("g,y\na,1\nb,2\nTotal,3\n", "Line 4, 'Total'.*--last-line 3", {"last_line": 3}, [1, 2]),
+        ("g,y\na,1\n#b,2\nc,3\nd,4\n", "Line 3 .*--comment", {"comment": ""}, [1, 2, 3, 4]),
+    ],
+)
+def test_what_is_ambiguous_names_the_option_that_settles_it(text, cause, how, expected):
+    with pytest.raises(ValueError, match=cause):
+        numbers(text, "y")
+    assert numbers(text, "y", **how) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("x,y\n1,2\n\n2,oops\n3,4\n", "Line 4 of column 'y' has 'oops'"),
+        ("x,y\n1,oops\n2,3\n3,4\n", "Line 2 of column 'y' has 'oops'"),
+        ("g,y\na,oops\nb,3\nc,4\n", "Line 2 of column 'y' has 'oops'"),
+        ("x,y\n1,2\n2,3\n3,<0.1\n", "Line 4 .*'<0.1'"),
+        ("x,y\n1,2\n2,1e999\n", "Line 3 .*not finite"),
+        ("x;y\n1;2,5\n2;3.5\n3;4,5\n", "Line 3 .*decimal mark is ','"),
+        ("x,y\n1,2\n2,3,5\n3,4\n", "Line 3 has 3 cells"),
+        ("x z y\n1 2 3\n2 3\n3 4 5\n", "Line 3 has 2 cells"),
+        ('x,y,z\n1,2,"a\n2,3,b\n3,4,c\n', "Line 2 .*quote"),
+        ("y,y\n1,2\n2,3\n", "Several columns.*col1"),
+        ("x,yy\n1,2\n2,3\n", "Did you mean 'yy'"),
+        ("x,y\n", "no rows of numbers"),
+        ("", "is empty"),
+        (b"PK\x03\x04 cut short", "damaged"),
+    ],
+)
+def test_a_flaw_is_an_error_with_its_line(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        numbers(text, "y", wanted=["x", "y"])
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ["2024-02-28", "2024-03-01 12:00"],
+        ["28/02/2024 00:00", "01/03/2024 12:00"],
+        ["2/28/24 00:00", "3/1/24 12:00"],
+        ["28 Feb 2024 00:00", "1 Mar 2024 12:00"],
+        ["2024-02-28T01:00+01:00", "2024-03-01T12:00Z"],
+    ],
+)
+def test_dates_are_days_since_the_first(dates):
+    found = table("when,y\n" + "".join(f"{date},1\n" for date in dates))
+    assert found.numbers(0).tolist() == [0, 2.5]
+    assert found.notes == ["when is in days since 2024-02-28."]
+
+
+def test_categories_keep_their_spelling_and_numbers_their_gaps():
+    found = table("a,b,c,d\nNA,007,NA,10\nEU,7,2,2\n,012,#N/A,2\nNone,12,4,10\n")
+    assert found.either(0).dropna().tolist() == ["NA", "EU", "None"]
+    assert found.either(1).tolist() == ["007", "7", "012", "12"]
+    np.testing.assert_array_equal(found.either(2), [np.nan, 2, np.nan, 4])
+    assert found.categories(3).tolist() == [10, 2, 2, 10]
+
+
+def test_a_workbook_gives_the_sheet_with_the_columns():
+    file = io.BytesIO()
+    with pd.ExcelWriter(file) as book:
+        pd.DataFrame({"a": [1, 2], "b": [3, 4]}).to_excel(book, sheet_name="About", index=False)
+        dates = pd.to_datetime(["2024-01-02", "2024-01-05"])
+        pd.DataFrame({"day": dates, "y": [1.234, 5.678]}).to_excel(
+            book, sheet_name="Run", index=False
+        )
+    assert numbers(file.getvalue(), "day", wanted=["day"]) == [0, 3]
+    assert numbers(file.getvalue(), "y", sheet="Run") == [1.234, 5.678]
+    with pytest.raises(ValueError, match="the sheets are 'About', 'Run'"):
+        table(file.getvalue(), sheet="Data")
+
+
+def test_a_workbook_s_own_numbers_need_no_decimal_mark_and_merged_labels_spread():
+    frame = pd.DataFrame({"y": [1.234, 2.345], "typed": ["1.205", "281"], "other": ["1,5", "2"]})
+    frame.index = pd.MultiIndex.from_tuples([("a", 1), ("a", 2)], names=["group", "x"])
+    book = saved("to_excel", frame)
+    assert numbers(book, "y") == numbers(book, "y", decimal=",") == [1.234, 2.345]
+    assert numbers(book, "typed") == [1205, 281]
+    assert table(book).labels(0).tolist() == ["a", "a"]
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "skip", "column", "place"),
+    [
+        ("eis_BioLogic.mpt", 61, "Cs/µF", 8),
+        ("powder_hrpt_lbco.xye", 1, "intensity", 1),
+        ("raman_Si_spectrum01.txt", 0, "col2", 1),
+        ("raman_carbon_testDW38C_pos1.txt", 0, "col1", 0),
+        ("tcspc_Atto550_DNA.txt", 10, "Data", 1),
+        ("tcspc_irf.txt", 10, "Chan", 0),
+        ("xanes_Fe2O3.dat", 15, "xmu", 1),
+        ("doseresponse_crumb_data.csv", 1, "Dose", 3),
+    ],
+)
+def test_instrument_files(name, skip, column, place):
+    path = DATA / "field" / name
+    delimiter = "," if path.suffix == ".csv" else None
+    expected = np.loadtxt(
+        path, skiprows=skip, usecols=place, delimiter=delimiter, encoding="latin-1"
+    )
+    np.testing.assert_array_equal(numbers(path.read_bytes(), column), expected)
