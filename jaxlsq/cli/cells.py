@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterable
 
-import numpy as np
 import pandas as pd
 
 MISSING = frozenset(
@@ -99,19 +98,19 @@ def to_numbers(cells: pd.Series, given: str | None, likely: str | None) -> pd.Se
 
     A column that could be read either way takes the `likely` mark, if there is one.
     """
-    fits = {
-        mark: np.fromiter(map(bool, map(NUMBER[mark].fullmatch, cells)), bool, len(cells))
-        for mark in ([given] if given else NUMBER)
-    }
-    mark = max(fits, key=lambda mark: fits[mark].sum())
-    if not fits[mark].all():
-        line = cells.index[np.argmin(fits[mark])]
+    texts = cells.tolist()
+    able = [m for m in ([given] if given else NUMBER) if all(map(NUMBER[m].fullmatch, texts))]
+    if not able:
+        fits = {m: [bool(NUMBER[m].fullmatch(t)) for t in texts] for m in given or NUMBER}
+        mark = max(fits, key=lambda mark: sum(fits[mark]))
+        line = cells.index[fits[mark].index(False)]
         if is_number(cells[line]) and not _SYMBOL.search(cells[line]):
             raise CellError(
                 line, f"but the column's decimal mark is {mark!r}. Mend it, or set --decimal"
             )
         raise CellError(line, "which is not a number. Mend it, or empty the cell to omit the row")
-    if not given and all(fit.all() for fit in fits.values()):
+    mark = able[0]
+    if len(able) > 1:
         marked = cells[cells.str.contains("[.,]")]
         if len(marked) and not likely:
             raise CellError(
@@ -120,7 +119,7 @@ def to_numbers(cells: pd.Series, given: str | None, likely: str | None) -> pd.Se
             )
         mark = likely or mark
     plain = str.maketrans(mark + "−–dD", ".--ee", _SPACES + ("," if mark == "." else "."))
-    return pd.Series([float(cell.translate(plain)) for cell in cells], cells.index, float)
+    return pd.Series([float(cell.translate(plain)) for cell in texts], cells.index, float)
 
 
 def to_dates(cells: pd.Series, given: str | None) -> pd.Series:

@@ -87,8 +87,6 @@ def find_table(
     body = [row for row in rows if row.line > top and row.line not in comments]
     body = [row for row in body if row.cells != repeated]
     notes = [] if header else ["There is no header, so the columns are col1, col2 and so on."]
-    if header and how.header is None and shape.count(header.cells)[0]:
-        notes.append(f"Line {header.line} is taken for the header, though it holds numbers.")
     if header and _is_units(body[0].cells, shape):
         notes.append(f"Line {body.pop(0).line} is taken for units and skipped.")
     end = len(body)
@@ -158,9 +156,10 @@ def _header(
         values, words = shape.count(row.cells)
         if len(row.cells) < shape.width or not words:
             return False
-        # A comment may by chance have as many words as the table has columns.
+        # A comment may by chance have as many words as the table has columns, and words among
+        # numbers may be typing errors in the first row: either needs a wanted name to count.
         is_prose = row.line in comments and (row is not above[-1] or len(row.cells) > shape.width)
-        return bool(merit(row)[0]) or not (is_prose or (values and is_value(row.cells[0])))
+        return bool(merit(row)[0]) or not (is_prose or values)
 
     # One that is too short is taken if it has the names, so that the error can say so.
     short = [row for row in above if len(row.cells) > 1 and merit(row)[0] > 1]

@@ -124,7 +124,8 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
     complete, omitted = _complete(frame, table)
 
-    options = {key: given[key] for key in _PASSED_ON} | {"bounds": bounds, "fixed": fixed}
+    options = {key: given[key] for key in _PASSED_ON}
+    options.update(bounds=bounds, fixed=fixed)
     x: Any = list(used) if len(used) > 1 else next(iter(used))
     cache.switch_on()
     if by:

@@ -94,7 +94,7 @@ class Table:
             return "numbers"
         sample = _sample(self._filled(i))
         tests = {
-            "numbers": lambda cell: cells.is_number(cell.lstrip("<>≤≥~ ")),
+            "numbers": lambda cell: cells.is_number(cell.strip("<>≤≥~()- ")),
             "dates": cells.DATE.fullmatch,
             "times": cells.DURATION.fullmatch,
         }
@@ -129,7 +129,10 @@ class Table:
                 raise CellError(np.isinf(values).idxmax(), "which is not finite")
         except CellError as error:
             cell = f"{str(column[error.line])!r:.60}"
-            raise ValueError(f"Line {error.line} of column {name!r} has {cell}, {error}.") from None
+            message = f"Line {error.line} of column {name!r} has {cell}, {error}."
+            if error.line == column.index[0] and name == f"col{i + 1}":
+                message += f" If that line is the header, pass --header {error.line}."
+            raise ValueError(message) from None
         return values.reindex(column.index)
 
     def _convert(self, i: int) -> pd.Series:

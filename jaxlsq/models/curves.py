@@ -261,8 +261,10 @@ class Logistic(Ready):
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = self.scale(curve)
         steepest = STEEPEST * axis.used.sum() / axis.span
+        # Known levels locate a midpoint from its foot alone, far outside the points.
+        margin = axis.span * (10 if curve.given.keys() >= set(self.names[:2]) else 0.5)
         return [
-            (self.unscaled(axis.low - axis.span / 2), self.unscaled(axis.high + axis.span / 2)),
+            (self.unscaled(axis.low - margin), self.unscaled(axis.high + margin)),
             (-steepest if self._is_signed(curve) else 0.5 / axis.span, steepest),
         ]
 
@@ -274,7 +276,11 @@ class Logistic(Ready):
         crowded = axis.quantiles(0.25, 0.375, 0.5, 0.625, 0.75)
         rate = 6 / jnp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
         found = jnp.concatenate([even, grid(self.unscaled(crowded), rate[None])])
-        return jnp.concatenate([found, found * np.array([1, -1])]) if is_signed else found
+        if not is_signed:
+            return found
+        beyond = self.unscaled(axis.low + axis.span * np.array([-4, -2, -1, 2, 3, 5]))
+        found = jnp.concatenate([found, grid(beyond, np.array([0.7, 2.0]) / axis.span)])
+        return jnp.concatenate([found, found * np.array([1, -1])])
 
 
 class Hill(Logistic):

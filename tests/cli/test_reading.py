@@ -88,9 +88,9 @@ def test_random_tables_come_back_exactly():
 
 def test_without_a_header_no_row_is_lost():
     assert numbers(BODY, "col2") == SIGNAL
-    assert numbers("dose,2019,2020\n1,2,3\n2,4,5\n", "2020") == [3, 5]
-    with pytest.raises(ValueError, match=r"Line 1 .*'oops'"):
-        numbers("1,oops\n2,3\n3,4\n", "col2")
+    assert numbers("dose,2019,2020\n1,2,3\n2,4,5\n", "2020", wanted=["2020"]) == [3, 5]
+    with pytest.raises(ValueError, match=r"Line 1 .*'oops'.*--header 1"):
+        numbers("oops,1\n2,3\n3,4\n", "col1", wanted=["col1"])
     assert numbers("1,2\n3,4\n5,6\n", "2", header=1) == [4, 6]
 
 
@@ -156,6 +156,8 @@ def test_categories_keep_their_spelling_and_numbers_their_gaps():
     assert found.either(0).dropna().tolist() == ["NA", "EU", "None"]
     assert found.either(1).tolist() == ["007", "7", "012", "12"]
     np.testing.assert_array_equal(found.either(2), [np.nan, 2, np.nan, 4])
+    with pytest.raises(ValueError, match="not a number"):
+        table("x,y\n1,(2.5)\n2,(3.5)\n3,1.5\n").either(1)
     assert found.categories(3).tolist() == [10, 2, 2, 10]
 
 
