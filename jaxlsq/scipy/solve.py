@@ -1,0 +1,262 @@
+"""Solves SciPy's problem with the best derivatives that give the values of plain NumPy."""
+
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+from scipy.optimize import OptimizeResult
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
+
+from jaxlsq.arrays import Array, precision
+from jaxlsq.batch.driver import solve_setup
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.problem.build import Setup, curve_problem
+from jaxlsq.problem.data import first_position
+from jaxlsq.problem.options import STEPS, Request
+from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.scipy.residuals import Models, Residuals, differences, off_bounds
+from jaxlsq.scipy.settings import Settings
+from jaxlsq.solvers.solve import DENSE_ENTRIES, DENSE_PARAMETERS
+from jaxlsq.status import Role, Status
+
+NUDGE = 1e-3
+"""The relative move by which a trace is tested for having lost its hold on a parameter."""
+AGREEMENT = 1e-9
+"""How closely a trace must match NumPy, relative to the largest value, nudged or not."""
+HISTORY_ENTRIES = 10**7
+"""The most numbers that a large `max_nfev` may reserve for the steps that a callback sees."""
+
+STOPPED, FAILED, EXHAUSTED, SOLVED = -2, -1, 0, 1
+"""SciPy's codes for `status`."""
+
+
+class NotFiniteError(ValueError):
+    """The residuals cannot be evaluated at the start."""
+
+
+class Run:
+    """One minimisation. It ends at `x`, with SciPy's `status` and a `message`."""
+
+    def __init__(
+        self,
+        residuals: Residuals,
+        start: Array,
+        bounds: tuple[Array, Array],
+        settings: Settings,
+        jacobian: Callable[[Array], Any] | None,
+        *,
+        traceable: bool,
+    ) -> None:
+        self.residuals, self.bounds, self.settings = residuals, bounds, settings
+        self.loss, self.traceable = settings.the_loss, traceable
+        self.size = residuals.target.size
+        self.is_huge = self.size * start.size > DENSE_ENTRIES
+        self.is_large = self.is_huge or start.size > DENSE_PARAMETERS
+        self.jacobian = jacobian or differences(residuals, settings, bounds)
+        self.start = self._finite_start(start)
+        self.first_cost = self.loss.cost(residuals(self.start))
+        if jacobian:
+            # Later, a ValueError of its own would pass for a step out of the model's domain.
+            jacobian(self.start)
+        self.models = Models(residuals, self.loss, self.start)
+        self.request = self._request()
+        with precision():
+            self._solve()
+            self._free_the_stuck()
+        self.x, self.nfev = np.array(self.fit.solution), int(self.fit.steps) + 1
+        self.status = {Status.CONVERGED: SOLVED, Status.MAX_STEPS: EXHAUSTED}.get(
+            self.fit.status, FAILED
+        )
+        if settings.max_nfev == 1 and self.nfev > 1:
+            # The solver cannot be asked for no step at all.
+            self.x, self.nfev, self.status = self.start, 1, EXHAUSTED
+        elif self.request.history:
+            self._replay()
+        self.fun = residuals(self.x)
+        if settings.verbose:
+            print(
+                f"{self.message}\nFunction evaluations {self.nfev}, initial cost "
+                f"{self.first_cost:.4e}, final cost {self.loss.cost(self.fun):.4e}."
+            )
+
+    @property
+    def message(self) -> str:
+        if self.status == STOPPED:
+            return "The callback stopped the fit."
+        if self.status == EXHAUSTED:
+            limit = f"The maximum number of function evaluations is exceeded (maxfev = {self.nfev})"
+            return f"{limit}. Start nearer the answer, set bounds, or raise the limit."
+        return self.fit.status.message.replace("starts=", "jaxlsq.fit with starts=")
+
+    def _finite_start(self, start: Array) -> Array:
+        if np.isfinite(self._or_nan(self.residuals, start)).all():
+            return start
+        start = off_bounds(start, *self.bounds)
+        if (bad := ~np.isfinite(self.residuals(start))).any():
+            raise NotFiniteError(
+                f"Residuals are not finite in the initial point, at {first_position(bad)}. Check "
+                "the data there, and start where the model is defined."
+            )
+        return start
+
+    @staticmethod
+    def _or_nan(function: Callable[[Array], Array], params: Array) -> Array:
+        try:
+            return function(params)
+        except Exception:
+            return np.array(np.nan)
+
+    def _named(self, params: Array) -> dict[str, Array]:
+        return {f"leaves{i}": leaf for i, leaf in enumerate(self.residuals.leaves(params))}
+
+    def _request(self) -> Request:
+        settings, loss = self.settings, self.loss.built_in or "squared"
+        history = settings.callback is not None or settings.verbose == 2
+        most = max(STEPS, HISTORY_ENTRIES // self.start.size) if history else 2**30
+        steps = int(np.clip(settings.max_nfev - 1, 1, most)) if settings.max_nfev else None
+        lower, upper = map(self._named, self.bounds)
+        return Request(
+            traced=False,
+            bounds={name: (lower[name], upper[name]) for name in lower},
+            # The weights are in the model and errors are scaled later, so one compilation serves.
+            sigma=1.0,
+            absolute_sigma=loss == "squared",
+            loss=loss,
+            loss_scale=None if loss == "squared" else self.loss.scale,
+            max_steps=steps,
+            history=history,
+        )
+
+    def _build(self, model: Callable[..., Any], start: Array | None = None) -> Setup:
+        p0 = self._named(self.start if start is None else start)
+        return curve_problem(model, None, self.models.target, p0, self.request, batched=False)
+
+    def _fit(self, setup: Setup) -> bool:
+        """Fit, and say whether the derivatives served."""
+        self.setup, self.fit = setup, FitResult.of(setup, solve_setup(setup, self.request))
+        self.models.raise_pending()
+        return self.fit.status in (Status.CONVERGED, Status.MAX_STEPS)
+
+    def _solve(self) -> None:
+        models, settings, jacobian, large = self.models, self.settings, self.jacobian, self.is_large
+        chosen = not large and (callable(settings.jac) or settings.diff_step is not None)
+        # A Jacobian that is only roughly right stalls the solver, so the others follow it.
+        if jacobian and chosen and self._fit(self._build(models.with_jacobian(jacobian, large))):
+            return
+        if self.traceable and self._fit_traced():
+            return
+        if jacobian and not chosen:
+            self._fit(self._build(models.with_jacobian(jacobian, large)))
+        else:
+            self._fit(self._build(models.black_box()))
+
+    def _fit_traced(self) -> bool:
+        """Fit with exact derivatives, if the trace is the same function at the start and the end.
+
+        It need not be: a model may catch the error that a tracer raises, ask for the type of a
+        parameter, or use a function whose counterpart in JAX differs.
+        """
+        try:
+            setup = self._build(self.models.traced())
+        except Exception:
+            # The function has run on plain numbers, so whatever it raises is about the tracer.
+            return False
+        if not self._agrees(setup, self.start):
+            return False
+        self._fit(setup)
+        return self.fit.status != Status.NON_FINITE and self._agrees(setup, self.fit.solution)
+
+    def _free_the_stuck(self) -> None:
+        """Try again by differences, from beside the start, if a parameter never left it.
+
+        The exact slope of `a**2` at 0, or of a rounded value, is zero. SciPy's is not, so it moves.
+        """
+        setup, fit = self.setup, self.fit
+        stuck = (fit.solution == self.start) & (fit.roles == Role.UNDETERMINED)
+        if self.is_large or not stuck.any():
+            return
+        start = np.where(stuck, self._nudged(self.start), self.start)
+        if np.isfinite(self._or_nan(self.residuals, start)).all():
+            self._fit(self._build(self.models.black_box(), start))
+            if not (self.fit.converged and self.fit.cost < (1 - AGREEMENT) * fit.cost):
+                self.setup, self.fit = setup, fit
+
+    def _nudged(self, params: Array) -> Array:
+        uneven = np.random.default_rng(0).uniform(NUDGE / 2, NUDGE, params.size)
+        move = uneven * np.where(params == 0, 1, abs(params))
+        return np.clip(params + np.where(params + move > self.bounds[1], -move, move), *self.bounds)
+
+    def _agrees(self, setup: Setup, params: Array) -> bool:
+        points = (self._nudged(params), params)
+        plain = np.array(np.broadcast_arrays(*(self._or_nan(self.models.plain, p) for p in points)))
+        problems = (setup.problem.with_start(point[None]) for point in points)
+        traced = np.vstack([evaluate(p, gradients=False, traced=False)[0] for p in problems])
+        finite = np.isfinite(plain)
+        if (finite != np.isfinite(traced)).any():
+            return False
+        plain, traced = np.where(finite, plain, 0), np.where(finite, traced, 0)
+        return bool((abs(plain - traced).max(1) <= AGREEMENT * abs(plain).max()).all())
+
+    def _replay(self) -> None:
+        """Show each step that was taken to the callback, and end at the one where it stops."""
+        callback, path = self.settings.callback, self.fit.history.values
+        wants_result = callback and "intermediate_result" in inspect.signature(callback).parameters
+        for count, step in enumerate(1 + np.flatnonzero(np.diff(path, axis=0).any(axis=1)), 1):
+            x = np.array(path[step])
+            fun = self.residuals(x)
+            state = OptimizeResult(x=x, fun=fun, cost=self.loss.cost(fun), nit=count, nfev=step + 1)
+            if self.settings.verbose == 2:
+                print(f"Iteration {count:>4}  nfev {state.nfev:>4}  cost {state.cost:.4e}")
+            try:
+                if callback:
+                    callback(intermediate_result=state) if wants_result else callback(x.copy())
+            except StopIteration:
+                self.x, self.nfev, self.status = np.array(path[step]), int(step) + 1, STOPPED
+                return
+
+    @cached_property
+    def slopes(self) -> Any:
+        """The Jacobian `(m, n)` of the residuals at `x`, without the loss."""
+        if self.jacobian and (
+            callable(self.settings.jac) or self.settings.jac_sparsity is not None
+        ):
+            return self.jacobian(self.x)
+        if self.is_huge and self.fit.cov_root is None:
+            matrix = self._operator()
+        else:
+            with precision():
+                problem = self.setup.problem.with_start(self.x[None])
+                matrix = evaluate(problem, gradients=True, traced=False)[1][0, : self.size]  # type: ignore[index]
+        if self.loss.built_in:
+            return matrix
+        slope = self.loss.roots(self.fun)[1]
+        return scale_rows(np.divide(1, slope, np.zeros_like(slope), where=slope != 0), matrix)
+
+    def _operator(self) -> LinearOperator:
+        problem, residuals = self.setup.problem, self.residuals
+
+        def values(params: Array) -> Array:
+            leaves = residuals.leaves(params)
+            return problem.form.program(leaves, problem.data.inputs)[0][: self.size]
+
+        def times(vector: Array, transpose: bool = False) -> Array:
+            vector = np.ravel(vector).astype(float)
+            with precision():
+                if transpose:
+                    return np.array(jax.vjp(values, self.x)[1](vector)[0])
+                return np.array(jax.jvp(values, (self.x,), (vector,))[1])
+
+        shape = (self.size, self.x.size)
+        return LinearOperator(shape, times, lambda vector: times(vector, True), dtype=float)
+
+
+def scale_rows(factors: Array, matrix: Any) -> Any:
+    if isinstance(matrix, np.ndarray):
+        return factors[:, None] * matrix
+    if sparse.issparse(matrix):
+        return matrix.multiply(factors[:, None]).tocsr()
+    return aslinearoperator(sparse.diags_array(factors)) @ matrix
