@@ -5,6 +5,7 @@ is the library's `weights`: 1/sigma², with zero for a row that is no observatio
 """
 
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ except ImportError as error:
 import jaxlsq as lsq
 from jaxlsq.arrays import Array
 
-__all__ = ["PCR", "LinearRegression", "Ridge", "RobustRegression"]
+__all__ = ["PCR", "CurveRegressor", "LinearRegression", "Ridge", "RobustRegression"]
 
 
 class _Regressor(RegressorMixin, BaseEstimator):
@@ -152,3 +153,62 @@ class RobustRegression(_Linear):
         result = lsq.robust(X, y, self.method, seed=self.random_state, **options)
         self.scale_, self.outliers_ = float(result.scale), np.array(result.outliers)
         return result
+
+
+class CurveRegressor(_Regressor):
+    """`lsq.fit`, whose options these are. Sets `params_` by name, and `coef_` as one row.
+
+    A function or a ready model gets one feature as `(n,)`, and several as `(features, n)`. An
+    expression calls them by a DataFrame's column names, or else `x`, or `x0`, `x1` and so on.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | str,
+        p0: Any = None,
+        *,
+        bounds: Mapping[str, Any] | None = None,
+        fixed: Mapping[str, Any] | None = None,
+        tied: Mapping[str, Callable[..., Any]] | None = None,
+        absolute_sigma: bool = False,
+        loss: str = "squared",
+        loss_scale: float | None = None,
+        cov: str = "classical",
+        method: Any = "lm",
+        starts: int | None = None,
+        max_steps: int | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.model = model
+        self.p0 = p0
+        self.bounds = bounds
+        self.fixed = fixed
+        self.tied = tied
+        self.absolute_sigma = absolute_sigma
+        self.loss = loss
+        self.loss_scale = loss_scale
+        self.cov = cov
+        self.method = method
+        self.starts = starts
+        self.max_steps = max_steps
+        self.random_state = random_state
+
+    def _x(self, X: Array) -> Any:
+        if not self._by_name:
+            return X[:, 0] if X.shape[1] == 1 else X.T
+        # A scaler earlier in a pipeline drops the names, so one feature is always x as well.
+        alone = {"x": X[:, 0]} if X.shape[1] == 1 else {}
+        numbered = [] if alone else [f"x{i}" for i in range(X.shape[1])]
+        return alone | dict(zip(getattr(self, "feature_names_in_", numbered), X.T, strict=False))
+
+    def _fit(self, X: Array, y: Array, weights: Array | None) -> Any:
+        options = self.get_params(deep=False)
+        model, options["seed"] = options.pop("model"), options.pop("random_state")
+        self._by_name = isinstance(model, str)
+        result = lsq.fit(model, self._x(X), y, weights=weights, **options)
+        # Any offset is one of the model's own parameters.
+        self.params_, self.coef_, self.intercept_ = result.params, np.array(result.values), 0.0
+        return result
+
+    def _predict(self, X: Array) -> Array:
+        return np.array(self.result_.predict(self._x(X)))
