@@ -1,0 +1,305 @@
+"""`fit_many` along the named dimensions of a DataArray, lazily if it is backed by Dask."""
+
+import math
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+try:
+    import xarray as xr
+except ImportError as error:
+    raise ImportError("jaxlsq.xarray needs xarray: pip install 'jaxlsq[xarray]'") from error
+
+import jaxlsq as lsq
+from jaxlsq.arrays import Array
+from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.signature import as_value
+from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.results.base import Result
+
+__all__ = ["fit"]
+
+PARAM, OTHER = "param", "other_param"
+_BY_NAME = ("params", "stderr", "identified", "at_bound", "tvalues", "pvalues", "last_params")
+_USUAL = (*_BY_NAME[:4], "status", "converged", "steps", "sse", "n_obs", "dof", "rmse", "r2")
+_EXTRA = (*_BY_NAME[4:], "cov", "corr", "fitted", "residuals", "adj_r2", "loglik", "aic", "bic")
+_LABELLED = ("x", "p0", "fixed", "bounds", "sigma", "weights", "mask", "loss_scale")
+"""The arguments that may hold DataArrays."""
+_ONE_AT_A_TIME = threading.Lock()
+"""`fit_many` already uses every core, and a black-box model need not be safe between threads."""
+
+
+def fit(
+    model: Callable[..., Any] | str,
+    data: xr.DataArray,
+    dim: Hashable | Sequence[Hashable],
+    p0: Any = None,
+    *,
+    x: Any = None,
+    extra: Sequence[str] = (),
+    **options: Any,
+) -> xr.Dataset:
+    """Fit `model` along `dim`, once for each position on the other dimensions of `data`.
+
+    Args:
+        dim: The dimension that each curve lies along, or a list of them for an image.
+        x: By default the coordinate of `dim`, or a tuple of grids for several. Otherwise the name
+            of a coordinate, an array, a DataArray, or a tuple or dict of those.
+        extra: More variables to return, such as `"cov"`, `"fitted"` or `"aic"`.
+        options: Those of `fit_many`. Whatever differs between fits (in `x`, `p0`, `fixed`,
+            `bounds`, `sigma`, `weights`, `mask` or `loss_scale`) is a DataArray, matched by name.
+
+    Returns:
+        `params`, `stderr`, `identified` and `at_bound`, which have a dimension `param`; and
+        `status`, `converged`, `steps`, `sse`, `n_obs`, `dof`, `rmse` and `r2`. If an input is
+        backed by Dask, so are they, and nothing has been fitted yet.
+    """
+    if not isinstance(data, xr.DataArray):
+        raise TypeError(
+            f"data must be a DataArray, not {type(data).__name__}. From a Dataset pick a variable; "
+            "for a plain array use jaxlsq.fit_many."
+        )
+    core = tuple(dim) if isinstance(dim, list | tuple) else (dim,)
+    for name in core or [dim]:
+        check_choice("dim", name, data.dims)
+    extra = [extra] if isinstance(extra, str) else extra
+    for name in extra:
+        check_choice("extra", name, _EXTRA)
+    for name in options.keys() & {"per_fit_x", "history"}:
+        raise TypeError(f"{name} is an option of jaxlsq.fit_many only.")
+    variables = tuple(dict.fromkeys((*_USUAL, *extra)))
+    for name in {PARAM, OTHER, *variables} & {*data.coords, *data.dims}:
+        raise ValueError(f"data has a coordinate {name!r}, as the result does. Rename or drop it.")
+
+    arguments = {"x": _read_x(x, data, core), "p0": p0, **options}
+    task, arrays = _Task.of(model, data, core, arguments, variables)
+    arrays = [data.transpose(..., *core), *arrays]
+    if not any(array.chunks for array in arrays):
+        names, values = task.run(*(array.values for array in arrays))
+    else:
+        arrays = _chunk_alike(arrays, task.batch)
+        if options.get("shared") and any(len(arrays[0].chunksizes[d]) > 1 for d in task.batch):
+            raise ValueError("shared needs all the curves at once. Call data.compute() first.")
+        names, values = _run_lazily(task, arrays)
+
+    found = {
+        name: (task.batch + task.dims_of(name), value)
+        for name, value in zip(variables, values, strict=True)
+    }
+    dims = {d for var_dims, _ in found.values() for d in var_dims}
+    kept = data.coords.to_dataset().drop_dims([d for d in core if d not in dims], errors="ignore")
+    # As objects, because fixed-width text is no part of the Zarr standard.
+    labels = {d: np.array(names, object) for d in (PARAM, OTHER) if d in dims}
+    result = xr.Dataset(found, kept.coords).assign_coords(labels)
+    result["status"].attrs = {
+        "flag_values": np.array(list(lsq.Status), result["status"].dtype),
+        "flag_meanings": " ".join(status.name for status in lsq.Status),
+    }
+    return result
+
+
+def _read_x(x: Any, data: xr.DataArray, core: tuple[Hashable, ...]) -> Any:
+    def coordinate(name: Hashable) -> xr.DataArray:
+        if name not in data.coords:
+            raise ValueError(f"data has no coordinate {name!r}. Assign one, or pass x.")
+        return data.coords[name]
+
+    if x is None:
+        return coordinate(core[0]) if len(core) == 1 else tuple(map(coordinate, core))
+    return jax.tree.map(lambda leaf: coordinate(leaf) if isinstance(leaf, str) else leaf, x)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for the block of the `index`th array, which has `axes` after the batch's."""
+
+    index: int
+    axes: int
+
+
+@dataclass(frozen=True)
+class _Task:
+    """The fit of one block. It holds nothing that grows with the data, and travels to workers."""
+
+    model: Any
+    arguments: dict[str, Any]
+    batch: tuple[Hashable, ...]
+    core: tuple[Hashable, ...]
+    variables: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        data: xr.DataArray,
+        core: tuple[Hashable, ...],
+        arguments: dict[str, Any],
+        variables: tuple[str, ...],
+    ) -> tuple["_Task", list[xr.DataArray]]:
+        """The task, and the arrays for its slots, each with all the batch axes in front."""
+        batch = tuple(d for d in data.dims if d not in core)
+        arrays: list[xr.DataArray] = []
+
+        def place(name: str, leaf: Any) -> Any:
+            if not isinstance(leaf, xr.DataArray):
+                if name in ("mask", "loss_scale") and np.ndim(leaf):
+                    raise TypeError(f"{name} must be a DataArray, so that its axes have names.")
+                return leaf
+            try:
+                xr.align(data, leaf, join="exact", copy=False)
+            except ValueError as error:
+                raise ValueError(f"{name} does not line up with data: {error}") from None
+            per_point = name in ("x", "sigma", "weights")
+            allowed = data.dims if per_point else batch if name in ("mask", "loss_scale") else None
+            if allowed is not None and set(leaf.dims) - set(allowed):
+                raise ValueError(f"{name} has dimensions {leaf.dims}, but may have only {allowed}.")
+            variable = leaf.variable
+            # An x with none of the curve's dimensions is one number for each fit.
+            if per_point and (name != "x" or set(core) & set(leaf.dims)):
+                variable = variable.set_dims({**leaf.sizes, **{d: data.sizes[d] for d in core}})
+            own = [d for d in core if d in variable.dims]
+            own += [d for d in variable.dims if d not in data.dims]
+            if not (set(batch) & set(leaf.dims) or name == "mask"):
+                return np.array(variable.transpose(*own))[()]
+            arrays.append(xr.DataArray(variable.set_dims([*batch, *own])))
+            return _Slot(len(arrays), len(own))
+
+        placed = dict(arguments)
+        for name in _LABELLED:
+            if isinstance(value := arguments.get(name), xr.Dataset):
+                value = dict(value.data_vars)
+            elif name == "p0" and isinstance(value, xr.DataArray) and PARAM in value.dims:
+                value = dict(value.to_dataset(PARAM).data_vars)
+            if value is not None:
+                placed[name] = _map_leaves(partial(place, name), value)
+        # A lazy fit must not see what happens to the model's globals before it is computed.
+        return cls(snapshot(model), snapshot(placed), batch, core, variables), arrays
+
+    def dims_of(self, name: str) -> tuple[Hashable, ...]:
+        if name in ("fitted", "residuals"):
+            return self.core
+        return (PARAM, OTHER) if name in ("cov", "corr") else (PARAM,) * (name in _BY_NAME)
+
+    def run(self, y: Array, *blocks: Array, dry: bool = False) -> tuple[list[str], list[Array]]:
+        """The parameters' names and the variables of one block. A `dry` run masks every fit."""
+        shape = y.shape[: len(self.batch)]
+        count = math.prod(shape)
+        # `fit_many` takes a start in a batch of one to be common to all, and so refuses a bad one.
+        rows = max(count, 2)
+
+        def flat(block: Array, axes: int) -> Array:
+            own = block.shape[block.ndim - axes :]
+            block = np.broadcast_to(block, shape + own).reshape(count, *own)
+            return block if count == rows else np.resize(block if count else 1, (rows, *own))
+
+        def fill(leaf: Any) -> Any:
+            return flat(blocks[leaf.index - 1], leaf.axes) if isinstance(leaf, _Slot) else leaf
+
+        def for_each(leaf: Any, least: int) -> Any:
+            if isinstance(leaf, _Slot) or np.ndim(leaf := as_value(leaf)) < least:
+                return fill(leaf)
+            return np.broadcast_to(leaf, (rows, *np.shape(leaf)))
+
+        given, own_x = self.arguments, _has_slot(self.arguments["x"])
+        arguments = given | {k: _map_leaves(fill, given[k]) for k in _LABELLED if k in given}
+        if own_x:
+            arguments["x"] = _map_leaves(lambda leaf: for_each(leaf, 0), given["x"])
+        # An array parameter that is as long as the block must not pass for one value for each fit.
+        for name in ("p0", "fixed"):
+            if isinstance(value := given.get(name), Mapping):
+                arguments[name] = _map_leaves(lambda leaf: for_each(leaf, 1), value)
+        for name in ("sigma", "weights"):
+            if not _has_slot(given.get(name)) and np.ndim(given.get(name, 1)) > len(self.core):
+                raise TypeError(f"{name} must be a DataArray if it differs between fits.")
+        mask = np.ones(rows, bool) if given.get("mask") is None else arguments["mask"]
+        arguments["mask"] = np.where((np.arange(rows) < count) & (not dry), mask, False)
+        with _ONE_AT_A_TIME:
+            result = lsq.fit_many(
+                self.model, y=flat(y, len(self.core)), per_fit_x=own_x, **arguments
+            )
+            values = [_variable(result, name) for name in self.variables]
+        return list(result.names), [
+            np.array(v[:count]).reshape(shape + v.shape[1:]) for v in values
+        ]
+
+    @property
+    def __name__(self) -> str:
+        """What Dask calls the tasks. The repr will not do: a hyphen in it breaks Dask."""
+        return "jaxlsq_fit"
+
+    def __call__(self, *blocks: Array) -> tuple[Array, ...]:
+        return tuple(self.run(*blocks)[1])
+
+
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike `jax.tree.map`, this keeps a dict's order and takes a list of numbers as one leaf."""
+    if isinstance(tree, Mapping):
+        return {key: _map_leaves(function, value) for key, value in tree.items()}
+    if type(tree) in (tuple, list) and not isinstance(as_value(tree), np.ndarray):
+        return type(tree)(_map_leaves(function, value) for value in tree)
+    return None if tree is None else function(tree)
+
+
+def _has_slot(tree: Any) -> bool:
+    return any(isinstance(leaf, _Slot) for leaf in jax.tree.leaves(tree))
+
+
+def _variable(result: Result, name: str) -> Array:
+    value = getattr(result, name)
+    if name not in _BY_NAME:
+        return value
+    leaves = [leaf for key in value for leaf in jax.tree.leaves(value[key])]
+    return np.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
+
+
+def _chunk_alike(arrays: list[xr.DataArray], batch: tuple[Hashable, ...]) -> list[xr.DataArray]:
+    """Whole curves in each chunk, and chunks of one size, as Zarr needs."""
+    data = arrays[0]
+    if not data.chunks or any(len(data.chunksizes[d]) > 1 for d in data.dims if d not in batch):
+        # Joining the pieces of each curve must not multiply the size of a chunk.
+        data = data.chunk({d: "auto" if d in batch else -1 for d in data.dims})
+    sizes = {d: max(*data.chunksizes[d], 1) for d in batch}
+    return [a.chunk({d: sizes.get(d, -1) for d in a.dims}) for a in (data, *arrays[1:])]
+
+
+def _run_lazily(task: _Task, arrays: list[xr.DataArray]) -> tuple[list[str], list[Any]]:
+    import dask.array
+
+    axes = len(task.batch)
+    corners = [array[(slice(0, 1),) * axes] for array in arrays]
+    try:
+        names, like = task.run(*_stand_ins(task, corners), dry=True)
+    except Exception:
+        # Either the call is wrong, and this raises again, or the user's code needs a real curve.
+        names, like = task.run(*(corner.values for corner in corners), dry=True)
+
+    own = [[f"a{i}_{k}" for k in range(a.ndim - axes)] for i, a in enumerate(arrays)]
+    outs = [[f"b{i}_{k}" for k in range(a.ndim - axes)] for i, a in enumerate(like)]
+    sizes = {
+        d: n
+        for dims, a in zip(outs, like, strict=True)
+        for d, n in zip(dims, a.shape[axes:], strict=True)
+    }
+    signature = "->".join(",".join(f"({','.join(d)})" for d in side) for side in (own, outs))
+    quiet = replace(task, arguments=task.arguments | {"progress": False})
+    values = dask.array.apply_gufunc(
+        quiet, signature, *(a.data for a in arrays), output_sizes=sizes,
+        meta=tuple(np.empty(0, a.dtype) for a in like),
+    )  # fmt: skip
+    return names, list(values)
+
+
+def _stand_ins(task: _Task, corners: list[xr.DataArray]) -> list[Array]:
+    """Harmless values, with which to learn the result's layout without reading any data."""
+    values = [np.ones(corner.shape, corner.dtype) for corner in corners]
+    bounds = task.arguments.get("bounds")
+    for pair in bounds.values() if isinstance(bounds, Mapping) else ():
+        for limit, unlimited in zip(pair, (-np.inf, np.inf), strict=False):
+            if isinstance(limit, _Slot):
+                values[limit.index] = np.full(values[limit.index].shape, unlimited)
+    return values
