@@ -180,7 +180,8 @@ class Run:
         if self.is_large or not stuck.any():
             return
         start = np.where(stuck, self._nudged(self.start), self.start)
-        if np.isfinite(self._or_nan(self.residuals, start)).all():
+        beside = self._or_nan(self.residuals, start)
+        if np.isfinite(beside).all() and (beside != self.residuals(self.start)).any():
             self._fit(self._build(self.models.black_box(), start))
             if not (self.fit.converged and self.fit.cost < (1 - AGREEMENT) * fit.cost):
                 self.setup, self.fit = setup, fit
