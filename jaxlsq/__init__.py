@@ -1,16 +1,21 @@
 """Least squares on JAX: one curve or a million, with errors and a status for each."""
 
-from jaxlsq import models
-from jaxlsq.inference.compare import compare
-from jaxlsq.linear.linearize import linearized
-from jaxlsq.linear.ordinary import ols, ols_many
-from jaxlsq.linear.robust import robust
-from jaxlsq.linear.shrinkage import pcr, ridge
-from jaxlsq.groups import fit_groups
-from jaxlsq.nonlinear import fit, fit_many, least_squares
-from jaxlsq.problem.blackbox import blackbox
-from jaxlsq.results.nonlinear import FitResult
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from jaxlsq.status import ConvergenceError, Status, UndeterminedWarning
+
+if TYPE_CHECKING:
+    from jaxlsq import models
+    from jaxlsq.groups import fit_groups
+    from jaxlsq.inference.compare import compare
+    from jaxlsq.linear.linearize import linearized
+    from jaxlsq.linear.ordinary import ols, ols_many
+    from jaxlsq.linear.robust import robust
+    from jaxlsq.linear.shrinkage import pcr, ridge
+    from jaxlsq.nonlinear import fit, fit_many, least_squares
+    from jaxlsq.problem.blackbox import blackbox
+    from jaxlsq.results.nonlinear import FitResult
 
 __all__ = [
     "ConvergenceError",
@@ -31,3 +36,30 @@ __all__ = [
     "ridge",
     "robust",
 ]
+
+# Each name is imported on first use, so that a regression does not load the nonlinear solvers.
+_HOMES = {
+    "groups": ("fit_groups",),
+    "inference.compare": ("compare",),
+    "linear.linearize": ("linearized",),
+    "linear.ordinary": ("ols", "ols_many"),
+    "linear.robust": ("robust",),
+    "linear.shrinkage": ("pcr", "ridge"),
+    "nonlinear": ("fit", "fit_many", "least_squares"),
+    "problem.blackbox": ("blackbox",),
+    "results.nonlinear": ("FitResult",),
+}
+_MODULES = ("models", "scipy", "sklearn", "xarray")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"jaxlsq.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"jaxlsq.{home}"), name))
+    raise AttributeError(f"module 'jaxlsq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,7 +28,11 @@ def is_staging() -> bool:
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`, which keeps float64."""
-    return jnp if any(type(array) is not np.ndarray and isinstance(array, jax.Array) for array in arrays) else np
+    return (
+        jnp
+        if any(type(array) is not np.ndarray and isinstance(array, jax.Array) for array in arrays)
+        else np
+    )
 
 
 @contextmanager

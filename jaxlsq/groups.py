@@ -17,6 +17,7 @@ from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import GroupsResult, Part
+from jaxlsq.results.source import Labels
 
 _NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "own_names")
 
@@ -73,12 +74,13 @@ def fit_groups(
             f"x or y is NaN at {first_position(gaps)}. Pass missing='omit' to leave it out."
         )
     errors = {"sigma": sigma, "weights": weights}
-    errors = {k: numbers(v, k) if isinstance(v, str) else v for k, v in errors.items()}
     for name, value in errors.items():
-        if np.ndim(value) and not isinstance({"sigma": sigma, "weights": weights}[name], str):
+        if np.ndim(value):
             raise TypeError(f"{name} must be the name of a column, or one number.")
+        errors[name] = numbers(value, name) if isinstance(value, str) else value
     root = root_weights(**errors, unused=gaps if any(map(np.ndim, errors.values())) else False)
-    request = Request(traced=False, **(options | errors | {"missing": "omit", "per_fit_x": True}))
+    options.update(errors, missing="omit", per_fit_x=True)
+    request = Request(traced=False, **options)
     p0, fixed = (_by_group(values, sizes.index) for values in (p0, request.fixed))
     own = frozenset(k for v in (p0, fixed) if isinstance(v, Mapping) for k in v if is_pandas(v[k]))
     lengths = sizes.to_numpy()
@@ -114,7 +116,7 @@ def fit_groups(
                     "With shared, a model that mixes points needs groups of one length."
                 )
             least = int(np.sum(setup.problem.data.lower < setup.problem.data.upper, axis=-1).min())
-            result = FitResult.of(setup, solve_setup(setup, part, report))
+            result = FitResult.of(setup, solve_setup(setup, part, report), Labels(x, y))
             all_rows.append(np.where(real, rows, -1))
             yield Part(fits, result.context().copy), result
 

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxlsq.arrays import is_staging
 from jaxlsq.batch.driver import solve_setup
+from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
 from jaxlsq.problem.build import Setup, curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
@@ -12,10 +15,9 @@ from jaxlsq.problem.options import Request
 from jaxlsq.results import tables
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import PartedResult
-from jaxlsq.batch.progress import progress_bar
-from jaxlsq.streaming import fit_streamed, is_streamed
-import numpy as np
+from jaxlsq.results.source import NO_LABELS, Labels
 from jaxlsq.status import ConvergenceError, Status
+from jaxlsq.streaming import fit_streamed, is_streamed
 
 Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -67,7 +69,7 @@ def fit(
             it is estimated from the residuals.
         cov: `"classical"`, or `"HC0"` to `"HC3"` for errors that allow for uneven noise.
         method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
-        missing: `"raise"` or `"omit"` points at which x or y is NaN. Masked ones are always omitted.
+        missing: `"raise"` or `"omit"` points whose x or y is NaN. Masked ones are always omitted.
         starts: Try this many starts, drawn from the bounds or around `p0`, and keep the best.
         seed: For `starts` and mini-batches.
         max_steps: By default 2,000, or 20,000 for first-order methods.
@@ -82,7 +84,14 @@ def fit(
     """
     request = _request(locals())
     with request.precision():
-        return _solve(curve_problem(as_model(model, x), x, y, p0, request, batched=False), request)
+        setup = curve_problem(as_model(model, x), x, y, p0, request, batched=False)
+        return _solve(
+            setup,
+            request,
+            Labels(getattr(x, "name", None), getattr(y, "name", None))
+            if is_pandas(y) and y.ndim == 1
+            else NO_LABELS,
+        )
 
 
 def fit_many(
@@ -118,8 +127,8 @@ def fit_many(
     Nothing is raised for a curve that cannot be fitted: it has its `status`, and NaN `params`.
 
     Args:
-        y: `(*batch, *points)`, where `points` is the shape that the model returns. A memory-mapped, HDF5
-            or Zarr array is read a block at a time.
+        y: `(*batch, *points)`, where `points` is the shape that the model returns. A
+            memory-mapped, HDF5 or Zarr array is read a block at a time.
         p0: As for `fit`; a value with the batch's shape gives each fit its own. So may a value of
             `fixed`, a bound, `loss_scale`, and `sigma` or `weights` in the shape of y.
         mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
@@ -134,10 +143,12 @@ def fit_many(
         if is_streamed(y, request):
             return fit_streamed(as_model(model, x), x, y, p0, request)
         setup = curve_problem(as_model(model, x), x, y, p0, request, batched=True)
-        total = setup.problem.count if mask is None or request.traced else int(np.sum(setup.mask))
+        total = (
+            setup.problem.count if setup.mask is None or request.traced else int(np.sum(setup.mask))
+        )
         with progress_bar(total, False if request.traced else progress) as report:
             outcome = solve_setup(setup, request, report)
-        return FitResult.of(setup, outcome, y.index if is_pandas(y) else None)
+        return FitResult.of(setup, outcome, Labels(fits=y.index if is_pandas(y) else None))
 
 
 def least_squares(
@@ -183,8 +194,8 @@ def _request(arguments: dict[str, Any]) -> Request:
     return Request(traced=is_staging(), **options)
 
 
-def _solve(setup: Setup, request: Request) -> FitResult:
-    result = FitResult.of(setup, solve_setup(setup, request))
+def _solve(setup: Setup, request: Request, labels: Labels = NO_LABELS) -> FitResult:
+    result = FitResult.of(setup, solve_setup(setup, request), labels)
     if not request.traced:
         if request.check and not result.converged:
             raise ConvergenceError(_failure(result), result)

@@ -27,7 +27,7 @@ BLOCK_POINTS = 2**22
 def is_streamed(y: Any, request: Request) -> bool:
     """Whether y is a large array on disk. A global fit and a history need it all at once."""
     on_disk = isinstance(y, np.memmap) or hasattr(y, "chunks")
-    if not on_disk or is_pandas(y) or hasattr(y, "dims"):
+    if not on_disk or is_pandas(y) or hasattr(y, "coords"):
         return False
     whole = request.traced or request.shared or request.history
     return not whole and math.prod(y.shape) > BLOCK_POINTS

@@ -13,6 +13,7 @@ from jaxlsq.batch.kernels import CACHED_KERNELS
 from jaxlsq.batch.schedule import Scheduler, solve_one
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
+from jaxlsq.batch.verify import verify
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Form, Problem, standard_length
@@ -32,8 +33,15 @@ class Outcome(NamedTuple):
 
 def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = int) -> Outcome:
     """Solve; `report` is told of each count of fits that have ended."""
+    _check_history(setup.problem)
+    outcome = _solve(setup, request, report)
+    if setup.through_numpy and not request.traced:
+        verify(setup, outcome.solution)
+    return outcome
+
+
+def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outcome:
     problem, mask, traced = setup.problem, setup.mask, request.traced
-    _check_history(problem)
 
     def solve_many(problem: Problem, mask: Array | None, report: Any = int) -> Solution:
         return solve_traced(problem, mask) if traced else Scheduler(problem).solve(mask, report)
@@ -53,7 +61,8 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
             problem = problem.with_start(best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         alone = not (setup.batch or traced)
-        return Outcome(solve_one(problem) if alone else solve_many(problem, mask, report), starts)
+        solution = solve_one(problem) if alone else solve_many(problem, mask, report)
+        return Outcome(solution, starts)
 
 
 def _check_history(problem: Problem) -> None:
@@ -77,8 +86,8 @@ def _model_errors(setup: Setup) -> Iterator[None]:
             raise
         raise RuntimeError(
             f"The model raised an error at a trial point: {rest.splitlines()[0]}\n"
-            "If it uses diffrax, pass throw=False to diffeqsolve: a failed integration then returns "
-            "inf, and the fit refuses that step and goes on."
+            "If it uses diffrax, pass throw=False to diffeqsolve: a failed integration then "
+            "returns inf, and the fit refuses that step and goes on."
         ) from None
     setup.model.raise_pending()
 

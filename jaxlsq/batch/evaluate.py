@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.solvers.lanes import stack
 from jaxlsq.solvers.objective import Objective, to_lanes
 
 CHUNK_ENTRIES = 2**18
@@ -17,7 +17,7 @@ CHUNK_ENTRIES = 2**18
 
 
 def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array | None]:
-    """Values `(B, n)` at `problem.start` and, if asked for, their weighted gradients `(B, n, p)`."""
+    """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
     count, points, size = problem.count, problem.points, problem.form.size
@@ -43,6 +43,6 @@ def _compiled(form: Form, gradients: bool, repair: bool) -> Callable[..., Any]:
         if not gradients:
             return objective.predict(params.T).T, None
         values, columns, _ = objective.differentiate(params.T, repair=repair)
-        return values.T, jnp.asarray(columns).T
+        return values.T, stack(columns).T
 
     return jax.jit(run)

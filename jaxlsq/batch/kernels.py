@@ -22,6 +22,10 @@ from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.objective import Objective, to_lanes
 
 CACHED_KERNELS = 64
+LONGEST_PROGRAM = 200
+"""The time to compile one kernel grows faster than its operations, and its gain shrinks."""
+TINY = 256
+"""One fit with a Jacobian this small runs no faster for being optimised, and compiles slower."""
 
 CPU_OPTIONS = {
     # XLA keeps to 256-bit vectors by default, even where the processor has wider ones.
@@ -33,11 +37,16 @@ CPU_OPTIONS = {
 }
 
 
+def _longest(form: Form) -> int:
+    return max(math.prod(shape) for shape, _ in form.program.types)
+
+
 def _fits_one_kernel(form: Form) -> bool:
     """Whether the solver is only arithmetic. Sorts, scatters and libraries need XLA's runtime."""
     plain = form.options.cov == "classical" and form.per_fit.whitener is None
     # One kernel is one thread, so a very long curve is better left to the runtime.
-    small = form.size <= UNROLLED and max(math.prod(s) for s, _ in form.program.types) <= 2**16
+    small = form.size <= UNROLLED and _longest(form) <= 2**16
+    small &= len(form.program.ops) <= LONGEST_PROGRAM
     return plain and small and solve.can_hurry(form) and is_arithmetic(form.program)
 
 
@@ -47,13 +56,14 @@ class Kernel:
     def __init__(self, form: Form, tiling: Tiling, tolerance: float, device: Any) -> None:
         self.form, self.tiling, self.tolerance = form, tiling, tolerance
         self.hurries = tiling.chunk > 1 and solve.can_hurry(form)
-        self.first_state = State(*(np.zeros((form.size, 1)),) * 4, *(np.zeros(1),) * 7)
+        self.first_state = State.first(np.zeros((form.size, 1)))
         self.solution: Solution = None  # type: ignore[assignment]
         """The shapes of a tile's solution, known once the kernel is traced."""
         self.is_one_kernel = device.platform == "cpu" and _fits_one_kernel(form)
-        self._run = jax.jit(
-            self._chunk, compiler_options=CPU_OPTIONS if self.is_one_kernel else None
-        )
+        options = CPU_OPTIONS if self.is_one_kernel else None
+        if options and tiling.chunk == 1 and form.size * _longest(form) <= TINY:
+            options = options | {"xla_backend_optimization_level": 0}
+        self._run = jax.jit(self._chunk, compiler_options=options)
         self._lock = threading.Lock()
         self._ready: set[Any] = set()
 
@@ -87,7 +97,7 @@ class Kernel:
             return as_one_kernel(whole)() if self.is_one_kernel else whole()
 
         def all_tiles(solver: Callable[..., Any]) -> Array:
-            tile = jax.jit(lambda first: one_tile(solver, first), inline=True)
+            tile: Any = jax.jit(lambda first: one_tile(solver, first), inline=True)
             tile = as_one_kernel(tile) if self.is_one_kernel else tile
             rows = jax.eval_shape(tile, tiles).shape[0]
 

@@ -23,7 +23,7 @@ FAR = 1e12
 def profile(
     problem: Problem, cost: Array, variance: Array, critical: Array, distance: Array
 ) -> tuple[Array, Array]:
-    """`(low, high)`, each `(B, p)`: where holding one parameter raises the cost by critical² variances.
+    """`(low, high)` `(B, p)`: where holding a parameter raises the cost by critical² variances.
 
     `problem` starts at the solution, which has the `cost` `(B,)`. `distance` `(B, p)` is the first
     guess, and NaN for a parameter to pass over. A side ends at a bound if it meets one, and is

@@ -32,7 +32,7 @@ FIRST_LEFT, LATER_LEFT = 1 / 16, 1 / 2
 
 
 def _devices() -> list[Any]:
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
 
 
@@ -70,7 +70,7 @@ def _in_standard_length(problem: Problem) -> Problem:
 class _Job(NamedTuple):
     fits: Any
     """A slice, or an array of indices."""
-    count: int
+    size: int
     states: np.ndarray | None
     """None for fits that have not begun."""
     hurry: bool
@@ -136,7 +136,7 @@ class Scheduler:
             left = []
             done = pool.map(self._work, jobs, itertools.cycle(self.devices))
             for job, waiting in zip(jobs, done, strict=True):
-                report(job.count - len(waiting.fits))
+                report(job.size - len(waiting.fits))
                 left.append(waiting)
             fits, states, doubtful = (
                 np.concatenate(parts, axis=-1) for parts in zip(*left, strict=True)
@@ -159,29 +159,29 @@ class Scheduler:
             yield _Job(index, len(part), own, hurry, leave)
 
     def _call(self, job: _Job, device: Any, tiles: int) -> np.ndarray:
-        chunk, used = self.tiling.chunk, max(tiles * self.tiling.tile, job.count)
+        chunk, used = self.tiling.chunk, max(tiles * self.tiling.tile, job.size)
 
         def fill(rows: Array) -> Array:
             """The last fit fills up its tile; the tiles after that are not looked at."""
-            if job.count == chunk:
+            if job.size == chunk:
                 return rows
             full = np.zeros((chunk, *rows.shape[1:]), rows.dtype)
-            full[: job.count], full[job.count : used] = rows, rows[-1]
+            full[: job.size], full[job.size : used] = rows, rows[-1]
             return full
 
         data = self.problem.form.map_own(lambda a: fill(a[job.fits]), self.common[device])
         states = _first_states(self.problem.start[job.fits]) if job.states is None else job.states
-        if job.count < chunk:
+        if job.size < chunk:
             states, given = np.zeros((len(states), chunk), self.dtype), states
-            states[:, : job.count], states[:, job.count : used] = given, given[:, -1:]
-            unpack(states, self.kernel.first_state).verdict[job.count :] = Status.MASKED
+            states[:, : job.size], states[:, job.size : used] = given, given[:, -1:]
+            unpack(states, self.kernel.first_state).verdict[job.size :] = Status.MASKED
         with precision(x64=self.dtype == np.float64):
             return self.kernel(
                 device, data, states, np.array([tiles, job.leave, job.hurry], np.int32)
             )
 
     def _work(self, job: _Job, device: Any) -> _Waiting:
-        out = self._call(job, device, tiles=-(-job.count // self.tiling.tile))[:, : job.count]
+        out = self._call(job, device, tiles=-(-job.size // self.tiling.tile))[:, : job.size]
         solutions, states = out[: len(self.table)], out[len(self.table) :]
         status = unpack(solutions, self.kernel.solution).status
         left = np.flatnonzero(status <= RUNNING)

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
         if device.platform != "cpu":
             return cls._for_accelerator(entries, device)
         # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
-        tile = _power_of_two(2**17 // entries, 1, 64 if is_plain(form.program) else 8)
+        tile = _power_of_two(2**16 // entries, 1, 64 if is_plain(form.program) else 8)
         if derivative_mode(form.program) == "differences":
             # A black box holds the interpreter's lock, and need not be safe between threads.
             return cls(1, 16, 1)
@@ -80,4 +80,4 @@ def unpack(matrix: Array, like: Any) -> Any:
         last = first + math.prod(leaf.shape[:-1])
         leaves.append(matrix[first:last].reshape(*leaf.shape[:-1], matrix.shape[-1]))
         first = last
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)

@@ -1,4 +1,4 @@
-"""Solving under `jit`, `vmap` and `grad`: tiles in a compiled loop, with the implicit derivative."""
+"""Solving under `jit`, `vmap` and `grad`: a loop of tiles, with the implicit derivative."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -103,7 +103,7 @@ def _map_tiles(
             [part if flag else whole for flag, part, whole in zip(own, parts, wholes, strict=True)]
             for parts, wholes in zip(sliced, groups, strict=True)
         )
-        return function(jax.tree.structure(data).unflatten(leaves), tangents, *lanes)
+        return function(jax.tree.unflatten(jax.tree.structure(data), leaves), tangents, *lanes)
 
     def join(array: Array) -> Array:
         return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :count]

@@ -5,6 +5,7 @@ import html
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -173,11 +174,13 @@ def compare(*results: Any, **named: Any) -> Comparison:
     """Compare fits of the same data, linear or not: `compare(a, b)` or `compare(line=a, cubic=b)`.
 
     Gives AIC, BIC and Akaike weights, and the F test of each fit against the one before it.
-    Nesting is checked for regressions; for curves it is the caller's claim.
+    Nesting is checked for regressions; for curves it is the caller's claim. A batch counts as one
+    model of all its curves, so a global fit can be tested against separate ones.
     """
     fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits.")
+    fits = {name: _as_a_whole(fit) for name, fit in fits.items()}
     first = next(iter(fits))
     for name, fit in fits.items():
         _check(name, fit, first, fits[first])
@@ -203,9 +206,29 @@ def compare(*results: Any, **named: Any) -> Comparison:
     )
 
 
+def _as_a_whole(fit: Any) -> Any:
+    """A batch as one fit of all its converged curves, with one level of noise."""
+    if not getattr(fit, "batch_shape", ()) or is_traced(fit.sse):
+        return fit
+    good, plain = np.asarray(fit.converged), getattr(fit, "_least_squares", True)
+    sse, n, dof, log_weight, loglik = (
+        np.broadcast_to(getattr(fit, name), good.shape)[good].sum()
+        for name in ("sse", "n_obs", "dof", "_log_weight", "loglik")
+    )
+    if getattr(fit, "pooled_dof", None) is not None:
+        dof = fit.pooled_dof[()]
+    if plain and not fit.absolute_sigma and n:
+        loglik = log_weight - n * (np.log(2 * np.pi * sse / n) + 1) / 2
+    return SimpleNamespace(
+        batch_shape=(), converged=good.any(), absolute_sigma=fit.absolute_sigma, sse=sse, n_obs=n,
+        dof=dof, loglik=loglik, aic=2 * (n - dof - loglik), _log_weight=log_weight,
+        bic=np.log(max(n, 1)) * (n - dof) - 2 * loglik, _least_squares=plain,
+    )  # fmt: skip
+
+
 def _check(name: str, fit: Any, first_name: str, first: Any) -> None:
-    if not hasattr(fit, "batch_shape") or fit.batch_shape or is_traced(fit.sse):
-        raise TypeError(f"{name} must be the result of one fit, outside jit, vmap and grad.")
+    if not hasattr(fit, "batch_shape") or is_traced(fit.sse):
+        raise TypeError(f"{name} must be the result of a fit, outside jit, vmap and grad.")
     if not fit.converged:
         raise ValueError(f"{name} did not converge, so there is nothing to compare.")
     if np.isnan(fit.loglik):

@@ -82,7 +82,9 @@ def _variance_test(blocks: Iterable[Array], n: int) -> Test:
 
     triangle = None
     for block in blocks:
-        triangle = np.linalg.qr(block if triangle is None else np.vstack([triangle, block]), "r")
+        triangle: Array = np.linalg.qr(
+            block if triangle is None else np.vstack([triangle, block]), "r"
+        )
     assert triangle is not None
     # The columns come from an orthonormal basis, so they are on one scale already.
     left, singular, _ = np.linalg.svd(triangle[1:, 1:-1], full_matrices=False)

@@ -80,7 +80,7 @@ def gram_root(rows: Array) -> Array:
     if (short := rows.shape[-1] - rows.shape[-2]) >= 0:
         return xp.pad(rows.mT, [(0, 0)] * (rows.ndim - 1) + [(0, short)])
     if xp is np:
-        return np.linalg.qr(rows, mode="r").mT
+        return np.asarray(np.linalg.qr(rows, mode="r")).mT
     # Holding Q still leaves the derivative of F @ F.T exact, and finite when rank is lacking.
     return rows.mT @ xp.linalg.qr(jax.lax.stop_gradient(rows))[0]
 

@@ -13,7 +13,18 @@ _MOVES = frozenset(
     """broadcast_in_dim squeeze reshape transpose slice concatenate stack unstack split rev pad
     tile reduce_sum cumsum""".split()  # noqa: SIM905
 )
-_AFFINE = _MOVES | {"add", "add_any", "sub", "neg", "select_n", "copy", "real", "imag", "conj", "complex"}  # fmt: skip
+_AFFINE = _MOVES | {
+    "add",
+    "add_any",
+    "sub",
+    "neg",
+    "select_n",
+    "copy",
+    "real",
+    "imag",
+    "conj",
+    "complex",
+}
 _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
 _STEEP = frozenset(
     "sqrt cbrt pow asin acos acosh atan2 igamma igammac polygamma zeta rem".split()  # noqa: SIM905

@@ -24,6 +24,9 @@ class Blackbox:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    def _snapshot(self, copy: Callable[[Any], Any]) -> "Blackbox":
+        return Blackbox(copy(self.function))
+
 
 def blackbox(model: Callable[..., Any]) -> Blackbox:
     """Mark a model, or a residual function, to be fitted by finite differences.
@@ -60,7 +63,8 @@ class Callback:
         size = sum(out.size * (1 + np.iscomplexobj(out)) for out in self.like)
         # JAX would round float64 on its way through a thread that is in 32-bit mode: send bits.
         bits = [
-            lax.bitcast_convert_type(jnp.asarray(a, dtype)[..., None], jnp.uint32) for a in args
+            lax.bitcast_convert_type(_opaque(jnp.asarray(a, dtype))[..., None], jnp.uint32)
+            for a in args
         ]
         shape = jax.ShapeDtypeStruct((size, dtype.itemsize // 4), jnp.uint32)
         callback = functools.partial(_dispatch, keep=self) if self.traced else _dispatch
@@ -91,6 +95,17 @@ class Callback:
             for i, like in enumerate(self.like)
         ]
         return np.concatenate(parts).astype(dtype)[:, None].view(np.uint32)
+
+
+@jax.custom_jvp
+def _opaque(value: Array) -> Array:
+    return value
+
+
+@_opaque.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    # Without this refusal, autodiff would take the bits to be constant and find a slope of zero.
+    raise TypeError("A black box has no derivative.")
 
 
 def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:

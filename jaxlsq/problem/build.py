@@ -14,9 +14,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem import parameters
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.problem.guesses import fill_gaps, guess_starts
+from jaxlsq.problem.guesses import fill_gaps, guess_starts, without_spikes
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import (
@@ -24,10 +23,11 @@ from jaxlsq.problem.observations import (
     Outputs,
     as_x,
     check_indexes,
+    flat_x,
     map_arrays,
     whitener,
 )
-from jaxlsq.problem.options import Request
+from jaxlsq.problem.options import ROBUST_LOSSES, Request
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.problem.snapshot import snapshot
@@ -49,6 +49,7 @@ class Setup(NamedTuple):
     """`(B,)`."""
     shared: tuple[int, ...] = ()
     """The positions, among the free parameters, of those common to all fits."""
+    through_numpy: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,15 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     numbers = map_arrays(as_numbers, y, "y")
     if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):
         raise ValueError("y is empty: there is nothing to fit.")
+    if batched and isinstance(y, list) and isinstance(numbers, tuple):
+        raise ValueError("The curves in y differ in length. Pad them with NaN, or use fit_groups.")
     data = Observations(
         x, y, as_x(x, per_fit=request.per_fit_x), numbers, request.sigma, request.weights,
         request.per_fit_x, request.missing,
     )  # fmt: skip
-    model = snapshot(model)
     errors: list[Exception] = []
-    shortest = min((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
-    for batch in batch_shapes(shortest, request.mask) if batched else [()]:
+    longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
+    for batch in batch_shapes(longest, request.mask) if batched else [()]:
         for strip in (True, False) if batched and request.own_names is None else (True,):
             try:
                 bound = _bind_curve(model, data, p0, request, batch, strip)
@@ -101,7 +103,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
                 wrong += " If each fit has its own x, pass per_fit_x=True; for one curve, use fit."
             errors.append(ValueError(wrong))
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
-        if (shape := getattr(value, "shape", ())) and shape != shortest[: len(shape)]:
+        if (shape := getattr(value, "shape", ())) and shape != longest[: len(shape)]:
             errors[0].add_note(
                 f"p0 of {name} has shape {shape}, so it was taken as one array for all fits. A "
                 "value for each fit must begin with the batch axes of y."
@@ -118,8 +120,8 @@ def batch_shapes(shape: tuple[int, ...], mask: Any) -> Iterator[tuple[int, ...]]
     shapes = [shape[:axes] for axes in range(len(shape) - 1, 0, -1)]
     if mask is not None and np.shape(mask) not in shapes:
         raise ValueError(
-            f"mask has shape {np.shape(mask)}, but must have the batch axes of y {shape}, with True "
-            "for each curve to fit. To leave out single points, make them NaN."
+            f"mask has shape {np.shape(mask)}, but must have the batch axes of y {shape}, with "
+            "True for each curve to fit. To leave out single points, make them NaN."
         )
     return iter(shapes if mask is None else [np.shape(mask)])
 
@@ -133,25 +135,25 @@ def _bind_curve(
     strip: bool,
 ) -> _Bound:
     signature, held = Signature.of(function), {**request.fixed, **request.tied}
-    for leaf in jax.tree.leaves(data.x) if data.per_fit_x else ():
-        if leaf.shape[: len(batch)] != batch:
-            raise ValueError(
-                f"With per_fit_x, x must begin with the batch axes {batch}, but has shape {leaf.shape}."
-            )
+    own = {"x": flat_x(data.x, batch)} if data.per_fit_x else {}
 
     def name(values: Any) -> dict[str, Any]:
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
     start = {} if p0 is None or callable(p0) else name(p0)
     fixed = {k: as_value(v) for k, v in request.fixed.items()}
-    guessed, leads = {}, {}
+    guessed: dict[str, Any] = {}
+    leads: dict[str, tuple[int, ...]] = {}
     if callable(p0):
         # A user's function need not know of gaps.
         y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), data.y)
         guessed = guess_starts(p0, name, data.x, y, batch, data.per_fit_x, ready=False)
     elif hasattr(function, "guess") and set(signature.required) - {*start, *held}:
-        guess = partial(function.guess, limits=_known_limits(request.bounds, start | fixed))
-        guessed = guess_starts(guess, name, data.x, data.y, batch, data.per_fit_x, ready=True)
+        guess = function.guess
+        if hasattr(function, "prefixed"):
+            guess = partial(guess, limits=_known_limits(request.bounds, start | fixed))
+        y = without_spikes(data.x, data.y, batch) if request.loss in ROBUST_LOSSES else data.y
+        guessed = guess_starts(guess, name, data.x, y, batch, data.per_fit_x, ready=True)
     elif p0 is None:
         guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())
     guessed = {k: v for k, v in guessed.items() if k not in start}
@@ -165,16 +167,18 @@ def _bind_curve(
         for k, v in fixed.items()
         if parameters.has_batch_axes(v, leads[k]) or isinstance(v, jax.core.Tracer)
     }
-    own = {"fixed": own_fixed, "x": data.x} if data.per_fit_x else {"fixed": own_fixed}
-    own = jax.tree.map(lambda a: snapshot(a).reshape(math.prod(batch), *a.shape[len(batch) :]), own)
+    count = math.prod(batch)
+    own["fixed"] = {
+        k: snapshot(v).reshape(count, *v.shape[len(batch) :]) for k, v in own_fixed.items()
+    }
     free = [name for name in names if name not in held]
     model = Model(
         function,
         signature,
         Layout.split({name: one[name] for name in free})[0],
         tuple(names),
-        snapshot({k: v for k, v in fixed.items() if k not in own_fixed}),
-        snapshot(request.tied),
+        {k: v for k, v in fixed.items() if k not in own_fixed},
+        request.tied,
         jax.tree.structure(data.y),
     )
     start = {name: start[name] if name in start else guessed[name] for name in free}
@@ -234,9 +238,7 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         if bounds and not isinstance(bounds, Mapping):
             raise ValueError("To fix single entries, give bounds by name too, as a dict.")
         bounds = {**(bounds or {}), **{name: (value, value) for name, value in entries.items()}}
-    if not isinstance(function, Blackbox):
-        function, args = snapshot((function, args))
-    model = Model(function, None, layout, names, snapshot(fixed), snapshot(request.tied), None)
+    model = Model(function, None, layout, names, fixed, request.tied, None)
     bound = _trace(model, p0, frozenset(), {}, args, (), request)
     if not bound.outputs.size:
         raise ValueError("The residual function returns nothing: there is nothing to fit.")
@@ -251,7 +253,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
     mask = _as_mask(request.mask)
     chosen = np.True_ if mask is None else mask
     y, weight = given.flatten(bound.outputs, batch, chosen)
-    options = request.options(layout, batched=bool(batch))
+    options = request.options(layout, batched=bool(batch), has_y=model.signature is not None)
     if options.loss == "poisson":
         _check_counts(y, request, bound.outputs, batch)
 
@@ -292,8 +294,8 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         white,
     )
     per_fit = Data(
-        True, weight.ndim == 2, lower.ndim == 2, upper.ndim == 2, bool(scale.shape), bound.traced.per_fit,
-        None if white is None else False,
+        True, weight.ndim == 2, lower.ndim == 2, upper.ndim == 2, bool(scale.shape),
+        bound.traced.per_fit, None if white is None else False,
     )  # fmt: skip
     data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
     start = namespace(start).broadcast_to(start, (count, layout.size))
@@ -308,6 +310,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         batch,
         None if mask is None else mask.reshape(-1),
         _shared_positions(model, request.shared),
+        bound.traced.through_numpy,
     )
 
 

@@ -15,7 +15,7 @@ from jaxlsq.problem.program import Program
 from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.problem.tracing import Traced, trace
 
-CHUNK_POINTS = 2**16
+CHUNK_POINTS = 2**13
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
 
 
@@ -31,6 +31,30 @@ def fill_gaps(y: Array, batch_axes: int) -> Array:
         np.maximum.accumulate(source, -1) if xp is np else jax.lax.cummax(source, flat.ndim - 1)
     )
     return xp.take_along_axis(flat, source, axis=-1).reshape(y.shape)
+
+
+def without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
+    """y with NaN for points far from the median of their neighbours, which would mislead a guess."""
+    curves = isinstance(y, np.ndarray) and y.ndim == len(batch) + 1 and y.dtype.kind == "f"
+    if not (
+        curves
+        and isinstance(x, np.ndarray)
+        and x.shape in (y.shape, y.shape[-1:])
+        and y.shape[-1] >= 8
+    ):
+        return y
+    from scipy.ndimage import median_filter
+
+    order = np.broadcast_to(np.argsort(x, axis=-1), y.shape)
+    ordered = fill_gaps(np.take_along_axis(y, order, -1), len(batch))
+    smooth = median_filter(ordered, 5, axes=(-1,), mode="mirror")
+    with np.errstate(invalid="ignore"):
+        # A spike stands out both from the noise and beside the curve's own rise and fall.
+        noise = np.median(abs(np.diff(ordered)), axis=-1, keepdims=True)
+        spikes = abs(ordered - smooth) > np.maximum(
+            6 * noise, np.ptp(smooth, axis=-1, keepdims=True) / 2
+        )
+    return np.where(np.take_along_axis(spikes, np.argsort(order, axis=-1), -1), np.nan, y)
 
 
 def guess_starts(

@@ -1,7 +1,8 @@
 """The user's function, with each of its parameters known to be free, fixed or tied."""
 
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxlsq.arrays import Array, is_traced
 from jaxlsq.problem.blackbox import Blackbox, Callback, probe_value
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.signature import Signature
-from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.problem.snapshot import refreshed, snapshot
 from jaxlsq.problem.tracing import Traced, trace
 
 
@@ -30,7 +31,8 @@ class Model:
     tied: dict[str, Callable[[dict[str, Any]], Any]]
     y_tree: Any
     """The structure of y, into which the output is put; None to take the output's own."""
-    callbacks: list[Callback] = field(default_factory=list)
+    callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
+    """Keeps a black box reachable from the programs most recently traced."""
 
     def complete(self, free: Any, own_fixed: dict[str, Any]) -> Any:
         """All the parameters, from the free ones."""
@@ -55,7 +57,14 @@ class Model:
         """
         if not isinstance(self.function, Blackbox):
             code = getattr(getattr(self.function, "func", self.function), "__code__", None)
-            return trace(self, self.free, own, x, self._arrange, code)
+            return trace(
+                replace(self, function=refreshed(self.function)),
+                self.free,
+                own,
+                x,
+                self.arrange,
+                code,
+            )
         probe = self.free.leaves(start)
         leaves, tree = jax.tree.flatten((own, x))
         count = len(jax.tree.leaves(own))
@@ -63,10 +72,10 @@ class Model:
 
         def plain(*arrays: Array) -> list[Array]:
             values = dict(enumerate(leaves)) | dict(zip(moving, arrays[len(probe) :], strict=True))
-            own, data = tree.unflatten(values.values())
+            own, data = jax.tree.unflatten(tree, values.values())
             data = snapshot(data) if self.signature else data if moving else x
             out = self(self.free.build(arrays[: len(probe)]), own, data)
-            return jax.tree.leaves(self._arrange(out, np))
+            return jax.tree.leaves(self.arrange(out, np))
 
         firsts = [leaves[i][0] if i < count else leaves[i] for i in moving]
         callback = Callback(plain, [*map(probe_value, (*probe, *firsts))], traced)
@@ -81,7 +90,7 @@ class Model:
     def _rebuild(self, outs: list[Array]) -> Any:
         return tuple(outs) if self.y_tree is None else self.y_tree.unflatten(outs)
 
-    def _arrange(self, out: Any, xp: Any = jnp) -> Any:
+    def arrange(self, out: Any, xp: Any = jnp) -> Any:
         """A list or tuple of outputs stands for one stacked array, unless y is a tuple too."""
         if type(out) not in (list, tuple):
             return out
@@ -93,6 +102,11 @@ class Model:
             return xp.asarray(out) if same else tuple(out)
         return tuple(out)
 
+    def frozen(self) -> "Model":
+        """The model as it is now, whatever becomes of the user's variables."""
+        function, fixed, tied = snapshot((self.function, self.fixed, self.tied))
+        return replace(self, function=function, fixed=fixed, tied=tied)
+
     def raise_pending(self) -> None:
         """Raise what a black box raised while compiled code was calling it."""
         for callback in self.callbacks:
@@ -101,7 +115,7 @@ class Model:
                 raise error
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"callbacks": []}
+        return vars(self) | {"callbacks": deque(maxlen=16)}
 
 
 class _Resolver(dict):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.problem import special
 
 
@@ -19,7 +19,12 @@ class UntraceableError(TypeError):
     """The model did something that has no meaning for a value that is not yet known."""
 
 
-_REDUCTIONS = {"add": jnp.sum, "multiply": jnp.prod, "maximum": jnp.max, "minimum": jnp.min}
+_REDUCTIONS: dict[str, Any] = {
+    "add": jnp.sum,
+    "multiply": jnp.prod,
+    "maximum": jnp.max,
+    "minimum": jnp.min,
+}
 
 
 def _counterpart(function: Any) -> Callable[..., Array]:
@@ -45,7 +50,10 @@ def _is_basic(index: Any) -> bool:
 
 @jax.tree_util.register_pytree_node_class
 class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
-    """A mutable array around a JAX tracer. A slice is a view, and writes through, as in NumPy."""
+    """A mutable array around a JAX tracer. A slice is a view, and writes through, as in NumPy.
+
+    It may hold a plain array, such as x. NumPy itself then does the work until a tracer joins in.
+    """
 
     __pandas_priority__ = 5000
 
@@ -78,6 +86,10 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **kwargs: Any
     ) -> Any:
+        args = unwrap(args)
+        if not is_traced(args, out, kwargs):
+            result = _natively(getattr(ufunc, method), args, kwargs | ({"out": out} if out else {}))
+            return out[0] if out else result
         if method == "reduce" and ufunc.__name__ in _REDUCTIONS:
             return _forward(_REDUCTIONS[ufunc.__name__], *args, **({"axis": 0} | kwargs))
         function = _counterpart(ufunc)
@@ -105,6 +117,8 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
         return out[0]
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is not np.piecewise and not is_traced(unwrap(args), kwargs):
+            return _natively(function, args, kwargs)
         if function is np.piecewise:
             x, conditions, pieces, *rest = args
             pieces = [_with_tracers(f, *rest, **kwargs) if callable(f) else f for f in pieces]
@@ -116,6 +130,8 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """`np.array([u, v])` cannot be intercepted, so it gets an array of the entries' views."""
+        if not is_traced(self):
+            return np.array(self.value, dtype, copy=copy)
         if dtype not in (None, object):
             raise UntraceableError("it stores a value that depends on a parameter in a NumPy array")
         frozen = NumpyTracer(self.value)
@@ -125,14 +141,19 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> "NumpyTracer":
         if _is_basic(index) and (picked := self.value[index]).ndim:
             return NumpyTracer(picked, self, index if isinstance(index, tuple) else (index,))
-        return NumpyTracer(self.value[unwrap(index)])
+        value = jnp.asarray(self.value) if is_traced(index) else self.value
+        return wrap(value[unwrap(index)], plain=True)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        index, value = unwrap(index), jnp.asarray(unwrap(value))
+        index, value = unwrap(index), unwrap(value)
+        if not is_traced(self, index, value):
+            self.value[index] = value
+            return
+        value = jnp.asarray(value)
         if isinstance(index, jax.core.Tracer) and index.dtype == bool and not value.ndim:
             self._assign(jnp.where(index, value, self.value))
         else:
-            self._assign(self.value.at[index].set(value))
+            self._assign(jnp.asarray(self.value).at[index].set(value))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -144,7 +165,7 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
         def finish(result: Any) -> Any:
             is_view = name in _VIEWS and isinstance(result, jax.Array)
-            return NumpyTracer(result, self) if is_view else wrap(result)
+            return NumpyTracer(result, self) if is_view else wrap(result, plain=True)
 
         if not callable(member):
             return finish(member)
@@ -185,9 +206,18 @@ def _with_tracers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     return lambda x: unwrap(function(NumpyTracer(x), *args, **kwargs))
 
 
-def wrap(tree: Any) -> Any:
-    """Put a `NumpyTracer` around each JAX array."""
-    return jax.tree.map(lambda x: NumpyTracer(x) if isinstance(x, jax.Array) else x, tree)
+def _natively(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return wrap(function(*unwrap(args), **unwrap(kwargs)), plain=True)
+
+
+def wrap(tree: Any, *, plain: bool = False) -> Any:
+    """Put a `NumpyTracer` around each JAX array and, if `plain`, each NumPy array of numbers."""
+
+    def one(leaf: Any) -> Any:
+        is_plain = plain and type(leaf) is np.ndarray and leaf.dtype.kind in "biufc"
+        return NumpyTracer(leaf) if is_plain or isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(one, tree)
 
 
 def unwrap(tree: Any) -> Any:

@@ -54,6 +54,17 @@ def as_x(x: Any, *, per_fit: bool = False) -> Any:
     return map_arrays(convert, x, "x")
 
 
+def flat_x(x: Any, batch: tuple[int, ...]) -> Any:
+    """An x for each fit, with the batch axes made one."""
+    for leaf in jax.tree.leaves(x):
+        if leaf.shape[: len(batch)] != batch:
+            raise ValueError(
+                f"With per_fit_x, x must begin with the batch axes {batch}, but has the shape "
+                f"{leaf.shape}."
+            )
+    return jax.tree.map(lambda leaf: leaf.reshape(math.prod(batch), *leaf.shape[len(batch) :]), x)
+
+
 def check_indexes(batched: bool, **arguments: Any) -> None:
     """Refuse pandas objects that would be paired across differing labels."""
     found: dict[str, Any] = {}
@@ -70,7 +81,9 @@ def check_indexes(batched: bool, **arguments: Any) -> None:
     tables = {name: value for name, value in found.items() if value.ndim == 2}
     check_same_index(tables)
     check_same_index({f"{name}.T": table.iloc[:0].T for name, table in tables.items()})
-    along_points = {name: found[name] for name in ("x", "sigma", "weights") if name in found}
+    along_points: dict[str, Any] = {
+        name: found[name] for name in ("x", "sigma", "weights") if name in found
+    }
     along_points = {name: value for name, value in along_points.items() if value.ndim == 1}
     check_same_index({name: value for name, value in found.items() if name not in along_points})
     check_same_index(along_points)
@@ -124,9 +137,10 @@ class Outputs:
         """What is wrong with this y, if anything."""
         leaves, tree = jax.tree.flatten(y)
         shapes = tuple(leaf.shape[batch_axes:] for leaf in leaves)
-        if tree != self.tree or shapes != self.shapes:
+        batches = {leaf.shape[:batch_axes] for leaf in leaves}
+        if tree != self.tree or shapes != self.shapes or len(batches) > 1:
             ours = self.tree.unflatten(self.shapes)
-            theirs = tree.unflatten(leaf.shape for leaf in leaves)
+            theirs = jax.tree.unflatten(tree, [leaf.shape for leaf in leaves])
             rule = "y must have the batch axes first, then" if batch_axes else "y must have"
             return (
                 f"y has shape {theirs}, but the model returns shape {ours}. {rule} exactly the "

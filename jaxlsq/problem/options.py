@@ -32,6 +32,8 @@ class Options:
     cov: str = "classical"
     absolute_sigma: bool = False
     max_steps: int = STEPS
+    has_y: bool = True
+    """False for `least_squares`, whose y is only a row of zeros."""
     gives_up: bool = False
     """Whether a fit that only crawls is ended early, so that it cannot hold up a batch."""
     history: bool = False
@@ -135,7 +137,7 @@ class Request:
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
 
-    def options(self, layout: Layout, *, batched: bool) -> Options:
+    def options(self, layout: Layout, *, batched: bool, has_y: bool) -> Options:
         return Options(
             method=self.method,
             loss=self.loss,
@@ -146,6 +148,7 @@ class Request:
             max_steps=int(
                 self.max_steps or (STEPS if self.method in SECOND_ORDER else DESCENT_STEPS)
             ),
+            has_y=has_y,
             gives_up=batched and not self.shared and self.max_steps is None,
             history=bool(self.history),
             batch_size=self.batch_size,

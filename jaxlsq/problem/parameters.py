@@ -99,8 +99,9 @@ def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
         return [(i, limit) for i in numbers]
     if type(positions) in (list, tuple) and hasattr(limit, "__len__"):
         limit = type(positions)(limit)
+    structure: Any = jax.tree.structure(positions)
     try:
-        limits = jax.tree.structure(positions).flatten_up_to(limit)
+        limits = structure.flatten_up_to(limit)
     except ValueError:
         raise ValueError(f"Each limit of {name} must be a number or shaped like its p0.") from None
     pairs = zip(jax.tree.leaves(positions), limits, strict=True)
@@ -145,7 +146,8 @@ def within_bounds(
         raise ValueError(
             f"p0 of {layout.names[i]}{where} is {value}, outside its bounds ({low}, {high})."
         )
-    if (not batch or len(start) == 1) and (bad := ~np.isfinite(start) & ~guessed).any():
+    is_common = not batch or len(start) < math.prod(batch)
+    if is_common and (bad := ~np.isfinite(start) & ~guessed).any():
         i, value, _ = _first(bad, batch, start)
         raise ValueError(f"p0 of {layout.names[i]} is {value}; a start must be finite.")
     return inside

@@ -86,7 +86,8 @@ class Problem:
 
     def with_own(self, **arrays: Array) -> "Problem":
         """Replace fields of the data by arrays that have an axis over the fits."""
-        per_fit = self.form.per_fit._replace(**dict.fromkeys(arrays, True))
+        flags: dict[str, Any] = dict.fromkeys(arrays, True)
+        per_fit = self.form.per_fit._replace(**flags)
         form = dataclasses.replace(self.form, per_fit=per_fit)
         return Problem(form, self.data._replace(**arrays), self.start)
 
@@ -104,7 +105,7 @@ class Problem:
             return None
         length = program.shape(program.outputs[0])[0]
         longer = resized(program, wanted) if (wanted := standard_length(length)) > length else None
-        return longer and dataclasses.replace(self.form, program=longer)
+        return dataclasses.replace(self.form, program=longer) if longer else None
 
     def padded_to(self, form: Form) -> "Problem":
         """The same fits in the longer `form`: the last point repeats, with no weight."""

@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced
+from jaxlsq.problem import convolution
 from jaxlsq.problem.guarded import NONLINEAR, guarded
 
 ELEMENTWISE = NONLINEAR | frozenset(
@@ -114,6 +115,10 @@ class Program:
         primitive = op.primitive
         if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
             return [guarded(primitive, tuple(op.params.items()), *args)]
+        if primitive.name == "conv_general_dilated" and convolution.is_long_and_plain(
+            op.params, [self.shape(arg) for arg in op.args]
+        ):
+            return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]
 
@@ -161,11 +166,12 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
         def operand(atom: Any, keep: bool = False) -> int | Literal:
             if not isinstance(atom, core.Literal):
                 return scope[atom]
-            if atom.aval.shape or is_traced(atom.val):
-                return constant(atom.val, atom.aval)
+            aval: Any = atom.aval
+            if aval.shape or is_traced(atom.val):
+                return constant(atom.val, aval)
             value = np.asarray(atom.val).item()
-            if keep or atom.aval.dtype != dtype:
-                return Literal(value, atom.aval.dtype)
+            if keep or aval.dtype != dtype:
+                return Literal(value, aval.dtype)
             floats[declare(atom.aval)] = value
             return len(types) - 1
 
@@ -224,7 +230,7 @@ def _freeze_jaxpr(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
 
     def operands(atoms: Any) -> Hashable:
         return tuple(
-            _freeze(np.asarray(a.val, a.aval.dtype)) if isinstance(a, core.Literal) else numbers[a]
+            (a.aval, _freeze(np.asarray(a.val))) if isinstance(a, core.Literal) else numbers[a]
             for a in atoms
         )
 

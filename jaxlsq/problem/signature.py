@@ -69,8 +69,8 @@ class Signature:
     def name_values(self, p0: Any, held: Iterable[str]) -> dict[str, Any]:
         """`p0` as a dict. A sequence may leave out the `held` names, which have other values."""
         if isinstance(p0, Mapping) or (
-            is_pandas(p0) and all(isinstance(k, str) for k in p0.keys())
-        ):  # noqa: SIM118
+            is_pandas(p0) and all(isinstance(k, str) for k in p0.axes[-1])
+        ):
             return dict(p0.items())
         if isinstance(p0, numbers.Number) or getattr(p0, "ndim", 1) == 0:
             p0 = [p0]

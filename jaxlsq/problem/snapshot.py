@@ -1,11 +1,13 @@
-"""A copy of the user's function that later changes to its globals and closures do not reach.
+"""Copies of the user's function, with the globals, closures and objects that it reaches.
 
-A result must go on predicting with the model that was fitted. The copy also escapes two of JAX's
-caches, which go by object identity: a jitted helper or a loop body would keep the globals of its
-first trace, and a NumPy array keeps the precision in which a live jitted function first saw it.
+A result must go on predicting with the model that was fitted, so it keeps a `snapshot`. The fit
+itself traces a lighter copy, `refreshed`, to escape two of JAX's caches that go by object identity:
+a jitted helper or a loop body would keep the globals of its first trace, and a NumPy array keeps
+the precision in which a live jitted function first saw it.
 """
 
 import copy
+import operator
 import sys
 import sysconfig
 import types
@@ -22,12 +24,18 @@ LARGEST_CONTAINER = 256
 DEEPEST = 8
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_IMMUTABLE = (int, float, str, type, types.ModuleType, types.NoneType)
 _JITTED = type(jax.jit(abs))
 
 
 def snapshot(value: Any) -> Any:
-    """Copy the user's own functions, objects and arrays that `value` reaches."""
-    return _copy(value, {}, DEEPEST)
+    """Copy the user's own functions, objects, containers and arrays that `value` reaches."""
+    return _Copier(everything=True)(value)
+
+
+def refreshed(value: Any) -> Any:
+    """Copy only arrays and functions, and what holds them; a model's own counter still counts."""
+    return _Copier(everything=False)(value)
 
 
 def is_library(filename: str) -> bool:
@@ -35,35 +43,79 @@ def is_library(filename: str) -> bool:
     return filename.startswith((*_LIBRARIES, __file__.rpartition("problem")[0], "<frozen"))
 
 
-def _copy(value: Any, seen: dict[int, Any], depth: int) -> Any:
-    if id(value) in seen or not depth:
-        return seen.get(id(value), value)
-    inner = partial(_copy, seen=seen, depth=depth - 1)
-    kind = type(value)
-    if kind is np.ndarray:
-        return seen.setdefault(
-            id(value), value.copy() if value.size <= LARGEST_ARRAY else value[...]
-        )
-    if kind in (tuple, list, dict) and len(value) <= LARGEST_CONTAINER:
-        items = list(map(inner, value.values() if kind is dict else value))
-        return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
-    if hasattr(kind, "_snapshot"):
-        # A sum or product of ready models, which may hold a function of the user's.
-        return value._snapshot(inner)
-    if kind is partial:
-        return partial(inner(value.func), *inner(value.args), **inner(value.keywords))
-    if kind is types.MethodType:
-        return types.MethodType(inner(value.__func__), inner(value.__self__))
-    if kind is _JITTED and _is_users(value.__wrapped__):
-        return inner(value.__wrapped__)
-    if kind is types.FunctionType:
-        return _copy_function(value, seen, inner) if _is_users(value) else value
-    if kind is types.SimpleNamespace or (_is_users_class(kind) and hasattr(value, "__dict__")):
-        twin = seen[id(value)] = copy.copy(value)
-        if twin is not value:
-            vars(twin).update(inner(dict(vars(value))))
+class _Copier:
+    def __init__(self, everything: bool) -> None:
+        self.everything, self.depth = everything, 0
+        self.seen: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) in self.seen:
+            return self.seen[id(value)][1]
+        if self.depth == DEEPEST or isinstance(value, _IMMUTABLE):
+            return value
+        self.depth += 1
+        twin = self._note(value, self._copy(value))
+        self.depth -= 1
         return twin
-    return value
+
+    def _note(self, value: Any, twin: Any) -> Any:
+        # The original is held too, so that its id is not used again.
+        self.seen[id(value)] = value, twin
+        return twin
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return value.copy() if value.size <= LARGEST_ARRAY else value[...]
+        if kind in (tuple, list, dict) and len(value) <= LARGEST_CONTAINER:
+            old = list(value.values() if kind is dict else value)
+            new = list(map(self, old))
+            if not self.everything and all(map(operator.is_, old, new)):
+                return value
+            return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+        if hasattr(kind, "_snapshot"):
+            # A wrapper of this package's, which may hold a function of the user's.
+            return value._snapshot(self)
+        if kind is partial:
+            return partial(self(value.func), *self(value.args), **self(value.keywords))
+        if kind is types.MethodType:
+            return types.MethodType(self(value.__func__), self(value.__self__))
+        if kind is _JITTED and _is_users(value.__wrapped__):
+            return self(value.__wrapped__)
+        if kind is types.FunctionType:
+            return self._copy_function(value) if _is_users(value) else value
+        if kind is types.SimpleNamespace or (_is_users_class(kind) and hasattr(value, "__dict__")):
+            self._note(value, value)
+            if (state := self(vars(value))) is not vars(value):
+                twin = copy.copy(value)
+                vars(twin).update(state if twin is not value else {})
+                return twin
+        return value
+
+    def _copy_function(self, function: Any) -> Any:
+        self._note(function, function)
+        scope, code = function.__globals__, function.__code__
+        used = {name: scope[name] for name in _global_names(code) if name in scope}
+        if (copies := self(used)) is not used:
+            scope = scope | copies
+        cells = tuple(map(self._copy_cell, function.__closure__ or ()))
+        twin = types.FunctionType(
+            code, scope, function.__name__, self(function.__defaults__), cells
+        )
+        twin.__qualname__, twin.__kwdefaults__ = (
+            function.__qualname__,
+            self(function.__kwdefaults__),
+        )
+        vars(twin).update(vars(function))
+        return twin
+
+    def _copy_cell(self, cell: types.CellType) -> types.CellType:
+        try:
+            contents = cell.cell_contents
+        except ValueError:
+            return cell
+        twin = self(contents)
+        return types.CellType(twin) if self.everything or twin is not contents else cell
 
 
 def _is_users(function: Any) -> bool:
@@ -84,19 +136,3 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _global_names(constant)
-
-
-def _copy_function(function: Any, seen: dict[int, Any], inner: Any) -> Any:
-    scope = dict(function.__globals__)
-    cells = tuple(types.CellType() for _ in function.__closure__ or ())
-    twin = seen[id(function)] = types.FunctionType(function.__code__, scope, closure=cells)
-    twin.__name__, twin.__qualname__ = function.__name__, function.__qualname__
-    twin.__defaults__ = inner(function.__defaults__)
-    twin.__kwdefaults__ = inner(function.__kwdefaults__)
-    vars(twin).update(vars(function))
-    for name in scope.keys() & set(_global_names(function.__code__)):
-        scope[name] = inner(scope[name])
-    for cell, original in zip(cells, function.__closure__ or (), strict=True):
-        if original != types.CellType():
-            cell.cell_contents = inner(original.cell_contents)
-    return twin

@@ -16,7 +16,7 @@ def erfcx(x: Array) -> Array:
     # From here on, nine terms of the asymptotic series are exact to rounding.
     switch = 20.0 if x.dtype == jnp.float64 else 6.0
     near, far = jnp.where(x < switch, x, 0.0), jnp.where(x < switch, switch, x)
-    series = 1.0
+    series: Array = 1.0
     for k in range(8, 0, -1):
         series = 1 - (k - 0.5) / far**2 * series
     tail = series / (far * math.sqrt(math.pi))

@@ -1,8 +1,10 @@
 """From a Python function, however it is written, to a `Program` and its inputs."""
 
+import re
 import traceback
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from jaxlsq.arrays import Array, is_traced
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.numpy_tracer import UntraceableError, unwrap, wrap
 from jaxlsq.problem.program import Program, lift
-from jaxlsq.problem.snapshot import is_library, snapshot
+from jaxlsq.problem.snapshot import is_library, refreshed
 
 
 class Traced(NamedTuple):
@@ -24,6 +26,7 @@ class Traced(NamedTuple):
     per_fit: tuple[bool, ...]
     """Whether each input has a leading axis over the fits."""
     out_tree: Any
+    through_numpy: bool
 
     @property
     def out_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -40,10 +43,10 @@ class _Style(NamedTuple):
     numpy: bool
     """Tracers are wrapped so that NumPy functions accept them."""
     hide_data: bool
-    """The common data is a tracer too, as `x.at[...]`, `x[where(...)]` or `zeros_like(x)` need."""
+    """The common data is wrapped or traced too, as `zeros_like(x)` or `x.at[...]` need."""
 
 
-_STYLES = (_Style(False, False), _Style(True, False), _Style(True, True), _Style(False, True))
+_STYLES = (_Style(False, False), _Style(True, True), _Style(True, False), _Style(False, True))
 _last_style: weakref.WeakKeyDictionary[Any, _Style] = weakref.WeakKeyDictionary()
 """A failed attempt takes longer than a small fit."""
 _UNKNOWN_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
@@ -61,7 +64,7 @@ def trace(
 
     The leaves of `own` have a leading axis over the fits. `common` is first offered as it is, so
     that whatever the function does to it alone runs once, in NumPy. `arrange` is applied to the
-    result, once that is made of JAX arrays. The style that works is remembered for the `code` object.
+    result, once that is made of JAX arrays. The style that works is remembered for `code`.
     """
     dtype = jnp.result_type(float)
     own_leaves, own_tree = jax.tree.flatten(own)
@@ -72,13 +75,15 @@ def trace(
     ]
 
     def call(style: _Style, params: list[Array], rows: list[Array]) -> Any:
-        data = snapshot(common)
-        if style.hide_data:
+        data = refreshed(common)
+        if style.hide_data and not style.numpy:
             data = jax.tree.map(lambda x: jnp.asarray(x) if _is_numbers(x) else x, data)
         if not style.numpy:
-            return arrange(unwrap(function(layout.build(params), own_tree.unflatten(rows), data)))
-        data = wrap(data) if style.hide_data or is_traced(data) else data
-        out = function(layout.build(wrap(params)), own_tree.unflatten(wrap(rows)), data)
+            return arrange(
+                unwrap(function(layout.build(params), jax.tree.unflatten(own_tree, rows), data))
+            )
+        data = wrap(data, plain=style.hide_data) if style.hide_data or is_traced(data) else data
+        out = function(layout.build(wrap(params)), jax.tree.unflatten(own_tree, wrap(rows)), data)
         return arrange(unwrap(out))
 
     failures = {}
@@ -98,7 +103,9 @@ def trace(
             _last_style[code] = style
         program, (floats, *arrays) = lift(closed, len(params), dtype)
         per_fit = (False,) + (True,) * len(rows) + (False,) * len(arrays)
-        return Traced(program, (floats, *own_leaves, *arrays), per_fit, jax.tree.structure(out))
+        return Traced(
+            program, (floats, *own_leaves, *arrays), per_fit, jax.tree.structure(out), style.numpy
+        )
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
 
 
@@ -120,19 +127,28 @@ def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)
     error = as_numpy if uses_numpy else as_jax
     cause = _cause(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if not is_library(f.filename)), None)
     if isinstance(cause, jax.errors.TracerBoolConversionError):
         why = "it branches on a parameter (if, and, or, min, max)"
         mend = "Use np.where(condition, a, b), np.minimum or np.maximum"
     elif isinstance(cause, jax.errors.NonConcreteBooleanIndexError):
         why, mend = "it selects points by a parameter", "Use np.where(condition, a, b)"
+    elif any(Path(f.filename).parts[-3:-2] == ("scipy",) for f in frames):
+        why, mend = "it calls into SciPy", "Use NumPy, scipy.special or jax.scipy there"
+    elif (
+        frame
+        and re.search(r"\]\s*[-+*/]?=[^=]", frame.line or "")
+        and "math." not in str(frame.line)
+    ):
+        why = "it stores a value that depends on a parameter into a plain NumPy array"
+        mend = "Begin from np.zeros_like(x), or use np.where or np.stack"
     elif isinstance(cause, jax.errors.JAXTypeError):
         why = "it needs a parameter as a plain number (math, float, int or another library)"
-        mend = "Use the numpy or jax.numpy function, such as np.exp for math.exp"
+        mend = "Use a NumPy or JAX function, such as np.exp for math.exp"
     else:
         why = str(cause or f"{type(error).__name__}: {error}").partition("\n")[0][:200]
-        mend = "Write that line with jax.numpy"
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if not is_library(f.filename)), None)
+        mend = "Write that line another way"
     where = f"\n  {frame.filename}, line {frame.lineno}: {frame.line}" if frame else ""
     explained = UntraceableError(
         f"The model cannot be traced: {why}.{where}\n"

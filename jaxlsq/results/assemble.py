@@ -58,7 +58,8 @@ def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
     if model.names is None or model.names == model.free.keys:
         return model.free, free
     xp, count = namespace(free.values), len(free.values)
-    values, slopes = {**model.free.unflatten(free.values), **own}, {}
+    values = {**model.free.unflatten(free.values), **own}
+    slopes: dict[str, Any] = {}
     if model.tied:
 
         def ties(params: Any, own: Any) -> dict[str, Any]:

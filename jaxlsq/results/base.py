@@ -97,6 +97,10 @@ class Result:
         """Flat `(low, high)` by `"profile"` or `"bootstrap"`."""
         raise NotImplementedError
 
+    def _title(self, position: int) -> str:
+        """What one fit of the flat batch is called."""
+        return f"fit {list(map(int, np.unravel_index(position, self.batch_shape)))}"
+
     def _statistics(self) -> dict[str, Any]:
         """The labelled figures under the summary's table."""
         return {
@@ -148,9 +152,9 @@ class Result:
             return
         if (blind := self.roles == Role.UNDETERMINED).any():
             warnings.warn(
-                f"The data do not determine {tables.listed(self.names, blind)}: other values fit "
-                "as well, so the errors are infinite. Fix or remove what is redundant, or start "
-                "where the model responds to it.",
+                f"The data do not determine {tables.listed(self.names, blind)}: here the fit "
+                "does not respond to a change, so the errors are infinite. Fix or remove what is "
+                "redundant; if the model is flat or a step there, start elsewhere or try starts=32.",
                 UndeterminedWarning,
                 stacklevel=stacklevel,
             )
@@ -215,7 +219,7 @@ class Result:
 
     @property
     def cov(self) -> Array:
-        """`(*batch, p, p)`, with `stderr`² on the diagonal and NaN beside any that is not finite."""
+        """`(*batch, p, p)`, with `stderr`² on the diagonal, and NaN beside any not finite."""
         xp, errors = self._xp, self.errors
         root = xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
         known = xp.isfinite(errors)

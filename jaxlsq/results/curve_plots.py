@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from typing import Any
+import re
+import textwrap
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results import residual_plots
 from jaxlsq.results.residual_plots import GUIDE, axes, points
+from jaxlsq.results.statistics import observed
 from jaxlsq.status import Role, Status
 
 CURVE_POINTS = 400
@@ -64,7 +66,7 @@ def plot_one(result: Any, kind: str | None, ax: Any, level: float) -> Any:
 def _shown(result: Any) -> tuple[Any, Any]:
     """The result, or for a failed fit its last attempt; and y in its own shape."""
     attempt = dataclasses.replace(result, status_code=np.int8(Status.CONVERGED))
-    y = np.where(result._weights()[1] != 0, result._y(), np.nan)[0]
+    y = np.where(observed(result)[1] != 0, result.data.y, np.nan)[0]
     return attempt, result.source.outputs.unflatten(y)
 
 
@@ -77,96 +79,120 @@ def _series(tree: Any, length: int) -> list[Array]:
     return found
 
 
+class _Axis(NamedTuple):
+    """What to draw one fit against."""
+
+    label: str
+    values: Array
+    grid: Array
+    """Where the curve is drawn: densely, if the model can be asked for other points."""
+    x: Any
+    """The model's x on the grid; None if that is the data's own."""
+
+
+def _find_axis(attempt: Any) -> _Axis | None:
+    """The one part of x that varies, if it runs along every output."""
+    x = attempt.own.get("x", attempt.x)
+    x = jax.tree.map(np.squeeze, x) if "x" in attempt.own else x
+    varying = [(path, a) for path, a in jax.tree.leaves_with_path(x) if len(np.unique(a)) > 1]
+    if len(varying) != 1 or (values := np.squeeze(varying[0][1])).ndim != 1:
+        return None
+    if not all(len(values) in shape for shape in attempt.source.outputs.shapes):
+        return None
+    path, name = varying[0][0], attempt.source.labels.x
+    label = str(getattr(path[-1], "key", "x") if path else name or "x")
+
+    def resampled(grid: Array) -> Any:
+        """x at these values of the varying part."""
+
+        def stretch(leaf: Array) -> Array:
+            shape = [len(grid) if size == len(values) else size for size in leaf.shape]
+            return np.resize(grid if leaf is varying[0][1] else leaf, shape)
+
+        return jax.tree.map(stretch, x)
+
+    # Only a model that treats each point on its own gives the same values among other points.
+    grid = _dense(values, _spans_decades(values))
+    known = np.isfinite(values)
+    try:
+        dense, own = (
+            _series(attempt.predict(resampled(grid)), len(grid)),
+            _series(attempt.fitted, len(values)),
+        )
+        again = np.array(dense)[:, np.searchsorted(grid, values[known])]
+        if np.allclose(again, np.array(own)[:, known], rtol=1e-6, atol=0, equal_nan=True):
+            return _Axis(label, values, grid, resampled(grid))
+    except (TypeError, ValueError, IndexError):
+        pass
+    return _Axis(label, values, values, None)
+
+
 def _curves(result: Any, ax: Any, below: Any = None, *, level: float) -> None:
     attempt, y = _shown(result)
-    x = result.own["x"] if "x" in result.own else result.x
-    leaves = [np.squeeze(leaf) for leaf in jax.tree.leaves(x)]
-    shapes, fitted = result.source.outputs.shapes, attempt.fitted
-    on_x = len(leaves) == 1 and leaves[0].ndim == 1 and all(len(leaves[0]) in s for s in shapes)
-    if not on_x:
-        y, fitted = (
-            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(t)]) for t in (y, fitted)
+    fitted, axis = attempt.fitted, _find_axis(attempt)
+    misfit, misfit_label = _weighted_residuals(attempt)
+    if on_index := axis is None:
+        y, fitted, misfit = (
+            np.concatenate([*map(np.ravel, jax.tree.leaves(t))]) for t in (y, fitted, misfit)
         )
-    along = leaves[0] if on_x else np.arange(len(y))
-    logarithmic = on_x and _spans_decades(along)
-    # Only a model that treats each point on its own can be asked for other points.
-    smooth, grid = None, along
-    if (
-        on_x
-        and resized(result._problem().form.program, CURVE_POINTS)
-        and not _closes_over_points(result, len(along))
-    ):
-        grid = _dense(along, logarithmic)
-        smooth = jax.tree.map(lambda _: grid, x)
-        fitted_grid = attempt.predict(smooth)
-    order = np.argsort(grid)
-    data, lines = (
-        _series(y, len(along)),
-        _series(fitted if smooth is None else fitted_grid, len(grid)),
-    )
-    for i, (observed, line, at_data) in enumerate(
-        zip(data, lines, _series(fitted, len(along)), strict=True)
-    ):
-        points(ax, along, observed, color=f"C{i}")
-        ax.plot(
-            grid[order],
-            line[order],
-            color="C1" if len(data) == 1 else f"C{i}",
-            linestyle="-" if result.converged else ":",
-        )
+    axis = axis or _Axis("point", np.arange(len(y)), np.arange(len(y)), None)
+    order = np.argsort(axis.grid)
+    data, at_data, misfit = (_series(tree, len(axis.values)) for tree in (y, fitted, misfit))
+    lines = at_data if axis.x is None else _series(attempt.predict(axis.x), len(axis.grid))
+    names = ["real", "imaginary"] if np.iscomplexobj(y) and len(data) == 2 else [None] * len(data)
+    for i, name in enumerate(names):
+        points(ax, axis.values, data[i], color=f"C{i}")
+        colour, dashes = f"C{i + (len(data) == 1)}", "-" if result.converged else ":"
+        ax.plot(axis.grid[order], lines[i][order], dashes, color=colour, label=name)
         if below is not None:
-            points(below, along, observed - at_data, color=f"C{i}")
-    if len(data) == 1 and on_x and result.converged and result.cov_root is not None:
-        low, high = (np.ravel(edge)[order] for edge in result.band(smooth, level))
-        ax.fill_between(
-            grid[order],
-            low,
-            high,
-            color="C1",
-            alpha=0.25,
-            linewidth=0,
-            label=f"{level:.0%} confidence",
-        )
-        for i, (name, term) in enumerate(result.components(smooth).items()):
-            ax.plot(
-                grid[order],
-                np.broadcast_to(term, grid.shape)[order],
-                "--",
-                color=f"C{i + 2}",
-                linewidth=1,
-                label=name.replace("$", r"\$"),
-            )
-        if below is not None:
-            ax.legend(fontsize="small", frameon=False)
-    if logarithmic:
-        least = along[along > 0].min()
-        ax.set_xscale(
-            *(["log"] if np.nanmin(along) > 0 else ["symlog"]),
-            **({} if np.nanmin(along) > 0 else {"linthresh": least, "linscale": 0.5}),
-        )
-    label = "x" if on_x else "point"
+            points(below, axis.values, misfit[i], color=f"C{i}")
+    if len(data) == 1 and not on_index and result.converged and result.cov_root is not None:
+        _band_and_terms(result, ax, axis, order, level)
+    if not on_index and _spans_decades(axis.values):
+        if np.nanmin(axis.values) > 0:
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=axis.values[axis.values > 0].min(), linscale=0.5)
     title = result._heading() + ("" if result.converged else f": {result.status.name}")
-    axes(ax, label if below is None else "", "y", title)
+    axes(ax, axis.label if below is None else "", str(result.source.labels.y or "y"), "")
+    ax.set_title(textwrap.fill(title, 64), fontsize="medium", parse_math=False)
     if below is not None:
-        axes(below, label, "residual", "").axhline(0, **GUIDE)
+        axes(below, axis.label, misfit_label, "").axhline(0, **GUIDE)
+        if ax.get_legend_handles_labels()[0]:
+            ax.legend(fontsize="small", frameon=False)
 
 
-def _closes_over_points(result: Any, length: int) -> bool:
-    """Whether the model holds arrays of its own that go with the points, or mixes them in NumPy."""
-    try:
-        x = result.own["x"] if "x" in result.own else result.x
-        half = jax.tree.map(lambda a: np.squeeze(a)[: length // 2 + 1], x)
-        attempt = _shown(result)[0]
-        return not np.allclose(
-            attempt.predict(half), attempt.fitted[: length // 2 + 1], atol=0, equal_nan=True
+def _weighted_residuals(attempt: Any) -> tuple[Any, str]:
+    """Residuals in the shape of y, on the scale on which the fit weighed them; and their name."""
+    y, weight = (array[0] for array in observed(attempt))
+    values = attempt._evaluate(attempt._problem())[0]
+    if attempt.source.options.loss == "poisson":
+        weight = weight / np.sqrt(np.where(values > 0, values, 1))
+    name = "residual" if np.isin(weight, (0, 1)).all() else "weighted residual"
+    return attempt.source.outputs.unflatten(
+        np.where(weight != 0, (y - values) * weight, np.nan)
+    ), name
+
+
+def _band_and_terms(result: Any, ax: Any, axis: _Axis, order: Array, level: float) -> None:
+    grid = axis.grid[order]
+    low, high = (np.ravel(edge)[order] for edge in result.band(axis.x, level))
+    if np.isfinite(low).any():
+        ax.fill_between(
+            grid, low, high, color="C1", alpha=0.25, lw=0, label=f"{level:.0%} confidence"
         )
-    except (TypeError, ValueError, IndexError):
-        return True
+    terms = result.components(axis.x)
+    # Peaks stand on their baseline, or a high one would leave no room for the data.
+    flat = [name for name in terms if re.search(r"(constant|line|polynomial)\W*\d*\W*$", name)]
+    baseline = sum(terms[name] for name in flat)
+    for i, (name, term) in enumerate(terms.items()):
+        values = (term if name in flat else term + baseline)[order]
+        ax.plot(grid, values, "--", color=f"C{i + 2}", lw=1, label=name.replace("$", r"\$"))
 
 
 def _spans_decades(x: Array) -> bool:
     positive = np.unique(x[x > 0])
-    crowded = len(positive) > 3 and np.median(positive) < positive[-1] / 20
+    crowded = len(positive) > 3 and np.median(positive) < positive[-1] / 8
     return bool(crowded and np.nanmin(x) >= 0)
 
 
@@ -189,10 +215,6 @@ def _images(result: Any, ax: Any) -> Array:
     return grid
 
 
-def position_title(batch: tuple[int, ...], position: int) -> str:
-    return f"fit {list(map(int, np.unravel_index(position, batch)))}"
-
-
 def plot_batch(result: Any, kind: str | None, ax: Any) -> Array:
     check_choice("kind", kind, (None, "maps", "histograms", "worst"))
     batch = result.batch_shape
@@ -210,10 +232,9 @@ def plot_batch(result: Any, kind: str | None, ax: Any) -> Array:
         # A few wild fits must not squeeze all the others into one colour or one bar.
         low, high = np.percentile(known, [0.5, 99.5]) if known.size > 200 else (None, None)
         if kind == "histograms" or len(batch) < 2:
-            spread = known.size and np.ptp(known) > 1e-9 * abs(known).max()
-            bins = int(np.clip(np.sqrt(known.size), 5, 60)) if spread else 1
-            axes(one, result.names[i], "fits", "").hist(
-                known, bins, (low, high) if spread and low != high else None
+            _histogram(
+                axes(one, result.names[i], "fits", ""),
+                known if low is None else known.clip(low, high),
             )
             continue
         middle = tuple(size // 2 for size in batch[2:])
@@ -221,6 +242,16 @@ def plot_batch(result: Any, kind: str | None, ax: Any) -> Array:
         image = values[(slice(None), slice(None), *middle, i)]
         one.figure.colorbar(axes(one, "", "", title).imshow(image, vmin=low, vmax=high), ax=one)
     return grid
+
+
+def _histogram(ax: Any, values: Array) -> None:
+    bins: Any = int(np.clip(np.sqrt(values.size), 5, 60))
+    if not values.size or np.ptp(values) <= 1e-9 * abs(values).max():
+        bins = 1
+    elif values.min() > 0 and values.max() > 100 * values.min():
+        bins = np.geomspace(values.min(), values.max(), bins + 1)
+        ax.set_xscale("log")
+    ax.hist(values, bins=bins)
 
 
 def _worst(result: Any, ax: Any) -> Array:

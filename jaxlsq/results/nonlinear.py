@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,17 +16,18 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference import wald
 from jaxlsq.inference.compare import f_tail
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.model import Model
-from jaxlsq.problem.observations import Outputs, as_x
+from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data, Problem
-from jaxlsq.results import curve_plots, intervals
+from jaxlsq.problem.snapshot import snapshot
+from jaxlsq.results import curve_plots, intervals, statistics
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
-from jaxlsq.results.source import Source, precision_of
-from jaxlsq.status import Role
+from jaxlsq.results.source import NO_LABELS, Labels, Source, precision_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,7 +75,7 @@ class FitResult(Result):
     loss_scale: Array
     """The residual at which a robust loss leaves the parabola, as given or as estimated."""
     path: Array | None = None
-    pooled_dof: Array | None = None
+    pooled_dof: Any = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
     x: Any
@@ -83,22 +84,25 @@ class FitResult(Result):
     source: Source = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, setup: Setup, outcome: Outcome, labels: Any = None) -> "FitResult":
-        fields = result_fields(setup, outcome.solution)
+    def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> "FitResult":
+        fields = cls.context_of(setup, labels) | result_fields(setup, outcome.solution)
         return cls(
-            **(cls.context_of(setup, labels) | fields | {"pooled_dof": outcome.pooled_dof}),
+            **fields,
+            pooled_dof=outcome.pooled_dof,
             absolute_sigma=setup.problem.form.options.absolute_sigma,
             starts=outcome.starts,
         )
 
     @staticmethod
-    def context_of(setup: Setup, labels: Any = None) -> dict[str, Any]:
+    def context_of(setup: Setup, labels: Labels = NO_LABELS) -> dict[str, Any]:
         """The fields that hold the model and the data."""
         form, is_curve = setup.problem.form, setup.model.signature is not None
-        args = None if is_curve else setup.x
+        args = None if is_curve else snapshot(setup.x)
+        # A black box's program calls the user's live function, so it is traced again.
+        kept = None if isinstance(setup.model.function, Blackbox) else form
         source = Source(
-            setup.model, form, form.per_fit, form.options, setup.outputs, setup.batch, args,
-            setup.shared, labels,
+            setup.model.frozen(), kept, form.per_fit, form.options, setup.outputs, setup.batch,
+            args, setup.shared, labels,
         )  # fmt: skip
         x = setup.x if is_curve else None
         return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
@@ -119,7 +123,8 @@ class FitResult(Result):
             lambda a: a.reshape(-1, *a.shape[axes:])[chosen],
             {name: value for name, value in fields.items() if name not in _CONTEXT},
         )
-        labels = None if source.labels is None or np.ndim(chosen) != 1 else source.labels[fits]
+        named = source.labels.fits is not None and np.ndim(chosen) == 1
+        labels = source.labels._replace(fits=source.labels.fits[fits] if named else None)
         return dataclasses.replace(
             self,
             **fields,
@@ -167,16 +172,8 @@ class FitResult(Result):
             own.pop("x", None)
             common = as_x(x, per_fit=per_fit_x)
             if per_fit_x:
-                own["x"], common = jax.tree.map(self._flat_fits, common), None
+                own["x"], common = flat_x(common, self.batch_shape), None
         return self.source.prediction(model or self.source.model, common, own, self._free_values)
-
-    def _flat_fits(self, x: Array) -> Array:
-        batch = self.batch_shape
-        if x.shape[: len(batch)] != batch:
-            raise ValueError(
-                f"With per_fit_x, x must begin with the batch axes {batch}, but has shape {x.shape}."
-            )
-        return x.reshape(math.prod(batch), *x.shape[len(batch) :])
 
     # Values.
 
@@ -189,9 +186,9 @@ class FitResult(Result):
     @property
     @_own_batch
     def residuals(self) -> Any:
-        """y less the fit, unweighted and NaN where y is; for `least_squares`, the function's own."""
+        """y less the fit, unweighted; for `least_squares`, the function's own values."""
         fitted = self._evaluate(self._problem())[0]
-        flat = self._batched(self._y()) - fitted if self.source.args is None else fitted
+        flat = self._batched(self.data.y) - fitted if self.source.args is None else fitted
         return self.source.outputs.unflatten(flat)
 
     @_own_batch
@@ -203,13 +200,16 @@ class FitResult(Result):
     @_own_batch
     def components(self, x: Any = None) -> dict[str, Array]:
         """The terms of a sum of ready models at x, by name."""
-        model = self.source.model
+        model: Any = self.source.model
         if not hasattr(model.function, "components"):
             return {}
-        problem, outputs = self._at(
-            x, model=dataclasses.replace(model, function=model.function.components)
-        )
-        return outputs.unflatten(self._evaluate(problem)[0])
+
+        def terms(*args: Any) -> Any:
+            # JAX would sort a plain dict.
+            return OrderedDict(model.function.components(*args))
+
+        problem, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
+        return dict(outputs.unflatten(self._evaluate(problem)[0]))
 
     @_own_batch
     def _linearize(self, x: Any) -> tuple[Array, Array]:
@@ -240,57 +240,26 @@ class FitResult(Result):
 
     # Statistics.
 
-    def _y(self) -> Array:
-        """`(B, n)`, NaN where omitted."""
-        return self._xp.asarray(self.data.y)
-
-    def _weights(self) -> tuple[Array, Array]:
-        """y and the root weights as `(B, n)`, both zero where a point is omitted."""
-        xp, y = self._xp, self._y()
-        used = ~xp.isnan(y) & (self.data.weight != 0)
-        return xp.where(used, y, 0), xp.where(used, self.data.weight, 0)
-
     @property
     @_own_batch
     def sst(self) -> Array:
-        """The weighted sum of squares about the mean; each output and each part has its own."""
-        xp, outputs = self._xp, self.source.outputs
-        if self.source.args is not None:
-            return xp.full((), np.nan)[()]
-        y, weight = self._weights()
-        parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
-        parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
-        white = (lambda a: a) if self.data.whitener is None else lambda a: a @ self.data.whitener.T
-        with np.errstate(invalid="ignore", over="ignore"):
-            rest = size = white(y * weight)
-            for part in np.unique(parts):
-                ones = white(weight * (parts == part))
-                mean = wald.ratio((ones * rest).sum(-1), (ones**2).sum(-1))
-                rest = rest - xp.nan_to_num(mean)[:, None] * ones
-            sst, rounding = (rest**2).sum(-1), (size**2).sum(-1) * (8 * np.finfo(y.dtype).eps) ** 2
-        return self._batched(xp.where(sst > rounding, sst, 0))
+        is_curve = self.source.args is None
+        return self._batched(statistics.total_squares(self) + (0 if is_curve else np.nan))
 
     @property
     @_own_batch
     def _log_weight(self) -> Array:
-        xp, weight = self._xp, self._weights()[1]
-        if self.data.whitener is not None:
-            weight = weight * xp.diagonal(self.data.whitener)
-        return self._batched(xp.log(xp.where(weight > 0, weight, 1)).sum(-1))
+        return self._batched(statistics.log_weight(self))
 
     @property
     @_own_batch
     def loglik(self) -> Array:
         """Gaussian or Poisson, as the loss is; NaN for a robust loss, which is no likelihood."""
-        xp, loss = self._xp, self.source.options.loss
-        if loss != "poisson":
-            return Result.loglik.fget(self) + (np.nan if loss in ROBUST_LOSSES else 0)  # type: ignore[attr-defined]
-        import scipy.special
-
-        special = scipy.special if xp is np else jax.scipy.special
-        y, weight = self._weights()
-        saturated = weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))
-        return self._if_converged(self._batched(saturated.sum(-1)) - self.cost / 2)
+        if (loss := self.source.options.loss) == "poisson":
+            return self._if_converged(
+                self._batched(statistics.saturated_loglik(self)) - self.cost / 2
+            )
+        return super().loglik + (np.nan if loss in ROBUST_LOSSES else 0)
 
     @_own_batch
     def _noise(self, x: Any, sigma: Any, centre: Array, each: Any) -> Array:
@@ -300,7 +269,7 @@ class FitResult(Result):
         if self.source.shared and self.batch_shape and not self.absolute_sigma:
             sigma = self._default_sigma(x) if sigma is None else self._xp.asarray(sigma)
             return sigma * self._xp.sqrt(wald.ratio(self.shared.sse, self.pooled_dof))
-        return Result._noise(self, x, sigma, centre, each)
+        return super()._noise(x, sigma, centre, each)
 
     def _default_sigma(self, x: Any) -> Array:
         xp, weight = self._xp, self.data.weight
@@ -317,7 +286,7 @@ class FitResult(Result):
         )
 
     def _statistics(self) -> dict[str, Any]:
-        figures, loss = Result._statistics(self), self.source.options.loss
+        figures, loss = super()._statistics(), self.source.options.loss
         if omitted := self.source.outputs.size - int(self.n_obs):
             figures = {"points": self.n_obs, "omitted": omitted} | figures
         if loss == "poisson":
@@ -345,11 +314,22 @@ class FitResult(Result):
         elif options.loss in ROBUST_LOSSES:
             notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
         else:
-            notes = Result._notes(self)
+            notes = super()._notes()
         if self.source.shared:
-            names = [self.source.model.free.names[i] for i in self.source.shared]
-            notes.append(f"A global fit, sharing {', '.join(names)}; the noise is pooled.")
+            names, best = self.source.model.free.names, np.argmax(np.ravel(self.converged))
+            values, errors = (
+                np.reshape(a, (-1, self.layout.size))[best][self._free]
+                for a in (self.values, self.errors)
+            )
+            shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in self.source.shared)
+            notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
         return notes + ([] if self.starts is None else [str(self.starts)])
+
+    def _null_space(self) -> Array:
+        if self._is_traced or self.source.shared:
+            return super()._null_space()
+        with precision_of(self.solution):
+            return self._batched(statistics.null_space(self))
 
     def _require_covariance(self) -> None:
         if self.cov_root is None:
@@ -362,15 +342,15 @@ class FitResult(Result):
 
     def _standard_errors(self) -> Array:
         self._require_covariance()
-        return Result._standard_errors(self)
+        return super()._standard_errors()
 
     def _propagate(self, gradient: Array) -> Array:
         self._require_covariance()
-        return Result._propagate(self, gradient)
+        return super()._propagate(gradient)
 
     @property
     def _test_dof(self) -> Array:
-        dof = Result._test_dof.fget(self)  # type: ignore[attr-defined]
+        dof = super()._test_dof
         if self.pooled_dof is None or self.absolute_sigma:
             return dof
         return (
@@ -401,18 +381,15 @@ class FitResult(Result):
             sse,
             n_obs,
             self.pooled_dof[()],
-        )  # type: ignore[index]
+        )
 
     @property
     @_own_batch
     def f_pvalue(self) -> Array:
-        """The p-value against a flat line: an F test, or a likelihood ratio if the noise is known."""
+        """The p-value against a flat line: by F, or by chi² if the noise is known."""
         xp, gain = self._xp, self.sst - self.sse
         if self.source.options.loss == "poisson":
-            y, weight = self._weights()
-            mean = wald.ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
-            flat = 2 * (weight**2 * y * xp.log(xp.where(y > 0, wald.ratio(y, mean), 1))).sum(-1)
-            gain = self._batched(flat) - self.cost
+            gain = self._batched(statistics.null_deviance(self)) - self.cost
         extra = xp.maximum(self.n_obs - self.dof - 1 + len(self.source.shared), 1)
         variance = 1.0 if self.absolute_sigma else wald.ratio(self.sse, self.dof)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -450,25 +427,7 @@ class FitResult(Result):
             )
         if not self.converged:
             raise ValueError(f"Diagnostics need a fit that converged. {self.status.message}")
-        values, jacobian = self._evaluate(self._problem(), gradients=True)
-        y, weight = (a[0] for a in self._weights())
-        residual, options = np.where(weight != 0, y - values, 0), self.source.options
-        if self.data.whitener is not None:
-            residual = self.data.whitener @ residual
-        if options.loss == "poisson":
-            spread = np.sqrt(np.where(values > 0, values, 1))
-            weight, jacobian = weight / spread, jacobian / spread[:, None]
-        moves = np.isin(self.roles[self._free], (Role.FREE, Role.UNDETERMINED))
-        return Diagnostics(
-            jacobian[:, moves],
-            residual * weight,
-            values,
-            list(itertools.compress(self.source.model.free.names, moves)),
-            root_weights=weight,
-            rank=int(self.n_obs - self.dof),
-            kind="curve",
-            remedies=[options.cov, *["robust"] * (options.loss in ROBUST_LOSSES)],
-        )
+        return statistics.diagnose(self)
 
     def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
         """Draw on `ax`, or on new axes, and return them.
@@ -485,10 +444,11 @@ class FitResult(Result):
         return self[np.unravel_index(position, self.batch_shape)]
 
     def _title(self, position: int) -> str:
-        if self.source.labels is not None:
-            return str(self.source.labels[position])
-        return curve_plots.position_title(self.batch_shape, position)
+        if self.source.labels.fits is not None:
+            return str(self.source.labels.fits[position])
+        return super()._title(position)
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
-        frame = Result.to_frame(self, level)
-        return frame if self.source.labels is None else frame.set_axis(self.source.labels)
+        frame = super().to_frame(level)
+        labels = self.source.labels.fits
+        return frame if labels is None else frame.set_axis(labels)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -120,6 +120,14 @@ class PartedResult(Result):
         return self._collect(lambda part: part.loglik)
 
     @property
+    def _log_weight(self) -> Array:
+        return self._collect(lambda part: part._log_weight)
+
+    @property
+    def _least_squares(self) -> bool:
+        return self._part(self.parts[0])._least_squares
+
+    @property
     def f_pvalue(self) -> Array:
         """The p-value against a flat line."""
         return self._collect(lambda part: part.f_pvalue)
@@ -133,9 +141,6 @@ class PartedResult(Result):
     def _notes(self) -> list[str]:
         first = self._part(self.parts[0])
         return dataclasses.replace(first, starts=self.starts)._notes()
-
-    def _title(self, position: int) -> str:
-        return curve_plots.position_title(self.batch_shape, position)
 
     def plot(self, kind: str | None = None, ax: Any = None) -> Any:
         """Draw the parameters as `"maps"` or `"histograms"`, or the `"worst"` fits."""
@@ -168,12 +173,28 @@ class GroupsResult(PartedResult):
 
     def __getitem__(self, group: Any) -> FitResult:
         """The fit of the group with this key."""
+        if group not in self.groups:
+            raise KeyError(f"No group is called {group!r}; see result.groups.")
         return self._one(self.groups.get_loc(group))
+
+    def __iter__(self) -> Iterator[Any]:
+        """The keys, as of a dict."""
+        return iter(self.groups)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def items(self) -> Iterator[tuple[Any, FitResult]]:
+        return ((group, self._one(i)) for i, group in enumerate(self.groups))
 
     @property
     def shared(self) -> Any:
         """The parameters common to all groups; see `FitResult.shared`."""
         return self._part(self.parts[0]).shared
+
+    @property
+    def pooled_dof(self) -> Array | None:
+        return self._part(self.parts[0]).pooled_dof
 
     @property
     def _test_dof(self) -> Array:
@@ -205,14 +226,14 @@ class GroupsResult(PartedResult):
             raise ValueError(
                 "Groups have no x in common; give one, or ask one group: result[key].band()."
             )
-        return PartedResult.band(self, x, level, kind, sigma=sigma)
+        return super().band(x, level, kind, sigma=sigma)
 
     def _title(self, position: int) -> str:
         return str(self.groups[position])
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each group: its key, estimates, errors, intervals, status and statistics."""
-        frame = Result.to_frame(self, level)
+        frame = super().to_frame(level)
         frame.insert(frame.shape[1], "f_pvalue", self.f_pvalue, allow_duplicates=True)
         for i, name in enumerate(self.groups.names):
             while name in frame:

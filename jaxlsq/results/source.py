@@ -1,8 +1,9 @@
 """What a nonlinear result keeps of its problem, in order to predict and to fit again."""
 
+import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,17 @@ from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Form, Problem
+
+
+class Labels(NamedTuple):
+    """What the data were called, if they came from pandas."""
+
+    x: Any = None
+    y: Any = None
+    fits: Any = None
+
+
+NO_LABELS = Labels()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +39,8 @@ class Source:
     args: tuple[Any, ...] | None
     """Those of `least_squares`; None for a curve."""
     shared: tuple[int, ...]
-    labels: Any = None
-    """A pandas index of the fits, if they came with one."""
+    labels: Labels
+    python: tuple[int, ...] = sys.version_info[:2]
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
@@ -57,6 +69,11 @@ class Source:
         return Problem(Form(traced.program, per_fit, Options()), data, params), outputs
 
     def _trace(self, model: Model, own: dict[str, Any], x: Any, params: Array) -> Any:
+        if self.python != sys.version_info[:2]:
+            raise RuntimeError(
+                "This result was pickled by Python {}.{}, and its model runs only there. Its "
+                "estimates and errors are whole.".format(*self.python)
+            )
         traced = isinstance(params, jax.Array)
         first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
         return model.trace(own, x, first, traced)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 MOST_ROWS = 60
 """A summary lists this many parameters at most; `to_frame` has them all."""
+FEW_FITS = 20
+"""The summary of a batch this small has a row for each fit, not percentiles."""
 MOST_NAMES = 12
 """A sentence names this many parameters at most."""
 
@@ -86,7 +88,7 @@ def number(value: Any, digits: int = 6) -> str:
 
 def listed(names: Sequence[str], chosen: Array) -> str:
     """The chosen names, for a sentence."""
-    picked = [names[i] for i in np.flatnonzero(chosen)]
+    picked = [names[i] for i in np.flatnonzero(chosen).tolist()]
     more = len(picked) - MOST_NAMES
     return ", ".join(picked[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
 
@@ -138,6 +140,29 @@ def _digits_to_show(value: float, error: float) -> int:
     return int(np.clip(np.log10(abs(value)) - np.log10(error) + 3, 6, 15))
 
 
+def _row_for_each_fit(result: Any) -> list[list[str]]:
+    values, errors = (
+        np.reshape(a, (-1, result.layout.size)) for a in (result.values, result.errors)
+    )
+    rows = [["", *result.names, "points", "status"]]
+    for i, (code, count) in enumerate(
+        zip(np.ravel(result.status_code), np.ravel(result.n_obs), strict=True)
+    ):
+        cells = (
+            f"{number(v, _digits_to_show(v, e))} ± {e:.3g}"
+            for v, e in zip(values[i], errors[i], strict=True)
+        )
+        rows.append(
+            [
+                result._title(i),
+                *(c if code == 0 else "" for c in cells),
+                number(count),
+                Status(code).name,
+            ]
+        )
+    return rows
+
+
 def _batch_report(result: Any) -> Report:
     size = result.layout.size
     codes = np.ravel(result.status_code)
@@ -154,10 +179,13 @@ def _batch_report(result: Any) -> Report:
         counts = [np.sum(roles[:, i] == role) for role in (Role.AT_BOUND, Role.UNDETERMINED)]
         typical = np.median(finite) if finite.size else np.nan
         rows.append([name, *map(number, spread), number(typical, 4), *map(number, counts)])
+    if codes.size <= FEW_FITS and size <= MOST_NAMES:
+        rows = _row_for_each_fit(result)
     tally = {Status(code): n for code, n in enumerate(np.bincount(codes)) if n}
     figures = {status.name: f"{n:,} ({n / codes.size:.2%})" for status, n in tally.items()}
     advice = [f"{status.name}: {status.message}" for status in tally if status != Status.CONVERGED]
-    heading = f"{result._heading()}: {codes.size:,} fits of shape {result.batch_shape}"
+    heading = f"{result._heading()}: {codes.size:,} fits"
+    heading += f" of shape {result.batch_shape}" if len(result.batch_shape) > 1 else ""
     return Report(heading, rows, figures, [*result._notes(), *advice])
 
 
@@ -174,10 +202,13 @@ def to_frame(result: Any, level: float) -> "pd.DataFrame":
         return pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
 
     by_suffix = {"": result.values} | {f"_{k}": v for k, v in (each | flags).items()}
+    fixed = np.reshape(result.roles == Role.FIXED, (-1, result.layout.size)).any(axis=0)
+    fixed &= ~np.reshape(result.errors > 0, (-1, result.layout.size)).any(axis=0)
     pairs = [
         (name + suffix, np.ravel(array[..., i]))
         for i, name in enumerate(result.names)
         for suffix, array in by_suffix.items()
+        if not (suffix and fixed[i])
     ]
     status = pd.Categorical.from_codes(np.ravel(result.status_code), [s.name for s in Status])
     pairs.append(("status", status))

@@ -42,6 +42,8 @@ class Covariance(NamedTuple):
     """`(T,)`."""
     errors: Array | None = None
     """`(p, T)`: the lengths of the rows of `root`, where a thorough algebra knows them."""
+    null: Array | None = None
+    """`(p, p, T)`: for each dependent column, the share of every unit column in it."""
 
 
 class Algebra(Protocol):
@@ -130,7 +132,7 @@ class Orthogonal:
     def evaluate(self, params: Array, *, repair: bool = True) -> Local:
         values, columns, error = self.objective.differentiate(params, repair=repair)
         weighted = self.objective.weigh(values)
-        columns = jnp.asarray(columns) * weighted.factor
+        columns = lanes.stack(columns) * weighted.factor
         return factorize(columns, weighted.residual, weighted.cost, error)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
@@ -160,10 +162,11 @@ class Orthogonal:
         basis = lanes.orthogonalize(jnp.where(free[:, None], columns, 0), tolerance)
         root = basis.weights * lanes.inverse_root(basis.squares, basis.kept)[:, None]
         shares = abs(basis.weights) / jnp.max(abs(basis.weights), axis=1, keepdims=True)
-        undetermined = ((shares > IN_NULL_VECTOR) & ~basis.kept[:, None]).any(axis=0) & free
+        null = jnp.where(~basis.kept[:, None] & (shares > 100 * tolerance) & free, shares, 0)
+        undetermined = (null > IN_NULL_VECTOR).any(axis=0)
         root = root.swapaxes(0, 1) * safe_inverse(local.norms)[:, None]
         rank = total(basis.kept.astype(root.dtype))
-        return Covariance(root, undetermined, rank, lanes.column_norms(root))
+        return Covariance(root, undetermined, rank, lanes.column_norms(root), null)
 
 
 def factorize(columns: Array, residual: Array, cost: Array, error: Array) -> Local:

@@ -1,6 +1,6 @@
 """What a minimiser's last point amounts to: a status, a role for each parameter, and errors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jaxlsq.arrays import Array
 from jaxlsq.inference.sandwich import sandwich_root
 from jaxlsq.solvers import lanes, losses
-from jaxlsq.solvers.algebra import Covariance, Local, Orthogonal, factorize, safe_inverse
+from jaxlsq.solvers.algebra import (
+    IN_NULL_VECTOR,
+    Covariance,
+    Local,
+    Orthogonal,
+    factorize,
+    safe_inverse,
+)
 from jaxlsq.solvers.lanes import every, some, total
 from jaxlsq.solvers.levenberg import Minimiser, State
 from jaxlsq.solvers.objective import Objective
@@ -55,18 +62,29 @@ class Verdict(NamedTuple):
 def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     """Judge the fits. With an algebra that is not thorough, doubt shows as undetermined roles."""
     algebra, params = minimiser.algebra, state.params
-    gauge = minimiser.gauge(params, local)
+    gauge = minimiser.gauge(state, local)
     fixed = minimiser.lower >= minimiser.upper
-    # A parameter that the model has stopped feeling leaves a column of rounding errors.
-    inert = (local.norms < FADED * state.peak) & (
-        (local.norms * params) ** 2 <= 1e6 * gauge.rounding
+    # A parameter that the model has stopped feeling leaves a column of rounding errors. One whose
+    # value is truly zero has no effect either, but its column has not faded and its start is gone.
+    stayed = (
+        (abs(params) > FADED * abs(state.start)) & (state.start != 0) & ~minimiser.objective.linear
     )
+    effect = (local.norms * params) ** 2 / gauge.rounding
+    inert = (local.norms < FADED * state.peak) & (effect <= 1e6) | stayed & (effect <= 1e3)
     inert = ~fixed & (inert | (local.norms == 0))
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
     free = ~fixed & ~inert & ~pinned
     covariance = algebra.covariance(local, free)
 
     status, undetermined = state.verdict, covariance.undetermined | inert
+    if covariance.null is not None:
+        # A small share counts too if it is a large change for that parameter, as for the rate of
+        # an exponential that has become a straight line.
+        change = covariance.null * safe_inverse(local.norms * abs(params))
+        main = jnp.min(
+            jnp.where(covariance.null > IN_NULL_VECTOR, change, jnp.inf), axis=1, keepdims=True
+        )
+        undetermined |= ((change > main / 10) & (main > 0)).any(axis=0)
     if algebra.thorough:
         at_minimum, loose = _examine_stall(minimiser, state, local, covariance, free)
         stalled = status == Status.STALLED
@@ -106,7 +124,7 @@ def _examine_stall(
     large) or where J is singular. The slope has then vanished although the linear model still
     promises a gain, and the parameters that would have to move for it are undetermined.
     """
-    gauge, params = minimiser.gauge(state.params, local), state.params
+    gauge, params = minimiser.gauge(state, local), state.params
     movable = minimiser.is_free(params, local) & (state.kinked == 0)
     step = minimiser.algebra.step(local, jnp.zeros_like(params), movable, None)
     reach = abs(total(local.gradient * step))
@@ -121,7 +139,7 @@ def _examine_stall(
 
 
 def spread(
-    objective: Objective, params: Array, cost: Array, root: Array | None, free: Array, dof: Array
+    objective: Objective, params: Array, cost: Array, root: Any, free: Array, dof: Array
 ) -> tuple[Array | None, Array]:
     """The covariance's factor from `root`, that of (JᵀJ)⁻¹; and the sum of squares."""
     options = objective.form.options
@@ -138,7 +156,7 @@ def spread(
 
     values, columns, error = objective.differentiate(params, repair=False)
     weighted, count = objective.weigh(values), objective.count()
-    columns, residual, gain = jnp.asarray(columns), weighted.residual, jnp.ones_like(dof)
+    columns, residual, gain = lanes.stack(columns), weighted.residual, jnp.ones_like(dof)
     if robust:
         residual, gain = robust_noise(objective, objective.whiten(values - objective.y), count, dof)
         root = (

@@ -58,7 +58,7 @@ class _Gradient:
         length = jnp.where((length > 0) & (length < jnp.inf), length, 1 / len(params))
         direction = gradient * safe_inverse(scale) ** 2
         # The method needs leave to go uphill, but never above where the round began.
-        ceiling = run.local.cost + minimiser.gauge(params, run.local).blur
+        ceiling = run.local.cost + minimiser.gauge(run.state, run.local).blur
 
         def trial(length: Array) -> Array:
             return jnp.clip(params - length * direction, objective.lower, objective.upper)
@@ -186,7 +186,7 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
 
     def examine(run: _Run) -> _Run:
         state, local = run.state, algebra.evaluate(run.state.params)
-        gauge = minimiser.gauge(state.params, local)
+        gauge = minimiser.gauge(state, local)
         free = minimiser.is_free(state.params, local)
         newton = algebra.step(local, jnp.zeros_like(state.params), free, None)
         reach = abs(jnp.sum(local.gradient * newton, axis=0))

@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.sparse.linalg import cg
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.guarded import product
@@ -23,15 +22,17 @@ from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import lanes
 from jaxlsq.solvers.algebra import Orthogonal, safe_inverse
 from jaxlsq.solvers.conclusion import Solution, spread
-from jaxlsq.solvers.iterative import Iterative
+from jaxlsq.solvers.iterative import Iterative, solve_hessian
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
 
 
 class Sensitivity:
-    """Tangents of a tile's `solution`, given `tangents`: None or an array for each leaf of `data`."""
+    """Tangents of a tile's `solution`; `tangents` has None or an array for each leaf of `data`."""
 
-    def __init__(self, form: Form, data: Data, tangents: list[Array | None], solution: Solution):
+    def __init__(
+        self, form: Form, data: Data, tangents: list[Array | None], solution: Solution
+    ) -> None:
         self.solution, self.good = solution, solution.status == Status.CONVERGED
         self.leaves, self.tree = jax.tree.flatten(data)
         own = jax.tree.leaves(form.per_fit)
@@ -50,7 +51,7 @@ class Sensitivity:
         failed = jnp.where(self.good, 0, jnp.nan).astype(solution.params.dtype)
         self.poison = product(sum(t.reshape(-1, len(failed)).sum(axis=0) for t in given), failed)
         flags = [flag or i in self.moving for i, flag in enumerate(own)]
-        self.form = dataclasses.replace(form, per_fit=self.tree.unflatten(flags))
+        self.form = dataclasses.replace(form, per_fit=jax.tree.unflatten(self.tree, flags))
         self.mode = self._objective(solution.loss_scale, self.primals).mode
         if self.mode == "differences":
             raise TypeError(
@@ -60,7 +61,7 @@ class Sensitivity:
 
     def _objective(self, scale: Array, primals: list[Array]) -> Objective:
         leaves = dict(enumerate(self.leaves)) | dict(zip(self.moving, primals, strict=True))
-        objective = Objective(self.form, self.tree.unflatten(leaves.values()))
+        objective = Objective(self.form, jax.tree.unflatten(self.tree, leaves.values()))
         return objective.with_loss_scale(scale) if self.form.options.estimate_scale else objective
 
     def _push(self, function: Callable[[Objective, Array], Array], **tangents: Any) -> Array:
@@ -100,13 +101,7 @@ class Sensitivity:
             scale = lax.stop_gradient(
                 jnp.where(solution.roles == Role.FREE, safe_inverse(norms), 0)
             )
-            accuracy = float(jnp.finfo(scale.dtype).eps) ** 0.6
-            return lambda v: (
-                scale
-                * cg(lambda u: scale * hessian(scale * u), scale * v, tol=accuracy, maxiter=2_000)[
-                    0
-                ]
-            )
+            return lambda v: scale * solve_hessian(lambda u: scale * hessian(scale * u), scale * v)
 
         # In this basis JᵀJ is the identity, so H is well conditioned; null vectors are left out.
         basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0)).swapaxes(0, 1)
@@ -137,7 +132,7 @@ class Sensitivity:
             )
 
         # A parameter on a bound moves with it.
-        moving = self.tree.unflatten(i in self.moving for i in range(len(self.leaves)))
+        moving = jax.tree.unflatten(self.tree, [i in self.moving for i in range(len(self.leaves))])
         if moving.lower or moving.upper:
             held = self._push(limits, data=self.tangents)
             params = held - solve(self._push(_gradient, params=held, data=self.tangents))

@@ -1,6 +1,7 @@
 """The linear algebra for very many parameters: products with J and Jᵀ, and conjugate gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -25,6 +26,34 @@ class _Descent(NamedTuple):
     direction: Array
     size: Array
     count: Array
+
+
+def conjugate_gradients(
+    matrix: Callable[[Array], Array], rhs: Array, accuracy: Array, most: int
+) -> Array:
+    """Solve a positive definite system `(p, T)` in each lane, to this relative `accuracy`."""
+    first = jnp.sum(rhs**2, axis=0)
+
+    def unsolved(cg: _Descent) -> Array:
+        return cg.size > accuracy**2 * first
+
+    def iterate(cg: _Descent) -> _Descent:
+        image = matrix(cg.direction)
+        length = unsolved(cg) * cg.size * safe_inverse(jnp.sum(cg.direction * image, axis=0))
+        residual = cg.residual - length * image
+        size = jnp.sum(residual**2, axis=0)
+        direction = residual + size * safe_inverse(cg.size) * cg.direction
+        return _Descent(cg.step + length * cg.direction, residual, direction, size, cg.count + 1)
+
+    start = _Descent(jnp.zeros_like(rhs), rhs, rhs, first, jnp.array(0))
+    return lax.while_loop(lambda cg: unsolved(cg).any() & (cg.count < most), iterate, start).step
+
+
+def solve_hessian(hessian: Callable[[Array], Array], rhs: Array) -> Array:
+    """H⁻¹ rhs to nearly full precision, as an operation that can be transposed."""
+    accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.6
+    solve = partial(conjugate_gradients, accuracy=accuracy, most=10 * MOST_ITERATIONS)
+    return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
 class Iterative:
@@ -71,25 +100,12 @@ class Iterative:
         gradient = local.gradient if shift is None else local.gradient + transpose(times(shift))
         scale = jnp.where(free, safe_inverse(jnp.hypot(local.norms, ridge)), 0)
         accuracy = jnp.where(ridge.any(axis=0), DAMPED_ACCURACY, UNDAMPED_ACCURACY)
-        rhs = -scale * gradient
-        first = jnp.sum(rhs**2, axis=0)
 
-        def unsolved(cg: _Descent) -> Array:
-            return cg.size > accuracy**2 * first
+        def normal(direction: Array) -> Array:
+            move = scale * direction
+            return scale * (transpose(times(move)) + ridge**2 * move)
 
-        def iterate(cg: _Descent) -> _Descent:
-            move = scale * cg.direction
-            image = scale * (transpose(times(move)) + ridge**2 * move)
-            length = unsolved(cg) * cg.size * safe_inverse(jnp.sum(cg.direction * image, axis=0))
-            residual = cg.residual - length * image
-            size = jnp.sum(residual**2, axis=0)
-            direction = residual + size * safe_inverse(cg.size) * cg.direction
-            return _Descent(cg.step + length * move, residual, direction, size, cg.count + 1)
-
-        start = _Descent(jnp.zeros_like(rhs), rhs, rhs, first, jnp.array(0))
-        return lax.while_loop(
-            lambda cg: unsolved(cg).any() & (cg.count < MOST_ITERATIONS), iterate, start
-        ).step
+        return scale * conjugate_gradients(normal, -scale * gradient, accuracy, MOST_ITERATIONS)
 
     def image(self, local: Local, step: Array) -> Array:
         return jnp.sum(self._products(local.matrix)[0](step) ** 2, axis=0)

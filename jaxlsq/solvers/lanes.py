@@ -48,9 +48,21 @@ def store(tree: Any) -> Any:
     It copies any chain of cheap operations into every consumer, even a larger one. A call that may
     not be inlined stops that; `optimization_barrier` is dropped too early to, before JAX 0.12.
     """
-    if jax.default_backend() != "cpu" or jax.tree.leaves(tree)[0].shape[-1] == 1:
-        return tree
-    return xla_metadata_call(lambda tree: tree, inlineable="false")(tree)
+    return tree if jax.tree.leaves(tree)[0].shape[-1] == 1 else _stored(tree)
+
+
+def _stored(tree: Any) -> Any:
+    on_cpu = jax.default_backend() == "cpu"
+    return xla_metadata_call(lambda tree: tree, inlineable="false")(tree) if on_cpu else tree
+
+
+def stack(columns: Any) -> Array:
+    """`(k, n, T)` from a list of columns, or as it is.
+
+    A stack that is fused with its columns holds a copy of the whole model for each of them, and for
+    a large model takes minutes to compile.
+    """
+    return jnp.stack(_stored(columns)) if isinstance(columns, list) else columns
 
 
 def units(like: Array) -> Array:

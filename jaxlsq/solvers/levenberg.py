@@ -43,6 +43,8 @@ COLLAPSE = 0.1
 """A trial is refused if a column shrinks to this share, beyond the shrinking of the residuals."""
 FADE, LIGHT_DAMPING = 0.5, 0.1
 """D forgets a longer column by this factor a step, unless heavy damping shows that it is needed."""
+OUT_OF_SCALE = 0.05
+"""A start is out of scale if its linear terms are under this share of the residuals."""
 SLOW = 15
 """A fit that has taken this many steps is in a valley, or converges only linearly."""
 NEGLIGIBLE = 1e-4
@@ -54,9 +56,10 @@ HOPELESS, CRAWL = 100, 0.03
 
 
 class State(NamedTuple):
-    """What a fit carries from step to step: `(p, T)` for the first four, then `(T,)`."""
+    """What a fit carries from step to step: `(p, T)` for the first five, then `(T,)`."""
 
     params: Array
+    start: Array
     scale: Array
     """D."""
     peak: Array
@@ -80,13 +83,24 @@ class State(NamedTuple):
         zero = none[0]
         damping, never = zero + FIRST_DAMPING, zero + jnp.inf
         return cls(
-            params, none, none, none, damping, zero + 2, zero, zero, never, never, zero + RUNNING
+            params,
+            params,
+            none,
+            none,
+            none,
+            damping,
+            zero + 2,
+            zero,
+            zero,
+            never,
+            never,
+            zero + RUNNING,
         )
 
     def reopened(self, which: Array) -> "State":
         """These fits go on from where they are, with a fresh allowance of patience."""
         first = State.first(self.params)._replace(
-            scale=self.scale, peak=self.peak, steps=self.steps
+            start=self.start, scale=self.scale, peak=self.peak, steps=self.steps
         )
         damping = jnp.minimum(self.damping, FIRST_DAMPING)
         return select(which, first._replace(damping=damping), self)
@@ -132,9 +146,14 @@ class Minimiser:
         self.eps = float(jnp.finfo(self.magnitude.dtype).eps)
         self.spare = self.count - jnp.sum(self.lower < self.upper, axis=0)
 
-    def gauge(self, params: Array, local: Local) -> Gauge:
+    def gauge(self, state: State, local: Local) -> Gauge:
         # Rounding a parameter moves the residuals too, which matters when terms cancel.
-        noise = self.eps * (self.magnitude + total(local.norms * abs(params)))
+        noise = self.eps * (self.magnitude + total(local.norms * abs(state.params)))
+        if self.options.has_y:
+            # Data that are all zero have no size, so the start's stands in.
+            noise += self.eps * jnp.where(
+                self.magnitude == 0, total(state.peak * abs(state.start)), 0
+            )
         blur = 4 * noise * jnp.sqrt(abs(local.cost)) + 16 * self.eps * abs(local.cost)
         return store(Gauge(local.cost / jnp.maximum(self.spare, 1), noise**2, blur))
 
@@ -170,7 +189,7 @@ class Minimiser:
     def _judge(self, turn: _Turn, found: Local) -> _Turn:
         """Accept the trial, refuse it, or give it a second chance; then adapt the damping."""
         state, local, promised = turn.state, turn.local, turn.promised
-        gauge, move = self.gauge(state.params, local), turn.trial - state.params
+        gauge, move = self.gauge(state, local), turn.trial - state.params
         running = state.verdict == RUNNING
 
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
@@ -217,6 +236,16 @@ class Minimiser:
         linear = self.objective.linear
         return bool(linear.any() and not linear.all()) and self.options.method == "lm"
 
+    def _is_out_of_scale(self, state: State, local: Local) -> Array:
+        """Whether the fit is at a start whose linear parameters are far too small for the data.
+
+        They are then solved for first. Else the others would be flung about to make up for them.
+        """
+        if not self._has_corrector:
+            return jnp.array(False)
+        size = total(jnp.where(self.objective.linear, local.norms * abs(state.params), 0))
+        return (state.steps == 0) & (size > 0) & (size**2 < OUT_OF_SCALE**2 * local.cost)
+
     def _adapt(self, state: State, rho: Array, accepted: Array) -> tuple[Array, Array]:
         """The next damping and its growth. Gauss-Newton's shortens the step by 1/(1 + λ)."""
         if self.options.method == "gauss-newton":
@@ -235,13 +264,14 @@ class Minimiser:
         return gauge.negligible + jnp.where(self._is_hopeless(state), CRAWL * gauge.variance, 0)
 
     def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
-        """Hold a parameter if its slope alone changes sign by a jump, as at a hinge's corner."""
+        """Hold a parameter if its slope alone jumps from downhill to uphill, as at a hinge's corner."""
         state, before, after = turn.state, turn.local.gradient, found.gradient
         if not self.algebra.thorough:
             return state.kinked
         smooth = state.peak * total(state.peak * abs(turn.trial - state.params))
-        jumps = (jnp.sign(before) == -jnp.sign(after)) & (abs(before - after) > 100 * smooth)
-        jumps &= (state.kinked == 0) & (turn.trial != state.params)
+        way = jnp.sign(turn.trial - state.params)
+        jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > 100 * smooth)
+        jumps &= state.kinked == 0
         alone = total(jumps.astype(before.dtype)) == 1
         return jnp.where(jumps & alone & refused, turn.local.cost, state.kinked)
 
@@ -257,13 +287,14 @@ class Minimiser:
     def _propose(self, turn: _Turn, found: Local) -> _Turn:
         """Find the next trial, and how much the undamped step could still gain."""
         state, correcting = turn.state, turn.correcting
-        gauge = self.gauge(state.params, turn.local)
+        gauge = self.gauge(state, turn.local)
         origin, local = state.params, turn.local
         if self._has_corrector:
             origin, local = select(correcting, (turn.trial, found), (origin, local))
         free = self.is_free(origin, local) & (state.kinked == 0)
-        free &= ~correcting | self.objective.linear
-        bends = ~correcting & (self.options.method == "lm")
+        only_linear = correcting | self._is_out_of_scale(state, turn.local)
+        free &= ~only_linear | self.objective.linear
+        bends = ~only_linear & (self.options.method == "lm")
         ridge = jnp.where(bends, jnp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
 
@@ -275,7 +306,7 @@ class Minimiser:
 
         # One more solve serves whichever the fit needs: the undamped step, which cannot promise
         # less than the damped one, or a step along the bound. A fit that needs both takes turns.
-        near = ~correcting & ~(-total(local.gradient * full) > gauge.negligible)
+        near = ~only_linear & ~(-total(local.gradient * full) > gauge.negligible)
         probing = store(near & (~some(crossed) | (state.steps == 2 * jnp.floor(state.steps / 2))))
         stopped = crossed & ~probing
         shift = jnp.where(stopped, (trial - origin) / length, 0)
@@ -306,7 +337,7 @@ class Minimiser:
         )
         if self.algebra.thorough:
             # The corner may have moved while the other parameters settled.
-            released = converged & (state.kinked - cost > gauge.negligible)
+            released = converged & (state.kinked - cost > gauge.negligible / 100 + gauge.blur)
             converged &= ~some(released)
             state = state._replace(kinked=jnp.where(released, 0, state.kinked))
         idle = jnp.where(progress, 0, state.idle)

@@ -16,7 +16,7 @@ from jaxlsq.problem import analysis
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import losses
 from jaxlsq.solvers.differences import difference_columns
-from jaxlsq.solvers.lanes import SMALL, select, units
+from jaxlsq.solvers.lanes import SMALL, select, stack, units
 
 
 class Weighted(NamedTuple):
@@ -170,7 +170,7 @@ class Objective:
             return values, jax.tree.map(self.whiten, columns), exact
         # A parameter between equal bounds does not move, whatever its derivative.
         movable = self.lower < self.upper
-        columns = jnp.where(movable[:, None], self.whiten(jnp.asarray(columns)), 0)
+        columns = jnp.where(movable[:, None], self.whiten(stack(columns)), 0)
         broken = ~jnp.isfinite(columns).all(axis=(0, 1)) & jnp.isfinite(self.whiten(values)).all(0)
 
         def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -185,7 +185,7 @@ class Objective:
         if not analysis.allows(self.form.program, "reverse"):
             values, columns, _ = self.differentiate(params, repair=False)
             weighted = self.weigh(values)
-            return weighted.cost, jnp.sum(jnp.asarray(columns) * weighted.score, axis=1)
+            return weighted.cost, jnp.sum(stack(columns) * weighted.score, axis=1)
 
         def residual(params: Array) -> tuple[Array, Array]:
             values = self.predict(params)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.sparse.linalg import cg
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Form
@@ -26,6 +25,7 @@ from jaxlsq.solvers.algebra import (
     safe_inverse,
 )
 from jaxlsq.solvers.conclusion import Solution, assess, robust_noise
+from jaxlsq.solvers.iterative import solve_hessian
 from jaxlsq.solvers.levenberg import Minimiser, State
 from jaxlsq.solvers.objective import Objective, to_lanes
 from jaxlsq.solvers.solve import TRACED_TOLERANCE, settle_scale
@@ -104,7 +104,7 @@ class Arrow:
         curves, order = self.objective.curves, self.objective.order
         values, columns, error = curves.differentiate(self.objective.split(params), repair=repair)
         weighted = curves.weigh(values)
-        columns = jnp.asarray(columns)[order] * (1 if plain else weighted.factor)
+        columns = lanes.stack(columns)[order] * (1 if plain else weighted.factor)
         norms = self._flat(
             lanes.column_norms(columns), lambda a, axis: lanes.column_norms(a[..., None])[:, 0]
         )
@@ -151,7 +151,7 @@ class Arrow:
         return jnp.sum(self._times(local, step) ** 2)[None]
 
     def marginals(self, local: Local, free: Array) -> tuple[Array, Array, Array]:
-        """For each curve, a factor `(p, p, C)` of its block of (JᵀJ)⁻¹; what is undetermined; the rank."""
+        """A factor `(p, p, C)` of each curve's block of (JᵀJ)⁻¹; what is undetermined; the rank."""
         own = len(self.objective.own)
         zero = jnp.zeros_like(local.norms)
         each, together = self._eliminate(local, zero, free, 0 * local.matrix.residual[..., 0])
@@ -270,11 +270,8 @@ def _differentiable(objective: Pooled, params: Array, free: Array, scale: Array)
         gradient = objective.curves.cost_and_gradient(objective.split(origin + scale * shift))[1]
         return jnp.where(free, scale * objective.join(gradient), shift)
 
-    def solve(matrix: Any, rhs: Array) -> Array:
-        return cg(matrix, rhs, tol=float(jnp.finfo(rhs.dtype).eps) ** 0.6, maxiter=2_000)[0]
-
     zero = jnp.zeros_like(params)
-    shift = lax.custom_root(condition, zero, lambda _, shift: shift, solve)
+    shift = lax.custom_root(condition, zero, lambda _, shift: shift, solve_hessian)
     if objective.form.options.estimate_scale:
         shift = _refuse_derivative(shift)
     return origin + scale * shift

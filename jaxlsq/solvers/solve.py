@@ -1,4 +1,4 @@
-"""One tile of fits from start to `Solution`: the choice of algebra and method, and the loss's scale."""
+"""One tile of fits from start to `Solution`: its algebra, its method and its loss's scale."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -16,6 +16,8 @@ from jaxlsq.batch.tiling import Tiling
 from jaxlsq.problem import analysis, program
 from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_near(fit, values, errors):
     assert np.all(abs(fit.values - values) <= 0.01 * errors)

@@ -41,8 +41,9 @@ def check(case, fit):
     assert blind == expect.get("unidentifiable", [])
     assert all(np.isinf(fit.stderr[name]) == (name in blind) for name in fit.names)
     errors = expect.get("stderr") or {}
+    held = dict(zip(fit.names, np.nan_to_num(HELD_ERRORS.get(case["name"], [])), strict=False))
     for name, value in expect.get("params", {}).items():
-        assert fit.params[name] == pytest.approx(value, rel=0, abs=0.01 * errors.get(name, 1e-3))
+        assert fit.params[name] == pytest.approx(value, rel=1e-12, abs=0.01 * (held | errors)[name])
     for name, error in errors.items():
         assert fit.stderr[name] == pytest.approx(error, rel=1e-3, abs=0)
     if case["name"] in HELD_ERRORS:

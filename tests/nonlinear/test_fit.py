@@ -133,6 +133,20 @@ def test_an_optimum_at_infinity_is_undetermined():
     assert not lsq.fit(decay, X, np.full(32, 3.0), P0).identified["k"]
 
 
+@pytest.mark.filterwarnings("ignore::jaxlsq.UndeterminedWarning")
+def test_a_start_that_is_far_too_small():
+    assert lsq.fit(decay, X, numpy_decay(X, 5e5, 0.01, 15)).values == pytest.approx(
+        [5e5, 0.01, 15], 1e-6
+    )
+    assert not lsq.fit(decay, X, np.full(32, 3.0), (1e-16, 1, 3), check=False).identified["k"]
+
+
+def test_data_that_are_all_zero():
+    with pytest.warns(lsq.UndeterminedWarning, match="determine k"):
+        fit = lsq.fit(lambda x, k: 100 / (1 + jnp.exp(k - x)), X, 0 * X, [1])
+    assert fit.steps < 100
+
+
 def test_a_minimum_at_a_corner_converges():
     def hinge(x, a, b, x0):
         return a + b * jnp.maximum(x - x0, 0)

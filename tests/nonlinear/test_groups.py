@@ -97,6 +97,9 @@ def test_shared_parameters_match_the_dense_problem():
     np.testing.assert_allclose(fit.cov[good], cov, rtol=1e-4)
     assert fit.status[[2, 4]].tolist() == [lsq.Status.TOO_FEW_POINTS, lsq.Status.NON_FINITE]
     assert fit.shared.params == pytest.approx({"k": values[0, 1]})
+    separate = lsq.fit_many(decay, X, ys, P0)
+    sse = separate.sse[good].sum()
+    assert f"{(fit.shared.sse - sse) / 4 / (sse / 145):.3g}" in str(lsq.compare(fit, separate))
     assert (fit.shared.n_obs, fit.shared.dof) == (160, 149)
     interval = scipy.stats.t.interval(0.95, 149, values[0, 1], np.sqrt(cov[0, 1, 1]))
     assert np.array(fit.conf_int()["k"])[:, 0] == pytest.approx(interval)

@@ -66,7 +66,16 @@ def assigned(x, a, b):
     return y
 
 
+def piecewise(x, a, b):
+    y, late = np.zeros_like(x), X > 1
+    alias = [y]
+    y[late] = a * np.exp(-b * x[late])
+    y += b
+    return alias[0]
+
+
 NUMPY_MODELS = [
+    piecewise,
     accumulated,
     assigned,
     lambda x, a, b: np.where(x < a, scipy.special.erf(b * x), np.clip(a * x, 0, b + 5)),
@@ -78,6 +87,9 @@ NUMPY_MODELS = [
     lambda x, a, b: np.interp(x - a, X, np.cumsum(np.exp(-b * X))) * pd.Series(X + 1),
     lambda x, a, b: np.fft.irfft(np.fft.rfft(np.exp(-a * x)) * b, len(x)) / np.max(x + a),
     lambda x, a, b: jnp.exp(-a * x) * b * np.log1p(x) + np.sin(b),
+    lambda x, a, b: (
+        np.convolve(np.exp(-a * x), np.exp(-b * x[:19]))[:32] + np.correlate(a * x, x + b, "same")
+    ),
     # Finite and smooth in the parameters, but NaN under plain autodiff.
     lambda x, a, b: a * x + a / (1 + (x / a) ** (b - 0.5)),
     lambda x, a, b: np.sqrt(a * x) + a + np.exp(b * np.log(x / a)),
@@ -91,7 +103,7 @@ def test_values_and_derivatives_match_numpy(model):
     values, slopes = linearize_function(
         lambda p: p["a"] * 0 + model(X * 1 + 0 * p["a"], **p), Layout.of_names("ab"), point
     )
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), jax.enable_x64(True):
         np.testing.assert_allclose(values, model(X, *point), rtol=1e-9, atol=1e-300)
         steps = 1e-7 * np.eye(2)
         expected = [(model(X, *(point + h)) - model(X, *(point - h))) / 2e-7 for h in steps]
@@ -128,6 +140,24 @@ def test_untraceable_models(model, line, mend):
     fit = lsq.fit(lsq.blackbox(model), X, Y, P0 | {"k": 1e-9}, bounds={"k": (1e-9, None)})
     assert_agrees(fit, scipy_fit(Y))
     np.testing.assert_allclose(fit.predict(X[:3]), numpy_decay(X[:3], *fit.values))
+
+
+def test_masks_of_x_are_traced_and_a_lost_term_is_caught():
+    def masked(x, a, k, c):
+        y = np.zeros_like(x)
+        for part in (x < 1, x >= 1):
+            y[part] = numpy_decay(x[part], a, k, c)
+        return y
+
+    def aliased(x, a, k, c):
+        total = np.zeros(len(x))
+        parts = [total]
+        total += c
+        return parts[0] + a * np.exp(-k * x)
+
+    assert_agrees(lsq.fit(masked, X, Y, P0), scipy_fit(Y))
+    with pytest.raises(TypeError, match="cannot be traced faithfully"):
+        lsq.fit(aliased, X, Y, P0)
 
 
 def test_black_box_adapts_its_steps_and_serves_batches():
@@ -247,6 +277,7 @@ def state():
     return dict(jax.config.values), dict(os.environ), list(logging.root.handlers)
 before = state()
 import jaxlsq
+jaxlsq.fit, jaxlsq.ols
 assert not {"pandas", "scipy.special", "scipy.stats", "matplotlib", "optax"} & set(sys.modules)
 jaxlsq.fit(lambda x, a: a * x, [1, 2, 3], [2, 4, 6.1], [1])
 assert state() == before

@@ -173,6 +173,15 @@ def test_many_parameters_need_no_jacobian():
     assert "too many parameters" in fit.summary()
 
 
+def test_gradient_without_a_jacobian(x64):
+    """A linear problem's solution is linear in y, so its gradient has a closed form."""
+    slopes = np.random.default_rng(0).normal(size=(2, 2500))
+    gradient = jax.grad(
+        lambda y: lsq.least_squares(lambda p: slopes * p - y, np.zeros(2500)).params.sum()
+    )
+    np.testing.assert_allclose(gradient(slopes + 1), slopes / (slopes**2).sum(axis=0), rtol=1e-7)
+
+
 def test_a_dense_problem_of_sixty_parameters():
     rng = np.random.default_rng(0)
     design, y = rng.normal(size=(200, 60)) * 10 ** rng.uniform(-6, 6, 60), rng.normal(size=200)

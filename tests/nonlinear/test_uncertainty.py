@@ -95,6 +95,27 @@ def test_intervals_bands_and_derived_values_cover():
     np.testing.assert_allclose(np.diff(fit[0].band(new), axis=0)[0], 2 * half, rtol=1e-5)
 
 
+def test_a_determined_combination_of_undetermined_parameters():
+    y = curves()
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.fit(lambda x, a, b, k, c: decay(x, a * b, k, c), X, y, (8, 10, 1, 1))
+    plain = lsq.fit(decay, X, y, P0)
+    assert fit.derive(lambda p: p["a"] * p["b"]) == pytest.approx(
+        (plain.params["a"], plain.stderr["a"])
+    )
+    assert fit.derive(lambda p: p["a"] / p["b"]).stderr == np.inf
+    np.testing.assert_allclose(fit.band(X), plain.band(X), rtol=1e-7)
+
+
+def test_outliers_do_not_mislead_a_ready_models_guess():
+    y = curves() + np.bincount([3, 10, 20], [170, -100, 1300], 32)
+    fit = lsq.fit(lsq.models.exponential + lsq.models.constant, X, y, loss="tukey")
+    assert (
+        np.all(abs(fit.values - [*TRUTH.values()]) < 3 * fit.errors)
+        and np.isfinite(fit.errors).all()
+    )
+
+
 def test_profiles_agree_with_lmfit():
     y = curves(noise=15)
     theirs = lmfit.Model(numpy_decay).fit(y, x=X, **P0).conf_interval(sigmas=[0.95])

@@ -1,0 +1,112 @@
+"""`python -m benchmarks` measures everything, on an idle machine, for docs/benchmarks.md."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks import accuracy, batches, features, guesses, linear, memory
+from benchmarks.timing import show
+
+DOCS = Path(__file__).parents[1] / "docs"
+PACKAGES = ("jax", "numpy", "scipy", "optimistix", "lmfit", "statsmodels")
+
+SECTIONS = {
+    "Batches": (
+        batches.run,
+        "Simulated curves from `benchmarks/workloads.py`: 200,000 fits, or 10,000 for `peaks`. "
+        "NumPy in and out, float64, standard errors included, after compilation. The peers are a "
+        "loop over `scipy.optimize.curve_fit` and `jit(vmap(optimistix.LevenbergMarquardt))` at "
+        'tolerances of 1e-6, timed on a part of the curves. "As good" is an sse within 1e-5 of '
+        "SciPy's or lower. First calls are on all the curves, and include compiling.\n\n"
+        "![Speed of fit_many over its peers](speed.png)",
+    ),
+    "Hopeless curves": (batches.hopeless, "The time of a spoilt batch over that of the clean one."),
+    "Real curves": (
+        batches.real,
+        "qPCR amplification curves (Vermeulen data; Ruijter et al., 2013) with a logistic, and a "
+        "sarcoma viability screen (Lee et al., doi:10.1038/s44320-023-00004-7) with a bounded Hill "
+        'curve on the raw doses. Both tools get the same starts and bounds. "As good" is an sse '
+        "within 1e-3 of SciPy's or lower.",
+    ),
+    "Accuracy": (
+        accuracy.run,
+        "NIST's 27 nonlinear problems from both starts, and 26 hard problems from ISIS and CUTEst, "
+        "which count as solved within 1e-4 of the best known sse. Default settings. The errors "
+        "leave out Lanczos1, whose residuals are below the rounding of its data.",
+    ),
+    "Features": (features.run, "The ratio is the first time over the second: under 1 is faster."),
+    "Regression": (linear.run, "Simulated designs. The ratio is the peer's time over ours."),
+    "Large jobs": (
+        memory.run,
+        "Simulated data. The first job's time includes compiling. Peak memory is that of the whole "
+        "process, without the pages of the mapped file.",
+    ),
+    "Ready models": (
+        guesses.run,
+        "Simulated well-posed curves in arbitrary units, fitted without `p0`.",
+    ),
+}
+
+LOSSES = """## Where a peer wins
+
+- **The first fit of a model.** Compiling takes a second or more, in which SciPy does thousands of
+  small fits. jaxlsq pays off from a few thousand curves, or when accuracy matters.
+- **One small fit, repeated.** The model is traced anew each time, so that no answer is stale. SciPy
+  and lmfit are faster here; see the features table.
+- **Black boxes.** Each evaluation calls back into Python, and is slower than in SciPy.
+"""
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    cpu = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
+    device = jax.devices()[0]
+    where = "the CPU; no GPU was measured" if device.platform == "cpu" else device.device_kind
+    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    software = f"Python {platform.python_version()}, {versions}"
+    return f"{cpu}, {os.cpu_count()} cores. {software}. JAX ran on {where}."
+
+
+def draw(rows):
+    figure, ax = plt.subplots(figsize=(6.5, 3), layout="constrained")
+    for offset, peer in ((-0.2, "curve_fit"), (0.2, "optimistix")):
+        bars = ax.bar(
+            np.arange(len(rows)) + offset,
+            [row[f"× {peer}"] for row in rows],
+            0.4,
+            label=f"over {peer}",
+        )
+        ax.bar_label(bars, fmt="%.0f×", fontsize="small")
+    ax.set_xticks(range(len(rows)), [row["workload"] for row in rows])
+    ax.set(ylabel="times faster", ymargin=0.1)
+    ax.legend(frameon=False)
+    figure.savefig(DOCS / "speed.png", dpi=110)
+
+
+def main():
+    page = [
+        "# Benchmarks",
+        'This page is written by `pip install -e ".[bench]" && python -m benchmarks`. Contestants '
+        "take turns and each keeps its best time. Ratios carry over to other machines better than "
+        "rates do; on a shared machine they vary by about a third between runs.",
+        hardware(),
+    ]
+    for title, (measure, method) in SECTIONS.items():
+        rows = measure()
+        table = show(rows) if rows else "Not measured: this needs the reference data, or Linux."
+        print(f"{title}\n{table}\n", file=sys.stderr, flush=True)
+        page += [f"## {title}", method, table]
+        if measure is batches.run:
+            draw(rows)
+    (DOCS / "benchmarks.md").write_text("\n\n".join([*page, LOSSES]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""A check that tracing did not change a NumPy model: its own values must give the sse found.
+
+NumPy code can write through an alias that the tracer never sees, and so lose a term in silence.
+"""
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.build import Setup
+from jaxlsq.problem.numpy_tracer import UntraceableError
+from jaxlsq.problem.snapshot import refreshed
+from jaxlsq.solvers.conclusion import Solution
+
+
+def verify(setup: Setup, solution: Solution) -> None:
+    """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
+    fit = int(np.argmax(np.isfinite(solution.sse)))
+    problem, model = setup.problem.take(slice(fit, fit + 1)), setup.model
+    data, own = problem.data, jax.tree.map(lambda a: a[fit].copy(), setup.own)
+    used = ~np.isnan(data.y[0]) & (np.ravel(data.weight) != 0)
+
+    def length(values: Array) -> float:
+        values = np.where(used, values, 0)
+        values = values if data.whitener is None else data.whitener @ values
+        return float(np.linalg.norm(values * np.ravel(data.weight)))
+
+    def misfit(params: Array) -> float:
+        out = model(model.free.unflatten(params.astype(float)), own, refreshed(setup.x))
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model.arrange(out, np))]
+        return length(setup.outputs.flatten(leaves, ()) - data.y[0])
+
+    with np.errstate(all="ignore"):
+        found, true = np.sqrt(solution.sse[fit]), misfit(solution.params[:, fit])
+        slack = np.finfo(found.dtype).eps ** 0.4
+        if not abs(found - true) > slack * (100 * found + length(data.y[0])):
+            return
+        if not abs(found - true) > slack * misfit(problem.start[0]):
+            return
+    raise UntraceableError(
+        f"The model cannot be traced faithfully: called with plain numbers it gives an sse of "
+        f"{true**2:.6g}, and traced {found**2:.6g}. It may change an array through another name "
+        "for it, or draw random numbers.\nBuild new arrays instead of changing them; or wrap the "
+        "model in lsq.blackbox(model) to fit it by finite differences."
+    )

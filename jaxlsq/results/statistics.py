@@ -1,0 +1,112 @@
+"""The statistics of a nonlinear result that need its data. Each is flat over the fits."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.problem.options import ROBUST_LOSSES
+from jaxlsq.status import Role
+
+
+def observed(result: Any) -> tuple[Array, Array]:
+    """y and the root weights as `(B, n)`, both zero where a point is omitted."""
+    xp, data = result._xp, result.data
+    used = ~xp.isnan(data.y) & (data.weight != 0)
+    return xp.where(used, data.y, 0), xp.where(used, data.weight, 0)
+
+
+def total_squares(result: Any) -> Array:
+    """The weighted sum of squares about the mean; each output and each complex part has its own."""
+    xp, outputs, whitener = result._xp, result.source.outputs, result.data.whitener
+    y, weight = observed(result)
+    parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
+    parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
+
+    def white(values: Array) -> Array:
+        return values if whitener is None else values @ whitener.T
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        rest = whole = white(y * weight)
+        for part in np.unique(parts):
+            ones = white(weight * (parts == part))
+            mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
+            rest = rest - xp.nan_to_num(mean)[:, None] * ones
+        sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (8 * np.finfo(y.dtype).eps) ** 2
+    return xp.where(sst > rounding, sst, 0)
+
+
+def log_weight(result: Any) -> Array:
+    xp, weight = result._xp, observed(result)[1]
+    if result.data.whitener is not None:
+        weight = weight * xp.diagonal(result.data.whitener)
+    return xp.log(xp.where(weight > 0, weight, 1)).sum(-1)
+
+
+def saturated_loglik(result: Any) -> Array:
+    """The Poisson log-likelihood of a model that passes through every count."""
+    import scipy.special
+
+    special = scipy.special if result._xp is np else jax.scipy.special
+    y, weight = observed(result)
+    with np.errstate(invalid="ignore"):
+        return (weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))).sum(-1)
+
+
+def null_deviance(result: Any) -> Array:
+    """The Poisson deviance of a flat line."""
+    xp, (y, weight) = result._xp, observed(result)
+    with np.errstate(invalid="ignore"):
+        mean = ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
+        return 2 * (weight**2 * y * xp.log(xp.where(y > 0, ratio(y, mean), 1))).sum(-1)
+
+
+def null_space(result: Any) -> Array:
+    """`(B, p, 2p)`: the changes of parameters that leave the fit as it is.
+
+    They are the null vectors of the Jacobian, and any undetermined parameter that is in none.
+    """
+    size, free = result.layout.size, np.arange(result.layout.size)[result._free]
+    blind = np.reshape(result.roles == Role.UNDETERMINED, (-1, size))
+    fits = np.flatnonzero(blind.any(axis=1) & np.ravel(result.converged))
+    null = np.zeros((len(blind), size, size))
+    if len(fits):
+        jacobian = evaluate(result._problem().take(fits), gradients=True, traced=False)[1]
+        jacobian = np.nan_to_num(jacobian, posinf=0, neginf=0) * blind[fits][:, None, free]
+        lengths = row_norms(jacobian.mT)
+        lengths[lengths == 0] = 1
+        unit = np.pad(jacobian / lengths[:, None], ((0, 0), (0, len(free)), (0, 0)))
+        _, singular, right = np.linalg.svd(unit, full_matrices=False)
+        vectors = right.mT * (singular < np.finfo(unit.dtype).eps ** 0.75)[:, None]
+        vectors = np.where((abs(vectors) > 1e-8) & blind[fits][:, free, None], vectors, 0)
+        null[np.ix_(fits, free, np.arange(len(free)))] = vectors / lengths[..., None]
+    alone = blind & ~null.any(axis=2)
+    return np.concatenate([null, alone[..., None] * np.eye(size)], axis=2)
+
+
+def diagnose(result: Any) -> Diagnostics:
+    """Those of one fit, with its Jacobian as the design."""
+    values, jacobian = result._evaluate(result._problem(), gradients=True)
+    y, weight = (array[0] for array in observed(result))
+    residual, options = np.where(weight != 0, y - values, 0), result.source.options
+    if result.data.whitener is not None:
+        residual = result.data.whitener @ residual
+    if options.loss == "poisson":
+        spread = np.sqrt(np.where(values > 0, values, 1))
+        weight, jacobian = weight / spread, jacobian / spread[:, None]
+    moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED))
+    return Diagnostics(
+        jacobian[:, moves],
+        residual * weight,
+        values,
+        list(itertools.compress(result.source.model.free.names, moves)),
+        root_weights=weight,
+        rank=int(result.n_obs - result.dof),
+        kind="curve",
+        remedies=[options.cov, *["robust"] * (options.loss in ROBUST_LOSSES)],
+    )

@@ -1,0 +1,62 @@
+"""The examples and the code in the manual run, and give what they say they give."""
+
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+def near(fit, **truth):
+    return all(
+        abs(fit.params[name] - value) < 4 * fit.stderr[name] for name, value in truth.items()
+    )
+
+
+CLAIMS = {
+    "many_curves": lambda v: v["fits"].converged.all() and 0.94 < v["covered"] < 0.96,
+    "spectrum": lambda v: abs(v["fit"].rmse - 0.2) < 0.02,
+    "dose_response": lambda v: len(v["active"]) == 40,
+    "parameter_map": lambda v: abs(np.nanmedian(v["maps"].params["t1"]) - 900) < 10,
+    "global_fit": lambda v: near(v["fit"].shared, tau1=1.1, tau2=3.2),
+    "gradient_descent": lambda v: np.allclose(v["fits"]["optax.sgd"].values, v["fit"].values),
+    "ode_rates": lambda v: near(v["fit"], k1=0.8, k2=0.3),
+    # For an exponential the best design measures at zero and near 1.28/k.
+    "measurement_times": lambda v: abs(np.median(v["times"]) - 1.28 / 0.5) < 0.3,
+    "network": lambda v: min(v["ax"].lines[0].get_ydata()) < 0.025,
+}
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example(script, capsys):
+    variables = runpy.run_path(str(script), run_name="__main__")
+    assert CLAIMS.get(script.stem, bool)(variables)
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
+def test_page(page):
+    text, variables = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(block, page.name, "exec"), variables)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
