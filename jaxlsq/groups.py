@@ -1,7 +1,8 @@
 """`fit_groups`: a long table, to one fit for each group of its rows."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ def fit_groups(
 
     Args:
         table: A DataFrame, or a dict of columns. Within a group, rows keep their order.
-        p0: As for `fit`. A value, here or in `fixed`, may be a Series indexed by the group's key.
+        p0: As for `fit`. A value, here or in `fixed` or `bounds`, may be a Series indexed by the
+            groups' keys, or an array in their order.
         x: The column that the model gets as x; for a list of columns it gets a dict of them.
         y: The column to fit.
         by: The column or columns whose values name the groups.
@@ -56,6 +58,13 @@ def fit_groups(
     table = pd.DataFrame(table)
     if not len(table):
         raise ValueError("The table is empty: there is nothing to fit.")
+    if (
+        isinstance(model, str)
+        and isinstance(x, str)
+        and x != "x"
+        and re.search(rf"(?<!\w){re.escape(x)}(?!\w)", model)
+    ):
+        x = [x]
     keys = list(by) if isinstance(by, list | tuple) else [by]
     grouped = table.groupby(
         [_column(table, key, "by") for key in keys], dropna=False, observed=True
@@ -81,15 +90,20 @@ def fit_groups(
     root = root_weights(**errors, unused=gaps if any(map(np.ndim, errors.values())) else False)
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
-    p0, fixed = (_by_group(values, sizes.index) for values in (p0, request.fixed))
-    own = frozenset(k for v in (p0, fixed) if isinstance(v, Mapping) for k in v if is_pandas(v[k]))
+    by_group = {
+        "p0": p0,
+        "fixed": request.fixed,
+        "bounds": request.bounds,
+        "loss_scale": request.loss_scale,
+    }
+    by_group = {
+        k: v if k == "p0" and not isinstance(v, Mapping) else _in_order(v, sizes.index, k)
+        for k, v in by_group.items()
+    }
+    named = (by_group[name] for name in ("p0", "fixed") if isinstance(by_group[name], Mapping))
+    own = frozenset(k for values in named for k, v in values.items() if isinstance(v, _Each))
     lengths = sizes.to_numpy()
     firsts, all_rows = np.cumsum(lengths) - lengths, []
-
-    def pick(values: Any, fits: Array) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        return {k: v.to_numpy()[fits] if is_pandas(v) else v for k, v in values.items()}
 
     def solve_parts(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
         """Groups of one length are one batch, so a long group costs the others nothing."""
@@ -101,12 +115,14 @@ def fit_groups(
             fits, left = np.split(left, [len(left) if together else np.sum(lengths[left] == width)])
             real = np.arange(width) < lengths[fits, None]
             rows = order[firsts[fits, None] + np.minimum(np.arange(width), lengths[fits, None] - 1)]
-            part = replace(request, fixed=pick(fixed, fits), own_names=own)
+            chosen = _pick(by_group, fits)
+            start = chosen.pop("p0")
+            part = replace(request, **chosen, own_names=own)
             if root is not None and root.ndim:
                 part = replace(part, sigma=None, weights=root[rows] ** 2)
             x_rows = {k: v[rows] for k, v in xs.items()} if isinstance(xs, dict) else xs[rows]
             y_rows = np.where(real, ys[rows], np.nan)
-            setup = curve_problem(model, x_rows, y_rows, pick(p0, fits), part, batched=True)
+            setup = curve_problem(model, x_rows, y_rows, start, part, batched=True)
             if (
                 request.shared
                 and not real.all()
@@ -128,17 +144,39 @@ def fit_groups(
 def _column(table: Any, name: Any, role: str) -> Any:
     if not isinstance(name, Hashable):
         raise TypeError(f"{role} must be the name of a column, not {type(name).__name__}.")
+    if name not in table and name is not None and name in table.index.names:
+        return table.index.get_level_values(name)
     check_names(role, [name], table.columns, "columns")
     if table[name].ndim > 1:
         raise ValueError(f"The table has more than one column called {name!r}.")
     return table[name]
 
 
-def _by_group(values: Any, groups: Any) -> Any:
-    """Put each Series in a dict of values into the order of the groups."""
-    if not isinstance(values, Mapping):
-        return values
-    for name, value in values.items():
-        if is_pandas(value) and len(absent := groups.difference(value.index)):
+@dataclass(frozen=True)
+class _Each:
+    """A value for each group, in their order."""
+
+    values: Array
+
+
+def _in_order(value: Any, groups: Any, name: str) -> Any:
+    """Mark what has a value for each group, within dicts and pairs."""
+    if isinstance(value, Mapping):
+        return {key: _in_order(item, groups, key) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_in_order(item, groups, name) for item in value)
+    if is_pandas(value):
+        if len(absent := groups.difference(value.index)):
             raise ValueError(f"The Series for {name} has no value for the group {absent[0]!r}.")
-    return {k: v.reindex(groups) if is_pandas(v) else v for k, v in values.items()}
+        return _Each(value.reindex(groups).to_numpy())
+    return (
+        _Each(value) if isinstance(value, np.ndarray) and value.shape[:1] == groups.shape else value
+    )
+
+
+def _pick(value: Any, fits: Array) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _pick(item, fits) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_pick(item, fits) for item in value)
+    return value.values[fits] if isinstance(value, _Each) else value

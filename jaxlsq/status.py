@@ -29,8 +29,8 @@ _MESSAGES = {
     ),
     Status.STALLED: (
         "No step lowers the sum of squares, yet this is not a minimum. The model may be flat at "
-        "the start, have a jump or a kink, or end at the edge of its domain. Start nearer the "
-        "answer, set bounds, or try starts=32."
+        "the start, have a jump, or end at the edge of its domain: start nearer the answer, set "
+        "bounds, or try starts=32. If x is far from zero, as dates are, subtract an origin."
     ),
     Status.DIVERGED: (
         "The sum of squares blew up. Lower the optimiser's learning rate, or use method='gd' or "
@@ -38,7 +38,8 @@ _MESSAGES = {
     ),
     Status.NON_FINITE: (
         "The data, the start, or the model or its derivative at the start is NaN or infinite. "
-        "Choose a p0 at which the model is defined for every x."
+        "Choose a p0 at which the model is defined for every x. If x is far from zero, as dates "
+        "are, subtract an origin."
     ),
     Status.TOO_FEW_POINTS: (
         "There are fewer usable points than free parameters. Fix some parameters or add data."

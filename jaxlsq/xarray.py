@@ -189,13 +189,13 @@ class _Task:
         """The parameters' names and the variables of one block. A `dry` run masks every fit."""
         shape = y.shape[: len(self.batch)]
         count = math.prod(shape)
-        # `fit_many` takes a start in a batch of one to be common to all, and so refuses a bad one.
-        rows = max(count, 2)
+        # An empty block still has to give the names and shapes of the results.
+        rows = max(count, 1)
 
         def flat(block: Array, axes: int) -> Array:
             own = block.shape[block.ndim - axes :]
             block = np.broadcast_to(block, shape + own).reshape(count, *own)
-            return block if count == rows else np.resize(block if count else 1, (rows, *own))
+            return block if count == rows else np.ones((rows, *own), block.dtype)
 
         def fill(leaf: Any) -> Any:
             return flat(blocks[leaf.index - 1], leaf.axes) if isinstance(leaf, _Slot) else leaf

@@ -16,7 +16,7 @@ CHUNK_ENTRIES = 2**18
 """Eager batches are evaluated about this many numbers at a time."""
 
 
-def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array | None]:
+def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array]:
     """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)

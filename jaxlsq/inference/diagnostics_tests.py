@@ -80,12 +80,9 @@ def _variance_test(blocks: Iterable[Array], n: int) -> Test:
     """n·R² of the last column on the others, of which the first is constant, against chi²."""
     from scipy.special import chdtrc
 
-    triangle = None
+    triangle: Array = None
     for block in blocks:
-        triangle: Array = np.linalg.qr(
-            block if triangle is None else np.vstack([triangle, block]), "r"
-        )
-    assert triangle is not None
+        triangle = np.linalg.qr(block if triangle is None else np.vstack([triangle, block]), "r")
     # The columns come from an orthonormal basis, so they are on one scale already.
     left, singular, _ = np.linalg.svd(triangle[1:, 1:-1], full_matrices=False)
     left, squares = left[:, singular > DEPENDENT * np.sqrt(n)], triangle[1:, -1]

@@ -33,6 +33,8 @@ from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.problem.tracing import Traced
 
+_BY_FIT = ("mask", "fixed", "bounds", "loss_scale")
+
 
 class Setup(NamedTuple):
     """A problem, with what is needed to trace its model again and to name its parts."""
@@ -71,7 +73,7 @@ class _Bound:
 def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batched: bool) -> Setup:
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
-    others = {"mask": request.mask, "fixed": request.fixed, **by_name} if batched else {}
+    others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
     numbers = map_arrays(as_numbers, y, "y")
     if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):

@@ -34,7 +34,7 @@ def fill_gaps(y: Array, batch_axes: int) -> Array:
 
 
 def without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
-    """y with NaN for points far from the median of their neighbours, which would mislead a guess."""
+    """y with NaN for points far from their neighbours' median, which would mislead a guess."""
     curves = isinstance(y, np.ndarray) and y.ndim == len(batch) + 1 and y.dtype.kind == "f"
     if not (
         curves

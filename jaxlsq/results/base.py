@@ -154,7 +154,7 @@ class Result:
             warnings.warn(
                 f"The data do not determine {tables.listed(self.names, blind)}: here the fit "
                 "does not respond to a change, so the errors are infinite. Fix or remove what is "
-                "redundant; if the model is flat or a step there, start elsewhere or try starts=32.",
+                "redundant; if the model is flat or a step there, start elsewhere or use starts=.",
                 UndeterminedWarning,
                 stacklevel=stacklevel,
             )

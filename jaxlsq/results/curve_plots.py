@@ -165,7 +165,7 @@ def _curves(result: Any, ax: Any, below: Any = None, *, level: float) -> None:
 def _weighted_residuals(attempt: Any) -> tuple[Any, str]:
     """Residuals in the shape of y, on the scale on which the fit weighed them; and their name."""
     y, weight = (array[0] for array in observed(attempt))
-    values = attempt._evaluate(attempt._problem())[0]
+    values = attempt.source.outputs.flatten(jax.tree.leaves(attempt.fitted), ())
     if attempt.source.options.loss == "poisson":
         weight = weight / np.sqrt(np.where(values > 0, values, 1))
     name = "residual" if np.isin(weight, (0, 1)).all() else "weighted residual"

@@ -165,6 +165,8 @@ class FitResult(Result):
     def _at(
         self, x: Any, per_fit_x: bool = False, model: Model | None = None
     ) -> tuple[Problem, Outputs]:
+        if not self._is_traced:
+            self.source.retrace(self.data, self.x, self.own, self._free_values)
         own, common = dict(self.own), self.x if self.source.args is None else self.source.args
         if x is not None:
             if self.source.args is not None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging, precision
+from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
@@ -52,9 +53,26 @@ class Source:
         """The problem that was solved, starting from `params` `(B, p)`."""
         if self.form is not None:
             return Problem(self.form, data, params)
-        traced = self._trace(self.model, own, x if self.args is None else self.args, params)
+        traced = self.retrace(data, x, own, params)
         form = Form(traced.program, self.per_fit._replace(inputs=traced.per_fit), self.options)
         return Problem(form, data._replace(inputs=traced.inputs), params)
+
+    def retrace(self, data: Data, x: Any, own: dict[str, Any], params: Array) -> Any:
+        """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
+        traced = self._trace(self.model, own, x if self.args is None else self.args, params)
+        alike = [*map(np.shape, traced.inputs)] == [*map(np.shape, data.inputs)]
+        if alike and not (
+            isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data)
+        ):
+            for now, then in zip(traced.inputs, data.inputs, strict=True):
+                if isinstance(now, np.ndarray) and not np.allclose(
+                    now, then, 1e-6, 0, equal_nan=True
+                ):
+                    raise RuntimeError(
+                        "Something that the model reads, such as a class attribute or a table, has "
+                        "changed since the fit. Restore it, or fit again."
+                    )
+        return traced
 
     def prediction(
         self, model: Model, x: Any, own: dict[str, Any], params: Array

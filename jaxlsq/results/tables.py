@@ -202,7 +202,7 @@ def to_frame(result: Any, level: float) -> "pd.DataFrame":
         return pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
 
     by_suffix = {"": result.values} | {f"_{k}": v for k, v in (each | flags).items()}
-    fixed = np.reshape(result.roles == Role.FIXED, (-1, result.layout.size)).any(axis=0)
+    fixed: Array = np.reshape(result.roles == Role.FIXED, (-1, result.layout.size)).any(axis=0)
     fixed &= ~np.reshape(result.errors > 0, (-1, result.layout.size)).any(axis=0)
     pairs = [
         (name + suffix, np.ravel(array[..., i]))

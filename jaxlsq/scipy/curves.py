@@ -191,7 +191,7 @@ def _read_data(
                 f"xdata is missing at {first_position(no_x)}, which is no point of ydata: their "
                 f"shapes are {np.shape(x)} and {y.shape}."
             )
-        kept = ~no_x.reshape(-1, y.size).any(axis=0)
+        kept = ~np.asarray(no_x.reshape(-1, y.size).any(axis=0))
         x = x[kept] if is_table else x[..., kept]
     return x, y, kept, kept & ~no_y
 

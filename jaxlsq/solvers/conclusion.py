@@ -93,7 +93,10 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
         flat = (
             every(inert | fixed) & some(inert) & (state.steps == 0) & (local.cost > gauge.rounding)
         )
-        status = jnp.where(flat & (status == Status.CONVERGED), Status.STALLED, status)
+        # Terms that cancel can leave a misfit that is nothing but their rounding.
+        swamped = (100 * gauge.rounding > local.cost) & (minimiser.magnitude > 0)
+        swamped &= local.cost > minimiser.eps**0.75 * minimiser.magnitude**2
+        status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
 
     roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.where(pinned, Role.AT_BOUND, Role.FREE))
     roles = jnp.where(fixed, Role.FIXED, roles).astype(params.dtype)

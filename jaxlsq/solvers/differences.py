@@ -65,8 +65,10 @@ def difference_columns(
             truncation = jnp.where(both.all(axis=0), (norm(s1 - s2) / size) ** 2, 1e-3)
             error = jnp.where(size > 0, rounding + truncation, jnp.inf)
             change = jnp.clip(jnp.cbrt(rounding / truncation), 1 / LARGEST_CHANGE, LARGEST_CHANGE)
+            # A step that clears a peak on both sides also finds no slope, but is too long.
+            unfelt = ((s1 == 0) & (s2 == 0)).all(axis=0)
             change = jnp.where(
-                size == 0, LARGEST_CHANGE, jnp.nan_to_num(change, nan=1 / LARGEST_CHANGE)
+                unfelt, LARGEST_CHANGE, jnp.nan_to_num(change, nan=1 / LARGEST_CHANGE)
             )
             better = ~search.done & ((error < search.error) | (search.tries == 0))
             settled = (error < good_enough) | (abs(jnp.log2(change)) < 1) | (step == 0)

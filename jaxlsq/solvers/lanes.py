@@ -51,9 +51,14 @@ def store(tree: Any) -> Any:
     return tree if jax.tree.leaves(tree)[0].shape[-1] == 1 else _stored(tree)
 
 
+@jax.custom_jvp
 def _stored(tree: Any) -> Any:
     on_cpu = jax.default_backend() == "cpu"
     return xla_metadata_call(lambda tree: tree, inlineable="false")(tree) if on_cpu else tree
+
+
+# Tangents pass by: inside the call, JAX could not tell them from the values.
+_stored.defjvp(lambda primals, tangents: (_stored(*primals), tangents[0]))
 
 
 def stack(columns: Any) -> Array:

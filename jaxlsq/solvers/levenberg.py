@@ -244,7 +244,9 @@ class Minimiser:
         if not self._has_corrector:
             return jnp.array(False)
         size = total(jnp.where(self.objective.linear, local.norms * abs(state.params), 0))
-        return (state.steps == 0) & (size > 0) & (size**2 < OUT_OF_SCALE**2 * local.cost)
+        # Below rounding the model is not small but flat, and scaling it up would fit one point.
+        share = size**2 / local.cost
+        return (state.steps == 0) & (share > self.eps**2) & (share < OUT_OF_SCALE**2)
 
     def _adapt(self, state: State, rho: Array, accepted: Array) -> tuple[Array, Array]:
         """The next damping and its growth. Gauss-Newton's shortens the step by 1/(1 + λ)."""
@@ -264,7 +266,7 @@ class Minimiser:
         return gauge.negligible + jnp.where(self._is_hopeless(state), CRAWL * gauge.variance, 0)
 
     def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
-        """Hold a parameter if its slope alone jumps from downhill to uphill, as at a hinge's corner."""
+        """Hold a parameter if its slope alone jumps from downhill to uphill, as at a corner."""
         state, before, after = turn.state, turn.local.gradient, found.gradient
         if not self.algebra.thorough:
             return state.kinked

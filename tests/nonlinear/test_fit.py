@@ -206,6 +206,25 @@ def test_result_is_a_snapshot():
         fit.values[0] = 0
 
 
+def test_a_model_that_has_changed_beyond_the_snapshot_is_refused():
+    class Settings:
+        offset = 0.0
+
+    fit = lsq.fit(
+        lambda x, a, k, c: decay(x, a, k, c) + Settings.offset * np.ones(len(x)), X, Y, P0
+    )
+    Settings.offset = 1.0
+    with pytest.raises(RuntimeError, match="changed since the fit"):
+        fit.predict(X)
+
+
+def test_a_misfit_made_of_rounding_is_no_answer():
+    t = 1.7e9 + 5e4 * X
+    start = np.polynomial.Polynomial.fit(t, Y, 4).convert().coef[::-1]
+    with pytest.raises(lsq.ConvergenceError, match="subtract an origin"):
+        lsq.fit(lambda x, c: jnp.polyval(c, x), t, Y, {"c": start})
+
+
 def test_names_stay_text():
     fit = lsq.fit(lambda x, *p: decay(x, *p), X, Y, {"<b>": 80, "k": 1, "c": 1})
     assert "&lt;b&gt;" in fit._repr_html_()

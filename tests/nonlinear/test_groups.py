@@ -53,6 +53,17 @@ def test_each_group_is_its_own_fit(table):
     assert "5 fits" in result.summary()
 
 
+def test_a_series_is_paired_with_groups_by_key(table):
+    table, high = table.dropna(), pd.Series({"short": 9, "b": 1.1, "a": 9, "NA": 1.05})
+    fit = lsq.fit_groups(
+        "a*exp(-k*t) + c", table, P0, x="t", y="signal", by="well", bounds={"k": (0, high)}
+    )
+    assert {key: one.params["k"] for key, one in fit.items() if one.at_bound["k"]} == {
+        "NA": 1.05,
+        "b": 1.1,
+    }
+
+
 def test_a_long_group_does_not_widen_the_others(table):
     result = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", sigma="sd")
     assert sum(rows.size for rows in result.rows) < 1.3 * len(table)
@@ -99,7 +110,8 @@ def test_shared_parameters_match_the_dense_problem():
     assert fit.shared.params == pytest.approx({"k": values[0, 1]})
     separate = lsq.fit_many(decay, X, ys, P0)
     sse = separate.sse[good].sum()
-    assert f"{(fit.shared.sse - sse) / 4 / (sse / 145):.3g}" in str(lsq.compare(fit, separate))
+    test = lsq.compare(fit, separate).to_frame().iloc[1]
+    assert test["fvalue"] == pytest.approx((fit.shared.sse - sse) / 4 / (sse / 145))
     assert (fit.shared.n_obs, fit.shared.dof) == (160, 149)
     interval = scipy.stats.t.interval(0.95, 149, values[0, 1], np.sqrt(cov[0, 1, 1]))
     assert np.array(fit.conf_int()["k"])[:, 0] == pytest.approx(interval)
