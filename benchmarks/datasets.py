@@ -98,7 +98,7 @@ def qpcr():
     table = pd.read_csv(DATA / "field" / "many" / "qpcr_vermeulen.csv")
     y = table.filter(regex=r"^c\d+$").to_numpy()
     x = np.arange(1.0, y.shape[1] + 1)
-    low, top = y.min(axis=1), y.max(axis=1)
+    low, top = np.nanmin(y, axis=1), np.nanmax(y, axis=1)
     mid = x[np.argmax(y > (low + top)[:, None] / 2, axis=1)]
     p0 = {"low": low, "top": top, "mid": mid, "h": np.full(len(y), 0.5)}
     formula = "low + (top-low)/(1+exp(-h*(x-mid)))"

@@ -1,5 +1,6 @@
 """What each feature costs, as the ratio of two times taken in turn."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import lmfit
 import numpy as np
+import scipy.optimize
 
 import jaxlsq as lsq
 from benchmarks.batches import fitter
@@ -115,6 +117,20 @@ def global_fit():
     yield row("global fit of 10,000 curves", "1,000 curves", large, medium, 3)
 
 
+def long_curve():
+    load = dataclasses.replace(WORKLOADS["peaks"], x=np.linspace(0, 10, 1_000_000))
+    y = load.simulate(1)[1][0]
+
+    def ours():
+        return lsq.fit(load.model, load.x, y, load.start).values
+
+    def theirs():
+        return scipy.optimize.curve_fit(load.build(np), load.x, y, load.start)[0]
+
+    np.testing.assert_allclose(ours(), theirs(), rtol=1e-6)
+    yield row("three peaks, 1,000,000 points", "curve_fit", ours, theirs, 2)
+
+
 def transforms():
     ys = DECAY.simulate(10_000)[1]
 
@@ -133,7 +149,7 @@ def transforms():
         yield row("jit(vmap(fit)), 10,000 decays", "optimistix", mapped, lambda: theirs(ys), 3)
 
 
-PARTS = (small_fit, importing, zero_dose, poisson, global_fit, transforms)
+PARTS = (small_fit, importing, zero_dose, poisson, global_fit, long_curve, transforms)
 
 
 def run(names=()):

@@ -145,7 +145,14 @@ def test_scipys_example_of_parameters_far_from_their_start():
         assert_allclose(popt, [500000, 0.01, 15], 1e-6)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+# The engine's own tests take all the cases; here, those that the adapter could spoil.
+ADAPTED = [
+    c for c in CASES if {"bounds", "sigma", "dtype"} & c.keys() or "stderr" not in c["expect"]
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ADAPTED, ids=lambda case: case["name"])
 def test_hard_curves(case):
     names, expect = list(case["p0"]), case["expect"]
     scope = {name: getattr(np, name) for name in ("exp", "log", "sqrt")}

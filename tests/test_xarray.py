@@ -159,6 +159,7 @@ def test_a_wrong_call_is_refused_before_any_fit(change, kind, words):
         fit(**call | change)
 
 
+@pytest.mark.long
 def test_a_cluster_that_loses_a_worker_writes_the_same_result(tmp_path):
     data = simulate(24, 5)
     expected = fit(decay, data, "time", P0)

@@ -79,7 +79,7 @@ def write_table(path: Path, frame: pd.DataFrame, report: dict[str, Any]) -> None
 
 
 def write_figure(path: Path, draw: Any, labels: tuple[str, str] | None = None) -> None:
-    """Save the figure of the axes that `draw()` returns; `labels` replace a bare x and y."""
+    """Save the figure of the axes that `draw()` returns; `labels` name its x and y."""
     import matplotlib
 
     matplotlib.use("agg")
@@ -88,9 +88,11 @@ def write_figure(path: Path, draw: Any, labels: tuple[str, str] | None = None) -
     figure = np.ravel(draw())[0].figure
     try:
         for axes in figure.axes if labels else ():
-            for axis, bare, label in zip((axes.xaxis, axes.yaxis), "xy", labels or (), strict=True):
-                if axis.get_label_text() == bare:
-                    axis.set_label_text(label)
+            x, y = labels or ()
+            if axes.get_xlabel() not in ("", "point"):
+                axes.set_xlabel(x)
+            if axes.get_ylabel() == "y":
+                axes.set_ylabel(y)
         # Between two dollar signs, a name from the file would be typeset as mathematics.
         for item in figure.findobj(text.Text):
             if "$" in item.get_text() and "\\mathdefault" not in item.get_text():

@@ -7,6 +7,7 @@ decides the rank. A batch tries the first and passes each fit that it cannot ser
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
@@ -16,6 +17,8 @@ from jaxlsq.solvers.objective import Objective
 
 RANK_EPSILONS = 100
 """Unit columns are dependent if they cancel to this many rounding errors."""
+TALL, BLOCK, BLOCK_LANES = 2**16, 2**12, 64
+"""A curve this long is taken in blocks. Its standard length is a whole number of them."""
 IN_NULL_VECTOR = 1e-3
 """A parameter is undetermined if it has this share, in unit columns, of a null vector."""
 
@@ -130,10 +133,11 @@ class Orthogonal:
         return Local(zeros[0], zeros, zeros, Triangle(zeros * zeros[:, None], zeros, zeros[0]))
 
     def evaluate(self, params: Array, *, repair: bool = True) -> Local:
-        values, columns, error = self.objective.differentiate(params, repair=repair)
-        weighted = self.objective.weigh(values)
-        columns = lanes.stack(columns) * weighted.factor
-        return factorize(columns, weighted.residual, weighted.cost, error)
+        objective, points = self.objective, len(self.objective.y)
+        is_tall = params.shape[-1] == 1 and points >= TALL and points % BLOCK == 0
+        if is_tall and len(params) < lanes.SMALL and objective.is_divisible:
+            return factorize(*_condensed(objective, params, repair))
+        return factorize(*_linearized(objective, params, repair))
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         columns, residual, tolerance = local.matrix
@@ -167,6 +171,34 @@ class Orthogonal:
         root = root.swapaxes(0, 1) * safe_inverse(local.norms)[:, None]
         rank = total(basis.kept.astype(root.dtype))
         return Covariance(root, undetermined, rank, lanes.column_norms(root), null)
+
+
+def _linearized(objective: Objective, params: Array, repair: bool) -> tuple[Array, ...]:
+    values, columns, error = objective.differentiate(params, repair=repair)
+    weighted = objective.weigh(values)
+    return lanes.stack(columns) * weighted.factor, weighted.residual, weighted.cost, error
+
+
+def _condensed(objective: Objective, params: Array, repair: bool) -> tuple[Array, ...]:
+    """A few rows with the same inner products as all those of one long curve.
+
+    Each block of points is dealt out over the vector lanes, and folded into their triangles while
+    it is in cache. The whole Jacobian is never held.
+    """
+    count = len(params) + 1
+
+    def fold(triangles: Array, first: Array) -> tuple[Array, tuple[Array, Array]]:
+        block = objective.part(
+            BLOCK, lambda a, axis: lax.dynamic_slice_in_dim(a, first, BLOCK, axis)
+        )
+        columns, residual, cost, error = _linearized(block, params, repair)
+        rows = jnp.concatenate([columns, residual[None]]).reshape(count, -1, BLOCK_LANES)
+        return lanes.triangularize(jnp.concatenate([triangles, rows], axis=1)), (cost, error)
+
+    empty = jnp.zeros((count, count, BLOCK_LANES), params.dtype)
+    triangles, (costs, errors) = lax.scan(fold, empty, jnp.arange(0, len(objective.y), BLOCK))
+    rows = triangles.reshape(count, -1, 1)
+    return rows[:-1], rows[-1], costs.sum(axis=0), errors.max(axis=0)
 
 
 def factorize(columns: Array, residual: Array, cost: Array, error: Array) -> Local:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.layout import Constant
 from jaxlsq.solvers.algebra import Local, safe_inverse
 from jaxlsq.solvers.lanes import select
@@ -137,30 +136,16 @@ def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
 
 def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
     """`size` points drawn at random. Only a pointwise model can be spared computing the rest."""
-    form, data, points = objective.form, objective.data, len(objective.y)
+    points = len(objective.y)
     if size >= points:
         return objective
     rows = jax.random.randint(key, (size,), 0, points)
-    program = resized(form.program, size) if data.whitener is None else None
-    if (
-        program is None
-        or program.shape(program.outputs[0]) != (size,)
-        or (form.program.shape(program.outputs[0]) != (points,))
-    ):
-        share = jnp.sqrt(jnp.zeros(points, objective.y.dtype).at[rows].add(1))
-        data = data._replace(weight=(data.weight.T * share).T)
-        return Objective(form, data).with_loss_scale(
-            objective.loss_scale * jnp.maximum(share, 1)[:, None]
-        )
-    shapes = map(form.program.shape, program.inputs)
-    inputs = [
-        jnp.take(array, rows, axis=shape.index(points)) if points in shape else array
-        for array, shape in zip(data.inputs[1:], shapes, strict=True)
-    ]
-    data = data._replace(y=data.y[rows], weight=data.weight[rows], inputs=(data.inputs[0], *inputs))
-    return Objective(dataclasses.replace(form, program=program), data).with_loss_scale(
-        objective.loss_scale
-    )
+    if objective.is_divisible:
+        return objective.part(size, lambda array, axis: jnp.take(array, rows, axis))
+    share = jnp.sqrt(jnp.zeros(points, objective.y.dtype).at[rows].add(1))
+    data = objective.data._replace(weight=(objective.data.weight.T * share).T)
+    scale = objective.loss_scale * jnp.maximum(share, 1)[:, None]
+    return Objective(objective.form, data).with_loss_scale(scale)
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:

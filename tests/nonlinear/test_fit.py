@@ -157,6 +157,12 @@ def test_a_minimum_at_a_corner_converges():
     assert fit.sse == pytest.approx(np.linalg.lstsq(design, y)[1][0], rel=1e-4)
 
 
+def test_a_long_curve_is_taken_in_blocks():
+    x = np.linspace(0, 5, 70_001)
+    y = curves(x=x)
+    assert_agrees(lsq.fit(decay, x, y, P0, sigma=1 + x), scipy_fit(y, x, sigma=1 + x))
+
+
 def test_step_limit_raises_with_the_attempt():
     with pytest.raises(lsq.ConvergenceError, match="MAX_STEPS after 2 steps") as caught:
         lsq.fit(decay, X, Y, P0, max_steps=2)

@@ -10,7 +10,7 @@ from benchmarks import datasets
 from benchmarks.peers import curve_fit_loop
 from tests.reference import needs_data
 
-pytestmark = needs_data
+pytestmark = [needs_data, pytest.mark.long]
 
 
 @pytest.mark.parametrize("name", datasets.NIST)
