@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.problem.analysis import allows
 from jaxlsq.problem.guarded import product
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import lanes
@@ -77,16 +78,13 @@ class Sensitivity:
             return function(self._objective(at["scale"], at["data"]), at["params"])
 
         moved = {name: point[name] for name in tangents}
-        if self.mode == "forward":
+        if self.mode == "forward" and allows(self.form.program, "reverse"):
             return jax.jvp(evaluate, (moved,), (tangents,))[1]
-        out, pull = jax.vjp(evaluate, moved)
-        units = jnp.broadcast_to(
-            jnp.eye(len(out), dtype=out.dtype)[..., None], (len(out), *out.shape)
-        )
-        pairs = zip(jax.tree.leaves(jax.vmap(pull)(units)), jax.tree.leaves(tangents), strict=True)
-        return sum(
-            product(rows, t).reshape(len(out), -1, out.shape[-1]).sum(1) for rows, t in pairs
-        )
+        # The caller may need either mode and the model has one. So the Jacobian is formed, and only
+        # its product with the tangents is left to be transposed.
+        jacobians = (_by_columns if self.mode == "forward" else _by_rows)(evaluate, moved)
+        pairs = zip(jacobians, jax.tree.leaves(tangents), strict=True)
+        return sum(product(j, t.reshape(-1, t.shape[-1])).sum(axis=1) for j, t in pairs)
 
     def _inverse_hessian(self) -> Callable[[Array], Array]:
         """v ↦ H⁻¹ v over the parameters that are free to move, and zero in the others."""
@@ -168,6 +166,34 @@ class Sensitivity:
             flat[1],
             None if solution.root is None else flat[2:].reshape(solution.root.shape),
         )
+
+
+def _by_columns(function: Callable[[Any], Array], point: Any) -> list[Array]:
+    """The Jacobian `(k, entries, T)` of `function` by each leaf of `point`, in forward mode."""
+    leaves, tree = jax.tree.flatten(point)
+
+    def by_leaf(i: int) -> Array:
+        def along(flat: Array) -> Array:
+            changed = [*leaves[:i], flat.reshape(leaves[i].shape), *leaves[i + 1 :]]
+            return function(jax.tree.unflatten(tree, changed))
+
+        flat = leaves[i].reshape(-1, leaves[i].shape[-1])
+        return jax.vmap(lambda unit: jax.jvp(along, (flat,), (unit,))[1], 0, 1)(lanes.units(flat))
+
+    return [by_leaf(i) for i in range(len(leaves))]
+
+
+def _by_rows(function: Callable[[Any], Array], point: Any) -> list[Array]:
+    """The same in reverse mode."""
+    try:
+        out, pull = jax.vjp(function, point)
+        rows = jax.vmap(pull)(lanes.units(out))
+    except ValueError as error:
+        raise TypeError(
+            "Differentiating a fit needs the model's second derivatives, and its custom_vjp has "
+            "none. If it uses diffrax, pass adjoint=diffrax.ForwardMode() to diffeqsolve."
+        ) from error
+    return [leaf.reshape(len(out), -1, out.shape[-1]) for leaf in jax.tree.leaves(rows)]
 
 
 def _gradient(objective: Objective, params: Array) -> Array:

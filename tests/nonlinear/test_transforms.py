@@ -143,6 +143,31 @@ def test_an_ode_with_default_settings():
         lsq.fit(ode_model(max_steps=3, adjoint=diffrax.ForwardMode()), X, y, P0)
 
 
+@jax.custom_vjp
+def reverse_only(u):
+    return jnp.exp(u)
+
+
+reverse_only.defvjp(lambda u: (jnp.exp(u), u), lambda u, cotangent: (cotangent * jnp.exp(u),))
+
+
+def forward_only(u):
+    return jax.lax.while_loop(
+        lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] ** 2), (0, jnp.exp(u / 8))
+    )[1]
+
+
+@pytest.mark.parametrize("exp", [reverse_only, forward_only])
+def test_gradient_with_a_model_that_has_one_mode(x64, exp):
+    def rate(y):
+        return lsq.fit(lambda x, k: 100 * exp(-k * x), X, y, [1]).params["k"]
+
+    direction = random_like(Y)
+    assert dot(jax.jit(jax.grad(rate))(Y), direction) == pytest.approx(
+        directional(rate, Y, direction), rel=1e-6
+    )
+
+
 def test_an_equinox_module():
     class Curve(eqx.Module):
         size: jax.Array
