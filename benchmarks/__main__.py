@@ -1,4 +1,7 @@
-"""`python -m benchmarks` measures everything, on an idle machine, for docs/benchmarks.md."""
+"""`python -m benchmarks` measures everything, on an idle machine, for docs/benchmarks.md.
+
+Give the titles of sections to measure only those again.
+"""
 
 import os
 import platform
@@ -59,6 +62,7 @@ LOSSES = """## Where a peer wins
   small fits. jaxlsq pays off from a few thousand curves, or when accuracy matters.
 - **One small fit, repeated.** The model is traced anew each time, so that no answer is stale. SciPy
   and lmfit are faster here; see the features table.
+- **One very long curve.** At a million points `curve_fit` is about as fast; see the features table.
 - **Black boxes.** Each evaluation calls back into Python, and is slower than in SciPy.
 """
 
@@ -90,7 +94,13 @@ def draw(rows):
     figure.savefig(DOCS / "speed.png", dpi=110)
 
 
-def main():
+def main(chosen):
+    target = DOCS / "benchmarks.md"
+    old = (
+        dict(part.split("\n\n", 1) for part in target.read_text("utf-8").split("\n\n## ")[1:])
+        if chosen
+        else {}
+    )
     page = [
         "# Benchmarks",
         'This page is written by `pip install -e ".[bench]" && python -m benchmarks`. Contestants '
@@ -99,14 +109,17 @@ def main():
         hardware(),
     ]
     for title, (measure, method) in SECTIONS.items():
+        if chosen and title not in chosen:
+            page += [f"## {title}", old[title]]
+            continue
         rows = measure()
         table = show(rows) if rows else "Not measured: this needs the reference data, or Linux."
         print(f"{title}\n{table}\n", file=sys.stderr, flush=True)
         page += [f"## {title}", method, table]
         if measure is batches.run:
             draw(rows)
-    (DOCS / "benchmarks.md").write_text("\n\n".join([*page, LOSSES]))
+    target.write_text("\n\n".join([*page, LOSSES]), "utf-8")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

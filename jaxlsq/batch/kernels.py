@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.tiling import Tiling, as_one_kernel, pack, rows_of, unpack
+from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, rows_of, unpack
 from jaxlsq.problem.analysis import is_arithmetic
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
@@ -67,6 +67,11 @@ class Kernel:
         self._lock = threading.Lock()
         self._ready: set[Any] = set()
 
+    def width(self, hurry: bool) -> int:
+        """The fits in a tile. QR on long curves gains nothing from lanes, so few of them wait."""
+        is_narrow = self.is_one_kernel and not hurry and self.tiling.tile < WIDEST_TILE // 2
+        return min(self.tiling.tile, 2) if is_narrow else self.tiling.tile
+
     def __call__(self, device: Any, *args: Any) -> np.ndarray:
         """The packed solutions, above the packed states; see `_chunk` for the arguments."""
         with jax.default_device(device):
@@ -81,9 +86,9 @@ class Kernel:
     def _chunk(self, data: Data, states: Array, orders: Array) -> Array:
         """`orders` are: how many tiles to do, how many fits each may leave, whether to hurry."""
         tiles, leave, hurry = orders
-        width = self.tiling.tile
 
         def one_tile(solver: Callable[..., Any], first: Array) -> Array:
+            width = self.width(solver is solve.solve_quickly)
             own = self.form.map_own(lambda a: lax.dynamic_slice_in_dim(a, first, width), data)
             state = unpack(lax.dynamic_slice_in_dim(states, first, width, axis=1), self.first_state)
             objective = Objective(self.form, to_lanes(self.form, own))
@@ -97,6 +102,7 @@ class Kernel:
             return as_one_kernel(whole)() if self.is_one_kernel else whole()
 
         def all_tiles(solver: Callable[..., Any]) -> Array:
+            width = self.width(solver is solve.solve_quickly)
             tile: Any = jax.jit(lambda first: one_tile(solver, first), inline=True)
             tile = as_one_kernel(tile) if self.is_one_kernel else tile
             rows = jax.eval_shape(tile, tiles).shape[0]

@@ -148,7 +148,7 @@ class Scheduler:
 
     def _jobs(self, fits: Any, states: Array | None, hurry: bool, share: float) -> Iterator[_Job]:
         """Split the fits evenly between the workers, in whole tiles."""
-        tile, count = self.tiling.tile, len(fits)
+        tile, count = self.kernel.width(hurry), len(fits)
         size = min(self.tiling.chunk, -(-count // (tile * self.workers)) * tile)
         regroups = solve.can_pause(self.problem.form) and count > tile * self.workers
         leave = int(tile * share) if regroups else 0
@@ -159,7 +159,7 @@ class Scheduler:
             yield _Job(index, len(part), own, hurry, leave)
 
     def _call(self, job: _Job, device: Any, tiles: int) -> np.ndarray:
-        chunk, used = self.tiling.chunk, max(tiles * self.tiling.tile, job.size)
+        chunk, used = self.tiling.chunk, max(tiles * self.kernel.width(job.hurry), job.size)
 
         def fill(rows: Array) -> Array:
             """The last fit fills up its tile; the tiles after that are not looked at."""
@@ -181,7 +181,9 @@ class Scheduler:
             )
 
     def _work(self, job: _Job, device: Any) -> _Waiting:
-        out = self._call(job, device, tiles=-(-job.size // self.tiling.tile))[:, : job.size]
+        out = self._call(job, device, tiles=-(-job.size // self.kernel.width(job.hurry)))[
+            :, : job.size
+        ]
         solutions, states = out[: len(self.table)], out[len(self.table) :]
         status = unpack(solutions, self.kernel.solution).status
         left = np.flatnonzero(status <= RUNNING)

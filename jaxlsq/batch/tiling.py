@@ -13,6 +13,9 @@ from jaxlsq.arrays import Array
 from jaxlsq.problem.analysis import derivative_mode, is_plain
 from jaxlsq.problem.problem import Form
 
+WIDEST_TILE = 64
+"""On the CPU. Wider tiles fall out of cache, and wait longer for their slowest fit."""
+
 
 class Tiling(NamedTuple):
     """A tile of fits shares one loop, and waits for its slowest. A chunk is one compiled call."""
@@ -30,7 +33,7 @@ class Tiling(NamedTuple):
         if device.platform != "cpu":
             return cls._for_accelerator(entries, device)
         # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
-        tile = _power_of_two(2**16 // entries, 1, 64 if is_plain(form.program) else 8)
+        tile = _power_of_two(2**16 // entries, 1, WIDEST_TILE if is_plain(form.program) else 8)
         if derivative_mode(form.program) == "differences":
             # A black box holds the interpreter's lock, and need not be safe between threads.
             return cls(1, 16, 1)

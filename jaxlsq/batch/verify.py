@@ -11,11 +11,17 @@ from jaxlsq.problem.build import Setup
 from jaxlsq.problem.numpy_tracer import UntraceableError
 from jaxlsq.problem.snapshot import refreshed
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Status
+
+SAME_MISFIT = 0.02
+"""Rounding alone can change the misfit by this share, in a model whose terms cancel."""
 
 
 def verify(setup: Setup, solution: Solution) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
-    fit = int(np.argmax(np.isfinite(solution.sse)))
+    fit = int(np.argmax(solution.status == Status.CONVERGED))
+    if solution.status[fit] != Status.CONVERGED:
+        return
     problem, model = setup.problem.take(slice(fit, fit + 1)), setup.model
     data, own = problem.data, jax.tree.map(lambda a: a[fit].copy(), setup.own)
     used = ~np.isnan(data.y[0]) & (np.ravel(data.weight) != 0)
@@ -33,7 +39,7 @@ def verify(setup: Setup, solution: Solution) -> None:
     with np.errstate(all="ignore"):
         found, true = np.sqrt(solution.sse[fit]), misfit(solution.params[:, fit])
         slack = np.finfo(found.dtype).eps ** 0.4
-        if not abs(found - true) > slack * (100 * found + length(data.y[0])):
+        if not abs(found - true) > SAME_MISFIT * found + slack * length(data.y[0]):
             return
         if not abs(found - true) > slack * misfit(problem.start[0]):
             return

@@ -88,7 +88,7 @@ def write_figure(path: Path, draw: Any, labels: tuple[str, str] | None = None) -
     figure = np.ravel(draw())[0].figure
     try:
         for axes in figure.axes if labels else ():
-            x, y = labels or ()
+            x, y = labels or ("x", "y")
             if axes.get_xlabel() not in ("", "point"):
                 axes.set_xlabel(x)
             if axes.get_ylabel() == "y":

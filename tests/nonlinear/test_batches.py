@@ -1,6 +1,9 @@
 """`fit_many`: shapes, failures, independence of neighbours, and arrays on disk."""
 
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -143,6 +146,26 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
     monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, Card()))
     np.testing.assert_allclose(lsq.fit_many(decay, X, ys, P0).values, usual.values, rtol=1e-9)
+
+
+@pytest.mark.long
+def test_chunks_spread_over_devices():
+    script = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+import jaxlsq as lsq, numpy as np
+from jaxlsq.batch.kernels import Kernel
+from tests.nonlinear.common import *
+used, call = set(), Kernel.__call__
+Kernel.__call__ = lambda self, device, *args: used.add(device) or call(self, device, *args)
+ys = curves(9000)
+fit = lsq.fit_many(decay, X, ys, P0)
+assert len(used) == 2 and fit.converged.all()
+for i in (0, 5000):
+    np.testing.assert_allclose(fit.values[i], scipy_fit(ys[i])[0], rtol=1e-3)
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.run([sys.executable, "-c", script], cwd=root, check=False).returncode == 0
 
 
 def test_lowers_for_cuda():
