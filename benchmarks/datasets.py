@@ -80,7 +80,7 @@ def hard_problems():
     """Real problems on which minimisers disagree, by name, with the best sse known."""
     problems = {}
     for entry in json.loads((DATA / "hard" / "problems.json").read_text()):
-        table = pd.read_csv(DATA / "hard" / entry["data"], float_precision="round_trip")
+        table = pd.read_csv(DATA / "hard" / entry["data"])
         problems[entry["name"]] = SimpleNamespace(
             model=numpy_model(entry["model"], entry["start"]),
             formula=entry["model"],

@@ -15,7 +15,7 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem import parameters
 from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.problem.guesses import fill_gaps, guess_starts, without_spikes
+from jaxlsq.problem.guesses import fill_gaps, for_loss, guess_starts
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import (
@@ -27,7 +27,7 @@ from jaxlsq.problem.observations import (
     map_arrays,
     whitener,
 )
-from jaxlsq.problem.options import ROBUST_LOSSES, Request
+from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.problem.snapshot import snapshot
@@ -154,7 +154,7 @@ def _bind_curve(
         guess = function.guess
         if hasattr(function, "prefixed"):
             guess = partial(guess, limits=_known_limits(request.bounds, start | fixed))
-        y = without_spikes(data.x, data.y, batch) if request.loss in ROBUST_LOSSES else data.y
+        y = for_loss(request.loss, data.x, data.y, batch)
         guessed = guess_starts(guess, name, data.x, y, batch, data.per_fit_x, ready=True)
     elif p0 is None:
         guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.problem.layout import Layout
+from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import standard_length
 from jaxlsq.problem.program import Program
 from jaxlsq.problem.snapshot import snapshot
@@ -33,7 +34,21 @@ def fill_gaps(y: Array, batch_axes: int) -> Array:
     return xp.take_along_axis(flat, source, axis=-1).reshape(y.shape)
 
 
-def without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
+def for_loss(loss: str, x: Any, y: Any, batch: tuple[int, ...]) -> Any:
+    """The y on which a ready model's least-squares guess gives a start that suits the loss."""
+    if loss != "poisson":
+        return _without_spikes(x, y, batch) if loss in ROBUST_LOSSES else y
+
+    def lifted(counts: Array) -> Array:
+        """A mean must be positive, so the baseline is guessed a little too high."""
+        xp, points = namespace(counts), tuple(range(len(batch), counts.ndim))
+        top = xp.max(xp.where(counts > 0, counts, 0), axis=points, keepdims=True)
+        return counts + xp.sqrt(top) / 2 + 0.1
+
+    return jax.tree.map(lifted, y)
+
+
+def _without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
     """y with NaN for points far from their neighbours' median, which would mislead a guess."""
     curves = isinstance(y, np.ndarray) and y.ndim == len(batch) + 1 and y.dtype.kind == "f"
     if not (

@@ -339,8 +339,11 @@ class Minimiser:
         )
         if self.algebra.thorough:
             # The corner may have moved while the other parameters settled.
-            released = converged & (state.kinked - cost > gauge.negligible / 100 + gauge.blur)
+            ending = converged | (state.idle >= PATIENCE)
+            released = ending & (state.kinked - cost > gauge.negligible / 100 + gauge.blur)
             converged &= ~some(released)
+            progress |= some(released)
+            reach = jnp.where(some(released), jnp.inf, reach)
             state = state._replace(kinked=jnp.where(released, 0, state.kinked))
         idle = jnp.where(progress, 0, state.idle)
         verdict = jnp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, RUNNING)

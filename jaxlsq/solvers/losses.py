@@ -44,11 +44,11 @@ ROBUST = {
 
 
 def poisson_terms(mean: Array, counts: Array) -> tuple[Array, Array]:
-    """Each point's deviance, NaN if its mean is impossible, and 1/sqrt of its variance."""
+    """Each point's deviance, NaN if it is impossible, and 1/sqrt of its variance."""
     positive = jnp.where(mean > 0, mean, 1)
     ratio = jnp.where(counts > 0, counts / positive, 1)
     deviance = 2 * (mean - counts + counts * jnp.log(ratio))
-    possible = (mean > 0) | ((mean == 0) & (counts == 0))
+    possible = (mean > 0) & (counts >= 0) | (mean == 0) & (counts == 0)
     return jnp.where(possible, deviance, jnp.nan), lax.rsqrt(positive)
 
 

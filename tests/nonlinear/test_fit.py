@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import scipy.stats
 
 import jaxlsq as lsq
+from benchmarks.datasets import DATA
 from tests.nonlinear.common import (
     P0,
     TRUTH,
@@ -20,6 +22,7 @@ from tests.nonlinear.common import (
     numpy_decay,
     scipy_fit,
 )
+from tests.reference import needs_data
 
 Y = curves()
 
@@ -155,6 +158,32 @@ def test_a_minimum_at_a_corner_converges():
     fit = lsq.fit(hinge, X, y, (0, 1, 1.0))
     design = np.stack([np.ones(32), np.maximum(X - X[12], 0)], axis=1)
     assert fit.sse == pytest.approx(np.linalg.lstsq(design, y)[1][0], rel=1e-4)
+
+
+@needs_data
+def test_a_corner_that_moves_is_let_go():
+    """Photon counts on a shifted instrument response: the interpolation has a corner a channel."""
+    counts, response = (
+        np.loadtxt(DATA / "field" / f"tcspc_{name}.txt", skiprows=10)[:, 1]
+        for name in ("Atto550_DNA", "irf")
+    )
+    t, window = np.arange(len(counts)) * 0.02743484, slice(201, 3894)
+
+    def model(t, a1, tau1, a2, tau2, shift, background):
+        shifted = np.interp(t - shift, t, response / response.sum())
+        decays = a1 * np.exp(-t / tau1) + a2 * np.exp(-t / tau2)
+        return (
+            np.fft.irfft(np.fft.rfft(shifted, 8192) * np.fft.rfft(decays, 8192))[window]
+            + background
+        )
+
+    def deviances(p):
+        y, mean = counts[window], model(t, *p)
+        return np.sign(y - mean) * np.sqrt(2 * abs(mean - y + scipy.special.xlogy(y, y / mean)))
+
+    fit = lsq.fit(model, t, counts[window], (5e3, 1, 5e3, 4, 0, 1), loss="poisson")
+    polished = scipy.optimize.least_squares(deviances, fit.values, x_scale="jac")
+    assert fit.cost == pytest.approx(2 * polished.cost, abs=1e-3)
 
 
 def test_a_long_curve_is_taken_in_blocks():

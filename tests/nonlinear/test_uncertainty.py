@@ -116,6 +116,14 @@ def test_outliers_do_not_mislead_a_ready_models_guess():
     )
 
 
+def test_a_ready_model_starts_where_counts_are_possible():
+    counts = np.random.default_rng(0).poisson(30 * np.exp(-2 * X) + 0.5, (200, 32))
+    counts[0, 5] = -1
+    fit = lsq.fit_many(lsq.models.exponential + lsq.models.constant, X, counts, loss="poisson")
+    assert np.flatnonzero(fit.status == lsq.Status.NON_FINITE).tolist() == [0]
+    assert np.nanmedian(fit.params["rate"]) == pytest.approx(2, rel=0.05)
+
+
 def test_profiles_agree_with_lmfit():
     y = curves(noise=15)
     theirs = lmfit.Model(numpy_decay).fit(y, x=X, **P0).conf_interval(sigmas=[0.95])
