@@ -5,7 +5,7 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.results import curve_plots, intervals, statistics
+from jaxlsq.results import captions, curve_plots, intervals, statistics
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
@@ -33,24 +33,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-_METHOD_NAMES = {
-    "lm": "Levenberg-Marquardt",
-    "gauss-newton": "Gauss-Newton",
-    "gd": "gradient descent",
-}
-
-
 _CONTEXT = ("x", "own", "data", "source", "pooled_dof")
-
-
-class Shared(NamedTuple):
-    """The parameters that a global fit has in common, and the statistics of the whole."""
-
-    params: dict[str, Any]
-    stderr: dict[str, Any]
-    sse: Array
-    n_obs: Array
-    dof: Array
 
 
 def _own_batch(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -288,44 +271,13 @@ class FitResult(Result):
         )
 
     def _statistics(self) -> dict[str, Any]:
-        figures, loss = super()._statistics(), self.source.options.loss
-        if omitted := self.source.outputs.size - int(self.n_obs):
-            figures = {"points": self.n_obs, "omitted": omitted} | figures
-        if loss == "poisson":
-            figures["deviance"] = self.cost
-        elif loss in ROBUST_LOSSES:
-            figures["loss scale"] = self.loss_scale
-        known = {label: value for label, value in figures.items() if not np.isnan(value)}
-        return known | {"steps": self.steps}
+        return captions.statistics(self, super()._statistics())
 
     def _heading(self) -> str:
-        function, options = self.source.model.function, self.source.options
-        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-        method = _METHOD_NAMES[options.method] if isinstance(options.method, str) else "optax"
-        loss = "" if options.loss == "squared" else f", {options.loss} loss"
-        return f"Fit{'' if name == '<lambda>' else ' of ' + name} by {method}{loss}"
+        return captions.heading(self)
 
     def _notes(self) -> list[str]:
-        options = self.source.options
-        if self.cov_root is None:
-            notes = ["There are too many parameters for standard errors."]
-        elif options.cov != "classical":
-            notes = [f"Errors are {options.cov}, which allow for uneven noise."]
-        elif options.loss == "poisson":
-            notes = ["Errors take the counts to be Poisson."]
-        elif options.loss in ROBUST_LOSSES:
-            notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
-        else:
-            notes = super()._notes()
-        if self.source.shared:
-            names, best = self.source.model.free.names, np.argmax(np.ravel(self.converged))
-            values, errors = (
-                np.reshape(a, (-1, self.layout.size))[best][self._free]
-                for a in (self.values, self.errors)
-            )
-            shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in self.source.shared)
-            notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
-        return notes + ([] if self.starts is None else [str(self.starts)])
+        return captions.footnotes(self, super()._notes())
 
     def _null_space(self) -> Array:
         if self._is_traced or self.source.shared:
@@ -361,29 +313,11 @@ class FitResult(Result):
 
     @property
     @_own_batch
-    def shared(self) -> Shared:
+    def shared(self) -> statistics.Shared:
         """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
         if not self.source.shared:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
-        xp, free, good = self._xp, self.source.model.free, self.converged.ravel()
-        numbered = free.unflatten(np.arange(free.size))
-        names = [
-            k
-            for k, v in numbered.items()
-            if np.ravel(jax.tree.leaves(v)[0])[0] in self.source.shared
-        ]
-        params, stderr = (
-            free.unflatten(a.reshape(-1, self.layout.size)[xp.argmax(good)][self._free])
-            for a in (self.values, self.errors)
-        )
-        sse, n_obs = (xp.where(good, a.ravel(), 0).sum() for a in (self.sse, self.n_obs))
-        return Shared(
-            {k: params[k] for k in names},
-            {k: stderr[k] for k in names},
-            sse,
-            n_obs,
-            self.pooled_dof[()],
-        )
+        return statistics.shared(self)
 
     @property
     @_own_batch

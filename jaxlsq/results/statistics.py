@@ -1,7 +1,7 @@
-"""The statistics of a nonlinear result that need its data. Each is flat over the fits."""
+"""The statistics of a nonlinear result that need its data."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +12,36 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.status import Role
+
+
+class Shared(NamedTuple):
+    """The parameters that a global fit has in common, and the statistics of the whole."""
+
+    params: dict[str, Any]
+    stderr: dict[str, Any]
+    sse: Array
+    n_obs: Array
+    dof: Array
+
+
+def shared(result: Any) -> Shared:
+    xp, free, good = result._xp, result.source.model.free, result.converged.ravel()
+    numbered = free.unflatten(np.arange(free.size))
+    names = [
+        k for k, v in numbered.items() if np.ravel(jax.tree.leaves(v)[0])[0] in result.source.shared
+    ]
+    params, stderr = (
+        free.unflatten(a.reshape(-1, result.layout.size)[xp.argmax(good)][result._free])
+        for a in (result.values, result.errors)
+    )
+    sse, n_obs = (xp.where(good, a.ravel(), 0).sum() for a in (result.sse, result.n_obs))
+    return Shared(
+        {k: params[k] for k in names},
+        {k: stderr[k] for k in names},
+        sse,
+        n_obs,
+        result.pooled_dof[()],
+    )
 
 
 def observed(result: Any) -> tuple[Array, Array]:

@@ -1,0 +1,56 @@
+"""The words and figures around the table in a nonlinear result's summary."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.problem.options import ROBUST_LOSSES
+
+_METHOD_NAMES = {
+    "lm": "Levenberg-Marquardt",
+    "gauss-newton": "Gauss-Newton",
+    "gd": "gradient descent",
+}
+
+
+def statistics(result: Any, usual: dict[str, Any]) -> dict[str, Any]:
+    figures, loss = usual, result.source.options.loss
+    if omitted := result.source.outputs.size - int(result.n_obs):
+        figures = {"points": result.n_obs, "omitted": omitted} | figures
+    if loss == "poisson":
+        figures["deviance"] = result.cost
+    elif loss in ROBUST_LOSSES:
+        figures["loss scale"] = result.loss_scale
+    known = {label: value for label, value in figures.items() if not np.isnan(value)}
+    return known | {"steps": result.steps}
+
+
+def heading(result: Any) -> str:
+    function, options = result.source.model.function, result.source.options
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    method = _METHOD_NAMES[options.method] if isinstance(options.method, str) else "optax"
+    loss = "" if options.loss == "squared" else f", {options.loss} loss"
+    return f"Fit{'' if name == '<lambda>' else ' of ' + name} by {method}{loss}"
+
+
+def footnotes(result: Any, usual: list[str]) -> list[str]:
+    options = result.source.options
+    if result.cov_root is None:
+        notes = ["There are too many parameters for standard errors."]
+    elif options.cov != "classical":
+        notes = [f"Errors are {options.cov}, which allow for uneven noise."]
+    elif options.loss == "poisson":
+        notes = ["Errors take the counts to be Poisson."]
+    elif options.loss in ROBUST_LOSSES:
+        notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
+    else:
+        notes = usual
+    if result.source.shared:
+        names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
+        values, errors = (
+            np.reshape(a, (-1, result.layout.size))[best][result._free]
+            for a in (result.values, result.errors)
+        )
+        shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in result.source.shared)
+        notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
+    return notes + ([] if result.starts is None else [str(result.starts)])
