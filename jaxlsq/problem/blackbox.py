@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, is_traced, precision
+from jaxlsq.problem.guarded import without_derivative
 
 
 class Blackbox:
@@ -61,10 +62,11 @@ class Callback:
     def __call__(self, *args: Array) -> list[Array]:
         dtype = jnp.result_type(float)
         size = sum(out.size * (1 + np.iscomplexobj(out)) for out in self.like)
+        # Without this refusal, autodiff would take the bits below to be constant, with zero slope.
+        args = tuple(without_derivative("A black box has no derivative.", a) for a in args)
         # JAX would round float64 on its way through a thread that is in 32-bit mode: send bits.
         bits = [
-            lax.bitcast_convert_type(_opaque(jnp.asarray(a, dtype))[..., None], jnp.uint32)
-            for a in args
+            lax.bitcast_convert_type(jnp.asarray(a, dtype)[..., None], jnp.uint32) for a in args
         ]
         shape = jax.ShapeDtypeStruct((size, dtype.itemsize // 4), jnp.uint32)
         callback = functools.partial(_dispatch, keep=self) if self.traced else _dispatch
@@ -95,17 +97,6 @@ class Callback:
             for i, like in enumerate(self.like)
         ]
         return np.concatenate(parts).astype(dtype)[:, None].view(np.uint32)
-
-
-@jax.custom_jvp
-def _opaque(value: Array) -> Array:
-    return value
-
-
-@_opaque.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    # Without this refusal, autodiff would take the bits to be constant and find a slope of zero.
-    raise TypeError("A black box has no derivative.")
 
 
 def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:

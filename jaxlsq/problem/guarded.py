@@ -112,3 +112,14 @@ def _slope(primitive: Primitive, params: Any, index: int, args: Any, out: Array)
         return primitive.bind(*args[:index], value, *args[index + 1 :], **dict(params))
 
     return jax.jvp(alone, (args[index],), (jnp.ones_like(args[index]),))[1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(reason: str, value: Array) -> Array:
+    """`value`, but differentiating it raises a `TypeError` that gives the `reason`."""
+    return value
+
+
+@without_derivative.defjvp
+def _refuse(reason: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(reason)

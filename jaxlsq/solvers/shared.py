@@ -8,12 +8,12 @@ problem is left to solve together. Time and memory are linear in C.
 import copy
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.problem.guarded import without_derivative
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import lanes, losses
 from jaxlsq.solvers.algebra import (
@@ -273,15 +273,6 @@ def _differentiable(objective: Pooled, params: Array, free: Array, scale: Array)
     zero = jnp.zeros_like(params)
     shift = lax.custom_root(condition, zero, lambda _, shift: shift, solve_hessian)
     if objective.form.options.estimate_scale:
-        shift = _refuse_derivative(shift)
+        advice = "To differentiate a global fit with a robust loss, give its loss_scale."
+        shift = without_derivative(advice, shift)
     return origin + scale * shift
-
-
-@jax.custom_jvp
-def _refuse_derivative(value: Array) -> Array:
-    return value
-
-
-@_refuse_derivative.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError("To differentiate a global fit with a robust loss, give its loss_scale.")
