@@ -1,6 +1,8 @@
 """The two kinds of call: eager ones in float64 NumPy, and traced ones in the caller's precision."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -12,6 +14,8 @@ from jax.extend.core import get_opaque_trace_state
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer: most of the package serves all three."""
+PIECE = 2**22
+"""The bytes of a large host array that one thread works on at a time."""
 
 
 def is_traced(*trees: Any) -> bool:
@@ -39,11 +43,39 @@ def namespace(*arrays: Array) -> Any:
 def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
     """Set this thread's precision for one call; under a transform the caller's holds.
 
-    Matrix products are always asked for in full, because recent GPUs round float32 to TF32.
+    Matrix products are always asked for in full, because recent GPUs round float32 to TF32. An
+    eager call chooses its own devices, so it steps outside any mesh that the caller has set.
     """
     with jax.default_matmul_precision("highest"):
         if traced:
             yield
         else:
-            with jax.enable_x64(x64):
+            with jax.enable_x64(x64), jax.set_mesh(None):
                 yield
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_pieces(function: Callable[[slice], Any], array: np.ndarray) -> None:
+    """Call `function` on slices that cover the first axis, on every core if the array is large."""
+    if array.nbytes <= 2 * PIECE:
+        function(slice(None))
+        return
+    step = max(PIECE * len(array) // array.nbytes, 1)
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(lambda i: function(slice(i, i + step)), range(0, len(array), step)))
+
+
+def private_copy(array: np.ndarray) -> np.ndarray:
+    """A copy. A large one begins on a 64-byte boundary, where JAX can use it without another."""
+    if array.nbytes < 2**16:
+        return np.array(array)
+    raw = np.empty(array.nbytes + 64, np.uint8)
+    first = -raw.ctypes.data % 64
+    copy = raw[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
+    source, target = array.squeeze(), copy.squeeze()
+    in_pieces(lambda rows: np.copyto(target[rows], source[rows]), target)
+    return copy

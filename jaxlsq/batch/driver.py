@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.kernels import CACHED_KERNELS
-from jaxlsq.batch.schedule import Scheduler, solve_one
+from jaxlsq.batch.schedule import Scheduler
+from jaxlsq.batch.single import solve_one
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
 from jaxlsq.batch.verify import verify

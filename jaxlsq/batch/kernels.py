@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, rows_of, unpack
+from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, unpack
 from jaxlsq.problem.analysis import is_arithmetic
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
@@ -50,85 +51,104 @@ def _fits_one_kernel(form: Form) -> bool:
     return plain and small and solve.can_hurry(form) and is_arithmetic(form.program)
 
 
-class Kernel:
-    """Solves a chunk of fits. Its solutions and states are packed, a column for each fit."""
+def local_sharding(devices: tuple[Any, ...], axis: int | None) -> Any:
+    """Along this axis, or else repeated, over some of this process's devices."""
+    if len(devices) == 1:
+        return devices[0]
+    return NamedSharding(Mesh(np.array(devices), ("fits",)), _along(axis))
 
-    def __init__(self, form: Form, tiling: Tiling, tolerance: float, device: Any) -> None:
-        self.form, self.tiling, self.tolerance = form, tiling, tolerance
-        self.hurries = tiling.chunk > 1 and solve.can_hurry(form)
+
+def _along(axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec(*(None,) * axis, "fits")
+
+
+class Kernel:
+    """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
+
+    def __init__(
+        self, form: Form, tiling: Tiling, tolerance: float, devices: tuple[Any, ...]
+    ) -> None:
+        self.form, self.tiling, self.tolerance, self.device = form, tiling, tolerance, devices[0]
+        self.hurries = (tiling.chunk > 1 or tiling.only_first) and solve.can_hurry(form)
         self.first_state = State.first(np.zeros((form.size, 1)))
         self.solution: Solution = None  # type: ignore[assignment]
         """The shapes of a tile's solution, known once the kernel is traced."""
-        self.is_one_kernel = device.platform == "cpu" and _fits_one_kernel(form)
+        self.is_one_kernel = self.device.platform == "cpu" and _fits_one_kernel(form)
         options = CPU_OPTIONS if self.is_one_kernel else None
         if options and tiling.chunk == 1 and form.size * _longest(form) <= TINY:
             options = options | {"xla_backend_optimization_level": 0}
-        self._run = jax.jit(self._chunk, compiler_options=options)
-        self._lock = threading.Lock()
-        self._ready: set[Any] = set()
+        run = self._chunk
+        if len(devices) > 1:
+            data = jax.tree.map(lambda own: _along(0 if own else None), form.per_fit)
+            run = jax.shard_map(
+                run,
+                mesh=local_sharding(devices, 0).mesh,
+                in_specs=(data, _along(1), _along(0)),
+                out_specs=_along(1),
+                check_vma=False,
+            )
+        self._run = jax.jit(run, compiler_options=options)
+        self._lock, self._ready = threading.Lock(), False
 
     def width(self, hurry: bool) -> int:
         """The fits in a tile. QR on long curves gains nothing from lanes, so few of them wait."""
         is_narrow = self.is_one_kernel and not hurry and self.tiling.tile < WIDEST_TILE // 2
         return min(self.tiling.tile, 2) if is_narrow else self.tiling.tile
 
-    def __call__(self, device: Any, *args: Any) -> np.ndarray:
-        """The packed solutions, above the packed states; see `_chunk` for the arguments."""
-        with jax.default_device(device):
-            if device not in self._ready:
-                # Two threads that found no compiled code would both compile it.
-                with self._lock:
-                    out = self._run(*args)
-                    self._ready.add(device)
-                return np.asarray(out)
-            return np.asarray(self._run(*args))
+    def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
+        """The solutions and the states, packed with a column for each fit.
 
-    def _chunk(self, data: Data, states: Array, orders: Array) -> Array:
-        """`orders` are: how many tiles to do, how many fits each may leave, whether to hurry."""
-        tiles, leave, hurry = orders
+        `orders` has a row for each device: how many tiles to do, how many fits each tile may leave
+        running, and whether to hurry.
+        """
+        # Two threads that found no compiled code would both compile it.
+        with jax.default_device(self.device), nullcontext() if self._ready else self._lock:
+            out = self._run(data, states, orders)
+            self._ready = True
+        return out
 
-        def one_tile(solver: Callable[..., Any], first: Array) -> Array:
-            width = self.width(solver is solve.solve_quickly)
-            own = self.form.map_own(lambda a: lax.dynamic_slice_in_dim(a, first, width), data)
-            state = unpack(lax.dynamic_slice_in_dim(states, first, width, axis=1), self.first_state)
-            objective = Objective(self.form, to_lanes(self.form, own))
+    def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
+        tiles, leave, hurry = orders[0]
+
+        def one_tile(hurry: bool, first: Array) -> tuple[Array, Array]:
+            def cut(array: Array, axis: int = 0) -> Array:
+                return lax.dynamic_slice_in_dim(array, first, self.width(hurry), axis)
+
+            objective = Objective(self.form, to_lanes(self.form, self.form.map_own(cut, data)))
+            state = unpack(cut(states, 1), self.first_state)
+            solver = solve.solve_quickly if hurry else solve.solve_thoroughly
             solution, state = solver(objective, state, self.tolerance, leave)
             solution = solution._replace(basis=None)
             self.solution = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), solution)
-            return pack((solution, state))
+            return pack(solution), pack(state)
 
         if self.tiling.chunk == 1:
-            whole = partial(one_tile, solve.solve_thoroughly, 0)
+            whole = partial(one_tile, self.hurries, 0)
             return as_one_kernel(whole)() if self.is_one_kernel else whole()
 
-        def all_tiles(solver: Callable[..., Any]) -> Array:
-            width = self.width(solver is solve.solve_quickly)
-            tile: Any = jax.jit(lambda first: one_tile(solver, first), inline=True)
+        def all_tiles(hurry: bool) -> tuple[Array, Array]:
+            if (width := self.width(hurry)) == self.tiling.chunk and not self.is_one_kernel:
+                return one_tile(hurry, 0)
+            tile: Any = jax.jit(partial(one_tile, hurry), inline=True)
             tile = as_one_kernel(tile) if self.is_one_kernel else tile
-            rows = jax.eval_shape(tile, tiles).shape[0]
 
-            def write(i: Array, out: Array) -> Array:
-                return lax.dynamic_update_slice_in_dim(out, tile(i * width), i * width, axis=1)
+            def write(i: Array, out: tuple[Array, Array]) -> tuple[Array, Array]:
+                put = partial(lax.dynamic_update_slice_in_dim, start_index=i * width, axis=1)
+                return jax.tree.map(put, out, tile(i * width))
 
-            return lax.fori_loop(
-                0, tiles, write, jnp.zeros((rows, self.tiling.chunk), states.dtype)
-            )
+            shapes = jax.eval_shape(tile, tiles)
+            blank = tuple(jnp.zeros((len(a), self.tiling.chunk), a.dtype) for a in shapes)
+            return lax.fori_loop(0, tiles, write, blank)
 
-        if not self.hurries:
-            return all_tiles(solve.solve_thoroughly)
-        return lax.cond(
-            hurry, lambda: all_tiles(solve.solve_quickly), lambda: all_tiles(solve.solve_thoroughly)
-        )
-
-    @property
-    def solution_rows(self) -> int:
-        return rows_of(self.solution)
+        if self.tiling.only_first or not self.hurries:
+            return all_tiles(self.hurries)
+        return lax.cond(hurry, partial(all_tiles, True), partial(all_tiles, False))
 
 
 _cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
 _lock = threading.Lock()
 
 
-def kernel_for(form: Form, tiling: Tiling, tolerance: float, device: Any) -> Kernel:
+def kernel_for(form: Form, tiling: Tiling, tolerance: float, devices: tuple[Any, ...]) -> Kernel:
     with _lock:
-        return _cached(form, tiling, tolerance, device)
+        return _cached(form, tiling, tolerance, devices)

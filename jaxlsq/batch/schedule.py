@@ -1,54 +1,204 @@
-"""Eager solving: chunks go to worker threads, and stragglers are gathered into tiles of their own.
+"""Eager batches: worker threads send chunks of fits, and stragglers get tiles of their own.
 
 A tile stops when few of its fits are still running. Those go back to the host with their state, and
-are packed with other stragglers for the next round, so one slow curve does not hold up 63 others.
+wait for other stragglers, so one slow curve does not hold up 63 others. Chunks are collected in the
+order in which they were sent, so the same batch is always cut up the same way.
 """
 
-import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, precision
-from jaxlsq.batch.kernels import CACHED_KERNELS, kernel_for
-from jaxlsq.batch.tiling import Tiling, unpack
+from jaxlsq.batch.kernels import CACHED_KERNELS, Kernel, kernel_for
+from jaxlsq.batch.placement import Placement, as_index, padded, take
+from jaxlsq.batch.tiling import Tiling, pack, unpack
 from jaxlsq.problem.analysis import resized
-from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.problem import WORTH_COMPILING, Problem
 from jaxlsq.solvers import solve
-from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.levenberg import RUNNING, State
 from jaxlsq.status import Status
 
-WAVE = 2**24
-"""Data points that are seen through to the end together, which bounds the stragglers' memory."""
-WORTH_COMPILING = 2**21
-"""A batch with this many points gets code for its exact length, not a standard one."""
 FIRST_LEFT, LATER_LEFT = 1 / 16, 1 / 2
 """The share of a tile that may be left running: little at first, when most fits end together."""
 
 
-def _devices() -> list[Any]:
-    chosen = jax.default_device.value
-    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+class _Fits(NamedTuple):
+    """Some of one device's fits."""
+
+    index: Any
+    """A range or an array."""
+    states: np.ndarray | None
+    """Packed, with a row for each fit; None for fits that have not begun."""
+
+    def cut(self, part: Any) -> "_Fits":
+        return _Fits(self.index[part], None if self.states is None else self.states[part])
 
 
-def _first_states(start: Array) -> np.ndarray:
-    """The packed `State` of fits that begin at `start` `(B, p)`."""
-    return np.vstack(State.first(start.T))
+class _Job(NamedTuple):
+    kernel: Kernel
+    fits: list[_Fits]
+    hurry: bool
+    leave: int
 
 
-def solve_one(problem: Problem) -> Solution:
-    """Solve a problem of one fit, to the last digit."""
-    if padded := problem.padded_form():
-        problem = problem.padded_to(padded)
-    device = _devices()[0]
-    kernel = kernel_for(problem.form, Tiling(1, 1, 1), solve.SINGLE_TOLERANCE, device)
-    out = kernel(device, problem.data, _first_states(problem.start), np.array([1, 0, 0]))
-    return unpack(out.copy(), kernel.solution)
+class _Queue:
+    """Fits that wait for the same kernel, device by device."""
+
+    def __init__(self, kernel: Kernel, hurry: bool, share: float, fits: list[_Fits]) -> None:
+        self.kernel, self.hurry, self.share, self.fits = kernel, hurry, share, fits
+
+    def __len__(self) -> int:
+        return max(len(fits.index) for fits in self.fits)
+
+    def add(self, device: int, more: _Fits) -> None:
+        if not len(self.fits[device].index):
+            self.fits[device] = more
+        elif len(more.index):
+            self.fits[device] = _Fits(
+                *map(np.concatenate, zip(self.fits[device], more, strict=True))
+            )
+
+    def jobs(self, *, all_of_it: bool) -> Iterator[_Job]:
+        """Whole chunks; or all the fits, split evenly between the workers in whole tiles."""
+        tiling, tile = self.kernel.tiling, self.kernel.width(self.hurry)
+        size, regroups = tiling.chunk, True
+        if all_of_it:
+            size = min(size, -(-len(self) // (tile * tiling.workers)) * tile)
+            regroups = tiling.only_first or len(self) > tile * tiling.workers
+        leave = int(tile * self.share) if regroups and solve.can_pause(self.kernel.form) else 0
+        while len(self) >= (1 if all_of_it else size):
+            first = [fits.cut(slice(size)) for fits in self.fits]
+            self.fits = [fits.cut(slice(size, None)) for fits in self.fits]
+            yield _Job(self.kernel, first, self.hurry, leave)
+
+
+class Scheduler:
+    """Solves the fits of one problem."""
+
+    def __init__(self, problem: Problem, tolerance: float = solve.BATCH_TOLERANCE) -> None:
+        self.problem = problem = _in_standard_length(problem)
+        self.placement = Placement(problem)
+        devices, longest = self.placement.devices, max(map(len, self.placement.runs))
+        widest = Tiling.choose(problem.form, problem.points, devices)
+        self.first, self.later = (
+            kernel_for(problem.form, tiling, tolerance, devices)
+            for tiling in widest.stages(longest)
+        )
+        self.table: Solution = None  # type: ignore[assignment]
+
+    def solve(self, mask: Array | None = None, report: Callable[[int], Any] = int) -> Solution:
+        """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
+        runs = self.placement.runs
+        chosen = [r if mask is None else r.start + np.flatnonzero(mask[as_index(r)]) for r in runs]
+        none = [_Fits(range(0), None)] * len(runs)
+        fresh = _Queue(self.first, self.first.hurries, FIRST_LEFT, [_Fits(c, None) for c in chosen])
+        slow, doubtful = (_Queue(self.later, hurry, LATER_LEFT, [*none]) for hurry in (True, False))
+        # Compiling and waiting happen in the workers, so that this thread can be interrupted.
+        pool = ThreadPoolExecutor(self.first.tiling.workers, thread_name_prefix="jaxlsq")
+        try:
+            if self.first.solution is None:
+                pool.submit(self._call, _Job(self.first, none, self.first.hurries, 0)).result()
+            self.table = self._blank_table(masked=mask is not None)
+            self._drain(pool, fresh, slow, doubtful, report)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return jax.tree.map(self.placement.complete, self.table)
+
+    def _blank_table(self, *, masked: bool) -> Solution:
+        def blank(name: str, like: Any) -> np.ndarray:
+            shape, dtype = (*like.shape[:-1], self.problem.count), WHOLE_NUMBERS.get(name)
+            if not masked:
+                return np.empty(shape, dtype or like.dtype)
+            value = Status.MASKED if name == "status" else 0 if dtype else np.nan
+            return np.full(shape, value, dtype or like.dtype)
+
+        fields = self.first.solution._asdict().items()
+        return Solution(**{k: None if like is None else blank(k, like) for k, like in fields})
+
+    def _drain(
+        self, pool: ThreadPoolExecutor, fresh: _Queue, slow: _Queue, doubtful: _Queue, report: Any
+    ) -> None:
+        sent: deque[tuple[_Job, Future]] = deque()
+        unsent = fresh.jobs(all_of_it=True)
+        while True:
+            jobs = [*slow.jobs(all_of_it=False), *doubtful.jobs(all_of_it=False)]
+            while len(sent) + len(jobs) < 2 * self.first.tiling.workers and len(fresh):
+                jobs.append(next(unsent))
+            if not (sent or jobs):
+                jobs = [*doubtful.jobs(all_of_it=True), *slow.jobs(all_of_it=True)]
+            sent.extend((job, pool.submit(self._work, job)) for job in jobs)
+            if not sent:
+                return
+            job, future = sent.popleft()
+            for device, (left, is_doubtful) in enumerate(future.result()):
+                report(len(job.fits[device].index) - len(left.index))
+                slow.add(device, left.cut(~is_doubtful))
+                doubtful.add(device, left.cut(is_doubtful))
+
+    def _call(self, job: _Job) -> tuple[Array, Array]:
+        """The packed solutions and states of the job's chunk."""
+        place, size, width = self.placement, job.kernel.tiling.chunk, job.kernel.width(job.hurry)
+        tiles = [-(-len(fits.index) // width) for fits in job.fits]
+        used = max(tiles) * width
+        with precision(x64=self.problem.start.dtype == np.float64):
+            states = []
+            for device, fits in zip(place.devices, job.fits, strict=True):
+                with jax.default_device(device):
+                    states.append(self._states(fits, size, used))
+            data = place.chunk([fits.index for fits in job.fits], size, used)
+            orders = np.array([[count, job.leave, job.hurry] for count in tiles], np.int32)
+            return job.kernel(data, place.join(states, 1), orders)
+
+    def _states(self, fits: _Fits, size: int, used: int) -> Array:
+        """`(rows, size)`. The lanes that only fill up a tile are masked."""
+        count, start = len(fits.index), self.problem.start
+        if fits.states is None:
+            is_common = not start.strides[0]
+            start = start[:1] if is_common else padded(start[as_index(fits.index)], size, used)
+            return _first_states(start, count, size)
+        states = np.zeros((fits.states.shape[1], size), start.dtype)
+        states[:, :count], states[:, count:used] = fits.states.T, fits.states[-1:].T if count else 0
+        unpack(states, self.first.first_state).verdict[count:] = Status.MASKED
+        return states
+
+    def _work(self, job: _Job) -> list[tuple[_Fits, np.ndarray]]:
+        """Do a job and enter its solutions. For each device: the fits left, and the doubtful."""
+        outcome = []
+        packed = map(self.placement.parts, self._call(job))
+        for (index, _), solutions, states in zip(job.fits, *packed, strict=True):
+            found = unpack(np.asarray(solutions)[:, : len(index)], job.kernel.solution)
+            for column, values in zip(*map(jax.tree.leaves, (self.table, found)), strict=True):
+                column[..., as_index(index)] = values
+            left = np.flatnonzero(found.status <= RUNNING)
+            fits = index.start + left if isinstance(index, range) else index[left]
+            is_doubtful = (found.status[left] == solve.DOUBTFUL) | (not job.hurry)
+            outcome.append((_Fits(fits, self._states_of(states, left)), is_doubtful))
+        return outcome
+
+    def _states_of(self, states: jax.Array, lanes: np.ndarray) -> np.ndarray:
+        """`(lanes, rows)`. An accelerator picks them out itself, and sends no more."""
+        most = self.later.tiling.chunk
+        if not len(lanes):
+            return np.empty((0, len(states)), states.dtype)
+        if len(lanes) > most or states.shape[1] == most:
+            return np.asarray(states).T[lanes]
+        with precision(x64=states.dtype == np.float64):
+            return np.asarray(take(states, padded(lanes, most, most), 1)).T[: len(lanes)]
+
+
+@partial(jax.jit, static_argnums=2)
+def _first_states(start: Array, count: Array, size: int) -> Array:
+    state = State.first(jnp.broadcast_to(start.T, (start.shape[1], size)))
+    verdict = jnp.where(jnp.arange(size) < count, state.verdict, Status.MASKED)
+    return pack(state._replace(verdict=verdict))
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
@@ -65,133 +215,3 @@ def _in_standard_length(problem: Problem) -> Problem:
     first[:] = first or [problem.points]
     padded = problem.padded_form()
     return problem.padded_to(padded) if padded and first != [problem.points] else problem
-
-
-class _Job(NamedTuple):
-    fits: Any
-    """A slice, or an array of indices."""
-    size: int
-    states: np.ndarray | None
-    """None for fits that have not begun."""
-    hurry: bool
-    leave: int
-
-
-class _Waiting(NamedTuple):
-    fits: np.ndarray
-    states: np.ndarray
-    doubtful: np.ndarray
-
-
-class Scheduler:
-    """Solves the fits of one problem."""
-
-    def __init__(self, problem: Problem, tolerance: float = solve.BATCH_TOLERANCE) -> None:
-        self.problem = problem = _in_standard_length(problem)
-        self.devices = _devices()
-        self.tiling = Tiling.choose(problem.form, problem.points, self.devices[0])
-        self.kernel = kernel_for(problem.form, self.tiling, tolerance, self.devices[0])
-        self.workers = self.tiling.workers * len(self.devices)
-        self.dtype = problem.start.dtype
-        self.common = {device: self._send_common(device) for device in self.devices}
-        self.table: np.ndarray = None  # type: ignore[assignment]
-
-    def _send_common(self, device: Any) -> Any:
-        return jax.tree.map(
-            lambda own, array: array if own else jax.device_put(array, device),
-            self.problem.form.per_fit,
-            self.problem.data,
-        )
-
-    def solve(self, mask: Array | None = None, report: Callable[[int], Any] = int) -> Solution:
-        """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
-        count = self.problem.count
-        if self.kernel.solution is None:
-            self._call(_Job(slice(0, 1), 1, None, False, 0), self.devices[0], tiles=0)
-        self.table = np.empty((self.kernel.solution_rows, count), self.dtype)
-        solution = unpack(self.table, self.kernel.solution)
-        if mask is not None:
-            self.table.fill(np.nan)
-            for field in (solution.roles, solution.steps, solution.n_obs, solution.dof):
-                field.fill(0)
-            solution.status.fill(Status.MASKED)
-        wave = max(WAVE // self.problem.points, self.tiling.chunk * self.workers)
-        pool = ThreadPoolExecutor(self.workers, thread_name_prefix="jaxlsq")
-        try:
-            for first in range(0, count, wave):
-                last = min(first + wave, count)
-                fits = (
-                    range(first, last) if mask is None else first + np.flatnonzero(mask[first:last])
-                )
-                self._see_through(pool, fits, report)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        return solution
-
-    def _see_through(
-        self, pool: ThreadPoolExecutor, fits: Any, report: Callable[[int], Any]
-    ) -> None:
-        jobs = list(self._jobs(fits, None, self.kernel.hurries, FIRST_LEFT))
-        while jobs:
-            left = []
-            done = pool.map(self._work, jobs, itertools.cycle(self.devices))
-            for job, waiting in zip(jobs, done, strict=True):
-                report(job.size - len(waiting.fits))
-                left.append(waiting)
-            fits, states, doubtful = (
-                np.concatenate(parts, axis=-1) for parts in zip(*left, strict=True)
-            )
-            jobs = [
-                *self._jobs(fits[~doubtful], states[:, ~doubtful], True, LATER_LEFT),
-                *self._jobs(fits[doubtful], states[:, doubtful], False, LATER_LEFT),
-            ]
-
-    def _jobs(self, fits: Any, states: Array | None, hurry: bool, share: float) -> Iterator[_Job]:
-        """Split the fits evenly between the workers, in whole tiles."""
-        tile, count = self.kernel.width(hurry), len(fits)
-        size = min(self.tiling.chunk, -(-count // (tile * self.workers)) * tile)
-        regroups = solve.can_pause(self.problem.form) and count > tile * self.workers
-        leave = int(tile * share) if regroups else 0
-        for first in range(0, count, max(size, 1)):
-            part = fits[first : first + size]
-            index = slice(part.start, part.stop) if isinstance(part, range) else part
-            own = None if states is None else states[:, first : first + size]
-            yield _Job(index, len(part), own, hurry, leave)
-
-    def _call(self, job: _Job, device: Any, tiles: int) -> np.ndarray:
-        chunk, used = self.tiling.chunk, max(tiles * self.kernel.width(job.hurry), job.size)
-
-        def fill(rows: Array) -> Array:
-            """The last fit fills up its tile; the tiles after that are not looked at."""
-            if job.size == chunk:
-                return rows
-            full = np.zeros((chunk, *rows.shape[1:]), rows.dtype)
-            full[: job.size], full[job.size : used] = rows, rows[-1]
-            return full
-
-        data = self.problem.form.map_own(lambda a: fill(a[job.fits]), self.common[device])
-        states = _first_states(self.problem.start[job.fits]) if job.states is None else job.states
-        if job.size < chunk:
-            states, given = np.zeros((len(states), chunk), self.dtype), states
-            states[:, : job.size], states[:, job.size : used] = given, given[:, -1:]
-            unpack(states, self.kernel.first_state).verdict[job.size :] = Status.MASKED
-        with precision(x64=self.dtype == np.float64):
-            return self.kernel(
-                device, data, states, np.array([tiles, job.leave, job.hurry], np.int32)
-            )
-
-    def _work(self, job: _Job, device: Any) -> _Waiting:
-        out = self._call(job, device, tiles=-(-job.size // self.kernel.width(job.hurry)))[
-            :, : job.size
-        ]
-        solutions, states = out[: len(self.table)], out[len(self.table) :]
-        status = unpack(solutions, self.kernel.solution).status
-        left = np.flatnonzero(status <= RUNNING)
-        if isinstance(job.fits, slice):
-            self.table[:, job.fits] = solutions
-            fits = job.fits.start + left
-        else:
-            ended = np.flatnonzero(status > RUNNING)
-            self.table[:, job.fits[ended]] = solutions[:, ended]
-            fits = job.fits[left]
-        return _Waiting(fits, states[:, left], (status[left] == solve.DOUBTFUL) | (not job.hurry))

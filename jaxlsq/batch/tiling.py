@@ -1,20 +1,21 @@
 """How many fits go side by side, and how a pytree of their arrays is packed into one matrix."""
 
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.scheduling_groups import xla_metadata_call
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, cores
 from jaxlsq.problem.analysis import derivative_mode, is_plain
 from jaxlsq.problem.problem import Form
 
 WIDEST_TILE = 64
 """On the CPU. Wider tiles fall out of cache, and wait longer for their slowest fit."""
+WIDEST_ON_ACCELERATOR, NARROW_ON_ACCELERATOR = 2**17, 2**13
+"""The first fills a large card. Up to the second, a step takes no longer than its launches do."""
 
 
 class Tiling(NamedTuple):
@@ -23,32 +24,47 @@ class Tiling(NamedTuple):
     tile: int
     chunk: int
     workers: int
-    """Host threads that send chunks to each device."""
+    """Host threads that send chunks."""
+    only_first: bool = False
+    """Whether the fits that this kernel leaves go on in another."""
 
     @classmethod
-    def choose(cls, form: Form, points: int, device: Any) -> "Tiling":
+    def choose(cls, form: Form, points: int, devices: Sequence[Any]) -> "Tiling":
+        """For each one of the `devices`."""
         entries = points * (form.size + 1)
         if form.options.history:
             entries += form.options.max_steps * (form.size + 1) // 8
-        if device.platform != "cpu":
-            return cls._for_accelerator(entries, device)
-        # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
-        tile = _power_of_two(2**16 // entries, 1, WIDEST_TILE if is_plain(form.program) else 8)
         if derivative_mode(form.program) == "differences":
             # A black box holds the interpreter's lock, and need not be safe between threads.
             return cls(1, 16, 1)
+        if devices[0].platform != "cpu":
+            return cls._for_accelerator(entries, devices[0])
+        # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
+        tile = _power_of_two(2**16 // entries, 1, WIDEST_TILE if is_plain(form.program) else 8)
         tiles = _power_of_two(2**20 // (entries * tile), 1, 64 if is_plain(form.program) else 8)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return cls(tile, tile * tiles, max((cores or 1) // jax.local_device_count(), 1))
+        return cls(tile, tile * tiles, max(cores() // len(devices), 1))
 
     @classmethod
     def _for_accelerator(cls, entries: int, device: Any) -> "Tiling":
-        """Each turn of a loop costs kernel launches, so tiles are as wide as memory allows."""
-        stats = device.memory_stats() or {}
-        memory = stats.get("bytes_limit", 2**32)
-        # Two chunks are in flight, and the thorough algebra holds about eight Jacobians.
-        tile = _power_of_two(memory // (2 * 8 * 8 * entries), 1, 2**16)
-        return cls(tile, tile, 2)
+        """Each turn of a loop costs kernel launches, so tiles are as wide as free memory allows.
+
+        While one worker's chunk is being solved, the others' are on their way in or out.
+        """
+        stats, workers = device.memory_stats() or {}, min(max(cores(), 2), 8)
+        free = stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0)
+        # Every worker has a chunk in flight, and the thorough algebra holds about eight Jacobians.
+        tile = _power_of_two(free // (workers * 8 * 8 * entries), 1, WIDEST_ON_ACCELERATOR)
+        return cls(tile, tile, workers)
+
+    def stages(self, count: int) -> tuple["Tiling", "Tiling"]:
+        """The tilings in which `count` fits begin, and in which their stragglers go on."""
+        if self.tile <= NARROW_ON_ACCELERATOR:
+            return self, self
+        narrow = Tiling(NARROW_ON_ACCELERATOR, NARROW_ON_ACCELERATOR, self.workers)
+        return self._replace(only_first=True) if count > self.tile // 2 else narrow, narrow
+
+
+ALONE = Tiling(1, 1, 1)
 
 
 def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,10 +85,6 @@ def _power_of_two(wanted: int, least: int, most: int) -> int:
 def pack(tree: Any) -> Array:
     """`(rows, T)` from a pytree of `(..., T)` arrays: one buffer moves faster than twenty."""
     return jnp.concatenate([leaf.reshape(-1, leaf.shape[-1]) for leaf in jax.tree.leaves(tree)])
-
-
-def rows_of(like: Any) -> int:
-    return sum(math.prod(leaf.shape[:-1]) for leaf in jax.tree.leaves(like))
 
 
 def unpack(matrix: Array, like: Any) -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.batch.kernels import CACHED_KERNELS
 from jaxlsq.batch.tiling import Tiling
+from jaxlsq.devices import auto_sharded, by_shards, mesh_of
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.conclusion import Solution
@@ -24,7 +25,9 @@ from jaxlsq.status import Status
 def solve_traced(problem: Problem, mask: Array | None = None) -> Solution:
     """The `Solution` of all B fits, with that axis last."""
     chosen = jnp.ones(problem.count, bool) if mask is None else mask
-    return _solver(problem.form)(problem.data, lax.stop_gradient(problem.start), chosen)
+    return auto_sharded(_solver(problem.form))(
+        problem.data, lax.stop_gradient(problem.start), chosen
+    )
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
@@ -81,13 +84,32 @@ def _solve_tile(objective: Objective, start: Array, chosen: Array) -> Solution:
 def _map_tiles(
     form: Form, function: Callable[..., Any], data: Data, tangents: Any, *lanes: Any
 ) -> Any:
-    """Apply `function(data, tangents, *lanes)` to each tile.
+    """Apply `function(data, tangents, *lanes)` to each tile; on a mesh, each device to its own.
 
     The data and the list of their `tangents` have the fits in front; `lanes`, the arguments that
     the function gets, and its results have them last.
     """
+    own = [0 if flag else None for flag in jax.tree.leaves(form.per_fit)]
+    if jax.tree.leaves(lanes)[0].shape[-1] == 1 or mesh_of((data, lanes)) is None:
+        return _loop_tiles(form, function, data, tangents, lanes)
+    moving = [axis for axis, t in zip(own, tangents or (), strict=False) if t is not None]
+    axes = [*own, *moving, *(leaf.ndim - 1 for leaf in jax.tree.leaves(lanes))]
+    shards = by_shards(
+        lambda args: _loop_tiles(form, function, *args), (data, tangents, lanes), axes
+    )
+    return jax.tree.map(_join, shards)
+
+
+def _join(array: Array) -> Array:
+    """`(..., kT)` from `(k, ..., T)`."""
+    return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)
+
+
+def _loop_tiles(
+    form: Form, function: Callable[..., Any], data: Data, tangents: Any, lanes: Any
+) -> Any:
     count = jax.tree.leaves(lanes)[0].shape[-1]
-    width = min(Tiling.choose(form, data.y.shape[-1], jax.local_devices()[0]).tile, count)
+    width = min(Tiling.choose(form, data.y.shape[-1], jax.local_devices()[:1]).tile, count)
     tiles = -(-count // width)
     own = jax.tree.leaves(form.per_fit)
     groups = [jax.tree.leaves(data), tangents or [None] * len(own)]
@@ -105,9 +127,6 @@ def _map_tiles(
         )
         return function(jax.tree.unflatten(jax.tree.structure(data), leaves), tangents, *lanes)
 
-    def join(array: Array) -> Array:
-        return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :count]
-
     sliced = [
         [
             split(a, 0) if flag and a is not None else None
@@ -118,4 +137,4 @@ def _map_tiles(
     pieces = sliced, jax.tree.map(lambda a: split(a, -1), lanes)
     if tiles == 1:
         return one_tile(jax.tree.map(lambda a: a[0], pieces))
-    return jax.tree.map(join, lax.map(one_tile, pieces))
+    return jax.tree.map(lambda a: _join(a)[..., :count], lax.map(one_tile, pieces))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.numpy_tracer import UntraceableError
 from jaxlsq.problem.snapshot import refreshed
@@ -23,7 +24,8 @@ def verify(setup: Setup, solution: Solution) -> None:
     if solution.status[fit] != Status.CONVERGED:
         return
     problem, model = setup.problem.take(slice(fit, fit + 1)), setup.model
-    data, own = problem.data, jax.tree.map(lambda a: a[fit].copy(), setup.own)
+    own = jax.tree.map(lambda a: a[fit].copy(), setup.own)
+    (data, own), x = jax.tree.map(to_host, (problem.data, own)), gathered(setup.x)
     used = ~np.isnan(data.y[0]) & (np.ravel(data.weight) != 0)
 
     def length(values: Array) -> float:
@@ -32,7 +34,7 @@ def verify(setup: Setup, solution: Solution) -> None:
         return float(np.linalg.norm(values * np.ravel(data.weight)))
 
     def misfit(params: Array) -> float:
-        out = model(model.free.unflatten(params.astype(float)), own, refreshed(setup.x))
+        out = model(model.free.unflatten(params.astype(float)), own, refreshed(x))
         leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model.arrange(out, np))]
         return length(setup.outputs.flatten(leaves, ()) - data.y[0])
 

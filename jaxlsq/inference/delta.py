@@ -27,7 +27,7 @@ def linearize_function(
         traced = trace(
             lambda p, own, _: function(p) if own is None else function(p, own), layout, own
         )
-        if any(dtype.kind == "c" for _, dtype in traced.out_types):
+        if any(dtype.kind == "c" for _, dtype in traced.program.output_types):
             raise TypeError("A derived quantity must be real; return its parts, or abs and angle.")
         flat = values.reshape(-1, layout.size).astype(float)
         both = _compiled(traced.program, traced.per_fit, layout)(flat, traced.inputs)

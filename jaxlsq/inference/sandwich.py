@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.devices import by_shards, mesh_of
 from jaxlsq.inference.wald import ratio
 
 HC = ("HC0", "HC1", "HC2", "HC3")
@@ -28,6 +29,7 @@ def sandwich_root(
     observed: Array | None = None,
     lags: Any = None,
     groups: Array | None = None,
+    variance: Array | None = None,
 ) -> Array:
     """A factor F `(*batch, p, k)` of the covariance `F @ F.T`; NaN with no degrees of freedom.
 
@@ -39,6 +41,7 @@ def sandwich_root(
         observed: `(*batch, n)`, which rows count; `"HAC"` closes the gaps between them.
         lags: how far the Bartlett window of `"HAC"` (Newey-West) reaches; see `default_lags`.
         groups: `(n,)` integer codes below n, for `"cluster"`.
+        variance: sse/dof, if these are only some of the rows.
     """
     xp = namespace(jacobian, residuals, root)
     basis = jacobian @ root
@@ -50,9 +53,10 @@ def sandwich_root(
         # A row of leverage 1 is fitted exactly and says nothing of its own noise: lend it the
         # pooled estimate, where the textbook formula divides rounding error by rounding error.
         exact = free < np.sqrt(np.finfo(basis.dtype).eps)
-        pooled = (residuals**2).sum(-1, keepdims=True) / xp.where(dof > 0, dof, 1)[..., None]
+        if variance is None:
+            variance = (residuals**2).sum(-1) / xp.where(dof > 0, dof, 1)
         adjusted = residuals / xp.where(exact, 1.0, free) ** (0.5 if kind == "HC2" else 1)
-        residuals = xp.where(exact, xp.sqrt(xp.where(exact, pooled, 1.0)), adjusted)
+        residuals = xp.where(exact, xp.sqrt(xp.where(exact, variance[..., None], 1.0)), adjusted)
     scores = basis * residuals[..., None]
     if kind == "HC1":
         inflation = ratio(n_obs, dof)
@@ -76,6 +80,8 @@ def count_groups(groups: Array, observed: Array) -> Array:
 
 def gram_root(rows: Array) -> Array:
     """F `(*batch, k, k)` with `F @ F.T = rows.T @ rows`, for `rows` `(*batch, n, k)`."""
+    if rows.ndim == 2 and mesh_of(rows):
+        rows = by_shards(gram_root, rows, [0]).mT.reshape(-1, rows.shape[-1])
     xp = namespace(rows)
     if (short := rows.shape[-1] - rows.shape[-2]) >= 0:
         return xp.pad(rows.mT, [(0, 0)] * (rows.ndim - 1) + [(0, short)])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.devices import is_resident, to_host
 from jaxlsq.problem import data
 from jaxlsq.results.linear import COPIED
 from jaxlsq.results.linear_data import Rows, Schema
@@ -53,8 +54,13 @@ def prepare(
     context: Mapping[str, Any] | None = None,
     many: bool = False,
     also: Any = None,
+    stay: bool = False,
 ) -> Rows:
-    """Check the data of one regression, or of `many`. A tracer in `also` makes the call traced."""
+    """Check the data of one regression, or of `many`. A tracer in `also` makes the call traced.
+
+    If they may `stay`, an X on a device is left there with its y. Weights and flags for the rows,
+    which are much smaller, are on the host.
+    """
     data.check_choice("missing", missing, ("raise", "omit"))
     extras = {"sigma": sigma, "weights": weights, "groups": groups}
     if isinstance(X, str):
@@ -64,7 +70,8 @@ def prepare(
         masked: Array = np.False_
     else:
         data.check_same_index({"X": X, **({} if many else {"y": y}), **extras})
-        schema, X, y, masked = _from_arrays(X, y, intercept, names, many)
+        stay = stay and is_resident(X) and not is_staging()
+        schema, X, y, masked = _from_arrays(X, y, intercept, names, many, stay)
         gaps = {}
     if not schema.names:
         raise ValueError("The model has no terms: give X a column, or keep the intercept.")
@@ -87,8 +94,10 @@ def prepare(
         dtype = jnp.promote_types(dtype, jnp.float32)
         # Copies, because JAX ties a NumPy array that it has closed over to one precision.
         X, y, root = (jnp.asarray(a if is_traced(a) else np.array(a), dtype) for a in (X, y, root))
-    else:
+    elif isinstance(X, np.ndarray):
         X, y = (np.array(a) if a.size <= COPIED else a for a in (X, y))
+    elif isinstance(y, np.ndarray):
+        y = np.array(y)
     return Rows(schema=schema, X=X, y=y, root=root, groups=codes, omit=omit)
 
 
@@ -96,7 +105,7 @@ def _is_frame(value: Any) -> bool:
     return data.is_pandas(value) and value.ndim == 2
 
 
-def _real(value: Any, name: str) -> Array:
+def _real(value: Any, name: str, stay: bool = False) -> Array:
     if _is_frame(value):
         from pandas.api.types import infer_dtype
 
@@ -107,14 +116,14 @@ def _real(value: Any, name: str) -> Array:
                     "Convert it, or use a formula such as 'y ~ x + C(group)' for categories."
                 )
         value = value.astype(complex if any(d.kind == "c" for d in value.dtypes) else float)
-    array = data.as_numbers(value, name)
+    array = data.as_numbers(value, name, stay=stay)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} is complex, and regression is for real data; fit() takes both.")
     return array
 
 
 def _from_arrays(
-    X: Any, y: Any, intercept: bool, names: Sequence[str] | None, many: bool
+    X: Any, y: Any, intercept: bool, names: Sequence[str] | None, many: bool, stay: bool
 ) -> tuple[Schema, Array, Array, Array]:
     if isinstance(X, Mapping):
         names, X = list(X), ArrayEncoder(tuple(map(str, X)), True)(X)
@@ -123,7 +132,7 @@ def _from_arrays(
     labels = None if many else next((a.index for a in (y, X) if data.is_pandas(a)), None)
     response = getattr(y, "name", None) if data.is_pandas(y) and y.ndim == 1 else None
     X_mask, masked = data.masked_entries(X), data.masked_entries(y)
-    X, y = _real(X, "X"), _real(y, "y")
+    X, y = _real(X, "X", stay), _real(y, "y", stay)
     if not many and y.shape[1:] == (1,):
         y, masked = y[:, 0], masked[:, 0] if masked.ndim else masked
     if y.ndim == 0 or (y.ndim > 1 and not many):
@@ -189,7 +198,7 @@ def _root(extras: dict[str, Any], shape: tuple[int, ...], masked: Array, X: Arra
         if extras[name] is not None and np.shape(extras[name]) not in ((), shape[-1:], shape):
             raise ValueError(f"{name} has shape {np.shape(extras[name])}, but y has {shape}.")
     if extras["sigma"] is not None or extras["weights"] is not None:
-        gaps = False if is_traced(X, y) else np.isnan(y) | np.isnan(X @ np.ones(X.shape[-1]))
+        gaps = False if is_traced(X, y) else _is_nan(y) | _is_nan(X @ np.ones(X.shape[-1]))
         root = data.root_weights(extras["sigma"], extras["weights"], unused=gaps)
         if not is_traced(root):
             # A weight that is missing along with its row must not hide the row from `missing`.
@@ -205,12 +214,12 @@ def _check_finite(
 ) -> tuple[Array, Array]:
     """The root weights with missing rows at zero, and which those are; else a named error."""
     with np.errstate(all="ignore"):
-        suspect = ~np.isfinite(X @ np.ones(X.shape[-1]) + y) & (root != 0)
+        suspect = _is_nan(0 * (X @ np.ones(X.shape[-1]) + y)) & (root != 0)
     if not suspect.any():
         return root, suspect
-    terms = [(schema.response, y), *zip(schema.columns, np.moveaxis(X, -1, 0), strict=True)]
-    absent = [*gaps.items(), *((name, np.isnan(values)) for name, values in terms)]
-    left_out = suspect & (np.isnan(y) | np.isnan(X).any(axis=-1))
+    terms = [(schema.response, y), *((name, X[..., j]) for j, name in enumerate(schema.columns))]
+    absent = [*gaps.items(), *((name, _is_nan(values)) for name, values in terms)]
+    left_out = suspect & (_is_nan(y) | to_host((X != X).any(axis=-1)))
     if not omit and left_out.any():
         name, flags = next((name, f & suspect) for name, f in absent if (f & suspect).any())
         subject = f"{name} is NaN" if name in gaps or not gaps else "The formula gives NaN"
@@ -218,9 +227,13 @@ def _check_finite(
             f"{subject} at {_place(flags, schema)}. Pass missing='omit' to leave such rows out."
         )
     for name, values in terms:
-        if (flags := np.isinf(values) & suspect & ~left_out).any():
+        if (flags := to_host(abs(values) == np.inf) & suspect & ~left_out).any():
             raise ValueError(f"{name} is infinite at {_place(flags, schema)}; mend or drop it.")
     return np.where(left_out, 0.0, root), left_out
+
+
+def _is_nan(values: Array) -> np.ndarray:
+    return to_host(namespace(values).isnan(values))
 
 
 def _place(flags: Array, schema: Schema) -> str:
@@ -239,7 +252,9 @@ def _codes(groups: Any, root: Array) -> Array | None:
         return jnp.unique(groups, return_inverse=True, size=len(groups))[1]
     import pandas as pd
 
-    codes = pd.factorize(groups if data.is_pandas(groups) else pd.Series(np.asarray(groups)))[0]
+    codes = pd.factorize(
+        groups if data.is_pandas(groups) else pd.Series(np.asarray(to_host(groups)))
+    )[0]
     if (unknown := (codes < 0) & (True if is_traced(root) else root != 0)).any():
         raise ValueError(f"groups is missing at {data.first_position(unknown)}.")
     return np.maximum(codes, 0)

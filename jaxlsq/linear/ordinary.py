@@ -1,15 +1,17 @@
 """Ordinary and weighted least squares: `ols` and `ols_many`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 
-from jaxlsq.arrays import precision
+from jaxlsq.arrays import Array, is_staging, precision
+from jaxlsq.devices import auto_sharded, is_resident, shard_rows, to_host
 from jaxlsq.linear import many
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.linear.solve import solve
+from jaxlsq.linear.solve import Solution, solve
 from jaxlsq.results.linear import LinearResult
 from jaxlsq.results.linear_data import Rows
 
@@ -46,18 +48,20 @@ def ols(
         context: Functions and constants that a formula may use besides `np` and formulaic's.
         check: If false, a failed fit is returned with its status and does not raise.
     """
-    rows = prepare(
-        X,
-        y,
-        intercept=intercept,
-        sigma=sigma,
-        weights=weights,
-        groups=groups,
-        missing=missing,
-        names=names,
-        context=context,
-    )
-    return deliver(fit_ols(rows, Errors(cov, lags, absolute_sigma).check(rows)), check)
+    with precision(traced=is_staging()):
+        rows = prepare(
+            X,
+            y,
+            intercept=intercept,
+            sigma=sigma,
+            weights=weights,
+            groups=groups,
+            missing=missing,
+            names=names,
+            context=context,
+            stay=True,
+        )
+        return deliver(fit_ols(rows, Errors(cov, lags, absolute_sigma).check(rows)), check)
 
 
 def ols_many(
@@ -100,9 +104,22 @@ def ols_many(
 def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
     with precision(traced=True):
         rows = rows.complete()
-        fit = solve(rows)
-        fields = estimates(rows, fit, errors.root(rows, fit), len(rows.schema.names))
+        if is_resident(rows.X) and not is_staging():
+            bare = rows.replace(schema=rows.schema.bare)
+            spread = shard_rows(bare, [0] * len(jax.tree.leaves(bare)))
+            fit, root = jax.tree.map(to_host, _solve_compiled(spread, errors))
+        else:
+            fit, root = auto_sharded(partial(_solve, errors=errors))(rows)
+        fields = estimates(rows, fit, root, len(rows.schema.names))
     return build(LinearResult, rows, refit=_refit, **errors.fields, **fields)
+
+
+def _solve(rows: Rows, errors: Errors) -> tuple[Solution, Array]:
+    fit = solve(rows)
+    return fit, errors.root(rows, fit)
+
+
+_solve_compiled = jax.jit(_solve, static_argnums=1)
 
 
 def _refit(rows: Rows, _: LinearResult) -> LinearResult:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
+from jaxlsq.devices import by_shards, mesh_of
 from jaxlsq.results.linear_data import Rows, times
 
 BLOCK = 2048
@@ -186,7 +187,9 @@ def _triangle(rows: Rows, origin: Array, *, with_y: bool) -> Array:
 
 
 def tall_triangle(matrix: Array) -> Array:
-    """R of `(*batch, n, width)`: blocks of rows become triangles, until one block is left."""
+    """R of `(*batch, n, width)`: shards and blocks become triangles, until one is left."""
+    if matrix.ndim == 2 and mesh_of(matrix):
+        matrix = by_shards(tall_triangle, matrix, [0]).reshape(-1, matrix.shape[-1])
     xp, (*batch, n, width) = namespace(matrix), matrix.shape
     while n > BLOCK > 4 * width:
         matrix = xp.pad(matrix, [(0, 0)] * len(batch) + [(0, -n % BLOCK), (0, 0)])

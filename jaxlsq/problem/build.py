@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.devices import gathered
 from jaxlsq.problem import parameters
+from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.guesses import fill_gaps, for_loss, guess_starts
 from jaxlsq.problem.layout import Layout
@@ -67,7 +69,7 @@ class _Bound:
 
     @property
     def outputs(self) -> Outputs:
-        return Outputs.of(self.traced.out_tree, self.traced.out_types)
+        return Outputs.of(self.traced.out_tree, self.traced.program.output_types)
 
 
 def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batched: bool) -> Setup:
@@ -75,14 +77,15 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
-    numbers = map_arrays(as_numbers, y, "y")
+    stay = request.can_leave_data and not isinstance(model, Blackbox)
+    numbers = map_arrays(partial(as_numbers, stay=stay), y, "y")
     if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):
         raise ValueError("y is empty: there is nothing to fit.")
     if batched and isinstance(y, list) and isinstance(numbers, tuple):
         raise ValueError("The curves in y differ in length. Pad them with NaN, or use fit_groups.")
     data = Observations(
-        x, y, as_x(x, per_fit=request.per_fit_x), numbers, request.sigma, request.weights,
-        request.per_fit_x, request.missing,
+        x, y, as_x(x, per_fit=request.per_fit_x, stay=stay), numbers, request.sigma,
+        request.weights, request.per_fit_x, request.missing, stay,
     )  # fmt: skip
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
@@ -143,19 +146,21 @@ def _bind_curve(
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
     start = {} if p0 is None or callable(p0) else name(p0)
-    fixed = {k: as_value(v) for k, v in request.fixed.items()}
+    fixed = {k: as_value(gathered(v)) for k, v in request.fixed.items()}
     guessed: dict[str, Any] = {}
     leads: dict[str, tuple[int, ...]] = {}
     if callable(p0):
         # A user's function need not know of gaps.
-        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), data.y)
-        guessed = guess_starts(p0, name, data.x, y, batch, data.per_fit_x, ready=False)
+        x, y = gathered((data.x, data.y))
+        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), y)
+        guessed = guess_starts(p0, name, x, y, batch, data.per_fit_x, ready=False)
     elif hasattr(function, "guess") and set(signature.required) - {*start, *held}:
         guess = function.guess
         if hasattr(function, "prefixed"):
             guess = partial(guess, limits=_known_limits(request.bounds, start | fixed))
-        y = for_loss(request.loss, data.x, data.y, batch)
-        guessed = guess_starts(guess, name, data.x, y, batch, data.per_fit_x, ready=True)
+        x, y = gathered((data.x, data.y))
+        y = for_loss(request.loss, x, y, batch)
+        guessed = guess_starts(guess, name, x, y, batch, data.per_fit_x, ready=True)
     elif p0 is None:
         guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())
     guessed = {k: v for k, v in guessed.items() if k not in start}
@@ -269,7 +274,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
     start = parameters.within_bounds(bound.start, limits, guessed, layout, batch, chosen)
     if not is_traced(y, weight, limits):
-        points = bound.outputs.size if batch else np.sum(~np.isnan(y) & (weight != 0))
+        points = bound.outputs.size if batch else ((y == y) & (weight != 0)).sum()
         size = np.sum(limits[0] < limits[1], axis=1).min() - len(
             _shared_positions(model, request.shared)
         )

@@ -7,18 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.devices import is_resident, kept, to_host
 
 
-def as_numbers(value: Any, name: str) -> Array:
+def as_numbers(value: Any, name: str, *, stay: bool = False) -> Array:
     """`value` as float64 or complex128, with NaN for masked and missing entries.
 
-    A float64 NumPy array is returned as it is, not copied. Tracers keep their precision.
+    A float64 NumPy array is returned as it is, not copied. Tracers keep their precision. If
+    it may `stay`, an array on an accelerator or a mesh is left there.
     """
     if type(value) is np.ndarray and value.dtype == np.float64:
         return value
     if is_traced(value):
         traced = jnp.asarray(value)
         return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)
+    if stay and is_resident(value):
+        return kept(value)
+    value = to_host(value)
     try:
         if is_pandas(value):
             value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
@@ -70,14 +75,16 @@ def check_same_index(values: dict[str, Any]) -> None:
 
 def first_position(flags: Array) -> str:
     """Words for where the first true entry is: `row 3`, or `index (2, 5)`, and how many more."""
-    flags = np.atleast_1d(flags)
+    flags = np.atleast_1d(to_host(flags))
     index = tuple(map(int, np.unravel_index(np.argmax(flags), flags.shape)))
     more = np.count_nonzero(flags) - 1
     place = f"row {index[0]}" if len(index) == 1 else f"index {index}"
     return place + (f" (and {more} more)" if more else "")
 
 
-def root_weights(sigma: Any, weights: Any, *, unused: Array = False) -> Array | None:
+def root_weights(
+    sigma: Any, weights: Any, *, unused: Array = False, stay: bool = False
+) -> Array | None:
     """What multiplies each residual: 1/sigma or sqrt(weights), in the shape given; else None.
 
     Zero marks a point that is no observation: a zero weight, an infinite sigma or a masked
@@ -88,7 +95,7 @@ def root_weights(sigma: Any, weights: Any, *, unused: Array = False) -> Array | 
     if sigma is None and weights is None:
         return None
     name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
-    values = as_numbers(given, name)
+    values = as_numbers(given, name, stay=stay)
     if values.dtype.kind == "c":
         raise TypeError(f"{name} must be real; it applies to the real and imaginary parts alike.")
     xp = namespace(values)
@@ -96,6 +103,7 @@ def root_weights(sigma: Any, weights: Any, *, unused: Array = False) -> Array | 
     if not is_traced(values, unused):
         bad = ~(valid | masked_entries(given) | unused)
         if bad.any():
+            bad, values = to_host(bad), to_host(values)
             rule = "positive" if name == "sigma" else "finite and not negative"
             raise ValueError(
                 f"{name} must be {rule}, but is {np.broadcast_to(values, bad.shape)[bad][0]} at "

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced, namespace, private_copy
 from jaxlsq.problem.data import (
     as_numbers,
     check_same_index,
@@ -42,14 +42,14 @@ def _length(item: Any) -> Any:
     return getattr(item, "shape", (len(item),) if isinstance(item, list | tuple) else ())
 
 
-def as_x(x: Any, *, per_fit: bool = False) -> Any:
+def as_x(x: Any, *, per_fit: bool = False, stay: bool = False) -> Any:
     """A private copy of x in floats. A DataFrame common to the fits becomes a dict of columns."""
     if is_pandas(x) and x.ndim == 2 and not per_fit:
         x = dict(x.items())
 
     def convert(leaf: Any, name: str) -> Array:
-        array = as_numbers(leaf, name)
-        return array if is_traced(array) else np.array(array)
+        array = as_numbers(leaf, name, stay=stay)
+        return private_copy(array) if isinstance(array, np.ndarray) else array
 
     return map_arrays(convert, x, "x")
 
@@ -187,11 +187,13 @@ class Observations:
     weights: Any
     per_fit_x: bool
     missing: str
+    stay: bool = False
+    """Whether weights may be left on their devices."""
 
     def flatten(
         self, outputs: Outputs, batch: tuple[int, ...], chosen: Array
     ) -> tuple[Array, Array]:
-        """y as `(B, n)` with NaN where omitted, and the root weights as `(n,)` or `(B, n)`.
+        """y as `(B, n)` with NaN where omitted, and the root weights as `Data` has them.
 
         Only the fits that are `chosen` are checked.
         """
@@ -201,9 +203,9 @@ class Observations:
         flat = outputs.flatten(ys, (count,))
         if isinstance(flat, np.ndarray):
             # The result keeps y for its residuals, and the caller may reuse the array.
-            flat = _aligned_copy(flat)
+            flat = private_copy(flat)
         if self.sigma is None and self.weights is None:
-            return flat, np.ones(outputs.size)
+            return flat, np.ones(1)
         roots = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
         own = any(math.prod(r.shape[: len(batch)]) > 1 for r in roots)
         lead = batch if own else (1,) * len(batch)
@@ -214,13 +216,14 @@ class Observations:
         return flat, outputs.flatten(full, (count,) if own else ())
 
     def _omit(self, y: Array, masked: Array, batch: tuple[int, ...], chosen: Array) -> Array:
-        xp, shape, axes = namespace(y), y.shape[len(batch) :], len(batch) * self.per_fit_x
-        no_x = missing_x(self.x, shape, axes, lambda x: np.False_ if is_traced(x) else np.isnan(x))
+        shape, axes = y.shape[len(batch) :], len(batch) * self.per_fit_x
+        no_x = missing_x(self.x, shape, axes, _known_gaps)
+        xp = namespace(y, no_x)
         if self.missing == "raise":
             given = self.given_x
             given = None if is_pandas(given) else given
             masked = masked | missing_x(given, shape, axes, masked_entries)
-            for name, gaps in (("x", no_x), ("y", np.False_ if is_traced(y) else np.isnan(y))):
+            for name, gaps in (("x", no_x), ("y", _known_gaps(y))):
                 if (gaps := gaps & ~masked & _per_point(chosen, y)).any():
                     raise ValueError(
                         f"{name} is NaN at {first_position(gaps)}. Pass missing='omit' to leave "
@@ -230,7 +233,7 @@ class Observations:
                 # It cannot be refused now, so it fails its own fit.
                 y = xp.where(xp.isnan(y), np.inf, y)
                 no_x = no_x | masked
-        if not batch and not is_traced(y) and (infinite := np.isinf(y)).any():
+        if not batch and not is_traced(y) and (infinite := namespace(y).isinf(y)).any():
             raise ValueError(
                 f"y is infinite at {first_position(infinite)}. Mask it, or make it NaN."
             )
@@ -248,7 +251,7 @@ class Observations:
 
         sigma, weights = pick(self.sigma), pick(self.weights)
         name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
-        shape = as_numbers(given, name).shape
+        shape = as_numbers(given, name, stay=self.stay).shape
         if len(shape) > y.ndim or any(
             size not in (1, full) for size, full in zip(shape[::-1], y.shape[::-1], strict=False)
         ):
@@ -260,18 +263,13 @@ class Observations:
         unused = np.False_
         if not is_traced(y, chosen):
             repeated = tuple(axis for axis, size in enumerate(shape) if size == 1)
-            unused = (np.isnan(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
+            unused = (_known_gaps(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
             unused = unused.reshape(np.shape(given))
-        return root_weights(sigma, weights, unused=unused).reshape(shape)  # type: ignore[union-attr]
+        return root_weights(sigma, weights, unused=unused, stay=self.stay).reshape(shape)  # type: ignore[union-attr]
 
 
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    """A copy that begins on a 64-byte boundary, which JAX can use on the CPU without another."""
-    raw = np.empty(array.nbytes + 64, np.uint8)
-    first = -raw.ctypes.data % 64
-    copy = raw[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+def _known_gaps(array: Array) -> Array:
+    return np.False_ if is_traced(array) else namespace(array).isnan(array)
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -134,6 +134,11 @@ class Request:
     def _dtype_name(self) -> str:
         return self.dtype if isinstance(self.dtype, str) else np.dtype(self.dtype).name
 
+    @property
+    def can_leave_data(self) -> bool:
+        """Whether data may stay on their devices; these other paths work from the host."""
+        return not (self.traced or self.shared or self.starts or self.y_cov is not None)
+
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
 

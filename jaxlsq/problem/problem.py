@@ -1,17 +1,24 @@
 """The flat residual problem that every nonlinear door builds and every solver takes."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import resident_leaves
 from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.program import Program
+
+WORTH_COMPILING = 2**21
+"""A problem with this many points gets code for its exact length, not a standard one."""
 
 
 class Data(NamedTuple):
@@ -20,7 +27,7 @@ class Data(NamedTuple):
     y: Array
     """`(n,)`, with NaN for a point that is omitted."""
     weight: Array
-    """`(n,)`: 1/sigma, or zero for a point that is omitted."""
+    """`(n,)`: 1/sigma, or zero for a point that is omitted; `(1,)` if there are no weights."""
     lower: Array
     upper: Array
     loss_scale: Array
@@ -49,6 +56,40 @@ class Form:
     def size(self) -> int:
         """p, the number of parameters that are fitted."""
         return sum(map(math.prod, self.shapes))
+
+    @property
+    def points(self) -> int:
+        """n, the number of real residuals of each fit."""
+        types = self.program.output_types
+        return sum(math.prod(shape) * (1 + (dtype.kind == "c")) for shape, dtype in types)
+
+    @cached_property
+    def is_divisible(self) -> bool:
+        """Whether each residual can be computed without the others."""
+        is_row = self.program.shape(self.program.outputs[0]) == (self.points,)
+        return is_row and self.per_fit.whitener is None and bool(resized(self.program, self.points))
+
+    def resized(self, points: int) -> "Form":
+        """The form of some of the points, if it `is_divisible`."""
+        return dataclasses.replace(self, program=cast(Program, resized(self.program, points)))
+
+    def own_arrays(self, data: Data) -> list[Array]:
+        """Those that have an axis over the fits."""
+        return list(itertools.compress(jax.tree.leaves(data), jax.tree.leaves(self.per_fit)))
+
+    def point_axes(self, data: Data, *, fits_first: bool = True) -> list[int | None]:
+        """For each leaf of `data`, its axis over the points, if it has one."""
+        points = self.points
+        flags = Data(True, True, False, False, False, (False, *[True] * len(data.inputs[1:])))
+        flags = flags._replace(whitener=None if data.whitener is None else False)
+
+        def axis(may: bool, own: bool, array: Array) -> int | None:
+            first = int(own and fits_first)
+            return (
+                array.shape.index(points, first) if may and points in array.shape[first:] else None
+            )
+
+        return list(map(axis, *map(jax.tree.leaves, (flags, self.per_fit, data))))
 
     def map_own(self, function: Any, data: Data, *others: Data) -> Data:
         """Apply `function` to the arrays that have an axis over the fits."""
@@ -103,12 +144,14 @@ class Problem:
         program = self.form.program
         if self.data.whitener is not None or not program.shape(program.outputs[0]):
             return None
+        if resident_leaves(self.data):
+            return None
         length = program.shape(program.outputs[0])[0]
         longer = resized(program, wanted) if (wanted := standard_length(length)) > length else None
         return dataclasses.replace(self.form, program=longer) if longer else None
 
     def padded_to(self, form: Form) -> "Problem":
-        """The same fits in the longer `form`: the last point repeats, with no weight."""
+        """The same fits in the longer `form`: the last x repeats, with no y."""
         program, data = form.program, self.data
         old, new = (p.shape(p.outputs[0])[0] for p in (self.form.program, program))
         if old == new:
@@ -118,12 +161,18 @@ class Problem:
             _pad(array, program.shape(variable))
             for array, variable in zip(data.inputs[1:], program.inputs, strict=True)
         ]
-        data = data._replace(
-            y=_pad(data.y, points),
-            weight=_pad(data.weight, points) * (np.arange(*points) < self.points),
-            inputs=(data.inputs[0], *inputs),
-        )
+        y = _pad(data.y, points)
+        y[..., self.points :] = np.nan
+        weight = _pad(data.weight, points) if data.weight.shape[-1] > 1 else data.weight
+        data = data._replace(y=y, weight=weight, inputs=(data.inputs[0], *inputs))
         return Problem(form, data, self.start)
+
+
+def map_points(function: Callable[[Array, int], Array], data: Data, axes: list[int | None]) -> Data:
+    """Apply `function(array, axis)` to the arrays that have one of `Form.point_axes`."""
+    leaves, tree = jax.tree.flatten(data)
+    pairs = zip(leaves, axes, strict=True)
+    return tree.unflatten(array if axis is None else function(array, axis) for array, axis in pairs)
 
 
 def standard_length(length: int) -> int:
@@ -135,8 +184,13 @@ def standard_length(length: int) -> int:
 
 
 def _pad(array: Array, shape: tuple[int, ...]) -> Array:
-    """Grow the trailing axes to `shape` by repeating their last entry."""
-    for axis, size in enumerate(shape, array.ndim - len(shape)):
-        if size > array.shape[axis]:
-            array = array.take(np.arange(size), axis, mode="clip")
-    return array
+    """Grow one of the trailing axes, to give them this `shape`, by repeating its last entry."""
+    shape = array.shape[: array.ndim - len(shape)] + shape
+    if shape == array.shape:
+        return array
+    longer = np.empty(shape, array.dtype)
+    before = (slice(None),) * next(i for i, size in enumerate(shape) if size != array.shape[i])
+    end = array.shape[len(before)]
+    longer[(*before, slice(end))] = array
+    longer[(*before, slice(end, None))] = longer[(*before, slice(end - 1, end))]
+    return longer

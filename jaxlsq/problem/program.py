@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxlsq.arrays import Array, is_traced
+from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.problem import convolution
 from jaxlsq.problem.guarded import NONLINEAR, guarded
 
@@ -73,6 +73,10 @@ class Program:
 
     def shape(self, operand: int | Literal) -> tuple[int, ...]:
         return () if isinstance(operand, Literal) else self.types[operand][0]
+
+    @property
+    def output_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
+        return [self.types[o] if isinstance(o, int) else ((), o.dtype) for o in self.outputs]
 
     def __call__(
         self,
@@ -154,7 +158,7 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
     def constant(value: Array, aval: Any) -> int:
         variable = declare(aval)
         # A copy, so that JAX forgets the precision in which it saw the caller's array.
-        arrays[variable] = np.array(value) if isinstance(value, np.ndarray) else value
+        arrays[variable] = private_copy(value) if isinstance(value, np.ndarray) else value
         return variable
 
     def inline(closed: Any, args: Iterable[int | Literal]) -> list[int | Literal]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
+from jaxlsq.devices import is_resident, resident_leaves
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.numpy_tracer import UntraceableError, unwrap, wrap
 from jaxlsq.problem.program import Program, lift
@@ -27,14 +28,6 @@ class Traced(NamedTuple):
     """Whether each input has a leading axis over the fits."""
     out_tree: Any
     through_numpy: bool
-
-    @property
-    def out_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
-        program = self.program
-        return [
-            program.types[out] if isinstance(out, int) else ((), out.dtype)
-            for out in program.outputs
-        ]
 
 
 class _Style(NamedTuple):
@@ -74,8 +67,11 @@ def trace(
         for leaf in own_leaves
     ]
 
-    def call(style: _Style, params: list[Array], rows: list[Array]) -> Any:
-        data = refreshed(common)
+    residents = resident_leaves(common)
+    far = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in residents]
+
+    def call(style: _Style, params: list[Array], rows: list[Array], far: list[Array]) -> Any:
+        data = refreshed(_replace_residents(common, far) if far else common)
         if style.hide_data and not style.numpy:
             data = jax.tree.map(lambda x: jnp.asarray(x) if _is_numbers(x) else x, data)
         if not style.numpy:
@@ -94,7 +90,7 @@ def trace(
             # A warning from data alone, such as log(0), would come again with each style.
             with np.errstate(all="ignore"):
                 closed, out = jax.make_jaxpr(call, static_argnums=0, return_shape=True)(
-                    style, params, rows
+                    style, params, rows, far
                 )
         except Exception as error:
             failures[style] = error
@@ -102,11 +98,16 @@ def trace(
         if code:
             _last_style[code] = style
         program, (floats, *arrays) = lift(closed, len(params), dtype)
-        per_fit = (False,) + (True,) * len(rows) + (False,) * len(arrays)
-        return Traced(
-            program, (floats, *own_leaves, *arrays), per_fit, jax.tree.structure(out), style.numpy
-        )
+        per_fit = (False,) + (True,) * len(rows) + (False,) * (len(far) + len(arrays))
+        inputs = (floats, *own_leaves, *residents, *arrays)
+        return Traced(program, inputs, per_fit, jax.tree.structure(out), style.numpy)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
+
+
+def _replace_residents(tree: Any, tracers: list[Array]) -> Any:
+    """An array on a device is an argument of the trace, so that the model cannot fetch it."""
+    supply = iter(tracers)
+    return jax.tree.map(lambda leaf: next(supply) if is_resident(leaf) else leaf, tree)
 
 
 def _is_numbers(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.layout import Layout
-from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.status import Role
 
 
@@ -24,19 +24,20 @@ class Estimates(NamedTuple):
 
 def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
-    solution = Solution(
-        *(a if a is None else a.transpose(-1, *range(a.ndim - 1)) for a in solution)
+    fields = {k: a for k, a in solution._asdict().items() if a is not None}
+    fields |= {k: fields[k].astype(dtype, copy=False) for k, dtype in WHOLE_NUMBERS.items()}
+    solution = solution._replace(
+        **{k: a.transpose(-1, *range(a.ndim - 1)) for k, a in fields.items()}
     )
-    free = Estimates(solution.params, solution.root, solution.roles.astype(np.int8))
-    layout, full = _complete(setup, free)
+    layout, full = _complete(setup, Estimates(solution.params, solution.root, solution.roles))
+    same = ("steps", "n_obs", "dof", "sse", "cost", "loss_scale")
     arrays = {
         "solution": full.values,
         "cov_root": full.root,
         "roles": full.roles,
-        "status_code": solution.status.astype(np.int8),
-        **{name: getattr(solution, name).astype(np.int32) for name in ("steps", "n_obs", "dof")},
-        **{name: getattr(solution, name) for name in ("sse", "cost", "loss_scale")},
+        "status_code": solution.status,
         "path": solution.history,
+        **{name: getattr(solution, name) for name in same},
     }
     shaped = {
         k: a if a is None else a.reshape(setup.batch + a.shape[1:])[()] for k, a in arrays.items()

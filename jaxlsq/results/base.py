@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
@@ -67,6 +68,9 @@ class Result:
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: fetched(value) for name, value in vars(self).items()}
 
     # What each kind of result supplies.
 

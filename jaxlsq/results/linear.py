@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import compare, diagnostics_tests, sandwich, wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.data import as_numbers, check_same_index
@@ -68,7 +69,7 @@ class LinearResult(Result):
                 "X or y has been changed in place since the fit. A result does not copy large "
                 "arrays; pass a copy if you mean to reuse them."
             )
-        return self.rows
+        return fetched(self.rows)
 
     def __getitem__(self, index: Any) -> "LinearResult":
         """Part of a batch, such as one fit."""
@@ -125,7 +126,7 @@ class LinearResult(Result):
     @property
     def residuals(self) -> Array:
         """y less the fit, unweighted, for every row given; NaN where a value is missing."""
-        return self.rows.y - self.fitted
+        return fetched(self.rows.y) - self.fitted
 
     def score(self, X: Any, y: Any = None) -> Score:
         """MSE and R² on held-out data: `score(X, y)`, or `score(table)` after a formula."""
@@ -205,14 +206,19 @@ class LinearResult(Result):
         return self._wald_f()
 
     def _wald_f(self) -> Array:
-        # The hypothesis is that the fit does not vary, which needs no column to be the constant.
+        varying = self._varying() * (np.arange(self.layout.size) >= self.rows.schema.intercept)
+        form, rank = compare.quadratic_form(times(varying, self.values), varying @ self.cov_root)
+        return self._xp.where(rank == self.dof_model, wald.ratio(form, self.dof_model), np.nan)[()]
+
+    def _varying(self) -> Array:
+        """Rows that are zero if the fit does not vary, which needs no column to be the constant."""
+        if spans_processes(self.rows):
+            # Without the data, the slopes stand in. A hidden constant makes the rank wrong: no F.
+            return np.diag(np.nan_to_num(wald.ratio(1.0, wald.row_norms(self.cov_root))))
         rows = self._rows
         design, unit = rows.design(self.origin), rows.root[..., None]
         mean = (design * unit).sum(-2, keepdims=True) / (unit**2).sum(-2, keepdims=True)
-        varying = design - self.centred[..., None, None] * unit * mean
-        varying = varying * (np.arange(self.layout.size) >= rows.schema.intercept)
-        form, rank = compare.quadratic_form(times(varying, self.values), varying @ self.cov_root)
-        return self._xp.where(rank == self.dof_model, wald.ratio(form, self.dof_model), np.nan)[()]
+        return design - self.centred[..., None, None] * unit * mean
 
     @property
     def f_pvalue(self) -> Array:
@@ -332,7 +338,7 @@ class LinearResult(Result):
             "AIC": self.aic,
             "BIC": self.bic,
         }
-        if self.converged:
+        if self.converged and not spans_processes(self.rows):
             rows = self._rows
             residuals = np.asarray(rows.weigh(self.residuals)[rows.root != 0])
             figures["Durbin-Watson"] = diagnostics_tests.durbin_watson(residuals)
@@ -354,7 +360,7 @@ class LinearResult(Result):
         if self.batch_shape:
             return []
         notes, schema = [], self.rows.schema
-        unused = np.asarray(self._rows.root == 0)
+        unused = np.asarray(self.rows.complete().root == 0)
         gaps = np.isin(np.arange(len(unused)), schema.missing)
         if self.rows.omit:
             gaps = unused & np.asarray(self.rows.root != 0)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxlsq.arrays import Array, is_staging, is_traced
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.compare import f_tail
 from jaxlsq.inference.diagnostics import Diagnostics
@@ -61,6 +62,8 @@ class FitResult(Result):
     pooled_dof: Any = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
+    sums: dict[str, Array] | None = None
+    """`statistics.SUMS`, found at once if the data span processes, which must all take part."""
     x: Any
     own: dict[str, Any]
     data: Data
@@ -69,6 +72,9 @@ class FitResult(Result):
     @classmethod
     def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> "FitResult":
         fields = cls.context_of(setup, labels) | result_fields(setup, outcome.solution)
+        if spans_processes(data := setup.problem.data):
+            sums = {name: statistics.summed(name, data, setup.outputs) for name in statistics.SUMS}
+            fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
         return cls(
             **fields,
             pooled_dof=outcome.pooled_dof,
@@ -85,7 +91,7 @@ class FitResult(Result):
         kept = None if isinstance(setup.model.function, Blackbox) else form
         source = Source(
             setup.model.frozen(), kept, form.per_fit, form.options, setup.outputs, setup.batch,
-            args, setup.shared, labels,
+            args, setup.shared, labels, bool(resident_leaves(setup.x)),
         )  # fmt: skip
         x = setup.x if is_curve else None
         return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
@@ -108,11 +114,19 @@ class FitResult(Result):
         )
         named = source.labels.fits is not None and np.ndim(chosen) == 1
         labels = source.labels._replace(fits=source.labels.fits[fits] if named else None)
+        check_at_hand(self.data)
+
+        def rows(array: Array) -> Array:
+            if not is_resident(array):
+                return array[fits]
+            with precision_of(self.solution):
+                return np.asarray(array[fits])
+
         return dataclasses.replace(
             self,
             **fields,
-            own=jax.tree.map(lambda a: a[fits], self.own),
-            data=jax.tree.map(lambda own, a: a[fits] if own else a, source.per_fit, self.data),
+            own=jax.tree.map(rows, self.own),
+            data=jax.tree.map(lambda own, a: rows(a) if own else a, source.per_fit, self.data),
             source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels),
         )
 
@@ -132,7 +146,12 @@ class FitResult(Result):
         return self._xp is not np or is_staging()
 
     def _problem(self) -> Problem:
-        return self.source.problem(self.data, self.x, self.own, self._free_values)
+        return self.source.problem(*fetched((self.data, self.x, self.own)), self._free_values)
+
+    def _sum(self, name: str) -> Array:
+        if self.sums is not None:
+            return self.sums[name]
+        return self._batched(statistics.summed(name, self.data, self.source.outputs))
 
     def _batched(self, flat: Array) -> Array:
         return flat.reshape(self.batch_shape + flat.shape[1:])[()]
@@ -158,6 +177,7 @@ class FitResult(Result):
             common = as_x(x, per_fit=per_fit_x)
             if per_fit_x:
                 own["x"], common = flat_x(common, self.batch_shape), None
+        common, own = fetched((common, own))
         return self.source.prediction(model or self.source.model, common, own, self._free_values)
 
     # Values.
@@ -172,8 +192,8 @@ class FitResult(Result):
     @_own_batch
     def residuals(self) -> Any:
         """y less the fit, unweighted; for `least_squares`, the function's own values."""
-        fitted = self._evaluate(self._problem())[0]
-        flat = self._batched(self.data.y) - fitted if self.source.args is None else fitted
+        fitted = self._evaluate(problem := self._problem())[0]
+        flat = self._batched(problem.data.y) - fitted if self.source.args is None else fitted
         return self.source.outputs.unflatten(flat)
 
     @_own_batch
@@ -229,21 +249,19 @@ class FitResult(Result):
     @_own_batch
     def sst(self) -> Array:
         is_curve = self.source.args is None
-        return self._batched(statistics.total_squares(self) + (0 if is_curve else np.nan))
+        return self._sum("sst") + (0 if is_curve else np.nan)
 
     @property
     @_own_batch
     def _log_weight(self) -> Array:
-        return self._batched(statistics.log_weight(self))
+        return self._sum("log_weight")
 
     @property
     @_own_batch
     def loglik(self) -> Array:
         """Gaussian or Poisson, as the loss is; NaN for a robust loss, which is no likelihood."""
         if (loss := self.source.options.loss) == "poisson":
-            return self._if_converged(
-                self._batched(statistics.saturated_loglik(self)) - self.cost / 2
-            )
+            return self._if_converged(self._sum("saturated_loglik") - self.cost / 2)
         return super().loglik + (np.nan if loss in ROBUST_LOSSES else 0)
 
     @_own_batch
@@ -257,7 +275,7 @@ class FitResult(Result):
         return super()._noise(x, sigma, centre, each)
 
     def _default_sigma(self, x: Any) -> Array:
-        xp, weight = self._xp, self.data.weight
+        xp, weight = self._xp, fetched(self.data.weight)
         if self.data.whitener is None:
             if x is None:
                 sigma = xp.broadcast_to(wald.ratio(1.0, weight), self.data.y.shape)
@@ -325,7 +343,7 @@ class FitResult(Result):
         """The p-value against a flat line: by F, or by chi² if the noise is known."""
         xp, gain = self._xp, self.sst - self.sse
         if self.source.options.loss == "poisson":
-            gain = self._batched(statistics.null_deviance(self)) - self.cost
+            gain = self._sum("null_deviance") - self.cost
         extra = xp.maximum(self.n_obs - self.dof - 1 + len(self.source.shared), 1)
         variance = 1.0 if self.absolute_sigma else wald.ratio(self.sse, self.dof)
         with np.errstate(divide="ignore", invalid="ignore"):

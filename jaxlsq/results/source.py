@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.devices import fetched, resident_leaves
 from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs
@@ -41,13 +42,17 @@ class Source:
     """Those of `least_squares`; None for a curve."""
     shared: tuple[int, ...]
     labels: Labels
+    resident_x: bool
+    """Whether x was on a device, where the model is traced another way."""
     python: tuple[int, ...] = sys.version_info[:2]
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
         # Plain pickle refuses lambdas and closures, which is what most models are.
-        return _unpickle, (cloudpickle.dumps(vars(self) | {"form": None}),)
+        return _unpickle, (
+            cloudpickle.dumps(vars(self) | {"form": None, "args": fetched(self.args)}),
+        )
 
     def problem(self, data: Data, x: Any, own: dict[str, Any], params: Array) -> Problem:
         """The problem that was solved, starting from `params` `(B, p)`."""
@@ -59,8 +64,10 @@ class Source:
 
     def retrace(self, data: Data, x: Any, own: dict[str, Any], params: Array) -> Any:
         """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
-        traced = self._trace(self.model, own, x if self.args is None else self.args, params)
+        x = x if self.args is None else self.args
+        traced = self._trace(self.model, own, x, params)
         alike = [*map(np.shape, traced.inputs)] == [*map(np.shape, data.inputs)]
+        alike &= self.resident_x == bool(resident_leaves(x))
         if alike and not (
             isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data)
         ):
@@ -79,7 +86,7 @@ class Source:
     ) -> tuple[Problem, Outputs]:
         """A problem whose unweighted values at its start are those of `model` at x."""
         traced = self._trace(model, own, x, params)
-        outputs = Outputs.of(traced.out_tree, traced.out_types)
+        outputs = Outputs.of(traced.out_tree, traced.program.output_types)
         ones = np.ones(outputs.size, params.dtype)
         unbounded = np.full(params.shape[-1], np.inf, params.dtype)
         data = Data(ones, ones, -unbounded, unbounded, ones.dtype.type(1), traced.inputs)

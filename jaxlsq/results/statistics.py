@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.devices import fetched, resident_leaves, to_host
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES
+from jaxlsq.problem.problem import Data
 from jaxlsq.status import Role
 
 
@@ -46,54 +49,73 @@ def shared(result: Any) -> Shared:
 
 def observed(result: Any) -> tuple[Array, Array]:
     """y and the root weights as `(B, n)`, both zero where a point is omitted."""
-    xp, data = result._xp, result.data
+    return _observed(fetched(result.data))
+
+
+def _observed(data: Data) -> tuple[Array, Array]:
+    xp = namespace(data.y, data.weight)
     used = ~xp.isnan(data.y) & (data.weight != 0)
     return xp.where(used, data.y, 0), xp.where(used, data.weight, 0)
 
 
-def total_squares(result: Any) -> Array:
+def _total_squares(data: Data, outputs: Outputs) -> Array:
     """The weighted sum of squares about the mean; each output and each complex part has its own."""
-    xp, outputs, whitener = result._xp, result.source.outputs, result.data.whitener
-    y, weight = observed(result)
-    parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
-    parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
+    (y, weight), whitener = _observed(data), data.whitener
+    xp, parts = namespace(y), np.zeros(1, int)
+    if outputs.is_complex != (False,):
+        parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
+        parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
 
     def white(values: Array) -> Array:
         return values if whitener is None else values @ whitener.T
 
-    with np.errstate(invalid="ignore", over="ignore"):
-        rest = whole = white(y * weight)
-        for part in np.unique(parts):
-            ones = white(weight * (parts == part))
-            mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
-            rest = rest - xp.nan_to_num(mean)[:, None] * ones
-        sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (8 * np.finfo(y.dtype).eps) ** 2
+    rest = whole = white(y * weight)
+    for part in np.unique(parts):
+        ones = white(weight * (parts == part))
+        mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
+        rest = rest - xp.nan_to_num(mean)[:, None] * ones
+    sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (8 * np.finfo(y.dtype).eps) ** 2
     return xp.where(sst > rounding, sst, 0)
 
 
-def log_weight(result: Any) -> Array:
-    xp, weight = result._xp, observed(result)[1]
-    if result.data.whitener is not None:
-        weight = weight * xp.diagonal(result.data.whitener)
+def _log_weight(data: Data, _: Outputs) -> Array:
+    xp = namespace(weight := _observed(data)[1])
+    if data.whitener is not None:
+        weight = weight * xp.diagonal(data.whitener)
     return xp.log(xp.where(weight > 0, weight, 1)).sum(-1)
 
 
-def saturated_loglik(result: Any) -> Array:
+def _saturated_loglik(data: Data, _: Outputs) -> Array:
     """The Poisson log-likelihood of a model that passes through every count."""
     import scipy.special
 
-    special = scipy.special if result._xp is np else jax.scipy.special
-    y, weight = observed(result)
-    with np.errstate(invalid="ignore"):
-        return (weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))).sum(-1)
+    y, weight = _observed(data)
+    special = scipy.special if namespace(y) is np else jax.scipy.special
+    return (weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))).sum(-1)
 
 
-def null_deviance(result: Any) -> Array:
+def _null_deviance(data: Data, _: Outputs) -> Array:
     """The Poisson deviance of a flat line."""
-    xp, (y, weight) = result._xp, observed(result)
-    with np.errstate(invalid="ignore"):
-        mean = ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
-        return 2 * (weight**2 * y * xp.log(xp.where(y > 0, ratio(y, mean), 1))).sum(-1)
+    y, weight = _observed(data)
+    xp, mean = namespace(y), ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
+    return 2 * (weight**2 * y * xp.log(xp.where(y > 0, ratio(y, mean), 1))).sum(-1)
+
+
+SUMS = {
+    "sst": _total_squares,
+    "log_weight": _log_weight,
+    "saturated_loglik": _saturated_loglik,
+    "null_deviance": _null_deviance,
+}
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def summed(name: str, data: Data, outputs: Outputs) -> Array:
+    """`(B,)`: one of the `SUMS` over each fit's points, worked out where the data are."""
+    data = data._replace(inputs=())
+    if resident_leaves(data):
+        return to_host(jax.jit(SUMS[name], static_argnums=1)(data, outputs))
+    return SUMS[name](data, outputs)
 
 
 def null_space(result: Any) -> Array:

@@ -6,19 +6,17 @@ decides the rank. A batch tries the first and passes each fit that it cannot ser
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
-from jaxlsq.solvers import lanes
+from jaxlsq.solvers import blocks, lanes
 from jaxlsq.solvers.lanes import total
 from jaxlsq.solvers.objective import Objective
 
 RANK_EPSILONS = 100
 """Unit columns are dependent if they cancel to this many rounding errors."""
-TALL, BLOCK, BLOCK_LANES = 2**16, 2**12, 64
-"""A curve this long is taken in blocks. Its standard length is a whole number of them."""
 IN_NULL_VECTOR = 1e-3
 """A parameter is undetermined if it has this share, in unit columns, of a null vector."""
 
@@ -83,10 +81,8 @@ class NormalEquations:
         return Local(zeros[0], zeros, zeros, zeros * zeros[:, None])
 
     def evaluate(self, params: Array) -> Local:
-        values, columns, _ = self.objective.differentiate(params, repair=False)
-        weighted = self.objective.weigh(values)
-        gram = lanes.inner_products([*(c * weighted.factor for c in columns), weighted.residual])
-        cost = gram[-1, -1] if weighted.terms is None else weighted.cost
+        tall = blocks.applies(self.objective, params)
+        gram, cost = (_tall_gram if tall else _gram)(self.objective, params)
         matrix = gram[:-1, :-1]
         return Local(cost, gram[-1, :-1], jnp.sqrt(_diagonal(matrix)), matrix)
 
@@ -133,11 +129,8 @@ class Orthogonal:
         return Local(zeros[0], zeros, zeros, Triangle(zeros * zeros[:, None], zeros, zeros[0]))
 
     def evaluate(self, params: Array, *, repair: bool = True) -> Local:
-        objective, points = self.objective, len(self.objective.y)
-        is_tall = params.shape[-1] == 1 and points >= TALL and points % BLOCK == 0
-        if is_tall and len(params) < lanes.SMALL and objective.is_divisible:
-            return factorize(*_condensed(objective, params, repair))
-        return factorize(*_linearized(objective, params, repair))
+        tall = blocks.applies(self.objective, params)
+        return factorize(*(_condensed if tall else _linearized)(self.objective, params, repair))
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         columns, residual, tolerance = local.matrix
@@ -173,6 +166,28 @@ class Orthogonal:
         return Covariance(root, undetermined, rank, lanes.column_norms(root), null)
 
 
+def _gram(objective: Objective, params: Array, arrange: Any = lambda a: a) -> tuple[Array, Array]:
+    """The inner products of the columns and the residual, and the cost."""
+    values, columns, _ = objective.differentiate(params, repair=False)
+    weighted = objective.weigh(values)
+    columns = [*(column * weighted.factor for column in columns), weighted.residual]
+    gram = lanes.inner_products(list(map(arrange, columns)))
+    return gram, gram[-1, -1] if weighted.terms is None else arrange(weighted.terms).sum(axis=0)
+
+
+def _tall_gram(objective: Objective, params: Array) -> tuple[Array, Array]:
+    count = len(params) + 1
+
+    def add(sums: Any, block: Objective) -> Any:
+        return jax.tree.map(jnp.add, sums, _gram(block, params, blocks.in_lanes))
+
+    def empty(width: int) -> tuple[Array, Array]:
+        return jnp.zeros((count, count, width), params.dtype), jnp.zeros(width, params.dtype)
+
+    gram, cost = (a.sum(axis=(0, -1))[..., None] for a in blocks.fold(objective, add, empty))
+    return gram, cost
+
+
 def _linearized(objective: Objective, params: Array, repair: bool) -> tuple[Array, ...]:
     values, columns, error = objective.differentiate(params, repair=repair)
     weighted = objective.weigh(values)
@@ -180,24 +195,19 @@ def _linearized(objective: Objective, params: Array, repair: bool) -> tuple[Arra
 
 
 def _condensed(objective: Objective, params: Array, repair: bool) -> tuple[Array, ...]:
-    """A few rows with the same inner products as all those of one long curve.
+    """A few rows with the same inner products as all those of one long curve."""
+    count, zero = len(params) + 1, jnp.zeros(1, params.dtype)
 
-    Each block of points is dealt out over the vector lanes, and folded into their triangles while
-    it is in cache. The whole Jacobian is never held.
-    """
-    count = len(params) + 1
-
-    def fold(triangles: Array, first: Array) -> tuple[Array, tuple[Array, Array]]:
-        block = objective.part(
-            BLOCK, lambda a, axis: lax.dynamic_slice_in_dim(a, first, BLOCK, axis)
-        )
+    def add(sums: tuple[Array, ...], block: Objective) -> tuple[Array, ...]:
         columns, residual, cost, error = _linearized(block, params, repair)
-        rows = jnp.concatenate([columns, residual[None]]).reshape(count, -1, BLOCK_LANES)
-        return lanes.triangularize(jnp.concatenate([triangles, rows], axis=1)), (cost, error)
+        rows = blocks.in_lanes(jnp.concatenate([columns, residual[None]]))
+        triangles = lanes.triangularize(jnp.concatenate([sums[0], rows], axis=1))
+        return triangles, sums[1] + cost, jnp.maximum(sums[2], error)
 
-    empty = jnp.zeros((count, count, BLOCK_LANES), params.dtype)
-    triangles, (costs, errors) = lax.scan(fold, empty, jnp.arange(0, len(objective.y), BLOCK))
-    rows = triangles.reshape(count, -1, 1)
+    triangles, costs, errors = blocks.fold(
+        objective, add, lambda width: (jnp.zeros((count, count, width), zero.dtype), zero, zero)
+    )
+    rows = triangles.swapaxes(0, 1).reshape(count, -1, 1)
     return rows[:-1], rows[-1], costs.sum(axis=0), errors.max(axis=0)
 
 

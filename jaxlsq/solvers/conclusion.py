@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference.sandwich import sandwich_root
-from jaxlsq.solvers import lanes, losses
+from jaxlsq.inference.sandwich import gram_root, sandwich_root
+from jaxlsq.solvers import blocks, lanes, losses
 from jaxlsq.solvers.algebra import (
     IN_NULL_VECTOR,
     Covariance,
     Local,
     Orthogonal,
-    factorize,
     safe_inverse,
 )
 from jaxlsq.solvers.lanes import every, some, total
@@ -49,6 +49,13 @@ class Solution(NamedTuple):
     """`(p, p, T)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
     history: Array | None = None
     """`(max_steps + 1, 1 + p, T)`: the cost and the parameters, NaN after the last step."""
+
+
+WHOLE_NUMBERS = {
+    **dict.fromkeys(("roles", "status"), np.int8),
+    **dict.fromkeys(("steps", "n_obs", "dof"), np.int32),
+}
+"""The types that these fields of a `Solution` get once they leave the solver."""
 
 
 class Verdict(NamedTuple):
@@ -157,23 +164,39 @@ def spread(
         noise = sse * lanes.inverse_root(sse, sse > 0) / jnp.sqrt(spare)
         return root if options.absolute_sigma else root * noise, sse
 
-    values, columns, error = objective.differentiate(params, repair=False)
-    weighted, count = objective.weigh(values), objective.count()
-    columns, residual, gain = lanes.stack(columns), weighted.residual, jnp.ones_like(dof)
+    values, count = objective.predict(params), objective.count()
+    residual, gain = objective.weigh(values).residual, jnp.ones_like(dof)
     if robust:
         residual, gain = robust_noise(objective, objective.whiten(values - objective.y), count, dof)
-        root = (
-            Orthogonal(objective).covariance(factorize(columns, residual, cost, error), free).root
-        )
-    else:
-        columns = columns * weighted.factor
+        plain = Orthogonal(objective.without_loss())
+        root = plain.covariance(plain.evaluate(params, repair=False), free).root
+    noise = lanes.column_norms(residual[None])[0] / jnp.sqrt(spare)
     if not sandwich:
-        return root * gain * lanes.column_norms(residual[None])[0] / jnp.sqrt(spare), sse
-    columns = jnp.where(free[:, None], columns, 0)
-    root = sandwich_root(
-        columns.T, residual.T, root.transpose(2, 0, 1), options.cov, n_obs=count, dof=dof
+        return root * gain * noise, sse
+
+    def factor(part: Objective) -> Array:
+        """`(T, p, p)`, from the points of `part`."""
+        values, columns, _ = part.differentiate(params, repair=False)
+        weighted = part.weigh(values)
+        columns = jnp.where(free[:, None], lanes.stack(columns), 0)
+        return sandwich_root(
+            (columns if robust else columns * weighted.factor).T,
+            (weighted.score if robust else weighted.residual).T,
+            root.transpose(2, 0, 1),
+            options.cov,
+            n_obs=count,
+            dof=dof,
+            variance=noise**2,
+        )
+
+    if not blocks.applies(objective, params):
+        return factor(objective).transpose(1, 2, 0) * gain, sse
+    factors = blocks.fold(
+        objective,
+        lambda total, block: gram_root(jnp.vstack([total.T, factor(block)[0].T])),
+        lambda _: jnp.zeros_like(root[..., 0]),
     )
-    return root.transpose(1, 2, 0) * gain, sse
+    return gram_root(factors.mT.reshape(-1, len(params)))[..., None] * gain, sse
 
 
 def robust_noise(

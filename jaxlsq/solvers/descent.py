@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.layout import Constant
+from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local, safe_inverse
 from jaxlsq.solvers.lanes import select
 from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record
@@ -140,12 +141,15 @@ def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
     if size >= points:
         return objective
     rows = jax.random.randint(key, (size,), 0, points)
-    if objective.is_divisible:
-        return objective.part(size, lambda array, axis: jnp.take(array, rows, axis))
+    form, data = objective.form, objective.data
+    if form.is_divisible:
+        axes = form.point_axes(data, fits_first=False)
+        data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
+        return Objective(form.resized(size), data).with_loss_scale(objective.loss_scale)
     share = jnp.sqrt(jnp.zeros(points, objective.y.dtype).at[rows].add(1))
-    data = objective.data._replace(weight=(objective.data.weight.T * share).T)
+    data = data._replace(weight=(data.weight.T * share).T)
     scale = objective.loss_scale * jnp.maximum(share, 1)[:, None]
-    return Objective(objective.form, data).with_loss_scale(scale)
+    return Objective(form, data).with_loss_scale(scale)
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:

@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import platform
 
 UNROLLED = 12
 """Up to this many terms are written out, so that the compiler fuses them with their neighbours."""
@@ -53,7 +54,7 @@ def store(tree: Any) -> Any:
 
 @jax.custom_jvp
 def _stored(tree: Any) -> Any:
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = platform() == "cpu"
     return xla_metadata_call(lambda tree: tree, inlineable="false")(tree) if on_cpu else tree
 
 

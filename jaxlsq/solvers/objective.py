@@ -3,9 +3,9 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.problem import analysis
 from jaxlsq.problem.problem import Data, Form
-from jaxlsq.problem.program import Program
 from jaxlsq.solvers import losses
 from jaxlsq.solvers.differences import difference_columns
 from jaxlsq.solvers.lanes import SMALL, select, stack, units
@@ -72,29 +71,9 @@ class Objective:
         twin.loss_scale = scale
         return twin
 
-    @cached_property
-    def is_divisible(self) -> bool:
-        """Whether each residual can be computed without the others."""
-        program, points = self.form.program, len(self.y)
-        is_row = program.shape(program.outputs[0]) == (points,) and self.data.whitener is None
-        return is_row and analysis.resized(program, points) is not None
-
-    def part(self, size: int, take: Callable[[Array, int], Array]) -> "Objective":
-        """The objective of `size` points, which `take(array, axis)` picks; see `is_divisible`."""
-        data, program, points = self.data, self.form.program, len(self.y)
-        inputs = [
-            take(array, shape.index(points)) if points in shape else array
-            for array, shape in zip(
-                data.inputs[1:], map(program.shape, program.inputs), strict=True
-            )
-        ]
-        data = data._replace(
-            y=take(data.y, 0), weight=take(data.weight, 0), inputs=(data.inputs[0], *inputs)
-        )
-        form = dataclasses.replace(
-            self.form, program=cast(Program, analysis.resized(program, size))
-        )
-        return Objective(form, data).with_loss_scale(self.loss_scale)
+    def without_loss(self) -> "Objective":
+        options = dataclasses.replace(self.form.options, loss="squared")
+        return Objective(dataclasses.replace(self.form, options=options), self.data)
 
     @cached_property
     def linear(self) -> np.ndarray:

@@ -1,0 +1,156 @@
+"""Arrays that live on an accelerator or are sharded, and work that is shared between devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlsq.arrays import Array
+
+WORTH_KEEPING = 2**16
+"""A smaller array on an accelerator is fetched sooner than code to check it there is compiled."""
+
+
+def is_resident(value: Any) -> bool:
+    """Whether an eager call should leave this array where it is, and go to it."""
+    if type(value) is np.ndarray or not isinstance(value, jax.Array) or isinstance(value, Tracer):
+        return False
+    if not value.is_fully_replicated:
+        return isinstance(value.sharding, NamedSharding)
+    on_accelerator = next(iter(value.devices())).platform != "cpu"
+    return on_accelerator and value.is_fully_addressable and value.size >= WORTH_KEEPING
+
+
+def resident_leaves(tree: Any) -> list[jax.Array]:
+    return list(filter(is_resident, jax.tree.leaves(tree)))
+
+
+def spans_processes(tree: Any) -> bool:
+    return not all(leaf.is_fully_addressable for leaf in resident_leaves(tree))
+
+
+def kept(array: jax.Array) -> jax.Array:
+    """A resident array in floats of the present precision, on a mesh that the compiler manages."""
+    if isinstance(sharding := array.sharding, NamedSharding):
+        array = jax.device_put(array, NamedSharding(_automatic(sharding.mesh), sharding.spec))
+    return array.astype(jax.numpy.result_type(complex if array.dtype.kind == "c" else float))
+
+
+def _automatic(mesh: Any) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def to_host(value: Any) -> Any:
+    """A concrete JAX array as NumPy's. If it spans processes, all of them must call this."""
+    if not isinstance(value, jax.Array) or isinstance(value, Tracer):
+        return value
+    if value.is_fully_addressable or value.is_fully_replicated:
+        return np.asarray(value)
+    from jax.experimental.multihost_utils import process_allgather
+
+    with jax.enable_x64(True):
+        return process_allgather(value, tiled=True)
+
+
+def gathered(tree: Any) -> Any:
+    """`tree` with `to_host` applied to its resident arrays."""
+    if not resident_leaves(tree):
+        return tree
+    return jax.tree.map(lambda leaf: to_host(leaf) if is_resident(leaf) else leaf, tree)
+
+
+def check_at_hand(tree: Any) -> None:
+    """Refuse what would wait for ever if only one of several processes asked for it."""
+    if spans_processes(tree):
+        raise ValueError(
+            "This needs the data, which are spread over several processes. Each has all the "
+            "estimates, errors and statistics, and can call predict(x) on the rows that it holds."
+        )
+
+
+def fetched(tree: Any) -> Any:
+    """The data that a result kept, on the host."""
+    check_at_hand(tree)
+    return gathered(tree)
+
+
+def platform() -> str:
+    """That of the device for which code is now being traced."""
+    chosen = jax.default_device.value
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+def mesh_of(tree: Any) -> Any:
+    """The mesh of the first array that is on one; abstract for a tracer. Else None."""
+    for leaf in jax.tree.leaves(tree):
+        typed = jax.typeof(leaf) if isinstance(leaf, Tracer) else leaf
+        mesh = getattr(getattr(typed, "sharding", None), "mesh", None)
+        # Inside the caller's own `shard_map`, each device is on its own already.
+        if mesh is not None and mesh.size > 1 and not mesh.manual_axes:
+            return mesh if isinstance(leaf, Tracer) else _automatic(mesh)
+    return None
+
+
+def split(mesh: Any, length: int, axis: int | None) -> PartitionSpec:
+    """Divide an `axis` of this `length` between as many of the mesh's devices as go into it."""
+    names = []
+    for name, size in mesh.shape.items():
+        if length % size == 0:
+            names.append(name)
+            length //= size
+    return PartitionSpec() if axis is None else PartitionSpec(*(None,) * axis, tuple(names) or None)
+
+
+def shard_rows(tree: Any, axes: list[int | None]) -> Any:
+    """Put every array on the mesh of the sharded ones, if any; `axes` are as for `by_shards`."""
+    leaves, structure = jax.tree.flatten(tree)
+    if (mesh := mesh_of(resident_leaves(leaves))) is None:
+        return tree
+
+    def place(array: Array, axis: int | None) -> Array:
+        sharding = NamedSharding(mesh, split(mesh, 1 if axis is None else array.shape[axis], axis))
+        if is_resident(array):
+            return jax.device_put(array, sharding)
+        return jax.make_array_from_callback(array.shape, sharding, to_host(array).__getitem__)
+
+    return structure.unflatten(map(place, leaves, axes))
+
+
+def by_shards(function: Callable[[Any], Any], tree: Any, axes: list[int | None]) -> Any:
+    """`function` of each device's rows of a traced `tree`, stacked along a new first axis.
+
+    `axes` has, for each leaf, its axis over the rows or None. Without a mesh there is one shard.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+
+    def stacked(*leaves: Array) -> Any:
+        return jax.tree.map(lambda a: a[None], function(structure.unflatten(leaves)))
+
+    if (mesh := mesh_of(leaves)) is None:
+        return stacked(*leaves)
+    rows = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
+    return jax.shard_map(
+        stacked,
+        mesh=mesh,
+        in_specs=tuple(split(mesh, rows, axis) for axis in axes),
+        out_specs=split(mesh, rows, 0),
+        check_vma=False,
+    )(*leaves)
+
+
+def auto_sharded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the compiler shard `function`, even where the caller's mesh has explicit axes."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        mesh = mesh_of(args)
+        if mesh is None or not mesh.explicit_axes:
+            return function(*args)
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.sharding.auto_axes(function, out_sharding=whole)(*args)
+
+    return wrapped
