@@ -1,6 +1,6 @@
 """Ready models that guess their own starts, their sums and products, and expressions."""
 
-from jaxlsq.models.base import Model, Sum, wrap
+from jaxlsq.models.base import Model, Sum, as_model, expression, wrap
 from jaxlsq.models.curves import (
     Constant,
     DampedSine,
@@ -13,7 +13,6 @@ from jaxlsq.models.curves import (
     Sine,
     polynomial,
 )
-from jaxlsq.models.expressions import as_model, expression
 from jaxlsq.models.peaks import Gaussian, Gaussian2d, Lorentzian, Voigt
 
 constant = Constant("constant", ("offset",))

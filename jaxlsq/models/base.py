@@ -1,9 +1,9 @@
 """Models as immutable objects that add and multiply."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.models.curve import Curve, Limits, Values
+from jaxlsq.models.expressions import Formula
 from jaxlsq.models.search import search
 from jaxlsq.problem import numpy_tracer
+from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
 
@@ -167,6 +169,7 @@ class _Pair(Model):
 
     def _snapshot(self, copy: Callable[[Any], Any]) -> Self:
         """The model with `copy` applied to the user's functions in it."""
+        # Not `copy(side)`, whose limit on depth a long sum would pass.
         sides: list[Any] = [
             side._snapshot(copy) if isinstance(side, _Pair | Wrapped) else side
             for side in (self.left, self.right)
@@ -287,14 +290,38 @@ class Wrapped(Model):
         return dict.fromkeys(self.param_names, 1.0) | self._known(curve), weights[0]
 
 
+class Expression(Wrapped):
+    @property
+    def guess(self) -> NoReturn:  # type: ignore[override]
+        # So a p0 that leaves a parameter out is reported, as it is for a plain function.
+        raise AttributeError("An expression has no guess.")
+
+
+def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
+    """A model from a formula such as `"a*exp(-k*x) + c"`.
+
+    Every name but the `variables` and `pi` is a parameter, in order of first appearance. The
+    model's x is an array for one variable, or a dict by name. A name with spaces or units goes in
+    backticks.
+    """
+    formula = Formula.parse(text, [variables] if isinstance(variables, str) else list(variables))
+    return Expression(formula, formula.param_names)
+
+
+def as_model(model: Any, x: Any) -> Any:
+    """Text as an expression in x, or in the keys of a dict or DataFrame; anything else as it is."""
+    if not isinstance(model, str):
+        return model
+    is_table = isinstance(x, Mapping) or (is_pandas(x) and x.ndim == 2)
+    return expression(model, x.keys() if is_table else "x")
+
+
 def wrap(function: Callable[..., Any] | str, p0: Mapping[str, float] | None = None) -> Model:
     """A plain function `f(x, a, b)` or an expression in x, as a model that adds and multiplies.
 
     Its parameters start at `p0`, else at their float defaults, else at 1.
     """
     if isinstance(function, str):
-        from jaxlsq.models.expressions import expression
-
         function = expression(function)
     if isinstance(function, Model) and not p0:
         return function

@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.base import Model, Wrapped
 from jaxlsq.problem import special
-from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.numpy_tracer import unwrap
 
 LONGEST = 4_000
@@ -171,6 +169,19 @@ class Formula:
     """Those that the text uses."""
     param_names: tuple[str, ...]
 
+    @classmethod
+    def parse(cls, text: str, variables: Sequence[str]) -> "Formula":
+        steps = _Parser(text).steps
+        used = tuple(name for name in _names(steps) if name in variables)
+        params = tuple(name for name in _names(steps) if name not in variables)
+        if not used and len(params) > 1:
+            raise ValueError(
+                f"The expression {text!r:.80} does not use "
+                f"{' or '.join(map(str, variables[:20]))}, so it is a constant. Use that name, or "
+                "give x as a dict by the expression's own names."
+            )
+        return cls(text, tuple(steps), used, params)
+
     @property
     def __name__(self) -> str:
         return " ".join(self.text.split())
@@ -186,52 +197,24 @@ class Formula:
         names = {**x, **dict(zip(self.param_names, values, strict=True))}
         stack: list[Any] = []
         for kind, what in self.steps:
-            if kind in ("number", "name"):
-                stack.append(what if kind == "number" else jnp.asarray(names[what]) * 1.0)
+            if kind == "number":
+                stack.append(what)
+            elif kind == "name":
+                stack.append(jnp.asarray(names[what]) * 1.0)
             elif kind == "negate":
                 stack[-1] = -stack[-1]
+            elif kind == "operator":
+                stack[-2:] = [_OPERATORS[what][0](*stack[-2:])]
             else:
-                function, count = (
-                    FUNCTIONS[what] if kind == "function" else (_OPERATORS[what][0], 2)
-                )
+                function, count = FUNCTIONS[what]
                 stack[-count:] = [function(*stack[-count:])]
         return stack[0]
 
 
-class Expression(Wrapped):
-    @property
-    def guess(self) -> NoReturn:  # type: ignore[override]
-        # So a p0 that leaves a parameter out is reported, as it is for a plain function.
-        raise AttributeError("An expression has no guess.")
-
-
 def names_in(text: str) -> list[str]:
     """The variables and parameters of an expression, in order of first appearance."""
-    return list(dict.fromkeys(what for kind, what in _Parser(text).steps if kind == "name"))
+    return _names(_Parser(text).steps)
 
 
-def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
-    """A model from a formula such as `"a*exp(-k*x) + c"`.
-
-    Every name but the `variables` and `pi` is a parameter, in order of first appearance. The
-    model's x is an array for one variable, or a dict by name. A name with spaces or units goes in
-    backticks.
-    """
-    variables = [variables] if isinstance(variables, str) else list(variables)
-    names = names_in(text)
-    used = tuple(name for name in names if name in variables)
-    params = tuple(name for name in names if name not in variables)
-    if not used and len(params) > 1:
-        raise ValueError(
-            f"The expression {text!r:.80} does not use {' or '.join(map(str, variables[:20]))}, so "
-            "it is a constant. Use that name, or give x as a dict by the expression's own names."
-        )
-    return Expression(Formula(text, tuple(_Parser(text).steps), used, params), params)
-
-
-def as_model(model: Any, x: Any) -> Any:
-    """Text as an expression in x, or in the keys of a dict or DataFrame; anything else as it is."""
-    if not isinstance(model, str):
-        return model
-    is_table = isinstance(x, Mapping) or (is_pandas(x) and x.ndim == 2)
-    return expression(model, x.keys() if is_table else "x")
+def _names(steps: list[Step]) -> list[str]:
+    return list(dict.fromkeys(what for kind, what in steps if kind == "name"))
