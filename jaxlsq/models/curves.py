@@ -154,20 +154,19 @@ def _most_cycles(axis: Axis) -> Array:
     return jnp.minimum(0.5 / typical, len(steps))
 
 
-def _frequencies(axis: Axis, residual: Array, hints: Hints) -> Array:
+def _frequencies(axis: Axis, hints: Hints) -> Array:
     """The highest peaks of the periodogram, and two waves too slow to make one.
 
     The points are rounded to a fine grid, so that uneven x takes one FFT too.
     """
+    residual = hints.residual
     cells = 2 ** math.ceil(math.log2(OVERSAMPLING * len(residual)))
     even = jnp.zeros(OVERSAMPLING * cells).at[jnp.rint(axis.unit * cells).astype(int)].add(residual)
     power = abs(jnp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
     frequency = jnp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
     is_peak = (power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])
-    power = jnp.where(
-        is_peak & (frequency >= hints.low[0]) & (frequency <= hints.high[0]), power[1:-1], 0
-    )
-    best = frequency[jax.lax.top_k(power, WAVES)[1]]
+    allowed = (frequency >= hints.low[0]) & (frequency <= hints.high[0])
+    best = frequency[jax.lax.top_k(jnp.where(is_peak & allowed, power[1:-1], 0), WAVES)[1]]
     return jnp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
 
 
@@ -191,7 +190,7 @@ class Sine(Ready):
         return [(0.05 / curve.axis.span, _most_cycles(curve.axis) / curve.axis.span)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        return _frequencies(curve.axis, hints.residual, hints)[:, None]
+        return _frequencies(curve.axis, hints)[:, None]
 
 
 class DampedSine(Sine):
@@ -212,14 +211,12 @@ class DampedSine(Sine):
         return [*super().limits(curve), _rate_limits(curve.axis)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        axis = curve.axis
+        axis, found = curve.axis, []
         # A wave that dies early shows best in a periodogram of the early points.
-        return jnp.concatenate(
-            [
-                grid(_frequencies(axis, hints.residual * _decay(axis, rate), hints), rate[None])
-                for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span)
-            ]
-        )
+        for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span):
+            early = hints._replace(residual=hints.residual * _decay(axis, rate))
+            found.append(grid(_frequencies(axis, early), rate[None]))
+        return jnp.concatenate(found)
 
 
 class Logistic(Ready):

@@ -42,6 +42,11 @@ def _bumps(axis: Axis, hints: Hints) -> Array:
     return jax.lax.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
 
 
+def _centre_limits(axis: Axis) -> tuple[Array, Array]:
+    """A peak just outside the points still shows its flank."""
+    return axis.low - axis.span / 4, axis.high + axis.span / 4
+
+
 class Peak(Ready):
     shape_at: ClassVar[tuple[int, ...]] = (1, 2)
     positive_at: ClassVar[tuple[int, ...]] = (2,)
@@ -60,10 +65,7 @@ class Peak(Ready):
         axis = curve.axis
         steps = jnp.diff(axis.sorted, append=axis.high)
         finest = steps.min(where=steps > 0, initial=axis.span)
-        margin = axis.span / 4
-        return [(axis.low - margin, axis.high + margin)] + [(finest / 4, axis.span)] * len(
-            self.widths
-        )
+        return [_centre_limits(axis), *[(finest / 4, axis.span)] * len(self.widths)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         axis = curve.axis
@@ -141,8 +143,8 @@ class Gaussian2d(Ready):
         return [self.formula([axis.x for axis in curve.axes], 1.0, *shape)]
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        centres = [(a.low - a.span / 4, a.high + a.span / 4) for a in curve.axes]
-        return centres + [(a.first_step / 4, a.span) for a in curve.axes]
+        widths = [(axis.first_step / 4, axis.span) for axis in curve.axes]
+        return [*map(_centre_limits, curve.axes), *widths]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         """The best place for a spot of each size and sign, with the points binned to a square."""

@@ -8,7 +8,7 @@ together. Then each part is lifted out and placed again, now that the rest are t
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,11 +35,21 @@ class Trial(NamedTuple):
     sse: Array
 
 
+class _Move(NamedTuple):
+    offer: Callable[..., Array]
+    """`(shape, residual, sign)` to `(k, q)` candidates."""
+    lifted: Sequence[str] = ()
+    """The shape parameters of the part that is taken out first."""
+
+
 class _Visit(NamedTuple):
+    """One making of a move."""
+
     move: Any
-    sign: Any
-    afresh: Any
-    from_best: Any
+    """Its index."""
+    sign: Any = 0
+    afresh: Any = False
+    from_best: Any = False
     """Go on from the best so far, not from the last visit."""
 
 
@@ -75,7 +85,10 @@ def _read(model: Any, x: Any, y: Any, limits: Limits) -> tuple[Curve, Array]:
 
 
 def _regress(columns: Array, y: Array, damping: Any = 0.0) -> Array:
-    """The `(m,)` weights of `(m, n)` columns, by elimination on the scaled normal equations."""
+    """The `(m,)` weights of `(m, n)` columns, by elimination on the scaled normal equations.
+
+    Mapped over a batch of such small systems, this loop is faster than `jnp.linalg.solve`.
+    """
     gram = columns @ columns.T
     norms = jnp.sqrt(jnp.diagonal(gram))
     norms = jnp.where(norms > 0, norms, 1)
@@ -148,11 +161,10 @@ class _Search:
     def nothing(self) -> Trial:
         y, shape = self.curve.y, jnp.full_like(self.low, jnp.nan)
         weights = jnp.zeros(len(self.columns(shape)), y.dtype)
-        return Trial(
-            shape, weights, y - y.mean(where=self.curve.used), jnp.asarray(np.inf, y.dtype)
-        )
+        residual = y - y.mean(where=self.curve.used)
+        return Trial(shape, weights, residual, jnp.asarray(np.inf, y.dtype))
 
-    # A move is a function (shape, residual, sign) -> (k, q) candidates.
+    # What the moves offer.
 
     def place(self, i: int, shape: Array, residual: Array, sign: Array) -> Array:
         own = self.own[i]
@@ -193,71 +205,71 @@ class _Search:
             high = self._moved(i, high, np.inf, self.curve.axis.span / (CROWDED * len(self.peaks)))
         return jnp.clip(high, self.low, self.high)
 
-    def plan(self) -> tuple[list[tuple[Callable[..., Array], int | None]], list[_Visit]]:
-        """The moves, each with the part that it lifts out first, and the order of making them."""
-        parts, every = self.parts, range(len(self.parts))
-        peaks, pairs = self.peaks, list(itertools.combinations(every, 2))
-        moves: list[Any] = [(partial(self.place, i), i) for i in every]
-        moves += [(partial(self.pair, i, j), j) for i, j in pairs if not parts[i].turn]
-        first_round = range(len(moves))
-        for i in peaks if len(peaks) > 1 else ():
-            moves.append((partial(self.split, i, [j for j in peaks if j != i]), None))
-        moves += [
-            (partial(self.swap, i, j), None)
-            for i, j in pairs
-            if i in peaks and j in peaks and type(parts[i]) is not type(parts[j])
-        ]
+    def plan(self) -> tuple[list[_Move], list[_Visit]]:
+        """The moves, and the order of making them."""
+        parts, peaks, every = self.parts, self.peaks, range(len(self.parts))
+        pairs = list(itertools.combinations(every, 2))
+        moves = [_Move(partial(self.place, i), parts[i].shape_names) for i in every]
+        for i, j in pairs:
+            if not parts[i].turn:
+                moves.append(_Move(partial(self.pair, i, j), parts[j].shape_names))
+        placings = range(len(moves))
+        for i in peaks:
+            if others := [j for j in peaks if j != i]:
+                moves.append(_Move(partial(self.split, i, others)))
+        for i, j in itertools.combinations(peaks, 2):
+            if type(parts[i]) is not type(parts[j]):
+                moves.append(_Move(partial(self.swap, i, j)))
+        stay = len(moves)
+        moves.append(_Move(lambda shape, *_: shape[None]))
+
         # Over a baseline, the hollow beside a peak can look more like one than the peak does, and
         # no single move leads back. So peaks are first all taken as rising, then all as falling.
-        has_baseline = len(self.model._parts()) > 1
-        signs = ((1, -1, 0) if peaks[1:] else (1, -1)) if peaks and has_baseline else (0,)
-        moves.append((lambda shape, *_: shape[None], None))
+        signs = [0]
+        if peaks and len(self.model._parts()) > 1:
+            signs = [1, -1, 0] if len(peaks) > 1 else [1, -1]
         visits = []
         for sign in signs:
-            visits += [_Visit(move, sign, move == 0, False) for move in first_round]
-            visits += [_Visit(len(moves) - 1, 0, False, False)] * (len(parts) > 1)
+            visits += [_Visit(move, sign, afresh=move == 0) for move in placings]
+            if len(parts) > 1:
+                visits.append(_Visit(stay))
         if len(parts) > 1:
-            again = [*range(len(first_round), len(moves) - 1), *every]
-            visits += [_Visit(move, 0, False, True) for move in again]
+            visits += [
+                _Visit(move, from_best=True) for move in (*range(len(placings), stay), *every)
+            ]
         return moves, visits
 
+    def leader(self, shapes: Array, count: Array) -> Array:
+        """The best of the first `count` candidates."""
+
+        def compare(k: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
+            sse = self.solve(shapes[k]).sse
+            return _where(sse < leader[1], (shapes[k], sse), leader)
+
+        worst = jnp.asarray(np.inf, self.curve.y.dtype)
+        return jax.lax.fori_loop(0, count, compare, (shapes[0], worst))[0]
+
     def run(self) -> Trial:
-        (moves, visits), start = self.plan(), self.nothing()
-        lifted = np.array(
-            [
-                [
-                    name in (self.parts[i].shape_names if i is not None else ())
-                    for name in self.names
-                ]
-                for _, i in moves
-            ]
-        )
-        narrow = self.narrow()
-        counts = [len(jax.eval_shape(move, start.shape, start.residual, 0)) for move, _ in moves]
+        """All visits are one `scan`, so that solving and settling are compiled once."""
+        (moves, visits), start, narrow = self.plan(), self.nothing(), self.narrow()
+        lifted = jnp.array([[name in move.lifted for name in self.names] for move in moves])
+        counts = [len(jax.eval_shape(move.offer, start.shape, start.residual, 0)) for move in moves]
         size = (max(counts), len(self.names))
-        padded = [lambda *a, move=move: jnp.resize(move(*a), size) for move, _ in moves]
+        padded = [lambda *a, move=move: jnp.resize(move.offer(*a), size) for move in moves]
 
         def visit(state: tuple[Trial, Trial], now: _Visit) -> tuple[tuple[Trial, Trial], None]:
             last, best = state
             old = _where(now.afresh, start, _where(now.from_best, best, last))
-            rest = self.solve(jnp.where(jnp.asarray(lifted)[now.move], jnp.nan, old.shape))
+            rest = self.solve(jnp.where(lifted[now.move], jnp.nan, old.shape))
             shapes = jax.lax.switch(now.move, padded, old.shape, rest.residual, now.sign)
             high = jnp.where(now.sign == 0, self.high, narrow)
-            shapes = jnp.clip(shapes, self.low, high)
-
-            def compare(k: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
-                sse = self.solve(shapes[k]).sse
-                return _where(sse < leader[1], (shapes[k], sse), leader)
-
-            leader = jax.lax.fori_loop(
-                0, jnp.array(counts)[now.move], compare, (shapes[0], start.sse)
-            )
-            new = _better(self.settle(leader[0], high), old)
+            shape = self.leader(jnp.clip(shapes, self.low, high), jnp.array(counts)[now.move])
+            new = _better(self.settle(shape, high), old)
             return (new, _where(jnp.isnan(new.shape).any(), best, _better(new, best))), None
 
-        return jax.lax.scan(
-            visit, (start, start), _Visit(*map(np.array, zip(*visits, strict=True)))
-        )[0][1]
+        stacked = _Visit(*map(np.array, zip(*visits, strict=True)))
+        (_, best), _ = jax.lax.scan(visit, (start, start), stacked)
+        return best
 
 
 def _in_order(terms: tuple[Any, ...], values: Values, limits: Limits) -> Values:
