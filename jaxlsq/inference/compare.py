@@ -5,14 +5,15 @@ import html
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
-from jaxlsq.inference.diagnostics_tests import orthonormal, unit_columns
-from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.inference.diagnostics_tests import RANK_CUT, orthonormal, unit_columns
+from jaxlsq.inference.wald import f_tail, ratio, row_norms
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,19 +29,6 @@ class FTest(NamedTuple):
     pvalue: float
     dof_num: float
     dof_den: float
-
-
-def f_tail(f: Array, top: Array, bottom: Array) -> Array:
-    """P(F > f); with an infinite `bottom`, of chi²/top."""
-    xp = namespace(f, top, bottom)
-    if xp is np:
-        from scipy.special import betainc, gammaincc
-    else:
-        from jax.scipy.special import betainc, gammaincc  # type: ignore[no-redef]
-    finite = xp.where(xp.isfinite(bottom), bottom, 1.0)
-    with np.errstate(invalid="ignore"):
-        tail = betainc(finite / 2, top / 2, finite / (finite + top * f))
-        return xp.where(xp.isfinite(bottom), tail, gammaincc(top / 2, top * f / 2))[()]
 
 
 def quadratic_form(gap: Array, spread: Array) -> tuple[Array, Array]:
@@ -126,7 +114,7 @@ def wald_test(matrix: Array, gap: Array, spread: Array, dof: Array) -> FTest:
 
 def spans(big: Array, small: Array) -> bool:
     """Whether the columns of `small` are combinations of those of `big`."""
-    basis = orthonormal(np.asarray(big, float), cut=np.finfo(float).eps ** 0.8)
+    basis = orthonormal(np.asarray(big, float), RANK_CUT)
     columns = unit_columns(np.asarray(small, float))[0]
     return bool((row_norms((columns - basis @ (basis.T @ columns)).T) < SAME).all())
 
@@ -184,8 +172,7 @@ def compare(*results: Any, **named: Any) -> Comparison:
     first = next(iter(fits))
     for name, fit in fits.items():
         _check(name, fit, first, fits[first])
-    each = list(fits.items())
-    tests = [(np.nan, np.nan, "")] + [_nested(each[i], each[i + 1]) for i in range(len(each) - 1)]
+    tests = [(np.nan, np.nan, ""), *(_nested(*pair) for pair in pairwise(fits.items()))]
     aic, bic, sse, n_obs, dof = (
         np.array([getattr(fit, name) for fit in fits.values()])
         for name in ("aic", "bic", "sse", "n_obs", "dof")

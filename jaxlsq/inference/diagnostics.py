@@ -15,16 +15,11 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.inference import diagnostics_tests as tests
 from jaxlsq.inference.diagnostics_advice import Finding, read_out
+from jaxlsq.inference.diagnostics_tests import EPS, RANK_CUT, ROUNDING
 from jaxlsq.inference.wald import ratio
 
 if TYPE_CHECKING:
     import pandas as pd
-
-EPS = np.finfo(float).eps
-RANK_CUT = EPS**0.8
-"""The rank rule of the regressions, for a caller that gives no rank."""
-ROUNDING = 8 * EPS
-"""Residuals under this share of the fitted values are rounding, and say nothing of the noise."""
 
 
 class Diagnostics:
@@ -179,9 +174,8 @@ class Diagnostics:
     @property
     def scaled_condition_number(self) -> float:
         """Of the columns at unit length (Belsley's); over 30 is commonly called high."""
-        return (
-            float(np.linalg.cond(tests.unit_columns(self._triangle)[0])) if self.names else np.nan
-        )
+        scaled = tests.unit_columns(self._triangle)[0]
+        return float(np.linalg.cond(scaled)) if self.names else np.nan
 
     # Tests.
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlsq.inference.diagnostics_tests import name_rows
+from jaxlsq.inference.diagnostics_tests import first_few, name_rows
 from jaxlsq.inference.sandwich import KINDS
 from jaxlsq.inference.wald import two_sided_p
 
@@ -19,7 +19,6 @@ HIGH_COOK = 1.0
 """Cook and Weisberg's limit: the estimates move to the edge of their 50% confidence region."""
 HIGH_LEVERAGE, LEVERAGE_TIMES_MEAN = 0.5, 3
 """Huber's limit, where a row decides half of its own fit; it must also stand out from the rest."""
-NAMED_COLUMNS = 8
 
 # For a regression, then for a curve.
 _ADVICE = {
@@ -86,11 +85,22 @@ class Finding(NamedTuple):
 
 def read_out(d: Any) -> Iterator[Finding]:
     """The findings of a `Diagnostics`, in the order in which to mend them."""
-    for problem, message, rows, columns in (*_residual_problems(d), *_column_problems(d)):
-        advice = _ADVICE[problem][d.kind == "curve"]
-        if used := [name for name in d.remedies if name in _REMEDIED_BY.get(problem, ())]:
-            advice = f"This fit allows for that already ({used[0]})."
-        yield Finding(problem, message, advice, tuple(map(int, rows)), tuple(columns))
+    if d.exact:
+        yield _finding(d, "exact", "The fit passes through every point.")
+    else:
+        if (p := d.reset.pvalue) < LEVEL:
+            message = f"The residuals bend with the fitted values (RESET p = {p:.2g})."
+            yield _finding(d, "shape", message)
+        yield from (odd := list(_odd_rows(d)))
+        yield from _noise_problems(d, any(found.problem == "outliers" for found in odd))
+    yield from _column_problems(d)
+
+
+def _finding(d: Any, problem: str, message: str, rows: Any = (), columns: Any = ()) -> Finding:
+    advice = _ADVICE[problem][d.kind == "curve"]
+    if used := [name for name in d.remedies if name in _REMEDIED_BY.get(problem, ())]:
+        advice = f"This fit allows for that already ({used[0]})."
+    return Finding(problem, message, advice, tuple(map(int, rows)), tuple(columns))
 
 
 def _worst(measure: Any, flagged: Any) -> Any:
@@ -98,45 +108,40 @@ def _worst(measure: Any, flagged: Any) -> Any:
     return rows[np.argsort(-measure[rows], kind="stable")]
 
 
-def _residual_problems(d: Any) -> Iterator[tuple[str, str, Any, Any]]:
-    if d.exact:
-        yield "exact", "The fit passes through every point.", (), ()
-        return
-    if (p := d.reset.pvalue) < LEVEL:
-        yield "shape", f"The residuals bend with the fitted values (RESET p = {p:.2g}).", (), ()
-
+def _odd_rows(d: Any) -> Iterator[Finding]:
     size, cook, hat = abs(d.studentized), d.cooks_distance, d.leverage
-    outliers = _worst(size, two_sided_p(size, d.dof - 1) * d.n_obs < LEVEL)  # Bonferroni.
-    if len(outliers):
-        where, top = name_rows(outliers, d.labels), size[outliers[0]]
+    if len(rows := _worst(size, two_sided_p(size, d.dof - 1) * d.n_obs < LEVEL)):  # Bonferroni.
+        where, top = name_rows(rows, d.labels), size[rows[0]]
         message = f"Far from the fit: {where} (studentized residual up to {top:.3g})."
-        yield "outliers", message, outliers, ()
+        yield _finding(d, "outliers", message, rows)
     if len(rows := _worst(cook, cook > HIGH_COOK)):
         where, top = name_rows(rows, d.labels), cook[rows[0]]
         message = f"The estimates lean on {where} (Cook's distance up to {top:.3g})."
-        yield "influence", message, rows, ()
+        yield _finding(d, "influence", message, rows)
     limit = max(HIGH_LEVERAGE, min(LEVERAGE_TIMES_MEAN * d.rank / d.n_obs, 0.999))
     if len(rows := _worst(hat, (hat > limit) & ~(cook > HIGH_COOK))):
         where, top = name_rows(rows, d.labels), hat[rows[0]]
-        yield "leverage", f"The fit is forced close to {where} (leverage {top:.2g}).", rows, ()
+        message = f"The fit is forced close to {where} (leverage {top:.2g})."
+        yield _finding(d, "leverage", message, rows)
 
-    spread = {"Breusch-Pagan": d.breusch_pagan.pvalue, "White": d.white.pvalue}
-    if failed := _failed(spread):
+
+def _noise_problems(d: Any, has_outliers: bool) -> Iterator[Finding]:
+    if failed := _failed({"Breusch-Pagan": d.breusch_pagan.pvalue, "White": d.white.pvalue}):
         message = f"The noise is uneven ({failed}), so classical errors are unreliable."
-        yield "heteroscedasticity", message, (), ()
+        yield _finding(d, "heteroscedasticity", message)
     if d.durbin_watson_pvalue < LEVEL:
         how, so = ("err alike", "small") if d.durbin_watson < 2 else ("alternate", "large")
         message = (
             f"Neighbouring rows {how} (Durbin-Watson {d.durbin_watson:.3g}), so classical errors "
             f"tend to be too {so}."
         )
-        yield "autocorrelation", message, (), ()
+        yield _finding(d, "autocorrelation", message)
     # Jarque-Bera's p-value is far too small in the tail until there are thousands of rows.
     shape = {"Shapiro-Wilk": d.shapiro_wilk.pvalue}
     if d.n_obs > 2000:
         shape["Jarque-Bera"] = d.jarque_bera.pvalue
-    if not len(outliers) and (failed := _failed(shape)):
-        yield "non-normal", f"The residuals are not normal ({failed}).", (), ()
+    if not has_outliers and (failed := _failed(shape)):
+        yield _finding(d, "non-normal", f"The residuals are not normal ({failed}).")
 
 
 def _failed(pvalues: dict[str, float]) -> str:
@@ -146,17 +151,12 @@ def _failed(pvalues: dict[str, float]) -> str:
     )
 
 
-def _column_problems(d: Any) -> Iterator[tuple[str, str, Any, Any]]:
-    def listed(names: list[str]) -> str:
-        more = len(names) - NAMED_COLUMNS
-        return ", ".join(names[:NAMED_COLUMNS]) + (f" and {more} more" if more > 0 else "")
-
+def _column_problems(d: Any) -> Iterator[Finding]:
     if names := [name for name, vif in d.vif.items() if vif == np.inf]:
-        yield "aliased", f"The data cannot separate the effects of {listed(names)}.", (), names
+        message = f"The data cannot separate the effects of {first_few(names)}."
+        yield _finding(d, "aliased", message, columns=names)
     limit = HIGH_CURVE_VIF if d.kind == "curve" else HIGH_VIF
     if names := [name for name, vif in d.vif.items() if limit < vif < np.inf]:
-        top = max(d.vif[name] for name in names)
-        message = (
-            f"Nearly redundant, and so poorly determined: {listed(names)} (VIF up to {top:.3g})."
-        )
-        yield "collinearity", message, (), names
+        which, top = first_few(names), max(d.vif[name] for name in names)
+        message = f"Nearly redundant, and so poorly determined: {which} (VIF up to {top:.3g})."
+        yield _finding(d, "collinearity", message, columns=names)

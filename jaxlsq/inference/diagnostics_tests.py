@@ -1,13 +1,18 @@
 """Tests on residuals, as functions of NumPy arrays that hold the observed rows only."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference.wald import ratio
+from jaxlsq.inference.wald import f_tail, ratio
 
+EPS = np.finfo(float).eps
+RANK_CUT = EPS**0.8
+"""The rank rule of the regressions."""
+ROUNDING = 8 * EPS
+"""What is under this share of the fitted values is rounding, and says nothing of the noise."""
 BLOCK = 4096
 """Rows of an auxiliary regression held at a time."""
 DEPENDENT = 1e-9
@@ -16,7 +21,8 @@ SHAPIRO_ROWS = 5000
 """Royston's p-value holds up to this many rows; more are sampled, always in the same way."""
 WHITE_TERMS = 250
 """Past this many products White's test uses the fitted values, since its cost grows as p⁴."""
-NAMED_ROWS = 8
+MOST_NAMED = 8
+"""A finding names this many rows or columns at most."""
 
 
 class Test(NamedTuple):
@@ -32,11 +38,16 @@ class Test(NamedTuple):
 UNDEFINED = Test(np.nan, np.nan)
 
 
+def first_few(items: Any, most: int = MOST_NAMED, spell: Callable[[Any], Any] = str) -> str:
+    """`a, b and 2 more`."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(str(spell(item)) for item in items[:most]) + more
+
+
 def name_rows(positions: Array, labels: Sequence[Any] | None) -> str:
     """`rows 3, 7 and 2 more`, by label if there are any, else by position from zero."""
-    shown = [str(i if labels is None else labels[i]) for i in positions[:NAMED_ROWS]]
-    more = f" and {len(positions) - len(shown):,} more" if len(positions) > len(shown) else ""
-    return f"row{'s' * (len(positions) > 1)} {', '.join(shown)}{more}"
+    shown = first_few(positions, spell=str if labels is None else labels.__getitem__)
+    return f"row{'s' * (len(positions) > 1)} {shown}"
 
 
 def unit_columns(matrix: Array) -> tuple[Array, Array]:
@@ -48,10 +59,10 @@ def unit_columns(matrix: Array) -> tuple[Array, Array]:
     return scaled, largest * length
 
 
-def orthonormal(matrix: Array, rank: int | None = None, cut: float = DEPENDENT) -> Array:
+def orthonormal(matrix: Array, cut: float = DEPENDENT) -> Array:
     """An orthonormal basis `(n, rank)` of the columns, whatever their units."""
     left, singular, _ = np.linalg.svd(unit_columns(matrix)[0], full_matrices=False)
-    return left[:, : np.sum(singular > cut * singular.max(initial=0)) if rank is None else rank]
+    return left[:, : np.sum(singular > cut * singular.max(initial=0))]
 
 
 def durbin_watson(residuals: Array) -> float:
@@ -95,7 +106,7 @@ def _variance_test(blocks: Iterable[Array], n: int) -> Test:
 def _standardized(columns: Array) -> Array:
     """Uncorrelated columns of unit variance that, with a constant, span the same space."""
     centred = columns - columns.mean(axis=0)
-    varies = np.ptp(columns, axis=0) > 4 * np.finfo(float).eps * abs(columns).max(axis=0)
+    varies = np.ptp(columns, axis=0) > 4 * EPS * abs(columns).max(axis=0)
     return orthonormal(centred[:, varies], cut=DEPENDENT**1.4) * np.sqrt(len(columns))
 
 
@@ -119,7 +130,6 @@ def heteroscedasticity(residuals: Array, columns: Array, *, products: bool) -> T
 
 def reset(residuals: Array, basis: Array, fitted: Array, root: Array) -> Test:
     """Ramsey's F test for adding the square and cube of the fitted values to the model."""
-    from scipy.special import fdtrc
 
     def unexplained(columns: Array) -> Array:
         return columns - basis @ (basis.T @ columns)
@@ -129,7 +139,7 @@ def reset(residuals: Array, basis: Array, fitted: Array, root: Array) -> Test:
 
     # Where it leaves the span as it is, centring keeps powers of a large mean apart.
     centred = fitted - fitted.mean()
-    if not abs(centred).max() > 8 * np.finfo(float).eps * abs(fitted).max():
+    if not abs(centred).max() > ROUNDING * abs(fitted).max():
         return UNDEFINED
     z = centred if absorbed(root) and absorbed(root * fitted) else fitted
     z = z / abs(z).max()
@@ -142,4 +152,4 @@ def reset(residuals: Array, basis: Array, fitted: Array, root: Array) -> Test:
         return UNDEFINED
     with np.errstate(divide="ignore"):
         statistic = (along @ along / added) / (np.sum((residuals - left @ along) ** 2) / dof)
-    return Test(float(statistic), float(fdtrc(added, dof, statistic)))
+    return Test(float(statistic), float(f_tail(statistic, added, dof)))

@@ -1,5 +1,6 @@
-"""Inference from the covariance alone: t tests, critical values and error propagation."""
+"""Inference from the covariance alone: t and F tests, critical values and error propagation."""
 
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -39,18 +40,28 @@ def check_level(level: Any) -> None:
         raise ValueError(f"level={level!r} must be between 0 and 1, such as 0.95.")
 
 
+def special_functions(*arrays: Array) -> Any:
+    """`scipy.special`, or JAX's for JAX's arrays. SciPy's is slow to import, so it waits."""
+    return import_module("scipy.special" if namespace(*arrays) is np else "jax.scipy.special")
+
+
 def two_sided_p(t: Array, dof: Array) -> Array:
     """P(|T| > |t|) for Student's T; infinite `dof` gives the normal distribution."""
-    xp = namespace(t, dof)
+    xp, special = namespace(t, dof), special_functions(t, dof)
     if xp is np:
-        from scipy.special import stdtr
-
-        return 2 * stdtr(dof, -np.abs(t))
-    from jax.scipy.special import betainc, ndtr
-
+        return 2 * special.stdtr(dof, -np.abs(t))
     finite = xp.where(xp.isfinite(dof), dof, 1.0).astype(t.dtype)
-    student = betainc(finite / 2, 0.5, finite / (finite + t**2))
-    return xp.where(xp.isfinite(dof), student, 2 * ndtr(-xp.abs(t)))
+    student = special.betainc(finite / 2, 0.5, finite / (finite + t**2))
+    return xp.where(xp.isfinite(dof), student, 2 * special.ndtr(-xp.abs(t)))
+
+
+def f_tail(f: Array, top: Array, bottom: Array) -> Array:
+    """P(F > f); with an infinite `bottom`, of chi²/top."""
+    xp, special = namespace(f, top, bottom), special_functions(f, top, bottom)
+    finite = xp.where(xp.isfinite(bottom), bottom, 1.0)
+    with np.errstate(invalid="ignore"):
+        tail = special.betainc(finite / 2, top / 2, finite / (finite + top * f))
+        return xp.where(xp.isfinite(bottom), tail, special.gammaincc(top / 2, top * f / 2))[()]
 
 
 def critical_value(level: float, dof: Array) -> Array:

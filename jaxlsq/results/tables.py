@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.diagnostics_tests import first_few
 from jaxlsq.status import Role, Status
 
 if TYPE_CHECKING:
@@ -66,12 +67,6 @@ class Summary(str):
 
     _html: str
 
-    @classmethod
-    def of(cls, report: Report) -> "Summary":
-        summary = cls(report.text())
-        summary._html = report.html()
-        return summary
-
     def __repr__(self) -> str:
         return str(self)
 
@@ -88,14 +83,14 @@ def number(value: Any, digits: int = 6) -> str:
 
 def listed(names: Sequence[str], chosen: Array) -> str:
     """The chosen names, for a sentence."""
-    picked = [names[i] for i in np.flatnonzero(chosen).tolist()]
-    more = len(picked) - MOST_NAMES
-    return ", ".join(picked[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return first_few(np.flatnonzero(chosen), MOST_NAMES, names.__getitem__)
 
 
 def summarize(result: Any, level: float) -> Summary:
     report = _batch_report(result) if result.batch_shape else _single_report(result, level)
-    return Summary.of(report)
+    summary = Summary(report.text())
+    summary._html = report.html()
+    return summary
 
 
 def _single_report(result: Any, level: float) -> Report:
@@ -119,17 +114,10 @@ def _single_report(result: Any, level: float) -> Report:
     rows = [["", "estimate", "stderr", "t", "p", f"{percent} low", f"{percent} high", ""]]
     for i, name in enumerate(names):
         digits = _digits_to_show(values[i], errors[i])
-        inference = [
-            number(t[i], 4),
-            number(p[i], 3),
-            number(low[i], digits),
-            number(high[i], digits),
-        ]
-        rows.append(
-            [name, number(values[i], digits), number(errors[i], 4)]
-            + (inference if roles[i] == Role.FREE else [""] * 4)
-            + [_REMARKS[Role(roles[i])]]
-        )
+        test = [number(t[i], 4), number(p[i], 3), number(low[i], digits), number(high[i], digits)]
+        shown = test if roles[i] == Role.FREE else [""] * len(test)
+        estimate = number(values[i], digits), number(errors[i], 4)
+        rows.append([name, *estimate, *shown, _REMARKS[Role(roles[i])]])
     return Report(result._heading(), rows, figures, notes)
 
 
@@ -140,36 +128,27 @@ def _digits_to_show(value: float, error: float) -> int:
     return int(np.clip(np.log10(abs(value)) - np.log10(error) + 3, 6, 15))
 
 
+def _by_fit(result: Any, array: Array) -> Array:
+    """`(fits, p)` from `(*batch, p)`."""
+    return np.reshape(array, (-1, result.layout.size))
+
+
 def _row_for_each_fit(result: Any) -> list[list[str]]:
-    values, errors = (
-        np.reshape(a, (-1, result.layout.size)) for a in (result.values, result.errors)
-    )
-    rows = [["", *result.names, "points", "status"]]
-    for i, (code, count) in enumerate(
-        zip(np.ravel(result.status_code), np.ravel(result.n_obs), strict=True)
-    ):
-        cells = (
-            f"{number(v, _digits_to_show(v, e))} ± {e:.3g}"
+    values, errors = _by_fit(result, result.values), _by_fit(result, result.errors)
+    rows, counts = [["", *result.names, "points", "status"]], np.ravel(result.n_obs)
+    for i, status in enumerate(map(Status, np.ravel(result.status_code))):
+        cells = [
+            f"{number(v, _digits_to_show(v, e))} ± {e:.3g}" if status == Status.CONVERGED else ""
             for v, e in zip(values[i], errors[i], strict=True)
-        )
-        rows.append(
-            [
-                result._title(i),
-                *(c if code == 0 else "" for c in cells),
-                number(count),
-                Status(code).name,
-            ]
-        )
+        ]
+        rows.append([result._title(i), *cells, number(counts[i]), status.name])
     return rows
 
 
-def _batch_report(result: Any) -> Report:
-    size = result.layout.size
-    codes = np.ravel(result.status_code)
-    good = codes == Status.CONVERGED
+def _row_for_each_parameter(result: Any) -> list[list[str]]:
+    good = np.ravel(result.converged)
     values, errors, roles = (
-        np.reshape(array, (-1, size))[good]
-        for array in (result.values, result.errors, result.roles)
+        _by_fit(result, array)[good] for array in (result.values, result.errors, result.roles)
     )
     rows = [["", "median", "5%", "95%", "median stderr", "at bound", "undetermined"]]
     for i, name in enumerate(result.names[:MOST_ROWS]):
@@ -179,8 +158,13 @@ def _batch_report(result: Any) -> Report:
         counts = [np.sum(roles[:, i] == role) for role in (Role.AT_BOUND, Role.UNDETERMINED)]
         typical = np.median(finite) if finite.size else np.nan
         rows.append([name, *map(number, spread), number(typical, 4), *map(number, counts)])
-    if codes.size <= FEW_FITS and size <= MOST_NAMES:
-        rows = _row_for_each_fit(result)
+    return rows
+
+
+def _batch_report(result: Any) -> Report:
+    codes = np.ravel(result.status_code)
+    is_small = codes.size <= FEW_FITS and result.layout.size <= MOST_NAMES
+    rows = _row_for_each_fit(result) if is_small else _row_for_each_parameter(result)
     tally = {Status(code): n for code, n in enumerate(np.bincount(codes)) if n}
     figures = {status.name: f"{n:,} ({n / codes.size:.2%})" for status, n in tally.items()}
     advice = [f"{status.name}: {status.message}" for status in tally if status != Status.CONVERGED]
@@ -202,8 +186,8 @@ def to_frame(result: Any, level: float) -> "pd.DataFrame":
         return pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
 
     by_suffix = {"": result.values} | {f"_{k}": v for k, v in (each | flags).items()}
-    fixed: Array = np.reshape(result.roles == Role.FIXED, (-1, result.layout.size)).any(axis=0)
-    fixed &= ~np.reshape(result.errors > 0, (-1, result.layout.size)).any(axis=0)
+    fixed = _by_fit(result, result.roles == Role.FIXED).any(axis=0)
+    fixed &= ~_by_fit(result, result.errors > 0).any(axis=0)
     pairs = [
         (name + suffix, np.ravel(array[..., i]))
         for i, name in enumerate(result.names)
