@@ -12,29 +12,24 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results import residual_plots
-from jaxlsq.results.residual_plots import GUIDE, axes, points
+from jaxlsq.results.residual_plots import CURVE_POINTS, GUIDE, axes, band, points, subplots
 from jaxlsq.results.statistics import observed
 from jaxlsq.status import Role, Status
 
-CURVE_POINTS = 400
 MOST_PANELS = 12
 WORST = 6
+PANEL_WIDTH, PANEL_HEIGHT = 3.4, 2.8
 
 
-def _grid(count: int, ax: Any, size: tuple[float, float] = (3.4, 2.8)) -> Array:
+def _grid(count: int, ax: Any) -> Array:
     """At least `count` axes, in a flat array."""
     if ax is not None:
         if np.size(ax) < count:
             raise ValueError(f"This plot needs {count} axes, and ax has {np.size(ax)}.")
         return np.ravel(ax)
-    import matplotlib.pyplot as plt
-
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    figsize = (size[0] * columns, size[1] * rows)
-    grid = plt.subplots(rows, columns, figsize=figsize, layout="constrained", squeeze=False)[
-        1
-    ].ravel()
+    grid = np.ravel(subplots(rows, columns, figsize=(PANEL_WIDTH * columns, PANEL_HEIGHT * rows)))
     for spare in grid[count:]:
         spare.remove()
     return grid[:count]
@@ -46,19 +41,10 @@ def plot_one(result: Any, kind: str | None, ax: Any, level: float) -> Any:
         return result.history.plot(ax)
     if kind in residual_plots.KINDS:
         return residual_plots.plot(result.diagnostics(), kind, ax)
-    outputs = result.source.outputs
-    shape = outputs.shapes[0]
-    if (
-        len(outputs.shapes) == 1
-        and len(shape) == 2
-        and min(shape) > 3
-        and not outputs.is_complex[0]
-    ):
+    (shape, *others), is_complex = result.source.outputs.shapes, result.source.outputs.is_complex[0]
+    if len(shape) == 2 and min(shape) > 3 and not (others or is_complex):
         return _images(result, ax)
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(2, sharex=True, height_ratios=(3, 1), layout="constrained")[1]
+    ax = subplots(2, sharex=True, height_ratios=(3, 1)) if ax is None else ax
     _curves(result, *np.ravel(ax)[:2], level=level)
     return ax
 
@@ -115,10 +101,8 @@ def _find_axis(attempt: Any) -> _Axis | None:
     grid = _dense(values, _spans_decades(values))
     known = np.isfinite(values)
     try:
-        dense, own = (
-            _series(attempt.predict(resampled(grid)), len(grid)),
-            _series(attempt.fitted, len(values)),
-        )
+        dense = _series(attempt.predict(resampled(grid)), len(grid))
+        own = _series(attempt.fitted, len(values))
         again = np.array(dense)[:, np.searchsorted(grid, values[known])]
         if np.allclose(again, np.array(own)[:, known], rtol=1e-6, atol=0, equal_nan=True):
             return _Axis(label, values, grid, resampled(grid))
@@ -169,18 +153,14 @@ def _weighted_residuals(attempt: Any) -> tuple[Any, str]:
     if attempt.source.options.loss == "poisson":
         weight = weight / np.sqrt(np.where(values > 0, values, 1))
     name = "residual" if np.isin(weight, (0, 1)).all() else "weighted residual"
-    return attempt.source.outputs.unflatten(
-        np.where(weight != 0, (y - values) * weight, np.nan)
-    ), name
+    misfit = np.where(weight != 0, (y - values) * weight, np.nan)
+    return attempt.source.outputs.unflatten(misfit), name
 
 
 def _band_and_terms(result: Any, ax: Any, axis: _Axis, order: Array, level: float) -> None:
     grid = axis.grid[order]
-    low, high = (np.ravel(edge)[order] for edge in result.band(axis.x, level))
-    if np.isfinite(low).any():
-        ax.fill_between(
-            grid, low, high, color="C1", alpha=0.25, lw=0, label=f"{level:.0%} confidence"
-        )
+    edges = [np.ravel(edge)[order] for edge in result.band(axis.x, level)]
+    band(ax, grid, edges, level, "confidence")
     terms = result.components(axis.x)
     # Peaks stand on their baseline, or a high one would leave no room for the data.
     flat = [name for name in terms if re.search(r"(constant|line|polynomial)\W*\d*\W*$", name)]
@@ -223,19 +203,16 @@ def plot_batch(result: Any, kind: str | None, ax: Any) -> Array:
     if kind == "maps" and len(batch) < 2:
         raise ValueError(f"Maps need two batch axes or more, and this batch has the shape {batch}.")
     values = np.where(result.roles == Role.UNDETERMINED, np.nan, result.values)
-    varying = np.flatnonzero(
-        (result.roles != Role.FIXED).reshape(-1, len(result.names)).any(axis=0)
-    )
-    grid = _grid(len(varying[:MOST_PANELS]), ax)
+    is_fixed = (result.roles == Role.FIXED).reshape(-1, len(result.names)).all(axis=0)
+    varying = np.flatnonzero(~is_fixed)[:MOST_PANELS]
+    grid = _grid(len(varying), ax)
     for one, i in zip(grid, varying, strict=False):
         known = values[..., i][np.isfinite(values[..., i])]
         # A few wild fits must not squeeze all the others into one colour or one bar.
         low, high = np.percentile(known, [0.5, 99.5]) if known.size > 200 else (None, None)
         if kind == "histograms" or len(batch) < 2:
-            _histogram(
-                axes(one, result.names[i], "fits", ""),
-                known if low is None else known.clip(low, high),
-            )
+            shown = known if low is None else known.clip(low, high)
+            _histogram(axes(one, result.names[i], "fits", ""), shown)
             continue
         middle = tuple(size // 2 for size in batch[2:])
         title = result.names[i] + (f", slice {list(middle)}" if middle else "")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.results.residual_plots import subplots
 
 MOST_CURVES = 12
 
@@ -21,14 +22,11 @@ class History(NamedTuple):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the sse and the parameters against the step, on a pair of axes, and return them."""
-        import matplotlib.pyplot as plt
-
         if np.ndim(self.sse) > 1:
             raise ValueError(
                 "This is a batch; plot one fit's history, as result[0].history.plot()."
             )
-        if ax is None:
-            ax = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")[1]
+        ax = subplots(1, 2, figsize=(9, 3.5)) if ax is None else ax
         ax[0].semilogy(self.sse)
         ax[0].set(xlabel="step", ylabel="sse")
         for name, values in zip(self.names[:MOST_CURVES], np.transpose(self.values), strict=False):

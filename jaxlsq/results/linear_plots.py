@@ -8,8 +8,6 @@ from jaxlsq.problem.data import check_choice
 from jaxlsq.results import residual_plots
 from jaxlsq.results.linear_data import Rows
 
-CURVE_POINTS = 300
-
 
 def plot(result: Any, rows: Rows, kind: str, ax: Any, level: float) -> Any:
     """The fit against its only variable, or y against the fit if there are several."""
@@ -27,14 +25,11 @@ def plot(result: Any, rows: Rows, kind: str, ax: Any, level: float) -> Any:
     residual_plots.points(ax, x[~outliers], y[~outliers], label="data")
     if outliers.any():
         residual_plots.points(ax, x[outliers], y[outliers], label="outliers", color="C3")
-    grid = np.linspace(x.min(), x.max(), CURVE_POINTS)
+    grid = np.linspace(x.min(), x.max(), residual_plots.CURVE_POINTS)
     ax.plot(grid, result.predict(grid) if variable else grid, color="C1", label="fit")
-    # A prediction band after a weighted fit would need a sigma at every point of the grid.
-    bands = {"confidence": 0.3} | ({} if schema.weighted else {"prediction": 0.12})
-    for band, alpha in bands.items() if variable else ():
-        low, high = result.band(grid, level, band)
-        if np.isfinite(high - low).any():
-            style = {"color": "C1", "alpha": alpha, "linewidth": 0}
-            ax.fill_between(grid, low, high, label=f"{100 * level:g}% {band}", **style)
+    if variable:
+        # A prediction band after a weighted fit would need a sigma at every point of the grid.
+        for band in ("confidence",) if schema.weighted else ("confidence", "prediction"):
+            residual_plots.band(ax, grid, result.band(grid, level, band), level, band)
     ax.legend(fontsize="small", loc="best" if len(x) < residual_plots.MANY else "upper left")
     return ax

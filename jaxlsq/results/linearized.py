@@ -10,6 +10,7 @@ from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.data import as_numbers, first_position
+from jaxlsq.results import linear_plots
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.linear import LinearResult, Score, held_out
 from jaxlsq.results.linear_data import Rows
@@ -113,9 +114,9 @@ class LinearizedResult(Result):
         if sigma is not None and FORMS[self.kind].log_y:
             sigma = as_numbers(sigma, "sigma") / self.predict(x, corrected=False)
         low, high = map(self._back, self.regression.band(self._line_x(x), level, kind, sigma=sigma))
-        return (
-            (low, high) if kind == "prediction" else (self._corrected(low), self._corrected(high))
-        )
+        if kind == "prediction":
+            return low, high
+        return self._corrected(low), self._corrected(high)
 
     def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
         low, high = (
@@ -154,11 +155,9 @@ class LinearizedResult(Result):
 
     def plot(self, kind: str = "fit", ax: Any = None, *, level: float = 0.95) -> "Axes":
         """As for `ols`: `"fit"` is on the original scale, and the others are the line's."""
-        from jaxlsq.results.linear_plots import plot
-
         wald.check_level(level)
         self.regression._need_one("plot()")
-        return plot(self, self.rows, kind, ax, level)
+        return linear_plots.plot(self, self.rows, kind, ax, level)
 
     def _heading(self) -> str:
         return f"Linearized fit of {FORMS[self.kind].equation}"

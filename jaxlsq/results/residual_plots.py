@@ -1,4 +1,4 @@
-"""Residual plots of any fit, drawn from its `Diagnostics`. Each takes and returns axes."""
+"""Residual plots of any fit, drawn from its `Diagnostics`, and what all figures share."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.problem.data import check_choice
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MANY = 2000
 """From this many points markers are small and rasterised."""
+CURVE_POINTS = 400
 LABELLED = 3
 """The most extreme rows are named, up to this many."""
 TREND_BINS, TREND_ROWS = 12, 12
@@ -20,12 +20,16 @@ TREND_BINS, TREND_ROWS = 12, 12
 GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 
 
+def subplots(*shape: int, **options: Any) -> Any:
+    """The axes of a new figure. pyplot is slow to import, and chooses a backend, so it waits."""
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(*shape, layout="constrained", **options)[1]
+
+
 def axes(ax: "Axes | None", xlabel: str, ylabel: str, title: str) -> "Axes":
     """`ax`, or the axes of a new figure, labelled. A `$` in a name stays a `$`."""
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(layout="constrained")[1]
+    ax = subplots() if ax is None else ax
     ax.set_xlabel(xlabel, parse_math=False)
     ax.set_ylabel(ylabel, parse_math=False)
     ax.set_title(title, parse_math=False)
@@ -36,6 +40,14 @@ def points(ax: "Axes", x: Array, y: Array, **style: Any) -> None:
     many = len(x) >= MANY
     look: Any = {"markersize": 1.5 if many else 4.5, "alpha": 0.35 if many else 0.75, "color": "C0"}
     ax.plot(x, y, "o", markeredgewidth=0, rasterized=many, **(look | style))
+
+
+def band(ax: "Axes", x: Array, edges: Any, level: float, kind: str) -> None:
+    """Shade between the low and high `edges`, unless the errors are unknown."""
+    low, high = edges
+    if np.isfinite(high - low).any():
+        alpha, label = 0.3 if kind == "confidence" else 0.12, f"{100 * level:g}% {kind}"
+        ax.fill_between(x, low, high, color="C1", alpha=alpha, linewidth=0, label=label)
 
 
 def _name_extremes(
@@ -64,7 +76,7 @@ def _trend(ax: "Axes", x: Array, y: Array) -> None:
         ax.plot([np.median(x[i]) for i in bins], [np.median(y[i]) for i in bins], color="C3")
 
 
-def residuals(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
+def residuals(d: Diagnostics, ax: "Axes | None") -> "Axes":
     """Weighted residuals against fitted values: a bend means a missing term."""
     ax = axes(ax, "fitted value", "residual", "Residuals against fitted")
     ax.axhline(0, **GUIDE)
@@ -74,7 +86,7 @@ def residuals(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def qq(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
+def qq(d: Diagnostics, ax: "Axes | None") -> "Axes":
     """Standardized residuals against normal quantiles: normal noise follows the line."""
     from scipy.special import ndtri
 
@@ -88,7 +100,7 @@ def qq(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def scale_location(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
+def scale_location(d: Diagnostics, ax: "Axes | None") -> "Axes":
     """The size of the residuals against fitted values: a slope means uneven noise."""
     ax = axes(ax, "fitted value", "√|standardized residual|", "Scale-location")
     size = np.sqrt(abs(d.standardized))
@@ -99,7 +111,7 @@ def scale_location(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def leverage(d: Diagnostics, ax: "Axes | None" = None) -> "Axes":
+def leverage(d: Diagnostics, ax: "Axes | None") -> "Axes":
     """Residuals against leverage, with the contours of Cook's distance 0.5 and 1."""
     ax, t = axes(ax, "leverage", "standardized residual", "Leverage and influence"), d.standardized
     ax.axhline(0, **GUIDE)
@@ -123,15 +135,11 @@ PLOTS = {"residuals": residuals, "qq": qq, "scale": scale_location, "leverage": 
 KINDS = (*PLOTS, "diagnostics")
 
 
-def plot(d: Diagnostics, kind: str = "diagnostics", ax: Any = None) -> Any:
+def plot(d: Diagnostics, kind: str, ax: Any) -> Any:
     """One of `PLOTS` by name, or all four (`"diagnostics"`) on a 2×2 array of axes."""
-    check_choice("kind", kind, KINDS)
     if kind in PLOTS:
         return PLOTS[kind](d, ax)
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(2, 2, figsize=(9, 7), layout="constrained")[1]
+    ax = subplots(2, 2, figsize=(9, 7)) if ax is None else ax
     if np.size(ax) != len(PLOTS):
         raise ValueError(f"kind='diagnostics' needs 4 axes, and ax has {np.size(ax)}.")
     for draw, one in zip(PLOTS.values(), np.ravel(ax), strict=True):
