@@ -80,6 +80,7 @@ class _Aliases(ast.NodeTransformer):
         if name == "Q" and node.args and isinstance(node.args[0], ast.Constant):
             return ast.Name(self.alias(str(node.args[0].value)))
         in_library = name.partition(".")[0] in ("np", "contr")
+        # Only the arguments are visited, so the function is taken out meanwhile.
         node.func = ast.Constant(None)
         self.generic_visit(node)
         node.func = (
@@ -147,28 +148,13 @@ def apply_formula(
 ) -> Parsed:
     """Build the design from the `used` rows. `.` stands for the columns that are not `reserved`."""
     columns, context = tuple(table.columns), {"exp10": exp10, **(context or {})}
-    aliases = _Aliases(columns)
-    try:
-        pieces = [_rewrite(token, aliases) for token in tokenize(text)]
-        left = _ALIAS.findall(" ".join(pieces).partition("~")[0])
-        taken = {*reserved, *(columns[int(i)] for _, i in left)}
-        free = [aliases.alias(name) for name in columns if name not in taken]
-        formula: Any = Formula(
-            " ".join(pieces) + ("" if intercept else " - 1"),
-            _context={"__formulaic_variables_available__": free},
-        )
-    except (FormulaicError, SyntaxError) as error:
-        cause = _restore(str(error).splitlines()[0], columns)
-        raise ValueError(f"Cannot read the formula {text!r}: {cause}") from None
-    if not hasattr(formula, "lhs") or isinstance(formula.rhs, tuple):
-        raise ValueError(f"The formula {text!r} must have the form 'response ~ terms'.")
-
+    formula, code = _parse(text, columns, intercept, reserved)
     variables = _variables([*formula.lhs, *formula.rhs], columns)
     gaps = _gaps(table, variables)
     known = used & ~gaps.any(axis=1)
     if not known.any():
         raise ValueError(f"No row of the table has a value for each of {', '.join(variables)}.")
-    if not known.all() and re.search(r"\blag\(", " ".join(pieces)):
+    if not known.all() and re.search(r"\blag\(", code):
         raise ValueError("lag() would skip over the rows left out; add a lagged column instead.")
     y, left_spec = _materialize(ModelSpec(formula=formula.lhs), table, columns, known, context)
     X, spec = _materialize(ModelSpec(formula=formula.rhs), table, columns, known, context)
@@ -183,6 +169,26 @@ def apply_formula(
         FormulaEncoder(spec, left_spec, columns, has_intercept, context),
         dict(zip(variables, gaps.T, strict=True)),
     )
+
+
+def _parse(
+    text: str, columns: tuple[str, ...], intercept: bool, reserved: Collection[str]
+) -> tuple[Any, str]:
+    """The formula in terms of aliases, parsed and as text."""
+    aliases = _Aliases(columns)
+    try:
+        code = " ".join(_rewrite(token, aliases) for token in tokenize(text))
+        left = _ALIAS.findall(code.partition("~")[0])
+        taken = {*reserved, *(columns[int(i)] for _, i in left)}
+        free = [aliases.alias(name) for name in columns if name not in taken]
+        context = {"__formulaic_variables_available__": free}
+        formula: Any = Formula(code if intercept else f"{code} - 1", _context=context)
+    except (FormulaicError, SyntaxError) as error:
+        cause = _restore(str(error).splitlines()[0], columns)
+        raise ValueError(f"Cannot read the formula {text!r}: {cause}") from None
+    if not hasattr(formula, "lhs") or isinstance(formula.rhs, tuple):
+        raise ValueError(f"The formula {text!r} must have the form 'response ~ terms'.")
+    return formula, code
 
 
 def _rewrite(token: Any, aliases: _Aliases) -> str:

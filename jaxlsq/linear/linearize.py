@@ -11,7 +11,8 @@ from jaxlsq.linear.inputs import ArrayEncoder, prepare
 from jaxlsq.linear.ordinary import fit_ols
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.layout import Layout
-from jaxlsq.results.linearized import FORMS, LinearizedResult, logarithm
+from jaxlsq.results.linear_data import Rows
+from jaxlsq.results.linearized import FORMS, Form, LinearizedResult, logarithm
 
 
 def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
@@ -26,21 +27,7 @@ def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
     rows = prepare(x, y, **data).complete()
     if rows.X.shape[-1] != 1 or not rows.schema.intercept:
         raise ValueError("A linearized fit takes one predictor, and always has both a and b.")
-    xp, used, (name,) = namespace(rows.y), rows.root != 0, rows.schema.columns
-    line, response = rows, rows.schema.response
-    if form.log_x:
-        line, name = line.replace(X=logarithm(rows.X[:, 0], name, used)[:, None]), f"log({name})"
-    if form.log_y:
-        root = rows.weigh(rows.y) if rows.schema.weighted else rows.root
-        line, response = (
-            line.replace(y=logarithm(rows.y, response, used), root=root),
-            f"log({response})",
-        )
-    encode = ArrayEncoder((name,), named=False)
-    schema = dataclasses.replace(
-        rows.schema, columns=(name,), response=response, encode=encode, variable=None
-    )
-    line = line.replace(schema=schema)
+    xp, used, line = namespace(rows.y), rows.root != 0, _straightened(rows, form)
     fit = deliver(fit_ols(line, errors.check(line)), check)
 
     solution, cov_root, correction = fit.solution, fit.cov_root, xp.ones_like(fit.sse)
@@ -66,3 +53,19 @@ def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
         correction=correction[()],
         **{field: getattr(fit, field) for field in shared},
     )
+
+
+def _straightened(rows: Rows, form: Form) -> Rows:
+    """The rows in the variables in which the curve is a line."""
+    used, (name,), response = rows.root != 0, rows.schema.columns, rows.schema.response
+    X, y, root = rows.X, rows.y, rows.root
+    if form.log_x:
+        X, name = logarithm(X[:, 0], name, used)[:, None], f"log({name})"
+    if form.log_y:
+        root = rows.weigh(y) if rows.schema.weighted else root
+        y, response = logarithm(y, response, used), f"log({response})"
+    encode = ArrayEncoder((name,), named=False)
+    schema = dataclasses.replace(
+        rows.schema, columns=(name,), response=response, encode=encode, variable=None
+    )
+    return rows.replace(schema=schema, X=X, y=y, root=root)

@@ -14,9 +14,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.linear.solve import tall_triangle
+from jaxlsq.solvers.losses import NORMAL_MAD
 
-NORMAL_MAD = 0.6744897501960817
-"""The median of |z| for a standard normal z."""
 S_TUNING = 1.54764
 """Tukey's constant for a scale of 50% breakdown that is consistent for normal noise."""
 POOL = 1500
@@ -60,9 +59,8 @@ class Problem(NamedTuple):
         """Over 1 if `scale` is below the M-scale of r, and under 1 if it is above."""
         xp = namespace(r, scale)
         inside = tukey(r / scale[..., None], S_TUNING)
-        return (
-            2 * (1 - inside * inside * inside).sum(-1) / xp.maximum(self.used.sum() - self.rank, 1)
-        )
+        dof = xp.maximum(self.used.sum() - self.rank, 1)
+        return 2 * (1 - inside * inside * inside).sum(-1) / dof
 
     def trimmed(self, r: Array, h: Array) -> Array:
         """Weights that keep the h smallest residuals; ties share the last place."""
@@ -255,17 +253,15 @@ def least_median(
         edge = problem.smallest(r, h)[:, None]
         sides = (xp.where(r < 0, -1, 1) * problem.used).astype(r.dtype)[..., None]
         basis = xp.broadcast_to(problem.basis, (len(r), *problem.basis.shape))
+        basis = xp.concatenate([basis, sides], axis=-1)
         gap = abs(abs(r) - edge)
         gap = gap + kth(gap, problem.used, problem.rank + 2)[:, None]
         priority = gap[:, None] * xp.roll(jitter, count * (n // EXCHANGE_ROUNDS + 1), axis=1)
-        tried = _elemental(xp.concatenate([basis, sides], -1), problem.y, priority, bands[:, None])[
-            0
-        ]
+        tried, _ = _elemental(basis, problem.y, priority, bands[:, None])
         widths = problem.smallest(problem.residuals(tried[..., :-1]), h)
+        widths = xp.where(xp.isnan(widths), np.inf, widths)
         tried = xp.concatenate([bands[:, None], tried], axis=1)
-        widths = xp.concatenate(
-            [width[:, None], xp.where(xp.isnan(widths), np.inf, widths)], axis=1
-        )
+        widths = xp.concatenate([width[:, None], widths], axis=1)
         return np.False_, tried[np.arange(len(r)), widths.argmin(1)], widths.min(1)
 
     state = (xp.pad(starts, [(0, 0), (0, 1)]), xp.full(len(starts), np.inf, starts.dtype))

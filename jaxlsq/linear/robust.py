@@ -3,25 +3,25 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.inference.wald import ratio
+from jaxlsq.inference.wald import ratio, special_functions
 from jaxlsq.linear import resistant
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.linear.resistant import Problem, huber, median, tukey
+from jaxlsq.linear.resistant import Problem, huber, median, reweight, tukey
 from jaxlsq.linear.solve import Solution, frozen, solve, total_squares, with_derivative
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear_data import Rows
 from jaxlsq.results.linear_remedies import OUTLIER, RobustResult
+from jaxlsq.solvers.losses import ROBUST
 from jaxlsq.status import Status
 
-TUNING = {"huber": 1.345, "tukey": 4.685, "mm": 4.685}
+TUNING = {"huber": ROBUST["huber"].tuning} | dict.fromkeys(("tukey", "mm"), ROBUST["tukey"].tuning)
 """The customary constants, for 95% efficiency when the noise is normal."""
 FEWEST_SUBSETS, MOST_SUBSETS = 500, 3000
 """Between these, enough for a 99% chance of a clean subset when 40% of the rows are bad."""
@@ -78,7 +78,7 @@ def robust(
         subsets, seed: How many random subsets `"mm"`, `"lms"` and `"lts"` try, and which.
         max_steps: The limit on reweighting steps.
     """
-    check_choice("method", method, (*TUNING, "lms", "lts"))
+    check_choice("method", method, _METHODS)
     data, errors, check = split_options(options)
     if errors != Errors() or data.get("groups") is not None:
         raise TypeError("robust has its own errors, and takes no cov, groups or absolute_sigma.")
@@ -123,64 +123,110 @@ def _whiten(rows: Rows) -> tuple[Problem, Solution, Array]:
     return Problem(basis, y, used, oddness, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
 
 
-def _settle(
-    problem: Problem, how: Settings
-) -> tuple[Array, Array, Callable[[Problem, Array, Array], Array], Array, Array]:
-    """The fit and its scale, the equations that they solve, the steps taken, and if they ended."""
-    xp, rng, n = namespace(problem.y), np.random.default_rng(how.seed), problem.used.sum()
-    reweight = partial(resistant.reweight, problem, most=how.max_steps)
+class _Settled(NamedTuple):
+    b: Array
+    scale: Array
+    equations: Callable[[Problem, Array, Array], Array]
+    """Of `(data, b, scale)`, and zero at this solution; its derivative follows from them."""
+    steps: Array
+    done: Array
 
-    def score(data: Problem, b: Array, root: Array, last: Array) -> Array:
-        return xp.append((root**2 * data.residuals(b)) @ data.basis / n, last)
 
-    if how.method in ("huber", "tukey"):
-        b = resistant.weighted_step(problem, problem.y, problem.used)
-        start = problem.mad(problem.residuals(b))
-        (b, scale), steps, done = reweight(b, start, how.root_weights, lambda r, _: problem.mad(r))
+def _score(data: Problem, b: Array, root: Array, last: Array) -> Array:
+    """The weighted normal equations, followed by the `last` one, which is the scale's."""
+    normal = (root**2 * data.residuals(b)) @ data.basis / data.used.sum()
+    return namespace(normal).append(normal, last)
 
-        def equations(data: Problem, b: Array, s: Array) -> Array:
-            r = data.residuals(b)
-            return score(data, b, how.root_weights(r, s), s - data.mad(r))
 
-    elif how.method == "mm":
-        first = resistant.search(problem, None, how.subsets, rng)[0]
-        (first, scale), _, _ = reweight(
-            first,
-            problem.mad(problem.residuals(first)),
-            lambda r, s: tukey(r / s, resistant.S_TUNING),
-            lambda r, s: s * xp.sqrt(problem.excess(r, s)),
-        )
-        (b, _), steps, done = reweight(first, scale, how.root_weights, lambda _, s: s)
+def _m_estimate(problem: Problem, how: Settings) -> _Settled:
+    b = resistant.weighted_step(problem, problem.y, problem.used)
+    scale = problem.mad(problem.residuals(b))
+    (b, scale), steps, done = reweight(
+        problem, b, scale, how.root_weights, lambda r, _: problem.mad(r), how.max_steps
+    )
 
-        def equations(data: Problem, b: Array, s: Array) -> Array:
-            # The S-estimate minimises the scale, so its own movement has no first-order effect.
-            balance = scale * (data.excess(data.residuals(first), s) - 1)
-            return score(data, b, how.root_weights(data.residuals(b), s), balance)
+    def equations(data: Problem, b: Array, s: Array) -> Array:
+        r = data.residuals(b)
+        return _score(data, b, how.root_weights(r, s), s - data.mad(r))
 
-    elif how.method == "lts":
-        h = _kept(problem, how)
-        b = resistant.search(problem, h, how.subsets, rng)[0]
-        (b, scale), steps, done = reweight(
-            b, problem.floor, lambda r, _: xp.sqrt(problem.trimmed(r, h)), lambda _, s: s
-        )
-        kept = xp.sqrt(problem.trimmed(problem.residuals(b), h))
+    return _Settled(b, scale, equations, steps, done)
 
-        def equations(data: Problem, b: Array, s: Array) -> Array:
-            return score(data, b, kept, s - scale)
 
-    else:
-        h = _kept(problem, how)
-        starts = resistant.search(problem, h, how.subsets, rng)
-        b, scale = resistant.least_median(problem, starts, h, how.subsets, rng)
-        steps, done, r = resistant.EXCHANGE_ROUNDS, True, problem.residuals(b)
-        touching = abs(abs(r) - scale) <= np.finfo(r.dtype).eps ** 0.6 * scale + problem.floor
-        sides = xp.sign(r) * (touching & problem.used)
+def _mm_estimate(problem: Problem, how: Settings) -> _Settled:
+    xp = namespace(problem.y)
+    first = resistant.search(problem, None, how.subsets, np.random.default_rng(how.seed))[0]
+    (first, scale), _, _ = reweight(
+        problem,
+        first,
+        problem.mad(problem.residuals(first)),
+        lambda r, s: tukey(r / s, resistant.S_TUNING),
+        lambda r, s: s * xp.sqrt(problem.excess(r, s)),
+        how.max_steps,
+    )
+    (b, _), steps, done = reweight(
+        problem, first, scale, how.root_weights, lambda _, s: s, how.max_steps
+    )
 
-        def equations(data: Problem, b: Array, s: Array) -> Array:
-            gap = (data.residuals(b) - sides * s) * touching
-            return xp.append(gap @ data.basis, gap @ sides)
+    def equations(data: Problem, b: Array, s: Array) -> Array:
+        # The S-estimate minimises the scale, so its own movement has no first-order effect.
+        balance = scale * (data.excess(data.residuals(first), s) - 1)
+        return _score(data, b, how.root_weights(data.residuals(b), s), balance)
 
-    return b, scale, equations, steps, done
+    return _Settled(b, scale, equations, steps, done)
+
+
+def _least_trimmed(problem: Problem, how: Settings) -> _Settled:
+    h = _kept(problem, how)
+
+    def root_weights(r: Array, _: Array) -> Array:
+        return namespace(r).sqrt(problem.trimmed(r, h))
+
+    b = resistant.search(problem, h, how.subsets, np.random.default_rng(how.seed))[0]
+    (b, scale), steps, done = reweight(
+        problem, b, problem.floor, root_weights, lambda _, s: s, how.max_steps
+    )
+    kept = root_weights(problem.residuals(b), scale)
+    return _Settled(b, scale, lambda data, b, s: _score(data, b, kept, s - scale), steps, done)
+
+
+def _least_median(problem: Problem, how: Settings) -> _Settled:
+    xp, h, rng = namespace(problem.y), _kept(problem, how), np.random.default_rng(how.seed)
+    starts = resistant.search(problem, h, how.subsets, rng)
+    b, scale = resistant.least_median(problem, starts, h, how.subsets, rng)
+    r = problem.residuals(b)
+    touching = abs(abs(r) - scale) <= np.finfo(r.dtype).eps ** 0.6 * scale + problem.floor
+    sides = xp.sign(r) * (touching & problem.used)
+
+    def equations(data: Problem, b: Array, s: Array) -> Array:
+        gap = (data.residuals(b) - sides * s) * touching
+        return xp.append(gap @ data.basis, gap @ sides)
+
+    return _Settled(b, scale, equations, resistant.EXCHANGE_ROUNDS, True)
+
+
+_METHODS = {
+    "huber": _m_estimate,
+    "tukey": _m_estimate,
+    "mm": _mm_estimate,
+    "lms": _least_median,
+    "lts": _least_trimmed,
+}
+
+
+def _settle(live: Problem, how: Settings) -> _Settled:
+    """The method's solution, with its derivative by the data."""
+    xp, problem = namespace(live.y), frozen(live)
+    if xp is np:
+        # An eager search sees the observations alone, so a zero weight equals a deleted row.
+        observed = problem.take(problem.used) if problem.used.any() else problem
+        return _METHODS[how.method](observed, how)
+    # One Newton step from the solution has the solution's derivative.
+    found = _METHODS[how.method](problem, how)
+    z = xp.append(found.b, xp.where(found.scale > 2 * problem.floor, found.scale, 1.0))
+    slope = jax.jacfwd(lambda z: found.equations(problem, z[:-1], z[-1]))(z)
+    step = -xp.linalg.pinv(slope) @ found.equations(live, z[:-1], z[-1])
+    b, scale = with_derivative(found.b, step[:-1]), with_derivative(found.scale, step[-1])
+    return found._replace(b=b, scale=scale)
 
 
 def _kept(problem: Problem, how: Settings) -> Array:
@@ -194,11 +240,7 @@ def _kept(problem: Problem, how: Settings) -> Array:
 def _trimmed_scale(problem: Problem, r: Array, h: Array) -> Array:
     """Rousseeuw and Leroy's (1987) scale: the rmse of the rows within 2.5 rough scales."""
     xp, n = namespace(r), problem.used.sum()
-    if xp is np:
-        from scipy.special import ndtri
-    else:
-        from jax.scipy.special import ndtri  # type: ignore[no-redef]
-    rough = problem.smallest(r, h) / ndtri((1 + h / (n + 1)) / 2)
+    rough = problem.smallest(r, h) / special_functions(r).ndtri((1 + h / (n + 1)) / 2)
     rough = rough * (1 + 5 / xp.maximum(n - problem.rank, 1))
     near = problem.used & (abs(r) <= OUTLIER * rough)
     variance = (xp.where(near, r, 0.0) ** 2).sum() / xp.maximum(near.sum() - problem.rank, 1)
@@ -209,14 +251,7 @@ def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
     xp, p = namespace(rows.y), len(rows.schema.names)
     live, bulk, level = _whiten(rows)
     problem, n = frozen(live), live.used.sum()
-    # An eager search sees the observations alone, so a zero weight equals a deleted row.
-    observed = problem.take(problem.used) if xp is np and n else problem
-    b, scale, equations, steps, done = _settle(observed, how)
-    if xp is not np:  # One Newton step from the solution has the solution's derivative.
-        z = xp.append(b, xp.where(scale > 2 * problem.floor, scale, 1.0))
-        slope = jax.jacfwd(lambda z: equations(problem, z[:-1], z[-1]))(z)
-        step = -xp.linalg.pinv(slope) @ equations(live, z[:-1], z[-1])
-        b, scale = with_derivative(b, step[:-1]), with_derivative(scale, step[-1])
+    b, scale, _, steps, done = _settle(live, how)
 
     r = live.residuals(b)
     if how.method in TUNING:

@@ -1,7 +1,7 @@
 """Remedies for collinear columns: ridge regression and principal-component regression."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -72,8 +72,18 @@ def _need_columns(rows: Rows) -> Rows:
     return rows
 
 
-def _centre(rows: Rows, standardize: bool) -> tuple[Array, Array, Array, Array, Array]:
-    """Weighted, centred and scaled X, the same y, the means of both, and the scales."""
+class _Centred(NamedTuple):
+    X: Array
+    """Weighted, centred and divided by `scale`."""
+    y: Array
+    """Weighted and centred."""
+    means: Array
+    level: Array
+    """The mean of y."""
+    scale: Array
+
+
+def _centre(rows: Rows, standardize: bool) -> _Centred:
     xp, root, intercept = namespace(rows.X, rows.y, rows.root), rows.root, rows.schema.intercept
     both = xp.concatenate([rows.X, rows.y[:, None]], axis=1)
     both = xp.where(root[:, None] == 0, 0.0, both)
@@ -88,7 +98,7 @@ def _centre(rows: Rows, standardize: bool) -> tuple[Array, Array, Array, Array, 
         unit = xp.where(varies, sizes, 1.0)[:-1]
         share = ((both[:, :-1] / unit) ** 2).sum(0) / mass
         scale = unit * xp.sqrt(xp.where(varies[:-1], share, 1.0))
-    return both[:, :-1] / scale, both[:, -1], means[:-1], means[-1], scale
+    return _Centred(both[:, :-1] / scale, both[:, -1], means[:-1], means[-1], scale)
 
 
 def _spectrum(X: Array, y: Array) -> tuple[Array, Array, Array, Array]:
@@ -108,9 +118,9 @@ def _gcv(kept: Array, along: Array, rest: Array, dof: Array) -> Array:
 
 def _choose_alpha(X: Array, y: Array, dof: Array) -> Array:
     xp = namespace(X, y)
-    # Largest columns first, which lets the SVD resolve those in much smaller units.
-    singular, _, along, rest = _spectrum(X[:, xp.argsort(-core.norm(core.frozen(X)))], y)
     sizes = core.norm(core.frozen(X))
+    # Largest columns first, which lets the SVD resolve those in much smaller units.
+    singular, _, along, rest = _spectrum(X[:, xp.argsort(-sizes)], y)
     real = singular > core.tolerance(X.dtype) * xp.where(sizes > 0, sizes, np.inf).min()
     logs = 2 * xp.log(xp.where(real, singular, 1.0))
 
@@ -135,8 +145,8 @@ def _choose_alpha(X: Array, y: Array, dof: Array) -> Array:
 @np.errstate(all="ignore")
 def _fit_ridge(rows: Rows, alpha: Any, standardize: bool, errors: Errors) -> RidgeResult:
     with precision(traced=True):
-        X, y, means, level, scale = _centre(rows, standardize)
-        xp = namespace(X, alpha)
+        data = _centre(rows, standardize)
+        X, y, xp = data.X, data.y, namespace(data.X, alpha)
         if isinstance(alpha, str):
             alpha = _choose_alpha(X, y, xp.count_nonzero(rows.root) - rows.schema.intercept)
         # The slopes lie in the span of the rows, which is the smaller space for wide data.
@@ -153,21 +163,14 @@ def _fit_ridge(rows: Rows, alpha: Any, standardize: bool, errors: Errors) -> Rid
         fit = core.solve(padded)
         parts = (fit.coef[:, None], fit.root, fit.null)
         coef, root, null = (span @ part for part in parts) if wide else parts
-        fields = _shrunk(rows, errors, X, y, means, level, scale, coef[:, 0], root, null)
-    return build(
-        RidgeResult,
-        rows,
-        refit=_refit,
-        alpha=xp.asarray(alpha)[()],
-        standardize=standardize,
-        **fields,
-    )
+        fields = _shrunk(rows, errors, data, coef[:, 0], root, null)
+    return build(RidgeResult, rows, alpha=xp.asarray(alpha)[()], standardize=standardize, **fields)
 
 
 @np.errstate(all="ignore")
 def _fit_pcr(rows: Rows, components: Any, standardize: bool, errors: Errors) -> PCRResult:
     with precision(traced=True):
-        X, y, means, level, scale = _centre(rows, standardize)
+        X, y, means, _, scale = data = _centre(rows, standardize)
         xp = namespace(X)
         singular, loadings, along, rest = _spectrum(X, y)
         # Rounding in columns far from zero makes components that are not there.
@@ -186,35 +189,22 @@ def _fit_pcr(rows: Rows, components: Any, standardize: bool, errors: Errors) -> 
         kept = real & (order < components)
         root = loadings * (kept / xp.where(kept, singular, 1.0))
         null = (~X.any(axis=0) * xp.arange(1, len(scale) + 1, dtype=X.dtype))[:, None]
-        fields = _shrunk(
-            rows, errors, X, y, means, level, scale, root @ along, root, null, kept.sum()
-        )
-    return build(
-        PCRResult,
-        rows,
-        refit=_refit,
-        components=kept.sum(),
-        explained_variance=explained,
-        loadings=loadings,
-        standardize=standardize,
-        **fields,
-    )
+        fields = _shrunk(rows, errors, data, root @ along, root, null, kept.sum())
+    fields |= {"components": kept.sum(), "explained_variance": explained, "loadings": loadings}
+    return build(PCRResult, rows, standardize=standardize, **fields)
 
 
 def _shrunk(
     rows: Rows,
     errors: Errors,
-    X: Array,
-    y: Array,
-    means: Array,
-    level: Array,
-    scale: Array,
+    data: _Centred,
     coef: Array,
     root: Array,
     null: Array,
     rank: Array | None = None,
 ) -> dict[str, Any]:
     """A result's fields for the slopes `coef = root @ root.T @ X.T @ y` of centred, scaled X."""
+    X, y, means, level, scale = data
     xp, intercept = namespace(X, coef), rows.schema.intercept
     basis, sse = X @ root, ((y - times(X, coef)) ** 2).sum()
     rank = ((basis**2).sum() if rank is None else rank) + intercept
@@ -229,7 +219,7 @@ def _shrunk(
     sst, n_obs = core.total_squares(rows, centred), xp.count_nonzero(rows.root)
     fit = core.Solution(coef, means, root, null, rank, sse, sst, centred, n_obs)
     cov_root = spread * errors.noise(fit) if errors.cov == "classical" else errors.root(rows, fit)
-    return {**estimates(rows, fit, cov_root, 1), **errors.fields, "hat_root": root}
+    return {**estimates(rows, fit, cov_root, 1), **errors.fields, "hat_root": root, "refit": _refit}
 
 
 def _refit(rows: Rows, like: Any) -> Any:

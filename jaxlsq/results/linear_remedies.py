@@ -1,7 +1,7 @@
 """The results of ridge, principal-component and robust regression."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from jaxlsq.inference.wald import row_norms
 from jaxlsq.results.base import STATIC, result_type
 from jaxlsq.results.linear import LinearResult
 from jaxlsq.results.linear_data import Rows
+from jaxlsq.solvers.losses import ROBUST
 
 OUTLIER = 2.5
 """The customary limit in robust scales, which about 1% of normal noise passes too."""
-GROSS = 4.685
+GROSS = ROBUST["tukey"].tuning
 """Where Tukey's weight reaches zero; trimming there leaves the shape of normal noise intact."""
 
 
@@ -26,11 +27,11 @@ class ShrunkResult(LinearResult):
     hat_root: Array
     standardize: bool = dataclasses.field(metadata=STATIC)
     _least_squares = False
+    _remedy: ClassVar[str]
 
     def _diagnose(self, rows: Rows, **options: Any) -> Diagnostics:
         leverage = row_norms(rows.design(self.origin) @ self.hat_root) ** 2
-        remedy = type(self).__name__.removesuffix("Result").lower()
-        return super()._diagnose(rows, leverage=leverage, remedies=(self.cov_type, remedy))
+        return super()._diagnose(rows, leverage=leverage, remedies=(self.cov_type, self._remedy))
 
     def _notes(self) -> list[str]:
         return [*super()._notes(), "Errors and intervals leave out the bias of shrinking."]
@@ -42,6 +43,7 @@ class RidgeResult(ShrunkResult):
 
     alpha: Array
     """The penalty, as given or as chosen."""
+    _remedy = "ridge"
 
     def _heading(self) -> str:
         return f"Ridge regression of {self.rows.schema.response}"
@@ -61,6 +63,7 @@ class PCRResult(ShrunkResult):
     """`(k,)`: the share of the variance of X in each component, used or not."""
     loadings: Array
     """`(q, k)`: the components as unit vectors in the scaled columns."""
+    _remedy = "pcr"
 
     def _heading(self) -> str:
         return f"Principal-component regression of {self.rows.schema.response}"
