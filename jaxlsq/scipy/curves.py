@@ -1,6 +1,5 @@
 """`scipy.optimize.curve_fit`."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,9 @@ from jaxlsq.problem.data import (
     masked_entries,
     root_weights,
 )
-from jaxlsq.scipy.residuals import Residuals, dense, first_output, read_jacobian
+from jaxlsq.problem.signature import Signature
+from jaxlsq.scipy.jacobians import dense, read_jacobian
+from jaxlsq.scipy.residuals import Residuals, first_output
 from jaxlsq.scipy.settings import EPS, Settings, is_bounded, read_bounds, read_start
 from jaxlsq.scipy.solve import SOLVED, NotFiniteError, Run
 from jaxlsq.status import ConvergenceError, Role
@@ -59,7 +60,7 @@ def curve_fit(
     Warns:
         OptimizeWarning: Part of `pcov` is infinite; the message says which and why.
     """
-    names = _parameter_names(f)
+    names = list(Signature.of(f).positional)
     if p0 is None and not names:
         raise ValueError("Unable to determine number of fit parameters; pass p0.")
     start = None if p0 is None else read_start(np.ravel(p0), "p0")
@@ -112,16 +113,6 @@ def _call(f: Callable[..., Any], x: Any, *params: Any) -> Any:
     return f(x.copy() if isinstance(x, np.ndarray) else x, *params)
 
 
-def _parameter_names(f: Callable[..., Any]) -> list[str]:
-    if hasattr(f, "param_names"):
-        return list(f.param_names)
-    try:
-        args = inspect.signature(f).parameters.values()
-    except ValueError:
-        return []
-    return [arg.name for arg in args if arg.kind <= arg.POSITIONAL_OR_KEYWORD][1:]
-
-
 def _feasible(lower: Array, upper: Array) -> Array:
     """SciPy's start: midway between two bounds, 1 inside a single one, and else 1."""
     low, high = np.isfinite(lower), np.isfinite(upper)
@@ -136,7 +127,8 @@ def _settings(method: str, jac: Any, options: dict[str, Any]) -> Settings:
     known = {"ftol", "xtol", "gtol", "maxfev", "epsfcn", "factor", "diag"}
     if method != "lm":
         known = {*Settings.__dataclass_fields__, "maxfev"}
-    for name in options.keys() - known:
+    if unknown := options.keys() - known:
+        name = min(unknown)
         hint = " It needs method='trf'." if name in Settings.__dataclass_fields__ else ""
         raise TypeError(f"curve_fit got an unexpected keyword argument {name!r}.{hint}")
     if options.pop("factor", _LEASTSQ_FACTOR) != _LEASTSQ_FACTOR:
@@ -182,18 +174,21 @@ def _read_data(
         x, no_x = read(xdata, "xdata")
     elif nan_policy is not None and np.asarray(xdata).dtype.kind == "f":
         no_x = read(xdata, "xdata")[1]
-    kept = np.ones(y.shape, bool)
-    if no_x.any():
-        if is_table := hasattr(x, "iloc") and len(x) == y.size:
-            no_x = no_x.T
-        if y.ndim != 1 or no_x.shape[-1:] != y.shape:
-            raise ValueError(
-                f"xdata is missing at {first_position(no_x)}, which is no point of ydata: their "
-                f"shapes are {np.shape(x)} and {y.shape}."
-            )
-        kept = ~np.asarray(no_x.reshape(-1, y.size).any(axis=0))
-        x = x[kept] if is_table else x[..., kept]
+    x, kept = _drop_points(x, no_x, y) if no_x.any() else (x, np.ones(y.shape, bool))
     return x, y, kept, kept & ~no_y
+
+
+def _drop_points(x: Any, missing: Array, y: Array) -> tuple[Any, Array]:
+    """x without the points at which any of it is `missing`, and which points remain."""
+    if is_table := hasattr(x, "iloc") and len(x) == y.size:
+        missing = missing.T
+    if y.ndim != 1 or missing.shape[-1:] != y.shape:
+        raise ValueError(
+            f"xdata is missing at {first_position(missing)}, which is no point of ydata: their "
+            f"shapes are {np.shape(x)} and {y.shape}."
+        )
+    kept = ~np.asarray(missing.reshape(-1, y.size).any(axis=0))
+    return x[kept] if is_table else x[..., kept], kept
 
 
 class _Points:

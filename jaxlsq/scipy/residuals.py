@@ -15,7 +15,8 @@ from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.problem.blackbox import Blackbox, Callback
 from jaxlsq.problem.numpy_tracer import unwrap
 from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.scipy.settings import Loss, Settings
+from jaxlsq.scipy.jacobians import dense
+from jaxlsq.scipy.settings import Loss
 
 INSIDE = 1e-10
 """How far SciPy's 'trf' moves a start off its bound, where many models are not defined."""
@@ -175,12 +176,6 @@ def _tangent(value: Array) -> Array:
     return value - lax.stop_gradient(value)
 
 
-def dense(matrix: Any) -> Array:
-    if isinstance(matrix, LinearOperator):
-        return matrix @ np.eye(matrix.shape[1])
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
-
-
 def _entries(matrix: Any, room: int) -> Array:
     """`(3, room)`: the rows, columns and values of a sparse matrix."""
     matrix = sparse.coo_array(matrix)
@@ -190,45 +185,3 @@ def _entries(matrix: Any, room: int) -> Array:
             "Have jac store the entries that are zero at the start too."
         )
     return np.pad([matrix.row, matrix.col, matrix.data], ((0, 0), (0, room - matrix.nnz)))
-
-
-def read_jacobian(matrix: Any, shape: tuple[int, int]) -> Any:
-    """What the user's `jac` returned, as an array, a CSR matrix or an operator."""
-    if sparse.issparse(matrix):
-        matrix = matrix.tocsr().astype(float)
-    elif not isinstance(matrix, LinearOperator):
-        matrix = np.atleast_2d(np.asarray(as_array(matrix)))
-    if matrix.shape != shape:
-        raise ValueError(f"jac returns shape {matrix.shape}, but must return {shape}.")
-    return matrix
-
-
-def differences(
-    residuals: Residuals, settings: Settings, bounds: tuple[Array, Array]
-) -> Callable[[Array], Any] | None:
-    """SciPy's central differences, if the user has chosen their step or their sparsity."""
-    pattern = settings.jac_sparsity
-    if settings.diff_step is None and pattern is None:
-        return None
-    # These two have no public name.
-    from scipy.optimize._numdiff import approx_derivative, group_columns
-
-    if pattern is not None:
-        pattern = sparse.csc_array(pattern if sparse.issparse(pattern) else np.atleast_2d(pattern))
-        if pattern.shape != (shape := (residuals.target.size, bounds[0].size)):
-            raise ValueError(f"jac_sparsity has shape {pattern.shape}, but must have {shape}.")
-        pattern = pattern, group_columns(pattern)
-
-    def jacobian(params: Array) -> Any:
-        # Between equal bounds the step is zero, and so is the column.
-        with np.errstate(all="ignore"):
-            matrix = approx_derivative(
-                residuals.values, params, rel_step=settings.diff_step, bounds=bounds,
-                sparsity=pattern,
-            )  # fmt: skip
-        if pattern is None:
-            return np.where(bounds[0] < bounds[1], matrix.reshape(-1, params.size), 0)
-        matrix.data[(bounds[0] == bounds[1])[matrix.indices]] = 0
-        return matrix
-
-    return jacobian

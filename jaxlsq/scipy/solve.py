@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import sparse
 from scipy.optimize import OptimizeResult
-from scipy.sparse.linalg import LinearOperator, aslinearoperator
+from scipy.sparse.linalg import LinearOperator
 
 from jaxlsq.arrays import Array, precision
 from jaxlsq.batch.driver import solve_setup
@@ -18,7 +17,8 @@ from jaxlsq.problem.build import Setup, curve_problem
 from jaxlsq.problem.data import first_position
 from jaxlsq.problem.options import STEPS, Request
 from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.scipy.residuals import Models, Residuals, differences, off_bounds
+from jaxlsq.scipy.jacobians import differences, scale_rows
+from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
 from jaxlsq.scipy.settings import Settings
 from jaxlsq.solvers.solve import DENSE_ENTRIES, DENSE_PARAMETERS
 from jaxlsq.status import Role, Status
@@ -56,9 +56,9 @@ class Run:
         self.size = residuals.target.size
         self.is_huge = self.size * start.size > DENSE_ENTRIES
         self.is_large = self.is_huge or start.size > DENSE_PARAMETERS
-        self.jacobian = jacobian or differences(residuals, settings, bounds)
+        self.jacobian = jacobian or differences(residuals.values, self.size, settings, bounds)
         self.start = self._finite_start(start)
-        self.first_cost = self.loss.cost(residuals(self.start))
+        first_cost = self.loss.cost(residuals(self.start))
         if jacobian:
             # Later, a ValueError of its own would pass for a step out of the model's domain.
             jacobian(self.start)
@@ -67,21 +67,23 @@ class Run:
         with precision():
             self._solve()
             self._free_the_stuck()
-        self.x, self.nfev = np.array(self.fit.solution), int(self.fit.steps) + 1
-        self.status = {Status.CONVERGED: SOLVED, Status.MAX_STEPS: EXHAUSTED}.get(
-            self.fit.status, FAILED
-        )
-        if settings.max_nfev == 1 and self.nfev > 1:
-            # The solver cannot be asked for no step at all.
-            self.x, self.nfev, self.status = self.start, 1, EXHAUSTED
-        elif self.request.history:
-            self._replay()
+        self._conclude()
         self.fun = residuals(self.x)
         if settings.verbose:
             print(
                 f"{self.message}\nFunction evaluations {self.nfev}, initial cost "
-                f"{self.first_cost:.4e}, final cost {self.loss.cost(self.fun):.4e}."
+                f"{first_cost:.4e}, final cost {self.loss.cost(self.fun):.4e}."
             )
+
+    def _conclude(self) -> None:
+        codes = {Status.CONVERGED: SOLVED, Status.MAX_STEPS: EXHAUSTED}
+        self.x, self.nfev = np.array(self.fit.solution), int(self.fit.steps) + 1
+        self.status = codes.get(self.fit.status, FAILED)
+        if self.settings.max_nfev == 1 and self.nfev > 1:
+            # The solver cannot be asked for no step at all.
+            self.x, self.nfev, self.status = self.start, 1, EXHAUSTED
+        elif self.request.history:
+            self._replay()
 
     @property
     def message(self) -> str:
@@ -213,8 +215,10 @@ class Run:
             if self.settings.verbose == 2:
                 print(f"Iteration {count:>4}  nfev {state.nfev:>4}  cost {state.cost:.4e}")
             try:
-                if callback:
-                    callback(intermediate_result=state) if wants_result else callback(x.copy())
+                if callback and wants_result:
+                    callback(intermediate_result=state)
+                elif callback:
+                    callback(x.copy())
             except StopIteration:
                 self.x, self.nfev, self.status = np.array(path[step]), int(step) + 1, STOPPED
                 return
@@ -253,11 +257,3 @@ class Run:
 
         shape = (self.size, self.x.size)
         return LinearOperator(shape, times, lambda vector: times(vector, True), dtype=float)
-
-
-def scale_rows(factors: Array, matrix: Any) -> Any:
-    if isinstance(matrix, np.ndarray):
-        return factors[:, None] * matrix
-    if sparse.issparse(matrix):
-        return matrix.multiply(factors[:, None]).tocsr()
-    return aslinearoperator(sparse.diags_array(factors)) @ matrix
