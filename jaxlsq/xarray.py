@@ -70,11 +70,13 @@ def fit(
     extra = [extra] if isinstance(extra, str) else extra
     for name in extra:
         check_choice("extra", name, _EXTRA)
-    for name in options.keys() & {"per_fit_x", "history"}:
-        raise TypeError(f"{name} is an option of jaxlsq.fit_many only.")
+    if refused := options.keys() & {"per_fit_x", "history"}:
+        raise TypeError(f"{min(refused)} is an option of jaxlsq.fit_many only.")
     variables = tuple(dict.fromkeys((*_USUAL, *extra)))
-    for name in {PARAM, OTHER, *variables} & {*data.coords, *data.dims}:
-        raise ValueError(f"data has a coordinate {name!r}, as the result does. Rename or drop it.")
+    if clash := {PARAM, OTHER, *variables} & {*data.coords, *data.dims}:
+        raise ValueError(
+            f"data has a coordinate {min(clash)!r}, as the result does. Rename or drop it."
+        )
 
     arguments = {"x": _read_x(x, data, core), "p0": p0, **options}
     task, arrays = _Task.of(model, data, core, arguments, variables)
@@ -86,13 +88,17 @@ def fit(
         if options.get("shared") and any(len(arrays[0].chunksizes[d]) > 1 for d in task.batch):
             raise ValueError("shared needs all the curves at once. Call data.compute() first.")
         names, values = _run_lazily(task, arrays)
+    return _dataset(task, data, names, values)
 
+
+def _dataset(task: "_Task", data: xr.DataArray, names: list[str], values: list[Any]) -> xr.Dataset:
+    """The task's variables, with those of the data's coordinates that still apply."""
     found = {
         name: (task.batch + task.dims_of(name), value)
-        for name, value in zip(variables, values, strict=True)
+        for name, value in zip(task.variables, values, strict=True)
     }
     dims = {d for var_dims, _ in found.values() for d in var_dims}
-    kept = data.coords.to_dataset().drop_dims([d for d in core if d not in dims], errors="ignore")
+    kept = data.coords.to_dataset().drop_dims(set(task.core) - dims, errors="ignore")
     # As objects, because fixed-width text is no part of the Zarr standard.
     labels = {d: np.array(names, object) for d in (PARAM, OTHER) if d in dims}
     result = xr.Dataset(found, kept.coords).assign_coords(labels)
@@ -188,26 +194,29 @@ class _Task:
     def run(self, y: Array, *blocks: Array, dry: bool = False) -> tuple[list[str], list[Array]]:
         """The parameters' names and the variables of one block. A `dry` run masks every fit."""
         shape = y.shape[: len(self.batch)]
-        count = math.prod(shape)
-        # An empty block still has to give the names and shapes of the results.
-        rows = max(count, 1)
+        count, arguments = math.prod(shape), self._filled(shape, (y, *blocks))
+        if dry or not count:
+            arguments["mask"] = np.zeros_like(arguments["mask"])
+        with _ONE_AT_A_TIME:
+            result = lsq.fit_many(self.model, y=_flat(y, shape, len(self.core)), **arguments)
+            values = [_variable(result, name) for name in self.variables]
+        shaped = [np.array(value[:count]).reshape(shape + value.shape[1:]) for value in values]
+        return list(result.names), shaped
 
-        def flat(block: Array, axes: int) -> Array:
-            own = block.shape[block.ndim - axes :]
-            block = np.broadcast_to(block, shape + own).reshape(count, *own)
-            return block if count == rows else np.ones((rows, *own), block.dtype)
+    def _filled(self, shape: tuple[int, ...], blocks: tuple[Array, ...]) -> dict[str, Any]:
+        """The arguments of `fit_many` for a block of fits of this shape."""
+        given, rows = self.arguments, max(math.prod(shape), 1)
 
         def fill(leaf: Any) -> Any:
-            return flat(blocks[leaf.index - 1], leaf.axes) if isinstance(leaf, _Slot) else leaf
+            return _flat(blocks[leaf.index], shape, leaf.axes) if isinstance(leaf, _Slot) else leaf
 
         def for_each(leaf: Any, least: int) -> Any:
             if isinstance(leaf, _Slot) or np.ndim(leaf := as_value(leaf)) < least:
                 return fill(leaf)
             return np.broadcast_to(leaf, (rows, *np.shape(leaf)))
 
-        given, own_x = self.arguments, _has_slot(self.arguments["x"])
         arguments = given | {k: _map_leaves(fill, given[k]) for k in _LABELLED if k in given}
-        if own_x:
+        if own_x := _has_slot(given["x"]):
             arguments["x"] = _map_leaves(lambda leaf: for_each(leaf, 0), given["x"])
         # An array parameter that is as long as the block must not pass for one value for each fit.
         for name in ("p0", "fixed"):
@@ -216,16 +225,8 @@ class _Task:
         for name in ("sigma", "weights"):
             if not _has_slot(given.get(name)) and np.ndim(given.get(name, 1)) > len(self.core):
                 raise TypeError(f"{name} must be a DataArray if it differs between fits.")
-        mask = np.ones(rows, bool) if given.get("mask") is None else arguments["mask"]
-        arguments["mask"] = np.where((np.arange(rows) < count) & (not dry), mask, False)
-        with _ONE_AT_A_TIME:
-            result = lsq.fit_many(
-                self.model, y=flat(y, len(self.core)), per_fit_x=own_x, **arguments
-            )
-            values = [_variable(result, name) for name in self.variables]
-        return list(result.names), [
-            np.array(v[:count]).reshape(shape + v.shape[1:]) for v in values
-        ]
+        mask = True if given.get("mask") is None else arguments["mask"]
+        return arguments | {"per_fit_x": own_x, "mask": np.full(rows, mask)}
 
     @property
     def __name__(self) -> str:
@@ -234,6 +235,14 @@ class _Task:
 
     def __call__(self, *blocks: Array) -> tuple[Array, ...]:
         return tuple(self.run(*blocks)[1])
+
+
+def _flat(block: Array, shape: tuple[int, ...], axes: int) -> Array:
+    """A row for each fit. An empty block gets one, as it must still give the results' layout."""
+    own = block.shape[block.ndim - axes :]
+    if not (count := math.prod(shape)):
+        return np.ones((1, *own), block.dtype)
+    return np.broadcast_to(block, shape + own).reshape(count, *own)
 
 
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -278,13 +287,9 @@ def _run_lazily(task: _Task, arrays: list[xr.DataArray]) -> tuple[list[str], lis
         # Either the call is wrong, and this raises again, or the user's code needs a real curve.
         names, like = task.run(*(corner.values for corner in corners), dry=True)
 
-    own = [[f"a{i}_{k}" for k in range(a.ndim - axes)] for i, a in enumerate(arrays)]
-    outs = [[f"b{i}_{k}" for k in range(a.ndim - axes)] for i, a in enumerate(like)]
-    sizes = {
-        d: n
-        for dims, a in zip(outs, like, strict=True)
-        for d, n in zip(dims, a.shape[axes:], strict=True)
-    }
+    own = [[f"a{i}_{k}" for k in range(axes, a.ndim)] for i, a in enumerate(arrays)]
+    outs = [[f"b{i}_{k}" for k in range(axes, a.ndim)] for i, a in enumerate(like)]
+    sizes = {f"b{i}_{k}": a.shape[k] for i, a in enumerate(like) for k in range(axes, a.ndim)}
     signature = "->".join(",".join(f"({','.join(d)})" for d in side) for side in (own, outs))
     quiet = replace(task, arguments=task.arguments | {"progress": False})
     values = dask.array.apply_gufunc(

@@ -76,6 +76,7 @@ def test_a_long_group_does_not_widen_the_others(table):
         ({"x": "well"}, "Column 'well' must be"),
         ({"sigma": "t"}, "sigma must be positive"),
         ({"mask": 1}, "takes no argument 'mask'"),
+        ({"missing": "error"}, "missing='error' is not one of"),
         ({"fixed": {"c": pd.Series({"a": 1})}}, "no value for the group"),
     ],
 )
