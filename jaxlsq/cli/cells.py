@@ -6,25 +6,10 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-MISSING = frozenset(
-    [
-        "",
-        "na",
-        "n/a",
-        "n.a.",
-        "#n/a",
-        "<na>",
-        "nan",
-        "-nan",
-        "null",
-        "none",
-        "-",
-        "--",
-        "–",
-        "—",
-        ".",
-    ]
-)
+MISSING = frozenset([
+    "", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none", "-", "--", "–", "—",
+    ".",
+])  # fmt: skip
 """In lower case. These are gaps among numbers; among categories only an empty cell is."""
 
 _SPACES = " '’\u00a0\u202f\u2009"

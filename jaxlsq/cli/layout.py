@@ -62,20 +62,17 @@ def find_table(
 ) -> Table:
     """The table in `rows`. The `wanted` names settle which of several lines is the header."""
     rows = [row for row in rows if row.cells and row.line <= (how.last_line or row.line)]
-    shape = _Shape.of([row for row in rows if row.line > (how.header or 0)], how.comment or "#")
+    mark, after = how.comment or "#", how.header or 0
+    shape = _Shape.of([row for row in rows if row.line > after], mark)
     comments = _comments(rows, shape, how.comment)
-    data = (
-        i for i, row in enumerate(rows) if row.line > (how.header or 0) and row.line not in comments
-    )
+    data = (i for i, row in enumerate(rows) if row.line > after and row.line not in comments)
     first = next((i for i in data if shape.is_data(rows[i].cells)), None)
     if first is None:
         raise ValueError(
             "There are no rows of numbers in two or more columns. If there should be, pass "
             "--delimiter or --encoding."
         )
-    above = [
-        Row(row.line, _names(row, shape, how.comment or "#", delimiter)) for row in rows[:first]
-    ]
+    above = [Row(row.line, _names(row, shape, mark, delimiter)) for row in rows[:first]]
     header = _header(above, shape, how.header, wanted, comments)
     # With no header, rows of numbers that have a stray word are still rows of the table.
     while not header and first and rows[first - 1].line not in comments:
@@ -83,29 +80,36 @@ def find_table(
             break
         first -= 1
     top = header.line if header else rows[first].line - 1
-    repeated = header.cells if header else None
-    body = [row for row in rows if row.line > top and row.line not in comments]
-    body = [row for row in body if row.cells != repeated]
-    notes = [] if header else ["There is no header, so the columns are col1, col2 and so on."]
-    if header and _is_units(body[0].cells, shape):
-        notes.append(f"Line {body.pop(0).line} is taken for units and skipped.")
-    end = len(body)
-    while (
-        end
-        and not any(map(is_value, body[end - 1].cells))
-        and sum(map(bool, body[end - 1].cells)) == 1
-    ):
-        end -= 1
-    if end < len(body):
-        notes.append(f"The text from line {body[end].line} on is taken for a footer and skipped.")
-    del body[end:]
     names = header.cells if header else []
-    _check(body, max(len(names), shape.width if delimiter == " " else 0), header, how, delimiter)
+    body = [row for row in rows if row.line > top and row.line not in comments]
+    body, notes = _trimmed([row for row in body if row.cells != names], shape, bool(header))
+    if delimiter == " " or (delimiter and header):
+        _check_widths(body, len(names) or shape.width, gaps_show=delimiter != " ")
+    if not how.last_line:
+        _refuse_total(body)
     lines = pd.Index([row.line for row in body], name="line")
     columns = list(zip_longest(*(row.cells for row in body), fillvalue=""))
     columns += [("",) * len(body)] * (len(names) - len(columns))
     series = [pd.Series(column, lines, object) for column in columns]
     return Table(names + [""] * (len(series) - len(names)), series, how, delimiter, notes)
+
+
+def _trimmed(body: list[Row], shape: _Shape, has_header: bool) -> tuple[list[Row], list[str]]:
+    """The rows without a line of units or a footer, and what to tell the user."""
+    notes = [] if has_header else ["There is no header, so the columns are col1, col2 and so on."]
+    if has_header and _is_units(body[0].cells, shape):
+        notes.append(f"Line {body[0].line} is taken for units and skipped.")
+        body = body[1:]
+    end = len(body)
+    while end and _is_remark(body[end - 1].cells):
+        end -= 1
+    if end < len(body):
+        notes.append(f"The text from line {body[end].line} on is taken for a footer and skipped.")
+    return body[:end], notes
+
+
+def _is_remark(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) == 1 and not any(map(is_value, cells))
 
 
 def _comments(rows: list[Row], shape: _Shape, given: str | None) -> set[int]:
@@ -163,9 +167,7 @@ def _header(
 
     # One that is too short is taken if it has the names, so that the error can say so.
     short = [row for row in above if len(row.cells) > 1 and merit(row)[0] > 1]
-    return max(filter(could_be, above), key=merit, default=None) or max(
-        short, key=merit, default=None
-    )
+    return max(list(filter(could_be, above)) or short, key=merit, default=None)
 
 
 def _is_units(cells: list[str], shape: _Shape) -> bool:
@@ -176,20 +178,20 @@ def _is_units(cells: list[str], shape: _Shape) -> bool:
     return not values and words > bool(labels)
 
 
-def _check(
-    body: list[Row], width: int, header: Row | None, how: Reading, delimiter: str | None
-) -> None:
-    """Refuse rows whose cells may have slipped into other columns, and a row of totals."""
-    for line, cells in body if delimiter and (header or delimiter == " ") else ():
-        width = len(header.cells) if header else width
-        if len(cells) > width or (delimiter == " " and len(cells) < width):
+def _check_widths(body: list[Row], width: int, *, gaps_show: bool) -> None:
+    """Refuse rows whose cells may have slipped into other columns."""
+    for line, cells in body:
+        if len(cells) > width or (len(cells) < width and not gaps_show):
             raise ValueError(
                 f"Line {line} has {len(cells)} cells, but the table has {width} columns. Quote any "
                 "cell or name that holds the delimiter, write NA in a gap, or pass --delimiter, "
                 "--header or --last-line."
             )
+
+
+def _refuse_total(body: list[Row]) -> None:
     line, label = body[-1].line, next(filter(None, body[-1].cells))
-    if not how.last_line and _TOTAL.fullmatch(label) and sum(label in r.cells for r in body) == 1:
+    if _TOTAL.fullmatch(label) and sum(label in r.cells for r in body) == 1:
         raise ValueError(
             f"Line {line}, {label!r}, looks like a summary of the rows above. Pass "
             f"--last-line {line - 1} to leave it out, or --last-line {line} to keep it."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +20,7 @@ MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
+_FLAGS = {"max_steps": "--max-steps", "starts=": "--starts ", "a p0": "a --start"}
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
 
@@ -103,9 +105,7 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
 
     y, xs, taken = formulas.axes(table, y_text, x_names)
     if function is None:
-        if len(xs) > 1 or (x_names and "x" not in names):
-            raise click.UsageError("With a formula, --x is the one column that its x stands for.")
-        x_place = xs[0] if xs and (x_names or table.find("x") is None) else None
+        x_place = _bare_x(table, names, xs, bool(x_names))
         used = formulas.variables(table, right, x_place, {*start, *fixed, *bounds}, taken)
         function = lsq.models.expression(right, used)
         for name in function.param_names:
@@ -116,6 +116,28 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     else:
         # The coordinates of an image go in the alphabetical order of their keys.
         used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
+    options = {key: given[key] for key in _PASSED_ON}
+    options.update(p0=start or None, bounds=bounds, fixed=fixed)
+    _fit_columns(function, table, used, y, by_names, options, given)
+
+
+def _bare_x(table: Table, names: list[str], xs: list[int], is_given: bool) -> int | None:
+    """The column that x stands for in a formula of these `names`, unless it is itself a column."""
+    if len(xs) > 1 or (is_given and "x" not in names):
+        raise click.UsageError("With a formula, --x is the one column that its x stands for.")
+    return xs[0] if xs and (is_given or table.find("x") is None) else None
+
+
+def _fit_columns(
+    model: Any,
+    table: Table,
+    used: dict[str, int],
+    y: pd.Series,
+    by_names: list[str],
+    options: dict[str, Any],
+    given: dict[str, Any],
+) -> None:
+    """Fit and report. `used` are the columns of x, by the model's names for them."""
     x_label = ", ".join(table.names[i] for i in used.values())
     table.note(f"Fitted {y.name} against {x_label}.")
     by = {table.names[i]: table.labels(i) for i in map(table.need, by_names)}
@@ -123,29 +145,25 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     columns = [(name, table.numbers(i)) for name, i in used.items()]
     frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
     complete, omitted = _complete(frame, table)
-
-    options = {key: given[key] for key in _PASSED_ON}
-    options.update(bounds=bounds, fixed=fixed)
     x: Any = list(used) if len(used) > 1 else next(iter(used))
     cache.switch_on()
     if by:
         # A group whose every row has a gap still gets its row of the result.
         frame[y.name] = y.where(complete)
-        groups = lsq.fit_groups(
-            function, frame.dropna(subset=list(by)), start or None, x=x, y=y.name, by=list(by),
-            progress=given["progress"], **{key: key for key in errors}, **options,
-        )  # fmt: skip
-        _report_groups(groups, function, list(by), table, omitted, given)
+        options |= {key: key for key in errors} | {"progress": given["progress"]}
+        frame = frame.dropna(subset=list(by))
+        groups = lsq.fit_groups(model, frame, x=x, y=y.name, by=list(by), **options)
+        _report_groups(groups, model, list(by), table, omitted, given)
         return
     frame = frame[complete]
     options |= {key: frame[key] for key in errors}
-    result = lsq.fit(function, frame[x], frame[y.name], start or None, check=False, **options)
+    result = lsq.fit(model, frame[x], frame[y.name], check=False, **options)
     if not result.converged:
         raise ValueError(
             f"The fit did not converge ({result.status.name} after {result.steps} steps). "
             f"{_advice(result.status.message)}"
         )
-    _report(result, table, omitted, given, (x_label, str(y.name)))
+    _report(result, table, omitted, given, x_label)
 
 
 @command.command()
@@ -155,11 +173,10 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
 def ols(file: Any, formula: str, **given: Any) -> None:
     """Linear regression: a FORMULA such as "price ~ area + C(district)"."""
     formulas.sides(formula)
-    table = _open(file, given, formulas.mentioned(formula))
+    table = _open(file, given, named := formulas.mentioned(formula))
     columns = formulas.regression_columns(table, formula)
     weighing = {table.need(given[key].strip("`")) for key in ("sigma", "weights") if given[key]}
     # A dot in the formula stands for the other columns, but not for that of the errors.
-    named = formulas.mentioned(formula)
     frame = pd.DataFrame(
         {k: v for k, v in columns.items() if k in named or table.find(k) not in weighing}
     )
@@ -221,9 +238,9 @@ def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.S
 
 def _frame(columns: list[tuple[str, pd.Series]]) -> pd.DataFrame:
     names = [name for name, _ in columns]
-    for name in (name for name in names if names.count(name) > 1):
+    if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(
-            f"{name!r} is used in two roles; x, y, --by and the errors need their own columns."
+            f"{twice[0]!r} is used in two roles; x, y, --by and the errors need their own columns."
         )
     return pd.DataFrame(dict(columns))
 
@@ -242,21 +259,13 @@ def _complete(frame: pd.DataFrame, table: Table) -> tuple[pd.Series, int]:
 
 def _advice(message: str) -> str:
     """The library's advice, in terms of options."""
-    for word, flag in {
-        "max_steps": "--max-steps",
-        "starts=": "--starts ",
-        "a p0": "a --start",
-    }.items():
+    for word, flag in _FLAGS.items():
         message = message.replace(word, flag)
     return message
 
 
 def _report(
-    result: Any,
-    table: Table,
-    omitted: int,
-    given: dict[str, Any],
-    labels: tuple[str, str] | None = None,
+    result: Any, table: Table, omitted: int, given: dict[str, Any], x_label: str | None = None
 ) -> None:
     level = given["level"]
     report, text = output.describe(result, level), str(result.summary(level))
@@ -264,7 +273,7 @@ def _report(
         found = result.diagnostics()
         report["diagnostics"], text = output.describe_diagnostics(found), f"{text}\n\n{found}"
     report |= {"omitted": omitted, "notes": table.notes}
-    _deliver(result, result.to_frame(level).reset_index(), report, text, given, labels)
+    _deliver(result, result.to_frame(level).reset_index(), report, text, given, x_label)
 
 
 def _report_groups(
@@ -294,14 +303,14 @@ def _deliver(
     report: dict[str, Any],
     text: str,
     given: dict[str, Any],
-    labels: tuple[str, str] | None = None,
+    x_label: str | None = None,
 ) -> None:
     # The file comes first, so that a reader who closes the pipe early does not lose it.
     if given["out"]:
         output.write_table(given["out"], frame, report)
     try:
         if given["plot"]:
-            output.write_figure(given["plot"], result.plot, labels)
+            output.write_figure(given["plot"], result.plot, x_label)
     finally:
         output.echo(
             output.to_json(report) if given["as_json"] else "\n".join([text, *report["notes"]])
@@ -334,8 +343,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if os.environ.get("JAXLSQ_DEBUG"):
                 raise
             expected = isinstance(error, ValueError | TypeError | OSError | lsq.ConvergenceError)
-            message = (
-                str(error).replace("p0 ", "--start ", 1) if str(error).startswith("p0 ") else error
-            )
+            message = re.sub("^p0 ", "--start ", str(error))
             say("error", message if expected else f"{type(error).__name__}: {error}")
             return 1

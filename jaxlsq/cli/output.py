@@ -78,8 +78,8 @@ def write_table(path: Path, frame: pd.DataFrame, report: dict[str, Any]) -> None
             )
 
 
-def write_figure(path: Path, draw: Any, labels: tuple[str, str] | None = None) -> None:
-    """Save the figure of the axes that `draw()` returns; `labels` name its x and y."""
+def write_figure(path: Path, draw: Any, x_label: str | None) -> None:
+    """Save the figure of the axes that `draw()` returns; x goes by its column's name."""
     import matplotlib
 
     matplotlib.use("agg")
@@ -87,12 +87,9 @@ def write_figure(path: Path, draw: Any, labels: tuple[str, str] | None = None) -
 
     figure = np.ravel(draw())[0].figure
     try:
-        for axes in figure.axes if labels else ():
-            x, y = labels or ("x", "y")
-            if axes.get_xlabel() not in ("", "point"):
-                axes.set_xlabel(x)
-            if axes.get_ylabel() == "y":
-                axes.set_ylabel(y)
+        for axes in figure.axes:
+            if x_label and axes.get_xlabel() not in ("", "point"):
+                axes.set_xlabel(x_label)
         # Between two dollar signs, a name from the file would be typeset as mathematics.
         for item in figure.findobj(text.Text):
             if "$" in item.get_text() and "\\mathdefault" not in item.get_text():

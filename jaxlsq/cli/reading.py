@@ -44,9 +44,8 @@ def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
     import chardet
 
     if encoding is None:
-        encoding = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)[
-            "encoding"
-        ]
+        found = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)
+        encoding = found["encoding"]
     if encoding is None:
         raise ValueError("The file is not text, Excel or Parquet. If it is compressed, unpack it.")
     try:

@@ -77,9 +77,8 @@ class Table:
         raise ValueError(f"There is no column {name!r}; the columns are {self.listed()}. {hint}")
 
     def listed(self) -> str:
-        return ", ".join(f"{name!r:.40}" for name in self.names[:30]) + ", ..." * (
-            len(self.names) > 30
-        )
+        more = ", ..." if len(self.names) > 30 else ""
+        return ", ".join(f"{name!r:.40}" for name in self.names[:30]) + more
 
     def note(self, text: str) -> None:
         if text not in self.notes:
