@@ -1,6 +1,7 @@
 """Models as immutable objects that add and multiply."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn, Self
@@ -185,16 +186,17 @@ class Sum(_Pair):
         return self.name or f"{self.left.__name__} + {self.right.__name__}"
 
     def components(self, x: Any, /, *values: Any, **named: Any) -> dict[str, Array]:
-        """Each term at x, by its name."""
+        """Each term at x, by its name and in the order of the sum."""
 
         def terms(x: Any, values: Values) -> dict[str, Array]:
             found: dict[str, Array] = {}
             for i, term in enumerate(self._terms(), 1):
                 name = term.__name__
                 found[f"{name} ({i})" if name in found else name] = term._evaluate(x, values)
-            return dict(zip(found, jnp.broadcast_arrays(*found.values()), strict=True))
+            # JAX would sort a plain dict.
+            return OrderedDict(zip(found, jnp.broadcast_arrays(*found.values()), strict=True))
 
-        return _run(terms, x, self._bind(values, named))
+        return dict(_run(terms, x, self._bind(values, named)))
 
     def _terms(self) -> tuple[Any, ...]:
         return self.left._terms() + self.right._terms()

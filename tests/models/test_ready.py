@@ -4,6 +4,7 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy.optimize import least_squares
 
 import jaxlsq as lsq
@@ -76,8 +77,11 @@ def test_a_numpy_function_adds_to_a_peak():
     assert list(fit.params) == ["height", "center", "gamma", "bg_size", "bg_power"]
     np.testing.assert_allclose(list(fit.params.values()), expected, rtol=1e-6)
     parts = fit.components()
+    assert list(parts) == ["lorentzian", "bg_background"]
     np.testing.assert_allclose(parts["bg_background"], background(x, *expected[3:]), rtol=1e-6)
     np.testing.assert_allclose(parts["bg_background"] + parts["lorentzian"], fit.fitted)
+    drawn = fit.plot(ax=Figure().subplots(), level=0.997).get_legend_handles_labels()[1]
+    assert drawn == ["99.7% confidence", "lorentzian", "bg_background"]
 
 
 def test_a_product_has_one_scale_and_guesses_it():
