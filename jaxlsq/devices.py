@@ -1,6 +1,7 @@
 """Arrays that live on an accelerator or are sharded, and work that is shared between devices."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,19 @@ def platform() -> str:
     return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
+def matrix_by_matrix(function: Callable[[Array], Array], matrices: Array) -> Array:
+    """A LAPACK `function` of each of `(*batch, m, n)`, in turn if on the CPU.
+
+    JAX hands a batch to its thread pool and waits. When every thread of the pool does so, as with
+    several devices or several chunks in flight, none is left to do the work.
+    """
+    batch = matrices.shape[:-2]
+    if platform() != "cpu" or math.prod(batch) == 1:
+        return function(matrices)
+    found = jax.lax.map(function, matrices.reshape(-1, *matrices.shape[-2:]))
+    return found.reshape(batch + found.shape[1:])
+
+
 def mesh_of(tree: Any) -> Any:
     """The mesh of the first array that is on one; abstract for a tracer. Else None."""
     for leaf in jax.tree.leaves(tree):
@@ -120,24 +134,31 @@ def shard_rows(tree: Any, axes: list[int | None]) -> Any:
     return structure.unflatten(map(place, leaves, axes))
 
 
-def by_shards(function: Callable[[Any], Any], tree: Any, axes: list[int | None]) -> Any:
+def by_shards(
+    function: Callable[[Any], Any], tree: Any, axes: list[int | None], *, gather: bool = True
+) -> Any:
     """`function` of each device's rows of a traced `tree`, stacked along a new first axis.
 
     `axes` has, for each leaf, its axis over the rows or None. Without a mesh there is one shard.
+    With `gather` every device gets the whole stack, so that what follows needs no more exchange.
     """
     leaves, structure = jax.tree.flatten(tree)
-
-    def stacked(*leaves: Array) -> Any:
-        return jax.tree.map(lambda a: a[None], function(structure.unflatten(leaves)))
-
     if (mesh := mesh_of(leaves)) is None:
-        return stacked(*leaves)
+        return jax.tree.map(lambda a: a[None], function(tree))
     rows = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
+    stacked = split(mesh, rows, 0)
+
+    def shard(*leaves: Array) -> Any:
+        found = function(structure.unflatten(leaves))
+        if gather and stacked[0]:
+            return jax.lax.all_gather(found, stacked[0])
+        return jax.tree.map(lambda a: a[None], found)
+
     return jax.shard_map(
-        stacked,
+        shard,
         mesh=mesh,
         in_specs=tuple(split(mesh, rows, axis) for axis in axes),
-        out_specs=split(mesh, rows, 0),
+        out_specs=PartitionSpec() if gather else stacked,
         check_vma=False,
     )(*leaves)
 

@@ -1,10 +1,27 @@
-"""Most of the tests' time is compiling, so most of them skip the compiler's optimisations."""
+"""How and where the tests compile."""
+
+import os
 
 import jax
 import pytest
 
+# Test workers and the command line's processes share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
 
 @pytest.fixture(autouse=True)
 def quick_compiling(request):
+    """Most of the tests' time is compiling, so most of them skip the compiler's optimisations."""
     optimised = request.node.get_closest_marker("optimised") is not None
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def on_the_accelerator():
+    """Problems as small as these would stay on the CPU, and leave an accelerator untested."""
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_device", jax.devices()[0])

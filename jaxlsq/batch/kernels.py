@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, unpack
-from jaxlsq.problem.analysis import is_arithmetic
+from jaxlsq.problem.analysis import calls_library, is_arithmetic
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.conclusion import Solution
@@ -36,6 +36,10 @@ CPU_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
+
+
+_library_lock = threading.Lock()
+"""Each such call blocks a thread of XLA's pool to wait for the others, so only one may run."""
 
 
 def _longest(form: Form) -> int:
@@ -89,6 +93,7 @@ class Kernel:
             )
         self._run = jax.jit(run, compiler_options=options)
         self._lock, self._ready = threading.Lock(), False
+        self._takes_turns = self.device.platform == "cpu" and calls_library(form.program)
 
     def width(self, hurry: bool) -> int:
         """The fits in a tile. QR on long curves gains nothing from lanes, so few of them wait."""
@@ -103,8 +108,10 @@ class Kernel:
         """
         # Two threads that found no compiled code would both compile it.
         with jax.default_device(self.device), nullcontext() if self._ready else self._lock:
-            out = self._run(data, states, orders)
-            self._ready = True
+            if self._takes_turns:
+                with _library_lock:
+                    return jax.block_until_ready(self._run(data, states, orders))
+            out, self._ready = self._run(data, states, orders), True
         return out
 
     def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jaxlsq import devices
 from jaxlsq.arrays import Array
 from jaxlsq.batch.kernels import local_sharding
-from jaxlsq.problem.analysis import derivative_mode, is_plain
+from jaxlsq.problem.analysis import calls_library, derivative_mode, is_plain
 from jaxlsq.problem.problem import Data, Problem
 
 WORTH_SENDING = 2**22
@@ -28,7 +28,7 @@ def choose_devices(problem: Problem) -> list[Any]:
     small = problem.count * problem.points * problem.form.size < WORTH_SENDING
     is_black_box = derivative_mode(program) == "differences"
     if not (is_black_box or (small and is_plain(program))):
-        return local
+        return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
     has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")
     return (jax.local_devices(backend="cpu") if has_cpu else local)[:1]
 

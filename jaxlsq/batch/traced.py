@@ -95,7 +95,7 @@ def _map_tiles(
     moving = [axis for axis, t in zip(own, tangents or (), strict=False) if t is not None]
     axes = [*own, *moving, *(leaf.ndim - 1 for leaf in jax.tree.leaves(lanes))]
     shards = by_shards(
-        lambda args: _loop_tiles(form, function, *args), (data, tangents, lanes), axes
+        lambda args: _loop_tiles(form, function, *args), (data, tangents, lanes), axes, gather=False
     )
     return jax.tree.map(_join, shards)
 

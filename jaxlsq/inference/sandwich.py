@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.devices import by_shards, mesh_of
+from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
 from jaxlsq.inference.wald import ratio
 
 HC = ("HC0", "HC1", "HC2", "HC3")
@@ -88,7 +88,7 @@ def gram_root(rows: Array) -> Array:
     if xp is np:
         return np.asarray(np.linalg.qr(rows, mode="r")).mT
     # Holding Q still leaves the derivative of F @ F.T exact, and finite when rank is lacking.
-    return rows.mT @ xp.linalg.qr(jax.lax.stop_gradient(rows))[0]
+    return rows.mT @ matrix_by_matrix(lambda a: xp.linalg.qr(a)[0], jax.lax.stop_gradient(rows))
 
 
 def _window_sums(scores: Array, observed: Array, lags: Any) -> Array:

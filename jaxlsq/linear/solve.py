@@ -10,6 +10,7 @@ Eager calls reduce the rows through LAPACK, so only step 3 is compiled, once for
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.devices import by_shards, mesh_of
+from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
 from jaxlsq.results.linear_data import Rows, times
 
 BLOCK = 2048
@@ -191,12 +192,14 @@ def tall_triangle(matrix: Array) -> Array:
     if matrix.ndim == 2 and mesh_of(matrix):
         matrix = by_shards(tall_triangle, matrix, [0]).reshape(-1, matrix.shape[-1])
     xp, (*batch, n, width) = namespace(matrix), matrix.shape
+    triangle = partial(xp.linalg.qr, mode="r")
+    triangle = triangle if xp is np else partial(matrix_by_matrix, triangle)
     while n > BLOCK > 4 * width:
         matrix = xp.pad(matrix, [(0, 0)] * len(batch) + [(0, -n % BLOCK), (0, 0)])
-        matrix = xp.linalg.qr(matrix.reshape(*batch, -1, BLOCK, width), mode="r")
+        matrix = triangle(matrix.reshape(*batch, -1, BLOCK, width))
         matrix = matrix.reshape(*batch, -1, width)
         n = matrix.shape[-2]
-    return xp.linalg.qr(matrix, mode="r")
+    return triangle(matrix)
 
 
 @jax.jit

@@ -2,10 +2,11 @@
 
 import dataclasses
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.problem.program import ELEMENTWISE, Op, Program
 
@@ -30,6 +31,10 @@ _STEEP = frozenset(
     "sqrt cbrt pow asin acos acosh atan2 igamma igammac polygamma zeta rem".split()  # noqa: SIM905
 )
 """Operations that can have a finite value and no finite slope."""
+_LIBRARY = frozenset(
+    """fft cholesky lu qr geqrf householder_product svd eig eigh schur hessenberg tridiagonal
+    triangular_solve tridiagonal_solve ffi_call""".split()  # noqa: SIM905
+)
 _SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
 MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
@@ -47,6 +52,19 @@ def is_arithmetic(program: Program) -> bool:
     return all(op.primitive.name in known for op in program.ops) and all(
         dtype.kind in "biuf" for _, dtype in program.types
     )
+
+
+@lru_cache(maxsize=32)
+def calls_library(program: Program) -> bool:
+    """Whether it has an FFT or a factorisation, which on the CPU wait for XLA's thread pool."""
+
+    def found(ops: Any) -> bool:
+        return any(
+            op.primitive.name in _LIBRARY or any(found(j.eqns) for j in jaxprs_in_params(op.params))
+            for op in ops
+        )
+
+    return found(program.ops)
 
 
 def is_smooth(program: Program) -> bool:

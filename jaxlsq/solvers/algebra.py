@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import matrix_by_matrix
 from jaxlsq.solvers import blocks, lanes
 from jaxlsq.solvers.lanes import total
 from jaxlsq.solvers.objective import Objective
@@ -147,8 +148,8 @@ class Orthogonal:
         )
         system = jnp.concatenate([stacked, jnp.concatenate([residual, 0 * residual])[None]])
         if large:
-            r = lanes.triangularize(system).T
-            return -solve_triangular(r[:, :-1, :-1], r[:, :-1, -1:])[..., 0].T * inverse
+            solved = matrix_by_matrix(_back_substitute, lanes.triangularize(system).T)
+            return -solved[..., 0].T * inverse
         return lanes.orthogonalize(system, tolerance).weights[-1, :-1] * inverse
 
     def image(self, local: Local, step: Array) -> Array:
@@ -228,6 +229,10 @@ def rank_tolerance(error: Array) -> Array:
 
 def safe_inverse(norms: Array) -> Array:
     return jnp.where(norms > 0, 1 / jnp.where(norms > 0, norms, 1), 0)
+
+
+def _back_substitute(r: Array) -> Array:
+    return solve_triangular(r[..., :-1, :-1], r[..., :-1, -1:])
 
 
 def _times(local: Local, step: Array) -> Array:

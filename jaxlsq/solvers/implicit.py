@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import matrix_by_matrix
 from jaxlsq.problem.analysis import allows
 from jaxlsq.problem.guarded import product
 from jaxlsq.problem.problem import Data, Form
@@ -106,12 +107,12 @@ class Sensitivity:
         size = len(basis)
         images = jnp.where(self.good, jax.vmap(hessian)(basis), 0)
         matrix = jnp.sum(basis[:, None] * images, axis=2)
+        identity = lanes.units(matrix[0])
+        absent = identity * ~basis.any(axis=1)
         if size <= lanes.UNROLLED:
-            identity = jnp.broadcast_to(jnp.eye(size, dtype=matrix.dtype)[..., None], matrix.shape)
-            absent = identity * ~basis.any(axis=1)
             inverse = lanes.solve_normal(matrix + absent, identity, jnp.full(size, -jnp.inf))
         else:
-            inverse = jnp.linalg.inv(matrix.T + jax.vmap(jnp.diag)(~basis.any(axis=1).T)).T
+            inverse = matrix_by_matrix(jnp.linalg.inv, (matrix + absent).T).T
 
         def solve(v: Array) -> Array:
             reduced = jnp.sum(basis * jnp.where(self.good, v, 0), axis=1)

@@ -7,7 +7,7 @@ time, which is ten times slower. So the factorisations are written out as array 
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import platform
+from jaxlsq.devices import matrix_by_matrix, platform
 
 UNROLLED = 12
 """Up to this many terms are written out, so that the compiler fuses them with their neighbours."""
@@ -96,7 +96,7 @@ def triangularize(columns: Array) -> Array:
     """
     count = len(columns)
     if count > SMALL:
-        r = jnp.linalg.qr(columns.T, mode="r").T
+        r = matrix_by_matrix(partial(jnp.linalg.qr, mode="r"), columns.T).T
         return jnp.pad(r, ((0, 0), (0, count - r.shape[1]), (0, 0)))
     order = jnp.arange(count)[:, None]
 

@@ -1,9 +1,6 @@
 """`fit_many`: shapes, failures, independence of neighbours, and arrays on disk."""
 
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +12,7 @@ import jaxlsq as lsq
 from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
+from jaxlsq.batch import tiling
 from jaxlsq.batch.tiling import Tiling
 from jaxlsq.problem import analysis, program
 from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
@@ -143,29 +141,14 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
             return {"bytes_limit": 2**24}
 
     ys = curves(3000)
+    ys[::9] = curves(334, noise=200.0)
     usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
-    monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, Card()))
-    np.testing.assert_allclose(lsq.fit_many(decay, X, ys, P0).values, usual.values, rtol=1e-9)
-
-
-@pytest.mark.long
-def test_chunks_spread_over_devices():
-    script = """
-import jax
-jax.config.update("jax_num_cpu_devices", 2)
-import jaxlsq as lsq, numpy as np
-from jaxlsq.batch.kernels import Kernel
-from tests.nonlinear.common import *
-used, call = set(), Kernel.__call__
-Kernel.__call__ = lambda self, device, *args: used.add(device) or call(self, device, *args)
-ys = curves(9000)
-fit = lsq.fit_many(decay, X, ys, P0)
-assert len(used) == 2 and fit.converged.all()
-for i in (0, 5000):
-    np.testing.assert_allclose(fit.values[i], scipy_fit(ys[i])[0], rtol=1e-3)
-"""
-    root = Path(__file__).parents[2]
-    assert subprocess.run([sys.executable, "-c", script], cwd=root, check=False).returncode == 0
+    monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, [Card()]))
+    monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", 64)
+    wide = lsq.fit_many(decay, X, ys, P0)
+    np.testing.assert_array_equal(wide.status, usual.status)
+    np.testing.assert_allclose(wide.values[1::9], usual.values[1::9], rtol=1e-9)
+    np.testing.assert_allclose(wide.sse, usual.sse, rtol=1e-3)
 
 
 def test_lowers_for_cuda():

@@ -80,6 +80,17 @@ def check_host_batch():
     np.testing.assert_allclose(spread.sse, alone.sse, rtol=1e-9, atol=1e-20)
 
 
+def check_library_calls():
+    """These hang if every thread of XLA's pool waits in LAPACK, or in an FFT, for the others."""
+    x = np.linspace(0, 5, 2048)
+    ys = curves(700, x=x)
+    fit = lsq.fit_many(lambda x, p: jnp.polyval(p, x), x, ys, {"p": np.ones(4)}, cov="HC1")
+    peer = sm.OLS(ys[-1], np.vander(x, 4)).fit(cov_type="HC1")
+    np.testing.assert_allclose(fit.errors[-1], peer.bse, rtol=1e-3)
+    fit = lsq.fit_many(lambda x, a: jnp.fft.irfft(a * jnp.fft.rfft(x)), x, ys, [1.0])
+    np.testing.assert_allclose(fit.params["a"], ys @ x / (x @ x), rtol=1e-4)
+
+
 def check_sharded_batch():
     ys = spoilt(2000)
     cube, mask = ys.reshape(40, 50, 32), np.arange(2000).reshape(40, 50) != 1500
@@ -196,7 +207,13 @@ def check_under_jit():
 
 
 ACROSS_PROCESSES = (check_sharded_batch, check_sharded_rows, check_sharded_regression)
-IN_ONE_PROCESS = (check_host_batch, *ACROSS_PROCESSES, check_sharded_rows_by_qr, check_under_jit)
+IN_ONE_PROCESS = (
+    check_host_batch,
+    check_library_calls,
+    *ACROSS_PROCESSES,
+    check_sharded_rows_by_qr,
+    check_under_jit,
+)
 
 
 def main(port=None, rank=None):
