@@ -44,11 +44,27 @@ def streamed(millions):
     return {
         "job": f"{millions} million decays from disk",
         "s": seconds,
-        "of which results, MB": held / 1e6,
+        "of which data and results, MB": held / 1e6,
     }
 
 
-JOBS = ("many_parameters()", "streamed(1)", "streamed(10)")
+def long_curve():
+    load, points = WORKLOADS["peaks"], 100_000_000
+    x, y, truth = np.linspace(0, 10, points), np.empty(points), load.simulate(1)[0][0]
+    rng = np.random.default_rng(0)
+    for xs, ys in zip(x.reshape(1000, -1), y.reshape(1000, -1), strict=True):
+        ys[:] = load.build(np)(xs, *truth) + rng.normal(0, load.noise, len(xs))
+    seconds, fit = once(lambda: lsq.fit(load.model, x, y, load.start))
+    assert (abs(fit.values - truth) < 5 * fit.errors).all()
+    return {
+        "job": "three peaks, 100 million points",
+        "s": seconds,
+        "of which data and results, MB": (x.nbytes + y.nbytes) / 1e6,
+        "the Jacobian would take, MB": points * len(truth) * 8 / 1e6,
+    }
+
+
+JOBS = ("many_parameters()", "long_curve()", "streamed(1)", "streamed(10)")
 
 
 def watch(job):

@@ -54,6 +54,16 @@ def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
                 yield
 
 
+def has_underflowed(sse: Array, count: Array, size: Array) -> Array:
+    """Whether data of this size are too small for the squares of their residuals to be held.
+
+    Such an sse would pass for a perfect fit. In larger data it is one, to half their digits.
+    """
+    limits = np.finfo(sse.dtype)
+    least = 1e3 * float(limits.tiny) * count
+    return (sse < least) & (size > 0) & (size < (least / float(limits.eps)) ** 0.5)
+
+
 def cores() -> int:
     """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

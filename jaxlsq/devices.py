@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import Tracer
+from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlsq.arrays import Array
@@ -83,6 +84,21 @@ def platform() -> str:
     """That of the device for which code is now being traced."""
     chosen = jax.default_device.value
     return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+@jax.custom_jvp
+def stored(tree: Any) -> Any:
+    """Have the CPU compiler keep these arrays, where it would compute them anew for each use.
+
+    It copies any chain of cheap operations into every consumer, even a larger one. A call that may
+    not be inlined stops that; `optimization_barrier` is dropped too early to, before JAX 0.12.
+    """
+    on_cpu = platform() == "cpu"
+    return xla_metadata_call(lambda tree: tree, inlineable="false")(tree) if on_cpu else tree
+
+
+# Tangents pass by: inside the call, JAX could not tell them from the values.
+stored.defjvp(lambda primals, tangents: (stored(*primals), tangents[0]))
 
 
 def matrix_by_matrix(function: Callable[[Array], Array], matrices: Array) -> Array:

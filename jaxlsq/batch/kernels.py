@@ -1,5 +1,6 @@
 """The compiled programs of eager calls, kept for the most recently used forms."""
 
+import dataclasses
 import math
 import threading
 from contextlib import nullcontext
@@ -14,9 +15,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, unpack
-from jaxlsq.problem.analysis import calls_library, is_arithmetic
+from jaxlsq.problem.analysis import calls_library, is_arithmetic, quickened
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
+from jaxlsq.solvers.blocks import is_tall
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.lanes import UNROLLED
 from jaxlsq.solvers.levenberg import State
@@ -28,9 +30,9 @@ LONGEST_PROGRAM = 200
 TINY = 256
 """One fit with a Jacobian this small runs no faster for being optimised, and compiles slower."""
 
-CPU_OPTIONS = {
-    # XLA keeps to 256-bit vectors by default, even where the processor has wider ones.
-    "xla_cpu_prefer_vector_width": 512,
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA keeps to 256-bit vectors by default, even where the processor has wider ones."""
+ONE_KERNEL_OPTIONS = CPU_OPTIONS | {
     # The host's threads keep the cores busy with whole chunks, so no operation is to be split
     # between threads or handed to a threaded library. Neither works inside one kernel.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
@@ -48,7 +50,7 @@ def _longest(form: Form) -> int:
 
 def _fits_one_kernel(form: Form) -> bool:
     """Whether the solver is only arithmetic. Sorts, scatters and libraries need XLA's runtime."""
-    plain = form.options.cov == "classical" and form.per_fit.whitener is None
+    plain = not is_tall(form) and form.options.cov == "classical" and form.per_fit.whitener is None
     # One kernel is one thread, so a very long curve is better left to the runtime.
     small = form.size <= UNROLLED and _longest(form) <= 2**16
     small &= len(form.program.ops) <= LONGEST_PROGRAM
@@ -78,9 +80,12 @@ class Kernel:
         self.solution: Solution = None  # type: ignore[assignment]
         """The shapes of a tile's solution, known once the kernel is traced."""
         self.is_one_kernel = self.device.platform == "cpu" and _fits_one_kernel(form)
-        options = CPU_OPTIONS if self.is_one_kernel else None
-        if options and tiling.chunk == 1 and form.size * _longest(form) <= TINY:
-            options = options | {"xla_backend_optimization_level": 0}
+        options: Any = CPU_OPTIONS if self.device.platform == "cpu" else None
+        if self.is_one_kernel:
+            is_tiny = tiling.chunk == 1 and form.size * _longest(form) <= TINY
+            options = ONE_KERNEL_OPTIONS | (
+                {"xla_backend_optimization_level": 0} if is_tiny else {}
+            )
         run = self._chunk
         if len(devices) > 1:
             data = jax.tree.map(lambda own: _along(0 if own else None), form.per_fit)
@@ -121,7 +126,10 @@ class Kernel:
             def cut(array: Array, axis: int = 0) -> Array:
                 return lax.dynamic_slice_in_dim(array, first, self.width(hurry), axis)
 
-            objective = Objective(self.form, to_lanes(self.form, self.form.map_own(cut, data)))
+            form = self.form
+            if hurry and self.is_one_kernel:
+                form = dataclasses.replace(form, program=quickened(form.program))
+            objective = Objective(form, to_lanes(form, form.map_own(cut, data)))
             state = unpack(cut(states, 1), self.first_state)
             solver = solve.solve_quickly if hurry else solve.solve_thoroughly
             solution, state = solver(objective, state, self.tolerance, leave)

@@ -26,7 +26,7 @@ from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.levenberg import RUNNING, State
 from jaxlsq.status import Status
 
-FIRST_LEFT, LATER_LEFT = 1 / 16, 1 / 2
+FIRST_LEFT, LATER_LEFT = 1 / 8, 1 / 4
 """The share of a tile that may be left running: little at first, when most fits end together."""
 
 
@@ -93,6 +93,7 @@ class Scheduler:
             for tiling in widest.stages(longest)
         )
         self.table: Solution = None  # type: ignore[assignment]
+        self._common_states: dict[tuple[Any, int], Array] = {}
 
     def solve(self, mask: Array | None = None, report: Callable[[int], Any] = int) -> Solution:
         """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
@@ -149,21 +150,24 @@ class Scheduler:
         tiles = [-(-len(fits.index) // width) for fits in job.fits]
         used = max(tiles) * width
         with precision(x64=self.problem.start.dtype == np.float64):
-            states = []
-            for device, fits in zip(place.devices, job.fits, strict=True):
-                with jax.default_device(device):
-                    states.append(self._states(fits, size, used))
+            pairs = zip(job.fits, place.devices, strict=True)
+            states = [self._states(fits, device, size, used) for fits, device in pairs]
             data = place.chunk([fits.index for fits in job.fits], size, used)
             orders = np.array([[count, job.leave, job.hurry] for count in tiles], np.int32)
             return job.kernel(data, place.join(states, 1), orders)
 
-    def _states(self, fits: _Fits, size: int, used: int) -> Array:
+    def _states(self, fits: _Fits, device: Any, size: int, used: int) -> Array:
         """`(rows, size)`. The lanes that only fill up a tile are masked."""
         count, start = len(fits.index), self.problem.start
         if fits.states is None:
-            is_common = not start.strides[0]
-            start = start[:1] if is_common else padded(start[as_index(fits.index)], size, used)
-            return _first_states(start, count, size)
+            with jax.default_device(device):
+                if start.strides[0]:
+                    return _first_states(
+                        padded(start[as_index(fits.index)], size, used), count, size
+                    )
+                if (device, count) not in self._common_states:
+                    self._common_states[device, count] = _first_states(start[:1], count, size)
+                return self._common_states[device, count]
         states = np.zeros((fits.states.shape[1], size), start.dtype)
         states[:, :count], states[:, count:used] = fits.states.T, fits.states[-1:].T if count else 0
         unpack(states, self.first.first_state).verdict[count:] = Status.MASKED

@@ -73,9 +73,11 @@ def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     Otherwise each of the hundred small operations of a step is handed to a thread pool, which
     takes longer than doing it.
     """
-    # JAX 0.10 aborts on a kernel with an argument that nothing uses. The inner call uses them all.
-    inner = xla_metadata_call(function, inlineable="false")
-    return xla_metadata_call(inner, xla_cpu_small_call="true", inlineable="false")
+    if jax.__version_info__ < (0, 12):
+        # These abort on a kernel with an argument that nothing uses; the inner call uses them all.
+        # Later ones give up the one kernel if it has such a call.
+        function = xla_metadata_call(function, inlineable="false")
+    return xla_metadata_call(function, xla_cpu_small_call="true", inlineable="false")
 
 
 def _power_of_two(wanted: int, least: int, most: int) -> int:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, has_underflowed, namespace
+from jaxlsq.devices import to_host
 from jaxlsq.inference import sandwich
 from jaxlsq.inference.wald import ratio
 from jaxlsq.linear.solve import Solution, tolerance
@@ -105,6 +106,9 @@ def estimates(rows: Rows, fit: Solution, cov_root: Array, needed: int) -> dict[s
         null = from_zero(null, fit.origin)
         null = xp.where(abs(null) <= tolerance(null.dtype) * terms, 0.0, null)
     finite = xp.isfinite(fit.sse) & xp.isfinite(solution).all(axis=-1)
+    if xp is not np or (fit.sse < np.finfo(float).tiny ** 0.9).any():
+        size = to_host(abs(rows.weigh(rows.y)).max(axis=-1))
+        finite &= ~has_underflowed(fit.sse, fit.n_obs, size)
     status = xp.where(finite, Status.CONVERGED.value, Status.NON_FINITE.value)
     status = xp.where(fit.n_obs < needed, Status.TOO_FEW_POINTS.value, status)
     if xp is not np:  # The gradient of a failed fit is NaN, not a plausible zero.
@@ -148,7 +152,7 @@ def deliver(result: R, check: bool) -> R:
                 f"{result.n_obs} usable rows cannot determine {len(result.names)} coefficients. "
                 "Add rows, drop columns, or use ridge or pcr."
             ),
-            Status.NON_FINITE: "The sums of squares overflow; express the data in larger units.",
+            Status.NON_FINITE: "The sums of squares overflow or vanish; change the data's units.",
             Status.MAX_STEPS: "The robust weights did not settle; raise max_steps.",
         }
         raise ConvergenceError(advice[result.status], result)

@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
+from jaxlsq.problem.guarded import QUICK
 from jaxlsq.problem.program import ELEMENTWISE, Op, Program
+from jaxlsq.problem.program import Literal as Fixed
+from jaxlsq.problem.vector_math import FUNCTIONS
 
 _MOVES = frozenset(
     """broadcast_in_dim squeeze reshape transpose slice concatenate stack unstack split rev pad
@@ -132,6 +135,19 @@ def _is_affine(program: Program, leaves: set[int]) -> bool:
             return False
         moving.update(op.outs)
     return True
+
+
+def quickened(program: Program) -> Program:
+    """The program with the logarithms and powers of `vector_math`."""
+
+    def mark(op: Op) -> Op:
+        # The compiler has exact and fast forms of these powers.
+        is_simple = isinstance(last := op.args[-1], Fixed) and last.value in (-1, 0.5, 1, 2, 3)
+        is_real = program.types[op.outs[0]][1].kind == "f"
+        return op if is_simple or not is_real else op._replace(params=dict([QUICK]))
+
+    ops = (mark(op) if op.primitive.name in FUNCTIONS else op for op in program.ops)
+    return dataclasses.replace(program, ops=tuple(ops))
 
 
 def resized(program: Program, length: int) -> Program | None:

@@ -13,12 +13,12 @@ from jax import lax
 from jaxlsq import devices
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Form, map_points
-from jaxlsq.solvers.lanes import SMALL
+from jaxlsq.solvers.lanes import LONGEST_RUN, SMALL, column_norms
 from jaxlsq.solvers.objective import Objective
 
 TALL = 2**16
 """A curve this long is taken in blocks."""
-DEPTH = 64
+DEPTH = LONGEST_RUN
 """The points of a block that share a lane."""
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**12, 2**20
 """The first stays in a processor's cache, and the second fills a card."""
@@ -61,3 +61,15 @@ def fold(
         return lax.scan(step, empty(size // DEPTH), jnp.arange(0, rows, size))[0]
 
     return devices.by_shards(shard, objective.data, axes)
+
+
+def sizes(objective: Objective) -> tuple[Array, Array]:
+    """The objective's count and magnitude."""
+    if not (isinstance(objective, Objective) and applies(objective, objective.y)):
+        return objective.count(), objective.magnitude()
+
+    def add(sums: tuple[Array, Array], block: Objective) -> tuple[Array, Array]:
+        return sums[0] + block.count(), jnp.hypot(sums[1], block.magnitude())
+
+    counts, lengths = fold(objective, add, lambda _: (jnp.zeros(1, objective.y.dtype),) * 2)
+    return counts.sum(axis=0), column_norms(lengths[None])[0]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, has_underflowed
 from jaxlsq.inference.sandwich import gram_root, sandwich_root
 from jaxlsq.solvers import blocks, lanes, losses
 from jaxlsq.solvers.algebra import (
@@ -17,7 +17,7 @@ from jaxlsq.solvers.algebra import (
     safe_inverse,
 )
 from jaxlsq.solvers.lanes import every, some, total
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
 
@@ -104,6 +104,10 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
         swamped = (100 * gauge.rounding > local.cost) & (minimiser.magnitude > 0)
         swamped &= local.cost > minimiser.eps**0.75 * minimiser.magnitude**2
         status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
+    magnitude = minimiser.magnitude
+    size = jnp.where(magnitude > 0, magnitude, total(state.peak * abs(state.start)))
+    lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
+    status = jnp.where(lost & (status != RUNNING), Status.NON_FINITE, status)
 
     roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.where(pinned, Role.AT_BOUND, Role.FREE))
     roles = jnp.where(fixed, Role.FIXED, roles).astype(params.dtype)

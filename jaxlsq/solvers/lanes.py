@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import matrix_by_matrix, platform
+from jaxlsq.devices import matrix_by_matrix, platform, stored
 
 UNROLLED = 12
 """Up to this many terms are written out, so that the compiler fuses them with their neighbours."""
+FEW, LONGEST_RUN = 9, 32
+"""Up to so many columns, each inner product is a loop of its own, over runs of so many points."""
 SMALL = 32
 """Beyond this many columns the blocked library routines win."""
 
@@ -44,22 +45,8 @@ def select(condition: Array, yes: Any, no: Any) -> Any:
 
 
 def store(tree: Any) -> Any:
-    """Have the CPU compiler keep these arrays, where it would compute them anew for each use.
-
-    It copies any chain of cheap operations into every consumer, even a larger one. A call that may
-    not be inlined stops that; `optimization_barrier` is dropped too early to, before JAX 0.12.
-    """
-    return tree if jax.tree.leaves(tree)[0].shape[-1] == 1 else _stored(tree)
-
-
-@jax.custom_jvp
-def _stored(tree: Any) -> Any:
-    on_cpu = platform() == "cpu"
-    return xla_metadata_call(lambda tree: tree, inlineable="false")(tree) if on_cpu else tree
-
-
-# Tangents pass by: inside the call, JAX could not tell them from the values.
-_stored.defjvp(lambda primals, tangents: (_stored(*primals), tangents[0]))
+    """`stored`, unless there is one lane, which gains nothing from it."""
+    return tree if jax.tree.leaves(tree)[0].shape[-1] == 1 else stored(tree)
 
 
 def stack(columns: Any) -> Array:
@@ -68,7 +55,7 @@ def stack(columns: Any) -> Array:
     A stack that is fused with its columns holds a copy of the whole model for each of them, and for
     a large model takes minutes to compile.
     """
-    return jnp.stack(_stored(columns)) if isinstance(columns, list) else columns
+    return jnp.stack(stored(columns)) if isinstance(columns, list) else columns
 
 
 def units(like: Array) -> Array:
@@ -174,15 +161,30 @@ def inner_products(columns: list[Array]) -> Array:
     if count > UNROLLED + 1:
         stacked = jnp.stack([column.T for column in columns], axis=1)
         return jnp.einsum("tin,tjn->ijt", stacked, stacked)
-    # One reduction with many results reads each column once.
-    columns = store(columns)
     pairs = [(i, j) for i in range(count) for j in range(i + 1)]
-    sums = lax.reduce(
+    in_runs = count <= FEW and platform() == "cpu"
+    sums = (_sums_in_runs if in_runs else _sums_together)(columns, pairs)
+    entry = dict(zip(pairs, sums, strict=True))
+    flat = [entry[max(i, j), min(i, j)] for i in range(count) for j in range(count)]
+    return jnp.stack(flat).reshape(count, count, -1)
+
+
+def _sums_in_runs(columns: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
+    """The CPU compiler goes across the lanes only if it has written the sum out, so it is short."""
+    points, width = columns[0].shape
+    runs = -(-points // LONGEST_RUN)
+    padding = ((0, -points % runs), (0, 0))
+    columns = store([jnp.pad(column, padding).reshape(runs, -1, width) for column in columns])
+    sums = store([jnp.sum(columns[i] * columns[j], axis=1) for i, j in pairs])
+    return [each[0] for each in sums] if runs == 1 else store(list(map(total, sums)))
+
+
+def _sums_together(columns: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
+    """One reduction with many results, which reads each column once."""
+    columns = store(columns)
+    return lax.reduce(
         [columns[i] * columns[j] for i, j in pairs],
         [jnp.zeros((), columns[0].dtype)] * len(pairs),
         lambda left, right: list(map(operator.add, left, right)),
         (0,),
     )
-    entry = dict(zip(pairs, sums, strict=True))
-    flat = [entry[max(i, j), min(i, j)] for i in range(count) for j in range(count)]
-    return jnp.stack(flat).reshape(count, count, -1)

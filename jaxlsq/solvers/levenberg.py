@@ -26,6 +26,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.solvers import blocks
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.lanes import every, select, some, store, total
 from jaxlsq.status import Status
@@ -142,7 +143,7 @@ class Minimiser:
         self.objective = objective = algebra.objective
         self.options = objective.form.options
         self.lower, self.upper = objective.lower, objective.upper
-        self.count, self.magnitude = objective.count(), objective.magnitude()
+        self.count, self.magnitude = blocks.sizes(objective)
         self.eps = float(jnp.finfo(self.magnitude.dtype).eps)
         self.spare = self.count - jnp.sum(self.lower < self.upper, axis=0)
 

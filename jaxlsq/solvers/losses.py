@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.problem.guarded import QUICK, guarded
 
 NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
@@ -47,7 +48,7 @@ def poisson_terms(mean: Array, counts: Array) -> tuple[Array, Array]:
     """Each point's deviance, NaN if it is impossible, and 1/sqrt of its variance."""
     positive = jnp.where(mean > 0, mean, 1)
     ratio = jnp.where(counts > 0, counts / positive, 1)
-    deviance = 2 * (mean - counts + counts * jnp.log(ratio))
+    deviance = 2 * (mean - counts + counts * guarded(lax.log_p, (QUICK,), ratio))
     possible = (mean > 0) & (counts >= 0) | (mean == 0) & (counts == 0)
     return jnp.where(possible, deviance, jnp.nan), lax.rsqrt(positive)
 

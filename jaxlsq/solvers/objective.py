@@ -86,9 +86,11 @@ class Objective:
 
     def magnitude(self) -> Array:
         """`(T,)`: the length of the weighted data, which sets the rounding error of residuals."""
-        squares = self.whiten(self.y) ** 2
-        poisson = self.form.options.loss == "poisson"
-        return jnp.sqrt(jnp.sum(self.weight**2 * self.y if poisson else squares, axis=0))
+        values = self.whiten(self.y)
+        if self.form.options.loss == "poisson":
+            return jnp.sqrt(jnp.sum(self.weight * values, axis=0))
+        # The largest value is still there when the squares vanish.
+        return jnp.maximum(jnp.sqrt(jnp.sum(values**2, axis=0)), jnp.max(abs(values), axis=0))
 
     def _leaves(self, params: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self.form.shapes])

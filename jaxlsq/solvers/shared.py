@@ -68,7 +68,7 @@ class Pooled:
         return self.curves.count().sum(keepdims=True)
 
     def magnitude(self) -> Array:
-        return jnp.linalg.norm(self.curves.magnitude(), keepdims=True)
+        return lanes.column_norms(self.curves.magnitude()[None, :, None])[0]
 
     def residuals(self, params: Array) -> Array:
         return self.curves.whiten(self.curves.predict(self.split(params)) - self.curves.y)

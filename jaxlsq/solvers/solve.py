@@ -61,7 +61,7 @@ def solve_quickly(
     minimiser = Minimiser(NormalEquations(objective), tolerance)
     state, local, _ = minimiser.run(state, leave)
     solution = conclude(minimiser, state, local)
-    verdict = state.verdict
+    verdict = solution.status
     doubtful = (verdict == Status.STALLED) | (verdict == Status.NON_FINITE)
     doubtful |= (verdict == Status.CONVERGED) & lanes.some(solution.roles == Role.UNDETERMINED)
     state = state._replace(

@@ -11,6 +11,7 @@ import pytest
 
 import jaxlsq as lsq
 from benchmarks.datasets import numpy_model
+from tests.nonlinear import common
 
 CASES = json.loads((Path(__file__).parents[1] / "curves.json").read_text())
 HELD_ERRORS = {
@@ -153,3 +154,13 @@ def test_timestamps_survive_32_bit_mode():
     fit = lsq.fit(lambda t, a, k: a * jnp.exp(-k * (t - 1.76e12)), stamps, yd, (4, 0.2))
     np.testing.assert_allclose(fit.values, BASE, rtol=1e-9)
     assert jnp.ones(1).dtype == jnp.float32
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("float64", 1e-160), ("float32", 1e-21)])
+def test_data_too_small_to_square_never_look_fitted(dtype, unit):
+    ys = common.curves(2) * [[1], [unit]]
+    start = common.P0 | {"a": np.array([80, 80 * unit]), "c": 0}
+    fit = lsq.fit_many(common.decay, common.X, ys, start, dtype=dtype)
+    assert list(fit.status) == [lsq.Status.CONVERGED, lsq.Status.NON_FINITE]
+    with pytest.raises(lsq.ConvergenceError, match="change the data's units"):
+        lsq.ols(common.X, 1e-200 * ys[0])
