@@ -1,10 +1,14 @@
 """Large jobs, each in a process of its own: the time, and the most memory that it held."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -30,7 +34,9 @@ def many_parameters():
     return {"job": "100,000 parameters, 1,000,000 residuals", "s": seconds}
 
 
-def streamed(millions):
+@contextmanager
+def on_disk(millions):
+    """A function that fits so many decays from a mapped file, and has been compiled."""
     load = WORKLOADS["decay"]
     with tempfile.TemporaryDirectory() as folder:
         shape = (10 * millions, 100_000, 32)
@@ -38,8 +44,29 @@ def streamed(millions):
         disk[:] = load.simulate(100_000)[1]
         disk.flush()
         lsq.fit_many(load.model, load.x, disk[0], load.start)
-        seconds, fit = once(lambda: lsq.fit_many(load.model, load.x, disk, load.start))
-        assert fit.converged.mean() > 0.999
+        yield lambda: lsq.fit_many(load.model, load.x, disk, load.start)
+
+
+def interrupted():
+    """From the signal until the call has returned and its workers have ended."""
+    delays = []
+    with on_disk(10) as fit:
+        for wait in np.linspace(0.05, 0.4, 8):
+            began = time.perf_counter()
+            threading.Timer(wait, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with suppress(KeyboardInterrupt):
+                fit()
+            for worker in threading.enumerate():
+                if worker.name.startswith("jaxlsq"):
+                    worker.join()
+            delays.append(time.perf_counter() - began - wait)
+    return {"job": "Ctrl-C to stop those, worst of 8", "s": max(delays)}
+
+
+def streamed(millions):
+    with on_disk(millions) as fit_all:
+        seconds, fit = once(fit_all)
+    assert fit.converged.mean() > 0.999
     held = sum(a.nbytes for a in vars(fit).values() if isinstance(a, np.ndarray))
     return {
         "job": f"{millions} million decays from disk",
@@ -64,7 +91,7 @@ def long_curve():
     }
 
 
-JOBS = ("many_parameters()", "long_curve()", "streamed(1)", "streamed(10)")
+JOBS = ("many_parameters()", "long_curve()", "streamed(1)", "streamed(10)", "interrupted()")
 
 
 def watch(job):

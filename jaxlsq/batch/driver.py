@@ -78,9 +78,16 @@ def _check_history(problem: Problem) -> None:
 
 @contextmanager
 def _model_errors(setup: Setup) -> Iterator[None]:
-    """Bring out what the model raised while compiled code was running it."""
+    """Bring out what the model raised while compiled code was running it, or what JAX means."""
     try:
         yield
+    except TypeError as error:
+        if "manual axis" in str(error) or "manual axes" in str(error):
+            raise TypeError(
+                "A fit inside jax.shard_map needs check_vma=False. Or leave shard_map out: a fit "
+                "of sharded arrays shares itself between their devices."
+            ) from error
+        raise
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         _, marker, rest = str(error).rpartition("EquinoxRuntimeError: ")
         if not marker:

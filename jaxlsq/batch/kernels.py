@@ -18,7 +18,7 @@ from jaxlsq.batch.tiling import WIDEST_TILE, Tiling, as_one_kernel, pack, unpack
 from jaxlsq.problem.analysis import calls_library, is_arithmetic, quickened
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import solve
-from jaxlsq.solvers.blocks import is_tall
+from jaxlsq.solvers.blocks import TALL, is_tall
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.lanes import UNROLLED
 from jaxlsq.solvers.levenberg import State
@@ -48,12 +48,15 @@ def _longest(form: Form) -> int:
     return max(math.prod(shape) for shape, _ in form.program.types)
 
 
+def is_short(form: Form) -> bool:
+    """Whether one fit is too little work to share, between threads or between devices."""
+    return _longest(form) <= TALL and not is_tall(form)
+
+
 def _fits_one_kernel(form: Form) -> bool:
     """Whether the solver is only arithmetic. Sorts, scatters and libraries need XLA's runtime."""
-    plain = not is_tall(form) and form.options.cov == "classical" and form.per_fit.whitener is None
-    # One kernel is one thread, so a very long curve is better left to the runtime.
-    small = form.size <= UNROLLED and _longest(form) <= 2**16
-    small &= len(form.program.ops) <= LONGEST_PROGRAM
+    plain = form.options.cov == "classical" and form.per_fit.whitener is None
+    small = form.size <= UNROLLED and is_short(form) and len(form.program.ops) <= LONGEST_PROGRAM
     return plain and small and solve.can_hurry(form) and is_arithmetic(form.program)
 
 

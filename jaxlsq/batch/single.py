@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxlsq.batch.kernels import kernel_for
+from jaxlsq.batch.kernels import is_short, kernel_for
 from jaxlsq.batch.placement import choose_devices
 from jaxlsq.batch.tiling import ALONE, unpack
-from jaxlsq.devices import shard_rows
+from jaxlsq.devices import gathered, shard_rows
 from jaxlsq.problem.problem import WORTH_COMPILING, Problem
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.blocks import is_tall
@@ -15,6 +15,8 @@ from jaxlsq.solvers.levenberg import RUNNING, State
 
 def solve_one(problem: Problem) -> Solution:
     """Solve a problem of one fit, to the last digit."""
+    if is_short(problem.form):
+        problem = Problem(problem.form, gathered(problem.data), problem.start)
     if problem.points < WORTH_COMPILING and (padded := problem.padded_form()):
         problem = problem.padded_to(padded)
     form, where = problem.form, tuple(choose_devices(problem)[:1])

@@ -44,10 +44,11 @@ def _log_of_size(x: Array) -> Array:
 def power(base: Array, exponent: Array) -> Array:
     if base.dtype != np.float64 or exponent.dtype != np.float64:
         return lax.pow(base, exponent)
-    size = jnp.exp(exponent * _log_of_size(base))
+    size = jnp.where(abs(base) == 1, 1.0, jnp.exp(exponent * _log_of_size(base)))
     is_whole, is_even = (jnp.floor(part) == part for part in (exponent, exponent / 2))
-    sign = jnp.where(is_whole, jnp.where(is_even, 1.0, -1.0), np.nan)
-    return stored(jnp.where(exponent == 0, 1.0, jnp.where(base < 0, sign * size, size)))
+    of_negative = jnp.where(is_whole, jnp.where(is_even, size, -size), np.nan)
+    found = jnp.where((base < 0) & (is_whole | (base > -np.inf)), of_negative, size)
+    return stored(jnp.where(exponent == 0, 1.0, found))
 
 
 FUNCTIONS = {"log": log, "pow": power}

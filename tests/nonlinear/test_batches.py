@@ -1,6 +1,9 @@
 """`fit_many`: shapes, failures, independence of neighbours, and arrays on disk."""
 
+import os
 import pickle
+import signal
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,9 @@ import jaxlsq as lsq
 from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
+from jaxlsq.arrays import cores
 from jaxlsq.batch import tiling
+from jaxlsq.batch.schedule import Scheduler
 from jaxlsq.batch.tiling import Tiling
 from jaxlsq.problem import analysis, program
 from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
@@ -149,6 +154,27 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     np.testing.assert_array_equal(wide.status, usual.status)
     np.testing.assert_allclose(wide.values[1::9], usual.values[1::9], rtol=1e-9)
     np.testing.assert_allclose(wide.sse, usual.sse, rtol=1e-3)
+
+
+def test_an_interrupt_stops_the_workers(tmp_path, monkeypatch):
+    ys = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (60, 5000, 32))
+    ys[:] = curves(5000)
+    calls, work = [], Scheduler._work
+
+    def interrupting(self, job):
+        calls.append(job)
+        if len(calls) == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return work(self, job)
+
+    monkeypatch.setattr(Scheduler, "_work", interrupting)
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(KeyboardInterrupt):
+        lsq.fit_many(decay, X, ys, P0)
+    for thread in threading.enumerate():
+        if thread.name.startswith("jaxlsq"):
+            thread.join()
+    assert len(calls) <= 2 * cores()
+    assert lsq.fit_many(decay, X, ys[0], P0).converged.all()
 
 
 def test_lowers_for_cuda():

@@ -162,6 +162,15 @@ def check_sharded_rows_by_qr():
     np.testing.assert_allclose(fit.errors, [peer.bse[0], np.inf, np.inf], rtol=1e-7)
 
 
+def check_other_sharded_rows():
+    """A short curve, and a long one whose points depend on each other."""
+    y = curves()
+    np.testing.assert_allclose(lsq.fit(decay, sharded(X), sharded(y), P0).values, scipy_fit(y)[0])
+    x, y = long_curve()
+    fit = lsq.fit(lambda x, a, c: a * x[::-1] + c, sharded(x), sharded(y), [1, 1])
+    np.testing.assert_allclose(fit.values, np.polyfit(x[::-1], y, 1))
+
+
 def check_sharded_regression():
     design, y = regression()
     design[7, 1] = np.nan
@@ -212,6 +221,7 @@ IN_ONE_PROCESS = (
     check_library_calls,
     *ACROSS_PROCESSES,
     check_sharded_rows_by_qr,
+    check_other_sharded_rows,
     check_under_jit,
 )
 
