@@ -1,19 +1,22 @@
-"""`python -m benchmarks` measures everything, on an idle machine, for docs/benchmarks.md.
+"""`python -m benchmarks` measures everything, on an idle machine, and rewrites the benchmark page.
 
-Give the titles of sections to measure only those again.
+That is docs/benchmarks.md, or docs/benchmarks-gpu.md if JAX has a GPU. Give the titles of sections
+to measure only those again, and `--test` to run the tests first.
 """
 
+import argparse
 import os
+import pkgutil
 import platform
+import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks import accuracy, batches, features, guesses, linear, memory
 from benchmarks.timing import show
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -21,7 +24,7 @@ PACKAGES = ("jax", "numpy", "scipy", "optimistix", "lmfit", "statsmodels")
 
 SECTIONS = {
     "Batches": (
-        batches.run,
+        "batches:run",
         "Simulated curves from `benchmarks/workloads.py`: 200,000 fits, or 10,000 for `peaks`. "
         "NumPy in and out, float64, standard errors included, after compilation. The peers are a "
         "loop over `scipy.optimize.curve_fit` and `jit(vmap(optimistix.LevenbergMarquardt))` at "
@@ -29,30 +32,47 @@ SECTIONS = {
         "SciPy's or lower. First calls are on all the curves, and include compiling.\n\n"
         "![Speed of fit_many over its peers](speed.png)",
     ),
-    "Hopeless curves": (batches.hopeless, "The time of a spoilt batch over that of the clean one."),
+    "Hopeless curves": (
+        "batches:hopeless",
+        "The time of a spoilt batch over that of the clean one.",
+    ),
     "Real curves": (
-        batches.real,
+        "batches:real",
         "qPCR amplification curves (Vermeulen data; Ruijter et al., 2013) with a logistic, and a "
         "sarcoma viability screen (Lee et al., doi:10.1038/s44320-023-00004-7) with a bounded Hill "
         'curve on the raw doses. Both tools get the same starts and bounds. "As good" is an sse '
         "within 1e-3 of SciPy's or lower.",
     ),
     "Accuracy": (
-        accuracy.run,
+        "accuracy:run",
         "NIST's 27 nonlinear problems from both starts, and 26 hard problems from ISIS and CUTEst, "
         "which count as solved within 1e-4 of the best known sse. Default settings. The errors "
         "leave out Lanczos1, whose residuals are below the rounding of its data.",
     ),
-    "Features": (features.run, "The ratio is the first time over the second: under 1 is faster."),
-    "Regression": (linear.run, "Simulated designs. The ratio is the peer's time over ours."),
+    "Features": ("features:run", "The ratio is the first time over the second: under 1 is faster."),
+    "Regression": ("linear:run", "Simulated designs. The ratio is the peer's time over ours."),
     "Large jobs": (
-        memory.run,
-        "Simulated data. The first job's time includes compiling. Peak memory is that of the whole "
+        "memory:run",
+        "Simulated data. The times of the first two include compiling. Peak memory is that of the whole "
         "process, without the pages of the mapped file.",
     ),
     "Ready models": (
-        guesses.run,
+        "guesses:run",
         "Simulated well-posed curves in arbitrary units, fitted without `p0`.",
+    ),
+}
+
+GPU_SECTIONS = {
+    "Batches": (
+        "accelerator:run",
+        "The simulated curves of [the CPU's page](benchmarks.md), repeated to 10 million fits, or "
+        "500,000 for `peaks`. NumPy in and out, float64, standard errors included, after "
+        "compilation. `jit(vmap(optimistix.LevenbergMarquardt))` runs on the same card, on a "
+        "fiftieth of the curves, and returns no errors.",
+    ),
+    "One long curve": (
+        "accelerator:long_curve",
+        "Three simulated peaks on 100 million points, after compilation.",
     ),
 }
 
@@ -62,7 +82,6 @@ LOSSES = """## Where a peer wins
   small fits. jaxlsq pays off from a few thousand curves, or when accuracy matters.
 - **One small fit, repeated.** The model is traced anew each time, so that no answer is stale. SciPy
   and lmfit are faster here; see the features table.
-- **One very long curve.** At a million points `curve_fit` is about as fast; see the features table.
 - **Black boxes.** Each evaluation calls back into Python, and is slower than in SciPy.
 """
 
@@ -72,8 +91,9 @@ def hardware():
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
     device = jax.devices()[0]
-    where = "the CPU; no GPU was measured" if device.platform == "cpu" else device.device_kind
-    versions = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    where = "the CPU" if device.platform == "cpu" else device.device_kind
+    installed = {package.name.lower(): package.version for package in distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     software = f"Python {platform.python_version()}, {versions}"
     return f"{cpu}, {os.cpu_count()} cores. {software}. JAX ran on {where}."
 
@@ -95,31 +115,41 @@ def draw(rows):
 
 
 def main(chosen):
-    target = DOCS / "benchmarks.md"
+    on_cpu = jax.default_backend() == "cpu"
+    sections = SECTIONS if on_cpu else GPU_SECTIONS
+    if unknown := set(chosen) - set(sections):
+        sys.exit(f"There is no section {min(unknown)!r}; choose from {', '.join(sections)}.")
+    target = DOCS / ("benchmarks.md" if on_cpu else "benchmarks-gpu.md")
     old = (
         dict(part.split("\n\n", 1) for part in target.read_text("utf-8").split("\n\n## ")[1:])
         if chosen
         else {}
     )
     page = [
-        "# Benchmarks",
+        "# Benchmarks" if on_cpu else "# Benchmarks on a GPU",
         'This page is written by `pip install -e ".[bench]" && python -m benchmarks`. Contestants '
         "take turns and each keeps its best time. Ratios carry over to other machines better than "
         "rates do; on a shared machine they vary by about a third between runs.",
         hardware(),
     ]
-    for title, (measure, method) in SECTIONS.items():
+    for title, (measure, method) in sections.items():
         if chosen and title not in chosen:
             page += [f"## {title}", old[title]]
             continue
-        rows = measure()
+        rows = pkgutil.resolve_name(f"benchmarks.{measure}")()
         table = show(rows) if rows else "Not measured: this needs the reference data, or Linux."
         print(f"{title}\n{table}\n", file=sys.stderr, flush=True)
         page += [f"## {title}", method, table]
-        if measure is batches.run:
+        if measure == "batches:run":
             draw(rows)
-    target.write_text("\n\n".join([*page, LOSSES]), "utf-8")
+    target.write_text("\n\n".join([*page, LOSSES * on_cpu]).strip() + "\n", "utf-8")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*")
+    parser.add_argument("--test", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.test and subprocess.call([sys.executable, "-m", "pytest", "-n", "auto"]):
+        sys.exit("The tests failed, so nothing was measured.")
+    main(arguments.sections)

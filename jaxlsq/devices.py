@@ -147,7 +147,7 @@ def shard_rows(tree: Any, axes: list[int | None]) -> Any:
             return jax.device_put(array, sharding)
         return jax.make_array_from_callback(array.shape, sharding, to_host(array).__getitem__)
 
-    return structure.unflatten(map(place, leaves, axes))
+    return jax.tree.unflatten(structure, map(place, leaves, axes))
 
 
 def by_shards(
@@ -165,7 +165,7 @@ def by_shards(
     stacked = split(mesh, rows, 0)
 
     def shard(*leaves: Array) -> Any:
-        found = function(structure.unflatten(leaves))
+        found = function(jax.tree.unflatten(structure, leaves))
         if gather and stacked[0]:
             return jax.lax.all_gather(found, stacked[0])
         return jax.tree.map(lambda a: a[None], found)

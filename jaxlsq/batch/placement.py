@@ -29,7 +29,7 @@ def choose_devices(problem: Problem) -> list[Any]:
     is_black_box = derivative_mode(program) == "differences"
     if not (is_black_box or (small and is_plain(program))):
         return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
-    has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")
+    has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
     return (jax.local_devices(backend="cpu") if has_cpu else local)[:1]
 
 

@@ -62,9 +62,8 @@ class _Queue:
         if not len(self.fits[device].index):
             self.fits[device] = more
         elif len(more.index):
-            self.fits[device] = _Fits(
-                *map(np.concatenate, zip(self.fits[device], more, strict=True))
-            )
+            pairs: Any = zip(self.fits[device], more, strict=True)
+            self.fits[device] = _Fits(*map(np.concatenate, pairs))
 
     def jobs(self, *, all_of_it: bool) -> Iterator[_Job]:
         """Whole chunks; or all the fits, split evenly between the workers in whole tiles."""

@@ -172,7 +172,7 @@ def map_points(function: Callable[[Array, int], Array], data: Data, axes: list[i
     """Apply `function(array, axis)` to the arrays that have one of `Form.point_axes`."""
     leaves, tree = jax.tree.flatten(data)
     pairs = zip(leaves, axes, strict=True)
-    return tree.unflatten(array if axis is None else function(array, axis) for array, axis in pairs)
+    return jax.tree.unflatten(tree, (a if axis is None else function(a, axis) for a, axis in pairs))
 
 
 def standard_length(length: int) -> int:

@@ -6,6 +6,7 @@ So the power serves only the quick pass over a batch; what that cannot settle is
 """
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,4 +52,4 @@ def power(base: Array, exponent: Array) -> Array:
     return stored(jnp.where(exponent == 0, 1.0, found))
 
 
-FUNCTIONS = {"log": log, "pow": power}
+FUNCTIONS: dict[str, Callable[..., Array]] = {"log": log, "pow": power}

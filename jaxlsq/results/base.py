@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, in_pieces, is_traced, namespace
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
@@ -200,7 +200,11 @@ class Result:
         return errors
 
     def _standard_errors(self) -> Array:
-        errors = wald.row_norms(self.cov_root)
+        if self._xp is np and self.batch_shape:
+            errors = np.empty_like(self.solution)
+            in_pieces(lambda i: np.copyto(errors[i], wald.row_norms(self.cov_root[i])), errors)
+        else:
+            errors = wald.row_norms(self.cov_root)
         if self._xp is not np or self.roles.any():
             special = self._xp.asarray([0.0, 0.0, np.nan, np.inf], errors.dtype)[self.roles]
             errors = self._xp.where(self.roles == Role.FREE, errors, special)

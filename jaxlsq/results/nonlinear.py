@@ -146,7 +146,8 @@ class FitResult(Result):
         return self._xp is not np or is_staging()
 
     def _problem(self) -> Problem:
-        return self.source.problem(*fetched((self.data, self.x, self.own)), self._free_values)
+        data, x, own = fetched((self.data, self.x, self.own))
+        return self.source.problem(data, x, own, self._free_values)
 
     def _sum(self, name: str) -> Array:
         if self.sums is not None:

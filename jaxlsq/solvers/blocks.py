@@ -13,12 +13,12 @@ from jax import lax
 from jaxlsq import devices
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Form, map_points
-from jaxlsq.solvers.lanes import LONGEST_RUN, SMALL, column_norms
+from jaxlsq.solvers.lanes import CPU_RUN, SMALL, column_norms
 from jaxlsq.solvers.objective import Objective
 
 TALL = 2**16
 """A curve this long is taken in blocks."""
-DEPTH = LONGEST_RUN
+DEPTH = CPU_RUN
 """The points of a block that share a lane."""
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**12, 2**20
 """The first stays in a processor's cache, and the second fills a card."""

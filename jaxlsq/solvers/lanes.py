@@ -20,8 +20,14 @@ from jaxlsq.devices import matrix_by_matrix, platform, stored
 
 UNROLLED = 12
 """Up to this many terms are written out, so that the compiler fuses them with their neighbours."""
-FEW, LONGEST_RUN = 9, 32
-"""Up to so many columns, each inner product is a loop of its own, over runs of so many points."""
+FEW = 9
+"""On the CPU, the inner products of up to so many columns are fastest one by one."""
+CPU_RUN, ACCELERATOR_RUN = 32, 31
+"""Inner products are summed in runs of at most so many points, which XLA leaves to one lane.
+
+It runs a longer sum without vectors on the CPU. On a GPU it spreads one over a block of threads,
+and fails to compile if that lacks the shared memory for all the results.
+"""
 SMALL = 32
 """Beyond this many columns the blocked library routines win."""
 
@@ -162,29 +168,31 @@ def inner_products(columns: list[Array]) -> Array:
         stacked = jnp.stack([column.T for column in columns], axis=1)
         return jnp.einsum("tin,tjn->ijt", stacked, stacked)
     pairs = [(i, j) for i in range(count) for j in range(i + 1)]
-    in_runs = count <= FEW and platform() == "cpu"
-    sums = (_sums_in_runs if in_runs else _sums_together)(columns, pairs)
+    if platform() != "cpu":
+        sums = _sums_together(_in_runs(columns, ACCELERATOR_RUN), pairs)
+    elif count <= FEW:
+        runs = store(_in_runs(columns, CPU_RUN))
+        sums = store([jnp.sum(runs[i] * runs[j], axis=1) for i, j in pairs])
+    else:
+        sums = _sums_together(store([column[None] for column in columns]), pairs)
+    sums = [each[0] for each in sums] if len(sums[0]) == 1 else store(list(map(total, sums)))
     entry = dict(zip(pairs, sums, strict=True))
     flat = [entry[max(i, j), min(i, j)] for i in range(count) for j in range(count)]
     return jnp.stack(flat).reshape(count, count, -1)
 
 
-def _sums_in_runs(columns: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
-    """The CPU compiler goes across the lanes only if it has written the sum out, so it is short."""
+def _in_runs(columns: list[Array], longest: int) -> list[Array]:
+    """Each `(n, T)` as `(runs, length, T)`, filled up with zeros."""
     points, width = columns[0].shape
-    runs = -(-points // LONGEST_RUN)
-    padding = ((0, -points % runs), (0, 0))
-    columns = store([jnp.pad(column, padding).reshape(runs, -1, width) for column in columns])
-    sums = store([jnp.sum(columns[i] * columns[j], axis=1) for i, j in pairs])
-    return [each[0] for each in sums] if runs == 1 else store(list(map(total, sums)))
+    runs = -(-points // longest)
+    return [jnp.pad(c, ((0, -points % runs), (0, 0))).reshape(runs, -1, width) for c in columns]
 
 
-def _sums_together(columns: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
+def _sums_together(runs: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
     """One reduction with many results, which reads each column once."""
-    columns = store(columns)
     return lax.reduce(
-        [columns[i] * columns[j] for i, j in pairs],
-        [jnp.zeros((), columns[0].dtype)] * len(pairs),
+        [runs[i] * runs[j] for i, j in pairs],
+        [jnp.zeros((), runs[0].dtype)] * len(pairs),
         lambda left, right: list(map(operator.add, left, right)),
-        (0,),
+        (1,),
     )

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import threading
 
@@ -16,7 +17,7 @@ from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
 from jaxlsq.arrays import cores
-from jaxlsq.batch import tiling
+from jaxlsq.batch import kernels, tiling
 from jaxlsq.batch.schedule import Scheduler
 from jaxlsq.batch.tiling import Tiling
 from jaxlsq.problem import analysis, program
@@ -138,6 +139,11 @@ def test_float32_on_request():
     assert_near(single, double.values, double.errors)
 
 
+def trace_as_for_a_gpu(monkeypatch):
+    for module in ("devices", "solvers.lanes", "problem.vector_math"):
+        monkeypatch.setattr(f"jaxlsq.{module}.platform", lambda: "gpu")
+
+
 def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     class Card:
         platform = "gpu"
@@ -150,6 +156,8 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
     monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, [Card()]))
     monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", 64)
+    monkeypatch.setattr(kernels, "_fits_one_kernel", lambda form: False)
+    trace_as_for_a_gpu(monkeypatch)
     wide = lsq.fit_many(decay, X, ys, P0)
     np.testing.assert_array_equal(wide.status, usual.status)
     np.testing.assert_allclose(wide.values[1::9], usual.values[1::9], rtol=1e-9)
@@ -177,9 +185,14 @@ def test_an_interrupt_stops_the_workers(tmp_path, monkeypatch):
     assert lsq.fit_many(decay, X, ys[0], P0).converged.all()
 
 
-def test_lowers_for_cuda():
-    fit = jax.jit(lambda y: lsq.fit_many(decay, X, y, P0).stderr)
-    lowered = fit.trace(np.float32(curves(100))).lower(lowering_platforms=("cuda",)).as_text()
+def test_lowers_for_cuda(monkeypatch):
+    trace_as_for_a_gpu(monkeypatch)
+    x = np.linspace(0, 5, 100)
+    fit = jax.jit(lambda y: lsq.fit_many(decay, x, y, P0).stderr)
+    lowered = fit.trace(np.float32(curves(100, x=x))).lower(lowering_platforms=("cuda",)).as_text()
+    # A longer reduction with many results can ask for more shared memory than a card has.
+    together = re.findall(r"stablehlo.reduce\(.*\), \(.* : \(tensor<\d+x(\d+)x\d+xf32", lowered)
+    assert together == ["25"]
     assert "stablehlo.while" in lowered
     assert "custom_call" not in lowered
 
