@@ -53,8 +53,8 @@ SECTIONS = {
     "Regression": ("linear:run", "Simulated designs. The ratio is the peer's time over ours."),
     "Large jobs": (
         "memory:run",
-        "Simulated data. The times of the first two include compiling. Peak memory is that of the whole "
-        "process, without the pages of the mapped file.",
+        "Simulated data. The times of the first two include compiling. Peak memory is that of "
+        "the whole process, without the pages of the mapped file.",
     ),
     "Ready models": (
         "guesses:run",

@@ -26,7 +26,7 @@ from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.levenberg import RUNNING, State
 from jaxlsq.status import Status
 
-FIRST_LEFT, LATER_LEFT = 1 / 8, 1 / 4
+FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
 """The share of a tile that may be left running: little at first, when most fits end together."""
 
 
@@ -86,7 +86,7 @@ class Scheduler:
         self.problem = problem = _in_standard_length(problem)
         self.placement = Placement(problem)
         devices, longest = self.placement.devices, max(map(len, self.placement.runs))
-        widest = Tiling.choose(problem.form, problem.points, devices)
+        widest = Tiling.choose(problem.form, devices)
         self.first, self.later = (
             kernel_for(problem.form, tiling, tolerance, devices)
             for tiling in widest.stages(longest)

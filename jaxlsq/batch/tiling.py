@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
     """Whether the fits that this kernel leaves go on in another."""
 
     @classmethod
-    def choose(cls, form: Form, points: int, devices: Sequence[Any]) -> "Tiling":
+    def choose(cls, form: Form, devices: Sequence[Any]) -> "Tiling":
         """For each one of the `devices`."""
-        entries = points * (form.size + 1)
+        entries = form.points * (form.size + 1)
         if form.options.history:
             entries += form.options.max_steps * (form.size + 1) // 8
         if derivative_mode(form.program) == "differences":

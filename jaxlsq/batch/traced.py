@@ -109,7 +109,7 @@ def _loop_tiles(
     form: Form, function: Callable[..., Any], data: Data, tangents: Any, lanes: Any
 ) -> Any:
     count = jax.tree.leaves(lanes)[0].shape[-1]
-    width = min(Tiling.choose(form, data.y.shape[-1], jax.local_devices()[:1]).tile, count)
+    width = min(Tiling.choose(form, jax.local_devices()[:1]).tile, count)
     tiles = -(-count // width)
     own = jax.tree.leaves(form.per_fit)
     groups = [jax.tree.leaves(data), tangents or [None] * len(own)]

@@ -15,8 +15,8 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.inference import diagnostics_tests as tests
 from jaxlsq.inference.diagnostics_advice import Finding, read_out
-from jaxlsq.inference.diagnostics_tests import EPS, RANK_CUT, ROUNDING
-from jaxlsq.inference.wald import ratio
+from jaxlsq.inference.diagnostics_tests import EPS, ROUNDING
+from jaxlsq.inference.wald import rank_cut, ratio
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,7 +89,7 @@ class Diagnostics:
             mean = self._root @ columns / (self._root @ self._root)
             columns = columns - np.outer(self._root, np.where(self._constant, 0, mean))
         left, singular, right = np.linalg.svd(tests.unit_columns(columns)[0], full_matrices=False)
-        found = int(np.sum(singular > RANK_CUT * singular.max(initial=0)))
+        found = int(np.sum(singular > rank_cut() * singular.max(initial=0)))
         return left, singular, right, found if self._rank is None else self._rank
 
     @property

@@ -9,8 +9,6 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference.wald import f_tail, ratio
 
 EPS = np.finfo(float).eps
-RANK_CUT = EPS**0.8
-"""The rank rule of the regressions."""
 ROUNDING = 8 * EPS
 """What is under this share of the fitted values is rounding, and says nothing of the noise."""
 BLOCK = 4096

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
+from jaxlsq.devices import by_shards, mesh_of
 from jaxlsq.inference.wald import ratio
+from jaxlsq.platforms import matrix_by_matrix
 
 HC = ("HC0", "HC1", "HC2", "HC3")
 KINDS = (*HC, "HAC", "cluster")

@@ -8,6 +8,11 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 
+RANK_POWER = 0.8
+"""Singular values under eps**0.8 of the largest are zero: 3e-13 in float64, 3e-6 in float32.
+
+That is above the rounding of a QR of millions of rows, and 500 times below NIST's Filip.
+"""
 ESTIMABLE = 1e-6
 """A gradient ignores a null direction when their product cancels to this share of its terms."""
 
@@ -33,6 +38,14 @@ def row_norms(matrix: Array) -> Array:
     largest = xp.where((largest > 0) & (largest < np.inf), largest, 1)
     squares = xp.sum((matrix / largest[..., None]) ** 2, axis=-1)
     return xp.where(squares == 0, 0.0, largest * xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+
+
+def column_norms(matrix: Array) -> Array:
+    return row_norms(matrix.mT)
+
+
+def rank_cut(dtype: Any = float) -> float:
+    return float(np.finfo(dtype).eps ** RANK_POWER)
 
 
 def check_level(level: Any) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from jaxlsq.arrays import Array, has_underflowed, namespace
 from jaxlsq.devices import to_host
 from jaxlsq.inference import sandwich
-from jaxlsq.inference.wald import ratio
-from jaxlsq.linear.solve import Solution, tolerance
+from jaxlsq.inference.wald import rank_cut, ratio
+from jaxlsq.linear.solve import Solution
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.layout import Layout
 from jaxlsq.results.linear import LinearResult, fingerprint
@@ -104,7 +104,7 @@ def estimates(rows: Rows, fit: Solution, cov_root: Array, needed: int) -> dict[s
         solution = from_zero(solution[..., None], fit.origin)[..., 0]
         cov_root, terms = from_zero(cov_root, fit.origin), from_zero(abs(null), -abs(fit.origin))
         null = from_zero(null, fit.origin)
-        null = xp.where(abs(null) <= tolerance(null.dtype) * terms, 0.0, null)
+        null = xp.where(abs(null) <= rank_cut(null.dtype) * terms, 0.0, null)
     finite = xp.isfinite(fit.sse) & xp.isfinite(solution).all(axis=-1)
     if xp is not np or (fit.sse < np.finfo(float).tiny ** 0.9).any():
         size = to_host(abs(rows.weigh(rows.y)).max(axis=-1))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace, precision
 from jaxlsq.inference.sandwich import gram_root
-from jaxlsq.inference.wald import ratio
+from jaxlsq.inference.wald import column_norms, rank_cut, ratio
 from jaxlsq.linear import solve as core
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare
@@ -91,7 +91,7 @@ def _centre(rows: Rows, standardize: bool) -> _Centred:
     mass = (root**2).sum()
     offset = root**2 @ (both - origin) / mass * intercept
     both = (both - origin - offset) * root[:, None]
-    means, sizes = origin + offset, core.norm(core.frozen(both))
+    means, sizes = origin + offset, column_norms(core.frozen(both))
     varies = sizes > core.ROUNDING * np.finfo(both.dtype).eps * abs(means) * xp.sqrt(mass)
     both, scale = both * varies, xp.ones_like(sizes[:-1])
     if standardize:
@@ -118,10 +118,10 @@ def _gcv(kept: Array, along: Array, rest: Array, dof: Array) -> Array:
 
 def _choose_alpha(X: Array, y: Array, dof: Array) -> Array:
     xp = namespace(X, y)
-    sizes = core.norm(core.frozen(X))
+    sizes = column_norms(core.frozen(X))
     # Largest columns first, which lets the SVD resolve those in much smaller units.
     singular, _, along, rest = _spectrum(X[:, xp.argsort(-sizes)], y)
-    real = singular > core.tolerance(X.dtype) * xp.where(sizes > 0, sizes, np.inf).min()
+    real = singular > rank_cut(X.dtype) * xp.where(sizes > 0, sizes, np.inf).min()
     logs = 2 * xp.log(xp.where(real, singular, 1.0))
 
     def criterion(log_alpha: Array) -> Array:
@@ -176,7 +176,7 @@ def _fit_pcr(rows: Rows, components: Any, standardize: bool, errors: Errors) -> 
         # Rounding in columns far from zero makes components that are not there.
         rounding = xp.linalg.norm(means / scale * X.any(axis=0)) * xp.linalg.norm(rows.root)
         noise = core.ROUNDING * np.finfo(X.dtype).eps * rounding
-        real = singular > xp.maximum(core.tolerance(X.dtype) * singular[0], noise)
+        real = singular > xp.maximum(rank_cut(X.dtype) * singular[0], noise)
         explained, order = ratio(singular**2, (singular**2).sum()), np.arange(len(singular))
         if components is None:
             components = len(order)

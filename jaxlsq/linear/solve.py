@@ -18,18 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
+from jaxlsq.devices import by_shards, mesh_of
+from jaxlsq.inference.wald import column_norms, rank_cut, row_norms
+from jaxlsq.platforms import matrix_by_matrix
 from jaxlsq.results.linear_data import Rows, times
 
 BLOCK = 2048
 """Rows reduced at a time: a block of a few dozen columns stays in the processor's cache."""
 PANEL = 8
 """Columns that LAPACK reflects at a time; measured best from 30 columns up."""
-RANK_POWER = 0.8
-"""Singular values under eps**0.8 of the largest are zero: 3e-13 in float64, 3e-6 in float32.
-
-That is above the rounding of a QR of millions of rows, and 500 times below NIST's Filip.
-"""
 ROUNDING = 2
 """Data carry this many eps of rounding, so variation under that is not information."""
 CHEAP = 100_000
@@ -69,17 +66,6 @@ def with_derivative(value: Array, of: Array) -> Array:
     return frozen(value) + (of - frozen(of))
 
 
-def tolerance(dtype: Any) -> float:
-    return float(np.finfo(dtype).eps ** RANK_POWER)
-
-
-def norm(matrix: Array) -> Array:
-    """The norms of the columns of `(*batch, m, p)`, without overflow or underflow."""
-    xp = namespace(matrix)
-    size = abs(matrix).max(axis=-2, initial=np.finfo(matrix.dtype).tiny)
-    return size * xp.sqrt(((matrix / size[..., None, :]) ** 2).sum(axis=-2))
-
-
 def solve(rows: Rows) -> Solution:
     """Weighted least squares. Where rank is lacking, the shortest solution in scaled columns."""
     if namespace(rows.X, rows.y, rows.root) is not np:
@@ -98,7 +84,7 @@ def _solve(rows: Rows) -> Solution:
     apart = xp is not np or max(rows.X.ndim - 1, rows.root.ndim) < rows.y.ndim
     reduced = _triangle(still, origin, with_y=not apart)
     triangle = reduced[..., :p, :p]
-    sizes = norm(triangle)
+    sizes = column_norms(triangle)
     root, null, rank = _invert(triangle, sizes, origin, intercept)
 
     if apart:
@@ -206,7 +192,7 @@ def tall_triangle(matrix: Array) -> Array:
 @jax.vmap
 def _pseudo_inverse(scaled: Array) -> tuple[Array, Array, Array]:
     """The inverse, the projector on the null space, and the rank, of each scaled triangle."""
-    (m, p), cut = scaled.shape, tolerance(scaled.dtype)
+    (m, p), cut = scaled.shape, rank_cut(scaled.dtype)
     inverse, _, rank, singular = jnp.linalg.lstsq(scaled, jnp.eye(m, dtype=scaled.dtype), rcond=cut)
     if m < p:  # Too few points: the fit has failed, and a p×p projector may not fit in memory.
         return inverse, jnp.zeros_like(inverse), rank
@@ -221,7 +207,7 @@ def _invert(triangle: Array, sizes: Array, origin: Array, intercept: bool) -> tu
     if intercept:
         # Moving a column's origin does not remove its rounding; scale that to under the cut.
         rounding = abs(origin) * sizes[..., :1] * (ROUNDING * np.finfo(dtype).eps)
-        floor = xp.concatenate([sizes[..., :1], rounding / tolerance(dtype)], axis=-1)
+        floor = xp.concatenate([sizes[..., :1], rounding / rank_cut(dtype)], axis=-1)
         sizes = xp.maximum(sizes, floor)
     sizes = xp.where(sizes > 0, sizes, 1.0)
     scaled = (triangle / sizes[..., None, :]).reshape(-1, *triangle.shape[-2:])
@@ -265,7 +251,7 @@ def _corrected(
     """
     xp = namespace(coef)
     unit = xp.ldexp(xp.ones_like(sizes), xp.frexp(sizes)[1])
-    y_size = norm(rows.weigh(rows.y)[..., None])
+    y_size = column_norms(rows.weigh(rows.y)[..., None])
     for _ in range(steps):
         size = abs(coef * unit).sum(-1, keepdims=True) + y_size
         coef_high = _leading_bits(coef * unit, size) / unit
@@ -308,4 +294,4 @@ def _spans_constant(rows: Rows, origin: Array, root: Array, sizes: Array) -> Arr
     for _ in range(CORRECTIONS):
         left = left - times(design, times(root, times(root.mT, times(design.mT, left))))
     mix = times(root, times(root.mT, times(design.mT, rows.root)))
-    return norm(left[..., None])[..., 0] <= tolerance(design.dtype) * abs(mix * sizes).sum(-1)
+    return row_norms(left) <= rank_cut(design.dtype) * abs(mix * sizes).sum(-1)

@@ -57,7 +57,7 @@ class Form:
         """p, the number of parameters that are fitted."""
         return sum(map(math.prod, self.shapes))
 
-    @property
+    @cached_property
     def points(self) -> int:
         """n, the number of real residuals of each fit."""
         types = self.program.output_types
@@ -116,8 +116,7 @@ class Problem:
 
     @property
     def points(self) -> int:
-        """n, the number of real residuals of each fit."""
-        return self.data.y.shape[-1]
+        return self.form.points
 
     def take(self, index: Array) -> "Problem":
         """The chosen fits, which may repeat."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import platform, stored
+from jaxlsq.platforms import platform, stored
 
 _FRACTION_BITS = 52
 _ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))

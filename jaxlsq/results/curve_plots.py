@@ -13,7 +13,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results import residual_plots
 from jaxlsq.results.residual_plots import CURVE_POINTS, GUIDE, axes, band, points, subplots
-from jaxlsq.results.statistics import observed
+from jaxlsq.results.statistics import count_weight, observed
 from jaxlsq.status import Role, Status
 
 MOST_PANELS = 12
@@ -150,8 +150,7 @@ def _weighted_residuals(attempt: Any) -> tuple[Any, str]:
     """Residuals in the shape of y, on the scale on which the fit weighed them; and their name."""
     y, weight = (array[0] for array in observed(attempt))
     values = attempt.source.outputs.flatten(jax.tree.leaves(attempt.fitted), ())
-    if attempt.source.options.loss == "poisson":
-        weight = weight / np.sqrt(np.where(values > 0, values, 1))
+    weight = weight * count_weight(attempt, values)
     name = "residual" if np.isin(weight, (0, 1)).all() else "weighted residual"
     misfit = np.where(weight != 0, (y - values) * weight, np.nan)
     return attempt.source.outputs.unflatten(misfit), name

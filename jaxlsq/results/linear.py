@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import fetched, spans_processes
-from jaxlsq.inference import compare, diagnostics_tests, sandwich, wald
+from jaxlsq.inference import diagnostics_tests, sandwich, wald
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.inference.restrictions import FTest, quadratic_form, read_restrictions, spans, wald_test
 from jaxlsq.problem.data import as_numbers, check_same_index
-from jaxlsq.results import tables
+from jaxlsq.results import linear_plots, tables
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.linear_data import Rows, times, with_intercept
 from jaxlsq.status import Role
@@ -207,7 +208,7 @@ class LinearResult(Result):
 
     def _wald_f(self) -> Array:
         varying = self._varying() * (np.arange(self.layout.size) >= self.rows.schema.intercept)
-        form, rank = compare.quadratic_form(times(varying, self.values), varying @ self.cov_root)
+        form, rank = quadratic_form(times(varying, self.values), varying @ self.cov_root)
         return self._xp.where(rank == self.dof_model, wald.ratio(form, self.dof_model), np.nan)[()]
 
     def _varying(self) -> Array:
@@ -222,28 +223,28 @@ class LinearResult(Result):
 
     @property
     def f_pvalue(self) -> Array:
-        return compare.f_tail(self.fvalue, self.dof_model, self._test_dof)
+        return wald.f_tail(self.fvalue, self.dof_model, self._test_dof)
 
-    def f_test(self, restrictions: Any, values: Any = 0.0) -> compare.FTest:
+    def f_test(self, restrictions: Any, values: Any = 0.0) -> FTest:
         """Test linear restrictions, under the fit's own covariance.
 
         Give text such as `"x1 = x2, x3 = 0"`, a list of such texts or of names that are all zero,
         a dict `{name: value}`, or a matrix R `(k, p)` for `R @ params = values`.
         """
         self._need_one("f_test")
-        matrix, target = compare.read_restrictions(restrictions, values, self.names)
+        matrix, target = read_restrictions(restrictions, values, self.names)
         if np.isinf(self._propagate(matrix)).any():
             raise ValueError(
                 "The restrictions involve a combination that the data do not determine."
             )
         gap, spread = matrix @ self.values - target, matrix @ self.cov_root
-        return compare.wald_test(matrix, gap, spread, self._test_dof)
+        return wald_test(matrix, gap, spread, self._test_dof)
 
     def _contains(self, other: Result) -> bool | None:
         """Whether `other` is this model with restrictions; None if that cannot be seen."""
         if not isinstance(other, LinearResult):
             return None
-        return compare.spans(self._rows.design(self.origin), other._rows.design(other.origin))
+        return spans(self._rows.design(self.origin), other._rows.design(other.origin))
 
     def _refit_interval(
         self, level: float, method: str, samples: int = 1000, seed: int = 0, **options: Any
@@ -313,10 +314,8 @@ class LinearResult(Result):
 
         `"diagnostics"` draws the last four, and takes and returns a 2×2 array of axes.
         """
-        from jaxlsq.results.linear_plots import plot
-
         self._need_one("plot()")
-        return plot(self, self._rows, kind, ax, level)
+        return linear_plots.plot(self, self._rows, kind, ax, level)
 
     def _heading(self) -> str:
         kind = "Weighted" if self.rows.schema.weighted else "Ordinary"

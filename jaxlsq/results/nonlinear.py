@@ -15,7 +15,6 @@ from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
-from jaxlsq.inference.compare import f_tail
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.build import Setup
@@ -276,18 +275,7 @@ class FitResult(Result):
         return super()._noise(x, sigma, centre, each)
 
     def _default_sigma(self, x: Any) -> Array:
-        xp, weight = self._xp, fetched(self.data.weight)
-        if self.data.whitener is None:
-            if x is None:
-                sigma = xp.broadcast_to(wald.ratio(1.0, weight), self.data.y.shape)
-                return self.source.outputs.unflatten(self._batched(sigma))
-            top = weight.max(initial=0)
-            even = ((weight == top) | (weight == 0)).all()
-            if is_traced(even) or even:
-                return xp.where(even, 1 / top, np.nan)
-        raise ValueError(
-            "The fit was weighted, so a prediction band needs sigma= for the new points."
-        )
+        return statistics.default_sigma(self, x)
 
     def _statistics(self) -> dict[str, Any]:
         return captions.statistics(self, super()._statistics())
@@ -350,7 +338,7 @@ class FitResult(Result):
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = xp.maximum(gain, 0) / extra / variance
         return self._if_converged(
-            f_tail(statistic, extra, np.inf + 0 * extra if self.absolute_sigma else self.dof)
+            wald.f_tail(statistic, extra, np.inf + 0 * extra if self.absolute_sigma else self.dof)
         )
 
     @property

@@ -29,6 +29,19 @@ class Part(NamedTuple):
     """Gives the fields of its `FitResult` that are not estimates, reading data again if need be."""
 
 
+def _joined(batch: tuple[int, ...], pieces: Iterable[tuple[Part, Any]]) -> Any:
+    """A pytree with the batch axes, from a like one for the fits of each part."""
+    whole = None
+    for part, found in pieces:
+        if whole is None:
+            whole = jax.tree.map(
+                lambda a: np.empty((math.prod(batch), *a.shape[1:]), a.dtype), found
+            )
+        for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
+            target[part.fits] = values
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), whole)
+
+
 @result_type
 class PartedResult(Result):
     """Estimates for the whole batch. What needs the data is worked out part by part."""
@@ -41,23 +54,16 @@ class PartedResult(Result):
     @staticmethod
     def gather(batch: tuple[int, ...], results: Iterable[tuple[Part, FitResult]]) -> dict[str, Any]:
         """The fields of the whole. Each part's result is let go as soon as it is copied in."""
-        whole, parts = None, []
-        for part, result in results:
-            fields = {name: getattr(result, name) for name in _PER_FIT}
-            if whole is None:
-                whole = jax.tree.map(
-                    lambda a: np.empty((math.prod(batch), *a.shape[1:]), a.dtype), fields
-                )
-            for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(fields), strict=True):
-                target[part.fits] = values
-            parts.append(part)
-        shaped = jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), whole)
-        return {
-            **shaped,
-            "layout": result.layout,
-            "absolute_sigma": result.absolute_sigma,
-            "parts": tuple(parts),
-        }
+        parts: list[Part] = []
+        common: dict[str, Any] = {}
+
+        def fields() -> Iterator[tuple[Part, Any]]:
+            for part, result in results:
+                parts.append(part)
+                common.update(layout=result.layout, absolute_sigma=result.absolute_sigma)
+                yield part, {name: getattr(result, name) for name in _PER_FIT}
+
+        return _joined(batch, fields()) | common | {"parts": tuple(parts)}
 
     def _part(self, part: Part) -> FitResult:
         axes = len(self.batch_shape)
@@ -69,16 +75,7 @@ class PartedResult(Result):
 
     def _collect(self, function: Callable[[FitResult], Any]) -> Any:
         """`function` of each part, whose results are joined along the batch axes."""
-        whole = None
-        for part in self.parts:
-            found = function(self._part(part))
-            if whole is None:
-                whole = jax.tree.map(
-                    lambda a: np.empty((self.sse.size, *a.shape[1:]), a.dtype), found
-                )
-            for target, values in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
-                target[part.fits] = values
-        return jax.tree.map(lambda a: a.reshape(self.batch_shape + a.shape[1:]), whole)
+        return _joined(self.batch_shape, ((p, function(self._part(p))) for p in self.parts))
 
     def _one(self, position: int) -> FitResult:
         for part in self.parts:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import fetched, resident_leaves, to_host
 from jaxlsq.inference.diagnostics import Diagnostics
@@ -118,6 +118,26 @@ def summed(name: str, data: Data, outputs: Outputs) -> Array:
     return SUMS[name](data, outputs)
 
 
+def default_sigma(result: Any, x: Any) -> Array:
+    """The sigma of a new point: that of the data's own points, or the one that they all have."""
+    xp, weight = result._xp, fetched(result.data.weight)
+    if result.data.whitener is None:
+        if x is None:
+            sigma = xp.broadcast_to(ratio(1.0, weight), result.data.y.shape)
+            return result.source.outputs.unflatten(result._batched(sigma))
+        top = weight.max(initial=0)
+        even = ((weight == top) | (weight == 0)).all()
+        if is_traced(even) or even:
+            return xp.where(even, 1 / top, np.nan)
+    raise ValueError("The fit was weighted, so a prediction band needs sigma= for the new points.")
+
+
+def count_weight(result: Any, values: Array) -> Array:
+    """What a Poisson fit multiplies each weight by, at these fitted `values`; else ones."""
+    is_count = (values > 0) & (result.source.options.loss == "poisson")
+    return np.where(is_count, values, 1) ** -0.5
+
+
 def null_space(result: Any) -> Array:
     """`(B, p, 2p)`: the changes of parameters that leave the fit as it is.
 
@@ -148,9 +168,8 @@ def diagnose(result: Any) -> Diagnostics:
     residual, options = np.where(weight != 0, y - values, 0), result.source.options
     if result.data.whitener is not None:
         residual = result.data.whitener @ residual
-    if options.loss == "poisson":
-        spread = np.sqrt(np.where(values > 0, values, 1))
-        weight, jacobian = weight / spread, jacobian / spread[:, None]
+    factor = count_weight(result, values)
+    weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED))
     return Diagnostics(
         jacobian[:, moves],

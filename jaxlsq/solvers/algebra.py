@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import matrix_by_matrix
+from jaxlsq.platforms import matrix_by_matrix
 from jaxlsq.solvers import blocks, lanes
 from jaxlsq.solvers.lanes import total
 from jaxlsq.solvers.objective import Objective

@@ -10,8 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlsq import devices
 from jaxlsq.arrays import Array
+from jaxlsq.devices import by_shards
+from jaxlsq.platforms import platform
 from jaxlsq.problem.problem import Data, Form, map_points
 from jaxlsq.solvers.lanes import CPU_RUN, SMALL, column_norms
 from jaxlsq.solvers.objective import Objective
@@ -43,7 +44,7 @@ def fold(
     """`add(total, block)` for every block, from `empty(lanes)`, with a first axis over shards."""
     form = objective.form
     axes = form.point_axes(objective.data, fits_first=False)
-    most = CPU_BLOCK if devices.platform() == "cpu" else ACCELERATOR_BLOCK
+    most = CPU_BLOCK if platform() == "cpu" else ACCELERATOR_BLOCK
 
     def shard(data: Data) -> Any:
         rows = len(data.y)
@@ -60,7 +61,7 @@ def fold(
 
         return lax.scan(step, empty(size // DEPTH), jnp.arange(0, rows, size))[0]
 
-    return devices.by_shards(shard, objective.data, axes)
+    return by_shards(shard, objective.data, axes)
 
 
 def sizes(objective: Objective) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import matrix_by_matrix
+from jaxlsq.platforms import matrix_by_matrix
 from jaxlsq.problem.analysis import allows
 from jaxlsq.problem.guarded import product
 from jaxlsq.problem.problem import Data, Form

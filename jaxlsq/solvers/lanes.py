@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import matrix_by_matrix, platform, stored
+from jaxlsq.platforms import matrix_by_matrix, platform, stored
 
 UNROLLED = 12
 """Up to this many terms are written out, so that the compiler fuses them with their neighbours."""

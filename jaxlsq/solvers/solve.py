@@ -37,8 +37,8 @@ DOUBTFUL = -2
 """The status of a fit that `solve_quickly` leaves to `solve_thoroughly`."""
 
 
-def is_matrix_free(form: Form, points: int) -> bool:
-    large = form.size > DENSE_PARAMETERS or form.size * points > DENSE_ENTRIES
+def is_matrix_free(form: Form) -> bool:
+    large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
     return large and form.size > lanes.SMALL and allows(form.program, "reverse")
 
 
@@ -95,7 +95,7 @@ def solve_thoroughly(
 
 
 def thorough_algebra(objective: Objective) -> Algebra:
-    large = is_matrix_free(objective.form, len(objective.y))
+    large = is_matrix_free(objective.form)
     return Iterative(objective) if large else Orthogonal(objective)
 
 

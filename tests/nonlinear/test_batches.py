@@ -140,7 +140,7 @@ def test_float32_on_request():
 
 
 def trace_as_for_a_gpu(monkeypatch):
-    for module in ("devices", "solvers.lanes", "problem.vector_math"):
+    for module in ("platforms", "solvers.lanes", "problem.vector_math"):
         monkeypatch.setattr(f"jaxlsq.{module}.platform", lambda: "gpu")
 
 
@@ -154,7 +154,7 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     ys = curves(3000)
     ys[::9] = curves(334, noise=200.0)
     usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
-    monkeypatch.setattr(Tiling, "choose", lambda form, points, _: choose(form, points, [Card()]))
+    monkeypatch.setattr(Tiling, "choose", lambda form, _: choose(form, [Card()]))
     monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", 64)
     monkeypatch.setattr(kernels, "_fits_one_kernel", lambda form: False)
     trace_as_for_a_gpu(monkeypatch)
