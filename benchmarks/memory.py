@@ -50,6 +50,7 @@ def on_disk(millions):
 def interrupted():
     """From the signal until the call has returned and its workers have ended."""
     delays = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with on_disk(10) as fit:
         for wait in np.linspace(0.05, 0.4, 8):
             began = time.perf_counter()

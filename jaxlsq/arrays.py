@@ -1,7 +1,7 @@
 """The two kinds of call: eager ones in float64 NumPy, and traced ones in the caller's precision."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -52,6 +52,21 @@ def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
         else:
             with jax.enable_x64(x64), jax.set_mesh(None):
                 yield
+
+
+def swapped(tree: Any, old: list[Any], new: Iterable[Any]) -> Any:
+    """`tree` with `new` leaves in place of the `old`. Unlike JAX, this keeps a dict's order."""
+    twins = dict(zip(map(id, old), new, strict=True))
+
+    def swap(node: Any) -> Any:
+        if type(node) is dict:
+            return {key: within(value) for key, value in node.items()}
+        return twins.get(id(node), node)
+
+    def within(node: Any) -> Any:
+        return jax.tree.map(swap, node, is_leaf=lambda node: type(node) is dict)
+
+    return within(tree) if twins else tree
 
 
 def has_underflowed(sse: Array, count: Array, size: Array) -> Array:

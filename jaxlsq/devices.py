@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, is_staging, swapped
 
+F = TypeVar("F", bound=Callable[..., Any])
+HOST_PLATFORM = "cpu"
+"""Its arrays become NumPy's without a copy, so there is no gain in leaving them."""
 WORTH_KEEPING = 2**16
 """A smaller array on an accelerator is fetched sooner than code to check it there is compiled."""
 
@@ -21,7 +24,8 @@ def is_resident(value: Any) -> bool:
         return False
     if not value.is_fully_replicated:
         return isinstance(value.sharding, NamedSharding)
-    on_accelerator = next(iter(value.devices())).platform != "cpu"
+    device: Any = next(iter(value.sharding.device_set))
+    on_accelerator = device.platform != HOST_PLATFORM
     return on_accelerator and value.is_fully_addressable and value.size >= WORTH_KEEPING
 
 
@@ -33,11 +37,23 @@ def spans_processes(tree: Any) -> bool:
     return not all(leaf.is_fully_addressable for leaf in resident_leaves(tree))
 
 
+def home_of(tree: Any) -> Any:
+    """The mesh or the one device of the first resident array; None if there is none."""
+    first = resident_leaves(tree)[:1]
+    return (mesh_of(first) or next(iter(first[0].devices()))) if first else None
+
+
 def kept(array: jax.Array) -> jax.Array:
     """A resident array in floats of the present precision, on a mesh that the compiler manages."""
-    if isinstance(sharding := array.sharding, NamedSharding):
-        array = jax.device_put(array, NamedSharding(_automatic(sharding.mesh), sharding.spec))
+    if mesh := mesh_of(array):
+        array = jax.device_put(array, array.sharding.update(mesh=mesh))  # type: ignore[attr-defined]
     return array.astype(jax.numpy.result_type(complex if array.dtype.kind == "c" else float))
+
+
+def settled(tree: Any) -> Any:
+    """`tree` with every array on the host but those that share the first resident one's home."""
+    home = home_of(tree)
+    return jax.tree.map(lambda a: a if home and home_of(a) == home else to_host(a), tree)
 
 
 def _automatic(mesh: Any) -> Mesh:
@@ -58,13 +74,24 @@ def to_host(value: Any) -> Any:
 
 def gathered(tree: Any) -> Any:
     """`tree` with `to_host` applied to its resident arrays."""
-    if not resident_leaves(tree):
-        return tree
-    return jax.tree.map(lambda leaf: to_host(leaf) if is_resident(leaf) else leaf, tree)
+    residents = resident_leaves(tree)
+    return swapped(tree, residents, map(to_host, residents))
+
+
+def check_alive(tree: Any) -> None:
+    if any(
+        isinstance(a, jax.Array) and not isinstance(a, Tracer) and a.is_deleted()
+        for a in jax.tree.leaves(tree)
+    ):
+        raise ValueError(
+            "This needs the data, which were left on their device and have since been deleted or "
+            "donated. Ask for it before that, or fit a copy."
+        )
 
 
 def check_at_hand(tree: Any) -> None:
-    """Refuse what would wait for ever if only one of several processes asked for it."""
+    """Also refuse what would wait for ever if only one of several processes asked for it."""
+    check_alive(tree)
     if spans_processes(tree):
         raise ValueError(
             "This needs the data, which are spread over several processes. Each has all the "
@@ -84,7 +111,7 @@ def mesh_of(tree: Any) -> Any:
         typed = jax.typeof(leaf) if isinstance(leaf, Tracer) else leaf
         mesh = getattr(getattr(typed, "sharding", None), "mesh", None)
         # Inside the caller's own `shard_map`, each device is on its own already.
-        if mesh is not None and mesh.size > 1 and not mesh.manual_axes:
+        if mesh is not None and not mesh.empty and not mesh.manual_axes:
             return mesh if isinstance(leaf, Tracer) else _automatic(mesh)
     return None
 
@@ -101,15 +128,15 @@ def split(mesh: Any, length: int, axis: int | None) -> PartitionSpec:
 
 def shard_rows(tree: Any, axes: list[int | None]) -> Any:
     """Put every array on the mesh of the sharded ones, if any; `axes` are as for `by_shards`."""
-    leaves, structure = jax.tree.flatten(tree)
-    if (mesh := mesh_of(resident_leaves(leaves))) is None:
+    leaves, structure = jax.tree.flatten(tree := settled(tree))
+    if (mesh := mesh_of(leaves)) is None:
         return tree
 
     def place(array: Array, axis: int | None) -> Array:
         sharding = NamedSharding(mesh, split(mesh, 1 if axis is None else array.shape[axis], axis))
         if is_resident(array):
             return jax.device_put(array, sharding)
-        return jax.make_array_from_callback(array.shape, sharding, to_host(array).__getitem__)
+        return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
 
     return jax.tree.unflatten(structure, map(place, leaves, axes))
 
@@ -143,15 +170,21 @@ def by_shards(
     )(*leaves)
 
 
-def auto_sharded(function: Callable[..., Any]) -> Callable[..., Any]:
+def auto_sharded(function: F) -> F:
     """Let the compiler shard `function`, even where the caller's mesh has explicit axes."""
 
     @functools.wraps(function)
-    def wrapped(*args: Any) -> Any:
-        mesh = mesh_of(args)
-        if mesh is None or not mesh.explicit_axes:
-            return function(*args)
-        whole = NamedSharding(mesh, PartitionSpec())
-        return jax.sharding.auto_axes(function, out_sharding=whole)(*args)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        leaves = jax.tree.leaves((args, kwargs)) if is_staging() else []
+        tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+        if (mesh := mesh_of(tracers)) is None or not mesh.explicit_axes:
+            return function(*args, **kwargs)
 
-    return wrapped
+        def call(*automatic: Array) -> Any:
+            positional, named = swapped((args, kwargs), tracers, automatic)
+            return function(*positional, **named)
+
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.sharding.auto_axes(call, out_sharding=whole)(*tracers)
+
+    return cast(F, wrapped)

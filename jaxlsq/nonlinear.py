@@ -8,6 +8,7 @@ import numpy as np
 from jaxlsq.arrays import is_staging
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
+from jaxlsq.devices import auto_sharded
 from jaxlsq.models import as_model
 from jaxlsq.problem.build import Setup, curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
@@ -22,6 +23,7 @@ from jaxlsq.streaming import fit_streamed, is_streamed
 Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
 
 
+@auto_sharded
 def fit(
     model: Callable[..., Any] | str,
     x: Any,
@@ -94,6 +96,7 @@ def fit(
         )
 
 
+@auto_sharded
 def fit_many(
     model: Callable[..., Any] | str,
     x: Any,
@@ -151,6 +154,7 @@ def fit_many(
         return FitResult.of(setup, outcome, Labels(fits=y.index if is_pandas(y) else None))
 
 
+@auto_sharded
 def least_squares(
     residual: Callable[..., Any],
     p0: Any,
@@ -199,7 +203,7 @@ def _solve(setup: Setup, request: Request, labels: Labels = NO_LABELS) -> FitRes
     if not request.traced:
         if request.check and not result.converged:
             raise ConvergenceError(_failure(result), result)
-        result.warn_if_undetermined(stacklevel=4)
+        result.warn_if_undetermined(stacklevel=5)
     return result
 
 

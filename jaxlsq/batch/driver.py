@@ -118,4 +118,5 @@ def _solve_global(
     solution, dof = _global_solver(problem.form, shared)(problem.data, problem.start, chosen)
     if traced:
         return Outcome(solution, None, dof)
+    jax.block_until_ready(dof)  # Unlike the copies, this wait can be interrupted.
     return Outcome(jax.tree.map(lambda a: np.array(a)[..., :count], solution), None, np.array(dof))

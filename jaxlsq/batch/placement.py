@@ -37,29 +37,33 @@ class Placement:
     """Gives each device a run of the fits: those that it holds already, or else an even share."""
 
     def __init__(self, problem: Problem) -> None:
-        self.form, count = problem.form, problem.count
-        own = self.form.own_arrays(problem.data)
+        self.form, count, data = problem.form, problem.count, devices.settled(problem.data)
+        mesh = devices.mesh_of(self.form.own_arrays(data))
+        if mesh is None or not devices.split(mesh, count, 0)[0]:
+            # Not sharded by fits. Then only what is on one device can be used where it is.
+            mesh, data = None, devices.gathered(data) if devices.mesh_of(data) else data
         self.whole: Any = None
         """How the fits are sharded, if they came so."""
-        if mesh := devices.mesh_of(devices.resident_leaves(own)):
+        if mesh:
             self.whole = NamedSharding(mesh, devices.split(mesh, count, 0))
             held = self.whole.addressable_devices_indices_map((count,))
             runs = {range(count)[index]: device for device, (index,) in held.items()}
             self.runs, self.devices = list(runs), tuple(runs.values())
         else:
-            self.devices = tuple(choose_devices(problem))
+            self.devices = tuple(choose_devices(Problem(self.form, data, problem.start)))
             ends = [count * i // len(self.devices) for i in range(len(self.devices) + 1)]
             self.runs = list(map(range, ends, ends[1:]))
-        self.data = jax.tree.map(self._place, self.form.per_fit, problem.data)
+        self.data = jax.tree.map(self._place, self.form.per_fit, data)
 
     def _place(self, own: bool, array: Array) -> Array:
         if not own:
-            near = array if isinstance(array, jax.Array) and array.is_fully_addressable else None
-            everywhere = local_sharding(self.devices, None)
-            return jax.device_put(devices.to_host(array) if near is None else near, everywhere)
-        if not devices.is_resident(array):
-            return devices.to_host(array)
-        return jax.device_put(array, self.whole or self.devices[0])
+            array = devices.to_host(array) if self.whole else array
+            return jax.device_put(array, local_sharding(self.devices, None))
+        return (
+            jax.device_put(array, self.whole)
+            if self.whole and isinstance(array, jax.Array)
+            else array
+        )
 
     def chunk(self, fits: list[Any], size: int, used: int) -> Data:
         """The data of `size` fits a device. Each device's last one is repeated up to `used`."""

@@ -2,7 +2,7 @@
 
 A tile stops when few of its fits are still running. Those go back to the host with their state, and
 wait for other stragglers, so one slow curve does not hold up 63 others. Chunks are collected in the
-order in which they were sent, so the same batch is always cut up the same way.
+order in which they were sent, so timing has no say in how a batch is cut up.
 """
 
 from collections import deque

@@ -26,7 +26,8 @@ def solve_one(problem: Problem) -> Solution:
     for hurry in (True, False) if is_tall(form) and solve.can_hurry(form) else (False,):
         kernel = kernel_for(form, ALONE._replace(only_first=hurry), solve.SINGLE_TOLERANCE, where)
         packed, states = kernel(data, states, np.array([[1, 0, hurry]], np.int32))
-        solution = unpack(np.array(packed), kernel.solution)
+        # Unlike the copy, this wait can be interrupted.
+        solution = unpack(np.array(packed.block_until_ready()), kernel.solution)
         if solution.status[0] > RUNNING:
             break
     return solution

@@ -14,8 +14,8 @@ from jaxlsq.problem.problem import Form
 
 WIDEST_TILE = 64
 """On the CPU. Wider tiles fall out of cache, and wait longer for their slowest fit."""
-WIDEST_ON_ACCELERATOR, NARROW_ON_ACCELERATOR = 2**17, 2**13
-"""The first fills a large card. Up to the second, a step takes no longer than its launches do."""
+WIDEST_ON_ACCELERATOR, NARROW_ON_ACCELERATOR = 2**17, (2**7, 2**10, 2**13)
+"""The first fills a large card. The others are for stragglers, and for smaller batches."""
 
 
 class Tiling(NamedTuple):
@@ -38,30 +38,33 @@ class Tiling(NamedTuple):
             # A black box holds the interpreter's lock, and need not be safe between threads.
             return cls(1, 16, 1)
         if devices[0].platform != "cpu":
-            return cls._for_accelerator(entries, devices[0])
+            return cls._for_accelerator(entries, devices)
         # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
         tile = _power_of_two(2**16 // entries, 1, WIDEST_TILE if is_plain(form.program) else 8)
         tiles = _power_of_two(2**20 // (entries * tile), 1, 64 if is_plain(form.program) else 8)
         return cls(tile, tile * tiles, max(cores() // len(devices), 1))
 
     @classmethod
-    def _for_accelerator(cls, entries: int, device: Any) -> "Tiling":
+    def _for_accelerator(cls, entries: int, devices: Sequence[Any]) -> "Tiling":
         """Each turn of a loop costs kernel launches, so tiles are as wide as free memory allows.
 
         While one worker's chunk is being solved, the others' are on their way in or out.
         """
-        stats, workers = device.memory_stats() or {}, min(max(cores(), 2), 8)
-        free = stats.get("bytes_limit", 2**32) - stats.get("bytes_in_use", 0)
+        stats, workers = [d.memory_stats() or {} for d in devices], min(max(cores(), 2), 8)
+        free = min(each.get("bytes_limit", 2**32) - each.get("bytes_in_use", 0) for each in stats)
         # Every worker has a chunk in flight, and the thorough algebra holds about eight Jacobians.
         tile = _power_of_two(free // (workers * 8 * 8 * entries), 1, WIDEST_ON_ACCELERATOR)
         return cls(tile, tile, workers)
 
     def stages(self, count: int) -> tuple["Tiling", "Tiling"]:
         """The tilings in which `count` fits begin, and in which their stragglers go on."""
-        if self.tile <= NARROW_ON_ACCELERATOR:
+        width = next((w for w in NARROW_ON_ACCELERATOR if w >= count), NARROW_ON_ACCELERATOR[-1])
+        if self.tile <= width:
             return self, self
-        narrow = Tiling(NARROW_ON_ACCELERATOR, NARROW_ON_ACCELERATOR, self.workers)
-        return self._replace(only_first=True) if count > self.tile // 2 else narrow, narrow
+        narrow = Tiling(width, width, self.workers)
+        return self._replace(only_first=True) if count > max(
+            self.tile // 2, width
+        ) else narrow, narrow
 
 
 ALONE = Tiling(1, 1, 1)

@@ -12,6 +12,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.batch.kernels import CACHED_KERNELS
 from jaxlsq.batch.tiling import Tiling
 from jaxlsq.devices import auto_sharded, by_shards, mesh_of
+from jaxlsq.platforms import platform
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.conclusion import Solution
@@ -109,7 +110,7 @@ def _loop_tiles(
     form: Form, function: Callable[..., Any], data: Data, tangents: Any, lanes: Any
 ) -> Any:
     count = jax.tree.leaves(lanes)[0].shape[-1]
-    width = min(Tiling.choose(form, jax.local_devices()[:1]).tile, count)
+    width = min(Tiling.choose(form, jax.local_devices(backend=platform())).tile, count)
     tiles = -(-count // width)
     own = jax.tree.leaves(form.per_fit)
     groups = [jax.tree.leaves(data), tangents or [None] * len(own)]

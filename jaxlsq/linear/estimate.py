@@ -161,6 +161,6 @@ def deliver(result: R, check: bool) -> R:
             f"The data do not determine {listed(result.names, blind)}: these columns are aliased, "
             "so their coefficients are arbitrary and their errors infinite. Drop one of them.",
             UndeterminedWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return result

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
-from jaxlsq.devices import is_resident, to_host
+from jaxlsq.devices import home_of, is_resident, to_host
 from jaxlsq.problem import data
 from jaxlsq.results.linear import COPIED
 from jaxlsq.results.linear_data import Rows, Schema
@@ -70,8 +70,8 @@ def prepare(
         masked: Array = np.False_
     else:
         data.check_same_index({"X": X, **({} if many else {"y": y}), **extras})
-        stay = stay and is_resident(X) and not is_staging()
-        schema, X, y, masked = _from_arrays(X, y, intercept, names, many, stay)
+        home = home_of(X) if stay and is_resident(X) and not is_staging() else None
+        schema, X, y, masked = _from_arrays(X, y, intercept, names, many, home)
         gaps = {}
     if not schema.names:
         raise ValueError("The model has no terms: give X a column, or keep the intercept.")
@@ -105,7 +105,7 @@ def _is_frame(value: Any) -> bool:
     return data.is_pandas(value) and value.ndim == 2
 
 
-def _real(value: Any, name: str, stay: bool = False) -> Array:
+def _real(value: Any, name: str, home: Any = None) -> Array:
     if _is_frame(value):
         from pandas.api.types import infer_dtype
 
@@ -116,14 +116,14 @@ def _real(value: Any, name: str, stay: bool = False) -> Array:
                     "Convert it, or use a formula such as 'y ~ x + C(group)' for categories."
                 )
         value = value.astype(complex if any(d.kind == "c" for d in value.dtypes) else float)
-    array = data.as_numbers(value, name, stay=stay)
+    array = data.as_numbers(value, name, home=home)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} is complex, and regression is for real data; fit() takes both.")
     return array
 
 
 def _from_arrays(
-    X: Any, y: Any, intercept: bool, names: Sequence[str] | None, many: bool, stay: bool
+    X: Any, y: Any, intercept: bool, names: Sequence[str] | None, many: bool, home: Any
 ) -> tuple[Schema, Array, Array, Array]:
     if isinstance(X, Mapping):
         names, X = list(X), ArrayEncoder(tuple(map(str, X)), True)(X)
@@ -132,7 +132,7 @@ def _from_arrays(
     labels = None if many else next((a.index for a in (y, X) if data.is_pandas(a)), None)
     response = getattr(y, "name", None) if data.is_pandas(y) and y.ndim == 1 else None
     X_mask, masked = data.masked_entries(X), data.masked_entries(y)
-    X, y = _real(X, "X", stay), _real(y, "y", stay)
+    X, y = _real(X, "X", home), _real(y, "y", home)
     if not many and y.shape[1:] == (1,):
         y, masked = y[:, 0], masked[:, 0] if masked.ndim else masked
     if y.ndim == 0 or (y.ndim > 1 and not many):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import is_traced, namespace
+from jaxlsq.devices import auto_sharded
 from jaxlsq.linear.estimate import deliver, split_options
 from jaxlsq.linear.inputs import ArrayEncoder, prepare
 from jaxlsq.linear.ordinary import fit_ols
@@ -15,6 +16,7 @@ from jaxlsq.results.linear_data import Rows
 from jaxlsq.results.linearized import FORMS, Form, LinearizedResult, logarithm
 
 
+@auto_sharded
 def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
     """Fit `a*exp(b*x)`, `a*x**b` or `a + b*log(x)` as a straight line; no start is needed.
 

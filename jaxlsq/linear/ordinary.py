@@ -1,7 +1,6 @@
 """Ordinary and weighted least squares: `ols` and `ols_many`."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jaxlsq.results.linear import LinearResult
 from jaxlsq.results.linear_data import Rows
 
 
+@auto_sharded
 def ols(
     X: Any,
     y: Any,
@@ -64,6 +64,7 @@ def ols(
         return deliver(fit_ols(rows, Errors(cov, lags, absolute_sigma).check(rows)), check)
 
 
+@auto_sharded
 def ols_many(
     X: Any,
     Y: Any,
@@ -109,7 +110,7 @@ def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
             spread = shard_rows(bare, [0] * len(jax.tree.leaves(bare)))
             fit, root = jax.tree.map(to_host, _solve_compiled(spread, errors))
         else:
-            fit, root = auto_sharded(partial(_solve, errors=errors))(rows)
+            fit, root = _solve(rows, errors)
         fields = estimates(rows, fit, root, len(rows.schema.names))
     return build(LinearResult, rows, refit=_refit, **errors.fields, **fields)
 

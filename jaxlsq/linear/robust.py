@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
+from jaxlsq.devices import auto_sharded
 from jaxlsq.inference.wald import ratio, special_functions
 from jaxlsq.linear import resistant
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
@@ -53,6 +54,7 @@ class Settings:
         return inside if self.method == "huber" else root * (5 * root - 4)
 
 
+@auto_sharded
 def robust(
     X: Any,
     y: Any,

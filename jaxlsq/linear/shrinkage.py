@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace, precision
+from jaxlsq.devices import auto_sharded
 from jaxlsq.inference.sandwich import gram_root
 from jaxlsq.inference.wald import column_norms, rank_cut, ratio
 from jaxlsq.linear import solve as core
@@ -21,6 +22,7 @@ BEYOND = 12.0
 """The search goes e¹² past the squared singular values, where alpha has no further effect."""
 
 
+@auto_sharded
 def ridge(
     X: Any, y: Any, alpha: Any = 1.0, *, standardize: bool = False, **options: Any
 ) -> RidgeResult:
@@ -39,6 +41,7 @@ def ridge(
     return deliver(_fit_ridge(rows, alpha, standardize, errors.check(rows)), check)
 
 
+@auto_sharded
 def pcr(
     X: Any, y: Any, components: Any = "gcv", *, standardize: bool = True, **options: Any
 ) -> PCRResult:

@@ -195,7 +195,7 @@ def _keeps_points_apart(program: Program, op: Op, points: int) -> bool:
     if name == "dot_general":
         (contracted, _), _ = op.params["dimension_numbers"]
         return all(args[0][axis] != points for axis in contracted)
-    if not all(points in shape for shape in args):
+    if not args or not all(points in shape for shape in args):
         return False
     axis = args[0].index(points)
     if name == "reshape":

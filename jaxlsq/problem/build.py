@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
-from jaxlsq.devices import gathered
+from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, resident_leaves
 from jaxlsq.problem import parameters
 from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.data import as_numbers, first_position
@@ -77,15 +77,16 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
-    stay = request.can_leave_data and not isinstance(model, Blackbox)
-    numbers = map_arrays(partial(as_numbers, stay=stay), y, "y")
+    large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
+    home = home_of(large) if request.can_leave_data and not isinstance(model, Blackbox) else None
+    numbers = map_arrays(partial(as_numbers, home=home), y, "y")
     if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):
         raise ValueError("y is empty: there is nothing to fit.")
     if batched and isinstance(y, list) and isinstance(numbers, tuple):
         raise ValueError("The curves in y differ in length. Pad them with NaN, or use fit_groups.")
     data = Observations(
-        x, y, as_x(x, per_fit=request.per_fit_x, stay=stay), numbers, request.sigma,
-        request.weights, request.per_fit_x, request.missing, stay,
+        x, y, as_x(x, per_fit=request.per_fit_x, home=home), numbers, request.sigma,
+        request.weights, request.per_fit_x, request.missing, home,
     )  # fmt: skip
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)

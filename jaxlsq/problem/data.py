@@ -3,25 +3,26 @@
 import sys
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
-from jaxlsq.devices import is_resident, kept, to_host
+from jaxlsq.devices import home_of, kept, to_host
 
 
-def as_numbers(value: Any, name: str, *, stay: bool = False) -> Array:
+def as_numbers(value: Any, name: str, *, home: Any = None) -> Array:
     """`value` as float64 or complex128, with NaN for masked and missing entries.
 
-    A float64 NumPy array is returned as it is, not copied. Tracers keep their precision. If
-    it may `stay`, an array on an accelerator or a mesh is left there.
+    A float64 NumPy array is returned as it is, not copied. Tracers keep their precision. An
+    array whose device or mesh is the given `home` is left there.
     """
     if type(value) is np.ndarray and value.dtype == np.float64:
         return value
     if is_traced(value):
         traced = jnp.asarray(value)
         return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)
-    if stay and is_resident(value):
+    if home and isinstance(value, jax.Array) and home_of(value) == home:
         return kept(value)
     value = to_host(value)
     try:
@@ -83,7 +84,7 @@ def first_position(flags: Array) -> str:
 
 
 def root_weights(
-    sigma: Any, weights: Any, *, unused: Array = False, stay: bool = False
+    sigma: Any, weights: Any, *, unused: Array = False, home: Any = None
 ) -> Array | None:
     """What multiplies each residual: 1/sigma or sqrt(weights), in the shape given; else None.
 
@@ -95,7 +96,7 @@ def root_weights(
     if sigma is None and weights is None:
         return None
     name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
-    values = as_numbers(given, name, stay=stay)
+    values = as_numbers(given, name, home=home)
     if values.dtype.kind == "c":
         raise TypeError(f"{name} must be real; it applies to the real and imaginary parts alike.")
     xp = namespace(values)

@@ -42,13 +42,13 @@ def _length(item: Any) -> Any:
     return getattr(item, "shape", (len(item),) if isinstance(item, list | tuple) else ())
 
 
-def as_x(x: Any, *, per_fit: bool = False, stay: bool = False) -> Any:
+def as_x(x: Any, *, per_fit: bool = False, home: Any = None) -> Any:
     """A private copy of x in floats. A DataFrame common to the fits becomes a dict of columns."""
     if is_pandas(x) and x.ndim == 2 and not per_fit:
         x = dict(x.items())
 
     def convert(leaf: Any, name: str) -> Array:
-        array = as_numbers(leaf, name, stay=stay)
+        array = as_numbers(leaf, name, home=home)
         return private_copy(array) if isinstance(array, np.ndarray) else array
 
     return map_arrays(convert, x, "x")
@@ -187,8 +187,8 @@ class Observations:
     weights: Any
     per_fit_x: bool
     missing: str
-    stay: bool = False
-    """Whether weights may be left on their devices."""
+    home: Any = None
+    """The device or mesh at which weights may be left."""
 
     def flatten(
         self, outputs: Outputs, batch: tuple[int, ...], chosen: Array
@@ -251,7 +251,7 @@ class Observations:
 
         sigma, weights = pick(self.sigma), pick(self.weights)
         name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
-        shape = as_numbers(given, name, stay=self.stay).shape
+        shape = as_numbers(given, name, home=self.home).shape
         if len(shape) > y.ndim or any(
             size not in (1, full) for size, full in zip(shape[::-1], y.shape[::-1], strict=False)
         ):
@@ -265,7 +265,7 @@ class Observations:
             repeated = tuple(axis for axis, size in enumerate(shape) if size == 1)
             unused = (_known_gaps(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
             unused = unused.reshape(np.shape(given))
-        return root_weights(sigma, weights, unused=unused, stay=self.stay).reshape(shape)  # type: ignore[union-attr]
+        return root_weights(sigma, weights, unused=unused, home=self.home).reshape(shape)  # type: ignore[union-attr]
 
 
 def _known_gaps(array: Array) -> Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced
-from jaxlsq.devices import is_resident, resident_leaves
+from jaxlsq.arrays import Array, is_traced, swapped
+from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.numpy_tracer import UntraceableError, unwrap, wrap
 from jaxlsq.problem.program import Program, lift
@@ -67,11 +67,12 @@ def trace(
         for leaf in own_leaves
     ]
 
+    # An array on a device is an argument of the trace, so that it is not fetched without need.
     residents = resident_leaves(common)
     far = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in residents]
 
     def call(style: _Style, params: list[Array], rows: list[Array], far: list[Array]) -> Any:
-        data = refreshed(_replace_residents(common, far) if far else common)
+        data = refreshed(swapped(common, residents, far))
         if style.hide_data and not style.numpy:
             data = jax.tree.map(lambda x: jnp.asarray(x) if _is_numbers(x) else x, data)
         if not style.numpy:
@@ -101,13 +102,9 @@ def trace(
         per_fit = (False,) + (True,) * len(rows) + (False,) * (len(far) + len(arrays))
         inputs = (floats, *own_leaves, *residents, *arrays)
         return Traced(program, inputs, per_fit, jax.tree.structure(out), style.numpy)
+    if residents:
+        return trace(function, layout, own, gathered(common), arrange, code)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
-
-
-def _replace_residents(tree: Any, tracers: list[Array]) -> Any:
-    """An array on a device is an argument of the trace, so that the model cannot fetch it."""
-    supply = iter(tracers)
-    return jax.tree.map(lambda leaf: next(supply) if is_resident(leaf) else leaf, tree)
 
 
 def _is_numbers(leaf: Any) -> bool:

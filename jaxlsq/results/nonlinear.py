@@ -167,7 +167,7 @@ class FitResult(Result):
     def _at(
         self, x: Any, per_fit_x: bool = False, model: Model | None = None
     ) -> tuple[Problem, Outputs]:
-        if not self._is_traced:
+        if not (self._is_traced or spans_processes(self.x)):
             self.source.retrace(self.data, self.x, self.own, self._free_values)
         own, common = dict(self.own), self.x if self.source.args is None else self.source.args
         if x is not None:
@@ -287,7 +287,7 @@ class FitResult(Result):
         return captions.footnotes(self, super()._notes())
 
     def _null_space(self) -> Array:
-        if self._is_traced or self.source.shared:
+        if self._is_traced or self.source.shared or spans_processes(self.data):
             return super()._null_space()
         with precision_of(self.solution):
             return self._batched(statistics.null_space(self))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.devices import fetched, resident_leaves, to_host
+from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.problem.observations import Outputs
@@ -114,6 +114,7 @@ def summed(name: str, data: Data, outputs: Outputs) -> Array:
     """`(B,)`: one of the `SUMS` over each fit's points, worked out where the data are."""
     data = data._replace(inputs=())
     if resident_leaves(data):
+        check_alive(data)
         return to_host(jax.jit(SUMS[name], static_argnums=1)(data, outputs))
     return SUMS[name](data, outputs)
 

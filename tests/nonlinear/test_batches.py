@@ -155,7 +155,7 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     ys[::9] = curves(334, noise=200.0)
     usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
     monkeypatch.setattr(Tiling, "choose", lambda form, _: choose(form, [Card()]))
-    monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", 64)
+    monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", (64,))
     monkeypatch.setattr(kernels, "_fits_one_kernel", lambda form: False)
     trace_as_for_a_gpu(monkeypatch)
     wide = lsq.fit_many(decay, X, ys, P0)
@@ -176,6 +176,8 @@ def test_an_interrupt_stops_the_workers(tmp_path, monkeypatch):
         return work(self, job)
 
     monkeypatch.setattr(Scheduler, "_work", interrupting)
+    # A job in the background of a shell begins with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(KeyboardInterrupt):
         lsq.fit_many(decay, X, ys, P0)
     for thread in threading.enumerate():

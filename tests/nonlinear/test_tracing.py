@@ -283,3 +283,9 @@ jaxlsq.fit(lambda x, a: a * x, [1, 2, 3], [2, 4, 6.1], [1])
 assert state() == before
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_model_that_counts_its_points():
+    x = np.linspace(0, 5, 30)
+    fit = lsq.fit(lambda x, a, b: a * jnp.arange(len(x)) + b, x, x + 2, [1, 1])
+    np.testing.assert_allclose(fit.values, [5 / 29, 2])

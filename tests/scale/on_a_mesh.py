@@ -108,7 +108,7 @@ def check_sharded_batch():
     if jax.process_index() == 0:
         assert "2,000" in str(fit.summary())
         assert len(fit.to_frame()) == 2000
-        assert fit.predict(X[:2]).shape == (40, 50, 2)
+        assert fit.band(X[:2])[0].shape == (40, 50, 2)
     if jax.process_count() > 1:
         for ask in (lambda: fit.residuals, lambda: fit[0, 0], lambda: pickle.dumps(fit)):
             with pytest.raises(ValueError, match="spread over several processes"):
@@ -171,6 +171,26 @@ def check_other_sharded_rows():
     np.testing.assert_allclose(fit.values, np.polyfit(x[::-1], y, 1))
 
 
+def check_awkward_places():
+    """A model that needs x's values, arrays on two meshes, a batch sharded by its points."""
+    x, y = long_curve()
+    expected = np.polyfit(x, y, 1)
+    backwards = Mesh(np.array(jax.devices()[::-1]), ("data",))
+
+    def line(x, a, c):
+        return a * (x - float(x[0])) + c
+
+    held = sharded(y)
+    fit = lsq.fit(line, sharded(x), held, [1, 1], sigma=sharded(1 + 0 * x, mesh=backwards))
+    np.testing.assert_allclose(fit.values, expected)
+    np.testing.assert_allclose(lsq.ols(sharded(x, mesh=backwards), held).values, expected[::-1])
+    ys = curves(3)
+    assert_like_scipy(lsq.fit_many(decay, sharded(X), sharded(ys, None, "data"), P0), ys, [2])
+    fit.data.y.delete()
+    with pytest.raises(ValueError, match="deleted or donated"):
+        fit.summary()
+
+
 def check_sharded_regression():
     design, y = regression()
     design[7, 1] = np.nan
@@ -201,7 +221,7 @@ def check_under_jit():
         return compiled(*args)
 
     def rates(ys):
-        return lsq.fit_many(decay, X, ys, P0).params["k"]
+        return lsq.fit_many(decay, X, ys, P0 | {"a": ys[:, 0]}).params["k"]
 
     with jax.enable_x64(True):
         for mesh in (automatic, None):
@@ -222,6 +242,7 @@ IN_ONE_PROCESS = (
     *ACROSS_PROCESSES,
     check_sharded_rows_by_qr,
     check_other_sharded_rows,
+    check_awkward_places,
     check_under_jit,
 )
 
