@@ -29,7 +29,7 @@ def row_norms(matrix: Array) -> Array:
     xp = namespace(matrix)
     if xp is np:
         with np.errstate(all="ignore"):
-            norms = np.array(np.sqrt(np.einsum("...k,...k->...", matrix, matrix)))
+            norms = np.asarray(np.sqrt(np.einsum("...k,...k->...", matrix, matrix)))
             extreme = (norms < np.finfo(norms.dtype).tiny ** 0.4) | (norms == np.inf)
             if extreme.any():
                 norms[extreme] = np.hypot.reduce(matrix[extreme], axis=-1, initial=0)

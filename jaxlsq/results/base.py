@@ -202,7 +202,9 @@ class Result:
     def _standard_errors(self) -> Array:
         if self._xp is np and self.batch_shape:
             errors = np.empty_like(self.solution)
-            in_pieces(lambda i: np.copyto(errors[i], wald.row_norms(self.cov_root[i])), errors)
+            in_pieces(
+                lambda i: np.copyto(errors[i], wald.row_norms(self.cov_root[i])), self.cov_root
+            )
         else:
             errors = wald.row_norms(self.cov_root)
         if self._xp is not np or self.roles.any():

@@ -17,7 +17,7 @@ from jaxlsq.problem import analysis
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import losses
 from jaxlsq.solvers.differences import difference_columns
-from jaxlsq.solvers.lanes import SMALL, select, stack, units
+from jaxlsq.solvers.lanes import SMALL, select, stack, store, units
 
 
 class Weighted(NamedTuple):
@@ -89,8 +89,9 @@ class Objective:
         values = self.whiten(self.y)
         if self.form.options.loss == "poisson":
             return jnp.sqrt(jnp.sum(self.weight * values, axis=0))
-        # The largest value is still there when the squares vanish.
-        return jnp.maximum(jnp.sqrt(jnp.sum(values**2, axis=0)), jnp.max(abs(values), axis=0))
+        # The mean size, which is otherwise smaller, is still there when the squares vanish.
+        values = store(abs(values))
+        return jnp.maximum(jnp.sqrt(jnp.sum(values**2, axis=0)), jnp.mean(values, axis=0))
 
     def _leaves(self, params: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self.form.shapes])
