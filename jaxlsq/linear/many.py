@@ -7,7 +7,6 @@ by itself, to the general solve.
 """
 
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,10 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, precision
+from jaxlsq.arrays import Array, cores, precision
 from jaxlsq.linear.estimate import Errors, estimates
 from jaxlsq.linear.solve import Solution, solve
+from jaxlsq.platforms import platform
 from jaxlsq.results.linear_data import Rows
+from jaxlsq.solvers.lanes import sums
 
 CHUNK = 2**19
 """Numbers of data in a chunk: 4 MiB, which stays in cache from one pass to the next."""
@@ -80,7 +81,7 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
     size = max(CHUNK // (n * (q + 1)), 1)
     left, common = np.arange(count), np.arange(0)
     # The spare thread stores one chunk while the others compute.
-    with ThreadPoolExecutor(_cores() + 1) as pool:
+    with ThreadPoolExecutor(cores() + 1) as pool:
         if rows.X.ndim == 2 and rows.root.ndim == 1:
             gaps = _has_gaps(rows)
             left, common = left[gaps], left[~gaps]
@@ -96,10 +97,6 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
     for where, null in aliased:
         out["null"][where] = null[..., : out["null"].shape[-1]]
     return {name: values.reshape((*batch, *values.shape[1:])) for name, values in out.items()}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _has_gaps(rows: Rows) -> Array:
@@ -123,19 +120,12 @@ def _kernel(rows: Rows, errors: Errors) -> tuple[Array, dict[str, Array]]:
     rows = rows.replace(root=jnp.ones(n) if rows.root is None else rows.root).complete()
     X = jnp.broadcast_to(rows.X, (count, *rows.X.shape[-2:]))
     data = (X, rows.y, None if plain else jnp.broadcast_to(rows.root, (count, n)))
-    tile = TILE if jax.default_backend() == "cpu" else count
+    tile = TILE if platform() == "cpu" else count
     tiles = jax.tree.map(lambda a: a.reshape(count // tile, tile, *a.shape[1:]), data)
     solved = jax.lax.map(lambda part: _gram_schmidt(rows.schema.intercept, *part), tiles)
     served, solution = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), solved)
     fields = estimates(rows, solution, errors.root(rows, solution), 0)
     return served, {name: fields[name] for name in fields if name not in ("null", "roles")}
-
-
-def _sums(terms: list[Array]) -> list[Array]:
-    """The sum of each `(n, fits)` term over its rows, in one pass."""
-    return jax.lax.reduce(
-        terms, [0.0] * len(terms), lambda a, b: [i + j for i, j in zip(a, b, strict=True)], (0,)
-    )
 
 
 def _gram_schmidt(
@@ -151,7 +141,7 @@ def _gram_schmidt(
     columns = jax.lax.optimization_barrier(columns)
     n_obs = jnp.full(fits, n) if root is None else (unit != 0).sum(0)
     mass = jnp.full(fits, float(n)) if root is None else (unit**2).sum(0)
-    means = [total / mass for total in _sums([column * unit for column in columns])]
+    means = [total / mass for total in sums([column * unit for column in columns])]
     centred = [column - mean * unit for column, mean in zip(columns, means, strict=True)]
     columns = centred if intercept else columns
     if not intercept:  # What is left of a constant shows whether the columns hold one.
@@ -161,13 +151,13 @@ def _gram_schmidt(
     mixes = [jnp.broadcast_to(row[:, None], (q, fits)) for row in np.eye(len(columns), q)]
     basis, squares = [], [jnp.zeros(fits)] * len(columns)
     for j in range(q):
-        dots = _sums([columns[0] * column for column in columns])
+        dots = sums([columns[0] * column for column in columns])
         shares = [dot / dots[0] for dot in dots[1:]]
         squares[j:] = [s + dot / dots[0] * dot for s, dot in zip(squares[j:], dots, strict=True)]
         basis.append(mixes[0] / jnp.sqrt(dots[0]))
         columns = [c - share * columns[0] for c, share in zip(columns[1:], shares, strict=True)]
         mixes = [m - share * mixes[0] for m, share in zip(mixes[1:], shares, strict=True)]
-    sse, *constant = _sums([column**2 for column in columns])
+    sse, *constant = sums([column**2 for column in columns])
     factor = jnp.stack(basis, axis=1) if q else jnp.zeros((0, 0, fits))
     mean, spread = jnp.stack(means), jnp.stack([*squares[:q], squares[q] + sse])
     served = (n_obs > q + intercept) & jnp.isfinite(sse)

@@ -168,17 +168,22 @@ def inner_products(columns: list[Array]) -> Array:
         stacked = jnp.stack([column.T for column in columns], axis=1)
         return jnp.einsum("tin,tjn->ijt", stacked, stacked)
     pairs = [(i, j) for i in range(count) for j in range(i + 1)]
-    if platform() != "cpu":
-        sums = _sums_together(_in_runs(columns, ACCELERATOR_RUN), pairs)
-    elif count <= FEW:
+    if count <= FEW and platform() == "cpu":
         runs = store(_in_runs(columns, CPU_RUN))
-        sums = store([jnp.sum(runs[i] * runs[j], axis=1) for i, j in pairs])
+        found = _join_runs(store([jnp.sum(runs[i] * runs[j], axis=1) for i, j in pairs]))
     else:
-        sums = _sums_together(store([column[None] for column in columns]), pairs)
-    sums = [each[0] for each in sums] if len(sums[0]) == 1 else store(list(map(total, sums)))
-    entry = dict(zip(pairs, sums, strict=True))
+        columns = store(columns)
+        found = sums([columns[i] * columns[j] for i, j in pairs])
+    entry = dict(zip(pairs, found, strict=True))
     flat = [entry[max(i, j), min(i, j)] for i in range(count) for j in range(count)]
     return jnp.stack(flat).reshape(count, count, -1)
+
+
+def sums(terms: list[Array]) -> list[Array]:
+    """The sum `(T,)` of each `(n, T)`, in one reduction that reads what they share only once."""
+    runs = _in_runs(terms, len(terms[0]) if platform() == "cpu" else ACCELERATOR_RUN)
+    zeros = [jnp.zeros((), terms[0].dtype)] * len(terms)
+    return _join_runs(lax.reduce(runs, zeros, lambda a, b: list(map(operator.add, a, b)), (1,)))
 
 
 def _in_runs(columns: list[Array], longest: int) -> list[Array]:
@@ -188,11 +193,5 @@ def _in_runs(columns: list[Array], longest: int) -> list[Array]:
     return [jnp.pad(c, ((0, -points % runs), (0, 0))).reshape(runs, -1, width) for c in columns]
 
 
-def _sums_together(runs: list[Array], pairs: list[tuple[int, int]]) -> list[Array]:
-    """One reduction with many results, which reads each column once."""
-    return lax.reduce(
-        [runs[i] * runs[j] for i, j in pairs],
-        [jnp.zeros((), runs[0].dtype)] * len(pairs),
-        lambda left, right: list(map(operator.add, left, right)),
-        (1,),
-    )
+def _join_runs(each: list[Array]) -> list[Array]:
+    return [runs[0] for runs in each] if len(each[0]) == 1 else store(list(map(total, each)))
