@@ -28,6 +28,8 @@ from jaxlsq.status import Status
 
 FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
 """The share of a tile that may be left running: little at first, when most fits end together."""
+WIDE_LEFT = 1 / 32
+"""That of an accelerator's wide tile, whose stragglers are to fit into one narrow tile."""
 
 
 class _Fits(NamedTuple):
@@ -99,7 +101,8 @@ class Scheduler:
         runs = self.placement.runs
         chosen = [r if mask is None else r.start + np.flatnonzero(mask[as_index(r)]) for r in runs]
         none = [_Fits(range(0), None)] * len(runs)
-        fresh = _Queue(self.first, self.first.hurries, FIRST_LEFT, [_Fits(c, None) for c in chosen])
+        share = WIDE_LEFT if self.first.tiling.only_first else FIRST_LEFT
+        fresh = _Queue(self.first, self.first.hurries, share, [_Fits(c, None) for c in chosen])
         slow, doubtful = (_Queue(self.later, hurry, LATER_LEFT, [*none]) for hurry in (True, False))
         # Compiling and waiting happen in the workers, so that this thread can be interrupted.
         pool = ThreadPoolExecutor(self.first.tiling.workers, thread_name_prefix="jaxlsq")
