@@ -112,7 +112,7 @@ def global_fit():
         "lmfit, vectorised",
         small,
         lambda: lmfit.minimize(residual, params),
-        3,
+        9,
     )
     yield row("global fit of 10,000 curves", "1,000 curves", large, medium, 3)
 
@@ -143,7 +143,9 @@ def transforms():
 
     with jax.enable_x64(True):
         gradient = timed(jax.grad(lambda ys: jnp.sum(rates(ys))))
-        yield row("gradient through 10,000 decay fits", "the fits, jitted", gradient, timed(rates))
+        yield row(
+            "gradient through 10,000 decay fits", "the fits, jitted", gradient, timed(rates), 15
+        )
         mapped = timed(jax.vmap(lambda y: lsq.fit(DECAY.model, DECAY.x, y, START).values))
         theirs = optimistix_batch(DECAY.model, DECAY.x, DECAY.start)
         yield row("jit(vmap(fit)), 10,000 decays", "optimistix", mapped, lambda: theirs(ys), 3)
