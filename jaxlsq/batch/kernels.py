@@ -114,13 +114,14 @@ class Kernel:
         `orders` has a row for each device: how many tiles to do, how many fits each tile may leave
         running, and whether to hurry.
         """
-        # Two threads that found no compiled code would both compile it.
-        with jax.default_device(self.device), nullcontext() if self._ready else self._lock:
+        with jax.default_device(self.device):
             if self._takes_turns:
                 with _library_lock:
                     return jax.block_until_ready(self._run(data, states, orders))
-            out, self._ready = self._run(data, states, orders), True
-        return out
+            # Two threads that found no compiled code would both compile it.
+            with nullcontext() if self._ready else self._lock:
+                out, self._ready = self._run(data, states, orders), True
+            return out
 
     def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
         tiles, leave, hurry = orders[0]

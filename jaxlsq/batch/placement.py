@@ -39,17 +39,16 @@ class Placement:
     def __init__(self, problem: Problem) -> None:
         self.form, count, data = problem.form, problem.count, devices.settled(problem.data)
         mesh = devices.mesh_of(self.form.own_arrays(data))
-        if mesh is None or not devices.split(mesh, count, 0)[0]:
-            # Not sharded by fits. Then only what is on one device can be used where it is.
-            mesh, data = None, devices.gathered(data) if devices.mesh_of(data) else data
         self.whole: Any = None
         """How the fits are sharded, if they came so."""
-        if mesh:
-            self.whole = NamedSharding(mesh, devices.split(mesh, count, 0))
+        if mesh and (spec := devices.split(mesh, count, 0))[0]:
+            self.whole = NamedSharding(mesh, spec)
             held = self.whole.addressable_devices_indices_map((count,))
             runs = {range(count)[index]: device for device, (index,) in held.items()}
             self.runs, self.devices = list(runs), tuple(runs.values())
         else:
+            # Only what is on one device can be used where it is.
+            data = devices.gathered(data) if devices.mesh_of(data) else data
             self.devices = tuple(choose_devices(Problem(self.form, data, problem.start)))
             ends = [count * i // len(self.devices) for i in range(len(self.devices) + 1)]
             self.runs = list(map(range, ends, ends[1:]))
@@ -59,11 +58,9 @@ class Placement:
         if not own:
             array = devices.to_host(array) if self.whole else array
             return jax.device_put(array, local_sharding(self.devices, None))
-        return (
-            jax.device_put(array, self.whole)
-            if self.whole and isinstance(array, jax.Array)
-            else array
-        )
+        if self.whole and isinstance(array, jax.Array):
+            return jax.device_put(array, self.whole)
+        return array
 
     def chunk(self, fits: list[Any], size: int, used: int) -> Data:
         """The data of `size` fits a device. Each device's last one is repeated up to `used`."""
@@ -77,8 +74,7 @@ class Placement:
     def _rows(self, array: Array, which: int, fits: Any, size: int, used: int) -> Array:
         if isinstance(array, np.ndarray):
             return padded(array[as_index(fits)], size, used)
-        shard = next(s.data for s in array.addressable_shards if s.device == self.devices[which])
-        first = self.runs[which].start
+        shard, first = self.parts(array)[which], self.runs[which].start
         if isinstance(fits, range):
             return _run_of(shard, fits.start - first, size)
         return take(shard, padded(fits - first, size, size), 0)
@@ -94,9 +90,7 @@ class Placement:
         )
 
     def parts(self, array: jax.Array) -> list[jax.Array]:
-        """The inverse of `join`."""
-        if len(self.devices) == 1:
-            return [array]
+        """What each device holds of an array; the inverse of `join`."""
         held = {shard.device: shard.data for shard in array.addressable_shards}
         return [held[device] for device in self.devices]
 

@@ -62,9 +62,8 @@ class Tiling(NamedTuple):
         if self.tile <= width:
             return self, self
         narrow = Tiling(width, width, self.workers)
-        return self._replace(only_first=True) if count > max(
-            self.tile // 2, width
-        ) else narrow, narrow
+        fills_wide = count > max(self.tile // 2, width)
+        return (self._replace(only_first=True) if fills_wide else narrow), narrow
 
 
 ALONE = Tiling(1, 1, 1)

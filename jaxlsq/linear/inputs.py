@@ -214,7 +214,8 @@ def _check_finite(
 ) -> tuple[Array, Array]:
     """The root weights with missing rows at zero, and which those are; else a named error."""
     with np.errstate(all="ignore"):
-        suspect = _is_nan(0 * (X @ np.ones(X.shape[-1]) + y)) & (root != 0)
+        sums = X @ np.ones(X.shape[-1]) + y
+    suspect = ~to_host(namespace(sums).isfinite(sums)) & (root != 0)
     if not suspect.any():
         return root, suspect
     terms = [(schema.response, y), *((name, X[..., j]) for j, name in enumerate(schema.columns))]

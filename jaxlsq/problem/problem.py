@@ -183,13 +183,10 @@ def standard_length(length: int) -> int:
 
 
 def _pad(array: Array, shape: tuple[int, ...]) -> Array:
-    """Grow one of the trailing axes, to give them this `shape`, by repeating its last entry."""
+    """Grow the trailing axes to `shape` by repeating their last entry."""
     shape = array.shape[: array.ndim - len(shape)] + shape
     if shape == array.shape:
         return array
-    longer = np.empty(shape, array.dtype)
-    before = (slice(None),) * next(i for i, size in enumerate(shape) if size != array.shape[i])
-    end = array.shape[len(before)]
-    longer[(*before, slice(end))] = array
-    longer[(*before, slice(end, None))] = longer[(*before, slice(end - 1, end))]
-    return longer
+    return np.pad(
+        array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)], "edge"
+    )

@@ -10,7 +10,7 @@ from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.inference.wald import ratio, row_norms, special_functions
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data
@@ -87,10 +87,8 @@ def _log_weight(data: Data, _: Outputs) -> Array:
 
 def _saturated_loglik(data: Data, _: Outputs) -> Array:
     """The Poisson log-likelihood of a model that passes through every count."""
-    import scipy.special
-
     y, weight = _observed(data)
-    special = scipy.special if namespace(y) is np else jax.scipy.special
+    special = special_functions(y)
     return (weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))).sum(-1)
 
 
