@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from jaxlsq.linear.robust import robust
     from jaxlsq.linear.shrinkage import pcr, ridge
     from jaxlsq.nonlinear import fit, fit_many, least_squares
-    from jaxlsq.problem.blackbox import blackbox
     from jaxlsq.results.nonlinear import FitResult
+    from jaxlsq.tracing.blackbox import blackbox
 
 __all__ = [
     "ConvergenceError",
@@ -46,7 +46,7 @@ _HOMES = {
     "linear.robust": ("robust",),
     "linear.shrinkage": ("pcr", "ridge"),
     "nonlinear": ("fit", "fit_many", "least_squares"),
-    "problem.blackbox": ("blackbox",),
+    "tracing.blackbox": ("blackbox",),
     "results.nonlinear": ("FitResult",),
 }
 _MODULES = ("models", "scipy", "sklearn", "xarray")

@@ -84,6 +84,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@contextmanager
+def workers(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that an interrupt does not wait for: what they have not begun is cancelled."""
+    pool = ThreadPoolExecutor(count, thread_name_prefix="jaxlsq")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def in_pieces(function: Callable[[slice], Any], array: np.ndarray) -> None:
     """Call `function` on slices that cover the first axis, on every core if the array is large."""
     if array.nbytes <= 2 * PIECE:

@@ -1,6 +1,7 @@
 """Arrays that live on an accelerator or are sharded, and work that is shared between devices."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,25 @@ HOST_PLATFORM = "cpu"
 """Its arrays become NumPy's without a copy, so there is no gain in leaving them."""
 WORTH_KEEPING = 2**16
 """A smaller array on an accelerator is fetched sooner than code to check it there is compiled."""
+
+
+def platform() -> str:
+    """That of the device for which code is now being traced."""
+    chosen = jax.default_device.value
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+def matrix_by_matrix(function: Callable[[Array], Array], matrices: Array) -> Array:
+    """A LAPACK `function` of each of `(*batch, m, n)`, in turn if on the CPU.
+
+    JAX hands a batch to its thread pool and waits. When every thread of the pool does so, as with
+    several devices or several chunks in flight, none is left to do the work.
+    """
+    batch = matrices.shape[:-2]
+    if platform() != "cpu" or math.prod(batch) == 1:
+        return function(matrices)
+    found = jax.lax.map(function, matrices.reshape(-1, *matrices.shape[-2:]))
+    return found.reshape(batch + found.shape[1:])
 
 
 def is_resident(value: Any) -> bool:

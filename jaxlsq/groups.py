@@ -11,7 +11,6 @@ from jaxlsq.arrays import Array
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
-from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.build import Setup, curve_problem
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
 from jaxlsq.problem.options import Request
@@ -19,6 +18,7 @@ from jaxlsq.problem.signature import check_names
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import GroupsResult, Part
 from jaxlsq.results.source import Labels
+from jaxlsq.tracing.analysis import resized
 
 _NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "own_names")
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS

@@ -1,4 +1,4 @@
-"""The doors to nonlinear fitting: `fit`, `fit_many` and `least_squares`."""
+"""The entry points of nonlinear fitting: `fit`, `fit_many` and `least_squares`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -48,6 +48,7 @@ def fit(
     history: bool = False,
     batch_size: int | None = None,
     dtype: Any = None,
+    backend: str = "auto",
     check: bool = True,
 ) -> FitResult:
     """Fit `model(x, <parameters>)` to one data set.
@@ -78,6 +79,8 @@ def fit(
         history: Keep the sse and the parameters of each step.
         batch_size: Give an optax optimiser this many random points a step.
         dtype: `"float32"` to work in single precision.
+        backend: `"fused"` or `"xla"`, to insist on one. By default the fused kernel, which is the
+            faster, takes every fit that it can; the result's `backend` says which ran.
         check: If false, return a fit that did not converge instead of raising.
 
     Raises:
@@ -123,6 +126,7 @@ def fit_many(
     history: bool = False,
     batch_size: int | None = None,
     dtype: Any = None,
+    backend: str = "auto",
     progress: bool | None = None,
 ) -> FitResult | PartedResult:
     """Fit the same model to many curves. The model is written for one, as for `fit`.
@@ -176,6 +180,7 @@ def least_squares(
     history: bool = False,
     batch_size: int | None = None,
     dtype: Any = None,
+    backend: str = "auto",
     check: bool = True,
 ) -> FitResult:
     """Minimise the sum of squares of `residual(p, *args)`, which may return any pytree of arrays.

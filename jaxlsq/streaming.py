@@ -16,9 +16,9 @@ from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.parameters import has_batch_axes
-from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import Part, PartedResult
+from jaxlsq.tracing.snapshot import snapshot
 
 BLOCK_POINTS = 2**22
 """A block is at most this many numbers (32 MB in float64), or else one curve."""

@@ -19,8 +19,8 @@ import jaxlsq as lsq
 from jaxlsq.arrays import Array
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import as_value
-from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.results.base import Result
+from jaxlsq.tracing.snapshot import snapshot
 
 __all__ = ["fit"]
 

@@ -1,1 +1,1 @@
-"""Scheduling of many fits: tiles, chunks, stragglers and devices."""
+"""One driver for eager and traced calls: the stages of a fit, many starts, and refits."""

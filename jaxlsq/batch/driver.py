@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.kernels import CACHED_KERNELS
-from jaxlsq.batch.schedule import Scheduler
-from jaxlsq.batch.single import solve_one
+from jaxlsq.backends.choice import Backend, choose
+from jaxlsq.backends.xla.kernels import CACHED_KERNELS
+from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
 from jaxlsq.batch.verify import verify
@@ -27,6 +27,7 @@ MOST_HISTORY = 2**28
 
 class Outcome(NamedTuple):
     solution: Solution
+    backend: Backend
     starts: Starts | None = None
     pooled_dof: Array | None = None
     """The degrees of freedom of a global fit as a whole."""
@@ -44,8 +45,8 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
 def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outcome:
     problem, mask, traced = setup.problem, setup.mask, request.traced
 
-    def solve_many(problem: Problem, mask: Array | None, report: Any = int) -> Solution:
-        return solve_traced(problem, mask) if traced else Scheduler(problem).solve(mask, report)
+    def solve_many(problem: Problem, mask: Array | None) -> Solution:
+        return solve_traced(problem, mask) if traced else solve_eagerly(problem, mask)[0]
 
     with _model_errors(setup):
         if setup.shared:
@@ -61,9 +62,9 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             )
             problem = problem.with_start(best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
-        alone = not (setup.batch or traced)
-        solution = solve_one(problem) if alone else solve_many(problem, mask, report)
-        return Outcome(solution, starts)
+        if traced:
+            return Outcome(solve_traced(problem, mask), choose(problem.form), starts)
+        return Outcome(*solve_eagerly(problem, mask, report, alone=not setup.batch), starts)
 
 
 def _check_history(problem: Problem) -> None:
@@ -108,7 +109,7 @@ def _global_solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
 def _solve_global(
     problem: Problem, shared: tuple[int, ...], mask: Array | None, traced: bool
 ) -> Outcome:
-    count = problem.count
+    count, backend = problem.count, choose(problem.form, is_global=True)
     chosen = np.ones(count, bool) if mask is None else mask
     if not traced:
         # Spare curves, masked, let nearby numbers of curves share their code.
@@ -117,6 +118,8 @@ def _solve_global(
         problem = problem.take(np.minimum(fits, count - 1))
     solution, dof = _global_solver(problem.form, shared)(problem.data, problem.start, chosen)
     if traced:
-        return Outcome(solution, None, dof)
+        return Outcome(solution, backend, None, dof)
     jax.block_until_ready(dof)  # Unlike the copies, this wait can be interrupted.
-    return Outcome(jax.tree.map(lambda a: np.array(a)[..., :count], solution), None, np.array(dof))
+    return Outcome(
+        jax.tree.map(lambda a: np.array(a)[:count], solution), backend, None, np.array(dof)
+    )

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.choice import FUSED, choose
+from jaxlsq.backends.fused import run as fused
+from jaxlsq.backends.placement import Placement
+from jaxlsq.backends.xla.tiling import map_tile
 from jaxlsq.problem.problem import Form, Problem
-from jaxlsq.solvers.lanes import stack
-from jaxlsq.solvers.objective import Objective, to_lanes
+from jaxlsq.solvers.objective import Objective
 
 CHUNK_ENTRIES = 2**18
 """Eager batches are evaluated about this many numbers at a time."""
@@ -20,6 +23,17 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
     """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
+    placement = Placement(problem, alone=True)
+    form = problem.with_options(backend="auto", method="lm", history=False).form
+    if problem.form.options.backend != "xla" and choose(form, placement) is FUSED:
+        values, slopes = fused.evaluate(placement.on_host(0), gradients=gradients)
+        if not gradients:
+            return values, None
+        weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)[..., None]
+        slopes = np.where(weight != 0, slopes.mT, 0) * weight
+        # Only XLA repairs a derivative by differences.
+        if np.isfinite(slopes).all() or np.isfinite(slopes[np.isfinite(values)]).all():
+            return values, slopes
     count, points, size = problem.count, problem.points, problem.form.size
     if count == 1 and (padded := problem.padded_form()):
         problem = problem.padded_to(padded)
@@ -38,11 +52,11 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
 
 @lru_cache(maxsize=32)
 def _compiled(form: Form, gradients: bool, repair: bool) -> Callable[..., Any]:
-    def run(data: Any, params: Array) -> tuple[Array, Array | None]:
-        objective = Objective(form, to_lanes(form, data))
+    def one(data: Any, params: Array) -> tuple[Array, Array | None]:
+        objective = Objective(form, data)
         if not gradients:
-            return objective.predict(params.T).T, None
-        values, columns, _ = objective.differentiate(params.T, repair=repair)
-        return values.T, stack(columns).T
+            return objective.predict(params), None
+        values, columns, _ = objective.differentiate(params, repair=repair)
+        return values, columns.T
 
-    return jax.jit(run)
+    return jax.jit(lambda data, params: map_tile(one, (data, params), (form.fit_axes, 0)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.schedule import Scheduler
+from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Status
@@ -48,14 +48,14 @@ def profile(
         held = np.clip((centre + sign * trial)[todo, None], lower[todo], upper[todo])
         limits = [np.where(here, held, a[todo]).astype(start.dtype) for a in (lower, upper)]
         refit = problem.take(fit[todo]).with_own(lower=limits[0], upper=limits[1])
-        solution = Scheduler(refit.with_start(np.clip(start[todo], *limits))).solve()
+        solution = solve_eagerly(refit.with_start(np.clip(start[todo], *limits)))[0]
         with np.errstate(all="ignore"):
             gap = np.maximum(solution.cost - cost[fit[todo]], 0) / variance[fit[todo]]
             rise = np.nan_to_num(np.sqrt(gap) / critical[fit[todo]], nan=np.inf, posinf=np.inf)
         inside = rise < 1
         near[todo[inside]], near_rise[todo[inside]] = trial[todo[inside]], rise[inside]
         far[todo[~inside]], far_rise[todo[~inside]] = trial[todo[~inside]], rise[~inside]
-        start[todo[inside]] = solution.params.T[inside]
+        start[todo[inside]] = solution.params[inside]
 
         closed = (abs(rise - 1) < CLOSE) & (solution.status == Status.CONVERGED)
         closed |= inside & (trial[todo] >= room[todo])
@@ -106,4 +106,4 @@ def resampled(
     y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
     draws = problem.take(np.arange(problem.count).repeat(samples))
     draws = draws.with_own(y=y.reshape(-1, problem.points))
-    return draws, Scheduler(draws).solve()
+    return draws, solve_eagerly(draws)[0]

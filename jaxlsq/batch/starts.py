@@ -11,11 +11,10 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference.wald import ratio, row_norms
-from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.objective import linear_parameters
 from jaxlsq.status import Role, Status
+from jaxlsq.tracing.layout import Layout
 
 SPREAD = 10.0
 """Without bounds, a start is up to this factor away from p0."""
@@ -115,7 +114,7 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
         scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
         around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
         # A linear parameter has no local minima of its own.
-        around = xp.where(linear_parameters(problem.form) & (start != 0), start, around)
+        around = xp.where(problem.form.linear & (start != 0), start, around)
         around = xp.where(around < lower, lower + (start - lower) * share, around)
         around = xp.where(around > upper, upper + (start - upper) * share, around)
 
@@ -131,7 +130,7 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
 def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...]:
     xp, (fits, count, _) = namespace(solution.params), starts.shape
     rows = np.arange(fits)
-    params = solution.params.T.reshape(starts.shape)
+    params = solution.params.reshape(starts.shape)
     # Costs under different scales cannot be compared, but the scales themselves can.
     cost = solution.loss_scale**2 * solution.n_obs if options.estimate_scale else solution.cost
     cost, status, dof = (a.reshape(fits, count) for a in (cost, solution.status, solution.dof))
@@ -158,15 +157,9 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
         beaten = cost.min(axis=1) < (lowest - RIVAL_COST * variance)[:, 0]
         best = xp.where(beaten | ~agrees.any(axis=1), xp.argmin(cost, axis=1), best)
 
-        errors = (
-            xp.zeros_like(params)
-            if solution.root is None
-            else row_norms(solution.root.transpose(2, 0, 1))
-        )
+        errors = xp.zeros_like(params) if solution.root is None else row_norms(solution.root)
         errors = xp.nan_to_num(errors.reshape(starts.shape)) + 1e-4 * abs(params)
-        errors = xp.where(
-            solution.roles.T.reshape(starts.shape) == Role.UNDETERMINED, np.inf, errors
-        )
+        errors = xp.where(solution.roles.reshape(starts.shape) == Role.UNDETERMINED, np.inf, errors)
         left, pick = (
             xp.where(settled <= lowest + RIVAL_COST * variance + floor, settled, np.inf),
             best,

@@ -9,10 +9,10 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.build import Setup
-from jaxlsq.problem.numpy_tracer import UntraceableError
-from jaxlsq.problem.snapshot import refreshed
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Status
+from jaxlsq.tracing.numpy_tracer import UntraceableError
+from jaxlsq.tracing.snapshot import refreshed
 
 SAME_MISFIT = 0.02
 """Rounding alone can change the misfit by this share, in a model whose terms cancel."""
@@ -39,7 +39,7 @@ def verify(setup: Setup, solution: Solution) -> None:
         return length(setup.outputs.flatten(leaves, ()) - data.y[0])
 
     with np.errstate(all="ignore"):
-        found, true = np.sqrt(solution.sse[fit]), misfit(solution.params[:, fit])
+        found, true = np.sqrt(solution.sse[fit]), misfit(solution.params[fit])
         slack = np.finfo(found.dtype).eps ** 0.4
         if not abs(found - true) > SAME_MISFIT * found + slack * length(data.y[0]):
             return

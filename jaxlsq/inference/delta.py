@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, namespace, precision
-from jaxlsq.problem.layout import Layout
-from jaxlsq.problem.program import Program
-from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.problem.tracing import trace
+from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.snapshot import snapshot
+from jaxlsq.tracing.trace import trace
 
 
 def linearize_function(

@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.devices import by_shards, mesh_of
+from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
 from jaxlsq.inference.wald import ratio
-from jaxlsq.platforms import matrix_by_matrix
 
 HC = ("HC0", "HC1", "HC2", "HC3")
 KINDS = (*HC, "HAC", "cluster")
@@ -30,7 +29,6 @@ def sandwich_root(
     observed: Array | None = None,
     lags: Any = None,
     groups: Array | None = None,
-    variance: Array | None = None,
 ) -> Array:
     """A factor F `(*batch, p, k)` of the covariance `F @ F.T`; NaN with no degrees of freedom.
 
@@ -42,7 +40,6 @@ def sandwich_root(
         observed: `(*batch, n)`, which rows count; `"HAC"` closes the gaps between them.
         lags: how far the Bartlett window of `"HAC"` (Newey-West) reaches; see `default_lags`.
         groups: `(n,)` integer codes below n, for `"cluster"`.
-        variance: sse/dof, if these are only some of the rows.
     """
     xp = namespace(jacobian, residuals, root)
     basis = jacobian @ root
@@ -50,14 +47,8 @@ def sandwich_root(
     observed = xp.broadcast_to(True if observed is None else observed, residuals.shape)
     inflation = xp.where(dof > 0, 1.0, np.nan)
     if kind in ("HC2", "HC3"):
-        free = 1 - xp.einsum("...k,...k->...", basis, basis)
-        # A row of leverage 1 is fitted exactly and says nothing of its own noise: lend it the
-        # pooled estimate, where the textbook formula divides rounding error by rounding error.
-        exact = free < np.sqrt(np.finfo(basis.dtype).eps)
-        if variance is None:
-            variance = (residuals**2).sum(-1) / xp.where(dof > 0, dof, 1)
-        adjusted = residuals / xp.where(exact, 1.0, free) ** (0.5 if kind == "HC2" else 1)
-        residuals = xp.where(exact, xp.sqrt(xp.where(exact, variance[..., None], 1.0)), adjusted)
+        variance = (residuals**2).sum(-1) / xp.where(dof > 0, dof, 1)
+        residuals = adjusted_for_leverage(residuals, basis, kind, variance)
     scores = basis * residuals[..., None]
     if kind == "HC1":
         inflation = ratio(n_obs, dof)
@@ -67,6 +58,20 @@ def sandwich_root(
         scores, count = _group_sums(scores, groups), count_groups(groups, observed)
         inflation = ratio(count * (n_obs - 1), (count - 1) * dof)
     return root @ gram_root(scores) * xp.sqrt(inflation)[..., None, None]
+
+
+def adjusted_for_leverage(residuals: Array, basis: Array, kind: str, variance: Array) -> Array:
+    """The residuals `(*batch, n)` as HC2 or HC3 inflates them, for `basis = jacobian @ root`."""
+    if kind not in ("HC2", "HC3"):
+        return residuals
+    xp = namespace(residuals, basis)
+    free = 1 - xp.einsum("...k,...k->...", basis, basis)
+    # A row of leverage 1 is fitted exactly and says nothing of its own noise: lend it the pooled
+    # `variance`, where the textbook formula divides rounding error by rounding error.
+    exact = free < np.sqrt(np.finfo(basis.dtype).eps)
+    free = xp.where(exact, 1.0, free)
+    adjusted = residuals / (xp.sqrt(free) if kind == "HC2" else free)
+    return xp.where(exact, xp.sqrt(xp.where(exact, variance[..., None], 1.0)), adjusted)
 
 
 def default_lags(n_obs: Array) -> Array:

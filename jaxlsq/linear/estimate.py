@@ -14,11 +14,11 @@ from jaxlsq.inference import sandwich
 from jaxlsq.inference.wald import rank_cut, ratio
 from jaxlsq.linear.solve import Solution
 from jaxlsq.problem.data import check_choice
-from jaxlsq.problem.layout import Layout
 from jaxlsq.results.linear import LinearResult, fingerprint
 from jaxlsq.results.linear_data import Rows, times
 from jaxlsq.results.tables import listed
 from jaxlsq.status import ConvergenceError, Role, Status, UndeterminedWarning
+from jaxlsq.tracing.layout import Layout
 
 R = TypeVar("R", bound=LinearResult)
 

@@ -11,9 +11,9 @@ from jaxlsq.linear.estimate import deliver, split_options
 from jaxlsq.linear.inputs import ArrayEncoder, prepare
 from jaxlsq.linear.ordinary import fit_ols
 from jaxlsq.problem.data import check_choice
-from jaxlsq.problem.layout import Layout
 from jaxlsq.results.linear_data import Rows
 from jaxlsq.results.linearized import FORMS, Form, LinearizedResult, logarithm
+from jaxlsq.tracing.layout import Layout
 
 
 @auto_sharded

@@ -7,6 +7,7 @@ by itself, to the general solve.
 """
 
 import math
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -16,11 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, cores, precision
+from jaxlsq.devices import platform
 from jaxlsq.linear.estimate import Errors, estimates
 from jaxlsq.linear.solve import Solution, solve
-from jaxlsq.platforms import platform
 from jaxlsq.results.linear_data import Rows
-from jaxlsq.solvers.lanes import sums
 
 CHUNK = 2**19
 """Numbers of data in a chunk: 4 MiB, which stays in cache from one pass to the next."""
@@ -32,6 +32,9 @@ MOST_INFLATION = 1e5
 """Gram-Schmidt loses about eps times the variance inflation: this keeps 10 digits."""
 LEAST_SPREAD = 1e-5
 """Centring keeps 10 digits of a column whose spread is this share of its mean."""
+ACCELERATOR_RUN = 31
+"""On a GPU, sums are taken in runs of so many points. XLA spreads a longer one over a block of
+threads, and fails to compile if that lacks the shared memory for all the results."""
 
 
 def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
@@ -128,6 +131,16 @@ def _kernel(rows: Rows, errors: Errors) -> tuple[Array, dict[str, Array]]:
     return served, {name: fields[name] for name in fields if name not in ("null", "roles")}
 
 
+def _sums(terms: list[Array]) -> list[Array]:
+    """The sum `(fits,)` of each `(n, fits)`, in one reduction that reads what they share once."""
+    points, fits = terms[0].shape
+    count = 1 if platform() == "cpu" else -(-points // ACCELERATOR_RUN)
+    runs = [jnp.pad(t, ((0, -points % count), (0, 0))).reshape(count, -1, fits) for t in terms]
+    zeros = [jnp.zeros((), terms[0].dtype)] * len(terms)
+    sums = jax.lax.reduce(runs, zeros, lambda a, b: list(map(operator.add, a, b)), (1,))
+    return [each.sum(axis=0) for each in sums]
+
+
 def _gram_schmidt(
     intercept: bool, X: Array, y: Array, root: Array | None
 ) -> tuple[Array, Solution]:
@@ -141,7 +154,7 @@ def _gram_schmidt(
     columns = jax.lax.optimization_barrier(columns)
     n_obs = jnp.full(fits, n) if root is None else (unit != 0).sum(0)
     mass = jnp.full(fits, float(n)) if root is None else (unit**2).sum(0)
-    means = [total / mass for total in sums([column * unit for column in columns])]
+    means = [total / mass for total in _sums([column * unit for column in columns])]
     centred = [column - mean * unit for column, mean in zip(columns, means, strict=True)]
     columns = centred if intercept else columns
     if not intercept:  # What is left of a constant shows whether the columns hold one.
@@ -151,13 +164,13 @@ def _gram_schmidt(
     mixes = [jnp.broadcast_to(row[:, None], (q, fits)) for row in np.eye(len(columns), q)]
     basis, squares = [], [jnp.zeros(fits)] * len(columns)
     for j in range(q):
-        dots = sums([columns[0] * column for column in columns])
+        dots = _sums([columns[0] * column for column in columns])
         shares = [dot / dots[0] for dot in dots[1:]]
         squares[j:] = [s + dot / dots[0] * dot for s, dot in zip(squares[j:], dots, strict=True)]
         basis.append(mixes[0] / jnp.sqrt(dots[0]))
         columns = [c - share * columns[0] for c, share in zip(columns[1:], shares, strict=True)]
         mixes = [m - share * mixes[0] for m, share in zip(mixes[1:], shares, strict=True)]
-    sse, *constant = sums([column**2 for column in columns])
+    sse, *constant = _sums([column**2 for column in columns])
     factor = jnp.stack(basis, axis=1) if q else jnp.zeros((0, 0, fits))
     mean, spread = jnp.stack(means), jnp.stack([*squares[:q], squares[q] + sse])
     served = (n_obs > q + intercept) & jnp.isfinite(sse)

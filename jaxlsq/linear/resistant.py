@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference.losses import NORMAL_MAD
 from jaxlsq.linear.solve import tall_triangle
-from jaxlsq.solvers.losses import NORMAL_MAD
 
 S_TUNING = 1.54764
 """Tukey's constant for a scale of 50% breakdown that is consistent for normal noise."""

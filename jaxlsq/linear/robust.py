@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.devices import auto_sharded
+from jaxlsq.inference.losses import ROBUST
 from jaxlsq.inference.wald import ratio, special_functions
 from jaxlsq.linear import resistant
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
@@ -19,7 +20,6 @@ from jaxlsq.linear.solve import Solution, frozen, solve, total_squares, with_der
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear_data import Rows
 from jaxlsq.results.linear_remedies import OUTLIER, RobustResult
-from jaxlsq.solvers.losses import ROBUST
 from jaxlsq.status import Status
 
 TUNING = {"huber": ROBUST["huber"].tuning} | dict.fromkeys(("tukey", "mm"), ROBUST["tukey"].tuning)

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.devices import by_shards, mesh_of
+from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
 from jaxlsq.inference.wald import column_norms, rank_cut, row_norms
-from jaxlsq.platforms import matrix_by_matrix
 from jaxlsq.results.linear_data import Rows, times
 
 BLOCK = 2048

@@ -14,10 +14,10 @@ from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.models.curve import Curve, Limits, Values
 from jaxlsq.models.expressions import Formula
 from jaxlsq.models.search import search
-from jaxlsq.problem import numpy_tracer
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
+from jaxlsq.tracing import numpy_tracer
 
 
 def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:

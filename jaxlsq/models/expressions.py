@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem import special
-from jaxlsq.problem.numpy_tracer import unwrap
+from jaxlsq.tracing import special
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 LONGEST = 4_000
 """Characters."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.models.curve import Axis, Curve, Hints
 from jaxlsq.models.ready import Ready, grid
-from jaxlsq.problem.special import erfcx, voigt_profile
+from jaxlsq.tracing.special import erfcx, voigt_profile
 
 HALF_WIDTH = math.sqrt(2 * math.log(2))
 """Of a Gaussian at half its height, in sigmas."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
 from jaxlsq.models.curve import Curve, Hints, Values
-from jaxlsq.problem.numpy_tracer import unwrap
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 
 @dataclass(frozen=True, repr=False)

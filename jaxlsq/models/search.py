@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values
-from jaxlsq.problem.numpy_tracer import unwrap
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 SETTLING_STEPS = 5
 CROWDED = 4

@@ -15,10 +15,8 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, resident_leaves
 from jaxlsq.problem import parameters
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.guesses import fill_gaps, for_loss, guess_starts
-from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import (
     Observations,
@@ -32,8 +30,10 @@ from jaxlsq.problem.observations import (
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.problem.signature import Signature, as_value, check_names
-from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.problem.tracing import Traced
+from jaxlsq.tracing.blackbox import Blackbox
+from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.snapshot import snapshot
+from jaxlsq.tracing.trace import Traced
 
 _BY_FIT = ("mask", "fixed", "bounds", "loss_scale")
 

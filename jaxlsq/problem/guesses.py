@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
-from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import standard_length
-from jaxlsq.problem.program import Program
-from jaxlsq.problem.snapshot import snapshot
-from jaxlsq.problem.tracing import Traced, trace
+from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.snapshot import snapshot
+from jaxlsq.tracing.trace import Traced, trace
 
 CHUNK_POINTS = 2**13
 """Curves are guessed about this many points at a time, so any batch size shares the code."""

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
-from jaxlsq.problem.blackbox import Blackbox, Callback, probe_value
-from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.signature import Signature
-from jaxlsq.problem.snapshot import refreshed, snapshot
-from jaxlsq.problem.tracing import Traced, trace
+from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
+from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.snapshot import refreshed, snapshot
+from jaxlsq.tracing.trace import RecentTraces, Traced, trace
+
+_recent = RecentTraces(64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,16 +57,21 @@ class Model:
 
         `start` holds flat parameters at which a black box may be called, to learn its shape.
         """
-        if not isinstance(self.function, Blackbox):
+        if isinstance(self.function, Blackbox):
+            return self._trace_callback(own, x, start, traced)
+
+        def anew() -> Traced:
             code = getattr(getattr(self.function, "func", self.function), "__code__", None)
-            return trace(
-                replace(self, function=refreshed(self.function)),
-                self.free,
-                own,
-                x,
-                self.arrange,
-                code,
-            )
+            fresh = replace(self, function=refreshed(self.function))
+            return trace(fresh, self.free, own, x, self.arrange, code)
+
+        if traced:
+            return anew()
+        # The parameters' own containers may be classes of the user's, with methods.
+        reached = (self.function, self.fixed, self.tied, x, self.free.build(self.free.shapes))
+        return _recent.get(reached, (self.names, self.y_tree, self.signature is None), own, anew)
+
+    def _trace_callback(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
         probe = self.free.leaves(start)
         leaves, tree = jax.tree.flatten((own, x))
         count = len(jax.tree.leaves(own))

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxlsq.arrays import precision
 from jaxlsq.problem.data import check_choice
-from jaxlsq.problem.layout import Layout
+from jaxlsq.tracing.layout import Layout
 
 ROBUST_LOSSES = ("huber", "soft_l1", "cauchy", "tukey")
 LOSSES = ("squared", *ROBUST_LOSSES, "poisson")
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
+BACKENDS = ("auto", "fused", "xla")
 SECOND_ORDER = ("lm", "gauss-newton")
 
 STEPS = 2_000
@@ -39,6 +40,7 @@ class Options:
     history: bool = False
     batch_size: int | None = None
     seed: int = 0
+    backend: str = "auto"
     layout: Layout | None = None
     """The user's structure of the parameters, which an optax optimiser may go by."""
 
@@ -70,6 +72,7 @@ class Request:
     history: bool = False
     batch_size: int | None = None
     dtype: Any = None
+    backend: str = "auto"
     progress: bool | None = None
     check: bool = True
     own_names: frozenset[str] | None = None
@@ -92,6 +95,7 @@ class Request:
                 "such as optax.adam(0.01)."
             )
         check_choice("loss", self.loss, LOSSES)
+        check_choice("backend", self.backend, BACKENDS)
         check_choice("cov", self.cov, COVARIANCES)
         check_choice("missing", self.missing, ("raise", "omit"))
         check_choice("dtype", self._dtype_name, ("float64", "float32"))
@@ -158,6 +162,7 @@ class Request:
             history=bool(self.history),
             batch_size=self.batch_size,
             seed=self.seed if self.batch_size else 0,
+            backend=self.backend,
             layout=layout if self._is_optax else None,
         )
 

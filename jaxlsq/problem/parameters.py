@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.problem.layout import Layout
 from jaxlsq.problem.signature import as_value, check_names
+from jaxlsq.tracing.layout import Layout
 
 
 def has_batch_axes(leaf: Any, batch: tuple[int, ...]) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import resident_leaves
-from jaxlsq.problem.analysis import resized
 from jaxlsq.problem.options import Options
-from jaxlsq.problem.program import Program
+from jaxlsq.tracing.analysis import linear_leaves, resized
+from jaxlsq.tracing.program import Program
 
 WORTH_COMPILING = 2**21
 """A problem with this many points gets code for its exact length, not a standard one."""
@@ -53,6 +53,11 @@ class Form:
         return [self.program.shape(leaf) for leaf in self.program.params]
 
     @property
+    def dtype(self) -> np.dtype:
+        """The precision of the fit."""
+        return self.program.types[self.program.params[0]][1]
+
+    @cached_property
     def size(self) -> int:
         """p, the number of parameters that are fitted."""
         return sum(map(math.prod, self.shapes))
@@ -62,6 +67,16 @@ class Form:
         """n, the number of real residuals of each fit."""
         types = self.program.output_types
         return sum(math.prod(shape) * (1 + (dtype.kind == "c")) for shape, dtype in types)
+
+    @property
+    def linear(self) -> np.ndarray:
+        """`(p,)`: which parameters enter the model linearly."""
+        return np.repeat(linear_leaves(self.program), [*map(math.prod, self.shapes)])
+
+    @property
+    def fit_axes(self) -> Data:
+        """The `in_axes` that map a function of one fit's data over a batch."""
+        return jax.tree.map(lambda own: 0 if own else None, self.per_fit)
 
     @cached_property
     def is_divisible(self) -> bool:
@@ -77,14 +92,14 @@ class Form:
         """Those that have an axis over the fits."""
         return list(itertools.compress(jax.tree.leaves(data), jax.tree.leaves(self.per_fit)))
 
-    def point_axes(self, data: Data, *, fits_first: bool = True) -> list[int | None]:
+    def point_axes(self, data: Data, *, one_fit: bool = False) -> list[int | None]:
         """For each leaf of `data`, its axis over the points, if it has one."""
         points = self.points
         flags = Data(True, True, False, False, False, (False, *[True] * len(data.inputs[1:])))
         flags = flags._replace(whitener=None if data.whitener is None else False)
 
         def axis(may: bool, own: bool, array: Array) -> int | None:
-            first = int(own and fits_first)
+            first = int(own and not one_fit)
             return (
                 array.shape.index(points, first) if may and points in array.shape[first:] else None
             )

@@ -9,9 +9,9 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.build import Setup
-from jaxlsq.problem.layout import Layout
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.status import Role
+from jaxlsq.tracing.layout import Layout
 
 
 class Estimates(NamedTuple):
@@ -24,11 +24,8 @@ class Estimates(NamedTuple):
 
 def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
-    fields = {k: a for k, a in solution._asdict().items() if a is not None}
-    fields |= {k: fields[k].astype(dtype, copy=False) for k, dtype in WHOLE_NUMBERS.items()}
-    solution = solution._replace(
-        **{k: a.transpose(-1, *range(a.ndim - 1)) for k, a in fields.items()}
-    )
+    whole = {k: getattr(solution, k).astype(kind, copy=False) for k, kind in WHOLE_NUMBERS.items()}
+    solution = solution._replace(**whole)
     layout, full = _complete(setup, Estimates(solution.params, solution.root, solution.roles))
     same = ("steps", "n_obs", "dof", "sse", "cost", "loss_scale")
     arrays = {

@@ -14,9 +14,9 @@ from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
-from jaxlsq.problem.layout import Layout
 from jaxlsq.results import tables
 from jaxlsq.status import Role, Status, UndeterminedWarning
+from jaxlsq.tracing.layout import Layout
 
 if TYPE_CHECKING:
     import pandas as pd

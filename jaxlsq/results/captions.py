@@ -53,4 +53,6 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         )
         shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in result.source.shared)
         notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
+    if result.backend_reason and options.backend == "auto" and result.batch_shape:
+        notes.append(f"This ran on the slower back end, XLA: {result.backend_reason}.")
     return notes + ([] if result.starts is None else [str(result.starts)])

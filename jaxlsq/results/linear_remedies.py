@@ -8,11 +8,11 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.diagnostics_tests import name_rows
+from jaxlsq.inference.losses import ROBUST
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.results.base import STATIC, result_type
 from jaxlsq.results.linear import LinearResult
 from jaxlsq.results.linear_data import Rows
-from jaxlsq.solvers.losses import ROBUST
 
 OUTLIER = 2.5
 """The customary limit in robust scales, which about 1% of normal noise passes too."""

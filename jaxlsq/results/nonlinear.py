@@ -16,18 +16,18 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data, Problem
-from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.results import captions, curve_plots, intervals, statistics
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
 from jaxlsq.results.source import NO_LABELS, Labels, Source, precision_of
+from jaxlsq.tracing.blackbox import Blackbox
+from jaxlsq.tracing.snapshot import snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,6 +61,10 @@ class FitResult(Result):
     pooled_dof: Any = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
+    backend: str = dataclasses.field(default="xla", metadata=STATIC)
+    """Which back end ran: `"fused"`, or the slower `"xla"`."""
+    backend_reason: str | None = dataclasses.field(default=None, metadata=STATIC)
+    """What kept the fit from the fused back end, if anything did."""
     sums: dict[str, Array] | None = None
     """`statistics.SUMS`, found at once if the data span processes, which must all take part."""
     x: Any
@@ -76,6 +80,8 @@ class FitResult(Result):
             fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
         return cls(
             **fields,
+            backend=outcome.backend.name,
+            backend_reason=outcome.backend.reason,
             pooled_dof=outcome.pooled_dof,
             absolute_sigma=setup.problem.form.options.absolute_sigma,
             starts=outcome.starts,

@@ -20,6 +20,7 @@ _PER_FIT = (
     *("solution", "cov_root", "roles", "status_code", "steps", "sse", "n_obs", "dof"),
     *("cost", "loss_scale", "starts"),
 )
+_COMMON = ("layout", "absolute_sigma", "backend", "backend_reason")
 
 
 class Part(NamedTuple):
@@ -49,6 +50,9 @@ class PartedResult(Result):
     cost: Array
     loss_scale: Array
     starts: Any
+    backend: str = dataclasses.field(metadata=STATIC)
+    backend_reason: str | None = dataclasses.field(metadata=STATIC)
+    """As for `FitResult`; of the slower back end, if any part ran on it."""
     parts: Sequence[Part] = dataclasses.field(metadata=STATIC)
 
     @staticmethod
@@ -60,7 +64,8 @@ class PartedResult(Result):
         def fields() -> Iterator[tuple[Part, Any]]:
             for part, result in results:
                 parts.append(part)
-                common.update(layout=result.layout, absolute_sigma=result.absolute_sigma)
+                if not common.get("backend_reason"):
+                    common.update({name: getattr(result, name) for name in _COMMON})
                 yield part, {name: getattr(result, name) for name in _PER_FIT}
 
         return _joined(batch, fields()) | common | {"parts": tuple(parts)}
@@ -69,9 +74,7 @@ class PartedResult(Result):
         axes = len(self.batch_shape)
         fields = {name: getattr(self, name) for name in _PER_FIT}
         fields = jax.tree.map(lambda a: a.reshape(-1, *a.shape[axes:])[part.fits], fields)
-        return FitResult(
-            layout=self.layout, absolute_sigma=self.absolute_sigma, **(part.load() | fields)
-        )
+        return FitResult(**(part.load() | fields), **{k: getattr(self, k) for k in _COMMON})
 
     def _collect(self, function: Callable[[FitResult], Any]) -> Any:
         """`function` of each part, whose results are joined along the batch axes."""

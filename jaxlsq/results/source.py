@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.devices import fetched, resident_leaves
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.tracing.blackbox import Blackbox
 
 
 class Labels(NamedTuple):

@@ -10,7 +10,6 @@ import scipy.linalg
 from scipy.optimize import OptimizeWarning
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.problem.data import (
     as_numbers,
     check_choice,
@@ -25,6 +24,7 @@ from jaxlsq.scipy.residuals import Residuals, first_output
 from jaxlsq.scipy.settings import EPS, Settings, is_bounded, read_bounds, read_start
 from jaxlsq.scipy.solve import SOLVED, NotFiniteError, Run
 from jaxlsq.status import ConvergenceError, Role
+from jaxlsq.tracing.blackbox import Blackbox
 
 _LEASTSQ_FACTOR = 100
 _ARRAYS = (list, tuple, np.ndarray)

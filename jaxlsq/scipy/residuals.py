@@ -12,11 +12,11 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
 from jaxlsq.arrays import Array, namespace, precision
-from jaxlsq.problem.blackbox import Blackbox, Callback
-from jaxlsq.problem.numpy_tracer import unwrap
-from jaxlsq.problem.snapshot import snapshot
 from jaxlsq.scipy.jacobians import dense
 from jaxlsq.scipy.settings import Loss
+from jaxlsq.tracing.blackbox import Blackbox, Callback
+from jaxlsq.tracing.numpy_tracer import unwrap
+from jaxlsq.tracing.snapshot import snapshot
 
 INSIDE = 1e-10
 """How far SciPy's 'trf' moves a start off its bound, where many models are not defined."""

@@ -10,11 +10,11 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from jaxlsq.arrays import Array, precision
-from jaxlsq.problem.blackbox import Blackbox
 from jaxlsq.scipy.jacobians import read_jacobian, scale_rows
 from jaxlsq.scipy.residuals import Residuals, first_output
 from jaxlsq.scipy.settings import Settings, read_bounds, read_start
 from jaxlsq.scipy.solve import SOLVED, Run
+from jaxlsq.tracing.blackbox import Blackbox
 
 
 def least_squares(

@@ -1,1 +1,1 @@
-"""The minimisers: pure JAX, with no tables and no messages."""
+"""The minimisers: plain JAX, written for one fit. The back ends decide how to run them."""

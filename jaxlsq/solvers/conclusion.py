@@ -7,16 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, has_underflowed
-from jaxlsq.inference.sandwich import gram_root, sandwich_root
-from jaxlsq.solvers import blocks, lanes, losses
-from jaxlsq.solvers.algebra import (
-    IN_NULL_VECTOR,
-    Covariance,
-    Local,
-    Orthogonal,
-    safe_inverse,
-)
-from jaxlsq.solvers.lanes import every, some, total
+from jaxlsq.inference import losses
+from jaxlsq.inference.sandwich import adjusted_for_leverage
+from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
+from jaxlsq.solvers.factors import inverse_sqrt, safe_inverse
 from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
@@ -30,14 +24,14 @@ FADED = 1e-6
 
 
 class Solution(NamedTuple):
-    """The outcome of T fits: `(T,)` unless said, and all of one float type."""
+    """The outcome of one fit: scalars unless said. That of a batch has an axis over them first."""
 
     params: Array
-    """`(p, T)`."""
+    """`(p,)`."""
     root: Array | None
-    """`(p, p, T)`: a factor of the covariance; None if there are too many parameters."""
+    """`(p, p)`: a factor of the covariance; None if there are too many parameters."""
     roles: Array
-    """`(p, T)`."""
+    """`(p,)`."""
     status: Array
     steps: Array
     sse: Array
@@ -46,37 +40,37 @@ class Solution(NamedTuple):
     dof: Array
     loss_scale: Array
     basis: Array | None = None
-    """`(p, p, T)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
+    """`(p, p)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
     history: Array | None = None
-    """`(max_steps + 1, 1 + p, T)`: the cost and the parameters, NaN after the last step."""
+    """`(max_steps + 1, 1 + p)`: the cost and the parameters, NaN after the last step."""
 
 
 WHOLE_NUMBERS = {
     **dict.fromkeys(("roles", "status"), np.int8),
     **dict.fromkeys(("steps", "n_obs", "dof"), np.int32),
 }
-"""The types that these fields of a `Solution` get once they leave the solver."""
+"""The types that these fields of a `Solution` get once they leave the solver, where all is float."""
 
 
 class Verdict(NamedTuple):
     status: Array
     roles: Array
     free: Array
-    """`(p, T)`: the parameters that the covariance covers."""
+    """`(p,)`: the parameters that the covariance covers."""
     covariance: Covariance
 
 
 def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
-    """Judge the fits. With an algebra that is not thorough, doubt shows as undetermined roles."""
-    algebra, params = minimiser.algebra, state.params
-    gauge = minimiser.gauge(state, local)
+    """Judge the fit. If the algebra does not decide the rank, doubt shows as undetermined roles."""
+    algebra, params, magnitude = minimiser.algebra, state.params, minimiser.magnitude
+    rounding = minimiser.yardsticks(state, local).rounding
     fixed = minimiser.lower >= minimiser.upper
     # A parameter that the model has stopped feeling leaves a column of rounding errors. One whose
     # value is truly zero has no effect either, but its column has not faded and its start is gone.
     stayed = (
         (abs(params) > FADED * abs(state.start)) & (state.start != 0) & ~minimiser.objective.linear
     )
-    effect = (local.norms * params) ** 2 / gauge.rounding
+    effect = (local.norms * params) ** 2 / rounding
     inert = (local.norms < FADED * state.peak) & (effect <= 1e6) | stayed & (effect <= 1e3)
     inert = ~fixed & (inert | (local.norms == 0))
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
@@ -92,131 +86,129 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
             jnp.where(covariance.null > IN_NULL_VECTOR, change, jnp.inf), axis=1, keepdims=True
         )
         undetermined |= ((change > main / 10) & (main > 0)).any(axis=0)
-    if algebra.thorough:
-        at_minimum, loose = _examine_stall(minimiser, state, local, covariance, free)
+    if algebra.decides_rank:
         stalled = status == Status.STALLED
-        status = jnp.where(stalled & at_minimum, Status.CONVERGED, status)
-        undetermined |= stalled & loose
-        flat = (
-            every(inert | fixed) & some(inert) & (state.steps == 0) & (local.cost > gauge.rounding)
+        at_minimum, loose = jax.lax.cond(
+            stalled,
+            lambda: _examine_stall(minimiser, state, local, covariance, free),
+            lambda: (stalled, jnp.zeros_like(free)),
         )
+        status = jnp.where(at_minimum, Status.CONVERGED, status)
+        undetermined |= loose
+        flat = (inert | fixed).all() & inert.any() & (state.steps == 0) & (local.cost > rounding)
         # Terms that cancel can leave a misfit that is nothing but their rounding.
-        swamped = (100 * gauge.rounding > local.cost) & (minimiser.magnitude > 0)
-        swamped &= local.cost > minimiser.eps**0.75 * minimiser.magnitude**2
+        swamped = (100 * rounding > local.cost) & (magnitude > 0)
+        swamped &= local.cost > minimiser.eps**0.75 * magnitude**2
         status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
-    magnitude = minimiser.magnitude
-    size = jnp.where(magnitude > 0, magnitude, total(state.peak * abs(state.start)))
+    size = jnp.where(magnitude > 0, magnitude, state.peak @ abs(state.start))
     lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
-    status = jnp.where(lost & (status != RUNNING), Status.NON_FINITE, status)
+    status = jnp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
 
-    roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.where(pinned, Role.AT_BOUND, Role.FREE))
-    roles = jnp.where(fixed, Role.FIXED, roles).astype(params.dtype)
+    roles = jnp.where(pinned, Role.AT_BOUND, jnp.full_like(params, Role.FREE))
+    roles = jnp.where(fixed, Role.FIXED, jnp.where(undetermined, Role.UNDETERMINED, roles))
     return Verdict(status, roles, free, covariance)
 
 
 def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
     """The verdict, with the errors and statistics that go with it."""
-    objective, params = minimiser.objective, state.params
+    objective, params, n_obs = minimiser.objective, state.params, minimiser.count
     status, roles, free, covariance = assess(minimiser, state, local)
-    n_obs = jnp.broadcast_to(minimiser.count, status.shape)
     dof = jnp.maximum(n_obs - covariance.rank, 0)
-    root, sse = spread(objective, params, local.cost, covariance.root, free, dof)
-    scale = jnp.broadcast_to(objective.loss_scale, status.shape)
-    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sse, local.cost))
-    return Solution(
-        params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, covariance.root
+    basis, scale = covariance.root, objective.loss_scale
+    root, sse = scaled_covariance(
+        objective, minimiser.algebra, params, local.cost, basis, free, dof
     )
+    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sse, local.cost))
+    return Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, basis)
 
 
 def _examine_stall(
     minimiser: Minimiser, state: State, local: Local, covariance: Covariance, free: Array
 ) -> tuple[Array, Array]:
-    """Whether a fit that cannot gain is at a minimum `(T,)`, and what is running off `(p, T)`.
+    """Whether a fit that cannot gain is at a minimum, and what is running off `(p,)`.
 
     It is, if the undamped step is negligible and only noise in the model kept it from the
     tolerance. It also is, if the best fit lies at infinity (a flat curve whose rate is anything
     large) or where J is singular. The slope has then vanished although the linear model still
-    promises a gain, and the parameters that would have to move for it are undetermined.
+    predicts a gain, and the parameters that would have to move for it are undetermined.
     """
-    gauge, params = minimiser.gauge(state, local), state.params
+    sticks, params = minimiser.yardsticks(state, local), state.params
     movable = minimiser.is_free(params, local) & (state.kinked == 0)
     step = minimiser.algebra.step(local, jnp.zeros_like(params), movable, None)
-    reach = abs(total(local.gradient * step))
-    settled = (reach <= gauge.negligible) | every(abs(step) <= SETTLED * abs(params))
-    level = every(~movable | (abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(gauge.variance)))
+    gain = abs(local.gradient @ step)
+    settled = (gain <= sticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
+    level = abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(sticks.variance)
+    at_minimum = settled | (~movable | level).all()
     if covariance.errors is None:
-        return settled | level, jnp.zeros_like(free)
+        return at_minimum, jnp.zeros_like(free)
     # The correlation of each parameter with the direction of the step.
-    share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(reach))
-    loose = (share >= 0.7 * jnp.max(share, axis=0)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
-    return settled | level, loose & free & ~settled
+    share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(gain))
+    loose = (share >= 0.7 * jnp.max(share)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
+    return at_minimum, loose & free & ~settled
 
 
-def spread(
-    objective: Objective, params: Array, cost: Array, root: Any, free: Array, dof: Array
+class ResidualSums(NamedTuple):
+    sse: Array
+    scores: Array
+    """The sum of squares of ψ(r) for a robust loss, else of the reweighted residuals."""
+    slopes: Array
+    square_slopes: Array
+    """The sums of ψ'(r) and of its square."""
+
+    @classmethod
+    def of(cls, objective: Objective, params: Array) -> "ResidualSums":
+        values = objective.predict(params)
+        residual = objective.residuals(values)
+        if objective.loss in losses.ROBUST:
+            scores, slopes = losses.scores(objective.loss, residual, objective.loss_scale)
+        else:
+            scores, slopes = objective.weigh(values).residual, jnp.ones_like(residual)
+        slopes = jnp.where(objective.used, slopes, 0)
+        return cls(*(jnp.sum(a) for a in (residual**2, scores**2, slopes, slopes**2)))
+
+    def huber_factor(self, count: Array, dof: Array) -> Array:
+        """What a robust loss multiplies the least-squares errors from its scores by.
+
+        It is one over the mean of ψ', with Huber's correction for small samples (1981, eq. 7.6.5).
+        """
+        mean = self.slopes / count
+        scatter = self.square_slopes / count - mean**2
+        return (1 + (count - dof) / count * scatter / mean**2) / mean
+
+
+def scaled_covariance(
+    objective: Objective,
+    algebra: Algebra,
+    params: Array,
+    cost: Array,
+    root: Any,
+    free: Array,
+    dof: Array,
 ) -> tuple[Array | None, Array]:
     """The covariance's factor from `root`, that of (JᵀJ)⁻¹; and the sum of squares."""
-    options = objective.form.options
+    options, count = objective.options, objective.sizes.count
     robust, sandwich = options.loss in losses.ROBUST, options.cov != "classical"
-    spare = jnp.where(dof > 0, dof, jnp.nan)
-    sse = cost
+    sums = ResidualSums(cost, cost, count, count)
     if options.loss != "squared":
-        sse = jnp.sum(objective.whiten(objective.predict(params) - objective.y) ** 2, axis=0)
-    if root is None:
-        return None, sse
-    if not (robust or sandwich):
-        noise = sse * lanes.inverse_root(sse, sse > 0) / jnp.sqrt(spare)
-        return root if options.absolute_sigma else root * noise, sse
-
-    values, count = objective.predict(params), objective.count()
-    residual, gain = objective.weigh(values).residual, jnp.ones_like(dof)
+        sums = objective.total(lambda block: ResidualSums.of(block, params))
+    if root is None or options.absolute_sigma:
+        return root, sums.sse
+    spare, gain = jnp.where(dof > 0, dof, jnp.nan), 1.0
     if robust:
-        residual, gain = robust_noise(objective, objective.whiten(values - objective.y), count, dof)
-        plain = Orthogonal(objective.without_loss())
-        root = plain.covariance(plain.evaluate(params, repair=False), free).root
-    noise = lanes.column_norms(residual[None])[0] / jnp.sqrt(spare)
+        plain = algebra.evaluate(objective.with_loss(loss="squared"), params)
+        root, gain = algebra.covariance(plain, free).root, sums.huber_factor(count, dof)
     if not sandwich:
-        return root * gain * noise, sse
+        noise = sums.scores * inverse_sqrt(sums.scores, sums.scores > 0) / jnp.sqrt(spare)
+        return root * (gain * noise), sums.sse
 
-    def factor(part: Objective) -> Array:
-        """`(T, p, p)`, from the points of `part`."""
-        values, columns, _ = part.differentiate(params, repair=False)
-        weighted = part.weigh(values)
-        columns = jnp.where(free[:, None], lanes.stack(columns), 0)
-        return sandwich_root(
-            (columns if robust else columns * weighted.factor).T,
-            (weighted.score if robust else weighted.residual).T,
-            root.transpose(2, 0, 1),
-            options.cov,
-            n_obs=count,
-            dof=dof,
-            variance=noise**2,
-        )
+    def scores(block: Objective) -> tuple[Array, tuple[()]]:
+        values, columns, _ = block.differentiate(params, repair=False)
+        weighted = block.weigh(values)
+        columns = jnp.where(free[:, None], columns if robust else columns * weighted.factor, 0)
+        basis = root.T @ columns
+        residuals = weighted.score if robust else weighted.residual
+        variance = sums.scores / jnp.maximum(dof, 1)
+        return basis * adjusted_for_leverage(residuals, basis.T, options.cov, variance), ()
 
-    if not blocks.applies(objective, params):
-        return factor(objective).transpose(1, 2, 0) * gain, sse
-    factors = blocks.fold(
-        objective,
-        lambda total, block: gram_root(jnp.vstack([total.T, factor(block)[0].T])),
-        lambda _: jnp.zeros_like(root[..., 0]),
-    )
-    return gram_root(factors.mT.reshape(-1, len(params)))[..., None] * gain, sse
-
-
-def robust_noise(
-    objective: Objective, residual: Array, count: Array, dof: Array, axis: int | None = 0
-) -> tuple[Array, Array]:
-    """The scores ψ(r) of a robust loss, and the factor on least-squares errors taken from them.
-
-    It is one over the mean of ψ', with Huber's correction for small samples (1981, eq. 7.6.5).
-    """
-    root_weight = losses.ROBUST[objective.form.options.loss].root_weight
-
-    def score(r: Array) -> Array:
-        return r * root_weight((r / objective.loss_scale) ** 2) ** 2
-
-    scores, slopes = jax.jvp(score, (residual,), (jnp.ones_like(residual),))
-    slopes = jnp.where(objective.used, slopes, 0)
-    mean = jnp.sum(slopes, axis=axis) / count
-    scatter = jnp.sum(slopes**2, axis=axis) / count - mean**2
-    return scores, (1 + (count - dof) / count * scatter / mean**2) / mean
+    inflation = (count if options.cov == "HC1" else spare) / spare
+    return root @ objective.triangle(scores)[0] * (gain * jnp.sqrt(inflation)), sums.sse

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.layout import Constant
 from jaxlsq.problem.problem import map_points
-from jaxlsq.solvers.algebra import Local, safe_inverse
-from jaxlsq.solvers.lanes import select
-from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record
+from jaxlsq.solvers.algebra import Local
+from jaxlsq.solvers.factors import safe_inverse
+from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record, select
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Status
+from jaxlsq.tracing.layout import Constant
 
 ROUND = 25
 BLOWN_UP = 1e12
@@ -58,14 +58,13 @@ class _Gradient:
         length = jnp.where((length > 0) & (length < jnp.inf), length, 1 / len(params))
         direction = gradient * safe_inverse(scale) ** 2
         # The method needs leave to go uphill, but never above where the round began.
-        ceiling = run.local.cost + minimiser.gauge(run.state, run.local).blur
+        ceiling = run.local.cost + minimiser.yardsticks(run.state, run.local).cost_rounding
 
         def trial(length: Array) -> Array:
             return jnp.clip(params - length * direction, objective.lower, objective.upper)
 
         def too_far(length: Array) -> Array:
-            cost = objective.weigh(objective.predict(trial(length))).cost
-            return ~(cost <= ceiling).all() & (length > minimiser.eps)
+            return ~(objective.cost(trial(length)) <= ceiling) & (length > minimiser.eps)
 
         return trial(lax.while_loop(too_far, lambda length: length / 4, length)), (params, gradient)
 
@@ -83,12 +82,12 @@ class _Optax:
         self.layout = dataclasses.replace(layout, slots=slots)
 
     def _tree(self, params: Array) -> Any:
-        return self.layout.unflatten(params[:, 0])
+        return self.layout.unflatten(params)
 
     def _flat(self, tree: Any) -> Array:
         keys = self.layout.keys
         leaves = jax.tree.leaves(tree if keys is None else [tree[key] for key in keys])
-        return jnp.concatenate([leaf.ravel() for leaf in leaves])[:, None]
+        return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
     def first(self, params: Array) -> Any:
         return self.optimiser.init(self._tree(params))
@@ -96,9 +95,7 @@ class _Optax:
     def step(self, run: _Run) -> tuple[Array, Any]:
         objective, params = self.objective, run.state.params
         if self.options.batch_size:
-            key = jax.random.fold_in(
-                jax.random.key(self.options.seed), run.state.steps[0].astype(int)
-            )
+            key = jax.random.fold_in(jax.random.key(self.options.seed), run.state.steps.astype(int))
             objective = _mini_batch(objective, self.options.batch_size, key)
         mean_cost = _bounded_mean_cost(objective)
 
@@ -118,11 +115,11 @@ class _Optax:
 
 def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
     """The mean cost, level beyond the bounds, so that a line search may stray there safely."""
-    lower, upper, count = objective.lower, objective.upper, jnp.maximum(objective.count()[0], 1)
+    lower, upper, count = objective.lower, objective.upper, jnp.maximum(objective.sizes.count, 1)
 
     @jax.custom_jvp
     def mean_cost(params: Array) -> Array:
-        return objective.weigh(objective.predict(jnp.clip(params, lower, upper))).cost[0] / count
+        return objective.cost(jnp.clip(params, lower, upper)) / count
 
     @mean_cost.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -130,39 +127,36 @@ def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
         cost, gradient = objective.cost_and_gradient(jnp.clip(params, lower, upper))
         held = (params <= lower) & (gradient > 0) | (params >= upper) & (gradient < 0)
         held |= (params < lower) | (params > upper) | (lower == upper)
-        return cost[0] / count, jnp.sum(jnp.where(held, 0, 2 * gradient / count) * tangent)
+        return cost / count, jnp.sum(jnp.where(held, 0, 2 * gradient / count) * tangent)
 
     return mean_cost
 
 
 def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
     """`size` points drawn at random. Only a pointwise model can be spared computing the rest."""
-    points = len(objective.y)
+    points = len(objective.data.y)
     if size >= points:
         return objective
     rows = jax.random.randint(key, (size,), 0, points)
     form, data = objective.form, objective.data
     if form.is_divisible:
-        axes = form.point_axes(data, fits_first=False)
+        axes = form.point_axes(data, one_fit=True)
         data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
-        return Objective(form.resized(size), data).with_loss_scale(objective.loss_scale)
-    share = jnp.sqrt(jnp.zeros(points, objective.y.dtype).at[rows].add(1))
-    data = data._replace(weight=(data.weight.T * share).T)
-    scale = objective.loss_scale * jnp.maximum(share, 1)[:, None]
-    return Objective(form, data).with_loss_scale(scale)
+        return Objective(form.resized(size), data).with_loss(scale=objective.loss_scale)
+    share = jnp.sqrt(jnp.zeros(points, data.y.dtype).at[rows].add(1))
+    data = data._replace(weight=data.weight * share)
+    scale = objective.loss_scale * jnp.maximum(share, 1)
+    return Objective(form, data).with_loss(scale=scale)
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
-    """Run one fit (T = 1) to its end, as `Minimiser.run` would."""
+    """Run the fit to its end, as `Minimiser.run` would."""
     objective, options, algebra = minimiser.objective, minimiser.options, minimiser.algebra
     method = _Gradient(minimiser) if options.method == "gd" else _Optax(minimiser)
-    first_cost = objective.weigh(objective.predict(state.params)).cost
+    first_cost = objective.cost(state.params)
 
     def note(history: Array | None, state: State) -> Array | None:
-        if history is None:
-            return None
-        cost = objective.weigh(objective.predict(state.params)).cost
-        return record(history, state.steps, cost, state.params)
+        return None if history is None else record(history, state, objective.cost(state.params))
 
     def step(run: _Run) -> _Run:
         params, memory = method.step(run)
@@ -174,19 +168,19 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         return _Run(state, run.local, memory, note(run.history, state))
 
     def examine(run: _Run) -> _Run:
-        state, local = run.state, algebra.evaluate(run.state.params)
-        gauge = minimiser.gauge(state, local)
+        state, local = run.state, algebra.evaluate(objective, run.state.params)
+        sticks = minimiser.yardsticks(state, local)
         free = minimiser.is_free(state.params, local)
         newton = algebra.step(local, jnp.zeros_like(state.params), free, None)
-        reach = abs(jnp.sum(local.gradient * newton, axis=0))
-        near = reach <= gauge.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
-        progress = reach < state.mark_reach / 2
+        gain = abs(local.gradient @ newton)
+        near = gain <= sticks.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
+        progress = gain < state.mark_gain / 2
         idle = jnp.where(progress | ~near, 0, state.idle + 1)
         spent = state.steps >= options.max_steps
-        converged = reach <= minimiser.tolerance**2 * gauge.variance + gauge.rounding
-        converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * reach > local.cost)
+        converged = gain <= minimiser.tolerance**2 * sticks.variance + sticks.rounding
+        converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
         converged |= near & (spent | (idle >= PATIENCE))
-        finite = jnp.isfinite(local.cost + local.norms.sum(axis=0))
+        finite = jnp.isfinite(local.cost + local.norms.sum())
         verdict = jnp.select(
             [
                 state.verdict != RUNNING,
@@ -209,18 +203,18 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         state = state._replace(
             scale=jnp.maximum(state.scale / 2, local.norms),
             idle=idle,
-            mark_reach=jnp.where(progress, reach, state.mark_reach),
+            mark_gain=jnp.where(progress, gain, state.mark_gain),
             verdict=verdict.astype(idle.dtype),
         )
         return run._replace(state=state, local=local)
 
     def is_running(run: _Run) -> Array:
-        return run.state.verdict[0] == RUNNING
+        return run.state.verdict == RUNNING
 
     def one_round(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
         run, fresh = carry
-        end = jnp.minimum(run.state.steps[0] + jnp.where(fresh, 0, ROUND), options.max_steps)
-        run = lax.while_loop(lambda run: is_running(run) & (run.state.steps[0] < end), step, run)
+        end = jnp.minimum(run.state.steps + jnp.where(fresh, 0, ROUND), options.max_steps)
+        run = lax.while_loop(lambda run: is_running(run) & (run.state.steps < end), step, run)
         return examine(run), jnp.array(False)
 
     run = _Run(state, algebra.blank(state.params), method.first(state.params), note(history, state))

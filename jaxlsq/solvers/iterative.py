@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.solvers.algebra import Covariance, Local, safe_inverse
+from jaxlsq.solvers.algebra import Covariance, Local
+from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.objective import Objective
 
 PROBES = 8
@@ -31,22 +32,22 @@ class _Descent(NamedTuple):
 def conjugate_gradients(
     matrix: Callable[[Array], Array], rhs: Array, accuracy: Array, most: int
 ) -> Array:
-    """Solve a positive definite system `(p, T)` in each lane, to this relative `accuracy`."""
-    first = jnp.sum(rhs**2, axis=0)
+    """Solve a positive definite system to this relative `accuracy`."""
+    first = jnp.sum(rhs**2)
 
     def unsolved(cg: _Descent) -> Array:
-        return cg.size > accuracy**2 * first
+        return (cg.size > accuracy**2 * first) & (cg.count < most)
 
     def iterate(cg: _Descent) -> _Descent:
         image = matrix(cg.direction)
-        length = unsolved(cg) * cg.size * safe_inverse(jnp.sum(cg.direction * image, axis=0))
+        length = cg.size * safe_inverse(jnp.sum(cg.direction * image))
         residual = cg.residual - length * image
-        size = jnp.sum(residual**2, axis=0)
+        size = jnp.sum(residual**2)
         direction = residual + size * safe_inverse(cg.size) * cg.direction
         return _Descent(cg.step + length * cg.direction, residual, direction, size, cg.count + 1)
 
     start = _Descent(jnp.zeros_like(rhs), rhs, rhs, first, jnp.array(0))
-    return lax.while_loop(lambda cg: unsolved(cg).any() & (cg.count < most), iterate, start).step
+    return lax.while_loop(unsolved, iterate, start).step
 
 
 def solve_hessian(hessian: Callable[[Array], Array], rhs: Array) -> Array:
@@ -59,7 +60,7 @@ def solve_hessian(hessian: Callable[[Array], Array], rhs: Array) -> Array:
 class Iterative:
     """Holds only the point, and linearises the model there when it needs a product."""
 
-    thorough, exact = True, False
+    decides_rank, exact = True, False
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
@@ -83,14 +84,13 @@ class Iterative:
         push = jax.vjp(pull, values)[1]
         return lambda v: push((v,))[0], lambda u: pull(u)[0]
 
-    def evaluate(self, params: Array) -> Local:
-        cost, gradient = self.objective.cost_and_gradient(params)
+    def evaluate(self, objective: Objective, params: Array) -> Local:
+        cost, gradient = objective.cost_and_gradient(params)
         transpose = self._products(params)[1]
-        shape = (len(self.objective.y), params.shape[-1])
 
         def probe(i: Array, squares: Array) -> Array:
-            noise = jax.random.normal(jax.random.key(i), (shape[0], 1), params.dtype)
-            return squares + transpose(jnp.broadcast_to(noise, shape)) ** 2
+            noise = jax.random.normal(jax.random.key(i), objective.data.y.shape, params.dtype)
+            return squares + transpose(noise) ** 2
 
         squares = lax.fori_loop(0, PROBES, probe, jnp.zeros_like(params))
         return Local(cost, gradient, jnp.sqrt(squares / PROBES), params)
@@ -99,7 +99,7 @@ class Iterative:
         times, transpose = self._products(local.matrix)
         gradient = local.gradient if shift is None else local.gradient + transpose(times(shift))
         scale = jnp.where(free, safe_inverse(jnp.hypot(local.norms, ridge)), 0)
-        accuracy = jnp.where(ridge.any(axis=0), DAMPED_ACCURACY, UNDAMPED_ACCURACY)
+        accuracy = jnp.where(ridge.any(), DAMPED_ACCURACY, UNDAMPED_ACCURACY)
 
         def normal(direction: Array) -> Array:
             move = scale * direction
@@ -108,8 +108,8 @@ class Iterative:
         return scale * conjugate_gradients(normal, -scale * gradient, accuracy, MOST_ITERATIONS)
 
     def image(self, local: Local, step: Array) -> Array:
-        return jnp.sum(self._products(local.matrix)[0](step) ** 2, axis=0)
+        return jnp.sum(self._products(local.matrix)[0](step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         """There is none, and only a parameter with no effect at all is found undetermined."""
-        return Covariance(None, jnp.zeros_like(free), jnp.sum(free, axis=0, dtype=local.cost.dtype))
+        return Covariance(None, jnp.zeros_like(free), jnp.sum(free, dtype=local.cost.dtype))

@@ -1,11 +1,10 @@
-"""The residuals of T fits and their Jacobian, with weights, missing points and the loss applied."""
+"""The residuals of one fit and their Jacobian, with weights, missing points and the loss applied."""
 
 import copy
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,119 +12,116 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem import analysis
+from jaxlsq.inference import losses
+from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Form
-from jaxlsq.solvers import losses
 from jaxlsq.solvers.differences import difference_columns
-from jaxlsq.solvers.lanes import SMALL, select, stack, store, units
+from jaxlsq.solvers.factors import SMALL, lengths, safe_inverse, triangularize
+from jaxlsq.tracing import analysis
 
 
 class Weighted(NamedTuple):
     """The least-squares problem that stands for the loss at one point."""
 
     residual: Array
-    """`(n, T)`."""
+    """`(n,)`."""
     factor: Array
-    """`(n, T)`: what the loss multiplies each weighted residual and its derivatives by."""
-    terms: Array | None
-    """`(n, T)`: what sums to the cost; None if that is the squared residual."""
+    """`(n,)`: what the loss multiplies each weighted residual and its derivatives by."""
+    terms: Array
+    """`(n,)`: what sums to the cost."""
 
     @property
     def cost(self) -> Array:
-        return jnp.sum(self.residual**2 if self.terms is None else self.terms, axis=0)
+        return jnp.sum(self.terms)
 
     @property
     def score(self) -> Array:
-        """`(n, T)`: half the derivative of the cost by each weighted value of the model."""
+        """`(n,)`: half the derivative of the cost by each weighted value of the model."""
         return self.residual * self.factor
 
 
-def to_lanes(form: Form, data: Data) -> Data:
-    """Move the axis over the fits from the front to the back."""
-    return form.map_own(lambda array: jnp.moveaxis(array, 0, -1), data)
-
-
-def linear_parameters(form: Form) -> np.ndarray:
-    """`(p,)`: which parameters enter the model linearly."""
-    return np.repeat(analysis.linear_leaves(form.program), [*map(math.prod, form.shapes)])
+class Sizes(NamedTuple):
+    count: Array
+    """The number of observations."""
+    magnitude: Array
+    """The length of the weighted data, which sets the rounding error of the residuals."""
 
 
 class Objective:
-    """A tile of T fits. Parameters are `(p, T)`, and `data` has its axis over the fits last."""
+    """One fit of p parameters to n points.
+
+    The solver reaches the points only through three reductions: `total`, `triangle` and `ranked`.
+    Each takes a function of a block of the points, which is an `Objective` too. Here the block is
+    the whole. A back end overrides them to go through the points in its own way.
+    """
+
+    options: Options
+    linear: np.ndarray
+    """`(p,)`: the parameters that enter the model linearly."""
 
     def __init__(self, form: Form, data: Data) -> None:
-        self.form, self.data = form, data
+        self.form, self.options, self.linear = form, form.options, form.linear
         self.mode = analysis.derivative_mode(form.program)
+        self.is_smooth = analysis.is_smooth(form.program)
+        self._take(data)
 
-        def field(name: str) -> Array:
-            array = getattr(data, name)
-            return array if getattr(form.per_fit, name) else array[..., None]
+    def _take(self, data: Data) -> None:
+        self.data, self.loss = data, self.options.loss
+        self.lower, self.upper, self.loss_scale = data.lower, data.upper, data.loss_scale
 
-        self.lower, self.upper, self.loss_scale = map(field, ("lower", "upper", "loss_scale"))
-        y, self.weight = field("y"), field("weight")
-        self.used = ~jnp.isnan(y) & (self.weight != 0)
-        self.y = jnp.where(self.used, y, 0)
+    @property
+    def used(self) -> Array:
+        """`(n,)`: whether each point is an observation."""
+        return ~jnp.isnan(self.data.y) & (self.data.weight != 0)
 
-    def with_loss_scale(self, scale: Array) -> "Objective":
+    def with_loss(self, *, scale: Array | None = None, loss: str | None = None) -> Self:
         twin = copy.copy(self)
-        twin.loss_scale = scale
+        twin.loss_scale = self.loss_scale if scale is None else scale
+        twin.loss = loss or self.loss
         return twin
 
-    def without_loss(self) -> "Objective":
-        options = dataclasses.replace(self.form.options, loss="squared")
-        return Objective(dataclasses.replace(self.form, options=options), self.data)
+    # Reductions over the points.
 
-    @cached_property
-    def linear(self) -> np.ndarray:
-        """`(p, 1)`: the parameters that enter the model linearly."""
-        return linear_parameters(self.form)[:, None]
+    def total(self, sums: Callable[["Objective"], Any]) -> Any:
+        """The sum over the blocks of a pytree of arrays."""
+        return sums(self)
 
-    def count(self) -> Array:
-        """`(T,)`: the number of observations."""
-        return jnp.sum(self.used, axis=0, dtype=self.y.dtype)
+    def triangle(self, rows: Callable[["Objective"], tuple[Array, Any]]) -> tuple[Array, Any]:
+        """For k columns `(k, n)` and sums from each block: the columns of their R, and totals."""
+        columns, sums = rows(self)
+        norms = lax.stop_gradient(lengths(columns))[:, None]
+        return triangularize(columns * safe_inverse(norms)) * norms, sums
 
-    def magnitude(self) -> Array:
-        """`(T,)`: the length of the weighted data, which sets the rounding error of residuals."""
-        values = self.whiten(self.y)
-        if self.form.options.loss == "poisson":
-            return jnp.sqrt(jnp.sum(self.weight * values, axis=0))
-        # The mean size, which is otherwise smaller, is still there when the squares vanish.
-        values = store(abs(values))
-        return jnp.maximum(jnp.sqrt(jnp.sum(values**2, axis=0)), jnp.mean(values, axis=0))
+    def ranked(self, sizes: Callable[["Objective"], Array], ranks: Array) -> Array:
+        """The entries at two equal or consecutive `ranks` among sizes that are not negative."""
+        return jnp.sort(sizes(self))[ranks.astype(int)]
+
+    # The model.
 
     def _leaves(self, params: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self.form.shapes])
         pieces = zip(jnp.split(params, ends[:-1]), self.form.shapes, strict=True)
-        return [piece.reshape(*shape, params.shape[-1]) for piece, shape in pieces]
+        return [piece.reshape(shape) for piece, shape in pieces]
 
     def _model(self, leaves: Sequence[Array]) -> Array:
-        program, inputs, own = self.form.program, self.data.inputs, self.form.per_fit.inputs
-        width = leaves[0].shape[-1]
-        if width > 1:
-            outs = program(leaves, inputs, own)
-        else:
-            # Unmapped, a model's own branches and loops stay as they were written.
-            alone = [a[..., 0] if flag else a for a, flag in zip(inputs, own, strict=True)]
-            outs = [out[..., None] for out in program([leaf[..., 0] for leaf in leaves], alone)]
-
         def real(out: Array) -> Array:
-            parts = jnp.stack([out.real, out.imag], axis=-2) if jnp.iscomplexobj(out) else out
-            return parts.astype(self.y.dtype).reshape(-1, width)
+            parts = jnp.stack([out.real, out.imag], axis=-1) if jnp.iscomplexobj(out) else out
+            return parts.astype(self.data.y.dtype).ravel()
 
-        return jnp.concatenate([real(out) for out in outs])
+        return jnp.concatenate(list(map(real, self.form.program(leaves, self.data.inputs))))
 
     def predict(self, params: Array) -> Array:
-        """`(n, T)`: the model's values, flat and real."""
+        """`(n,)`: the model's values, flat and real."""
         return self._model(self._leaves(params))
 
-    def _model_and_columns(self, params: Array) -> tuple[Array, Any]:
-        """The fits are independent, so one product gives a row or a column of every Jacobian."""
+    def linearize(self, params: Array) -> tuple[Array, Array]:
+        """The model's values, and the columns `(p, n)` of their Jacobian, by autodiff."""
         if self.mode == "reverse":
             values, pull = jax.vjp(self.predict, params)
-            return values, jax.vmap(pull, out_axes=1)(units(values))[0]
+            return values, jax.vmap(pull, out_axes=1)(jnp.eye(len(values), dtype=values.dtype))[0]
         if len(params) > SMALL or not analysis.is_plain(self.form.program):
             push = partial(jax.jvp, self.predict, (params,))
-            return jax.vmap(push, out_axes=(None, 0))((units(params),))
+            return jax.vmap(push, out_axes=(None, 0))((jnp.eye(len(params), dtype=params.dtype),))
         # One leaf at a time, so that each column is only the arithmetic that depends on it.
         leaves, columns = self._leaves(params), []
         for i, leaf in enumerate(leaves):
@@ -133,36 +129,15 @@ class Objective:
             def along(leaf: Array, i: int = i) -> Array:
                 return self._model([*leaves[:i], leaf, *leaves[i + 1 :]])
 
-            for unit in np.eye(math.prod(leaf.shape[:-1]), dtype=leaf.dtype):
-                tangent = jnp.broadcast_to(unit.reshape(*leaf.shape[:-1], 1), leaf.shape)
-                columns.append(jax.jvp(along, (leaf,), (tangent,))[1])
-        return self._model(leaves), columns
+            for unit in np.eye(leaf.size, dtype=leaf.dtype):
+                columns.append(jax.jvp(along, (leaf,), (unit.reshape(leaf.shape),))[1])
+        return self._model(leaves), jnp.stack(columns)
 
-    def whiten(self, values: Array) -> Array:
-        """Weight `(..., n, T)` values; those of omitted points become zero, even if NaN."""
-        if self.data.whitener is not None:
-            values = self.data.whitener @ jnp.where(self.used, values, 0)
-        return jnp.where(self.used, values, 0) * self.weight
-
-    def weigh(self, values: Array) -> Weighted:
-        """Apply the loss to the model's `values`."""
-        residual, loss = self.whiten(values - self.y), self.form.options.loss
-        if loss == "squared":
-            return Weighted(residual, jnp.ones((), residual.dtype), None)
-        if loss == "poisson":
-            deviance, factor = losses.poisson_terms(jnp.where(self.used, values, 0), self.y)
-            return Weighted(residual * factor, factor, deviance * self.weight**2)
-        z = (residual / self.loss_scale) ** 2
-        factor = losses.ROBUST[loss].root_weight(z)
-        terms = jnp.where(jnp.isfinite(residual), losses.ROBUST[loss].rho(z), jnp.nan)
-        return Weighted(residual * factor, factor, self.loss_scale**2 * terms)
-
-    def differentiate(self, params: Array, *, repair: bool) -> tuple[Array, Any, Array]:
-        """The model's values, its p weighted columns `(n, T)`, and their relative error `(T,)`.
+    def differentiate(self, params: Array, *, repair: bool) -> tuple[Array, Array, Array]:
+        """The model's values, its weighted columns `(p, n)`, and their relative error.
 
         With `repair`, entries that are not finite are found again by differences.
         """
-        exact = jnp.zeros(params.shape[-1], params.dtype)
 
         def differences(values: Array) -> tuple[Array, Array]:
             def weighted(params: Array) -> Array:
@@ -173,38 +148,96 @@ class Objective:
         if self.mode == "differences":
             values = self.predict(params)
             return values, *differences(values)
-        values, columns = self._model_and_columns(params)
-        if not repair or analysis.is_smooth(self.form.program):
-            return values, jax.tree.map(self.whiten, columns), exact
+        values, columns = self.linearize(params)
+        columns, exact = self.whiten(columns), jnp.zeros((), params.dtype)
+        if self.is_smooth:
+            return values, columns, exact
         # A parameter between equal bounds does not move, whatever its derivative.
-        movable = self.lower < self.upper
-        columns = jnp.where(movable[:, None], self.whiten(stack(columns)), 0)
-        broken = ~jnp.isfinite(columns).all(axis=(0, 1)) & jnp.isfinite(self.whiten(values)).all(0)
+        held = (self.lower >= self.upper)[:, None] & ~jnp.isfinite(columns)
+        columns = jnp.where(held, 0, columns)
+        if not repair:
+            return values, columns, exact
+        broken = ~jnp.isfinite(columns).all() & jnp.isfinite(self.whiten(values)).all()
 
-        def mend(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def mend(_: tuple[Array, Array]) -> tuple[Array, Array]:
             found = differences(values)[0]
-            return jnp.array(False), select(jnp.isfinite(columns), columns, found)
+            return jnp.array(False), jnp.where(jnp.isfinite(columns), columns, found)
 
         # A loop of no or one turn, because under vmap a cond would always run both branches.
-        return values, lax.while_loop(lambda c: c[0], mend, (broken.any(), columns))[1], exact
+        return values, lax.while_loop(lambda c: c[0], mend, (broken, columns))[1], exact
+
+    # The data and the loss.
+
+    def whiten(self, values: Array) -> Array:
+        """Weight `(..., n)` values; those of omitted points become zero, even if NaN."""
+        used = self.used
+        if self.data.whitener is not None:
+            values = jnp.where(used, values, 0) @ self.data.whitener.T
+        return jnp.where(used, values, 0) * self.data.weight
+
+    def residuals(self, values: Array) -> Array:
+        """`(n,)`: the weighted residuals of the model's `values`, before the loss."""
+        return self.whiten(values - self.data.y)
+
+    def weigh(self, values: Array) -> Weighted:
+        """Apply the loss to the model's `values`."""
+        residual = self.residuals(values)
+        if self.loss == "squared":
+            return Weighted(residual, 1.0, residual**2)
+        if self.loss == "poisson":
+            mean, counts = (jnp.where(self.used, a, 0) for a in (values, self.data.y))
+            deviance, factor = losses.poisson_terms(mean, counts)
+            return Weighted(residual * factor, factor, deviance * self.data.weight**2)
+        robust, z = losses.ROBUST[self.loss], (residual / self.loss_scale) ** 2
+        factor = robust.root_weight(z)
+        terms = jnp.where(jnp.isfinite(residual), robust.rho(z), jnp.nan)
+        return Weighted(residual * factor, factor, self.loss_scale**2 * terms)
+
+    def system(self, params: Array, *, repair: bool) -> tuple[Array, Array, Array]:
+        """The reweighted columns with the residual last `(p + 1, n)`, the cost, and their error."""
+        values, columns, error = self.differentiate(params, repair=repair)
+        weighted = self.weigh(values)
+        columns = jnp.concatenate([columns * weighted.factor, weighted.residual[None]])
+        return columns, weighted.cost, error
+
+    def cost(self, params: Array) -> Array:
+        return self.weigh(self.predict(params)).cost
 
     def cost_and_gradient(self, params: Array) -> tuple[Array, Array]:
-        """The cost `(T,)` and half its gradient `(p, T)`, without the Jacobian if possible."""
+        """The cost and half its gradient `(p,)`, without the Jacobian if possible."""
         if not analysis.allows(self.form.program, "reverse"):
             values, columns, _ = self.differentiate(params, repair=False)
             weighted = self.weigh(values)
-            return weighted.cost, jnp.sum(stack(columns) * weighted.score, axis=1)
+            return weighted.cost, columns @ weighted.score
 
-        def residual(params: Array) -> tuple[Array, Array]:
+        def whitened(params: Array) -> tuple[Array, Array]:
             values = self.predict(params)
             return self.whiten(values), values
 
-        _, pull, values = jax.vjp(residual, params, has_aux=True)
+        _, pull, values = jax.vjp(whitened, params, has_aux=True)
         weighted = self.weigh(values)
         return weighted.cost, pull(weighted.score)[0]
 
+    @cached_property
+    def sizes(self) -> Sizes:
+        """Found once, so it must first be asked for outside any loop."""
+
+        def sums(block: Objective) -> tuple[Array, Array, Array]:
+            values = block.whiten(block.data.y)
+            squares = values * (block.data.weight if self.loss == "poisson" else values)
+            return jnp.sum(block.used, dtype=values.dtype), jnp.sum(squares), jnp.sum(abs(values))
+
+        count, squares, sizes = self.total(sums)
+        if self.loss == "poisson":
+            return Sizes(count, jnp.sqrt(squares))
+        # The mean size, which is otherwise smaller, is still there when the squares vanish.
+        return Sizes(count, jnp.maximum(jnp.sqrt(squares), sizes / jnp.maximum(count, 1)))
+
+    def residual_sizes(self, params: Array) -> Array:
+        """`(n,)`: those of the weighted residuals, and infinity for an omitted point."""
+        return jnp.where(self.used, abs(self.residuals(self.predict(params))), jnp.inf)
+
     def estimated_scale(self, params: Array) -> Array:
-        """`(T,)`: the scale of the robust loss that suits the residuals at `params`."""
-        residual = self.whiten(self.predict(params) - self.y)
-        loss = self.form.options.loss
-        return losses.suited_scale(loss, residual, self.used, len(params), self.magnitude())
+        """The scale of the robust loss that suits the residuals at `params`."""
+        ranked = partial(self.ranked, lambda block: block.residual_sizes(params))
+        return losses.suited_scale(self.loss, ranked, len(params), *self.sizes)

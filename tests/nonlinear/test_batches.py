@@ -17,10 +17,9 @@ from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
 from jaxlsq.arrays import cores
-from jaxlsq.batch import kernels, tiling
-from jaxlsq.batch.schedule import Scheduler
-from jaxlsq.batch.tiling import Tiling
-from jaxlsq.problem import analysis, program
+from jaxlsq.backends.xla import kernels, tiling
+from jaxlsq.backends.xla.schedule import Scheduler
+from jaxlsq.backends.xla.tiling import Tiling
 from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
 
 pytestmark = pytest.mark.optimised

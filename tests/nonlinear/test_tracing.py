@@ -15,9 +15,9 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.batch import kernels
+from jaxlsq.backends.xla import kernels
 from jaxlsq.inference.delta import linearize_function
-from jaxlsq.problem.layout import Layout
+from jaxlsq.tracing.layout import Layout
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, numpy_decay, scipy_fit
 
 Y = curves()

@@ -16,7 +16,7 @@ import statsmodels.api as sm
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxlsq as lsq
-from jaxlsq.batch.kernels import Kernel
+from jaxlsq.backends.xla.kernels import Kernel
 from tests.nonlinear.common import P0, X, curves, scipy_fit
 
 ROWS = 4 * 17_001
@@ -70,7 +70,7 @@ def check_host_batch():
 
     with pytest.MonkeyPatch.context() as patch, jax.set_mesh(jax.make_mesh((4,), ("other",))):
         patch.setattr(Kernel, "__call__", spy)
-        patch.setattr("jaxlsq.batch.placement.WORTH_SENDING", 0)
+        patch.setattr("jaxlsq.backends.placement.WORTH_SENDING", 0)
         spread = lsq.fit_many(decay, X, ys, P0)
     assert seen == {4}
     assert_like_scipy(spread, ys, (0, 3001, 6002, 12_000))

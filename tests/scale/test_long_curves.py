@@ -7,7 +7,7 @@ import scipy.optimize
 import statsmodels.api as sm
 
 import jaxlsq as lsq
-from jaxlsq.solvers import blocks
+from jaxlsq.solvers import solve
 from tests.nonlinear.common import P0, assert_agrees, curves, decay, numpy_decay, scipy_fit
 
 X = np.linspace(0, 5, 70_001)
@@ -16,7 +16,7 @@ X = np.linspace(0, 5, 70_001)
 @pytest.mark.parametrize("padded", [True, False])
 def test_agrees_with_scipy(padded, monkeypatch):
     if not padded:
-        monkeypatch.setattr("jaxlsq.batch.single.WORTH_COMPILING", 0)
+        monkeypatch.setattr("jaxlsq.backends.xla.single.WORTH_COMPILING", 0)
     y, sigma = curves(x=X), 1 + X
     y[[3, -2]] = np.nan
     fit, known = lsq.fit(decay, X, y, P0, sigma=sigma, missing="omit"), ~np.isnan(y)
@@ -44,7 +44,7 @@ def test_robust_fit_with_sandwich_errors(monkeypatch):
         lambda p: numpy_decay(X, *p) - y, fit.values * 1.01, loss="soft_l1", f_scale=3, **tight
     )
     np.testing.assert_allclose(fit.values, peer.x, rtol=1e-7)
-    monkeypatch.setattr(blocks, "TALL", 10**9)
+    monkeypatch.setattr(solve, "LONG_CURVE", 10**9)
     whole = lsq.fit(decay, X, y, P0, loss="soft_l1", loss_scale=3, cov="HC3", max_steps=999)
     np.testing.assert_allclose(fit.cov, whole.cov, rtol=1e-7)
 

@@ -8,11 +8,12 @@ know nothing more of it. The Poisson deviance is reweighted by its variance (Fis
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.guarded import QUICK, guarded
+from jaxlsq.tracing.guarded import guarded
 
 NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
@@ -48,22 +49,32 @@ def poisson_terms(mean: Array, counts: Array) -> tuple[Array, Array]:
     """Each point's deviance, NaN if it is impossible, and 1/sqrt of its variance."""
     positive = jnp.where(mean > 0, mean, 1)
     ratio = jnp.where(counts > 0, counts / positive, 1)
-    deviance = 2 * (mean - counts + counts * guarded(lax.log_p, (QUICK,), ratio))
+    deviance = 2 * (mean - counts + counts * guarded(lax.log_p, (("accuracy", None),), ratio))
     possible = (mean > 0) & (counts >= 0) | (mean == 0) & (counts == 0)
     return jnp.where(possible, deviance, jnp.nan), lax.rsqrt(positive)
 
 
-def suited_scale(loss: str, residuals: Array, used: Array, size: Any, magnitude: Array) -> Array:
-    """The scale `(T,)` of a robust loss, from the median size of `(n, T)` residuals.
+def scores(loss: str, residuals: Array, scale: Array) -> tuple[Array, Array]:
+    """ψ(r) and ψ'(r) of a robust loss."""
 
-    A fit of `size` parameters can make that many residuals vanish, so those never count.
+    def score(r: Array) -> Array:
+        return r * ROBUST[loss].root_weight((r / scale) ** 2) ** 2
+
+    return jax.jvp(score, (residuals,), (jnp.ones_like(residuals),))
+
+
+def suited_scale(
+    loss: str, ranked: Callable[[Array], Array], size: Any, count: Array, magnitude: Array
+) -> Array:
+    """The scale of a robust loss, from the median size of `count` residuals.
+
+    `ranked` gives the sizes at two ranks. A fit of `size` parameters can make that many residuals
+    vanish, so those never count.
     """
-    ordered = jnp.sort(jnp.where(used, abs(residuals), jnp.inf), axis=0)
-    count = jnp.sum(used, axis=0)
-    middle = jnp.stack([(count - 1) // 2, count // 2])
-    ranks = jnp.clip(jnp.maximum(middle, size), 0, jnp.maximum(count - 1, 0))
-    noise = jnp.take_along_axis(ordered, ranks, axis=0).mean(axis=0) / NORMAL_MAD
+    middle = jnp.floor(jnp.stack([count - 1, count]) / 2)
+    ranks = jnp.minimum(jnp.maximum(middle, size), jnp.maximum(count - 1, 0))
+    noise = jnp.sum(ranked(ranks)) / (2 * NORMAL_MAD)
     # Where most points are fitted exactly the noise is rounding, but it must not be zero.
     limits = jnp.finfo(noise.dtype)
-    floor = 1e3 * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count.astype(noise.dtype))
+    floor = 1e3 * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count)
     return ROBUST[loss].tuning * jnp.maximum(noise, jnp.maximum(floor, limits.tiny**0.25))

@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
-from jaxlsq.problem.guarded import QUICK
-from jaxlsq.problem.program import ELEMENTWISE, Op, Program
-from jaxlsq.problem.program import Literal as Fixed
-from jaxlsq.problem.vector_math import FUNCTIONS
+from jaxlsq.tracing.program import ELEMENTWISE, Op, Program
 
 _MOVES = frozenset(
     """broadcast_in_dim squeeze reshape transpose slice concatenate stack unstack split rev pad
@@ -43,18 +40,11 @@ MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
 
 
+@lru_cache(maxsize=32)
 def is_plain(program: Program) -> bool:
     """Whether the program is straight-line array code, which is cheap to trace many times."""
     known = ELEMENTWISE | _MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
     return all(op.primitive.name in known for op in program.ops)
-
-
-def is_arithmetic(program: Program) -> bool:
-    """Whether the program is only real arithmetic and rearrangement, with no library routine."""
-    known = (ELEMENTWISE | _MOVES | {"iota"}) - {"cumsum"}
-    return all(op.primitive.name in known for op in program.ops) and all(
-        dtype.kind in "biuf" for _, dtype in program.types
-    )
 
 
 @lru_cache(maxsize=32)
@@ -70,9 +60,12 @@ def calls_library(program: Program) -> bool:
     return found(program.ops)
 
 
+@lru_cache(maxsize=32)
 def is_smooth(program: Program) -> bool:
     """Whether guarded autodiff is sure to be finite wherever the program's value is."""
-    return is_arithmetic(program) and not any(op.primitive.name in _STEEP for op in program.ops)
+    known = (ELEMENTWISE | _MOVES | {"iota"}) - _STEEP
+    is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
+    return is_real and all(op.primitive.name in known for op in program.ops)
 
 
 @lru_cache(maxsize=32)
@@ -107,6 +100,7 @@ def derivative_mode(program: Program) -> Literal["forward", "reverse", "differen
     return "reverse" if allows(program, "reverse") else "differences"
 
 
+@lru_cache(maxsize=32)
 def linear_leaves(program: Program) -> tuple[bool, ...]:
     """A set of parameter leaves in which, taken together, the outputs are affine."""
     chosen: set[int] = set()
@@ -135,19 +129,6 @@ def _is_affine(program: Program, leaves: set[int]) -> bool:
             return False
         moving.update(op.outs)
     return True
-
-
-def quickened(program: Program) -> Program:
-    """The program with the logarithms and powers of `vector_math`."""
-
-    def mark(op: Op) -> Op:
-        # The compiler has exact and fast forms of these powers.
-        is_simple = isinstance(last := op.args[-1], Fixed) and last.value in (-1, 0.5, 1, 2, 3)
-        is_real = program.types[op.outs[0]][1].kind == "f"
-        return op if is_simple or not is_real else op._replace(params=dict([QUICK]))
-
-    ops = (mark(op) if op.primitive.name in FUNCTIONS else op for op in program.ops)
-    return dataclasses.replace(program, ops=tuple(ops))
 
 
 def resized(program: Program, length: int) -> Program | None:

@@ -5,21 +5,19 @@ float that the function closed over is lifted out into an input. So an equal fre
 same code, and a changed global changes the answer without compiling again.
 """
 
-import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced, private_copy
-from jaxlsq.problem import convolution
-from jaxlsq.problem.guarded import NONLINEAR, guarded
+from jaxlsq.tracing import convolution
+from jaxlsq.tracing.guarded import NONLINEAR, guarded
 
 ELEMENTWISE = NONLINEAR | frozenset(
     """add add_any sub neg abs sign max min clamp floor ceil round rem eq ne lt le gt ge and or not
@@ -42,6 +40,8 @@ class Op(NamedTuple):
     params: dict[str, Any]
     args: tuple[int | Literal, ...]
     outs: tuple[int, ...]
+    source: Any = None
+    """The traceback of the call that made it, which is no part of what it computes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,42 +78,18 @@ class Program:
     def output_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         return [self.types[o] if isinstance(o, int) else ((), o.dtype) for o in self.outputs]
 
-    def __call__(
-        self,
-        params: Iterable[Array],
-        inputs: Sequence[Array],
-        per_fit: Sequence[bool] | None = None,
-    ) -> list[Array]:
-        """Evaluate; `inputs` is the vector of floats followed by the other inputs.
-
-        With `per_fit`, many fits are evaluated: the parameters, the flagged inputs and the outputs
-        have a last axis over them. This is `vmap`, but one operation at a time, because mapping
-        the whole would move that axis to the front and make every array cross the vector lanes.
-        """
+    def __call__(self, params: Iterable[Array], inputs: Sequence[Array]) -> list[Array]:
+        """Evaluate; `inputs` is the vector of floats followed by the other inputs."""
         floats, *others = inputs
         values = dict(zip((*self.params, *self.inputs), (*params, *others), strict=True))
         values |= {variable: floats[i] for i, variable in enumerate(self.floats)}
-        mapped: set[Any] = set()
-        if per_fit is not None:
-            mapped = {*self.params, *itertools.compress(self.inputs, per_fit[1:])}
 
         def read(operand: int | Literal) -> Array:
             return np.asarray(*operand) if isinstance(operand, Literal) else values[operand]
 
         for op in self.ops:
-            args, flags = list(map(read, op.args)), [arg in mapped for arg in op.args]
-            if any(flags):
-                mapped.update(op.outs)
-            outs = self._map(op, args, flags) if any(flags) else self._apply(op, *args)
-            values.update(zip(op.outs, outs, strict=True))
-        outs = [jnp.asarray(read(output)) for output in self.outputs]
-        if per_fit is None:
-            return outs
-        count = values[self.params[0]].shape[-1]
-        return [
-            out if output in mapped else jnp.broadcast_to(out[..., None], (*out.shape, count))
-            for output, out in zip(self.outputs, outs, strict=True)
-        ]
+            values.update(zip(op.outs, self._apply(op, *map(read, op.args)), strict=True))
+        return [jnp.asarray(read(output)) for output in self.outputs]
 
     def _apply(self, op: Op, *args: Array) -> list[Array]:
         primitive = op.primitive
@@ -125,19 +101,6 @@ class Program:
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]
-
-    def _map(self, op: Op, args: list[Array], flags: list[bool]) -> list[Array]:
-        if op.primitive.name not in ELEMENTWISE:
-            axes = [-1 if flag else None for flag in flags]
-            return jax.vmap(partial(self._apply, op), axes, -1)(*args)
-        rank = len(self.shape(op.outs[0])) + 1
-        args = [
-            a if f or not np.ndim(a) else a[..., None] for a, f in zip(args, flags, strict=True)
-        ]
-        args = [lax.broadcast_to_rank(a, rank) if np.ndim(a) else a for a in args]
-        if op.primitive.name in ("select_n", "clamp"):
-            args = jnp.broadcast_arrays(*args)
-        return self._apply(op, *args)
 
 
 def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array]]:
@@ -161,7 +124,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
         arrays[variable] = private_copy(value) if isinstance(value, np.ndarray) else value
         return variable
 
-    def inline(closed: Any, args: Iterable[int | Literal]) -> list[int | Literal]:
+    def inline(
+        closed: Any, args: Iterable[int | Literal], source: Any = None
+    ) -> list[int | Literal]:
         jaxpr = closed.jaxpr
         scope: dict[Any, int | Literal] = dict(zip(jaxpr.invars, args, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -180,14 +145,14 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             return len(types) - 1
 
         for eqn in jaxpr.eqns:
-            name = eqn.primitive.name
+            name, where = eqn.primitive.name, source or eqn.source_info.traceback
             # The compiler has fast forms of a power whose exponent it knows.
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
-                outs = inline(eqn.params["jaxpr"], used)
+                outs = inline(eqn.params["jaxpr"], used, where)
             else:
                 made = tuple(declare(var.aval) for var in eqn.outvars)
-                ops.append(Op(eqn.primitive, eqn.params, tuple(used), made))
+                ops.append(Op(eqn.primitive, eqn.params, tuple(used), made, where))
                 outs = list(made)
             scope.update(zip(eqn.outvars, outs, strict=True))
         return [operand(atom) for atom in jaxpr.outvars]

@@ -40,7 +40,7 @@ def refreshed(value: Any) -> Any:
 
 def is_library(filename: str) -> bool:
     """Whether code in this file is an installed package's, or this package's."""
-    return filename.startswith((*_LIBRARIES, __file__.rpartition("problem")[0], "<frozen"))
+    return filename.startswith((*_LIBRARIES, __file__.rpartition("tracing")[0], "<frozen"))
 
 
 class _Copier:

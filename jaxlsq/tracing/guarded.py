@@ -18,7 +18,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.vector_math import FUNCTIONS
 
 
 def _multiply(a: Array, b: Array, *, strict: bool) -> Array:
@@ -55,15 +54,11 @@ NONLINEAR = frozenset(
     bessel_i0e bessel_i1e""".split()  # noqa: SIM905
 )
 """The primitives that are guarded: those with a slope that can be zero or infinite."""
-QUICK = ("quick", True)
-"""Among an operation's params, this chooses the function in `vector_math`."""
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def guarded(primitive: Primitive, params: tuple[tuple[str, Any], ...], *args: Array) -> Array:
-    """Apply one of the `NONLINEAR` primitives to real arguments, or its `QUICK` form."""
-    if QUICK in params:
-        return FUNCTIONS[primitive.name](*map(jnp.asarray, args))
+    """Apply one of the `NONLINEAR` primitives to real arguments."""
     return primitive.bind(*args, **dict(params))
 
 
@@ -110,8 +105,7 @@ _SLOPES: dict[tuple[str, int], Callable[..., Array]] = {
 def _slope(primitive: Primitive, params: Any, index: int, args: Any, out: Array) -> Array:
     args = [jnp.asarray(arg) for arg in args]
     if (primitive.name, index) == ("pow", 1):
-        log = (QUICK if QUICK in params else ("accuracy", None),)
-        return product(out, guarded(lax.log_p, log, args[0]))
+        return product(out, guarded(lax.log_p, (("accuracy", None),), args[0]))
     if rule := _SLOPES.get((primitive.name, index)):
         return rule(out, *args)
 

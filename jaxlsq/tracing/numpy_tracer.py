@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
-from jaxlsq.problem import special
+from jaxlsq.tracing import special
 
 
 class UntraceableError(TypeError):

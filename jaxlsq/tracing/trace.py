@@ -1,9 +1,11 @@
 """From a Python function, however it is written, to a `Program` and its inputs."""
 
 import re
+import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +15,11 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, swapped
 from jaxlsq.devices import gathered, resident_leaves
-from jaxlsq.problem.layout import Layout
-from jaxlsq.problem.numpy_tracer import UntraceableError, unwrap, wrap
-from jaxlsq.problem.program import Program, lift
-from jaxlsq.problem.snapshot import is_library, refreshed
+from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
+from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.numpy_tracer import UntraceableError, unwrap, wrap
+from jaxlsq.tracing.program import Program, lift
+from jaxlsq.tracing.snapshot import is_library, refreshed
 
 
 class Traced(NamedTuple):
@@ -105,6 +108,37 @@ def trace(
     if residents:
         return trace(function, layout, own, gathered(common), arrange, code)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
+
+
+class RecentTraces:
+    """The traces of small calls, by the `fingerprint` of all that they depend on."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self._lock = most, threading.Lock()
+        self._kept: OrderedDict[Hashable, Traced] = OrderedDict()
+
+    def get(
+        self, reached: Any, structure: Hashable, own: Any, make: Callable[[], Traced]
+    ) -> Traced:
+        """`make()`, if that depends only on these and on the shapes of one fit's share of `own`."""
+        leaves, tree = jax.tree.flatten(own)
+        reached = reached, tree.unflatten([(leaf.shape[1:], leaf.dtype.str) for leaf in leaves])
+        if (before := fingerprint(reached)) is None:
+            return make()
+        key, end = (before, structure, jax.enable_x64.value), 1 + len(leaves)
+        with self._lock:
+            if (kept := self._kept.get(key)) is not None:
+                self._kept.move_to_end(key)
+                return kept._replace(inputs=(kept.inputs[0], *leaves, *kept.inputs[1:]))
+        traced = make()
+        common = (traced.inputs[0], *traced.inputs[end:])
+        # A function that changes what it reaches would not give the same trace twice.
+        if sum(array.nbytes for array in common) <= MOST_BYTES and fingerprint(reached) == before:
+            with self._lock:
+                self._kept[key] = traced._replace(inputs=common)
+                if len(self._kept) > self.most:
+                    self._kept.popitem(last=False)
+        return traced
 
 
 def _is_numbers(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, is_traced, precision
-from jaxlsq.problem.guarded import without_derivative
+from jaxlsq.tracing.guarded import without_derivative
 
 
 class Blackbox:

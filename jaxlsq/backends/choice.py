@@ -1,0 +1,98 @@
+"""Which back end takes a problem; and, if it is the slower, why."""
+
+from typing import Any, NamedTuple
+
+from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused.interpret import primitives_in
+from jaxlsq.backends.fused.lazy import UnsupportedError
+from jaxlsq.backends.fused.run import reading_of
+from jaxlsq.backends.placement import Placement
+from jaxlsq.problem.options import SECOND_ORDER
+from jaxlsq.problem.problem import Form
+from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.snapshot import is_library
+
+MOST_PARAMETERS = 20
+"""The algebra is written out, and its code grows as the cube of the parameters."""
+
+_SPOKEN = {
+    "conv_general_dilated": "a convolution",
+    "dot_general": "a matrix product",
+    "cumsum": "a cumulative sum",
+    "fft": "a Fourier transform",
+    "gather": "an index or an interpolation",
+    "dynamic_slice": "an index",
+    "scatter": "an assignment to part of an array",
+    "reduce_sum": "a sum",
+    "scan": "a loop",
+    "while": "a loop",
+    "pure_callback": "a call back into Python",
+    "custom_vjp_call": "a function with its own reverse rule",
+}
+"""What users call the primitives that most often decide."""
+
+
+class Backend(NamedTuple):
+    name: str
+    """`"fused"` or `"xla"`."""
+    reason: str | None = None
+    """Why it is not the fused one."""
+
+
+FUSED = Backend("fused")
+
+
+def choose(form: Form, placement: Placement | None = None, *, is_global: bool = False) -> Backend:
+    """For an eager call with this `placement`, or else for a traced one."""
+    if form.options.backend == "xla":
+        return Backend("xla", "backend='xla' was asked for")
+    reason = _of_call(form, is_global) or (placement and _of_place(placement)) or _of_model(form)
+    if not reason:
+        return FUSED
+    if form.options.backend == "fused":
+        raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
+    return Backend("xla", reason)
+
+
+def _of_call(form: Form, is_global: bool) -> str | None:
+    if is_global:
+        return "it is a global fit"
+    if form.options.method not in SECOND_ORDER:
+        return "its method is a first-order one"
+    if form.options.history:
+        return "it keeps a history"
+    if form.per_fit.whitener is not None:
+        return "y_cov mixes the points"
+    if form.size > MOST_PARAMETERS:
+        return f"it has {form.size:,} parameters, and a kernel takes up to {MOST_PARAMETERS}"
+    return None
+
+
+def _of_place(placement: Placement) -> str | None:
+    if (platform := placement.devices[0].platform) != "cpu":
+        return f"it runs on a {platform.upper()}"
+    return "the points of the one curve are sharded" if placement.rows_are_sharded else None
+
+
+def _of_model(form: Form) -> str | None:
+    try:
+        reading_of(form)
+    except UnsupportedError as error:
+        if error.primitive is None:
+            return f"of the model, {error.why}"
+        spoken = _SPOKEN.get(error.primitive)
+        what = f"{spoken} ({error.primitive})" if spoken else error.primitive
+        return f"the model uses {what}{_line_of(form.program, error.primitive)}; {error.why}"
+    return None if cpu.host().is_supported else "this processor has no fused multiply-add"
+
+
+def _line_of(program: Program, primitive: str) -> str:
+    """Words for where the user's own code has the largest use of a primitive."""
+
+    def size(op: Any) -> int:
+        return max((max(program.shape(arg), default=1) for arg in op.args), default=1)
+
+    uses = [op for op in program.ops if primitive in primitives_in(op) and op.source]
+    frames = max(uses, key=size).source.frames if uses else ()
+    frame = next((frame for frame in frames if not is_library(frame.file_name)), None)
+    return f" at {frame.file_name}, line {frame.line_num}" if frame else ""

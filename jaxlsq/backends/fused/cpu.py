@@ -1,0 +1,207 @@
+"""Machine code for a processor, from a kernel's program."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlsq.backends.fused.graph import BYTES, DTYPES, Graph
+from jaxlsq.backends.fused.layouts import FitPerLane, Layout, PointsAcrossLanes
+from jaxlsq.backends.fused.llvm import Printer
+from jaxlsq.backends.fused.operands import Arguments
+from jaxlsq.backends.fused.program import Evaluating, Solving
+from jaxlsq.backends.fused.special import LIBRARY
+
+CACHED_KERNELS = 64
+LEAST_DEPTH = 64
+"""The turns in a block of points. A longer curve has as many blocks as they have turns."""
+CACHE_LINE = 64
+
+# Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
+# them. So a kernel flushes them to zero, as XLA does, and then restores its thread's setting.
+_FLUSHING = {
+    "x86_64": (
+        """%setting = alloca i32
+        call void @llvm.x86.sse.stmxcsr(ptr %setting)
+        %before = load i32, ptr %setting
+        %flushing = or i32 %before, 32832
+        store i32 %flushing, ptr %setting
+        call void @llvm.x86.sse.ldmxcsr(ptr %setting)
+        call void @solve(i64 %table)
+        store i32 %before, ptr %setting
+        call void @llvm.x86.sse.ldmxcsr(ptr %setting)""",
+        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
+    ),
+    "aarch64": (
+        """%before = call i64 @llvm.aarch64.get.fpcr()
+        %flushing = or i64 %before, 16777216
+        call void @llvm.aarch64.set.fpcr(i64 %flushing)
+        call void @solve(i64 %table)
+        call void @llvm.aarch64.set.fpcr(i64 %before)""",
+        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
+    ),
+}
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_supported(self) -> bool:
+        """The generated functions rest on a fused multiply-add."""
+        return self.architecture == "aarch64" or (self.architecture == "x86_64" and self.has("fma"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512dq") else 32 if self.has("avx2") else 16
+
+
+@cache
+def host() -> Processor:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple = binding.get_process_triple()
+    features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
+    return Processor(triple, binding.get_host_cpu_name(), features)
+
+
+class Recipe(NamedTuple):
+    """All that machine code depends on."""
+
+    program: Solving | Evaluating
+    fit_per_lane: bool
+    vectors: bool
+    processor: Processor
+
+
+def module_text(graph: Graph, width: int, processor: Processor) -> str:
+    """A module whose function `kernel` takes the address of the table of `Arguments`."""
+    printer, (entry, declarations) = Printer(graph, width), _FLUSHING[processor.architecture]
+    bits = 8 * processor.vector_bytes
+    # Probes make a large frame touch its pages in order, as a stack's guard page needs.
+    return f"""target triple = "{processor.triple}"
+        define void @kernel(i64 %table) nounwind {{
+        {entry}
+        ret void
+        }}
+        define internal void @solve(i64 %argument0) noinline nounwind "probe-stack"="inline-asm"
+            "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
+        {printer.body}
+        ret void
+        }}
+        {declarations}
+        """ + "\n".join(printer.declarations.values())
+
+
+def object_code(text: str, processor: Processor) -> tuple[Any, bytes]:
+    """A target machine, and the object file that it makes of a module."""
+    from llvmlite import binding
+
+    target = binding.Target.from_triple(processor.triple)
+    machine = target.create_target_machine(processor.name, processor.features, opt=OPT, jit=True)
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.verify()
+        return machine, machine.emit_object(module)
+
+
+import os
+
+OPT = int(os.environ.get("OPT", 1))
+
+
+class MachineCode:
+    """Call it with the address of a table. The interpreter's lock is released meanwhile."""
+
+    def __init__(self, graph: Graph, width: int, processor: Processor) -> None:
+        from llvmlite import binding
+
+        machine, code = object_code(module_text(graph, width, processor), processor)
+        # The engine owns the code, and frees it when this object goes.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        address = self._engine.get_function_address("kernel")
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_int64)(address)
+
+    def __call__(self, table: int) -> None:
+        self._function(table)
+
+
+def layout_of(recipe: Recipe) -> Layout:
+    """The layout, with the whole program written into its graph."""
+    graph, signature = Graph(LIBRARY), recipe.program.signature()
+    width = recipe.processor.vector_bytes // BYTES[signature.type] if recipe.vectors else 1
+    width *= int(os.environ.get("WIDE", 1)) if recipe.fit_per_lane else 1
+    kind = FitPerLane if recipe.fit_per_lane else PointsAcrossLanes
+    layout = kind(graph, recipe.program.model, signature, Arguments(graph, signature), width)
+    recipe.program.write(layout)
+    return layout
+
+
+class Kernel:
+    def __init__(self, recipe: Recipe) -> None:
+        layout = layout_of(recipe)
+        self.recipe, self.signature, self.width = recipe, layout.signature, layout.width
+        self.keeps = layout.keeps
+        self.code = MachineCode(layout.graph, layout.width, recipe.processor)
+
+    def __call__(self, count: int, points: int, arrays: Sequence[np.ndarray]) -> None:
+        """Run `count` fits. There is an array for each operand, whose shape is checked here."""
+        signature, size = self.signature, BYTES[self.signature.type]
+        if count < 1 or points < (1 if self.recipe.fit_per_lane else self.width):
+            raise ValueError(f"A kernel cannot run {count} fits of {points} points.")
+        lanes, turns = 0, -(-points // self.width)
+        depth = max(math.isqrt(turns), LEAST_DEPTH)
+        if self.recipe.fit_per_lane:
+            few, along = signature.scratch_before(None)
+            lanes, turns, depth = (
+                self.width * (8 * (1 + few) + size * along * points),
+                points,
+                int(self.width * IDLE),
+            )
+        kept = turns * self.width * size * len(signature.observed[0]) * self.keeps
+        # Zeros, since a lane that has had no fit yet is computed all the same.
+        scratch = np.zeros(lanes + kept + CACHE_LINE, np.uint8)
+        first = -(-_address(scratch) // CACHE_LINE) * CACHE_LINE
+        words, held = [count, points, depth, first, first + lanes], []
+        for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
+            length = points if operand.size is None else operand.size
+            shape = (count, length) if operand.per_fit else (length,)
+            if array.shape != shape or array.dtype != DTYPES[operand.type]:
+                raise ValueError(f"{operand} was given {array.dtype} of shape {array.shape}.")
+            if not (array.flags.aligned and (length == 1 or array.strides[-1] == array.itemsize)):
+                if i >= len(signature.inputs):
+                    raise ValueError(f"The rows of {operand} are not contiguous.")
+                held.append(array := np.array(array, order="C"))
+            words += _address(array), array.strides[0]
+        table = (ctypes.c_int64 * len(words))(*words)
+        self.code(ctypes.addressof(table))
+
+
+def _address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+IDLE = float(os.environ.get("IDLE", 0.5))
+_cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
+_lock = threading.Lock()
+
+
+def kernel_for(recipe: Recipe) -> Kernel:
+    with _lock:
+        return _cached(recipe)

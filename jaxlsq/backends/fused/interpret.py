@@ -1,0 +1,174 @@
+"""Runs a jaxpr over `Lazy` arrays of nodes. Models and the solver both go through this."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxlsq.backends.fused import moves, scalars
+from jaxlsq.backends.fused.complexes import choose
+from jaxlsq.backends.fused.graph import BOOL, Graph, Node
+from jaxlsq.backends.fused.lazy import Lazy, UnsupportedError, flat_index, plain
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+"""Primitives that only hold a jaxpr, and the param that it is in."""
+_OTHERS = ("select_n", "iota", "dot_general", "scan", "cond")
+PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, _CALLS, _OTHERS)
+"""Those that a model may use."""
+
+
+def primitives_in(op: Any) -> Iterator[str]:
+    """The name of an operation, and those of all the operations inside it."""
+    yield op.primitive.name
+    for jaxpr in jaxprs_in_params(op.params):
+        for inner in jaxpr.eqns:
+            yield from primitives_in(inner)
+
+
+class Interpreter:
+    """A primitive `name` that has no entry in a table is run by the method `_name`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def is_eager(self, shape: tuple[int, ...]) -> bool:
+        """Whether entries are made at once, which keeps the recursion shallow."""
+        return math.prod(shape) == 1
+
+    def fixed(self, value: Any, dtype: np.dtype) -> Lazy:
+        """An array whose values are part of the jaxpr."""
+        array = np.asarray(value)
+        if not array.ndim:
+            return Lazy.of((), [scalars.constant(self.graph, array.item(), dtype)])
+
+        def at(index: Any) -> Any:
+            entry = array.item(plain(flat_index(index, array.shape)))
+            return scalars.constant(self.graph, entry, dtype)
+
+        return Lazy(array.shape, at)
+
+    def position(self, index: Any, dtype: np.dtype) -> Any:
+        """An index as a value."""
+        return scalars.constant(self.graph, plain(index), dtype)
+
+    def run(self, closed: Any, args: Sequence[Lazy]) -> list[Lazy]:
+        jaxpr = closed.jaxpr
+        pairs = zip(jaxpr.constvars, closed.consts, strict=True)
+        return self.run_open(jaxpr, [self.fixed(c, var.aval.dtype) for var, c in pairs], args)
+
+    def run_open(self, jaxpr: Any, consts: Sequence[Lazy], args: Sequence[Lazy]) -> list[Lazy]:
+        scope = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+
+        def read(atom: Any) -> Lazy:
+            return self.fixed(atom.val, atom.aval.dtype) if type(atom) is Literal else scope[atom]
+
+        for eqn in jaxpr.eqns:
+            scope.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: Any, args: list[Lazy]) -> list[Lazy]:
+        name, params = eqn.primitive.name, eqn.params
+        shapes = [var.aval.shape for var in eqn.outvars]
+        if name in scalars.ELEMENTWISE:
+            function = scalars.rule(name, eqn.invars[0].aval.dtype, params)
+            if name == "pow":
+                args[1] = self._converted(args[1], eqn.invars[0].aval.dtype)
+            entries = [_broadcast(arg, shapes[0]) for arg in args]
+            return [self._computed(shapes[0], lambda i: function(*[at(i) for at in entries]))]
+        if name in moves.REARRANGEMENTS:
+            found = moves.REARRANGEMENTS[name](shapes, *args, **params)
+            return list(map(Lazy, shapes, found if isinstance(found, list) else [found]))
+        if name in moves.REDUCTIONS:
+            combine = scalars.rule(moves.REDUCTIONS[name], eqn.invars[0].aval.dtype, {})
+            at = moves.reduction(name, combine, args[0], params["axes"])
+            return [self._computed(shapes[0], at)]
+        if name in _CALLS:
+            return self.run(params[_CALLS[name]], args)
+        if not hasattr(self, f"_{name}"):
+            raise UnsupportedError("it has no generated form", name)
+        return getattr(self, f"_{name}")(eqn, *args)
+
+    def _computed(self, shape: tuple[int, ...], at: Callable[[Any], Any]) -> Lazy:
+        return Lazy(shape, at).settled() if self.is_eager(shape) else Lazy.remembered(shape, at)
+
+    def _converted(self, array: Lazy, dtype: np.dtype) -> Lazy:
+        return Lazy(array.shape, lambda index: scalars.converted(array.at(index), dtype))
+
+    def _choice(self, which: Lazy, cases: Sequence[Lazy], shape: tuple[int, ...]) -> Lazy:
+        """A case that a constant rules out is never made."""
+        which_at, *entries = (_broadcast(array, shape) for array in (which, *cases))
+
+        def at(index: Any) -> Any:
+            number: Node = which_at(index)
+            if number.is_constant():
+                return entries[number.attr](index)
+            found = entries[0](index)
+            for i, entry in enumerate(entries[1:], 1):
+                found = choose(number if number.type == BOOL else number >= i, entry(index), found)
+            return found
+
+        return self._computed(shape, at)
+
+    def _select_n(self, eqn: Any, which: Lazy, *cases: Lazy) -> list[Lazy]:
+        return [self._choice(which, cases, eqn.outvars[0].aval.shape)]
+
+    def _cond(self, eqn: Any, which: Lazy, *args: Lazy) -> list[Lazy]:
+        sides = zip(*(self.run(branch, args) for branch in eqn.params["branches"]), strict=True)
+        return [self._choice(which, cases, cases[0].shape) for cases in sides]
+
+    def _iota(self, eqn: Any) -> list[Lazy]:
+        axis, aval = eqn.params["dimension"], eqn.outvars[0].aval
+        return [Lazy(aval.shape, lambda index: self.position(index[axis], aval.dtype))]
+
+    def _dot_general(self, eqn: Any, *args: Lazy) -> list[Lazy]:
+        aval = eqn.outvars[0].aval
+        scalars.rule("mul", aval.dtype, {})
+        left, right = (
+            array if var.aval.dtype == aval.dtype else self._converted(array, aval.dtype)
+            for var, array in zip(eqn.invars, args, strict=True)
+        )
+        at = moves.dot_general(left, right, eqn.params["dimension_numbers"])
+        return [self._computed(aval.shape, at)]
+
+    def _scan(self, eqn: Any, *args: Lazy) -> list[Lazy]:
+        """Unrolled. What is scanned over, in and out, has one more axis than the body sees."""
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        if not 0 < length <= moves.MOST_UNROLLED:
+            raise UnsupportedError(
+                f"it has {length:,} steps, and the limit is {moves.MOST_UNROLLED}", "scan"
+            )
+
+        def unscanned(outer: Any, inner: Any) -> int:
+            return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+        carried, whole = (
+            unscanned(eqn.outvars, body.jaxpr.outvars),
+            unscanned(eqn.invars, body.jaxpr.invars),
+        )
+        consts, carry = args[: whole - carried], args[whole - carried : whole]
+        rows = [
+            [Lazy(a.shape[1:], at) for at in moves.unstack(None, a, axis=0)] for a in args[whole:]
+        ]
+        steps: list[Any] = [None] * length
+        for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            found = self.run(body, [*consts, *carry, *(row[i] for row in rows)])
+            carry, steps[i] = tuple(found[:carried]), found[carried:]
+        stacks = zip(*steps, strict=True)
+        return [
+            *carry,
+            *(Lazy((length, *s[0].shape), moves.stack(None, *s, axis=0)) for s in stacks),
+        ]
+
+
+def _broadcast(array: Lazy, shape: tuple[int, ...]) -> Callable[[Any], Any]:
+    """An elementwise primitive stretches scalars, and axes of one entry."""
+    if array.shape == shape:
+        return array.at
+    if not array.shape:
+        return lambda _: array.at(())
+    sizes = array.shape
+    return lambda index: array.at(
+        tuple([0 if n == 1 else i for i, n in zip(index, sizes, strict=True)])
+    )

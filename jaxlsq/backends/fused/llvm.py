@@ -1,0 +1,256 @@
+"""Prints a graph as LLVM's text. The graph is already optimised, so only code generation is left."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, Graph, Loop, Node, Region
+
+_INSTRUCTIONS = {
+    # For floats, and for whole numbers.
+    "add": ("fadd", "add"),
+    "sub": ("fsub", "sub"),
+    "mul": ("fmul", "mul"),
+    "div": ("fdiv", "sdiv"),
+    "lt": ("fcmp olt", "icmp slt"),
+    "le": ("fcmp ole", "icmp sle"),
+    "eq": ("fcmp oeq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne"),
+    **{name: (name, name) for name in ("and", "or", "xor", "shl", "lshr")},
+}
+_INTRINSICS = {
+    **{name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc", "copysign", "ctpop")},
+    "abs": "fabs",
+    "round": "roundeven",
+}
+
+
+def live_nodes(graph: Graph) -> set[Node]:
+    """Those that some write to memory depends on."""
+    live: set[Node] = set()
+
+    def writes(region: Region) -> Iterator[Node]:
+        for statement in region.statements:
+            inner = [write for part in _regions(statement) for write in writes(part)]
+            yield from inner
+            if inner or statement.op == "store":
+                yield statement
+
+    stack = list(writes(graph.root))
+    while stack:
+        if (node := stack.pop()) in live:
+            continue
+        live.add(node)
+        stack += node.args
+        if node.op == "phi":
+            stack.append(node.attr.updates[node])
+        elif node.op == "loop":
+            stack.append(node.attr.again)
+        elif node.op == "result" and node.args[0].op == "loop":
+            stack.append(node.args[0].attr.carried[node.attr])
+        elif node.op == "result":
+            stack += [values[node.attr] for _, values in node.args[0].attr]
+    return live
+
+
+def _regions(statement: Node) -> list[Region]:
+    if statement.op == "branch":
+        return [region for region, _ in statement.attr]
+    return [statement.attr.region] if statement.op == "loop" else []
+
+
+class Printer:
+    """A varying value is a vector of `width` lanes. The kernel's arguments are `%argument0` on."""
+
+    pointer: ClassVar[str] = "ptr"
+
+    def __init__(self, graph: Graph, width: int) -> None:
+        self.width, self.declarations = width, {}  # type: ignore[var-annotated]
+        self._live = live_nodes(graph)
+        self._names: dict[Node, str] = {}
+        self._lines: dict[Region, list[str]] = {}
+        self._labels: dict[Region, str] = {}
+        self._results: dict[Node, list[Node]] = {}
+        for node in self._live:
+            if node.op == "result":
+                self._results.setdefault(node.args[0], []).append(node)
+        self.body = "\n".join(self._region(graph.root, "body"))
+
+    # Text of types and values.
+
+    def is_vector(self, node: Node) -> bool:
+        return node.varying and self.width > 1
+
+    def type(self, node: Node, kind: str | None = None) -> str:
+        kind = kind or node.type
+        scalar = "double" if kind == F64 else "float" if kind == F32 else kind
+        return f"<{self.width} x {scalar}>" if self.is_vector(node) else scalar
+
+    def typed(self, node: Node) -> str:
+        return f"{self.type(node)} {self._names[node]}"
+
+    def _constant(self, node: Node) -> str:
+        text = str(node.attr).lower()
+        if node.type[0] == "f":
+            text = "0x" + struct.pack(">d", node.attr).hex()
+        if not self.is_vector(node):
+            return text
+        return f"splat ({self.type(node).partition(' x ')[2][:-1]} {text})"
+
+    def intrinsic(self, name: str, result: str, *args: str) -> str:
+        """A call, for typed `args`."""
+        types = (arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
+        if name not in self.declarations:
+            self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
+        return f"call {result} @{name}({', '.join(args)})"
+
+    # Order.
+
+    def _name(self, wanted: Node) -> str:
+        """Print what a value needs, each in its own region, as late as it can be."""
+        names, stack = self._names, [wanted]
+        while stack:
+            node = stack[-1]
+            if node in names:
+                stack.pop()
+            elif missing := [arg for arg in reversed(node.args) if arg not in names]:
+                stack += missing
+            else:
+                self._define(stack.pop())
+        return names[wanted]
+
+    def _define(self, node: Node) -> None:
+        if node.op == "const":
+            self._names[node] = self._constant(node)
+            return
+        name, lines = f"%v{node.number}", self._lines[node.region]
+
+        def step(text: str) -> str:
+            lines.append(f"{name}.{len(lines)} = {text}")
+            return f"{name}.{len(lines) - 1}"
+
+        text = self.instruction(node, step)
+        if text[0] == "%" or " " not in text:
+            self._names[node] = text
+        else:
+            lines.append(text if node.op == "store" else f"{name} = {text}")
+            self._names[node] = name
+
+    def _region(self, region: Region, label: str) -> list[str]:
+        lines = self._lines[region] = [f"{label}:"]
+        self._labels[region] = label
+        for statement in region.statements:
+            if statement in self._live:
+                {"loop": self._loop, "branch": self._branch}.get(statement.op, self._name)(
+                    statement
+                )
+        return lines
+
+    def _loop(self, statement: Node) -> None:
+        loop: Loop = statement.attr
+        label, outer = f"loop{statement.number}", statement.region
+        carried = [node for node in loop.carried if node in self._live]
+        initial = [self._name(node.args[0]) for node in carried]
+        self._names |= {node: f"%v{node.number}" for node in carried}
+        lines = self._region(loop.region, label)
+        updates = {node: self._name(loop.updates[node]) for node in carried}
+        again, before, last = self._name(loop.again), self._labels[outer], self._labels[loop.region]
+        lines[1:1] = [
+            f"%v{node.number} = phi {self.type(node)} [{first}, %{before}], [{updates[node]}, %{last}]"
+            for node, first in zip(carried, initial, strict=True)
+        ]
+        end = f"br i1 {again}, label %{label}, label %{label}.end"
+        self._lines[outer] += [f"br label %{label}", *lines, end, f"{label}.end:"]
+        self._labels[outer] = f"{label}.end"
+        for result in self._results.get(statement, ()):
+            self._names[result] = updates[loop.carried[result.attr]]
+
+    def _branch(self, statement: Node) -> None:
+        label, outer = f"if{statement.number}", statement.region
+        results = sorted(self._results.get(statement, ()), key=lambda node: node.number)
+        condition = self._name(statement.args[0])
+        text = [f"br i1 {condition}, label %{label}.0, label %{label}.1"]
+        sources = []
+        for side, (region, values) in enumerate(statement.attr):
+            lines = self._region(region, f"{label}.{side}")
+            names = [self._name(values[result.attr]) for result in results]
+            sources.append([f"[{name}, %{self._labels[region]}]" for name in names])
+            text += [*lines, f"br label %{label}.end"]
+        self._lines[outer] += [*text, f"{label}.end:"]
+        self._labels[outer] = f"{label}.end"
+        for result, *pair in zip(results, *sources, strict=True):
+            self._names[result] = name = f"%v{result.number}"
+            self._lines[outer].append(f"{name} = phi {self.type(result)} {', '.join(pair)}")
+
+    # Operations.
+
+    def instruction(self, node: Node, step: Callable[[str], str]) -> str:
+        """The node's instruction, or the name of its value. `step` prints one that comes before."""
+        op, args, kind = node.op, node.args, self.type(node)
+        if op in _INSTRUCTIONS:
+            word = _INSTRUCTIONS[op][args[0].type[0] != "f"]
+            return f"{word} {self.typed(args[0])}, {self._names[args[1]]}"
+        typed = list(map(self.typed, args))
+        if op in _INTRINSICS:
+            suffix = f"v{self.width}" * self.is_vector(node) + node.type
+            return self.intrinsic(f"llvm.{_INTRINSICS[op]}.{suffix}", kind, *typed)
+        match op:
+            case "argument":
+                return f"%argument{node.attr}"
+            case "select":
+                return f"select {', '.join(typed)}"
+            case "neg":
+                zero = f"sub {kind} zeroinitializer, {self._names[args[0]]}"
+                return f"fneg {typed[0]}" if node.type[0] == "f" else zero
+            case "not":
+                return f"icmp eq {typed[0]}, zeroinitializer"
+            case "bitcast":
+                return f"bitcast {typed[0]} to {kind}"
+            case "convert":
+                return f"{_conversion(args[0].type, node.type)} {typed[0]} to {kind}"
+            case "cttz":
+                return self.intrinsic("llvm.cttz.i64", kind, typed[0], "i1 false")
+            case "load" | "store":
+                place = f"{self.pointer} {self.address(node, step)}, align {BYTES[node.type]}"
+                return f"load {kind}, {place}" if op == "load" else f"store {typed[1]}, {place}"
+        return self.across_lanes(node, step)
+
+    def address(self, node: Node, step: Callable[[str], str]) -> str:
+        return step(f"inttoptr {self.typed(node.args[0])} to {self.pointer}")
+
+    def across_lanes(self, node: Node, step: Callable[[str], str]) -> str:
+        width, kind = self.width, self.type(node)
+        if node.op == "lane":
+            return f"bitcast {kind} <{', '.join(f'i64 {i}' for i in range(width))}> to {kind}"
+        value = self.typed(source := node.args[0])
+
+        def shuffled(vector: str, lanes: list[int]) -> str:
+            order = ", ".join(f"i32 {lane}" for lane in lanes)
+            return f"shufflevector {vector}, {kind} poison, <{width} x i32> <{order}>"
+
+        if width == 1:
+            return self._names[source]
+        match node.op:
+            case "splat":
+                one = step(f"insertelement {kind} poison, {value}, i32 0")
+                return shuffled(f"{kind} {one}", [0] * width)
+            case "first":
+                return f"extractelement {value}, i32 0"
+            case "pair":
+                return shuffled(value, [(2 * i + node.attr) % width for i in range(width)])
+            case "any":
+                return f"icmp ne i{width} {step(f'bitcast {value} to i{width}')}, 0"
+            case "bits":
+                return f"zext i{width} {step(f'bitcast {value} to i{width}')} to i64"
+            case "mask":
+                return f"bitcast i{width} {step(f'trunc {value} to i{width}')} to {kind}"
+        raise NotImplementedError(node.op)
+
+
+def _conversion(source: str, target: str) -> str:
+    if source == BOOL:
+        return "uitofp" if target[0] == "f" else "zext"
+    if source[0] != target[0]:
+        return "sitofp" if target[0] == "f" else "fptosi"
+    wider = BYTES[target] > BYTES[source]
+    return ("fpext" if wider else "fptrunc") if target[0] == "f" else "sext" if wider else "trunc"

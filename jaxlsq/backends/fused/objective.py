@@ -1,0 +1,120 @@
+"""The solver's `Objective` as a kernel sees it: a block is one point, and the model is opaque.
+
+So the solver's jaxpr does not depend on the model or on the number of points, and models of one
+size share its trace.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+
+from jaxlsq.arrays import Array, precision
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.problem import Data
+from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.solve import Stage, solve
+
+CACHED_TRACES = 64
+
+
+def _primitive(name: str) -> Primitive:
+    """One that is only ever interpreted, and is told the shapes of its results."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, results, **__: list(results))
+    return primitive
+
+
+_model_p, _total_p, _triangle_p, _ranked_p = map(
+    _primitive, ("model", "total", "triangle", "ranked")
+)
+
+
+class Outline(NamedTuple):
+    """All that the solver's jaxpr knows of a problem."""
+
+    options: Options
+    dtype: np.dtype
+    linear: tuple[bool, ...]
+    rows: int
+    is_smooth: bool
+    is_weighted: bool
+
+
+class PointObjective(Objective):
+    mode = "forward"
+
+    def __init__(self, outline: Outline, lower: Array, upper: Array, loss_scale: Array) -> None:
+        self.outline, self.options, self.is_smooth = outline, outline.options, outline.is_smooth
+        self.linear = np.array(outline.linear)
+        self._take(Data(None, None, lower, upper, loss_scale, ()))
+
+    def _aval(self, *shape: int) -> Any:
+        return jax.core.ShapedArray(shape, self.outline.dtype)
+
+    def at_point(self, y: Array, weight: Array) -> "PointObjective":
+        block = copy.copy(self)
+        block.data = self.data._replace(y=y, weight=weight if self.outline.is_weighted else 1.0)
+        return block
+
+    def _over_points(self, function: Callable[[Objective], Any]) -> tuple[Any, Any]:
+        """The jaxpr of a function of one point, and the shapes of what it returns."""
+        row = jax.ShapeDtypeStruct((self.outline.rows,), self.outline.dtype)
+        trace = jax.make_jaxpr(lambda *point: function(self.at_point(*point)), return_shape=True)
+        return trace(row, row)
+
+    def total(self, sums: Callable[[Objective], Any]) -> Any:
+        closed, like = self._over_points(sums)
+        found = _total_p.bind(
+            *closed.consts, body=_Body(closed.jaxpr), results=(*closed.out_avals,)
+        )
+        return jax.tree.unflatten(jax.tree.structure(like), found)
+
+    def triangle(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
+        closed, like = self._over_points(rows)
+        results = (self._aval(len(like[0]), len(like[0])), *closed.out_avals[1:])
+        found = _triangle_p.bind(*closed.consts, body=_Body(closed.jaxpr), results=results)
+        return jax.tree.unflatten(jax.tree.structure(like), found)
+
+    def ranked(self, sizes: Callable[[Objective], Array], ranks: Array) -> Array:
+        closed, _ = self._over_points(sizes)
+        body = _Body(closed.jaxpr)
+        return _ranked_p.bind(ranks, *closed.consts, body=body, results=(self._aval(2),))[0]
+
+    def linearize(self, params: Array) -> tuple[Array, Array]:
+        rows = self.outline.rows
+        # y ties the operation to its point.
+        results = (self._aval(rows), self._aval(len(params), rows))
+        values, columns = _model_p.bind(params, self.data.y, results=results)
+        return values, columns
+
+    def predict(self, params: Array) -> Array:
+        return self.linearize(params)[0]
+
+
+class _Body:
+    """Keeps a jaxpr, whose constants are the primitive's operands, from JAX's own checks."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+
+
+@lru_cache(maxsize=CACHED_TRACES)
+def trace_stage(outline: Outline, stage: Stage) -> Any:
+    """`(start or state, lower, upper, loss_scale)` to the fields of a `Solution`, and the state."""
+
+    def run(begin: Array, *limits: Array) -> Any:
+        state = State.first(begin) if stage.first else State.unpacked(begin)
+        solution, state = solve(PointObjective(outline, *limits), stage, state)
+        return solution, state.packed()
+
+    size = len(outline.linear)
+    shapes = [(size if stage.first else State.length(size),), (size,), (size,), ()]
+    with precision(x64=outline.dtype == np.float64):
+        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(s, outline.dtype) for s in shapes))

@@ -1,0 +1,100 @@
+"""The arrays that a kernel reads and writes, and how it is told where they are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jaxlsq.backends.fused.graph import BYTES, I64, Graph, Node
+
+
+class Operand(NamedTuple):
+    """A matrix with a row for each fit, or one row for all. A row's entries are contiguous."""
+
+    name: str
+    type: str
+    per_fit: bool
+    size: int | None
+    """The length of a row; None if it has an entry for each point."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    type: str
+    """That of the floats."""
+    fit: tuple[Operand, ...]
+    """What the solver's jaxpr takes: the start or the state, the bounds, and the loss's scale."""
+    observed: tuple[tuple[Operand, ...], tuple[Operand, ...]]
+    """y and, if there are any, the weights; each has an operand for each row of a point."""
+    scalars: tuple[Operand, ...]
+    columns: tuple[Operand, ...]
+    solution: tuple[Operand, ...]
+    state: Operand | None
+    """Written at least for the fits that are handed over."""
+
+    @cached_property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (*self.fit, *self.observed[0], *self.observed[1], *self.scalars, *self.columns)
+
+    @cached_property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (*self.solution, *([self.state] if self.state else []))
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self.inputs, *self.outputs)
+
+    @property
+    def status(self) -> Operand:
+        return next(operand for operand in self.solution if operand.name == "status")
+
+    def scratch_before(self, wanted: Operand | None) -> tuple[int, int]:
+        """The single vectors and the columns of them ahead of an operand's, or those of all.
+
+        Single vectors come first, so that their places do not depend on the number of points.
+        """
+        few = along = 0
+        own = [operand for operand in self.operands if operand.per_fit]
+        for operand in sorted(own, key=lambda operand: operand.size is None):
+            if operand is wanted:
+                break
+            few, along = few + (operand.size or 0), along + (operand.size is None)
+        return few, along
+
+
+class Arguments:
+    """A kernel's one argument points to whole numbers: the `HEADER`, and then two for each operand.
+
+    They are its address, and the bytes from one row to the next.
+    """
+
+    HEADER = ("count", "points", "depth", "lanes", "kept")
+    count: Node
+    """Of fits; at least one."""
+    points: Node
+    depth: Node
+    """The turns in a block of points; or how many turns lanes may idle before they are refilled."""
+    lanes: Node
+    kept: Node
+    """The addresses of scratch memory: for `FitPerLane`, and for `Layout.keep`."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
+        self._places = {o: i for i, o in enumerate(signature.operands)}
+        for i, name in enumerate(self.HEADER):
+            setattr(self, name, self._word(i))
+
+    def _word(self, position: int) -> Node:
+        return self.graph.load(self._table + 8 * position, I64, varying=False)
+
+    def address(self, operand: Operand, fit: Any, position: Any) -> Node:
+        place = len(self.HEADER) + 2 * self._places[operand]
+        row = (
+            self._word(place) + fit * self._word(place + 1)
+            if operand.per_fit
+            else self._word(place)
+        )
+        return row + position * BYTES[operand.type]
+
+    def for_each_fit(self, visit: Callable[[Node, list[Node]], list[Node]]) -> None:
+        self.graph.count(0, self.count, [], visit)

@@ -1,0 +1,108 @@
+"""The whole scalar program of a kernel: one stage of the solver, or the model's values alone."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlsq.backends.fused import scalars
+from jaxlsq.backends.fused.graph import I8, I32, Graph, Node
+from jaxlsq.backends.fused.layouts import Layout, PointsAcrossLanes
+from jaxlsq.backends.fused.lazy import Lazy
+from jaxlsq.backends.fused.objective import Outline, trace_stage
+from jaxlsq.backends.fused.operands import Operand, Signature
+from jaxlsq.backends.fused.points import PointModel
+from jaxlsq.backends.fused.solver import SolverInterpreter
+from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.solve import Stage
+
+
+def _model_operands(model: PointModel, kind: str) -> tuple[tuple[Operand, ...], ...]:
+    return (
+        tuple(Operand(f"scalars {i}", kind, *group) for i, group in enumerate(model.scalars)),
+        tuple(Operand(f"column {i}", kind, own, None) for i, own in enumerate(model.columns)),
+    )
+
+
+class Solving(NamedTuple):
+    """A kernel that runs one stage for each fit."""
+
+    model: PointModel
+    outline: Outline
+    stage: Stage
+    per_fit: tuple[bool, ...]
+    """For the weights, the two bounds and the loss's scale."""
+    keeps_basis: bool
+
+    def signature(self) -> Signature:
+        kind, size = scalars.type_of(self.outline.dtype), len(self.outline.linear)
+        weight, lower, upper, scale = self.per_fit
+        fit = (
+            Operand("begin", kind, True, size if self.stage.first else State.length(size)),
+            Operand("lower", kind, lower, size),
+            Operand("upper", kind, upper, size),
+            Operand("given scale", kind, scale, 1),
+        )
+        rows = range(self.model.rows)
+        y = tuple(Operand(f"y {i}", kind, True, None) for i in rows)
+        weights = tuple(Operand(f"weight {i}", kind, weight, None) for i in rows)
+        *avals, _ = trace_stage(self.outline, self.stage).out_avals
+        whole = {name: I8 if t is np.int8 else I32 for name, t in WHOLE_NUMBERS.items()}
+        solution = tuple(
+            Operand(name, whole.get(name, kind), True, math.prod(a.shape))
+            for name, a in zip(Solution._fields, avals, strict=False)
+            if name != "basis" or self.keeps_basis
+        )
+        state = None if self.stage.last else Operand("state", kind, True, State.length(size))
+        observed = (y, weights if self.outline.is_weighted else ())
+        return Signature(kind, fit, observed, *_model_operands(self.model, kind), solution, state)
+
+    def write(self, layout: Layout) -> None:
+        closed, signature = trace_stage(self.outline, self.stage), layout.signature
+
+        def run() -> list[list[Node]]:
+            inputs = [
+                Lazy.of(aval.shape, [layout.entry(operand, i) for i in range(aval.size)])
+                for operand, aval in zip(signature.fit, closed.in_avals, strict=True)
+            ]
+            with layout.graph.contracting():
+                *fields, state = SolverInterpreter(layout).run(closed, inputs)
+                wanted = [*fields[: len(signature.solution)], *[state] * bool(signature.state)]
+                return [array.entries() for array in wanted]
+
+        layout.build(run)
+
+
+class Evaluating(NamedTuple):
+    """A kernel that gives the model's values and, for each of `slopes` parameters, their slopes."""
+
+    model: PointModel
+    dtype: np.dtype
+    size: int
+    slopes: int
+
+    def signature(self) -> Signature:
+        kind, count = scalars.type_of(self.dtype), self.model.rows * (1 + self.slopes)
+        fit = (Operand("begin", kind, True, self.size),)
+        outputs = tuple(Operand(f"output {i}", kind, True, None) for i in range(count))
+        return Signature(kind, fit, ((), ()), *_model_operands(self.model, kind), outputs, None)
+
+    def write(self, layout: Layout) -> None:
+        assert isinstance(layout, PointsAcrossLanes)
+        graph: Graph = layout.graph
+
+        def at_point(turn: Node, _: list[Node]) -> list[Node]:
+            params = [layout.entry(layout.signature.fit[0], i) for i in range(self.size)]
+            values, slopes = layout.model_at(point := layout.point(turn), params)
+            found = [*values, *(slope for column in slopes for slope in column)]
+            for operand, value in zip(layout.signature.outputs, found, strict=False):
+                address = layout.arguments.address(operand, layout.fit, point.index)
+                graph.store(address, graph.splat(value))
+            return []
+
+        def run() -> list[list[Node]]:
+            graph.count(0, layout.turns, [], at_point)
+            return [[] for _ in layout.signature.outputs]
+
+        layout.build(run)

@@ -1,0 +1,156 @@
+"""What JAX's elementwise primitives do to one entry."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.backends.fused import complexes, elementary
+from jaxlsq.backends.fused.complexes import Complex
+from jaxlsq.backends.fused.elementary import at_least, at_most, maximum, minimum, sqrt
+from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, I32, I64, Graph, Node, select
+from jaxlsq.backends.fused.lazy import UnsupportedError
+from jaxlsq.backends.fused.special import LIBRARY
+
+_NARROW = ("int8", "uint8", "int16", "uint16")
+"""These are held in 32 bits, so they can be read and compared, but cannot wrap around."""
+_TYPES = {
+    np.dtype(name): kind
+    for kind, names in {
+        F64: ("float64", "complex128"),
+        F32: ("float32", "complex64"),
+        I64: ("int64",),
+        I32: ("int32", *_NARROW),
+        BOOL: ("bool",),
+    }.items()
+    for name in names
+}
+
+
+def type_of(dtype: Any) -> str:
+    """That of the nodes for an entry, or for each part of a complex one."""
+    if dtype not in _TYPES:
+        raise UnsupportedError(f"it has values of type {dtype}")
+    return _TYPES[dtype]
+
+
+def constant(graph: Graph, value: Any, dtype: np.dtype) -> Any:
+    kind = type_of(dtype)
+    if dtype.kind == "c":
+        return Complex(graph.constant(value.real, kind), graph.constant(value.imag, kind))
+    return graph.constant(value, kind)
+
+
+def converted(value: Any, dtype: np.dtype) -> Any:
+    kind = type_of(dtype)
+    if dtype.kind == "c":
+        parts = value if isinstance(value, Complex) else (value, value.like(0))
+        return Complex(*(part.convert(kind) for part in parts))
+    if kind == BOOL:
+        return value if getattr(value, "type", None) == BOOL else value.ne(value.like(0))
+    value = value.real if isinstance(value, Complex) else value
+    if kind[0] == "i" and value.type[0] == "f":
+        # LLVM leaves a float out of range undefined, where XLA takes the nearest.
+        limit = 2 ** (8 * BYTES[kind] - 1)
+        inside = select(abs(value) < limit, value, 0).convert(kind)
+        return select(value >= limit, limit - 1, select(value <= -limit, -limit, inside))
+    return value.convert(kind)
+
+
+def _product(a: Node, b: Node, *, strict: bool) -> Node:
+    return a.graph.call("strict_product", a, b) if strict else a * b
+
+
+def _polygamma(order: Node, x: Node) -> Node:
+    if not order.is_constant(1):
+        raise UnsupportedError("it has no generated form", "polygamma")
+    return x.graph.call("trigamma", x)
+
+
+def _rounded(x: Node, rounding_method: Any) -> Node:
+    to_even = rounding_method.name == "TO_NEAREST_EVEN"
+    return x.then("round") if to_even else elementary.round_half_away(x)
+
+
+def _called(name: str) -> Callable[..., Node]:
+    return lambda *args, **_: args[0].graph.call(name, *(a.convert(args[0].type) for a in args))
+
+
+def _ignoring_params(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    return {name: lambda *args, f=f, **_: f(*args) for name, f in functions.items()}
+
+
+_SAME = _ignoring_params(dict.fromkeys(("copy", "copy_p", "stop_gradient"), lambda a: a))
+_EQUALITY = _ignoring_params({"eq": lambda a, b: a.eq(b), "ne": lambda a, b: a.ne(b)})
+_ORDER = _ignoring_params({name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")})
+_LOGIC = _ignoring_params({"and": operator.and_, "or": operator.or_, "xor": operator.xor})
+_RING = _ignoring_params(
+    {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")}
+    | {"add_any": operator.add, "square": lambda a: a * a}
+) | {"integer_pow": lambda a, y: elementary.integer_power(a, y, a.like(1))}
+_FIELD = _ignoring_params({"div": operator.truediv, "abs": abs})
+_EXTREMES = _ignoring_params(
+    {
+        "max": maximum,
+        "min": minimum,
+        "clamp": lambda low, x, high: minimum(maximum(x, low), high),
+        "sign": elementary.sign,
+    }
+)
+_REAL = {
+    **{name: _called(name) for name in LIBRARY},
+    **_ignoring_params(
+        {
+            "sqrt": sqrt,
+            "rsqrt": lambda x: 1 / sqrt(x),
+            "floor": lambda x: x.then("floor"),
+            "ceil": lambda x: x.then("ceil"),
+            "is_finite": lambda x: abs(x) < math.inf,
+            "complex": Complex,
+            "polygamma": _polygamma,
+        }
+    ),
+    "round": _rounded,
+    "jaxlsq_product": _product,
+}
+_COMPLEX = _ignoring_params(
+    complexes.FUNCTIONS
+    | {"real": lambda z: z.real, "imag": lambda z: z.imag, "conj": lambda z: Complex(z[0], -z[1])}
+)
+_WHOLE = _ignoring_params(
+    {
+        "abs": lambda a: select(a < 0, -a, a),
+        "max": at_least,
+        "min": at_most,
+        "not": lambda a: a ^ -1,
+    }
+)
+_FLAGS = _ignoring_params({"not": operator.invert, "max": operator.or_, "min": operator.and_})
+
+RULES: dict[str, dict[str, Callable[..., Any]]] = {
+    "f": _SAME | _EQUALITY | _ORDER | _RING | _FIELD | _EXTREMES | _REAL,
+    "c": _SAME | _EQUALITY | _RING | _FIELD | _COMPLEX,
+    "i": _SAME | _EQUALITY | _ORDER | _LOGIC | _RING | _EXTREMES | _WHOLE,
+    "b": _SAME | _EQUALITY | _LOGIC | _FLAGS,
+}
+ELEMENTWISE = frozenset(name for rules in RULES.values() for name in rules) | {
+    "convert_element_type"
+}
+
+
+def rule(name: str, dtype: np.dtype, params: dict[str, Any]) -> Callable[..., Any]:
+    """The function of entries for a primitive whose first operand has this `dtype`."""
+    type_of(dtype)
+    if name == "convert_element_type" and params["new_dtype"].name not in _NARROW:
+        return lambda value: converted(value, params["new_dtype"])
+    rules = (
+        _SAME | _EQUALITY | _ORDER
+        if dtype.kind in "iu" and dtype.itemsize < 4
+        else RULES[dtype.kind]
+    )
+    if name not in rules:
+        raise UnsupportedError(f"it has no generated form for {dtype}", name)
+    function = rules[name]
+    return lambda *args: function(*args, **params)

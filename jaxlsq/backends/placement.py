@@ -1,0 +1,114 @@
+"""Which device solves which fits of an eager call."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxlsq import devices
+from jaxlsq.arrays import Array
+from jaxlsq.backends.table import Fits, as_index
+from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.solvers.solve import LONG_CURVE
+from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
+
+WORTH_SENDING = 2**22
+"""Jacobians of fewer entries in all are done on the CPU before an accelerator has compiled."""
+
+
+def choose_devices(problem: Problem) -> list[Any]:
+    """Where the data are; else where the caller has said; else what suits the size of the job."""
+    if resident := devices.resident_leaves(problem.data):
+        return sorted(resident[0].sharding.addressable_devices, key=lambda device: device.id)
+    if chosen := jax.default_device.value:
+        return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+    program = problem.form.program
+    small = problem.count * problem.points * problem.form.size < WORTH_SENDING
+    if (small and is_plain(program)) or derivative_mode(program) == "differences":
+        has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
+        return jax.local_devices(backend="cpu" if has_cpu else None)[:1]
+    local = jax.local_devices()
+    return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
+
+
+def _is_short(form: Form) -> bool:
+    """Whether one fit is too little work to share between devices."""
+    longest = max(math.prod(shape) for shape, _ in form.program.types)
+    return longest <= LONG_CURVE and form.points < LONG_CURVE
+
+
+class Placement:
+    """Gives each device a run of the fits: those that it holds already, or else an even share.
+
+    A fit that is `alone` has one run, and the rows of a long one stay as they are sharded.
+    """
+
+    def __init__(self, problem: Problem, *, alone: bool) -> None:
+        form, count, data, self.alone = problem.form, problem.count, problem.data, alone
+        self.whole: Any = None
+        """How the fits are sharded, if they came so."""
+        if not all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(data)):
+            data = devices.settled(data)
+            mesh = None if alone else devices.mesh_of(form.own_arrays(data))
+            if mesh and (spec := devices.split(mesh, count, 0))[0]:
+                self.whole = NamedSharding(mesh, spec)
+                data = jax.tree.map(self._shard, form.per_fit, data)
+            elif _is_short(form) if alone else devices.mesh_of(data):
+                data = devices.gathered(data)
+            problem = Problem(form, data, problem.start)
+        self.problem = problem
+        if self.whole:
+            held = self.whole.addressable_devices_indices_map((count,))
+            runs = {range(count)[index]: device for device, (index,) in held.items()}
+            self.runs, self.devices = list(runs), tuple(runs.values())
+        else:
+            self.devices = tuple(choose_devices(problem)[: 1 if alone else None])
+            ends = [count * i // len(self.devices) for i in range(len(self.devices) + 1)]
+            self.runs = list(map(range, ends, ends[1:]))
+
+    def _shard(self, own: bool, array: Array) -> Array:
+        if own and isinstance(array, jax.Array):
+            return jax.device_put(array, self.whole)
+        return devices.to_host(array)
+
+    @property
+    def rows_are_sharded(self) -> bool:
+        return self.alone and devices.mesh_of(self.problem.data) is not None
+
+    def chosen(self, mask: Array | None) -> list[Fits]:
+        """For each device, its fits that the `mask` chooses."""
+        if mask is None:
+            return list(map(Fits, self.runs))
+        return [Fits(run.start + np.flatnonzero(mask[as_index(run)])) for run in self.runs]
+
+    def parts(self, array: jax.Array) -> list[jax.Array]:
+        """What each device holds of an array."""
+        held = {shard.device: shard.data for shard in array.addressable_shards}
+        return [held[device] for device in self.devices]
+
+    def on_host(self, which: int) -> Problem:
+        """The run of one CPU device, as views in NumPy. Its fits count from the run's first."""
+        problem, run = self.problem, as_index(self.runs[which])
+        if len(self.runs) == 1 and not devices.resident_leaves(problem.data):
+            return problem
+
+        def view(own: bool, array: Array) -> np.ndarray:
+            if own and isinstance(array, jax.Array) and self.whole:
+                return np.asarray(self.parts(array)[which])
+            return np.asarray(array)[run] if own else np.asarray(array)
+
+        data = jax.tree.map(view, problem.form.per_fit, problem.data)
+        return Problem(problem.form, data, problem.start[run])
+
+    def complete(self, table: Any) -> Any:
+        """The table with what other processes found for their fits, if there are any."""
+        if self.whole is None or self.whole.is_fully_addressable:
+            return table
+
+        def gathered(column: np.ndarray) -> np.ndarray:
+            sharded = jax.make_array_from_callback(column.shape, self.whole, column.__getitem__)
+            return devices.to_host(sharded)
+
+        return jax.tree.map(gathered, table)

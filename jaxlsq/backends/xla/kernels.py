@@ -1,0 +1,155 @@
+"""The solver mapped over tiles of fits, and compiled for the most recently used forms."""
+
+import math
+import threading
+from contextlib import nullcontext
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlsq.arrays import Array
+from jaxlsq.backends.xla.blocks import objective_of
+from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
+from jaxlsq.problem.problem import Data, Form
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
+from jaxlsq.status import Status
+from jaxlsq.tracing.analysis import calls_library
+
+CACHED_KERNELS = 64
+
+_library_lock = threading.Lock()
+"""Each such call blocks a thread of XLA's pool to wait for the others, so only one may run."""
+
+
+def solve_tile(
+    form: Form, stage: Stage, data: Data, states: Array, chosen: Array, leave: Array | None = None
+) -> tuple[Solution, Array]:
+    """The solutions and packed states of a tile's `chosen` fits; the others end as masked.
+
+    If no more than `leave` fits are still running, they are paused.
+    """
+
+    def proceed(running: Array) -> Array:
+        return running & (lax.psum(running.astype(np.int32), FITS) > leave)
+
+    def one(data: Data, packed: Array, chosen: Array) -> tuple[Solution, Array]:
+        state = State.unpacked(packed)
+        state = state._replace(verdict=jnp.where(chosen, state.verdict, Status.MASKED))
+        pauses = leave is not None and len(states) > 1 and can_pause(form)
+        solution, state = solve(objective_of(form, data), stage, state, proceed if pauses else None)
+        return solution, state.packed()
+
+    return map_tile(one, (data, states, chosen), (form.fit_axes, 0, 0))
+
+
+def first_states(start: Array) -> Array:
+    return jax.vmap(lambda params: State.first(params).packed())(start)
+
+
+def solve_traced(
+    form: Form, stage: Stage, data: Data, begin: Array, chosen: Array
+) -> tuple[Solution, Array]:
+    """One stage of a traced batch, from its starts or states. A tile with no work is skipped."""
+
+    def tile(data: Data, begin: Array, chosen: Array) -> tuple[Solution, Array]:
+        if stage.first:
+            return solve_tile(form, stage, data, first_states(begin), chosen)
+        run = jax.jit(partial(solve_tile, form, stage))
+        blank = jax.tree.map(jnp.zeros_like, run.eval_shape(data, begin, chosen))
+        return lax.cond(chosen.any(), run, lambda *_: blank, data, begin, chosen)
+
+    return map_tiles(form, tile, (data, begin, chosen), (form.fit_axes, 0, 0))
+
+
+def local_sharding(devices: tuple[Any, ...], *, split: bool) -> Any:
+    """Split along the first axis, or else repeated, over some of this process's devices."""
+    if len(devices) == 1:
+        return devices[0]
+    return NamedSharding(Mesh(np.array(devices), ("devices",)), _spec(split))
+
+
+def _spec(split: bool) -> PartitionSpec:
+    return PartitionSpec("devices") if split else PartitionSpec()
+
+
+class Kernel:
+    """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
+
+    def __init__(self, form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]) -> None:
+        self.form, self.stage, self.tiling, self.device = form, stage, tiling, devices[0]
+        run = self._chunk
+        if len(devices) > 1:
+            run = jax.shard_map(
+                run,
+                mesh=local_sharding(devices, split=True).mesh,
+                in_specs=(jax.tree.map(_spec, form.per_fit), _spec(True), _spec(True)),
+                out_specs=_spec(True),
+                check_vma=False,
+            )
+        self._run = jax.jit(run)
+        self._lock, self._ready = threading.Lock(), False
+        self._takes_turns = self.device.platform == "cpu" and calls_library(form.program)
+
+    def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
+        """The solutions and the states, with a row for each fit: one buffer moves faster than ten.
+
+        `orders` has a row for each device: how many fits it has, and how many of them each tile
+        may leave running.
+        """
+        with jax.default_device(self.device):
+            if self._takes_turns:
+                with _library_lock:
+                    return jax.block_until_ready(self._run(data, states, orders))
+            # Two threads that found no compiled code would both compile it.
+            with nullcontext() if self._ready else self._lock:
+                out, self._ready = self._run(data, states, orders), True
+            return out
+
+    def unpack(self, rows: np.ndarray) -> Solution:
+        """Views of the packed solutions."""
+        fields, first = [], 0
+        for shape in solution_shapes(self.form):
+            last = first if shape is None else first + math.prod(shape)
+            fields.append(None if shape is None else rows[:, first:last].reshape(len(rows), *shape))
+            first = last
+        return Solution(*fields)
+
+    def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
+        (count, leave), (width, size) = orders[0], self.tiling[:2]
+
+        @partial(jax.jit, inline=True)
+        def tile(first: Array) -> tuple[Array, Array]:
+            def cut(array: Array) -> Array:
+                return array if width == size else lax.dynamic_slice_in_dim(array, first, width)
+
+            part, chosen = self.form.map_own(cut, data), first + jnp.arange(width) < count
+            solution, after = solve_tile(self.form, self.stage, part, cut(states), chosen, leave)
+            fields = jax.tree.leaves(solution._replace(basis=None))
+            return jnp.hstack([field.reshape(width, -1) for field in fields]), after
+
+        if width == size:
+            return tile(0)
+
+        def write(i: Array, out: tuple[Array, Array]) -> tuple[Array, Array]:
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=i * width, axis=0)
+            return jax.tree.map(put, out, tile(i * width))
+
+        blank = tuple(jnp.zeros((size, a.shape[1]), a.dtype) for a in tile.eval_shape(count))
+        return lax.fori_loop(0, -(-count // width), write, blank)
+
+
+_cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
+_lock = threading.Lock()
+
+
+def kernel_for(form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]) -> Kernel:
+    with _lock:
+        # Every kernel takes states, so it is the same whether or not its stage is the first.
+        return _cached(form, stage._replace(first=False), tiling, devices)

@@ -1,0 +1,207 @@
+"""Eager batches: worker threads send chunks of fits, and stragglers get tiles of their own.
+
+A tile stops when few of its fits are still running. Those go back to the host with their state, and
+wait for other stragglers, so one slow curve does not hold up 63 others. Chunks are collected in the
+order in which they were sent, so timing has no say in how a batch is cut up.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, precision, workers
+from jaxlsq.backends.placement import Placement
+from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
+from jaxlsq.backends.xla import kernels
+from jaxlsq.backends.xla.kernels import CACHED_KERNELS, Kernel, kernel_for, local_sharding
+from jaxlsq.backends.xla.tiling import Tiling
+from jaxlsq.problem.problem import WORTH_COMPILING, Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.levenberg import HANDED_OVER, RUNNING
+from jaxlsq.solvers.solve import Stage
+from jaxlsq.tracing.analysis import resized
+
+FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
+"""The share of a tile that may be left running: little at first, when most fits end together."""
+WIDE_LEFT = 1 / 32
+"""That of an accelerator's wide tile, whose stragglers are to fit into one narrow tile."""
+
+
+class _Job(NamedTuple):
+    kernel: Kernel
+    fits: list[Fits]
+    leave: int
+
+
+class _Queue:
+    """Fits that wait for the same kernel, device by device."""
+
+    def __init__(self, kernel: Kernel, share: float, fits: list[Fits]) -> None:
+        self.kernel, self.share, self.fits = kernel, share, fits
+
+    def __len__(self) -> int:
+        return max(len(fits.index) for fits in self.fits)
+
+    def jobs(self, *, all_of_it: bool) -> Iterator[_Job]:
+        """Whole chunks; or all the fits, split evenly between the workers in whole tiles."""
+        tile, size, count, only_first = self.kernel.tiling
+        regroups = True
+        if all_of_it:
+            size = min(size, -(-len(self) // (tile * count)) * tile)
+            regroups = only_first or len(self) > tile * count
+        while len(self) >= (1 if all_of_it else size):
+            first = [fits.cut(slice(size)) for fits in self.fits]
+            self.fits = [fits.cut(slice(size, None)) for fits in self.fits]
+            yield _Job(self.kernel, first, int(tile * self.share) if regroups else 0)
+
+
+class Scheduler:
+    """Runs one stage of a batch, and enters its solutions in the `table`."""
+
+    def __init__(self, placement: Placement, stage: Stage, table: Solution) -> None:
+        self.placement, self.stage, self.table = placement, stage, table
+        self.problem = problem = _in_standard_length(placement.problem)
+        repeated = local_sharding(placement.devices, split=False)
+        self.data = jax.tree.map(
+            lambda own, a: a if own else jax.device_put(a, repeated),
+            problem.form.per_fit,
+            problem.data,
+        )
+        self._common_states: dict[tuple[Any, int], Array] = {}
+
+    def run(self, pending: list[Fits], report: Callable[[int], Any]) -> list[Fits]:
+        """For each device, the fits that are handed over. `report` is told of those that end."""
+        form, devices = self.problem.form, self.placement.devices
+        tilings = Tiling.choose(form, devices).narrowed(max(len(fits.index) for fits in pending))
+        first, later = (kernel_for(form, self.stage, tiling, devices) for tiling in tilings)
+        fresh = _Queue(first, WIDE_LEFT if first.tiling.only_first else FIRST_LEFT, pending)
+        slow = _Queue(later, LATER_LEFT, [NO_FITS] * len(devices))
+        handed_over: list[list[Fits]] = [[] for _ in devices]
+        sent: deque[tuple[_Job, Future]] = deque()
+        unsent = fresh.jobs(all_of_it=True)
+        # Compiling and waiting happen in the workers, so that this thread can be interrupted.
+        with workers(first.tiling.workers) as pool:
+            while len(fresh) or len(slow) or sent:
+                jobs = list(slow.jobs(all_of_it=not (sent or len(fresh))))
+                while len(sent) + len(jobs) < 2 * first.tiling.workers and len(fresh):
+                    jobs.append(next(unsent))
+                sent.extend((job, pool.submit(self._work, job)) for job in jobs)
+                job, future = sent.popleft()
+                for i, (left, is_paused) in enumerate(future.result()):
+                    report(len(job.fits[i].index) - len(left.index))
+                    slow.fits[i] = Fits.joined([slow.fits[i], left.cut(is_paused)])
+                    handed_over[i].append(left.cut(~is_paused))
+        return list(map(Fits.joined, handed_over))
+
+    def _work(self, job: _Job) -> list[tuple[Fits, np.ndarray]]:
+        """Do a job and enter its solutions. For each device: the fits left, and which are paused."""
+        outcome = []
+        with precision(x64=self.problem.start.dtype == np.float64):
+            packed = map(self.placement.parts, self._call(job))
+            for fits, solutions, states in zip(job.fits, *packed, strict=True):
+                found = job.kernel.unpack(np.asarray(solutions)[: len(fits.index)])
+                enter(self.table, fits.index, found)
+                left = np.flatnonzero(found.status <= RUNNING)
+                is_paused = found.status[left] != HANDED_OVER
+                outcome.append((fits.among(left, _some_rows(states, left)), is_paused))
+        return outcome
+
+    def _call(self, job: _Job) -> tuple[Array, Array]:
+        """The packed solutions and states of the job's chunk."""
+        tile, size = job.kernel.tiling[:2]
+        counts = [len(fits.index) for fits in job.fits]
+        used = -(-max(counts) // tile) * tile
+
+        def chunk(rows: Callable[[int, Fits], Array]) -> Array:
+            return self._join([rows(i, fits) for i, fits in enumerate(job.fits)])
+
+        def data_rows(array: Array, which: int, fits: Fits) -> Array:
+            if isinstance(array, np.ndarray):
+                return _padded(array[as_index(fits.index)], size, used)
+            shard, first = self.placement.parts(array)[which], self.placement.runs[which].start
+            if isinstance(fits.index, range):
+                return _run_of(shard, fits.index.start - first, size)
+            return _take(shard, _padded(fits.index - first, size, size))
+
+        data = self.problem.form.map_own(lambda a: chunk(partial(data_rows, a)), self.data)
+        states = chunk(lambda which, fits: self._states(which, fits, size, used))
+        return job.kernel(data, states, np.array([[n, job.leave] for n in counts], np.int32))
+
+    def _states(self, which: int, fits: Fits, size: int, used: int) -> Array:
+        start, device = self.problem.start, self.placement.devices[which]
+        if fits.states is not None:
+            return _padded(fits.states, size, used)
+        with jax.default_device(device):
+            if start.strides[0]:
+                return _first_states(_padded(start[as_index(fits.index)], size, used), size)
+            if (device, size) not in self._common_states:
+                self._common_states[device, size] = _first_states(start[:1], size)
+            return self._common_states[device, size]
+
+    def _join(self, parts: list[Array]) -> Array:
+        """One sharded array, from a part for each device."""
+        if len(parts) == 1:
+            return parts[0]
+        devices = self.placement.devices
+        return jax.make_array_from_single_device_arrays(
+            (len(parts) * len(parts[0]), *parts[0].shape[1:]),
+            local_sharding(devices, split=True),
+            jax.device_put(parts, [*devices]),
+        )
+
+
+def _padded(rows: np.ndarray, size: int, used: int) -> np.ndarray:
+    """`size` rows: these, the last again up to `used`, and zeros that nothing looks at."""
+    if len(rows) == size:
+        return rows
+    full = np.zeros((size, *rows.shape[1:]), rows.dtype)
+    if len(rows):
+        full[: len(rows)], full[len(rows) : used] = rows, rows[-1]
+    return full
+
+
+def _some_rows(array: jax.Array, rows: np.ndarray) -> np.ndarray:
+    """An accelerator picks a few rows out of many itself, and sends no more."""
+    most = len(array) // 16
+    if not len(rows):
+        return np.empty((0, array.shape[1]), array.dtype)
+    if len(rows) > most or next(iter(array.devices())).platform == "cpu":
+        return np.asarray(array)[rows]
+    return np.asarray(_take(array, _padded(rows, most, most)))[: len(rows)]
+
+
+@jax.jit
+def _take(array: Array, index: Array) -> Array:
+    return jnp.take(array, index, 0, mode="clip")
+
+
+@partial(jax.jit, static_argnums=2)
+def _run_of(array: Array, first: Array, size: int) -> Array:
+    return _take(array, first + jnp.arange(size))
+
+
+@partial(jax.jit, static_argnums=1)
+def _first_states(start: Array, size: int) -> Array:
+    return kernels.first_states(jnp.broadcast_to(start, (size, start.shape[1])))
+
+
+@lru_cache(maxsize=CACHED_KERNELS)
+def _first_length(model: Any) -> list[int]:
+    return []
+
+
+def _in_standard_length(problem: Problem) -> Problem:
+    """Most programs keep to one length, and get code for it; later lengths share a few."""
+    model = resized(problem.form.program, 10_007)
+    if model is None or problem.count * problem.points >= WORTH_COMPILING:
+        return problem
+    first = _first_length(model)
+    first[:] = first or [problem.points]
+    padded = problem.padded_form()
+    return problem.padded_to(padded) if padded and first != [problem.points] else problem

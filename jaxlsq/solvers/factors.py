@@ -1,0 +1,130 @@
+"""Factorisations of small matrices, as array operations that every back end can take.
+
+A matrix is held by its columns: `columns[j]` is column j. So an upper triangle R is a lower
+triangle as an array.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxlsq.arrays import Array
+
+SMALL = 32
+"""Beyond this many columns LAPACK's blocked routines win."""
+
+
+def safe_inverse(values: Array) -> Array:
+    """1/values where they are positive, else zero, with a finite derivative in both cases."""
+    positive = values > 0
+    return jnp.where(positive, 1 / jnp.where(positive, values, 1), 0)
+
+
+def inverse_sqrt(squares: Array, keep: Array) -> Array:
+    """1/sqrt where `keep`, else zero, with a finite derivative in both cases."""
+    return jnp.where(keep, lax.rsqrt(jnp.where(keep, squares, 1)), 0)
+
+
+def lengths(vectors: Array) -> Array:
+    """`(...)` from `(..., n)`, scaled so that the squares neither overflow nor vanish."""
+    largest = lax.stop_gradient(jnp.max(abs(vectors), axis=-1))
+    squares = jnp.sum((vectors * safe_inverse(largest)[..., None]) ** 2, axis=-1)
+    return largest * squares * inverse_sqrt(squares, squares != 0)
+
+
+def triangularize(columns: Array) -> Array:
+    """The columns `(k, k)` of R in the QR factorisation of `(k, n)`, whose squares can be held.
+
+    Modified Gram-Schmidt gives an R as accurate as Householder's (Björck and Paige, 1992).
+    """
+    count = len(columns)
+    if count > SMALL:
+        r = jnp.linalg.qr(columns.T, mode="r").T
+        return jnp.pad(r, ((0, 0), (0, count - r.shape[1])))
+    order = jnp.arange(count)
+
+    def project_out(columns: Array, j: Array) -> tuple[Array, Array]:
+        dots = jnp.sum(columns * columns[j], axis=1)
+        inverse = inverse_sqrt(dots[j], dots[j] != 0)
+        row = jnp.where(order >= j, dots * inverse, 0)
+        return columns - (row * inverse)[:, None] * columns[j], row
+
+    return lax.scan(project_out, columns, order)[1].T
+
+
+class Basis(NamedTuple):
+    """Combinations of k columns A that are orthogonal, each the column less those before it."""
+
+    weights: Array
+    """`(k, k)`: `A @ weights[j]` is what is left of column j."""
+    squares: Array
+    """`(k,)`: the squared length of what is left."""
+    kept: Array
+    """`(k,)`: false where nothing is left, so that `weights[j]` is a null vector of A."""
+    columns: Array
+    """`(k, n)`: what is left of each column."""
+
+
+def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) -> Basis:
+    """The `Basis` of `(k, n)`, projecting out all the columns, or only the `first` so many.
+
+    A column is dropped if |A w| <= tolerance |w| for its weights w.
+    """
+    count, rows = columns.shape
+    order = jnp.arange(count)
+
+    def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        pivot = work[j]
+        dots = jnp.sum(work[:, :rows] * pivot[:rows], axis=1)
+        square = dots[j]
+        keep = square > tolerance**2 * jnp.sum(pivot[rows:] ** 2)
+        inverse = 1 / jnp.where(keep, square, 1)
+        shares = jnp.where(keep & (order > j), dots * inverse, 0)
+        return work - shares[:, None] * pivot, (square, keep)
+
+    work = jnp.concatenate([columns, jnp.eye(count, dtype=columns.dtype)], axis=1)
+    work, (squares, kept) = lax.scan(project_out, work, order[:first])
+    return Basis(work[:, rows:], squares, kept, work[:, :rows])
+
+
+def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:
+    """Factorise `matrix` `(p, p)` as L D Lᵀ, from its lower triangle alone.
+
+    Returns the diagonal of D⁻¹, and the columns `(p, p + k)` of L stacked on `border` L⁻ᵀ D⁻¹,
+    without L's unit diagonal. A pivot that is not above its `floor` is taken to be infinite.
+    """
+    size = len(matrix)
+    below = jnp.arange(size + len(border))
+
+    def step(work: Array, at: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        j, least = at
+        column = work[j]
+        pivot = column[j]
+        inverse = jnp.where(pivot > least, 1 / pivot, 0)
+        column = jnp.where(below > j, column, 0)
+        multipliers = column * inverse
+        return work - column[:size, None] * multipliers, (inverse, multipliers)
+
+    work = jnp.concatenate([matrix, border]).T
+    return lax.scan(step, work, (below[:size], floor))[1]
+
+
+def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
+    """Solve a positive definite system. An unknown whose pivot is under its `floor` stays zero."""
+    size = len(matrix)
+    columns = _eliminate(matrix, rhs[None], floor)[1]
+    order = jnp.arange(size)
+
+    def substitute(found: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
+        j, column = at
+        return jnp.where(order == j, column[size] - column[:size] @ found, found), None
+
+    return lax.scan(substitute, jnp.zeros_like(rhs), (order, columns), reverse=True)[0]
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """F `(p, p)` with `F @ F.T` the inverse of a positive definite matrix; else not finite."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    inverses, columns = _eliminate(matrix, identity, jnp.zeros(len(matrix), matrix.dtype))
+    return columns[:, len(matrix) :].T * lax.rsqrt(inverses)

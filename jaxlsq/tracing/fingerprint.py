@@ -1,0 +1,153 @@
+"""A key that is equal for two calls only if tracing them is sure to give the same program.
+
+It holds a function's code and, by value, all that the code can reach. Whatever is not understood,
+such as an object of the user's, a file or a random generator, gives no key, and the function is
+then traced again. So a small fit that is repeated skips the trace, and no answer is ever stale.
+"""
+
+import builtins
+import dis
+import sys
+import types
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+MOST_BYTES = 2**18
+"""Of arrays. Beside a fit of more data, tracing costs little."""
+MOST_VALUES = 2_000
+
+_PURE_BUILTINS = {
+    name: vars(builtins)[name]
+    for name in """abs all any bool complex dict divmod enumerate float int isinstance len list map
+    max min pow range reversed round slice sorted sum tuple zip""".split()  # noqa: SIM905
+}
+_PURE_MODULES = frozenset(
+    """math cmath numpy numpy.fft numpy.linalg scipy scipy.constants scipy.special jax jax.lax jax.nn
+    jax.numpy jax.numpy.fft jax.numpy.linalg jax.scipy jax.scipy.special""".split()  # noqa: SIM905
+)
+_IMPURE = frozenset(
+    """load loadtxt genfromtxt fromfile fromregex memmap empty empty_like ndarray datetime64 geterr
+    pure_callback ctypes""".split()  # noqa: SIM905
+)
+"""What those modules have whose result depends on more than its arguments."""
+_JITTED = type(jax.jit(abs))
+
+
+class _UnknownError(Exception):
+    pass
+
+
+def fingerprint(value: Any) -> Hashable | None:
+    reader = _Reader()
+    try:
+        return reader(value), reader.attributes()
+    except (_UnknownError, RecursionError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]] | None:
+    """The globals that code reads, and all its names; None if it reaches things in other ways."""
+    loads, names = [], set(code.co_names)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.startswith("IMPORT"):
+            return None
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            loads.append(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            if (inner := _names(constant)) is None:
+                return None
+            loads += inner[0]
+            names |= inner[1]
+    if any(name.startswith("__") or name in _IMPURE for name in names):
+        return None
+    return tuple(dict.fromkeys(loads)), frozenset(names)
+
+
+def _is_pure(value: Any) -> bool:
+    """Whether it is one of the public functions or types of the `_PURE_MODULES`."""
+    name = getattr(value, "__name__", None)
+    if not isinstance(name, str) or name in _IMPURE or isinstance(value, types.ModuleType):
+        return False
+    modules = (sys.modules.get(module) for module in ("numpy", "jax.numpy", *_PURE_MODULES))
+    return any(module and vars(module).get(name) is value for module in modules)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.bytes = self.count = 0
+        self.functions: dict[Any, int] = {}
+        self.modules: dict[types.ModuleType, None] = {}
+        self.names: set[str] = set()
+
+    def __call__(self, value: Any) -> Hashable:
+        kind, self.count = type(value), self.count + 1
+        if self.count > MOST_VALUES:
+            raise _UnknownError
+        if value is None or kind is str:
+            return value
+        if kind in (float, int, bool, complex):
+            return kind, repr(value)
+        if kind in (tuple, list):
+            return kind, *map(self, value)
+        if kind is dict:
+            return kind, *map(self, value), *map(self, value.values())
+        if kind is np.ndarray or isinstance(value, np.number | np.bool_):
+            self.bytes += value.nbytes
+            if self.bytes > MOST_BYTES or value.dtype.kind not in "biufc":
+                raise _UnknownError
+            return kind, value.dtype, value.shape, value.tobytes()
+        if kind is types.ModuleType:
+            self.modules[value] = None
+            return value
+        if kind is types.FunctionType and not _is_pure(value):
+            return self._function(value)
+        if kind is partial:
+            return kind, self(value.func), self(value.args), self(value.keywords), self(vars(value))
+        if kind is types.SimpleNamespace:
+            return kind, self(vars(value))
+        if kind.__module__.startswith("jaxlsq.models") and hasattr(kind, "__dataclass_fields__"):
+            return kind, *(self(getattr(value, name)) for name in kind.__match_args__)
+        if _is_pure(value):
+            return value
+        if kind is _JITTED:
+            return kind, self(value.__wrapped__)
+        raise _UnknownError
+
+    def _function(self, function: Any) -> Hashable:
+        if function in self.functions:
+            return self.functions[function]
+        self.functions[function] = len(self.functions)
+        if (found := _names(function.__code__)) is None:
+            raise _UnknownError
+        scope, reached = function.__globals__, []
+        self.names |= found[1]
+        try:
+            for name in found[0]:
+                reached.append(self(scope[name]) if name in scope else _PURE_BUILTINS[name])
+            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        except (KeyError, ValueError):
+            raise _UnknownError from None
+        rest = [cells, function.__defaults__, function.__kwdefaults__, vars(function)]
+        return function.__code__, *reached, self(rest)
+
+    def attributes(self) -> Hashable:
+        """What each module has under any name that any of the functions uses."""
+        found: dict[Any, Hashable] = {}
+        while todo := [
+            (module, name)
+            for module in self.modules
+            for name in sorted(vars(module).keys() & self.names)
+            if (module, name) not in found
+        ]:
+            for module, name in todo:
+                found[module, name] = self(vars(module)[name])
+        for module in self.modules:
+            if module.__name__ not in _PURE_MODULES and "__getattr__" in vars(module):
+                raise _UnknownError
+        return tuple(found.items())
