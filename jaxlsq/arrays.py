@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import jax
@@ -20,23 +21,35 @@ PIECE = 2**22
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf belongs to a JAX transform, so that its value cannot be looked at."""
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+    for tree in trees:
+        # Most arguments are plain arrays, and a small fit asks this a dozen times.
+        if type(tree) is not np.ndarray and any(isinstance(a, Tracer) for a in jax.tree.leaves(tree)):
+            return True
+    return False
 
 
 def is_staging() -> bool:
     """Whether the caller is under a JAX transform, even if no argument shows it."""
+    return get_opaque_trace_state() != _eager_state()
+
+
+@cache
+def _eager_state() -> Any:
     with jax.core.eval_context():
-        eager = get_opaque_trace_state()
-    return get_opaque_trace_state() != eager
+        return get_opaque_trace_state()
 
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`, which keeps float64."""
-    return (
-        jnp
-        if any(type(array) is not np.ndarray and isinstance(array, jax.Array) for array in arrays)
-        else np
-    )
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def float_type() -> np.dtype:
+    """That of this thread's present precision."""
+    return np.dtype(np.float64 if jax.enable_x64.value else np.float32)
 
 
 @contextmanager

@@ -68,6 +68,8 @@ def _run_fused(
     if not len(fits.index):
         return NO_FITS
     run = placement.runs[which]
+    if len(run) == len(table.status):
+        return run_stage(placement.on_host(which), stage, fits, table, report)
     rows = Solution._make(None if column is None else column[as_index(run)] for column in table)
     left = run_stage(placement.on_host(which), stage, fits.shifted(-run.start), rows, report)
     return left.shifted(run.start)

@@ -3,6 +3,8 @@
 NumPy code can write through an alias that the tracer never sees, and so lose a term in silence.
 """
 
+import math
+
 import jax
 import numpy as np
 
@@ -10,7 +12,6 @@ from jaxlsq.arrays import Array
 from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.build import Setup
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.status import Status
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import refreshed
 
@@ -20,30 +21,32 @@ SAME_MISFIT = 0.02
 
 def verify(setup: Setup, solution: Solution) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
-    fit = int(np.argmax(solution.status == Status.CONVERGED))
-    if solution.status[fit] != Status.CONVERGED:
+    # Of all the statuses, `CONVERGED` is the least.
+    fit = int(solution.status.argmin())
+    if solution.status[fit]:
         return
-    problem, model = setup.problem.take(slice(fit, fit + 1)), setup.model
-    own = jax.tree.map(lambda a: a[fit].copy(), setup.own)
-    (data, own), x = jax.tree.map(to_host, (problem.data, own)), gathered(setup.x)
-    used = ~np.isnan(data.y[0]) & (np.ravel(data.weight) != 0)
+    problem, model = setup.problem, setup.model
+    y, weight = problem.data.y[fit], problem.data.weight
+    y, weight = to_host(y), to_host(weight[fit] if problem.form.per_fit.weight else weight)
+    own = jax.tree.map(lambda a: to_host(a[fit]).copy(), setup.own)
+    used, whitener = (y == y) & (weight != 0), problem.data.whitener
 
     def length(values: Array) -> float:
-        values = np.where(used, values, 0)
-        values = values if data.whitener is None else data.whitener @ values
-        return float(np.linalg.norm(values * np.ravel(data.weight)))
+        values = np.where(used, values, 0.0)
+        values = (values if whitener is None else whitener @ values) * weight
+        return math.sqrt(values @ values)
 
     def misfit(params: Array) -> float:
-        out = model(model.free.unflatten(params.astype(float)), own, refreshed(x))
+        out = model(model.free.unflatten(params.astype(float)), own, refreshed(gathered(setup.x)))
         leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model.arrange(out, np))]
-        return length(setup.outputs.flatten(leaves, ()) - data.y[0])
+        return length(setup.outputs.flatten(leaves, ()) - y)
 
     with np.errstate(all="ignore"):
-        found, true = np.sqrt(solution.sse[fit]), misfit(solution.params[fit])
-        slack = np.finfo(found.dtype).eps ** 0.4
-        if not abs(found - true) > SAME_MISFIT * found + slack * length(data.y[0]):
+        found, true = math.sqrt(solution.sse[fit]), misfit(solution.params[fit])
+        if not (excess := abs(found - true) - SAME_MISFIT * found) > 0:
             return
-        if not abs(found - true) > slack * misfit(problem.start[0]):
+        slack = np.finfo(solution.sse.dtype).eps ** 0.4
+        if not (excess > slack * length(y) and abs(found - true) > slack * misfit(problem.start[fit])):
             return
     raise UntraceableError(
         f"The model cannot be traced faithfully: called with plain numbers it gives an sse of "

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, resident_leaves
 from jaxlsq.problem import parameters
 from jaxlsq.problem.data import as_numbers, first_position
@@ -67,7 +67,7 @@ class _Bound:
     own: dict[str, Any]
     traced: Traced
 
-    @property
+    @cached_property
     def outputs(self) -> Outputs:
         return Outputs.of(self.traced.out_tree, self.traced.program.output_types)
 
@@ -257,7 +257,7 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
 
 def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
     batch, model, layout = bound.batch, bound.model, bound.model.free
-    count, dtype = math.prod(batch), jnp.result_type(float)
+    count, dtype = math.prod(batch), float_type()
     mask = _as_mask(request.mask)
     chosen = np.True_ if mask is None else mask
     y, weight = given.flatten(bound.outputs, batch, chosen)
@@ -275,19 +275,13 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
     start = parameters.within_bounds(bound.start, limits, guessed, layout, batch, chosen)
     if not is_traced(y, weight, limits):
-        points = bound.outputs.size if batch else (~namespace(y).isnan(y) & (weight != 0)).sum()
-        size = np.sum(limits[0] < limits[1], axis=1).min() - len(
+        points = bound.outputs.size if batch else ((y == y) & (weight != 0)).sum()
+        size = (limits[0] < limits[1]).sum(axis=1).min() - len(
             _shared_positions(model, request.shared)
         )
         _check_enough(int(points), int(size), batch)
 
-    scale = as_numbers(1.0 if request.loss_scale is None else request.loss_scale, "loss_scale")
-    if scale.shape not in ((), batch) or not (
-        is_traced(scale) or ((scale > 0) & (scale < np.inf)).all()
-    ):
-        raise ValueError(
-            f"loss_scale={request.loss_scale!r} must be one positive number, or one for each fit."
-        )
+    scale = _loss_scale(request.loss_scale, batch)
     if request.y_cov is not None and (given.sigma is not None or given.weights is not None):
         raise ValueError("Give y_cov, sigma or weights, but only one of them.")
     white = None if request.y_cov is None else whitener(request.y_cov, y)
@@ -305,8 +299,10 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         True, weight.ndim == 2, lower.ndim == 2, upper.ndim == 2, bool(scale.shape),
         bound.traced.per_fit, None if white is None else False,
     )  # fmt: skip
-    data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
-    start = namespace(start).broadcast_to(start, (count, layout.size))
+    if dtype != np.float64:
+        data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
+    if len(start) != count:
+        start = namespace(start).broadcast_to(start, (count, layout.size))
     problem = Problem(Form(bound.traced.program, per_fit, options), data, start)
     x = None if given.per_fit_x else given.x
     return Setup(
@@ -320,6 +316,15 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         _shared_positions(model, request.shared),
         bound.traced.through_numpy,
     )
+
+
+def _loss_scale(given: Any, batch: tuple[int, ...]) -> Array:
+    if given is None:
+        return np.array(1.0)
+    scale = as_numbers(given, "loss_scale")
+    if scale.shape in ((), batch) and (is_traced(scale) or ((scale > 0) & (scale < np.inf)).all()):
+        return scale
+    raise ValueError(f"loss_scale={given!r} must be one positive number, or one for each fit.")
 
 
 def _shared_positions(model: Model, shared: Any) -> tuple[int, ...]:

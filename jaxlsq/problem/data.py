@@ -19,6 +19,8 @@ def as_numbers(value: Any, name: str, *, home: Any = None) -> Array:
     """
     if type(value) is np.ndarray and value.dtype == np.float64:
         return value
+    if isinstance(value, float):
+        return np.array(value)
     if is_traced(value):
         traced = jnp.asarray(value)
         return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)
@@ -46,6 +48,8 @@ _NOT_NUMBERS = {
 
 
 def _holds_mask(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return False
     rows = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(row, np.ma.MaskedArray) for row in rows)
 

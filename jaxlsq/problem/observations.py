@@ -22,6 +22,8 @@ from jaxlsq.problem.data import (
 
 def map_arrays(function: Any, value: Any, name: str) -> Any:
     """Apply `function(array, name)` within dicts and tuples; lists are arrays unless ragged."""
+    if type(value) is np.ndarray:
+        return function(value, name)
     if isinstance(value, Mapping):
         return {key: map_arrays(function, item, f"{name}[{key!r}]") for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -74,7 +76,8 @@ def check_indexes(batched: bool, **arguments: Any) -> None:
             found[name] = leaf
 
     for name, value in arguments.items():
-        map_arrays(note, value, name)
+        if value is not None:
+            map_arrays(note, value, name)
     if not batched:
         return check_same_index(found)
     # The rows of a table are fits and its columns points; a Series may run along either.
@@ -159,7 +162,7 @@ def missing_x(x: Any, y_shape: tuple[int, ...], batch_axes: int, flags: Any) -> 
     """The points of y whose x has `flags`; `batch_axes` lead both if x is per fit."""
     missing = np.False_
     for leaf in jax.tree.leaves(map_arrays(lambda leaf, _: flags(leaf), x, "x")):
-        if not np.any(leaf):
+        if not leaf.any():
             continue
         lead, shape = leaf.shape[:batch_axes], leaf.shape[batch_axes:]
         extra = len(shape) - len(y_shape)
@@ -216,6 +219,8 @@ class Observations:
         return flat, outputs.flatten(full, (count,) if own else ())
 
     def _omit(self, y: Array, masked: Array, batch: tuple[int, ...], chosen: Array) -> Array:
+        if not batch and _are_finite(y, *jax.tree.leaves(self.x)):
+            return y
         shape, axes = y.shape[len(batch) :], len(batch) * self.per_fit_x
         no_x = missing_x(self.x, shape, axes, _known_gaps)
         xp = namespace(y, no_x)
@@ -266,6 +271,10 @@ class Observations:
             unused = (_known_gaps(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
             unused = unused.reshape(np.shape(given))
         return root_weights(sigma, weights, unused=unused, home=self.home).reshape(shape)  # type: ignore[union-attr]
+
+
+def _are_finite(*arrays: Array) -> bool:
+    return all(type(array) is np.ndarray and np.isfinite(array).all() for array in arrays)
 
 
 def _known_gaps(array: Array) -> Array:

@@ -136,6 +136,8 @@ class Request:
 
     @property
     def _dtype_name(self) -> str:
+        if self.dtype is None:
+            return "float64"
         return self.dtype if isinstance(self.dtype, str) else np.dtype(self.dtype).name
 
     @property

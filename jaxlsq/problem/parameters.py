@@ -25,11 +25,13 @@ def one_fit(value: Any, batch: tuple[int, ...]) -> Any:
             return leaf
         return np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[len(batch) :])
 
-    return jax.tree.map(strip, value)
+    return jax.tree.map(strip, value) if batch else value
 
 
 def flat_start(tree: Any, layout: Layout, batch: tuple[int, ...]) -> Array:
     """`(B, p)`, or `(1, p)` if no leaf of `tree` has the batch axes."""
+    if type(tree) is dict and all(isinstance(value, float) for value in tree.values()):
+        return np.array([[*tree.values()]])
     leaves = [as_numbers(leaf, "p0") for leaf in Layout.split(tree)[1]]
     if any(leaf.dtype.kind == "c" for leaf in leaves):
         raise TypeError("p0 must be real. Fit a complex parameter as two, its re and its im.")
@@ -135,6 +137,8 @@ def within_bounds(
     """The start, checked. Where it was `guessed` `(p,)`, it is moved inside the bounds instead."""
     lower, upper = limits
     xp = namespace(start, lower, upper)
+    if xp is np and ((lower < start) & (start < upper)).all():
+        return start
     outside = ((start < lower) | (start > upper)) & ~guessed & (lower < upper)
     inside = xp.clip(start, lower, upper)
     if is_traced(outside, chosen):

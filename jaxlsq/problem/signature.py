@@ -4,7 +4,9 @@ import difflib
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,16 @@ class Signature:
             raise TypeError(
                 f"model must be a function, a ready model or an expression, not {model!r:.60}."
             )
+        if type(model) is FunctionType and not vars(model):
+            # Its code says all but the defaults, and reading it takes a tenth of a small fit.
+            bare, code = _of_code(model.__code__), model.__code__
+            values, last = model.__defaults__ or (), code.co_varnames[: code.co_argcount][:0:-1]
+            defaults = [*zip(last, values[::-1], strict=False)][::-1]
+            return replace(bare, defaults=(*defaults, *(model.__kwdefaults__ or {}).items()))
+        return cls.inspected(model)
+
+    @classmethod
+    def inspected(cls, model: Any) -> "Signature":
         try:
             args = list(inspect.signature(model).parameters.values())
         except ValueError:
@@ -57,7 +69,8 @@ class Signature:
 
     @property
     def required(self) -> list[str]:
-        return [name for name in self.declared if name not in dict(self.defaults)]
+        optional = dict(self.defaults)
+        return [name for name in self.declared if name not in optional]
 
     def default_start(self) -> dict[str, Any]:
         """Without p0: a float default where there is one, else 1. Other defaults are options."""
@@ -120,6 +133,12 @@ class Signature:
         return name in self.declared or name.removeprefix(self.star or "").isdigit()
 
 
+@lru_cache(maxsize=256)
+def _of_code(code: CodeType) -> Signature:
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return Signature.inspected(FunctionType(code, {}, closure=cells))
+
+
 def check_names(
     argument: str, names: Iterable[Any], known: Iterable[str], kind: str = "parameters"
 ) -> None:
@@ -134,6 +153,8 @@ def check_names(
 
 def as_value(value: Any) -> Any:
     """A parameter's value as a pytree of arrays: a list of numbers is one array."""
+    if isinstance(value, float):
+        return value
     if is_pandas(value):
         return value.to_numpy()
     if type(value) in (list, tuple) and value and all(_is_row(item) for item in value):

@@ -24,8 +24,9 @@ class Estimates(NamedTuple):
 
 def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
-    whole = {k: getattr(solution, k).astype(kind, copy=False) for k, kind in WHOLE_NUMBERS.items()}
-    solution = solution._replace(**whole)
+    if isinstance(solution.params, jax.Array) or solution.status.dtype.kind == "f":
+        whole = {k: getattr(solution, k).astype(kind) for k, kind in WHOLE_NUMBERS.items()}
+        solution = solution._replace(**whole)
     layout, full = _complete(setup, Estimates(solution.params, solution.root, solution.roles))
     same = ("steps", "n_obs", "dof", "sse", "cost", "loss_scale")
     arrays = {
@@ -36,10 +37,11 @@ def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
         "path": solution.history,
         **{name: getattr(solution, name) for name in same},
     }
-    shaped = {
-        k: a if a is None else a.reshape(setup.batch + a.shape[1:])[()] for k, a in arrays.items()
-    }
-    return {"layout": layout, **shaped}
+
+    def shaped(array: Array) -> Array:
+        return array.reshape(setup.batch + array.shape[1:]) if setup.batch else array[0]
+
+    return {"layout": layout, **{k: a if a is None else shaped(a) for k, a in arrays.items()}}
 
 
 def free_positions(free: Layout, full: Layout) -> Any:

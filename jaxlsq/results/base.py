@@ -128,7 +128,7 @@ class Result:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The batch axes; `()` for one fit."""
-        return np.shape(self.status_code)
+        return self.status_code.shape
 
     @property
     def status(self) -> Any:
@@ -138,7 +138,7 @@ class Result:
 
     @property
     def converged(self) -> Array:
-        return self.status_code == Status.CONVERGED
+        return self.status_code == Status.CONVERGED.value
 
     @property
     def identified(self) -> Any:
@@ -154,7 +154,7 @@ class Result:
         """Warn once, by name, if one eager fit has parameters that the data do not determine."""
         if self.batch_shape or is_traced(self.roles) or not self.converged:
             return
-        if (blind := self.roles == Role.UNDETERMINED).any():
+        if (blind := self.roles == Role.UNDETERMINED.value).any():
             warnings.warn(
                 f"The data do not determine {tables.listed(self.names, blind)}: here the fit "
                 "does not respond to a change, so the errors are infinite. Fix or remove what is "

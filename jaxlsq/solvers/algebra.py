@@ -76,13 +76,10 @@ class NormalEquations:
         return Local(zeros[0], zeros, zeros, jnp.zeros_like(params, shape=params.shape * 2))
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
-        def sums(block: Objective) -> tuple[Array, Array]:
-            columns, cost, _ = block.system(params, repair=False)
-            return columns @ columns[:-1].T, cost
-
-        gram, cost = objective.total(sums)
-        squares = jnp.sum(jnp.where(_identity(params), gram[:-1], 0), axis=1)
-        return Local(cost, gram[-1], jnp.sqrt(squares), gram[:-1])
+        gram, cost = objective.gram(lambda block: block.system(params, repair=False)[:2])
+        matrix = gram[:-1, :-1]
+        squares = jnp.sum(jnp.where(_identity(params), matrix, 0), axis=1)
+        return Local(cost, gram[-1, :-1], jnp.sqrt(squares), matrix)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient

@@ -50,7 +50,7 @@ class Sizes(NamedTuple):
 class Objective:
     """One fit of p parameters to n points.
 
-    The solver reaches the points only through three reductions: `total`, `triangle` and `ranked`.
+    The solver reaches the points only through `total`, `gram`, `triangle` and `ranked`.
     Each takes a function of a block of the points, which is an `Objective` too. Here the block is
     the whole. A back end overrides them to go through the points in its own way.
     """
@@ -86,8 +86,17 @@ class Objective:
         """The sum over the blocks of a pytree of arrays."""
         return sums(self)
 
+    def gram(self, rows: Callable[["Objective"], tuple[Array, Any]]) -> tuple[Array, Any]:
+        """For k columns `(k, n)` and sums from each block: their inner products, and totals."""
+
+        def products(block: Objective) -> tuple[Array, Any]:
+            columns, sums = rows(block)
+            return columns @ columns.T, sums
+
+        return self.total(products)
+
     def triangle(self, rows: Callable[["Objective"], tuple[Array, Any]]) -> tuple[Array, Any]:
-        """For k columns `(k, n)` and sums from each block: the columns of their R, and totals."""
+        """Likewise the columns of R in their QR factorisation, and totals."""
         columns, sums = rows(self)
         norms = lax.stop_gradient(lengths(columns))[:, None]
         return triangularize(columns * safe_inverse(norms)) * norms, sums

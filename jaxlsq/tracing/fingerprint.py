@@ -16,6 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlsq.tracing.snapshot import is_library
+
 MOST_BYTES = 2**18
 """Of arrays. Beside a fit of more data, tracing costs little."""
 MOST_VALUES = 2_000
@@ -25,10 +27,9 @@ _PURE_BUILTINS = {
     for name in """abs all any bool complex dict divmod enumerate float int isinstance len list map
     max min pow range reversed round slice sorted sum tuple zip""".split()  # noqa: SIM905
 }
-_PURE_MODULES = frozenset(
-    """math cmath numpy numpy.fft numpy.linalg scipy scipy.constants scipy.special jax jax.lax jax.nn
-    jax.numpy jax.numpy.fft jax.numpy.linalg jax.scipy jax.scipy.special""".split()  # noqa: SIM905
-)
+_PURE_MODULES = """numpy jax.numpy scipy.special math cmath numpy.fft numpy.linalg scipy
+    scipy.constants jax jax.lax jax.nn jax.numpy.fft jax.numpy.linalg jax.scipy
+    jax.scipy.special""".split()  # noqa: SIM905
 _IMPURE = frozenset(
     """load loadtxt genfromtxt fromfile fromregex memmap empty empty_like ndarray datetime64 geterr
     pure_callback ctypes""".split()  # noqa: SIM905
@@ -74,8 +75,10 @@ def _is_pure(value: Any) -> bool:
     name = getattr(value, "__name__", None)
     if not isinstance(name, str) or name in _IMPURE or isinstance(value, types.ModuleType):
         return False
-    modules = (sys.modules.get(module) for module in ("numpy", "jax.numpy", *_PURE_MODULES))
-    return any(module and vars(module).get(name) is value for module in modules)
+    for home in _PURE_MODULES:
+        if (module := sys.modules.get(home)) and vars(module).get(name) is value:
+            return True
+    return False
 
 
 class _Reader:
@@ -94,7 +97,7 @@ class _Reader:
         if kind in (float, int, bool, complex):
             return kind, repr(value)
         if kind in (tuple, list):
-            return kind, *map(self, value)
+            return (kind, *map(self, value)) if value else kind
         if kind is dict:
             return kind, *map(self, value), *map(self, value.values())
         if kind is np.ndarray or isinstance(value, np.number | np.bool_):
@@ -105,7 +108,7 @@ class _Reader:
         if kind is types.ModuleType:
             self.modules[value] = None
             return value
-        if kind is types.FunctionType and not _is_pure(value):
+        if kind is types.FunctionType and not (is_library(value.__code__.co_filename) and _is_pure(value)):
             return self._function(value)
         if kind is partial:
             return kind, self(value.func), self(value.args), self(value.keywords), self(vars(value))

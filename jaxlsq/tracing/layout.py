@@ -43,6 +43,8 @@ class Layout:
         keys = tuple(tree) if type(tree) is dict else None
         body = tree if keys is None else tuple(tree.values())
         leaves, treedef = jax.tree.flatten(body)
+        if all(isinstance(leaf, float) for leaf in leaves) and treedef.num_nodes == len(leaves) + 1 and keys:
+            return cls(keys, treedef, ((),) * len(leaves)), leaves
         fitted = list(_fitted_leaves(body))
         slots = tuple(
             np.shape(leaf) if is_fitted else Constant(leaf)
@@ -92,8 +94,10 @@ class Layout:
         pieces, first = [], 0
         for shape in self.shapes:
             last = first + math.prod(shape)
-            piece = flat[..., first:last].reshape(flat.shape[:-1] + shape)
-            pieces.append(piece[()] if isinstance(piece, np.ndarray) else piece)
+            if flat.ndim == 1 and not shape:
+                pieces.append(flat[first])
+            else:
+                pieces.append(flat[..., first:last].reshape(flat.shape[:-1] + shape))
             first = last
         return pieces
 

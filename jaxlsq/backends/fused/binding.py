@@ -30,7 +30,7 @@ def model_operands(
     The others are None.
     """
 
-    def flat(source: Source, index: Any = None) -> np.ndarray:
+    def flat(source: Source, index: Any = None) -> Any:
         array = np.arange(index.span[1] + 1) if source.input == POSITIONS else inputs[source.input]
         array = np.asarray(array)
         return as_floats(array.reshape((len(array), -1) if per_fit else -1), source.part, dtype)

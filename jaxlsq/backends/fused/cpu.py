@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.backends.fused.graph import BYTES, DTYPES, Graph
-from jaxlsq.backends.fused.layouts import FitPerLane, Layout, PointsAcrossLanes
+from jaxlsq.backends.fused.layouts import MOST_TOGETHER, FitPerLane, Layout, PointsAcrossLanes
 from jaxlsq.backends.fused.llvm import Printer
 from jaxlsq.backends.fused.operands import Arguments
 from jaxlsq.backends.fused.program import Evaluating, Solving
@@ -19,6 +19,9 @@ from jaxlsq.backends.fused.special import LIBRARY
 CACHED_KERNELS = 64
 LEAST_DEPTH = 64
 """The turns in a block of points. A longer curve has as many blocks as they have turns."""
+REFILL_POINTS = 32
+"""Refilling the lanes takes about as long as the model does at so many points, and so does the
+solver's own share of a turn."""
 CACHE_LINE = 64
 
 # Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
@@ -99,7 +102,7 @@ def module_text(graph: Graph, width: int, processor: Processor) -> str:
         {entry}
         ret void
         }}
-        define internal void @solve(i64 %argument0) noinline nounwind "probe-stack"="inline-asm"
+        define internal void @solve(i64 %argument0) noinline nounwind alignstack(64) "probe-stack"="inline-asm"
             "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
         {printer.body}
         ret void
@@ -113,15 +116,10 @@ def object_code(text: str, processor: Processor) -> tuple[Any, bytes]:
     from llvmlite import binding
 
     target = binding.Target.from_triple(processor.triple)
-    machine = target.create_target_machine(processor.name, processor.features, opt=OPT, jit=True)
+    machine = target.create_target_machine(processor.name, processor.features, opt=1, jit=True)
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.verify()
         return machine, machine.emit_object(module)
-
-
-import os
-
-OPT = int(os.environ.get("OPT", 1))
 
 
 class MachineCode:
@@ -146,7 +144,6 @@ def layout_of(recipe: Recipe) -> Layout:
     """The layout, with the whole program written into its graph."""
     graph, signature = Graph(LIBRARY), recipe.program.signature()
     width = recipe.processor.vector_bytes // BYTES[signature.type] if recipe.vectors else 1
-    width *= int(os.environ.get("WIDE", 1)) if recipe.fit_per_lane else 1
     kind = FitPerLane if recipe.fit_per_lane else PointsAcrossLanes
     layout = kind(graph, recipe.program.model, signature, Arguments(graph, signature), width)
     recipe.program.write(layout)
@@ -157,7 +154,7 @@ class Kernel:
     def __init__(self, recipe: Recipe) -> None:
         layout = layout_of(recipe)
         self.recipe, self.signature, self.width = recipe, layout.signature, layout.width
-        self.keeps = layout.keeps
+        self.keeps, self.panel_vectors = layout.keeps, layout.panel_vectors
         self.code = MachineCode(layout.graph, layout.width, recipe.processor)
 
     def __call__(self, count: int, points: int, arrays: Sequence[np.ndarray]) -> None:
@@ -166,19 +163,19 @@ class Kernel:
         if count < 1 or points < (1 if self.recipe.fit_per_lane else self.width):
             raise ValueError(f"A kernel cannot run {count} fits of {points} points.")
         lanes, turns = 0, -(-points // self.width)
-        depth = max(math.isqrt(turns), LEAST_DEPTH)
+        depth = max(math.isqrt(turns) // MOST_TOGETHER * MOST_TOGETHER, LEAST_DEPTH)
         if self.recipe.fit_per_lane:
             few, along = signature.scratch_before(None)
             lanes, turns, depth = (
-                self.width * (8 * (1 + few) + size * along * points),
+                self.width * (8 * (1 + few) + size * along * (points + MOST_TOGETHER)),
                 points,
-                int(self.width * IDLE),
+                self.width * REFILL_POINTS // (points + REFILL_POINTS),
             )
-        kept = turns * self.width * size * len(signature.observed[0]) * self.keeps
-        # Zeros, since a lane that has had no fit yet is computed all the same.
-        scratch = np.zeros(lanes + kept + CACHE_LINE, np.uint8)
+        kept = (turns + MOST_TOGETHER) * self.width * size * len(signature.observed[0]) * self.keeps
+        # These bytes are NaN: a missing y, in a lane that has no fit or past a curve's end.
+        scratch = np.full(lanes + kept + self.panel_vectors * self.width * size + CACHE_LINE, 255, np.uint8)
         first = -(-_address(scratch) // CACHE_LINE) * CACHE_LINE
-        words, held = [count, points, depth, first, first + lanes], []
+        words, held = [count, points, depth, first, first + lanes, first + lanes + kept], []
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
             length = points if operand.size is None else operand.size
             shape = (count, length) if operand.per_fit else (length,)
@@ -197,7 +194,6 @@ def _address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-IDLE = float(os.environ.get("IDLE", 0.5))
 _cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
 _lock = threading.Lock()
 

@@ -62,6 +62,14 @@ def horner(x: Node, terms: Sequence[float]) -> Node:
     return total
 
 
+def estrin(x: Node, terms: Sequence[Any]) -> Node:
+    """A few more products than Horner's rule, in a chain that is only logarithmically long."""
+    while len(terms) > 1:
+        pairs = [fma(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = [*pairs, *terms[2 * len(pairs) :]], x * x
+    return terms[0]
+
+
 def at_least(x: Node, least: Any) -> Node:
     """`max`, in one instruction: a NaN `x` stays, and a NaN `least` is ignored."""
     return select(x < least, least, x)
@@ -112,6 +120,16 @@ def hypot(a: Node, b: Node) -> Node:
     return select(larger < math.inf, sqrt(fma(a, a, b * b)) / scale, larger)
 
 
+def quotient(x: Node, y: Node) -> Node:
+    """x/y. In a loop that leaves y alone, a product with 1/y and a correction cost less than a
+    division, and round to the same number (Markstein, 1990) unless 1/y is subnormal."""
+    if y.region.depth >= x.region.depth or not x.varying:
+        return x / y
+    rough = x * (1 / y)
+    corrected = fma(fma(-rough, y, x), 1 / y, rough)
+    return select(corrected.eq(corrected), corrected, rough)
+
+
 def integer_power(x: Any, exponent: int, one: Any) -> Any:
     """By repeated squaring, for real or complex values."""
     if exponent < 2:
@@ -153,7 +171,8 @@ def exp(x: Node, correction: Node | None = None) -> Node:
     r, half_scale = _split_exponent(x)
     if correction is not None:
         r += select(abs(x) < 1000, correction, 0)
-    return horner(r, [2 * term for term in (1, 1, *FORMATS[x.type].exp)]) * half_scale
+    series = estrin(r, [2 * term for term in FORMATS[x.type].exp])
+    return fma(r, fma(r, series, 2), 2) * half_scale
 
 
 def exp_of_product(a: Node, b: Node, b_correction: Any = 0) -> Node:

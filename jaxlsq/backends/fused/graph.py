@@ -262,13 +262,13 @@ class Graph:
         loop.results = dict(zip(loop.carried, self._results(statement, loop.carried), strict=True))
 
     def count(
-        self, first: Any, end: Node, initial: Sequence[Node], body: Callable[..., Sequence[Node]]
+        self, first: Any, end: Node, initial: Sequence[Node], body: Callable[..., Sequence[Node]], step: int = 1
     ) -> list[Node]:
         """`carried = body(i, carried)` for i from `first` up to `end`, which must be beyond it."""
         with self.loop() as loop:
             i, carried = loop.carry(end.like(first)), list(map(loop.carry, initial))
-            loop.update([i, *carried], [i + 1, *body(i, carried)])
-            loop.again = i + 1 < end
+            loop.update([i, *carried], [i + step, *body(i, carried)])
+            loop.again = i + step < end
         return [loop.results[each] for each in carried]
 
     def branch(
@@ -300,6 +300,8 @@ class Loop:
 
     again: Node
     results: dict[Node, Node]
+    interleaves = False
+    """Whether the body may be reordered: it reads no memory that it writes."""
 
     def __init__(self, graph: Graph, region: Region) -> None:
         self.graph, self.region = graph, region

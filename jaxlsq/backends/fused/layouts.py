@@ -13,7 +13,19 @@ from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Graph, Node, select
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
 from jaxlsq.backends.fused.points import PointModel, write_out
 
+MOST_COPIES = 32
+"""A copy of more numbers than this is a loop."""
+MOST_TOGETHER = 4
+"""The most points that one pass of a loop takes. Their chains of operations overlap."""
+TOGETHER_NODES = 900
+"""They are as many as keep the loop's body under this size."""
+PANEL_TURNS = 6 * MOST_TOGETHER
+"""So many points' columns stay in the first level of the cache."""
+
 Carried = Callable[[Sequence[Node]], list[Node]]
+Add = Callable[["Point", list[Node]], list[Node]]
+Sweep = Callable[[Node, Node, list[Node]], list[Node]]
+"""Takes in the points of the turns from a first up to an end."""
 
 
 class Point(NamedTuple):
@@ -40,8 +52,8 @@ class Layout:
         self.arguments, self.type = arguments, signature.type
         self.mask = graph.constant(True, BOOL)
         """The lanes whose results matter."""
-        self.keeps = False
-        """Whether the kernel needs scratch memory for `keep`."""
+        self.keeps, self.panel_vectors = False, 0
+        """Whether the kernel needs scratch memory for `keep`; and how much for `panel`."""
 
     def whole(self, value: int) -> Node:
         return self.graph.constant(value, I64)
@@ -57,11 +69,37 @@ class Layout:
     def column(self, operand: Operand, point: Point) -> Node:
         raise NotImplementedError
 
-    def reduce(
-        self, initial: list[Node], add: Callable[[Point, list[Node]], list[Node]], merge: Callable
-    ) -> list[Node]:
-        """`add` every point to `initial`, with `merge` to join two such partial results."""
+    def point(self, turn: Node, *, may_be_beyond: bool = False) -> Point:
+        """A turn that is beyond the last has only points that do not count."""
         raise NotImplementedError
+
+    def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
+        """`sweep` all the points into `initial`, with `merge` to join two partial results."""
+        raise NotImplementedError
+
+    def sweep(self, add: Add) -> Sweep:
+        """A loop that does `add` for each point. Its first turn is a multiple of `MOST_TOGETHER`."""
+        graph = self.graph
+
+        def loop_over(first: Node, end: Node, initial: list[Node]) -> list[Node]:
+            with graph.loop() as loop:
+                turn, carried = loop.carry(first), list(map(loop.carry, initial))
+                before, found = graph.size, add(self.point(turn), carried)
+                most = TOGETHER_NODES // (graph.size - before) if self.width > 1 else 1
+                together = MOST_TOGETHER if most >= MOST_TOGETHER else 2 if most >= 2 else 1
+                for i in range(1, together):
+                    found = add(self.point(turn + i, may_be_beyond=True), found)
+                loop.update([turn, *carried], [turn + together, *found])
+                loop.again, loop.interleaves = turn + together < end, self.width > 1
+            return [loop.results[each] for each in carried]
+
+        return loop_over
+
+    def panel(self, turn: Node, position: int, count: int) -> Node:
+        """The address of one of `count` vectors for each of `PANEL_TURNS`."""
+        self.panel_vectors = max(self.panel_vectors, PANEL_TURNS * count)
+        vector = self.width * BYTES[self.type]
+        return self.arguments.panel + turn * (count * vector) + position * vector
 
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False
@@ -141,7 +179,7 @@ class PointsAcrossLanes(Layout):
         address = self.arguments.address(operand, self.fit, point.index)
         return self.graph.load(address, self.type, varying=True)
 
-    def point(self, turn: Node) -> Point:
+    def point(self, turn: Node, *, may_be_beyond: bool = False) -> Point:
         """The last vector reaches back into the one before, so nothing past the end is read."""
         if self.width == 1:
             return Point(turn, turn, self.graph.constant(True, BOOL))
@@ -153,15 +191,8 @@ class PointsAcrossLanes(Layout):
     def turns(self) -> Node:
         return (self.arguments.points + (self.width - 1)) >> self.width.bit_length() - 1
 
-    def reduce(
-        self, initial: list[Node], add: Callable[[Point, list[Node]], list[Node]], merge: Callable
-    ) -> list[Node]:
+    def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
         graph, depth = self.graph, self.arguments.depth
-
-        def over(first: Node | int, end: Node) -> list[Node]:
-            return graph.count(
-                first, end, initial, lambda turn, found: add(self.point(turn), found)
-            )
 
         def paired(found: list[Node]) -> list[Node]:
             """The even lanes and the odd ones. Merging them log₂(width) times joins all lanes."""
@@ -171,12 +202,12 @@ class PointsAcrossLanes(Layout):
             first = block * depth
             end = at_most(first + depth, self.turns)
             both = graph.branch(
-                first < end, lambda: found + over(first, end), lambda: paired(found)
+                first < end, lambda: found + sweep(first, end, initial), lambda: paired(found)
             )
             return merge(both[: len(found)], both[len(found) :])
 
         if self.width == 1:
-            found = over(0, self.turns)
+            found = sweep(self.whole(0), self.turns, initial)
         else:
             rounds = (self.turns + depth - 1) / depth + (self.width.bit_length() - 1)
             found = graph.count(0, rounds, initial, one_round)
@@ -209,7 +240,7 @@ class FitPerLane(Layout):
             return self.arguments.lanes
         few, along = self.signature.scratch_before(operand)
         first = self.arguments.lanes + 8 * self.width * (1 + few)
-        first += self.arguments.points * (along * self.width * BYTES[self.type])
+        first += (self.arguments.points + MOST_TOGETHER) * (along * self.width * BYTES[self.type])
         return first + position * (self.width * BYTES[operand.type])
 
     def _read(self, operand: Operand, position: Node | int) -> Node:
@@ -224,7 +255,8 @@ class FitPerLane(Layout):
         return self._entries[operand][position]
 
     def column(self, operand: Operand, point: Point) -> Node:
-        return self._read(operand, point.index)
+        is_y = operand in self.signature.observed[0]
+        return self._read(operand, point.turn if is_y else point.index)
 
     def _each_lane(self, bits: Node, visit: Callable[[Node, Node], None], most: Node) -> list[Node]:
         """`visit(lane, count)` for the first `most` of the lanes in `bits`; what is left of both."""
@@ -309,13 +341,13 @@ class FitPerLane(Layout):
             rounds.update([begun, running], [begun + taken, self._running])
             rounds.again = self._waiting | graph.any(self._running)
 
-    def reduce(
-        self, initial: list[Node], add: Callable[[Point, list[Node]], list[Node]], merge: Callable
-    ) -> list[Node]:
-        new = self.graph.constant(True, BOOL)
-        return self.graph.count(
-            0, self.arguments.points, initial, lambda i, found: add(Point(i, i, new), found)
-        )
+    def point(self, turn: Node, *, may_be_beyond: bool = False) -> Point:
+        """Beyond the end it has the last point's x. Its y is NaN, as scratch memory begins."""
+        index = at_most(turn, self.arguments.points - 1) if may_be_beyond else turn
+        return Point(turn, index, self.graph.constant(True, BOOL))
+
+    def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
+        return sweep(self.whole(0), self.arguments.points, initial)
 
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False
@@ -344,7 +376,3 @@ class FitPerLane(Layout):
             self._running = loop.results[active]
             self.mask = outer & ~self._running
         return found
-
-
-MOST_COPIES = 32
-"""A copy of more numbers than this is a loop."""

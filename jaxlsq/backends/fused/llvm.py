@@ -1,7 +1,8 @@
 """Prints a graph as LLVM's text. The graph is already optimised, so only code generation is left."""
 
+import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, Graph, Loop, Node, Region
@@ -57,6 +58,26 @@ def _regions(statement: Node) -> list[Region]:
     if statement.op == "branch":
         return [region for region, _ in statement.attr]
     return [statement.attr.region] if statement.op == "loop" else []
+
+
+def _interleaved(loop: Loop, live: set[Node]) -> list[Node]:
+    """The work of a loop's turn that does not wait for the turn before, shallowest first.
+
+    In this order independent chains alternate, so the processor has another to go on with while
+    one waits for its last result.
+    """
+    stack = [loop.updates[node] for node in loop.carried if node in live]
+    stack += [statement for statement in loop.region.statements if statement in live]
+    nodes: set[Node] = set()
+    while stack:
+        if (node := stack.pop()) not in nodes and node.region is loop.region:
+            nodes.add(node)
+            stack += node.args
+    levels: dict[Node, float] = {}
+    for node in sorted(nodes, key=lambda node: node.number):
+        deepest = max((levels.get(arg, 0) for arg in node.args), default=0)
+        levels[node] = math.inf if node.op == "phi" and node.varying else deepest + 1
+    return sorted((node for node in levels if levels[node] < math.inf), key=levels.__getitem__)
 
 
 class Printer:
@@ -136,10 +157,10 @@ class Printer:
             lines.append(text if node.op == "store" else f"{name} = {text}")
             self._names[node] = name
 
-    def _region(self, region: Region, label: str) -> list[str]:
+    def _region(self, region: Region, label: str, first: Sequence[Node] = ()) -> list[str]:
         lines = self._lines[region] = [f"{label}:"]
         self._labels[region] = label
-        for statement in region.statements:
+        for statement in (*first, *region.statements):
             if statement in self._live:
                 {"loop": self._loop, "branch": self._branch}.get(statement.op, self._name)(
                     statement
@@ -152,7 +173,8 @@ class Printer:
         carried = [node for node in loop.carried if node in self._live]
         initial = [self._name(node.args[0]) for node in carried]
         self._names |= {node: f"%v{node.number}" for node in carried}
-        lines = self._region(loop.region, label)
+        is_flat = loop.interleaves and not any(map(_regions, loop.region.statements))
+        lines = self._region(loop.region, label, _interleaved(loop, self._live) if is_flat else ())
         updates = {node: self._name(loop.updates[node]) for node in carried}
         again, before, last = self._name(loop.again), self._labels[outer], self._labels[loop.region]
         lines[1:1] = [

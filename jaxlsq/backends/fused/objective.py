@@ -31,9 +31,7 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-_model_p, _total_p, _triangle_p, _ranked_p = map(
-    _primitive, ("model", "total", "triangle", "ranked")
-)
+_PRIMITIVES = {name: _primitive(name) for name in ("model", "total", "gram", "triangle", "ranked")}
 
 
 class Outline(NamedTuple):
@@ -63,35 +61,35 @@ class PointObjective(Objective):
         block.data = self.data._replace(y=y, weight=weight if self.outline.is_weighted else 1.0)
         return block
 
-    def _over_points(self, function: Callable[[Objective], Any]) -> tuple[Any, Any]:
-        """The jaxpr of a function of one point, and the shapes of what it returns."""
+    def _reduced(self, name: str, function: Callable[[Objective], Any], *args: Array) -> Any:
+        """A primitive that holds the jaxpr of a function of one point."""
         row = jax.ShapeDtypeStruct((self.outline.rows,), self.outline.dtype)
         trace = jax.make_jaxpr(lambda *point: function(self.at_point(*point)), return_shape=True)
-        return trace(row, row)
+        closed, like = trace(row, row)
+        results = list(closed.out_avals)
+        if name != "total":
+            results[0] = self._aval(2) if name == "ranked" else self._aval(*[len(like[0])] * 2)
+        body = _Body(closed.jaxpr)
+        found = _PRIMITIVES[name].bind(*args, *closed.consts, body=body, results=tuple(results))
+        return jax.tree.unflatten(jax.tree.structure(like), found)
 
     def total(self, sums: Callable[[Objective], Any]) -> Any:
-        closed, like = self._over_points(sums)
-        found = _total_p.bind(
-            *closed.consts, body=_Body(closed.jaxpr), results=(*closed.out_avals,)
-        )
-        return jax.tree.unflatten(jax.tree.structure(like), found)
+        return self._reduced("total", sums)
+
+    def gram(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
+        return self._reduced("gram", rows)
 
     def triangle(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
-        closed, like = self._over_points(rows)
-        results = (self._aval(len(like[0]), len(like[0])), *closed.out_avals[1:])
-        found = _triangle_p.bind(*closed.consts, body=_Body(closed.jaxpr), results=results)
-        return jax.tree.unflatten(jax.tree.structure(like), found)
+        return self._reduced("triangle", rows)
 
     def ranked(self, sizes: Callable[[Objective], Array], ranks: Array) -> Array:
-        closed, _ = self._over_points(sizes)
-        body = _Body(closed.jaxpr)
-        return _ranked_p.bind(ranks, *closed.consts, body=body, results=(self._aval(2),))[0]
+        return self._reduced("ranked", sizes, ranks)
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         rows = self.outline.rows
         # y ties the operation to its point.
         results = (self._aval(rows), self._aval(len(params), rows))
-        values, columns = _model_p.bind(params, self.data.y, results=results)
+        values, columns = _PRIMITIVES["model"].bind(params, self.data.y, results=results)
         return values, columns
 
     def predict(self, params: Array) -> Array:

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.complexes import Complex
+from jaxlsq.backends.fused.elementary import quotient
 from jaxlsq.backends.fused.graph import BOOL, F32, F64, I32, I64, Graph, Node
 from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter, primitives_in
 from jaxlsq.backends.fused.lazy import (
@@ -295,6 +296,8 @@ def write_out(
                     nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
                 elif op in ("splat", "convert", "bitcast"):
                     nodes[i] = args[0] if op == "splat" else getattr(args[0], op)(kind)
+                elif op == "div":
+                    nodes[i] = quotient(*args)
                 else:
                     nodes[i] = graph.call(attr, *args) if op == "call" else graph.apply(op, *args)
             slopes.append([nodes[i] for i in code.tangents])

@@ -1,5 +1,6 @@
 """Interprets the solver's jaxpr: its loops and branches under masks, and its sums over points."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,14 @@ from typing import Any
 from jaxlsq.backends.fused.elementary import FORMATS, at_least, at_most, inverse_scale, sqrt
 from jaxlsq.backends.fused.graph import Node, fma, select
 from jaxlsq.backends.fused.interpret import Interpreter
-from jaxlsq.backends.fused.layouts import Layout, Point
-from jaxlsq.backends.fused.lazy import Lazy, all_entries, regrouped
+from jaxlsq.backends.fused.layouts import PANEL_TURNS, Layout, Point
+from jaxlsq.backends.fused.lazy import Lazy, all_entries, indices, regrouped
+
+
+MOST_IN_REGISTERS = 6
+"""The inner products of more columns than this would not stay in registers beside the model."""
+TILE = 4
+"""They are then summed from memory, this many columns by this many at a time."""
 
 
 class SolverInterpreter(Interpreter):
@@ -81,7 +88,57 @@ class SolverInterpreter(Interpreter):
             return _added(sums, all_entries(terms(point)))
 
         zeros = self._zeros(sum(map(math.prod, shapes)))
-        return regrouped(self.layout.reduce(zeros, add, _added), shapes)
+        return regrouped(self.layout.reduce(zeros, self.layout.sweep(add), _added), shapes)
+
+    def _gram(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
+        (size, _), *shapes = (var.aval.shape for var in eqn.outvars)
+        layout, graph, rows_of = self.layout, self.graph, self._at_point(eqn, consts)
+        pairs = [(i, j) for i in range(size) for j in range(i + 1)]
+        count, rows = len(pairs), layout.model.rows
+
+        def products(sums: list[Node], some: list[Any], entry: Callable[[Any], Node]) -> list[Node]:
+            for row in range(rows):
+                sums = _added(sums, [entry((i, row)) * entry((j, row)) for i, j in some])
+            return sums
+
+        def add(point: Point, sums: list[Node]) -> list[Node]:
+            columns, *terms = rows_of(point)
+            return products(sums[:count], pairs, columns.at) + _added(sums[count:], all_entries(terms))
+
+        def one_panel(first: Node, end: Node, sums: list[Node]) -> list[Node]:
+            def place(turn: Node, index: tuple[int, int]) -> Node:
+                return layout.panel(turn, index[0] * rows + index[1], size * rows)
+
+            def write(point: Point, others: list[Node]) -> list[Node]:
+                columns, *terms = rows_of(point)
+                for index in indices(columns.shape):
+                    graph.store(place(point.turn - first, index), graph.splat(columns.at(index)))
+                return _added(others, all_entries(terms))
+
+            others, found = layout.sweep(write)(first, end, sums[count:]), dict(zip(pairs, sums, strict=False))
+            for _, group in itertools.groupby(sorted(pairs, key=_tile), _tile):
+                some = list(group)
+
+                def add_tile(turn: Node, sums: list[Node], some: list[Any] = some) -> list[Node]:
+                    def read(index: Any) -> Node:
+                        return graph.load(place(turn, index), layout.type, varying=True, changes=True)
+
+                    return products(sums, some, Lazy.remembered((size, rows), read).at)
+
+                found |= zip(some, graph.count(0, end - first, [found[p] for p in some], add_tile), strict=True)
+            return [*found.values(), *others]
+
+        def by_panels(first: Node, end: Node, sums: list[Node]) -> list[Node]:
+            def next_panel(start: Node, sums: list[Node]) -> list[Node]:
+                return one_panel(start, at_most(start + PANEL_TURNS, end), sums)
+
+            return graph.count(first, end, sums, next_panel, PANEL_TURNS)
+
+        sweep = by_panels if size > MOST_IN_REGISTERS and layout.width > 1 else layout.sweep(add)
+        found = layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), sweep, _added)
+        entries = dict(zip(pairs, found, strict=False))
+        gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
+        return [gram, *regrouped(found[count:], shapes)]
 
     def _triangle(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
         """R is carried row by row, and the rows of each point are rotated into it."""
@@ -106,7 +163,7 @@ class SolverInterpreter(Interpreter):
             )
             return both[:count] + _added(ours[count:], theirs[count:])
 
-        found = self.layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), add, merge)
+        found = self.layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), self.layout.sweep(add), merge)
         r, zero = _rows(found, size), self.graph.constant(0, self.layout.type)
         columns = Lazy((size, size), lambda i: r[i[1]][i[0] - i[1]] if i[1] <= i[0] else zero)
         return [columns, *regrouped(found[count:], shapes)]
@@ -144,7 +201,7 @@ class SolverInterpreter(Interpreter):
                     found = merge(found, [under.convert(size.type), *sides])
                 return found
 
-            return layout.reduce([zero, zero, infinite], add, merge)
+            return layout.reduce([zero, zero, infinite], layout.sweep(add), merge)
 
         def narrow(bracket: Sequence[Node]) -> list[Node]:
             low, high = bracket
@@ -152,11 +209,15 @@ class SolverInterpreter(Interpreter):
             count, under, over = split_at(select((middle >= low) & (middle < high), middle, low))
             return [select(count > rank, low, over), select(count > rank, under, high)]
 
-        finite, high, low = layout.reduce([zero, zero, infinite], first_pass, merge)
+        finite, high, low = layout.reduce([zero, zero, infinite], layout.sweep(first_pass), merge)
         bracket = [select(finite > rank, low, math.inf), high]
         size = layout.iterate(bracket, lambda b: b[0] < b[1], narrow, nested=True)[0]
         count, _, over = split_at(size)
         return [Lazy.of((2,), [size, select(count > next_rank, size, over)])]
+
+
+def _tile(pair: tuple[int, int]) -> tuple[int, int]:
+    return pair[0] // TILE, pair[1] // TILE
 
 
 def _added(sums: Sequence[Node], terms: Sequence[Node]) -> list[Node]:
