@@ -1,7 +1,7 @@
 """Simulated batches: parameters uniform in their ranges, Gaussian noise, starts at the middle."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,47 @@ def peaks(xp):
     return model
 
 
-@dataclass(frozen=True)
+def ringdown(xp):
+    return lambda x, a, k, w, phase: a * xp.exp(-k * x) * xp.sin(w * x + phase)
+
+
+def impedance(xp):
+    """The size of a depressed arc's impedance."""
+    return lambda x, r0, r, tau, n: xp.abs(r0 + r / (1 + (1j * x * tau) ** n))
+
+
+def spectra(xp):
+    def model(x, *p):
+        peaks = (p[i] / (1 + ((x - p[i + 1]) / p[i + 2]) ** 2) for i in range(0, 18, 3))
+        return sum(peaks) + p[18] + p[19] * x
+
+    return model
+
+
+def lifetime(xp):
+    def model(t, a1, t1, a2, t2, background):
+        response = np.exp(-0.5 * ((_BINS - 1) / 0.1) ** 2)
+        decay = a1 * xp.exp(-t / t1) + a2 * xp.exp(-t / t2)
+        return xp.convolve(response / response.sum(), decay)[: len(t)] + background
+
+    return model
+
+
+def uptake(xp):
+    def model(t, k, ve, vp, lag):
+        blood = 40 * _MINUTES * np.exp(-4 * _MINUTES) + np.tanh(3 * _MINUTES) * np.exp(
+            -_MINUTES / 6
+        )
+        c = xp.interp(t - lag, t, blood)
+        return vp * c + k * (t[1] - t[0]) * xp.convolve(c, xp.exp(-k / ve * t))[: len(t)]
+
+    return model
+
+
+_BINS, _MINUTES = np.linspace(0, 12.5, 256), np.linspace(0, 5, 120)
+
+
+@dataclass(frozen=True, eq=False)
 class Workload:
     """`build(xp)` writes the model in NumPy or in JAX, so that each tool gets its own."""
 
@@ -45,6 +85,8 @@ class Workload:
     ranges: list
     noise: float
     fits: int = 200_000
+    options: dict = field(default_factory=dict)
+    """For the fit. With a Poisson loss the noise is Poisson too."""
 
     @property
     def model(self):
@@ -58,7 +100,13 @@ class Workload:
         """True parameters `(fits, p)` and noisy curves `(fits, n)`."""
         rng = np.random.default_rng(seed)
         truth = rng.uniform(*np.transpose(self.ranges), (fits or self.fits, len(self.ranges)))
-        clean = self.build(np)(self.x, *truth.T[..., None])
+        model = self.build(np)
+        if self in FIELD.values():
+            clean = np.array([model(self.x, *params) for params in truth])
+        else:
+            clean = model(self.x, *truth.T[..., None])
+        if self.options.get("loss") == "poisson":
+            return truth, rng.poisson(clean) * 1.0
         return truth, clean + rng.normal(0, self.noise, clean.shape)
 
 
@@ -77,3 +125,31 @@ WORKLOADS = {
         peaks, np.linspace(0, 10, 256), [*_PEAKS, (0.5, 1.5), (0.05, 0.15)], 0.2, fits=10_000
     ),
 }
+
+_LORENTZIANS = [r for c in range(1, 12, 2) for r in ((5, 9), (c - 0.05, c + 0.05), (0.15, 0.25))]
+_COUNTS = {
+    "loss": "poisson",
+    "bounds": dict.fromkeys(("a1", "t1", "a2", "t2", "background"), (1e-3, None)),
+}
+FIELD = {
+    "ringdown": Workload(
+        ringdown, np.linspace(0, 5, 32), [(8, 12), (0.3, 0.6), (2.9, 3.1), (0, 0.6)], 0.2, 100_000
+    ),
+    "impedance": Workload(
+        impedance,
+        np.geomspace(0.01, 100, 24),
+        [(8, 12), (80, 120), (0.5, 2), (0.7, 0.9)],
+        0.5,
+        20_000,
+    ),
+    "spectra": Workload(
+        spectra, np.linspace(0, 12, 450), [*_LORENTZIANS, (0.5, 1.5), (0.05, 0.15)], 0.15, 2000
+    ),
+    "lifetime": Workload(
+        lifetime, _BINS, [(30, 60), (0.4, 0.6), (10, 20), (2, 3), (0.5, 1)], 0, 500, _COUNTS
+    ),
+    "uptake": Workload(
+        uptake, _MINUTES, [(0.2, 0.8), (0.2, 0.5), (0.02, 0.1), (0, 0.15)], 0.01, 1000
+    ),
+}
+"""Further kinds of model. The last two mix their points, and so run on XLA."""

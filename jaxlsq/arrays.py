@@ -23,7 +23,9 @@ def is_traced(*trees: Any) -> bool:
     """Whether any leaf belongs to a JAX transform, so that its value cannot be looked at."""
     for tree in trees:
         # Most arguments are plain arrays, and a small fit asks this a dozen times.
-        if type(tree) is not np.ndarray and any(isinstance(a, Tracer) for a in jax.tree.leaves(tree)):
+        if type(tree) is not np.ndarray and any(
+            isinstance(a, Tracer) for a in jax.tree.leaves(tree)
+        ):
             return True
     return False
 

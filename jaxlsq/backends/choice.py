@@ -1,5 +1,6 @@
 """Which back end takes a problem; and, if it is the slower, why."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxlsq.backends.fused import cpu
@@ -9,11 +10,14 @@ from jaxlsq.backends.fused.run import reading_of
 from jaxlsq.backends.placement import Placement
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form
+from jaxlsq.solvers.factors import SMALL
+from jaxlsq.solvers.solve import Stage, is_bulk, stages
+from jaxlsq.tracing.analysis import is_smooth
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 
-MOST_PARAMETERS = 20
-"""The algebra is written out, and its code grows as the cube of the parameters."""
+MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16}
+"""Beyond these, a kernel takes longer to compile than XLA does."""
 
 _SPOKEN = {
     "conv_general_dilated": "a convolution",
@@ -42,11 +46,19 @@ class Backend(NamedTuple):
 FUSED = Backend("fused")
 
 
-def choose(form: Form, placement: Placement | None = None, *, is_global: bool = False) -> Backend:
-    """For an eager call with this `placement`, or else for a traced one."""
+def route(form: Form, tolerance: float, fused: bool) -> Iterator[tuple[Stage, bool]]:
+    """Each stage, and whether a fused kernel runs it. Only XLA repairs derivatives."""
+    takes_qr = fused and form.size <= MOST_PARAMETERS["QR"]
+    for stage in stages(form, tolerance, can_repair=not takes_qr):
+        repairs = stage.repairs and not is_smooth(form.program)
+        yield stage, takes_qr and not repairs if stage.algebra == "QR" else fused
+
+
+def choose(form: Form, tolerance: float | None, placement: Placement | None = None) -> Backend:
+    """For an eager call with this `placement`, or else a traced one. No tolerance: a global fit."""
     if form.options.backend == "xla":
         return Backend("xla", "backend='xla' was asked for")
-    reason = _of_call(form, is_global) or (placement and _of_place(placement)) or _of_model(form)
+    reason = _of_call(form, tolerance) or (placement and _of_place(placement)) or _of_model(form)
     if not reason:
         return FUSED
     if form.options.backend == "fused":
@@ -54,8 +66,16 @@ def choose(form: Form, placement: Placement | None = None, *, is_global: bool = 
     return Backend("xla", reason)
 
 
-def _of_call(form: Form, is_global: bool) -> str | None:
-    if is_global:
+def can_evaluate(form: Form, placement: Placement) -> bool:
+    """Whether a kernel can give the model's values, however it was fitted."""
+    is_plain = (
+        form.per_fit.whitener is None and form.size <= SMALL and form.options.backend != "xla"
+    )
+    return is_plain and not (_of_place(placement) or _of_model(form))
+
+
+def _of_call(form: Form, tolerance: float | None) -> str | None:
+    if tolerance is None:
         return "it is a global fit"
     if form.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
@@ -63,8 +83,9 @@ def _of_call(form: Form, is_global: bool) -> str | None:
         return "it keeps a history"
     if form.per_fit.whitener is not None:
         return "y_cov mixes the points"
-    if form.size > MOST_PARAMETERS:
-        return f"it has {form.size:,} parameters, and a kernel takes up to {MOST_PARAMETERS}"
+    most = MOST_PARAMETERS["normal equations" if is_bulk(form, tolerance) else "QR"]
+    if form.size > most:
+        return f"it has {form.size:,} parameters, and a kernel takes up to {most}"
     return None
 
 

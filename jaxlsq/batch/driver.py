@@ -46,7 +46,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
     problem, mask, traced = setup.problem, setup.mask, request.traced
 
     def solve_many(problem: Problem, mask: Array | None) -> Solution:
-        return solve_traced(problem, mask) if traced else solve_eagerly(problem, mask)[0]
+        return (solve_traced if traced else solve_eagerly)(problem, mask)[0]
 
     with _model_errors(setup):
         if setup.shared:
@@ -63,7 +63,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             problem = problem.with_start(best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         if traced:
-            return Outcome(solve_traced(problem, mask), choose(problem.form), starts)
+            return Outcome(*solve_traced(problem, mask), starts)
         return Outcome(*solve_eagerly(problem, mask, report, alone=not setup.batch), starts)
 
 
@@ -109,7 +109,7 @@ def _global_solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
 def _solve_global(
     problem: Problem, shared: tuple[int, ...], mask: Array | None, traced: bool
 ) -> Outcome:
-    count, backend = problem.count, choose(problem.form, is_global=True)
+    count, backend = problem.count, choose(problem.form, None)
     chosen = np.ones(count, bool) if mask is None else mask
     if not traced:
         # Spare curves, masked, let nearby numbers of curves share their code.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, choose
+from jaxlsq.backends.choice import can_evaluate
 from jaxlsq.backends.fused import run as fused
 from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.xla.tiling import map_tile
@@ -24,8 +24,7 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
-    form = problem.with_options(backend="auto", method="lm", history=False).form
-    if problem.form.options.backend != "xla" and choose(form, placement) is FUSED:
+    if can_evaluate(problem.form, placement):
         values, slopes = fused.evaluate(placement.on_host(0), gradients=gradients)
         if not gradients:
             return values, None

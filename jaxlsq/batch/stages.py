@@ -1,7 +1,7 @@
 """Takes the fits of a problem through their stages, each on the back end that suits it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, Backend, choose
+from jaxlsq.backends.choice import FUSED, Backend, choose, route
 from jaxlsq.backends.fused.run import run_stage
 from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table
@@ -22,14 +22,7 @@ from jaxlsq.backends.xla.single import run_alone
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import HANDED_OVER
-from jaxlsq.solvers.solve import BATCH_TOLERANCE, SINGLE_TOLERANCE, Stage, solution_shapes, stages
-from jaxlsq.tracing.analysis import is_smooth
-
-
-def _route(form: Form, tolerance: float, fused: bool) -> Iterator[tuple[Stage, bool]]:
-    """Each stage, and whether a fused kernel runs it. Only XLA repairs derivatives."""
-    for stage in stages(form, tolerance, can_repair=not fused):
-        yield stage, fused and (not stage.repairs or is_smooth(form.program))
+from jaxlsq.solvers.solve import BATCH_TOLERANCE, SINGLE_TOLERANCE, Stage, solution_shapes
 
 
 def solve_eagerly(
@@ -41,12 +34,10 @@ def solve_eagerly(
 ) -> tuple[Solution, Backend]:
     """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
     placement = Placement(problem, alone=alone)
-    backend, tolerance = (
-        choose(problem.form, placement),
-        SINGLE_TOLERANCE if alone else BATCH_TOLERANCE,
-    )
+    tolerance = SINGLE_TOLERANCE if alone else BATCH_TOLERANCE
+    backend = choose(problem.form, tolerance, placement)
     table, pending = blank_table(problem, masked=mask is not None), placement.chosen(mask)
-    for stage, fused in _route(problem.form, tolerance, backend is FUSED):
+    for stage, fused in route(problem.form, tolerance, backend is FUSED):
         if not any(len(fits.index) for fits in pending):
             break
         if fused:
@@ -77,7 +68,7 @@ def _run_fused(
 
 def solve_staged(form: Form, tolerance: float, data: Data, start: Array, chosen: Array) -> Solution:
     """The same for traced arrays."""
-    if choose(form) is not FUSED:
+    if choose(form, tolerance) is not FUSED:
         return _through_stages(form, tolerance, False, data, start, chosen)
     fields = iter(
         _solve_p.bind(*jax.tree.leaves(data), start, chosen, form=form, tolerance=tolerance)
@@ -92,7 +83,7 @@ def _through_stages(
     from jaxlsq.backends.fused import traced
 
     found: Any = None
-    for stage, in_kernel in _route(form, tolerance, fused):
+    for stage, in_kernel in route(form, tolerance, fused):
         run = partial((traced if in_kernel else kernels).solve_traced, form, stage, data)
         if stage.first:
             found = run(start, chosen)
@@ -120,7 +111,7 @@ def _lowered(fused: bool, *args: Array, form: Form, tolerance: float) -> list[Ar
 @_solve_p.def_abstract_eval
 def _shapes(*args: Any, form: Form, tolerance: float) -> list[Any]:
     shapes = (shape for shape in solution_shapes(form, basis=True) if shape is not None)
-    return [jax.core.ShapedArray((len(args[-1]), *shape), form.dtype) for shape in shapes]
+    return [jax.core.ShapedArray((args[-1].size, *shape), form.dtype) for shape in shapes]
 
 
 def _mapped(args: Any, axes: Any, *, form: Form, tolerance: float) -> tuple[list[Array], list[int]]:

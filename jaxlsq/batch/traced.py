@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.choice import Backend, choose
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
 from jaxlsq.batch.stages import solve_staged
@@ -19,19 +20,21 @@ from jaxlsq.solvers.implicit import Sensitivity
 from jaxlsq.solvers.solve import SINGLE_TOLERANCE, TRACED_TOLERANCE
 
 
-def solve_traced(problem: Problem, mask: Array | None = None) -> Solution:
+def solve_traced(problem: Problem, mask: Array | None = None) -> tuple[Solution, Backend]:
     """The `Solution` of all the fits."""
     chosen = jnp.ones(problem.count, bool) if mask is None else mask
-    return auto_sharded(_solver(problem.form))(
-        problem.data, lax.stop_gradient(problem.start), chosen
+    tolerance = SINGLE_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
+    backend, solver = (
+        choose(problem.form, tolerance),
+        auto_sharded(_solver(problem.form, tolerance)),
     )
+    return solver(problem.data, lax.stop_gradient(problem.start), chosen), backend
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _solver(form: Form) -> Callable[[Data, Array, Array], Solution]:
+def _solver(form: Form, tolerance: float) -> Callable[[Data, Array, Array], Solution]:
     @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:
-        tolerance = SINGLE_TOLERANCE if len(start) == 1 else TRACED_TOLERANCE
         solve = partial(solve_staged, form, tolerance)
         return on_each_shard(solve, (data, start, chosen), (form.fit_axes, 0, 0))
 

@@ -46,7 +46,9 @@ def verify(setup: Setup, solution: Solution) -> None:
         if not (excess := abs(found - true) - SAME_MISFIT * found) > 0:
             return
         slack = np.finfo(solution.sse.dtype).eps ** 0.4
-        if not (excess > slack * length(y) and abs(found - true) > slack * misfit(problem.start[fit])):
+        if not (
+            excess > slack * length(y) and abs(found - true) > slack * misfit(problem.start[fit])
+        ):
             return
     raise UntraceableError(
         f"The model cannot be traced faithfully: called with plain numbers it gives an sse of "

@@ -85,7 +85,7 @@ def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) ->
 
     work = jnp.concatenate([columns, jnp.eye(count, dtype=columns.dtype)], axis=1)
     work, (squares, kept) = lax.scan(project_out, work, order[:first])
-    return Basis(work[:, rows:], squares, kept, work[:, :rows])
+    return Basis(jnp.tril(work[:, rows:]), squares, kept, work[:, :rows])
 
 
 def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:
@@ -127,4 +127,4 @@ def inverse_factor(matrix: Array) -> Array:
     """F `(p, p)` with `F @ F.T` the inverse of a positive definite matrix; else not finite."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     inverses, columns = _eliminate(matrix, identity, jnp.zeros(len(matrix), matrix.dtype))
-    return columns[:, len(matrix) :].T * lax.rsqrt(inverses)
+    return jnp.tril(columns[:, len(matrix) :]).T * lax.rsqrt(inverses)

@@ -58,12 +58,16 @@ def stages(form: Form, tolerance: float, *, can_repair: bool = True) -> list[Sta
     names: list[Any] = ["conjugate gradients" if is_matrix_free(form) else "QR"]
     if not (can_repair or is_smooth(form.program)):
         names.append("QR")
-    is_bulk = tolerance > SINGLE_TOLERANCE or form.points >= LONG_CURVE
     is_exact = derivative_mode(form.program) != "differences"
     resumable = form.options.method in SECOND_ORDER and not form.options.history
-    if is_bulk and is_exact and resumable and form.size <= SMALL:
+    if is_bulk(form, tolerance) and is_exact and resumable and form.size <= SMALL:
         names.insert(0, "normal equations")
     return [Stage(name, tolerance, i == 0, i == len(names) - 1) for i, name in enumerate(names)]
+
+
+def is_bulk(form: Form, tolerance: float) -> bool:
+    """Whether the work is that of a batch or of a long curve."""
+    return tolerance > SINGLE_TOLERANCE or form.points >= LONG_CURVE
 
 
 def is_matrix_free(form: Form) -> bool:

@@ -108,7 +108,9 @@ class _Reader:
         if kind is types.ModuleType:
             self.modules[value] = None
             return value
-        if kind is types.FunctionType and not (is_library(value.__code__.co_filename) and _is_pure(value)):
+        if kind is types.FunctionType and not (
+            is_library(value.__code__.co_filename) and _is_pure(value)
+        ):
             return self._function(value)
         if kind is partial:
             return kind, self(value.func), self(value.args), self(value.keywords), self(vars(value))

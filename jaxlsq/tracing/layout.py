@@ -43,7 +43,11 @@ class Layout:
         keys = tuple(tree) if type(tree) is dict else None
         body = tree if keys is None else tuple(tree.values())
         leaves, treedef = jax.tree.flatten(body)
-        if all(isinstance(leaf, float) for leaf in leaves) and treedef.num_nodes == len(leaves) + 1 and keys:
+        if (
+            all(isinstance(leaf, float) for leaf in leaves)
+            and treedef.num_nodes == len(leaves) + 1
+            and keys
+        ):
             return cls(keys, treedef, ((),) * len(leaves)), leaves
         fitted = list(_fitted_leaves(body))
         slots = tuple(

@@ -10,6 +10,7 @@ import pytest
 import scipy.special as sp
 from jax import lax
 
+from jaxlsq.tracing.special import voigt_profile
 from tests.fused.common import in_kernel
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, -3.0, 0.5, -0.5, np.nan, np.inf, -np.inf]
@@ -111,20 +112,16 @@ def test_error(name, dtype):
 @pytest.mark.parametrize(
     ("function", "true", "most"),
     [
-        (lax.lgamma, lambda x: mp.loggamma(x).real, 32),
-        (lax.digamma, mp.digamma, 8),
-        (lambda x: -lax.polygamma(1.0, x), lambda x: -trigamma(x), 8),
+        (lambda x: generated(lax.lgamma, x), lambda x: mp.loggamma(x).real, 32),
+        (lambda x: generated(lax.digamma, x), mp.digamma, 8),
+        (lambda x: in_kernel(lambda x, a: lax.digamma(x + a), x, [0.0])[1][0], trigamma, 8),
     ],
 )
 def test_gamma_functions(function, true, most):
-    """They pass through zero by cancellation, so their error is against the larger of them and 1."""
+    """They pass through zero by cancellation, so their error is against 1 if that is larger."""
     x = samples("float64")
     x = x[(x > 0) | (x != np.round(x))]
-    if true(mp.mpf(1)) == -trigamma(mp.mpf(1)):
-        found = -in_kernel(lambda x, a: lax.digamma(x + a), x, [0.0])[1][0]
-    else:
-        found = generated(function, x)
-    assert worst_error(found, map(true, map(mp.mpf, x)), "float64", floor=1) <= most
+    assert worst_error(function(x), map(true, map(mp.mpf, x)), "float64", floor=1) <= most
 
 
 def test_poles_of_the_gamma_function():
@@ -187,8 +184,6 @@ def test_voigt_profile():
     x, gamma = rng.normal(size=300) * 10 ** rng.uniform(-2, 4, 300), 10 ** rng.uniform(-2, 3, 300)
     z = [mp.mpc(a, b) / mp.sqrt(2) for a, b in zip(x, gamma, strict=True)]
     true = [float((mp.exp(-w * w) * mp.erfc(-1j * w)).real / mp.sqrt(2 * mp.pi)) for w in z]
-    from jaxlsq.tracing.special import voigt_profile
-
     np.testing.assert_allclose(
         generated(lambda x, g: voigt_profile(x, 1.0, g), x, gamma), true, 1e-9
     )

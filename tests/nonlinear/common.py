@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
+BACKENDS = ("fused", "xla")
 X = np.linspace(0, 5, 32)
 TRUTH = {"a": 100.0, "k": 1.2, "c": 5.0}
 P0 = {"a": 80.0, "k": 1.0, "c": 1.0}

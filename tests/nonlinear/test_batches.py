@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import signal
 import threading
 
@@ -17,10 +16,11 @@ from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
 from jaxlsq.arrays import cores
-from jaxlsq.backends.xla import kernels, tiling
+from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.xla import tiling
 from jaxlsq.backends.xla.schedule import Scheduler
 from jaxlsq.backends.xla.tiling import Tiling
-from tests.nonlinear.common import P0, X, curves, decay, numpy_decay, scipy_fit
+from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, numpy_decay, scipy_fit
 
 pytestmark = pytest.mark.optimised
 
@@ -31,11 +31,12 @@ def assert_near(fit, values, errors):
 
 
 @pytest.mark.parametrize("name", ["decay", "spot", "peaks"])
-def test_as_good_as_scipy(name):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_as_good_as_scipy(name, backend):
     load = WORKLOADS[name]
     ys = load.simulate(150)[1]
-    fit = lsq.fit_many(load.model, load.x, ys, load.start)
-    assert fit.converged.all()
+    fit = lsq.fit_many(load.model, load.x, ys, load.start, backend=backend)
+    assert fit.converged.all() and fit.backend == backend
     assert np.all(fit.sse <= curve_fit_loop(load.build(np), load.x, ys, load.start) * (1 + 1e-5))
 
 
@@ -62,13 +63,14 @@ def test_any_batch_shape_with_a_mask_gaps_and_own_starts():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).residuals, fit.residuals)
 
 
-def test_a_fit_does_not_depend_on_its_neighbours():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_fit_does_not_depend_on_its_neighbours(backend):
     """Noise keeps tiles waiting, so fits are set aside and regrouped differently in each order."""
     rng, ys = np.random.default_rng(1), curves(6000)
     ys[::7] = rng.normal(0, 2, ys[::7].shape)
     ys[::50, 4] = np.inf
     order = rng.permutation(len(ys))[:2500]
-    whole, part = (lsq.fit_many(decay, X, y, P0) for y in (ys, ys[order]))
+    whole, part = (lsq.fit_many(decay, X, y, P0, backend=backend) for y in (ys, ys[order]))
     for name in ("solution", "errors", "status", "steps"):
         np.testing.assert_array_equal(getattr(whole, name)[order], getattr(part, name))
     assert whole.converged[1::7].mean() > 0.97
@@ -138,11 +140,6 @@ def test_float32_on_request():
     assert_near(single, double.values, double.errors)
 
 
-def trace_as_for_a_gpu(monkeypatch):
-    for module in ("platforms", "solvers.lanes", "problem.vector_math"):
-        monkeypatch.setattr(f"jaxlsq.{module}.platform", lambda: "gpu")
-
-
 def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
     class Card:
         platform = "gpu"
@@ -152,33 +149,34 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
 
     ys = curves(3000)
     ys[::9] = curves(334, noise=200.0)
-    usual, choose = lsq.fit_many(decay, X, ys, P0), Tiling.choose
+    usual, choose = lsq.fit_many(decay, X, ys, P0, backend="xla"), Tiling.choose
     monkeypatch.setattr(Tiling, "choose", lambda form, _: choose(form, [Card()]))
     monkeypatch.setattr(tiling, "NARROW_ON_ACCELERATOR", (64,))
-    monkeypatch.setattr(kernels, "_fits_one_kernel", lambda form: False)
-    trace_as_for_a_gpu(monkeypatch)
-    wide = lsq.fit_many(decay, X, ys, P0)
+    wide = lsq.fit_many(decay, X, ys, P0, backend="xla")
     np.testing.assert_array_equal(wide.status, usual.status)
     np.testing.assert_allclose(wide.values[1::9], usual.values[1::9], rtol=1e-9)
     np.testing.assert_allclose(wide.sse, usual.sse, rtol=1e-3)
 
 
-def test_an_interrupt_stops_the_workers(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "owner", "method"), [("fused", cpu.Kernel, "__call__"), ("xla", Scheduler, "_work")]
+)
+def test_an_interrupt_stops_the_workers(backend, owner, method, tmp_path, monkeypatch):
     ys = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (60, 5000, 32))
     ys[:] = curves(5000)
-    calls, work = [], Scheduler._work
+    calls, work = [], getattr(owner, method)
 
-    def interrupting(self, job):
+    def interrupting(self, *job):
         calls.append(job)
         if len(calls) == 1:
             os.kill(os.getpid(), signal.SIGINT)
-        return work(self, job)
+        return work(self, *job)
 
-    monkeypatch.setattr(Scheduler, "_work", interrupting)
+    monkeypatch.setattr(owner, method, interrupting)
     # A job in the background of a shell begins with this signal ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(KeyboardInterrupt):
-        lsq.fit_many(decay, X, ys, P0)
+        lsq.fit_many(decay, X, ys, P0, backend=backend)
     for thread in threading.enumerate():
         if thread.name.startswith("jaxlsq"):
             thread.join()
@@ -186,46 +184,12 @@ def test_an_interrupt_stops_the_workers(tmp_path, monkeypatch):
     assert lsq.fit_many(decay, X, ys[0], P0).converged.all()
 
 
-def test_lowers_for_cuda(monkeypatch):
-    trace_as_for_a_gpu(monkeypatch)
+def test_lowers_for_cuda():
     x = np.linspace(0, 5, 100)
-    fit = jax.jit(lambda y: lsq.fit_many(decay, x, y, P0).stderr)
+    fit = jax.jit(lambda y: lsq.fit_many(decay, x, y, P0, backend="xla").stderr)
     lowered = fit.trace(np.float32(curves(100, x=x))).lower(lowering_platforms=("cuda",)).as_text()
-    # A longer reduction with many results can ask for more shared memory than a card has.
-    together = re.findall(r"stablehlo.reduce\(.*\), \(.* : \(tensor<\d+x(\d+)x\d+xf32", lowered)
-    assert together == ["25"]
     assert "stablehlo.while" in lowered
     assert "custom_call" not in lowered
-
-
-def test_every_operation_of_the_one_kernel_path():
-    """XLA aborts on an operation that it cannot put in one kernel, so each allowed one is tried."""
-    lax = jax.lax
-
-    def zoo(x, a):
-        u = 0.3 + 0.05 * jnp.sin(x * a)
-        unary = "sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sinh cosh asinh atanh cos tan asin acos atan erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e square abs sign floor ceil round neg"  # noqa: E501
-        terms = [getattr(lax, name)(u) for name in unary.split()]
-        terms += [
-            lax.acosh(1 + u),
-            lax.atan2(u, x + 1),
-            u**u,
-            u**3,
-            lax.rem(u, 0.5),
-            lax.clamp(0.0, u, 1.0),
-        ]
-        grid = jnp.tile(jnp.pad(u, 1)[1:-1][::-1], 2).reshape(2, -1).T
-        first, second = jnp.unstack(grid, axis=1)
-        terms += [jnp.concatenate(jnp.split(first, 2)[::-1]) + second + jnp.arange(len(x))]
-        return jnp.stack(terms).sum(0) + jnp.where((u > 0) & ~(u == 2) | jnp.isfinite(u), u, 0)
-
-    with jax.enable_x64(True):
-        y = np.asarray(zoo(X, 0.7))
-    fit = lsq.fit_many(zoo, X, [y, y], [0.68])
-    assert analysis.is_arithmetic(fit.source.form.program)
-    used = {op.primitive.name for op in fit.source.form.program.ops}
-    assert program.NONLINEAR - used == {"div"}
-    np.testing.assert_allclose(fit.params["a"], 0.7)
 
 
 @pytest.mark.parametrize("store", ["memmap", "hdf5", "zarr"])

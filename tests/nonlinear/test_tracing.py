@@ -15,10 +15,20 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
+from jaxlsq.backends.fused import cpu
 from jaxlsq.backends.xla import kernels
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.tracing.layout import Layout
-from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, numpy_decay, scipy_fit
+from tests.nonlinear.common import (
+    BACKENDS,
+    P0,
+    X,
+    assert_agrees,
+    curves,
+    decay,
+    numpy_decay,
+    scipy_fit,
+)
 
 Y = curves()
 BACKGROUND = np.zeros(32)
@@ -193,7 +203,10 @@ def compilations():
         count.extend([event] * event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    yield count
+    with pytest.MonkeyPatch.context() as patch:
+        layout_of = cpu.layout_of
+        patch.setattr(cpu, "layout_of", lambda recipe: count.append(recipe) or layout_of(recipe))
+        yield count
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
@@ -219,27 +232,35 @@ def test_changed_globals_change_the_answer_without_compiling(monkeypatch):
     assert not count
 
 
-def test_new_data_bounds_and_batch_sizes_do_not_compile():
-    lsq.fit_many(decay, X, curves(10), P0)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_new_data_bounds_and_batch_sizes_do_not_compile(backend):
+    # A flat curve needs QR, which is compiled when it is first needed.
+    lsq.fit_many(decay, X, np.vstack([curves(10), 5 + 0 * X]), P0, backend=backend)
     with compilations() as count:
         for size in (1, 77, 9000):
             ys = np.random.default_rng(size).normal(size=(size, 32))
             lsq.fit_many(
-                lambda x, a, k, c: a * jnp.exp(-k * x) + c, 2 * X, ys, P0, bounds={"k": (0, size)}
+                lambda x, a, k, c: a * jnp.exp(-k * x) + c,
+                2 * X,
+                ys,
+                P0,
+                bounds={"k": (0, size)},
+                backend=backend,
             )
     assert not count
 
 
-def test_fifty_lengths_share_four_compilations():
+@pytest.mark.parametrize(("backend", "most"), [("fused", 1), ("xla", 4)])
+def test_fifty_lengths_share_their_compilations(backend, most):
     with compilations() as count:
         for length in np.linspace(20, 200, 50).astype(int):
             x = np.linspace(0, 5, length)
             y = numpy_decay(x, 100, 1.2, 5) + x / length
             fit = lsq.least_squares(
-                lambda p, x, y: decay(x, *p) + x / len(x) - y, [80, 1, 1], (x, y)
+                lambda p, x, y: decay(x, *p) + x / len(x) - y, [80, 1, 1], (x, y), backend=backend
             )
             assert (fit.params, fit.n_obs) == (pytest.approx([100, 1.2, 5]), length)
-    assert 0 < len(count) <= 4
+    assert 0 < len(count) <= most
 
 
 def test_a_model_that_mixes_points_is_not_padded():
@@ -256,6 +277,7 @@ def test_threads_and_a_bounded_cache():
         for y, fit in zip(ys, pool.map(lambda y: lsq.fit(decay, X, y, P0), ys), strict=True):
             assert_agrees(fit, scipy_fit(y))
     assert kernels._cached.cache_info().maxsize == kernels.CACHED_KERNELS
+    assert cpu._cached.cache_info().maxsize == cpu.CACHED_KERNELS
 
 
 def test_the_callers_32_bit_code_and_ours_leave_each_other_alone():

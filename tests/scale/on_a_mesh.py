@@ -71,11 +71,13 @@ def check_host_batch():
     with pytest.MonkeyPatch.context() as patch, jax.set_mesh(jax.make_mesh((4,), ("other",))):
         patch.setattr(Kernel, "__call__", spy)
         patch.setattr("jaxlsq.backends.placement.WORTH_SENDING", 0)
-        spread = lsq.fit_many(decay, X, ys, P0)
+        spread = lsq.fit_many(decay, X, ys, P0, backend="xla")
+        fused = lsq.fit_many(decay, X, ys, P0, backend="fused")
     assert seen == {4}
-    assert_like_scipy(spread, ys, (0, 3001, 6002, 12_000))
+    for fit in (spread, fused):
+        assert_like_scipy(fit, ys, (0, 3001, 6002, 12_000))
     with jax.default_device(jax.devices()[1]):
-        alone = lsq.fit_many(decay, X, ys, P0)
+        alone = lsq.fit_many(decay, X, ys, P0, backend="xla")
     np.testing.assert_array_equal(spread.status, alone.status)
     np.testing.assert_allclose(spread.sse, alone.sse, rtol=1e-9, atol=1e-20)
 
@@ -84,18 +86,22 @@ def check_library_calls():
     """These hang if every thread of XLA's pool waits in LAPACK, or in an FFT, for the others."""
     x = np.linspace(0, 5, 2048)
     ys = curves(700, x=x)
-    fit = lsq.fit_many(lambda x, p: jnp.polyval(p, x), x, ys, {"p": np.ones(4)}, cov="HC1")
+    fit = lsq.fit_many(
+        lambda x, p: jnp.polyval(p, x), x, ys, {"p": np.ones(4)}, cov="HC1", backend="xla"
+    )
     peer = sm.OLS(ys[-1], np.vander(x, 4)).fit(cov_type="HC1")
     np.testing.assert_allclose(fit.errors[-1], peer.bse, rtol=1e-3)
     fit = lsq.fit_many(lambda x, a: jnp.fft.irfft(a * jnp.fft.rfft(x)), x, ys, [1.0])
     np.testing.assert_allclose(fit.params["a"], ys @ x / (x @ x), rtol=1e-4)
 
 
-def check_sharded_batch():
+def check_sharded_batch(backend="fused"):
     ys = spoilt(2000)
     cube, mask = ys.reshape(40, 50, 32), np.arange(2000).reshape(40, 50) != 1500
     y = sharded(cube)
-    fit = lsq.fit_many(decay, X, y, P0 | {"a": sharded(np.nan_to_num(cube[..., 0]))}, mask=mask)
+    fit = lsq.fit_many(
+        decay, X, y, P0 | {"a": sharded(np.nan_to_num(cube[..., 0]))}, mask=mask, backend=backend
+    )
     assert len(fit.data.y.sharding.device_set) == 4
     assert type(fit.values) is np.ndarray
     assert fit.status[30, 0] == lsq.Status.MASKED
@@ -117,6 +123,10 @@ def check_sharded_batch():
     stored = pickle.loads(pickle.dumps(fit))
     np.testing.assert_array_equal(stored.data.y, ys)
     np.testing.assert_allclose(fit[39, 49].residuals, stored.residuals[39, 49], atol=1e-10)
+
+
+def check_sharded_batch_on_xla():
+    check_sharded_batch("xla")
 
 
 def check_sharded_rows():
@@ -235,7 +245,12 @@ def check_under_jit():
         np.testing.assert_allclose(found, sm.OLS(response, sm.add_constant(design)).fit().bse, 1e-8)
 
 
-ACROSS_PROCESSES = (check_sharded_batch, check_sharded_rows, check_sharded_regression)
+ACROSS_PROCESSES = (
+    check_sharded_batch,
+    check_sharded_batch_on_xla,
+    check_sharded_rows,
+    check_sharded_regression,
+)
 IN_ONE_PROCESS = (
     check_host_batch,
     check_library_calls,

@@ -5,12 +5,18 @@ import math
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxlsq.backends.fused.graph import BYTES, DTYPES, Graph
-from jaxlsq.backends.fused.layouts import MOST_TOGETHER, FitPerLane, Layout, PointsAcrossLanes
+from jaxlsq.backends.fused.layouts import (
+    CACHE_LINE,
+    MOST_TOGETHER,
+    FitPerLane,
+    Layout,
+    PointsAcrossLanes,
+)
 from jaxlsq.backends.fused.llvm import Printer
 from jaxlsq.backends.fused.operands import Arguments
 from jaxlsq.backends.fused.program import Evaluating, Solving
@@ -19,10 +25,12 @@ from jaxlsq.backends.fused.special import LIBRARY
 CACHED_KERNELS = 64
 LEAST_DEPTH = 64
 """The turns in a block of points. A longer curve has as many blocks as they have turns."""
+HASTY_WORK = 2**21
+"""Points times the square of the parameters, for which unoptimised code loses what it saved."""
 REFILL_POINTS = 32
 """Refilling the lanes takes about as long as the model does at so many points, and so does the
 solver's own share of a turn."""
-CACHE_LINE = 64
+_NO_MEMORY = np.empty(0, np.uint8)
 
 # Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
 # them. So a kernel flushes them to zero, as XLA does, and then restores its thread's setting.
@@ -111,12 +119,14 @@ def module_text(graph: Graph, width: int, processor: Processor) -> str:
         """ + "\n".join(printer.declarations.values())
 
 
-def object_code(text: str, processor: Processor) -> tuple[Any, bytes]:
+def object_code(text: str, processor: Processor, *, optimised: bool = True) -> tuple[Any, bytes]:
     """A target machine, and the object file that it makes of a module."""
     from llvmlite import binding
 
     target = binding.Target.from_triple(processor.triple)
-    machine = target.create_target_machine(processor.name, processor.features, opt=1, jit=True)
+    machine = target.create_target_machine(
+        processor.name, processor.features, opt=int(optimised), jit=True
+    )
     with binding.create_context() as context, binding.parse_assembly(text, context) as module:
         module.verify()
         return machine, machine.emit_object(module)
@@ -125,10 +135,10 @@ def object_code(text: str, processor: Processor) -> tuple[Any, bytes]:
 class MachineCode:
     """Call it with the address of a table. The interpreter's lock is released meanwhile."""
 
-    def __init__(self, graph: Graph, width: int, processor: Processor) -> None:
+    def __init__(self, text: str, processor: Processor, *, optimised: bool) -> None:
         from llvmlite import binding
 
-        machine, code = object_code(module_text(graph, width, processor), processor)
+        machine, code = object_code(text, processor, optimised=optimised)
         # The engine owns the code, and frees it when this object goes.
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -154,8 +164,24 @@ class Kernel:
     def __init__(self, recipe: Recipe) -> None:
         layout = layout_of(recipe)
         self.recipe, self.signature, self.width = recipe, layout.signature, layout.width
-        self.keeps, self.panel_vectors = layout.keeps, layout.panel_vectors
-        self.code = MachineCode(layout.graph, layout.width, recipe.processor)
+        self.keeps, self.reserved = layout.keeps, layout.reserved
+        self._text = module_text(layout.graph, layout.width, recipe.processor)
+        self._code: MachineCode | None = None
+        self._allowance = HASTY_WORK
+        """The work that is left before the code is worth optimising; negative once it has been."""
+
+    def _code_for(self, count: int, points: int) -> MachineCode:
+        """A few small fits get code that compiles in a third of the time, and gives the same bits."""
+        with _lock:
+            work = count * points * (self.recipe.program.size + 1) ** 2
+            if self._allowance >= 0:
+                is_small = not self.recipe.fit_per_lane and work < HASTY_WORK / 32
+                self._allowance = self._allowance - work if is_small else -1
+                if self._code is None or self._allowance < 0:
+                    self._code = MachineCode(
+                        self._text, self.recipe.processor, optimised=self._allowance < 0
+                    )
+            return cast(MachineCode, self._code)
 
     def __call__(self, count: int, points: int, arrays: Sequence[np.ndarray]) -> None:
         """Run `count` fits. There is an array for each operand, whose shape is checked here."""
@@ -172,9 +198,8 @@ class Kernel:
                 self.width * REFILL_POINTS // (points + REFILL_POINTS),
             )
         kept = (turns + MOST_TOGETHER) * self.width * size * len(signature.observed[0]) * self.keeps
-        # These bytes are NaN: a missing y, in a lane that has no fit or past a curve's end.
-        scratch = np.full(lanes + kept + self.panel_vectors * self.width * size + CACHE_LINE, 255, np.uint8)
-        first = -(-_address(scratch) // CACHE_LINE) * CACHE_LINE
+        scratch = scratch_memory(lanes + kept + self.reserved)
+        first = _address(scratch)
         words, held = [count, points, depth, first, first + lanes, first + lanes + kept], []
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
             length = points if operand.size is None else operand.size
@@ -187,7 +212,15 @@ class Kernel:
                 held.append(array := np.array(array, order="C"))
             words += _address(array), array.strides[0]
         table = (ctypes.c_int64 * len(words))(*words)
-        self.code(ctypes.addressof(table))
+        self._code_for(count, points)(ctypes.addressof(table))
+
+
+def scratch_memory(size: int) -> np.ndarray:
+    """Aligned bytes that read as NaN: a missing y, in a lane with no fit or past a curve's end."""
+    if not size:
+        return _NO_MEMORY
+    memory = np.full(size + CACHE_LINE, 255, np.uint8)
+    return memory[-_address(memory) % CACHE_LINE :][:size]
 
 
 def _address(array: np.ndarray) -> int:

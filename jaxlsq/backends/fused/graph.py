@@ -210,17 +210,23 @@ class Graph:
         yield
         self._contracts = before
 
+    @contextmanager
+    def beside(self, values: Sequence[Node]) -> Iterator[Region]:
+        """Put statements where work on these values belongs, ahead of any loop that is open."""
+        region, inner = self._home(values), self._open
+        self._open = inner[: region.depth + 1]
+        yield region
+        self._open = inner
+
     def call(self, name: str, *args: Node) -> Any:
         """A function of the library, which is placed as a whole, with any loop that it has."""
         if name not in self.library:
             return self.pure("call", args[0].type, args, name)
         found, region = self._known.get((name, args), (None, None))
         if region is None or not region.is_open:
-            region, inner = self._home(args), self._open
-            self._open = inner[: region.depth + 1]
-            with self.contracting(False):
+            with self.beside(args) as region, self.contracting(False):
                 found = self.library[name](*args)
-            self._open, self._known[name, args] = inner, (found, region)
+            self._known[name, args] = found, region
         return found
 
     # Statements.
@@ -262,7 +268,12 @@ class Graph:
         loop.results = dict(zip(loop.carried, self._results(statement, loop.carried), strict=True))
 
     def count(
-        self, first: Any, end: Node, initial: Sequence[Node], body: Callable[..., Sequence[Node]], step: int = 1
+        self,
+        first: Any,
+        end: Node,
+        initial: Sequence[Node],
+        body: Callable[..., Sequence[Node]],
+        step: int = 1,
     ) -> list[Node]:
         """`carried = body(i, carried)` for i from `first` up to `end`, which must be beyond it."""
         with self.loop() as loop:
@@ -352,6 +363,12 @@ def _or(a: Node, b: Node) -> Node | None:
     return a if a is b else (b if b.attr else a) if b.type == BOOL and b.is_constant() else None
 
 
+def _not(a: Node) -> Node | None:
+    if a.op in ("eq", "ne"):
+        return a.args[0].then("ne" if a.op == "eq" else "eq", a.args[1])
+    return a.args[0] if a.op == "not" else None
+
+
 def _select(condition: Node, yes: Node, no: Node) -> Node | None:
     if condition.is_constant():
         return yes if condition.attr else no
@@ -380,6 +397,6 @@ _RULES: dict[str, Callable[..., Node | None]] = {
     "or": _or,
     "select": _select,
     "neg": lambda a: a.args[0] if a.op == "neg" else None,
-    "not": lambda a: a.args[0] if a.op == "not" else None,
+    "not": _not,
     "abs": lambda a: abs(a.args[0]) if a.op in ("neg", "abs") else None,
 }

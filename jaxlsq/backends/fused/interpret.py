@@ -27,8 +27,19 @@ def primitives_in(op: Any) -> Iterator[str]:
             yield from primitives_in(inner)
 
 
+def scan_operands(eqn: Any, args: Sequence[Lazy]) -> tuple[Sequence[Lazy], ...]:
+    """The constants, the carry, and what is scanned: that has one more axis than the body sees."""
+
+    def unscanned(outer: Any, inner: Any) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    body = eqn.params["jaxpr"].jaxpr
+    carried, whole = unscanned(eqn.outvars, body.outvars), unscanned(eqn.invars, body.invars)
+    return args[: whole - carried], args[whole - carried : whole], args[whole:]
+
+
 class Interpreter:
-    """A primitive `name` that has no entry in a table is run by the method `_name`."""
+    """A primitive `name` is run by the method `_name` if there is one, and else from a table."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -71,6 +82,8 @@ class Interpreter:
     def _apply(self, eqn: Any, args: list[Lazy]) -> list[Lazy]:
         name, params = eqn.primitive.name, eqn.params
         shapes = [var.aval.shape for var in eqn.outvars]
+        if hasattr(self, f"_{name}"):
+            return getattr(self, f"_{name}")(eqn, *args)
         if name in scalars.ELEMENTWISE:
             function = scalars.rule(name, eqn.invars[0].aval.dtype, params)
             if name == "pow":
@@ -83,12 +96,13 @@ class Interpreter:
         if name in moves.REDUCTIONS:
             combine = scalars.rule(moves.REDUCTIONS[name], eqn.invars[0].aval.dtype, {})
             at = moves.reduction(name, combine, args[0], params["axes"])
-            return [self._computed(shapes[0], at)]
+            return [self.reduced(eqn, at)]
         if name in _CALLS:
             return self.run(params[_CALLS[name]], args)
-        if not hasattr(self, f"_{name}"):
-            raise UnsupportedError("it has no generated form", name)
-        return getattr(self, f"_{name}")(eqn, *args)
+        raise UnsupportedError("it has no generated form", name)
+
+    def reduced(self, eqn: Any, at: Callable[[Any], Any]) -> Lazy:
+        return self._computed(eqn.outvars[0].aval.shape, at)
 
     def _computed(self, shape: tuple[int, ...], at: Callable[[Any], Any]) -> Lazy:
         return Lazy(shape, at).settled() if self.is_eager(shape) else Lazy.remembered(shape, at)
@@ -133,28 +147,18 @@ class Interpreter:
         return [self._computed(aval.shape, at)]
 
     def _scan(self, eqn: Any, *args: Lazy) -> list[Lazy]:
-        """Unrolled. What is scanned over, in and out, has one more axis than the body sees."""
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         if not 0 < length <= moves.MOST_UNROLLED:
             raise UnsupportedError(
                 f"it has {length:,} steps, and the limit is {moves.MOST_UNROLLED}", "scan"
             )
 
-        def unscanned(outer: Any, inner: Any) -> int:
-            return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
-
-        carried, whole = (
-            unscanned(eqn.outvars, body.jaxpr.outvars),
-            unscanned(eqn.invars, body.jaxpr.invars),
-        )
-        consts, carry = args[: whole - carried], args[whole - carried : whole]
-        rows = [
-            [Lazy(a.shape[1:], at) for at in moves.unstack(None, a, axis=0)] for a in args[whole:]
-        ]
+        consts, carry, scanned = scan_operands(eqn, args)
+        rows = [[Lazy(a.shape[1:], at) for at in moves.unstack(None, a, axis=0)] for a in scanned]
         steps: list[Any] = [None] * length
         for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             found = self.run(body, [*consts, *carry, *(row[i] for row in rows)])
-            carry, steps[i] = tuple(found[:carried]), found[carried:]
+            carry, steps[i] = found[: len(carry)], found[len(carry) :]
         stacks = zip(*steps, strict=True)
         return [
             *carry,

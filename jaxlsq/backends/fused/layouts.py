@@ -6,12 +6,13 @@ fit at a time, whose points the lanes share.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jaxlsq.backends.fused.elementary import at_most
 from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Graph, Node, select
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
-from jaxlsq.backends.fused.points import PointModel, write_out
+from jaxlsq.backends.fused.points import Code, PointModel, write_out
 
 MOST_COPIES = 32
 """A copy of more numbers than this is a loop."""
@@ -19,8 +20,7 @@ MOST_TOGETHER = 4
 """The most points that one pass of a loop takes. Their chains of operations overlap."""
 TOGETHER_NODES = 900
 """They are as many as keep the loop's body under this size."""
-PANEL_TURNS = 6 * MOST_TOGETHER
-"""So many points' columns stay in the first level of the cache."""
+CACHE_LINE = 64
 
 Carried = Callable[[Sequence[Node]], list[Node]]
 Add = Callable[["Point", list[Node]], list[Node]]
@@ -40,6 +40,11 @@ class Point(NamedTuple):
 class Layout:
     """What the solver's interpreter needs of a layout. `build` writes the whole kernel."""
 
+    is_varying: bool
+    """Whether the solver's own values are."""
+    most_unrolled: int
+    """A scan is written out up to so many steps times entries, and is a loop beyond."""
+
     def __init__(
         self,
         graph: Graph,
@@ -52,8 +57,8 @@ class Layout:
         self.arguments, self.type = arguments, signature.type
         self.mask = graph.constant(True, BOOL)
         """The lanes whose results matter."""
-        self.keeps, self.panel_vectors = False, 0
-        """Whether the kernel needs scratch memory for `keep`; and how much for `panel`."""
+        self.keeps, self.reserved = False, 0
+        """Whether the kernel needs scratch memory for `keep`; and how many bytes for `reserve`."""
 
     def whole(self, value: int) -> Node:
         return self.graph.constant(value, I64)
@@ -95,11 +100,10 @@ class Layout:
 
         return loop_over
 
-    def panel(self, turn: Node, position: int, count: int) -> Node:
-        """The address of one of `count` vectors for each of `PANEL_TURNS`."""
-        self.panel_vectors = max(self.panel_vectors, PANEL_TURNS * count)
-        vector = self.width * BYTES[self.type]
-        return self.arguments.panel + turn * (count * vector) + position * vector
+    def reserve(self, size: int) -> Node:
+        """The address of so many bytes of scratch memory."""
+        first, self.reserved = self.reserved, self.reserved + -(-size // CACHE_LINE) * CACHE_LINE
+        return self.arguments.reserved + first
 
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False
@@ -138,16 +142,15 @@ class Layout:
             return write_out(self.model.pieces[0], graph, inputs, len(params))
         found = [graph.constant(0, self.type)] * (rows * (1 + len(params)))
         piece = self.column(signature.columns[-1], point)
+
+        def merged(code: Code, here: Node, others: list[Node]) -> list[Node]:
+            values, slopes = write_out(code, graph, inputs, len(params))
+            ours = [*values, *(slope for column in slopes for slope in column)]
+            return [select(here, *pair) for pair in zip(ours, others, strict=True)]
+
         for number, code in enumerate(self.model.pieces):
-
-            def merged(
-                code: object = code, here: Node = piece.eq(number), old: list = found
-            ) -> list:
-                values, slopes = write_out(code, graph, inputs, len(params))  # type: ignore[arg-type]
-                new = [*values, *(slope for column in slopes for slope in column)]
-                return [select(here, *pair) for pair in zip(new, old, strict=True)]
-
-            found = graph.branch(graph.any(piece.eq(number)), merged, found.copy)
+            here = piece.eq(number)
+            found = graph.branch(graph.any(here), partial(merged, code, here, found), found.copy)
         return found[:rows], [found[i : i + rows] for i in range(rows, len(found), rows)]
 
     def _if(self, condition: Node, statements: Callable[[], object]) -> None:
@@ -159,6 +162,8 @@ class PointsAcrossLanes(Layout):
 
     Unless there is one lane, the points go in blocks, so that rounding errors grow only slowly.
     """
+
+    is_varying, most_unrolled = False, 400
 
     def build(self, program: Callable[[], list[list[Node]]]) -> None:
         def one_fit(fit: Node, _: list[Node]) -> list[Node]:
@@ -233,6 +238,8 @@ class FitPerLane(Layout):
     to pay for refilling them. What comes before and after that loop is then run for all lanes. For
     those that go on it has no effect, so a fit's course does not depend on its neighbours.
     """
+
+    is_varying, most_unrolled = True, 3500
 
     def _slot(self, operand: Operand | None, position: Node | int = 0) -> Node:
         """The address of a vector in scratch memory. None stands for the numbers of the fits."""

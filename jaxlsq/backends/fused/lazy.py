@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from jaxlsq.backends.fused.graph import Node
+
 Shape = tuple[int, ...]
 
 
@@ -130,9 +132,11 @@ class Lazy:
         known: dict[Any, Any] = {}
 
         def once(index: Any) -> Any:
-            if index not in known:
-                known[index] = at(index)
-            return known[index]
+            found = known.get(index)
+            # One that was made inside a loop or a branch does not exist after it.
+            if found is None or (type(found) is Node and not found.region.is_open):
+                found = known[index] = at(index)
+            return found
 
         return cls(shape, once)
 

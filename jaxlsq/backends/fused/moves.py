@@ -41,11 +41,11 @@ def _broadcast_in_dim(_: Any, array: Lazy, *, broadcast_dimensions: Shape, **__:
 def _reshape(shapes: list[Shape], array: Lazy, **params: Any) -> Entry:
     if params.get("dimensions") is not None:
         raise UnsupportedError("it has no generated form", "reshape")
-    return _same_order(shapes, array)
-
-
-def _same_order(shapes: list[Shape], array: Lazy, **_: Any) -> Entry:
     return lambda index: array.at(full_index(flat_index(index, shapes[0]), array.shape))
+
+
+def _squeeze(_: Any, array: Lazy, *, dimensions: Shape) -> Entry:
+    return lambda index: array.at(_merged(index, dimensions, [0] * len(dimensions)))
 
 
 def _transpose(_: Any, array: Lazy, *, permutation: Shape) -> Entry:
@@ -227,7 +227,7 @@ REDUCTIONS = {
 REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "reshape": _reshape,
-    "squeeze": _same_order,
+    "squeeze": _squeeze,
     "transpose": _transpose,
     "slice": _slice,
     "rev": _rev,

@@ -68,7 +68,7 @@ class Arguments:
     They are its address, and the bytes from one row to the next.
     """
 
-    HEADER = ("count", "points", "depth", "lanes", "kept", "panel")
+    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved")
     count: Node
     """Of fits; at least one."""
     points: Node
@@ -76,8 +76,8 @@ class Arguments:
     """The turns in a block of points; or how many turns lanes may idle before they are refilled."""
     lanes: Node
     kept: Node
-    panel: Node
-    """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.panel`."""
+    reserved: Node
+    """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.reserve`."""
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)

@@ -35,8 +35,12 @@ class Solving(NamedTuple):
     """For the weights, the two bounds and the loss's scale."""
     keeps_basis: bool
 
+    @property
+    def size(self) -> int:
+        return len(self.outline.linear)
+
     def signature(self) -> Signature:
-        kind, size = scalars.type_of(self.outline.dtype), len(self.outline.linear)
+        kind, size = scalars.type_of(self.outline.dtype), self.size
         weight, lower, upper, scale = self.per_fit
         fit = (
             Operand("begin", kind, True, size if self.stage.first else State.length(size)),

@@ -6,29 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxlsq.backends.fused.elementary import FORMATS, at_least, at_most, inverse_scale, sqrt
-from jaxlsq.backends.fused.graph import Node, fma, select
-from jaxlsq.backends.fused.interpret import Interpreter
-from jaxlsq.backends.fused.layouts import PANEL_TURNS, Layout, Point
+from jaxlsq.backends.fused.graph import BYTES, Node, fma, select
+from jaxlsq.backends.fused.layouts import MOST_TOGETHER, Point
 from jaxlsq.backends.fused.lazy import Lazy, all_entries, indices, regrouped
-
+from jaxlsq.backends.fused.rolled import RollingInterpreter
 
 MOST_IN_REGISTERS = 6
 """The inner products of more columns than this would not stay in registers beside the model."""
+PANEL_TURNS = 6 * MOST_TOGETHER
+"""So many points' columns stay in the first level of the cache."""
 TILE = 4
 """They are then summed from memory, this many columns by this many at a time."""
 
 
-class SolverInterpreter(Interpreter):
+class SolverInterpreter(RollingInterpreter):
     """Runs the solver for the fits that `layout` holds, in the lanes that are in `layout.mask`."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout.graph)
-        self.layout = layout
-        self.point: Point
-
-    def is_eager(self, shape: tuple[int, ...]) -> bool:
-        # Half of a symmetric or triangular matrix is never asked for.
-        return len(shape) < 2
+    point: Point
 
     # Control flow. Operands are settled first, so that no later use finds them in a closed region.
 
@@ -103,11 +97,16 @@ class SolverInterpreter(Interpreter):
 
         def add(point: Point, sums: list[Node]) -> list[Node]:
             columns, *terms = rows_of(point)
-            return products(sums[:count], pairs, columns.at) + _added(sums[count:], all_entries(terms))
+            return products(sums[:count], pairs, columns.at) + _added(
+                sums[count:], all_entries(terms)
+            )
 
         def one_panel(first: Node, end: Node, sums: list[Node]) -> list[Node]:
+            vector = layout.width * BYTES[layout.type]
+            panel = layout.reserve(PANEL_TURNS * size * rows * vector)
+
             def place(turn: Node, index: tuple[int, int]) -> Node:
-                return layout.panel(turn, index[0] * rows + index[1], size * rows)
+                return panel + turn * (size * rows * vector) + (index[0] * rows + index[1]) * vector
 
             def write(point: Point, others: list[Node]) -> list[Node]:
                 columns, *terms = rows_of(point)
@@ -115,17 +114,26 @@ class SolverInterpreter(Interpreter):
                     graph.store(place(point.turn - first, index), graph.splat(columns.at(index)))
                 return _added(others, all_entries(terms))
 
-            others, found = layout.sweep(write)(first, end, sums[count:]), dict(zip(pairs, sums, strict=False))
+            others, found = (
+                layout.sweep(write)(first, end, sums[count:]),
+                dict(zip(pairs, sums, strict=False)),
+            )
             for _, group in itertools.groupby(sorted(pairs, key=_tile), _tile):
                 some = list(group)
 
                 def add_tile(turn: Node, sums: list[Node], some: list[Any] = some) -> list[Node]:
                     def read(index: Any) -> Node:
-                        return graph.load(place(turn, index), layout.type, varying=True, changes=True)
+                        return graph.load(
+                            place(turn, index), layout.type, varying=True, changes=True
+                        )
 
                     return products(sums, some, Lazy.remembered((size, rows), read).at)
 
-                found |= zip(some, graph.count(0, end - first, [found[p] for p in some], add_tile), strict=True)
+                found |= zip(
+                    some,
+                    graph.count(0, end - first, [found[p] for p in some], add_tile),
+                    strict=True,
+                )
             return [*found.values(), *others]
 
         def by_panels(first: Node, end: Node, sums: list[Node]) -> list[Node]:
@@ -163,7 +171,9 @@ class SolverInterpreter(Interpreter):
             )
             return both[:count] + _added(ours[count:], theirs[count:])
 
-        found = self.layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), self.layout.sweep(add), merge)
+        found = self.layout.reduce(
+            self._zeros(count + sum(map(math.prod, shapes))), self.layout.sweep(add), merge
+        )
         r, zero = _rows(found, size), self.graph.constant(0, self.layout.type)
         columns = Lazy((size, size), lambda i: r[i[1]][i[0] - i[1]] if i[1] <= i[0] else zero)
         return [columns, *regrouped(found[count:], shapes)]

@@ -1,0 +1,178 @@
+"""This checkout beside release 0.1.0. Each runs in a process of its own, and they take turns."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxlsq as lsq
+from benchmarks import datasets
+from benchmarks.timing import once, show
+from benchmarks.workloads import FIELD, WORKLOADS
+
+RELEASE = "1affb76"
+ROOT = Path(__file__).parents[1]
+
+
+def batch(name, fits=None):
+    load = (WORKLOADS | FIELD)[name]
+    ys, model = load.simulate(fits)[1], load.build(np if name in WORKLOADS else jnp)
+    return lambda: lsq.fit_many(model, load.x, ys, load.start, **load.options).errors
+
+
+def real(name):
+    data = getattr(datasets, name)()
+    model = datasets.numpy_model(data.formula, data.p0)
+    return lambda: lsq.fit_many(model, data.x, data.y, data.p0, bounds=data.bounds).errors
+
+
+def single(name, *, summary=False):
+    load = (WORKLOADS | FIELD)[name]
+    y, model = load.simulate(1)[1][0], load.build(np if name in WORKLOADS else jnp)
+    fit = partial(lsq.fit, model, load.x, y, load.start, **load.options)
+    return (
+        (lambda: str(fit().summary())) if summary else (lambda: [fit().errors for _ in range(20)])
+    )
+
+
+def global_fit(curves):
+    load, rng = WORKLOADS["decay"], np.random.default_rng(0)
+    ys = load.build(np)(load.x, rng.uniform(50, 150, (curves, 1)), 0.9, 5)
+    ys += rng.normal(0, 2, ys.shape)
+    return lambda: lsq.fit_many(load.model, load.x, ys, load.start, shared="k").errors
+
+
+def transformed(kind):
+    load = WORKLOADS["decay"]
+    ys = load.simulate(10_000)[1]
+
+    def rates(ys):
+        return lsq.fit_many(load.model, load.x, ys, load.start).params["k"]
+
+    function = {
+        "jit": rates,
+        "grad": jax.grad(lambda ys: rates(ys).sum()),
+        "vmap": jax.vmap(lambda y: lsq.fit(load.model, load.x, y, load.start).values),
+    }[kind]
+    compiled = jax.jit(function)
+
+    def run():
+        with jax.enable_x64(True):
+            return jax.block_until_ready(compiled(ys))
+
+    return run
+
+
+def long_curve():
+    load = WORKLOADS["peaks"]
+    x = np.linspace(0, 10, 1_000_000)
+    y = load.build(np)(x, *load.simulate(1)[0][0]) + np.random.default_rng(0).normal(0, 0.2, len(x))
+    return lambda: lsq.fit(load.model, x, y, load.start).errors
+
+
+WARM = {
+    **{f"{name}, {load.fits:,} fits": partial(batch, name) for name, load in WORKLOADS.items()},
+    **{f"{name}, {load.fits:,} fits": partial(batch, name) for name, load in FIELD.items()},
+    "qPCR, 960 real curves": partial(real, "qpcr"),
+    "sarcoma, 2,424 real curves": partial(real, "sarcoma"),
+    "one decay, 20 times": partial(single, "decay"),
+    "one lifetime, 20 times": partial(single, "lifetime"),
+    "three peaks, 1,000,000 points": long_curve,
+    "global fit of 100 decays": partial(global_fit, 100),
+    "global fit of 10,000 decays": partial(global_fit, 10_000),
+    "jit(fit_many), 10,000 decays": partial(transformed, "jit"),
+    "its gradient": partial(transformed, "grad"),
+    "jit(vmap(fit)), 10,000 decays": partial(transformed, "vmap"),
+}
+FIRST = {
+    **{f"{name}, 100,000 fits": partial(batch, name, 100_000) for name in WORKLOADS},
+    **{
+        f"one {name} and its summary": partial(single, name, summary=True)
+        for name in ("decay", "spot", "peaks")
+    },
+    "lifetime, 1,000 fits": partial(batch, "lifetime", 1000),
+}
+
+
+def serve():
+    """Run each job that is asked for on standard input, and print its time."""
+    prepared = cache(lambda first, name: (FIRST if first else WARM)[name]())
+    lsq.fit, lsq.fit_many  # noqa: B018
+    for line in sys.stdin:
+        print(once(prepared(*json.loads(line)))[0], flush=True)
+
+
+@contextmanager
+def version(folder):
+    """A function that times a job, in a new process that has the package in this folder."""
+    path = os.pathsep.join(map(str, (folder, ROOT)))
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "benchmarks.release", "--serve"],
+        env=os.environ | {"PYTHONPATH": path}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+    ) as process:  # fmt: skip
+
+        def time(first, name):
+            print(json.dumps([first, name]), file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        yield time
+
+
+@contextmanager
+def folders():
+    """This checkout and the release, which comes from git; none if git does not have it."""
+    archive = subprocess.run(["git", "archive", RELEASE, "jaxlsq"], cwd=ROOT, capture_output=True)
+    with tempfile.TemporaryDirectory() as folder:
+        if not archive.returncode:
+            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+        yield () if archive.returncode else (ROOT, folder)
+
+
+def row(name, times):
+    now, before = np.min(times, axis=0)
+    print(
+        f"{name}: {1e3 * now:.1f} ms, {before / now:.2f} times faster", file=sys.stderr, flush=True
+    )
+    return {"task": name, "ms": 1e3 * now, "0.1.0, ms": 1e3 * before, "times faster": before / now}
+
+
+def chosen(jobs, words):
+    usable = (name for name in jobs if "real" not in name or datasets.DATA.is_dir())
+    return [name for name in usable if not words or any(word in name for word in words)]
+
+
+def warm(*words, rounds=12):
+    with folders() as both:
+        if not both:
+            return []
+        with version(both[0]) as now, version(both[1]) as before:
+            return [
+                row(name, [(now(False, name), before(False, name)) for _ in range(rounds)][1:])
+                for name in chosen(WARM, words)
+            ]
+
+
+def first(*words, rounds=3):
+    def fresh(folder, name):
+        with version(folder) as time:
+            return time(True, name)
+
+    with folders() as both:
+        names = chosen(FIRST, words) if both else []
+        return [row(n, [[fresh(f, n) for f in both] for _ in range(rounds)]) for n in names]
+
+
+if __name__ == "__main__":
+    serve() if sys.argv[1:] == ["--serve"] else print(
+        show({"warm": warm, "first": first}[sys.argv[1]](*sys.argv[2:]))
+    )
