@@ -20,20 +20,21 @@ MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16}
 """Beyond these, a kernel takes longer to compile than XLA does."""
 
 _SPOKEN = {
+    "pure_callback": "a call back into Python",
     "conv_general_dilated": "a convolution",
+    "fft": "a Fourier transform",
+    "while": "a loop",
+    "custom_vjp_call": "a function with its own reverse rule",
+    "scan": "a loop",
+    "scatter": "an assignment to part of an array",
+    "le_to": "a search, as interpolation does",
+    "gather": "an index",
+    "dynamic_slice": "an index",
     "dot_general": "a matrix product",
     "cumsum": "a cumulative sum",
-    "fft": "a Fourier transform",
-    "gather": "an index or an interpolation",
-    "dynamic_slice": "an index",
-    "scatter": "an assignment to part of an array",
     "reduce_sum": "a sum",
-    "scan": "a loop",
-    "while": "a loop",
-    "pure_callback": "a call back into Python",
-    "custom_vjp_call": "a function with its own reverse rule",
 }
-"""What users call the primitives that most often decide."""
+"""What users call the primitives that most often decide, the most telling first."""
 
 
 class Backend(NamedTuple):
@@ -99,11 +100,11 @@ def _of_model(form: Form) -> str | None:
     try:
         reading_of(form)
     except UnsupportedError as error:
-        if error.primitive is None:
-            return f"of the model, {error.why}"
-        spoken = _SPOKEN.get(error.primitive)
-        what = f"{spoken} ({error.primitive})" if spoken else error.primitive
-        return f"the model uses {what}{_line_of(form.program, error.primitive)}; {error.why}"
+        if not error.primitives:
+            return error.why
+        name = next((name for name in _SPOKEN if name in error.primitives), error.primitives[0])
+        what = f"{_SPOKEN[name]} ({name})" if name in _SPOKEN else name
+        return f"the model uses {what}{_line_of(form.program, name)}, and {error.why}"
     return None if cpu.host().is_supported else "this processor has no fused multiply-add"
 
 

@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
 from jaxlsq.solvers import factors
-from jaxlsq.solvers.factors import inverse_sqrt, lengths, safe_inverse
+from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.objective import Objective
 
 RANK_EPSILONS = 100
@@ -84,14 +84,14 @@ class NormalEquations:
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient
         if shift is not None:
-            gradient = gradient + _symmetric(local.matrix) @ shift
+            gradient = gradient + dot(_symmetric(local.matrix), shift)
         matrix = local.matrix + jnp.where(_identity(ridge), ridge**2, 0)
         rounding = RANK_EPSILONS * float(jnp.finfo(ridge.dtype).eps)
         floor = jnp.where(free, rounding * local.norms**2, jnp.inf)
         return factors.solve_positive(matrix, -gradient, floor)
 
     def image(self, local: Local, step: Array) -> Array:
-        return step @ (_symmetric(local.matrix) @ step)
+        return dot(step, dot(_symmetric(local.matrix), step))
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         """Calls undetermined whatever is too collinear for errors good to seven digits."""
@@ -133,7 +133,7 @@ class Orthogonal:
         norms = lengths(columns)
         unit = columns * safe_inverse(norms)[:, None]
         triangle = Triangle(unit, residual, rank_tolerance(error))
-        return Local(cost, columns @ residual, norms, triangle)
+        return Local(cost, dot(columns, residual), norms, triangle)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         _, residual, tolerance = local.matrix
@@ -182,7 +182,7 @@ def _columns(local: Local, free: Array) -> Array:
 
 
 def _times(local: Local, step: Array) -> Array:
-    return (step * local.norms) @ jnp.tril(local.matrix.columns)
+    return dot(jnp.tril(local.matrix.columns).T, step * local.norms)
 
 
 def _identity(like: Array) -> Array:

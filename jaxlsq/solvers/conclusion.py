@@ -10,7 +10,7 @@ from jaxlsq.arrays import Array, has_underflowed
 from jaxlsq.inference import losses
 from jaxlsq.inference.sandwich import adjusted_for_leverage
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
-from jaxlsq.solvers.factors import inverse_sqrt, safe_inverse
+from jaxlsq.solvers.factors import dot, inverse_sqrt, safe_inverse
 from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
@@ -49,7 +49,7 @@ WHOLE_NUMBERS = {
     **dict.fromkeys(("roles", "status"), np.int8),
     **dict.fromkeys(("steps", "n_obs", "dof"), np.int32),
 }
-"""The types that these fields of a `Solution` get once they leave the solver, where all is float."""
+"""The types of these fields of a `Solution` outside the solver, in which all is float."""
 
 
 class Verdict(NamedTuple):
@@ -100,7 +100,7 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
         swamped = (100 * rounding > local.cost) & (magnitude > 0)
         swamped &= local.cost > minimiser.eps**0.75 * magnitude**2
         status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
-    size = jnp.where(magnitude > 0, magnitude, state.peak @ abs(state.start))
+    size = jnp.where(magnitude > 0, magnitude, dot(state.peak, abs(state.start)))
     lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
     status = jnp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
 
@@ -135,7 +135,7 @@ def _examine_stall(
     sticks, params = minimiser.yardsticks(state, local), state.params
     movable = minimiser.is_free(params, local) & (state.kinked == 0)
     step = minimiser.algebra.step(local, jnp.zeros_like(params), movable, None)
-    gain = abs(local.gradient @ step)
+    gain = abs(dot(local.gradient, step))
     settled = (gain <= sticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
     level = abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(sticks.variance)
     at_minimum = settled | (~movable | level).all()

@@ -13,6 +13,13 @@ from jaxlsq.arrays import Array
 
 SMALL = 32
 """Beyond this many columns LAPACK's blocked routines win."""
+UNROLLED = 8
+"""Up to this many columns, XLA is asked to write the steps out, and can then fuse them."""
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Along the last axis. XLA fuses this with its neighbours, where `@` is a call for each fit."""
+    return jnp.sum(a * b, axis=-1)
 
 
 def safe_inverse(values: Array) -> Array:
@@ -45,7 +52,7 @@ def triangularize(columns: Array) -> Array:
     order = jnp.arange(count)
 
     def project_out(columns: Array, j: Array) -> tuple[Array, Array]:
-        dots = jnp.sum(columns * columns[j], axis=1)
+        dots = dot(columns, columns[j])
         inverse = inverse_sqrt(dots[j], dots[j] != 0)
         row = jnp.where(order >= j, dots * inverse, 0)
         return columns - (row * inverse)[:, None] * columns[j], row
@@ -76,7 +83,7 @@ def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) ->
 
     def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
         pivot = work[j]
-        dots = jnp.sum(work[:, :rows] * pivot[:rows], axis=1)
+        dots = dot(work[:, :rows], pivot[:rows])
         square = dots[j]
         keep = square > tolerance**2 * jnp.sum(pivot[rows:] ** 2)
         inverse = 1 / jnp.where(keep, square, 1)
@@ -107,7 +114,7 @@ def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array
         return work - column[:size, None] * multipliers, (inverse, multipliers)
 
     work = jnp.concatenate([matrix, border]).T
-    return lax.scan(step, work, (below[:size], floor))[1]
+    return lax.scan(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
 
 
 def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
@@ -118,9 +125,11 @@ def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
 
     def substitute(found: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
         j, column = at
-        return jnp.where(order == j, column[size] - column[:size] @ found, found), None
+        return jnp.where(order == j, column[size] - dot(column[:size], found), found), None
 
-    return lax.scan(substitute, jnp.zeros_like(rhs), (order, columns), reverse=True)[0]
+    return lax.scan(
+        substitute, jnp.zeros_like(rhs), (order, columns), reverse=True, unroll=size <= UNROLLED
+    )[0]
 
 
 def inverse_factor(matrix: Array) -> Array:

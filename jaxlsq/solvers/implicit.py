@@ -19,7 +19,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution, scaled_covariance
-from jaxlsq.solvers.factors import SMALL, safe_inverse, solve_positive
+from jaxlsq.solvers.factors import SMALL, dot, safe_inverse, solve_positive
 from jaxlsq.solvers.iterative import Iterative, solve_hessian
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
@@ -95,13 +95,13 @@ class Sensitivity:
         basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0)).T
         identity = jnp.eye(len(basis), dtype=basis.dtype)
         images = jnp.where(self.good, jax.vmap(hessian)(basis), 0)
-        matrix = _times(basis[:, None], images) + identity * ~basis.any(axis=1)
+        matrix = dot(basis[:, None], images) + identity * ~basis.any(axis=1)
         if len(basis) > SMALL:
             inverse = jnp.linalg.inv(matrix)
         else:
             floor = jnp.full(len(basis), -jnp.inf, basis.dtype)
             inverse = jax.vmap(lambda unit: solve_positive(matrix, unit, floor))(identity)
-        return lambda v: _times(basis.T, _times(inverse, _times(basis, jnp.where(self.good, v, 0))))
+        return lambda v: dot(basis.T, dot(inverse, dot(basis, jnp.where(self.good, v, 0))))
 
     def of_minimum(self) -> tuple[Array, Array]:
         """The tangents of the parameters `(p,)` and of the loss's scale."""
@@ -146,11 +146,6 @@ class Sensitivity:
         flat = jnp.where(self.good, flat, 0) + self.poison
         root = None if solution.root is None else flat[2:].reshape(solution.root.shape)
         return flat[0], flat[1], root
-
-
-def _times(matrix: Array, vector: Array) -> Array:
-    """A product that XLA fuses with its neighbours, where `@` would be a call for each fit."""
-    return jnp.sum(matrix * vector, axis=-1)
 
 
 def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:

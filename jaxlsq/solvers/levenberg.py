@@ -29,6 +29,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.solvers.algebra import Algebra, Local
+from jaxlsq.solvers.factors import dot
 from jaxlsq.status import Status
 
 RUNNING, HANDED_OVER = -1, -2
@@ -164,10 +165,10 @@ class Minimiser:
 
     def yardsticks(self, state: State, local: Local) -> Yardsticks:
         # Rounding a parameter moves the residuals too, which matters when terms cancel.
-        size = self.magnitude + local.norms @ abs(state.params)
+        size = self.magnitude + dot(local.norms, abs(state.params))
         if self.options.has_y:
             # Data that are all zero have no size, so the start's stands in.
-            size += jnp.where(self.magnitude == 0, state.peak @ abs(state.start), 0)
+            size += jnp.where(self.magnitude == 0, dot(state.peak, abs(state.start)), 0)
         noise, cost = self.eps * size, abs(local.cost)
         cost_rounding = 4 * noise * jnp.sqrt(cost) + 16 * self.eps * cost
         variance = local.cost * (1 / jnp.maximum(self.spare, 1))
@@ -214,7 +215,7 @@ class Minimiser:
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
         gain = local.cost - found.cost
         unranked = (predicted <= sticks.cost_rounding) & (abs(gain) <= sticks.cost_rounding)
-        gain = jnp.where(unranked, -((local.gradient + found.gradient) @ move), gain)
+        gain = jnp.where(unranked, -dot(local.gradient + found.gradient, move), gain)
         finite = jnp.isfinite(found.cost + found.norms.sum())
         valid = finite & (predicted > 0)
         if self.algebra.exact:
@@ -299,7 +300,7 @@ class Minimiser:
         if not self.algebra.decides_rank:
             return state.kinked
         move = turn.trial - state.params
-        smooth, way = state.peak * (state.peak @ abs(move)), jnp.sign(move)
+        smooth, way = state.peak * dot(state.peak, abs(move)), jnp.sign(move)
         jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > 100 * smooth)
         jumps &= state.kinked == 0
         alone = jnp.sum(jumps, dtype=move.dtype) == 1
@@ -328,7 +329,7 @@ class Minimiser:
 
         # One more solve serves whichever the fit needs: the undamped step, which cannot gain
         # less than the damped one, or a step along the bound. A fit that needs both takes turns.
-        near = ~only_linear & ~(-(local.gradient @ full) > turn.sticks.negligible)
+        near = ~only_linear & ~(-dot(local.gradient, full) > turn.sticks.negligible)
         probing = near & (~crossed.any() | (state.steps == 2 * jnp.floor(state.steps / 2)))
         stopped = crossed & ~probing
 
@@ -339,12 +340,12 @@ class Minimiser:
         second = lax.cond(probing | stopped.any(), solve_again, lambda: full)
         along = _clip(origin + length * second, self.lower, self.upper)
         trial = jnp.where(stopped.any() & ~stopped, along, trial)
-        undamped_gain = jnp.where(probing, abs(local.gradient @ second), jnp.inf)
+        undamped_gain = jnp.where(probing, abs(dot(local.gradient, second)), jnp.inf)
 
         state = self._stop(state, turn.local.cost, undamped_gain, turn.sticks)
         trial = jnp.where(jnp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
-        predicted = -2 * (local.gradient @ move) - self.algebra.image(local, move)
+        predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move)
         predicted = jnp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
 

@@ -1,4 +1,4 @@
-"""The residuals of one fit and their Jacobian, with weights, missing points and the loss applied."""
+"""The residuals of one fit and their Jacobian, with weights, gaps and the loss applied."""
 
 import copy
 import math

@@ -1,1 +1,1 @@
-"""A Python function becomes a program: NumPy's operators, special functions, guarded derivatives."""
+"""A function becomes a program: NumPy's operators, special functions, guarded derivatives."""

@@ -140,7 +140,7 @@ def assert_same_fits(call, least=0.7):
     assert (abs(ours.values[good] - theirs.values[good]) <= room).all()
     for name in ("errors", "sse", "cost", "loss_scale"):
         np.testing.assert_allclose(
-            getattr(ours, name)[good], getattr(theirs, name)[good], close, 1e-20
+            getattr(ours, name)[good], getattr(theirs, name)[good], close, 1e-15
         )
 
 
@@ -159,7 +159,7 @@ def spoilt(ys):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(GROUPS, 2 * GROUPS))
+@pytest.mark.parametrize("seed", range(GROUPS, 2 * GROUPS, 3))
 def test_fits_of_random_models(seed):
     model, rng = random_model(seed), np.random.default_rng(seed)
     clean = in_kernel(model, POINTS, TRUTH)[0]

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import sys
 import threading
 
@@ -71,7 +72,9 @@ def test_builds_for_arm(triple, monkeypatch):
         machine, code = cpu.object_code(text, arm, optimised=False)
         assembly = machine.emit_assembly(binding.parse_assembly(text))
         assert code and "fmla" in assembly and ".2d" in assembly
-        assert assembly.count("\tbl\t") == 1, "a kernel calls nothing but its own body"
+        assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {"solve", "_solve"}, (
+            "a kernel calls nothing but its own body"
+        )
 
 
 def test_a_processor_without_a_fused_multiply_add_takes_xla(use):

@@ -29,6 +29,14 @@ CASES = {
     "complex and real": (lambda x, a, b: {"z": a / (1 + 1j * x * b), "r": a * x[:4]}, X),
     "one number": (lambda x, a, b: (a * b * x[3], a - b), X),
     "normalised": (lambda x, a, b: b * jnp.exp(-a * x) / jnp.exp(-a * x).sum(), X),
+    "peak of one": (
+        lambda x, a, b: b * (s := jnp.sin(a * x)) / s.max() - s.min(),
+        np.linspace(0, 5, 99),
+    ),
+    "standardised": (
+        lambda x, a, b: (s := (a * x[0] + x[1]) ** b) / s.std() + s.ravel() @ s.ravel(),
+        (U + 1, V),
+    ),
     "whole numbers": (lambda x, a, b: a * COUNTS + jnp.where(FLAGS, b, a * x), X),
     "large numbers": (lambda x, a, b: a * (jnp.asarray(LARGE) - 2**60 + 1) + b * x, X),
     "single precision": (lambda x, a, b: a * x.astype(np.float32) + b, X),
@@ -45,7 +53,7 @@ def test_values_and_slopes_are_xlas(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["open grid", "interleaved", "joined", "complex", "complex and real"]
+    "name", ["open grid", "interleaved", "joined", "complex", "complex and real", "peak of one"]
 )
 def test_a_batch_with_its_own_x_finds_the_truth(name):
     (model, x), truth = CASES[name], np.random.default_rng(0).uniform(0.7, 0.75, (11, 2))

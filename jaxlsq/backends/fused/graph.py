@@ -222,11 +222,15 @@ class Graph:
         """A function of the library, which is placed as a whole, with any loop that it has."""
         if name not in self.library:
             return self.pure("call", args[0].type, args, name)
-        found, region = self._known.get((name, args), (None, None))
+        return self.once(name, args, lambda: self.library[name](*args))
+
+    def once(self, name: str, values: tuple[Node, ...], make: Callable[[], Any]) -> Any:
+        """What `make` gives for these values. It is put `beside` them, and is not made twice."""
+        found, region = self._known.get((name, values), (None, None))
         if region is None or not region.is_open:
-            with self.beside(args) as region, self.contracting(False):
-                found = self.library[name](*args)
-            self._known[name, args] = found, region
+            with self.beside(values) as region, self.contracting(False):
+                found = make()
+            self._known[name, values] = found, region
         return found
 
     # Statements.

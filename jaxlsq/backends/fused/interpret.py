@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxlsq.backends.fused import moves, scalars
 from jaxlsq.backends.fused.complexes import choose
 from jaxlsq.backends.fused.graph import BOOL, Graph, Node
-from jaxlsq.backends.fused.lazy import Lazy, UnsupportedError, flat_index, plain
+from jaxlsq.backends.fused.lazy import Lazy, Shape, UnsupportedError, flat_index, indices, plain
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 """Primitives that only hold a jaxpr, and the param that it is in."""
@@ -94,12 +95,18 @@ class Interpreter:
             found = moves.REARRANGEMENTS[name](shapes, *args, **params)
             return list(map(Lazy, shapes, found if isinstance(found, list) else [found]))
         if name in moves.REDUCTIONS:
-            combine = scalars.rule(moves.REDUCTIONS[name], eqn.invars[0].aval.dtype, {})
-            at = moves.reduction(name, combine, args[0], params["axes"])
+            fold = partial(
+                self.fold, scalars.rule(moves.REDUCTIONS[name], eqn.invars[0].aval.dtype, {})
+            )
+            at = moves.reduction(name, args[0], params["axes"], fold)
             return [self.reduced(eqn, at)]
         if name in _CALLS:
             return self.run(params[_CALLS[name]], args)
-        raise UnsupportedError("it has no generated form", name)
+        raise UnsupportedError("a kernel has no form of it", name)
+
+    def fold(self, combine: Any, name: str, index: Any, extent: Shape, term: moves.Entry) -> Any:
+        moves.check_unrolled(math.prod(extent), name)
+        return reduce(combine, map(term, indices(extent)))
 
     def reduced(self, eqn: Any, at: Callable[[Any], Any]) -> Lazy:
         return self._computed(eqn.outvars[0].aval.shape, at)
@@ -138,19 +145,19 @@ class Interpreter:
 
     def _dot_general(self, eqn: Any, *args: Lazy) -> list[Lazy]:
         aval = eqn.outvars[0].aval
-        scalars.rule("mul", aval.dtype, {})
+        fold = partial(self.fold, scalars.rule("add", aval.dtype, {}))
         left, right = (
             array if var.aval.dtype == aval.dtype else self._converted(array, aval.dtype)
             for var, array in zip(eqn.invars, args, strict=True)
         )
-        at = moves.dot_general(left, right, eqn.params["dimension_numbers"])
+        at = moves.dot_general(left, right, eqn.params["dimension_numbers"], fold)
         return [self._computed(aval.shape, at)]
 
     def _scan(self, eqn: Any, *args: Lazy) -> list[Lazy]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         if not 0 < length <= moves.MOST_UNROLLED:
             raise UnsupportedError(
-                f"it has {length:,} steps, and the limit is {moves.MOST_UNROLLED}", "scan"
+                f"it has {length:,} steps, where a kernel takes {moves.MOST_UNROLLED}", "scan"
             )
 
         consts, carry, scanned = scan_operands(eqn, args)

@@ -6,13 +6,12 @@ fit at a time, whose points the lanes share.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from jaxlsq.backends.fused.elementary import at_most
 from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Graph, Node, select
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
-from jaxlsq.backends.fused.points import Code, PointModel, write_out
+from jaxlsq.backends.fused.points import PointModel
 
 MOST_COPIES = 32
 """A copy of more numbers than this is a loop."""
@@ -78,6 +77,10 @@ class Layout:
         """A turn that is beyond the last has only points that do not count."""
         raise NotImplementedError
 
+    def counts(self, point: Point) -> Node:
+        """False in a lane whose point is only there to fill up the turn."""
+        return point.is_new
+
     def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
         """`sweep` all the points into `initial`, with `merge` to join two partial results."""
         raise NotImplementedError
@@ -129,29 +132,6 @@ class Layout:
         """y and the weight of each of the point's rows."""
         y, weight = ([self.column(o, point) for o in rows] for rows in self.signature.observed)
         return [select(point.is_new, each, math.nan) for each in y], weight or y
-
-    def model_at(self, point: Point, params: Sequence[Node]) -> tuple[list[Node], list[list[Node]]]:
-        """The values of the point's rows, and their slopes by each parameter."""
-        graph, signature, rows = self.graph, self.signature, self.model.rows
-        inputs = {
-            "param": params.__getitem__,
-            "scalar": lambda group, position: self.entry(signature.scalars[group], position),
-            "column": lambda slot: self.column(signature.columns[slot], point),
-        }
-        if len(self.model.pieces) == 1:
-            return write_out(self.model.pieces[0], graph, inputs, len(params))
-        found = [graph.constant(0, self.type)] * (rows * (1 + len(params)))
-        piece = self.column(signature.columns[-1], point)
-
-        def merged(code: Code, here: Node, others: list[Node]) -> list[Node]:
-            values, slopes = write_out(code, graph, inputs, len(params))
-            ours = [*values, *(slope for column in slopes for slope in column)]
-            return [select(here, *pair) for pair in zip(ours, others, strict=True)]
-
-        for number, code in enumerate(self.model.pieces):
-            here = piece.eq(number)
-            found = graph.branch(graph.any(here), partial(merged, code, here, found), found.copy)
-        return found[:rows], [found[i : i + rows] for i in range(rows, len(found), rows)]
 
     def _if(self, condition: Node, statements: Callable[[], object]) -> None:
         self.graph.branch(condition, lambda: [statements()][:0], list)  # type: ignore[arg-type, return-value]
@@ -352,6 +332,9 @@ class FitPerLane(Layout):
         """Beyond the end it has the last point's x. Its y is NaN, as scratch memory begins."""
         index = at_most(turn, self.arguments.points - 1) if may_be_beyond else turn
         return Point(turn, index, self.graph.constant(True, BOOL))
+
+    def counts(self, point: Point) -> Node:
+        return point.is_new if point.turn is point.index else point.turn.eq(point.index)
 
     def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
         return sweep(self.whole(0), self.arguments.points, initial)

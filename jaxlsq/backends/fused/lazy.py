@@ -17,11 +17,11 @@ Shape = tuple[int, ...]
 
 
 class UnsupportedError(Exception):
-    """No kernel can be made. `primitive` names the operation at fault, if there is one."""
+    """No kernel can be made. `primitives` names the operations at fault, if there are any."""
 
-    def __init__(self, why: str, primitive: str | None = None) -> None:
+    def __init__(self, why: str, *primitives: str) -> None:
         super().__init__(why)
-        self.why, self.primitive = why, primitive
+        self.why, self.primitives = why, primitives
 
 
 class UnevenError(Exception):

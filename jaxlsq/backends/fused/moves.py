@@ -19,7 +19,6 @@ from jaxlsq.backends.fused.lazy import (
     UnsupportedError,
     flat_index,
     full_index,
-    indices,
     is_below,
     plain,
 )
@@ -27,6 +26,8 @@ from jaxlsq.backends.fused.lazy import (
 MOST_UNROLLED = 64
 """The most entries that a sum, or a choice by a computed index, is written out for."""
 Entry = Callable[[Any], Any]
+Fold = Callable[[str, Any, Shape, Entry], Any]
+"""For a primitive and an index of its result, combines the terms that have an extent."""
 
 
 def _replaced(index: Any, axis: int, *values: Any) -> tuple[Any, ...]:
@@ -40,7 +41,7 @@ def _broadcast_in_dim(_: Any, array: Lazy, *, broadcast_dimensions: Shape, **__:
 
 def _reshape(shapes: list[Shape], array: Lazy, **params: Any) -> Entry:
     if params.get("dimensions") is not None:
-        raise UnsupportedError("it has no generated form", "reshape")
+        raise UnsupportedError("a kernel has no form of it", "reshape")
     return lambda index: array.at(full_index(flat_index(index, shapes[0]), array.shape))
 
 
@@ -131,7 +132,7 @@ def _picked(array: Lazy, index: Any, starts: list[tuple[int, Node, int]], name: 
 
     if start.is_constant():
         return entry(min(max(start.attr, 0), last))
-    _check_unrolled(math.prod(last + 1 for _, _, last in starts), name)
+    check_unrolled(math.prod(last + 1 for _, _, last in starts), name)
     found = entry(0)
     for by in range(1, last + 1):
         found = choose(start >= by, entry(by), found)
@@ -147,7 +148,7 @@ def _dynamic_slice(shapes: list[Shape], array: Lazy, *starts: Lazy, **_: Any) ->
 def _gather(_: Any, array: Lazy, starts: Lazy, **params: Any) -> Entry:
     numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
     if numbers.operand_batching_dims:
-        raise UnsupportedError("it has no generated form", "gather")
+        raise UnsupportedError("a kernel has no form of it", "gather")
     sliced = [axis for axis in range(len(sizes)) if axis not in numbers.collapsed_slice_dims]
 
     def at(index: Any) -> Any:
@@ -165,10 +166,10 @@ def _gather(_: Any, array: Lazy, starts: Lazy, **params: Any) -> Entry:
     return at
 
 
-def _check_unrolled(count: int, name: str) -> None:
+def check_unrolled(count: int, name: str) -> None:
     if not 0 < count <= MOST_UNROLLED:
         raise UnsupportedError(
-            f"it combines {count:,} values, and the limit is {MOST_UNROLLED}", name
+            f"it combines {count:,} values, where a kernel takes {MOST_UNROLLED}", name
         )
 
 
@@ -178,20 +179,13 @@ def _merged(kept: Sequence[Any], axes: Sequence[int], values: Sequence[Any]) -> 
     return tuple([given[a] if a in given else next(rest) for a in range(len(kept) + len(axes))])
 
 
-def reduction(name: str, combine: Callable[[Any, Any], Any], array: Lazy, axes: Shape) -> Entry:
+def reduction(name: str, array: Lazy, axes: Shape, fold: Fold) -> Entry:
     extent = tuple(array.shape[axis] for axis in axes)
-    _check_unrolled(math.prod(extent), name)
-
-    def at(index: Any) -> Any:
-        return functools.reduce(
-            combine, [array.at(_merged(index, axes, i)) for i in indices(extent)]
-        )
-
-    return at
+    return lambda index: fold(name, index, extent, lambda i: array.at(_merged(index, axes, i)))
 
 
 def _cumsum(_: Any, array: Lazy, *, axis: int, reverse: bool) -> Entry:
-    _check_unrolled(array.shape[axis], "cumsum")
+    check_unrolled(array.shape[axis], "cumsum")
 
     def at(index: Any) -> Any:
         last = plain(index[axis])
@@ -201,10 +195,9 @@ def _cumsum(_: Any, array: Lazy, *, axis: int, reverse: bool) -> Entry:
     return at
 
 
-def dot_general(left: Lazy, right: Lazy, dimension_numbers: Any) -> Entry:
+def dot_general(left: Lazy, right: Lazy, dimension_numbers: Any, fold: Fold) -> Entry:
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     extent, shared = tuple(left.shape[axis] for axis in left_summed), len(left_batch)
-    _check_unrolled(math.prod(extent), "dot_general")
     split = len(left.shape) - len(left_summed)
 
     def at(index: Any) -> Any:
@@ -213,7 +206,7 @@ def dot_general(left: Lazy, right: Lazy, dimension_numbers: Any) -> Entry:
             a = left.at(_merged(index[shared:split], (*left_batch, *left_summed), both))
             return a * right.at(_merged(index[split:], (*right_batch, *right_summed), both))
 
-        return functools.reduce(operator.add, map(term, indices(extent)))
+        return fold("dot_general", index, extent, term)
 
     return at
 

@@ -17,18 +17,19 @@ import numpy as np
 
 from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.complexes import Complex
-from jaxlsq.backends.fused.elementary import quotient
 from jaxlsq.backends.fused.graph import BOOL, F32, F64, I32, I64, Graph, Node
 from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter, primitives_in
 from jaxlsq.backends.fused.lazy import (
     Lazy,
     Ramp,
+    Shape,
     UnevenError,
     UnsupportedError,
     flat_index,
     full_index,
     plain,
 )
+from jaxlsq.backends.fused.moves import Entry
 from jaxlsq.tracing.program import Program
 
 MOST_PIECES = 32
@@ -38,7 +39,10 @@ CALL_NODES = 40
 """What a function of the library is taken to add."""
 POSITIONS = -1
 """In place of an input's number: the array whose entries are their own indices."""
-TOO_LARGE = "it is too large to compile quickly as one kernel"
+MOST_SUMMED = 8
+"""A sum over no more points than this is written out."""
+_OVER_POINTS = {"reduce_sum": "sum", "dot_general": "sum", "reduce_max": "max", "reduce_min": "min"}
+TOO_LARGE = "the model is too large to compile quickly as one kernel"
 
 
 class Source(NamedTuple):
@@ -93,10 +97,9 @@ class Reading(NamedTuple):
 
 def read_model(program: Program, per_fit: Sequence[bool], dtype: np.dtype) -> Reading:
     """Raises `UnsupportedError` if no kernel can be made of it."""
-    for op in program.ops:
-        for name in primitives_in(op):
-            if name not in PRIMITIVES:
-                raise UnsupportedError("it has no generated form", name)
+    names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
+    if unknown := [name for name in names if name not in PRIMITIVES]:
+        raise UnsupportedError("a kernel has no form of it", *unknown)
     try:
         return _Reader(program, per_fit, dtype).read()
     except RecursionError:
@@ -128,7 +131,9 @@ class _Reader(Interpreter):
         self.size = sum(math.prod(program.shape(leaf)) for leaf in program.params)
         self.groups: dict[Source, dict[int, int]] = {}
         self.columns: list[bool] = []
-        self.nodes = 0
+        self.nodes, types = 0, program.output_types
+        self.rows = 1 + all(dtype.kind == "c" for _, dtype in types)
+        self.points = sum(math.prod(s) * (1 + (t.kind == "c")) for s, t in types) // self.rows
 
     def _input(self, name: str, *attr: Any) -> Node:
         return self.graph.pure(name, self.kind, (), attr, varying=True)
@@ -145,6 +150,31 @@ class _Reader(Interpreter):
             return super().position(index, dtype)
         whole = np.dtype(f"i{self.dtype.itemsize}")
         return scalars.converted(self._entry(POSITIONS, index, whole), dtype)
+
+    def fold(self, combine: Any, name: str, index: Any, extent: Shape, term: Entry) -> Any:
+        """One over all the points, as in a normalisation, is a loop of its own."""
+        count, is_scalar = math.prod(extent), not any(isinstance(i, Ramp) for i in index)
+        kind = _OVER_POINTS.get(name)
+        if (
+            kind
+            and is_scalar
+            and count == self.points > MOST_SUMMED
+            and len(self.program.outputs) == 1
+        ):
+            places = Ramp.of(0, [1], (count,))
+            while True:
+                try:
+                    found = term(full_index(places, extent))
+                    break
+                except UnevenError as uneven:
+                    if not uneven.fold:
+                        return super().fold(combine, name, index, extent, term)
+                    (places,) = _refined(places, uneven)
+            parts = found if isinstance(found, Complex) else [found]
+            if parts[0].type[0] == "f":
+                totals = [self.graph.pure("fold", part.type, (part,), kind) for part in parts]
+                return Complex(*totals) if isinstance(found, Complex) else totals[0]
+        return super().fold(combine, name, index, extent, term)
 
     def _array(self, number: int, shape: tuple[int, ...], dtype: Any, first: int = 0) -> Lazy:
         return Lazy(shape, lambda i: self._entry(number, first + flat_index(i, shape), dtype))
@@ -180,12 +210,11 @@ class _Reader(Interpreter):
         try:
             closed = jax.make_jaxpr(tangents)(params, params, floats, arrays)
         except (TypeError, NotImplementedError):
-            raise UnsupportedError("it has no derivative in forward mode") from None
+            raise UnsupportedError("the model has no derivative in forward mode") from None
         return self.run(closed, inputs)
 
     def read(self) -> Reading:
-        arrays, types = self._outputs(), self.program.output_types
-        rows = 1 + all(dtype.kind == "c" for _, dtype in types)
+        arrays, types, rows = self._outputs(), self.program.output_types, self.rows
         codes, pieces, first = [], [], 0
         for number, (shape, dtype) in enumerate(types):
             # Beside real outputs, each part of a complex number is a point of its own.
@@ -194,7 +223,9 @@ class _Reader(Interpreter):
             todo = [Ramp.of(0, [1], (size,))] if size else []
             while todo:
                 if len(pieces) + len(todo) > MOST_PIECES:
-                    raise UnsupportedError("its points are computed in too many different ways")
+                    raise UnsupportedError(
+                        "the model's points are computed in too many different ways"
+                    )
                 try:
                     place, part = divmod(points := todo.pop(), parts)
                     entries = [a.at(full_index(place, shape)) for a in arrays[number :: len(types)]]
@@ -207,6 +238,8 @@ class _Reader(Interpreter):
                 codes.append(code)
                 pieces.append(Piece(first + points, columns))
             first += size
+        if len(codes) > 1 and any(op == "fold" for code in codes for op, *_ in code.instructions):
+            raise UnsupportedError("it sums over points that are computed unalike", "reduce_sum")
         groups = tuple((self.per_fit[s.input], len(places)) for s, places in self.groups.items())
         model = PointModel(tuple(codes), rows, groups, (*self.columns, *[False] * (len(codes) > 1)))
         return Reading(model, first, [(s, np.array([*g])) for s, g in self.groups.items()], pieces)
@@ -268,37 +301,3 @@ def _refined(points: Ramp, uneven: UnevenError) -> list[Any]:
         return [Ramp.of(points.offset, steps, changed(grid, grid[axis] // at, at))]
     second = Ramp.of(points.offset + steps[axis] * at, steps, changed(grid, grid[axis] - at))
     return [second, Ramp.of(points.offset, steps, changed(grid, at))]
-
-
-def write_out(
-    code: Code, graph: Graph, inputs: dict[str, Any], size: int
-) -> tuple[list[Node], list[list[Node]]]:
-    """The values of a point's rows, and their slopes by each of `size` parameters.
-
-    `inputs` has a function for each of `"param"`, `"scalar"` and `"column"`. The code is run once
-    for each unit tangent; the values are shared, and what the zeros multiply folds away.
-    """
-    nodes: list[Any] = [None] * len(code.instructions)
-    moving = [False] * len(nodes)
-    slopes = []
-    with graph.contracting(False):
-        for parameter in range(size):
-            for i, (op, kind, operands, attr) in enumerate(code.instructions):
-                if not parameter:
-                    moving[i] = op == "tangent" or any(moving[j] for j in operands)
-                elif not moving[i]:
-                    continue
-                args = [nodes[j] for j in operands]
-                if op in inputs:
-                    nodes[i] = inputs[op](*attr)
-                elif op in ("tangent", "const"):
-                    value = attr == (parameter,) if op == "tangent" else attr
-                    nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
-                elif op in ("splat", "convert", "bitcast"):
-                    nodes[i] = args[0] if op == "splat" else getattr(args[0], op)(kind)
-                elif op == "div":
-                    nodes[i] = quotient(*args)
-                else:
-                    nodes[i] = graph.call(attr, *args) if op == "call" else graph.apply(op, *args)
-            slopes.append([nodes[i] for i in code.tangents])
-    return [nodes[i] for i in code.values], slopes

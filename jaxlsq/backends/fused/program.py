@@ -12,6 +12,7 @@ from jaxlsq.backends.fused.lazy import Lazy
 from jaxlsq.backends.fused.objective import Outline, trace_stage
 from jaxlsq.backends.fused.operands import Operand, Signature
 from jaxlsq.backends.fused.points import PointModel
+from jaxlsq.backends.fused.replay import model_at
 from jaxlsq.backends.fused.solver import SolverInterpreter
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.levenberg import State
@@ -98,8 +99,7 @@ class Evaluating(NamedTuple):
 
         def at_point(turn: Node, _: list[Node]) -> list[Node]:
             params = [layout.entry(layout.signature.fit[0], i) for i in range(self.size)]
-            values, slopes = layout.model_at(point := layout.point(turn), params)
-            found = [*values, *(slope for column in slopes for slope in column)]
+            found = model_at(layout, point := layout.point(turn), params)
             for operand, value in zip(layout.signature.outputs, found, strict=False):
                 address = layout.arguments.address(operand, layout.fit, point.index)
                 graph.store(address, graph.splat(value))

@@ -40,7 +40,7 @@ def _read(program: Program, per_fit: tuple[bool, ...], dtype: np.dtype) -> Readi
         with precision(x64=dtype == np.float64):
             return read_model(program, per_fit, dtype)
     except UnsupportedError as error:
-        return error.why, error.primitive
+        return error.why, *error.primitives
 
 
 def reading_of(form: Form) -> Reading:

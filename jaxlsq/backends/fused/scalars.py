@@ -32,7 +32,7 @@ _TYPES = {
 def type_of(dtype: Any) -> str:
     """That of the nodes for an entry, or for each part of a complex one."""
     if dtype not in _TYPES:
-        raise UnsupportedError(f"it has values of type {dtype}")
+        raise UnsupportedError(f"the model has values of type {dtype}")
     return _TYPES[dtype]
 
 
@@ -65,7 +65,7 @@ def _product(a: Node, b: Node, *, strict: bool) -> Node:
 
 def _polygamma(order: Node, x: Node) -> Node:
     if not order.is_constant(1):
-        raise UnsupportedError("it has no generated form", "polygamma")
+        raise UnsupportedError("a kernel has no form of it", "polygamma")
     return x.graph.call("trigamma", x)
 
 
@@ -151,6 +151,6 @@ def rule(name: str, dtype: np.dtype, params: dict[str, Any]) -> Callable[..., An
         else RULES[dtype.kind]
     )
     if name not in rules:
-        raise UnsupportedError(f"it has no generated form for {dtype}", name)
+        raise UnsupportedError(f"a kernel has no form of it for {dtype}", name)
     function = rules[name]
     return lambda *args: function(*args, **params)

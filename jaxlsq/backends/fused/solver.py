@@ -9,6 +9,7 @@ from jaxlsq.backends.fused.elementary import FORMATS, at_least, at_most, inverse
 from jaxlsq.backends.fused.graph import BYTES, Node, fma, select
 from jaxlsq.backends.fused.layouts import MOST_TOGETHER, Point
 from jaxlsq.backends.fused.lazy import Lazy, all_entries, indices, regrouped
+from jaxlsq.backends.fused.replay import model_at
 from jaxlsq.backends.fused.rolled import RollingInterpreter
 
 MOST_IN_REGISTERS = 6
@@ -58,8 +59,7 @@ class SolverInterpreter(RollingInterpreter):
     # The primitives of `PointObjective`.
 
     def _model(self, eqn: Any, params: Lazy, _: Lazy) -> list[Lazy]:
-        values, slopes = self.layout.model_at(self.point, params.entries())
-        entries = [*values, *(slope for column in slopes for slope in column)]
+        entries = model_at(self.layout, self.point, params.entries())
         return regrouped(entries, [var.aval.shape for var in eqn.outvars])
 
     def _at_point(self, eqn: Any, consts: Sequence[Lazy]) -> Callable[[Point], list[Lazy]]:

@@ -100,7 +100,7 @@ class Scheduler:
         return list(map(Fits.joined, handed_over))
 
     def _work(self, job: _Job) -> list[tuple[Fits, np.ndarray]]:
-        """Do a job and enter its solutions. For each device: the fits left, and which are paused."""
+        """Do a job and enter its solutions. For each device: the fits left, and the paused."""
         outcome = []
         with precision(x64=self.problem.start.dtype == np.float64):
             packed = map(self.placement.parts, self._call(job))

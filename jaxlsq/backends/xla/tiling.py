@@ -1,5 +1,6 @@
 """How many fits go side by side under `vmap`, and a loop over such tiles."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,9 @@ class Tiling(NamedTuple):
         # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
         # A solver that calls LAPACK is not mapped at all; see `devices.matrix_by_matrix`.
         most = WIDEST_TILE if is_plain(form.program) else 8
-        tile = _power_of_two(2**16 // entries, most if form.size < SMALL else 1)
+        tile = _power_of_two(
+            2**16 // max(entries, _convolution_entries(form)), most if form.size < SMALL else 1
+        )
         tiles = _power_of_two(2**20 // (entries * tile), most)
         return cls(tile, tile * tiles, max(cores() // len(devices), 1))
 
@@ -72,6 +75,14 @@ class Tiling(NamedTuple):
 
 
 ALONE = Tiling(1, 1, 1)
+
+
+def _convolution_entries(form: Form) -> int:
+    """Those of the matrices that stand for the model's convolutions and their derivatives."""
+    program = form.program
+    convolutions = (op for op in program.ops if op.primitive.name == "conv_general_dilated")
+    sizes = ([math.prod(program.shape(arg)) for arg in op.args] for op in convolutions)
+    return sum(4 * sum(pair) * math.isqrt(pair[1]) for pair in sizes) * (form.size + 1)
 
 
 def _power_of_two(wanted: int, most: int) -> int:
