@@ -22,7 +22,7 @@ from jaxlsq.tracing.guarded import NONLINEAR, guarded
 ELEMENTWISE = NONLINEAR | frozenset(
     """add add_any sub neg abs sign max min clamp floor ceil round rem eq ne lt le gt ge and or not
     xor select_n is_finite convert_element_type copy real imag conj complex stop_gradient igamma
-    igammac polygamma zeta nextafter""".split()  # noqa: SIM905
+    igammac polygamma zeta nextafter polynomial""".split()  # noqa: SIM905
 )
 
 

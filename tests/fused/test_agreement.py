@@ -17,6 +17,10 @@ asin acos atan erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e square abs 
 _COMPLEX = "exp log sqrt sin cos tan sinh cosh tanh conj square"
 
 
+def on_the_line(function):
+    return lambda u, v: function(u) + v
+
+
 def in_the_plane(function):
     def part(u, v):
         z = function(lax.complex(u, v)) / (1 + 1j * v) ** 2
@@ -45,7 +49,7 @@ def indexed(u, v):
 
 # Each takes two arrays, and is smooth or has rare jumps for values between 0.1 and 0.9.
 OPERATIONS = [
-    *(lambda u, v, f=getattr(lax, name): f(u) + v for name in _PLAIN.split()),
+    *(on_the_line(getattr(lax, name)) for name in _PLAIN.split()),
     *(in_the_plane(getattr(jnp, name)) for name in _COMPLEX.split()),
     in_the_plane(lambda z: z ** (z + 1) + lax.rsqrt(z)),
     lambda u, v: lax.acosh(1 + u) * v,
@@ -61,6 +65,10 @@ OPERATIONS = [
     lambda u, v: voigt_profile(u, v, 0.3) + erfcx(v),
     lambda u, v: jnp.polyval(jnp.stack([u[0], v[1], u[2]]), v),
     lambda u, v: lax.cond(u[0] > 2, lambda: u - v, lambda: u * v),
+    lambda u, v: jnp.copysign(u, v) + jnp.log2(u) + jnp.sinc(v) + jax.scipy.special.gamma(v),
+    lambda u, v: jnp.select([u > 2, v > -1], [u, u * v]) + jnp.argmin(jnp.stack([u + 2, v]), 0),
+    lambda u, v: lax.scan(lambda total, k: (total * v + k, total), u, u[:3])[1][2],
+    lambda u, v: u * ((v + 9).astype(int) << 2 >> 1) / lax.shift_right_logical(jnp.full(len(u), 64), 2),
     rearranged,
     reduced,
     indexed,
@@ -95,6 +103,7 @@ def test_every_operation_is_tried():
     used = {name for program in programs for op in program.ops for name in primitives_in(op)}
     # These come from derivatives, are the library's own, or are other versions' names.
     inner = {"add_any", "jaxlsq_product", "polygamma", "closed_call", "copy_p", "copy", "jit"}
+    inner |= {"one_minus_square", "log2p1"} | {n for n in ("log2", "polynomial") if not hasattr(lax, n)}
     assert PRIMITIVES - used - inner - {"hypot", "quadrants", "strict_product", "trigamma"} == set()
 
 

@@ -96,7 +96,7 @@ class Node:
         return self if kind == self.type else self.graph.pure("convert", kind, (self,))
 
     def bitcast(self, kind: str) -> "Node":
-        return self.graph.pure("bitcast", kind, (self,))
+        return self if kind == self.type else self.graph.pure("bitcast", kind, (self,))
 
 
 def select(condition: Node, yes: Any, no: Any) -> Node:

@@ -10,12 +10,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxlsq.backends.fused import moves, scalars
 from jaxlsq.backends.fused.complexes import choose
-from jaxlsq.backends.fused.graph import BOOL, Graph, Node
+from jaxlsq.backends.fused.graph import BOOL, I32, Graph, Node, select
 from jaxlsq.backends.fused.lazy import Lazy, Shape, UnsupportedError, flat_index, indices, plain
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 """Primitives that only hold a jaxpr, and the param that it is in."""
-_OTHERS = ("select_n", "iota", "dot_general", "scan", "cond")
+_OTHERS = ("select_n", "iota", "dot_general", "scan", "cond", "argmax", "argmin")
 PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, _CALLS, _OTHERS)
 """Those that a model may use."""
 
@@ -74,7 +74,8 @@ class Interpreter:
         scope = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(atom: Any) -> Lazy:
-            return self.fixed(atom.val, atom.aval.dtype) if type(atom) is Literal else scope[atom]
+            is_fixed = type(atom) is Literal
+            return self.fixed(atom.val, atom.aval.dtype) if is_fixed else scope[atom]
 
         for eqn in jaxpr.eqns:
             scope.update(zip(eqn.outvars, self._apply(eqn, [*map(read, eqn.invars)]), strict=True))
@@ -138,6 +139,26 @@ class Interpreter:
     def _cond(self, eqn: Any, which: Lazy, *args: Lazy) -> list[Lazy]:
         sides = zip(*(self.run(branch, args) for branch in eqn.params["branches"]), strict=True)
         return [self._choice(which, cases, cases[0].shape) for cases in sides]
+
+    def _argmax(self, eqn: Any, array: Lazy) -> list[Lazy]:
+        """The first of equals, as `select` and `piecewise` need; a NaN beats any number."""
+        name, aval, dtype = eqn.primitive.name, eqn.outvars[0].aval, eqn.invars[0].aval.dtype
+        if dtype.kind not in "bif":
+            raise UnsupportedError(f"a kernel has no form of it for {dtype}", name)
+
+        def first_best(_: str, index: Any, extent: Shape, term: moves.Entry) -> Node:
+            moves.check_unrolled(extent[0], name)
+            values = [term((i,)) for i in range(extent[0])]
+            best, *others = (v.convert(I32) if v.type == BOOL else v for v in values)
+            place = scalars.constant(self.graph, 0, aval.dtype)
+            for i, value in enumerate(others, 1):
+                wins = ~(value <= best if name == "argmax" else value >= best) & best.eq(best)
+                best, place = select(wins, value, best), select(wins, i, place)
+            return place
+
+        return [self.reduced(eqn, moves.reduction(name, array, eqn.params["axes"], first_best))]
+
+    _argmin = _argmax
 
     def _iota(self, eqn: Any) -> list[Lazy]:
         axis, aval = eqn.params["dimension"], eqn.outvars[0].aval

@@ -17,7 +17,7 @@ _INSTRUCTIONS = {
     "le": ("fcmp ole", "icmp sle"),
     "eq": ("fcmp oeq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne"),
-    **{name: (name, name) for name in ("and", "or", "xor", "shl", "lshr")},
+    **{name: (name, name) for name in ("and", "or", "xor", "shl", "lshr", "ashr")},
 }
 _INTRINSICS = {
     **{name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc", "copysign", "ctpop")},

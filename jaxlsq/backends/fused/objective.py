@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxlsq.arrays import Array, precision
+from jaxlsq.arrays import Array
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data
 from jaxlsq.solvers.levenberg import State
@@ -114,5 +114,5 @@ def trace_stage(outline: Outline, stage: Stage) -> Any:
 
     size = len(outline.linear)
     shapes = [(size if stage.first else State.length(size),), (size,), (size,), ()]
-    with precision(x64=outline.dtype == np.float64):
+    with jax.enable_x64(outline.dtype == np.float64):
         return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(s, outline.dtype) for s in shapes))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxlsq.arrays import cores, precision, workers
+from jaxlsq.arrays import cores, workers
 from jaxlsq.backends.fused import cpu
 from jaxlsq.backends.fused.binding import by_rows, model_operands
 from jaxlsq.backends.fused.cpu import CACHED_KERNELS, Recipe, kernel_for
@@ -37,7 +38,7 @@ QR_COST = 8
 @lru_cache(maxsize=CACHED_KERNELS)
 def _read(program: Program, per_fit: tuple[bool, ...], dtype: np.dtype) -> Reading | tuple:
     try:
-        with precision(x64=dtype == np.float64):
+        with jax.enable_x64(dtype == np.float64):
             return read_model(program, per_fit, dtype)
     except UnsupportedError as error:
         return error.why, *error.primitives

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jaxlsq.backends.fused import complexes, elementary
 from jaxlsq.backends.fused.complexes import Complex
 from jaxlsq.backends.fused.elementary import at_least, at_most, maximum, minimum, sqrt
-from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, I32, I64, Graph, Node, select
+from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, I32, I64, Graph, Node, fma, select
 from jaxlsq.backends.fused.lazy import UnsupportedError
 from jaxlsq.backends.fused.special import LIBRARY
 
@@ -21,8 +22,8 @@ _TYPES = {
     for kind, names in {
         F64: ("float64", "complex128"),
         F32: ("float32", "complex64"),
-        I64: ("int64",),
-        I32: ("int32", *_NARROW),
+        I64: ("int64", "uint64"),
+        I32: ("int32", "uint32", *_NARROW),
         BOOL: ("bool",),
     }.items()
     for name in names
@@ -63,6 +64,22 @@ def _product(a: Node, b: Node, *, strict: bool) -> Node:
     return a.graph.call("strict_product", a, b) if strict else a * b
 
 
+def _polynomial(x: Any, *terms: Any) -> Any:
+    """Lowest power first. As in XLA, each step is rounded once."""
+    total = terms[-1]
+    for term in terms[-2::-1]:
+        total = total * x + term if isinstance(x, Complex) else fma(total, x, term)
+    return total
+
+
+def _shifted(op: str, a: Node, by: Node) -> Node:
+    """LLVM leaves a shift by too many bits undefined, where XLA shifts them all out."""
+    bits = 8 * BYTES[a.type]
+    inside = (by >= 0) & (by < bits)
+    found = a.then(op, select(inside, by, bits - 1))
+    return found if op == "ashr" else select(inside, found, 0)
+
+
 def _polygamma(order: Node, x: Node) -> Node:
     if not order.is_constant(1):
         raise UnsupportedError("a kernel has no form of it", "polygamma")
@@ -78,7 +95,7 @@ def _called(name: str) -> Callable[..., Node]:
     return lambda *args, **_: args[0].graph.call(name, *(a.convert(args[0].type) for a in args))
 
 
-def _ignoring_params(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+def _ignoring_params(functions: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     return {name: lambda *args, f=f, **_: f(*args) for name, f in functions.items()}
 
 
@@ -88,7 +105,12 @@ _ORDER = _ignoring_params({name: getattr(operator, name) for name in ("lt", "le"
 _LOGIC = _ignoring_params({"and": operator.and_, "or": operator.or_, "xor": operator.xor})
 _RING = _ignoring_params(
     {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")}
-    | {"add_any": operator.add, "square": lambda a: a * a}
+    | {
+        "add_any": operator.add,
+        "square": lambda a: a * a,
+        "one_minus_square": lambda a: (a.like(1) - a) * (a.like(1) + a),
+        "polynomial": _polynomial,
+    }
 ) | {"integer_pow": lambda a, y: elementary.integer_power(a, y, a.like(1))}
 _FIELD = _ignoring_params({"div": operator.truediv, "abs": abs})
 _EXTREMES = _ignoring_params(
@@ -110,6 +132,8 @@ _REAL = {
             "is_finite": lambda x: abs(x) < math.inf,
             "complex": Complex,
             "polygamma": _polygamma,
+            "log2": lambda x: x.graph.call("log", x) / math.log(2),
+            "log2p1": lambda x: x.graph.call("log1p", x) / math.log(2),
         }
     ),
     "round": _rounded,
@@ -127,29 +151,39 @@ _WHOLE = _ignoring_params(
         "not": lambda a: a ^ -1,
     }
 )
+_BITS = _ignoring_params(
+    {
+        "shift_left": partial(_shifted, "shl"),
+        "shift_right_logical": partial(_shifted, "lshr"),
+        "shift_right_arithmetic": partial(_shifted, "ashr"),
+    }
+)
 _FLAGS = _ignoring_params({"not": operator.invert, "max": operator.or_, "min": operator.and_})
 
 RULES: dict[str, dict[str, Callable[..., Any]]] = {
     "f": _SAME | _EQUALITY | _ORDER | _RING | _FIELD | _EXTREMES | _REAL,
     "c": _SAME | _EQUALITY | _RING | _FIELD | _COMPLEX,
-    "i": _SAME | _EQUALITY | _ORDER | _LOGIC | _RING | _EXTREMES | _WHOLE,
+    "i": _SAME | _EQUALITY | _ORDER | _LOGIC | _RING | _EXTREMES | _WHOLE | _BITS,
+    "u": _SAME | _EQUALITY | _LOGIC | _BITS,
     "b": _SAME | _EQUALITY | _LOGIC | _FLAGS,
 }
 ELEMENTWISE = frozenset(name for rules in RULES.values() for name in rules) | {
-    "convert_element_type"
+    "convert_element_type", "bitcast_convert_type"
 }
 
 
-def rule(name: str, dtype: np.dtype, params: dict[str, Any]) -> Callable[..., Any]:
+def rule(name: str, dtype: np.dtype, params: Any) -> Callable[..., Any]:
     """The function of entries for a primitive whose first operand has this `dtype`."""
     type_of(dtype)
-    if name == "convert_element_type" and params["new_dtype"].name not in _NARROW:
-        return lambda value: converted(value, params["new_dtype"])
-    rules = (
-        _SAME | _EQUALITY | _ORDER
-        if dtype.kind in "iu" and dtype.itemsize < 4
-        else RULES[dtype.kind]
-    )
+    is_narrow, new = dtype.name in _NARROW, params.get("new_dtype")
+    rules = _SAME | _EQUALITY | _ORDER if is_narrow else RULES[dtype.kind]
+    if name == "bitcast_convert_type" and new.itemsize == dtype.itemsize >= 4:
+        if "c" not in (dtype.kind, new.kind):
+            return lambda value: value.bitcast(type_of(new))
+    # Whole numbers are held as signed ones, so the wide unsigned ones serve only as bits.
+    elif name == "convert_element_type" and new.name not in _NARROW:
+        if "u" not in (new.kind, "" if is_narrow else dtype.kind):
+            return lambda value: converted(value, new)
     if name not in rules:
         raise UnsupportedError(f"a kernel has no form of it for {dtype}", name)
     function = rules[name]

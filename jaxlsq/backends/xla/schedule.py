@@ -138,7 +138,7 @@ class Scheduler:
         if fits.states is not None:
             return _padded(fits.states, size, used)
         with jax.default_device(device):
-            if start.strides[0]:
+            if start.strides[0] and len(start) > 1:
                 return _first_states(_padded(start[as_index(fits.index)], size, used), size)
             if (device, size) not in self._common_states:
                 self._common_states[device, size] = _first_states(start[:1], size)
