@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused import processor
 from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
-from jaxlsq.backends.fused.run import reading_of
+from jaxlsq.backends.fused.points import reading_of
 from jaxlsq.backends.placement import Placement
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form
@@ -105,7 +105,7 @@ def _of_model(form: Form) -> str | None:
         name = next((name for name in _SPOKEN if name in error.primitives), error.primitives[0])
         what = f"{_SPOKEN[name]} ({name})" if name in _SPOKEN else name
         return f"the model uses {what}{_line_of(form.program, name)}, and {error.why}"
-    return None if cpu.host().is_supported else "this processor has no fused multiply-add"
+    return None if processor.host().is_supported else "this processor has no fused multiply-add"
 
 
 def _line_of(program: Program, primitive: str) -> str:

@@ -1,11 +1,14 @@
 """The folder in which one run leaves its compiled code for the next."""
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
 
 import jax
 import platformdirs
+
+from jaxlsq.backends.fused.processor import MachineCode
 
 LARGEST = 2**29
 """Bytes. Beyond it the entries that were used longest ago are dropped."""
@@ -35,3 +38,8 @@ def switch_on() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", LARGEST)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # JAX's own store, so that one limit holds for both kinds of code. It is not public.
+        with contextlib.suppress(ImportError):
+            from jax._src.lru_cache import LRUCache
+
+            MachineCode.store = LRUCache(str(folder), max_size=LARGEST)

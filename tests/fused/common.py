@@ -33,7 +33,7 @@ def in_xla(model, x, p0):
 
 def narrowed(bits):
     """This processor without its wider vectors; None if it has none so wide."""
-    host = cpu.host()
+    host = processor.host()
     if 8 * host.vector_bytes <= bits:
         return host if 8 * host.vector_bytes == bits else None
     features = "+fma,+avx,+avx2" if bits == 256 else "+fma,+avx"

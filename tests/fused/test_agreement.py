@@ -68,7 +68,9 @@ OPERATIONS = [
     lambda u, v: jnp.copysign(u, v) + jnp.log2(u) + jnp.sinc(v) + jax.scipy.special.gamma(v),
     lambda u, v: jnp.select([u > 2, v > -1], [u, u * v]) + jnp.argmin(jnp.stack([u + 2, v]), 0),
     lambda u, v: lax.scan(lambda total, k: (total * v + k, total), u, u[:3])[1][2],
-    lambda u, v: u * ((v + 9).astype(int) << 2 >> 1) / lax.shift_right_logical(jnp.full(len(u), 64), 2),
+    lambda u, v: (
+        u * ((v + 9).astype(int) << 2 >> 1) / lax.shift_right_logical(jnp.full(len(u), 64), 2)
+    ),
     rearranged,
     reduced,
     indexed,
@@ -103,7 +105,9 @@ def test_every_operation_is_tried():
     used = {name for program in programs for op in program.ops for name in primitives_in(op)}
     # These come from derivatives, are the library's own, or are other versions' names.
     inner = {"add_any", "jaxlsq_product", "polygamma", "closed_call", "copy_p", "copy", "jit"}
-    inner |= {"one_minus_square", "log2p1"} | {n for n in ("log2", "polynomial") if not hasattr(lax, n)}
+    inner |= {"one_minus_square", "log2p1", "fma", "fmuladd"} | {
+        n for n in ("log2", "polynomial") if not hasattr(lax, n)
+    }
     assert PRIMITIVES - used - inner - {"hypot", "quadrants", "strict_product", "trigamma"} == set()
 
 

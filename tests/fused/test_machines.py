@@ -64,12 +64,12 @@ def test_builds_for_arm(triple, monkeypatch):
     several_fits()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    arm = cpu.Processor(triple, "generic", "")
+    arm = processor.Processor(triple, "generic", "")
     assert len(recipes) == 3
     for recipe in recipes:
         layout = cpu.layout_of(recipe._replace(processor=arm))
-        text = cpu.module_text(layout.graph, layout.width, arm)
-        machine, code = cpu.object_code(text, arm, optimised=False)
+        text = processor.module_text(layout.graph, layout.width, arm)
+        machine, code = processor.object_code(text, arm, optimised=False)
         assembly = machine.emit_assembly(binding.parse_assembly(text))
         assert code and "fmla" in assembly and ".2d" in assembly
         assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {"solve", "_solve"}, (
@@ -78,7 +78,7 @@ def test_builds_for_arm(triple, monkeypatch):
 
 
 def test_a_processor_without_a_fused_multiply_add_takes_xla(use):
-    use(cpu.Processor("x86_64-unknown-linux-gnu", "x86-64", "+sse2"))
+    use(processor.Processor("x86_64-unknown-linux-gnu", "x86-64", "+sse2"))
     fit = lsq.fit(decay, X, curves(), P0)
     assert (fit.backend, fit.backend_reason) == ("xla", "this processor has no fused multiply-add")
 

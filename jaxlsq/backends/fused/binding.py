@@ -1,4 +1,4 @@
-"""A problem's arrays as the operands of a kernel."""
+"""A problem's arrays, NumPy's or JAX's, as the operands of a kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,55 +6,98 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.lazy import Ramp
-from jaxlsq.backends.fused.points import POSITIONS, Reading, Source, as_floats
+from jaxlsq.backends.fused.points import POSITIONS, Reading, Source, as_floats, reading_of
+from jaxlsq.problem.problem import Data, Form
 
 
-def _view(flat: np.ndarray, index: Any) -> np.ndarray:
-    """`(..., *grid)`: the entries of the last axis that a `Ramp`, or one number, picks."""
+def _picked(flat: Array, index: Any) -> Array:
+    """The entries of the last axis that a `Ramp`, or one number, picks; a view if it can be."""
     if not isinstance(index, Ramp):
         return flat[..., index : index + 1]
-    if not 0 <= index.span[0] <= index.span[1] < flat.shape[-1]:
+    low, high = index.span
+    if not 0 <= low <= high < flat.shape[-1]:
         raise IndexError(f"{index} leaves an array of {flat.shape[-1]} entries.")
     if index.steps == (1,):
-        return flat[..., index.offset : index.offset + index.grid[0]]
+        return flat[..., low : high + 1]
+    if not isinstance(flat, np.ndarray):
+        return flat[..., _picked(np.arange(high + 1), index)]
     strides = (*flat.strides[:-1], *(step * flat.strides[-1] for step in index.steps))
-    return as_strided(flat[..., index.offset :], flat.shape[:-1] + index.grid, strides)
+    grid = as_strided(flat[..., index.offset :], flat.shape[:-1] + index.grid, strides)
+    return grid.reshape(*flat.shape[:-1], -1)
 
 
-def model_operands(
-    reading: Reading, inputs: Sequence[Any], dtype: np.dtype, *, per_fit: bool
-) -> list[np.ndarray | None]:
-    """The scalars and then the columns: those that differ between fits, or those that do not.
+def _model_operands(
+    reading: Reading, inputs: Sequence[Array], dtype: np.dtype, *, per_fit: bool
+) -> list[Array]:
+    """The scalars and then the columns that differ between fits, or those that do not.
 
     The others are None.
     """
 
-    def flat(source: Source, index: Any = None) -> Any:
+    def flat(source: Source, index: Any = None) -> Array:
         array = np.arange(index.span[1] + 1) if source.input == POSITIONS else inputs[source.input]
-        array = np.asarray(array)
         return as_floats(array.reshape((len(array), -1) if per_fit else -1), source.part, dtype)
 
-    def column(slot: int) -> np.ndarray:
-        parts = [(p.points, *p.columns[slot]) for p in reading.pieces if slot in p.columns]
-        views = [(points, _view(flat(source, index), index)) for points, source, index in parts]
+    def column(slot: int) -> Array:
+        reads = {
+            i: piece.columns[slot]
+            for i, piece in enumerate(reading.pieces)
+            if slot in piece.columns
+        }
+        parts = {i: _picked(flat(*read), read[1]) for i, read in reads.items()}
         if len(reading.pieces) == 1:
-            return views[0][1].reshape((-1, reading.points) if per_fit else -1)
+            return parts[0]
+        # Each point takes its entry from among the pieces' own. With no reads, it is their number.
+        order, first = np.zeros(reading.points, int), 0
+        for i in parts or range(len(reading.pieces)):
+            points = _picked(np.arange(reading.points), reading.pieces[i].points)
+            order[points] = first + np.arange(len(points)) if parts else i
+            first += len(points)
         if not parts:
-            views = [(piece.points, number) for number, piece in enumerate(reading.pieces)]
-        whole = np.zeros((len(views[0][1]), reading.points) if per_fit else reading.points, dtype)
-        for points, values in views:
-            _view(whole, points)[...] = values
-        return whole
+            return order.astype(dtype)
+        return namespace(*parts.values()).concatenate([*parts.values()], axis=-1)[..., order]
 
     model = reading.model
     groups = zip(reading.scalars, model.scalars, strict=True)
     return [
-        *(flat(s).take(at, -1) if own == per_fit else None for (s, at), (own, _) in groups),
+        *(flat(source)[..., at] if own == per_fit else None for (source, at), (own, _) in groups),
         *(column(slot) if own == per_fit else None for slot, own in enumerate(model.columns)),
     ]
 
 
-def by_rows(array: np.ndarray, rows: int) -> list[np.ndarray]:
-    """An array along the residuals, as one along the points for each of a point's rows."""
-    return [array] if rows == 1 else [array[..., row::rows] for row in range(rows)]
+class Binding:
+    """Gives the input operands of some of the fits. Those that are common are made only once."""
+
+    def __init__(self, form: Form, data: Data) -> None:
+        self.form, self.data, self.reading = form, data, reading_of(form)
+        self.is_weighted = data.weight.shape[-1] == form.points
+        self._common = _model_operands(self.reading, data.inputs, form.dtype, per_fit=False)
+
+    def of_model(self, fits: Any) -> list[Array]:
+        flags = self.form.per_fit.inputs
+        if not any(flags):
+            return self._common
+        inputs = [a[fits] if own else None for a, own in zip(self.data.inputs, flags, strict=True)]
+        own = _model_operands(self.reading, inputs, self.form.dtype, per_fit=True)
+        return [b if a is None else a for a, b in zip(self._common, own, strict=True)]
+
+    def of_solver(self, fits: Any, begin: Array) -> list[Array]:
+        """All the inputs, with these starts or states."""
+        form, rows = self.form, self.reading.model.rows
+
+        def field(name: str) -> Array:
+            array = getattr(self.data, name)
+            array = array[fits] if getattr(form.per_fit, name) else array
+            return array if array.dtype == form.dtype else array.astype(form.dtype)
+
+        observed = map(field, ("y", "weight") if self.is_weighted else ("y",))
+        return [
+            begin,
+            field("lower"),
+            field("upper"),
+            field("loss_scale")[..., None],
+            *(array[..., row::rows] for array in observed for row in range(rows)),
+            *self.of_model(fits),
+        ]

@@ -1,25 +1,25 @@
-"""Machine code for a processor, from a kernel's program."""
+"""Kernels for a processor, and how they are called."""
 
 import ctypes
 import math
 import threading
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxlsq.backends.fused.graph import BYTES, DTYPES, Graph
+from jaxlsq.backends.fused.graph import BYTES, DTYPES, I64, Graph, Node
 from jaxlsq.backends.fused.layouts import (
     CACHE_LINE,
     MOST_TOGETHER,
-    FitPerLane,
     Layout,
     PointsAcrossLanes,
 )
-from jaxlsq.backends.fused.llvm import Printer
-from jaxlsq.backends.fused.operands import Arguments
+from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.processor import MachineCode, Processor, module_text
 from jaxlsq.backends.fused.program import Evaluating, Solving
+from jaxlsq.backends.fused.refilling import FitPerLane
 from jaxlsq.backends.fused.special import LIBRARY
 
 CACHED_KERNELS = 64
@@ -32,64 +32,6 @@ REFILL_POINTS = 32
 solver's own share of a turn."""
 _NO_MEMORY = np.empty(0, np.uint8)
 
-# Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
-# them. So a kernel flushes them to zero, as XLA does, and then restores its thread's setting.
-_FLUSHING = {
-    "x86_64": (
-        """%setting = alloca i32
-        call void @llvm.x86.sse.stmxcsr(ptr %setting)
-        %before = load i32, ptr %setting
-        %flushing = or i32 %before, 32832
-        store i32 %flushing, ptr %setting
-        call void @llvm.x86.sse.ldmxcsr(ptr %setting)
-        call void @solve(i64 %table)
-        store i32 %before, ptr %setting
-        call void @llvm.x86.sse.ldmxcsr(ptr %setting)""",
-        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
-    ),
-    "aarch64": (
-        """%before = call i64 @llvm.aarch64.get.fpcr()
-        %flushing = or i64 %before, 16777216
-        call void @llvm.aarch64.set.fpcr(i64 %flushing)
-        call void @solve(i64 %table)
-        call void @llvm.aarch64.set.fpcr(i64 %before)""",
-        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
-    ),
-}
-
-
-class Processor(NamedTuple):
-    triple: str
-    name: str
-    features: str
-
-    @property
-    def architecture(self) -> str:
-        return self.triple.partition("-")[0].replace("arm64", "aarch64")
-
-    def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
-
-    @property
-    def is_supported(self) -> bool:
-        """The generated functions rest on a fused multiply-add."""
-        return self.architecture == "aarch64" or (self.architecture == "x86_64" and self.has("fma"))
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512dq") else 32 if self.has("avx2") else 16
-
-
-@cache
-def host() -> Processor:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    triple = binding.get_process_triple()
-    features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
-    return Processor(triple, binding.get_host_cpu_name(), features)
-
 
 class Recipe(NamedTuple):
     """All that machine code depends on."""
@@ -100,54 +42,34 @@ class Recipe(NamedTuple):
     processor: Processor
 
 
-def module_text(graph: Graph, width: int, processor: Processor) -> str:
-    """A module whose function `kernel` takes the address of the table of `Arguments`."""
-    printer, (entry, declarations) = Printer(graph, width), _FLUSHING[processor.architecture]
-    bits = 8 * processor.vector_bytes
-    # Probes make a large frame touch its pages in order, as a stack's guard page needs.
-    return f"""target triple = "{processor.triple}"
-        define void @kernel(i64 %table) nounwind {{
-        {entry}
-        ret void
-        }}
-        define internal void @solve(i64 %argument0) noinline nounwind alignstack(64) "probe-stack"="inline-asm"
-            "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
-        {printer.body}
-        ret void
-        }}
-        {declarations}
-        """ + "\n".join(printer.declarations.values())
+class Table(Arguments):
+    """The one argument points to whole numbers: the `HEADER`, and then two for each operand.
 
+    They are its address, and the bytes from one row to the next. A row's entries are contiguous.
+    """
 
-def object_code(text: str, processor: Processor, *, optimised: bool = True) -> tuple[Any, bytes]:
-    """A target machine, and the object file that it makes of a module."""
-    from llvmlite import binding
+    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved")
 
-    target = binding.Target.from_triple(processor.triple)
-    machine = target.create_target_machine(
-        processor.name, processor.features, opt=int(optimised), jit=True
-    )
-    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
-        module.verify()
-        return machine, machine.emit_object(module)
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
+        self._places = {operand: i for i, operand in enumerate(signature.operands)}
+        for i, name in enumerate(self.HEADER):
+            setattr(self, name, self._word(i))
 
+    def _word(self, position: int) -> Node:
+        return self.graph.load(self._table + 8 * position, I64, varying=False)
 
-class MachineCode:
-    """Call it with the address of a table. The interpreter's lock is released meanwhile."""
+    def address(self, operand: Operand, fit: Any, position: Any) -> Node:
+        place = len(self.HEADER) + 2 * self._places[operand]
+        row = self._word(place) + (fit * self._word(place + 1) if operand.per_fit else 0)
+        return row + position * BYTES[operand.type]
 
-    def __init__(self, text: str, processor: Processor, *, optimised: bool) -> None:
-        from llvmlite import binding
+    def for_each_fit(self, visit: Callable[[Node], None]) -> None:
+        def one(fit: Node, _: list[Node]) -> list[Node]:
+            visit(fit)
+            return []
 
-        machine, code = object_code(text, processor, optimised=optimised)
-        # The engine owns the code, and frees it when this object goes.
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        address = self._engine.get_function_address("kernel")
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_int64)(address)
-
-    def __call__(self, table: int) -> None:
-        self._function(table)
+        self.graph.count(0, self.count, [], one)
 
 
 def layout_of(recipe: Recipe) -> Layout:
@@ -155,7 +77,7 @@ def layout_of(recipe: Recipe) -> Layout:
     graph, signature = Graph(LIBRARY), recipe.program.signature()
     width = recipe.processor.vector_bytes // BYTES[signature.type] if recipe.vectors else 1
     kind = FitPerLane if recipe.fit_per_lane else PointsAcrossLanes
-    layout = kind(graph, recipe.program.model, signature, Arguments(graph, signature), width)
+    layout = kind(graph, recipe.program.model, signature, Table(graph, signature), width)
     recipe.program.write(layout)
     return layout
 
@@ -171,7 +93,7 @@ class Kernel:
         """The work that is left before the code is worth optimising; negative once it has been."""
 
     def _code_for(self, count: int, points: int) -> MachineCode:
-        """A few small fits get code that compiles in a third of the time, and gives the same bits."""
+        """A few small fits get code that compiles in half the time, and gives the same bits."""
         with _lock:
             work = count * points * (self.recipe.program.size + 1) ** 2
             if self._allowance >= 0:

@@ -121,8 +121,10 @@ def hypot(a: Node, b: Node) -> Node:
 
 
 def quotient(x: Node, y: Node) -> Node:
-    """x/y. In a loop that leaves y alone, a product with 1/y and a correction cost less than a
-    division, and round to the same number (Markstein, 1990) unless 1/y is subnormal."""
+    """x/y, in a loop that leaves y alone by a product with 1/y and a correction.
+
+    That costs less, and rounds to the same number (Markstein, 1990) unless 1/y is subnormal.
+    """
     if y.region.depth >= x.region.depth or not x.varying:
         return x / y
     rough = x * (1 / y)

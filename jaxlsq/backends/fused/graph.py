@@ -245,11 +245,11 @@ class Graph:
     def load(self, address: Node, kind: str, *, varying: bool, changes: bool = False) -> Node:
         """One number, or one for each lane. Memory that `changes` is read here, and not earlier."""
         if changes:
-            return self.statement("load", kind, address, varying=varying)
+            return self.statement("load", kind, address, attr=True, varying=varying)
         return self.pure("load", kind, (address,), varying=varying)
 
-    def store(self, address: Node, value: Node) -> None:
-        self.statement("store", value.type, address, value, varying=value.varying)
+    def store(self, address: Node, value: Node, *, scratch: bool = False) -> None:
+        self.statement("store", value.type, address, value, attr=scratch, varying=value.varying)
 
     @contextmanager
     def _region(self, *, is_branch: bool = False) -> Iterator[Region]:
@@ -308,6 +308,13 @@ class Graph:
         results = self._results(statement, sides[0][1])
         same = [a is b or (a.is_constant() and b.is_constant(a.attr)) for a, b in pairs]
         return [pair[0] if s else new for pair, s, new in zip(pairs, same, results, strict=True)]
+
+    def when(self, condition: Node, statements: Callable[[], object]) -> None:
+        def run() -> list[Node]:
+            statements()
+            return []
+
+        self.branch(condition, run, list)
 
 
 class Loop:

@@ -74,7 +74,7 @@ class Interpreter:
         scope = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
         def read(atom: Any) -> Lazy:
-            is_fixed = type(atom) is Literal
+            is_fixed: Any = type(atom) is Literal
             return self.fixed(atom.val, atom.aval.dtype) if is_fixed else scope[atom]
 
         for eqn in jaxpr.eqns:

@@ -1,9 +1,10 @@
-"""Prints a graph as LLVM's text. The graph is already optimised, so only code generation is left."""
+"""Prints a graph as LLVM's text. It is already optimised, so only code generation is left."""
 
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from contextlib import contextmanager
+from typing import Any
 
 from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, Graph, Loop, Node, Region
 
@@ -24,6 +25,16 @@ _INTRINSICS = {
     "abs": "fabs",
     "round": "roundeven",
 }
+
+
+@contextmanager
+def parsed(text: str) -> Iterator[Any]:
+    """A module in a context of its own, so that all its memory is given back."""
+    from llvmlite import binding
+
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.verify()
+        yield module
 
 
 def live_nodes(graph: Graph) -> set[Node]:
@@ -83,8 +94,6 @@ def _interleaved(loop: Loop, live: set[Node]) -> list[Node]:
 class Printer:
     """A varying value is a vector of `width` lanes. The kernel's arguments are `%argument0` on."""
 
-    pointer: ClassVar[str] = "ptr"
-
     def __init__(self, graph: Graph, width: int) -> None:
         self.width, self.declarations = width, {}  # type: ignore[var-annotated]
         self._live = live_nodes(graph)
@@ -106,6 +115,9 @@ class Printer:
         kind = kind or node.type
         scalar = "double" if kind == F64 else "float" if kind == F32 else kind
         return f"<{self.width} x {scalar}>" if self.is_vector(node) else scalar
+
+    def name_of(self, node: Node) -> str:
+        return self._names[node]
 
     def typed(self, node: Node) -> str:
         return f"{self.type(node)} {self._names[node]}"
@@ -177,10 +189,9 @@ class Printer:
         lines = self._region(loop.region, label, _interleaved(loop, self._live) if is_flat else ())
         updates = {node: self._name(loop.updates[node]) for node in carried}
         again, before, last = self._name(loop.again), self._labels[outer], self._labels[loop.region]
-        lines[1:1] = [
-            f"%v{node.number} = phi {self.type(node)} [{first}, %{before}], [{updates[node]}, %{last}]"
-            for node, first in zip(carried, initial, strict=True)
-        ]
+        for node, first in zip(carried, initial, strict=True):
+            sources = f"[{first}, %{before}], [{updates[node]}, %{last}]"
+            lines.insert(1, f"%v{node.number} = phi {self.type(node)} {sources}")
         end = f"br i1 {again}, label %{label}, label %{label}.end"
         self._lines[outer] += [f"br label %{label}", *lines, end, f"{label}.end:"]
         self._labels[outer] = f"{label}.end"
@@ -233,12 +244,13 @@ class Printer:
             case "cttz":
                 return self.intrinsic("llvm.cttz.i64", kind, typed[0], "i1 false")
             case "load" | "store":
-                place = f"{self.pointer} {self.address(node, step)}, align {BYTES[node.type]}"
+                place = f"{self.pointer(node, step)}, align {BYTES[node.type]}"
                 return f"load {kind}, {place}" if op == "load" else f"store {typed[1]}, {place}"
         return self.across_lanes(node, step)
 
-    def address(self, node: Node, step: Callable[[str], str]) -> str:
-        return step(f"inttoptr {self.typed(node.args[0])} to {self.pointer}")
+    def pointer(self, node: Node, step: Callable[[str], str]) -> str:
+        """The typed pointer of a load or a store."""
+        return f"ptr {step(f'inttoptr {self.typed(node.args[0])} to ptr')}"
 
     def across_lanes(self, node: Node, step: Callable[[str], str]) -> str:
         width, kind = self.width, self.type(node)

@@ -72,7 +72,7 @@ def _rev(_: Any, array: Lazy, *, dimensions: Shape) -> Entry:
 
 def _tile(_: Any, array: Lazy, **__: Any) -> Entry:
     return lambda index: array.at(
-        tuple(divmod(*p)[1] for p in zip(index, array.shape, strict=True))
+        tuple(divmod(i, n)[1] for i, n in zip(index, array.shape, strict=True))
     )
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused.graph import BYTES, I64, Graph, Node
+from jaxlsq.backends.fused.graph import Node
 
 
 class Operand(NamedTuple):
-    """A matrix with a row for each fit, or one row for all. A row's entries are contiguous."""
+    """A matrix with a row for each fit, or one row for all."""
 
     name: str
     type: str
@@ -63,12 +63,8 @@ class Signature:
 
 
 class Arguments:
-    """A kernel's one argument points to whole numbers: the `HEADER`, and then two for each operand.
+    """What a kernel is told when it is launched, as nodes. Each target has its own convention."""
 
-    They are its address, and the bytes from one row to the next.
-    """
-
-    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved")
     count: Node
     """Of fits; at least one."""
     points: Node
@@ -79,23 +75,9 @@ class Arguments:
     reserved: Node
     """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.reserve`."""
 
-    def __init__(self, graph: Graph, signature: Signature) -> None:
-        self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
-        self._places = {o: i for i, o in enumerate(signature.operands)}
-        for i, name in enumerate(self.HEADER):
-            setattr(self, name, self._word(i))
-
-    def _word(self, position: int) -> Node:
-        return self.graph.load(self._table + 8 * position, I64, varying=False)
-
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
-        place = len(self.HEADER) + 2 * self._places[operand]
-        row = (
-            self._word(place) + fit * self._word(place + 1)
-            if operand.per_fit
-            else self._word(place)
-        )
-        return row + position * BYTES[operand.type]
+        raise NotImplementedError
 
-    def for_each_fit(self, visit: Callable[[Node, list[Node]], list[Node]]) -> None:
-        self.graph.count(0, self.count, [], visit)
+    def for_each_fit(self, visit: Callable[[Node], None]) -> None:
+        """Visit the fits that this launch, or this thread of it, is to do."""
+        raise NotImplementedError

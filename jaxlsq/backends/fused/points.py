@@ -9,7 +9,7 @@ them all. Points that are computed unalike, as several outputs are, fall into *p
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -30,8 +30,10 @@ from jaxlsq.backends.fused.lazy import (
     plain,
 )
 from jaxlsq.backends.fused.moves import Entry
+from jaxlsq.problem.problem import Form
 from jaxlsq.tracing.program import Program
 
+CACHED_READINGS = 64
 MOST_PIECES = 32
 MOST_NODES = 12_000
 """Of the model and its derivatives, written out. LLVM takes about a second for so many."""
@@ -95,15 +97,29 @@ class Reading(NamedTuple):
     pieces: list[Piece]
 
 
-def read_model(program: Program, per_fit: Sequence[bool], dtype: np.dtype) -> Reading:
-    """Raises `UnsupportedError` if no kernel can be made of it."""
+def reading_of(form: Form) -> Reading:
+    """Raises `UnsupportedError` if no kernel can be made of the model."""
+    found = _read(form.program, form.per_fit.inputs, form.dtype)
+    if isinstance(found, Reading):
+        return found
+    raise UnsupportedError(*found)
+
+
+@lru_cache(maxsize=CACHED_READINGS)
+def _read(
+    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype
+) -> Reading | tuple[str, ...]:
+    """The reading, or what to refuse the model with."""
     names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
     if unknown := [name for name in names if name not in PRIMITIVES]:
-        raise UnsupportedError("a kernel has no form of it", *unknown)
+        return "a kernel has no form of it", *unknown
     try:
-        return _Reader(program, per_fit, dtype).read()
+        with jax.enable_x64(dtype == np.float64):
+            return _Reader(program, per_fit, dtype).read()
+    except UnsupportedError as error:
+        return error.why, *error.primitives
     except RecursionError:
-        raise UnsupportedError(TOO_LARGE) from None
+        return (TOO_LARGE,)
 
 
 def carried(value: Node, kind: str) -> Node:
@@ -215,7 +231,9 @@ class _Reader(Interpreter):
 
     def read(self) -> Reading:
         arrays, types, rows = self._outputs(), self.program.output_types, self.rows
-        codes, pieces, first = [], [], 0
+        codes: list[Code] = []
+        pieces: list[Piece] = []
+        first = 0
         for number, (shape, dtype) in enumerate(types):
             # Beside real outputs, each part of a complex number is a point of its own.
             parts = (1 + (dtype.kind == "c")) // rows
@@ -259,15 +277,14 @@ class _Reader(Interpreter):
         instructions, columns = [], {}  # type: ignore[var-annotated]
         for node in sorted(needed, key=lambda node: node.number):
             op, attr = (
-                self._placed(*node.attr, columns) if node.op == "read" else (node.op, node.attr)
+                self._placed(node.attr, columns) if node.op == "read" else (node.op, node.attr)
             )
             # As text, since NaN is not equal to itself and the two zeros are.
             attr = repr(attr) if op == "const" and node.type[0] == "f" else attr
             numbers[node] = len(instructions)
             instructions.append((op, node.type, tuple(numbers[arg] for arg in node.args), attr))
-            moved_by[node] = set(attr if op == "tangent" else ()).union(
-                *map(moved_by.get, node.args)
-            )  # type: ignore[arg-type]
+            own: Any = attr if op == "tangent" else ()
+            moved_by[node] = set(own).union(*(moved_by[arg] for arg in node.args))
             is_long = op == "call" and attr != "strict_product"
             self.nodes += (CALL_NODES if is_long else 1) * max(len(moved_by[node]), 1)
         # Each piece has its own columns of the Jacobian to merge.
@@ -277,7 +294,8 @@ class _Reader(Interpreter):
         results = (tuple(numbers[node] for node in each) for each in (values, tangents))
         return Code(tuple(instructions), *results), columns
 
-    def _placed(self, source: Source, flat: Any, columns: dict[int, Any]) -> tuple[str, Any]:
+    def _placed(self, read: tuple[Source, Any], columns: dict[int, Any]) -> tuple[str, Any]:
+        source, flat = read
         if not isinstance(flat, Ramp):
             group = self.groups.setdefault(source, {})
             return "scalar", (list(self.groups).index(source), group.setdefault(flat, len(group)))

@@ -11,19 +11,22 @@ from jaxlsq.backends.fused.layouts import Layout, PointsAcrossLanes
 from jaxlsq.backends.fused.lazy import Lazy
 from jaxlsq.backends.fused.objective import Outline, trace_stage
 from jaxlsq.backends.fused.operands import Operand, Signature
-from jaxlsq.backends.fused.points import PointModel
+from jaxlsq.backends.fused.points import PointModel, reading_of
 from jaxlsq.backends.fused.replay import model_at
 from jaxlsq.backends.fused.solver import SolverInterpreter
+from jaxlsq.problem.problem import Form
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import Stage
+from jaxlsq.tracing.analysis import is_smooth
 
 
-def _model_operands(model: PointModel, kind: str) -> tuple[tuple[Operand, ...], ...]:
-    return (
-        tuple(Operand(f"scalars {i}", kind, *group) for i, group in enumerate(model.scalars)),
-        tuple(Operand(f"column {i}", kind, own, None) for i, own in enumerate(model.columns)),
-    )
+def _scalars(model: PointModel, kind: str) -> tuple[Operand, ...]:
+    return tuple(Operand(f"scalars {i}", kind, *group) for i, group in enumerate(model.scalars))
+
+
+def _columns(model: PointModel, kind: str) -> tuple[Operand, ...]:
+    return tuple(Operand(f"column {i}", kind, own, None) for i, own in enumerate(model.columns))
 
 
 class Solving(NamedTuple):
@@ -35,6 +38,16 @@ class Solving(NamedTuple):
     per_fit: tuple[bool, ...]
     """For the weights, the two bounds and the loss's scale."""
     keeps_basis: bool
+
+    @classmethod
+    def of(cls, form: Form, stage: Stage, *, is_weighted: bool, keeps_basis: bool) -> "Solving":
+        model, own, smooth = reading_of(form).model, form.per_fit, is_smooth(form.program)
+        outline = Outline(
+            form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
+        )
+        return cls(
+            model, outline, stage, (own.weight, own.lower, own.upper, own.loss_scale), keeps_basis
+        )
 
     @property
     def size(self) -> int:
@@ -61,7 +74,15 @@ class Solving(NamedTuple):
         )
         state = None if self.stage.last else Operand("state", kind, True, State.length(size))
         observed = (y, weights if self.outline.is_weighted else ())
-        return Signature(kind, fit, observed, *_model_operands(self.model, kind), solution, state)
+        return Signature(
+            kind,
+            fit,
+            observed,
+            _scalars(self.model, kind),
+            _columns(self.model, kind),
+            solution,
+            state,
+        )
 
     def write(self, layout: Layout) -> None:
         closed, signature = trace_stage(self.outline, self.stage), layout.signature
@@ -91,7 +112,15 @@ class Evaluating(NamedTuple):
         kind, count = scalars.type_of(self.dtype), self.model.rows * (1 + self.slopes)
         fit = (Operand("begin", kind, True, self.size),)
         outputs = tuple(Operand(f"output {i}", kind, True, None) for i in range(count))
-        return Signature(kind, fit, ((), ()), *_model_operands(self.model, kind), outputs, None)
+        return Signature(
+            kind,
+            fit,
+            ((), ()),
+            _scalars(self.model, kind),
+            _columns(self.model, kind),
+            outputs,
+            None,
+        )
 
     def write(self, layout: Layout) -> None:
         assert isinstance(layout, PointsAcrossLanes)
@@ -101,7 +130,7 @@ class Evaluating(NamedTuple):
             params = [layout.entry(layout.signature.fit[0], i) for i in range(self.size)]
             found = model_at(layout, point := layout.point(turn), params)
             for operand, value in zip(layout.signature.outputs, found, strict=False):
-                address = layout.arguments.address(operand, layout.fit, point.index)
+                address = layout.arguments.address(operand, layout.fit, point.position)
                 graph.store(address, graph.splat(value))
             return []
 

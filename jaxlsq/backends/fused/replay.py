@@ -60,7 +60,9 @@ def _folded(layout: Layout, code: Code, params: Sequence[Node]) -> Folded:
                 rule[1](*pair) for rule, *pair in zip(rules.values(), ours, theirs, strict=True)
             ]
 
-        def add(point: Point, found: list[Node], rules: Any = rules) -> list[Node]:
+        def add(
+            point: Point, found: list[Node], rules: Any = rules, known: Any = known
+        ) -> list[Node]:
             terms, counts = _replay(layout, code, point, params, known).terms, layout.counts(point)
             return merge(found, [select(counts, terms[key], rules[key][0]) for key in rules])
 
@@ -80,7 +82,8 @@ def _replay(
         "column": lambda slot: layout.column(signature.columns[slot], point),
     }
     nodes: list[Any] = [None] * count
-    moving, slopes, terms = [False] * count, [], {}
+    moving, slopes = [False] * count, []
+    terms: Folded = {}
     with graph.contracting(False):
         for parameter in range(len(params)):
             for i, (op, kind, operands, attr) in enumerate(code.instructions):

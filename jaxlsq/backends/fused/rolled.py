@@ -34,7 +34,7 @@ class Buffer:
 
     def write(self, index: Any, value: Node) -> None:
         graph, value = self.layout.graph, value.convert(self.layout.type)
-        graph.store(self._place(index), graph.splat(value) if self.varying else value)
+        graph.store(self._place(index), graph.splat(value) if self.varying else value, scratch=True)
 
     @property
     def array(self) -> Lazy:

@@ -132,6 +132,8 @@ _REAL = {
             "is_finite": lambda x: abs(x) < math.inf,
             "complex": Complex,
             "polygamma": _polygamma,
+            "fma": fma,
+            "fmuladd": fma,
             "log2": lambda x: x.graph.call("log", x) / math.log(2),
             "log2p1": lambda x: x.graph.call("log1p", x) / math.log(2),
         }
@@ -168,7 +170,8 @@ RULES: dict[str, dict[str, Callable[..., Any]]] = {
     "b": _SAME | _EQUALITY | _LOGIC | _FLAGS,
 }
 ELEMENTWISE = frozenset(name for rules in RULES.values() for name in rules) | {
-    "convert_element_type", "bitcast_convert_type"
+    "convert_element_type",
+    "bitcast_convert_type",
 }
 
 

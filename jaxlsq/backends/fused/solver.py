@@ -105,7 +105,7 @@ class SolverInterpreter(RollingInterpreter):
             vector = layout.width * BYTES[layout.type]
             panel = layout.reserve(PANEL_TURNS * size * rows * vector)
 
-            def place(turn: Node, index: tuple[int, int]) -> Node:
+            def place(turn: Node, index: tuple[int, ...]) -> Node:
                 return panel + turn * (size * rows * vector) + (index[0] * rows + index[1]) * vector
 
             def write(point: Point, others: list[Node]) -> list[Node]:
@@ -142,7 +142,7 @@ class SolverInterpreter(RollingInterpreter):
 
             return graph.count(first, end, sums, next_panel, PANEL_TURNS)
 
-        sweep = by_panels if size > MOST_IN_REGISTERS and layout.width > 1 else layout.sweep(add)
+        sweep = by_panels if size > MOST_IN_REGISTERS and layout.has_vectors else layout.sweep(add)
         found = layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), sweep, _added)
         entries = dict(zip(pairs, found, strict=False))
         gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
@@ -191,11 +191,15 @@ class SolverInterpreter(RollingInterpreter):
             """Counts, greatest sizes and least sizes."""
             return [a[0] + b[0], at_least(a[1], b[1]), at_most(a[2], b[2])]
 
-        def first_pass(point: Point, found: list[Node]) -> list[Node]:
-            sizes = [
+        def computed(point: Point) -> list[Node]:
+            return [
                 select(size < math.inf, size, math.inf) for size in sizes_of(point)[0].entries()
             ]
-            layout.keep(point, sizes)
+
+        def first_pass(point: Point, found: list[Node]) -> list[Node]:
+            sizes = computed(point)
+            if layout.can_keep:
+                layout.keep(point, sizes)
             for size in sizes:
                 finite = size < math.inf
                 found = merge(found, [finite.convert(size.type), select(finite, size, 0), size])
@@ -205,7 +209,7 @@ class SolverInterpreter(RollingInterpreter):
             """How many sizes are at most `pivot`, the greatest of them, and the least other."""
 
             def add(point: Point, found: list[Node]) -> list[Node]:
-                for size in layout.kept(point):
+                for size in (layout.kept if layout.can_keep else computed)(point):
                     under = size <= pivot
                     sides = select(under, size, 0), select(under, math.inf, size)
                     found = merge(found, [under.convert(size.type), *sides])
@@ -241,7 +245,7 @@ def _rows(triangle: Sequence[Node], size: int) -> list[list[Node]]:
 
 
 def _rotated(triangle: Sequence[Node], row: list[Node]) -> list[Node]:
-    """The triangle with one more row taken in by Givens rotations, whose squares cannot overflow."""
+    """The triangle with one more row taken in, by Givens rotations that cannot overflow."""
     found = []
     for upper in _rows(triangle, len(row)):
         a = at_least(upper[0], FORMATS[row[0].type].tiny)
