@@ -118,8 +118,11 @@ def version(folder):
     path = os.pathsep.join(map(str, (folder, ROOT)))
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "benchmarks.release", "--serve"],
-        env=os.environ | {"PYTHONPATH": path}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
-    ) as process:  # fmt: skip
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
 
         def time(first, name):
             print(json.dumps([first, name]), file=process.stdin, flush=True)
@@ -134,7 +137,8 @@ def folders():
     archive = subprocess.run(["git", "archive", RELEASE, "jaxlsq"], cwd=ROOT, capture_output=True)
     with tempfile.TemporaryDirectory() as folder:
         if not archive.returncode:
-            tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+                files.extractall(folder, filter="data")
         yield () if archive.returncode else (ROOT, folder)
 
 

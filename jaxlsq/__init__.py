@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxlsq.status import ConvergenceError, Status, UndeterminedWarning
+from jaxlsq.status import BackendWarning, ConvergenceError, Status, UndeterminedWarning
 
 if TYPE_CHECKING:
     from jaxlsq import models
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxlsq.tracing.blackbox import blackbox
 
 __all__ = [
+    "BackendWarning",
     "ConvergenceError",
     "FitResult",
     "Status",

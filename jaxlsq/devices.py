@@ -63,11 +63,17 @@ def home_of(tree: Any) -> Any:
     return (mesh_of(first) or next(iter(first[0].devices()))) if first else None
 
 
+def managed(array: jax.Array) -> jax.Array:
+    """A resident array; if it is on a mesh, then on one that the compiler manages."""
+    mesh = mesh_of(array)
+    return jax.device_put(array, array.sharding.update(mesh=mesh)) if mesh else array  # type: ignore[attr-defined]
+
+
 def kept(array: jax.Array) -> jax.Array:
-    """A resident array in floats of the present precision, on a mesh that the compiler manages."""
-    if mesh := mesh_of(array):
-        array = jax.device_put(array, array.sharding.update(mesh=mesh))  # type: ignore[attr-defined]
-    return array.astype(jax.numpy.result_type(complex if array.dtype.kind == "c" else float))
+    """The `managed` array in floats of the present precision."""
+    return managed(array).astype(
+        jax.numpy.result_type(complex if array.dtype.kind == "c" else float)
+    )
 
 
 def settled(tree: Any) -> Any:

@@ -65,5 +65,9 @@ class ConvergenceError(RuntimeError):
         self.fit = fit
 
 
+class BackendWarning(UserWarning):
+    """A kernel failed its check on a GPU, so its fits take the slower back end."""
+
+
 class UndeterminedWarning(UserWarning):
     """The data do not determine some parameters, whose values are therefore arbitrary."""

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused import processor
+from jaxlsq.backends.fused import cuda, first_use, processor
 from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
 from jaxlsq.backends.fused.points import reading_of
-from jaxlsq.backends.placement import Placement
+from jaxlsq.backends.placement import Place
 from jaxlsq.problem.options import SECOND_ORDER
-from jaxlsq.problem.problem import Form
+from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.factors import SMALL
-from jaxlsq.solvers.solve import Stage, is_bulk, stages
+from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
 from jaxlsq.tracing.analysis import is_smooth
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
@@ -55,24 +55,37 @@ def route(form: Form, tolerance: float, fused: bool) -> Iterator[tuple[Stage, bo
         yield stage, takes_qr and not repairs if stage.algebra == "QR" else fused
 
 
-def choose(form: Form, tolerance: float | None, placement: Placement | None = None) -> Backend:
-    """For an eager call with this `placement`, or else a traced one. No tolerance: a global fit."""
+def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
+    """No tolerance stands for a global fit. On a card, this checks the first stage's kernel."""
+    form = problem.form
     if form.options.backend == "xla":
         return Backend("xla", "backend='xla' was asked for")
-    reason = _of_call(form, tolerance) or (placement and _of_place(placement)) or _of_model(form)
-    if not reason:
-        return FUSED
+    reason = _of_call(form, tolerance) or _of_place(form, place) or _of_model(form)
+    if reason or tolerance is None:
+        return _refused(form, reason)
+    return checked(problem, next(route(form, tolerance, True))[0], place)
+
+
+def checked(problem: Problem, stage: Stage, place: Place) -> Backend:
+    """The fused back end, unless this stage's kernel fails its check on one of the cards."""
+    for device in () if place.is_host else place.devices:
+        if fault := first_use.fault_on(device, problem, stage, keeps_basis=place.is_traced):
+            return _refused(problem.form, fault)
+    return FUSED
+
+
+def _refused(form: Form, reason: str | None) -> Backend:
     if form.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
     return Backend("xla", reason)
 
 
-def can_evaluate(form: Form, placement: Placement) -> bool:
-    """Whether a kernel can give the model's values, however it was fitted."""
+def can_evaluate(form: Form, place: Place) -> bool:
+    """Whether a kernel on the CPU can give the model's values, however it was fitted."""
     is_plain = (
         form.per_fit.whitener is None and form.size <= SMALL and form.options.backend != "xla"
     )
-    return is_plain and not (_of_place(placement) or _of_model(form))
+    return is_plain and place.is_host and not (_of_place(form, place) or _of_model(form))
 
 
 def _of_call(form: Form, tolerance: float | None) -> str | None:
@@ -90,10 +103,16 @@ def _of_call(form: Form, tolerance: float | None) -> str | None:
     return None
 
 
-def _of_place(placement: Placement) -> str | None:
-    if (platform := placement.devices[0].platform) != "cpu":
-        return f"it runs on a {platform.upper()}"
-    return "the points of the one curve are sharded" if placement.rows_are_sharded else None
+def _of_place(form: Form, place: Place) -> str | None:
+    if place.rows_are_sharded:
+        return "the points of the one curve are sharded"
+    if place.is_host:
+        return None
+    if not cuda.is_nvidia(place.devices[0]):
+        return f"{place.devices[0].device_kind} is no NVIDIA GPU"
+    if form.points >= LONG_CURVE:
+        return "a GPU's kernel would give a curve this long only 32 threads"
+    return None
 
 
 def _of_model(form: Form) -> str | None:

@@ -1,7 +1,7 @@
 """Which device solves which fits of an eager call."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,14 +18,14 @@ WORTH_SENDING = 2**22
 """Jacobians of fewer entries in all are done on the CPU before an accelerator has compiled."""
 
 
-def choose_devices(problem: Problem) -> list[Any]:
+def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
     """Where the data are; else where the caller has said; else what suits the size of the job."""
     if resident := devices.resident_leaves(problem.data):
         return sorted(resident[0].sharding.addressable_devices, key=lambda device: device.id)
     if chosen := jax.default_device.value:
         return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
     program = problem.form.program
-    small = problem.count * problem.points * problem.form.size < WORTH_SENDING
+    small = repeats * problem.count * problem.points * problem.form.size < WORTH_SENDING
     if (small and is_plain(program)) or derivative_mode(program) == "differences":
         has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
         return jax.local_devices(backend="cpu" if has_cpu else None)[:1]
@@ -37,6 +37,33 @@ def _is_short(form: Form) -> bool:
     """Whether one fit is too little work to share between devices."""
     longest = max(math.prod(shape) for shape, _ in form.program.types)
     return longest <= LONG_CURVE and form.points < LONG_CURVE
+
+
+class Place(NamedTuple):
+    """What the choice of a back end needs to know of where a problem runs."""
+
+    devices: tuple[Any, ...]
+    rows_are_sharded: bool = False
+    is_traced: bool = False
+
+    @classmethod
+    def under_trace(cls, problem: Problem) -> "Place":
+        is_long = problem.count == 1 and not _is_short(problem.form)
+        first = jax.local_devices(backend=devices.platform())[0]
+        return cls((first,), is_long and devices.mesh_of(problem.data) is not None, True)
+
+    @property
+    def is_host(self) -> bool:
+        return self.devices[0].platform == devices.HOST_PLATFORM
+
+
+def sent_ahead(problem: Problem, repeats: int) -> Problem:
+    """The problem on its one card, if it has one, so that y need not be sent for each repeat."""
+    places = choose_devices(problem, repeats)
+    if len(places) > 1 or Place(tuple(places)).is_host:
+        return problem
+    data = problem.form.map_own(lambda array: jax.device_put(array, places[0]), problem.data)
+    return Problem(problem.form, data, problem.start)
 
 
 class Placement:
@@ -74,8 +101,8 @@ class Placement:
         return devices.to_host(array)
 
     @property
-    def rows_are_sharded(self) -> bool:
-        return self.alone and devices.mesh_of(self.problem.data) is not None
+    def place(self) -> Place:
+        return Place(self.devices, self.alone and devices.mesh_of(self.problem.data) is not None)
 
     def chosen(self, mask: Array | None) -> list[Fits]:
         """For each device, its fits that the `mask` chooses."""

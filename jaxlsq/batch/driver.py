@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, choose
+from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
@@ -109,7 +110,7 @@ def _global_solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
 def _solve_global(
     problem: Problem, shared: tuple[int, ...], mask: Array | None, traced: bool
 ) -> Outcome:
-    count, backend = problem.count, choose(problem.form, None)
+    count, backend = problem.count, choose(problem, None, Place.under_trace(problem))
     chosen = np.ones(count, bool) if mask is None else mask
     if not traced:
         # Spare curves, masked, let nearby numbers of curves share their code.

@@ -24,7 +24,8 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
-    if can_evaluate(problem.form, placement):
+    if can_evaluate(problem.form, placement.place):
+        slopes: Any
         values, slopes = fused.evaluate(placement.on_host(0), gradients=gradients)
         if not gradients:
             return values, None

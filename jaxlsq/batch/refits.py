@@ -7,6 +7,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.devices import to_host
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Status
@@ -32,7 +33,7 @@ def profile(
     count, size = problem.start.shape
     fit, index, side = (a.ravel() for a in np.indices((count, size, 2)))
     lanes, sign = np.arange(len(fit)), 2.0 * side - 1
-    lower, upper = (np.broadcast_to(a, (count, size))[fit] for a in problem.data[2:4])
+    lower, upper = (np.broadcast_to(to_host(a), (count, size))[fit] for a in problem.data[2:4])
     start, centre = problem.start[fit], problem.start[fit, index]
     room = np.where(side, upper[lanes, index] - centre, centre - lower[lanes, index])
     first = distance[fit, index]

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -12,17 +13,22 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, Backend, choose, route
+from jaxlsq.backends.choice import FUSED, Backend, checked, choose, route
+from jaxlsq.backends.fused.card import CardKernel
 from jaxlsq.backends.fused.run import run_stage
-from jaxlsq.backends.placement import Placement
+from jaxlsq.backends.placement import Place, Placement
+from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table
 from jaxlsq.backends.xla import kernels
-from jaxlsq.backends.xla.schedule import Scheduler
 from jaxlsq.backends.xla.single import run_alone
+from jaxlsq.backends.xla.tiling import on_each_shard
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import HANDED_OVER
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, SINGLE_TOLERANCE, Stage, solution_shapes
+
+KERNELS = {"cpu": "jaxlsq.backends.fused.traced", "cuda": "jaxlsq.backends.fused.cuda"}
+"""For each platform, the module whose `solve_traced` calls a kernel from XLA's code."""
 
 
 def solve_eagerly(
@@ -35,16 +41,18 @@ def solve_eagerly(
     """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
     placement = Placement(problem, alone=alone)
     tolerance = SINGLE_TOLERANCE if alone else BATCH_TOLERANCE
-    backend = choose(problem.form, tolerance, placement)
+    backend = choose(placement.problem, tolerance, place := placement.place)
     table, pending = blank_table(problem, masked=mask is not None), placement.chosen(mask)
     for stage, fused in route(problem.form, tolerance, backend is FUSED):
         if not any(len(fits.index) for fits in pending):
             break
-        if fused:
+        if fused and place.is_host:
             pending = [
                 _run_fused(placement, i, stage, fits, table, report)
                 for i, fits in enumerate(pending)
             ]
+        elif fused and (backend := checked(placement.problem, stage, place)) is FUSED:
+            pending = Scheduler(placement, stage, table, CardKernel).run(pending, report)
         elif alone:
             pending = [run_alone(placement, stage, pending[0], table)]
         else:
@@ -66,25 +74,37 @@ def _run_fused(
     return left.shifted(run.start)
 
 
-def solve_staged(form: Form, tolerance: float, data: Data, start: Array, chosen: Array) -> Solution:
-    """The same for traced arrays."""
-    if choose(form, tolerance) is not FUSED:
-        return _through_stages(form, tolerance, False, data, start, chosen)
-    fields = iter(
-        _solve_p.bind(*jax.tree.leaves(data), start, chosen, form=form, tolerance=tolerance)
-    )
+def choose_under_trace(problem: Problem, tolerance: float) -> tuple[Backend, frozenset[str]]:
+    """Also the platforms that get a kernel. It is not yet known which the code is compiled for."""
+    backend = choose(problem, tolerance, place := Place.under_trace(problem))
+    for stage, fused in route(problem.form, tolerance, backend is FUSED):
+        if fused and backend is FUSED:
+            backend = checked(problem, stage, place)
+    if backend is not FUSED:
+        return backend, frozenset()
+    # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
+    on_card = not place.is_host or problem.form.options.backend == "fused"
+    return backend, frozenset(KERNELS if on_card else ["cpu"])
+
+
+def solve_staged(
+    form: Form, tolerance: float, platforms: frozenset[str], data: Data, start: Array, chosen: Array
+) -> Solution:
+    """Solve traced arrays, by a kernel if the code is compiled for one of the `platforms`."""
+    if not platforms:
+        return _through_stages(form, tolerance, None, data, start, chosen)
+    settings = {"form": form, "tolerance": tolerance, "platforms": platforms}
+    fields = iter(_solve_p.bind(*jax.tree.leaves(data), start, chosen, **settings))
     shapes = solution_shapes(form, basis=True)
     return Solution._make(None if shape is None else next(fields) for shape in shapes)
 
 
 def _through_stages(
-    form: Form, tolerance: float, fused: bool, data: Data, start: Array, chosen: Array
+    form: Form, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
-    from jaxlsq.backends.fused import traced
-
     found: Any = None
-    for stage, in_kernel in route(form, tolerance, fused):
-        run = partial((traced if in_kernel else kernels).solve_traced, form, stage, data)
+    for stage, in_kernel in route(form, tolerance, launcher is not None):
+        run = partial((launcher if in_kernel else kernels).solve_traced, form, stage, data)
         if stage.first:
             found = run(start, chosen)
             continue
@@ -103,18 +123,21 @@ _solve_p = Primitive("jaxlsq_solve")
 _solve_p.multiple_results = True
 
 
-def _lowered(fused: bool, *args: Array, form: Form, tolerance: float) -> list[Array]:
+def _lowered(
+    platform: str | None, *args: Array, form: Form, tolerance: float, platforms: frozenset[str]
+) -> list[Array]:
     data = jax.tree.unflatten(jax.tree.structure(form.per_fit), args[:-2])
-    return jax.tree.leaves(_through_stages(form, tolerance, fused, data, *args[-2:]))
+    launcher = import_module(KERNELS[platform]) if platform in platforms else None
+    return jax.tree.leaves(_through_stages(form, tolerance, launcher, data, *args[-2:]))
 
 
 @_solve_p.def_abstract_eval
-def _shapes(*args: Any, form: Form, tolerance: float) -> list[Any]:
+def _shapes(*args: Any, form: Form, **_: Any) -> list[Any]:
     shapes = (shape for shape in solution_shapes(form, basis=True) if shape is not None)
     return [jax.core.ShapedArray((args[-1].size, *shape), form.dtype) for shape in shapes]
 
 
-def _mapped(args: Any, axes: Any, *, form: Form, tolerance: float) -> tuple[list[Array], list[int]]:
+def _mapped(args: Any, axes: Any, *, form: Form, **settings: Any) -> tuple[list[Array], list[int]]:
     outer = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
     inner = batching.bdim_at_front(args[-1], axes[-1], outer).shape[1]
     flags, tree = jax.tree.flatten(form.per_fit)
@@ -127,13 +150,14 @@ def _mapped(args: Any, axes: Any, *, form: Form, tolerance: float) -> tuple[list
 
     now = [flag or axis is not None for flag, axis in zip(flags, axes, strict=False)]
     form = dataclasses.replace(form, per_fit=jax.tree.unflatten(tree, now))
-    found = _solve_p.bind(
-        *map(merged, args, axes, [*flags, True, True]), form=form, tolerance=tolerance
-    )
+    arrays = tuple(map(merged, args, axes, [*flags, True, True]))
+    mapped = tuple(0 if flag else None for flag in [*now, True, True])
+    found = on_each_shard(partial(_solve_p.bind, form=form, **settings), arrays, mapped)
     return [a.reshape(outer, inner, *a.shape[1:]) for a in found], [0] * len(found)
 
 
-_solve_p.def_impl(partial(_lowered, False))
+_solve_p.def_impl(partial(_lowered, None))
 batching.primitive_batchers[_solve_p] = _mapped
-mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, False)))
-mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, True)), platform="cpu")
+mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, None)))
+for _platform in KERNELS:
+    mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, _platform)), _platform)

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.devices import resident_leaves, to_host
 from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
@@ -85,8 +87,9 @@ def search(
     found = []
     for first in range(0, problem.count, max(block, 1)):
         fits = np.arange(first, min(first + max(block, 1), problem.count))
-        part = problem.take(fits)
-        starts = _draw(part, count, seed, traced)
+        part = problem.take(fits) if traced else sent_ahead(problem.take(fits), count)
+        # Data on a card stay there, and only the starts come back.
+        starts = to_host(_draw(part, count, seed, traced or bool(resident_leaves(part.data))))
         tries = part.take(np.arange(len(fits)).repeat(count)).with_options(history=False)
         tries = tries.with_start(starts.reshape(-1, layout.size))
         solution = solve(tries, None if mask is None else mask[fits].repeat(count))

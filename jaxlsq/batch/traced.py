@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import Backend, choose
+from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
-from jaxlsq.batch.stages import solve_staged
+from jaxlsq.batch.stages import choose_under_trace, solve_staged
 from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
@@ -24,18 +24,18 @@ def solve_traced(problem: Problem, mask: Array | None = None) -> tuple[Solution,
     """The `Solution` of all the fits."""
     chosen = jnp.ones(problem.count, bool) if mask is None else mask
     tolerance = SINGLE_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
-    backend, solver = (
-        choose(problem.form, tolerance),
-        auto_sharded(_solver(problem.form, tolerance)),
-    )
+    backend, platforms = choose_under_trace(problem, tolerance)
+    solver = auto_sharded(_solver(problem.form, tolerance, platforms))
     return solver(problem.data, lax.stop_gradient(problem.start), chosen), backend
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _solver(form: Form, tolerance: float) -> Callable[[Data, Array, Array], Solution]:
+def _solver(
+    form: Form, tolerance: float, platforms: frozenset[str]
+) -> Callable[[Data, Array, Array], Solution]:
     @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:
-        solve = partial(solve_staged, form, tolerance)
+        solve = partial(solve_staged, form, tolerance, platforms)
         return on_each_shard(solve, (data, start, chosen), (form.fit_axes, 0, 0))
 
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:

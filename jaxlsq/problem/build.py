@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
-from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, resident_leaves
+from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, mesh_of, resident_leaves
 from jaxlsq.problem import parameters
-from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.problem.guesses import fill_gaps, for_loss, guess_starts
+from jaxlsq.problem.data import as_it_is, as_numbers, first_position, is_narrow
+from jaxlsq.problem.guesses import guess_starts
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import (
     Observations,
@@ -79,7 +79,12 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
     large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
     home = home_of(large) if request.can_leave_data and not isinstance(model, Blackbox) else None
-    numbers = map_arrays(partial(as_numbers, home=home), y, "y")
+    if request.starts and mesh_of(large):
+        home = None
+    if batched and not request.traced and is_narrow(y):
+        numbers = as_it_is(y, home=home)
+    else:
+        numbers = map_arrays(partial(as_numbers, home=home), y, "y")
     if numbers is None or not all(leaf.size for leaf in jax.tree.leaves(numbers)):
         raise ValueError("y is empty: there is nothing to fit.")
     if batched and isinstance(y, list) and isinstance(numbers, tuple):
@@ -151,17 +156,12 @@ def _bind_curve(
     guessed: dict[str, Any] = {}
     leads: dict[str, tuple[int, ...]] = {}
     if callable(p0):
-        # A user's function need not know of gaps.
-        x, y = gathered((data.x, data.y))
-        y = jax.tree.map(lambda y: fill_gaps(y, len(batch)), y)
-        guessed = guess_starts(p0, name, x, y, batch, data.per_fit_x, ready=False)
+        guessed = guess_starts(p0, name, data, batch)
     elif hasattr(function, "guess") and set(signature.required) - {*start, *held}:
         guess = function.guess
         if hasattr(function, "prefixed"):
             guess = partial(guess, limits=_known_limits(request.bounds, start | fixed))
-        x, y = gathered((data.x, data.y))
-        y = for_loss(request.loss, x, y, batch)
-        guessed = guess_starts(guess, name, x, y, batch, data.per_fit_x, ready=True)
+        guessed = guess_starts(guess, name, data, batch, ready_for=request.loss)
     elif p0 is None:
         guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())
     guessed = {k: v for k, v in guessed.items() if k not in start}

@@ -8,7 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
-from jaxlsq.devices import home_of, kept, to_host
+from jaxlsq.devices import home_of, kept, managed, to_host
+
+NARROW_TYPES = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4", "f2", "f4")))
+"""Those of cameras and image files. A batch keeps its y in them, and widens a chunk at a time."""
+
+
+def is_narrow(value: Any) -> bool:
+    is_plain = type(value) in (np.ndarray, np.memmap) or isinstance(value, jax.Array)
+    return is_plain and value.dtype in NARROW_TYPES
+
+
+def as_it_is(value: Any, *, home: Any = None) -> Array:
+    """As `as_numbers` for an array that `is_narrow`, which keeps its type."""
+    return managed(value) if home and home_of(value) == home else np.asarray(to_host(value))
 
 
 def as_numbers(value: Any, name: str, *, home: Any = None) -> Array:

@@ -8,7 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlsq import devices
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.devices import gathered, mesh_of, platform, to_host
+from jaxlsq.problem.data import is_narrow
+from jaxlsq.problem.observations import Observations
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import standard_length
 from jaxlsq.tracing.layout import Layout
@@ -16,7 +20,7 @@ from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import snapshot
 from jaxlsq.tracing.trace import Traced, trace
 
-CHUNK_POINTS = 2**13
+CHUNK_POINTS, CARD_CHUNK_POINTS = 2**13, 2**18
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
 
 
@@ -34,23 +38,23 @@ def fill_gaps(y: Array, batch_axes: int) -> Array:
     return xp.take_along_axis(flat, source, axis=-1).reshape(y.shape)
 
 
-def for_loss(loss: str, x: Any, y: Any, batch: tuple[int, ...]) -> Any:
-    """The y on which a ready model's least-squares guess gives a start that suits the loss."""
+def for_loss(loss: str, x: Any, y: Any) -> Any:
+    """The y `(B, ...)` on which a ready model's least-squares guess suits the loss."""
     if loss != "poisson":
-        return _without_spikes(x, y, batch) if loss in ROBUST_LOSSES else y
+        return _without_spikes(*jax.tree.map(to_host, (x, y))) if loss in ROBUST_LOSSES else y
 
     def lifted(counts: Array) -> Array:
         """A mean must be positive, so the baseline is guessed a little too high."""
-        xp, points = namespace(counts), tuple(range(len(batch), counts.ndim))
+        xp, points = namespace(counts), tuple(range(1, counts.ndim))
         top = xp.max(xp.where(counts > 0, counts, 0), axis=points, keepdims=True)
         return counts + xp.sqrt(top) / 2 + 0.1
 
     return jax.tree.map(lifted, y)
 
 
-def _without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
+def _without_spikes(x: Any, y: Any) -> Any:
     """y with NaN for points far from their neighbours' median, which would mislead a guess."""
-    curves = isinstance(y, np.ndarray) and y.ndim == len(batch) + 1 and y.dtype.kind == "f"
+    curves = isinstance(y, np.ndarray) and y.ndim == 2 and y.dtype.kind == "f"
     if not (
         curves
         and isinstance(x, np.ndarray)
@@ -61,7 +65,7 @@ def _without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
     from scipy.ndimage import median_filter
 
     order = np.broadcast_to(np.argsort(x, axis=-1), y.shape)
-    ordered = fill_gaps(np.take_along_axis(y, order, -1), len(batch))
+    ordered = fill_gaps(np.take_along_axis(y, order, -1), 1)
     smooth = median_filter(ordered, 5, axes=(-1,), mode="mirror")
     with np.errstate(invalid="ignore"):
         # A spike stands out both from the noise and beside the curve's own rise and fall.
@@ -75,56 +79,63 @@ def _without_spikes(x: Any, y: Any, batch: tuple[int, ...]) -> Any:
 def guess_starts(
     guess: Callable[[Any, Any], Any],
     name: Callable[[Any], dict[str, Any]],
-    x: Any,
-    y: Any,
+    data: Observations,
     batch: tuple[int, ...],
-    per_fit_x: bool,
     *,
-    ready: bool,
+    ready_for: str | None = None,
 ) -> dict[str, Any]:
     """`name(guess(x, y))` for each fit, with the batch axes in front.
 
     The function is traced and mapped over the batch if it can be, and else called in a loop. For
-    one eager fit it is simply called, unless it is a `ready` model's. Those pass over gaps,
-    so their curves are padded to a standard length, to share the compiled code.
+    one eager fit it is simply called, unless it is a ready model's, which is `ready_for` a loss.
+    Those pass over gaps, so their curves are padded to a standard length, to share compiled code.
     """
-    if not (batch or ready or is_traced(x, y)):
-        return name(guess(snapshot(x), snapshot(y)))
-    count = math.prod(batch)
-    own = {"y": y, "x": x} if per_fit_x else {"y": y}
+    x, y = gathered((data.x, data.y)) if mesh_of((data.x, data.y)) else (data.x, data.y)
+    if not (batch or ready_for or is_traced(x, y)):
+        x, y = gathered((x, y))
+        return name(guess(snapshot(x), snapshot(jax.tree.map(lambda y: fill_gaps(y, 0), y))))
+    count, common = math.prod(batch), None if data.per_fit_x else gathered(x)
+    own = {"y": y, "x": x} if data.per_fit_x else {"y": y}
     own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
-    common = None if per_fit_x else x
+    first = jax.tree.map(lambda a: to_host(a[:1]), own)
 
     def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
         return name(guess(own.get("x", x), own["y"]))
 
-    def attempt(own: dict[str, Any], common: Any) -> Traced:
-        return trace(one, Layout.of_names(()), own, common)
+    def prepared(own: dict[str, Any], *, pad: bool = False) -> tuple[dict[str, Any], Any]:
+        """Some of the fits, and the common x, as the function is to see them."""
+        y = jax.tree.map(lambda y: y.astype(float) if is_narrow(y) else y, own["y"])
+        if ready_for:
+            y = for_loss(ready_for, own.get("x", common), y)
+        else:
+            # A user's function need not know of gaps.
+            y = jax.tree.map(lambda y: fill_gaps(y, 1), y)
+        return _padded(own | {"y": y}, common) if pad else (own | {"y": y}, common)
 
     try:
         try:
-            traced = attempt(*_padded(own, common)) if ready else attempt(own, common)
+            pad = bool(ready_for) and not is_traced(own, common)
+            traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad))
         except (TypeError, ValueError, IndexError):
             # A function of the user's in a sum of models may hold arrays of the true length.
-            traced = attempt(own, common)
+            pad, traced = False, trace(one, Layout.of_names(()), *prepared(first))
     except Exception:
-        if ready or is_traced(own, x):
+        if ready_for or is_traced(own, x):
             raise
+        whole = prepared(gathered(own))[0]
         rows = [
-            one(None, jax.tree.map(lambda a, i=i: a[i].copy(), own), snapshot(common))
+            one(None, jax.tree.map(lambda a, i=i: a[i].copy(), whole), snapshot(common))
             for i in range(count)
         ]
         found = jax.tree.map(lambda *values: np.array(values), *rows)
     else:
-        found = traced.out_tree.unflatten(
-            map_program(traced.program, traced.inputs, traced.per_fit, count)
-        )
+        found = _in_chunks(traced, own, lambda some: prepared(some, pad=pad)[0])
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), found)
 
 
 def _padded(own: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
     y = own["y"]
-    if getattr(y, "ndim", 0) != 2 or is_traced(own, common):
+    if getattr(y, "ndim", 0) != 2:
         return own, common
     length, points = y.shape[1], np.arange(standard_length(y.shape[1]))
 
@@ -132,8 +143,7 @@ def _padded(own: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
         return leaf.take(points, -1, mode="clip") if leaf.shape[-1:] == (length,) else leaf
 
     own, common = jax.tree.map(pad, (own, common))
-    own["y"][:, length:] = np.nan
-    return own, common
+    return own | {"y": namespace(y).where(points < length, own["y"], np.nan)}, common
 
 
 @lru_cache(maxsize=32)
@@ -142,19 +152,25 @@ def _mapped(program: Program, per_fit: tuple[bool, ...]) -> Callable[..., list[A
     return jax.jit(jax.vmap(lambda inputs: program([], inputs), in_axes=(axes,)))
 
 
-def map_program(
-    program: Program, inputs: Any, per_fit: tuple[bool, ...], count: int
-) -> list[Array]:
-    """The outputs of a program without parameters, for each fit."""
-    run = _mapped(program, per_fit)
-    if is_traced(inputs) or is_staging():
-        return run(inputs)
-    points = max(math.prod(a.shape[1:]) for a, own in zip(inputs, per_fit, strict=True) if own)
-    size = 1 if count == 1 else max(CHUNK_POINTS // points, 1)
-    parts = []
+def _in_chunks(traced: Traced, own: Any, prepare: Callable[[Any], Any]) -> Any:
+    """What a traced function without parameters gives for each fit's `prepare`d share of `own`."""
+    leaves, program = jax.tree.leaves(own), _mapped(traced.program, traced.per_fit)
+
+    def run(some: Any) -> list[Array]:
+        ours = jax.tree.leaves(prepare(some))
+        return program((traced.inputs[0], *ours, *traced.inputs[1 + len(ours) :]))
+
+    if is_traced(own, traced.inputs) or is_staging():
+        return traced.out_tree.unflatten(run(own))
+    count, points = len(leaves[0]), max(math.prod(leaf.shape[1:]) for leaf in leaves)
+    on_card = platform() != devices.HOST_PLATFORM and count * points >= CARD_CHUNK_POINTS
+    size = 1 if count == 1 else max((CARD_CHUNK_POINTS if on_card else CHUNK_POINTS) // points, 1)
+    # On a card y is sent as it is, and is widened there.
+    place, parts = jax.numpy.asarray if on_card else to_host, []
     for first in range(0, count, size):
         rows = np.minimum(np.arange(first, first + size), count - 1)
-        parts.append(
-            run(tuple(a[rows] if own else a for a, own in zip(inputs, per_fit, strict=True)))
-        )
-    return [np.concatenate(outs)[:count] for outs in zip(*parts, strict=True)]
+        parts.append(run(jax.tree.map(lambda a, rows=rows: place(a[rows]), own)))
+        if len(parts) > 2:
+            parts[-3] = jax.device_get(parts[-3])
+    outputs = [np.concatenate(outs)[:count] for outs in zip(*parts, strict=True)]
+    return traced.out_tree.unflatten(outputs)

@@ -143,7 +143,7 @@ class Request:
     @property
     def can_leave_data(self) -> bool:
         """Whether data may stay on their devices; these other paths work from the host."""
-        return not (self.traced or self.shared or self.starts or self.y_cov is not None)
+        return not (self.traced or self.shared or self.y_cov is not None)
 
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")

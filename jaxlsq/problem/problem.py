@@ -25,7 +25,7 @@ class Data(NamedTuple):
     """The arrays of a problem with n residuals and p parameters, shown here for one fit."""
 
     y: Array
-    """`(n,)`, with NaN for a point that is omitted."""
+    """`(n,)`, with NaN for a point that is omitted. That of a batch may be in a narrower type."""
     weight: Array
     """`(n,)`: 1/sigma, or zero for a point that is omitted; `(1,)` if there are no weights."""
     lower: Array
@@ -87,6 +87,13 @@ class Form:
     def resized(self, points: int) -> "Form":
         """The form of some of the points, if it `is_divisible`."""
         return dataclasses.replace(self, program=cast(Program, resized(self.program, points)))
+
+    def has_weights(self, data: Data) -> bool:
+        return data.weight.shape[-1] == self.points
+
+    def widened(self, data: Data) -> Data:
+        """The data with y in the precision of the fit."""
+        return data if data.y.dtype == self.dtype else data._replace(y=data.y.astype(self.dtype))
 
     def own_arrays(self, data: Data) -> list[Array]:
         """Those that have an axis over the fits."""
@@ -166,7 +173,7 @@ class Problem:
 
     def padded_to(self, form: Form) -> "Problem":
         """The same fits in the longer `form`: the last x repeats, with no y."""
-        program, data = form.program, self.data
+        program, data = form.program, form.widened(self.data)
         old, new = (p.shape(p.outputs[0])[0] for p in (self.form.program, program))
         if old == new:
             return self

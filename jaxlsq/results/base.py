@@ -240,7 +240,8 @@ class Result:
     def corr(self) -> Array:
         """`(*batch, p, p)`: the correlations of the estimates."""
         errors = self.errors
-        return wald.ratio(self.cov, errors[..., :, None] * errors[..., None, :])
+        with np.errstate(invalid="ignore"):
+            return wald.ratio(self.cov, errors[..., :, None] * errors[..., None, :])
 
     # Statistics.
 

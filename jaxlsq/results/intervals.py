@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch import refits
 from jaxlsq.inference import wald
 from jaxlsq.problem.build import Setup
@@ -14,7 +15,7 @@ from jaxlsq.results.assemble import result_fields
 from jaxlsq.status import Role, Status
 
 BLOCK_POINTS = 2**23
-"""A batch is resampled about this many points at a time."""
+"""A batch is refitted about this many points at a time."""
 
 
 def _flat(result: Any, array: Array) -> Array:
@@ -40,9 +41,15 @@ def profile(result: Any, level: float) -> tuple[Array, Array]:
     )
     known = np.isfinite(values) & (roles != Role.FIXED) & (variance > 0)[:, None]
     problem = result._problem().with_options(history=False, gives_up=False)
-    ends = refits.profile(
-        problem, cost, variance, critical, np.where(known, guess, np.nan)[:, result._free]
+    first, ends = (
+        np.where(known, guess, np.nan)[:, result._free],
+        np.empty((2, *problem.start.shape)),
     )
+    refits_each = 2 * problem.form.size
+    block = max(BLOCK_POINTS // (refits_each * problem.points), 1)
+    for fits in (slice(i, i + block) for i in range(0, problem.count, block)):
+        part = sent_ahead(problem.take(fits), refits_each)
+        ends[:, fits] = refits.profile(part, *(a[fits] for a in (cost, variance, critical, first)))
     # A fixed parameter has no spread, and a tied one cannot be held by itself.
     low, high = (np.where(errors == 0, values, np.nan) for _ in ends)
     for full, free in zip((low, high), ends, strict=True):

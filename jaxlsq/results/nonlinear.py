@@ -152,7 +152,8 @@ class FitResult(Result):
 
     def _problem(self) -> Problem:
         data, x, own = fetched((self.data, self.x, self.own))
-        return self.source.problem(data, x, own, self._free_values)
+        problem = self.source.problem(data, x, own, self._free_values)
+        return dataclasses.replace(problem, data=problem.form.widened(problem.data))
 
     def _sum(self, name: str) -> Array:
         if self.sums is not None:

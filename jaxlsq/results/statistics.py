@@ -55,7 +55,7 @@ def observed(result: Any) -> tuple[Array, Array]:
 def _observed(data: Data) -> tuple[Array, Array]:
     xp = namespace(data.y, data.weight)
     used = ~xp.isnan(data.y) & (data.weight != 0)
-    return xp.where(used, data.y, 0), xp.where(used, data.weight, 0)
+    return xp.where(used, data.y, np.zeros((), data.weight.dtype)), xp.where(used, data.weight, 0)
 
 
 def _total_squares(data: Data, outputs: Outputs) -> Array:

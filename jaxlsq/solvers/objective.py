@@ -63,7 +63,7 @@ class Objective:
         self.form, self.options, self.linear = form, form.options, form.linear
         self.mode = analysis.derivative_mode(form.program)
         self.is_smooth = analysis.is_smooth(form.program)
-        self._take(data)
+        self._take(form.widened(data))
 
     def _take(self, data: Data) -> None:
         self.data, self.loss = data, self.options.loss

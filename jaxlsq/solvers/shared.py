@@ -192,7 +192,7 @@ def solve_shared(
     form: Form, shared: tuple[int, ...], data: Data, start: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """Each curve's share of the global solution, and the degrees of freedom of the whole."""
-    still, start = lax.stop_gradient((data, start))
+    still, start = lax.stop_gradient((data := form.widened(data), start))
     given = Pooled(form, still, shared)
     n_obs, failure = given.each(lambda *args: _screen(given.own, *args), start, chosen)
     active = failure == Status.CONVERGED

@@ -86,7 +86,7 @@ def solution_shapes(form: Form, *, basis: bool = False) -> Solution:
     size, options = form.size, form.options
     square = None if is_matrix_free(form) else (size, size)
     history = (options.max_steps + 1, 1 + size) if options.history else None
-    return Solution((size,), square, (size,), *[()] * 7, square if basis else None, history)
+    return Solution._make([(size,), square, (size,), *[()] * 7, square if basis else None, history])
 
 
 def solve(

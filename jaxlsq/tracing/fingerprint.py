@@ -88,7 +88,7 @@ class _Reader:
         self.modules: dict[types.ModuleType, None] = {}
         self.names: set[str] = set()
 
-    def __call__(self, value: Any) -> Hashable:
+    def __call__(self, value: Any) -> Any:
         kind, self.count = type(value), self.count + 1
         if self.count > MOST_VALUES:
             raise _UnknownError

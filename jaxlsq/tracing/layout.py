@@ -42,6 +42,7 @@ class Layout:
         """The layout of `tree`, and its leaves that are numbers to fit."""
         keys = tuple(tree) if type(tree) is dict else None
         body = tree if keys is None else tuple(tree.values())
+        treedef: Any
         leaves, treedef = jax.tree.flatten(body)
         if (
             all(isinstance(leaf, float) for leaf in leaves)

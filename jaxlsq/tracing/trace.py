@@ -122,7 +122,7 @@ class RecentTraces:
     ) -> Traced:
         """`make()`, if that depends only on these and on the shapes of one fit's share of `own`."""
         leaves, tree = jax.tree.flatten(own)
-        reached = reached, tree.unflatten([(leaf.shape[1:], leaf.dtype.str) for leaf in leaves])
+        reached = reached, jax.tree.unflatten(tree, [(a.shape[1:], a.dtype.str) for a in leaves])
         if (before := fingerprint(reached)) is None:
             return make()
         key, end = (before, structure, jax.enable_x64.value), 1 + len(leaves)

@@ -1,9 +1,12 @@
 """The model's values and slopes from one back end, and other processors than this one."""
 
+import ctypes
+import mmap
+
 import jax
 import numpy as np
 
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused import processor
 from jaxlsq.backends.fused import run as fused
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.problem.build import curve_problem
@@ -38,3 +41,16 @@ def narrowed(bits):
         return host if 8 * host.vector_bytes == bits else None
     features = "+fma,+avx,+avx2" if bits == 256 else "+fma,+avx"
     return host._replace(name="x86-64", features=features)
+
+
+def fenced(array, at_end):
+    """A copy that ends, or begins, at a page that may not be touched."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    first = (pages - 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = memory[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -1,7 +1,5 @@
 """Kernels on other processors, and what they may touch."""
 
-import ctypes
-import mmap
 import re
 import sys
 import threading
@@ -12,8 +10,8 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused import cpu, run
-from tests.fused.common import narrowed
+from jaxlsq.backends.fused import cpu, processor, run
+from tests.fused.common import fenced, narrowed
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
 
 
@@ -34,9 +32,9 @@ def several_fits():
 def use(monkeypatch):
     """Sets the processor for which kernels are made."""
 
-    def use(processor):
+    def use(chosen):
         run._recipe.cache_clear()
-        monkeypatch.setattr(cpu, "host", lambda: processor)
+        monkeypatch.setattr(processor, "host", lambda: chosen)
 
     yield use
     run._recipe.cache_clear()
@@ -44,10 +42,10 @@ def use(monkeypatch):
 
 @pytest.mark.parametrize("bits", [512, 256, 128])
 def test_every_width_of_vector_gives_the_same_fits(bits, use):
-    if (processor := narrowed(bits)) is None:
+    if (narrow := narrowed(bits)) is None:
         pytest.skip(f"this processor has no {bits}-bit vectors")
     usual_many, usual_one = several_fits()
-    use(processor)
+    use(narrow)
     many, one = several_fits()
     np.testing.assert_array_equal(many.solution, usual_many.solution)
     np.testing.assert_array_equal(many.errors, usual_many.errors)
@@ -69,7 +67,8 @@ def test_builds_for_arm(triple, monkeypatch):
     for recipe in recipes:
         layout = cpu.layout_of(recipe._replace(processor=arm))
         text = processor.module_text(layout.graph, layout.width, arm)
-        machine, code = processor.object_code(text, arm, optimised=False)
+        machine = processor.target_machine(arm, optimised=False)
+        code = processor.object_code(text, machine)
         assembly = machine.emit_assembly(binding.parse_assembly(text))
         assert code and "fmla" in assembly and ".2d" in assembly
         assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {"solve", "_solve"}, (
@@ -81,19 +80,6 @@ def test_a_processor_without_a_fused_multiply_add_takes_xla(use):
     use(processor.Processor("x86_64-unknown-linux-gnu", "x86-64", "+sse2"))
     fit = lsq.fit(decay, X, curves(), P0)
     assert (fit.backend, fit.backend_reason) == ("xla", "this processor has no fused multiply-add")
-
-
-def fenced(array, at_end):
-    """A copy that ends, or begins, at a page that may not be touched."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
-    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages - 1):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
-    first = (pages - 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
-    copy = memory[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -1,4 +1,4 @@
-"""How a model's points are read: images, several outputs, complex values, and every kind of input."""
+"""How a model's points are read: images, several outputs, complex values, every kind of input."""
 
 import jax
 import jax.numpy as jnp

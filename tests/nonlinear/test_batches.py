@@ -17,8 +17,8 @@ from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
 from jaxlsq.arrays import cores
 from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import tiling
-from jaxlsq.backends.xla.schedule import Scheduler
 from jaxlsq.backends.xla.tiling import Tiling
 from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, numpy_decay, scipy_fit
 

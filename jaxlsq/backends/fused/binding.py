@@ -72,7 +72,7 @@ class Binding:
 
     def __init__(self, form: Form, data: Data) -> None:
         self.form, self.data, self.reading = form, data, reading_of(form)
-        self.is_weighted = data.weight.shape[-1] == form.points
+        self.is_weighted = form.has_weights(data)
         self._common = _model_operands(self.reading, data.inputs, form.dtype, per_fit=False)
 
     def of_model(self, fits: Any) -> list[Array]:

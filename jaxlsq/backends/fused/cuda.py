@@ -11,10 +11,23 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.fused.binding import Binding
-from jaxlsq.backends.fused.graph import BYTES, DTYPES, F32, I8, I32, I64, Graph, Node
+from jaxlsq.backends.fused.graph import (
+    BYTES,
+    DTYPES,
+    F32,
+    I8,
+    I32,
+    I64,
+    SCRATCH,
+    SHARED,
+    Graph,
+    Node,
+)
 from jaxlsq.backends.fused.layouts import PointsAcrossLanes
 from jaxlsq.backends.fused.llvm import Printer, parsed
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.parking import park
+from jaxlsq.backends.fused.points import reading_of
 from jaxlsq.backends.fused.program import Solving
 from jaxlsq.backends.fused.special import LIBRARY
 from jaxlsq.problem.problem import Data, Form
@@ -24,13 +37,16 @@ from jaxlsq.solvers.solve import Stage, solution_shapes
 from jaxlsq.status import Status
 
 CACHED_KERNELS = 64
-WARP, BLOCK = 32, 128
-"""Threads. Two such blocks fit on a multiprocessor even at 255 registers a thread."""
+WARP, BLOCK = 32, 64
+"""Threads. A small block has more shared memory for each, and waits for fewer slow fits."""
 MOST_IN_A_THREAD = 6
 """With more parameters, the sums and the solver's state no longer fit in a thread's registers."""
 LONGEST_IN_A_THREAD = 1024
 BLOCK_TURNS = 256
 """A warp adds up so many points in each thread before it adds those sums to its total."""
+MOST_SHARED = 48 * 2**10
+"""The bytes of shared memory that every card gives a block."""
+ADDRESS_SPACES = {None: 1, SHARED: 3, SCRATCH: 5}
 ARCHITECTURE = "sm_70"
 """The oldest that JAX runs on. PTX for it is compiled for any later card."""
 
@@ -65,7 +81,8 @@ class Launch(Arguments):
     def for_each_fit(self, visit: Callable[[Node], None]) -> None:
         """All the threads of a warp that shares a fit go the same way here, and everywhere."""
         graph = self.graph
-        fit = graph.pure("thread", I64, (), varying=False) >> self.threads.bit_length() - 1
+        block, thread = (graph.pure("register", I64, (), r, False) for r in ("ctaid.x", "tid.x"))
+        fit = block * BLOCK + thread >> self.threads.bit_length() - 1
 
         def if_chosen() -> None:
             chosen = graph.load(self._flags + fit, I8, varying=False).ne(0)
@@ -77,11 +94,19 @@ class Launch(Arguments):
 class InThreads(PointsAcrossLanes):
     """A lane is a thread. There is one for each fit, or a warp of them."""
 
-    can_keep, most_unrolled = False, 3500
+    can_keep, most_unrolled, shared = False, 3500, 0
 
     @property
     def has_vectors(self) -> bool:
         return False
+
+    def build(self, program: Callable[[], list[list[Node]]]) -> None:
+        super().build(program)
+        graph, size, fits = self.graph, BYTES[self.type], BLOCK // self.width
+        fit = graph.pure("register", I64, (), "tid.x", False) >> self.width.bit_length() - 1
+        first = graph.pure("shared", I64, (), varying=False) + fit * size
+        slots = park(graph, MOST_SHARED // (fits * size), lambda slot: first + slot * fits * size)
+        self.shared = slots * fits * size
 
 
 class PtxPrinter(Printer):
@@ -98,18 +123,20 @@ class PtxPrinter(Printer):
         if node.varying and self.width > 1:
             lane = step(f"zext i32 {self._register('laneid', step)} to i64")
             address = step(f"add i64 {address}, {step(f'mul i64 {lane}, {BYTES[node.type]}')}")
-        kind = "ptr addrspace(5)" if node.attr else "ptr addrspace(1)"
+        if node.op == "store" and node.attr == SHARED and self.width > 1:
+            # The warp has one copy, and none of its threads may still be reading that.
+            self.emit(node, self.intrinsic("llvm.nvvm.bar.warp.sync", "void", "i32 -1"))
+        kind = f"ptr addrspace({ADDRESS_SPACES[node.attr]})"
         return f"{kind} {step(f'inttoptr i64 {address} to {kind}')}"
 
     def across_lanes(self, node: Node, step: Callable[[str], str]) -> str:
         match node.op:
             case "local":
                 return "ptrtoint ptr addrspace(5) %local to i64"
-            case "thread":
-                block, thread = (
-                    step(f"zext i32 {self._register(r, step)} to i64") for r in ("ctaid.x", "tid.x")
-                )
-                return f"add i64 {step(f'mul i64 {block}, {BLOCK}')}, {thread}"
+            case "shared":
+                return "ptrtoint ptr addrspace(3) @shared to i64"
+            case "register":
+                return f"zext i32 {self._register(node.attr, step)} to i64"
             case "lane":
                 return f"zext i32 {self._register('laneid', step)} to i64"
             case "any" if self.width > 1:
@@ -140,6 +167,13 @@ class PtxPrinter(Printer):
         return f"bitcast <2 x i32> {both} to double"
 
 
+class Recipe(NamedTuple):
+    """All that the PTX depends on."""
+
+    program: Solving
+    threads: int
+
+
 class Kernel(NamedTuple):
     signature: Signature
     threads: int
@@ -165,6 +199,7 @@ def _compiled(program: Solving, threads: int) -> Kernel:
     text = "\n".join(
         [
             'target triple = "nvptx64-nvidia-cuda"',
+            f"@shared = internal addrspace(3) global [{max(layout.shared, 8)} x i8] undef, align 8",
             f"define ptx_kernel void @kernel({', '.join(f'i64 %argument{i}' for i in numbers)})",
             'nounwind "denormal-fp-math-f32"="preserve-sign,preserve-sign" {',
             f"%memory = alloca [{layout.reserved} x i8], align 8",
@@ -186,28 +221,28 @@ def _compiled(program: Solving, threads: int) -> Kernel:
 _lock = threading.Lock()
 
 
-def kernel_for(form: Form, stage: Stage, binding: Binding, *, keeps_basis: bool) -> Kernel:
-    program = Solving.of(form, stage, is_weighted=binding.is_weighted, keeps_basis=keeps_basis)
+def recipe_for(form: Form, stage: Stage, data: Data, *, keeps_basis: bool) -> Recipe:
+    program = Solving.of(form, stage, is_weighted=form.has_weights(data), keeps_basis=keeps_basis)
+    return Recipe(program, threads_for(form.size, reading_of(form).points))
+
+
+def kernel_for(recipe: Recipe) -> Kernel:
     with _lock:
-        return _compiled(program, threads_for(form.size, binding.reading.points))
+        return _compiled(*recipe)
+
+
+def is_nvidia(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
 def launch(kernel: Kernel, blocks: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:
     """XLA passes the kernel pointers to the inputs and then to the outputs."""
     # The configuration is an MLIR dictionary, whose strings escape a byte by its hexadecimal code.
     ptx = kernel.ptx.translate({ord(c): f"\\{ord(c):02X}" for c in '\\"\n\t'})
-    shape = {
-        "grid_x": blocks,
-        "grid_y": 1,
-        "grid_z": 1,
-        "block_x": BLOCK,
-        "block_y": 1,
-        "block_z": 1,
-    }
-    sizes = ", ".join(
-        f"{name} = {size}" for name, size in (shape | {"shared_mem_bytes": 0}).items()
+    config = (
+        f'{{name = "kernel", kernel_type = "ptx", kernel_data = "{ptx}", shared_mem_bytes = 0, '
+        f"grid_x = {blocks}, grid_y = 1, grid_z = 1, block_x = {BLOCK}, block_y = 1, block_z = 1}}"
     )
-    config = f'{{name = "kernel", kernel_type = "ptx", kernel_data = "{ptx}", {sizes}}}'
     call = jax.ffi.ffi_call(
         "__gpu$xla.gpu.ptx", outputs, custom_call_api_version=2, legacy_backend_config=config
     )
@@ -219,7 +254,7 @@ def solve_traced(
 ) -> tuple[Solution, Array]:
     """As `xla.kernels.solve_traced`, in one launch."""
     binding, count = Binding(form, data), len(begin)
-    kernel = kernel_for(form, stage, binding, keeps_basis=keeps_basis)
+    kernel = kernel_for(recipe_for(form, stage, data, keeps_basis=keeps_basis))
     signature, fits_last = kernel.signature, kernel.threads == 1
     pairs = zip(signature.inputs, binding.of_solver(slice(None), begin), strict=True)
     inputs = [array.T if operand.per_fit and fits_last else array for operand, array in pairs]

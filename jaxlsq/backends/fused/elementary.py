@@ -141,7 +141,7 @@ def integer_power(x: Any, exponent: int, one: Any) -> Any:
 
 
 def remainder(x: Node, y: Node) -> Node:
-    """C's `fmod`. The remainder of a rounded quotient is exact, so it is taken until it is small."""
+    """C's `fmod`. A rounded quotient's remainder is exact, so it is taken until it is small."""
     graph, size, form = x.graph, abs(y), FORMATS[x.type]
     with graph.loop() as loop:
         rest = loop.carry(graph.splat(abs(x)) if y.varying else abs(x))

@@ -23,6 +23,8 @@ import numpy as np
 F64, F32, I64, I32, I8, BOOL = "f64", "f32", "i64", "i32", "i8", "i1"
 BYTES = {F64: 8, F32: 4, I64: 8, I32: 4, I8: 1}
 DTYPES = {kind: np.dtype(f"{kind[0]}{size}") for kind, size in BYTES.items()}
+SCRATCH, SHARED = "scratch", "shared"
+"""Kinds of memory beside that of the operands. Only a GPU tells them apart."""
 
 
 class Region:
@@ -134,7 +136,7 @@ class Graph:
 
     # Values.
 
-    def _make(
+    def node(
         self, op: str, kind: str, args: tuple[Node, ...], attr: Any, varying: bool, region: Region
     ) -> Node:
         node = Node()
@@ -154,7 +156,7 @@ class Graph:
             value = (int(value) + half) % (2 * half) - half
         key = kind, repr(value), varying
         if key not in self._known:
-            self._known[key] = self._make("const", kind, (), value, varying, self.root)
+            self._known[key] = self.node("const", kind, (), value, varying, self.root)
         return self._known[key]
 
     def _home(self, args: Sequence[Node]) -> Region:
@@ -174,7 +176,7 @@ class Graph:
         if node is None or not node.region.is_open:
             if varying is None and (varying := any([arg.varying for arg in args])):
                 args = tuple(map(self.splat, args))
-            node = self._known[key] = self._make(op, kind, args, attr, varying, self._home(args))
+            node = self._known[key] = self.node(op, kind, args, attr, varying, self._home(args))
         return node
 
     def splat(self, value: Node) -> Node:
@@ -238,18 +240,18 @@ class Graph:
     def statement(
         self, op: str, kind: str, *args: Node, attr: Any = None, varying: bool = False
     ) -> Node:
-        node = self._make(op, kind, args, attr, varying, self._open[-1])
+        node = self.node(op, kind, args, attr, varying, self._open[-1])
         node.region.statements.append(node)
         return node
 
     def load(self, address: Node, kind: str, *, varying: bool, changes: bool = False) -> Node:
         """One number, or one for each lane. Memory that `changes` is read here, and not earlier."""
         if changes:
-            return self.statement("load", kind, address, attr=True, varying=varying)
+            return self.statement("load", kind, address, attr=SCRATCH, varying=varying)
         return self.pure("load", kind, (address,), varying=varying)
 
-    def store(self, address: Node, value: Node, *, scratch: bool = False) -> None:
-        self.statement("store", value.type, address, value, attr=scratch, varying=value.varying)
+    def store(self, address: Node, value: Node, *, space: str | None = None) -> None:
+        self.statement("store", value.type, address, value, attr=space, varying=value.varying)
 
     @contextmanager
     def _region(self, *, is_branch: bool = False) -> Iterator[Region]:
@@ -259,7 +261,7 @@ class Graph:
 
     def _results(self, statement: Node, like: Sequence[Node]) -> list[Node]:
         return [
-            self._make("result", node.type, (statement,), i, node.varying, statement.region)
+            self.node("result", node.type, (statement,), i, node.varying, statement.region)
             for i, node in enumerate(like)
         ]
 
@@ -332,7 +334,7 @@ class Loop:
 
     def carry(self, initial: Node) -> Node:
         """A value that starts as `initial`, and is uniform if that is."""
-        node = self.graph._make("phi", initial.type, (initial,), self, initial.varying, self.region)
+        node = self.graph.node("phi", initial.type, (initial,), self, initial.varying, self.region)
         self.carried.append(node)
         self.updates[node] = node
         return node
@@ -357,7 +359,8 @@ def _mul(a: Node, b: Node) -> Node | None:
 
 
 def _div(a: Node, b: Node) -> Node | None:
-    if b.is_constant() and 1e-30 < abs(b.attr) < 1e30 and abs(math.frexp(b.attr)[0]) == 0.5:
+    is_moderate = b.is_constant() and b.type[0] == "f" and 1e-30 < abs(b.attr) < 1e30
+    if is_moderate and abs(math.frexp(b.attr)[0]) == 0.5:
         return a * (1 / b.attr)
     return a if a.is_constant(0) and not b.is_constant() else None
 

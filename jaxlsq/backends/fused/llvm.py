@@ -1,12 +1,13 @@
 """Prints a graph as LLVM's text. It is already optimised, so only code generation is left."""
 
+import itertools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, Graph, Loop, Node, Region
+from jaxlsq.backends.fused.graph import BOOL, BYTES, F32, F64, SHARED, Graph, Loop, Node, Region
 
 _INSTRUCTIONS = {
     # For floats, and for whole numbers.
@@ -43,7 +44,7 @@ def live_nodes(graph: Graph) -> set[Node]:
 
     def writes(region: Region) -> Iterator[Node]:
         for statement in region.statements:
-            inner = [write for part in _regions(statement) for write in writes(part)]
+            inner = [write for part in regions_of(statement) for write in writes(part)]
             yield from inner
             if inner or statement.op == "store":
                 yield statement
@@ -65,7 +66,7 @@ def live_nodes(graph: Graph) -> set[Node]:
     return live
 
 
-def _regions(statement: Node) -> list[Region]:
+def regions_of(statement: Node) -> list[Region]:
     if statement.op == "branch":
         return [region for region, _ in statement.attr]
     return [statement.attr.region] if statement.op == "loop" else []
@@ -96,6 +97,7 @@ class Printer:
 
     def __init__(self, graph: Graph, width: int) -> None:
         self.width, self.declarations = width, {}  # type: ignore[var-annotated]
+        self._steps = itertools.count()
         self._live = live_nodes(graph)
         self._names: dict[Node, str] = {}
         self._lines: dict[Region, list[str]] = {}
@@ -137,6 +139,10 @@ class Printer:
             self.declarations[name] = f"declare {result} @{name}({', '.join(types)})"
         return f"call {result} @{name}({', '.join(args)})"
 
+    def emit(self, node: Node, text: str) -> None:
+        """An instruction with no value, ahead of the node's own."""
+        self._lines[node.region].append(text)
+
     # Order.
 
     def _name(self, wanted: Node) -> str:
@@ -159,8 +165,8 @@ class Printer:
         name, lines = f"%v{node.number}", self._lines[node.region]
 
         def step(text: str) -> str:
-            lines.append(f"{name}.{len(lines)} = {text}")
-            return f"{name}.{len(lines) - 1}"
+            lines.append(f"{name}.{next(self._steps)} = {text}")
+            return lines[-1].partition(" ")[0]
 
         text = self.instruction(node, step)
         if text[0] == "%" or " " not in text:
@@ -182,10 +188,10 @@ class Printer:
     def _loop(self, statement: Node) -> None:
         loop: Loop = statement.attr
         label, outer = f"loop{statement.number}", statement.region
-        carried = [node for node in loop.carried if node in self._live]
+        carried = [node for node in loop.updates if node in self._live]
         initial = [self._name(node.args[0]) for node in carried]
         self._names |= {node: f"%v{node.number}" for node in carried}
-        is_flat = loop.interleaves and not any(map(_regions, loop.region.statements))
+        is_flat = loop.interleaves and not any(map(regions_of, loop.region.statements))
         lines = self._region(loop.region, label, _interleaved(loop, self._live) if is_flat else ())
         updates = {node: self._name(loop.updates[node]) for node in carried}
         again, before, last = self._name(loop.again), self._labels[outer], self._labels[loop.region]
@@ -245,7 +251,8 @@ class Printer:
                 return self.intrinsic("llvm.cttz.i64", kind, typed[0], "i1 false")
             case "load" | "store":
                 place = f"{self.pointer(node, step)}, align {BYTES[node.type]}"
-                return f"load {kind}, {place}" if op == "load" else f"store {typed[1]}, {place}"
+                word = "load volatile" if node.attr == SHARED else "load"
+                return f"{word} {kind}, {place}" if op == "load" else f"store {typed[1]}, {place}"
         return self.across_lanes(node, step)
 
     def pointer(self, node: Node, step: Callable[[str], str]) -> str:

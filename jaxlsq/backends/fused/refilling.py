@@ -46,7 +46,7 @@ class FitPerLane(Layout):
         return self._read(operand, point.turn if is_y else point.position)
 
     def _each_lane(self, bits: Node, visit: Callable[[Node, Node], None], most: Node) -> list[Node]:
-        """`visit(lane, count)` for the first `most` lanes in `bits`; the bits left, and the count."""
+        """`visit(lane, count)` for the first `most` lanes in `bits`. Gives the rest and count."""
         graph = self.graph
 
         def visited() -> list[Node]:

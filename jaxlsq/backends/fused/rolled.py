@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from jaxlsq.backends.fused import scalars
-from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Node
+from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, SCRATCH, Node
 from jaxlsq.backends.fused.interpret import Interpreter, scan_operands
 from jaxlsq.backends.fused.layouts import Layout
 from jaxlsq.backends.fused.lazy import Lazy, Shape, flat_index, indices
@@ -34,7 +34,8 @@ class Buffer:
 
     def write(self, index: Any, value: Node) -> None:
         graph, value = self.layout.graph, value.convert(self.layout.type)
-        graph.store(self._place(index), graph.splat(value) if self.varying else value, scratch=True)
+        value = graph.splat(value) if self.varying else value
+        graph.store(self._place(index), value, space=SCRATCH)
 
     @property
     def array(self) -> Lazy:

@@ -162,7 +162,7 @@ _BITS = _ignoring_params(
 )
 _FLAGS = _ignoring_params({"not": operator.invert, "max": operator.or_, "min": operator.and_})
 
-RULES: dict[str, dict[str, Callable[..., Any]]] = {
+RULES: dict[str, dict[str, Any]] = {
     "f": _SAME | _EQUALITY | _ORDER | _RING | _FIELD | _EXTREMES | _REAL,
     "c": _SAME | _EQUALITY | _RING | _FIELD | _COMPLEX,
     "i": _SAME | _EQUALITY | _ORDER | _LOGIC | _RING | _EXTREMES | _WHOLE | _BITS,
@@ -184,9 +184,12 @@ def rule(name: str, dtype: np.dtype, params: Any) -> Callable[..., Any]:
         if "c" not in (dtype.kind, new.kind):
             return lambda value: value.bitcast(type_of(new))
     # Whole numbers are held as signed ones, so the wide unsigned ones serve only as bits.
-    elif name == "convert_element_type" and new.name not in _NARROW:
-        if "u" not in (new.kind, "" if is_narrow else dtype.kind):
-            return lambda value: converted(value, new)
+    elif (
+        name == "convert_element_type"
+        and new.name not in _NARROW
+        and "u" not in (new.kind, "" if is_narrow else dtype.kind)
+    ):
+        return lambda value: converted(value, new)
     if name not in rules:
         raise UnsupportedError(f"a kernel has no form of it for {dtype}", name)
     function = rules[name]

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
@@ -82,6 +83,14 @@ def _spec(split: bool) -> PartitionSpec:
 class Kernel:
     """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
 
+    has_own_code = False
+    """Whether it runs a fused kernel. That begins from the starts, and suits any length."""
+
+    @staticmethod
+    def tilings(form: Form, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
+        """Those in which `count` fits begin, and in which their stragglers go on."""
+        return Tiling.choose(form, devices).narrowed(count)
+
     def __init__(self, form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]) -> None:
         self.form, self.stage, self.tiling, self.device = form, stage, tiling, devices[0]
         run = self._chunk
@@ -97,8 +106,8 @@ class Kernel:
         self._lock, self._ready = threading.Lock(), False
         self._takes_turns = self.device.platform == "cpu" and calls_library(form.program)
 
-    def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
-        """The solutions and the states, with a row for each fit: one buffer moves faster than ten.
+    def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
+        """The packed solutions and the states, with a row for each fit.
 
         `orders` has a row for each device: how many fits it has, and how many of them each tile
         may leave running.
@@ -112,8 +121,8 @@ class Kernel:
                 out, self._ready = self._run(data, states, orders), True
             return out
 
-    def unpack(self, rows: np.ndarray) -> Solution:
-        """Views of the packed solutions."""
+    def unpack(self, rows: Any) -> Solution:
+        """Views of the packed solutions. On the CPU one buffer moves faster than ten."""
         fields, first = [], 0
         for shape in solution_shapes(self.form):
             last = first if shape is None else first + math.prod(shape)
@@ -121,7 +130,7 @@ class Kernel:
             first = last
         return Solution(*fields)
 
-    def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Array, Array]:
+    def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
         (count, leave), (width, size) = orders[0], self.tiling[:2]
 
         @partial(jax.jit, inline=True)
@@ -145,11 +154,18 @@ class Kernel:
         return lax.fori_loop(0, -(-count // width), write, blank)
 
 
-_cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
+@lru_cache(maxsize=CACHED_KERNELS)
+def _cached(kind: type[Kernel], *arguments: Any) -> Kernel:
+    return kind(*arguments)
+
+
 _lock = threading.Lock()
 
 
-def kernel_for(form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]) -> Kernel:
+def kernel_for(
+    form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
+) -> Kernel:
+    # XLA's kernels all take states, so they are the same whether or not the stage is the first.
+    stage = stage._replace(first=stage.first and kind.has_own_code)
     with _lock:
-        # Every kernel takes states, so it is the same whether or not its stage is the first.
-        return _cached(form, stage._replace(first=False), tiling, devices)
+        return _cached(kind, form, stage, tiling, devices)

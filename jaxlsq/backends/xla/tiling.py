@@ -54,14 +54,10 @@ class Tiling(NamedTuple):
 
     @classmethod
     def _for_accelerator(cls, entries: int, devices: Sequence[Any]) -> "Tiling":
-        """Each turn of a loop costs kernel launches, so tiles are as wide as free memory allows.
-
-        While one worker's chunk is being solved, the others' are on their way in or out.
-        """
-        stats, workers = [d.memory_stats() or {} for d in devices], min(max(cores(), 2), 8)
-        free = min(each.get("bytes_limit", 2**32) - each.get("bytes_in_use", 0) for each in stats)
+        """Each turn of a loop costs kernel launches, so tiles are as wide as free memory allows."""
         # Every worker has a chunk in flight, and QR holds about eight Jacobians.
-        tile = _power_of_two(free // (workers * 8 * 8 * entries), WIDEST_ON_ACCELERATOR)
+        workers = senders()
+        tile = _power_of_two(room_on(devices) // (workers * 8 * 8 * entries), WIDEST_ON_ACCELERATOR)
         return cls(tile, tile, workers)
 
     def narrowed(self, count: int) -> tuple["Tiling", "Tiling"]:
@@ -75,6 +71,17 @@ class Tiling(NamedTuple):
 
 
 ALONE = Tiling(1, 1, 1)
+
+
+def senders() -> int:
+    """Threads for an accelerator: while one's chunk is solved, the others' go in or come out."""
+    return min(max(cores(), 3), 8)
+
+
+def room_on(devices: Sequence[Any]) -> int:
+    """The bytes that are free on the fullest."""
+    stats = [device.memory_stats() or {} for device in devices]
+    return min(each.get("bytes_limit", 2**32) - each.get("bytes_in_use", 0) for each in stats)
 
 
 def _convolution_entries(form: Form) -> int:

@@ -1,14 +1,16 @@
-"""Eager batches: worker threads send chunks of fits, and stragglers get tiles of their own.
+"""Eager batches that XLA launches: worker threads send chunks of fits to the devices.
 
 A tile stops when few of its fits are still running. Those go back to the host with their state, and
 wait for other stragglers, so one slow curve does not hold up 63 others. Chunks are collected in the
 order in which they were sent, so timing has no say in how a batch is cut up.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,8 @@ FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
 """The share of a tile that may be left running: little at first, when most fits end together."""
 WIDE_LEFT = 1 / 32
 """That of an accelerator's wide tile, whose stragglers are to fit into one narrow tile."""
+SHRINK = 4
+"""What a chunk that did not fit in memory is divided by."""
 
 
 class _Job(NamedTuple):
@@ -64,9 +68,14 @@ class _Queue:
 class Scheduler:
     """Runs one stage of a batch, and enters its solutions in the `table`."""
 
-    def __init__(self, placement: Placement, stage: Stage, table: Solution) -> None:
-        self.placement, self.stage, self.table = placement, stage, table
-        self.problem = problem = _in_standard_length(placement.problem)
+    def __init__(
+        self, placement: Placement, stage: Stage, table: Solution, kind: type[Kernel] = Kernel
+    ) -> None:
+        self.placement, self.stage, self.table, self.kind = placement, stage, table, kind
+        problem = placement.problem
+        self.problem = problem = problem if kind.has_own_code else _in_standard_length(problem)
+        self._widest = math.inf
+        """The most fits that a chunk may have, once the devices have run short of memory."""
         repeated = local_sharding(placement.devices, split=False)
         self.data = jax.tree.map(
             lambda own, a: a if own else jax.device_put(a, repeated),
@@ -78,8 +87,8 @@ class Scheduler:
     def run(self, pending: list[Fits], report: Callable[[int], Any]) -> list[Fits]:
         """For each device, the fits that are handed over. `report` is told of those that end."""
         form, devices = self.problem.form, self.placement.devices
-        tilings = Tiling.choose(form, devices).narrowed(max(len(fits.index) for fits in pending))
-        first, later = (kernel_for(form, self.stage, tiling, devices) for tiling in tilings)
+        tilings = self.kind.tilings(form, devices, max(len(fits.index) for fits in pending))
+        first, later = map(self._kernel, tilings)
         fresh = _Queue(first, WIDE_LEFT if first.tiling.only_first else FIRST_LEFT, pending)
         slow = _Queue(later, LATER_LEFT, [NO_FITS] * len(devices))
         handed_over: list[list[Fits]] = [[] for _ in devices]
@@ -99,20 +108,46 @@ class Scheduler:
                     handed_over[i].append(left.cut(~is_paused))
         return list(map(Fits.joined, handed_over))
 
+    def _kernel(self, tiling: Tiling) -> Kernel:
+        return kernel_for(self.problem.form, self.stage, tiling, self.placement.devices, self.kind)
+
     def _work(self, job: _Job) -> list[tuple[Fits, np.ndarray]]:
+        """As `_attempt`, but in smaller chunks if the devices are short of memory."""
+        tiling = job.kernel.tiling
+        if tiling.chunk <= self._widest:
+            try:
+                return self._attempt(job)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or tiling.chunk == 1:
+                    raise
+                self._widest = min(self._widest, max(tiling.chunk // SHRINK, 1))
+        size = int(self._widest)
+        kernel = self._kernel(tiling._replace(tile=min(tiling.tile, size), chunk=size))
+        parts = [
+            self._work(_Job(kernel, [fits.cut(slice(i, i + size)) for fits in job.fits], 0))
+            for i in range(0, max(len(fits.index) for fits in job.fits), size)
+        ]
+        return [
+            (Fits.joined(left for left, _ in each), np.concatenate([paused for _, paused in each]))
+            for each in zip(*parts, strict=True)
+        ]
+
+    def _attempt(self, job: _Job) -> list[tuple[Fits, np.ndarray]]:
         """Do a job and enter its solutions. For each device: the fits left, and the paused."""
         outcome = []
         with precision(x64=self.problem.start.dtype == np.float64):
-            packed = map(self.placement.parts, self._call(job))
-            for fits, solutions, states in zip(job.fits, *packed, strict=True):
-                found = job.kernel.unpack(np.asarray(solutions)[: len(fits.index)])
+            packed = self._call(job)
+            for which, fits in enumerate(job.fits):
+                sent, states = jax.tree.map(lambda a, i=which: self.placement.parts(a)[i], packed)
+                rows = itemgetter(slice(len(fits.index)))
+                found = job.kernel.unpack(jax.tree.map(rows, jax.device_get(sent)))
                 enter(self.table, fits.index, found)
                 left = np.flatnonzero(found.status <= RUNNING)
                 is_paused = found.status[left] != HANDED_OVER
                 outcome.append((fits.among(left, _some_rows(states, left)), is_paused))
         return outcome
 
-    def _call(self, job: _Job) -> tuple[Array, Array]:
+    def _call(self, job: _Job) -> tuple[Any, Array]:
         """The packed solutions and states of the job's chunk."""
         tile, size = job.kernel.tiling[:2]
         counts = [len(fits.index) for fits in job.fits]
@@ -130,18 +165,19 @@ class Scheduler:
             return _take(shard, _padded(fits.index - first, size, size))
 
         data = self.problem.form.map_own(lambda a: chunk(partial(data_rows, a)), self.data)
-        states = chunk(lambda which, fits: self._states(which, fits, size, used))
+        states = chunk(lambda which, fits: self._states(job.kernel, which, fits, used))
         return job.kernel(data, states, np.array([[n, job.leave] for n in counts], np.int32))
 
-    def _states(self, which: int, fits: Fits, size: int, used: int) -> Array:
-        start, device = self.problem.start, self.placement.devices[which]
+    def _states(self, kernel: Kernel, which: int, fits: Fits, used: int) -> Array:
+        start, device, size = self.problem.start, self.placement.devices[which], kernel.tiling.chunk
         if fits.states is not None:
             return _padded(fits.states, size, used)
+        begin = partial(_beginnings, size=size, as_states=not kernel.stage.first)
         with jax.default_device(device):
             if start.strides[0] and len(start) > 1:
-                return _first_states(_padded(start[as_index(fits.index)], size, used), size)
+                return begin(_padded(start[as_index(fits.index)], size, used))
             if (device, size) not in self._common_states:
-                self._common_states[device, size] = _first_states(start[:1], size)
+                self._common_states[device, size] = begin(start[:1])
             return self._common_states[device, size]
 
     def _join(self, parts: list[Array]) -> Array:
@@ -186,9 +222,10 @@ def _run_of(array: Array, first: Array, size: int) -> Array:
     return _take(array, first + jnp.arange(size))
 
 
-@partial(jax.jit, static_argnums=1)
-def _first_states(start: Array, size: int) -> Array:
-    return kernels.first_states(jnp.broadcast_to(start, (size, start.shape[1])))
+@partial(jax.jit, static_argnames=("size", "as_states"))
+def _beginnings(start: Array, size: int, as_states: bool) -> Array:
+    start = jnp.broadcast_to(start, (size, start.shape[1]))
+    return kernels.first_states(start) if as_states else start
 
 
 @lru_cache(maxsize=CACHED_KERNELS)

@@ -1,0 +1,168 @@
+"""Runs the LLVM text of a GPU's kernel on the CPU, with a coroutine for each thread of a warp.
+
+A thread runs alone up to the next shuffle or barrier. So a kernel that counts on its threads being
+in step anywhere else gives wrong answers here, and one that leaves its arrays hits a fence.
+"""
+
+import ctypes
+import platform
+import sys
+import threading
+from functools import cache
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from llvmlite import binding
+
+from jaxlsq.backends.fused import cuda, processor
+from tests.fused.common import fenced
+
+IS_POSSIBLE = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+CONTEXT, STACK = 2**13, 2**18
+"""Bytes for a `ucontext_t`, and for a thread's stack."""
+
+# The table holds: the block, the warp's first thread, the present lane, the address of the
+# contexts, and the kernel's arguments.
+RUNTIME = f"""
+@table = internal global ptr null
+@words = internal global [32 x i32] zeroinitializer
+declare i32 @swapcontext(ptr, ptr)
+
+define i64 @word(i64 %i) {{
+  %table = load volatile ptr, ptr @table
+  %at = getelementptr i64, ptr %table, i64 %i
+  %word = load volatile i64, ptr %at
+  ret i64 %word
+}}
+define i32 @sreg.ctaid.x() {{
+  %word = call i64 @word(i64 0)
+  %block = trunc i64 %word to i32
+  ret i32 %block
+}}
+define i32 @sreg.laneid() {{
+  %word = call i64 @word(i64 2)
+  %lane = trunc i64 %word to i32
+  ret i32 %lane
+}}
+define i32 @sreg.tid.x() {{
+  %first = call i64 @word(i64 1)
+  %lane = call i64 @word(i64 2)
+  %sum = add i64 %first, %lane
+  %thread = trunc i64 %sum to i32
+  ret i32 %thread
+}}
+define ptr @context() {{
+  %lane = call i64 @word(i64 2)
+  %first = call i64 @word(i64 3)
+  %offset = mul i64 %lane, {CONTEXT}
+  %address = add i64 %first, %offset
+  %context = inttoptr i64 %address to ptr
+  ret ptr %context
+}}
+define void @next() {{
+  %lane = call i64 @word(i64 2)
+  %more = add i64 %lane, 1
+  %next = and i64 %more, 31
+  %table = load volatile ptr, ptr @table
+  %at = getelementptr i64, ptr %table, i64 2
+  store volatile i64 %next, ptr %at
+  ret void
+}}
+define void @bar.warp.sync(i32 %mask) {{
+  %ours = call ptr @context()
+  call void @next()
+  %theirs = call ptr @context()
+  call i32 @swapcontext(ptr %ours, ptr %theirs)
+  ret void
+}}
+define i32 @shfl.sync.idx.i32(i32 %mask, i32 %value, i32 %source, i32 %clamp) {{
+  %lane = call i32 @sreg.laneid()
+  %ours = getelementptr i32, ptr @words, i32 %lane
+  store volatile i32 %value, ptr %ours
+  call void @bar.warp.sync(i32 %mask)
+  %other = and i32 %source, %clamp
+  %theirs = getelementptr i32, ptr @words, i32 %other
+  %found = load volatile i32, ptr %theirs
+  call void @bar.warp.sync(i32 %mask)
+  ret i32 %found
+}}
+define i1 @vote.any.sync(i32 %mask, i1 %flag) {{
+  %lane = call i32 @sreg.laneid()
+  %ours = getelementptr i32, ptr @words, i32 %lane
+  %value = zext i1 %flag to i32
+  store volatile i32 %value, ptr %ours
+  call void @bar.warp.sync(i32 %mask)
+  %all = load volatile i1024, ptr @words, align 4
+  %any = icmp ne i1024 %all, 0
+  call void @bar.warp.sync(i32 %mask)
+  ret i1 %any
+}}
+define void @warp(ptr %table, ptr %caller) {{
+  store volatile ptr %table, ptr @table
+  %first = call ptr @context()
+  call i32 @swapcontext(ptr %caller, ptr %first)
+  ret void
+}}
+"""
+
+
+@cache
+def compiled(kernel):
+    numbers = range(2 + len(kernel.signature.operands))
+    lines = [
+        line
+        for line in kernel.text.splitlines()
+        if not line.startswith("target") and not (line.startswith("declare") and "nvvm" in line)
+    ]
+    text = "\n".join(lines).replace("ptx_kernel ", "")
+    text = text.replace("llvm.nvvm.read.ptx.", "").replace("llvm.nvvm.", "")
+    thread = [
+        "define void @thread() {",
+        *(f"%a{i} = call i64 @word(i64 {4 + i})" for i in numbers),
+        f"call void @kernel({', '.join(f'i64 %a{i}' for i in numbers)})",
+        "call void @next()",
+        "ret void",
+        "}",
+    ]
+    machine = processor.target_machine(processor.host(), optimised=False)
+    module = binding.parse_assembly("\n".join([text, RUNTIME, *thread]))
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+_lock = threading.Lock()
+_contexts, _stacks = np.zeros((33, CONTEXT // 8), np.int64), np.zeros((32, STACK), np.uint8)
+
+
+def run(kernel, blocks, arrays):
+    libc, pointer, engine = ctypes.CDLL(None), ctypes.c_void_p, compiled(kernel)
+    warp = ctypes.CFUNCTYPE(None, pointer, pointer)(engine.get_function_address("warp"))
+    thread = pointer(engine.get_function_address("thread"))
+    places = [context.ctypes.data for context in _contexts]
+    table = np.array([0, 0, 0, places[0], *(array.ctypes.data for array in arrays)], np.int64)
+    for block, first in np.ndindex(blocks, cuda.BLOCK // cuda.WARP):
+        for lane in range(cuda.WARP):
+            libc.getcontext(pointer(places[lane]))
+            # `uc_link`, and the three fields of `uc_stack`.
+            _contexts[lane, 1:5] = places[lane + 1], _stacks[lane].ctypes.data, 0, STACK
+            libc.makecontext(pointer(places[lane]), thread, 0)
+        table[:3] = block, first * cuda.WARP, 0
+        warp(table.ctypes.data, places[-1])
+
+
+def launch(kernel, blocks, inputs, outputs):
+    """In place of `cuda.launch`. What the kernel does not write is left as nonsense."""
+
+    def call(_, outputs, *inputs):
+        outputs = list(map(np.asarray, outputs))
+        arrays = [fenced(np.asarray(array), at_end=True) for array in (*inputs, *outputs)]
+        for array in arrays[len(inputs) :]:
+            array.fill(77)
+        with _lock:
+            run(kernel, blocks, arrays)
+        for output, array in zip(outputs, arrays[len(inputs) :], strict=True):
+            output[...] = array
+
+    return buffer_callback(call, outputs)(*map(jax.numpy.asarray, inputs))

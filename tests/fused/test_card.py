@@ -1,0 +1,247 @@
+"""The GPU's path, held to the CPU's answers. With no card at hand, its kernel is emulated."""
+
+import warnings
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlsq as lsq
+from benchmarks.workloads import WORKLOADS
+from jaxlsq import devices
+from jaxlsq.backends.fused import card, cuda, first_use, traced
+from jaxlsq.backends.schedule import Scheduler
+from jaxlsq.backends.xla import kernels
+from jaxlsq.batch import traced as traced_batch
+from tests.fused import emulator
+from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
+
+HAS_CARD = cuda.is_nvidia(jax.devices()[0])
+pytestmark = pytest.mark.skipif(not (HAS_CARD or emulator.IS_POSSIBLE), reason="needs glibc")
+
+
+@contextmanager
+def on_card(launch=None):
+    """Gives the threads for each fit in every launch that is traced meanwhile."""
+    launch, threads = launch or (cuda.launch if HAS_CARD else emulator.launch), []
+
+    def forget():
+        kernels._cached.cache_clear()
+        traced_batch._solver.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "launch", lambda k, *a: threads.append(k.threads) or launch(k, *a))
+        if not HAS_CARD:
+            patch.setattr(devices, "HOST_PLATFORM", None)
+            patch.setattr(cuda, "is_nvidia", lambda _: True)
+            patch.setattr(traced, "solve_traced", cuda.solve_traced)
+            patch.setattr(first_use, "FITS", 5)
+        forget()
+        try:
+            yield threads
+        finally:
+            forget()
+
+
+def on_both(call, threads=1):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = call()
+    with on_card() as launched:
+        found = call()
+    assert set(launched) == {threads}
+    return found, expected
+
+
+def assert_same(found, expected, rtol):
+    assert found.backend == expected.backend == "fused"
+    for name in ("status", "roles", "n_obs", "dof"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
+    for name in ("values", "errors", "sse", "cost", "loss_scale"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol, 1e-12)
+    np.testing.assert_allclose(found.corr, expected.corr, atol=10 * rtol)
+
+
+@pytest.mark.parametrize(("name", "count"), [("spot", 131), ("dose", 1), ("biexp", 1100)])
+def test_a_thread_for_each_fit_takes_the_steps_of_the_cpu(name, count):
+    load = WORKLOADS[name]
+    ys = load.simulate(count)[1]
+    found, expected = on_both(lambda: lsq.fit_many(load.model, load.x, ys, load.start))
+    assert_same(found, expected, 1e-12)
+    np.testing.assert_array_equal(found.steps, expected.steps)
+
+
+def spoilt(count, x=X):
+    """With gaps, empty curves, and flat ones that only QR can judge."""
+    ys = curves(count, x=x)
+    ys[::3, 5], ys[2::11], ys[4::11] = np.nan, 5, np.nan
+    return ys
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sigma": 1 + spoilt(70) ** 2 % 1, "mask": np.arange(70) % 9 > 0},
+        {"bounds": {"c": (np.linspace(0, 8, 70), None)}, "p0": P0 | {"c": np.full(70, 9)}},
+        {"loss": "huber", "cov": "HC3"},
+        {"loss": "cauchy", "loss_scale": np.linspace(1, 3, 70), "dtype": "float32"},
+        {"x": X * np.linspace(1, 2, 70)[:, None], "per_fit_x": True, "fixed": {"a": 100}},
+    ],
+)
+def test_options(options):
+    arguments = {"x": X, "y": spoilt(70), "p0": P0} | options
+    found, expected = on_both(lambda: lsq.fit_many(decay, **arguments))
+    assert_same(found, expected, 1e-3 if "dtype" in options else 1e-9)
+
+
+def test_a_warp_for_each_fit_of_many_parameters():
+    load = WORKLOADS["peaks"]
+    x, ys = load.x[:-7], load.simulate(5)[1][:, :-7]
+    ys[1, -1] = np.nan
+    assert_same(*on_both(lambda: lsq.fit_many(load.model, x, ys, load.start), cuda.WARP), 1e-8)
+
+
+@pytest.mark.parametrize(("points", "loss"), [(1025, "huber"), (8300, "squared")])
+def test_a_warp_for_each_long_curve(points, loss):
+    x = np.linspace(0, 5, points)
+    ys = spoilt(5, x) if loss == "squared" else curves(3, x=x)
+    assert_same(*on_both(lambda: lsq.fit_many(decay, x, ys, P0, loss=loss), cuda.WARP), 1e-7)
+
+
+def test_pieces_and_complex_values_in_a_warp():
+    def model(x, c, w):
+        return jnp.polyval(c, x) / (1 + 1j * w * x), jnp.exp(1j * w * x[:9])
+
+    x, rng = np.linspace(-1, 1, 40), np.random.default_rng(0)
+    ys = [y + rng.normal(0, 0.01, (3, len(y))) for y in map(np.asarray, model(x, np.ones(7), 1.1))]
+    p0 = {"c": np.ones(7), "w": 1.0}
+    assert_same(*on_both(lambda: lsq.fit_many(model, x, tuple(ys), p0), cuda.WARP), 1e-8)
+
+
+def test_one_fit():
+    with on_card() as launched:
+        fit = lsq.fit(decay, X, curves(), P0)
+    assert launched and fit.backend == "fused"
+    assert_agrees(fit, scipy_fit(curves()), 1e-8)
+
+
+def test_under_jit_vmap_and_grad():
+    def rate(y):
+        return lsq.fit(decay, X, y, P0).params["k"]
+
+    def call():
+        with jax.enable_x64(True):
+            return jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(rate)))(curves(67)))
+
+    for found, expected in zip(*on_both(call), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-7, 1e-12)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The y of each chunk, and the solution that comes back."""
+    chunks, call = [], card.CardKernel.__call__
+
+    def spy(kernel, data, *rest):
+        chunks.append((data.y, (out := call(kernel, data, *rest))[0]))
+        return out
+
+    monkeypatch.setattr(card.CardKernel, "__call__", spy)
+    return chunks
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_little_crosses_the_bus(dtype, sent):
+    counts = np.random.default_rng(0).poisson(curves(64, noise=0)).astype(dtype)
+    with on_card():
+        found = lsq.fit_many(decay, X, counts, P0, loss="poisson")
+    ((y, solution),) = sent
+    assert y.dtype == dtype
+    # The estimates, a triangle, sse and cost; four flags and three counts; and one scale for all.
+    assert sum(a.nbytes for a in jax.tree.leaves(solution)) == 64 * (8 * 11 + 4 + 4 * 3) + 8
+    expected = lsq.fit_many(decay, X, counts.astype(float), P0, loss="poisson")
+    assert_same(found, expected, 1e-12)
+    for name in ("residuals", "r2", "aic"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-9)
+
+
+def test_guesses_starts_and_refits_stay_on_the_card(sent, monkeypatch):
+    monkeypatch.setattr(devices, "WORTH_KEEPING", 1000)
+    monkeypatch.setattr("jaxlsq.problem.guesses.CARD_CHUNK_POINTS", 1024)
+    ys = np.round(curves(50, noise=1)).astype(np.uint8)
+
+    def guess(x, y):
+        return {"a": y.max() - y.min(), "k": 1.0, "c": y.min() - 200}
+
+    def call():
+        fit = lsq.fit_many(decay, X, jax.device_put(ys), guess, starts=4)
+        return fit, fit.conf_int(method="profile")
+
+    (found, interval), (expected, expected_interval) = on_both(call)
+    assert all(isinstance(y, jax.Array) for y, _ in sent[:3])
+    assert found.data.y.dtype == np.uint8
+    assert_same(found, expected, 1e-4)
+    np.testing.assert_array_equal(found.starts.agreed, expected.starts.agreed)
+    np.testing.assert_allclose(interval["k"], expected_interval["k"], 1e-4)
+
+
+def test_a_card_that_is_short_of_memory_gets_smaller_chunks(monkeypatch):
+    widths, attempt = [], Scheduler._attempt
+
+    def short(scheduler, job):
+        widths.append(job.kernel.tiling.chunk)
+        if widths[-1] > 100:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return attempt(scheduler, job)
+
+    monkeypatch.setattr(Scheduler, "_attempt", short)
+    assert_same(*on_both(lambda: lsq.fit_many(decay, X, spoilt(300), P0)), 1e-9)
+    assert widths[:3] == [1024, 256, 64]
+    monkeypatch.setattr(card, "room_on", lambda _: 2**20)
+    widths.clear()
+    with on_card():
+        assert lsq.fit_many(decay, X, curves(300), P0).converged.all()
+    assert max(widths) <= 100
+
+
+def refusing(*_):
+    raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_INVALID_PTX\nand more")
+
+
+def wrong(*args, launch=cuda.launch if HAS_CARD else emulator.launch):
+    params, *rest = launch(*args)
+    return [params * 1.01, *rest]
+
+
+@pytest.mark.parametrize(
+    ("launch", "reason"),
+    [(refusing, r"could not be launched on .*INVALID_PTX\)"), (wrong, "differed from the CPU's")],
+)
+def test_a_kernel_that_fails_its_check_is_not_used(launch, reason, monkeypatch):
+    monkeypatch.setattr(first_use, "_faults", type(first_use._faults)())
+    ys = curves(9)
+    with on_card(launch) as launched:
+        with pytest.warns(lsq.BackendWarning, match=reason) as caught:
+            fit = lsq.fit_many(decay, X, ys, P0)
+        with warnings.catch_warnings(action="error"):
+            again = lsq.fit_many(decay, X, ys[:3], P0)
+        with pytest.raises(ValueError, match=reason):
+            lsq.fit_many(decay, X, ys, P0, backend="fused")
+        assert (len(caught), len(launched)) == (1, 2)
+        with pytest.warns(lsq.BackendWarning, match=reason), jax.enable_x64(True):
+            inside = jax.jit(lambda x, ys: lsq.fit_many(decay, x, ys, P0))(X, ys)
+            np.testing.assert_allclose(inside.values, fit.values, 1e-4)
+    assert fit.backend == again.backend == inside.backend == "xla"
+    assert "the kernel" in again.backend_reason
+    assert_agrees(fit[8], scipy_fit(ys[8]), 1e-3)
+
+
+def test_what_a_card_leaves_to_xla(monkeypatch):
+    x = np.linspace(0, 5, 70_000)
+    with on_card() as launched:
+        assert "32 threads" in lsq.fit(decay, x, curves(x=x), P0).backend_reason
+        with monkeypatch.context() as patch:
+            patch.setattr(cuda, "is_nvidia", lambda _: False)
+            assert "no NVIDIA GPU" in lsq.fit_many(decay, X, curves(3), P0).backend_reason
+    assert not launched
