@@ -5,22 +5,18 @@ to measure only those again, and `--test` to run the tests first.
 """
 
 import argparse
-import os
 import pkgutil
-import platform
 import subprocess
 import sys
-from importlib.metadata import distributions
 from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.timing import show
+from benchmarks.timing import hardware, show
 
 DOCS = Path(__file__).parents[1] / "docs"
-PACKAGES = ("jax", "numpy", "scipy", "optimistix", "lmfit", "statsmodels")
 
 SECTIONS = {
     "Batches": (
@@ -31,6 +27,16 @@ SECTIONS = {
         'tolerances of 1e-6, timed on a part of the curves. "As good" is an sse within 1e-5 of '
         "SciPy's or lower. First calls are on all the curves, and include compiling.\n\n"
         "![Speed of fit_many over its peers](speed.png)",
+    ),
+    "Beside release 0.1.0": (
+        "release:warm",
+        "Both versions run in processes of their own, and take turns. NumPy in and out, float64, "
+        "standard errors included, after compilation. `lifetime`, `uptake` and the global fits run "
+        "on XLA; the rest run as a fused kernel.",
+    ),
+    "First calls": (
+        "release:first",
+        "The wait for the first result in a new process, after imports, with tracing and compiling.",
     ),
     "Hopeless curves": (
         "batches:hopeless",
@@ -60,42 +66,36 @@ SECTIONS = {
         "guesses:run",
         "Simulated well-posed curves in arbitrary units, fitted without `p0`.",
     ),
+    "Registers on a GPU": (
+        "registers:run",
+        "What `ptxas` reports for the GPU's kernels: the registers of a thread, plus the bytes of "
+        "spill stores if there are any. Each is the worse of sm_80 and sm_90. The last column is "
+        "the kernel for the few fits that go on to QR. This needs no card, and is no measure of "
+        "speed.",
+    ),
 }
 
 GPU_SECTIONS = {
     "Batches": (
-        "accelerator:run",
-        "The simulated curves of [the CPU's page](benchmarks.md), repeated to 10 million fits, or "
-        "500,000 for `peaks`. NumPy in and out, float64, standard errors included, after "
-        "compilation. `jit(vmap(optimistix.LevenbergMarquardt))` runs on the same card, on a "
-        "fiftieth of the curves, and returns no errors.",
+        "card:run",
+        "The simulated curves of [the CPU's page](benchmarks.md), repeated to 4 million fits, or "
+        "200,000 for `peaks`. NumPy in and out, standard errors included, after compilation. "
+        "Under `jit` the results stay on the card. `jit(vmap(optimistix.LevenbergMarquardt))` runs "
+        "on the same card, on a twentieth of the curves, and returns no errors.",
     ),
     "One long curve": (
-        "accelerator:long_curve",
+        "card:long_curve",
         "Three simulated peaks on 100 million points, after compilation.",
     ),
 }
 
 LOSSES = """## Where a peer wins
 
-- **The first fit of a model.** Compiling takes a second or more, in which SciPy does thousands of
-  small fits. jaxlsq pays off from a few thousand curves, or when accuracy matters.
-- **One small fit, repeated.** The model is traced anew each time, so that no answer is stale. SciPy
-  and lmfit are faster here; see the features table.
+- **The first fit of a model.** Compiling takes a few tenths of a second, or a few seconds on XLA.
+  SciPy does a thousand small fits in that time.
+- **One small fit, repeated.** `curve_fit` is faster; see the features table.
 - **Black boxes.** Each evaluation calls back into Python, and is slower than in SciPy.
 """
-
-
-def hardware():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    cpu = next((line.split(": ")[1] for line in lines if "model name" in line), platform.machine())
-    device = jax.devices()[0]
-    where = "the CPU" if device.platform == "cpu" else device.device_kind
-    installed = {package.name.lower(): package.version for package in distributions()}
-    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
-    software = f"Python {platform.python_version()}, {versions}"
-    return f"{cpu}, {os.cpu_count()} cores. {software}. JAX ran on {where}."
 
 
 def draw(rows):

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def small_fit():
     theirs, params = lmfit.Model(model), lmfit.create_params(**START)
 
     def ours():
-        return lsq.fit(DECAY.model, DECAY.x, y, START).stderr
+        return lsq.fit(model, DECAY.x, y, START).stderr
 
     def bare():
         return lmfit.minimize(lambda p: model(DECAY.x, **p.valuesdict()) - y, params)
@@ -53,6 +54,8 @@ def small_fit():
         30,
     )
     yield row("one decay fit, repeated", "lmfit.minimize", ours, bare, 9, 30)
+    plain = partial(scipy.optimize.curve_fit, model, DECAY.x, y, DECAY.start)
+    yield row("one decay fit, repeated", "curve_fit", ours, plain, 9, 30)
 
 
 def importing():

@@ -1,8 +1,10 @@
 """What `ptxas` makes of the GPU's kernels. This needs no card."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,11 +20,14 @@ from jaxlsq.problem.options import LOSSES, Request
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
 
 ARCHITECTURES = ("sm_80", "sm_90")
+TOOLS = os.environ.get("JAXLSQ_CUDA_TOOLS")
+"""A folder with NVIDIA's tools and JAX's CUDA plugin, if they are not installed."""
 
 
 def ptxas():
     """That of the package `nvidia-cuda-nvcc`, or one on the path; None if there is neither."""
-    files = (f for package in distributions(name="nvidia-cuda-nvcc") for f in package.files)
+    packages = distributions(name="nvidia-cuda-nvcc", path=[*filter(None, [TOOLS]), *sys.path])
+    files = (f for package in packages for f in package.files)
     return next((str(f.locate()) for f in files if f.stem == "ptxas"), shutil.which("ptxas"))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlsq as lsq
+from benchmarks import card as card_report
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import devices
 from jaxlsq.backends.fused import card, cuda, first_use, traced
@@ -245,3 +246,9 @@ def test_what_a_card_leaves_to_xla(monkeypatch):
             patch.setattr(cuda, "is_nvidia", lambda _: False)
             assert "no NVIDIA GPU" in lsq.fit_many(decay, X, curves(3), P0).backend_reason
     assert not launched
+
+
+def test_the_report_on_a_card():
+    with on_card():
+        row = card_report.measure("spot, uint16 counts", fits=4)
+    assert (row["back end"], row["as on the CPU"], row["sound"]) == ("fused", "100.00%", True)

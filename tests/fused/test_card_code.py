@@ -14,8 +14,6 @@ from benchmarks.workloads import WORKLOADS
 from jaxlsq.problem.options import LOSSES
 
 pytestmark = pytest.mark.long
-PLUGIN = os.environ.get("JAXLSQ_CUDA_PLUGIN")
-"""A folder with JAX's CUDA plugin, for a machine on which that is not installed."""
 
 
 @pytest.mark.skipif(not registers.ptxas(), reason="needs nvidia-cuda-nvcc")
@@ -32,9 +30,11 @@ def test_ptxas_assembles_every_loss_and_the_small_workloads_spill_nothing(name, 
             assert not spilled or name == "peaks" or kernel is not first
 
 
-@pytest.mark.skipif(not (PLUGIN or find_spec("jax_plugins")), reason="needs JAX's CUDA plugin")
+@pytest.mark.skipif(
+    not (registers.TOOLS or find_spec("jax_plugins")), reason="needs JAX's CUDA plugin"
+)
 def test_whole_calls_compile_for_an_h100():
-    path = os.pathsep.join(filter(None, [PLUGIN, os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [registers.TOOLS, os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-m", "tests.fused.ahead_of_time"], Path(__file__).parents[2]
     assert subprocess.call(command, cwd=root, env=os.environ | env, timeout=600) == 0

@@ -99,7 +99,8 @@ def _ignoring_params(functions: dict[str, Any]) -> dict[str, Callable[..., Any]]
     return {name: lambda *args, f=f, **_: f(*args) for name, f in functions.items()}
 
 
-_SAME = _ignoring_params(dict.fromkeys(("copy", "copy_p", "stop_gradient"), lambda a: a))
+_IDENTITIES = ("copy", "copy_p", "stop_gradient", "reshard", "sharding_constraint")
+_SAME = _ignoring_params(dict.fromkeys(_IDENTITIES, lambda a: a))
 _EQUALITY = _ignoring_params({"eq": lambda a, b: a.eq(b), "ne": lambda a, b: a.ne(b)})
 _ORDER = _ignoring_params({name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")})
 _LOGIC = _ignoring_params({"and": operator.and_, "or": operator.or_, "xor": operator.xor})
