@@ -36,7 +36,7 @@ SECTIONS = {
     ),
     "First calls": (
         "release:first",
-        "The wait for the first result in a new process, after imports, with tracing and compiling.",
+        "The wait for a first result in a new process, after imports, with tracing and compiling.",
     ),
     "Hopeless curves": (
         "batches:hopeless",

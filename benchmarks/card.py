@@ -68,7 +68,7 @@ def measure(title, fits=None):
         "with y on the card": len(ys) / resident / 1e6,
         "under jit": len(ys) / inside / 1e6,
         "× CPU": processor * REPEATS / host,
-    } | {"× optimistix": seconds * REPEATS / host for seconds in peer}
+    } | ({"× optimistix": peer[0] * REPEATS / host} if peer else {})
 
 
 def run(seconds=np.inf):

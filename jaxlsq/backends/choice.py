@@ -12,7 +12,6 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
-from jaxlsq.tracing.analysis import is_smooth
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 
@@ -47,12 +46,13 @@ class Backend(NamedTuple):
 FUSED = Backend("fused")
 
 
-def route(form: Form, tolerance: float, fused: bool) -> Iterator[tuple[Stage, bool]]:
-    """Each stage, and whether a fused kernel runs it. Only XLA repairs derivatives."""
+def route(
+    form: Form, tolerance: float, fused: bool, *, lazy: bool = True
+) -> Iterator[tuple[Stage, bool]]:
+    """Each of the `stages`, and whether a fused kernel runs it. Only XLA repairs derivatives."""
     takes_qr = fused and form.size <= MOST_PARAMETERS["QR"]
-    for stage in stages(form, tolerance, can_repair=not takes_qr):
-        repairs = stage.repairs and not is_smooth(form.program)
-        yield stage, takes_qr and not repairs if stage.algebra == "QR" else fused
+    for stage in stages(form, tolerance, fused=takes_qr, lazy=lazy):
+        yield stage, takes_qr and not stage.repairs if stage.algebra == "QR" else fused
 
 
 def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:

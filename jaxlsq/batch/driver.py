@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, choose
 from jaxlsq.backends.placement import Place
-from jaxlsq.backends.xla.kernels import CACHED_KERNELS
+from jaxlsq.batch.pooled import solve_global, with_bias
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
 from jaxlsq.batch.verify import verify
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.problem import Form, Problem, standard_length
+from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.shared import solve_shared
 
 MOST_HISTORY = 2**28
 """The most numbers that `history=True` may keep: 2 GB."""
@@ -51,7 +48,10 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
 
     with _model_errors(setup):
         if setup.shared:
-            return _solve_global(problem, setup.shared, mask, traced)
+            backend = choose(problem, None, Place.under_trace(problem))
+            solution, dof = solve_global(problem, setup.shared, mask, traced=traced)
+            solution = solution if traced else with_bias(problem, setup.shared, solution)
+            return Outcome(solution, backend, None, dof)
         starts = None
         if request.starts and request.starts > 1:
             still = problem
@@ -100,27 +100,3 @@ def _model_errors(setup: Setup) -> Iterator[None]:
             "returns inf, and the fit refuses that step and goes on."
         ) from None
     setup.model.raise_pending()
-
-
-@lru_cache(maxsize=CACHED_KERNELS)
-def _global_solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
-    return jax.jit(partial(solve_shared, form, shared))
-
-
-def _solve_global(
-    problem: Problem, shared: tuple[int, ...], mask: Array | None, traced: bool
-) -> Outcome:
-    count, backend = problem.count, choose(problem, None, Place.under_trace(problem))
-    chosen = np.ones(count, bool) if mask is None else mask
-    if not traced:
-        # Spare curves, masked, let nearby numbers of curves share their code.
-        fits = np.arange(standard_length(count))
-        chosen = chosen.take(fits, mode="clip") & (fits < count)
-        problem = problem.take(np.minimum(fits, count - 1))
-    solution, dof = _global_solver(problem.form, shared)(problem.data, problem.start, chosen)
-    if traced:
-        return Outcome(solution, backend, None, dof)
-    jax.block_until_ready(dof)  # Unlike the copies, this wait can be interrupted.
-    return Outcome(
-        jax.tree.map(lambda a: np.array(a)[:count], solution), backend, None, np.array(dof)
-    )

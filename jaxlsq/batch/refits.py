@@ -1,5 +1,6 @@
 """Intervals that need the model fitted again, with all the refits in one batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import to_host
 from jaxlsq.problem.problem import Problem
-from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Status
 
 MOST_ROUNDS = 100
@@ -21,20 +21,35 @@ FAR = 1e12
 """A profile that has not risen at this many times the first distance never will."""
 
 
+Refit = Callable[[Array, Array, Array, Array], tuple[Array, Array, Array]]
+"""From some fits' numbers, bounds and starts, to their costs, parameters and statuses."""
+
+
+def refitting(problem: Problem) -> Refit:
+    def refit(fits: Array, lower: Array, upper: Array, start: Array) -> tuple[Array, Array, Array]:
+        found = solve_eagerly(
+            problem.take(fits).with_own(lower=lower, upper=upper).with_start(start)
+        )
+        return found[0].cost, found[0].params, found[0].status
+
+    return refit
+
+
 def profile(
-    problem: Problem, cost: Array, variance: Array, critical: Array, distance: Array
-) -> tuple[Array, Array]:
+    refit: Refit, solution: Array, bounds: Any, cost: Array, variance: Array, critical: Array,
+    distance: Array,
+) -> tuple[Array, Array]:  # fmt: skip
     """`(low, high)` `(B, p)`: where holding a parameter raises the cost by critical² variances.
 
-    `problem` starts at the solution, which has the `cost` `(B,)`. `distance` `(B, p)` is the first
-    guess, and NaN for a parameter to pass over. A side ends at a bound if it meets one, and is
-    infinite if the cost never rises enough or cannot be followed until it does.
+    The `solution` `(B, p)` has the `cost` `(B,)`. `distance` `(B, p)` is the first guess, and NaN
+    for a parameter to pass over. A side ends at a bound if it meets one, and is infinite if the
+    cost never rises enough or cannot be followed until it does.
     """
-    count, size = problem.start.shape
+    count, size = solution.shape
     fit, index, side = (a.ravel() for a in np.indices((count, size, 2)))
     lanes, sign = np.arange(len(fit)), 2.0 * side - 1
-    lower, upper = (np.broadcast_to(to_host(a), (count, size))[fit] for a in problem.data[2:4])
-    start, centre = problem.start[fit], problem.start[fit, index]
+    lower, upper = (np.broadcast_to(to_host(a), (count, size))[fit] for a in bounds)
+    start, centre = solution[fit], solution[fit, index]
     room = np.where(side, upper[lanes, index] - centre, centre - lower[lanes, index])
     first = distance[fit, index]
     trial, found = np.minimum(first, room), np.where(np.isnan(first), np.nan, np.inf)
@@ -48,17 +63,18 @@ def profile(
         here = np.arange(size) == index[todo, None]
         held = np.clip((centre + sign * trial)[todo, None], lower[todo], upper[todo])
         limits = [np.where(here, held, a[todo]).astype(start.dtype) for a in (lower, upper)]
-        refit = problem.take(fit[todo]).with_own(lower=limits[0], upper=limits[1])
-        solution = solve_eagerly(refit.with_start(np.clip(start[todo], *limits)))[0]
+        costs, params, status = refit(
+            fit[todo], limits[0], limits[1], np.clip(start[todo], *limits)
+        )
         with np.errstate(all="ignore"):
-            gap = np.maximum(solution.cost - cost[fit[todo]], 0) / variance[fit[todo]]
+            gap = np.maximum(costs - cost[fit[todo]], 0) / variance[fit[todo]]
             rise = np.nan_to_num(np.sqrt(gap) / critical[fit[todo]], nan=np.inf, posinf=np.inf)
         inside = rise < 1
         near[todo[inside]], near_rise[todo[inside]] = trial[todo[inside]], rise[inside]
         far[todo[~inside]], far_rise[todo[~inside]] = trial[todo[~inside]], rise[~inside]
-        start[todo[inside]] = solution.params[inside]
+        start[todo[inside]] = params[inside]
 
-        closed = (abs(rise - 1) < CLOSE) & (solution.status == Status.CONVERGED)
+        closed = (abs(rise - 1) < CLOSE) & (status == Status.CONVERGED)
         closed |= inside & (trial[todo] >= room[todo])
         found[todo[closed]] = trial[todo[closed]]
         todo = todo[~closed & (near[todo] < FAR * first[todo])]
@@ -73,15 +89,13 @@ def profile(
     return ends[..., 0], ends[..., 1]
 
 
-def resampled(
-    problem: Problem, dof: Array, samples: int, rng: np.random.Generator
-) -> tuple[Problem, Solution]:
-    """Refit each fit to `samples` data sets drawn about its solution, where `problem` starts.
+def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generator) -> Problem:
+    """For each fit, `samples` data sets drawn about its solution, where `problem` starts.
 
     The noise is drawn as the fit's errors assume: Poisson, normal with known sigma, the residuals
     with random signs (for HC errors), or else the residuals with replacement.
     """
-    options, data = problem.form.options, problem.data
+    options, data = problem.form.options, problem.form.widened(problem.data)
     fitted = evaluate(problem, gradients=False, traced=False)[0][:, None]
     weight = np.broadcast_to(data.weight, data.y.shape)[:, None]
     used = ~np.isnan(data.y[:, None]) & (weight != 0)
@@ -89,10 +103,13 @@ def resampled(
     residual = np.where(used, data.y[:, None] - fitted, 0) * weight
     if data.whitener is not None:
         residual = residual @ data.whitener.T
+    count = np.maximum(count, 1)
     # Fitting shrinks the residuals by this much on average.
     residual = residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
     if options.loss == "poisson":
-        noise: Any = (rng.poisson(np.where(used, fitted, 0), shape) - fitted) * weight
+        exposure = weight**2
+        means = np.where(used & (fitted > 0) & (fitted < np.inf), fitted * exposure, 0)
+        noise: Any = (rng.poisson(means, shape) / np.where(used, exposure, 1) - fitted) * weight
     elif options.absolute_sigma:
         noise = rng.standard_normal(shape)
     elif options.cov != "classical":
@@ -106,5 +123,4 @@ def resampled(
         noise = noise @ np.linalg.inv(data.whitener).T
     y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
     draws = problem.take(np.arange(problem.count).repeat(samples))
-    draws = draws.with_own(y=y.reshape(-1, problem.points))
-    return draws, solve_eagerly(draws)[0]
+    return draws.with_own(y=y.reshape(-1, problem.points))

@@ -103,7 +103,7 @@ def _through_stages(
     form: Form, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
-    for stage, in_kernel in route(form, tolerance, launcher is not None):
+    for stage, in_kernel in route(form, tolerance, launcher is not None, lazy=False):
         run = partial((launcher if in_kernel else kernels).solve_traced, form, stage, data)
         if stage.first:
             found = run(start, chosen)

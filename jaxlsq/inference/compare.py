@@ -95,18 +95,18 @@ def _as_a_whole(fit: Any) -> Any:
     if not getattr(fit, "batch_shape", ()) or is_traced(fit.sse):
         return fit
     good, plain = np.asarray(fit.converged), getattr(fit, "_least_squares", True)
-    sse, n, dof, log_weight, loglik = (
+    sse, n, dof, log_weight, loglik, count = (
         np.broadcast_to(getattr(fit, name), good.shape)[good].sum()
-        for name in ("sse", "n_obs", "dof", "_log_weight", "loglik")
+        for name in ("sse", "n_obs", "dof", "_log_weight", "loglik", "_parameter_count")
     )
     if getattr(fit, "pooled_dof", None) is not None:
-        dof = fit.pooled_dof[()]
+        dof, count = fit.pooled_dof[()], count + fit._shared_count
     if plain and not fit.absolute_sigma and n:
         loglik = log_weight - n * (np.log(2 * np.pi * sse / n) + 1) / 2
     return SimpleNamespace(
         batch_shape=(), converged=good.any(), absolute_sigma=fit.absolute_sigma, sse=sse, n_obs=n,
-        dof=dof, loglik=loglik, aic=2 * (n - dof - loglik), _log_weight=log_weight,
-        bic=np.log(max(n, 1)) * (n - dof) - 2 * loglik, _least_squares=plain,
+        dof=dof, loglik=loglik, aic=2 * (count - loglik), _log_weight=log_weight,
+        bic=np.log(max(n, 1)) * count - 2 * loglik, _least_squares=plain,
     )  # fmt: skip
 
 

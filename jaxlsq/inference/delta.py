@@ -13,6 +13,8 @@ from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import snapshot
 from jaxlsq.tracing.trace import trace
 
+FEW_PARAMETERS = 1_000
+
 
 def linearize_function(
     function: Callable[..., Any], layout: Layout, values: Array, own: Any = None
@@ -42,6 +44,9 @@ def _compiled(program: Program, per_fit: tuple[bool, ...], layout: Layout) -> Ca
         def outputs(flat: Array) -> list[Array]:
             return [out.astype(flat.dtype) for out in program(layout.leaves(flat), inputs)]
 
-        return outputs(flat), jax.jacfwd(outputs)(flat)
+        # A few quantities of very many parameters would need a vast identity matrix going forward.
+        values = outputs(flat)
+        is_wide = sum(value.size for value in values) < layout.size > FEW_PARAMETERS
+        return values, (jax.jacrev if is_wide else jax.jacfwd)(outputs)(flat)
 
     return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if own else None for own in per_fit))))

@@ -14,9 +14,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import diagnostics_tests as tests
+from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics_advice import Finding, read_out
 from jaxlsq.inference.diagnostics_tests import EPS, ROUNDING
-from jaxlsq.inference.wald import rank_cut, ratio
+from jaxlsq.inference.wald import chi2_tail, ratio
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,6 +38,7 @@ class Diagnostics:
         remedies: What the fit does already, so that it is not advised again: its `cov`, and any
             of `"robust"`, `"ridge"` and `"pcr"`.
         leverage: `(n,)`, for a smoother such as ridge whose hat matrix is not a projection.
+        chi2: That of the fit, if its noise is known.
         notes: Sentences to print after the findings.
     """
 
@@ -53,6 +55,7 @@ class Diagnostics:
         kind: str = "regression",
         remedies: Collection[str] = (),
         leverage: Array | None = None,
+        chi2: float = np.nan,
         notes: Sequence[str] = (),
     ) -> None:
         root = np.ones(len(residuals)) if root_weights is None else np.asarray(root_weights)
@@ -64,7 +67,7 @@ class Diagnostics:
         self.names, self.labels, self.kind = tuple(names), labels, kind
         self.remedies, self.notes, self._rank = tuple(remedies), tuple(notes), rank
         self._smoother = None if leverage is None else np.asarray(leverage, float)[used]
-        self.n_obs = len(self._root)
+        self.n_obs, self.chi2 = len(self._root), np.float64(chi2)
         size = abs(self._fitted * self._root).max()
         self.exact = bool(abs(self._residuals).max() <= ROUNDING * size or self.dof < 0.5)
         if self.exact:
@@ -89,7 +92,7 @@ class Diagnostics:
             mean = self._root @ columns / (self._root @ self._root)
             columns = columns - np.outer(self._root, np.where(self._constant, 0, mean))
         left, singular, right = np.linalg.svd(tests.unit_columns(columns)[0], full_matrices=False)
-        found = int(np.sum(singular > rank_cut() * singular.max(initial=0)))
+        found = int(np.sum(singular > rank_cut()))
         return left, singular, right, found if self._rank is None else self._rank
 
     @property
@@ -179,6 +182,15 @@ class Diagnostics:
 
     # Tests.
 
+    @property
+    def reduced_chi2(self) -> float:
+        return float(ratio(self.chi2, np.float64(self.dof)))
+
+    @property
+    def chi2_pvalue(self) -> float:
+        """The chance of so large a `chi2`; NaN unless the noise is known."""
+        return float(chi2_tail(self.chi2, np.float64(self.dof)))
+
     @cached_property
     def durbin_watson(self) -> float:
         """Near 2 for independent rows, and lower when neighbours err alike."""
@@ -246,7 +258,8 @@ class Diagnostics:
         return pd.DataFrame({name: getattr(self, name) for name in names}, index=self.labels)
 
     def _parts(self) -> tuple[str, dict[str, str], list[str]]:
-        figures = {
+        known = {"χ² (goodness of fit)": tests.Test(self.chi2, self.chi2_pvalue)}
+        figures = ({} if np.isnan(self.chi2) else known) | {
             "RESET (shape)": self.reset,
             "Durbin-Watson (order)": tests.Test(self.durbin_watson, self.durbin_watson_pvalue),
             "Breusch-Pagan (spread)": self.breusch_pagan,

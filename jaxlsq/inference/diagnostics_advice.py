@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlsq.inference.diagnostics_tests import first_few, name_rows
 from jaxlsq.inference.sandwich import KINDS
-from jaxlsq.inference.wald import two_sided_p
+from jaxlsq.inference.wald import chi2_tail, two_sided_p
 
 LEVEL = 0.01
 """Five things are tested, so at 1% each about one sound fit in twenty draws a remark."""
@@ -28,6 +28,12 @@ _ADVICE = {
         "Try a model with another term, and rank the two with lsq.compare(old, new). Mend this "
         "first: it can cause the other findings.",
     ),
+    "misfit": (
+        "Either the model lacks something or the noise is larger than stated, and the errors are "
+        "too small. If it is the noise, leave out absolute_sigma or use cov='HC3'.",
+    )
+    * 2,
+    "overstated": ("The errors are then too large; check sigma, or leave out absolute_sigma.",) * 2,
     "autocorrelation": (
         "If the rows are in time order, use lsq.ols(..., cov='HAC'); if they come in groups, "
         "cov='cluster' with groups=.",
@@ -91,6 +97,7 @@ def read_out(d: Any) -> Iterator[Finding]:
         if (p := d.reset.pvalue) < LEVEL:
             message = f"The residuals bend with the fitted values (RESET p = {p:.2g})."
             yield _finding(d, "shape", message)
+        yield from _goodness_of_fit(d)
         yield from (odd := list(_odd_rows(d)))
         yield from _noise_problems(d, any(found.problem == "outliers" for found in odd))
     yield from _column_problems(d)
@@ -101,6 +108,21 @@ def _finding(d: Any, problem: str, message: str, rows: Any = (), columns: Any = 
     if used := [name for name in d.remedies if name in _REMEDIED_BY.get(problem, ())]:
         advice = f"This fit allows for that already ({used[0]})."
     return Finding(problem, message, advice, tuple(map(int, rows)), tuple(columns))
+
+
+def _goodness_of_fit(d: Any) -> Iterator[Finding]:
+    """The deviance of faint counts does not follow χ², so Pearson's sum must agree with it."""
+    pearson = np.nansum(d.residuals**2)
+    figures = f"χ² = {d.chi2:.4g} on {d.dof:.4g} degrees of freedom"
+    if d.chi2_pvalue < LEVEL and chi2_tail(pearson, np.float64(d.dof)) < LEVEL:
+        message = (
+            f"The misfit is too large for the known noise ({figures}, p = {d.chi2_pvalue:.2g})."
+        )
+        yield _finding(d, "misfit", message)
+    elif d.chi2_pvalue > 1 - LEVEL / 10 and np.isclose(pearson, d.chi2):
+        yield _finding(
+            d, "overstated", f"The misfit is too small for the stated noise ({figures})."
+        )
 
 
 def _worst(measure: Any, flagged: Any) -> Any:

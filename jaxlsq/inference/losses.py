@@ -1,19 +1,18 @@
-"""Losses other than the square, each as a cost and a reweighting of the residuals.
+"""The robust losses, each as a cost and a reweighting of the residuals.
 
 A robust loss is s² ρ(z) with z = (r/s)², as in SciPy. Multiplying a residual and its row of the
 Jacobian by sqrt(ρ'(z)) gives a least-squares problem with the same gradient, so the solvers need
-know nothing more of it. The Poisson deviance is reweighted by its variance (Fisher scoring).
+know nothing more of it.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array
-from jaxlsq.tracing.guarded import guarded
+from jaxlsq.arrays import Array, namespace
 
 NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
@@ -23,44 +22,62 @@ class Robust(NamedTuple):
     rho: Callable[[Array], Array]
     root_weight: Callable[[Array], Array]
     """sqrt(ρ'(z))."""
+    curvature: Callable[[Array], Array]
+    """ψ'(r), which is ρ'(z) + 2 z ρ''(z)."""
     tuning: float
     """The scale, in standard deviations, that is 95% efficient on Gaussian noise."""
 
 
+def _rsqrt(z: Array) -> Array:
+    return z**-0.5 if namespace(z) is np else lax.rsqrt(z)
+
+
+def _huber(z: Array) -> Array:
+    xp = namespace(z)
+    return xp.where(z > 1, 2 * xp.sqrt(xp.maximum(z, 1)) - 1, z)
+
+
+def _root(z: Array) -> Array:
+    return namespace(z).sqrt(z)
+
+
+def _at_least(z: Array, least: float) -> Array:
+    return namespace(z).maximum(z, least)
+
+
 ROBUST = {
     "huber": Robust(
-        lambda z: jnp.where(z > 1, 2 * jnp.sqrt(jnp.maximum(z, 1)) - 1, z),
-        lambda z: lax.rsqrt(jnp.sqrt(jnp.maximum(z, 1))),
+        _huber,
+        lambda z: _rsqrt(_root(_at_least(z, 1))),
+        lambda z: (z <= 1).astype(z.dtype),
         1.345,
     ),
     "soft_l1": Robust(
-        lambda z: 2 * z / (jnp.sqrt(1 + z) + 1), lambda z: lax.rsqrt(jnp.sqrt(1 + z)), 1.287
+        lambda z: 2 * z / (_root(1 + z) + 1),
+        lambda z: _rsqrt(_root(1 + z)),
+        lambda z: _rsqrt(1 + z) ** 3,
+        1.287,
     ),
-    "cauchy": Robust(jnp.log1p, lambda z: lax.rsqrt(1 + z), 2.385),
+    "cauchy": Robust(
+        lambda z: namespace(z).log1p(z),
+        lambda z: _rsqrt(1 + z),
+        lambda z: (2 / (1 + z) - 1) / (1 + z),
+        2.385,
+    ),
     "tukey": Robust(
-        lambda z: jnp.where(z > 1, 1 / 3, z * (1 - z + z**2 / 3)),
-        lambda z: jnp.maximum(1 - z, 0),
+        lambda z: namespace(z).where(z > 1, 1 / 3, z * (1 - z + z**2 / 3)),
+        lambda z: _at_least(1 - z, 0),
+        lambda z: _at_least(1 - z, 0) * (5 * _at_least(1 - z, 0) - 4),
         4.685,
     ),
 }
-
-
-def poisson_terms(mean: Array, counts: Array) -> tuple[Array, Array]:
-    """Each point's deviance, NaN if it is impossible, and 1/sqrt of its variance."""
-    positive = jnp.where(mean > 0, mean, 1)
-    ratio = jnp.where(counts > 0, counts / positive, 1)
-    deviance = 2 * (mean - counts + counts * guarded(lax.log_p, (("accuracy", None),), ratio))
-    possible = (mean > 0) & (counts >= 0) | (mean == 0) & (counts == 0)
-    return jnp.where(possible, deviance, jnp.nan), lax.rsqrt(positive)
+"""Their functions take NumPy's arrays or JAX's."""
 
 
 def scores(loss: str, residuals: Array, scale: Array) -> tuple[Array, Array]:
     """ψ(r) and ψ'(r) of a robust loss."""
-
-    def score(r: Array) -> Array:
-        return r * ROBUST[loss].root_weight((r / scale) ** 2) ** 2
-
-    return jax.jvp(score, (residuals,), (jnp.ones_like(residuals),))
+    robust, z = ROBUST[loss], (residuals / scale) ** 2
+    return residuals * robust.root_weight(z) ** 2, robust.curvature(z)
 
 
 def suited_scale(

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics_tests import orthonormal, unit_columns
-from jaxlsq.inference.wald import f_tail, rank_cut, ratio, row_norms
+from jaxlsq.inference.wald import f_tail, ratio, row_norms
 
 SAME = 1e-6
 """Two fits' data, or two spaces of columns, are the same if they agree to this share."""

@@ -8,11 +8,6 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 
-RANK_POWER = 0.8
-"""Singular values under eps**0.8 of the largest are zero: 3e-13 in float64, 3e-6 in float32.
-
-That is above the rounding of a QR of millions of rows, and 500 times below NIST's Filip.
-"""
 ESTIMABLE = 1e-6
 """A gradient ignores a null direction when their product cancels to this share of its terms."""
 
@@ -44,10 +39,6 @@ def column_norms(matrix: Array) -> Array:
     return row_norms(matrix.mT)
 
 
-def rank_cut(dtype: Any = float) -> float:
-    return float(np.finfo(dtype).eps ** RANK_POWER)
-
-
 def check_level(level: Any) -> None:
     if not 0 < level < 1:
         raise ValueError(f"level={level!r} must be between 0 and 1, such as 0.95.")
@@ -75,6 +66,13 @@ def f_tail(f: Array, top: Array, bottom: Array) -> Array:
     with np.errstate(invalid="ignore"):
         tail = special.betainc(finite / 2, top / 2, finite / (finite + top * f))
         return xp.where(xp.isfinite(bottom), tail, special.gammaincc(top / 2, top * f / 2))[()]
+
+
+def chi2_tail(chi2: Array, dof: Array) -> Array:
+    """P(χ² > chi2); NaN with no degrees of freedom."""
+    xp = namespace(chi2, dof)
+    half = xp.where(dof > 0, dof / 2, np.nan).astype(chi2.dtype)
+    return special_functions(chi2, dof).gammaincc(half, xp.maximum(chi2, 0) / 2)[()]
 
 
 def critical_value(level: float, dof: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlsq.arrays import Array, has_underflowed, namespace
 from jaxlsq.devices import to_host
 from jaxlsq.inference import sandwich
-from jaxlsq.inference.wald import rank_cut, ratio
+from jaxlsq.inference.covariance import noise, rank_cut
 from jaxlsq.linear.solve import Solution
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear import LinearResult, fingerprint
@@ -49,11 +49,9 @@ class Errors:
 
     def noise(self, fit: Solution) -> Array:
         """The standard deviation of a point of unit weight."""
-        xp = namespace(fit.sse)
         if self.absolute_sigma:
-            return xp.ones_like(fit.sse)
-        variance = ratio(fit.sse, fit.n_obs - fit.rank)
-        return xp.where(variance == 0, 0.0, xp.sqrt(xp.where(variance == 0, 1.0, variance)))
+            return namespace(fit.sse).ones_like(fit.sse)
+        return noise(fit.sse, fit.n_obs - fit.rank)
 
     @np.errstate(invalid="ignore", over="ignore")
     def root(self, rows: Rows, fit: Solution) -> Array:

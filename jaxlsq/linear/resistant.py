@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.inference.losses import NORMAL_MAD
+from jaxlsq.inference.losses import NORMAL_MAD, ROBUST
 from jaxlsq.linear.solve import tall_triangle
 
 S_TUNING = 1.54764
@@ -81,15 +81,9 @@ def median(values: Array, used: Array) -> Array:
     return (kth(values, used, (n + 1) // 2) + kth(values, used, n // 2 + 1)) / 2
 
 
-def huber(u: Array, c: float) -> Array:
-    """The square root of Huber's weight."""
-    xp = namespace(u)
-    return xp.sqrt(c / xp.maximum(abs(u), c))
-
-
 def tukey(u: Array, c: float) -> Array:
     """The square root of the bisquare weight."""
-    return 1 - (namespace(u).clip(u, -c, c) / c) ** 2
+    return ROBUST["tukey"].root_weight((u / c) ** 2)
 
 
 def iterate(step: Callable[..., tuple], state: tuple, most: int) -> tuple[tuple, Array, Array]:

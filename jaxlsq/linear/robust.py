@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.devices import auto_sharded
-from jaxlsq.inference.losses import ROBUST
-from jaxlsq.inference.wald import ratio, special_functions
+from jaxlsq.inference.covariance import huber_factor, noise
+from jaxlsq.inference.losses import ROBUST, Robust
+from jaxlsq.inference.wald import special_functions
 from jaxlsq.linear import resistant
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.linear.resistant import Problem, huber, median, reweight, tukey
+from jaxlsq.linear.resistant import Problem, median, reweight, tukey
 from jaxlsq.linear.solve import Solution, frozen, solve, total_squares, with_derivative
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear_data import Rows
@@ -45,13 +46,12 @@ class Settings:
         with precision(traced=True), np.errstate(all="ignore"):
             return build(RobustResult, rows, refit=self, method=self.method, **_fit(rows, self))
 
-    def root_weights(self, r: Array, scale: Array) -> Array:
-        return (huber if self.method == "huber" else tukey)(r / scale, self.tuning)
+    @property
+    def loss(self) -> Robust:
+        return ROBUST["huber" if self.method == "huber" else "tukey"]
 
-    def psi_slope(self, u: Array) -> Array:
-        inside = abs(u) <= self.tuning
-        root = tukey(u, self.tuning)
-        return inside if self.method == "huber" else root * (5 * root - 4)
+    def root_weights(self, r: Array, scale: Array) -> Array:
+        return self.loss.root_weight((r / scale / self.tuning) ** 2)
 
 
 @auto_sharded
@@ -300,10 +300,8 @@ def _inflation(how: Settings, u: Array, root: Array, problem: Problem) -> Array:
     if how.method not in TUNING:
         return np.nan
     xp, used, n = namespace(u), problem.used, problem.used.sum().astype(u.dtype)
-    psi, slope = xp.where(root > 0, u, 0.0) * root**2, how.psi_slope(u) * used
-    mean = slope.sum() / n
-    correction = 1 + problem.rank / n * ((slope**2).sum() / n - mean**2) / mean**2
-    variance = ratio(psi @ psi, n - problem.rank) / mean**2
+    psi, dof = xp.where(root > 0, u, 0.0) * root**2, n - problem.rank
+    slope, spread = how.loss.curvature((u / how.tuning) ** 2) * used, noise(psi @ psi, dof)
     if how.method == "mm":
-        variance = variance * (root**2).sum() / n
-    return correction * xp.sqrt(xp.where(variance == 0, 1.0, variance))
+        spread = spread * xp.sqrt((root**2).sum() / n)
+    return huber_factor(slope.sum(), (slope**2).sum(), n, dof) * xp.where(spread == 0, 1.0, spread)

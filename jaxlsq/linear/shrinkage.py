@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace, precision
 from jaxlsq.devices import auto_sharded
+from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.sandwich import gram_root
-from jaxlsq.inference.wald import column_norms, rank_cut, ratio
+from jaxlsq.inference.wald import column_norms, ratio
 from jaxlsq.linear import solve as core
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare

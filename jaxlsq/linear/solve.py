@@ -19,7 +19,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
-from jaxlsq.inference.wald import column_norms, rank_cut, row_norms
+from jaxlsq.inference.covariance import rank_cut
+from jaxlsq.inference.wald import column_norms, row_norms
 from jaxlsq.results.linear_data import Rows, times
 
 BLOCK = 2048
@@ -192,7 +193,10 @@ def tall_triangle(matrix: Array) -> Array:
 def _pseudo_inverse(scaled: Array) -> tuple[Array, Array, Array]:
     """The inverse, the projector on the null space, and the rank, of each scaled triangle."""
     (m, p), cut = scaled.shape, rank_cut(scaled.dtype)
-    inverse, _, rank, singular = jnp.linalg.lstsq(scaled, jnp.eye(m, dtype=scaled.dtype), rcond=cut)
+    # `lstsq` cuts at a share of the greatest singular value, and the rule is for unit columns.
+    greatest, identity = jnp.maximum(jnp.linalg.norm(scaled, 2), 1), jnp.eye(m, dtype=scaled.dtype)
+    share: Any = cut / greatest
+    inverse, _, rank, singular = jnp.linalg.lstsq(scaled, identity, rcond=share)
     if m < p:  # Too few points: the fit has failed, and a p×p projector may not fit in memory.
         return inverse, jnp.zeros_like(inverse), rank
     null = jnp.eye(p, dtype=scaled.dtype) - inverse @ scaled

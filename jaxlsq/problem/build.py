@@ -274,7 +274,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         }
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
     start = parameters.within_bounds(bound.start, limits, guessed, layout, batch, chosen)
-    if not is_traced(y, weight, limits):
+    if options.has_y and not is_traced(y, weight, limits):
         points = bound.outputs.size if batch else ((y == y) & (weight != 0)).sum()
         size = (limits[0] < limits[1]).sum(axis=1).min() - len(
             _shared_positions(model, request.shared)

@@ -52,7 +52,7 @@ class Result:
     solution: Array
     """`(*batch, p)`: where the solver stopped, whether or not it converged."""
     cov_root: Array
-    """`(*batch, p, k)`: zero in rows that are held, a generalised inverse if rank is lacking."""
+    """`(*batch, p, k)`: zero in rows that are fixed, a generalised inverse if rank is lacking."""
     roles: Array
     """`(*batch, p)`: the `Role` of each parameter."""
     status_code: Array
@@ -83,6 +83,16 @@ class Result:
     def _log_weight(self) -> Array:
         """The sum of log(1/sigma) over the observations."""
         raise NotImplementedError
+
+    @property
+    def _parameter_count(self) -> Array:
+        """What an information criterion charges for."""
+        return self.n_obs - self.dof
+
+    @property
+    def _misfit(self) -> Array | None:
+        """χ², if the noise is known."""
+        return self.sse if self.absolute_sigma else None
 
     def _linearize(self, x: Any) -> tuple[Array, Array]:
         """Predictions `(*batch, *points)` and their gradients `(*batch, *points, p)` at x."""
@@ -269,14 +279,29 @@ class Result:
 
     @property
     def aic(self) -> Array:
-        """-2 loglik + 2 rank; as in statsmodels, the variance is not counted."""
-        return 2 * (self.n_obs - self.dof) - 2 * self.loglik
+        """-2 loglik + 2 for each parameter; as in statsmodels, the variance is not counted."""
+        return 2 * self._parameter_count - 2 * self.loglik
 
     @property
     def bic(self) -> Array:
-        """-2 loglik + log(n_obs) rank."""
+        """-2 loglik + log(n_obs) for each parameter."""
         penalty = self._xp.log(self._xp.maximum(self.n_obs, 1))
-        return penalty * (self.n_obs - self.dof) - 2 * self.loglik
+        return penalty * self._parameter_count - 2 * self.loglik
+
+    @property
+    def chi2(self) -> Array:
+        """The sse if sigma is absolute, or the deviance of counts; NaN if the noise is unknown."""
+        return self._if_converged(self.sse * np.nan if self._misfit is None else self._misfit)
+
+    @property
+    def reduced_chi2(self) -> Array:
+        """chi2/dof, which is near 1 if the model and the noise are as stated."""
+        return wald.ratio(self.chi2, self.dof)
+
+    @property
+    def chi2_pvalue(self) -> Array:
+        """The chance of a `chi2` at least this large, if the model and the noise are as stated."""
+        return wald.chi2_tail(self.chi2, self.dof)
 
     @property
     def _test_dof(self) -> Array:
@@ -359,15 +384,8 @@ class Result:
     def derive(self, f: Callable[[Any], Any]) -> Derived:
         """The value and standard error of `f(params)`, which may return an array or a dict."""
         values, gradients = linearize_function(f, self.layout, self.values)
-
-        def error(gradient: Array) -> Array:
-            """NaN, as for the parameter itself, where all that moves it is on a bound."""
-            each = (..., *(None,) * (gradient.ndim - self.roles.ndim), slice(None))
-            pinned = ((gradient != 0) & (self.roles == Role.AT_BOUND)[each]).any(axis=-1)
-            errors = self._propagate(gradient)
-            return self._xp.where(pinned & (errors == 0), np.nan, errors)[()]
-
-        return Derived(jax.tree.map(self._if_converged, values), jax.tree.map(error, gradients))
+        errors = jax.tree.map(self._propagate, gradients)
+        return Derived(jax.tree.map(self._if_converged, values), errors)
 
     # Display.
 

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.problem.options import ROBUST_LOSSES
+from jaxlsq.results.tables import listed
+from jaxlsq.status import Role
 
 _METHOD_NAMES = {
     "lm": "Levenberg-Marquardt",
@@ -36,7 +38,7 @@ def heading(result: Any) -> str:
 def footnotes(result: Any, usual: list[str]) -> list[str]:
     options = result.source.options
     if result.cov_root is None:
-        notes = ["There are too many parameters for standard errors."]
+        notes = ["The errors of so many parameters are worked out when you ask for stderr."]
     elif options.cov != "classical":
         notes = [f"Errors are {options.cov}, which allow for uneven noise."]
     elif options.loss == "poisson":
@@ -53,6 +55,13 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         )
         shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in result.source.shared)
         notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
+    if result._is_biased:
+        pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
+        own = listed(result.names, pinned.any(axis=0) & ~pinned.all(axis=0))
+        notes.append(
+            f"Many curves have {own} on a bound, which biases the shared parameters. Their errors "
+            f"carry that bias. Sharing {own} too, if that is true of the data, removes it."
+        )
     if result.backend_reason and options.backend == "auto" and result.batch_shape:
         notes.append(f"This ran on the slower back end, XLA: {result.backend_reason}.")
     return notes + ([] if result.starts is None else [str(result.starts)])

@@ -1,5 +1,6 @@
 """Profile and bootstrap intervals of a nonlinear result."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,14 +9,20 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch import refits
+from jaxlsq.batch.pooled import solve_global
+from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.inference import wald
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import ROBUST_LOSSES, check_count
+from jaxlsq.problem.problem import Problem
 from jaxlsq.results.assemble import result_fields
+from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
 
 BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
+MOST_OWN = 32
+"""Up to so many parameters of the curves' own are profiled by global fits."""
 
 
 def _flat(result: Any, array: Array) -> Array:
@@ -35,26 +42,98 @@ def profile(result: Any, level: float) -> tuple[Array, Array]:
         for a in (result.values, result.errors, result.roles, result.cost, result.dof)
     )
     critical = _flat(result, wald.critical_value(level, result._test_dof))
+    if result.source.shared:
+        cost, dof = (np.full_like(cost, a) for a in (np.nansum(cost), result.pooled_dof))
     variance = np.ones_like(cost) if options.absolute_sigma else wald.ratio(cost, dof)
     guess = np.where(
         np.isfinite(errors), errors * critical[:, None], np.where(values, abs(values) / 10, 1e-3)
     )
     known = np.isfinite(values) & (roles != Role.FIXED) & (variance > 0)[:, None]
     problem = result._problem().with_options(history=False, gives_up=False)
-    first, ends = (
-        np.where(known, guess, np.nan)[:, result._free],
-        np.empty((2, *problem.start.shape)),
-    )
-    refits_each = 2 * problem.form.size
-    block = max(BLOCK_POINTS // (refits_each * problem.points), 1)
-    for fits in (slice(i, i + block) for i in range(0, problem.count, block)):
-        part = sent_ahead(problem.take(fits), refits_each)
-        ends[:, fits] = refits.profile(part, *(a[fits] for a in (cost, variance, critical, first)))
+    first = np.where(known, guess, np.nan)[:, result._free]
+    follow = partial(_global_profile, result) if result.source.shared else _separate_profiles
+    ends = follow(problem, cost, variance, critical, first)
     # A fixed parameter has no spread, and a tied one cannot be held by itself.
     low, high = (np.where(errors == 0, values, np.nan) for _ in ends)
     for full, free in zip((low, high), ends, strict=True):
         full[:, result._free] = np.where(known[:, result._free], free, full[:, result._free])
     return low.reshape(result.solution.shape), high.reshape(result.solution.shape)
+
+
+def _separate_profiles(problem: Problem, *each: Array) -> Array:
+    """`(2, B, p)`; `each` are the last four arguments of `refits.profile`."""
+    ends, repeats = np.empty((2, *problem.start.shape)), 2 * problem.form.size
+    block = max(BLOCK_POINTS // (repeats * problem.points), 1)
+    for fits in (slice(i, i + block) for i in range(0, problem.count, block)):
+        part = sent_ahead(problem.take(fits), repeats)
+        ends[:, fits] = refits.profile(
+            refits.refitting(part), part.start, part.data[2:4], *(a[fits] for a in each)
+        )
+    return ends
+
+
+def _global_profile(
+    result: Any, problem: Problem, cost: Array, variance: Array, critical: Array, first: Array
+) -> Array:
+    """`(2, C, p)`. Each step along a profile is a global fit.
+
+    If there are many curves, their own parameters are followed with the shared ones held, and the
+    uncertainty of those is then added.
+    """
+    shared, good, shape = result.source.shared, _flat(result, result.converged), first.shape
+    is_shared, one = np.isin(np.arange(shape[1]), shared), np.argmax(good)
+    values = np.where(good[:, None], problem.start, problem.start[one])
+    lower, upper = (np.broadcast_to(limit, shape) for limit in problem.data[2:4])
+    is_small = good.sum() * (~is_shared).sum() <= MOST_OWN
+    followed = good[:, None] & ~is_shared & is_small
+    followed[one, is_shared] = True
+
+    def refit(_: Array, *rows: Array) -> tuple[Array, Array, Array]:
+        def one_fit(*row: Array) -> tuple[Array, Array, Array]:
+            low, high, start = (a.copy() for a in (lower, upper, values))
+            for whole, some in zip((low, high, start), row, strict=True):
+                whole[followed] = some
+                whole[:, is_shared] = whole[one, is_shared]
+            held = problem.with_own(lower=low, upper=high).with_start(start)
+            found = solve_global(held, shared, good)[0]
+            return found.cost[good].sum(), found.params[followed], found.status[one]
+
+        costs, params, status = map(np.array, zip(*map(one_fit, *rows), strict=True))
+        return costs, params, status
+
+    ends = np.full((2, *shape), np.nan)
+    root = _flat(result, result.cov_root)[:, result._free]
+    carried = np.zeros(shape) + wald.row_norms(root[..., shape[1] :])
+    if not is_small:
+        held = [np.where(is_shared, values, limit) for limit in (lower, upper)]
+        apart = problem.with_own(lower=held[0], upper=held[1]).with_start(values)
+        own_cost, own_first = _flat(result, result.cost), np.where(is_shared, np.nan, first)
+        ends = _separate_profiles(apart, own_cost, variance, critical, own_first)
+        carried = np.where(is_shared, carried, wald.row_norms(root[..., (~is_shared).sum() :]))
+    # The tightest of the curves' bounds holds a shared parameter.
+    limits = [np.where(is_shared, lower.max(0), lower), np.where(is_shared, upper.min(0), upper)]
+    ends[:, followed] = np.concatenate(
+        refits.profile(
+            refit, values[followed][None], [limit[followed] for limit in limits],
+            cost[one, None], variance[one, None], critical[one, None], first[followed][None],
+        )
+    )  # fmt: skip
+    ends[..., is_shared] = ends[:, one, None][..., is_shared]
+    return np.clip(_widened(ends, values, values, critical[:, None] * carried), *limits)
+
+
+def _widened(ends: Array, centre: Array, values: Array, more: Array) -> Array:
+    """The `ends` about their `centre`, moved to `values` and with `more` added in quadrature."""
+    return values + np.reshape([-1, 1], (2, 1, 1)) * np.hypot(ends - centre, more)
+
+
+def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
+    """`draws` has all the samples of one fit, and then those of the next."""
+    if not result.source.shared:
+        return solve_eagerly(draws)[0]
+    curves = (draws.take(slice(i, None, samples)) for i in range(samples))
+    each = [solve_global(one, result.source.shared, None)[0]._replace(basis=None) for one in curves]
+    return jax.tree.map(lambda *a: np.stack(a, axis=1).reshape(-1, *a[0].shape[1:]), *each)
 
 
 def bootstrap(result: Any, level: float, samples: int = 1000, seed: int = 0) -> tuple[Array, Array]:
@@ -67,22 +146,35 @@ def bootstrap(result: Any, level: float, samples: int = 1000, seed: int = 0) -> 
     tail = ndtr(-_flat(result, wald.critical_value(level, result._test_dof)))
     good = np.flatnonzero(_flat(result, result.converged) & np.isfinite(tail))
     low, high = np.full(values.shape, np.nan), np.full(values.shape, np.nan)
-    block = max(BLOCK_POINTS // (samples * problem.points), 1)
+    middle, source = values.copy(), result.source
+    # The curves of a global fit go together, and it is their samples that come in blocks.
+    block = max(BLOCK_POINTS // (samples * problem.points), len(good) * bool(source.shared), 1)
+
+    def fields(fits: Array, count: int) -> list[Array]:
+        draws = refits.simulated(problem.take(fits), dof[fits], count, rng)
+        own = jax.tree.map(lambda a: a[fits.repeat(count)], result.own)
+        setup = Setup(draws, source.model, None, own, source.outputs, (len(fits), count), None)
+        found = result_fields(setup, _refitted(result, draws, count))
+        return [found[name] for name in ("solution", "status_code", "roles")]
+
     for fits in (good[first : first + block] for first in range(0, len(good), block)):
-        draws, solution = refits.resampled(problem.take(fits), dof[fits], samples, rng)
-        own = jax.tree.map(lambda a, fits=fits: a[fits.repeat(samples)], result.own)
-        source = result.source
-        setup = Setup(draws, source.model, None, own, source.outputs, (len(fits), samples), None)
-        found = result_fields(setup, solution)
+        step = max(BLOCK_POINTS // (len(fits) * problem.points), 1)
+        parts = [fields(fits, min(step, samples - done)) for done in range(0, samples, step)]
+        found, status, found_roles = (np.concatenate(a, axis=1) for a in zip(*parts, strict=True))
         # A refit that failed could lie anywhere, and one that ran off lies beyond all others.
-        failed = (found["status_code"] != Status.CONVERGED)[..., None]
-        loose, rose = found["roles"] == Role.UNDETERMINED, found["solution"] > values[fits, None]
+        failed, middle[fits] = (status != Status.CONVERGED)[..., None], np.median(found, axis=1)
+        loose, rose = found_roles == Role.UNDETERMINED, found > values[fits, None]
         rank = np.floor(tail[fits] * (samples - 1)).astype(int)[:, None, None]
         for end, sign, outward in ((low, 1, ~rose), (high, -1, rose)):
-            ordered = np.sort(
-                np.where(failed | loose & outward, -np.inf, sign * found["solution"]), axis=1
-            )
+            ordered = np.sort(np.where(failed | loose & outward, -np.inf, sign * found), axis=1)
             end[fits] = sign * np.take_along_axis(ordered, rank, axis=1)[:, 0]
+    if result._is_biased:
+        # Every refit has the bias once more, which is not to be taken for a shift of the truth.
+        critical = _flat(result, wald.critical_value(level, result._test_dof))[:, None]
+        bias = critical * _flat(result, result.cov_root)[..., -1]
+        ends, free = _widened(np.stack([low, high]), middle, values, bias), result._free
+        ends[..., free] = np.clip(ends[..., free], *problem.data[2:4])
+        low, high = ends
     blind = (roles == Role.UNDETERMINED) & np.isfinite(values)
     fixed = roles == Role.FIXED
     low, high = (

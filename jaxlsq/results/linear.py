@@ -298,7 +298,7 @@ class LinearResult(Result):
 
     def _diagnose(self, rows: Rows, **options: Any) -> Diagnostics:
         design = rows.design(np.zeros(self.origin.shape))
-        options = {"remedies": (self.cov_type,)} | options
+        options = {"remedies": (self.cov_type,), "chi2": self.chi2} | options
         return Diagnostics(
             design,
             rows.weigh(self.residuals),

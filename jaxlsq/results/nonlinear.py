@@ -5,6 +5,7 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -26,6 +27,7 @@ from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
 from jaxlsq.results.source import NO_LABELS, Labels, Source, precision_of
+from jaxlsq.status import Role
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.snapshot import snapshot
 
@@ -78,6 +80,8 @@ class FitResult(Result):
         if spans_processes(data := setup.problem.data):
             sums = {name: statistics.summed(name, data, setup.outputs) for name in statistics.SUMS}
             fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
+        if outcome.solution.root is None:
+            cls = import_module("jaxlsq.results.large").LargeResult
         return cls(
             **fields,
             backend=outcome.backend.name,
@@ -132,7 +136,7 @@ class FitResult(Result):
             **fields,
             own=jax.tree.map(rows, self.own),
             data=jax.tree.map(lambda own, a: rows(a) if own else a, source.per_fit, self.data),
-            source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels),
+            source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels, is_part=True),
         )
 
     # The problem again.
@@ -299,22 +303,25 @@ class FitResult(Result):
         with precision_of(self.solution):
             return self._batched(statistics.null_space(self))
 
-    def _require_covariance(self) -> None:
-        if self.cov_root is None:
-            size = self.source.model.free.size
-            raise ValueError(
-                f"This fit of {size:,} parameters never formed its Jacobian, so it has no errors; "
-                f"their covariance alone would take {8e-9 * size**2:,.2f} GB. Fit the few that "
-                "matter again, with the rest fixed."
-            )
+    @property
+    def _is_biased(self) -> bool:
+        """Whether the errors of a global fit carry a bias, as a last column of their factor."""
+        return bool(self.source.shared) and self.cov_root.shape[-1] > self.source.model.free.size
 
-    def _standard_errors(self) -> Array:
-        self._require_covariance()
-        return super()._standard_errors()
+    @property
+    def _parameter_count(self) -> Array:
+        """All that are not fixed or tied, determined or not; of a global fit, a curve's own."""
+        free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
+        return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
 
-    def _propagate(self, gradient: Array) -> Array:
-        self._require_covariance()
-        return super()._propagate(gradient)
+    @property
+    def _shared_count(self) -> int:
+        shared = np.arange(self.layout.size)[self._free][list(self.source.shared)]
+        return int((self.roles.reshape(-1, self.layout.size)[:, shared] != Role.FIXED).all(0).sum())
+
+    @property
+    def _misfit(self) -> Array | None:
+        return self.cost if self.source.options.loss == "poisson" else super()._misfit
 
     @property
     def _test_dof(self) -> Array:
@@ -360,9 +367,8 @@ class FitResult(Result):
     @_own_batch
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
         self._need_eager(f"method={method!r}")
-        self._require_covariance()
-        if self.source.shared:
-            raise ValueError("A global fit has only Wald intervals.")
+        if self.source.shared and self.source.is_part:
+            raise ValueError("Ask the whole of a global fit for this interval, and not a part.")
         interval = intervals.profile if method == "profile" else intervals.bootstrap
         return interval(self, level, **options)
 
@@ -370,7 +376,6 @@ class FitResult(Result):
     def diagnostics(self) -> Diagnostics:
         """Tests of the residuals and each point's influence. Print it to have them read out."""
         self._need_eager("diagnostics()")
-        self._require_covariance()
         if self.batch_shape:
             raise TypeError(
                 "Diagnostics are for one fit; index the batch, as result[i].diagnostics()."

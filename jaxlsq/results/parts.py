@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -122,6 +123,19 @@ class PartedResult(Result):
     @property
     def _log_weight(self) -> Array:
         return self._collect(lambda part: part._log_weight)
+
+    @property
+    def _parameter_count(self) -> Array:
+        return self._collect(lambda part: part._parameter_count)
+
+    @property
+    def _shared_count(self) -> int:
+        return self._part(self.parts[0])._shared_count
+
+    @cached_property
+    def _misfit(self) -> Array | None:
+        is_count = self._part(self.parts[0]).source.options.loss == "poisson"
+        return self.cost if is_count else super()._misfit
 
     @property
     def _least_squares(self) -> bool:

@@ -44,6 +44,8 @@ class Source:
     labels: Labels
     resident_x: bool
     """Whether x was on a device, where the model is traced another way."""
+    is_part: bool = False
+    """Whether it was indexed out of a batch."""
     python: tuple[int, ...] = sys.version_info[:2]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,12 +9,17 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
+from jaxlsq.inference.counts import SOFT_GIVE
+from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.inference.wald import ratio, row_norms, special_functions
+from jaxlsq.inference.wald import chi2_tail, ratio, row_norms, special_functions
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data
 from jaxlsq.status import Role
+
+NULL_MARGIN = 10
+"""The solver found the rank by another factorisation, so its null vectors get this much room."""
 
 
 class Shared(NamedTuple):
@@ -25,6 +30,15 @@ class Shared(NamedTuple):
     sse: Array
     n_obs: Array
     dof: Array
+    chi2: Array
+
+    @property
+    def reduced_chi2(self) -> Array:
+        return ratio(self.chi2, self.dof)
+
+    @property
+    def chi2_pvalue(self) -> Array:
+        return chi2_tail(self.chi2, self.dof)
 
 
 def shared(result: Any) -> Shared:
@@ -37,13 +51,15 @@ def shared(result: Any) -> Shared:
         free.unflatten(a.reshape(-1, result.layout.size)[xp.argmax(good)][result._free])
         for a in (result.values, result.errors)
     )
-    sse, n_obs = (xp.where(good, a.ravel(), 0).sum() for a in (result.sse, result.n_obs))
+    totals = (result.sse, result.n_obs, result.chi2)
+    sse, n_obs, chi2 = (xp.where(good, a.ravel(), 0).sum() for a in totals)
     return Shared(
         {k: params[k] for k in names},
         {k: stderr[k] for k in names},
         sse,
         n_obs,
         result.pooled_dof[()],
+        chi2,
     )
 
 
@@ -133,8 +149,8 @@ def default_sigma(result: Any, x: Any) -> Array:
 
 def count_weight(result: Any, values: Array) -> Array:
     """What a Poisson fit multiplies each weight by, at these fitted `values`; else ones."""
-    is_count = (values > 0) & (result.source.options.loss == "poisson")
-    return np.where(is_count, values, 1) ** -0.5
+    is_count = result.source.options.loss == "poisson"
+    return np.where(is_count, np.maximum(values, SOFT_GIVE), 1) ** -0.5
 
 
 def null_space(result: Any) -> Array:
@@ -148,13 +164,15 @@ def null_space(result: Any) -> Array:
     null = np.zeros((len(blind), size, size))
     if len(fits):
         jacobian = evaluate(result._problem().take(fits), gradients=True, traced=False)[1]
-        jacobian = np.nan_to_num(jacobian, posinf=0, neginf=0) * blind[fits][:, None, free]
+        # A parameter on a bound keeps that role, though it may be in a null vector.
+        doubtful = (blind | (np.reshape(result.roles, blind.shape) == Role.AT_BOUND))[fits][:, free]
+        jacobian = np.nan_to_num(jacobian, posinf=0, neginf=0) * doubtful[:, None]
         lengths = row_norms(jacobian.mT)
         lengths[lengths == 0] = 1
         unit = np.pad(jacobian / lengths[:, None], ((0, 0), (0, len(free)), (0, 0)))
         _, singular, right = np.linalg.svd(unit, full_matrices=False)
-        vectors = right.mT * (singular < np.finfo(unit.dtype).eps ** 0.75)[:, None]
-        vectors = np.where((abs(vectors) > 1e-8) & blind[fits][:, free, None], vectors, 0)
+        vectors = right.mT * (singular < NULL_MARGIN * rank_cut(unit.dtype))[:, None]
+        vectors = np.where((abs(vectors) > 1e-8) & doubtful[..., None], vectors, 0)
         null[np.ix_(fits, free, np.arange(len(free)))] = vectors / lengths[..., None]
     alone = blind & ~null.any(axis=2)
     return np.concatenate([null, alone[..., None] * np.eye(size)], axis=2)
@@ -169,7 +187,7 @@ def diagnose(result: Any) -> Diagnostics:
         residual = result.data.whitener @ residual
     factor = count_weight(result, values)
     weight, jacobian = weight * factor, jacobian * factor[:, None]
-    moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED))
+    moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
     return Diagnostics(
         jacobian[:, moves],
         residual * weight,
@@ -178,5 +196,6 @@ def diagnose(result: Any) -> Diagnostics:
         root_weights=weight,
         rank=int(result.n_obs - result.dof),
         kind="curve",
+        chi2=result.chi2,
         remedies=[options.cov, *["robust"] * (options.loss in ROBUST_LOSSES)],
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.diagnostics_tests import first_few
+from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.status import Role, Status
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ FEW_FITS = 20
 """The summary of a batch this small has a row for each fit, not percentiles."""
 MOST_NAMES = 12
 """A sentence names this many parameters at most."""
+STRONG = 0.9
+"""A summary names correlations of this size or more."""
 
 _REMARKS = {
     Role.FREE: "",
@@ -99,6 +102,9 @@ def _single_report(result: Any, level: float) -> Report:
     if result.layout.size > MOST_ROWS:
         notes = [f"The first {MOST_ROWS} of {result.layout.size:,} parameters are shown.", *notes]
     figures = {label: number(value) for label, value in result._statistics().items()}
+    if result._misfit is not None:
+        chi2, reduced, p = number(result.chi2), number(result.reduced_chi2, 4), result.chi2_pvalue
+        figures["χ²"] = f"{chi2}, reduced {reduced}, p = {number(p, 3)}"
     if status != Status.CONVERGED:
         table = [("", "stopped at"), *zip(names, map(number, result.solution), strict=False)]
         return Report(f"{result._heading()}: FAILED, {status.name}", table, {}, [status.message])
@@ -118,7 +124,31 @@ def _single_report(result: Any, level: float) -> Report:
         shown = test if roles[i] == Role.FREE else [""] * len(test)
         estimate = number(values[i], digits), number(errors[i], 4)
         rows.append([name, *estimate, *shown, _REMARKS[Role(roles[i])]])
+    notes = [*notes, *_on_bounds(result), *_strong_correlations(result)]
     return Report(result._heading(), rows, figures, notes)
+
+
+def _on_bounds(result: Any) -> list[str]:
+    pinned = _by_fit(result, (result.roles == Role.AT_BOUND) & result.converged[..., None]).any(0)
+    note = (
+        f"On a bound: {listed(result.names, pinned)}. There a parameter has no standard error, "
+        "though it is in the others'; conf_int(method='profile') gives its interval."
+    )
+    return [note] if pinned.any() else []
+
+
+def _strong_correlations(result: Any) -> list[str]:
+    """Among the parameters that the summary shows."""
+    root, roles = np.asarray(result.cov_root)[:MOST_ROWS], np.asarray(result.roles)[:MOST_ROWS]
+    unit = ratio(root, row_norms(root)[:, None] * (roles == Role.FREE)[:, None])
+    corr = np.triu(np.nan_to_num(unit @ unit.T), 1)
+    pairs = sorted(np.argwhere(abs(corr) >= STRONG), key=lambda pair: -abs(corr[*pair]))
+
+    def words(k: int) -> str:
+        i, j = pairs[k]
+        return f"{result.names[i]} with {result.names[j]} ({corr[i, j]:+.3f})"
+
+    return [f"Strongly correlated: {first_few(range(len(pairs)), 6, words)}."] if pairs else []
 
 
 def _digits_to_show(value: float, error: float) -> int:
@@ -167,10 +197,14 @@ def _batch_report(result: Any) -> Report:
     rows = _row_for_each_fit(result) if is_small else _row_for_each_parameter(result)
     tally = {Status(code): n for code, n in enumerate(np.bincount(codes)) if n}
     figures = {status.name: f"{n:,} ({n / codes.size:.2%})" for status, n in tally.items()}
+    if result._misfit is not None and len(p := np.ravel(result.chi2_pvalue)[codes == 0]):
+        reduced = np.ravel(result.reduced_chi2)[codes == 0]
+        figures["median reduced χ²"] = number(np.median(reduced), 4)
+        figures["χ² with p < 0.01"] = f"{np.mean(p < 0.01):.2%}"
     advice = [f"{status.name}: {status.message}" for status in tally if status != Status.CONVERGED]
     heading = f"{result._heading()}: {codes.size:,} fits"
     heading += f" of shape {result.batch_shape}" if len(result.batch_shape) > 1 else ""
-    return Report(heading, rows, figures, [*result._notes(), *advice])
+    return Report(heading, rows, figures, [*result._notes(), *_on_bounds(result), *advice])
 
 
 def to_frame(result: Any, level: float) -> "pd.DataFrame":
@@ -199,6 +233,7 @@ def to_frame(result: Any, level: float) -> "pd.DataFrame":
     pairs += [
         (name, np.ravel(np.broadcast_to(getattr(result, name), result.batch_shape)))
         for name in ("converged", "n_obs", "dof", "sse", "rmse", "r2", "steps")
+        + ("chi2", "reduced_chi2", "chi2_pvalue") * (result._misfit is not None)
     ]
     columns = {}
     for name, column in pairs:

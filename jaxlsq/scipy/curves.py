@@ -10,6 +10,7 @@ import scipy.linalg
 from scipy.optimize import OptimizeWarning
 
 from jaxlsq.arrays import Array, namespace, precision
+from jaxlsq.inference.covariance import noise
 from jaxlsq.problem.data import (
     as_numbers,
     check_choice,
@@ -135,8 +136,8 @@ def _settings(method: str, jac: Any, options: dict[str, Any]) -> Settings:
         raise ValueError("factor cannot be honoured: the first step has no such bound. Omit it.")
     if "diag" in options:
         options["x_scale"] = options.pop("diag")
-    if (noise := options.pop("epsfcn", None)) is not None and noise > EPS:
-        options["diff_step"] = np.sqrt(noise)
+    if (epsfcn := options.pop("epsfcn", None)) is not None and epsfcn > EPS:
+        options["diff_step"] = np.sqrt(epsfcn)
     options.setdefault("max_nfev", options.pop("maxfev", None) or None)
     return Settings(method=method, jac=jac, **options)
 
@@ -261,7 +262,7 @@ def _covariance(run: Run, count: int, absolute: bool, names: Array) -> Array:
     if loss.kind == "linear" and fit.cov_root is not None:
         root = fit.cov_root
     else:
-        moving = np.isin(fit.roles, (Role.FREE, Role.UNDETERMINED))
+        moving = fit.roles != Role.FIXED
         columns = loss.row_scales(run.fun)[:, None] * dense(run.slopes) * moving
         lengths = np.linalg.norm(columns, axis=0)
         lengths[lengths == 0] = 1
@@ -278,7 +279,7 @@ def _covariance(run: Run, count: int, absolute: bool, names: Array) -> Array:
     unknown, fixed = np.any(list(causes.values()), axis=0), fit.roles == Role.FIXED
     root = np.where((unknown | fixed)[:, None], 0, root)
     if not absolute:
-        root = root * np.sqrt(2 * loss.cost(run.fun) / max(dof, 1))
+        root = root * noise(np.float64(2 * loss.cost(run.fun)), np.float64(max(dof, 1)))
     if unknown.any():
         why = [text.format(", ".join(names[at])) for text, at in causes.items() if at.any()]
         message = f"Covariance of the parameters could not be estimated: {'; '.join(why)}."

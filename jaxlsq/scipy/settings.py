@@ -9,22 +9,19 @@ import numpy as np
 from scipy.optimize import Bounds
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.losses import ROBUST, Robust
 from jaxlsq.problem.data import check_choice, first_position
 
 EPS = float(np.finfo(float).eps)
 NEARLY_ZERO = 1e-8
 """Under this z, ρ(z)/z is better known from ρ'(z) than from a ρ that may have cancelled."""
 
-_LOSSES: dict[str, Callable[[Array], Any]] = {
-    "linear": lambda z: (z, np.ones_like(z), np.zeros_like(z)),
-    "huber": lambda z: (
-        np.where(z > 1, 2 * z**0.5 - 1, z),
-        np.maximum(z, 1) ** -0.5,
-        (z > 1) * np.maximum(z, 1) ** -1.5 / -2,
+_LOSSES = {
+    "linear": Robust(lambda z: z, np.ones_like, np.ones_like, np.nan),
+    **{name: ROBUST[name] for name in ("huber", "soft_l1", "cauchy")},
+    "arctan": Robust(
+        np.arctan, lambda z: (1 + z**2) ** -0.5, lambda z: (1 - 3 * z**2) / (1 + z**2) ** 2, np.nan
     ),
-    "soft_l1": lambda z: (2 * z / ((1 + z) ** 0.5 + 1), (1 + z) ** -0.5, (1 + z) ** -1.5 / -2),
-    "cauchy": lambda z: (np.log1p(z), 1 / (1 + z), -((1 + z) ** -2)),
-    "arctan": lambda z: (np.arctan(z), 1 / (1 + z**2), -2 * z / (1 + z**2) ** 2),
 }
 _BUILT_IN = {"linear": "squared", "huber": "huber", "soft_l1": "soft_l1", "cauchy": "cauchy"}
 
@@ -42,13 +39,16 @@ class Loss:
         return None if callable(self.kind) else _BUILT_IN.get(self.kind)
 
     def rho(self, residuals: Array) -> Array:
-        """`(3, m)`: ρ and its first two derivatives."""
-        function = self.kind if callable(self.kind) else _LOSSES[self.kind]
+        """`(3, m)`: ρ, its derivative, and the loss's curvature in the residual."""
         with np.errstate(all="ignore"):
-            rows = np.array(function((residuals / self.scale) ** 2), float)
-        if rows.shape != (3, residuals.size):
-            raise ValueError(f"loss returns shape {rows.shape}, not {(3, residuals.size)}.")
-        return rows
+            z = (residuals / self.scale) ** 2
+            if not callable(self.kind):
+                loss = _LOSSES[self.kind]
+                return np.array([loss.rho(z), loss.root_weight(z) ** 2, loss.curvature(z)])
+            rows = np.array(self.kind(z), float)
+            if rows.shape != (3, residuals.size):
+                raise ValueError(f"loss returns shape {rows.shape}, not {(3, residuals.size)}.")
+            return np.array([rows[0], rows[1], rows[1] + 2 * z * rows[2]])
 
     def cost(self, residuals: Array) -> float:
         return self.scale**2 * self.rho(residuals)[0].sum() / 2
@@ -65,8 +65,7 @@ class Loss:
 
     def row_scales(self, residuals: Array) -> Array:
         """What multiplies the rows of J so that JᵀJ has the curvature of the loss."""
-        _, slope, bend = self.rho(residuals)
-        return np.sqrt(np.maximum(slope + 2 * bend * (residuals / self.scale) ** 2, EPS))
+        return np.sqrt(np.maximum(self.rho(residuals)[2], EPS))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from jaxlsq.scipy.jacobians import differences, scale_rows
 from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
 from jaxlsq.scipy.settings import Settings
 from jaxlsq.solvers.solve import DENSE_ENTRIES, DENSE_PARAMETERS
-from jaxlsq.status import Role, Status
+from jaxlsq.status import Status
 
 NUDGE = 1e-3
 """The relative move by which a trace is tested for having lost its hold on a parameter."""
@@ -66,7 +66,6 @@ class Run:
         self.request = self._request()
         with precision():
             self._solve()
-            self._free_the_stuck()
         self._conclude()
         self.fun = residuals(self.x)
         if settings.verbose:
@@ -171,22 +170,6 @@ class Run:
             return False
         self._fit(setup)
         return self.fit.status != Status.NON_FINITE and self._agrees(setup, self.fit.solution)
-
-    def _free_the_stuck(self) -> None:
-        """Try again by differences, from beside the start, if a parameter never left it.
-
-        The exact slope of `a**2` at 0, or of a rounded value, is zero. SciPy's is not, so it moves.
-        """
-        setup, fit = self.setup, self.fit
-        stuck = (fit.solution == self.start) & (fit.roles == Role.UNDETERMINED)
-        if self.is_large or not stuck.any():
-            return
-        start = np.where(stuck, self._nudged(self.start), self.start)
-        beside = self._or_nan(self.residuals, start)
-        if np.isfinite(beside).all() and (beside != self.residuals(self.start)).any():
-            self._fit(self._build(self.models.black_box(), start))
-            if not (self.fit.converged and self.fit.cost < (1 - AGREEMENT) * fit.cost):
-                self.setup, self.fit = setup, fit
 
     def _nudged(self, params: Array) -> Array:
         uneven = np.random.default_rng(0).uniform(NUDGE / 2, NUDGE, params.size)

@@ -7,15 +7,15 @@ decides the rank. A batch tries the first and passes each fit that it cannot ser
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.covariance import RANK_EPSILONS, rank_cut
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.objective import Objective
 
-RANK_EPSILONS = 100
-"""Unit columns are dependent if they cancel to this many rounding errors."""
 IN_NULL_VECTOR = 1e-3
 """A parameter is undetermined if it has this share, in unit columns, of a null vector."""
 MOST_INFLATION_POWER = -0.55
@@ -76,7 +76,9 @@ class NormalEquations:
         return Local(zeros[0], zeros, zeros, jnp.zeros_like(params, shape=params.shape * 2))
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
-        gram, cost = objective.gram(lambda block: block.system(params, repair=False)[:2])
+        gram, cost = objective.gram(
+            lambda block: block.system(params, repair=False, mend=False)[:2]
+        )
         matrix = gram[:-1, :-1]
         squares = jnp.sum(jnp.where(_identity(params), matrix, 0), axis=1)
         return Local(cost, gram[-1, :-1], jnp.sqrt(squares), matrix)
@@ -86,9 +88,7 @@ class NormalEquations:
         if shift is not None:
             gradient = gradient + dot(_symmetric(local.matrix), shift)
         matrix = local.matrix + jnp.where(_identity(ridge), ridge**2, 0)
-        rounding = RANK_EPSILONS * float(jnp.finfo(ridge.dtype).eps)
-        floor = jnp.where(free, rounding * local.norms**2, jnp.inf)
-        return factors.solve_positive(matrix, -gradient, floor)
+        return factors.solve_positive(matrix, -gradient, pivot_floor(local.norms**2, free))
 
     def image(self, local: Local, step: Array) -> Array:
         return dot(step, dot(_symmetric(local.matrix), step))
@@ -155,6 +155,19 @@ class Orthogonal:
         return jnp.sum(_times(local, step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
+        if len(free) <= factors.SMALL:
+            return self._by_elimination(local, free)
+        # LAPACK inverts a large triangle far sooner, but cannot find its rank.
+        held = jnp.where(_identity(free), ~free, 0).astype(local.cost.dtype)
+        r = factors.triangularize(jnp.hstack([_columns(local, free), held])).T
+        unit = jnp.where(free[:, None], solve_triangular(r, jnp.eye(len(r), dtype=r.dtype)), 0)
+        root = unit * safe_inverse(local.norms)[:, None]
+        rank = jnp.sum(free, dtype=root.dtype)
+        full = Covariance(root, jnp.zeros_like(free), rank, lengths(root), jnp.zeros_like(root))
+        is_full = jnp.sum(unit**2) * local.matrix.tolerance**2 < 1
+        return lax.cond(is_full, lambda: full, lambda: self._by_elimination(local, free))
+
+    def _by_elimination(self, local: Local, free: Array) -> Covariance:
         tolerance = local.matrix.tolerance
         basis = factors.orthogonalize(_columns(local, free), tolerance)
         root = basis.weights * inverse_sqrt(basis.squares, basis.kept)[:, None]
@@ -168,8 +181,12 @@ class Orthogonal:
 
 def rank_tolerance(error: Array) -> Array:
     """The singular value under which unit columns with this relative error may be dependent."""
-    rounding = RANK_EPSILONS * float(jnp.finfo(error.dtype).eps)
-    return jnp.maximum(jnp.minimum(30 * error, 1e-6), rounding)
+    return jnp.maximum(jnp.minimum(30 * error, 1e-6), rank_cut(error.dtype))
+
+
+def pivot_floor(squares: Array, free: Array) -> Array:
+    """A pivot of JᵀJ under this is the rounding of its column's square, or is not `free`."""
+    return jnp.where(free, RANK_EPSILONS * float(jnp.finfo(squares.dtype).eps) * squares, jnp.inf)
 
 
 def unit_ridge(ridge: Array, inverse_norms: Array) -> Array:

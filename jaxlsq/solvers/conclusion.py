@@ -1,18 +1,18 @@
 """What a minimiser's last point amounts to: a status, a role for each parameter, and errors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, has_underflowed
-from jaxlsq.inference import losses
-from jaxlsq.inference.sandwich import adjusted_for_leverage
-from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
-from jaxlsq.solvers.factors import dot, inverse_sqrt, safe_inverse
+from jaxlsq.inference.covariance import noise
+from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Covariance, Local
+from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored, scaled_covariance
+from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
-from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.objective import Objective, Spread
 from jaxlsq.status import Role, Status
 
 LEVEL = 1e-2
@@ -56,7 +56,12 @@ class Verdict(NamedTuple):
     status: Array
     roles: Array
     free: Array
-    """`(p,)`: the parameters that the covariance covers."""
+    fitted: Array
+    """`(p,)`: those that no bound holds; and with those that one does, all that have an effect."""
+    inert: Array
+    """`(p,)`: those that have none."""
+    suspects: Array
+    """`(p,)`: those for which the slope is no proof of a minimum."""
     covariance: Covariance
 
 
@@ -71,11 +76,13 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
         (abs(params) > FADED * abs(state.start)) & (state.start != 0) & ~minimiser.objective.linear
     )
     effect = (local.norms * params) ** 2 / rounding
-    inert = (local.norms < FADED * state.peak) & (effect <= 1e6) | stayed & (effect <= 1e3)
+    faded = local.norms < FADED * state.peak
+    inert = faded & (effect <= 1e6) | stayed & (effect <= 1e3)
     inert = ~fixed & (inert | (local.norms == 0))
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
     free = ~fixed & ~inert & ~pinned
-    covariance = algebra.covariance(local, free)
+    # A bound is not knowledge of the value, so a parameter on one is in the others' errors.
+    covariance = algebra.covariance(local, fitted := free | pinned)
 
     status, undetermined = state.verdict, covariance.undetermined | inert
     if covariance.null is not None:
@@ -104,22 +111,80 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
     status = jnp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
 
-    roles = jnp.where(pinned, Role.AT_BOUND, jnp.full_like(params, Role.FREE))
-    roles = jnp.where(fixed, Role.FIXED, jnp.where(undetermined, Role.UNDETERMINED, roles))
-    return Verdict(status, roles, free, covariance)
+    roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.full_like(params, Role.FREE))
+    # The normal equations cannot tell whose doubt it is.
+    roles = jnp.where(pinned & (algebra.decides_rank | ~undetermined), Role.AT_BOUND, roles)
+    roles = jnp.where(fixed, Role.FIXED, roles)
+    suspects = (status == Status.CONVERGED) & (undetermined | faded) | (status == Status.STALLED)
+    suspects &= ~fixed & ~minimiser.objective.linear
+    return Verdict(status, roles, free, fitted, inert, suspects, covariance)
 
 
-def conclude(minimiser: Minimiser, state: State, local: Local) -> Solution:
-    """The verdict, with the errors and statistics that go with it."""
-    objective, params, n_obs = minimiser.objective, state.params, minimiser.count
-    status, roles, free, covariance = assess(minimiser, state, local)
+def conclude(
+    minimiser: Minimiser, state: State, local: Local, nudge: Array | None = None
+) -> tuple[Solution, Verdict, ResidualSums]:
+    """The verdict, with the errors and statistics that go with it.
+
+    The errors are those at a point that lies a small `nudge` away, if one is given.
+    """
+    objective, algebra = minimiser.objective, minimiser.algebra
+    params, n_obs, cost = state.params, minimiser.count, local.cost
+    sums, stepping = ResidualSums.at(objective, params, cost), local
+    objective, local = _for_errors(minimiser, params, local, sums, nudge)
+    verdict = assess(minimiser, state, local)
+    status, covariance = verdict.status, verdict.covariance
+    # A count with no mean has no slope to draw the model towards it.
+    is_lost = (sums.lost > 0) & (status < Status.NON_FINITE) & (status > RUNNING)
+    movable = (minimiser.lower < minimiser.upper) & ~objective.linear
+    verdict = verdict._replace(suspects=verdict.suspects | is_lost & movable)
+    status = jnp.where(is_lost, Status.NON_FINITE, status)
+
     dof = jnp.maximum(n_obs - covariance.rank, 0)
-    basis, scale = covariance.root, objective.loss_scale
-    root, sse = scaled_covariance(
-        objective, minimiser.algebra, params, local.cost, basis, free, dof
-    )
-    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sse, local.cost))
-    return Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, basis)
+    root = scaled_covariance(objective, algebra, params, sums, covariance.root, verdict.fitted, dof)
+    basis = algebra.covariance(stepping, verdict.free).root
+    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sums.sse, cost))
+    scale, roles = objective.loss_scale, verdict.roles
+    found = Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, basis)
+    return found, verdict, sums
+
+
+def with_widths(
+    solution: Solution, minimiser: Minimiser, known: Array, pinned: Array, widths: Array
+) -> Solution:
+    """Parameters that are `known` by their probes, and not by a slope, get these as errors."""
+    dof = jnp.maximum(solution.dof - jnp.sum(known, dtype=widths.dtype), 0)
+    scale = 1.0 if minimiser.options.absolute_sigma else noise(solution.dof, dof)
+    diagonal = jnp.eye(len(known), dtype=bool) & known
+    root = jnp.where(diagonal, widths, jnp.multiply(cast(Array, solution.root), scale))
+    roles = jnp.where(known, jnp.where(pinned, Role.AT_BOUND, Role.FREE), solution.roles)
+    return solution._replace(root=root, roles=roles.astype(widths.dtype), dof=dof)
+
+
+def _for_errors(
+    minimiser: Minimiser, params: Array, local: Local, sums: ResidualSums, nudge: Array | None
+) -> tuple[Objective, Local]:
+    """The linear model from which errors come. That of the last step nearly always serves."""
+    objective, algebra = minimiser.objective, minimiser.algebra
+    is_nudged = jnp.array(False) if nudge is None else (nudge != 0).any()
+
+    def evaluated(objective: Objective) -> Local:
+        found = algebra.evaluate(objective, params if nudge is None else params + nudge)
+        return found._replace(cost=local.cost)
+
+    if objective.loss != "poisson" or not algebra.exact:
+        if nudge is None:
+            return objective, local
+        return objective, jax.lax.cond(is_nudged, lambda: evaluated(objective), lambda: local)
+
+    def root_at(spread: Spread) -> tuple[Array, Local]:
+        found = evaluated(objective.with_loss(spread=spread))
+        fitted = (minimiser.lower < minimiser.upper) & (found.norms > 0)
+        return algebra.covariance(found, fitted).root, found
+
+    rounds = jnp.where(is_nudged | (sums.faint > 0), FLOOR_ROUNDS, jnp.zeros_like(local.cost))
+    square = jnp.zeros_like(params, shape=params.shape * 2)
+    spread, local = floored(root_at, square, local, rounds)
+    return objective.with_loss(spread=spread), local
 
 
 def _examine_stall(
@@ -145,70 +210,3 @@ def _examine_stall(
     share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(gain))
     loose = (share >= 0.7 * jnp.max(share)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
     return at_minimum, loose & free & ~settled
-
-
-class ResidualSums(NamedTuple):
-    sse: Array
-    scores: Array
-    """The sum of squares of ψ(r) for a robust loss, else of the reweighted residuals."""
-    slopes: Array
-    square_slopes: Array
-    """The sums of ψ'(r) and of its square."""
-
-    @classmethod
-    def of(cls, objective: Objective, params: Array) -> "ResidualSums":
-        values = objective.predict(params)
-        residual = objective.residuals(values)
-        if objective.loss in losses.ROBUST:
-            scores, slopes = losses.scores(objective.loss, residual, objective.loss_scale)
-        else:
-            scores, slopes = objective.weigh(values).residual, jnp.ones_like(residual)
-        slopes = jnp.where(objective.used, slopes, 0)
-        return cls(*(jnp.sum(a) for a in (residual**2, scores**2, slopes, slopes**2)))
-
-    def huber_factor(self, count: Array, dof: Array) -> Array:
-        """What a robust loss multiplies the least-squares errors from its scores by.
-
-        It is one over the mean of ψ', with Huber's correction for small samples (1981, eq. 7.6.5).
-        """
-        mean = self.slopes / count
-        scatter = self.square_slopes / count - mean**2
-        return (1 + (count - dof) / count * scatter / mean**2) / mean
-
-
-def scaled_covariance(
-    objective: Objective,
-    algebra: Algebra,
-    params: Array,
-    cost: Array,
-    root: Any,
-    free: Array,
-    dof: Array,
-) -> tuple[Array | None, Array]:
-    """The covariance's factor from `root`, that of (JᵀJ)⁻¹; and the sum of squares."""
-    options, count = objective.options, objective.sizes.count
-    robust, sandwich = options.loss in losses.ROBUST, options.cov != "classical"
-    sums = ResidualSums(cost, cost, count, count)
-    if options.loss != "squared":
-        sums = objective.total(lambda block: ResidualSums.of(block, params))
-    if root is None or options.absolute_sigma:
-        return root, sums.sse
-    spare, gain = jnp.where(dof > 0, dof, jnp.nan), 1.0
-    if robust:
-        plain = algebra.evaluate(objective.with_loss(loss="squared"), params)
-        root, gain = algebra.covariance(plain, free).root, sums.huber_factor(count, dof)
-    if not sandwich:
-        noise = sums.scores * inverse_sqrt(sums.scores, sums.scores > 0) / jnp.sqrt(spare)
-        return root * (gain * noise), sums.sse
-
-    def scores(block: Objective) -> tuple[Array, tuple[()]]:
-        values, columns, _ = block.differentiate(params, repair=False)
-        weighted = block.weigh(values)
-        columns = jnp.where(free[:, None], columns if robust else columns * weighted.factor, 0)
-        basis = root.T @ columns
-        residuals = weighted.score if robust else weighted.residual
-        variance = sums.scores / jnp.maximum(dof, 1)
-        return basis * adjusted_for_leverage(residuals, basis.T, options.cov, variance), ()
-
-    inflation = (count if options.cov == "HC1" else spare) / spare
-    return root @ objective.triangle(scores)[0] * (gain * jnp.sqrt(inflation)), sums.sse

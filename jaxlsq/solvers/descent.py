@@ -142,11 +142,11 @@ def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
     if form.is_divisible:
         axes = form.point_axes(data, one_fit=True)
         data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
-        return Objective(form.resized(size), data).with_loss(scale=objective.loss_scale)
+        return Objective(form.resized(size), data).with_loss(**objective.loss_settings)
     share = jnp.sqrt(jnp.zeros(points, data.y.dtype).at[rows].add(1))
     data = data._replace(weight=data.weight * share)
     scale = objective.loss_scale * jnp.maximum(share, 1)
-    return Objective(form, data).with_loss(scale=scale)
+    return Objective(form, data).with_loss(**objective.loss_settings | {"scale": scale})
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
@@ -184,7 +184,7 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         verdict = jnp.select(
             [
                 state.verdict != RUNNING,
-                minimiser.spare < 0,
+                minimiser.has_too_few,
                 ~finite & (state.steps == 0),
                 ~finite | (local.cost > BLOWN_UP * first_cost),
                 converged,

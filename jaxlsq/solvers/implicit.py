@@ -18,10 +18,11 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.algebra import Orthogonal
-from jaxlsq.solvers.conclusion import Solution, scaled_covariance
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.errors import ResidualSums, scaled_covariance
 from jaxlsq.solvers.factors import SMALL, dot, safe_inverse, solve_positive
 from jaxlsq.solvers.iterative import Iterative, solve_hessian
-from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.objective import Objective, Spread
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode
 from jaxlsq.tracing.guarded import product
@@ -132,13 +133,19 @@ class Sensitivity:
     def of_statistics(self, params: Array, scale: Array) -> tuple[Array, Array, Array | None]:
         """The tangents of sse, cost and the covariance's factor, given those of the minimum."""
         solution, algebra = self.solution, Orthogonal(repair=False)
-        free = (solution.roles == Role.FREE) | (solution.roles == Role.UNDETERMINED)
+        fitted = solution.roles != Role.FIXED
 
         def statistics(objective: Objective, params: Array) -> Array:
             cost, root, dof = objective.cost(params), None, jnp.maximum(solution.dof, 1)
+            sums = ResidualSums.at(objective, params, cost)
             if solution.root is not None:
-                root = algebra.covariance(algebra.evaluate(objective, params), free).root
-            root, sse = scaled_covariance(objective, algebra, params, cost, root, free, dof)
+                known = lax.stop_gradient(jnp.where(self.good, solution.root, 0))
+                objective = objective.with_loss(spread=Spread(known, 0.0))
+                root = algebra.covariance(algebra.evaluate(objective, params), fitted).root
+            root, sse = (
+                scaled_covariance(objective, algebra, params, sums, root, fitted, dof),
+                sums.sse,
+            )
             return jnp.hstack([sse, cost] if root is None else [sse, cost, root.ravel()])
 
         params, scale = (jnp.where(self.good, tangent, 0) for tangent in (params, scale))

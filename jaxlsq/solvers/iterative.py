@@ -107,6 +107,20 @@ class Iterative:
 
         return scale * conjugate_gradients(normal, -scale * gradient, accuracy, MOST_ITERATIONS)
 
+    def variance(self, local: Local, free: Array, gradient: Array) -> Array:
+        """gᵀ(JᵀJ)⁻¹g; infinite if no solution is found, as for what the data do not determine."""
+        times, transpose = self._products(local.matrix)
+        scale = jnp.where(free, safe_inverse(local.norms), 0)
+
+        def normal(direction: Array) -> Array:
+            return scale * transpose(times(scale * direction))
+
+        found = solve_hessian(normal, rhs := scale * gradient)
+        accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.3
+        is_solved = jnp.linalg.norm(normal(found) - rhs) <= accuracy * jnp.linalg.norm(rhs)
+        is_blind = (free & (scale == 0) & (gradient != 0)).any()
+        return jnp.where(is_solved & ~is_blind, found @ rhs, jnp.inf)
+
     def image(self, local: Local, step: Array) -> Array:
         return jnp.sum(self._products(local.matrix)[0](step) ** 2)
 

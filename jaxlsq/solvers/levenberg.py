@@ -4,9 +4,9 @@ Each turn evaluates the model and its Jacobian once, at a trial point, and then 
 
 *Judge.* The trial is accepted if it gains a part ρ > 0 of what the linear model predicted, and the
 damping λ follows Nielsen's rule. It is refused if it is not finite, or if the model has all but
-stopped responding to a parameter, since such a parameter rarely comes back. In a curved valley a
-poor trial gets a second chance: its linear parameters are solved for exactly, which returns it to
-the valley's floor.
+stopped responding to a parameter, since such a parameter rarely comes back. It is also refused if
+a parameter has followed a column that was only rounding. In a curved valley a poor trial gets a
+second chance: its linear parameters are solved for exactly, which returns it to the valley's floor.
 
 *Propose.* The step minimises |r + J s|² + λ |D s|², where D holds the recent lengths of the columns
 of J, so that units do not matter. Parameters that push against a bound are held. Those that would
@@ -28,6 +28,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference.counts import SOFT_GIVE
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
 from jaxlsq.status import Status
@@ -44,8 +45,13 @@ LEAST_GAIN = 1e-4
 """The least ρ at which a trial is accepted (MINPACK's)."""
 GOOD_GAIN = 0.75
 """The ρ from which the linear model is to be trusted further."""
+TIMID_GAIN, MOST_STRETCH = 1.5, 10
+"""From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
 """A trial is refused if a column shrinks to this share, beyond the shrinking of the residuals."""
+WOKEN_POWER, FLUNG = -0.4, 100
+"""A column was only rounding if a step lengthens it by eps to this power, and if at that length the
+parameter's move is so many times the misfit."""
 FADE, LIGHT_DAMPING = 0.5, 0.1
 """D forgets a longer column by this factor a step, unless heavy damping shows that it is needed."""
 OUT_OF_SCALE = 0.05
@@ -79,6 +85,8 @@ class State(NamedTuple):
     damping: Array
     growth: Array
     """What the damping is multiplied by if the next trial is refused."""
+    stretch: Array
+    """What the next step is lengthened by, if the cost has bent less than was assumed."""
     steps: Array
     idle: Array
     """Poor steps since the last progress."""
@@ -91,7 +99,7 @@ class State(NamedTuple):
     def first(cls, params: Array) -> "State":
         xp = namespace(params)
         zeros = xp.zeros_like(params)
-        scalars = (FIRST_DAMPING, 2, 0, 0, jnp.inf, jnp.inf, RUNNING)
+        scalars = (FIRST_DAMPING, 2, 1, 0, 0, jnp.inf, jnp.inf, RUNNING)
         return cls(
             params, params, zeros, zeros, zeros, *(xp.array(s, params.dtype) for s in scalars)
         )
@@ -99,7 +107,7 @@ class State(NamedTuple):
     @staticmethod
     def length(size: int) -> int:
         """That of the `packed` state of `size` parameters."""
-        return 5 * size + 7
+        return 5 * size + 8
 
     def packed(self) -> Array:
         """All of it in one vector."""
@@ -108,7 +116,12 @@ class State(NamedTuple):
 
     @classmethod
     def unpacked(cls, vector: Array) -> "State":
-        return cls(*vector[:-7].reshape(5, -1), *vector[-7:])
+        return cls(*vector[:-8].reshape(5, -1), *vector[-8:])
+
+    @property
+    def has_settled(self) -> Array:
+        """Whether the fit ended because no step gains, and not by failing."""
+        return (self.verdict == Status.CONVERGED) | (self.verdict == Status.STALLED)
 
     def reopened(self) -> "State":
         """The fit goes on from where it is, with a fresh allowance of patience."""
@@ -163,6 +176,11 @@ class Minimiser:
         self.eps = float(jnp.finfo(self.magnitude.dtype).eps)
         self.spare = self.count - jnp.sum(self.lower < self.upper, dtype=self.count.dtype)
 
+    @property
+    def has_too_few(self) -> Array:
+        """Equations may be fewer than their unknowns, but a curve's points may not."""
+        return self.spare < 0 if self.options.has_y else self.count < 1
+
     def yardsticks(self, state: State, local: Local) -> Yardsticks:
         # Rounding a parameter moves the residuals too, which matters when terms cancel.
         size = self.magnitude + dot(local.norms, abs(state.params))
@@ -172,6 +190,9 @@ class Minimiser:
         noise, cost = self.eps * size, abs(local.cost)
         cost_rounding = 4 * noise * jnp.sqrt(cost) + 16 * self.eps * cost
         variance = local.cost * (1 / jnp.maximum(self.spare, 1))
+        if self.options.loss == "poisson":
+            # Counts have no more, however ill the model fits them.
+            variance = jnp.minimum(abs(variance), 1)
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
 
     def is_free(self, params: Array, local: Local) -> Array:
@@ -199,7 +220,7 @@ class Minimiser:
             found = self.algebra.evaluate(self.objective, turn.trial)
             return self._propose(self._record(self._judge(turn, found)), found)
 
-        too_few = (state.verdict == RUNNING) & (self.spare < 0)
+        too_few = (state.verdict == RUNNING) & self.has_too_few
         state = state._replace(verdict=jnp.where(too_few, Status.TOO_FEW_POINTS, state.verdict))
         local = self.algebra.blank(state.params)
         zero, no, yes = local.cost, jnp.array(False), jnp.array(True)
@@ -221,8 +242,13 @@ class Minimiser:
         if self.algebra.exact:
             shrinking = jnp.sqrt(jnp.minimum(abs(found.cost / local.cost), 1))
             collapsed = (found.norms < COLLAPSE * shrinking * local.norms).any()
+            if self.options.loss == "poisson" and self.objective.give is not None:
+                # A firm wall makes the columns far longer on its one side than on its other.
+                collapsed &= self.objective.give >= SOFT_GIVE
             on_bound = (turn.trial <= self.lower) | (turn.trial >= self.upper)
             valid &= (on_bound & (move != 0)).any() | ~collapsed
+        flung = self._is_flung(local, found, move) & valid & (gain > 0)
+        valid &= ~flung.any()
         rho = jnp.where(valid, gain / predicted, -1)
 
         judged, correcting = ~turn.fresh, turn.correcting
@@ -237,6 +263,8 @@ class Minimiser:
         accepted = judged & (rho > LEAST_GAIN)
 
         damping, growth = self._adapt(state, rho, accepted)
+        # A stretched step says nothing of the damping.
+        adapts = judged & (state.stretch == 1) if self.options.loss == "poisson" else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
         quiet = ~(predicted > self._least_progress(state, sticks))
         fade = jnp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
@@ -244,11 +272,12 @@ class Minimiser:
         norms = jnp.where(finite & taken, found.norms, 0)
         state = state._replace(
             params=jnp.where(accepted, turn.trial, state.params),
-            scale=jnp.maximum(fade * state.scale, norms),
+            scale=jnp.maximum(fade * state.scale, jnp.where(flung, found.norms, norms)),
             peak=jnp.maximum(state.peak, norms),
             kinked=self._find_kink(turn, found, judged & ~accepted & quiet & finite),
-            damping=jnp.where(judged, damping, state.damping),
-            growth=jnp.where(judged, growth, state.growth),
+            damping=jnp.where(adapts, damping, state.damping),
+            growth=jnp.where(adapts, growth, state.growth),
+            stretch=self._stretch(state, rho, judged),
             steps=state.steps + judged,
             idle=state.idle + (judged & quiet & exhausted),
             verdict=jnp.where(state.verdict == RUNNING, verdict, state.verdict),
@@ -261,6 +290,11 @@ class Minimiser:
             correcting=correcting,
             fresh=jnp.array(False),
         )
+
+    def _is_flung(self, local: Local, found: Local, move: Array) -> Array:
+        """`(p,)`: which parameters followed a column that was nothing but rounding."""
+        woken = found.norms > self.eps**WOKEN_POWER * local.norms
+        return woken & ((found.norms * move) ** 2 > FLUNG**2 * local.cost) & ~self.objective.linear
 
     @property
     def _has_corrector(self) -> bool:
@@ -287,6 +321,17 @@ class Minimiser:
         change = jnp.where(accepted, jnp.maximum(1 / 3, 1 - (2 * rho - 1) ** 3), state.growth)
         damping = _clip(state.damping * change, self.eps**2, self.eps**-2)
         return damping, jnp.where(accepted, 2, jnp.minimum(2 * state.growth, 1 / self.eps))
+
+    def _stretch(self, state: State, rho: Array, judged: Array) -> Array:
+        """Fisher scoring crawls where few counts have come of many expected.
+
+        A step that gains ρ times its prediction has met only 2 - ρ of the curvature assumed.
+        """
+        if self.options.loss != "poisson":
+            return state.stretch
+        is_short = (rho > TIMID_GAIN) & (state.stretch == 1) & (state.damping < LIGHT_DAMPING)
+        stretch = jnp.where(is_short, 1 / jnp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
+        return jnp.where(judged, stretch, state.stretch)
 
     def _is_hopeless(self, state: State) -> Array:
         return (state.steps > HOPELESS) & self.options.gives_up
@@ -321,6 +366,8 @@ class Minimiser:
         bends = ~only_linear & (self.options.method == "lm")
         ridge = jnp.where(bends, jnp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
+        stretch = jnp.where(only_linear, 1, state.stretch) if self.options.loss == "poisson" else 1
+        length *= stretch
 
         full = self.algebra.step(local, ridge, free, None)
         target = origin + length * full
@@ -345,7 +392,7 @@ class Minimiser:
         state = self._stop(state, turn.local.cost, undamped_gain, turn.sticks)
         trial = jnp.where(jnp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
-        predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move)
+        predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch
         predicted = jnp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import losses
+from jaxlsq.inference import counts, losses
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.differences import difference_columns
@@ -47,6 +47,19 @@ class Sizes(NamedTuple):
     """The length of the weighted data, which sets the rounding error of the residuals."""
 
 
+class Spread(NamedTuple):
+    """How well the means of counts are known, for their errors.
+
+    A mean of zero would have no variance, and would fix the parameters exactly. But the true mean
+    may be a standard error higher, so no bin's variance is taken to be less than that.
+    """
+
+    root: Array
+    """`(p, p)`: a factor of the covariance."""
+    least: Array
+    """A floor in counts that holds beside that."""
+
+
 class Objective:
     """One fit of p parameters to n points.
 
@@ -58,6 +71,10 @@ class Objective:
     options: Options
     linear: np.ndarray
     """`(p,)`: the parameters that enter the model linearly."""
+    give: Array | None = None
+    """That of the wall under Poisson means; by default it is firm."""
+    spread: Spread | None = None
+    """If it is given, counts are weighted for their errors, and not for a step."""
 
     def __init__(self, form: Form, data: Data) -> None:
         self.form, self.options, self.linear = form, form.options, form.linear
@@ -74,11 +91,21 @@ class Objective:
         """`(n,)`: whether each point is an observation."""
         return ~jnp.isnan(self.data.y) & (self.data.weight != 0)
 
-    def with_loss(self, *, scale: Array | None = None, loss: str | None = None) -> Self:
+    def with_loss(self, *, scale: Array | None = None, **changes: Any) -> Self:
+        """The `changes` may be of `loss`, `give` and `spread`."""
         twin = copy.copy(self)
-        twin.loss_scale = self.loss_scale if scale is None else scale
-        twin.loss = loss or self.loss
+        vars(twin).update(changes, loss_scale=self.loss_scale if scale is None else scale)
         return twin
+
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        """What `with_loss` needs to give another objective this one's loss."""
+        return {
+            "scale": self.loss_scale,
+            "loss": self.loss,
+            "give": self.give,
+            "spread": self.spread,
+        }
 
     # Reductions over the points.
 
@@ -142,10 +169,13 @@ class Objective:
                 columns.append(jax.jvp(along, (leaf,), (unit.reshape(leaf.shape),))[1])
         return self._model(leaves), jnp.stack(columns)
 
-    def differentiate(self, params: Array, *, repair: bool) -> tuple[Array, Array, Array]:
+    def differentiate(
+        self, params: Array, *, repair: bool, mend: bool = True
+    ) -> tuple[Array, Array, Array]:
         """The model's values, its weighted columns `(p, n)`, and their relative error.
 
-        With `repair`, entries that are not finite are found again by differences.
+        With `repair`, entries that are not finite are found again by differences. Without `mend`
+        a smooth model's are not even looked at, which spares a batch's first stage the test.
         """
 
         def differences(values: Array) -> tuple[Array, Array]:
@@ -160,7 +190,9 @@ class Objective:
         values, columns = self.linearize(params)
         columns, exact = self.whiten(columns), jnp.zeros((), params.dtype)
         if self.is_smooth:
-            return values, columns, exact
+            # Its value is finite but its slope is not only where a factor near overflow meets one
+            # that has underflowed. The product is zero there, and so is its slope.
+            return values, jnp.where(jnp.isfinite(columns), columns, 0) if mend else columns, exact
         # A parameter between equal bounds does not move, whatever its derivative.
         held = (self.lower >= self.upper)[:, None] & ~jnp.isfinite(columns)
         columns = jnp.where(held, 0, columns)
@@ -168,12 +200,12 @@ class Objective:
             return values, columns, exact
         broken = ~jnp.isfinite(columns).all() & jnp.isfinite(self.whiten(values)).all()
 
-        def mend(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def by_differences(_: tuple[Array, Array]) -> tuple[Array, Array]:
             found = differences(values)[0]
             return jnp.array(False), jnp.where(jnp.isfinite(columns), columns, found)
 
         # A loop of no or one turn, because under vmap a cond would always run both branches.
-        return values, lax.while_loop(lambda c: c[0], mend, (broken, columns))[1], exact
+        return values, lax.while_loop(lambda c: c[0], by_differences, (broken, columns))[1], exact
 
     # The data and the loss.
 
@@ -188,24 +220,45 @@ class Objective:
         """`(n,)`: the weighted residuals of the model's `values`, before the loss."""
         return self.whiten(values - self.data.y)
 
-    def weigh(self, values: Array) -> Weighted:
-        """Apply the loss to the model's `values`."""
+    def in_counts(self, values: Array) -> tuple[Array, Array]:
+        """`(n,)`: the means and the counts. A weight multiplies both, as an exposure does."""
+        return self.whiten(values) * self.data.weight, self.whiten(self.data.y) * self.data.weight
+
+    def is_negative(self, params: Array) -> Array:
+        """Whether some mean is through the firm wall."""
+
+        def through(block: Objective) -> Array:
+            mean = block.in_counts(block.predict(params))[0]
+            return jnp.sum(mean < -counts.firm_give(mean.dtype), dtype=mean.dtype)
+
+        return self.total(through) > 0
+
+    def weigh(self, values: Array, columns: Array | None = None) -> Weighted:
+        """Apply the loss to the model's `values`. A `spread` needs their weighted `columns`."""
         residual = self.residuals(values)
         if self.loss == "squared":
             return Weighted(residual, 1.0, residual**2)
         if self.loss == "poisson":
-            mean, counts = (jnp.where(self.used, a, 0) for a in (values, self.data.y))
-            deviance, factor = losses.poisson_terms(mean, counts)
-            return Weighted(residual * factor, factor, deviance * self.data.weight**2)
+            floor, weight = None, self.data.weight
+            if self.spread is not None and columns is not None:
+                errors = jnp.sqrt(jnp.sum((self.spread.root.T @ columns) ** 2, axis=0)) * weight
+                floor = lax.stop_gradient(jnp.maximum(errors, self.spread.least))
+            give = counts.firm_give(values.dtype) if self.give is None else self.give
+            deviance, slope, variance, _ = counts.terms(*self.in_counts(values), give, floor)
+            factor = lax.rsqrt(variance)
+            residual = jnp.where(self.used, slope * (variance * factor), 0)
+            return Weighted(residual, factor * weight, deviance)
         robust, z = losses.ROBUST[self.loss], (residual / self.loss_scale) ** 2
         factor = robust.root_weight(z)
         terms = jnp.where(jnp.isfinite(residual), robust.rho(z), jnp.nan)
         return Weighted(residual * factor, factor, self.loss_scale**2 * terms)
 
-    def system(self, params: Array, *, repair: bool) -> tuple[Array, Array, Array]:
+    def system(
+        self, params: Array, *, repair: bool, mend: bool = True
+    ) -> tuple[Array, Array, Array]:
         """The reweighted columns with the residual last `(p + 1, n)`, the cost, and their error."""
-        values, columns, error = self.differentiate(params, repair=repair)
-        weighted = self.weigh(values)
+        values, columns, error = self.differentiate(params, repair=repair, mend=mend)
+        weighted = self.weigh(values, columns)
         columns = jnp.concatenate([columns * weighted.factor, weighted.residual[None]])
         return columns, weighted.cost, error
 

@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import losses
+from jaxlsq.inference.covariance import noise
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.algebra import (
@@ -27,12 +28,14 @@ from jaxlsq.solvers.algebra import (
     rank_tolerance,
     unit_ridge,
 )
-from jaxlsq.solvers.conclusion import ResidualSums, Solution, assess
+from jaxlsq.solvers.conclusion import Solution, assess
+from jaxlsq.solvers.continuation import settle_scale, settle_wall
+from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored
 from jaxlsq.solvers.factors import inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.iterative import solve_hessian
 from jaxlsq.solvers.levenberg import Minimiser, State
-from jaxlsq.solvers.objective import Objective, Sizes
-from jaxlsq.solvers.solve import TRACED_TOLERANCE, settle_scale
+from jaxlsq.solvers.objective import Objective, Sizes, Spread
+from jaxlsq.solvers.solve import TRACED_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.guarded import without_derivative
 
@@ -43,9 +46,12 @@ class Pooled:
     def __init__(self, form: Form, data: Data, shared: tuple[int, ...]) -> None:
         self.form, self.data, self.options = form, data, form.options
         self.loss, self.loss_scale = form.options.loss, data.loss_scale.ravel()[0]
-        self.rescaled = False
+        self.rescaled, self.give = False, None
+        self.spread: Spread | None = None
+        """Its `root` is `(C, p, p)`."""
         self.shared = np.array(shared)
         self.own = np.setdiff1d(np.arange(form.size), shared)
+        self.is_shared = np.isin(np.arange(form.size), shared)
         self.order = np.concatenate([self.own, self.shared])
         self.shape = (len(data.y), form.size)
         lower, upper = (jnp.broadcast_to(a, self.shape) for a in (data.lower, data.upper))
@@ -65,20 +71,23 @@ class Pooled:
     def each(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """`function(objective, *rows)` of every curve, for `arrays` `(C, ...)`."""
 
-        def one(data: Data, *rows: Array) -> Any:
+        def one(data: Data, spread: Spread | None, *rows: Array) -> Any:
             scale = self.loss_scale if self.rescaled else None
-            return function(
-                Objective(self.form, data).with_loss(scale=scale, loss=self.loss), *rows
-            )
+            settings = {"scale": scale, "loss": self.loss, "give": self.give, "spread": spread}
+            return function(Objective(self.form, data).with_loss(**settings), *rows)
 
-        return jax.vmap(one, (self.form.fit_axes, *[0] * len(arrays)))(self.data, *arrays)
+        axes = (self.form.fit_axes, self.spread and Spread(0, None), *[0] * len(arrays))
+        return jax.vmap(one, axes)(self.data, self.spread, *arrays)
 
-    def with_loss(self, *, scale: Array | None = None, loss: str | None = None) -> "Pooled":
+    def with_loss(self, *, scale: Array | None = None, **changes: Any) -> "Pooled":
         twin = copy.copy(self)
-        twin.loss = loss or self.loss
+        vars(twin).update(changes)
         if scale is not None:
             twin.loss_scale, twin.rescaled = scale, True
         return twin
+
+    def is_negative(self, params: Array) -> Array:
+        return self.each(Objective.is_negative, self.split(params)).any()
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -226,22 +235,27 @@ def solve_shared(
     objective, moving = pooled(still), pooled(data)
     state = State.first(jnp.clip(first, objective.lower, objective.upper))
     if form.options.estimate_scale:
-        state, local, _, scale = settle_scale(minimiser(objective), run, state, None)
+        state, local, _, scale, *_ = settle_scale(minimiser(objective), run, state, None)
         objective, moving = objective.with_loss(scale=scale), moving.with_loss(scale=scale)
+    elif form.options.loss == "poisson":
+        state, local, *_ = settle_wall(minimiser(objective), run, state, None)
     else:
         state, local, _ = run(objective, state, None)
     verdict = assess(minimiser(objective), state, local)
 
     params = _differentiable(moving, state.params, verdict.free, safe_inverse(local.norms))
     dof = jnp.maximum(objective.sizes.count - verdict.covariance.rank, 0)
-    root, sse = _scaled_covariance(moving, params, verdict.free, dof)
+    if form.options.loss == "poisson":
+        moving = moving.with_loss(spread=_spread(objective, state.params, verdict.fitted))
+    root, sums = _scaled_covariance(moving, params, verdict.fitted, dof)
+    status, sse = jnp.where(sums.lost.any(), Status.NON_FINITE, verdict.status), sums.sse
     each, roles = moving.split(params), moving.split(verdict.roles)
-    own_rank = jnp.sum(roles[:, moving.own] == Role.FREE, axis=1)
+    own_rank = jnp.sum((roles == Role.FREE) | (roles == Role.AT_BOUND), 1, where=~moving.is_shared)
     solution = Solution(
         params=jnp.where(active[:, None], each, jnp.nan),
-        root=root[:, np.argsort(moving.order)],
+        root=root,
         roles=jnp.where(active[:, None], roles, Role.FREE),
-        status=jnp.where(active, verdict.status, failure),
+        status=jnp.where(active, status, failure),
         steps=jnp.full_like(sse, state.steps),
         sse=jnp.where(active, sse, jnp.nan),
         cost=jnp.where(active, moving.each(Objective.cost, each), jnp.nan),
@@ -262,19 +276,34 @@ def _screen(own: np.ndarray, curve: Objective, start: Array, chosen: Array) -> t
     return count, failure.astype(start.dtype)
 
 
-def _scaled_covariance(pooled: Pooled, params: Array, free: Array, dof: Array) -> Any:
-    """The factor `(C, p, p)` of each curve's covariance, with pooled noise; and its sse `(C,)`."""
-    robust, algebra = pooled.loss in losses.ROBUST, Arrow(pooled, repair=False)
-    local = algebra.evaluate(pooled.with_loss(loss="squared") if robust else pooled, params)
-    root, each = (
-        algebra.marginals(local, free)[0],
-        pooled.each(ResidualSums.of, pooled.split(params)),
-    )
+def _root(pooled: Pooled, params: Array, fitted: Array) -> Array:
+    """`(C, p, p)`: each curve's share of the factor of (JᵀJ)⁻¹."""
+    algebra = Arrow(pooled, repair=False)
+    root = algebra.marginals(algebra.evaluate(pooled, params), fitted)[0]
+    return root[:, np.argsort(pooled.order)]
+
+
+def _spread(pooled: Pooled, params: Array, fitted: Array) -> Spread:
+    """That for the errors of counts."""
+
+    def root_at(spread: Spread) -> tuple[Array, Array]:
+        return (root := _root(pooled.with_loss(spread=spread), params, fitted)), root
+
+    blank = jnp.zeros((*pooled.shape, pooled.shape[1]), params.dtype)
+    rounds = jnp.asarray(FLOOR_ROUNDS - 1, params.dtype)
+    return Spread(floored(root_at, blank, blank, rounds)[1], 0 * rounds)
+
+
+def _scaled_covariance(
+    pooled: Pooled, params: Array, fitted: Array, dof: Array
+) -> tuple[Array, ResidualSums]:
+    """The factor `(C, p, p)` of each curve's covariance, with pooled noise; and its sums `(C,)`."""
+    plain = pooled.with_loss(loss="squared") if pooled.loss in losses.ROBUST else pooled
+    root, each = _root(plain, params, fitted), pooled.each(ResidualSums.of, pooled.split(params))
     if pooled.options.absolute_sigma:
-        return root, each.sse
+        return root, each
     sums = ResidualSums(*map(jnp.sum, each))
-    gain = sums.huber_factor(pooled.sizes.count, dof) if robust else 1
-    return root * gain * jnp.sqrt(sums.scores / jnp.where(dof > 0, dof, jnp.nan)), each.sse
+    return root * sums.gain(pooled.loss, pooled.sizes.count, dof) * noise(sums.scores, dof), each
 
 
 def _differentiable(objective: Pooled, params: Array, free: Array, scale: Array) -> Array:

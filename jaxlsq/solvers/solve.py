@@ -8,15 +8,19 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference import counts
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form
 from jaxlsq.solvers.algebra import Algebra, Local, NormalEquations, Orthogonal
-from jaxlsq.solvers.conclusion import Solution, conclude
+from jaxlsq.solvers.conclusion import Solution, Verdict, conclude, with_widths
+from jaxlsq.solvers.continuation import settle_scale, settle_wall
 from jaxlsq.solvers.descent import descend
+from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import HANDED_OVER, PATIENCE, RUNNING, Minimiser, State, select
 from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.probes import probe
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 
@@ -33,7 +37,10 @@ DENSE_ENTRIES = 50_000_000
 """Past either size, a problem of more than `SMALL` parameters never forms its Jacobian."""
 LONG_CURVE = 2**16
 """From this many points, even one fit is worth trying by the normal equations."""
-MOST_RESCALINGS = 60
+MOST_ESCAPES = 40
+"""A fit goes on so many times from a better point. Each halves the way to the place of a step."""
+NUDGE = 0.01
+"""A parameter on a bound at which its slope vanishes has its column taken so many errors inside."""
 
 
 class Stage(NamedTuple):
@@ -43,26 +50,34 @@ class Stage(NamedTuple):
     tolerance: float
     first: bool
     last: bool
+    careful: bool = False
+    """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
+    repairs: bool = False
+    """Whether it finds by differences the derivatives that are not finite."""
 
-    @property
-    def repairs(self) -> bool:
-        return self.last and self.algebra == "QR"
 
+def stages(form: Form, tolerance: float, *, fused: bool = False, lazy: bool = True) -> list[Stage]:
+    """A plain stage, by the normal equations where they pay, and then a careful one by QR.
 
-def stages(form: Form, tolerance: float, *, can_repair: bool = True) -> list[Stage]:
-    """Normal equations where they pay, and then QR.
-
-    A back end that cannot repair derivatives by differences gets a stage of QR without that, ahead
-    of the one with it. A smooth model needs no repairs, and so only that stage.
+    A `fused` kernel cannot repair derivatives, so a model that may need that has a third stage.
+    Unless a stage is compiled only when a fit reaches it, which is `lazy`, plain QR is left out.
     """
-    names: list[Any] = ["conjugate gradients" if is_matrix_free(form) else "QR"]
-    if not (can_repair or is_smooth(form.program)):
-        names.append("QR")
-    is_exact = derivative_mode(form.program) != "differences"
-    resumable = form.options.method in SECOND_ORDER and not form.options.history
-    if is_bulk(form, tolerance) and is_exact and resumable and form.size <= SMALL:
-        names.insert(0, "normal equations")
-    return [Stage(name, tolerance, i == 0, i == len(names) - 1) for i, name in enumerate(names)]
+    options, is_rough = form.options, not is_smooth(form.program)
+    kinds: list[Any] = [
+        ("QR", True, is_rough and not fused),
+        *[("QR", True, True)] * (is_rough and fused),
+    ]
+    is_exact = derivative_mode(form.program) != "differences" and options.method in SECOND_ORDER
+    if is_matrix_free(form):
+        kinds = [("conjugate gradients", True, False)]
+    elif not options.history and is_bulk(form, tolerance) and is_exact and form.size <= SMALL:
+        kinds.insert(0, ("normal equations", False, False))
+    elif not options.history and (lazy or fused):
+        kinds.insert(0, ("QR", False, is_rough and not fused))
+    return [
+        Stage(algebra, tolerance, i == 0, i == len(kinds) - 1, careful, repairs)
+        for i, (algebra, careful, repairs) in enumerate(kinds)
+    ]
 
 
 def is_bulk(form: Form, tolerance: float) -> bool:
@@ -75,10 +90,10 @@ def is_matrix_free(form: Form) -> bool:
     return large and form.size > SMALL and allows(form.program, "reverse")
 
 
-def can_pause(form: Form) -> bool:
+def can_pause(form: Form, stage: Stage) -> bool:
     """Whether a fit that is paused and resumed from its `State` keeps its course."""
     options = form.options
-    return options.method in SECOND_ORDER and not (options.history or options.estimate_scale)
+    return options.method in SECOND_ORDER and not (stage.careful or options.estimate_scale)
 
 
 def solution_shapes(form: Form, *, basis: bool = False) -> Solution:
@@ -110,23 +125,102 @@ def solve(
             return minimiser.run(state, history, proceed)
         return descend(minimiser, state, history)
 
-    if options.estimate_scale:
-        state, local, history, scale = settle_scale(
-            _minimiser(objective, stage), run, state, history
-        )
-        objective = objective.with_loss(scale=scale)
+    def attempt(state: State, history: Array | None, nudge: Array | None) -> _Attempt:
+        current, minimiser = objective, _minimiser(objective, stage)
+        if options.estimate_scale:
+            state, local, history, scale, *_ = settle_scale(minimiser, run, state, history)
+            current = objective.with_loss(scale=scale)
+        elif options.loss == "poisson" and stage.careful:
+            state, local, history, give, *_ = settle_wall(minimiser, run, state, history)
+            current = objective.with_loss(give=give)
+        else:
+            current = objective.with_loss(give=counts.SOFT_GIVE)
+            state, local, history = run(current, state, history)
+        minimiser = _minimiser(current, stage, concluding=True)
+        solution, verdict, sums = conclude(minimiser, state, local, nudge)
+        return _Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
+
+    _ = objective.sizes
+    if stage.careful and stage.algebra == "QR" and not objective.linear.all():
+        solution, state = _with_probes(attempt, state, history)
     else:
-        state, local, history = run(objective, state, history)
-    solution = conclude(_minimiser(objective, stage, concluding=True), state, local)
-    status = solution.status
-    if stage.algebra == "normal equations":
-        doubtful = (status == Status.STALLED) | (status == Status.NON_FINITE)
-        doubtful |= (status == Status.CONVERGED) & (solution.roles == Role.UNDETERMINED).any()
-        status = jnp.where(doubtful, HANDED_OVER, status)
+        found = attempt(state, history, None)
+        solution, state = found.solution, found.state
+        if not stage.careful:
+            status = jnp.where(_is_doubtful(found, stage), HANDED_OVER, solution.status)
+            solution = solution._replace(status=status)
     state = state._replace(
-        verdict=jnp.maximum(status, RUNNING), idle=jnp.minimum(state.idle, PATIENCE - 1)
+        verdict=jnp.maximum(solution.status, RUNNING), idle=jnp.minimum(state.idle, PATIENCE - 1)
     )
-    return solution._replace(status=status, history=history), state
+    return solution, state
+
+
+class _Attempt(NamedTuple):
+    minimiser: Minimiser
+    state: State
+    local: Local
+    solution: Solution
+    verdict: Verdict
+    sums: ResidualSums
+
+
+def _is_doubtful(found: _Attempt, stage: Stage) -> Array:
+    """Whether a plain stage must hand the fit over."""
+    status = found.solution.status
+    doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
+    doubtful |= found.state.has_settled & (found.sums.negative + found.sums.lost > 0)
+    if stage.algebra == "normal equations":
+        doubtful |= status == Status.NON_FINITE
+        doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
+    return doubtful
+
+
+class _Round(NamedTuple):
+    state: State
+    solution: Solution
+    nudge: Array
+    again: Array
+    count: Array
+
+
+def _with_probes(
+    attempt: Callable[..., _Attempt], state: State, history: Array | None
+) -> tuple[Solution, State]:
+    """Fit, probe the suspects, and go on from any better point."""
+
+    def one_round(last: _Round) -> _Round:
+        minimiser, state, local, solution, verdict, _ = attempt(
+            last.state, last.solution.history, last.nudge
+        )
+        sticks = minimiser.yardsticks(state, local)
+        better, is_better, widths = probe(minimiser, state, local.cost, sticks, verdict.suspects)
+        may_go_on = (last.count < MOST_ESCAPES) & (state.steps < minimiser.options.max_steps)
+        status = jnp.where(is_better, Status.MAX_STEPS, solution.status)
+        # With no slope, a parameter is still determined if a move either way costs enough.
+        known = verdict.inert & (widths < jnp.inf) & (status == Status.CONVERGED)
+        inward = jnp.where(state.params <= minimiser.lower, NUDGE, -NUDGE) * widths
+        pinned = (state.params <= minimiser.lower) | (state.params >= minimiser.upper)
+        nudges = (known & pinned).any() & (last.nudge == 0).all()
+        # A stall may be only the want of patience, as at a corner.
+        retries = (status == Status.STALLED) & (last.count == 0)
+        again = may_go_on & (is_better | nudges | retries)
+        anew = State.first(better)._replace(start=state.start, steps=state.steps + 1)
+        anew = anew._replace(peak=jnp.where(verdict.suspects, 0, state.peak))
+        return _Round(
+            select(again, select(is_better, anew, state.reopened()), state),
+            with_widths(solution._replace(status=status), minimiser, known, pinned, widths),
+            jnp.where(nudges & known & pinned, inward, 0),
+            again,
+            last.count + 1,
+        )
+
+    zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
+    square = jnp.zeros_like(zeros, shape=zeros.shape * 2)
+    blank = Solution._make([zeros, square, zeros, *[zero] * 7, square, history])
+    end = lax.while_loop(
+        lambda r: r.again, one_round, _Round(state, blank, zeros, jnp.array(True), zero)
+    )
+    return end.solution, end.state
 
 
 def _minimiser(objective: Objective, stage: Stage, *, concluding: bool = False) -> Minimiser:
@@ -137,40 +231,5 @@ def _minimiser(objective: Objective, stage: Stage, *, concluding: bool = False) 
         algebra = Iterative(objective)
     is_dear = not algebra.exact or objective.options.method not in SECOND_ORDER
     tolerance = max(stage.tolerance, LOOSEST_ALONE) if is_dear else stage.tolerance
-    hands_over = stage.algebra == "QR" and not stage.last
+    hands_over = stage.algebra == "QR" and not (stage.last or stage.repairs or objective.is_smooth)
     return Minimiser(objective, algebra, tolerance, hands_over=hands_over)
-
-
-class _Rescaling(NamedTuple):
-    state: State
-    local: Local
-    history: Array | None
-    scale: Array
-    again: Array
-    count: Array
-
-
-def settle_scale(
-    minimiser: Minimiser, run: Callable[..., Any], state: State, history: Array | None
-) -> tuple[State, Local, Array | None, Array]:
-    """Fit, estimate the robust loss's scale from the residuals, and repeat until it stays.
-
-    The first scale comes from the residuals at the start, and is large. The loss is then nearly a
-    parabola for all but the wildest points, and it tightens as the fit improves.
-    """
-    objective, enough = minimiser.objective, max(minimiser.tolerance, 1e3 * minimiser.eps)
-
-    def refit(last: _Rescaling) -> _Rescaling:
-        state, local, history = run(objective.with_loss(scale=last.scale), last.state, last.history)
-        change = objective.estimated_scale(state.params) - last.scale
-        alive = (state.verdict == Status.CONVERGED) | (state.verdict == Status.STALLED)
-        again = alive & (abs(change) > enough * last.scale) & (last.count < MOST_RESCALINGS)
-        # A median can make the plain iteration cycle, so late changes are halved.
-        change = jnp.where(last.count > MOST_RESCALINGS // 3, change / 2, change)
-        scale = last.scale + jnp.where(again, change, 0)
-        state = select(again, state.reopened(), state)
-        return _Rescaling(state, local, history, scale, again, last.count + 1)
-
-    scale, blank = objective.estimated_scale(state.params), minimiser.algebra.blank(state.params)
-    first = _Rescaling(state, blank, history, scale, jnp.array(True), blank.cost)
-    return lax.while_loop(lambda r: r.again, refit, first)[:4]

@@ -108,7 +108,10 @@ def test_every_operation_is_tried():
     inner |= {"one_minus_square", "log2p1", "fma", "fmuladd"} | {
         n for n in ("log2", "polynomial") if not hasattr(lax, n)
     }
-    assert PRIMITIVES - used - inner - {"hypot", "quadrants", "strict_product", "trigamma"} == set()
+    unreached = {"hypot", "quadrants", "strict_product", "trigamma"}
+    # These two arise only on a mesh, in `ahead_of_time.py`.
+    unreached |= {"reshard", "sharding_constraint"}
+    assert PRIMITIVES - used - inner - unreached == set()
 
 
 @pytest.mark.parametrize("seed", range(GROUPS))

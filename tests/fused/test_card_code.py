@@ -30,9 +30,7 @@ def test_ptxas_assembles_every_loss_and_the_small_workloads_spill_nothing(name, 
             assert not spilled or name == "peaks" or kernel is not first
 
 
-@pytest.mark.skipif(
-    not (registers.TOOLS or find_spec("jax_plugins")), reason="needs JAX's CUDA plugin"
-)
+@pytest.mark.skipif(not (registers.TOOLS or find_spec("jax_plugins")), reason="needs jax[cuda]")
 def test_whole_calls_compile_for_an_h100():
     path = os.pathsep.join(filter(None, [registers.TOOLS, os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "JAX_PLATFORMS": "cpu"}

@@ -62,7 +62,7 @@ class InBlocks(Objective):
                     y=jnp.where(jnp.arange(size) >= first - start, part.y, jnp.nan)
                 )
                 block = Objective(self.form.resized(size), part)
-                return summarise(block.with_loss(scale=self.loss_scale, loss=self.loss))
+                return summarise(block.with_loss(**self.loss_settings))
 
             firsts = jnp.arange(0, rows, size)
             zeros = jax.tree.map(jnp.zeros_like, summary.eval_shape(firsts[0]))

@@ -43,7 +43,7 @@ def solve_tile(
     def one(data: Data, packed: Array, chosen: Array) -> tuple[Solution, Array]:
         state = State.unpacked(packed)
         state = state._replace(verdict=jnp.where(chosen, state.verdict, Status.MASKED))
-        pauses = leave is not None and len(states) > 1 and can_pause(form)
+        pauses = leave is not None and len(states) > 1 and can_pause(form, stage)
         solution, state = solve(objective_of(form, data), stage, state, proceed if pauses else None)
         return solution, state.packed()
 

@@ -1,0 +1,144 @@
+"""Moves a parameter on which the slope is silent, to see what the cost really does.
+
+A zero slope is no proof of a minimum. The model may be even in the parameter, as in a Voigt's
+width at zero; it may be a step; or the amplitude of the parameter's term may have been driven to
+zero. So such a *suspect* is tried back at its start, and then to both sides on a ladder of ever
+shorter moves. After each move the linear parameters are solved for.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.solvers import factors
+from jaxlsq.solvers.algebra import pivot_floor
+from jaxlsq.solvers.levenberg import Minimiser, State, Yardsticks, select
+
+WORTHWHILE = 100
+"""So many negligible gains are a move of 0.1 standard errors. Less is neither felt nor followed."""
+RUNG = 3.0
+"""Each move is shorter than the last by this factor."""
+LONGEST, SHORTEST = 1.8, 0.05
+"""The ladder spans at least these multiples of the parameter's greatest and least known size."""
+WIDEST = 1e3
+"""No size is taken to be more than this many times from the parameter's own."""
+UNKNOWN_SIZE = 1e6
+"""A parameter that is zero and has never had a slope is tried from this size to its inverse."""
+MOST_RUNGS, MOST_SUSPECTS = 30, 12
+
+
+class Findings(NamedTuple):
+    params: Array
+    """`(p,)`: the best point that was found."""
+    is_better: Array
+    widths: Array
+    """`(p,)`: a move of this size, either way, costs over one variance. Infinite if none does."""
+
+
+class _Ladder(NamedTuple):
+    left: Array
+    """`(p,)`: the suspects that are still to do. The first of them is on the ladder."""
+    done: Array
+    """How many suspects are."""
+    rung: Array
+    """Zero for the move back to the start."""
+    side: Array
+    is_felt: Array
+    has_gained: Array
+    """These two are of the other side of this rung."""
+    best: Array
+    least: Array
+    below: Array
+    above: Array
+    """`(p,)`: the shortest moves down and up that have cost over one variance."""
+
+
+def probe(
+    minimiser: Minimiser, state: State, cost: Array, sticks: Yardsticks, suspects: Array
+) -> Findings:
+    """Try the `suspects` in turn, each from the same point."""
+    params, lower, upper = state.params, minimiser.lower, minimiser.upper
+    variance = 1.0 if minimiser.options.absolute_sigma else sticks.variance
+    margin = WORTHWHILE * (sticks.negligible - sticks.cost_rounding) + 4 * sticks.cost_rounding
+    margin += sticks.rounding
+    longest, shortest = _spans(state, cost, upper - lower)
+    order = jnp.arange(len(params), dtype=params.dtype)
+
+    def climb(last: _Ladder) -> _Ladder:
+        here = order == jnp.min(jnp.where(last.left, order, jnp.inf))
+        size = longest * jnp.exp((1 - last.rung) * float(np.log(RUNG)))
+        target = jnp.where(last.rung == 0, state.start, params + last.side * size)
+        moved = jnp.where(here, jnp.minimum(jnp.maximum(target, lower), upper), params)
+        found, found_cost = _with_linear_solved(minimiser, moved)
+        gains = found_cost < last.least - margin
+        is_felt = last.is_felt | (abs(found_cost - cost) > margin)
+        move = jnp.where(found_cost > cost + variance + margin, moved - params, 0)
+
+        ends_rung, has_gained = last.side > 0, last.has_gained | gains
+        is_short = (here & (size <= shortest)).any()
+        # Once some move has gained, there is no need to look for a smaller gain.
+        ends = is_short & ~has_gained & (~is_felt | (last.least < cost))
+        ends = ends_rung & (last.rung > 0) & (ends | (last.rung >= MOST_RUNGS))
+        return _Ladder(
+            last.left & ~(here & ends) & (last.done + ends < MOST_SUSPECTS),
+            last.done + ends,
+            jnp.where(ends, 0, last.rung + ends_rung),
+            jnp.where(ends_rung & ~ends, -jnp.ones_like(cost), 1),
+            is_felt & ~ends_rung,
+            has_gained & ~ends_rung,
+            jnp.where(gains, found, last.best),
+            jnp.where(gains, found_cost, last.least),
+            jnp.where(move < 0, jnp.minimum(-move, last.below), last.below),
+            jnp.where(move > 0, jnp.minimum(move, last.above), last.above),
+        )
+
+    zero, no = jnp.zeros_like(cost), jnp.array(False)
+    # There is no moving beyond a bound.
+    below, above = (jnp.where(at, zero, jnp.inf) for at in (params <= lower, params >= upper))
+    first = _Ladder(suspects, zero, zero, zero + 1, no, no, params, cost, below, above)
+    end = lax.while_loop(lambda ladder: ladder.left.any(), climb, first)
+    widths = jnp.where(suspects, jnp.maximum(end.below, end.above), jnp.inf)
+    return Findings(end.best, end.least < cost, widths)
+
+
+def _spans(state: State, cost: Array, room: Array) -> tuple[Array, Array]:
+    """`(p,)`: the longest move, and the one down to which the ladder goes even if nothing is felt.
+
+    Three sizes are known: the parameter's, its start's, and the move that would have made up the
+    misfit when its column was longest.
+    """
+    own = jnp.maximum(abs(state.params), abs(state.start))
+    telling = jnp.sqrt(abs(cost)) * factors.safe_inverse(state.peak)
+    greatest = jnp.maximum(own, jnp.where(own > 0, jnp.minimum(telling, WIDEST * own), telling))
+    least = jnp.where(state.start == 0, greatest, abs(state.start))
+    least = jnp.where(telling > 0, jnp.minimum(least, telling), least)
+    longest = jnp.minimum(jnp.where(greatest > 0, LONGEST * greatest, UNKNOWN_SIZE), room)
+    return longest, jnp.where(greatest > 0, SHORTEST * least, 1 / UNKNOWN_SIZE)
+
+
+def _with_linear_solved(minimiser: Minimiser, params: Array) -> tuple[Array, Array]:
+    """The better of this point and the one with its linear parameters solved for, and its cost."""
+    objective, lower, upper = minimiser.objective, minimiser.lower, minimiser.upper
+    linear = np.flatnonzero(objective.linear)
+    if not 0 < len(linear) <= factors.SMALL:
+        return params, objective.total(lambda block: block.cost(params))
+
+    def picked(array: Any, places: Any = linear) -> Array:
+        return jnp.stack([array[i] for i in map(int, places)])
+
+    def rows(block: Any) -> tuple[Array, Array]:
+        columns, cost, _ = block.system(params, repair=False)
+        return picked(columns, [*linear, len(params)]), cost
+
+    gram, cost = objective.gram(rows)
+    matrix, gradient, value = gram[:-1, :-1], gram[-1, :-1], picked(params)
+    held = (value <= picked(lower)) & (gradient >= 0) | (value >= picked(upper)) & (gradient <= 0)
+    squares = jnp.stack([matrix[i, i] for i in range(len(linear))])
+    step = factors.solve_positive(matrix, -gradient, pivot_floor(squares, ~held))
+    solved = params + factors.dot(np.eye(len(params), dtype=params.dtype)[:, linear], step)
+    solved = jnp.minimum(jnp.maximum(solved, lower), upper)
+    solved_cost = objective.total(lambda block: block.cost(solved))
+    return select(solved_cost < cost, (solved, solved_cost), (params, cost))
