@@ -133,8 +133,8 @@ def test_scipys_curve_fit_examples():
     with pytest.warns(OptimizeWarning, match="bound of b"):
         popt, pcov = curve_fit(func, x, y, bounds=bounds)
     assert_allclose(popt, sp.curve_fit(func, x, y, bounds=bounds, **TIGHT)[0], 1e-6)
-    held = sp.curve_fit(lambda x, a, c: func(x, a, 1, c), x, y)[1]
-    assert_allclose(pcov[::2, ::2], held, 1e-5)
+    theirs = sp.curve_fit(func, x, y, bounds=bounds, **TIGHT)[1]
+    assert_allclose(pcov[::2, ::2], theirs[::2, ::2], 1e-5)
     assert np.linalg.cond(pcov) == np.inf
 
 
@@ -294,8 +294,8 @@ def test_inputs_that_scipy_gets_wrong():
             curve_fit(decay, X, Y, P0, changed(SIGMA, bad))
     with pytest.raises(RuntimeError, match="not finite in the initial point, at row 0"):
         curve_fit(lambda x, a, b: a * np.log(x - b), X, Y, (1, 0.5))
-    with pytest.raises(RuntimeError, match="Optimal parameters not found"):
-        curve_fit(decay, 400 + 100 * X, Y)
+    # The model is flat at the default start.
+    assert_allclose(curve_fit(decay, 400 + 100 * X, Y)[0], [16.752062688, 0.00301024844])
 
 
 def test_complex_data():

@@ -115,7 +115,8 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     # The normal equations cannot tell whose doubt it is.
     roles = jnp.where(pinned & (algebra.decides_rank | ~undetermined), Role.AT_BOUND, roles)
     roles = jnp.where(fixed, Role.FIXED, roles)
-    suspects = (status == Status.CONVERGED) & (undetermined | faded) | (status == Status.STALLED)
+    is_silent = undetermined | faded | (state.kinked != 0)
+    suspects = (status == Status.CONVERGED) & is_silent | (status == Status.STALLED)
     suspects &= ~fixed & ~minimiser.objective.linear
     return Verdict(status, roles, free, fitted, inert, suspects, covariance)
 

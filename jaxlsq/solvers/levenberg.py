@@ -318,7 +318,7 @@ class Minimiser:
                 rho > 0.25, jnp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
             )
             return jnp.minimum(restored, self.eps**-2), state.growth
-        change = jnp.where(accepted, jnp.maximum(1 / 3, 1 - (2 * rho - 1) ** 3), state.growth)
+        change = jnp.where(accepted, 1 - jnp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
         damping = _clip(state.damping * change, self.eps**2, self.eps**-2)
         return damping, jnp.where(accepted, 2, jnp.minimum(2 * state.growth, 1 / self.eps))
 
@@ -347,7 +347,9 @@ class Minimiser:
         move = turn.trial - state.params
         smooth, way = state.peak * dot(state.peak, abs(move)), jnp.sign(move)
         jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > 100 * smooth)
-        jumps &= state.kinked == 0
+        # A column that explodes on the way is a cliff, and no corner.
+        jumps &= (state.kinked == 0) & ~self.objective.linear
+        jumps &= (COLLAPSE * found.norms <= state.peak).all()
         alone = jnp.sum(jumps, dtype=move.dtype) == 1
         return jnp.where(jumps & alone & refused, turn.local.cost, state.kinked)
 
@@ -407,7 +409,7 @@ class Minimiser:
             # The corner may have moved while the other parameters settled.
             ending = converged | (state.idle >= PATIENCE)
             moved = state.kinked - cost > sticks.negligible / 100 + sticks.cost_rounding
-            released = ending & moved
+            released = ending & moved & (state.kinked != 0)
             converged &= ~released.any()
             progress |= released.any()
             undamped_gain = jnp.where(released.any(), jnp.inf, undamped_gain)

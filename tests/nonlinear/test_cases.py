@@ -15,7 +15,7 @@ from tests.nonlinear import common
 
 CASES = json.loads((Path(__file__).parents[1] / "curves.json").read_text())
 HELD_ERRORS = {
-    "optimum_on_bound": [0.152879, 0.013881, np.nan],
+    "optimum_on_bound": [0.162239, 0.022490, np.nan],  # SciPy's, from all three columns
     "equal_bounds_fix_parameter": [0.026377, 0.004922, 0],
     "as_many_points_as_parameters": [np.nan, np.nan],
 }

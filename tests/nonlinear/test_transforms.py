@@ -193,9 +193,9 @@ def test_many_parameters_need_no_jacobian():
     fit = lsq.least_squares(lambda k: jnp.exp(-k * t) - y, np.ones(3000))
     model = np.exp(-fit.params * t)
     assert abs(((model - y) * t * model).sum(axis=0)).max() < 1e-8
-    with pytest.raises(ValueError, match="3,000 parameters never formed its Jacobian"):
-        _ = fit.cov
-    assert "too many parameters" in fit.summary()
+    errors = fit.rmse / np.linalg.norm(t * model, axis=0)
+    assert fit.cov_root is None
+    np.testing.assert_allclose(fit.stderr, errors)
 
 
 def test_gradient_without_a_jacobian(x64):
