@@ -39,7 +39,7 @@ def kernels(name, loss="squared", dtype="float64", *, with_qr=False):
             load.model, load.x, load.simulate(2)[1], load.start, request, batched=True
         ).problem
     for stage in stages(problem.form, BATCH_TOLERANCE)[: 1 + with_qr]:
-        yield cuda.kernel_for(cuda.recipe_for(problem.form, stage, problem.data, keeps_basis=False))
+        yield cuda.kernel_for(cuda.recipe_for(problem.form, stage, problem.data))
 
 
 def assembled(kernel, architecture):

@@ -47,11 +47,11 @@ FUSED = Backend("fused")
 
 
 def route(
-    form: Form, tolerance: float, fused: bool, *, lazy: bool = True
+    form: Form, tolerance: float, fused: bool, *, is_traced: bool = False
 ) -> Iterator[tuple[Stage, bool]]:
     """Each of the `stages`, and whether a fused kernel runs it. Only XLA repairs derivatives."""
     takes_qr = fused and form.size <= MOST_PARAMETERS["QR"]
-    for stage in stages(form, tolerance, fused=takes_qr, lazy=lazy):
+    for stage in stages(form, tolerance, fused=takes_qr, is_traced=is_traced):
         yield stage, takes_qr and not stage.repairs if stage.algebra == "QR" else fused
 
 
@@ -63,13 +63,13 @@ def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
     reason = _of_call(form, tolerance) or _of_place(form, place) or _of_model(form)
     if reason or tolerance is None:
         return _refused(form, reason)
-    return checked(problem, next(route(form, tolerance, True))[0], place)
+    return checked(problem, next(route(form, tolerance, True, is_traced=place.is_traced))[0], place)
 
 
 def checked(problem: Problem, stage: Stage, place: Place) -> Backend:
     """The fused back end, unless this stage's kernel fails its check on one of the cards."""
     for device in () if place.is_host else place.devices:
-        if fault := first_use.fault_on(device, problem, stage, keeps_basis=place.is_traced):
+        if fault := first_use.fault_on(device, problem, stage):
             return _refused(problem.form, fault)
     return FUSED
 

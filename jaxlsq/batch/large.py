@@ -71,7 +71,7 @@ def _concluded(form: Form, data: Data, params: Array, scale: Array) -> Solution:
     state = state._replace(
         peak=local.norms, steps=state.steps + 1, verdict=jnp.full_like(scale, Status.CONVERGED)
     )
-    return conclude(minimiser, state, local)[0]._replace(basis=None)
+    return conclude(minimiser, state, local)[0]
 
 
 def _solved(

@@ -77,7 +77,7 @@ def _run_fused(
 def choose_under_trace(problem: Problem, tolerance: float) -> tuple[Backend, frozenset[str]]:
     """Also the platforms that get a kernel. It is not yet known which the code is compiled for."""
     backend = choose(problem, tolerance, place := Place.under_trace(problem))
-    for stage, fused in route(problem.form, tolerance, backend is FUSED):
+    for stage, fused in route(problem.form, tolerance, backend is FUSED, is_traced=True):
         if fused and backend is FUSED:
             backend = checked(problem, stage, place)
     if backend is not FUSED:
@@ -103,7 +103,7 @@ def _through_stages(
     form: Form, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
-    for stage, in_kernel in route(form, tolerance, launcher is not None, lazy=False):
+    for stage, in_kernel in route(form, tolerance, launcher is not None, is_traced=True):
         run = partial((launcher if in_kernel else kernels).solve_traced, form, stage, data)
         if stage.first:
             found = run(start, chosen)

@@ -132,7 +132,7 @@ def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
     if not result.source.shared:
         return solve_eagerly(draws)[0]
     curves = (draws.take(slice(i, None, samples)) for i in range(samples))
-    each = [solve_global(one, result.source.shared, None)[0]._replace(basis=None) for one in curves]
+    each = [solve_global(one, result.source.shared, None)[0] for one in curves]
     return jax.tree.map(lambda *a: np.stack(a, axis=1).reshape(-1, *a[0].shape[1:]), *each)
 
 

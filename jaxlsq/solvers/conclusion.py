@@ -65,8 +65,8 @@ class Verdict(NamedTuple):
     covariance: Covariance
 
 
-def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
-    """Judge the fit. If the algebra does not decide the rank, doubt shows as undetermined roles."""
+def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = True) -> Verdict:
+    """Judge the fit. Unless `careful`, a stall stands and any doubt shows as undetermined roles."""
     algebra, params, magnitude = minimiser.algebra, state.params, minimiser.magnitude
     rounding = minimiser.yardsticks(state, local).rounding
     fixed = minimiser.lower >= minimiser.upper
@@ -85,7 +85,7 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     covariance = algebra.covariance(local, fitted := free | pinned)
 
     status, undetermined = state.verdict, covariance.undetermined | inert
-    if covariance.null is not None:
+    if careful and covariance.null is not None:
         # A small share counts too if it is a large change for that parameter, as for the rate of
         # an exponential that has become a straight line.
         change = covariance.null * safe_inverse(local.norms * abs(params))
@@ -93,7 +93,7 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
             jnp.where(covariance.null > IN_NULL_VECTOR, change, jnp.inf), axis=1, keepdims=True
         )
         undetermined |= ((change > main / 10) & (main > 0)).any(axis=0)
-    if algebra.decides_rank:
+    if careful:
         stalled = status == Status.STALLED
         at_minimum, loose = jax.lax.cond(
             stalled,
@@ -102,6 +102,7 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
         )
         status = jnp.where(at_minimum, Status.CONVERGED, status)
         undetermined |= loose
+    if algebra.decides_rank:
         flat = (inert | fixed).all() & inert.any() & (state.steps == 0) & (local.cost > rounding)
         # Terms that cancel can leave a misfit that is nothing but their rounding.
         swamped = (100 * rounding > local.cost) & (magnitude > 0)
@@ -112,8 +113,7 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
     status = jnp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
 
     roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.full_like(params, Role.FREE))
-    # The normal equations cannot tell whose doubt it is.
-    roles = jnp.where(pinned & (algebra.decides_rank | ~undetermined), Role.AT_BOUND, roles)
+    roles = jnp.where(pinned & (careful | ~undetermined), Role.AT_BOUND, roles)
     roles = jnp.where(fixed, Role.FIXED, roles)
     is_silent = undetermined | faded | (state.kinked != 0)
     suspects = (status == Status.CONVERGED) & is_silent | (status == Status.STALLED)
@@ -122,7 +122,12 @@ def assess(minimiser: Minimiser, state: State, local: Local) -> Verdict:
 
 
 def conclude(
-    minimiser: Minimiser, state: State, local: Local, nudge: Array | None = None
+    minimiser: Minimiser,
+    state: State,
+    local: Local,
+    nudge: Array | None = None,
+    *,
+    careful: bool = True,
 ) -> tuple[Solution, Verdict, ResidualSums]:
     """The verdict, with the errors and statistics that go with it.
 
@@ -130,9 +135,9 @@ def conclude(
     """
     objective, algebra = minimiser.objective, minimiser.algebra
     params, n_obs, cost = state.params, minimiser.count, local.cost
-    sums, stepping = ResidualSums.at(objective, params, cost), local
+    sums = ResidualSums.at(objective, params, cost)
     objective, local = _for_errors(minimiser, params, local, sums, nudge)
-    verdict = assess(minimiser, state, local)
+    verdict = assess(minimiser, state, local, careful=careful)
     status, covariance = verdict.status, verdict.covariance
     # A count with no mean has no slope to draw the model towards it.
     is_lost = (sums.lost > 0) & (status < Status.NON_FINITE) & (status > RUNNING)
@@ -142,10 +147,9 @@ def conclude(
 
     dof = jnp.maximum(n_obs - covariance.rank, 0)
     root = scaled_covariance(objective, algebra, params, sums, covariance.root, verdict.fitted, dof)
-    basis = algebra.covariance(stepping, verdict.free).root
     sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sums.sse, cost))
     scale, roles = objective.loss_scale, verdict.roles
-    found = Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale, basis)
+    found = Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale)
     return found, verdict, sums
 
 

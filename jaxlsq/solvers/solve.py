@@ -54,13 +54,17 @@ class Stage(NamedTuple):
     """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
     repairs: bool = False
     """Whether it finds by differences the derivatives that are not finite."""
+    is_traced: bool = False
+    """Whether it is under a transform, whose derivative needs the solution's `basis`."""
 
 
-def stages(form: Form, tolerance: float, *, fused: bool = False, lazy: bool = True) -> list[Stage]:
+def stages(
+    form: Form, tolerance: float, *, fused: bool = False, is_traced: bool = False
+) -> list[Stage]:
     """A plain stage, by the normal equations where they pay, and then a careful one by QR.
 
     A `fused` kernel cannot repair derivatives, so a model that may need that has a third stage.
-    Unless a stage is compiled only when a fit reaches it, which is `lazy`, plain QR is left out.
+    Under a transform every stage is compiled, needed or not, so XLA then leaves plain QR out.
     """
     options, is_rough = form.options, not is_smooth(form.program)
     kinds: list[Any] = [
@@ -72,10 +76,10 @@ def stages(form: Form, tolerance: float, *, fused: bool = False, lazy: bool = Tr
         kinds = [("conjugate gradients", True, False)]
     elif not options.history and is_bulk(form, tolerance) and is_exact and form.size <= SMALL:
         kinds.insert(0, ("normal equations", False, False))
-    elif not options.history and (lazy or fused):
+    elif not options.history and (fused or not is_traced):
         kinds.insert(0, ("QR", False, is_rough and not fused))
     return [
-        Stage(algebra, tolerance, i == 0, i == len(kinds) - 1, careful, repairs)
+        Stage(algebra, tolerance, i == 0, i == len(kinds) - 1, careful, repairs, is_traced)
         for i, (algebra, careful, repairs) in enumerate(kinds)
     ]
 
@@ -137,12 +141,16 @@ def solve(
             current = objective.with_loss(give=counts.SOFT_GIVE)
             state, local, history = run(current, state, history)
         minimiser = _minimiser(current, stage, concluding=True)
-        solution, verdict, sums = conclude(minimiser, state, local, nudge)
+        solution, verdict, sums = conclude(minimiser, state, local, nudge, careful=stage.careful)
+        if stage.is_traced:
+            solution = solution._replace(
+                basis=minimiser.algebra.covariance(local, verdict.free).root
+            )
         return _Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
 
     _ = objective.sizes
     if stage.careful and stage.algebra == "QR" and not objective.linear.all():
-        solution, state = _with_probes(attempt, state, history)
+        solution, state = _with_probes(attempt, state, history, stage.is_traced)
     else:
         found = attempt(state, history, None)
         solution, state = found.solution, found.state
@@ -169,10 +177,8 @@ def _is_doubtful(found: _Attempt, stage: Stage) -> Array:
     status = found.solution.status
     doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
     doubtful |= found.state.has_settled & (found.sums.negative + found.sums.lost > 0)
-    if stage.algebra == "normal equations":
-        doubtful |= status == Status.NON_FINITE
-        doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
-    return doubtful
+    doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
+    return doubtful | (status == Status.NON_FINITE) & (stage.algebra == "normal equations")
 
 
 class _Round(NamedTuple):
@@ -184,7 +190,7 @@ class _Round(NamedTuple):
 
 
 def _with_probes(
-    attempt: Callable[..., _Attempt], state: State, history: Array | None
+    attempt: Callable[..., _Attempt], state: State, history: Array | None, is_traced: bool
 ) -> tuple[Solution, State]:
     """Fit, probe the suspects, and go on from any better point."""
 
@@ -216,7 +222,9 @@ def _with_probes(
 
     zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
     square = jnp.zeros_like(zeros, shape=zeros.shape * 2)
-    blank = Solution._make([zeros, square, zeros, *[zero] * 7, square, history])
+    blank = Solution._make(
+        [zeros, square, zeros, *[zero] * 7, square if is_traced else None, history]
+    )
     end = lax.while_loop(
         lambda r: r.again, one_round, _Round(state, blank, zeros, jnp.array(True), zero)
     )

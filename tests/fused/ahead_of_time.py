@@ -75,7 +75,7 @@ def check_gradient():
         return lsq.fit(load.model, load.x, y, load.start, backend="fused").params["k"]
 
     text, launches = compiled(jax.vmap(jax.grad(rate)), on(cards(2), (FITS, 32), float, "fits"))
-    assert launches == 1 and "all-gather" not in text
+    assert launches == 2 and "all-gather" not in text
 
 
 def check_eager_chunks():

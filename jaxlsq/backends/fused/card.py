@@ -48,9 +48,7 @@ class CardKernel(Kernel):
     def _chunk(self, data: Data, begin: Array, orders: Array) -> tuple[Solution, Array]:
         """Whole numbers go back in their own types, and what the host can infer stays behind."""
         options, chosen = self.form.options, jnp.arange(len(begin)) < orders[0, 0]
-        found, states = cuda.solve_traced(
-            self.form, self.stage, data, begin, chosen, keeps_basis=False
-        )
+        found, states = cuda.solve_traced(self.form, self.stage, data, begin, chosen)
         is_one_scale = not (options.estimate_scale or self.form.per_fit.loss_scale)
         root: Any = found.root
         return found._replace(

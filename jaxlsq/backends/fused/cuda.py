@@ -221,8 +221,8 @@ def _compiled(program: Solving, threads: int) -> Kernel:
 _lock = threading.Lock()
 
 
-def recipe_for(form: Form, stage: Stage, data: Data, *, keeps_basis: bool) -> Recipe:
-    program = Solving.of(form, stage, is_weighted=form.has_weights(data), keeps_basis=keeps_basis)
+def recipe_for(form: Form, stage: Stage, data: Data) -> Recipe:
+    program = Solving.of(form, stage, is_weighted=form.has_weights(data))
     return Recipe(program, threads_for(form.size, reading_of(form).points))
 
 
@@ -250,11 +250,11 @@ def launch(kernel: Kernel, blocks: int, inputs: Sequence[Array], outputs: Sequen
 
 
 def solve_traced(
-    form: Form, stage: Stage, data: Data, begin: Array, chosen: Array, *, keeps_basis: bool = True
+    form: Form, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """As `xla.kernels.solve_traced`, in one launch."""
     binding, count = Binding(form, data), len(begin)
-    kernel = kernel_for(recipe_for(form, stage, data, keeps_basis=keeps_basis))
+    kernel = kernel_for(recipe_for(form, stage, data))
     signature, fits_last = kernel.signature, kernel.threads == 1
     pairs = zip(signature.inputs, binding.of_solver(slice(None), begin), strict=True)
     inputs = [array.T if operand.per_fit and fits_last else array for operand, array in pairs]
@@ -285,6 +285,6 @@ def solve_traced(
         )
 
     solution = Solution._make(
-        map(field, Solution._fields, solution_shapes(form, basis=keeps_basis))
+        map(field, Solution._fields, solution_shapes(form, basis=stage.is_traced))
     )
     return solution, found.get("state", jnp.zeros((count, State.length(form.size)), form.dtype))

@@ -35,14 +35,14 @@ _faults: OrderedDict[Hashable, str | None] = OrderedDict()
 _lock = threading.Lock()
 
 
-def fault_on(device: Any, problem: Problem, stage: Stage, *, keeps_basis: bool) -> str | None:
+def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
     """What is wrong with this stage's kernel on this card, if anything. It is warned of once."""
-    key = device, cuda.recipe_for(problem.form, stage, problem.data, keeps_basis=keeps_basis)
+    key = device, cuda.recipe_for(problem.form, stage, problem.data)
     with _lock:
         if key not in _faults:
             # A new thread is outside any trace that this one is in.
             with ThreadPoolExecutor(1) as pool:
-                fault = pool.submit(_tried, device, problem, stage, keeps_basis).result()
+                fault = pool.submit(_tried, device, problem, stage).result()
             _faults[key] = fault
             if len(_faults) > REMEMBERED:
                 _faults.popitem(last=False)
@@ -52,7 +52,7 @@ def fault_on(device: Any, problem: Problem, stage: Stage, *, keeps_basis: bool) 
         return _faults[key]
 
 
-def _tried(device: Any, problem: Problem, stage: Stage, keeps_basis: bool) -> str | None:
+def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
     form = problem.form
     with precision(x64=form.dtype == np.float64), np.errstate(all="ignore"):
         trial = _simulated(problem)
@@ -60,7 +60,7 @@ def _tried(device: Any, problem: Problem, stage: Stage, keeps_basis: bool) -> st
         expected = blank_table(trial, masked=False)
         run.run_stage(trial, stage, Fits(range(FITS), None if stage.first else begin), expected)
         try:
-            launch = jax.jit(partial(cuda.solve_traced, form, stage, keeps_basis=keeps_basis))
+            launch = jax.jit(partial(cuda.solve_traced, form, stage))
             arguments = jax.device_put((trial.data, begin, np.ones(FITS, bool)), device)
             found = jax.device_get(launch(*arguments)[0])
         except Exception as error:

@@ -37,17 +37,14 @@ class Solving(NamedTuple):
     stage: Stage
     per_fit: tuple[bool, ...]
     """For the weights, the two bounds and the loss's scale."""
-    keeps_basis: bool
 
     @classmethod
-    def of(cls, form: Form, stage: Stage, *, is_weighted: bool, keeps_basis: bool) -> "Solving":
+    def of(cls, form: Form, stage: Stage, *, is_weighted: bool) -> "Solving":
         model, own, smooth = reading_of(form).model, form.per_fit, is_smooth(form.program)
         outline = Outline(
             form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
         )
-        return cls(
-            model, outline, stage, (own.weight, own.lower, own.upper, own.loss_scale), keeps_basis
-        )
+        return cls(model, outline, stage, (own.weight, own.lower, own.upper, own.loss_scale))
 
     @property
     def size(self) -> int:
@@ -70,7 +67,6 @@ class Solving(NamedTuple):
         solution = tuple(
             Operand(name, whole.get(name, kind), True, math.prod(a.shape))
             for name, a in zip(Solution._fields, avals, strict=False)
-            if name != "basis" or self.keeps_basis
         )
         state = None if self.stage.last else Operand("state", kind, True, State.length(size))
         observed = (y, weights if self.outline.is_weighted else ())
@@ -94,7 +90,7 @@ class Solving(NamedTuple):
             ]
             with layout.graph.contracting():
                 *fields, state = SolverInterpreter(layout).run(closed, inputs)
-                wanted = [*fields[: len(signature.solution)], *[state] * bool(signature.state)]
+                wanted = [*fields, *[state] * bool(signature.state)]
                 return [array.entries() for array in wanted]
 
         layout.build(run)

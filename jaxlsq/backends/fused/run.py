@@ -31,10 +31,10 @@ QR_COST = 8
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _recipe(form: Form, stage: Stage, is_weighted: bool, keeps_basis: bool, alone: bool) -> Recipe:
+def _recipe(form: Form, stage: Stage, is_weighted: bool, alone: bool) -> Recipe:
     points = reading_of(form).points
     fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
-    program = Solving.of(form, stage, is_weighted=is_weighted, keeps_basis=keeps_basis)
+    program = Solving.of(form, stage, is_weighted=is_weighted)
     return Recipe(
         program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, processor.host()
     )
@@ -58,7 +58,7 @@ def run_stage(
     """Run these fits of a problem in host memory, enter them, and give back those handed over."""
     form, binding = problem.form, Binding(problem.form, problem.data)
     alone = problem.count == 1 and stage.tolerance == SINGLE_TOLERANCE
-    recipe = _recipe(form, stage, binding.is_weighted, table.basis is not None, alone)
+    recipe = _recipe(form, stage, binding.is_weighted, alone)
 
     def work(part: slice) -> tuple[int, Fits]:
         some = fits.cut(part)

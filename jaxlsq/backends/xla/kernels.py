@@ -140,7 +140,7 @@ class Kernel:
 
             part, chosen = self.form.map_own(cut, data), first + jnp.arange(width) < count
             solution, after = solve_tile(self.form, self.stage, part, cut(states), chosen, leave)
-            fields = jax.tree.leaves(solution._replace(basis=None))
+            fields = jax.tree.leaves(solution)
             return jnp.hstack([field.reshape(width, -1) for field in fields]), after
 
         if width == size:
