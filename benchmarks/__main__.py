@@ -60,7 +60,7 @@ SECTIONS = {
         "Simulated curves, 800 for each model: at high and low signal, with and without bounds, "
         "from starts that are off by up to 80% of a parameter's range. SciPy's `least_squares` "
         "judges 100 of them, with exact derivatives. A point is better if it gains a tenth of a "
-        "variance, and nearby if it is within three errors. Coverage is that of 95% Wald intervals.",
+        "variance, and nearby if it is within three errors. Coverage is of 95% Wald intervals.",
     ),
     "Features": ("features:run", "The ratio is the first time over the second: under 1 is faster."),
     "Regression": ("linear:run", "Simulated designs. The ratio is the peer's time over ours."),

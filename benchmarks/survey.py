@@ -60,7 +60,9 @@ def of_ready_model(case, curves, seed):
     )
     with np.errstate(all="ignore"):
         alone = 1 / np.sqrt(np.einsum("bii->bi", np.linalg.pinv(np.nan_to_num(exact.corr))))
-    scale = np.fmin(abs(truth) / 2, alone * exact.errors * np.sqrt(case.points) / 3)
+    scale = np.fmin(
+        np.where(truth, abs(truth) / 2, np.inf), alone * exact.errors * np.sqrt(case.points) / 3
+    )
     return Sample(case.model, draw.x, clean, noise / 3, truth, scale, per_fit_x=True)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxlsq.linear.robust import robust
     from jaxlsq.linear.shrinkage import pcr, ridge
     from jaxlsq.nonlinear import fit, fit_many, least_squares
+    from jaxlsq.problem.axes import common, per_fit
     from jaxlsq.results.nonlinear import FitResult
     from jaxlsq.tracing.blackbox import blackbox
 
@@ -24,6 +25,7 @@ __all__ = [
     "Status",
     "UndeterminedWarning",
     "blackbox",
+    "common",
     "compare",
     "fit",
     "fit_groups",
@@ -34,6 +36,7 @@ __all__ = [
     "ols",
     "ols_many",
     "pcr",
+    "per_fit",
     "ridge",
     "robust",
 ]
@@ -47,6 +50,7 @@ _HOMES = {
     "linear.robust": ("robust",),
     "linear.shrinkage": ("pcr", "ridge"),
     "nonlinear": ("fit", "fit_many", "least_squares"),
+    "problem.axes": ("common", "per_fit"),
     "tracing.blackbox": ("blackbox",),
     "results.nonlinear": ("FitResult",),
 }

@@ -1,6 +1,7 @@
 """The two kinds of call: eager ones in float64 NumPy, and traced ones in the caller's precision."""
 
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -54,6 +55,11 @@ def float_type() -> np.dtype:
     return np.dtype(np.float64 if jax.enable_x64.value else np.float32)
 
 
+@cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 @contextmanager
 def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
     """Set this thread's precision for one call; under a transform the caller's holds.
@@ -61,6 +67,12 @@ def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
     Matrix products are always asked for in full, because recent GPUs round float32 to TF32. An
     eager call chooses its own devices, so it steps outside any mesh that the caller has set.
     """
+    if _first_process() != os.getpid():
+        raise RuntimeError(
+            "This process was forked after a fit, and JAX's threads do not survive that. Start "
+            "workers with multiprocessing.get_context('spawn'); or use fit_many, which takes every "
+            "core by itself."
+        )
     with jax.default_matmul_precision("highest"):
         if traced:
             yield
@@ -117,6 +129,18 @@ def in_pieces(function: Callable[[slice], Any], array: np.ndarray) -> None:
     step = max(PIECE * len(array) // array.nbytes, 1)
     with ThreadPoolExecutor(cores()) as pool:
         list(pool.map(lambda i: function(slice(i, i + step)), range(0, len(array), step)))
+
+
+def checksum(*arrays: np.ndarray) -> int:
+    """Of every entry, whatever the strides and however many cores there are."""
+    sums: dict[tuple[int, int], int] = {}
+    for i, array in enumerate(map(np.atleast_1d, arrays)):
+
+        def add(rows: slice, i: int = i, array: np.ndarray = array) -> None:
+            sums[i, rows.start or 0] = zlib.crc32(np.ascontiguousarray(array[rows]).data)
+
+        in_pieces(add, array)
+    return zlib.crc32(repr(sorted(sums.items())).encode())
 
 
 def private_copy(array: np.ndarray) -> np.ndarray:

@@ -2,25 +2,31 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
+from jaxlsq.problem import axes
 from jaxlsq.problem.build import Setup, curve_problem
+from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.signature import check_names
+from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import GroupsResult, Part
 from jaxlsq.results.source import Labels
 from jaxlsq.tracing.analysis import resized
 
-_NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "own_names")
+MOST_LENGTHS = 32
+"""A global fit that cannot be padded runs the model once for each length, on every group."""
+_NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "lengths")
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 
@@ -52,11 +58,9 @@ def fit_groups(
         A batch in the order of its `groups`. `to_frame()` has a row for each, and `result[key]`
         is one group's fit.
     """
-    import pandas as pd
-
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"fit_groups takes no argument {min(unknown)!r}.")
-    table = pd.DataFrame(table)
+    table = as_frame(table)
     if not len(table):
         raise ValueError("The table is empty: there is nothing to fit.")
     if _is_named_in(model, x):
@@ -69,37 +73,84 @@ def fit_groups(
     model = as_model(model, xs)
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
-    by_group, own = _by_group(p0, request, sizes.index)
-    lengths = sizes.to_numpy()
+    lengths, held = sizes.to_numpy(), {**request.fixed, **request.tied}
     firsts, all_rows = np.cumsum(lengths) - lengths, []
+    start = (
+        {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
+    )
+    given = {"p0": start} | {k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale")}
+    given = {name: _in_order(value, sizes.index, name) for name, value in given.items()}
 
-    def setup_of(fits: Array, width: int) -> tuple[Setup, Request]:
-        """The problem of these groups; a short one repeats its last row, with no y."""
+    def setup_of(
+        own: frozenset[str], fits: Array, width: int, **more: Any
+    ) -> tuple[Setup, Request, Array]:
+        """The problem of these groups, and their rows. A short one repeats its last, with no y."""
         real = np.arange(width) < lengths[fits, None]
         rows = order[firsts[fits, None] + np.minimum(np.arange(width), lengths[fits, None] - 1)]
-        all_rows.append(np.where(real, rows, -1))
-        chosen = _pick(by_group, fits)
-        start = chosen.pop("p0")
+        chosen = given | {name: axes.marked(given[name], own) for name in ("p0", "fixed")}
+        chosen = _pick(chosen, fits, len(lengths))
+        start = chosen.pop("p0") or p0
         if root is not None and root.ndim:
             chosen |= {"sigma": None, "weights": root[rows] ** 2}
-        part = replace(request, **chosen, own_names=own)
-        x_rows = {k: v[rows] for k, v in xs.items()} if isinstance(xs, dict) else xs[rows]
+        at = (
+            order[firsts[more.pop("borrowed")] + np.arange(width)] + 0 * rows
+            if "borrowed" in more
+            else rows
+        )
+        part = replace(request, **chosen, **more)
+        x_rows = {k: v[at] for k, v in xs.items()} if isinstance(xs, dict) else xs[at]
         y_rows = np.where(real, ys[rows], np.nan)
-        setup = curve_problem(model, x_rows, y_rows, start, part, batched=True)
-        if request.shared and not real.all() and not resized(setup.problem.form.program, 2 * width):
-            raise ValueError("With shared, a model that mixes points needs groups of one length.")
-        return setup, part
+        return (
+            curve_problem(model, x_rows, y_rows, start, part, batched=True),
+            part,
+            np.where(real, rows, -1),
+        )
+
+    def decided() -> frozenset[str]:
+        """The names with a value for each group, as the longest group shows them."""
+        longest, everyone = lengths.argmax(keepdims=True), (len(lengths),)
+        if not any(
+            axes.could_be_per_fit(k, v, everyone) for k, v in (given["p0"] | given["fixed"]).items()
+        ):
+            return frozenset()
+
+        def attempt(own: frozenset[str]) -> frozenset[str]:
+            setup_of(own, longest, lengths.max())
+            return own
+
+        return axes.decide(given["p0"], given["fixed"], everyone, lengths.max(), attempt)
+
+    def padded(own: frozenset[str], fits: Array) -> tuple[Setup, Request, Array]:
+        """All the groups as one batch, for a global fit."""
+        width, distinct = lengths.max(), np.unique(lengths[fits], return_index=True)
+        found = setup_of(own, fits, width)
+        if len(distinct[0]) == 1 or _cannot_tell(found[0], *distinct):
+            return found
+        if len(distinct[0]) > MOST_LENGTHS:
+            raise ValueError(
+                f"With shared, a model that mixes or counts its points takes groups of at most "
+                f"{MOST_LENGTHS} lengths, and these have {len(distinct[0])}."
+            )
+        return setup_of(own, fits, width, lengths=lengths[fits])
+
+    def batches(own: frozenset[str]) -> Iterator[tuple[Array, Setup, Request, Array]]:
+        """Groups of one length are one batch, so a long group costs the others nothing."""
+        left, least, last = np.argsort(-lengths, stable=True), 0, 0
+        if request.shared:
+            yield left, *padded(own, left)
+            return
+        while len(left) and lengths[left[0]] >= least:
+            fits, left = np.split(left, [np.sum(lengths[left] == lengths[left[0]])])
+            yield fits, *(found := setup_of(own, fits, lengths[last := fits[0]]))
+            data = found[0].problem.data
+            least = int(np.sum(data.lower < data.upper, axis=-1).min())
+        if len(left):
+            # Groups that are too short to fit need only a status, and borrow the last one's x.
+            yield left, *setup_of(own, left, lengths[last], borrowed=last)
 
     def solve_parts(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
-        """Groups of one length are one batch, so a long group costs the others nothing."""
-        left, width, least = np.argsort(-lengths, stable=True), 0, 0
-        while len(left):
-            # Groups that are too short to fit need only a status, and borrow the last shape.
-            together = request.shared or lengths[left[0]] < least
-            width = max(width, lengths[left[0]]) if together else lengths[left[0]]
-            fits, left = np.split(left, [len(left) if together else np.sum(lengths[left] == width)])
-            setup, part = setup_of(fits, width)
-            least = int(np.sum(setup.problem.data.lower < setup.problem.data.upper, axis=-1).min())
+        for fits, setup, part, rows in batches(decided()):
+            all_rows.append(rows)
             result = FitResult.of(setup, solve_setup(setup, part, report), Labels(x, y))
             yield Part(fits, result.context().copy), result
 
@@ -150,40 +201,42 @@ def _column(table: Any, name: Any, role: str) -> Any:
     return table[name]
 
 
-@dataclass(frozen=True)
-class _Each:
-    """A value for each group, in their order."""
-
-    values: Array
-
-
-def _by_group(p0: Any, request: Request, groups: Any) -> tuple[dict[str, Any], frozenset[str]]:
-    """The arguments that may differ between groups, and the names in p0 and `fixed` that do."""
-    named = _in_order(p0, groups, "p0") if isinstance(p0, Mapping) else {}
-    found = {
-        k: _in_order(getattr(request, k), groups, k) for k in ("fixed", "bounds", "loss_scale")
-    }
-    own = (k for k, v in (*named.items(), *found["fixed"].items()) if isinstance(v, _Each))
-    return found | {"p0": named or p0}, frozenset(own)
+def _cannot_tell(setup: Setup, lengths: Array, fits: Array) -> bool:
+    """Whether the model provably gives a padded curve the values that it gives the curve itself."""
+    problem = setup.problem
+    flags = problem.form.per_fit.inputs
+    for length, fit in zip(lengths, fits, strict=True):
+        if (expected := resized(problem.form.program, int(length))) is None:
+            return False
+        x = jax.tree.map(itemgetter((slice(1), slice(length))), setup.own["x"])
+        traced = setup.model.trace(setup.own | {"x": x}, None, problem.start[fit], False)
+        if traced.program.outline != expected.outline or traced.per_fit != flags:
+            return False
+        for is_own, short, long in zip(flags, traced.inputs, problem.data.inputs, strict=True):
+            if not (is_own or np.array_equal(short, long, equal_nan=True)):
+                return False
+    return True
 
 
 def _in_order(value: Any, groups: Any, name: str) -> Any:
-    """Mark what has a value for each group, within dicts and pairs."""
+    """With each Series, within dicts and pairs, as an array in the order of the groups."""
     if isinstance(value, Mapping):
         return {key: _in_order(item, groups, key) for key, item in value.items()}
     if type(value) in (tuple, list):
         return type(value)(_in_order(item, groups, name) for item in value)
-    if is_pandas(value):
-        if len(absent := groups.difference(value.index)):
+    if is_pandas(series := axes.bare(value)) and getattr(value, "is_per_fit", True) is True:
+        if len(absent := groups.difference(series.index)):
             raise ValueError(f"The Series for {name} has no value for the group {absent[0]!r}.")
-        return _Each(value.reindex(groups).to_numpy())
-    is_each = isinstance(value, np.ndarray) and value.shape[:1] == groups.shape
-    return _Each(value) if is_each else value
+        return axes.per_fit(series.reindex(groups).to_numpy())
+    return value
 
 
-def _pick(value: Any, fits: Array) -> Any:
+def _pick(value: Any, fits: Array, count: int) -> Any:
+    """The share of these `fits` in all that has a value for each of the `count` groups."""
     if isinstance(value, Mapping):
-        return {key: _pick(item, fits) for key, item in value.items()}
+        return {key: _pick(item, fits, count) for key, item in value.items()}
     if type(value) in (tuple, list):
-        return type(value)(_pick(item, fits) for item in value)
-    return value.values[fits] if isinstance(value, _Each) else value
+        return type(value)(_pick(item, fits, count) for item in value)
+    if not axes.could_be_per_fit("A value", value, (count,)):
+        return value
+    return axes.per_fit(np.asarray(axes.bare(value))[fits])

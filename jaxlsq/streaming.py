@@ -9,19 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlsq.arrays import checksum
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
+from jaxlsq.problem import axes
 from jaxlsq.problem.build import Setup, batch_shapes, curve_problem
+from jaxlsq.problem.carried import rows_of
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.parameters import has_batch_axes
+from jaxlsq.problem.signature import Signature, as_value
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import Part, PartedResult
 from jaxlsq.tracing.snapshot import snapshot
 
 BLOCK_POINTS = 2**22
 """A block is at most this many numbers (32 MB in float64), or else one curve."""
+_ARRAYS = ("sigma", "weights", "fixed", "bounds", "loss_scale", "mask")
 
 
 def is_streamed(y: Any, request: Request) -> bool:
@@ -34,78 +38,113 @@ def is_streamed(y: Any, request: Request) -> bool:
 
 
 def fit_streamed(model: Any, x: Any, y: Any, p0: Any, request: Request) -> PartedResult:
-    model = snapshot(model)
-    x = x if request.per_fit_x else snapshot(x)
-    read, batch = _reader(model, x, y, p0, request)
+    if isinstance(x, axes.Marked):
+        x, request = x.value, replace(request, per_fit_x=x.is_per_fit)
+    # Blocks are read again when the result needs them, so what is in memory must stay as it is.
+    given = {name: getattr(request, name) for name in _ARRAYS}
+    x, p0, given = _kept((x, p0, given))
+    read, batch = _reader(snapshot(model), x, y, p0, replace(request, **given))
 
-    def load(index: tuple[Any, ...]) -> dict[str, Any]:
+    def load(index: tuple[Any, ...], expected: int) -> dict[str, Any]:
         with request.precision():
-            return FitResult.context_of(read(index))
+            setup = read(index)
+        if _checksum(setup) != expected:
+            raise RuntimeError(
+                f"The data on disk have changed since the fit, in y{list(index)}. The estimates, "
+                "their errors and R² are still those of the fit."
+            )
+        return FitResult.context_of(setup)
 
     def solve_blocks(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
         first = 0
         for index in _blocks(y, batch):
             setup = read(index)
             fits, first = slice(first, first + setup.problem.count), first + setup.problem.count
-            yield (
-                Part(fits, partial(load, index)),
-                FitResult.of(setup, solve_setup(setup, request, report)),
-            )
+            result = FitResult.of(setup, solve_setup(setup, request, report))
+            part = Part(fits, partial(load, index, _checksum(setup)))
+            yield part, replace(result, sums={"sst": result.sst})
 
     total = math.prod(batch) if request.mask is None else int(np.count_nonzero(request.mask))
     with progress_bar(total, request.progress) as report:
         return PartedResult(**PartedResult.gather(batch, solve_blocks(report)))
 
 
+def _kept(value: Any) -> Any:
+    if isinstance(value, axes.Marked):
+        return replace(value, value=_kept(value.value))
+    if type(value) is dict:
+        return {key: _kept(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_kept, value))
+    is_in_memory = type(value) is np.ndarray and all(value.strides)
+    return value.copy() if is_in_memory and value.size <= BLOCK_POINTS else snapshot(value)
+
+
+def _checksum(setup: Setup) -> int:
+    data = setup.problem.data
+    return checksum(data.y, data.weight, *jax.tree.leaves(setup.own))
+
+
 def _reader(
     model: Any, x: Any, y: Any, p0: Any, request: Request
 ) -> tuple[Callable[[Any], Setup], tuple[int, ...]]:
     """A function from a block's index to its problem, and the batch's shape, found on one curve."""
-    errors = []
+    held, errors = {**request.fixed, **request.tied}, []
+    start = (
+        {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
+    )
     for batch in batch_shapes(y.shape, request.mask):
-        named = {**(p0 if isinstance(p0, Mapping) else {}), **request.fixed}
-        for own in dict.fromkeys(
-            [frozenset(k for k, v in named.items() if has_batch_axes(v, batch)), frozenset()]
-        ):
-            read = partial(_read, model, x, y, p0, replace(request, own_names=own), batch)
-            try:
-                read((*(0,) * (len(batch) - 1), slice(0, 1)))
-            except (ValueError, TypeError, IndexError) as error:
-                errors.append(error)
-            else:
-                return read, batch
+
+        def attempt(own: frozenset[str], batch: tuple[int, ...] = batch) -> Callable[[Any], Setup]:
+            decided = replace(request, fixed=axes.marked(request.fixed, own))
+            read = partial(_read, model, x, y, axes.marked(start, own) or p0, decided, batch)
+            read((*(0,) * (len(batch) - 1), slice(0, 1)))
+            return read
+
+        try:
+            points = math.prod(y.shape[len(batch) :])
+            return axes.decide(start, request.fixed, batch, points, attempt), batch
+        except axes.AmbiguousError:
+            raise
+        except axes.REJECTIONS as error:
+            errors.append(error)
     raise errors[0]
 
 
 def _read(
     model: Any, x: Any, y: Any, p0: Any, request: Request, batch: tuple[int, ...], index: Any
 ) -> Setup:
-    def cut(array: Any, _: str = "") -> Any:
+    def cut(array: Any, name: str = "An array") -> Any:
         """The block's share of an array that has the batch axes; any other passes whole."""
-        if not has_batch_axes(array, batch):
+        if isinstance(array, axes.Marked):
+            return (
+                axes.per_fit(jax.tree.map(cut, as_value(array.value)))
+                if array.is_per_fit
+                else array
+            )
+        if not axes.has_batch_axes(array, batch):
             return array
-        return np.asanyarray(array[index]).reshape(-1, *array.shape[len(batch) :])
+        array = array.to_numpy() if is_pandas(array) else array
+        return rows_of(array, index, name).reshape(-1, *array.shape[len(batch) :])
 
     def by_name(values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values if callable(values) else jax.tree.map(cut, values)
-        return {k: cut(v) if k in (request.own_names or ()) else v for k, v in values.items()}
+        return {k: cut(v) for k, v in values.items()} if isinstance(values, Mapping) else values
 
-    def per_point(array: Any) -> Any:
+    def per_point(name: str) -> Any:
+        if (given := getattr(request, name)) is None:
+            return None
+        array = axes.along_points(name, given, y.shape, batch)
         if np.ndim(array) <= y.ndim - len(batch):
-            return array
-        own = (
-            array
-            if has_batch_axes(array, batch)
-            else np.broadcast_to(array, batch + np.shape(array)[len(batch) - y.ndim :])
-        )
-        return cut(own)
+            return axes.common(array)
+        if not (np.ndim(array) == y.ndim and axes.has_batch_axes(array, batch)):
+            array = np.broadcast_to(array, batch + np.shape(array)[len(batch) - y.ndim :])
+        return cut(array, name)
 
-    block = cut(y)
+    block = cut(y, "y")
     part = replace(
         request,
-        sigma=per_point(request.sigma),
-        weights=per_point(request.weights),
+        sigma=per_point("sigma"),
+        weights=per_point("weights"),
         fixed=by_name(request.fixed),
         bounds=jax.tree.map(cut, request.bounds),
         loss_scale=cut(request.loss_scale),

@@ -17,6 +17,8 @@ except ImportError as error:
 
 import jaxlsq as lsq
 from jaxlsq.arrays import Array
+from jaxlsq.problem.axes import Marked, bare
+from jaxlsq.problem.carried import check_same_unit, packing_of, refuse_unit
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import as_value
 from jaxlsq.results.base import Result
@@ -27,7 +29,18 @@ __all__ = ["fit"]
 PARAM, OTHER = "param", "other_param"
 _BY_NAME = ("params", "stderr", "identified", "at_bound", "tvalues", "pvalues", "last_params")
 _USUAL = (*_BY_NAME[:4], "status", "converged", "steps", "sse", "n_obs", "dof", "rmse", "r2")
-_EXTRA = (*_BY_NAME[4:], "cov", "corr", "fitted", "residuals", "adj_r2", "loglik", "aic", "bic")
+_EXTRA: tuple[str, ...] = (
+    *_BY_NAME[4:],
+    "cov",
+    "corr",
+    "fitted",
+    "residuals",
+    "adj_r2",
+    "loglik",
+    "aic",
+    "bic",
+)
+_EXTRA += ("chi2", "reduced_chi2", "chi2_pvalue")
 _LABELLED = ("x", "p0", "fixed", "bounds", "sigma", "weights", "mask", "loss_scale")
 """The arguments that may hold DataArrays."""
 _ONE_AT_A_TIME = threading.Lock()
@@ -64,6 +77,7 @@ def fit(
             f"data must be a DataArray, not {type(data).__name__}. From a Dataset pick a variable; "
             "for a plain array use jaxlsq.fit_many."
         )
+    _refuse_encoded(data, "data")
     core = tuple(dim) if isinstance(dim, list | tuple) else (dim,)
     for name in core or [dim]:
         check_choice("dim", name, data.dims)
@@ -89,6 +103,14 @@ def fit(
             raise ValueError("shared needs all the curves at once. Call data.compute() first.")
         names, values = _run_lazily(task, arrays)
     return _dataset(task, data, names, values)
+
+
+def _refuse_encoded(array: xr.DataArray, name: str) -> None:
+    refuse_unit(array, name)
+    if packing := packing_of(array):
+        raise ValueError(
+            f"{name} has the attribute {min(packing)}. Decode it with xarray.decode_cf."
+        )
 
 
 def _dataset(task: "_Task", data: xr.DataArray, names: list[str], values: list[Any]) -> xr.Dataset:
@@ -152,10 +174,14 @@ class _Task:
         arrays: list[xr.DataArray] = []
 
         def place(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, Marked) and leaf.is_per_fit:
+                raise TypeError(f"{name} must be a DataArray if it differs between fits.")
             if not isinstance(leaf, xr.DataArray):
                 if name in ("mask", "loss_scale") and np.ndim(leaf):
                     raise TypeError(f"{name} must be a DataArray, so that its axes have names.")
                 return leaf
+            _refuse_encoded(leaf, name)
+            check_same_unit(data, leaf, name)
             try:
                 xr.align(data, leaf, join="exact", copy=False)
             except ValueError as error:
@@ -210,21 +236,28 @@ class _Task:
         def fill(leaf: Any) -> Any:
             return _flat(blocks[leaf.index], shape, leaf.axes) if isinstance(leaf, _Slot) else leaf
 
-        def for_each(leaf: Any, least: int) -> Any:
-            if isinstance(leaf, _Slot) or np.ndim(leaf := as_value(leaf)) < least:
+        def for_each(leaf: Any) -> Any:
+            if isinstance(leaf, _Slot):
                 return fill(leaf)
             return np.broadcast_to(leaf, (rows, *np.shape(leaf)))
 
+        def marked(value: Any) -> Any:
+            """The dimensions' names have told what differs between fits."""
+            if _has_slot(value):
+                return lsq.per_fit(_map_leaves(for_each, value))
+            return value if isinstance(value, Marked) else lsq.common(value)
+
         arguments = given | {k: _map_leaves(fill, given[k]) for k in _LABELLED if k in given}
         if own_x := _has_slot(given["x"]):
-            arguments["x"] = _map_leaves(lambda leaf: for_each(leaf, 0), given["x"])
-        # An array parameter that is as long as the block must not pass for one value for each fit.
+            arguments["x"] = _map_leaves(for_each, given["x"])
         for name in ("p0", "fixed"):
             if isinstance(value := given.get(name), Mapping):
-                arguments[name] = _map_leaves(lambda leaf: for_each(leaf, 1), value)
+                arguments[name] = {key: marked(item) for key, item in value.items()}
         for name in ("sigma", "weights"):
-            if not _has_slot(given.get(name)) and np.ndim(given.get(name, 1)) > len(self.core):
-                raise TypeError(f"{name} must be a DataArray if it differs between fits.")
+            if given.get(name) is not None and not _has_slot(given[name]):
+                if np.ndim(bare(given[name])) > len(self.core):
+                    raise TypeError(f"{name} must be a DataArray if it differs between fits.")
+                arguments[name] = marked(given[name])
         mask = True if given.get("mask") is None else arguments["mask"]
         return arguments | {"per_fit_x": own_x, "mask": np.full(rows, mask)}
 

@@ -35,8 +35,8 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
     """Solve; `report` is told of each count of fits that have ended."""
     _check_history(setup.problem)
     outcome = _solve(setup, request, report)
-    if setup.through_numpy and not request.traced:
-        verify(setup, outcome.solution)
+    if setup.needs_check and not request.traced:
+        verify(setup, outcome.solution.params, outcome.solution.status, outcome.solution.sse)
     return outcome
 
 

@@ -1,9 +1,11 @@
-"""A check that tracing did not change a NumPy model: its own values must give the sse found.
+"""Checks that tracing did not change a model: called with plain numbers, it must give the same.
 
-NumPy code can write through an alias that the tracer never sees, and so lose a term in silence.
+Python code can write through an alias that the tracer never sees, or index past an end that JAX
+would clamp, and so be fitted as something else in silence.
 """
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,24 +13,50 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.build import Setup
-from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.problem.model import Model
+from jaxlsq.problem.observations import Outputs
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import refreshed
 
 SAME_MISFIT = 0.02
 """Rounding alone can change the misfit by this share, in a model whose terms cancel."""
+SLACK_POWER = 0.4
+"""It can change the values by eps to this, as a share of their size."""
+_MEND = (
+    "It may change an array through another name for it, or draw random numbers.\nBuild new arrays "
+    "instead of changing them; or wrap the model in lsq.blackbox(model) to fit it by finite "
+    "differences."
+)
 
 
-def verify(setup: Setup, solution: Solution) -> None:
-    """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
+def plain_values(
+    model: Model, outputs: Outputs, x: Any, own: dict[str, Any], fit: int, params: Array
+) -> Array | None:
+    """`(n,)`, for one of the fits. None if the model needs JAX's arrays, as `x.at[...]` does."""
+    own = jax.tree.map(lambda a: to_host(a[fit]).copy(), own)
+    try:
+        with np.errstate(all="ignore"):
+            out = model(model.free.unflatten(params.astype(float)), own, refreshed(gathered(x)))
+    except IndexError as error:
+        error.add_note("The model raised this when it was called with plain numbers.")
+        raise
+    except Exception:
+        return None
+    return outputs.flatten(list(map(np.asarray, jax.tree.leaves(model.arrange(out, np)))), ())
+
+
+def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple[float, ...]:
+    """One fit's sse from plain numbers and as it was found, if these differ; else nothing."""
     # Of all the statuses, `CONVERGED` is the least.
-    fit = int(solution.status.argmin())
-    if solution.status[fit]:
-        return
-    problem, model = setup.problem, setup.model
+    fit, problem = int(status.argmin()), setup.problem
+
+    def values_at(params: Array) -> Array | None:
+        return plain_values(setup.model, setup.outputs, setup.x, setup.own, fit, params[fit])
+
+    if (values := values_at(params)) is None or status[fit]:
+        return ()
     y, weight = problem.data.y[fit], problem.data.weight
     y, weight = to_host(y), to_host(weight[fit] if problem.form.per_fit.weight else weight)
-    own = jax.tree.map(lambda a: to_host(a[fit]).copy(), setup.own)
     used, whitener = (y == y) & (weight != 0), problem.data.whitener
 
     def length(values: Array) -> float:
@@ -36,23 +64,33 @@ def verify(setup: Setup, solution: Solution) -> None:
         values = (values if whitener is None else whitener @ values) * weight
         return math.sqrt(values @ values)
 
-    def misfit(params: Array) -> float:
-        out = model(model.free.unflatten(params.astype(float)), own, refreshed(gathered(setup.x)))
-        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(model.arrange(out, np))]
-        return length(setup.outputs.flatten(leaves, ()) - y)
-
     with np.errstate(all="ignore"):
-        found, true = math.sqrt(solution.sse[fit]), misfit(solution.params[fit])
-        if not (excess := abs(found - true) - SAME_MISFIT * found) > 0:
-            return
-        slack = np.finfo(solution.sse.dtype).eps ** 0.4
-        if not (
-            excess > slack * length(y) and abs(found - true) > slack * misfit(problem.start[fit])
-        ):
-            return
-    raise UntraceableError(
-        f"The model cannot be traced faithfully: called with plain numbers it gives an sse of "
-        f"{true**2:.6g}, and traced {found**2:.6g}. It may change an array through another name "
-        "for it, or draw random numbers.\nBuild new arrays instead of changing them; or wrap the "
-        "model in lsq.blackbox(model) to fit it by finite differences."
-    )
+        found, true = math.sqrt(sse[fit]), length(values - y)
+        slack = np.finfo(sse.dtype).eps ** SLACK_POWER
+        if not abs(found - true) - SAME_MISFIT * found > slack * length(y):
+            return ()
+        first = values_at(problem.start)
+        is_rounding = first is not None and abs(found - true) <= slack * length(first - y)
+    return () if is_rounding else (true**2, found**2)
+
+
+def verify(setup: Setup, params: Array, status: Array, sse: Array) -> None:
+    """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
+    if both := changed_sse(setup, params, status, sse):
+        raise UntraceableError(
+            "The model cannot be traced faithfully: called with plain numbers it gives an sse of "
+            f"{both[0]:.6g}, and traced {both[1]:.6g}. {_MEND}"
+        )
+
+
+def verify_values(plain: Array | None, traced: Array) -> None:
+    """The same for a prediction."""
+    if plain is None:
+        return
+    known = np.isfinite(plain) & np.isfinite(traced)
+    apart = np.max(abs(plain[known] - traced[known]), initial=0)
+    if apart > SAME_MISFIT * np.max(abs(plain[known]), initial=0) + np.finfo(traced.dtype).tiny:
+        raise UntraceableError(
+            "The model cannot be traced faithfully at this x: called with plain numbers its values "
+            f"differ by up to {apart:.3g}. {_MEND}"
+        )

@@ -107,6 +107,13 @@ def to_numbers(cells: pd.Series, given: str | None, likely: str | None) -> pd.Se
     return pd.Series([float(cell.translate(plain)) for cell in texts], cells.index, float)
 
 
+def could_be_dates(numbers: pd.Series) -> bool:
+    """Whether every one is a day written as 20240327."""
+    if numbers.empty or not (numbers.between(19000101, 21001231) & (numbers % 1 == 0)).all():
+        return False
+    return bool(pd.to_datetime(numbers.astype(int), format="%Y%m%d", errors="coerce").notna().all())
+
+
 def to_dates(cells: pd.Series, given: str | None) -> pd.Series:
     """Time stamps, in the `given` format or in the only one that suits every cell."""
     first = cells.iloc[0]
@@ -139,4 +146,11 @@ def to_dates(cells: pd.Series, given: str | None) -> pd.Series:
                 (other != best).idxmax(),
                 f"whose day may be its month. Pass --date-format '{form}' or '{rival}'",
             )
+    if not given and (match := re.match(r"\d\d([-/.])\d\d\1\d\d(?!\d)", first)):
+        rival = f"%y{match[1]}%m{match[1]}%d"
+        other = read(cells.str[:8], rival)
+        # Days that are taken for years lie far apart.
+        if other.notna().all() and other.max() - other.min() < best.max() - best.min():
+            why = f"whose day may be its year. Pass --date-format '{form}' or '{rival}{form[8:]}'"
+            raise CellError(cells.index[0], why)
     return best.dt.tz_localize(None)

@@ -11,10 +11,16 @@ import pandas as pd
 
 from jaxlsq.cli.cells import is_missing, is_value
 from jaxlsq.cli.table import Reading, Table, short_name
+from jaxlsq.inference.diagnostics_tests import first_few
 
 SAMPLE = 400
 """About this many rows, spread over the file, decide its layout."""
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|mean:?|average:?", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average|avg|median):?", re.IGNORECASE)
+_FURTHER = re.compile(
+    r"(n|count|min|max|var|variance|s\.?[de]\.?m?|st\.? ?de?v?\.?):?", re.IGNORECASE
+)
+"""These could be a label of the data's own, unless they stand beside a `_SUMMARY`."""
+_CELL_ERROR = re.compile(r"#(DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!|SPILL!|CALC!|##+)")
 
 
 class Row(NamedTuple):
@@ -63,9 +69,12 @@ def find_table(
     """The table in `rows`. The `wanted` names settle which of several lines is the header."""
     rows = [row for row in rows if row.cells and row.line <= (how.last_line or row.line)]
     mark, after = how.comment or "#", how.header or 0
-    shape = _Shape.of([row for row in rows if row.line > after], mark)
-    comments = _comments(rows, shape, how.comment)
-    data = (i for i, row in enumerate(rows) if row.line > after and row.line not in comments)
+    begin = max(after + 1, how.first_line or 0)
+    shape = _Shape.of([row for row in rows if row.line >= begin], mark)
+    comments = _comments(rows, how.comment)
+    if how.comment is None and 0 not in shape.numeric:
+        comments -= _labels(rows, shape, comments)
+    data = (i for i, row in enumerate(rows) if row.line >= begin and row.line not in comments)
     first = next((i for i in data if shape.is_data(rows[i].cells)), None)
     if first is None:
         raise ValueError(
@@ -75,23 +84,39 @@ def find_table(
     above = [Row(row.line, _names(row, shape, mark, delimiter)) for row in rows[:first]]
     header = _header(above, shape, how.header, wanted, comments)
     # With no header, rows of numbers that have a stray word are still rows of the table.
-    while not header and first and rows[first - 1].line not in comments:
+    while not (header or how.first_line) and first and rows[first - 1].line not in comments:
         if len(rows[first - 1].cells) != shape.width or not shape.count(rows[first - 1].cells)[0]:
             break
         first -= 1
     top = header.line if header else rows[first].line - 1
     names = header.cells if header else []
-    body = [row for row in rows if row.line > top and row.line not in comments]
-    body, notes = _trimmed([row for row in body if row.cells != names], shape, bool(header))
+    below = [row for row in rows if row.line > top]
+    skipped = [
+        row for row in below if row.line in comments or row.cells == names or row.line < begin
+    ]
+    if how.comment is None and wanted and not _is_wanted([*names[:1], "col1"], wanted):
+        # Only in a column that is used must a cell be a number, and so a mark before it a comment.
+        _refuse_label([row for row in skipped if row.line in comments and _is_row(row, shape)])
+    lost = {row.line for row in skipped}
+    body, notes = _trimmed([row for row in below if row.line not in lost], shape, bool(header))
+    if skipped:
+        which = first_few([row.line for row in skipped])
+        notes.append(f"Skipped as comments, titles or the header again: line {which}.")
+    if not header and rows[:first] and not how.first_line:
+        notes.append(f"The lines before line {body[0].line} are taken for titles and skipped.")
     if delimiter == " " or (delimiter and header):
         _check_widths(body, len(names) or shape.width, gaps_show=delimiter != " ")
-    if not how.last_line:
-        _refuse_total(body)
+    elif not (header or how.first_line) and len(body[0].cells) < shape.width:
+        raise ValueError(
+            f"Line {body[0].line} has {len(body[0].cells)} cells where most have {shape.width}, so "
+            "it may hold settings. Say where the data begin with --first-line."
+        )
+    _refuse_summaries(body, shape, how)
     lines = pd.Index([row.line for row in body], name="line")
     columns = list(zip_longest(*(row.cells for row in body), fillvalue=""))
     columns += [("",) * len(body)] * (len(names) - len(columns))
     series = [pd.Series(column, lines, object) for column in columns]
-    return Table(names + [""] * (len(series) - len(names)), series, how, delimiter, notes)
+    return Table(names + [""] * (len(series) - len(names)), series, how, delimiter, notes, wanted)
 
 
 def _trimmed(body: list[Row], shape: _Shape, has_header: bool) -> tuple[list[Row], list[str]]:
@@ -112,21 +137,40 @@ def _is_remark(cells: list[str]) -> bool:
     return sum(map(bool, cells)) == 1 and not any(map(is_value, cells))
 
 
-def _comments(rows: list[Row], shape: _Shape, given: str | None) -> set[int]:
-    """The lines that are comments. A label such as `#12` in the first column is not one."""
+def _comments(rows: list[Row], given: str | None) -> set[int]:
+    """The lines that begin with the mark. A spreadsheet's `#N/A` or `#DIV/0!` is a cell."""
     mark = "#" if given is None else given
-    marked = [
-        r for r in rows if mark and r.cells[0].startswith(mark) and not is_missing(r.cells[0])
-    ]
-    if given is None and 0 not in shape.numeric:
-        labels = [r for r in marked if r.cells[0][1:2].strip() and shape.is_data(r.cells)]
-        if 0 < len(labels) < len(rows) / 2:
-            raise ValueError(
-                f"Line {labels[0].line} starts with {labels[0].cells[0]!r}, which may be a label "
-                "or a comment. Pass --comment '#' to skip such lines, or --comment '' to read them."
-            )
-        return {row.line for row in marked} - {row.line for row in labels}
-    return {row.line for row in marked}
+    marked = (row for row in rows if mark and row.cells[0].startswith(mark))
+    return {
+        r.line for r in marked if not (is_missing(r.cells[0]) or _CELL_ERROR.fullmatch(r.cells[0]))
+    }
+
+
+def _is_row(row: Row, shape: _Shape) -> bool:
+    """Whether a line that begins with # would be a row, if that were part of a label."""
+    return bool(row.cells[0][1:2].strip()) and shape.is_data(["", *row.cells[1:]])
+
+
+def _labels(rows: list[Row], shape: _Shape, comments: set[int]) -> set[int]:
+    """The lines on which # begins a label, such as `#12`: that is so if most lines have one."""
+    labels = [row for row in rows if row.line in comments and _is_row(row, shape)]
+    if len(labels) < len(rows) / 2:
+        _refuse_label(labels)
+    return {row.line for row in labels}
+
+
+def _refuse_label(rows: list[Row]) -> None:
+    if rows:
+        raise ValueError(
+            f"Line {rows[0].line} starts with {rows[0].cells[0]!r}, which may be a label or a "
+            "comment. Pass --comment '#' to skip such lines, or --comment '' to read them."
+        )
+
+
+def _is_wanted(names: list[str], wanted: Collection[str]) -> bool:
+    return bool(
+        {short_name(n).casefold() for n in names} & {short_name(n).casefold() for n in wanted}
+    )
 
 
 def _names(row: Row, shape: _Shape, mark: str, delimiter: str | None) -> list[str]:
@@ -189,10 +233,36 @@ def _check_widths(body: list[Row], width: int, *, gaps_show: bool) -> None:
             )
 
 
-def _refuse_total(body: list[Row]) -> None:
-    line, label = body[-1].line, next(filter(None, body[-1].cells))
-    if _TOTAL.fullmatch(label) and sum(label in r.cells for r in body) == 1:
-        raise ValueError(
-            f"Line {line}, {label!r}, looks like a summary of the rows above. Pass "
-            f"--last-line {line - 1} to leave it out, or --last-line {line} to keep it."
-        )
+def _refuse_summaries(body: list[Row], shape: _Shape, how: Reading) -> None:
+    """A total or a mean is no observation. Its name stands once, or else among numbers."""
+    labels = [next((cell for cell in row.cells if cell and not is_value(cell)), "") for row in body]
+    counts = Counter(labels)
+    for i, (row, label) in enumerate(zip(body, labels, strict=True)):
+        if not _SUMMARY.fullmatch(label):
+            continue
+        if counts[label] > 1 and row.cells.index(label) not in shape.numeric:
+            continue
+        first, last = i, i
+        while first and _is_statistic(labels[first - 1]):
+            first -= 1
+        while last + 1 < len(body) and _is_statistic(labels[last + 1]):
+            last += 1
+        if last == len(body) - 1:
+            is_settled, mend = how.last_line, f"--last-line {body[first].line - 1} to leave it out"
+        else:
+            is_settled, mend = (
+                how.first_line,
+                f"--first-line {body[last].line + 1} to begin below it",
+            )
+        if not is_settled:
+            keep = (
+                f"--last-line {body[-1].line}" if "last" in mend else f"--first-line {body[0].line}"
+            )
+            raise ValueError(
+                f"Line {row.line}, {label!r}, looks like a summary of other rows. Pass {mend}, or "
+                f"{keep} to keep it."
+            )
+
+
+def _is_statistic(label: str) -> bool:
+    return bool(_SUMMARY.fullmatch(label) or _FURTHER.fullmatch(label))

@@ -42,6 +42,7 @@ _reading = _options(
     option(
         "--header", type=click.IntRange(0), metavar="LINE", help="The line of names; 0 for none."
     ),
+    option("--first-line", type=click.IntRange(1), metavar="LINE", help="Where the data begin."),
     option("--last-line", type=click.IntRange(1), metavar="LINE", help="Read no further."),
     option("--comment", metavar="MARK", help="What starts a comment line.  [default: #]"),
     option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
@@ -216,11 +217,12 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
         source = None
     output.check_target("--out", given.get("out"), source, output.TABLES)
     output.check_target("--plot", given.get("plot"), source, output.FIGURES)
+    errors = [(given.get(key) or "").strip("`") for key in ("sigma", "weights")] if wanted else []
     how = {field.name: given[field.name] for field in dataclasses.fields(Reading)}
     how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
     if how["delimiter"] and len(how["delimiter"]) != 1:
         raise click.UsageError("--delimiter must be one character, or tab or space.")
-    return reading.read(file.read(), Reading(**how), [name for name in wanted if name])
+    return reading.read(file.read(), Reading(**how), [name for name in (*wanted, *errors) if name])
 
 
 def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:
@@ -281,8 +283,12 @@ def _report_groups(
 ) -> None:
     frame, text = result.to_frame(given["level"]), str(result.summary(given["level"]))
     if len(frame) <= MOST_GROUPS:
-        shown = [*by, *(n + end for n in model.param_names for end in ("", "_stderr")), "status"]
-        rows = frame[[name for name in dict.fromkeys(shown) if name in frame]]
+        # The keys come first, and take an underscore if their names are those of other columns.
+        shown = [
+            *frame.columns[: len(by)],
+            *(n + e for n in model.param_names for e in ("", "_stderr")),
+        ]
+        rows = frame[[name for name in dict.fromkeys([*shown, "status"]) if name in frame]]
         text += "\n\n" + rows.to_string(index=False, float_format="{:.5g}".format)
     elif not given["out"]:
         text += "\n\nPass --out FILE or --json for a row per group."

@@ -18,7 +18,9 @@ from jaxlsq.cli.cells import NUMBER
 
 TABLES = (".csv", ".tsv", ".json", ".parquet")
 FIGURES = (".png", ".pdf", ".svg")
-_FIGURES = "n_obs dof sse rmse r2 adj_r2 aic bic fvalue f_pvalue steps"
+_FIGURES = (
+    "n_obs dof sse rmse r2 adj_r2 aic bic fvalue f_pvalue chi2 reduced_chi2 chi2_pvalue steps"
+)
 _TESTS = ("breusch_pagan", "white", "jarque_bera", "shapiro_wilk", "reset")
 
 

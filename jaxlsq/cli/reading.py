@@ -73,12 +73,23 @@ def _split(lines: list[str], delimiter: str) -> Iterator[Row]:
             if reader.line_num > done + 1:
                 # A quote that is never closed would swallow rows without a word.
                 list(csv.reader(lines[done : reader.line_num], strict=True, **form))
+                _refuse_swallowed(lines[done : reader.line_num], done + 1, len(cells), delimiter)
             yield _row(done + 1, cells)
             done = reader.line_num
     except csv.Error as error:
         raise ValueError(
             f"Line {done + 1} cannot be read ({error}). Is a quote not closed?"
         ) from None
+
+
+def _refuse_swallowed(lines: list[str], first: int, width: int, delimiter: str) -> None:
+    """Two ditto marks in a column read as the quotes around one cell."""
+    rows = [line.split(delimiter) for line in lines]
+    if all(len(cells) >= width > 1 and any(is_value(c.strip()) for c in cells) for cells in rows):
+        raise ValueError(
+            f"The quote on line {first} runs on to line {first + len(lines) - 1}, and takes in "
+            "whole rows. If it is a ditto mark, write the value out."
+        )
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -119,12 +130,19 @@ def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
     tables, errors = {}, []
     for name in book.sheet_names if how.sheet is None else [how.sheet]:
         sheet = book.get_sheet_by_name(name, load_merged_cells=b"opendocument" not in data[:100])
-        grid = sheet.to_python(skip_empty_area=False)
+        # Only the rows that hold something are kept, since one stray cell makes a sheet vast.
+        indent = [""] * (sheet.start or (0, 0))[1]
+        found = enumerate(sheet.iter_rows() if sheet.start else ())
+        grid = {i: indent + cells for i, cells in found if cells.count("") < len(cells)}
         # A label in cells that are merged down a column belongs to each of their rows.
         for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-            for cells in grid[top + 1 : bottom + 1]:
-                cells[left : left + 1] = grid[top][left : left + 1]
-        rows = [_row(line, map(_text, cells)) for line, cells in enumerate(grid, 1)]
+            for i in (
+                grid.keys() & range(top + 1, min(bottom, top + len(grid)) + 1)
+                if top in grid
+                else ()
+            ):
+                grid[i][left : left + 1] = grid[top][left : left + 1]
+        rows = [_row(i + 1, map(_text, cells)) for i, cells in grid.items()]
         try:
             tables[name] = find_table(rows, how, wanted, None)
         except ValueError as error:
@@ -138,7 +156,7 @@ def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
 
 
 def _parquet(data: bytes, how: Reading) -> Table:
-    frame = pd.read_parquet(io.BytesIO(data))
+    frame = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     frame.index = pd.RangeIndex(1, len(frame) + 1, name="line")
@@ -146,7 +164,8 @@ def _parquet(data: bytes, how: Reading) -> Table:
     def plain(column: pd.Series) -> pd.Series:
         if column.dtype.kind == "m":
             return column.dt.total_seconds()
-        if column.dtype.kind in "iuf":
+        is_coded = column.dtype == "category" and column.cat.categories.dtype.kind in "iuf"
+        if column.dtype.kind in "iuf" or is_coded:
             return column
         return pd.Series(list(map(_text, column)), column.index, object).where(column.notna(), "")
 

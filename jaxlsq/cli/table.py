@@ -2,6 +2,8 @@
 
 import difflib
 import re
+import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -25,6 +27,7 @@ class Reading:
     decimal: str | None = None
     encoding: str | None = None
     header: int | None = None
+    first_line: int | None = None
     last_line: int | None = None
     comment: str | None = None
     date_format: str | None = None
@@ -49,6 +52,8 @@ class Table:
     delimiter: str | None = None
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the file was read."""
+    wanted: Collection[str] = ()
+    """Names that may be those of the columns in use; none if all are."""
 
     def __post_init__(self) -> None:
         self.names = [name or f"col{i}" for i, name in enumerate(self.names, 1)]
@@ -107,23 +112,32 @@ class Table:
 
     def _likely_mark(self, column: pd.Series) -> str | None:
         """The decimal mark of a column such as 1.234, which does not prove its own."""
-        if len(self._proven_marks) == 1:
-            return next(iter(self._proven_marks))
-        doubt = self._proven_marks or self.delimiter == ";" or any("," in cell for cell in column)
-        return None if doubt else "."
+        used = {self.find(name) for name in self.wanted} - {None} or self._proven_marks
+        proven = set().union(*(marks for i, marks in self._proven_marks.items() if i in used))
+        if len(proven) == 1:
+            return proven.pop()
+        # A column that is not in use may not be numbers. It can raise a doubt, but settles none.
+        doubt = any("," in marks for marks in self._proven_marks.values()) or self.delimiter == ";"
+        return None if doubt or any("," in cell for cell in column) else "."
 
     @cached_property
-    def _proven_marks(self) -> set[str]:
-        texts = [
-            i for i, c in enumerate(self.columns) if c.dtype == object and self.kind(i) == "numbers"
-        ]
-        return cells.decimal_marks(cell for i in texts for cell in _sample(self.columns[i]))
+    def _proven_marks(self) -> dict[int, set[str]]:
+        return {
+            i: cells.decimal_marks(_sample(column))
+            for i, column in enumerate(self.columns)
+            if column.dtype == object and self.kind(i) == "numbers"
+        }
 
     def numbers(self, i: int) -> pd.Series:
         """Floats, NaN in the gaps. Dates become days since the first, and times seconds."""
         column, name = self.columns[i], self.names[i]
         try:
+            if self.how.date_format and column.dtype.kind in "iu":
+                self.columns[i] = column = column.astype(object).map(str).where(column.notna(), "")
             values = self._convert(i) if column.dtype == object else column.astype(float)
+            if self.how.date_format is None and cells.could_be_dates(known := values.dropna()):
+                why = "which may be a date. Pass --date-format %Y%m%d, or --date-format '' if not"
+                raise CellError(known.index[0], why)
             if np.isinf(values).any():
                 raise CellError(np.isinf(values).idxmax(), "which is not finite")
         except CellError as error:
@@ -165,11 +179,25 @@ class Table:
         )
 
     def labels(self, i: int) -> pd.Series:
-        """The cells as they are spelt; only an empty one is missing."""
-        column = self.columns[i]
+        """The cells as they are spelt; only an empty one is missing.
+
+        Those that differ only in Unicode form or in spacing take the first one's spelling.
+        """
+        column, first = self.columns[i], {}  # type: ignore[var-annotated]
         if column.dtype != object:
             return column
-        return pd.Series([str(cell) or None for cell in column], column.index, object)
+        spelt = {
+            cell: first.setdefault(" ".join(unicodedata.normalize("NFKC", cell).split()), str(cell))
+            for cell in column.unique()
+        }
+        by_case: dict[str, str] = {}
+        for key, label in first.items():
+            if (other := by_case.setdefault(key.casefold(), label)) != label:
+                self.note(
+                    f"In {self.names[i]}, {other!r} and {label!r} are kept apart by their case."
+                )
+                break
+        return pd.Series([spelt[cell] or None for cell in column], column.index, object)
 
     def categories(self, i: int) -> pd.Series:
         """Labels, as numbers if that changes no spelling, so that 2 sorts before 10."""
@@ -182,7 +210,7 @@ class Table:
 
     def either(self, i: int) -> pd.Series:
         """Numbers or categories, by what the column holds. Codes such as 007 are categories."""
-        if self.kind(i) == "text":
+        if self.kind(i) == "text" or self.columns[i].dtype == "category":
             return self.labels(i)
         if self.columns[i].dtype == object:
             codes = list(filter(cells.is_number, self.columns[i].unique()))

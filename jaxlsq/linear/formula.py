@@ -9,6 +9,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,13 @@ from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.algos import tokenize
 
 from jaxlsq.arrays import Array
+from jaxlsq.linear.expansion import check_columns, check_terms
+from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers
 
 _ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
 """A column as it is, or with its integers as floats, since powers of integers overflow."""
+_DATES = ("date", "datetime", "time", "timedelta", "period")
 MANY_LEVELS = 20
 """More distinct numbers than this in a text column are likelier measurements than categories."""
 
@@ -33,15 +37,14 @@ def exp10(x: Array) -> Array:
 
 def as_table(table: Any) -> pd.DataFrame:
     """A DataFrame from one, a dict of columns, a record array, or a table with `to_pandas`."""
-    if hasattr(table, "to_pandas"):
-        table = table.to_pandas()
-    elif isinstance(table, Mapping):
+    is_record = getattr(table, "dtype", np.dtype(float)).names
+    if isinstance(table, Mapping):
         table = {k: [v] if np.ndim(v) == 0 else v for k, v in table.items()}
-    elif not (isinstance(table, pd.DataFrame) or getattr(table, "dtype", np.dtype(float)).names):
+    elif not (isinstance(table, pd.DataFrame) or hasattr(table, "to_pandas") or is_record):
         raise TypeError(
             f"A formula needs a DataFrame or a dict of columns, not a {type(table).__name__}."
         )
-    return pd.DataFrame(table).rename(columns=str)
+    return as_frame(table).rename(columns=str)
 
 
 def column(table: pd.DataFrame, name: str) -> pd.Series:
@@ -181,6 +184,7 @@ def _parse(
         left = _ALIAS.findall(code.partition("~")[0])
         taken = {*reserved, *(columns[int(i)] for _, i in left)}
         free = [aliases.alias(name) for name in columns if name not in taken]
+        check_terms(list(tokenize(text)), len(free))
         context = {"__formulaic_variables_available__": free}
         formula: Any = Formula(code if intercept else f"{code} - 1", _context=context)
     except (FormulaicError, SyntaxError) as error:
@@ -234,10 +238,23 @@ def _materialize(
 ) -> tuple[Array, Any]:
     """The matrix `(n, k)` of one side, NaN outside the `known` rows, and the fitted spec."""
     bare = {factor.expr for term in spec.formula for factor in term.factors}  # type: ignore[union-attr]
-    data = {}
+    data, states = {}, spec.encoder_state.items()
+    categorical = {name for name, (kind, _) in states if kind.value == "categorical"}
     for match in _aliases_in(spec.formula):
         name = columns[int(match[2])]
         values = column(table, name)[known].infer_objects().reset_index(drop=True)
+        if match[0] in categorical and values.dtype.kind in "iuf":
+            # New data may hold the categories of the fit as plain numbers.
+            values = values.astype("category")
+        elif (
+            match[0] in bare
+            and pd.api.types.infer_dtype(values) in _DATES
+            and values.dtype == object
+        ):
+            raise TypeError(
+                f"Column {name!r} holds dates. Subtract an origin and divide by a unit to get "
+                "numbers, or wrap the column in C(...) for a category a day."
+            )
         if isinstance(values.dtype, pd.CategoricalDtype):
             values = values.cat.remove_unused_categories()
         elif pd.api.types.infer_dtype(values) == "decimal":
@@ -249,6 +266,10 @@ def _materialize(
         elif match[0] in bare or (match[1] == "num" and values.dtype.kind in "iuf"):
             values = pd.Series(as_numbers(values, f"Column {name!r}"))
         data[match[0]] = values
+    if not spec.encoder_state:
+        check_columns(
+            spec.formula, data, int(np.count_nonzero(known)), partial(_restore, columns=columns)
+        )
     dropped: set[int] = set()
     frame = pd.DataFrame(data, index=pd.RangeIndex(np.count_nonzero(known)))
     try:

@@ -4,17 +4,19 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Real
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, float_type, is_traced, namespace
+from jaxlsq.arrays import Array, float_type, is_traced, namespace, private_copy
 from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, mesh_of, resident_leaves
-from jaxlsq.problem import parameters
+from jaxlsq.problem import axes, parameters
+from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, first_position, is_narrow
 from jaxlsq.problem.guesses import guess_starts
 from jaxlsq.problem.model import Model
@@ -32,7 +34,6 @@ from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.layout import Layout
-from jaxlsq.tracing.snapshot import snapshot
 from jaxlsq.tracing.trace import Traced
 
 _BY_FIT = ("mask", "fixed", "bounds", "loss_scale")
@@ -53,7 +54,9 @@ class Setup(NamedTuple):
     """`(B,)`."""
     shared: tuple[int, ...] = ()
     """The positions, among the free parameters, of those common to all fits."""
-    through_numpy: bool = False
+    needs_check: bool = False
+    per_fit_names: frozenset[str] = frozenset()
+    """Those in `p0` and `fixed` that had a value for each fit."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +75,19 @@ class _Bound:
         return Outputs.of(self.traced.out_tree, self.traced.program.output_types)
 
 
+class _RowsOfOneArrayError(Exception):
+    """y is a tuple, but the model returns one array."""
+
+
 def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batched: bool) -> Setup:
     """The problem of `fit` or, if `batched`, of `fit_many`."""
+    if isinstance(x, axes.Marked):
+        x, request = x.value, dataclasses.replace(request, per_fit_x=x.is_per_fit and batched)
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
+    # What is lazy or on disk is read once.
+    x, y = map_arrays(plain, x, "x"), map_arrays(plain, y, "y")
     large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
     home = home_of(large) if request.can_leave_data and not isinstance(model, Blackbox) else None
     if request.starts and mesh_of(large):
@@ -95,24 +106,37 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     )  # fmt: skip
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
+    signature, held = Signature.of(model), {**request.fixed, **request.tied}
+    start = {} if p0 is None or callable(p0) else signature.name_values(axes.bare(p0), held)
+    if isinstance(p0, axes.Marked):
+        start = {name: axes.Marked(value, p0.is_per_fit) for name, value in start.items()}
+    guesses = cache(partial(_guessed, model, data, p0, start, request))
+
+    def attempt(batch: tuple[int, ...], own: frozenset[str]) -> tuple[_Bound, frozenset[str]]:
+        bound = _bind_curve(model, data, start, guesses(batch), request, batch, own)
+        if not (wrong := bound.outputs.mismatch(numbers, len(batch))):
+            return bound, own
+        is_one_array = jax.tree_util.treedef_is_leaf(bound.outputs.tree)
+        if type(y) is tuple and is_one_array and len(set(map(np.shape, y))) == 1:
+            raise _RowsOfOneArrayError
+        if batched and not request.per_fit_x and not bound.outputs.mismatch(numbers, 0):
+            wrong += " If each fit has its own x, pass per_fit_x=True; for one curve, use fit."
+        raise ValueError(wrong)
+
     for batch in batch_shapes(longest, request.mask) if batched else [()]:
-        for strip in (True, False) if batched and request.own_names is None else (True,):
-            try:
-                bound = _bind_curve(model, data, p0, request, batch, strip)
-            except (ValueError, TypeError, IndexError) as error:
-                errors.append(error)
-                continue
-            if not (wrong := bound.outputs.mismatch(numbers, len(batch))):
-                return _finish(bound, data, request)
-            if (
-                type(y) is tuple
-                and jax.tree_util.treedef_is_leaf(bound.outputs.tree)
-                and len(set(map(np.shape, y))) == 1
-            ):
-                return curve_problem(model, x, list(y), p0, request, batched=batched)
-            if batched and not request.per_fit_x and not bound.outputs.mismatch(numbers, 0):
-                wrong += " If each fit has its own x, pass per_fit_x=True; for one curve, use fit."
-            errors.append(ValueError(wrong))
+        size = sum(leaf.size * (1 + (leaf.dtype.kind == "c")) for leaf in jax.tree.leaves(numbers))
+        try:
+            bound, own = axes.decide(
+                start, request.fixed, batch, size // math.prod(batch), partial(attempt, batch)
+            )
+        except _RowsOfOneArrayError:
+            return curve_problem(model, x, list(y), p0, request, batched=batched)
+        except axes.AmbiguousError:
+            raise
+        except axes.REJECTIONS as error:
+            errors.append(error)
+        else:
+            return _finish(bound, data, request)._replace(per_fit_names=own)
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
         if (shape := getattr(value, "shape", ())) and shape != longest[: len(shape)]:
             errors[0].add_note(
@@ -128,7 +152,7 @@ def batch_shapes(shape: tuple[int, ...], mask: Any) -> Iterator[tuple[int, ...]]
         raise ValueError(
             f"y has shape {shape}, with no batch axis in front. For one curve, use fit."
         )
-    shapes = [shape[:axes] for axes in range(len(shape) - 1, 0, -1)]
+    shapes = [shape[:count] for count in range(len(shape) - 1, 0, -1)]
     if mask is not None and np.shape(mask) not in shapes:
         raise ValueError(
             f"mask has shape {np.shape(mask)}, but must have the batch axes of y {shape}, with "
@@ -137,47 +161,67 @@ def batch_shapes(shape: tuple[int, ...], mask: Any) -> Iterator[tuple[int, ...]]
     return iter(shapes if mask is None else [np.shape(mask)])
 
 
-def _bind_curve(
+def _guessed(
     function: Any,
     data: Observations,
     p0: Any,
+    start: dict[str, Any],
     request: Request,
     batch: tuple[int, ...],
-    strip: bool,
-) -> _Bound:
+) -> tuple[dict[str, Any], bool]:
+    """The starts that were not given, and whether each fit has its own."""
     signature, held = Signature.of(function), {**request.fixed, **request.tied}
-    own = {"x": flat_x(data.x, batch)} if data.per_fit_x else {}
 
     def name(values: Any) -> dict[str, Any]:
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
-    start = {} if p0 is None or callable(p0) else name(p0)
-    fixed = {k: as_value(gathered(v)) for k, v in request.fixed.items()}
-    guessed: dict[str, Any] = {}
-    leads: dict[str, tuple[int, ...]] = {}
     if callable(p0):
-        guessed = guess_starts(p0, name, data, batch)
-    elif hasattr(function, "guess") and set(signature.required) - {*start, *held}:
+        return guess_starts(p0, name, data, batch), True
+    if hasattr(function, "guess") and set(signature.required) - {*start, *held}:
         guess = function.guess
         if hasattr(function, "prefixed"):
-            guess = partial(guess, limits=_known_limits(request.bounds, start | fixed))
-        guessed = guess_starts(guess, name, data, batch, ready_for=request.loss)
-    elif p0 is None:
-        guessed, leads = signature.default_start(), dict.fromkeys(signature.declared, ())
-    guessed = {k: v for k, v in guessed.items() if k not in start}
+            known = {k: axes.bare(v) for k, v in (start | request.fixed).items()}
+            guess = partial(guess, limits=_known_limits(request.bounds, known))
+        return guess_starts(guess, name, data, batch, ready_for=request.loss), True
+    return signature.default_start() if p0 is None else {}, False
+
+
+def _bind_curve(
+    function: Any,
+    data: Observations,
+    start: dict[str, Any],
+    guesses: tuple[dict[str, Any], bool],
+    request: Request,
+    batch: tuple[int, ...],
+    per_fit: frozenset[str],
+) -> _Bound:
+    signature, held = Signature.of(function), {**request.fixed, **request.tied}
+    own = {"x": flat_x(data.x, batch)} if data.per_fit_x else {}
+    start = {k: as_value(axes.bare(v)) for k, v in start.items()}
+    fixed = {k: as_value(gathered(axes.bare(v))) for k, v in request.fixed.items()}
+    guessed = {k: v for k, v in guesses[0].items() if k not in start}
+    leads = dict.fromkeys(guessed, batch if guesses[1] else ())
+    examples = {}
+    if request.lengths is not None:
+        own["length"] = request.lengths
+        for length, fit in zip(*np.unique(request.lengths, return_index=True), strict=True):
+            examples[int(length)] = jax.tree.map(itemgetter((fit, slice(length))), own["x"])
     names = signature.order({"p0": guessed | start, "fixed": request.fixed, "tied": request.tied})
     for k in start | fixed:
-        leads[k] = batch if strip and (request.own_names is None or k in request.own_names) else ()
-    one = {k: parameters.one_fit(v, leads.get(k, batch)) for k, v in (guessed | start).items()}
+        leads[k] = batch if k in per_fit else ()
+    one = {k: parameters.one_fit(v, leads[k]) for k, v in (guessed | start).items()}
     # A tracer is carried as data, so that a result can outlive the trace.
     own_fixed = {
-        k: v if parameters.has_batch_axes(v, leads[k]) else jnp.broadcast_to(v, batch + v.shape)
+        k: v if axes.has_batch_axes(v, leads[k]) else jnp.broadcast_to(v, batch + v.shape)
         for k, v in fixed.items()
-        if parameters.has_batch_axes(v, leads[k]) or isinstance(v, jax.core.Tracer)
+        if axes.has_batch_axes(v, leads[k]) or isinstance(v, jax.core.Tracer)
     }
     count = math.prod(batch)
     own["fixed"] = {
-        k: snapshot(v).reshape(count, *v.shape[len(batch) :]) for k, v in own_fixed.items()
+        k: (private_copy(v) if isinstance(v, np.ndarray) else v).reshape(
+            count, *v.shape[len(batch) :]
+        )
+        for k, v in own_fixed.items()
     }
     free = [name for name in names if name not in held]
     model = Model(
@@ -188,6 +232,7 @@ def _bind_curve(
         {k: v for k, v in fixed.items() if k not in own_fixed},
         request.tied,
         jax.tree.structure(data.y),
+        examples,
     )
     start = {name: start[name] if name in start else guessed[name] for name in free}
     x = None if data.per_fit_x else data.x
@@ -232,7 +277,8 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         raise TypeError(f"residual must be a function (p, *args), not {function!r:.60}.")
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
-    names, fixed, bounds = None, dict(request.fixed), request.bounds
+    fixed = {name: axes.bare(value) for name, value in request.fixed.items()}
+    names, bounds = None, request.bounds
     if type(p0) is dict:
         p0 = {name: as_value(value) for name, value in p0.items()}
         names = tuple(dict.fromkeys([*p0, *request.tied]))
@@ -314,7 +360,7 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         batch,
         None if mask is None else mask.reshape(-1),
         _shared_positions(model, request.shared),
-        bound.traced.through_numpy,
+        bound.traced.needs_check,
     )
 
 
@@ -323,7 +369,7 @@ def _loss_scale(given: Any, batch: tuple[int, ...]) -> Array:
         return np.array(1.0)
     scale = as_numbers(given, "loss_scale")
     if scale.shape in ((), batch) and (is_traced(scale) or ((scale > 0) & (scale < np.inf)).all()):
-        return scale
+        return scale.copy()
     raise ValueError(f"loss_scale={given!r} must be one positive number, or one for each fit.")
 
 
@@ -365,7 +411,7 @@ def _bounds_of_free(model: Model, bounds: Any) -> Any:
     for name in bounds.keys() & model.tied.keys():
         raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
     for name in bounds.keys() & model.fixed.keys():
-        value, (low, high) = model.fixed[name], bounds[name]
+        value, (low, high) = model.fixed[name], map(axes.bare, bounds[name])
         if (low is not None and np.any(value < low)) or (high is not None and np.any(value > high)):
             raise ValueError(f"{name} is fixed at {value}, outside its bounds {bounds[name]}.")
     natural = getattr(model.function, "natural_bounds", {})

@@ -1,6 +1,5 @@
 """Data as people hold it becomes checked float arrays. Shared by linear and nonlinear fits."""
 
-import sys
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import home_of, kept, managed, to_host
+from jaxlsq.problem.carried import check_same_coordinates, is_pandas, plain
 
 NARROW_TYPES = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4", "f2", "f4")))
 """Those of cameras and image files. A batch keeps its y in them, and widens a chunk at a time."""
@@ -39,7 +39,7 @@ def as_numbers(value: Any, name: str, *, home: Any = None) -> Array:
         return traced if jnp.issubdtype(traced.dtype, jnp.inexact) else traced.astype(float)
     if home and isinstance(value, jax.Array) and home_of(value) == home:
         return kept(value)
-    value = to_host(value)
+    value = plain(to_host(value), name)
     try:
         if is_pandas(value):
             value = value.to_numpy(na_value=np.nan) if value.isna().any(axis=None) else value
@@ -69,17 +69,13 @@ def _holds_mask(value: Any) -> bool:
 
 def masked_entries(value: Any) -> Array:
     """The mask of a masked array, whose entries are always omitted; else False."""
+    value = plain(value, "An array")
     return np.ma.getmaskarray(np.ma.asarray(value)) if _holds_mask(value) else np.False_
-
-
-def is_pandas(value: Any) -> bool:
-    """Whether `value` is a Series or a DataFrame, found without importing pandas."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
 
 
 def check_same_index(values: dict[str, Any]) -> None:
     """Refuse pandas objects whose rows would be paired by position across differing indexes."""
+    check_same_coordinates({{"ydata": "y"}.get(name, name): v for name, v in values.items()})
     indexed = [(name, value.index) for name, value in values.items() if is_pandas(value)]
     for name, index in indexed[1:]:
         first, reference = indexed[0]

@@ -17,7 +17,7 @@ from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import standard_length
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.program import Program
-from jaxlsq.tracing.snapshot import snapshot
+from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import Traced, trace
 
 CHUNK_POINTS, CARD_CHUNK_POINTS = 2**13, 2**18
@@ -94,6 +94,7 @@ def guess_starts(
     if not (batch or ready_for or is_traced(x, y)):
         x, y = gathered((x, y))
         return name(guess(snapshot(x), snapshot(jax.tree.map(lambda y: fill_gaps(y, 0), y))))
+    guess, habits = for_tracing(guess)
     count, common = math.prod(batch), None if data.per_fit_x else gathered(x)
     own = {"y": y, "x": x} if data.per_fit_x else {"y": y}
     own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
@@ -113,12 +114,9 @@ def guess_starts(
         return _padded(own | {"y": y}, common) if pad else (own | {"y": y}, common)
 
     try:
-        try:
-            pad = bool(ready_for) and not is_traced(own, common)
-            traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad))
-        except (TypeError, ValueError, IndexError):
-            # A function of the user's in a sum of models may hold arrays of the true length.
-            pad, traced = False, trace(one, Layout.of_names(()), *prepared(first))
+        # A function of the user's in a sum of models could tell that it was padded.
+        pad = bool(ready_for) and not (is_traced(own, common) or habits.has_code)
+        traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
     except Exception:
         if ready_for or is_traced(own, x):
             raise

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced
+from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem.signature import Signature
 from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
 from jaxlsq.tracing.layout import Layout
-from jaxlsq.tracing.snapshot import refreshed, snapshot
+from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
+from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import RecentTraces, Traced, trace
 
 _recent = RecentTraces(64)
@@ -33,6 +34,8 @@ class Model:
     tied: dict[str, Callable[[dict[str, Any]], Any]]
     y_tree: Any
     """The structure of y, into which the output is put; None to take the output's own."""
+    examples: dict[int, Any] = field(default_factory=dict)
+    """The x of a curve of each length, if `own` has the `"length"` of each fit."""
     callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
     """Keeps a black box reachable from the programs most recently traced."""
 
@@ -44,6 +47,8 @@ class Model:
 
     def __call__(self, free: Any, own: dict[str, Any], x: Any) -> Any:
         params, x = self.complete(free, own.get("fixed", {})), own.get("x", x)
+        if "length" in own:
+            return self._by_length(free, own)
         if self.signature is None:
             out = self.function(params, *x)
         else:
@@ -51,6 +56,21 @@ class Model:
         if out is None:
             raise TypeError("The model returned None. Does it lack a return statement?")
         return out
+
+    def _by_length(self, free: Any, own: dict[str, Any]) -> Array:
+        """For curves that were padded to one length. The model sees only x that some curve has."""
+        width, total, rest = len(jax.tree.leaves(own["x"])[0]), 0.0, {"fixed": own.get("fixed", {})}
+        for length, example in self.examples.items():
+            is_ours = unwrap(own["length"]) == length
+
+            def cut(ours: Any, other: Array, is_ours: Array = is_ours) -> Any:
+                x = namespace(is_ours).where(is_ours, unwrap(ours)[: len(other)], other)
+                return wrap(x) if isinstance(ours, NumpyTracer) else x
+
+            out = unwrap(self(free, rest, jax.tree.map(cut, own["x"], example, is_leaf=_is_array)))
+            xp = namespace(is_ours, out)
+            total += xp.where(is_ours, xp.pad(out, (0, width - length)), 0)
+        return total
 
     def trace(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
         """The program of one fit. `own` has its per-fit `"x"` and `"fixed"`, if there are any.
@@ -62,13 +82,21 @@ class Model:
 
         def anew() -> Traced:
             code = getattr(getattr(self.function, "func", self.function), "__code__", None)
-            fresh = replace(self, function=refreshed(self.function))
-            return trace(fresh, self.free, own, x, self.arrange, code)
+            function, habits = for_tracing(self.function)
+            fresh = replace(self, function=function)
+            return trace(fresh, self.free, own, x, self.arrange, code, habits)
 
         if traced:
             return anew()
         # The parameters' own containers may be classes of the user's, with methods.
-        reached = (self.function, self.fixed, self.tied, x, self.free.build(self.free.shapes))
+        reached = (
+            self.function,
+            self.fixed,
+            self.tied,
+            x,
+            self.examples,
+            self.free.build(self.free.shapes),
+        )
         return _recent.get(reached, (self.names, self.y_tree, self.signature is None), own, anew)
 
     def _trace_callback(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
@@ -123,6 +151,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"callbacks": deque(maxlen=16)}
+
+
+def _is_array(value: Any) -> bool:
+    return not isinstance(value, dict)
 
 
 class _Resolver(dict):

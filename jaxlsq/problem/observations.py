@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace, private_copy
+from jaxlsq.problem.axes import along_points, bare
+from jaxlsq.problem.carried import check_same_coordinates, is_xarray
 from jaxlsq.problem.data import (
     as_numbers,
     check_same_index,
@@ -70,29 +72,33 @@ def flat_x(x: Any, batch: tuple[int, ...]) -> Any:
 def check_indexes(batched: bool, **arguments: Any) -> None:
     """Refuse pandas objects that would be paired across differing labels."""
     found: dict[str, Any] = {}
+    labelled: dict[str, Any] = {}
 
     def note(leaf: Any, name: str) -> None:
-        if is_pandas(leaf):
+        if is_pandas(leaf := bare(leaf)):
             found[name] = leaf
+        elif is_xarray(leaf):
+            labelled[name] = leaf
 
     for name, value in arguments.items():
         if value is not None:
             map_arrays(note, value, name)
+    check_same_coordinates(labelled)
     if not batched:
         return check_same_index(found)
     # The rows of a table are fits and its columns points; a Series may run along either.
     tables = {name: value for name, value in found.items() if value.ndim == 2}
     check_same_index(tables)
     check_same_index({f"{name}.T": table.iloc[:0].T for name, table in tables.items()})
-    along_points: dict[str, Any] = {
+    by_point: dict[str, Any] = {
         name: found[name] for name in ("x", "sigma", "weights") if name in found
     }
-    along_points = {name: value for name, value in along_points.items() if value.ndim == 1}
-    check_same_index({name: value for name, value in found.items() if name not in along_points})
-    check_same_index(along_points)
+    by_point = {name: value for name, value in by_point.items() if value.ndim == 1}
+    check_same_index({name: value for name, value in found.items() if name not in by_point})
+    check_same_index(by_point)
     if "y" in tables:
         columns = set(tables["y"].columns)
-        shuffled = {name: s for name, s in along_points.items() if set(s.index) == columns}
+        shuffled = {name: s for name, s in by_point.items() if set(s.index) == columns}
         check_same_index({"y.T": tables["y"].iloc[:0].T, **shuffled})
     return None
 
@@ -248,23 +254,13 @@ class Observations:
 
     def _weigh(self, y: Array, leaf: int, batch: tuple[int, ...], chosen: Array) -> Array:
         """The root weights of one leaf of y, with as many axes as it has."""
-
-        def pick(value: Any) -> Any:
-            parts = [] if value is None else _leaves(value)
-            several = len(jax.tree.leaves(self.y)) > 1 and len(parts) > 1
-            return parts[leaf] if several and len(parts) == len(jax.tree.leaves(self.y)) else value
-
-        sigma, weights = pick(self.sigma), pick(self.weights)
-        name, given = ("weights", weights) if sigma is None else ("sigma", sigma)
+        name, given = ("weights", self.weights) if self.sigma is None else ("sigma", self.sigma)
+        if self.sigma is not None and self.weights is not None:
+            root_weights(self.sigma, self.weights)
+        given = along_points(name, _by_output(name, given, self.y)[leaf], y.shape, batch)
         shape = as_numbers(given, name, home=self.home).shape
-        if len(shape) > y.ndim or any(
-            size not in (1, full) for size, full in zip(shape[::-1], y.shape[::-1], strict=False)
-        ):
-            hint = " One value for each fit needs a last axis of 1." if shape == batch else ""
-            if not batch and shape == y.shape * 2:
-                hint = " A covariance matrix goes in y_cov."
-            raise ValueError(f"{name} has shape {shape}, which does not fit y's {y.shape}.{hint}")
         shape = (1,) * (y.ndim - len(shape)) + shape
+        sigma, weights = (given, None) if name == "sigma" else (None, given)
         unused = np.False_
         if not is_traced(y, chosen):
             repeated = tuple(axis for axis, size in enumerate(shape) if size == 1)
@@ -281,10 +277,24 @@ def _known_gaps(array: Array) -> Array:
     return np.False_ if is_traced(array) else namespace(array).isnan(array)
 
 
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, Mapping):
-        return [value[key] for key in sorted(value)]
-    return list(value) if isinstance(value, tuple | list) else [value]
+def _by_output(name: str, given: Any, y: Any) -> list[Any]:
+    """`sigma` or `weights` for each leaf of y: the same for all, or given in y's own structure."""
+    tree: Any = jax.tree.structure(y)
+    if jax.tree_util.treedef_is_leaf(tree):
+        return [given]
+    if isinstance(y, tuple) and type(given) in (list, tuple) and len(given) == len(y):
+        given = y._make(given) if hasattr(y, "_make") else tuple(given)
+    elif isinstance(y, Mapping) and type(given) in (list, tuple) and len(given) == len(y):
+        raise ValueError(f"y is a dict, so {name} must be one too, with the keys {list(y)}.")
+    elif isinstance(given, Mapping):
+        given = dict(given)
+    elif type(given) is not type(y) or type(y) is tuple:
+        return [given] * tree.num_leaves
+    try:
+        return tree.flatten_up_to(given)
+    except ValueError:
+        keys = jax.tree.map(lambda _: ..., y)
+        raise ValueError(f"{name} must have the keys and structure of y, {keys}.") from None
 
 
 def _per_point(chosen: Array, y: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import precision
+from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import check_choice
 from jaxlsq.tracing.layout import Layout
 
@@ -75,8 +76,8 @@ class Request:
     backend: str = "auto"
     progress: bool | None = None
     check: bool = True
-    own_names: frozenset[str] | None = None
-    """The names in `p0` and `fixed` with a value for each fit, if that need not be inferred."""
+    lengths: Any = None
+    """Of each curve, if they are padded to one length and the model could tell."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -84,6 +85,8 @@ class Request:
             if not isinstance(value, Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, not {value!r:.60}.")
             object.__setattr__(self, name, dict(value or {}))
+        for name in ("mask", "loss_scale"):
+            object.__setattr__(self, name, bare(getattr(self, name)))
         for name, tie in self.tied.items():
             if not callable(tie):
                 raise TypeError(f"tied[{name!r}] must be a function of the params dict.")

@@ -8,13 +8,10 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.problem.axes import Marked, bare, could_be_per_fit, has_batch_axes
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.signature import as_value, check_names
 from jaxlsq.tracing.layout import Layout
-
-
-def has_batch_axes(leaf: Any, batch: tuple[int, ...]) -> bool:
-    return bool(batch) and getattr(leaf, "shape", ())[: len(batch)] == batch
 
 
 def one_fit(value: Any, batch: tuple[int, ...]) -> Any:
@@ -111,8 +108,14 @@ def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
 
 
 def _fit_limit(limit: Any, name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
-    array = as_numbers(as_value(limit), f"The bounds of {name}")
-    if array.shape not in ((), shape, batch + shape):
+    array, allowed = as_numbers(as_value(bare(limit)), f"The bounds of {name}"), [(), shape]
+    if could_be_per_fit(f"A bound of {name}", limit, batch):
+        if isinstance(limit, Marked) and array.shape == batch:
+            array = namespace(array).broadcast_to(
+                array.reshape(batch + (1,) * len(shape)), batch + shape
+            )
+        allowed.append(batch + shape)
+    if array.shape not in allowed:
         raise ValueError(
             f"A bound of {name} has shape {array.shape}, but {name} has shape {shape}."
         )

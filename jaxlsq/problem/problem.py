@@ -19,6 +19,8 @@ from jaxlsq.tracing.program import Program
 
 WORTH_COMPILING = 2**21
 """A problem with this many points gets code for its exact length, not a standard one."""
+FREE_POINTS = 2**12
+"""Padding may more than double a problem only up to this many points."""
 
 
 class Data(NamedTuple):
@@ -168,7 +170,9 @@ class Problem:
         if resident_leaves(self.data):
             return None
         length = program.shape(program.outputs[0])[0]
-        longer = resized(program, wanted) if (wanted := standard_length(length)) > length else None
+        wanted = standard_length(length)
+        is_cheap = wanted <= 2 * length or self.points // length * wanted <= FREE_POINTS
+        longer = resized(program, wanted) if wanted > length and is_cheap else None
         return dataclasses.replace(self.form, program=longer) if longer else None
 
     def padded_to(self, form: Form) -> "Problem":

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlsq.problem.carried import is_xarray, refuse_unit
 from jaxlsq.problem.data import is_pandas
 
 _Kind = inspect.Parameter
@@ -155,7 +156,8 @@ def as_value(value: Any) -> Any:
     """A parameter's value as a pytree of arrays: a list of numbers is one array."""
     if isinstance(value, float):
         return value
-    if is_pandas(value):
+    refuse_unit(value, "A parameter's value")
+    if is_pandas(value) or is_xarray(value):
         return value.to_numpy()
     if type(value) in (list, tuple) and value and all(_is_row(item) for item in value):
         return np.asarray(value)

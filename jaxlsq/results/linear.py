@@ -1,14 +1,13 @@
 """The result of a regression, or of a batch of them."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, checksum, is_traced, namespace
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import diagnostics_tests, sandwich, wald
 from jaxlsq.inference.diagnostics import Diagnostics
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 COPIED = 2**21
 """A result keeps its own copy of an array of up to this many numbers (16 MiB)."""
-SAMPLED = 4096
-"""How many entries of a larger one are watched for changes after the fit."""
 
 
 class Score(NamedTuple):
@@ -36,11 +33,10 @@ class Score(NamedTuple):
 
 
 def fingerprint(rows: Rows) -> int | None:
-    """A checksum of entries spread through the data, which a result holds uncopied if large."""
+    """A checksum of the data, which a result holds uncopied if large."""
     if not isinstance(rows.X, np.ndarray) or max(rows.X.size, rows.y.size) <= COPIED:
         return None
-    samples = (a.flat[:: a.size // SAMPLED | 1] for a in (rows.X, rows.y))
-    return zlib.crc32(b"".join(sample.tobytes() for sample in samples))
+    return checksum(rows.X, rows.y)
 
 
 @result_type

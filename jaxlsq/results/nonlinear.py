@@ -14,9 +14,11 @@ import numpy as np
 from jaxlsq.arrays import Array, is_staging, is_traced
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
 from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
@@ -26,7 +28,7 @@ from jaxlsq.results import captions, curve_plots, intervals, statistics
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.history import History
-from jaxlsq.results.source import NO_LABELS, Labels, Source, precision_of
+from jaxlsq.results.source import CHANGED, NO_LABELS, Labels, Source, precision_of
 from jaxlsq.status import Role
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.snapshot import snapshot
@@ -68,7 +70,7 @@ class FitResult(Result):
     backend_reason: str | None = dataclasses.field(default=None, metadata=STATIC)
     """What kept the fit from the fused back end, if anything did."""
     sums: dict[str, Array] | None = None
-    """`statistics.SUMS`, found at once if the data span processes, which must all take part."""
+    """`statistics.SUMS`, found at once if the data are on disk, or span processes."""
     x: Any
     own: dict[str, Any]
     data: Data
@@ -100,7 +102,7 @@ class FitResult(Result):
         kept = None if isinstance(setup.model.function, Blackbox) else form
         source = Source(
             setup.model.frozen(), kept, form.per_fit, form.options, setup.outputs, setup.batch,
-            args, setup.shared, labels, bool(resident_leaves(setup.x)),
+            args, setup.shared, labels, bool(resident_leaves(setup.x)), form.program.outline,
         )  # fmt: skip
         x = setup.x if is_curve else None
         return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
@@ -156,11 +158,24 @@ class FitResult(Result):
 
     def _problem(self) -> Problem:
         data, x, own = fetched((self.data, self.x, self.own))
-        problem = self.source.problem(data, x, own, self._free_values)
+        problem, source = self.source.problem(data, x, own, self._free_values), self.source
+        if isinstance(source.model.function, Blackbox) and not self._is_traced:
+            # There is no trace to compare, but the sse must still be what it was.
+            setup = Setup(
+                problem,
+                source.model,
+                source.args if x is None else x,
+                own,
+                source.outputs,
+                (),
+                None,
+            )
+            if changed_sse(setup, problem.start, np.ravel(self.status_code), np.ravel(self.sse)):
+                raise RuntimeError(CHANGED)
         return dataclasses.replace(problem, data=problem.form.widened(problem.data))
 
     def _sum(self, name: str) -> Array:
-        if self.sums is not None:
+        if self.sums and name in self.sums:
             return self.sums[name]
         return self._batched(statistics.summed(name, self.data, self.source.outputs))
 
@@ -176,20 +191,40 @@ class FitResult(Result):
         ), slopes if slopes is None else self._batched(slopes)
 
     def _at(
-        self, x: Any, per_fit_x: bool = False, model: Model | None = None
-    ) -> tuple[Problem, Outputs]:
-        if not (self._is_traced or spans_processes(self.x)):
+        self,
+        x: Any,
+        per_fit_x: bool = False,
+        model: Model | None = None,
+        *,
+        gradients: bool = False,
+    ) -> tuple[Array, Any, Outputs]:
+        """As `_evaluate`, at a new x or of another model; and the structure of the values."""
+        is_eager = not (self._is_traced or spans_processes(self.x))
+        if is_eager and isinstance(self.source.model.function, Blackbox):
+            self._problem()
+        elif is_eager:
             self.source.retrace(self.data, self.x, self.own, self._free_values)
         own, common = dict(self.own), self.x if self.source.args is None else self.source.args
         if x is not None:
             if self.source.args is not None:
                 raise TypeError("A result of least_squares has no x; call your function on params.")
-            own.pop("x", None)
-            common = as_x(x, per_fit=per_fit_x)
+            own = {"fixed": own.get("fixed", {})}
+            per_fit_x = x.is_per_fit if isinstance(x, Marked) else per_fit_x
+            common = as_x(bare(x), per_fit=per_fit_x)
             if per_fit_x:
                 own["x"], common = flat_x(common, self.batch_shape), None
-        common, own = fetched((common, own))
-        return self.source.prediction(model or self.source.model, common, own, self._free_values)
+        (common, own), model, params = (
+            fetched((common, own)),
+            model or self.source.model,
+            self._free_values,
+        )
+        problem, outputs, needs_check = self.source.prediction(model, common, own, params)
+        values, slopes = self._evaluate(problem, gradients=gradients)
+        if needs_check and is_eager and not is_traced(common, own) and self.converged.any():
+            fit = int(np.argmax(self.converged))
+            plain = plain_values(model, outputs, common, own, fit, params[fit])
+            verify_values(plain, values.reshape(len(params), -1)[fit])
+        return values, slopes, outputs
 
     # Values.
 
@@ -210,8 +245,8 @@ class FitResult(Result):
     @_own_batch
     def predict(self, x: Any = None, *, per_fit_x: bool = False) -> Any:
         """The model at x, with the batch axes in front; by default at the data's own x."""
-        problem, outputs = self._at(x, per_fit_x)
-        return outputs.unflatten(self._evaluate(problem)[0])
+        values, _, outputs = self._at(x, per_fit_x)
+        return outputs.unflatten(values)
 
     @_own_batch
     def components(self, x: Any = None) -> dict[str, Array]:
@@ -224,17 +259,16 @@ class FitResult(Result):
             # JAX would sort a plain dict.
             return OrderedDict(model.function.components(*args))
 
-        problem, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
-        return dict(outputs.unflatten(self._evaluate(problem)[0]))
+        values, _, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
+        return dict(outputs.unflatten(values))
 
     @_own_batch
     def _linearize(self, x: Any) -> tuple[Array, Array]:
-        problem, outputs = self._at(x)
+        values, slopes, outputs = self._at(x, gradients=True)
         if len(outputs.shapes) > 1 or outputs.is_complex[0]:
             raise TypeError(
                 "A band needs a model that returns one real array; use derive for its parts."
             )
-        values, slopes = self._evaluate(problem, gradients=True)
         slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
         shape = self.batch_shape + outputs.shapes[0]
         return values.reshape(shape)[()], slopes.reshape((*shape, self.layout.size))

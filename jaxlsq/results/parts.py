@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 _PER_FIT = (
     *("solution", "cov_root", "roles", "status_code", "steps", "sse", "n_obs", "dof"),
-    *("cost", "loss_scale", "starts"),
+    *("cost", "loss_scale", "starts", "sums"),
 )
 _COMMON = ("layout", "absolute_sigma", "backend", "backend_reason")
 
@@ -51,9 +50,11 @@ class PartedResult(Result):
     cost: Array
     loss_scale: Array
     starts: Any
+    sums: dict[str, Array] | None
     backend: str = dataclasses.field(metadata=STATIC)
     backend_reason: str | None = dataclasses.field(metadata=STATIC)
     """As for `FitResult`; of the slower back end, if any part ran on it."""
+    loss: str = dataclasses.field(metadata=STATIC)
     parts: Sequence[Part] = dataclasses.field(metadata=STATIC)
 
     @staticmethod
@@ -67,6 +68,7 @@ class PartedResult(Result):
                 parts.append(part)
                 if not common.get("backend_reason"):
                     common.update({name: getattr(result, name) for name in _COMMON})
+                common["loss"] = result.source.options.loss
                 yield part, {name: getattr(result, name) for name in _PER_FIT}
 
         return _joined(batch, fields()) | common | {"parts": tuple(parts)}
@@ -114,7 +116,7 @@ class PartedResult(Result):
 
     @property
     def sst(self) -> Array:
-        return self._collect(lambda part: part.sst)
+        return self.sums["sst"] if self.sums else self._collect(lambda part: part.sst)
 
     @property
     def loglik(self) -> Array:
@@ -132,10 +134,9 @@ class PartedResult(Result):
     def _shared_count(self) -> int:
         return self._part(self.parts[0])._shared_count
 
-    @cached_property
+    @property
     def _misfit(self) -> Array | None:
-        is_count = self._part(self.parts[0]).source.options.loss == "poisson"
-        return self.cost if is_count else super()._misfit
+        return self.cost if self.loss == "poisson" else super()._misfit
 
     @property
     def _least_squares(self) -> bool:

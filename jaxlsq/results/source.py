@@ -26,6 +26,10 @@ class Labels(NamedTuple):
 
 
 NO_LABELS = Labels()
+CHANGED = (
+    "Something that the model reads, such as a class attribute or a table, has changed since the "
+    "fit. Restore it, or fit again."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,8 @@ class Source:
     labels: Labels
     resident_x: bool
     """Whether x was on a device, where the model is traced another way."""
+    outline: Any
+    """That of the program which was fitted."""
     is_part: bool = False
     """Whether it was indexed out of a batch."""
     python: tuple[int, ...] = sys.version_info[:2]
@@ -68,32 +74,37 @@ class Source:
         """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
         x = x if self.args is None else self.args
         traced = self._trace(self.model, own, x, params)
-        alike = [*map(np.shape, traced.inputs)] == [*map(np.shape, data.inputs)]
-        alike &= self.resident_x == bool(resident_leaves(x))
-        if alike and not (
-            isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data)
-        ):
-            for now, then in zip(traced.inputs, data.inputs, strict=True):
-                if isinstance(now, np.ndarray) and not np.allclose(
-                    now, then, 1e-6, 0, equal_nan=True
-                ):
-                    raise RuntimeError(
-                        "Something that the model reads, such as a class attribute or a table, has "
-                        "changed since the fit. Restore it, or fit again."
-                    )
+        if isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data):
+            return traced
+        if self.resident_x != bool(resident_leaves(x)):
+            return traced
+        is_same = len(traced.inputs) == len(data.inputs) and all(
+            np.shape(now) == np.shape(then)
+            and (not isinstance(now, np.ndarray) or np.allclose(now, then, 1e-6, 0, equal_nan=True))
+            for now, then in zip(traced.inputs, data.inputs, strict=True)
+        )
+        if not is_same or self.outline != traced.program.outline:
+            raise RuntimeError(CHANGED)
         return traced
 
     def prediction(
         self, model: Model, x: Any, own: dict[str, Any], params: Array
-    ) -> tuple[Problem, Outputs]:
-        """A problem whose unweighted values at its start are those of `model` at x."""
+    ) -> tuple[Problem, Outputs, bool]:
+        """A problem whose unweighted values at its start are those of `model` at x.
+
+        The flag says whether they need to be checked against a call with plain numbers.
+        """
         traced = self._trace(model, own, x, params)
         outputs = Outputs.of(traced.out_tree, traced.program.output_types)
         ones = np.ones(outputs.size, params.dtype)
         unbounded = np.full(params.shape[-1], np.inf, params.dtype)
         data = Data(ones, ones, -unbounded, unbounded, ones.dtype.type(1), traced.inputs)
         per_fit = Data(False, False, False, False, False, traced.per_fit)
-        return Problem(Form(traced.program, per_fit, Options()), data, params), outputs
+        return (
+            Problem(Form(traced.program, per_fit, Options()), data, params),
+            outputs,
+            traced.needs_check,
+        )
 
     def _trace(self, model: Model, own: dict[str, Any], x: Any, params: Array) -> Any:
         if self.python != sys.version_info[:2]:

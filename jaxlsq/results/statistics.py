@@ -76,6 +76,14 @@ def _observed(data: Data) -> tuple[Array, Array]:
 
 def _total_squares(data: Data, outputs: Outputs) -> Array:
     """The weighted sum of squares about the mean; each output and each complex part has its own."""
+    is_plain = data.whitener is None and data.weight.size == 1 and outputs.is_complex == (False,)
+    if is_plain and type(data.y) is np.ndarray and data.weight == 1:
+        # Most batches are so, and this takes a fifth of the time.
+        y = data.y.astype(data.weight.dtype, copy=False)
+        rest = y - (mean := np.einsum("ij->i", y) / y.shape[1])[:, None]
+        sst = np.einsum("ij,ij->i", rest, rest)
+        if not np.isnan(sst).any():
+            return np.where(sst > y.shape[1] * (8 * np.finfo(y.dtype).eps * mean) ** 2, sst, 0)
     (y, weight), whitener = _observed(data), data.whitener
     xp, parts = namespace(y), np.zeros(1, int)
     if outputs.is_complex != (False,):

@@ -68,6 +68,8 @@ def curve_fit(
     lower, upper = read_bounds(bounds, len(names) if start is None else start.size)
     start = _feasible(lower, upper) if start is None else start
     method = ("trf" if is_bounded(lower, upper) else "lm") if method is None else method
+    if method != "lm" and (named := kwargs.pop("kwargs", None)):
+        raise ValueError(f"curve_fit cannot pass {min(named)!r} on to f; use functools.partial.")
     transposed = method == "lm" and kwargs.pop("col_deriv", False)
     settings = _settings(method, "2-point" if jac is None else jac, kwargs)
     settings.check_start(start, lower, upper)

@@ -16,7 +16,7 @@ from jaxlsq.scipy.jacobians import dense
 from jaxlsq.scipy.settings import Loss
 from jaxlsq.tracing.blackbox import Blackbox, Callback
 from jaxlsq.tracing.numpy_tracer import unwrap
-from jaxlsq.tracing.snapshot import snapshot
+from jaxlsq.tracing.snapshot import for_tracing, snapshot
 
 INSIDE = 1e-10
 """How far SciPy's 'trf' moves a start off its bound, where many models are not defined."""
@@ -128,7 +128,7 @@ class Models:
     def traced(self) -> Callable[..., Array]:
         def values(*leaves: Any) -> Array:
             # A copy, so that no tracer is left in the user's lists and objects.
-            out = snapshot(self.residuals.call)(*leaves)
+            out = for_tracing(snapshot(self.residuals.call))[0](*leaves)
             return self.residuals.finish(jnp.asarray(unwrap(out)))
 
         return self._with_loss(values)

@@ -78,11 +78,36 @@ class Run:
         codes = {Status.CONVERGED: SOLVED, Status.MAX_STEPS: EXHAUSTED}
         self.x, self.nfev = np.array(self.fit.solution), int(self.fit.steps) + 1
         self.status = codes.get(self.fit.status, FAILED)
+        if self.status == EXHAUSTED and self.settings.max_nfev and self._is_close_enough():
+            self.status = SOLVED
         if self.settings.max_nfev == 1 and self.nfev > 1:
             # The solver cannot be asked for no step at all.
             self.x, self.nfev, self.status = self.start, 1, EXHAUSTED
         elif self.request.history:
             self._replay()
+
+    def _is_close_enough(self) -> bool:
+        """By SciPy's tolerances. The solver's own are far tighter, and take more evaluations."""
+        if self.is_large:
+            return False
+        residuals, settings = self.residuals(self.x), self.settings
+        roots, slope = self.loss.roots(residuals)
+        with precision():
+            problem = self.setup.problem.with_start(self.x[None])
+            columns = evaluate(problem, gradients=True, traced=False)[1][0, : self.size]
+        columns = columns * slope[:, None] if self.loss.built_in else columns
+        gradient, (lower, upper) = roots @ columns, self.bounds
+        free = ~((self.x <= lower) & (gradient > 0) | (self.x >= upper) & (gradient < 0))
+        lengths = np.linalg.norm(columns := columns[:, free], axis=0)
+        if not (np.isfinite(lengths) & (lengths > 0)).all():
+            return False
+        step = np.linalg.lstsq(columns / lengths, roots)[0]
+        gain = np.sum((columns / lengths @ step) ** 2)
+        is_flat = gain <= (settings.ftol or 0) * (roots @ roots)
+        return bool(
+            is_flat
+            or np.linalg.norm(step) <= (settings.xtol or 0) * np.linalg.norm(self.x[free] * lengths)
+        )
 
     @property
     def message(self) -> str:
@@ -91,6 +116,8 @@ class Run:
         if self.status == EXHAUSTED:
             limit = f"The maximum number of function evaluations is exceeded (maxfev = {self.nfev})"
             return f"{limit}. Start nearer the answer, set bounds, or raise the limit."
+        if self.status == SOLVED:
+            return Status.CONVERGED.message
         return self.fit.status.message.replace("starts=", "jaxlsq.fit with starts=")
 
     def _finite_start(self, start: Array) -> Array:

@@ -31,8 +31,9 @@ def _counterpart(function: Any) -> Callable[..., Array]:
     """JAX's function of the same name as a NumPy function or a ufunc."""
     name = function.__name__
     if isinstance(function, np.ufunc):
-        homes = [jnp] if getattr(np, name, None) is function else [special, jax.scipy.special]
-        found = next((getattr(home, name) for home in homes if hasattr(home, name)), None)
+        if getattr(np, name, None) is not function:
+            return special.counterpart(function)
+        found = getattr(jnp, name, None)
     else:
         home = {"numpy": jnp, "numpy.fft": jnp.fft, "numpy.linalg": jnp.linalg}
         found = getattr(home.get(function.__module__), name, None)
@@ -132,6 +133,9 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
         """`np.array([u, v])` cannot be intercepted, so it gets an array of the entries' views."""
         if not is_traced(self):
             return np.array(self.value, dtype, copy=copy)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy."):
+            # SciPy would go through the entries one by one, or fail obscurely.
+            raise UntraceableError("it calls into SciPy")
         if dtype not in (None, object):
             raise UntraceableError("it stores a value that depends on a parameter in a NumPy array")
         frozen = NumpyTracer(self.value)

@@ -6,6 +6,7 @@ same code, and a changed global changes the answer without compiling again.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from jax.extend import core
 from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.tracing import convolution
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
+from jaxlsq.tracing.snapshot import is_library
 
 ELEMENTWISE = NONLINEAR | frozenset(
     """add add_any sub neg abs sign max min clamp floor ceil round rem eq ne lt le gt ge and or not
@@ -59,7 +61,37 @@ class Program:
     @cached_property
     def _key(self) -> Hashable:
         ops = tuple((op.primitive, _freeze(op.params), op.args) for op in self.ops)
-        return ops, self.types, self.params, self.floats, self.inputs, self.outputs
+        rules = self._derivative() if _has_users_rule(self.ops) else None
+        return ops, self.types, self.params, self.floats, self.inputs, self.outputs, rules
+
+    def _derivative(self) -> Hashable:
+        """What the user's own derivative rules compute, which their source does not tell."""
+        shapes = [
+            [jax.ShapeDtypeStruct(*self.types[v]) for v in group]
+            for group in (self.params, self.inputs)
+        ]
+        dtype = np.dtype(shapes[0][0].dtype if shapes[0] else jnp.result_type(float))
+
+        def forward(params: list[Array], inputs: list[Array]) -> Any:
+            return jax.jvp(lambda params: self(params, inputs), (params,), (params,))
+
+        def backward(params: list[Array], inputs: list[Array]) -> Any:
+            out, pull = jax.vjp(lambda params: self(params, inputs), params)
+            return pull(out)
+
+        inputs = [jax.ShapeDtypeStruct((len(self.floats),), dtype), *shapes[1]]
+        for derivative in (backward, forward):
+            with suppress(Exception), jax.enable_x64(dtype == np.float64):
+                return _freeze(jax.make_jaxpr(derivative)(shapes[0], inputs))
+        return object()
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """The operations without their closures, which are new whenever a model is traced."""
+        return tuple(
+            (op.primitive.name, repr(op.args), *(v for v in op.params.values() if type(v) is int))
+            for op in self.ops
+        )
 
     @cached_property
     def _hash(self) -> int:
@@ -165,7 +197,7 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
 
 
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
-"""Custom derivative rules are new closures in each trace; they are told apart by their source."""
+"""Custom derivative rules are new closures in each trace. JAX's own go by their source."""
 
 
 def _freeze(value: Any) -> Hashable:
@@ -188,6 +220,16 @@ def _freeze(value: Any) -> Hashable:
     except TypeError:
         return object()
     return value
+
+
+def _has_users_rule(ops: Iterable[Any]) -> bool:
+    for op in ops:
+        sources = (_source(op.params[name]) for name in _RULES if name in op.params)
+        if any(source and not is_library(str(source).partition(" at ")[2]) for source in sources):
+            return True
+        if any(_has_users_rule(inner.eqns) for inner in core.jaxprs_in_params(op.params)):
+            return True
+    return False
 
 
 def _source(rule: Any) -> Hashable:

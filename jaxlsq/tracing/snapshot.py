@@ -7,16 +7,19 @@ the precision in which a live jitted function first saw it.
 """
 
 import copy
+import dis
 import operator
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+from jaxlsq.tracing.scipy_twins import twin_of
 
 LARGEST_ARRAY = 2**20
 """Larger arrays are viewed, not copied: a model may name a whole data set and use one row."""
@@ -38,19 +41,55 @@ def refreshed(value: Any) -> Any:
     return _Copier(everything=False)(value)
 
 
+class Habits(NamedTuple):
+    """What the user's own code in a model does, as far as can be told without running it."""
+
+    has_code: bool = False
+    uses_jax: bool = False
+    writes_in_place: bool = False
+
+
+def for_tracing(value: Any) -> tuple[Any, Habits]:
+    """`refreshed`, with twins in place of the functions of SciPy's that have them."""
+    copier = _Copier(everything=False, twins=True)
+    twin, reached = copier(value), [original for original, _ in copier.seen.values()]
+    codes = [
+        each.__code__ for each in reached if type(each) is types.FunctionType and _is_users(each)
+    ]
+    return twin, Habits(bool(codes), any(map(_is_jax, reached)), any(map(_writes_in_place, codes)))
+
+
+def _is_jax(value: Any) -> bool:
+    is_module = isinstance(value, types.ModuleType)
+    home = value.__name__ if is_module else type(value).__module__
+    if type(value) is types.FunctionType:
+        home = value.__module__ or ""
+    return home.partition(".")[0] in ("jax", "jaxlib", "diffrax", "equinox")
+
+
+def _writes_in_place(code: types.CodeType) -> bool:
+    operators = (op.argrepr for op in dis.get_instructions(code) if op.opname == "BINARY_OP")
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return any(name.endswith("=") for name in operators) or any(map(_writes_in_place, inner))
+
+
 def is_library(filename: str) -> bool:
     """Whether code in this file is an installed package's, or this package's."""
     return filename.startswith((*_LIBRARIES, __file__.rpartition("tracing")[0], "<frozen"))
 
 
 class _Copier:
-    def __init__(self, everything: bool) -> None:
-        self.everything, self.depth = everything, 0
+    def __init__(self, everything: bool, twins: bool = False) -> None:
+        self.everything, self.twins, self.depth = everything, twins, 0
         self.seen: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self.seen:
             return self.seen[id(value)][1]
+        if self.twins and (
+            (twin := twin_of(value)) is not value or type(value) is types.ModuleType
+        ):
+            return self._note(value, twin)
         if self.depth == DEEPEST or isinstance(value, _IMMUTABLE):
             return value
         self.depth += 1

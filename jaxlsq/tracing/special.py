@@ -1,18 +1,24 @@
-"""Functions of `scipy.special` that JAX lacks, or gets wrong."""
+"""The ufuncs of `scipy.special`, for a model that is traced.
+
+Some have a form in JAX that gives SciPy's values. SciPy is called back for the rest.
+"""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.tracing.elementwise import elementwise
 
 
 def erfcx(x: Array) -> Array:
     """exp(x²) erfc(x). JAX's own returns zero near 26.6, where erfc underflows."""
     x = jnp.asarray(x) * 1.0
-    if jnp.iscomplexobj(x):
-        return jax.scipy.special.wofz(1j * x)
     # From here on, nine terms of the asymptotic series are exact to rounding.
     switch = 20.0 if x.dtype == jnp.float64 else 6.0
     near, far = jnp.where(x < switch, x, 0.0), jnp.where(x < switch, switch, x)
@@ -30,13 +36,71 @@ def voigt_profile(x: Array, sigma: Array, gamma: Array) -> Array:
     return jnp.where(sigma == 0, gamma / (math.pi * (x**2 + gamma**2)), voigt)
 
 
-def exp10(x: Array) -> Array:
-    return 10.0**x
+_TWINS: dict[str, Callable[..., Array]] = {
+    "erf": jax.lax.erf,
+    "erfc": jax.lax.erfc,
+    "erfcx": erfcx,
+    "erfinv": jax.lax.erf_inv,
+    "ndtr": lambda x: jax.lax.erfc(-x / math.sqrt(2)) / 2,
+    "voigt_profile": voigt_profile,
+    "expit": jax.lax.logistic,
+    "log_expit": jax.nn.log_sigmoid,
+    "logit": lambda p: jnp.where(
+        abs(p - 0.5) < 0.25, 2 * jnp.arctanh(2 * p - 1), jnp.log(p / (1 - p))
+    ),
+    "exp10": lambda x: 10.0**x,
+    "exp2": jnp.exp2,
+    "expm1": jnp.expm1,
+    "log1p": jnp.log1p,
+    "cbrt": jnp.cbrt,
+    "xlogy": jax.scipy.special.xlogy,
+    "xlog1py": jax.scipy.special.xlog1py,
+    "gamma": jax.scipy.special.gamma,
+    "gammaln": jax.lax.lgamma,
+    "psi": jax.lax.digamma,
+    "gammainc": jax.lax.igamma,
+    "gammaincc": jax.lax.igammac,
+    "i0e": jax.lax.bessel_i0e,
+    "i1e": jax.lax.bessel_i1e,
+    "i0": lambda x: jax.lax.bessel_i0e(x) * jnp.exp(abs(x) / 2) * jnp.exp(abs(x) / 2),
+    "i1": lambda x: jax.lax.bessel_i1e(x) * jnp.exp(abs(x) / 2) * jnp.exp(abs(x) / 2),
+}
+"""For real arguments."""
 
 
-def log_expit(x: Array) -> Array:
-    return jax.nn.log_sigmoid(x)
+def _named(name: str, *args: Array) -> Array:
+    import scipy.special
+
+    return counterpart(getattr(scipy.special, name))(*args)
 
 
-def psi(x: Array) -> Array:
-    return jax.lax.digamma(jnp.asarray(x) * 1.0)
+def _bessel_slope(name: str, below: int, above: int, order: Array, x: Array) -> Array:
+    return (below * _named(name, order - 1, x) + above * _named(name, order + 1, x)) / 2
+
+
+_SIGNS = {"j": (1, -1), "y": (1, -1), "k": (-1, -1), "i": (1, 1)}
+_SLOPES: dict[str, dict[int, Any]] = {
+    **{f"{k}v": {1: partial(_bessel_slope, f"{k}v", *s)} for k, s in _SIGNS.items()},
+    **{f"{k}1": {0: partial(_bessel_slope, f"{k}v", *s, 1.0)} for k, s in _SIGNS.items()},
+    **{f"{k}0": {0: lambda x, k=k: -_named(f"{k}1", x)} for k in "jyk"},
+}
+"""By recurrence, which takes two calls where differences take twelve."""
+
+
+@cache
+def _output(ufunc: np.ufunc, which: int) -> Callable[..., Any]:
+    return ufunc if ufunc.nout == 1 else lambda *args: ufunc(*args)[which]
+
+
+def counterpart(ufunc: np.ufunc) -> Callable[..., Any]:
+    name = ufunc.__name__
+
+    def apply(*args: Array) -> Any:
+        if name == "wofz":
+            return jax.scipy.special.wofz(jnp.asarray(args[0]) + 0j)
+        if name in _TWINS and not any(map(jnp.iscomplexobj, args)):
+            return _TWINS[name](*jnp.broadcast_arrays(*(jnp.asarray(arg, float) for arg in args)))
+        found = [elementwise(_output(ufunc, i), args, _SLOPES.get(name)) for i in range(ufunc.nout)]
+        return tuple(found) if ufunc.nout > 1 else found[0]
+
+    return apply

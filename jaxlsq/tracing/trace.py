@@ -19,7 +19,7 @@ from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import UntraceableError, unwrap, wrap
 from jaxlsq.tracing.program import Program, lift
-from jaxlsq.tracing.snapshot import is_library, refreshed
+from jaxlsq.tracing.snapshot import Habits, is_library, refreshed
 
 
 class Traced(NamedTuple):
@@ -30,7 +30,8 @@ class Traced(NamedTuple):
     per_fit: tuple[bool, ...]
     """Whether each input has a leading axis over the fits."""
     out_tree: Any
-    through_numpy: bool
+    needs_check: bool
+    """Whether the function could compute something else when it is called with plain numbers."""
 
 
 class _Style(NamedTuple):
@@ -55,6 +56,7 @@ def trace(
     common: Any = None,
     arrange: Callable[[Any], Any] = lambda out: out,
     code: Any = None,
+    habits: Habits = Habits(),  # noqa: B008
 ) -> Traced:
     """Trace `function(params, own, common)` for one fit, in the present precision.
 
@@ -87,9 +89,11 @@ def trace(
         return arrange(unwrap(out))
 
     failures = {}
-    for style in dict.fromkeys(
-        [_last_style.get(code, _STYLES[0]) if code else _STYLES[0], *_STYLES]
-    ):
+    # JAX's arrays cannot be changed in place, so a helper that does that would be lost on them.
+    styles = (
+        _STYLES[1:] + _STYLES[:1] if habits.writes_in_place and not habits.uses_jax else _STYLES
+    )
+    for style in dict.fromkeys([_last_style.get(code, styles[0]) if code else styles[0], *styles]):
         try:
             # A warning from data alone, such as log(0), would come again with each style.
             with np.errstate(all="ignore"):
@@ -104,9 +108,13 @@ def trace(
         program, (floats, *arrays) = lift(closed, len(params), dtype)
         per_fit = (False,) + (True,) * len(rows) + (False,) * (len(far) + len(arrays))
         inputs = (floats, *own_leaves, *residents, *arrays)
-        return Traced(program, inputs, per_fit, jax.tree.structure(out), style.numpy)
+        # JAX's own functions mean the same traced or not, and are slow to call with plain numbers.
+        clamps = any(op.primitive.name in ("dynamic_slice", "gather") for op in program.ops)
+        may_differ = habits.writes_in_place or clamps or not habits.uses_jax
+        needs_check = style.numpy or (habits.has_code and may_differ)
+        return Traced(program, inputs, per_fit, jax.tree.structure(out), needs_check)
     if residents:
-        return trace(function, layout, own, gathered(common), arrange, code)
+        return trace(function, layout, own, gathered(common), arrange, code, habits)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
 
 
@@ -155,6 +163,8 @@ def _cause(error: BaseException | None) -> BaseException | None:
 def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     """The model's own error if it has a bug; else a short one about what cannot be traced."""
     if _cause(as_jax) is None and not _mentions_tracers(as_jax):
+        if "Indexer must have integer" in str(as_jax):
+            return TypeError(f"{as_jax} x reaches the model as floats; index by its .astype(int).")
         return as_jax
     uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)
     error = as_numpy if uses_numpy else as_jax
@@ -167,7 +177,10 @@ def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     elif isinstance(cause, jax.errors.NonConcreteBooleanIndexError):
         why, mend = "it selects points by a parameter", "Use np.where(condition, a, b)"
     elif any(Path(f.filename).parts[-3:-2] == ("scipy",) for f in frames):
-        why, mend = "it calls into SciPy", "Use NumPy, scipy.special or jax.scipy there"
+        why, mend = (
+            "it calls into SciPy",
+            "Use NumPy or jax.scipy there; or if the manual lists it, import it outside the model",
+        )
     elif (
         frame
         and re.search(r"\]\s*[-+*/]?=[^=]", frame.line or "")

@@ -1,0 +1,145 @@
+"""What an array carries beside its numbers: a unit, a mask, packing or coordinates."""
+
+import sys
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+import jax
+import numpy as np
+
+_GAPS, _PACKING = ("_FillValue", "missing_value"), ("scale_factor", "add_offset")
+
+
+def _is_a(value: Any, module: str, *names: str) -> bool:
+    """Found without importing that module."""
+    home = sys.modules.get(module)
+    return home is not None and isinstance(value, tuple(getattr(home, name) for name in names))
+
+
+def is_pandas(value: Any) -> bool:
+    return _is_a(value, "pandas", "Series", "DataFrame")
+
+
+def is_xarray(value: Any) -> bool:
+    return _is_a(value, "xarray", "DataArray", "Variable")
+
+
+def refuse_unit(value: Any, name: str) -> None:
+    """A quantity, as astropy and pint have. A unit that is only a label in a file is none."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if is_pandas(value):
+        value = value.dtypes.iloc[0] if value.ndim == 2 and value.shape[1] else value.dtypes
+        unit = getattr(value, "units", None)
+    else:
+        # Only the wrapped array of a DataArray can be a quantity. One that is on disk is not read.
+        value = value[(slice(0, 0),) * value.ndim].data if is_xarray(value) else value
+        unit = getattr(value, "unit", getattr(value, "units", None))
+    is_label = isinstance(unit, str) and not isinstance(value, np.ndarray)
+    if unit is not None and not is_label and str(unit) not in ("", "dimensionless"):
+        raise TypeError(
+            f"{name} has the unit {unit}, which a fit cannot keep. Pass bare numbers in units that "
+            "agree, as .to_value(unit) or .m_as(unit) gives them."
+        )
+
+
+def packing_of(value: Any) -> dict[str, Any]:
+    """The attributes of an HDF5, Zarr or NetCDF array that say how to decode it, by CF's rules."""
+    attrs = None if is_pandas(value) else getattr(value, "attrs", None)
+    if not isinstance(attrs, Mapping):
+        return {}
+    return {key: attrs[key] for key in (*_GAPS, *_PACKING, "_Unsigned") if key in attrs}
+
+
+def unpacked(array: np.ndarray, packing: dict[str, Any], name: str) -> np.ndarray:
+    for key, given in packing.items():
+        if np.asarray(given).dtype.kind not in "iuf" or key == "_Unsigned":
+            raise TypeError(
+                f"{name} has the attribute {key}={given!r}. Open it with xarray to decode it."
+            )
+    gaps = [np.asarray(packing[key], array.dtype).ravel() for key in _GAPS if key in packing]
+    scale, offset = packing.get("scale_factor", 1), packing.get("add_offset", 0)
+    values = np.ma.asarray(array, float) * np.ravel(scale)[0] + np.ravel(offset)[0]
+    return np.ma.masked_where(np.isin(array, np.concatenate(gaps)), values) if gaps else values
+
+
+def plain(value: Any, name: str) -> Any:
+    """`value`, or NumPy's masked array if it has a mask of another kind or is packed."""
+    if type(value) in (np.ndarray, float, int) or isinstance(value, jax.Array):
+        return value
+    refuse_unit(value, name)
+    if isinstance(value, list | tuple):
+        has_arrays = bool(value) and hasattr(value[0], "ndim") and value[0].ndim > 0
+        return [plain(row, name) for row in value] if has_arrays else value
+    if is_pandas(value) or isinstance(value, np.ma.MaskedArray):
+        return value
+    if packing := packing_of(value):
+        return unpacked(np.asarray(value), packing, name)
+    if _is_a(value, "dask.array", "Array"):
+        return plain(value.compute(), name)
+    if _is_a(value, "netCDF4", "Variable"):
+        return value[...]
+    mask = None if is_xarray(value) else getattr(value, "mask", None)
+    if mask is None or callable(mask):
+        return value
+    return np.ma.array(np.asarray(getattr(value, "unmasked", value)), mask=mask)
+
+
+def rows_of(array: Any, index: Any, name: str) -> Any:
+    """`plain` of a part of an array that may be on disk."""
+    refuse_unit(array, name)
+    part, packing = array[index], packing_of(array)
+    is_decoded = not packing or packing_of(part)
+    return np.asanyarray(plain(part, name) if is_decoded else unpacked(part, packing, name))
+
+
+def check_same_coordinates(values: Mapping[str, Any]) -> None:
+    """Refuse xarray objects that would be paired by position although their labels differ."""
+    labelled = [(k, v) for k, v in values.items() if _is_a(v, "xarray", "DataArray")]
+    for (first, a), (name, b) in combinations(labelled, 2):
+        shared = [dim for dim in a.dims if dim in b.dims]
+        if shared != [dim for dim in b.dims if dim in a.dims]:
+            raise ValueError(
+                f"{first} has the coordinates {a.dims} and {name} has {b.dims}, in another order. "
+                f"Use {name}.transpose(...), or jaxlsq.xarray.fit, which goes by names."
+            )
+        for dim in (dim for dim in shared if dim in a.indexes and dim in b.indexes):
+            if a.sizes[dim] == b.sizes[dim] and not a.indexes[dim].equals(b.indexes[dim]):
+                raise ValueError(
+                    f"{first} and {name} differ in the coordinate {dim!r}, so their entries may "
+                    f"not belong together. Use {name}.reindex_like({first}), or pass .values."
+                )
+    y = dict(labelled).get("y")
+    for name, errors in (pair for pair in labelled if pair[0] in ("sigma", "weights")):
+        if y is None or not set(errors.dims) <= set(y.dims):
+            continue
+        if errors.dims != y.dims[y.ndim - errors.ndim :]:
+            raise ValueError(
+                f"{name} has the coordinates {errors.dims}, not the last of y's {y.dims}. "
+                f"Use {name}.broadcast_like(y)."
+            )
+        check_same_unit(y, errors, name)
+
+
+def check_same_unit(y: Any, errors: Any, name: str) -> None:
+    units = [each.attrs.get("units") for each in (y, errors)]
+    if name == "sigma" and None not in units and units[0] != units[1]:
+        raise ValueError(
+            f"y has the unit {units[0]} and sigma has {units[1]}. Convert one of them."
+        )
+
+
+def as_frame(table: Any) -> Any:
+    """A DataFrame of a table of any library's. Its masks become NaN, and its units are refused."""
+    import pandas as pd
+
+    if is_pandas(table):
+        return table
+    columns = table if isinstance(table, Mapping) else getattr(table, "columns", None)
+    if isinstance(columns, Mapping):
+        check_same_coordinates(columns)
+        columns = {key: plain(column, f"Column {key!r}") for key, column in columns.items()}
+    if hasattr(table, "to_pandas"):
+        return table.to_pandas()
+    return pd.DataFrame(columns if isinstance(table, Mapping) else table)
