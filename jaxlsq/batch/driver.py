@@ -9,7 +9,7 @@ import jax
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, choose
 from jaxlsq.backends.placement import Place
-from jaxlsq.batch.pooled import solve_global, with_bias
+from jaxlsq.batch.pooled import solve_global, with_bias, with_escapes
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -50,7 +50,9 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
         if setup.shared:
             backend = choose(problem, None, Place.under_trace(problem))
             solution, dof = solve_global(problem, setup.shared, mask, traced=traced)
-            solution = solution if traced else with_bias(problem, setup.shared, solution)
+            if not traced:
+                solution, dof = with_escapes(problem, setup.shared, solution, dof)
+                solution = with_bias(problem, setup.shared, solution)
             return Outcome(solution, backend, None, dof)
         starts = None
         if request.starts and request.starts > 1:

@@ -56,7 +56,7 @@ def profile(
     # The bracket: distances, and the root of the rise in cost as a share of the critical value.
     near, near_rise = np.zeros(len(fit)), np.zeros(len(fit))
     far, far_rise = np.full(len(fit), np.inf), np.full(len(fit), np.inf)
-    todo = np.flatnonzero(~np.isnan(first))
+    todo, shut_at = np.flatnonzero(~np.isnan(first)), np.full(len(fit), np.nan)
     for _ in range(MOST_ROUNDS):
         if not len(todo):
             break
@@ -79,7 +79,11 @@ def profile(
         found[todo[closed]] = trial[todo[closed]]
         todo = todo[~closed & (near[todo] < FAR * first[todo])]
         # A bracket that shrinks to nothing was closed by a poor refit, not by the data.
-        far[far - near <= 1e-7 * near] = np.inf
+        # But if it does so twice in one place, the cost has a step there.
+        is_shut = far - near <= 1e-7 * near
+        is_step = is_shut & np.isclose(near, shut_at, 1e-5, 0)
+        found[is_step], todo = near[is_step], todo[~is_step[todo]]
+        far[is_shut], shut_at[is_shut] = np.inf, near[is_shut]
         with np.errstate(all="ignore"):
             share = np.nan_to_num((1 - near_rise) / (far_rise - near_rise))
             between = near + (far - near) * np.where(far_rise < 2, np.clip(share, 0.02, 0.98), 0.5)

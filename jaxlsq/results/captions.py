@@ -57,10 +57,11 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
     if result._is_biased:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
-        own = listed(result.names, pinned.any(axis=0) & ~pinned.all(axis=0))
+        own = pinned.any(axis=0) & ~pinned.all(axis=0)
+        which = listed(result.names, own) if own.any() else "the background"
         notes.append(
-            f"Many curves have {own} on a bound, which biases the shared parameters. Their errors "
-            f"carry that bias. Sharing {own} too, if that is true of the data, removes it."
+            f"Many curves have {which} on a bound, which biases the shared parameters. Their "
+            f"errors carry that bias. Sharing {which} too, if that is true of the data, removes it."
         )
     if result.backend_reason and options.backend == "auto" and result.batch_shape:
         notes.append(f"This ran on the slower back end, XLA: {result.backend_reason}.")

@@ -21,6 +21,8 @@ from jaxlsq.status import Role, Status
 
 BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
+STAYED = 1e-3
+"""A bootstrap interval under this share of Wald's is taken to have no width."""
 MOST_OWN = 32
 """Up to so many parameters of the curves' own are profiled by global fits."""
 
@@ -175,6 +177,11 @@ def bootstrap(result: Any, level: float, samples: int = 1000, seed: int = 0) -> 
         ends, free = _widened(np.stack([low, high]), middle, values, bias), result._free
         ends[..., free] = np.clip(ends[..., free], *problem.data[2:4])
         low, high = ends
+    # Refits that all stay put, as at the place of a step or with no counts, have measured nothing.
+    wald_low, wald_high = (_flat(result, end) for end in result._interval(level))
+    with np.errstate(invalid="ignore"):
+        stayed = np.isfinite(wald_low) & (high - low < STAYED * (wald_high - wald_low))
+    low, high = np.where(stayed, wald_low, low), np.where(stayed, wald_high, high)
     blind = (roles == Role.UNDETERMINED) & np.isfinite(values)
     fixed = roles == Role.FIXED
     low, high = (

@@ -1,13 +1,12 @@
 """What a minimiser's last point amounts to: a status, a role for each parameter, and errors."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, has_underflowed
-from jaxlsq.inference.covariance import noise
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored, scaled_covariance
 from jaxlsq.solvers.factors import dot, safe_inverse
@@ -153,18 +152,6 @@ def conclude(
     return found, verdict, sums
 
 
-def with_widths(
-    solution: Solution, minimiser: Minimiser, known: Array, pinned: Array, widths: Array
-) -> Solution:
-    """Parameters that are `known` by their probes, and not by a slope, get these as errors."""
-    dof = jnp.maximum(solution.dof - jnp.sum(known, dtype=widths.dtype), 0)
-    scale = 1.0 if minimiser.options.absolute_sigma else noise(solution.dof, dof)
-    diagonal = jnp.eye(len(known), dtype=bool) & known
-    root = jnp.where(diagonal, widths, jnp.multiply(cast(Array, solution.root), scale))
-    roles = jnp.where(known, jnp.where(pinned, Role.AT_BOUND, Role.FREE), solution.roles)
-    return solution._replace(root=root, roles=roles.astype(widths.dtype), dof=dof)
-
-
 def _for_errors(
     minimiser: Minimiser, params: Array, local: Local, sums: ResidualSums, nudge: Array | None
 ) -> tuple[Objective, Local]:
@@ -173,7 +160,10 @@ def _for_errors(
     is_nudged = jnp.array(False) if nudge is None else (nudge != 0).any()
 
     def evaluated(objective: Objective) -> Local:
-        found = algebra.evaluate(objective, params if nudge is None else params + nudge)
+        at = params
+        if nudge is not None:
+            at = jnp.where(params + nudge > minimiser.upper, params - nudge, params + nudge)
+        found = algebra.evaluate(objective, jnp.maximum(at, minimiser.lower))
         return found._replace(cost=local.cost)
 
     if objective.loss != "poisson" or not algebra.exact:

@@ -3,7 +3,8 @@
 A zero slope is no proof of a minimum. The model may be even in the parameter, as in a Voigt's
 width at zero; it may be a step; or the amplitude of the parameter's term may have been driven to
 zero. So such a *suspect* is tried back at its start, and then to both sides on a ladder of ever
-shorter moves. After each move the linear parameters are solved for.
+shorter moves. After each move the linear parameters are solved for. Suspects that have no effect
+at all are also moved together, since each may be waiting for the other, as in a product.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.solvers import factors
-from jaxlsq.solvers.algebra import pivot_floor
-from jaxlsq.solvers.levenberg import Minimiser, State, Yardsticks, select
+from jaxlsq.solvers.algebra import Local, pivot_floor
+from jaxlsq.solvers.levenberg import Minimiser, State, select
 
 WORTHWHILE = 100
 """So many negligible gains are a move of 0.1 standard errors. Less is neither felt nor followed."""
@@ -27,7 +28,7 @@ WIDEST = 1e3
 """No size is taken to be more than this many times from the parameter's own."""
 UNKNOWN_SIZE = 1e6
 """A parameter that is zero and has never had a slope is tried from this size to its inverse."""
-MOST_RUNGS, MOST_SUSPECTS = 30, 12
+MOST_RUNGS, MOST_SUSPECTS = 45, 12
 
 
 class Findings(NamedTuple):
@@ -40,7 +41,7 @@ class Findings(NamedTuple):
 
 class _Ladder(NamedTuple):
     left: Array
-    """`(p,)`: the suspects that are still to do. The first of them is on the ladder."""
+    """`(p + 2,)`: the suspects, and the two joint moves, that are to do. The first is under way."""
     done: Array
     """How many suspects are."""
     rung: Array
@@ -57,33 +58,39 @@ class _Ladder(NamedTuple):
 
 
 def probe(
-    minimiser: Minimiser, state: State, cost: Array, sticks: Yardsticks, suspects: Array
+    minimiser: Minimiser, state: State, local: Local, suspects: Array, inert: Array
 ) -> Findings:
     """Try the `suspects` in turn, each from the same point."""
-    params, lower, upper = state.params, minimiser.lower, minimiser.upper
+    params, lower, upper, cost = state.params, minimiser.lower, minimiser.upper, local.cost
+    sticks, size = minimiser.yardsticks(state, local), len(params)
     variance = 1.0 if minimiser.options.absolute_sigma else sticks.variance
     margin = WORTHWHILE * (sticks.negligible - sticks.cost_rounding) + 4 * sticks.cost_rounding
     margin += sticks.rounding
-    longest, shortest = _spans(state, cost, upper - lower)
-    order = jnp.arange(len(params), dtype=params.dtype)
+    longest, shortest, is_unknown = _spans(state, cost, upper - lower)
+    order, inert = jnp.arange(size + 2, dtype=params.dtype), inert & suspects
+    is_first = order[:size] == jnp.min(jnp.where(inert, order[:size], jnp.inf))
 
     def climb(last: _Ladder) -> _Ladder:
-        here = order == jnp.min(jnp.where(last.left, order, jnp.inf))
-        size = longest * jnp.exp((1 - last.rung) * float(np.log(RUNG)))
-        target = jnp.where(last.rung == 0, state.start, params + last.side * size)
+        which = jnp.min(jnp.where(last.left, order, jnp.inf))
+        here, is_joint = jnp.where(which < size, order[:size] == which, inert), which >= size
+        length = longest * jnp.exp((1 - last.rung) * float(np.log(RUNG)))
+        side = jnp.where(is_first & (which > size), -last.side, last.side)
+        target = jnp.where(last.rung == 0, state.start, params + side * length)
         moved = jnp.where(here, jnp.minimum(jnp.maximum(target, lower), upper), params)
         found, found_cost = _with_linear_solved(minimiser, moved)
-        gains = found_cost < last.least - margin
+        # With no size to go by, a long move may gain by an alias. The shortest that gains is taken.
+        is_blind = (here & is_unknown).any()
+        gains = found_cost < jnp.where(is_blind & ~last.has_gained, cost, last.least) - margin
         is_felt = last.is_felt | (abs(found_cost - cost) > margin)
-        move = jnp.where(found_cost > cost + variance + margin, moved - params, 0)
+        move = jnp.where((found_cost > cost + variance + margin) & ~is_joint, moved - params, 0)
 
         ends_rung, has_gained = last.side > 0, last.has_gained | gains
-        is_short = (here & (size <= shortest)).any()
+        is_short = (~here | (length <= shortest)).all()
         # Once some move has gained, there is no need to look for a smaller gain.
-        ends = is_short & ~has_gained & (~is_felt | (last.least < cost))
+        ends = is_short & ~has_gained & (~is_felt | (last.least < cost) & ~is_blind)
         ends = ends_rung & (last.rung > 0) & (ends | (last.rung >= MOST_RUNGS))
         return _Ladder(
-            last.left & ~(here & ends) & (last.done + ends < MOST_SUSPECTS),
+            last.left & ~((order == which) & ends) & (last.done + ends < MOST_SUSPECTS),
             last.done + ends,
             jnp.where(ends, 0, last.rung + ends_rung),
             jnp.where(ends_rung & ~ends, -jnp.ones_like(cost), 1),
@@ -95,19 +102,20 @@ def probe(
             jnp.where(move > 0, jnp.minimum(move, last.above), last.above),
         )
 
-    zero, no = jnp.zeros_like(cost), jnp.array(False)
+    zero, no, several = jnp.zeros_like(cost), jnp.array(False), (inert & ~is_first).any()
     # There is no moving beyond a bound.
     below, above = (jnp.where(at, zero, jnp.inf) for at in (params <= lower, params >= upper))
-    first = _Ladder(suspects, zero, zero, zero + 1, no, no, params, cost, below, above)
+    left = jnp.concatenate([suspects, jnp.stack([several, several])])
+    first = _Ladder(left, zero, zero, zero + 1, no, no, params, cost, below, above)
     end = lax.while_loop(lambda ladder: ladder.left.any(), climb, first)
     widths = jnp.where(suspects, jnp.maximum(end.below, end.above), jnp.inf)
     return Findings(end.best, end.least < cost, widths)
 
 
-def _spans(state: State, cost: Array, room: Array) -> tuple[Array, Array]:
-    """`(p,)`: the longest move, and the one down to which the ladder goes even if nothing is felt.
+def _spans(state: State, cost: Array, room: Array) -> tuple[Array, Array, Array]:
+    """`(p,)`: the longest move, the shortest if none is felt, and whether no size is known.
 
-    Three sizes are known: the parameter's, its start's, and the move that would have made up the
+    Three may be: the parameter's, its start's, and the move that would have made up the
     misfit when its column was longest.
     """
     own = jnp.maximum(abs(state.params), abs(state.start))
@@ -116,14 +124,14 @@ def _spans(state: State, cost: Array, room: Array) -> tuple[Array, Array]:
     least = jnp.where(state.start == 0, greatest, abs(state.start))
     least = jnp.where(telling > 0, jnp.minimum(least, telling), least)
     longest = jnp.minimum(jnp.where(greatest > 0, LONGEST * greatest, UNKNOWN_SIZE), room)
-    return longest, jnp.where(greatest > 0, SHORTEST * least, 1 / UNKNOWN_SIZE)
+    return longest, jnp.where(greatest > 0, SHORTEST * least, 1 / UNKNOWN_SIZE), greatest == 0
 
 
 def _with_linear_solved(minimiser: Minimiser, params: Array) -> tuple[Array, Array]:
     """The better of this point and the one with its linear parameters solved for, and its cost."""
     objective, lower, upper = minimiser.objective, minimiser.lower, minimiser.upper
     linear = np.flatnonzero(objective.linear)
-    if not 0 < len(linear) <= factors.SMALL:
+    if not (0 < len(linear) <= factors.SMALL and minimiser.algebra.exact):
         return params, objective.total(lambda block: block.cost(params))
 
     def picked(array: Any, places: Any = linear) -> Array:

@@ -5,22 +5,20 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import counts
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form
-from jaxlsq.solvers.algebra import Algebra, Local, NormalEquations, Orthogonal
-from jaxlsq.solvers.conclusion import Solution, Verdict, conclude, with_widths
+from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
+from jaxlsq.solvers.conclusion import Solution, conclude
 from jaxlsq.solvers.continuation import settle_scale, settle_wall
 from jaxlsq.solvers.descent import descend
-from jaxlsq.solvers.errors import ResidualSums
+from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
-from jaxlsq.solvers.levenberg import HANDED_OVER, PATIENCE, RUNNING, Minimiser, State, select
+from jaxlsq.solvers.levenberg import HANDED_OVER, PATIENCE, RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.probes import probe
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 
@@ -37,10 +35,6 @@ DENSE_ENTRIES = 50_000_000
 """Past either size, a problem of more than `SMALL` parameters never forms its Jacobian."""
 LONG_CURVE = 2**16
 """From this many points, even one fit is worth trying by the normal equations."""
-MOST_ESCAPES = 40
-"""A fit goes on so many times from a better point. Each halves the way to the place of a step."""
-NUDGE = 0.01
-"""A parameter on a bound at which its slope vanishes has its column taken so many errors inside."""
 
 
 class Stage(NamedTuple):
@@ -129,7 +123,7 @@ def solve(
             return minimiser.run(state, history, proceed)
         return descend(minimiser, state, history)
 
-    def attempt(state: State, history: Array | None, nudge: Array | None) -> _Attempt:
+    def attempt(state: State, history: Array | None, nudge: Array | None) -> Attempt:
         current, minimiser = objective, _minimiser(objective, stage)
         if options.estimate_scale:
             state, local, history, scale, *_ = settle_scale(minimiser, run, state, history)
@@ -144,13 +138,22 @@ def solve(
         solution, verdict, sums = conclude(minimiser, state, local, nudge, careful=stage.careful)
         if stage.is_traced:
             solution = solution._replace(
-                basis=minimiser.algebra.covariance(local, verdict.free).root
+                basis=minimiser.algebra.covariance(local, verdict.free & (state.kinked == 0)).root
             )
-        return _Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
+        return Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
 
     _ = objective.sizes
-    if stage.careful and stage.algebra == "QR" and not objective.linear.all():
-        solution, state = _with_probes(attempt, state, history, stage.is_traced)
+    is_dense = stage.algebra == "QR"
+    if (
+        stage.careful
+        and (is_dense or options.method in SECOND_ORDER)
+        and not objective.linear.all()
+    ):
+        zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
+        root = jnp.zeros_like(zeros, shape=zeros.shape * 2) if is_dense else None
+        basis = root if stage.is_traced else None
+        blank = Solution._make([zeros, root, zeros, *[zero] * 7, basis, history])
+        solution, state = with_probes(attempt, state, blank)
     else:
         found = attempt(state, history, None)
         solution, state = found.solution, found.state
@@ -163,72 +166,13 @@ def solve(
     return solution, state
 
 
-class _Attempt(NamedTuple):
-    minimiser: Minimiser
-    state: State
-    local: Local
-    solution: Solution
-    verdict: Verdict
-    sums: ResidualSums
-
-
-def _is_doubtful(found: _Attempt, stage: Stage) -> Array:
+def _is_doubtful(found: Attempt, stage: Stage) -> Array:
     """Whether a plain stage must hand the fit over."""
     status = found.solution.status
     doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
     doubtful |= found.state.has_settled & (found.sums.negative + found.sums.lost > 0)
     doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
     return doubtful | (status == Status.NON_FINITE) & (stage.algebra == "normal equations")
-
-
-class _Round(NamedTuple):
-    state: State
-    solution: Solution
-    nudge: Array
-    again: Array
-    count: Array
-
-
-def _with_probes(
-    attempt: Callable[..., _Attempt], state: State, history: Array | None, is_traced: bool
-) -> tuple[Solution, State]:
-    """Fit, probe the suspects, and go on from any better point."""
-
-    def one_round(last: _Round) -> _Round:
-        minimiser, state, local, solution, verdict, _ = attempt(
-            last.state, last.solution.history, last.nudge
-        )
-        sticks = minimiser.yardsticks(state, local)
-        better, is_better, widths = probe(minimiser, state, local.cost, sticks, verdict.suspects)
-        may_go_on = (last.count < MOST_ESCAPES) & (state.steps < minimiser.options.max_steps)
-        status = jnp.where(is_better, Status.MAX_STEPS, solution.status)
-        # With no slope, a parameter is still determined if a move either way costs enough.
-        known = verdict.inert & (widths < jnp.inf) & (status == Status.CONVERGED)
-        inward = jnp.where(state.params <= minimiser.lower, NUDGE, -NUDGE) * widths
-        pinned = (state.params <= minimiser.lower) | (state.params >= minimiser.upper)
-        nudges = (known & pinned).any() & (last.nudge == 0).all()
-        # A stall may be only the want of patience, as at a corner.
-        retries = (status == Status.STALLED) & (last.count == 0)
-        again = may_go_on & (is_better | nudges | retries)
-        anew = State.first(better)._replace(start=state.start, steps=state.steps + 1)
-        anew = anew._replace(peak=jnp.where(verdict.suspects, 0, state.peak))
-        return _Round(
-            select(again, select(is_better, anew, state.reopened()), state),
-            with_widths(solution._replace(status=status), minimiser, known, pinned, widths),
-            jnp.where(nudges & known & pinned, inward, 0),
-            again,
-            last.count + 1,
-        )
-
-    zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
-    square = jnp.zeros_like(zeros, shape=zeros.shape * 2)
-    blank = Solution._make(
-        [zeros, square, zeros, *[zero] * 7, square if is_traced else None, history]
-    )
-    end = lax.while_loop(
-        lambda r: r.again, one_round, _Round(state, blank, zeros, jnp.array(True), zero)
-    )
-    return end.solution, end.state
 
 
 def _minimiser(objective: Objective, stage: Stage, *, concluding: bool = False) -> Minimiser:

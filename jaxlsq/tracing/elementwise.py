@@ -33,6 +33,10 @@ def _from_bits(bits: Array, dtype: np.dtype) -> Array:
     return lax.complex(parts[..., 0], parts[..., 1]) if dtype.kind == "c" else parts[..., 0]
 
 
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype({"f": float, "c": complex}.get(array.dtype.kind, int))
+
+
 @lru_cache(maxsize=REMEMBERED)
 def _on_bits(function: Callable[..., Any], types: tuple[np.dtype, ...]) -> Callable[..., Any]:
     """The last of the `types` is the result's. Equal calls share this, and so their code."""
@@ -40,7 +44,7 @@ def _on_bits(function: Callable[..., Any], types: tuple[np.dtype, ...]) -> Calla
     def call(*bits: Array) -> np.ndarray:
         arrays = (np.array(b, order="C").view(t)[..., 0] for b, t in zip(bits, types, strict=False))
         with np.errstate(all="ignore"):
-            found = function(*(a.astype(np.result_type(a, float)) for a in arrays))
+            found = function(*map(_widened, arrays))
             return np.array(found, types[-1], order="C")[..., None].view(np.uint32)
 
     return call
@@ -72,9 +76,7 @@ def _differenced(function: Callable[..., Any], index: int) -> Callable[..., Any]
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _called(function: Callable[..., Any], slopes: Any, *args: Array) -> Array:
     with np.errstate(all="ignore"):
-        kind = np.asarray(
-            function(*(np.ones(1, np.result_type(a.dtype, float)) for a in args))
-        ).dtype
+        kind = np.asarray(function(*(_widened(np.ones(1, a.dtype)) for a in args))).dtype
     dtype = jnp.result_type(complex if kind.kind == "c" else float)
     shape = jax.ShapeDtypeStruct((*args[0].shape, dtype.itemsize // 4), jnp.uint32)
     call = _on_bits(function, (*(a.dtype for a in args), dtype))
@@ -99,5 +101,8 @@ def elementwise(
     function: Callable[..., Any], args: Sequence[Array], slopes: dict[int, Any] | None = None
 ) -> Array:
     """`function(*args)`. `slopes` has its derivatives by some arguments; others are differences."""
-    arrays = jnp.broadcast_arrays(*(jnp.asarray(arg) * 1.0 for arg in args))
+    # An order stays a whole number, which some functions insist on.
+    arrays = jnp.broadcast_arrays(
+        *(a if a.dtype.kind in "fc" else a.astype(np.int32) for a in map(jnp.asarray, args))
+    )
     return _called(function, tuple((slopes or {}).items()), *arrays)

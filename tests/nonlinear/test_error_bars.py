@@ -161,6 +161,8 @@ def test_the_bias_of_a_global_fit_is_in_its_errors():
     miss, plain = abs(fit.shared.params["k"] - 0.6), np.linalg.norm(fit.cov_root[0, 1, :3])
     assert 4 * plain < miss < 3 * fit.shared.stderr["k"] < 10 * miss
     assert "Sharing c too" in fit.summary()
+    unbounded = lsq.fit_many(decay, t, counts, [20, 0.5, 0.1], shared="k", loss="poisson").shared
+    assert abs(unbounded.params["k"] - 0.6) < 3 * unbounded.stderr["k"]
     cured = lsq.fit_many(decay, t, counts, [20, 0.5, 0.1], shared=["k", "c"], **options)
     assert abs(cured.shared.params["k"] - 0.6) < 3 * cured.shared.stderr["k"] < miss
 

@@ -258,3 +258,76 @@ def test_a_small_survey(name):
     row = survey.measure(name, curves=100, judged=5)
     assert row["a nearby point is better"] == 0
     assert 90 < float(row["coverage, high signal"][:-1]) < 99
+
+
+# Folds, saddles and aliases.
+
+T = np.linspace(0, 10, 40)
+
+
+def test_a_fold_with_no_bound_leaves_the_others_their_errors():
+    ys = 3 * np.exp(-(X**2) / 0.97) + noise(0.03, (300, 32))
+    fits = lsq.fit_many(blurred, X, ys, [1, 0.5])
+    assert fits.converged.all() and np.mean(abs(fits.params["blur"]) < 1e-3) > 0.5
+    assert (abs(fits.stderr["a"] / fits.params["a"].std() - 1.1) < 0.6).all()
+    one = lsq.fit(
+        blurred, X, ys[np.argmin(abs(fits.params["blur"]))], [1, 0.5], bounds={"blur": (0, None)}
+    )
+    np.testing.assert_allclose(one.conf_int(method="profile")["a"], one.conf_int()["a"], atol=0.015)
+
+
+def test_a_voigt_of_a_pure_lorentzian_converges():
+    def voigt(x, area, sigma, gamma):
+        return area * special.voigt_profile(x - 5, sigma, gamma)
+
+    ys = voigt(T, 3, 0, 1) + noise(0.01, (100, 40))
+    fits = lsq.fit_many(voigt, T, ys, [1, 0.5, 0.7])
+    lorentzians = lsq.fit_many(lambda x, a, g: a * g / np.pi / (g**2 + (x - 5) ** 2), T, ys, [1, 1])
+    assert fits.converged.all() and (fits.sse < lorentzians.sse * (1 + 1e-3)).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "start"),
+    [
+        (lambda x, a, w: a * np.cos(w * x), [2, 0.5], [1, 0]),
+        (lambda x, a, w, c: c + a * np.sin(w * x), [1, 0.3, 1], [0, 0, 1]),
+        (lambda x, a, k, c: c + a**2 * (1 - np.exp(-k * x)), [1.4, 0.5, 1], [0, 0, 0]),
+    ],
+)
+def test_starts_of_zero(model, truth, start):
+    fit = lsq.fit(model, T, model(T, *truth) + noise(0.05, 40), start)
+    np.testing.assert_allclose(abs(fit.values), truth, rtol=0.1)
+
+
+def test_places_of_steps_that_make_up_for_each_other_are_undetermined():
+    y = step(T, 5, 1, 3) + noise(0.3, 40)
+    with pytest.warns(lsq.UndeterminedWarning, match="u, v"):
+        lsq.fit(lambda x, u, v, low, high: step(x, u + v, low, high), T, y, [2, 2, 1, 2])
+    fit = lsq.fit(step, T, y, [4, 1, 2])
+    np.testing.assert_allclose(fit.conf_int(method="profile")["edge"], T[19:21], rtol=1e-5)
+    low, high = fit.conf_int(method="bootstrap", samples=100)["edge"]
+    assert low < T[19] and T[20] < high
+
+
+@pytest.mark.parametrize("start", [{"a": 1, "blur": 0}, {"a": 1, "blur": np.array([0.0, 1, 1])}])
+def test_a_global_fit_is_probed(start):
+    ys = blurred(X, 3, 1.5) + noise(0.02, (3, 32))
+    fits = lsq.fit_many(blurred, X, ys, start, shared="a" if np.ndim(start["blur"]) else "blur")
+    np.testing.assert_allclose(abs(fits.values), [[3, 1.5]] * 3, rtol=0.03)
+
+
+def test_a_matrix_free_fit_is_probed(monkeypatch):
+    monkeypatch.setattr("jaxlsq.solvers.solve.DENSE_PARAMETERS", 35)
+    fit = lsq.least_squares(lambda p: (p**2 - 1, p**2 - 1.1), np.r_[0, np.full(40, 2.0)])
+    np.testing.assert_allclose(fit.params**2, 1.05)
+
+
+def test_a_parameter_in_a_corner_has_no_derivative():
+    def corner(y):
+        return lsq.fit(lambda x, a, at, c: c + a * abs(x - at), T, y, [1.0, 4.0, 1.0]).params["at"]
+
+    ys = 1 + abs(T - T[20]) + noise(1, (100, 40))
+    with jax.enable_x64(True):
+        at, slopes = jax.device_get(jax.vmap(jax.value_and_grad(corner))(ys))
+    is_held = abs(at - T[20]) < 1e-7
+    assert is_held.sum() > 2 and not slopes[is_held].any()

@@ -29,22 +29,32 @@ def arguments(ufunc, name):
     return signed[: ufunc.nin]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 def test_every_ufunc_gives_scipys_values():
     """All in one program, since most of the time is the compiler's."""
-    wanted = {n: f for n, f in UFUNCS.items() if any(set(t.split("-")[0]) <= {*"dD"} for t in f.types)}
+    wanted = {
+        n: f for n, f in UFUNCS.items() if any(set(t.split("-")[0]) <= {*"dD"} for t in f.types)
+    }
     given = {name: list(arguments(ufunc, name)) for name, ufunc in wanted.items()}
 
     def all_of_them(given):
         return {name: traced.counterpart(wanted[name])(*args) for name, args in given.items()}
 
     assert len(wanted) > 200
-    with jax.enable_x64(True), np.errstate(all="ignore"), pytest.MonkeyPatch.context():
+    with jax.enable_x64(True), np.errstate(all="ignore"):
         found, wrong = jax.device_get(jax.jit(all_of_them)(given)), []
         for name, args in given.items():
             expected = np.array(wanted[name](*args))
             floor = 1e-13 if name in ("gammaln", "psi") else 1e-300
             if not (near := np.isclose(found[name], expected, 1e-9, floor, equal_nan=True)).all():
-                wrong.append((name, np.transpose(args)[~near.reshape(-1, len(args[0])).all(0)][:3], np.array(found[name])[~near][:3], expected[~near][:3]))
+                wrong.append(
+                    (
+                        name,
+                        np.transpose(args)[~near.reshape(-1, len(args[0])).all(0)][:3],
+                        np.array(found[name])[~near][:3],
+                        expected[~near][:3],
+                    )
+                )
     assert not wrong
 
 

@@ -43,12 +43,14 @@ def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
             # A new thread is outside any trace that this one is in.
             with ThreadPoolExecutor(1) as pool:
                 fault = pool.submit(_tried, device, problem, stage).result()
-            _faults[key] = fault
+            if "RESOURCE_EXHAUSTED" not in str(fault):
+                _faults[key] = fault
             if len(_faults) > REMEMBERED:
                 _faults.popitem(last=False)
             if fault and problem.form.options.backend == "auto":
                 message = f"This model runs on the slower back end, since {fault}."
                 warnings.warn(message, BackendWarning, stacklevel=2)
+            return fault
         return _faults[key]
 
 
@@ -113,4 +115,4 @@ def _agree(found: Solution, expected: Solution) -> bool:
         np.isnan(theirs) | (abs(ours - theirs) <= np.maximum(SAME_ERROR * theirs, rounding))
     )
     unlike = clear & ~(alike.all(axis=1) & (found.status == expected.status))
-    return bool((found.n_obs == expected.n_obs).all() and unlike.mean() <= MOST_UNLIKE)
+    return bool((found.n_obs == expected.n_obs).all() and unlike.sum() <= MOST_UNLIKE * clear.sum())
