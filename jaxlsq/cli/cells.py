@@ -111,7 +111,8 @@ def could_be_dates(numbers: pd.Series) -> bool:
     """Whether every one is a day written as 20240327."""
     if numbers.empty or not (numbers.between(19000101, 21001231) & (numbers % 1 == 0)).all():
         return False
-    return bool(pd.to_datetime(numbers.astype(int), format="%Y%m%d", errors="coerce").notna().all())
+    days = numbers.astype(int).astype(str)
+    return bool(pd.to_datetime(days, format="%Y%m%d", errors="coerce").notna().all())
 
 
 def to_dates(cells: pd.Series, given: str | None) -> pd.Series:

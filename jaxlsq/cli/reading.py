@@ -156,7 +156,13 @@ def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
 
 
 def _parquet(data: bytes, how: Reading) -> Table:
+    from pyarrow.parquet import read_schema
+
     frame = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")
+    # Only categories that are text come back as such by themselves.
+    columns = (read_schema(io.BytesIO(data)).pandas_metadata or {}).get("columns", ())
+    coded = {column["name"] for column in columns if column["pandas_type"] == "categorical"}
+    frame = frame.astype({name: "category" for name in frame if name in coded})
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     frame.index = pd.RangeIndex(1, len(frame) + 1, name="line")

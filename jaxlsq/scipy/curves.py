@@ -11,6 +11,7 @@ from scipy.optimize import OptimizeWarning
 
 from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.inference.covariance import noise
+from jaxlsq.problem.carried import refuse_unit
 from jaxlsq.problem.data import (
     as_numbers,
     check_choice,
@@ -155,6 +156,7 @@ def _read_data(
     check_finite = nan_policy is None if check_finite is None else check_finite
 
     def read(given: Any, name: str) -> tuple[Array, Array]:
+        refuse_unit(given, name)
         try:
             array = as_numbers(given, name)
         except TypeError:
@@ -172,6 +174,7 @@ def _read_data(
     y, no_y = read(ydata, "ydata")
     if not y.size:
         raise ValueError("ydata must not be empty.")
+    refuse_unit(xdata, "xdata")
     x, no_x = xdata, np.False_
     if isinstance(xdata, _ARRAYS):
         x, no_x = read(xdata, "xdata")

@@ -10,7 +10,7 @@ from jaxlsq.arrays import Array, has_underflowed
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored, scaled_covariance
 from jaxlsq.solvers.factors import dot, safe_inverse
-from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
+from jaxlsq.solvers.levenberg import FADED, RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective, Spread
 from jaxlsq.status import Role, Status
 
@@ -18,8 +18,6 @@ LEVEL = 1e-2
 """On an asymptote the slope, against the steepest that the columns once allowed, is under this."""
 SETTLED = 1e-6
 """A stalled fit is at its minimum if the undamped step changes no parameter by this share."""
-FADED = 1e-6
-"""A column that has shrunk to this share of its peak is suspected of being rounding."""
 
 
 class Solution(NamedTuple):

@@ -56,6 +56,8 @@ FADE, LIGHT_DAMPING = 0.5, 0.1
 """D forgets a longer column by this factor a step, unless heavy damping shows that it is needed."""
 OUT_OF_SCALE = 0.05
 """A start is out of scale if its linear terms are under this share of the residuals."""
+FADED = 1e-6
+"""A column that has shrunk to this share of its peak is suspected of being rounding."""
 SLOW = 15
 """A fit that has taken this many steps is in a valley, or converges only linearly."""
 NEGLIGIBLE = 1e-4
@@ -391,15 +393,16 @@ class Minimiser:
         trial = jnp.where(stopped.any() & ~stopped, along, trial)
         undamped_gain = jnp.where(probing, abs(dot(local.gradient, second)), jnp.inf)
 
-        state = self._stop(state, turn.local.cost, undamped_gain, turn.sticks)
+        state = self._stop(state, turn.local, undamped_gain, turn.sticks)
         trial = jnp.where(jnp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
         predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch
         predicted = jnp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
 
-    def _stop(self, state: State, cost: Array, undamped_gain: Array, sticks: Yardsticks) -> State:
+    def _stop(self, state: State, local: Local, undamped_gain: Array, sticks: Yardsticks) -> State:
         """Give the fit its verdict, if it has ended."""
+        cost = local.cost
         # Under slow convergence the minimum is many steps away, not one.
         tolerance = self.tolerance * jnp.where(state.steps < SLOW / 2, 1, 0.1)
         converged = undamped_gain <= tolerance**2 * sticks.variance + sticks.rounding
@@ -417,6 +420,9 @@ class Minimiser:
         idle = jnp.where(progress, 0, state.idle)
         verdict = jnp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, state.verdict)
         crawling = self._is_hopeless(state) & (undamped_gain > sticks.negligible)
+        if self.algebra.decides_rank:
+            # The gain that a faded column predicts is no sign of a way down.
+            crawling &= ~(local.norms < FADED * state.peak).any()
         ending = jnp.where(crawling, Status.MAX_STEPS, Status.STALLED)
         verdict = jnp.where(idle >= PATIENCE, ending, verdict)
         verdict = jnp.where(converged, Status.CONVERGED, verdict)

@@ -50,6 +50,8 @@ class _Ladder(NamedTuple):
     is_felt: Array
     has_gained: Array
     """These two are of the other side of this rung."""
+    recent: Array
+    """`(2,)`: the least costs of the rung before, and of this one so far."""
     best: Array
     least: Array
     below: Array
@@ -78,9 +80,10 @@ def probe(
         target = jnp.where(last.rung == 0, state.start, params + side * length)
         moved = jnp.where(here, jnp.minimum(jnp.maximum(target, lower), upper), params)
         found, found_cost = _with_linear_solved(minimiser, moved)
-        # With no size to go by, a long move may gain by an alias. The shortest that gains is taken.
+        # With no size to go by, a long move may gain by an alias. The shortest dip is taken.
         is_blind = (here & is_unknown).any()
-        gains = found_cost < jnp.where(is_blind & ~last.has_gained, cost, last.least) - margin
+        gains = found_cost < jnp.where(is_blind, last.recent.min(), last.least) - margin
+        now = jnp.where(found_cost < last.recent[1], found_cost, last.recent[1])
         is_felt = last.is_felt | (abs(found_cost - cost) > margin)
         move = jnp.where((found_cost > cost + variance + margin) & ~is_joint, moved - params, 0)
 
@@ -96,6 +99,7 @@ def probe(
             jnp.where(ends_rung & ~ends, -jnp.ones_like(cost), 1),
             is_felt & ~ends_rung,
             has_gained & ~ends_rung,
+            jnp.where(ends_rung, jnp.stack([now, cost]), jnp.stack([last.recent[0], now])),
             jnp.where(gains, found, last.best),
             jnp.where(gains, found_cost, last.least),
             jnp.where(move < 0, jnp.minimum(-move, last.below), last.below),
@@ -106,7 +110,9 @@ def probe(
     # There is no moving beyond a bound.
     below, above = (jnp.where(at, zero, jnp.inf) for at in (params <= lower, params >= upper))
     left = jnp.concatenate([suspects, jnp.stack([several, several])])
-    first = _Ladder(left, zero, zero, zero + 1, no, no, params, cost, below, above)
+    first = _Ladder(
+        left, zero, zero, zero + 1, no, no, jnp.stack([cost] * 2), params, cost, below, above
+    )
     end = lax.while_loop(lambda ladder: ladder.left.any(), climb, first)
     widths = jnp.where(suspects, jnp.maximum(end.below, end.above), jnp.inf)
     return Findings(end.best, end.least < cost, widths)

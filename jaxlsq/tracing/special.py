@@ -15,6 +15,9 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.tracing.elementwise import elementwise
 
+FAR = 200
+"""From this size of its argument on, four terms give Faddeeva's function to rounding."""
+
 
 def erfcx(x: Array) -> Array:
     """exp(x²) erfc(x). JAX's own returns zero near 26.6, where erfc underflows."""
@@ -31,9 +34,15 @@ def erfcx(x: Array) -> Array:
 
 def voigt_profile(x: Array, sigma: Array, gamma: Array) -> Array:
     """A Gaussian of deviation `sigma` convolved with a Lorentzian of half width `gamma`."""
-    width = jnp.where(sigma == 0, 1.0, sigma) * math.sqrt(2)
-    voigt = jax.scipy.special.wofz((x + 1j * gamma) / width).real / (width * math.sqrt(math.pi))
-    return jnp.where(sigma == 0, gamma / (math.pi * (x**2 + gamma**2)), voigt)
+    # Far out, the slope of Faddeeva's function is all cancellation. Its asymptotic series has none.
+    square = x**2 + gamma**2
+    is_far = (sigma == 0) | (square > 2 * (FAR * sigma) ** 2) & (sigma > 0) & (gamma >= 0)
+    width = jnp.where(is_far, 1.0, sigma) * math.sqrt(2)
+    near = jax.scipy.special.wofz((x + 1j * gamma) / width).real / (width * math.sqrt(math.pi))
+    inverse = (gamma + 1j * x) * (1 / jnp.where(is_far, square, 1.0))
+    small = -((sigma * inverse) ** 2)
+    far = (inverse * (1 + small * (1 + small * (3 + 15 * small)))).real / math.pi
+    return jnp.where(is_far, far, near)
 
 
 _TWINS: dict[str, Callable[..., Array]] = {
@@ -57,9 +66,8 @@ _TWINS: dict[str, Callable[..., Array]] = {
     "xlog1py": jax.scipy.special.xlog1py,
     "gamma": jax.scipy.special.gamma,
     "gammaln": jax.lax.lgamma,
-    "psi": jax.lax.digamma,
+    "psi": lambda x: jnp.where(x == 0, -1 / x, jax.lax.digamma(x)),
     "gammainc": jax.lax.igamma,
-    "gammaincc": jax.lax.igammac,
     "i0e": jax.lax.bessel_i0e,
     "i1e": jax.lax.bessel_i1e,
     "i0": lambda x: jax.lax.bessel_i0e(x) * jnp.exp(abs(x) / 2) * jnp.exp(abs(x) / 2),

@@ -60,6 +60,17 @@ def test_a_fit_agrees_with_scipy_and_writes_its_files(run):
     assert sorted(os.listdir()) == ["decay.csv", "fit.csv", "fit.svg"]
 
 
+def test_groups_may_be_named_like_a_column_of_the_result(run):
+    rows = {
+        "status": np.repeat(["ill", "well"], 20),
+        "time": np.tile(T, 2),
+        "signal": np.tile(Y, 2),
+    }
+    pd.DataFrame(rows).to_csv("groups.csv", index=False)
+    text = run("fit", "groups.csv", DECAY, "--by", "status")
+    assert "ill" in text and "well" in text
+
+
 def test_sigma_bounds_and_fixed_values(run):
     options = ["--sigma", "sd", "--fix", "c=0.4", "--bounds", "k=1.5:", "--json"]
     report = run("fit", "decay.csv", DECAY, *options)

@@ -205,3 +205,79 @@ def test_instrument_files(name, skip, column, place):
         path, skiprows=skip, usecols=place, delimiter=delimiter, encoding="latin-1"
     )
     np.testing.assert_array_equal(numbers(path.read_bytes(), column), expected)
+
+
+ROWS = [f"s{x},{x},{2 * x + 1}" for x in range(1, 11)]
+
+
+def with_header(rows):
+    return "\n".join(["id,x,y", *rows, ""])
+
+
+def test_a_spreadsheet_error_in_another_column_keeps_its_row():
+    found = table(with_header([*ROWS[:4], "#DIV/0!,5,11", *ROWS[5:]]), ["x", "y"])
+    assert found.numbers(1).tolist() == [*range(1, 11)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "words", "mend"),
+    [
+        ([*ROWS[:4], "#105,5,11", *ROWS[5:]], "Line 6.*--comment", {"comment": ""}),
+        ([*ROWS, "Mean,5.5,12", "SD,3.03,6.06"], "Line 12.*--last-line 11", {"last_line": 11}),
+        (["Total,55,120", *ROWS], "Line 2.*--first-line 3", {"first_line": 3}),
+        ([*ROWS[:2], '",3,7', *ROWS[3:5], '",6,13', *ROWS[6:]], "line 4.*ditto", None),
+    ],
+)
+def test_rows_neither_vanish_nor_appear(rows, words, mend):
+    with pytest.raises(ValueError, match=words):
+        table(with_header(rows), ["x", "y"])
+    if mend:
+        assert table(with_header(rows), ["x", "y"], **mend).numbers(1).tolist() == [*range(1, 11)]
+
+
+def test_a_line_of_settings_is_no_row():
+    text = "1,4,250\n" + "".join(f"{i},0,{i},{2 * i},0\n" for i in range(9))
+    with pytest.raises(ValueError, match=r"Line 1.*--first-line"):
+        table(text)
+    assert numbers(text, "col4", first_line=2) == [*range(0, 18, 2)]
+
+
+def test_a_column_that_is_not_used_sets_no_decimal_mark():
+    text = "x,y,rooms\n" + "".join(f'{x},"{x},250","{x},{x + 1}"\n' for x in range(1, 9))
+    with pytest.raises(ValueError, match="--decimal"):
+        table(text, ["x", "y"]).numbers(1)
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%Y%m%d"])
+def test_dates_that_could_be_something_else(form):
+    days = pd.date_range("2024-03-27", periods=10).strftime(form)
+    text = "day,y\n" + "".join(f"{day},1\n" for day in days)
+    with pytest.raises(ValueError, match="--date-format"):
+        numbers(text, "day")
+    assert numbers(text, "day", date_format=form) == [*range(10)]
+
+
+def test_parquet_keeps_categories_and_long_keys():
+    keys = [2**60, 2**60 + 1]
+    found = table(saved("to_parquet", pd.DataFrame({"key": keys, "n": pd.Categorical([4, 6])})))
+    assert found.categories(0).tolist() == keys
+    assert found.either(1).dtype == "category"
+
+
+def test_labels_that_look_alike():
+    names = ["caf\u00e9 1", "cafe\u0301  1", "Caf\u00e9 1"]
+    found = table(with_header([f"{name},1,2" for name in names]))
+    assert found.labels(0).tolist() == [names[0], names[0], names[2]]
+    assert "case" in found.notes[-1]
+
+
+def test_a_stray_cell_in_a_workbook_costs_nothing():
+    import openpyxl
+
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for line, row in enumerate([("time", "signal"), *zip(TIME, SIGNAL, strict=True)], 3):
+        book.active[f"B{line}"], book.active[f"C{line}"] = row
+    book.active["B1048576"] = "end"
+    book.save(file)
+    found = table(file.getvalue())
+    assert found.numbers(found.need("signal")).to_dict() == dict(enumerate(SIGNAL, 4))

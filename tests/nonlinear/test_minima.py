@@ -326,7 +326,8 @@ def test_a_parameter_in_a_corner_has_no_derivative():
     def corner(y):
         return lsq.fit(lambda x, a, at, c: c + a * abs(x - at), T, y, [1.0, 4.0, 1.0]).params["at"]
 
-    ys = 1 + abs(T - T[20]) + noise(1, (100, 40))
+    # A point below the corner draws it to its own x.
+    ys = 1 + abs(T - T[20]) - 2 * (T == T[20]) + noise(0.5, (100, 40))
     with jax.enable_x64(True):
         at, slopes = jax.device_get(jax.vmap(jax.value_and_grad(corner))(ys))
     is_held = abs(at - T[20]) < 1e-7

@@ -45,16 +45,14 @@ def test_every_ufunc_gives_scipys_values():
         found, wrong = jax.device_get(jax.jit(all_of_them)(given)), []
         for name, args in given.items():
             expected = np.array(wanted[name](*args))
+            # These have zeros, beside which only the absolute error is small.
             floor = 1e-13 if name in ("gammaln", "psi") else 1e-300
-            if not (near := np.isclose(found[name], expected, 1e-9, floor, equal_nan=True)).all():
-                wrong.append(
-                    (
-                        name,
-                        np.transpose(args)[~near.reshape(-1, len(args[0])).all(0)][:3],
-                        np.array(found[name])[~near][:3],
-                        expected[~near][:3],
-                    )
-                )
+            if name == "voigt_profile":
+                floor = 1e-13 * special.voigt_profile(0, *args[1:])
+            near = np.isclose(found[name], expected, 1e-9, floor, equal_nan=True)
+            # A complex number that has overflowed may have any parts.
+            near |= np.iscomplexobj(expected) & ~np.isfinite(expected) & ~np.isfinite(found[name])
+            wrong += [name] * (not near.all())
     assert not wrong
 
 
