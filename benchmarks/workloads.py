@@ -73,6 +73,34 @@ def uptake(xp):
     return model
 
 
+def kinetics(xp):
+    """First-order absorption and saturable elimination, by diffrax or by `odeint`."""
+
+    def slope(t, state, ka, vmax, km):
+        return -ka * state[0], ka * state[0] - vmax * state[1] / (km + state[1])
+
+    def by_scipy(t, dose, *rates):
+        from scipy.integrate import odeint
+
+        return odeint(slope, [dose, 0], np.r_[0, t], rates, tfirst=True)[1:, 1]
+
+    def by_diffrax(t, dose, *rates):
+        import diffrax
+
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, state, rates: slope(t, state, *rates)),
+            diffrax.Tsit5(), 0.0, t[-1], 0.1, (dose, 0 * dose), rates,
+            saveat=diffrax.SaveAt(ts=t),
+            stepsize_controller=diffrax.PIDController(1e-6, 1e-8),
+            adjoint=diffrax.ForwardMode(), throw=False,
+        ).ys[1]  # fmt: skip
+
+    def model(t, dose, ka, vmax, km):
+        return (by_scipy if xp is np else by_diffrax)(t, dose, ka, vmax, km)
+
+    return model
+
+
 _BINS, _MINUTES = np.linspace(0, 12.5, 256), np.linspace(0, 5, 120)
 
 
@@ -101,7 +129,7 @@ class Workload:
         rng = np.random.default_rng(seed)
         truth = rng.uniform(*np.transpose(self.ranges), (fits or self.fits, len(self.ranges)))
         model = self.build(np)
-        if self in FIELD.values():
+        if self not in WORKLOADS.values():
             clean = np.array([model(self.x, *params) for params in truth])
         else:
             clean = model(self.x, *truth.T[..., None])
@@ -152,4 +180,10 @@ FIELD = {
         uptake, _MINUTES, [(0.2, 0.8), (0.2, 0.5), (0.02, 0.1), (0, 0.15)], 0.01, 1000
     ),
 }
-"""Further kinds of model. The last two mix their points, and so run on XLA."""
+"""Further kinds of model. The last two mix their points."""
+KINETICS = Workload(
+    kinetics,
+    np.array([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24]),
+    [(9, 11), (1, 2), (1.5, 2.5), (3, 5)],
+    0.05,
+)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxlsq.backends.fused import cuda, first_use, processor
 from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
-from jaxlsq.backends.fused.points import reading_of
+from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.placement import Place
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form, Problem
@@ -26,7 +26,7 @@ _SPOKEN = {
     "custom_vjp_call": "a function with its own reverse rule",
     "scan": "a loop",
     "scatter": "an assignment to part of an array",
-    "le_to": "a search, as interpolation does",
+    "sort": "a sort",
     "gather": "an index",
     "dynamic_slice": "an index",
     "dot_general": "a matrix product",
@@ -61,6 +61,8 @@ def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
     if form.options.backend == "xla":
         return Backend("xla", "backend='xla' was asked for")
     reason = _of_call(form, tolerance) or _of_place(form, place) or _of_model(form)
+    if not (reason or place.is_host or is_pointwise(form)):
+        reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
     if reason or tolerance is None:
         return _refused(form, reason)
     return checked(problem, next(route(form, tolerance, True, is_traced=place.is_traced))[0], place)
@@ -78,6 +80,11 @@ def _refused(form: Form, reason: str | None) -> Backend:
     if form.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
     return Backend("xla", reason)
+
+
+def is_pointwise(form: Form) -> bool:
+    """Whether a model that a kernel takes is taken a point at a time."""
+    return not reading_of(form).model.whole
 
 
 def can_evaluate(form: Form, place: Place) -> bool:

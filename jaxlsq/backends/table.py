@@ -49,12 +49,13 @@ def as_index(fits: Any) -> Any:
     return slice(fits.start, fits.stop) if isinstance(fits, range) else fits
 
 
-def blank_table(problem: Problem, *, masked: bool) -> Solution:
+def blank_table(problem: Problem, *, masked: bool, basis: bool = False) -> Solution:
     """A row for each fit. If some are `masked`, every row begins as theirs."""
     count, dtype = problem.count, problem.form.dtype
+    shapes = solution_shapes(problem.form, basis=basis)
     table = Solution._make(
         None if shape is None else np.empty((count, *shape), WHOLE_NUMBERS.get(name, dtype))
-        for name, shape in zip(Solution._fields, solution_shapes(problem.form), strict=True)
+        for name, shape in zip(Solution._fields, shapes, strict=True)
     )
     if masked:
         fill_masked(table)

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, Backend, checked, choose, route
+from jaxlsq.backends.choice import FUSED, Backend, checked, choose, is_pointwise, route
 from jaxlsq.backends.fused.card import CardKernel
 from jaxlsq.backends.fused.run import run_stage
 from jaxlsq.backends.placement import Place, Placement
@@ -84,6 +84,7 @@ def choose_under_trace(problem: Problem, tolerance: float) -> tuple[Backend, fro
         return backend, frozenset()
     # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
     on_card = not place.is_host or problem.form.options.backend == "fused"
+    on_card &= is_pointwise(problem.form)
     return backend, frozenset(KERNELS if on_card else ["cpu"])
 
 

@@ -17,7 +17,7 @@ from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
-from jaxlsq.solvers.levenberg import HANDED_OVER, PATIENCE, RUNNING, Minimiser, State
+from jaxlsq.solvers.levenberg import FADED, HANDED_OVER, PATIENCE, RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
@@ -170,6 +170,7 @@ def _is_doubtful(found: Attempt, stage: Stage) -> Array:
     """Whether a plain stage must hand the fit over."""
     status = found.solution.status
     doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
+    doubtful |= (status == Status.MAX_STEPS) & (found.local.norms < FADED * found.state.peak).any()
     doubtful |= found.state.has_settled & (found.sums.negative + found.sums.lost > 0)
     doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
     return doubtful | (status == Status.NON_FINITE) & (stage.algebra == "normal equations")

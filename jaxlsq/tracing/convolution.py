@@ -15,18 +15,16 @@ from jaxlsq.arrays import Array
 SHORTEST_KERNEL = 16
 
 
-def is_long_and_plain(params: dict[str, Any], shapes: list[tuple[int, ...]]) -> bool:
+def is_of_vectors(params: dict[str, Any], shapes: list[tuple[int, ...]]) -> bool:
     """Whether a `conv_general_dilated` is what `convolve` or `correlate` makes of two vectors."""
     simple = all(params[key] == (1,) for key in ("window_strides", "lhs_dilation", "rhs_dilation"))
     vectors = all(shape[:-1] == (1, 1) for shape in shapes)
     in_order = all(spec == (0, 1, 2) for spec in params["dimension_numbers"])
-    return (
-        simple
-        and vectors
-        and in_order
-        and shapes[1][-1] >= SHORTEST_KERNEL
-        and min(params["padding"][0]) >= 0
-    )
+    return simple and vectors and in_order and min(params["padding"][0]) >= 0
+
+
+def is_long_and_plain(params: dict[str, Any], shapes: list[tuple[int, ...]]) -> bool:
+    return is_of_vectors(params, shapes) and shapes[1][-1] >= SHORTEST_KERNEL
 
 
 def correlate(signal: Array, kernel: Array, padding: tuple[int, int]) -> Array:

@@ -110,7 +110,9 @@ class Program:
     def output_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         return [self.types[o] if isinstance(o, int) else ((), o.dtype) for o in self.outputs]
 
-    def __call__(self, params: Iterable[Array], inputs: Sequence[Array]) -> list[Array]:
+    def __call__(
+        self, params: Iterable[Array], inputs: Sequence[Array], *, for_xla: bool = True
+    ) -> list[Array]:
         """Evaluate; `inputs` is the vector of floats followed by the other inputs."""
         floats, *others = inputs
         values = dict(zip((*self.params, *self.inputs), (*params, *others), strict=True))
@@ -120,16 +122,16 @@ class Program:
             return np.asarray(*operand) if isinstance(operand, Literal) else values[operand]
 
         for op in self.ops:
-            values.update(zip(op.outs, self._apply(op, *map(read, op.args)), strict=True))
+            found = self._apply(op, for_xla, *map(read, op.args))
+            values.update(zip(op.outs, found, strict=True))
         return [jnp.asarray(read(output)) for output in self.outputs]
 
-    def _apply(self, op: Op, *args: Array) -> list[Array]:
+    def _apply(self, op: Op, for_xla: bool, *args: Array) -> list[Array]:
         primitive = op.primitive
         if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
             return [guarded(primitive, tuple(op.params.items()), *args)]
-        if primitive.name == "conv_general_dilated" and convolution.is_long_and_plain(
-            op.params, [self.shape(arg) for arg in op.args]
-        ):
+        is_convolution = for_xla and primitive.name == "conv_general_dilated"
+        if is_convolution and convolution.is_long_and_plain(op.params, [a.shape for a in args]):
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]

@@ -221,7 +221,7 @@ def test_an_array_on_disk_is_read_in_blocks(store, tmp_path, monkeypatch):
         ({"x": np.tile(X, (5, 1))}, "per_fit_x=True"),
         ({"per_fit_x": True}, r"x must begin with the batch axes \(5,\)"),
         ({"mask": np.ones((5, 32), bool)}, "mask has shape"),
-        ({"sigma": np.ones(5)}, "last axis of 1"),
+        ({"sigma": np.ones(5)}, "lsq.per_fit"),
         ({"p0": P0 | {"a": np.ones(4)}}, r"p0 of a has shape \(4,\)"),
         ({"p0": P0 | {"k": np.r_[1, 1, -1, 1, 1]}, "bounds": {"k": (0, 9)}}, "p0 of k at row 2"),
         ({"history": True, "max_steps": 10**8}, "history=True would keep"),

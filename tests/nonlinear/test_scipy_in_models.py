@@ -50,8 +50,8 @@ def test_every_ufunc_gives_scipys_values():
             if name == "voigt_profile":
                 floor = 1e-13 * special.voigt_profile(0, *args[1:])
             near = np.isclose(found[name], expected, 1e-9, floor, equal_nan=True)
-            # A complex number that has overflowed may have any parts.
-            near |= np.iscomplexobj(expected) & ~np.isfinite(expected) & ~np.isfinite(found[name])
+            # An overflow of wofz may have any parts, and SciPy has changed gamma at its poles.
+            near |= (name in ("wofz", "gamma")) & ~np.isfinite(expected) & ~np.isfinite(found[name])
             wrong += [name] * (not near.all())
     assert not wrong
 

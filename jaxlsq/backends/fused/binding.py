@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.lazy import Ramp
-from jaxlsq.backends.fused.points import POSITIONS, Reading, Source, as_floats, reading_of
+from jaxlsq.backends.fused.points import POSITIONS, Reading, Source, as_floats
+from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.problem.problem import Data, Form
 
 

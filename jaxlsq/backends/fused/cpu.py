@@ -1,6 +1,7 @@
 """Kernels for a processor, and how they are called."""
 
 import ctypes
+import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from jaxlsq.backends.fused.processor import MachineCode, Processor, module_text
 from jaxlsq.backends.fused.program import Evaluating, Solving
 from jaxlsq.backends.fused.refilling import FitPerLane
 from jaxlsq.backends.fused.special import LIBRARY
+from jaxlsq.backends.fused.whole import WholeCurve, function_of
 
 CACHED_KERNELS = 64
 LEAST_DEPTH = 64
@@ -48,7 +50,7 @@ class Table(Arguments):
     They are its address, and the bytes from one row to the next. A row's entries are contiguous.
     """
 
-    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved")
+    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved", "work", "function")
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
@@ -82,6 +84,14 @@ def layout_of(recipe: Recipe) -> Layout:
     return layout
 
 
+@lru_cache(maxsize=CACHED_KERNELS)
+def _curve_code(curve: WholeCurve, fit_per_lane: bool, host: Processor) -> tuple[MachineCode, int]:
+    """It serves every stage. The number is the bytes of memory that it needs."""
+    width = host.vector_bytes // curve.dtype.itemsize
+    graph, work = function_of(curve, width, fit_per_lane)
+    return MachineCode(module_text(graph, width, host), host, optimised=True), work
+
+
 class Kernel:
     def __init__(self, recipe: Recipe) -> None:
         layout = layout_of(recipe)
@@ -89,6 +99,9 @@ class Kernel:
         self.keeps, self.reserved = layout.keeps, layout.reserved
         self._text = module_text(layout.graph, layout.width, recipe.processor)
         self._code: MachineCode | None = None
+        self._curve, self._work = None, 0
+        if whole := recipe.program.model.whole:
+            self._curve, self._work = _curve_code(whole, recipe.fit_per_lane, recipe.processor)
         self._allowance = HASTY_WORK
         """The work that is left before the code is worth optimising; negative once it has been."""
 
@@ -120,9 +133,11 @@ class Kernel:
                 self.width * REFILL_POINTS // (points + REFILL_POINTS),
             )
         kept = (turns + MOST_TOGETHER) * self.width * size * len(signature.observed[0]) * self.keeps
-        scratch = scratch_memory(lanes + kept + self.reserved)
-        first = _address(scratch)
-        words, held = [count, points, depth, first, first + lanes, first + lanes + kept], []
+        # Each part begins on a line of the cache.
+        sizes = [-(-part // CACHE_LINE) * CACHE_LINE for part in (lanes, kept, self.reserved)]
+        scratch = scratch_memory(sum(sizes) + self._work)
+        parts = itertools.accumulate(sizes, initial=_address(scratch))
+        words, held = [count, points, depth, *parts, self._curve.address if self._curve else 0], []
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
             length = points if operand.size is None else operand.size
             shape = (count, length) if operand.per_fit else (length,)

@@ -27,8 +27,8 @@ from jaxlsq.backends.fused.layouts import PointsAcrossLanes
 from jaxlsq.backends.fused.llvm import Printer, parsed
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
 from jaxlsq.backends.fused.parking import park
-from jaxlsq.backends.fused.points import reading_of
 from jaxlsq.backends.fused.program import Solving
+from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.fused.special import LIBRARY
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution

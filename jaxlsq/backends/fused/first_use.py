@@ -59,7 +59,7 @@ def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
     with precision(x64=form.dtype == np.float64), np.errstate(all="ignore"):
         trial = _simulated(problem)
         begin = np.array([p if stage.first else State.first(p).packed() for p in trial.start])
-        expected = blank_table(trial, masked=False)
+        expected = blank_table(trial, masked=False, basis=stage.is_traced)
         run.run_stage(trial, stage, Fits(range(FITS), None if stage.first else begin), expected)
         try:
             launch = jax.jit(partial(cuda.solve_traced, form, stage))

@@ -15,7 +15,7 @@ The folding rules keep IEEE results, with two exceptions that are made on purpos
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -209,16 +209,28 @@ class Graph:
     @contextmanager
     def contracting(self, wanted: bool = True) -> Iterator[None]:
         before, self._contracts = self._contracts, wanted
-        yield
-        self._contracts = before
+        try:
+            yield
+        finally:
+            self._contracts = before
+
+    @property
+    def region(self) -> Region:
+        """The one that statements now go in."""
+        return self._open[-1]
 
     @contextmanager
-    def beside(self, values: Sequence[Node]) -> Iterator[Region]:
-        """Put statements where work on these values belongs, ahead of any loop that is open."""
-        region, inner = self._home(values), self._open
-        self._open = inner[: region.depth + 1]
-        yield region
-        self._open = inner
+    def inside(self, region: Region) -> Iterator[Region]:
+        """Put statements in this outer region, ahead of any loop that is open."""
+        inner, self._open = self._open, self._open[: region.depth + 1]
+        try:
+            yield region
+        finally:
+            self._open = inner
+
+    def beside(self, values: Sequence[Node]) -> AbstractContextManager[Region]:
+        """Put statements where work on these values belongs."""
+        return self.inside(self._home(values))
 
     def call(self, name: str, *args: Node) -> Any:
         """A function of the library, which is placed as a whole, with any loop that it has."""
@@ -256,8 +268,10 @@ class Graph:
     @contextmanager
     def _region(self, *, is_branch: bool = False) -> Iterator[Region]:
         self._open.append(region := Region(self._open[-1], is_branch=is_branch))
-        yield region
-        self._open.pop().is_open = False
+        try:
+            yield region
+        finally:
+            self._open.pop().is_open = False
 
     def _results(self, statement: Node, like: Sequence[Node]) -> list[Node]:
         return [

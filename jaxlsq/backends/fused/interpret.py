@@ -13,10 +13,10 @@ from jaxlsq.backends.fused.complexes import choose
 from jaxlsq.backends.fused.graph import BOOL, I32, Graph, Node, select
 from jaxlsq.backends.fused.lazy import Lazy, Shape, UnsupportedError, flat_index, indices, plain
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 """Primitives that only hold a jaxpr, and the param that it is in."""
 _OTHERS = ("select_n", "iota", "dot_general", "scan", "cond", "argmax", "argmin")
-PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, _CALLS, _OTHERS)
+PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, CALLS, _OTHERS)
 """Those that a model may use."""
 
 
@@ -101,8 +101,8 @@ class Interpreter:
             )
             at = moves.reduction(name, args[0], params["axes"], fold)
             return [self.reduced(eqn, at)]
-        if name in _CALLS:
-            return self.run(params[_CALLS[name]], args)
+        if name in CALLS:
+            return self.run(params[CALLS[name]], args)
         raise UnsupportedError("a kernel has no form of it", name)
 
     def fold(self, combine: Any, name: str, index: Any, extent: Shape, term: moves.Entry) -> Any:

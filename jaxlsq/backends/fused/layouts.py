@@ -71,6 +71,10 @@ class Layout:
         """One of a fit's few numbers."""
         raise NotImplementedError
 
+    def row(self, operand: Operand) -> Node:
+        """The address of a fit's entries."""
+        raise NotImplementedError
+
     def column(self, operand: Operand, point: Point) -> Node:
         raise NotImplementedError
 
@@ -156,6 +160,9 @@ class PointsAcrossLanes(Layout):
     def entry(self, operand: Operand, position: int) -> Node:
         address = self.arguments.address(operand, self.fit, position)
         return self.graph.load(address, self.type, varying=False)
+
+    def row(self, operand: Operand) -> Node:
+        return self.arguments.address(operand, self.fit, 0)
 
     def column(self, operand: Operand, point: Point) -> Node:
         address = self.arguments.address(operand, self.fit, point.position)

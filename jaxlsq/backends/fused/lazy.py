@@ -6,6 +6,7 @@ a concatenation does, it raises `UnevenError`, and the caller asks again for few
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,21 +39,33 @@ class Ramp:
     offset: int
     steps: Shape
     grid: Shape
+    counters: tuple[Node, ...] = ()
+    """The i[k], if they are those of loops."""
 
     @staticmethod
-    def of(offset: int, steps: Sequence[int], grid: Shape) -> Any:
+    def of(offset: int, steps: Sequence[int], grid: Shape, counters: Any = ()) -> Any:
         """A plain number if nothing moves."""
         steps = tuple(step * (size > 1) for step, size in zip(steps, grid, strict=True))
-        return Ramp(offset, steps, grid) if any(steps) else offset
+        return Ramp(offset, steps, grid, counters) if any(steps) else offset
+
+    def _alike(self, offset: int, steps: Sequence[int]) -> Any:
+        return Ramp.of(offset, steps, self.grid, self.counters)
+
+    def node(self) -> Node:
+        return sum(map(operator.mul, self.counters, self.steps)) + self.offset
 
     def __add__(self, other: Any) -> Any:
+        if isinstance(other, Node):
+            return self.node() + other
         if not isinstance(other, Ramp):
-            return Ramp(self.offset + other, self.steps, self.grid)
-        steps = [a + b for a, b in zip(self.steps, other.steps, strict=True)]
-        return Ramp.of(self.offset + other.offset, steps, self.grid)
+            return Ramp(self.offset + other, self.steps, self.grid, self.counters)
+        # The grid of an inner loop begins with that of the outer ones.
+        steps = map(sum, itertools.zip_longest(self.steps, other.steps, fillvalue=0))
+        inner = self if len(self.grid) >= len(other.grid) else other
+        return inner._alike(self.offset + other.offset, [*steps])
 
     def __mul__(self, factor: int) -> Any:
-        return Ramp.of(self.offset * factor, [step * factor for step in self.steps], self.grid)
+        return self._alike(self.offset * factor, [step * factor for step in self.steps])
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -69,14 +82,28 @@ class Ramp:
 
     def __divmod__(self, size: int) -> tuple[Any, Any]:
         whole = [0 if step % size else step // size for step in self.steps]
-        rest = Ramp.of(self.offset % size, [s if s % size else 0 for s in self.steps], self.grid)
+        rest = self._alike(self.offset % size, [s if s % size else 0 for s in self.steps])
         if isinstance(rest, Ramp) and not 0 <= rest.span[0] <= rest.span[1] < size:
             axis = rest.main_axis
             run, left = divmod(size, abs(rest.steps[axis]))
             if not left and self.grid[axis] > run and self.grid[axis] % run == 0:
                 raise UnevenError(axis, run, fold=True)
             is_below(rest, 0 if rest.span[0] < 0 else size)
-        return Ramp.of(self.offset // size, whole, self.grid), rest
+        return self._alike(self.offset // size, whole), rest
+
+
+def refined(points: Ramp, uneven: UnevenError) -> list[Any]:
+    """The same points, on a grid that is folded or cut as asked; the first part comes last."""
+    axis, at, steps, grid = uneven.axis, uneven.at, points.steps, points.grid
+
+    def changed(values: tuple[int, ...], *new: int) -> tuple[int, ...]:
+        return (*values[:axis], *new, *values[axis + 1 :])
+
+    if uneven.fold:
+        steps = changed(steps, steps[axis] * at, steps[axis])
+        return [Ramp.of(points.offset, steps, changed(grid, grid[axis] // at, at))]
+    second = Ramp.of(points.offset + steps[axis] * at, steps, changed(grid, grid[axis] - at))
+    return [second, Ramp.of(points.offset, steps, changed(grid, at))]
 
 
 def is_below(index: Any, limit: int) -> bool:
@@ -120,12 +147,12 @@ def indices(shape: Shape) -> list[Shape]:
 
 
 class Lazy:
-    """`at(index)` gives an entry: a `Node`, or a `Complex`."""
+    """`at(index)` gives a `Node` or a `Complex`. If it `is_addressed`, an index may be a node."""
 
-    __slots__ = ("at", "shape")
+    __slots__ = ("at", "is_addressed", "shape")
 
-    def __init__(self, shape: Shape, at: Callable[[Any], Any]) -> None:
-        self.shape, self.at = shape, at
+    def __init__(self, shape: Shape, at: Callable[[Any], Any], is_addressed: bool = False) -> None:
+        self.shape, self.at, self.is_addressed = shape, at, is_addressed
 
     @classmethod
     def remembered(cls, shape: Shape, at: Callable[[Any], Any]) -> "Lazy":

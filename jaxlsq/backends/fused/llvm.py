@@ -46,7 +46,7 @@ def live_nodes(graph: Graph) -> set[Node]:
         for statement in region.statements:
             inner = [write for part in regions_of(statement) for write in writes(part)]
             yield from inner
-            if inner or statement.op == "store":
+            if inner or statement.op in ("store", "invoke", "return"):
                 yield statement
 
     stack = list(writes(graph.root))
@@ -168,11 +168,17 @@ class Printer:
             lines.append(f"{name}.{next(self._steps)} = {text}")
             return lines[-1].partition(" ")[0]
 
+        if node.op == "return":
+            label = self._labels[node.region] = f"on{node.number}"
+            test = f"br {self.typed(node.args[0])}, label %{label}.off, label %{label}"
+            self._names[node] = name
+            lines += [test, f"{label}.off:", "ret void", f"{label}:"]
+            return
         text = self.instruction(node, step)
         if text[0] == "%" or " " not in text:
             self._names[node] = text
         else:
-            lines.append(text if node.op == "store" else f"{name} = {text}")
+            lines.append(text if node.op in ("store", "invoke") else f"{name} = {text}")
             self._names[node] = name
 
     def _region(self, region: Region, label: str, first: Sequence[Node] = ()) -> list[str]:
@@ -247,6 +253,8 @@ class Printer:
                 return f"bitcast {typed[0]} to {kind}"
             case "convert":
                 return f"{_conversion(args[0].type, node.type)} {typed[0]} to {kind}"
+            case "invoke":
+                return f"call void {step(f'inttoptr {typed[0]} to ptr')}({typed[1]})"
             case "cttz":
                 return self.intrinsic("llvm.cttz.i64", kind, typed[0], "i1 false")
             case "load" | "store":
@@ -269,12 +277,21 @@ class Printer:
             order = ", ".join(f"i32 {lane}" for lane in lanes)
             return f"shufflevector {vector}, {kind} poison, <{width} x i32> <{order}>"
 
-        if width == 1:
+        if width == 1 or (node.op == "splat" and not node.varying):
             return self._names[source]
         match node.op:
             case "splat":
                 one = step(f"insertelement {kind} poison, {value}, i32 0")
                 return shuffled(f"{kind} {one}", [0] * width)
+            case "gather":
+                places = f"<{width} x ptr> {step(f'inttoptr {value} to <{width} x ptr>')}"
+                rest = (
+                    f"i32 {BYTES[node.type]}",
+                    f"<{width} x i1> splat (i1 true)",
+                    f"{kind} poison",
+                )
+                name = f"llvm.masked.gather.v{width}{node.type}.v{width}p0"
+                return self.intrinsic(name, kind, places, *rest)
             case "first":
                 return f"extractelement {value}, i32 0"
             case "pair":

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxlsq.backends.fused.complexes import choose
-from jaxlsq.backends.fused.graph import Node
+from jaxlsq.backends.fused.graph import I64, Node, select
 from jaxlsq.backends.fused.lazy import (
     Lazy,
     Shape,
@@ -24,7 +24,9 @@ from jaxlsq.backends.fused.lazy import (
 )
 
 MOST_UNROLLED = 64
-"""The most entries that a sum, or a choice by a computed index, is written out for."""
+"""The most entries that a sum is written out for."""
+MOST_CHOSEN = 16
+"""The like for a choice by a computed index, and for a cumulative sum."""
 Entry = Callable[[Any], Any]
 Fold = Callable[[str, Any, Shape, Entry], Any]
 """For a primitive and an index of its result, combines the terms that have an extent."""
@@ -121,18 +123,25 @@ def _pad(_: Any, array: Lazy, filler: Lazy, *, padding_config: Any) -> Entry:
     return at
 
 
+def clamped(start: Node, last: int) -> Node:
+    start = start.convert(I64)
+    return select(start < 0, 0, select(start > last, last, start))
+
+
 def _picked(array: Lazy, index: Any, starts: list[tuple[int, Node, int]], name: str) -> Any:
     """The entry at `index`, moved along some axes by computed starts, each at most its `last`."""
     if not starts:
         return array.at(index)
     (axis, start, last), *others = starts
 
-    def entry(by: int) -> Any:
+    def entry(by: Any) -> Any:
         return _picked(array, _replaced(index, axis, index[axis] + by), others, name)
 
     if start.is_constant():
         return entry(min(max(start.attr, 0), last))
-    check_unrolled(math.prod(last + 1 for _, _, last in starts), name)
+    if array.is_addressed:
+        return entry(clamped(start, last))
+    check_unrolled(math.prod(last + 1 for _, _, last in starts), name, MOST_CHOSEN)
     found = entry(0)
     for by in range(1, last + 1):
         found = choose(start >= by, entry(by), found)
@@ -166,11 +175,9 @@ def _gather(_: Any, array: Lazy, starts: Lazy, **params: Any) -> Entry:
     return at
 
 
-def check_unrolled(count: int, name: str) -> None:
-    if not 0 < count <= MOST_UNROLLED:
-        raise UnsupportedError(
-            f"it combines {count:,} values, where a kernel takes {MOST_UNROLLED}", name
-        )
+def check_unrolled(count: int, name: str, most: int = MOST_UNROLLED) -> None:
+    if not 0 < count <= most:
+        raise UnsupportedError(f"it combines {count:,} values, where a kernel takes {most}", name)
 
 
 def _merged(kept: Sequence[Any], axes: Sequence[int], values: Sequence[Any]) -> tuple[Any, ...]:
@@ -185,7 +192,7 @@ def reduction(name: str, array: Lazy, axes: Shape, fold: Fold) -> Entry:
 
 
 def _cumsum(_: Any, array: Lazy, *, axis: int, reverse: bool) -> Entry:
-    check_unrolled(array.shape[axis], "cumsum")
+    check_unrolled(array.shape[axis], "cumsum", MOST_CHOSEN)
 
     def at(index: Any) -> Any:
         last = plain(index[axis])

@@ -93,7 +93,8 @@ class PointObjective(Objective):
         return values, columns
 
     def predict(self, params: Array) -> Array:
-        return self.linearize(params)[0]
+        results = (self._aval(self.outline.rows),)
+        return _PRIMITIVES["model"].bind(params, self.data.y, results=results)[0]
 
 
 class _Body:

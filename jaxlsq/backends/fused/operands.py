@@ -74,6 +74,9 @@ class Arguments:
     kept: Node
     reserved: Node
     """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.reserve`."""
+    function: Node
+    work: Node
+    """Those of the code of a `WholeCurve`, and of its memory."""
 
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
         raise NotImplementedError

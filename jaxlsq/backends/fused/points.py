@@ -7,9 +7,9 @@ them all. Points that are computed unalike, as several outputs are, fall into *p
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.complexes import Complex
 from jaxlsq.backends.fused.graph import BOOL, F32, F64, I32, I64, Graph, Node
-from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter, primitives_in
+from jaxlsq.backends.fused.interpret import Interpreter
 from jaxlsq.backends.fused.lazy import (
     Lazy,
     Ramp,
@@ -28,9 +28,9 @@ from jaxlsq.backends.fused.lazy import (
     flat_index,
     full_index,
     plain,
+    refined,
 )
 from jaxlsq.backends.fused.moves import Entry
-from jaxlsq.problem.problem import Form
 from jaxlsq.tracing.program import Program
 
 CACHED_READINGS = 64
@@ -73,10 +73,14 @@ class PointModel:
     """For each group: whether it differs between fits, and its size."""
     columns: tuple[bool, ...]
     """Whether each differs between fits. With several pieces, the last says which a point is in."""
+    whole: Any = None
+    """In place of pieces, the `WholeCurve` of a model that mixes its points."""
+    points: int = 0
+    """How many that has."""
 
     @cached_property
     def _hash(self) -> int:
-        return hash(self.pieces)
+        return hash((self.pieces, self.whole))
 
     def __hash__(self) -> int:
         return self._hash
@@ -93,33 +97,34 @@ class Reading(NamedTuple):
 
     model: PointModel
     points: int
-    scalars: list[tuple[Source, np.ndarray]]
+    scalars: list[tuple[Source, Any]]
     pieces: list[Piece]
 
 
-def reading_of(form: Form) -> Reading:
-    """Raises `UnsupportedError` if no kernel can be made of the model."""
-    found = _read(form.program, form.per_fit.inputs, form.dtype)
-    if isinstance(found, Reading):
-        return found
-    raise UnsupportedError(*found)
+def rows_and_points(program: Program) -> tuple[int, int]:
+    types = program.output_types
+    rows = 1 + all(dtype.kind == "c" for _, dtype in types)
+    return rows, sum(math.prod(s) * (1 + (t.kind == "c")) for s, t in types) // rows
 
 
-@lru_cache(maxsize=CACHED_READINGS)
-def _read(
-    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype
-) -> Reading | tuple[str, ...]:
-    """The reading, or what to refuse the model with."""
-    names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
-    if unknown := [name for name in names if name not in PRIMITIVES]:
-        return "a kernel has no form of it", *unknown
+def differentiated(program: Program, dtype: np.dtype, push: Callable[..., Any]) -> Any:
+    """The jaxpr from the parameters, their tangents and the inputs to values and then tangents."""
+    params, floats, arrays = (
+        [jax.ShapeDtypeStruct(*program.types[variable]) for variable in group]
+        for group in (program.params, program.floats, program.inputs)
+    )
+
+    def tangents(params: list, moves: list, floats: list, arrays: list) -> Any:
+        def outputs(params: list) -> list:
+            outs = program(params, [floats, *arrays], for_xla=False)
+            return [out if out.dtype.kind == "c" else out.astype(dtype) for out in outs]
+
+        return push(outputs, params, moves)
+
     try:
-        with jax.enable_x64(dtype == np.float64):
-            return _Reader(program, per_fit, dtype).read()
-    except UnsupportedError as error:
-        return error.why, *error.primitives
-    except RecursionError:
-        return (TOO_LARGE,)
+        return jax.make_jaxpr(tangents)(params, params, floats, arrays)
+    except (TypeError, NotImplementedError):
+        raise UnsupportedError("the model has no derivative in forward mode") from None
 
 
 def carried(value: Node, kind: str) -> Node:
@@ -139,7 +144,7 @@ def as_floats(array: Any, part: int, dtype: np.dtype) -> Any:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-class _Reader(Interpreter):
+class PointReader(Interpreter):
     def __init__(self, program: Program, per_fit: Sequence[bool], dtype: np.dtype) -> None:
         super().__init__(Graph())
         self.program, self.per_fit, self.dtype = program, (*per_fit, False), dtype
@@ -147,9 +152,7 @@ class _Reader(Interpreter):
         self.size = sum(math.prod(program.shape(leaf)) for leaf in program.params)
         self.groups: dict[Source, dict[int, int]] = {}
         self.columns: list[bool] = []
-        self.nodes, types = 0, program.output_types
-        self.rows = 1 + all(dtype.kind == "c" for _, dtype in types)
-        self.points = sum(math.prod(s) * (1 + (t.kind == "c")) for s, t in types) // self.rows
+        self.nodes, (self.rows, self.points) = 0, rows_and_points(program)
 
     def _input(self, name: str, *attr: Any) -> Node:
         return self.graph.pure(name, self.kind, (), attr, varying=True)
@@ -185,7 +188,7 @@ class _Reader(Interpreter):
                 except UnevenError as uneven:
                     if not uneven.fold:
                         return super().fold(combine, name, index, extent, term)
-                    (places,) = _refined(places, uneven)
+                    (places,) = refined(places, uneven)
             parts = found if isinstance(found, Complex) else [found]
             if parts[0].type[0] == "f":
                 totals = [self.graph.pure("fold", part.type, (part,), kind) for part in parts]
@@ -205,28 +208,13 @@ class _Reader(Interpreter):
     def _outputs(self) -> list[Lazy]:
         """The values and then their tangents, as JAX differentiates the program."""
         program = self.program
-        params, floats, arrays = (
-            [jax.ShapeDtypeStruct(*program.types[variable]) for variable in group]
-            for group in (program.params, program.floats, program.inputs)
-        )
-
-        def tangents(params: list, moves: list, floats: list, arrays: list) -> Any:
-            def outputs(params: list) -> list:
-                outs = program(params, [floats, *arrays])
-                return [o if o.dtype.kind == "c" else o.astype(self.dtype) for o in outs]
-
-            return jax.jvp(outputs, (params,), (moves,))
-
         inputs = [
             *self._parameters("param"),
             *self._parameters("tangent"),
-            *(self._array(0, (), self.dtype, i) for i in range(len(floats))),
-            *(self._array(i, a.shape, a.dtype) for i, a in enumerate(arrays, 1)),
+            *(self._array(0, (), self.dtype, i) for i in range(len(program.floats))),
+            *(self._array(i, *program.types[v]) for i, v in enumerate(program.inputs, 1)),
         ]
-        try:
-            closed = jax.make_jaxpr(tangents)(params, params, floats, arrays)
-        except (TypeError, NotImplementedError):
-            raise UnsupportedError("the model has no derivative in forward mode") from None
+        closed = differentiated(program, self.dtype, lambda f, at, move: jax.jvp(f, [at], [move]))
         return self.run(closed, inputs)
 
     def read(self) -> Reading:
@@ -250,7 +238,7 @@ class _Reader(Interpreter):
                     found = [[*e] if isinstance(e, Complex) else [e] for e in entries]
                     values, tangents = (e[plain(part) :][:rows] for e in found)
                 except UnevenError as uneven:
-                    todo += _refined(points, uneven)
+                    todo += refined(points, uneven)
                     continue
                 code, columns = self._code(values, tangents)
                 codes.append(code)
@@ -305,17 +293,3 @@ class _Reader(Interpreter):
             self.columns.append(own)
         columns[slot] = source, flat
         return "column", (slot,)
-
-
-def _refined(points: Ramp, uneven: UnevenError) -> list[Any]:
-    """The same points, on a grid that is folded or cut as asked; the first part comes last."""
-    axis, at, steps, grid = uneven.axis, uneven.at, points.steps, points.grid
-
-    def changed(values: tuple[int, ...], *new: int) -> tuple[int, ...]:
-        return (*values[:axis], *new, *values[axis + 1 :])
-
-    if uneven.fold:
-        steps = changed(steps, steps[axis] * at, steps[axis])
-        return [Ramp.of(points.offset, steps, changed(grid, grid[axis] // at, at))]
-    second = Ramp.of(points.offset + steps[axis] * at, steps, changed(grid, grid[axis] - at))
-    return [second, Ramp.of(points.offset, steps, changed(grid, at))]

@@ -11,7 +11,8 @@ from jaxlsq.backends.fused.layouts import Layout, PointsAcrossLanes
 from jaxlsq.backends.fused.lazy import Lazy
 from jaxlsq.backends.fused.objective import Outline, trace_stage
 from jaxlsq.backends.fused.operands import Operand, Signature
-from jaxlsq.backends.fused.points import PointModel, reading_of
+from jaxlsq.backends.fused.points import PointModel
+from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.fused.replay import model_at
 from jaxlsq.backends.fused.solver import SolverInterpreter
 from jaxlsq.problem.problem import Form
@@ -124,7 +125,7 @@ class Evaluating(NamedTuple):
 
         def at_point(turn: Node, _: list[Node]) -> list[Node]:
             params = [layout.entry(layout.signature.fit[0], i) for i in range(self.size)]
-            found = model_at(layout, point := layout.point(turn), params)
+            found = model_at(layout, point := layout.point(turn), params, slopes=self.slopes > 0)
             for operand, value in zip(layout.signature.outputs, found, strict=False):
                 address = layout.arguments.address(operand, layout.fit, point.position)
                 graph.store(address, graph.splat(value))

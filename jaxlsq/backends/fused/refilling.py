@@ -41,6 +41,9 @@ class FitPerLane(Layout):
     def entry(self, operand: Operand, position: int) -> Node:
         return self._entries[operand][position]
 
+    def row(self, operand: Operand) -> Node:
+        return self._slot(operand) if operand.per_fit else self.arguments.address(operand, None, 0)
+
     def column(self, operand: Operand, point: Point) -> Node:
         is_y = operand in self.signature.observed[0]
         return self._read(operand, point.turn if is_y else point.position)
@@ -105,9 +108,8 @@ class FitPerLane(Layout):
             self._fresh = graph.pure("mask", BOOL, (vacant ^ unfilled,), varying=True)
             self.mask = busy = running | self._fresh
             self._entries = {
-                operand: [self._read(operand, i) for i in range(operand.size)]
-                for operand in signature.inputs
-                if operand.size is not None
+                operand: [self._read(operand, i) for i in range(operand.size or 0)]
+                for operand in (*signature.fit, *(() if self.model.whole else signature.scalars))
             }
             self._running: Node | None = None
             outputs = dict(zip(signature.outputs, program(), strict=True))

@@ -10,6 +10,7 @@ from jaxlsq.backends.fused.elementary import maximum, minimum, quotient
 from jaxlsq.backends.fused.graph import Node, select
 from jaxlsq.backends.fused.layouts import Layout, Point
 from jaxlsq.backends.fused.points import Code
+from jaxlsq.backends.fused.whole import whole_at
 
 _FOLDS: dict[str, tuple[float, Callable[[Node, Node], Node]]] = {
     "sum": (0.0, operator.add),
@@ -26,8 +27,10 @@ class _Replayed(NamedTuple):
     """Those of the folds that are not yet known, but wait for no other."""
 
 
-def model_at(layout: Layout, point: Point, params: Sequence[Node]) -> list[Node]:
-    """The values of the point's rows, and then their slopes by each parameter in turn."""
+def model_at(layout: Layout, point: Point, params: Sequence[Node], *, slopes: bool) -> list[Node]:
+    """The values of the point's rows; then, at least if they are wanted, each parameter's slopes."""
+    if layout.model.whole:
+        return whole_at(layout, point, params, slopes=slopes)
     graph, (first, *others) = layout.graph, layout.model.pieces
     if not others:
         folded = graph.once("folds", tuple(params), partial(_folded, layout, first, params))

@@ -10,8 +10,9 @@ from jaxlsq.arrays import cores, workers
 from jaxlsq.backends.fused import processor
 from jaxlsq.backends.fused.binding import Binding
 from jaxlsq.backends.fused.cpu import CACHED_KERNELS, Recipe, kernel_for
-from jaxlsq.backends.fused.points import reading_of
 from jaxlsq.backends.fused.program import Evaluating, Solving
+from jaxlsq.backends.fused.reading import reading_of
+from jaxlsq.backends.fused.whole import function_of
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.conclusion import Solution
@@ -20,6 +21,8 @@ from jaxlsq.solvers.solve import SINGLE_TOLERANCE, Stage
 
 LONGEST_IN_A_LANE = 2048
 """The data of longer curves, one in each lane, would not stay in the cache."""
+MOST_WORK_IN_LANES = 2**26
+"""The like for the bytes that a model needs which mixes its points."""
 SHORTEST_IN_VECTORS = 256
 """One fit of fewer points takes less time than Python around it, and scalars compile sooner."""
 CHUNK_ENTRIES = 2**20
@@ -32,12 +35,13 @@ QR_COST = 8
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _recipe(form: Form, stage: Stage, is_weighted: bool, alone: bool) -> Recipe:
-    points = reading_of(form).points
+    (model, points, *_), host = reading_of(form), processor.host()
     fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
+    if fit_per_lane and model.whole:
+        width = host.vector_bytes // form.dtype.itemsize
+        fit_per_lane = function_of(model.whole, width, True).work <= MOST_WORK_IN_LANES
     program = Solving.of(form, stage, is_weighted=is_weighted)
-    return Recipe(
-        program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, processor.host()
-    )
+    return Recipe(program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, host)
 
 
 def _in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterator[Any]:

@@ -80,6 +80,25 @@ def _shifted(op: str, a: Node, by: Node) -> Node:
     return found if op == "ashr" else select(inside, found, 0)
 
 
+def _in_total_order(compare: Callable[[Node, Node], Node], *floats: Node) -> Node:
+    """As sorting compares, by the bits, with those of a negative number turned over."""
+    kind, top = (I64, 63) if floats[0].type == F64 else (I32, 31)
+    bits = [value.bitcast(kind) for value in floats]
+    return compare(*(each ^ (each.then("ashr", top) >> 1) for each in bits))
+
+
+def _unsigned(value: Node) -> Node:
+    """The signed 64 bits that hold an unsigned 32."""
+    return value.convert(I64) & 2**32 - 1
+
+
+def _divided(a: Node, b: Node) -> Node:
+    """Of whole numbers. A processor has no fast or safe way but for a known divisor."""
+    if not b.is_constant() or b.attr <= 0:
+        raise UnsupportedError("a kernel has no form of it for whole numbers", "div")
+    return a / b
+
+
 def _polygamma(order: Node, x: Node) -> Node:
     if not order.is_constant(1):
         raise UnsupportedError("a kernel has no form of it", "polygamma")
@@ -139,6 +158,7 @@ _REAL = {
             "log2p1": lambda x: x.graph.call("log1p", x) / math.log(2),
         }
     ),
+    **{f"{name}_to": partial(_in_total_order, _ORDER[name]) for name in ("lt", "le")},
     "round": _rounded,
     "jaxlsq_product": _product,
 }
@@ -152,6 +172,10 @@ _WHOLE = _ignoring_params(
         "max": at_least,
         "min": at_most,
         "not": lambda a: a ^ -1,
+        "div": _divided,
+        "rem": lambda a, b: a - _divided(a, b) * b,
+        "lt_to": operator.lt,
+        "le_to": operator.le,
     }
 )
 _BITS = _ignoring_params(
@@ -181,10 +205,20 @@ def rule(name: str, dtype: np.dtype, params: Any) -> Callable[..., Any]:
     type_of(dtype)
     is_narrow, new = dtype.name in _NARROW, params.get("new_dtype")
     rules = _SAME | _EQUALITY | _ORDER if is_narrow else RULES[dtype.kind]
+    if dtype == np.uint32 and name not in rules and name != "bitcast_convert_type":
+        wide = rule(name, np.dtype(np.int64), params)
+
+        def narrowed(*args: Node) -> Any:
+            found = wide(*map(_unsigned, args))
+            return found.convert(I32) if new is None and found.type == I64 else found
+
+        return narrowed
+    if name == "convert_element_type" and dtype.kind == "i" and new == np.uint32:
+        return lambda value: value.convert(I32)
     if name == "bitcast_convert_type" and new.itemsize == dtype.itemsize >= 4:
         if "c" not in (dtype.kind, new.kind):
             return lambda value: value.bitcast(type_of(new))
-    # Whole numbers are held as signed ones, so the wide unsigned ones serve only as bits.
+    # Whole numbers are held as signed ones, so the widest unsigned ones serve only as bits.
     elif (
         name == "convert_element_type"
         and new.name not in _NARROW

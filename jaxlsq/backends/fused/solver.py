@@ -59,7 +59,7 @@ class SolverInterpreter(RollingInterpreter):
     # The primitives of `PointObjective`.
 
     def _model(self, eqn: Any, params: Lazy, _: Lazy) -> list[Lazy]:
-        entries = model_at(self.layout, self.point, params.entries())
+        entries = model_at(self.layout, self.point, params.entries(), slopes=len(eqn.outvars) > 1)
         return regrouped(entries, [var.aval.shape for var in eqn.outvars])
 
     def _at_point(self, eqn: Any, consts: Sequence[Lazy]) -> Callable[[Point], list[Lazy]]:
