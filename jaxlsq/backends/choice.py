@@ -63,8 +63,10 @@ def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
     reason = _of_call(form, tolerance) or _of_place(form, place) or _of_model(form)
     if not (reason or place.is_host or is_pointwise(form)):
         reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
+    if tolerance is None and (place.is_traced or not place.is_host):
+        reason = "it is a global fit " + ("under a transform" if place.is_traced else "on a GPU")
     if reason or tolerance is None:
-        return _refused(form, reason)
+        return _refused(form, reason) if reason else FUSED
     return checked(problem, next(route(form, tolerance, True, is_traced=place.is_traced))[0], place)
 
 
@@ -96,15 +98,13 @@ def can_evaluate(form: Form, place: Place) -> bool:
 
 
 def _of_call(form: Form, tolerance: float | None) -> str | None:
-    if tolerance is None:
-        return "it is a global fit"
     if form.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
     if form.options.history:
         return "it keeps a history"
     if form.per_fit.whitener is not None:
         return "y_cov mixes the points"
-    most = MOST_PARAMETERS["normal equations" if is_bulk(form, tolerance) else "QR"]
+    most = MOST_PARAMETERS["normal equations" if tolerance and is_bulk(form, tolerance) else "QR"]
     if form.size > most:
         return f"it has {form.size:,} parameters, and a kernel takes up to {most}"
     return None

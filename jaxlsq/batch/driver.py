@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import Backend, choose
-from jaxlsq.backends.placement import Place
-from jaxlsq.batch.pooled import solve_global, with_bias, with_escapes
+from jaxlsq.backends.choice import Backend
+from jaxlsq.batch.pooled import backend_of_global, solve_global, with_bias, with_escapes
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -48,7 +47,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
 
     with _model_errors(setup):
         if setup.shared:
-            backend = choose(problem, None, Place.under_trace(problem))
+            backend = backend_of_global(problem, traced=traced)
             solution, dof = solve_global(problem, setup.shared, mask, traced=traced)
             if not traced:
                 solution, dof = with_escapes(problem, setup.shared, solution, dof)

@@ -5,13 +5,16 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import can_evaluate
 from jaxlsq.backends.fused import run as fused
+from jaxlsq.backends.fused.reducing import each_fit
 from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.xla.tiling import map_tile
+from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.objective import Objective
 
@@ -48,6 +51,29 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
             if whole is not None:
                 whole[first : first + chunk] = np.asarray(found)[: count - first, :points]
     return values, slopes
+
+
+def misfit_and_norms(problem: Problem, *, traced: bool) -> tuple[Array, Array]:
+    """At the start, the lengths of the weighted residuals `(B,)` and of their slopes `(B, p)`."""
+    if not traced and problem.count > 1:
+        placement = Placement(problem, alone=True)
+        if can_evaluate(problem.form, placement.place):
+            data = placement.on_host(0).data
+            squares = each_fit(problem.form, data, _squares, np.asarray(problem.start))
+            return np.sqrt(squares[:, -1]), np.sqrt(squares[:, :-1])
+    (values, slopes), data = evaluate(problem, gradients=True, traced=traced), problem.data
+    xp = namespace(values)
+    with np.errstate(all="ignore"):
+        misfit = row_norms(xp.nan_to_num((values - data.y) * data.weight))
+        return misfit, row_norms(xp.nan_to_num(slopes).mT)
+
+
+def _squares(objective: Objective, params: Array) -> Array:
+    def sums(block: Objective) -> Array:
+        columns = block.with_loss(loss="squared").system(params, repair=False)[0]
+        return jnp.sum(jnp.where(jnp.isnan(columns), 0, columns**2), axis=1)
+
+    return objective.total(sums)
 
 
 @lru_cache(maxsize=32)

@@ -1,5 +1,6 @@
 """Runs a global fit, and measures the bias that bounds on the curves' own parameters give it."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -8,18 +9,29 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.choice import FUSED, Backend, choose
+from jaxlsq.backends.fused.reducing import each_fit
+from jaxlsq.backends.placement import Place, choose_devices
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
+from jaxlsq.batch.alternation import alternated
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.refits import simulated
 from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.devices import gathered
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Form, Problem, standard_length
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import NEGLIGIBLE
 from jaxlsq.solvers.probes import WORTHWHILE
-from jaxlsq.solvers.shared import solve_shared
+from jaxlsq.solvers.shared import Effort, Mapper, solve_shared, vmapped
+from jaxlsq.solvers.solve import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
+from jaxlsq.tracing.analysis import is_smooth
 
+MANY_CURVES = 256
+"""From so many curves on, a global fit stops as a batch does, and may be finished by turns."""
+TOGETHER = 8
+"""A fit that has not converged in so many steps is held back by some of its curves."""
 MOST_ESCAPES, LENDERS = 5, 3
 FEWEST_PINNED, LEAST_SHARE = 10, 0.02
 """The bias is looked for if so many curves, and such a share of them, end on a bound."""
@@ -28,25 +40,68 @@ BIAS_FOUND = 2 / 3
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _solver(form: Form, shared: tuple[int, ...]) -> Callable[..., Any]:
-    return jax.jit(partial(solve_shared, form, shared))
+def _solver(form: Form, shared: tuple[int, ...], mapper: Mapper) -> Callable[..., Any]:
+    return jax.jit(partial(solve_shared, form, shared, mapper))
+
+
+def backend_of_global(problem: Problem, *, traced: bool = False) -> Backend:
+    """A kernel can go through the curves. The step is found by XLA in either case."""
+    place = Place.under_trace(problem) if traced else Place(tuple(choose_devices(problem)))
+    return choose(problem, None, place)
 
 
 def solve_global(
     problem: Problem, shared: tuple[int, ...], mask: Array | None, *, traced: bool = False
 ) -> tuple[Solution, Array]:
     """Each curve's share of the solution, and the degrees of freedom of the whole."""
-    count = problem.count
+    count, form = problem.count, problem.form
     chosen = np.ones(count, bool) if mask is None else mask
     if traced:
-        return _solver(problem.form, shared)(problem.data, problem.start, chosen)
+        return _solver(form, shared, vmapped)(problem.data, problem.start, chosen, Effort())
     # Spare curves, masked, let nearby numbers of curves share their code.
     fits = np.arange(standard_length(count))
     chosen = chosen.take(fits, mode="clip") & (fits < count)
     problem = problem.take(np.minimum(fits, count - 1))
-    solution, dof = _solver(problem.form, shared)(problem.data, problem.start, chosen)
-    jax.block_until_ready(dof)  # Unlike the copies, this wait can be interrupted.
-    return jax.tree.map(lambda a: np.array(a)[:count], solution), np.array(dof)
+
+    def solved(mapper: Mapper, start: Array, effort: Effort) -> tuple[Solution, Array]:
+        effort = Effort(*(np.asarray(each, form.dtype) for each in effort))
+        solution, dof = _solver(form, shared, mapper)(problem.data, start, chosen, effort)
+        jax.block_until_ready(dof)  # Unlike the copies, this wait can be interrupted.
+        return jax.tree.map(np.array, (solution, dof))
+
+    effort = Effort(BATCH_TOLERANCE) if count >= MANY_CURVES else Effort()
+    found = None
+    if backend_of_global(problem) is FUSED:
+        problem = dataclasses.replace(problem, data=gathered(problem.data))
+        with jax.default_device(choose_devices(problem)[0]):
+            found = _in_kernels(problem, shared, partial(solved, each_fit), effort)
+    # Only XLA repairs a derivative that is not finite.
+    if not (found and (is_smooth(form.program) or (found[0].status == Status.CONVERGED).any())):
+        found = solved(vmapped, problem.start, effort)
+    return jax.tree.map(lambda a: a[:count], found[0]), found[1]
+
+
+def _may_alternate(problem: Problem) -> bool:
+    options = problem.form.options
+    is_open = options.max_steps > TOGETHER and not options.estimate_scale
+    return is_open and problem.count >= MANY_CURVES and backend_of_global(problem) is FUSED
+
+
+def _in_kernels(
+    problem: Problem, shared: tuple[int, ...], solved: Any, effort: Effort
+) -> tuple[Solution, Array]:
+    """Together; and if that is slow, by turns from where it has got to."""
+    together = TOGETHER if _may_alternate(problem) else np.inf
+    first, dof = solved(problem.start, effort._replace(steps=together))
+    if together == np.inf or not (running := first.status == Status.MAX_STEPS).any():
+        return first, dof
+    start = np.where(running[:, None], first.params, problem.start)
+    if (apart := alternated(problem.with_start(start), shared, running)) is None:
+        return solved(start, effort)
+    start = np.where(running[:, None], apart.params, start)
+    last, dof = solved(start, effort._replace(steps=0, verdict=Status.CONVERGED))
+    status = np.where(running, np.maximum(last.status, apart.status), last.status)
+    return last._replace(status=status, steps=first.steps + apart.steps), dof
 
 
 def with_escapes(
@@ -106,7 +161,9 @@ def with_bias(problem: Problem, shared: tuple[int, ...], solution: Solution) -> 
         return solution
     root, first = solution.root, np.argmax(good)
     rng = np.random.default_rng(problem.form.options.seed)
-    again = solve_global(simulated(at_solution, solution.dof, 1, rng), shared, good)[0]
+    drawn = simulated(at_solution, solution.dof, 1, rng)
+    again = alternated(drawn, shared, good) if _may_alternate(drawn) else None
+    again = again or solve_global(drawn, shared, good)[0]
     errors = row_norms(root[first, rows])
     if again.status[first] != Status.CONVERGED or not np.isfinite(errors).all():
         return solution

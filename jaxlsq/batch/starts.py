@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.placement import sent_ahead
-from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.evaluate import misfit_and_norms
 from jaxlsq.devices import resident_leaves, to_host
 from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.problem.problem import Problem
@@ -101,18 +101,17 @@ def search(
 def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
     data, size = problem.data, problem.form.size
-    values, slopes = evaluate(problem, gradients=True, traced=traced)
-    xp, rng = namespace(values), np.random.default_rng(seed)
+    misfit, norms = misfit_and_norms(problem, traced=traced)
+    xp, rng = namespace(misfit), np.random.default_rng(seed)
     strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
-    share = ((strata + rng.random((count, size))) / count).astype(values.dtype)
+    share = ((strata + rng.random((count, size))) / count).astype(misfit.dtype)
     start, lower, upper = (a[..., None, :] for a in (problem.start, data.lower, data.upper))
     with np.errstate(all="ignore"):
         # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
         # takes to move the model as far as the data lie from it, which suits a phase or a centre.
-        misfit = row_norms(xp.nan_to_num((values - data.y) * data.weight))
-        reach = ratio(misfit[:, None], row_norms(xp.nan_to_num(slopes).mT))[:, None]
+        reach = ratio(misfit[:, None], norms)[:, None]
         reach = xp.where(xp.isfinite(reach), reach, xp.where(start == 0, 1, abs(start)))
-        boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(values.dtype)
+        boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(misfit.dtype)
         shifted = start + reach * (2 * share - 1) * xp.where(start == 0, 1, boldness)
         scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
         around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
@@ -173,6 +172,10 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
             left = xp.where(apart.any(axis=2), left, np.inf)
             pick = xp.argmin(left, axis=1)
             exists = xp.isfinite(left[rows, pick])
+            if xp is np and not exists.any():
+                values += [np.full_like(params[:, 0], np.nan)] * (MOST_RIVALS - len(values))
+                costs += [np.full_like(cost[:, 0], np.nan)] * (MOST_RIVALS - len(costs))
+                break
             values.append(xp.where(exists[:, None], params[rows, pick], np.nan))
             costs.append(xp.where(exists, solution.sse.reshape(fits, count)[rows, pick], np.nan))
     # A history is to show the whole way, so it begins where the winner did.

@@ -17,13 +17,13 @@ from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.implicit import Sensitivity
-from jaxlsq.solvers.solve import SINGLE_TOLERANCE, TRACED_TOLERANCE
+from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE
 
 
 def solve_traced(problem: Problem, mask: Array | None = None) -> tuple[Solution, Backend]:
     """The `Solution` of all the fits."""
     chosen = jnp.ones(problem.count, bool) if mask is None else mask
-    tolerance = SINGLE_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
+    tolerance = MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
     backend, platforms = choose_under_trace(problem, tolerance)
     solver = auto_sharded(_solver(problem.form, tolerance, platforms))
     return solver(problem.data, lax.stop_gradient(problem.start), chosen), backend

@@ -20,7 +20,7 @@ from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import Traced, trace
 
-CHUNK_POINTS, CARD_CHUNK_POINTS = 2**13, 2**18
+CHUNK_POINTS, LARGE_CHUNK_POINTS = 2**13, 2**18
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
 
 
@@ -161,12 +161,16 @@ def _in_chunks(traced: Traced, own: Any, prepare: Callable[[Any], Any]) -> Any:
     if is_traced(own, traced.inputs) or is_staging():
         return traced.out_tree.unflatten(run(own))
     count, points = len(leaves[0]), max(math.prod(leaf.shape[1:]) for leaf in leaves)
-    on_card = platform() != devices.HOST_PLATFORM and count * points >= CARD_CHUNK_POINTS
-    size = 1 if count == 1 else max((CARD_CHUNK_POINTS if on_card else CHUNK_POINTS) // points, 1)
+    is_large = count * points >= LARGE_CHUNK_POINTS
+    on_card = is_large and platform() != devices.HOST_PLATFORM
+    # A search has arrays of many times a chunk's size, which are to stay in a processor's cache.
+    is_large &= on_card or all(op.primitive.name != "scan" for op in traced.program.ops)
+    size = 1 if count == 1 else max((LARGE_CHUNK_POINTS if is_large else CHUNK_POINTS) // points, 1)
     # On a card y is sent as it is, and is widened there.
     place, parts = jax.numpy.asarray if on_card else to_host, []
     for first in range(0, count, size):
-        rows = np.minimum(np.arange(first, first + size), count - 1)
+        rows: Any = np.minimum(np.arange(first, first + size), count - 1)
+        rows = slice(first, first + size) if first + size <= count and not on_card else rows
         parts.append(run(jax.tree.map(lambda a, rows=rows: place(a[rows]), own)))
         if len(parts) > 2:
             parts[-3] = jax.device_get(parts[-3])

@@ -207,16 +207,16 @@ class Minimiser:
         self,
         state: State,
         history: Array | None = None,
-        proceed: Callable[[Array], Array] | None = None,
+        proceed: Callable[[State], Array] | None = None,
     ) -> tuple[State, Local, Array | None]:
-        """Step until the fit has ended, or until `proceed(is_running)` pauses it.
+        """Step until the fit has ended, or until `proceed(state)` pauses it.
 
         `history`, if given, is `(max_steps + 1, 1 + p)` and gets each step's cost and params.
         """
 
         def unfinished(turn: _Turn) -> Array:
-            running = turn.state.verdict == RUNNING
-            return turn.fresh | (running if proceed is None else proceed(running))
+            state = turn.state
+            return turn.fresh | (state.verdict == RUNNING if proceed is None else proceed(state))
 
         def advance(turn: _Turn) -> _Turn:
             found = self.algebra.evaluate(self.objective, turn.trial)

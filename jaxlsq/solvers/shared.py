@@ -7,8 +7,8 @@ together. Time and memory are linear in C.
 
 import copy
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,18 +33,27 @@ from jaxlsq.solvers.continuation import settle_scale, settle_wall
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored
 from jaxlsq.solvers.factors import inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.iterative import solve_hessian
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import RUNNING, Minimiser, State
 from jaxlsq.solvers.objective import Objective, Sizes, Spread
 from jaxlsq.solvers.solve import TRACED_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.guarded import without_derivative
 
+Mapper = Callable[..., Any]
+"""As `vmapped`. A back end's own may reach the points only through an objective's reductions."""
+
+
+def vmapped(form: Form, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(objective, *rows)` of every curve, for `arrays` `(C, ...)`."""
+    axes = (form.fit_axes, *[0] * len(arrays))
+    return jax.vmap(lambda data, *rows: function(Objective(form, data), *rows), axes)(data, *arrays)
+
 
 class Pooled:
     """The curves as one objective. Its `(s + qC,)` parameters have the shared ones first."""
 
-    def __init__(self, form: Form, data: Data, shared: tuple[int, ...]) -> None:
-        self.form, self.data, self.options = form, data, form.options
+    def __init__(self, form: Form, data: Data, shared: tuple[int, ...], mapper: Mapper) -> None:
+        self.form, self.data, self.options, self.mapper = form, data, form.options, mapper
         self.loss, self.loss_scale = form.options.loss, data.loss_scale.ravel()[0]
         self.rescaled, self.give = False, None
         self.spread: Spread | None = None
@@ -68,16 +77,22 @@ class Pooled:
         own, common = flat[size:].reshape(count, -1), jnp.broadcast_to(flat[:size], (count, size))
         return jnp.hstack([own, common])[:, np.argsort(self.order)]
 
-    def each(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """`function(objective, *rows)` of every curve, for `arrays` `(C, ...)`."""
+    def each(self, function: Callable[..., Any], *arrays: Array, mapper: Any = None) -> Any:
+        """`function(objective, *rows)` of every curve under the present loss."""
+        loss = self.loss
 
-        def one(data: Data, spread: Spread | None, *rows: Array) -> Any:
-            scale = self.loss_scale if self.rescaled else None
-            settings = {"scale": scale, "loss": self.loss, "give": self.give, "spread": spread}
-            return function(Objective(self.form, data).with_loss(**settings), *rows)
+        def for_each(value: Any) -> Array:
+            return None if value is None else jnp.full(self.shape[0], value, self.form.dtype)
 
-        axes = (self.form.fit_axes, self.spread and Spread(0, None), *[0] * len(arrays))
-        return jax.vmap(one, axes)(self.data, self.spread, *arrays)
+        def one(curve: Objective, settings: dict[str, Any], _: Array, *rows: Array) -> Any:
+            return function(curve.with_loss(loss=loss, **settings), *rows)
+
+        settings = {
+            "scale": for_each(self.loss_scale if self.rescaled else None),
+            "give": for_each(self.give),
+            "spread": self.spread and self.spread._replace(least=for_each(self.spread.least)),
+        }
+        return (mapper or self.mapper)(self.form, self.data, one, settings, for_each(0), *arrays)
 
     def with_loss(self, *, scale: Array | None = None, **changes: Any) -> "Pooled":
         twin = copy.copy(self)
@@ -95,7 +110,7 @@ class Pooled:
         return Sizes(counts.sum(), lengths(magnitudes))
 
     def estimated_scale(self, params: Array) -> Array:
-        sizes = self.each(Objective.residual_sizes, self.split(params)).ravel()
+        sizes = self.each(Objective.residual_sizes, self.split(params), mapper=vmapped).ravel()
 
         def ranked(ranks: Array) -> Array:
             return jnp.sort(sizes)[ranks.astype(int)]
@@ -109,7 +124,7 @@ class Arrow:
     decides_rank, exact = True, True
 
     def __init__(self, pooled: Pooled, *, repair: bool = True) -> None:
-        self.pooled, self.repair = pooled, repair
+        self.pooled, self.repair = pooled, repair and pooled.mapper is vmapped
 
     def blank(self, params: Array) -> Local:
         zeros, each = jnp.zeros_like(params), jnp.zeros(self.pooled.shape, params.dtype)
@@ -124,11 +139,14 @@ class Arrow:
         return self.pooled.join(ordered[:, np.argsort(self.pooled.order)], combine)
 
     def evaluate(self, objective: Pooled, params: Array) -> Local:
-        order = np.append(objective.order, -1)
+        order, repair = np.append(objective.order, objective.shape[1]), self.repair
 
         def triangle(curve: Objective, params: Array) -> Any:
-            columns, cost, error = curve.system(params, repair=self.repair)
-            return curve.triangle(lambda _: (columns[order], (cost, error)))
+            def rows(block: Objective) -> Any:
+                columns, cost, error = block.system(params, repair=repair)
+                return columns[order], (cost, error)
+
+            return curve.triangle(rows)
 
         r, (costs, errors) = objective.each(triangle, objective.split(params))
         columns, residual = r[:, :-1, :-1], r[:, -1, :-1]
@@ -197,13 +215,30 @@ class Arrow:
         return Covariance(None, undetermined, rank, self._flat(lengths(root), jnp.max))
 
 
+class Effort(NamedTuple):
+    tolerance: Any = TRACED_TOLERANCE
+    steps: Any = np.inf
+    verdict: Any = Status.MAX_STEPS
+    """That of a fit which is still running after those `steps`."""
+
+
 def solve_shared(
-    form: Form, shared: tuple[int, ...], data: Data, start: Array, chosen: Array
+    form: Form,
+    shared: tuple[int, ...],
+    mapper: Mapper,
+    data: Data,
+    start: Array,
+    chosen: Array,
+    effort: Effort,
 ) -> tuple[Solution, Array]:
-    """Each curve's share of the global solution, and the degrees of freedom of the whole."""
+    """Each curve's share of the global solution, and the degrees of freedom of the whole.
+
+    It has a derivative if the `mapper` is `vmapped`.
+    """
     still, start = lax.stop_gradient((data := form.widened(data), start))
-    given = Pooled(form, still, shared)
-    n_obs, failure = given.each(lambda *args: _screen(given.own, *args), start, chosen)
+    given = Pooled(form, still, shared, mapper)
+    n_obs, failure = given.each(partial(_screen, given.own), start)
+    failure = jnp.where(chosen, failure, Status.MASKED)
     active = failure == Status.CONVERGED
 
     def stand_in(array: Array) -> Array:
@@ -218,7 +253,7 @@ def solve_shared(
         """A curve that is left out becomes a weightless copy of one that is not, and is held."""
         data = form.map_own(stand_in, data)
         objective = Pooled(
-            form, data._replace(y=jnp.where(active[:, None], data.y, jnp.nan)), shared
+            form, data._replace(y=jnp.where(active[:, None], data.y, jnp.nan)), shared, mapper
         )
         held = ~objective.join(jnp.broadcast_to(active[:, None], start.shape), jnp.any)
         objective.lower, objective.upper = (
@@ -227,12 +262,16 @@ def solve_shared(
         return objective
 
     def minimiser(objective: Pooled) -> Minimiser:
-        return Minimiser(objective, Arrow(objective), TRACED_TOLERANCE)
+        return Minimiser(objective, Arrow(objective), effort.tolerance)
+
+    def proceed(state: State) -> Array:
+        return (state.verdict == RUNNING) & (state.steps < effort.steps)
 
     def run(objective: Pooled, state: State, history: None) -> Any:
-        return minimiser(objective).run(state)
+        return minimiser(objective).run(state, None, proceed)
 
-    objective, moving = pooled(still), pooled(data)
+    objective = pooled(still)
+    moving = pooled(data) if mapper is vmapped else objective
     state = State.first(jnp.clip(first, objective.lower, objective.upper))
     if form.options.estimate_scale:
         state, local, _, scale, *_ = settle_scale(minimiser(objective), run, state, None)
@@ -241,9 +280,14 @@ def solve_shared(
         state, local, *_ = settle_wall(minimiser(objective), run, state, None)
     else:
         state, local, _ = run(objective, state, None)
+    state = state._replace(
+        verdict=jnp.where(state.verdict == RUNNING, effort.verdict, state.verdict)
+    )
     verdict = assess(minimiser(objective), state, local)
 
-    params = _differentiable(moving, state.params, verdict.free, safe_inverse(local.norms))
+    params = state.params
+    if mapper is vmapped:
+        params = _differentiable(moving, params, verdict.free, safe_inverse(local.norms))
     dof = jnp.maximum(objective.sizes.count - verdict.covariance.rank, 0)
     if form.options.loss == "poisson":
         moving = moving.with_loss(spread=_spread(objective, state.params, verdict.fitted))
@@ -258,7 +302,7 @@ def solve_shared(
         status=jnp.where(active, status, failure),
         steps=jnp.full_like(sse, state.steps),
         sse=jnp.where(active, sse, jnp.nan),
-        cost=jnp.where(active, moving.each(Objective.cost, each), jnp.nan),
+        cost=jnp.where(active, moving.each(_cost, each), jnp.nan),
         n_obs=n_obs,
         dof=jnp.maximum(n_obs - own_rank, 0),
         loss_scale=jnp.full_like(sse, moving.loss_scale),
@@ -266,13 +310,21 @@ def solve_shared(
     return solution, dof
 
 
-def _screen(own: np.ndarray, curve: Objective, start: Array, chosen: Array) -> tuple[Array, Array]:
+def _cost(curve: Objective, params: Array) -> Array:
+    return curve.total(lambda block: block.cost(params))
+
+
+def _sums(curve: Objective, params: Array) -> ResidualSums:
+    return curve.total(lambda block: ResidualSums.of(block, params))
+
+
+def _screen(own: np.ndarray, curve: Objective, start: Array) -> tuple[Array, Array]:
     """A curve's number of points; and why it must be left out, or `CONVERGED` if it need not."""
     count = curve.sizes.count
     enough = count >= jnp.maximum(jnp.sum((curve.lower < curve.upper)[own]), 1)
-    finite = jnp.isfinite(curve.cost(start) + start.sum())
-    reasons = [Status.MASKED, Status.TOO_FEW_POINTS, Status.NON_FINITE]
-    failure = jnp.select([~chosen, ~enough, ~finite], reasons, Status.CONVERGED)
+    finite = jnp.isfinite(_cost(curve, start) + start.sum())
+    failure = jnp.where(finite, Status.CONVERGED, Status.NON_FINITE)
+    failure = jnp.where(enough, failure, Status.TOO_FEW_POINTS)
     return count, failure.astype(start.dtype)
 
 
@@ -299,7 +351,7 @@ def _scaled_covariance(
 ) -> tuple[Array, ResidualSums]:
     """The factor `(C, p, p)` of each curve's covariance, with pooled noise; and its sums `(C,)`."""
     plain = pooled.with_loss(loss="squared") if pooled.loss in losses.ROBUST else pooled
-    root, each = _root(plain, params, fitted), pooled.each(ResidualSums.of, pooled.split(params))
+    root, each = _root(plain, params, fitted), pooled.each(_sums, pooled.split(params))
     if pooled.options.absolute_sigma:
         return root, each
     sums = ResidualSums(*map(jnp.sum, each))

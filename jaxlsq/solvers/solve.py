@@ -24,6 +24,8 @@ from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 
 # How near the minimum a fit must be, in standard errors.
 SINGLE_TOLERANCE = 1e-10
+MAPPED_TOLERANCE = 1e-9
+"""For one fit under a transform. `vmap` may make a batch of it, so it begins as a batch does."""
 TRACED_TOLERANCE = 1e-7
 """For batches under a transform, whose derivatives assume that the gradient is zero."""
 BATCH_TOLERANCE = 1e-3
@@ -106,7 +108,7 @@ def solve(
     objective: Objective,
     stage: Stage,
     state: State,
-    proceed: Callable[[Array], Array] | None = None,
+    proceed: Callable[[State], Array] | None = None,
 ) -> tuple[Solution, State]:
     """Run one stage. A fit that it hands over has that status, and a state from which to go on.
 

@@ -5,11 +5,13 @@ size share its trace.
 """
 
 import copy
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
@@ -104,16 +106,45 @@ class _Body:
         self.jaxpr = jaxpr
 
 
-@lru_cache(maxsize=CACHED_TRACES)
-def trace_stage(outline: Outline, stage: Stage) -> Any:
-    """`(start or state, lower, upper, loss_scale)` to the fields of a `Solution`, and the state."""
+def _jaxpr(outline: Outline, run: Callable[..., Any], length: int) -> Any:
+    """That of `run(objective, vector)`, from `(vector, lower, upper, loss_scale)`."""
+    shapes = [(length,), *[(len(outline.linear),)] * 2, ()]
+    trace = jax.make_jaxpr(lambda vector, *limits: run(PointObjective(outline, *limits), vector))
+    with jax.enable_x64(outline.dtype == np.float64):
+        return trace(*(jax.ShapeDtypeStruct(shape, outline.dtype) for shape in shapes))
 
-    def run(begin: Array, *limits: Array) -> Any:
-        state = State.first(begin) if stage.first else State.unpacked(begin)
-        solution, state = solve(PointObjective(outline, *limits), stage, state)
-        return solution, state.packed()
+
+class Reduction(NamedTuple):
+    """`function(objective, *arrays)`, whose arrays have this structure and these shapes."""
+
+    function: Callable[..., Any]
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @lru_cache(maxsize=CACHED_TRACES)  # noqa: B019
+    def traced(self, outline: Outline) -> tuple[Any, Any]:
+        """Its jaxpr, which takes and gives one vector; and the shapes of what it returns."""
+        ends, like = np.cumsum([*map(math.prod, self.shapes)]), []
+
+        def run(objective: Objective, vector: Array) -> Array:
+            arrays = map(jnp.reshape, jnp.split(vector, ends[:-1]), self.shapes)
+            found = self.function(objective, *self.tree.unflatten(arrays))
+            like.append(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), found))
+            return jnp.hstack([a.astype(vector.dtype).ravel() for a in jax.tree.leaves(found)])
+
+        return _jaxpr(outline, run, ends[-1]), like[0]
+
+
+@lru_cache(maxsize=CACHED_TRACES)
+def trace_task(outline: Outline, task: Stage | Reduction) -> Any:
+    """A stage takes a start or a state, and gives the fields of a `Solution` and the state."""
+    if isinstance(task, Reduction):
+        return task.traced(outline)[0]
+
+    def run(objective: Objective, begin: Array) -> Any:
+        state = State.first(begin) if task.first else State.unpacked(begin)
+        solution, state = solve(objective, task, state)
+        return solution, *[state.packed()] * (not task.last)
 
     size = len(outline.linear)
-    shapes = [(size if stage.first else State.length(size),), (size,), (size,), ()]
-    with jax.enable_x64(outline.dtype == np.float64):
-        return jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(s, outline.dtype) for s in shapes))
+    return _jaxpr(outline, run, size if task.first else State.length(size))

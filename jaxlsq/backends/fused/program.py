@@ -9,7 +9,7 @@ from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.graph import I8, I32, Graph, Node
 from jaxlsq.backends.fused.layouts import Layout, PointsAcrossLanes
 from jaxlsq.backends.fused.lazy import Lazy
-from jaxlsq.backends.fused.objective import Outline, trace_stage
+from jaxlsq.backends.fused.objective import Outline, Reduction, trace_task
 from jaxlsq.backends.fused.operands import Operand, Signature
 from jaxlsq.backends.fused.points import PointModel
 from jaxlsq.backends.fused.reading import reading_of
@@ -31,21 +31,21 @@ def _columns(model: PointModel, kind: str) -> tuple[Operand, ...]:
 
 
 class Solving(NamedTuple):
-    """A kernel that runs one stage for each fit."""
+    """A kernel that runs one stage, or one reduction, for each fit."""
 
     model: PointModel
     outline: Outline
-    stage: Stage
+    task: Stage | Reduction
     per_fit: tuple[bool, ...]
     """For the weights, the two bounds and the loss's scale."""
 
     @classmethod
-    def of(cls, form: Form, stage: Stage, *, is_weighted: bool) -> "Solving":
+    def of(cls, form: Form, task: Stage | Reduction, *, is_weighted: bool) -> "Solving":
         model, own, smooth = reading_of(form).model, form.per_fit, is_smooth(form.program)
         outline = Outline(
             form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
         )
-        return cls(model, outline, stage, (own.weight, own.lower, own.upper, own.loss_scale))
+        return cls(model, outline, task, (own.weight, own.lower, own.upper, own.loss_scale))
 
     @property
     def size(self) -> int:
@@ -54,8 +54,9 @@ class Solving(NamedTuple):
     def signature(self) -> Signature:
         kind, size = scalars.type_of(self.outline.dtype), self.size
         weight, lower, upper, scale = self.per_fit
+        closed = trace_task(self.outline, self.task)
         fit = (
-            Operand("begin", kind, True, size if self.stage.first else State.length(size)),
+            Operand("begin", kind, True, closed.in_avals[0].size),
             Operand("lower", kind, lower, size),
             Operand("upper", kind, upper, size),
             Operand("given scale", kind, scale, 1),
@@ -63,13 +64,14 @@ class Solving(NamedTuple):
         rows = range(self.model.rows)
         y = tuple(Operand(f"y {i}", kind, True, None) for i in rows)
         weights = tuple(Operand(f"weight {i}", kind, weight, None) for i in rows)
-        *avals, _ = trace_stage(self.outline, self.stage).out_avals
+        has_state = isinstance(self.task, Stage) and not self.task.last
+        avals = closed.out_avals[: -1 if has_state else None]
         whole = {name: I8 if t is np.int8 else I32 for name, t in WHOLE_NUMBERS.items()}
         solution = tuple(
             Operand(name, whole.get(name, kind), True, math.prod(a.shape))
             for name, a in zip(Solution._fields, avals, strict=False)
         )
-        state = None if self.stage.last else Operand("state", kind, True, State.length(size))
+        state = Operand("state", kind, True, State.length(size)) if has_state else None
         observed = (y, weights if self.outline.is_weighted else ())
         return Signature(
             kind,
@@ -82,7 +84,7 @@ class Solving(NamedTuple):
         )
 
     def write(self, layout: Layout) -> None:
-        closed, signature = trace_stage(self.outline, self.stage), layout.signature
+        closed, signature = trace_task(self.outline, self.task), layout.signature
 
         def run() -> list[list[Node]]:
             inputs = [
@@ -90,9 +92,7 @@ class Solving(NamedTuple):
                 for operand, aval in zip(signature.fit, closed.in_avals, strict=True)
             ]
             with layout.graph.contracting():
-                *fields, state = SolverInterpreter(layout).run(closed, inputs)
-                wanted = [*fields, *[state] * bool(signature.state)]
-                return [array.entries() for array in wanted]
+                return [array.entries() for array in SolverInterpreter(layout).run(closed, inputs)]
 
         layout.build(run)
 

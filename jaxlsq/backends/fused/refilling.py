@@ -113,7 +113,8 @@ class FitPerLane(Layout):
             }
             self._running: Node | None = None
             outputs = dict(zip(signature.outputs, program(), strict=True))
-            assert self._running is not None
+            if self._running is None:
+                self._running = graph.constant(False, BOOL)
             ended = busy & ~self._running
 
             def deliver(operands: Sequence[Operand], lanes: Node) -> None:

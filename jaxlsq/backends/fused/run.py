@@ -17,7 +17,7 @@ from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import HANDED_OVER, State
-from jaxlsq.solvers.solve import SINGLE_TOLERANCE, Stage
+from jaxlsq.solvers.solve import TRACED_TOLERANCE, Stage
 
 LONGEST_IN_A_LANE = 2048
 """The data of longer curves, one in each lane, would not stay in the cache."""
@@ -35,16 +35,19 @@ QR_COST = 8
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _recipe(form: Form, stage: Stage, is_weighted: bool, alone: bool) -> Recipe:
+    return recipe_for(form, Solving.of(form, stage, is_weighted=is_weighted), alone=alone)
+
+
+def recipe_for(form: Form, program: Solving, *, alone: bool) -> Recipe:
     (model, points, *_), host = reading_of(form), processor.host()
     fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
     if fit_per_lane and model.whole:
         width = host.vector_bytes // form.dtype.itemsize
         fit_per_lane = function_of(model.whole, width, True).work <= MOST_WORK_IN_LANES
-    program = Solving.of(form, stage, is_weighted=is_weighted)
     return Recipe(program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, host)
 
 
-def _in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterator[Any]:
+def in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterator[Any]:
     """`work` on slices that cover `count` fits, each with a Jacobian of so many `entries`."""
     if count * entries < THREAD_ENTRIES:
         yield work(slice(0, count))
@@ -61,7 +64,7 @@ def run_stage(
 ) -> Fits:
     """Run these fits of a problem in host memory, enter them, and give back those handed over."""
     form, binding = problem.form, Binding(problem.form, problem.data)
-    alone = problem.count == 1 and stage.tolerance == SINGLE_TOLERANCE
+    alone = problem.count == 1 and stage.tolerance < TRACED_TOLERANCE
     recipe = _recipe(form, stage, binding.is_weighted, alone)
 
     def work(part: slice) -> tuple[int, Fits]:
@@ -81,7 +84,7 @@ def run_stage(
 
     entries = form.points * (form.size + 1) * (1 if stage.first else QR_COST)
     handed_over = []
-    for count, left in _in_chunks(len(fits.index), entries, work):
+    for count, left in in_chunks(len(fits.index), entries, work):
         report(count - len(left.index))
         handed_over.append(left)
     return Fits.joined(handed_over)
@@ -102,6 +105,6 @@ def evaluate(problem: Problem, *, gradients: bool) -> tuple[np.ndarray, np.ndarr
         )
 
     # Evaluating is a tenth of the work of fitting.
-    list(_in_chunks(problem.count, max(found[0].size // 10, 1), work))
+    list(in_chunks(problem.count, max(found[0].size // 10, 1), work))
     found = found.swapaxes(2, 3).reshape(problem.count, 1 + slopes, -1)
     return found[:, 0], found[:, 1:]

@@ -18,7 +18,7 @@ from jaxlsq.backends.xla.blocks import objective_of
 from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.levenberg import RUNNING, State
 from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import calls_library
@@ -37,7 +37,8 @@ def solve_tile(
     If no more than `leave` fits are still running, they are paused.
     """
 
-    def proceed(running: Array) -> Array:
+    def proceed(state: State) -> Array:
+        running = state.verdict == RUNNING
         return running & (lax.psum(running.astype(np.int32), FITS) > leave)
 
     def one(data: Data, packed: Array, chosen: Array) -> tuple[Solution, Array]:

@@ -1,0 +1,60 @@
+"""Any function of one fit's `Objective` that sums over its points, for every fit, in a kernel."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.backends.fused.binding import Binding
+from jaxlsq.backends.fused.cpu import CACHED_KERNELS, kernel_for
+from jaxlsq.backends.fused.objective import Reduction
+from jaxlsq.backends.fused.program import Solving
+from jaxlsq.backends.fused.run import in_chunks, recipe_for
+from jaxlsq.problem.problem import Data, Form
+
+
+def each_fit(form: Form, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(objective, *rows)`, for pytrees of float arrays with an axis over the fits.
+
+    The function must reach the points through the objective's reductions, and close over no tracer.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    count, xp = len(leaves[0]), namespace(*leaves)
+    task = Reduction(function, tree, tuple(leaf.shape[1:] for leaf in leaves))
+    program, like = _program(form, task, form.has_weights(data))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    rows = xp.concatenate([leaf.reshape(count, -1) for leaf in leaves], axis=1).astype(form.dtype)
+
+    def call(_: Any, *buffers: Any) -> None:
+        out, data, rows = jax.tree.map(np.asarray, buffers)
+        binding, kernel = Binding(form, data), kernel_for(recipe_for(form, program, alone=False))
+
+        def work(part: slice) -> None:
+            arrays = [*binding.of_solver(part, rows[part]), out[part]]
+            kernel(part.stop - part.start, binding.reading.points, arrays)
+
+        list(in_chunks(count, form.points * (form.size + 1) // 2, work))
+
+    if xp is np:
+        call(None, found := np.empty((count, ends[-1]), form.dtype), data, rows)
+    else:
+        found = buffer_callback(call, jax.ShapeDtypeStruct((count, ends[-1]), form.dtype))(
+            data, rows
+        )
+    parts: list[Array] = xp.split(found, ends[:-1], axis=1)
+    shaped = (part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True))
+    return jax.tree.map(
+        lambda a, b: a.astype(b.dtype), jax.tree.unflatten(jax.tree.structure(like), shaped), like
+    )
+
+
+@lru_cache(maxsize=CACHED_KERNELS)
+def _program(form: Form, task: Reduction, is_weighted: bool) -> tuple[Solving, Any]:
+    program = Solving.of(form, task, is_weighted=is_weighted)
+    return program, task.traced(program.outline)[1]

@@ -1,0 +1,68 @@
+"""Finishes a large global fit by turns: separate fits of the curves, and a step in the shared.
+
+One minimiser has one damping for all the curves, so a few hard ones hold the rest back. Apart, each
+takes as many steps as it needs, and the cost that is left is smooth in the shared parameters.
+"""
+
+import dataclasses
+from functools import lru_cache, partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.backends.fused.reducing import each_fit
+from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.devices import gathered
+from jaxlsq.problem.problem import Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.status import Role, Status
+
+MOST_TURNS = 8
+TOLERANCE = 0.01
+"""In standard errors. The curves' own tolerances add up, and leave no finer slope to follow."""
+
+
+def alternated(problem: Problem, shared: tuple[int, ...], chosen: Array) -> Solution | None:
+    """The separate fits at the best shared values; None unless those are near the start."""
+    data, start, rows = gathered(problem.data), problem.start, np.array(shared)
+    is_shared = np.isin(np.arange(problem.form.size), rows)
+    lower, upper = (np.broadcast_to(limit, start.shape)[:, rows] for limit in data[2:4])
+    lower, upper, values = lower.max(axis=0), upper.min(axis=0), start[np.argmax(chosen)].copy()
+    triangle = _triangle((*np.flatnonzero(~is_shared), *shared, problem.form.size))
+    steps, least = 0, np.inf
+    for _ in range(MOST_TURNS):
+        limits = {k: np.where(is_shared, values, getattr(data, k)) for k in ("lower", "upper")}
+        apart = dataclasses.replace(problem, data=data._replace(**limits))
+        found = solve_eagerly(apart.with_start(np.where(is_shared, values, start)), chosen)[0]
+        cost, start, steps = found.cost[chosen].sum(), found.params, steps + found.steps
+        variance = cost / max(found.dof.sum(), 1)
+        if not (found.status[chosen] <= Status.STALLED).all() or cost > least + variance:
+            return None
+        least = cost
+        # What each curve's own parameters cannot make up for is in the corner of its triangle.
+        moving = (found.roles != Role.AT_BOUND) & (found.roles != Role.FIXED) | is_shared
+        corners = each_fit(problem.form, data, triangle, start, moving * 1.0)[chosen]
+        system = corners[:, -len(rows) - 1 :, -len(rows) - 1 :].mT.reshape(-1, len(rows) + 1)
+        columns, residual = system[:, :-1], system[:, -1]
+        slope = residual @ columns
+        held = (values[rows] <= lower) & (slope >= 0) | (values[rows] >= upper) & (slope <= 0)
+        norms = np.where(held, np.inf, np.linalg.norm(columns, axis=0))
+        if not (np.isfinite(system).all() and (norms > 0).all()):
+            return None
+        step = -np.linalg.lstsq(columns / norms, residual)[0] / norms
+        if -slope @ step <= TOLERANCE**2 * variance:
+            return found._replace(steps=steps)
+        values[rows] = np.clip(values[rows] + step, lower, upper)
+    return None
+
+
+@lru_cache(maxsize=32)
+def _triangle(order: tuple[int, ...]) -> Any:
+    def rows(params: Array, moving: Array, block: Objective) -> tuple[Array, tuple[()]]:
+        columns = block.system(params, repair=False)[0]
+        return jnp.where(jnp.append(moving, 1)[:, None] > 0, columns, 0)[np.array(order)], ()
+
+    return lambda curve, *arrays: curve.triangle(partial(rows, *arrays))[0]
