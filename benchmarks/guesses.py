@@ -23,8 +23,8 @@ SAME_SSE = 1e-6
 class Draw:
     """Random numbers for a batch, each `(curves, 1)`; x is `start + span*u` for u in 0..1."""
 
-    def __init__(self, curves, points, seed):
-        self.rng, self.curves = np.random.default_rng(seed), curves
+    def __init__(self, curves, points, seed, one_x=False):
+        self.rng, self.curves, self.one_x = np.random.default_rng(seed), curves, one_x
         even = np.linspace(0, 1, points)
         designs = [
             np.broadcast_to(even, (curves, points)),
@@ -35,6 +35,10 @@ class Draw:
         self.u = np.choose(self.rng.integers(4, size=(curves, 1)), designs)
         self.u = np.where(self.sign() > 0, self.u, self.rng.permuted(self.u, axis=1))
         self.span, self.size = self.log(1e-9, 1e9), self.log(1e-9, 1e9) * self.sign()
+        self.u, self.span = self.of_x(self.u), self.of_x(self.span)
+
+    def of_x(self, values):
+        return np.broadcast_to(values[:1], values.shape) if self.one_x else values
 
     def uniform(self, low, high):
         return self.rng.uniform(low, high, (self.curves, 1))
@@ -50,7 +54,7 @@ class Draw:
         return (self.uniform(0, 3) > 1) * self.sign() * self.log(most / 1000, most)
 
     def shift(self, most):
-        self.start = self.offset(most) * self.span
+        self.start = self.of_x(self.offset(most)) * self.span
         self.x = self.start + self.span * self.u
         return self
 
@@ -93,7 +97,7 @@ def biexponential(d):
 
 
 def power_law(d):
-    decades, exponent = d.uniform(0.5, 3), d.log(0.3, 3) * d.sign()
+    decades, exponent = d.of_x(d.uniform(0.5, 3)), d.log(0.3, 3) * d.sign()
     d.x = d.span * 10 ** (decades * d.u)
     amplitude = d.size / np.max(d.x**exponent, axis=1, keepdims=True)
     return [amplitude, exponent], amplitude * d.x**exponent
@@ -127,9 +131,9 @@ def peak(kind, place=(0.1, 0.9), widths=(0.025, 0.2), heights=(1, 1)):
 def spot(d):
     side = int(np.sqrt(d.u.shape[1]))
     pixels = np.indices((side, side)).reshape(2, 1, -1) / (side - 1)
-    u = np.where(d.sign() > 0, pixels, d.rng.uniform(size=(2, *d.u.shape)))
-    spans = [d.span, d.span * d.log(1e-3, 1e3)]
-    starts = [span * d.offset(1000) for span in spans]
+    u = map(d.of_x, np.where(d.sign() > 0, pixels, d.rng.uniform(size=(2, *d.u.shape))))
+    spans = [d.span, d.span * d.of_x(d.log(1e-3, 1e3))]
+    starts = [span * d.of_x(d.offset(1000)) for span in spans]
     d.x = tuple(a + b * c for a, b, c in zip(starts, spans, u, strict=True))
     centres = [a + b * d.uniform(0.15, 0.85) for a, b in zip(starts, spans, strict=True)]
     sigmas = [span * d.log(0.07, 0.25) for span in spans]
@@ -145,7 +149,7 @@ def logistic(d):
 
 
 def hill(d):
-    decades, slope, bottom = d.uniform(3, 6), d.log(0.6, 3), d.size * d.offset(1000)
+    decades, slope, bottom = d.of_x(d.uniform(3, 6)), d.log(0.6, 3), d.size * d.offset(1000)
     d.x = np.where(d.u == 0, 0, d.span * 10 ** (decades * d.u))
     ec50 = d.span * 10 ** (decades * d.uniform(0.25, 0.75))
     rise = (d.x / ec50) ** slope
@@ -208,9 +212,9 @@ _CASES = [
 CASES = {case.model.__name__: case for case in _CASES}
 
 
-def simulate(case, curves, seed=0):
+def simulate(case, curves, seed=0, one_x=False):
     """x and y, each `(curves, points)`, and the true parameters by name."""
-    d = Draw(curves, case.points, seed).shift(case.shift)
+    d = Draw(curves, case.points, seed, one_x).shift(case.shift)
     truths, cleans = zip(*(term(d) for term in case.terms), strict=True)
     y = sum(cleans) + d.size * d.log(case.noise / 30, case.noise) * d.rng.normal(size=d.u.shape)
     y[d.rng.uniform(size=y.shape) < d.uniform(-0.15, 0.15)] = np.nan
@@ -218,8 +222,8 @@ def simulate(case, curves, seed=0):
     return d.x, y, dict(zip(case.model.param_names, values, strict=True))
 
 
-def measure(case, curves=1000, seed=0):
-    x, y, truth = simulate(case, curves + curves // 10, seed)
+def measure(case, curves=1000, seed=0, one_x=False):
+    x, y, truth = simulate(case, curves + curves // 10, seed, one_x)
     found, best = (lsq.fit_many(case.model, x, y, p0, per_fit_x=True) for p0 in (None, truth))
     posed = best.converged & np.all(list(best.identified.values()), axis=0)
     right = found.converged & (found.sse <= best.sse * (1 + SAME_SSE))
@@ -234,11 +238,15 @@ def measure(case, curves=1000, seed=0):
 
 
 def run(curves=1000, seed=0):
-    return [measure(case, curves, seed) for case in CASES.values()]
+    return [row(case, curves, seed) for case in CASES.values()]
+
+
+def row(case, curves=1000, seed=0):
+    """Four batches, each with one x for all its curves, give the last column."""
+    batches = [measure(case, curves // 4, seed + i, one_x=True) for i in range(4)]
+    return measure(case, curves, seed) | {"right on one x": sum(b["right"] for b in batches)}
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        print(
-            ", ".join(f"{key}: {value}" for key, value in measure(CASES[name]).items()), flush=True
-        )
+        print(", ".join(f"{key}: {value}" for key, value in row(CASES[name]).items()), flush=True)

@@ -18,7 +18,7 @@ import numpy as np
 import jaxlsq as lsq
 from benchmarks import datasets
 from benchmarks.timing import once, show
-from benchmarks.workloads import FIELD, WORKLOADS
+from benchmarks.workloads import FIELD, KINETICS, WORKLOADS
 
 RELEASE = "1affb76"
 ROOT = Path(__file__).parents[1]
@@ -43,6 +43,53 @@ def single(name, *, summary=False):
     return (
         (lambda: str(fit().summary())) if summary else (lambda: [fit().errors for _ in range(20)])
     )
+
+
+def with_intervals():
+    load = WORKLOADS["decay"]
+    y = load.simulate(1)[1][0]
+
+    def run():
+        fit = lsq.fit(load.build(np), load.x, y, load.start)
+        return fit.conf_int(method="profile"), fit.band(np.linspace(0, 6, 200))
+
+    return run
+
+
+def guessed_peaks(count):
+    rng, x = np.random.default_rng(0), np.linspace(0, 2 * count, 75 * count)
+    model = sum(lsq.models.gaussian.prefixed(f"p{i}_") for i in range(count)) + lsq.models.line
+    heights, shifts, widths = rng.uniform([5, -0.2, 0.15], [9, 0.2, 0.3], (count, 3)).T
+    z = (x[:, None] - 2 * np.arange(count) - 1 - shifts) / widths
+    y = np.exp(-0.5 * z**2) @ heights + 1 + 0.01 * x + rng.normal(0, 0.15, len(x))
+    return lambda: lsq.fit(model, x, y).errors
+
+
+def ode():
+    y = KINETICS.simulate(1)[1][0]
+
+    def run():
+        fit = lsq.fit(KINETICS.model, KINETICS.x, y, KINETICS.start)
+        return fit.plot(), fit.conf_int(method="profile")
+
+    return run
+
+
+def chain(poses):
+    """Poses in a plane, from the moves between neighbours and a rough fix of every tenth."""
+    rng = np.random.default_rng(0)
+    angle = np.cumsum(rng.normal(0, 0.1, poses))
+    truth = np.c_[np.cumsum(np.cos(angle)), np.cumsum(np.sin(angle)), angle]
+
+    def measured(pose):
+        (dx, dy, turn), facing = jnp.diff(pose, axis=0).T, pose[:-1, 2]
+        cos, sin = jnp.cos(facing), jnp.sin(facing)
+        return jnp.r_[cos * dx + sin * dy, cos * dy - sin * dx, turn, 0.1 * pose[::10].ravel()]
+
+    seen = np.array(measured(truth), float)
+    seen += rng.normal(0, 0.01, seen.shape)
+    start = truth + rng.normal(0, 0.1, truth.shape)
+    return lambda: lsq.least_squares(lambda pose: measured(pose) - seen, start).params
 
 
 def global_fit(curves):
@@ -101,6 +148,10 @@ FIRST = {
         for name in ("decay", "spot", "peaks")
     },
     "lifetime, 1,000 fits": partial(batch, "lifetime", 1000),
+    "one decay, its profile intervals and band": with_intervals,
+    **{f"{count} guessed peaks": partial(guessed_peaks, count) for count in (3, 16)},
+    "an ODE's fit, plot and profile": ode,
+    **{f"a chain of {poses:,} poses": partial(chain, poses) for poses in (300, 1000)},
 }
 
 

@@ -9,6 +9,7 @@ import jax
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.pooled import backend_of_global, solve_global, with_bias, with_escapes
+from jaxlsq.batch.second_guess import second_guessed
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -46,6 +47,14 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
         return (solve_traced if traced else solve_eagerly)(problem, mask)[0]
 
     with _model_errors(setup):
+        if setup.guess:
+            apart = setup._replace(problem=problem.with_options(history=False))
+            is_all = not (setup.shared or request.starts or problem.form.options.history)
+            solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
+            solution, start = second_guessed(apart, solution)
+            if is_all:
+                return Outcome(solution, backend)
+            problem = problem.with_start(start)
         if setup.shared:
             backend = backend_of_global(problem, traced=traced)
             solution, dof = solve_global(problem, setup.shared, mask, traced=traced)

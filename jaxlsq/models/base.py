@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.models import matching
 from jaxlsq.models.curve import Curve, Limits, Values
 from jaxlsq.models.expressions import Formula
 from jaxlsq.models.search import search
+from jaxlsq.portable import xp
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
@@ -23,7 +24,7 @@ from jaxlsq.tracing import numpy_tracer
 def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
     """`function(x, *args)` in float64 NumPy if eager, else in the kind of tracer that it got."""
     if not (is_traced(x, args) or is_staging()):
-        with precision():
+        with precision(), np.errstate(all="ignore"):
             return jax.tree.map(lambda a: np.array(a)[()], function(as_x(x), *args))
     leaves = jax.tree.leaves((x, args), is_leaf=lambda a: isinstance(a, numpy_tracer.NumpyTracer))
     out = function(x, *args)
@@ -56,15 +57,31 @@ class Model:
     def __call__(self, x: Any, /, *values: Any, **named: Any) -> Any:
         return _run(self._whole, x, self._bind(values, named))
 
-    def guess(self, x: Any, y: Any, limits: Limits | None = None) -> Values:
+    def guess(self, x: Any, y: Any, limits: Limits | None = None, weight: Any = None) -> Values:
         """A start for one curve, in which NaN marks a gap.
 
         `limits` is `{name: (low, high)}` for what is already known; equal ones give the value.
+        `weight` is 1/sigma for each point.
         """
         if not is_traced(y):
             y = as_x(y)
-        found = _run(lambda x, y: search(self, x, y, limits or {}), x, y)
+        found = _run(lambda x, y, w: search(self, x, y, limits or {}, w), x, y, weight)
         return {name: found[name] for name in self.param_names}
+
+    def _match(self, x: Any, y: Array, weight: Array | None, limits: Limits) -> Any:
+        with np.errstate(all="ignore"):
+            return matching.match(self, x, y, weight, limits)
+
+    def _aligned(self, values: Values, template: Values, limits: Limits) -> Values:
+        return matching.aligned(self, values, template, limits)
+
+    def _like_terms(self, limits: Limits) -> list[list[Any]]:
+        """The sets of terms that could change places."""
+        kinds: dict[type, list[Any]] = {}
+        for term in self._terms():
+            if getattr(term, "shape_at", ()) and not limits.keys() & set(term.shape_names):
+                kinds.setdefault(type(term), []).append(term)
+        return [like for like in kinds.values() if len(like) > 1]
 
     def __add__(self, other: Any) -> "Model":
         return Sum(self, wrap(other))
@@ -98,7 +115,7 @@ class Model:
 
     def _whole(self, x: Any, values: Values) -> Array:
         out = self._evaluate(x, values)
-        return out if jnp.ndim(out) else jnp.broadcast_to(out, jax.tree.leaves(x)[0].shape)
+        return out if xp.ndim(out) else xp.broadcast_to(out, jax.tree.leaves(x)[0].shape)
 
     def _evaluate(self, x: Any, values: Values) -> Array:
         """The model's values; a scalar if they do not depend on x."""
@@ -194,7 +211,7 @@ class Sum(_Pair):
                 name = term.__name__
                 found[f"{name} ({i})" if name in found else name] = term._evaluate(x, values)
             # JAX would sort a plain dict.
-            return OrderedDict(zip(found, jnp.broadcast_arrays(*found.values()), strict=True))
+            return OrderedDict(zip(found, xp.broadcast_arrays(*found.values()), strict=True))
 
         return dict(_run(terms, x, self._bind(values, named)))
 
@@ -233,11 +250,11 @@ class Product(_Pair):
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         # The weights are nearly an outer product, whose largest entry's row and column factor it.
         table = weights.reshape(len(self.left._columns(curve, shape)), -1)
-        i, j = jnp.unravel_index(jnp.argmax(abs(table)), table.shape)
-        a, b = table[:, j], jnp.where(table[i, j] == 0, 1, table[i] / table[i, j])
+        i, j = xp.unravel_index(xp.argmax(abs(table)), table.shape)
+        a, b = table[:, j], xp.where(table[i, j] == 0, 1, table[i] / table[i, j])
         spare = self.left._assign(curve, shape, a)[1]
         right, back = self.right._assign(curve, shape, b * spare)
-        left, rest = self.left._assign(curve, shape, a * back / jnp.where(spare == 0, 1, spare))
+        left, rest = self.left._assign(curve, shape, a * back / xp.where(spare == 0, 1, spare))
         return left | right, rest
 
 
@@ -281,11 +298,11 @@ class Wrapped(Model):
 
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
         """The function at its start, if it has one; and as a term, a line for what that misses."""
-        column = jnp.ones_like(curve.y)
+        column = xp.ones_like(curve.y)
         if len(known := self._known(curve)) == len(self.names):
-            values = jnp.real(self._evaluate(curve.original, known))
-            column = jnp.broadcast_to(jnp.where(jnp.isfinite(values), values, 0), curve.shape)
-        line = [jnp.ones_like(curve.y), *curve.centred] if curve.is_term(self) else []
+            values = xp.real(self._evaluate(curve.original, known))
+            column = xp.broadcast_to(xp.where(xp.isfinite(values), values, 0), curve.shape)
+        line = [xp.ones_like(curve.y), *curve.centred] if curve.is_term(self) else []
         return [column.ravel(), *line]
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:

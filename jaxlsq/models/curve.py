@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.portable import flow, xp
 
 Values: TypeAlias = dict[str, Any]
 Limits: TypeAlias = Mapping[str, tuple[float | None, float | None]]
@@ -27,12 +26,12 @@ class Axis:
 
     @classmethod
     def of(cls, x: Array, used: Array, order: Array) -> "Axis":
-        low, high = x.min(where=used, initial=jnp.inf), x.max(where=used, initial=-jnp.inf)
-        return cls(jnp.where(used, x, high), low, high, order, used)
+        low, high = x.min(where=used, initial=xp.inf), x.max(where=used, initial=-xp.inf)
+        return cls(xp.where(used, x, high), low, high, order, used)
 
     @property
     def span(self) -> Array:
-        return jnp.where(self.high > self.low, self.high - self.low, 1)
+        return xp.where(self.high > self.low, self.high - self.low, 1)
 
     @property
     def unit(self) -> Array:
@@ -47,15 +46,15 @@ class Axis:
     @property
     def sorted(self) -> Array:
         """`(n,)` in `order`; a missing point repeats the one before it."""
-        return jax.lax.cummax(jnp.where(self.used, self.x, self.low)[self.order])
+        return flow.cummax(xp.where(self.used, self.x, self.low)[self.order])
 
     def quantiles(self, *shares: float) -> Array:
-        counts = jnp.cumsum(self.used[self.order])
-        return self.sorted[jnp.sum(counts < np.array(shares)[:, None] * counts[-1], axis=1)]
+        counts = xp.cumsum(self.used[self.order])
+        return self.sorted[xp.sum(counts < np.array(shares)[:, None] * counts[-1], axis=1)]
 
     def log(self) -> "Axis":
         """The logarithm of the positive points."""
-        return Axis.of(jnp.log(self.x), self.used & (self.x > 0), self.order)
+        return Axis.of(xp.log(self.x), self.used & (self.x > 0), self.order)
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,8 @@ class Curve:
     y: Array
     """`(n,)`, zero where missing."""
     used: Array
+    weight: Array
+    """`(n,)`: what multiplies each residual. Its square has a mean of 1 over the points in use."""
     original: Any
     """x as it was given, for the user's own functions."""
     shape: tuple[int, ...]
@@ -99,7 +100,9 @@ class Hints(NamedTuple):
     """What a part is told when it is asked for candidates."""
 
     residual: Array
-    """`(n,)`: what the other parts leave over."""
+    """`(n,)`: what the other parts leave over, times the squared weights."""
+    squares: Array
+    """`(n,)`: the squared weights."""
     low: Array
     high: Array
     """The limits of its shape parameters."""

@@ -4,14 +4,13 @@ import math
 import numbers
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
 from jaxlsq.models.curve import Axis, Curve, Hints
 from jaxlsq.models.ready import Ready, grid
+from jaxlsq.portable import binned, flow, xp
 
 HIGHEST_DEGREE = 20
 """Beyond it, powers of x cannot be told apart in float64 on any range."""
@@ -27,7 +26,7 @@ class Polynomial(Ready):
     one_amplitude = False
 
     def formula(self, x: Any, *values: Any) -> Array:
-        total = values[-1] + jnp.zeros_like(x)
+        total = values[-1] + xp.zeros_like(x)
         for value in values[-2::-1]:
             total = total * x + value
         return total
@@ -73,16 +72,16 @@ class Constant(Ready):
         return x + values[0]
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
-        return [jnp.ones_like(curve.y)]
+        return [xp.ones_like(curve.y)]
 
 
 def _top(axis: Axis, rate: Array) -> Array:
     """Where exp(-rate*x) is largest; measured from there it cannot overflow."""
-    return jnp.where(rate > 0, axis.low, axis.high)
+    return xp.where(rate > 0, axis.low, axis.high)
 
 
 def _decay(axis: Axis, rate: Array) -> Array:
-    return jnp.exp(-rate * (axis.x - _top(axis, rate)))
+    return xp.exp(-rate * (axis.x - _top(axis, rate)))
 
 
 def _rate_limits(axis: Axis) -> tuple[Array, Array]:
@@ -95,7 +94,7 @@ def _rates(axis: Axis) -> Array:
     gentle, (lowest, highest) = 0.3 / axis.span, _rate_limits(axis)
     decays = gentle * (highest / STEEPEST / gentle) ** np.linspace(0, 1, 8)
     growths = -gentle * (-lowest / STEEPEST / gentle) ** np.linspace(0, 0.8, 4)
-    return jnp.concatenate([decays, growths])[:, None]
+    return xp.concatenate([decays, growths])[:, None]
 
 
 class Exponential(Ready):
@@ -103,13 +102,13 @@ class Exponential(Ready):
 
     def formula(self, x: Any, *values: Any) -> Array:
         amplitude, rate = values
-        return amplitude * jnp.exp(-rate * x)
+        return amplitude * xp.exp(-rate * x)
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         return [_decay(curve.axis, *shape)]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
-        return weights[0] * jnp.exp(shape[0] * _top(curve.axis, *shape)), *shape
+        return weights[0] * xp.exp(shape[0] * _top(curve.axis, *shape)), *shape
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [_rate_limits(curve.axis)]
@@ -128,11 +127,11 @@ class PowerLaw(Ready):
         return amplitude * x**exponent
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
-        at_zero = jnp.where(shape[0] > 0, 0, jnp.inf)
-        return [jnp.where(curve.axis.x == 0, at_zero, _decay(curve.axis.log(), -shape[0]))]
+        at_zero = xp.where(shape[0] > 0, 0, xp.inf)
+        return [xp.where(curve.axis.x == 0, at_zero, _decay(curve.axis.log(), -shape[0]))]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
-        return weights[0] * jnp.exp(-shape[0] * _top(curve.axis.log(), -shape[0])), *shape
+        return weights[0] * xp.exp(-shape[0] * _top(curve.axis.log(), -shape[0])), *shape
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         low, high = _rate_limits(curve.axis.log())
@@ -140,7 +139,7 @@ class PowerLaw(Ready):
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         steps = np.geomspace(0.3, 30, 6)[:, None] / curve.axis.log().span
-        return jnp.concatenate([steps, -steps])
+        return xp.concatenate([steps, -steps])
 
 
 def _most_cycles(axis: Axis) -> Array:
@@ -148,10 +147,10 @@ def _most_cycles(axis: Axis) -> Array:
 
     The lower quartile is the step of an even grid even if most of its points are missing.
     """
-    steps = jnp.diff(jnp.sort(axis.unit), append=1.0)
+    steps = xp.diff(xp.sort(axis.unit), append=1.0)
     distinct = steps > 1e-3 / len(steps)
-    typical = jnp.sort(jnp.where(distinct, steps, 1))[distinct.sum() // 4]
-    return jnp.minimum(0.5 / typical, len(steps))
+    typical = xp.sort(xp.where(distinct, steps, 1))[distinct.sum() // 4]
+    return xp.minimum(0.5 / typical, len(steps))
 
 
 def _frequencies(axis: Axis, hints: Hints) -> Array:
@@ -161,13 +160,13 @@ def _frequencies(axis: Axis, hints: Hints) -> Array:
     """
     residual = hints.residual
     cells = 2 ** math.ceil(math.log2(OVERSAMPLING * len(residual)))
-    even = jnp.zeros(OVERSAMPLING * cells).at[jnp.rint(axis.unit * cells).astype(int)].add(residual)
-    power = abs(jnp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
-    frequency = jnp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
+    even = binned(OVERSAMPLING * cells, xp.rint(axis.unit * cells).astype(int), residual)
+    power = abs(xp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
+    frequency = xp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
     is_peak = (power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])
     allowed = (frequency >= hints.low[0]) & (frequency <= hints.high[0])
-    best = frequency[jax.lax.top_k(jnp.where(is_peak & allowed, power[1:-1], 0), WAVES)[1]]
-    return jnp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
+    best = frequency[flow.top_k(xp.where(is_peak & allowed, power[1:-1], 0), WAVES)[1]]
+    return xp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
 
 
 class Sine(Ready):
@@ -176,15 +175,15 @@ class Sine(Ready):
 
     def formula(self, x: Any, *values: Any) -> Array:
         amplitude, frequency, phase = values
-        return amplitude * jnp.sin(2 * np.pi * frequency * x + phase)
+        return amplitude * xp.sin(2 * np.pi * frequency * x + phase)
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         angle = 2 * np.pi * shape[0] * (curve.axis.x - curve.axis.low)
-        return [jnp.sin(angle), jnp.cos(angle)]
+        return [xp.sin(angle), xp.cos(angle)]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
-        phase = jnp.arctan2(weights[1], weights[0]) - 2 * np.pi * shape[0] * curve.axis.low
-        return jnp.hypot(*weights), shape[0], (phase + np.pi) % (2 * np.pi) - np.pi
+        phase = xp.arctan2(weights[1], weights[0]) - 2 * np.pi * shape[0] * curve.axis.low
+        return xp.hypot(*weights), shape[0], (phase + np.pi) % (2 * np.pi) - np.pi
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [(0.05 / curve.axis.span, _most_cycles(curve.axis) / curve.axis.span)]
@@ -192,12 +191,15 @@ class Sine(Ready):
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         return _frequencies(curve.axis, hints)[:, None]
 
+    def dictionary(self, curve: Curve, hints: Hints) -> None:
+        return None
+
 
 class DampedSine(Sine):
     shape_at = (1, 3)
 
     def formula(self, x: Any, *values: Any) -> Array:
-        return super().formula(x, *values[:3]) * jnp.exp(-values[3] * x)
+        return super().formula(x, *values[:3]) * xp.exp(-values[3] * x)
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         return [wave * _decay(curve.axis, shape[1]) for wave in super().basis(curve, shape[0])]
@@ -205,7 +207,7 @@ class DampedSine(Sine):
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
         frequency, rate = shape
         amplitude, _, phase = super().values(curve, weights, frequency)
-        return amplitude * jnp.exp(rate * _top(curve.axis, rate)), frequency, phase, rate
+        return amplitude * xp.exp(rate * _top(curve.axis, rate)), frequency, phase, rate
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         return [*super().limits(curve), _rate_limits(curve.axis)]
@@ -216,7 +218,7 @@ class DampedSine(Sine):
         for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span):
             early = hints._replace(residual=hints.residual * _decay(axis, rate))
             found.append(grid(_frequencies(axis, early), rate[None]))
-        return jnp.concatenate(found)
+        return xp.concatenate(found)
 
 
 class Logistic(Ready):
@@ -225,7 +227,7 @@ class Logistic(Ready):
     shape_at, one_amplitude = (2, 3), False
 
     def rise(self, x: Array, midpoint: Array, rate: Array) -> Array:
-        return jax.nn.sigmoid(rate * (x - midpoint))
+        return flow.logistic(rate * (x - midpoint))
 
     def formula(self, x: Any, *values: Any) -> Array:
         bottom, top, *shape = values
@@ -239,7 +241,7 @@ class Logistic(Ready):
         low, high = curve.range_of(self.names[3])
         swap = (weights[0] > weights[1]) & (low <= -shape[1]) & (-shape[1] <= high)
         swap &= curve.given.keys().isdisjoint(self.names[:2])
-        return *jnp.where(swap, weights[::-1], weights), shape[0], jnp.where(swap, -1, 1) * shape[1]
+        return *xp.where(swap, weights[::-1], weights), shape[0], xp.where(swap, -1, 1) * shape[1]
 
     def _held(self, curve: Curve, count: int) -> list[float]:
         # With levels of 0 and 100, a weak response is the foot of a curve, not a small whole one.
@@ -271,13 +273,13 @@ class Logistic(Ready):
         even = grid(self.unscaled(axis.low + axis.span * places), np.array([6.0, 24.0]) / axis.span)
         # The points may crowd into a small part of the range, as beside a nominal dose of 1e-12.
         crowded = axis.quantiles(0.25, 0.375, 0.5, 0.625, 0.75)
-        rate = 6 / jnp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
-        found = jnp.concatenate([even, grid(self.unscaled(crowded), rate[None])])
+        rate = 6 / xp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
+        found = xp.concatenate([even, grid(self.unscaled(crowded), rate[None])])
         if not is_signed:
             return found
         beyond = self.unscaled(axis.low + axis.span * np.array([-4, -2, -1, 2, 3, 5]))
-        found = jnp.concatenate([found, grid(beyond, np.array([0.7, 2.0]) / axis.span)])
-        return jnp.concatenate([found, found * np.array([1, -1])])
+        found = xp.concatenate([found, grid(beyond, np.array([0.7, 2.0]) / axis.span)])
+        return xp.concatenate([found, found * np.array([1, -1])])
 
 
 class Hill(Logistic):
@@ -286,14 +288,14 @@ class Hill(Logistic):
     positive_at = (2,)
 
     def rise(self, x: Array, midpoint: Array, rate: Array) -> Array:
-        rise = jax.nn.sigmoid(rate * (jnp.log(jnp.where(x == 0, 1, x)) - jnp.log(midpoint)))
-        return jnp.where(x == 0, rate < 0, rise)
+        rise = flow.logistic(rate * (xp.log(xp.where(x == 0, 1, x)) - xp.log(midpoint)))
+        return xp.where(x == 0, rate < 0, rise)
 
     def scale(self, curve: Curve) -> Axis:
         return curve.axis.log()
 
     def unscaled(self, midpoint: Array) -> Array:
-        return jnp.exp(midpoint)
+        return xp.exp(midpoint)
 
 
 class MichaelisMenten(Ready):
@@ -305,7 +307,7 @@ class MichaelisMenten(Ready):
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = curve.axis.log()
-        return [(jnp.exp(axis.low) / 100, jnp.exp(axis.high) * 100)]
+        return [(xp.exp(axis.low) / 100, xp.exp(axis.high) * 100)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        return jnp.exp(curve.axis.log().quantiles(0, 0.2, 0.4, 0.6, 0.8, 1))[:, None]
+        return xp.exp(curve.axis.log().quantiles(0, 0.2, 0.4, 0.6, 0.8, 1))[:, None]

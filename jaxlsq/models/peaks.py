@@ -3,13 +3,12 @@
 import math
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.curve import Axis, Curve, Hints
 from jaxlsq.models.ready import Ready, grid
+from jaxlsq.portable import binned, flow, xp
 from jaxlsq.tracing.special import erfcx, voigt_profile
 
 HALF_WIDTH = math.sqrt(2 * math.log(2))
@@ -25,21 +24,21 @@ def _bumps(axis: Axis, hints: Hints) -> Array:
     chosen so, and one by how far it stands out from its flanks, which a misfit background spares.
     """
     n, x, used = len(axis.x), axis.sorted, axis.used[axis.order]
-    both = jnp.stack([hints.residual[axis.order], used])
-    sums = jnp.cumsum(jnp.pad(both, ((0, 0), (1, 0))), axis=1)
+    both = xp.stack([hints.residual[axis.order], hints.squares[axis.order]])
+    sums = xp.cumsum(xp.pad(both, ((0, 0), (1, 0))), axis=1)
     allowed = used & (x >= hints.low[0]) & (x <= hints.high[0])
 
     def best(reach: Array) -> Array:
-        edges = jnp.arange(n) + jnp.stack([-2 * reach, -reach, reach + 1, 2 * reach + 1])[:, None]
-        edges = jnp.clip(edges, 0, n)
-        (left, total, right), (few, count, more) = jnp.diff(sums[:, edges], axis=1)
-        contrast = jnp.nan_to_num(total - count * (left / few + right / more) / 2)
-        gain = jnp.stack([total, contrast]) / jnp.sqrt(count)
-        gain = jnp.where(hints.sign == 0, abs(gain), hints.sign * gain)
-        i = jnp.argmax(jnp.where(allowed, gain, -jnp.inf), axis=1)
-        return jnp.stack([x[i], (x[edges[2, i] - 1] - x[edges[1, i]]) / 2], axis=1)
+        edges = xp.arange(n) + xp.stack([-2 * reach, -reach, reach + 1, 2 * reach + 1])[:, None]
+        edges = xp.clip(edges, 0, n)
+        (left, total, right), (few, count, more) = xp.diff(sums[:, edges], axis=1)
+        contrast = xp.nan_to_num(total - count * (left / few + right / more) / 2)
+        gain = xp.stack([total, contrast]) / xp.sqrt(count)
+        gain = xp.where(hints.sign == 0, abs(gain), hints.sign * gain)
+        i = xp.argmax(xp.where(allowed, gain, -xp.inf), axis=1)
+        return xp.stack([x[i], (x[edges[2, i] - 1] - x[edges[1, i]]) / 2], axis=1)
 
-    return jax.lax.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
+    return flow.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
 
 
 def _centre_limits(axis: Axis) -> tuple[Array, Array]:
@@ -56,14 +55,14 @@ class Peak(Ready):
 
     def placed(self, centre: Array, half_width: Array) -> Array:
         """`(..., shapes)`."""
-        return jnp.stack([centre, *(half_width * width for width in self.widths)], axis=-1)
+        return xp.stack([centre, *(half_width * width for width in self.widths)], axis=-1)
 
     def half_width(self, shape: Array) -> Array:
         return shape[1:].sum() / sum(self.widths)
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = curve.axis
-        steps = jnp.diff(axis.sorted, append=axis.high)
+        steps = xp.diff(axis.sorted, append=axis.high)
         finest = steps.min(where=steps > 0, initial=axis.span)
         return [_centre_limits(axis), *[(finest / 4, axis.span)] * len(self.widths)]
 
@@ -71,12 +70,20 @@ class Peak(Ready):
         axis = curve.axis
         low, high = curve.range_of(self.names[0])
         if low < high and (low >= 0 or high <= 0):
-            hints = hints._replace(sign=jnp.asarray(1 if low >= 0 else -1))
+            hints = hints._replace(sign=xp.asarray(1 if low >= 0 else -1))
         bumps = _bumps(axis, hints)
         # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
         broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span[None] / 5)
-        broad = jnp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
-        return self.placed(*jnp.concatenate([bumps, broad]).T)
+        broad = xp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
+        return self.placed(*xp.concatenate([bumps, broad]).T)
+
+    def dictionary(self, curve: Curve, hints: Hints) -> Array:
+        """Widths from a typical step up, each at centres that lie as far apart."""
+        axis, found = curve.axis, []
+        for count in axis.used.sum() // 2 ** np.arange(max(int(math.log2(axis.used.sum())) - 1, 1)):
+            centres = axis.quantiles(*(np.arange(count) + 0.5) / count)
+            found.append(self.placed(centres, np.full(count, 0.8 * axis.span / count)))
+        return np.concatenate(found)
 
 
 class Gaussian(Peak):
@@ -84,7 +91,7 @@ class Gaussian(Peak):
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma = values
-        return height * jnp.exp(-0.5 * ((x - center) / sigma) ** 2)
+        return height * xp.exp(-0.5 * ((x - center) / sigma) ** 2)
 
 
 class Lorentzian(Peak):
@@ -100,9 +107,9 @@ class Voigt(Peak):
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma, gamma = values
-        safe = jnp.where(sigma == 0, 1.0, sigma) * math.sqrt(2)
+        safe = xp.where(sigma == 0, 1.0, sigma) * math.sqrt(2)
         top = erfcx(gamma / safe) / (safe * math.sqrt(math.pi))
-        inverse = jnp.where(sigma == 0, math.pi * gamma, 1 / top)
+        inverse = xp.where(sigma == 0, math.pi * gamma, 1 / top)
         return height * inverse * voigt_profile(x - center, sigma, gamma)
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
@@ -111,11 +118,11 @@ class Voigt(Peak):
         The width is Olivero and Longbothum's, and the share Thompson, Cox and Hastings's.
         """
         center, sigma, gamma = shape
-        width = 0.5346 * gamma + jnp.sqrt(0.2166 * gamma**2 + (HALF_WIDTH * sigma) ** 2)
+        width = 0.5346 * gamma + xp.sqrt(0.2166 * gamma**2 + (HALF_WIDTH * sigma) ** 2)
         ratio, square = gamma / width, ((curve.axis.x - center) / width) ** 2
         area = ratio * (1.36603 - ratio * (0.47719 - 0.11116 * ratio))
         share = area / (area + (1 - area) * math.sqrt(math.pi * math.log(2)))
-        return [share / (1 + square) + (1 - share) * jnp.exp2(-square)]
+        return [share / (1 + square) + (1 - share) * xp.exp2(-square)]
 
 
 class Gaussian2d(Ready):
@@ -137,7 +144,7 @@ class Gaussian2d(Ready):
     def formula(self, x: Any, *values: Any) -> Array:
         height, center_x, center_y, sigma_x, sigma_y = values
         u, v = (x[0] - center_x) / sigma_x, (x[1] - center_y) / sigma_y
-        return height * jnp.exp(-0.5 * (u**2 + v**2))
+        return height * xp.exp(-0.5 * (u**2 + v**2))
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         return [self.formula([axis.x for axis in curve.axes], 1.0, *shape)]
@@ -146,22 +153,23 @@ class Gaussian2d(Ready):
         widths = [(axis.first_step / 4, axis.span) for axis in curve.axes]
         return [*map(_centre_limits, curve.axes), *widths]
 
+    def dictionary(self, curve: Curve, hints: Hints) -> None:
+        return None
+
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         """The best place for a spot of each size and sign, with the points binned to a square."""
         side = min(max(math.isqrt(len(curve.y)), 2), FINEST_IMAGE)
-        cells = tuple(jnp.rint(axis.unit * (side - 1)).astype(int) for axis in curve.axes)
-        sums, counts = (
-            jnp.zeros((side, side)).at[cells].add(a) for a in (hints.residual, curve.used)
-        )
-        place = jnp.linspace(0, 1, side)
-        corner, span = jnp.array([(axis.low, axis.span) for axis in curve.axes]).T
+        cells = tuple(xp.rint(axis.unit * (side - 1)).astype(int) for axis in curve.axes)
+        sums, counts = (binned((side, side), cells, a) for a in (hints.residual, hints.squares))
+        place = xp.linspace(0, 1, side)
+        corner, span = xp.array([(axis.low, axis.span) for axis in curve.axes]).T
 
         def best(sigma: Array) -> Array:
-            blur = jnp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
-            gain = blur @ sums @ blur / jnp.sqrt(blur**2 @ counts @ blur**2 + 0.1)
-            at = jnp.unravel_index(jnp.array([gain.argmax(), gain.argmin()]), gain.shape)
-            centres = corner + span * place[jnp.stack(at, axis=1)]
-            return jnp.concatenate([centres, jnp.tile(sigma * span, (2, 1))], axis=1)
+            blur = xp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
+            gain = blur @ sums @ blur / xp.sqrt(blur**2 @ counts @ blur**2 + 0.1)
+            at = xp.unravel_index(xp.array([gain.argmax(), gain.argmin()]), gain.shape)
+            centres = corner + span * place[xp.stack(at, axis=1)]
+            return xp.concatenate([centres, xp.tile(sigma * span, (2, 1))], axis=1)
 
         sigmas = 0.7 / side * 2.0 ** np.arange(max(int(math.log2(side)), 1))
-        return jax.lax.map(best, sigmas).reshape(-1, 4)
+        return flow.map(best, sigmas).reshape(-1, 4)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import jax.numpy as jnp
-
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
 from jaxlsq.models.curve import Curve, Hints, Values
+from jaxlsq.portable import xp
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 
@@ -49,6 +48,10 @@ class Ready(Model):
         """`(k, shapes)` worth trying."""
         raise NotImplementedError
 
+    def dictionary(self, curve: Curve, hints: Hints) -> Array | None:
+        """`(k, shapes)`, one of which is a good start for any curve on this x; if there are few."""
+        return self.candidates(curve, hints)
+
     def coordinates(self, x: Any) -> tuple[Array, ...]:
         if isinstance(x, dict) and len(x) == 1:
             (x,) = x.values()
@@ -85,13 +88,13 @@ class Ready(Model):
 
     def _evaluate(self, x: Any, values: Values) -> Array:
         own = [1.0] * self.is_unit + [unwrap(values[name]) for name in self.param_names]
-        x = [jnp.asarray(coordinate) for coordinate in self.coordinates(unwrap(x))]
+        x = [xp.asarray(coordinate) for coordinate in self.coordinates(unwrap(x))]
         return self.formula(x[0] if len(x) == 1 else x, *own)
 
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
         own = [shape[name] for name in self.shape_names]
         columns = self.basis(curve, *own)
-        return [jnp.where(jnp.isnan(own[0]), 1, column) for column in columns] if own else columns
+        return [xp.where(xp.isnan(own[0]), 1, column) for column in columns] if own else columns
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         values = self.values(curve, weights, *(shape[name] for name in self.shape_names))
@@ -101,5 +104,5 @@ class Ready(Model):
 
 def grid(*axes: Any) -> Array:
     """`(k, len(axes))`: every combination."""
-    mesh = jnp.meshgrid(*map(jnp.asarray, axes), indexing="ij")
-    return jnp.stack(mesh, axis=-1).reshape(-1, len(axes))
+    mesh = xp.meshgrid(*map(xp.asarray, axes), indexing="ij")
+    return xp.stack(mesh, axis=-1).reshape(-1, len(axes))

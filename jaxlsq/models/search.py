@@ -1,4 +1,4 @@
-"""Finds the start of any ready model, sum or product, for one curve and in pure JAX.
+"""Finds the start of any ready model, sum or product, for one curve, in NumPy or JAX.
 
 A model is a combination of columns that depend on a few shape parameters (centres, widths,
 rates). For given shapes the best weights are a linear fit, so only shapes are searched, and the
@@ -13,26 +13,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, is_staging
 from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values
+from jaxlsq.models.projection import Projection, Trial, solved
+from jaxlsq.portable import flow, select, with_entries, xp
 from jaxlsq.tracing.numpy_tracer import unwrap
 
-SETTLING_STEPS = 5
 CROWDED = 4
 """Each of several peaks is first given a share of the range that is this many half widths."""
-RIDGE = 100
-"""In units of rounding. It lets columns coincide, as those of parts not yet placed do."""
-
-
-class Trial(NamedTuple):
-    shape: Array
-    """`(q,)`, NaN for a part that is not placed."""
-    weights: Array
-    residual: Array
-    sse: Array
+EXPLAINED = 0.02
+"""Like peaks are all found once the pattern in the residuals is under this share of the least."""
 
 
 class _Move(NamedTuple):
@@ -53,130 +45,96 @@ class _Visit(NamedTuple):
     """Go on from the best so far, not from the last visit."""
 
 
-def search(model: Any, x: Any, y: Any, limits: Limits) -> Values:
+def search(model: Any, x: Any, y: Any, limits: Limits, weight: Any = None) -> Values:
     """The start, by name. `limits` are what the user has said of some parameters."""
-    curve, size = _read(model, x, y, limits)
-    parts = [part for part in model._parts() if getattr(part, "shape_at", ())]
-    # What the user has placed goes first, so that no other part takes its feature.
-    parts.sort(key=lambda part: (part.shape_names[0] not in limits, part.turn))
+    curve, size, parts = prepared(model, x, y, limits, weight)
     problem = _Search(model, curve, parts, size)
-    best = problem.run() if parts else problem.solve(jnp.zeros(0))
+    best = problem.run() if parts else problem.solve(xp.zeros(0))
     values = model._assign(curve, problem.named(best.shape), best.weights * size)[0]
-    return _in_order(curve.terms, values, limits)
+    for like in model._like_terms(limits):
+        # Peaks go from left to right, so that a name means one thing in a batch.
+        keys = xp.stack([values[term.shape_names[0]] * term.direction for term in like])
+        table = xp.array([[values[name] for name in term.names] for term in like])
+        for term, row in zip(like, table[xp.argsort(keys)], strict=True):
+            values.update(zip(term.names, row, strict=True))
+    return values
 
 
-def _read(model: Any, x: Any, y: Any, limits: Limits) -> tuple[Curve, Array]:
-    """The curve with y scaled to about 1, and that scale."""
-    # The optimum does not depend on the start, so no derivative need pass through the search.
-    y, plain = jax.lax.stop_gradient((jnp.real(jnp.asarray(unwrap(y))), unwrap(x)))
+def prepared(model: Any, x: Any, y: Any, limits: Limits, weight: Any) -> tuple[Curve, Array, list]:
+    """The curve with y scaled to about 1; that scale; and the parts that have shapes, in turn."""
+    y, plain, weight = xp.real(xp.asarray(unwrap(y))), unwrap(x), unwrap(weight)
+    if is_staging():
+        # The optimum does not depend on the start, so no derivative need pass through the search.
+        y, plain, weight = jax.lax.stop_gradient((y, plain, weight))
     ready = [part for part in model._parts() if getattr(part, "uses_x", False)]
-    coordinates = jnp.broadcast_arrays(*ready[0].coordinates(plain)) if ready else []
+    coordinates = xp.broadcast_arrays(*ready[0].coordinates(plain)) if ready else []
     if coordinates and coordinates[0].shape != y.shape:
         raise ValueError(
             f"y has shape {y.shape}, but x has points of shape {coordinates[0].shape}."
         )
-    flat = [jnp.ravel(a).astype(y.dtype) for a in coordinates]
-    used = jnp.isfinite(jnp.stack([y.ravel(), *flat])).all(axis=0)
+    flat = [xp.ravel(a).astype(y.dtype) for a in coordinates]
+    weight = xp.broadcast_to(1.0 if weight is None else weight, y.shape).ravel().astype(y.dtype)
+    used = xp.isfinite(xp.stack([y.ravel(), weight, *flat])).all(axis=0) & (weight > 0)
+    weight = xp.where(used, weight / xp.max(xp.where(used, weight, 0)), 0)
+    weight *= xp.sqrt(xp.maximum(used.sum(), 1) / xp.maximum(weight @ weight, 1))
     # The order ignores y, so an x that is common to a batch is sorted only once.
-    axes = tuple(Axis.of(a, used, jnp.argsort(a)) for a in flat)
-    values = jnp.where(used, y.ravel(), 0)
-    size = jnp.where(values.any(), abs(values).max(), 1)
-    return Curve(axes, values / size, used, x, y.shape, limits, model._terms()), size
-
-
-def _regress(columns: Array, y: Array, damping: Any = 0.0) -> Array:
-    """The `(m,)` weights of `(m, n)` columns, by elimination on the scaled normal equations.
-
-    Mapped over a batch of such small systems, this loop is faster than `jnp.linalg.solve`.
-    """
-    gram = columns @ columns.T
-    norms = jnp.sqrt(jnp.diagonal(gram))
-    norms = jnp.where(norms > 0, norms, 1)
-    ridge = jnp.eye(len(norms)) * (RIDGE * jnp.finfo(y.dtype).eps + damping)
-    table = jnp.column_stack([gram / norms / norms[:, None] + ridge, columns @ y / norms])
-
-    def eliminate(i: Array, table: Array) -> Array:
-        row = table[i] / table[i, i]
-        return jnp.where(jnp.arange(len(table))[:, None] == i, row, table - table[:, i, None] * row)
-
-    return jax.lax.fori_loop(0, len(table), eliminate, table)[:, -1] / norms
-
-
-def _where(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(partial(jnp.where, condition), a, b)
+    axes = tuple(Axis.of(a, used, xp.argsort(a, stable=True)) for a in flat)
+    values = xp.where(used, y.ravel(), 0)
+    size = xp.where(values.any(), abs(values).max(), 1)
+    parts = [part for part in model._parts() if getattr(part, "shape_at", ())]
+    # What the user has placed goes first, so that no other part takes its feature.
+    parts.sort(key=lambda part: (part.shape_names[0] not in limits, part.turn))
+    return Curve(axes, values / size, used, weight, x, y.shape, limits, model._terms()), size, parts
 
 
 def _better(new: Trial, old: Trial) -> Trial:
     """Any trial beats one in which a part is still to be placed."""
-    return _where(jnp.isnan(old.shape).any() | (new.sse < old.sse), new, old)
+    return select(xp.isnan(old.shape).any() | (new.sse < old.sse), new, old)
 
 
-class _Search:
+class _Search(Projection):
     def __init__(self, model: Any, curve: Curve, parts: list[Any], size: Array) -> None:
-        self.model, self.curve, self.parts = model, curve, parts
-        self.names = [name for part in parts for name in part.shape_names]
-        self.own = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
+        super().__init__(model, curve, parts, size)
+        self.model, self.parts = model, parts
+        self.places = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
         self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
-        self.positive = np.array([name in model.natural_bounds for name in self.names], bool)
-        sensible = jnp.array([pair for part in parts for pair in part.limits(curve)]).reshape(-1, 2)
-        asked = np.array([curve.range_of(name) for name in self.names], float).reshape(-1, 2)
-        self.low, self.high = jnp.clip(sensible, asked[:, :1], asked[:, 1:]).T
-        shape = self.named(self.low)
-        held = [w for t in curve.terms for w in t._held(curve, len(t._columns(curve, shape)))]
-        self.is_free, self.held = np.isnan(held)[:, None], np.nan_to_num(held) / size
-
-    def named(self, shape: Array) -> Values:
-        return dict(zip(self.names, shape, strict=True))
-
-    def columns(self, shape: Array) -> Array:
-        columns = self.model._columns(self.curve, self.named(shape))
-        return jnp.where(self.curve.used, jnp.stack(columns), 0)
-
-    def solve(self, shape: Array) -> Trial:
-        columns = self.columns(shape)
-        weights = self.held + _regress(columns * self.is_free, self.curve.y - self.held @ columns)
-        residual = self.curve.y - weights @ columns
-        return Trial(shape, weights, residual, jnp.nan_to_num(residual @ residual, nan=jnp.inf))
-
-    def settle(self, shape: Array, high: Array) -> Trial:
-        """A few damped steps of variable projection: enough to rank places, not to converge."""
-
-        def step(_: Array, state: tuple[Trial, Array, Array]) -> tuple[Trial, Array, Array]:
-            best, shape, damping = state
-            trial = self.solve(shape)
-            damping *= jnp.where(trial.sse < best.sse, 0.1, 100.0)
-            best = _where(jnp.isinf(best.sse) | (trial.sse < best.sse), trial, best)
-            slopes = jax.jacfwd(lambda s: best.weights @ self.columns(s))(best.shape).T
-            slopes = jnp.where((self.low < self.high)[:, None] & jnp.isfinite(slopes), slopes, 0)
-            both = jnp.concatenate([slopes, self.columns(best.shape) * self.is_free])
-            is_shape = np.arange(len(both)) < len(shape)
-            move = _regress(both, best.residual, damping * is_shape)[: len(shape)]
-            scaled = best.shape * jnp.exp(jnp.clip(move / best.shape, -1, 1))
-            shape = jnp.where(self.positive & (best.shape > 0), scaled, best.shape + move)
-            return best, jnp.clip(shape, self.low, high), damping
-
-        state = self.nothing(), shape, jnp.asarray(1e-2, shape.dtype)
-        return jax.lax.fori_loop(0, SETTLING_STEPS + 1, step, state)[0]
 
     def nothing(self) -> Trial:
-        y, shape = self.curve.y, jnp.full_like(self.low, jnp.nan)
-        weights = jnp.zeros(len(self.columns(shape)), y.dtype)
-        residual = y - y.mean(where=self.curve.used)
-        return Trial(shape, weights, residual, jnp.asarray(np.inf, y.dtype))
+        y, weight, shape = self.y, self.curve.weight, xp.full_like(self.low, np.nan)
+        residual = y - weight * (y @ weight) / xp.maximum(weight @ weight, 1)
+        return Trial(shape, xp.zeros(self.ends[-1], y.dtype), residual, xp.asarray(np.inf, y.dtype))
+
+    def is_explained(self, trial: Trial) -> Array:
+        """Whether the residuals hold too little for any peak to be worth moving."""
+        kinds = {type(part) for part in self.parts}
+        if (
+            len(self.peaks) < 3
+            or len(kinds) > 1
+            or len(self.curve.terms) < len(self.model._parts())
+        ):
+            return xp.array(False)
+        residual, columns = trial.residual[self.curve.axis.order], self.columns(trial.shape)
+        pattern = residual[1:] @ residual[:-1] - trial.sse / np.sqrt(len(residual))
+        # Without one column the sse would rise by its squared weight over this variance.
+        variances = xp.diagonal(solved(columns @ columns.T, xp.eye(len(columns))))
+        rises = trial.weights**2 / variances
+        own = self.ends[:-1][[len(each) > 0 for each in self.own]]
+        least = rises[own].min()
+        return (pattern < EXPLAINED * least) & (least > 100 * trial.sse / len(residual))
 
     # What the moves offer.
 
     def place(self, i: int, shape: Array, residual: Array, sign: Array) -> Array:
-        own = self.own[i]
-        hints = Hints(residual, self.low[own], self.high[own], sign)
+        own, weight = self.places[i], self.curve.weight
+        hints = Hints(residual * weight, weight**2, self.low[own], self.high[own], sign)
         found = self.parts[i].candidates(self.curve, hints)
-        return jnp.tile(shape, (len(found), 1)).at[:, own].set(found)
+        return with_entries(xp.tile(shape, (len(found), 1)), (slice(None), own), found)
 
     def pair(self, i: int, j: int, shape: Array, *hints: Array) -> Array:
         """Every candidate of one part with every candidate of another."""
         first, second = self.place(i, shape, *hints), self.place(j, shape, *hints)
-        is_first = np.isin(np.arange(len(shape)), self.own[i])
-        return jnp.where(is_first, first[:, None], second).reshape(-1, len(shape))
+        is_first = np.isin(np.arange(len(shape)), self.places[i])
+        return xp.where(is_first, first[:, None], second).reshape(-1, len(shape))
 
     def split(self, i: int, others: list[int], shape: Array, *_: Array) -> Array:
         """Peak i takes a side of another, which may be two that overlap."""
@@ -185,7 +143,7 @@ class _Search:
             centre, width = self._peak(j, shape)
             row = self._moved(i, shape, centre + width / 2, 0.7 * width)
             rows.append(self._moved(j, row, centre - width / 2, 0.7 * width))
-        return jnp.stack(rows)
+        return xp.stack(rows)
 
     def swap(self, i: int, j: int, shape: Array, *_: Array) -> Array:
         """Two peaks of different kinds change places."""
@@ -193,17 +151,17 @@ class _Search:
         return self._moved(j, row, *self._peak(i, shape))[None]
 
     def _peak(self, i: int, shape: Array) -> tuple[Array, Array]:
-        return shape[self.own[i][0]], self.parts[i].half_width(shape[self.own[i]])
+        return shape[self.places[i][0]], self.parts[i].half_width(shape[self.places[i]])
 
     def _moved(self, i: int, shape: Array, centre: Array, half_width: Array) -> Array:
-        return shape.at[self.own[i]].set(self.parts[i].placed(centre, half_width))
+        return with_entries(shape, self.places[i], self.parts[i].placed(centre, half_width))
 
     def narrow(self) -> Array:
         """Upper limits under which one of several peaks cannot cover them all."""
         high = self.high
         for i in self.peaks if len(self.peaks) > 1 else ():
             high = self._moved(i, high, np.inf, self.curve.axis.span / (CROWDED * len(self.peaks)))
-        return jnp.clip(high, self.low, self.high)
+        return xp.clip(high, self.low, self.high)
 
     def plan(self) -> tuple[list[_Move], list[_Visit]]:
         """The moves, and the order of making them."""
@@ -244,43 +202,39 @@ class _Search:
 
         def compare(k: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
             sse = self.solve(shapes[k]).sse
-            return _where(sse < leader[1], (shapes[k], sse), leader)
+            return select(sse < leader[1], (shapes[k], sse), leader)
 
-        worst = jnp.asarray(np.inf, self.curve.y.dtype)
-        return jax.lax.fori_loop(0, count, compare, (shapes[0], worst))[0]
+        worst = xp.asarray(np.inf, self.curve.y.dtype)
+        return flow.fori_loop(0, count, compare, (shapes[0], worst))[0]
+
+    def offers(self, moves: list[_Move], like: Trial) -> Callable[..., tuple[Array, Array]]:
+        """A move's candidates and their number. Compiled, they all have the size of the most."""
+        if not is_staging():
+            return lambda move, *args: (found := moves[move].offer(*args), len(found))
+        counts = [len(jax.eval_shape(move.offer, like.shape, like.residual, 0)) for move in moves]
+        size = (max(counts), len(self.names))
+        padded = [lambda *a, move=move: xp.resize(move.offer(*a), size) for move in moves]
+        return lambda move, *args: (flow.switch(move, padded, *args), xp.array(counts)[move])
 
     def run(self) -> Trial:
-        """All visits are one `scan`, so that solving and settling are compiled once."""
+        """All visits are one loop, so that solving and settling are compiled once."""
         (moves, visits), start, narrow = self.plan(), self.nothing(), self.narrow()
-        lifted = jnp.array([[name in move.lifted for name in self.names] for move in moves])
-        counts = [len(jax.eval_shape(move.offer, start.shape, start.residual, 0)) for move in moves]
-        size = (max(counts), len(self.names))
-        padded = [lambda *a, move=move: jnp.resize(move.offer(*a), size) for move in moves]
+        lifted = xp.array([[name in move.lifted for name in self.names] for move in moves])
+        offers, plan = self.offers(moves, start), [*map(xp.array, zip(*visits, strict=True))]
 
-        def visit(state: tuple[Trial, Trial], now: _Visit) -> tuple[tuple[Trial, Trial], None]:
-            last, best = state
-            old = _where(now.afresh, start, _where(now.from_best, best, last))
-            rest = self.solve(jnp.where(lifted[now.move], jnp.nan, old.shape))
-            shapes = jax.lax.switch(now.move, padded, old.shape, rest.residual, now.sign)
-            high = jnp.where(now.sign == 0, self.high, narrow)
-            shape = self.leader(jnp.clip(shapes, self.low, high), jnp.array(counts)[now.move])
+        def visit(state: tuple[Array, Trial, Trial]) -> tuple[Array, Trial, Trial]:
+            turn, last, best = state
+            now = _Visit(*(each[turn] for each in plan))
+            old = select(now.afresh, start, select(now.from_best, best, last))
+            rest = self.solve(xp.where(lifted[now.move], np.nan, old.shape))
+            shapes, count = offers(now.move, old.shape, rest.residual, now.sign)
+            high = xp.where(now.sign == 0, self.high, narrow)
+            shape = self.leader(xp.clip(shapes, self.low, high), count)
             new = _better(self.settle(shape, high), old)
-            return (new, _where(jnp.isnan(new.shape).any(), best, _better(new, best))), None
+            best = select(is_partial := xp.isnan(new.shape).any(), best, _better(new, best))
+            is_done = flow.cond(
+                is_partial, lambda: xp.array(False), lambda: self.is_explained(best)
+            )
+            return xp.where(is_done, len(visits), turn + 1), new, best
 
-        stacked = _Visit(*map(np.array, zip(*visits, strict=True)))
-        (_, best), _ = jax.lax.scan(visit, (start, start), stacked)
-        return best
-
-
-def _in_order(terms: tuple[Any, ...], values: Values, limits: Limits) -> Values:
-    """Sort like terms, such as peaks from left to right, so a name means one thing in a batch."""
-    kinds: dict[type, list[Any]] = {}
-    for term in terms:
-        if getattr(term, "shape_at", ()) and not limits.keys() & set(term.shape_names):
-            kinds.setdefault(type(term), []).append(term)
-    for like in (group for group in kinds.values() if len(group) > 1):
-        keys = jnp.stack([values[term.shape_names[0]] * term.direction for term in like])
-        table = jnp.array([[values[name] for name in term.names] for term in like])
-        for term, row in zip(like, table[jnp.argsort(keys)], strict=True):
-            values.update(zip(term.names, row, strict=True))
-    return values
+        return flow.while_loop(lambda s: s[0] < len(visits), visit, (xp.array(0), start, start))[2]

@@ -31,6 +31,7 @@ from jaxlsq.problem.observations import (
 )
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.ready import ReadyGuess
 from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.layout import Layout
@@ -57,6 +58,8 @@ class Setup(NamedTuple):
     needs_check: bool = False
     per_fit_names: frozenset[str] = frozenset()
     """Those in `p0` and `fixed` that had a value for each fit."""
+    guess: ReadyGuess | None = None
+    """That which found the starts, if it did so for the batch as a whole."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     guesses = cache(partial(_guessed, model, data, p0, start, request))
 
     def attempt(batch: tuple[int, ...], own: frozenset[str]) -> tuple[_Bound, frozenset[str]]:
-        bound = _bind_curve(model, data, start, guesses(batch), request, batch, own)
+        bound = _bind_curve(model, data, start, guesses(batch)[:2], request, batch, own)
         if not (wrong := bound.outputs.mismatch(numbers, len(batch))):
             return bound, own
         is_one_array = jax.tree_util.treedef_is_leaf(bound.outputs.tree)
@@ -136,7 +139,9 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         except axes.REJECTIONS as error:
             errors.append(error)
         else:
-            return _finish(bound, data, request)._replace(per_fit_names=own)
+            return _finish(bound, data, request)._replace(
+                per_fit_names=own, guess=guesses(batch)[2]
+            )
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
         if (shape := getattr(value, "shape", ())) and shape != longest[: len(shape)]:
             errors[0].add_note(
@@ -168,22 +173,26 @@ def _guessed(
     start: dict[str, Any],
     request: Request,
     batch: tuple[int, ...],
-) -> tuple[dict[str, Any], bool]:
-    """The starts that were not given, and whether each fit has its own."""
+) -> tuple[dict[str, Any], bool, ReadyGuess | None]:
+    """The starts that were not given, whether each fit has its own, and what is to check them."""
     signature, held = Signature.of(function), {**request.fixed, **request.tied}
 
     def name(values: Any) -> dict[str, Any]:
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
     if callable(p0):
-        return guess_starts(p0, name, data, batch), True
-    if hasattr(function, "guess") and set(signature.required) - {*start, *held}:
-        guess = function.guess
-        if hasattr(function, "prefixed"):
-            known = {k: axes.bare(v) for k, v in (start | request.fixed).items()}
-            guess = partial(guess, limits=_known_limits(request.bounds, known))
-        return guess_starts(guess, name, data, batch, ready_for=request.loss), True
-    return signature.default_start() if p0 is None else {}, False
+        return guess_starts(p0, name, data, batch), True, None
+    if not (hasattr(function, "guess") and set(signature.required) - {*start, *held}):
+        return signature.default_start() if p0 is None else {}, False, None
+    if not hasattr(function, "prefixed"):
+        return guess_starts(function.guess, name, data, batch, ready_for=request.loss), True, None
+    known = {k: axes.bare(v) for k, v in (start | request.fixed).items()}
+    mask, limits = _as_mask(request.mask), _known_limits(request.bounds, known)
+    ready = ReadyGuess(
+        function, data, batch, limits, request.loss, np.True_ if mask is None else mask
+    )
+    ready.names -= {*start, *held}
+    return name(ready.values), True, ready if ready.matched else None
 
 
 def _bind_curve(

@@ -83,12 +83,15 @@ def guess_starts(
     batch: tuple[int, ...],
     *,
     ready_for: str | None = None,
+    weight: Array | None = None,
+    compiled: bool = True,
 ) -> dict[str, Any]:
     """`name(guess(x, y))` for each fit, with the batch axes in front.
 
     The function is traced and mapped over the batch if it can be, and else called in a loop. For
     one eager fit it is simply called, unless it is a ready model's, which is `ready_for` a loss.
     Those pass over gaps, so their curves are padded to a standard length, to share compiled code.
+    They also take a `weight` in the shape of y, and run as plain NumPy if they are not `compiled`.
     """
     x, y = gathered((data.x, data.y)) if mesh_of((data.x, data.y)) else (data.x, data.y)
     if not (batch or ready_for or is_traced(x, y)):
@@ -97,11 +100,13 @@ def guess_starts(
     guess, habits = for_tracing(guess)
     count, common = math.prod(batch), None if data.per_fit_x else gathered(x)
     own = {"y": y, "x": x} if data.per_fit_x else {"y": y}
+    own |= {} if weight is None else {"weight": weight}
     own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
     first = jax.tree.map(lambda a: to_host(a[:1]), own)
 
     def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
-        return name(guess(own.get("x", x), own["y"]))
+        more = {} if weight is None else {"weight": own["weight"]}
+        return name(guess(own.get("x", x), own["y"], **more))
 
     def prepared(own: dict[str, Any], *, pad: bool = False) -> tuple[dict[str, Any], Any]:
         """Some of the fits, and the common x, as the function is to see them."""
@@ -113,21 +118,23 @@ def guess_starts(
             y = jax.tree.map(lambda y: fill_gaps(y, 1), y)
         return _padded(own | {"y": y}, common) if pad else (own | {"y": y}, common)
 
+    # A function of the user's in a sum of models could tell that it was padded.
+    traced, pad = None, bool(ready_for) and not (is_traced(own, common) or habits.has_code)
     try:
-        # A function of the user's in a sum of models could tell that it was padded.
-        pad = bool(ready_for) and not (is_traced(own, common) or habits.has_code)
-        traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
+        if compiled:
+            traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
     except Exception:
         if ready_for or is_traced(own, x):
             raise
+    if traced:
+        found = _in_chunks(traced, own, lambda some: prepared(some, pad=pad)[0])
+    else:
         whole = prepared(gathered(own))[0]
         rows = [
             one(None, jax.tree.map(lambda a, i=i: a[i].copy(), whole), snapshot(common))
             for i in range(count)
         ]
         found = jax.tree.map(lambda *values: np.array(values), *rows)
-    else:
-        found = _in_chunks(traced, own, lambda some: prepared(some, pad=pad)[0])
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), found)
 
 
@@ -164,7 +171,9 @@ def _in_chunks(traced: Traced, own: Any, prepare: Callable[[Any], Any]) -> Any:
     is_large = count * points >= LARGE_CHUNK_POINTS
     on_card = is_large and platform() != devices.HOST_PLATFORM
     # A search has arrays of many times a chunk's size, which are to stay in a processor's cache.
-    is_large &= on_card or all(op.primitive.name != "scan" for op in traced.program.ops)
+    is_large &= on_card or all(
+        op.primitive.name not in ("scan", "while") for op in traced.program.ops
+    )
     size = 1 if count == 1 else max((LARGE_CHUNK_POINTS if is_large else CHUNK_POINTS) // points, 1)
     # On a card y is sent as it is, and is widened there.
     place, parts = jax.numpy.asarray if on_card else to_host, []

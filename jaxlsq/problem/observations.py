@@ -224,6 +224,12 @@ class Observations:
         ]
         return flat, outputs.flatten(full, (count,) if own else ())
 
+    def point_weights(self, batch: tuple[int, ...], chosen: Array) -> Array | None:
+        """The root weights of a y that is one array, with as many axes; None if there are none."""
+        if (self.sigma is None and self.weights is None) or not hasattr(self.y, "shape"):
+            return None
+        return self._weigh(self.y, 0, batch, chosen)
+
     def _omit(self, y: Array, masked: Array, batch: tuple[int, ...], chosen: Array) -> Array:
         if not batch and _are_finite(y, *jax.tree.leaves(self.x)):
             return y

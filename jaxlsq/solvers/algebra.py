@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import RANK_EPSILONS, rank_cut
+from jaxlsq.portable import xp
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.objective import Objective
@@ -72,22 +73,22 @@ class NormalEquations:
     decides_rank, exact = False, True
 
     def blank(self, params: Array) -> Local:
-        zeros = jnp.zeros_like(params)
-        return Local(zeros[0], zeros, zeros, jnp.zeros_like(params, shape=params.shape * 2))
+        zeros = xp.zeros_like(params)
+        return Local(zeros[0], zeros, zeros, xp.zeros_like(params, shape=params.shape * 2))
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
         gram, cost = objective.gram(
             lambda block: block.system(params, repair=False, mend=False)[:2]
         )
         matrix = gram[:-1, :-1]
-        squares = jnp.sum(jnp.where(_identity(params), matrix, 0), axis=1)
-        return Local(cost, gram[-1, :-1], jnp.sqrt(squares), matrix)
+        squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
+        return Local(cost, gram[-1, :-1], xp.sqrt(squares), matrix)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient
         if shift is not None:
             gradient = gradient + dot(_symmetric(local.matrix), shift)
-        matrix = local.matrix + jnp.where(_identity(ridge), ridge**2, 0)
+        matrix = local.matrix + xp.where(_identity(ridge), ridge**2, 0)
         return factors.solve_positive(matrix, -gradient, pivot_floor(local.norms**2, free))
 
     def image(self, local: Local, step: Array) -> Array:
@@ -95,11 +96,11 @@ class NormalEquations:
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         """Calls undetermined whatever is too collinear for errors good to seven digits."""
-        matrix = jnp.where(free & free[:, None], local.matrix, _identity(free))
-        root = jnp.where(free[:, None], factors.inverse_factor(matrix), 0)
-        inflation = jnp.sum(root**2, axis=1) * local.norms**2
-        sound = inflation < float(jnp.finfo(root.dtype).eps) ** MOST_INFLATION_POWER
-        return Covariance(root, ~sound, jnp.sum(free, dtype=root.dtype))
+        matrix = xp.where(free & free[:, None], local.matrix, _identity(free))
+        root = xp.where(free[:, None], factors.inverse_factor(matrix), 0)
+        inflation = xp.sum(root**2, axis=1) * local.norms**2
+        sound = inflation < float(xp.finfo(root.dtype).eps) ** MOST_INFLATION_POWER
+        return Covariance(root, ~sound, xp.sum(free, dtype=root.dtype))
 
 
 class Triangle(NamedTuple):
@@ -186,7 +187,7 @@ def rank_tolerance(error: Array) -> Array:
 
 def pivot_floor(squares: Array, free: Array) -> Array:
     """A pivot of JᵀJ under this is the rounding of its column's square, or is not `free`."""
-    return jnp.where(free, RANK_EPSILONS * float(jnp.finfo(squares.dtype).eps) * squares, jnp.inf)
+    return xp.where(free, RANK_EPSILONS * float(xp.finfo(squares.dtype).eps) * squares, xp.inf)
 
 
 def unit_ridge(ridge: Array, inverse_norms: Array) -> Array:
@@ -203,8 +204,8 @@ def _times(local: Local, step: Array) -> Array:
 
 
 def _identity(like: Array) -> Array:
-    return jnp.eye(len(like), dtype=bool)
+    return xp.eye(len(like), dtype=bool)
 
 
 def _symmetric(lower: Array) -> Array:
-    return jnp.where(jnp.tri(len(lower), dtype=bool), lower, lower.T)
+    return xp.where(xp.tri(len(lower), dtype=bool), lower, lower.T)

@@ -11,8 +11,9 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import counts
+from jaxlsq.portable import select
 from jaxlsq.solvers.algebra import Local
-from jaxlsq.solvers.levenberg import Minimiser, State, select
+from jaxlsq.solvers.levenberg import Minimiser, State
 
 MOST_RESCALINGS = 60
 FIRMING = 3

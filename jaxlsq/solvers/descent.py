@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.portable import select
 from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
-from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record, select
+from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Status
 from jaxlsq.tracing.layout import Constant

@@ -13,11 +13,12 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import noise
+from jaxlsq.portable import select
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.conclusion import Solution, Verdict
 from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.factors import lengths, safe_inverse
-from jaxlsq.solvers.levenberg import Minimiser, State, select
+from jaxlsq.solvers.levenberg import Minimiser, State
 from jaxlsq.solvers.probes import probe
 from jaxlsq.status import Role, Status
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.portable import flow, xp
 
 SMALL = 32
 """Beyond this many columns LAPACK's blocked routines win."""
@@ -19,7 +20,7 @@ UNROLLED = 8
 
 def dot(a: Array, b: Array) -> Array:
     """Along the last axis. XLA fuses this with its neighbours, where `@` is a call for each fit."""
-    return jnp.sum(a * b, axis=-1)
+    return (a * b).sum(axis=-1)
 
 
 def safe_inverse(values: Array) -> Array:
@@ -102,33 +103,33 @@ def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array
     without L's unit diagonal. A pivot that is not above its `floor` is taken to be infinite.
     """
     size = len(matrix)
-    below = jnp.arange(size + len(border))
+    below = xp.arange(size + len(border))
 
     def step(work: Array, at: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         j, least = at
         column = work[j]
         pivot = column[j]
-        inverse = jnp.where(pivot > least, 1 / pivot, 0)
-        column = jnp.where(below > j, column, 0)
+        inverse = xp.where(pivot > least, 1 / pivot, 0)
+        column = xp.where(below > j, column, 0)
         multipliers = column * inverse
         return work - column[:size, None] * multipliers, (inverse, multipliers)
 
-    work = jnp.concatenate([matrix, border]).T
-    return lax.scan(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
+    work = xp.concatenate([matrix, border]).T
+    return flow.scan(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
 
 
 def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
     """Solve a positive definite system. An unknown whose pivot is under its `floor` stays zero."""
     size = len(matrix)
     columns = _eliminate(matrix, rhs[None], floor)[1]
-    order = jnp.arange(size)
+    order = xp.arange(size)
 
     def substitute(found: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
         j, column = at
-        return jnp.where(order == j, column[size] - dot(column[:size], found), found), None
+        return xp.where(order == j, column[size] - dot(column[:size], found), found), None
 
-    return lax.scan(
-        substitute, jnp.zeros_like(rhs), (order, columns), reverse=True, unroll=size <= UNROLLED
+    return flow.scan(
+        substitute, xp.zeros_like(rhs), (order, columns), reverse=True, unroll=size <= UNROLLED
     )[0]
 
 

@@ -20,11 +20,11 @@ from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.errors import ResidualSums, scaled_covariance
-from jaxlsq.solvers.factors import SMALL, dot, safe_inverse, solve_positive
+from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, safe_inverse, solve_positive
 from jaxlsq.solvers.iterative import Iterative, solve_hessian
 from jaxlsq.solvers.objective import Objective, Spread
 from jaxlsq.status import Role, Status
-from jaxlsq.tracing.analysis import allows, derivative_mode
+from jaxlsq.tracing.analysis import allows, derivative_mode, is_plain
 from jaxlsq.tracing.guarded import product
 
 
@@ -95,7 +95,9 @@ class Sensitivity:
         # In this basis JᵀJ is the identity, so H is well conditioned; null vectors are left out.
         basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0)).T
         identity = jnp.eye(len(basis), dtype=basis.dtype)
-        images = jnp.where(self.good, jax.vmap(hessian)(basis), 0)
+        is_small = len(basis) <= UNROLLED and is_plain(self.form.program)
+        images = jnp.stack([*map(hessian, basis)]) if is_small else jax.vmap(hessian)(basis)
+        images = jnp.where(self.good, images, 0)
         matrix = dot(basis[:, None], images) + identity * ~basis.any(axis=1)
         if len(basis) > SMALL:
             inverse = jnp.linalg.inv(matrix)

@@ -23,12 +23,9 @@ resumed without changing its course.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.counts import SOFT_GIVE
+from jaxlsq.portable import flow, select, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
 from jaxlsq.status import Status
@@ -68,11 +65,6 @@ HOPELESS, CRAWL = 100, 0.03
 """After this many steps a batch gives up a fit that gains under this many variances in as long."""
 
 
-def select(condition: Array, yes: Any, no: Any) -> Any:
-    """Choose between two pytrees."""
-    return jax.tree.map(lambda a, b: lax.select(condition, a, b), yes, no)
-
-
 class State(NamedTuple):
     """What a fit carries from step to step: `(p,)` for the first five, then scalars."""
 
@@ -99,11 +91,11 @@ class State(NamedTuple):
 
     @classmethod
     def first(cls, params: Array) -> "State":
-        xp = namespace(params)
-        zeros = xp.zeros_like(params)
-        scalars = (FIRST_DAMPING, 2, 1, 0, 0, jnp.inf, jnp.inf, RUNNING)
+        like = namespace(params)
+        zeros = like.zeros_like(params)
+        scalars = (FIRST_DAMPING, 2, 1, 0, 0, xp.inf, xp.inf, RUNNING)
         return cls(
-            params, params, zeros, zeros, zeros, *(xp.array(s, params.dtype) for s in scalars)
+            params, params, zeros, zeros, zeros, *(like.array(s, params.dtype) for s in scalars)
         )
 
     @staticmethod
@@ -113,8 +105,8 @@ class State(NamedTuple):
 
     def packed(self) -> Array:
         """All of it in one vector."""
-        xp = namespace(self.params)
-        return xp.concatenate([*self[:5], xp.stack(self[5:])])
+        like = namespace(self.params)
+        return like.concatenate([*self[:5], like.stack(self[5:])])
 
     @classmethod
     def unpacked(cls, vector: Array) -> "State":
@@ -132,7 +124,7 @@ class State(NamedTuple):
             scale=self.scale,
             peak=self.peak,
             steps=self.steps,
-            damping=jnp.minimum(self.damping, FIRST_DAMPING),
+            damping=xp.minimum(self.damping, FIRST_DAMPING),
         )
 
 
@@ -175,8 +167,8 @@ class Minimiser:
         self.tolerance, self.hands_over = tolerance, hands_over
         self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
         self.count, self.magnitude = objective.sizes
-        self.eps = float(jnp.finfo(self.magnitude.dtype).eps)
-        self.spare = self.count - jnp.sum(self.lower < self.upper, dtype=self.count.dtype)
+        self.eps = float(xp.finfo(self.magnitude.dtype).eps)
+        self.spare = self.count - xp.sum(self.lower < self.upper, dtype=self.count.dtype)
 
     @property
     def has_too_few(self) -> Array:
@@ -188,13 +180,13 @@ class Minimiser:
         size = self.magnitude + dot(local.norms, abs(state.params))
         if self.options.has_y:
             # Data that are all zero have no size, so the start's stands in.
-            size += jnp.where(self.magnitude == 0, dot(state.peak, abs(state.start)), 0)
+            size += xp.where(self.magnitude == 0, dot(state.peak, abs(state.start)), 0)
         noise, cost = self.eps * size, abs(local.cost)
-        cost_rounding = 4 * noise * jnp.sqrt(cost) + 16 * self.eps * cost
-        variance = local.cost * (1 / jnp.maximum(self.spare, 1))
+        cost_rounding = 4 * noise * xp.sqrt(cost) + 16 * self.eps * cost
+        variance = local.cost * (1 / xp.maximum(self.spare, 1))
         if self.options.loss == "poisson":
             # Counts have no more, however ill the model fits them.
-            variance = jnp.minimum(abs(variance), 1)
+            variance = xp.minimum(abs(variance), 1)
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
 
     def is_free(self, params: Array, local: Local) -> Array:
@@ -223,11 +215,11 @@ class Minimiser:
             return self._propose(self._record(self._judge(turn, found)), found)
 
         too_few = (state.verdict == RUNNING) & self.has_too_few
-        state = state._replace(verdict=jnp.where(too_few, Status.TOO_FEW_POINTS, state.verdict))
+        state = state._replace(verdict=xp.where(too_few, Status.TOO_FEW_POINTS, state.verdict))
         local = self.algebra.blank(state.params)
-        zero, no, yes = local.cost, jnp.array(False), jnp.array(True)
+        zero, no, yes = local.cost, xp.array(False), xp.array(True)
         turn = _Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
-        turn = lax.while_loop(unfinished, advance, turn)
+        turn = flow.while_loop(unfinished, advance, turn)
         return turn.state, turn.local, turn.history
 
     def _judge(self, turn: _Turn, found: Local) -> _Turn:
@@ -238,11 +230,11 @@ class Minimiser:
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
         gain = local.cost - found.cost
         unranked = (predicted <= sticks.cost_rounding) & (abs(gain) <= sticks.cost_rounding)
-        gain = jnp.where(unranked, -dot(local.gradient + found.gradient, move), gain)
-        finite = jnp.isfinite(found.cost + found.norms.sum())
+        gain = xp.where(unranked, -dot(local.gradient + found.gradient, move), gain)
+        finite = xp.isfinite(found.cost + found.norms.sum())
         valid = finite & (predicted > 0)
         if self.algebra.exact:
-            shrinking = jnp.sqrt(jnp.minimum(abs(found.cost / local.cost), 1))
+            shrinking = xp.sqrt(xp.minimum(abs(found.cost / local.cost), 1))
             collapsed = (found.norms < COLLAPSE * shrinking * local.norms).any()
             if self.options.loss == "poisson" and self.objective.give is not None:
                 # A firm wall makes the columns far longer on its one side than on its other.
@@ -251,13 +243,13 @@ class Minimiser:
             valid &= (on_bound & (move != 0)).any() | ~collapsed
         flung = self._is_flung(local, found, move) & valid & (gain > 0)
         valid &= ~flung.any()
-        rho = jnp.where(valid, gain / predicted, -1)
+        rho = xp.where(valid, gain / predicted, -1)
 
         judged, correcting = ~turn.fresh, turn.correcting
-        verdict = jnp.where(turn.fresh & ~finite, Status.NON_FINITE, state.verdict)
+        verdict = xp.where(turn.fresh & ~finite, Status.NON_FINITE, state.verdict)
         if self.hands_over:
-            steep = jnp.isfinite(found.cost) & ~finite
-            judged, verdict = judged & ~steep, jnp.where(steep, HANDED_OVER, verdict)
+            steep = xp.isfinite(found.cost) & ~finite
+            judged, verdict = judged & ~steep, xp.where(steep, HANDED_OVER, verdict)
         if self._has_corrector:
             correcting = judged & valid & ~turn.correcting & ~unranked & (rho < GOOD_GAIN)
             correcting &= (state.steps >= SLOW) & (state.damping < 1)
@@ -269,20 +261,20 @@ class Minimiser:
         adapts = judged & (state.stretch == 1) if self.options.loss == "poisson" else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
         quiet = ~(predicted > self._least_progress(state, sticks))
-        fade = jnp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
+        fade = xp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
         taken = accepted | turn.fresh
-        norms = jnp.where(finite & taken, found.norms, 0)
+        norms = xp.where(finite & taken, found.norms, 0)
         state = state._replace(
-            params=jnp.where(accepted, turn.trial, state.params),
-            scale=jnp.maximum(fade * state.scale, jnp.where(flung, found.norms, norms)),
-            peak=jnp.maximum(state.peak, norms),
+            params=xp.where(accepted, turn.trial, state.params),
+            scale=xp.maximum(fade * state.scale, xp.where(flung, found.norms, norms)),
+            peak=xp.maximum(state.peak, norms),
             kinked=self._find_kink(turn, found, judged & ~accepted & quiet & finite),
-            damping=jnp.where(adapts, damping, state.damping),
-            growth=jnp.where(adapts, growth, state.growth),
+            damping=xp.where(adapts, damping, state.damping),
+            growth=xp.where(adapts, growth, state.growth),
             stretch=self._stretch(state, rho, judged),
             steps=state.steps + judged,
             idle=state.idle + (judged & quiet & exhausted),
-            verdict=jnp.where(state.verdict == RUNNING, verdict, state.verdict),
+            verdict=xp.where(state.verdict == RUNNING, verdict, state.verdict),
         )
         local = select(taken, found, local)
         return turn._replace(
@@ -290,7 +282,7 @@ class Minimiser:
             local=local,
             sticks=self.yardsticks(state, local),
             correcting=correcting,
-            fresh=jnp.array(False),
+            fresh=xp.array(False),
         )
 
     def _is_flung(self, local: Local, found: Local, move: Array) -> Array:
@@ -308,21 +300,21 @@ class Minimiser:
 
         They are then solved for first. Else the others would be flung about to make up for them.
         """
-        size = jnp.sum(jnp.where(self.objective.linear, local.norms * abs(state.params), 0))
+        size = xp.sum(xp.where(self.objective.linear, local.norms * abs(state.params), 0))
         # Below rounding the model is not small but flat, and scaling it up would fit one point.
-        misfit = jnp.sqrt(abs(local.cost))
+        misfit = xp.sqrt(abs(local.cost))
         return (state.steps == 0) & (size > self.eps * misfit) & (size < OUT_OF_SCALE * misfit)
 
     def _adapt(self, state: State, rho: Array, accepted: Array) -> tuple[Array, Array]:
         """The next damping and its growth. Gauss-Newton's shortens the step by 1/(1 + λ)."""
         if self.options.method == "gauss-newton":
-            restored = jnp.where(
-                rho > 0.25, jnp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
+            restored = xp.where(
+                rho > 0.25, xp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
             )
-            return jnp.minimum(restored, self.eps**-2), state.growth
-        change = jnp.where(accepted, 1 - jnp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
+            return xp.minimum(restored, self.eps**-2), state.growth
+        change = xp.where(accepted, 1 - xp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
         damping = _clip(state.damping * change, self.eps**2, self.eps**-2)
-        return damping, jnp.where(accepted, 2, jnp.minimum(2 * state.growth, 1 / self.eps))
+        return damping, xp.where(accepted, 2, xp.minimum(2 * state.growth, 1 / self.eps))
 
     def _stretch(self, state: State, rho: Array, judged: Array) -> Array:
         """Fisher scoring crawls where few counts have come of many expected.
@@ -332,14 +324,14 @@ class Minimiser:
         if self.options.loss != "poisson":
             return state.stretch
         is_short = (rho > TIMID_GAIN) & (state.stretch == 1) & (state.damping < LIGHT_DAMPING)
-        stretch = jnp.where(is_short, 1 / jnp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
-        return jnp.where(judged, stretch, state.stretch)
+        stretch = xp.where(is_short, 1 / xp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
+        return xp.where(judged, stretch, state.stretch)
 
     def _is_hopeless(self, state: State) -> Array:
         return (state.steps > HOPELESS) & self.options.gives_up
 
     def _least_progress(self, state: State, sticks: Yardsticks) -> Array:
-        return sticks.negligible + jnp.where(self._is_hopeless(state), CRAWL * sticks.variance, 0)
+        return sticks.negligible + xp.where(self._is_hopeless(state), CRAWL * sticks.variance, 0)
 
     def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
         """Hold a parameter if its slope alone jumps from downhill to uphill, as at a corner."""
@@ -347,13 +339,13 @@ class Minimiser:
         if not self.algebra.decides_rank:
             return state.kinked
         move = turn.trial - state.params
-        smooth, way = state.peak * dot(state.peak, abs(move)), jnp.sign(move)
+        smooth, way = state.peak * dot(state.peak, abs(move)), xp.sign(move)
         jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > 100 * smooth)
         # A column that explodes on the way is a cliff, and no corner.
         jumps &= (state.kinked == 0) & ~self.objective.linear
         jumps &= (COLLAPSE * found.norms <= state.peak).all()
-        alone = jnp.sum(jumps, dtype=move.dtype) == 1
-        return jnp.where(jumps & alone & refused, turn.local.cost, state.kinked)
+        alone = xp.sum(jumps, dtype=move.dtype) == 1
+        return xp.where(jumps & alone & refused, turn.local.cost, state.kinked)
 
     def _record(self, turn: _Turn) -> _Turn:
         return turn._replace(history=record(turn.history, turn.state, turn.local.cost))
@@ -368,9 +360,9 @@ class Minimiser:
         free = self.is_free(origin, local) & (state.kinked == 0)
         free &= ~only_linear | self.objective.linear
         bends = ~only_linear & (self.options.method == "lm")
-        ridge = jnp.where(bends, jnp.sqrt(state.damping) * state.scale, 0)
+        ridge = xp.where(bends, xp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
-        stretch = jnp.where(only_linear, 1, state.stretch) if self.options.loss == "poisson" else 1
+        stretch = xp.where(only_linear, 1, state.stretch) if self.options.loss == "poisson" else 1
         length *= stretch
 
         full = self.algebra.step(local, ridge, free, None)
@@ -381,30 +373,30 @@ class Minimiser:
         # One more solve serves whichever the fit needs: the undamped step, which cannot gain
         # less than the damped one, or a step along the bound. A fit that needs both takes turns.
         near = ~only_linear & ~(-dot(local.gradient, full) > turn.sticks.negligible)
-        probing = near & (~crossed.any() | (state.steps == 2 * jnp.floor(state.steps / 2)))
+        probing = near & (~crossed.any() | (state.steps == 2 * xp.floor(state.steps / 2)))
         stopped = crossed & ~probing
 
         def solve_again() -> Array:
-            shift = jnp.where(stopped, (trial - origin) / length, 0)
-            return self.algebra.step(local, jnp.where(probing, 0, ridge), free & ~stopped, shift)
+            shift = xp.where(stopped, (trial - origin) / length, 0)
+            return self.algebra.step(local, xp.where(probing, 0, ridge), free & ~stopped, shift)
 
-        second = lax.cond(probing | stopped.any(), solve_again, lambda: full)
+        second = flow.cond(probing | stopped.any(), solve_again, lambda: full)
         along = _clip(origin + length * second, self.lower, self.upper)
-        trial = jnp.where(stopped.any() & ~stopped, along, trial)
-        undamped_gain = jnp.where(probing, abs(dot(local.gradient, second)), jnp.inf)
+        trial = xp.where(stopped.any() & ~stopped, along, trial)
+        undamped_gain = xp.where(probing, abs(dot(local.gradient, second)), xp.inf)
 
         state = self._stop(state, turn.local, undamped_gain, turn.sticks)
-        trial = jnp.where(jnp.isfinite(trial).all(), trial, state.params)
+        trial = xp.where(xp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
         predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch
-        predicted = jnp.where(correcting, turn.predicted, predicted)
+        predicted = xp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
 
     def _stop(self, state: State, local: Local, undamped_gain: Array, sticks: Yardsticks) -> State:
         """Give the fit its verdict, if it has ended."""
         cost = local.cost
         # Under slow convergence the minimum is many steps away, not one.
-        tolerance = self.tolerance * jnp.where(state.steps < SLOW / 2, 1, 0.1)
+        tolerance = self.tolerance * xp.where(state.steps < SLOW / 2, 1, 0.1)
         converged = undamped_gain <= tolerance**2 * sticks.variance + sticks.rounding
         progress = state.mark_cost - cost > self._least_progress(state, sticks)
         progress |= undamped_gain < state.mark_gain / 2
@@ -415,32 +407,32 @@ class Minimiser:
             released = ending & moved & (state.kinked != 0)
             converged &= ~released.any()
             progress |= released.any()
-            undamped_gain = jnp.where(released.any(), jnp.inf, undamped_gain)
-            state = state._replace(kinked=jnp.where(released, 0, state.kinked))
-        idle = jnp.where(progress, 0, state.idle)
-        verdict = jnp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, state.verdict)
+            undamped_gain = xp.where(released.any(), xp.inf, undamped_gain)
+            state = state._replace(kinked=xp.where(released, 0, state.kinked))
+        idle = xp.where(progress, 0, state.idle)
+        verdict = xp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, state.verdict)
         crawling = self._is_hopeless(state) & (undamped_gain > sticks.negligible)
         if self.algebra.decides_rank:
             # The gain that a faded column predicts is no sign of a way down.
             crawling &= ~(local.norms < FADED * state.peak).any()
-        ending = jnp.where(crawling, Status.MAX_STEPS, Status.STALLED)
-        verdict = jnp.where(idle >= PATIENCE, ending, verdict)
-        verdict = jnp.where(converged, Status.CONVERGED, verdict)
+        ending = xp.where(crawling, Status.MAX_STEPS, Status.STALLED)
+        verdict = xp.where(idle >= PATIENCE, ending, verdict)
+        verdict = xp.where(converged, Status.CONVERGED, verdict)
         running = state.verdict == RUNNING
         return state._replace(
-            idle=jnp.where(running, idle, state.idle),
-            mark_cost=jnp.where(running & progress, cost, state.mark_cost),
-            mark_gain=jnp.where(running & progress, undamped_gain, state.mark_gain),
-            verdict=jnp.where(running, verdict, state.verdict),
+            idle=xp.where(running, idle, state.idle),
+            mark_cost=xp.where(running & progress, cost, state.mark_cost),
+            mark_gain=xp.where(running & progress, undamped_gain, state.mark_gain),
+            verdict=xp.where(running, verdict, state.verdict),
         )
 
 
 def _clip(values: Array, lower: Array, upper: Array) -> Array:
-    return jnp.minimum(jnp.maximum(values, lower), upper)
+    return xp.minimum(xp.maximum(values, lower), upper)
 
 
 def record(history: Array | None, state: State, cost: Array) -> Array | None:
     """Write the cost and the parameters into the row of this step, if a history is kept."""
     if history is None:
         return None
-    return history.at[state.steps.astype(int)].set(jnp.append(cost, state.params))
+    return history.at[state.steps.astype(int)].set(xp.append(cost, state.params))

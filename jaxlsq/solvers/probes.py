@@ -14,9 +14,10 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.portable import select
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.algebra import Local, pivot_floor
-from jaxlsq.solvers.levenberg import Minimiser, State, select
+from jaxlsq.solvers.levenberg import Minimiser, State
 
 WORTHWHILE = 100
 """So many negligible gains are a move of 0.1 standard errors. Less is neither felt nor followed."""

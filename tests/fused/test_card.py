@@ -169,7 +169,7 @@ def test_little_crosses_the_bus(dtype, sent):
 
 def test_guesses_starts_and_refits_stay_on_the_card(sent, monkeypatch):
     monkeypatch.setattr(devices, "WORTH_KEEPING", 1000)
-    monkeypatch.setattr("jaxlsq.problem.guesses.CARD_CHUNK_POINTS", 1024)
+    monkeypatch.setattr("jaxlsq.problem.guesses.LARGE_CHUNK_POINTS", 1024)
     ys = np.round(curves(50, noise=1)).astype(np.uint8)
 
     def guess(x, y):

@@ -47,7 +47,7 @@ def _correlate(
     low: int,
     high: int,
 ) -> Buffer:
-    """The results from `low` to `high`. If the lanes are not fits, they are neighbouring results."""
+    """The results from `low` to `high`. The lanes are fits, or else neighbouring results."""
     graph, (signal, kernel) = memory.graph, operands()
     varying, kind = signal.varying or kernel.varying, signal.held
     across = 1 if varying else memory.width

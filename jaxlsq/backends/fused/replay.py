@@ -28,7 +28,7 @@ class _Replayed(NamedTuple):
 
 
 def model_at(layout: Layout, point: Point, params: Sequence[Node], *, slopes: bool) -> list[Node]:
-    """The values of the point's rows; then, at least if they are wanted, each parameter's slopes."""
+    """The values of the point's rows; then each parameter's slopes, at least if wanted."""
     if layout.model.whole:
         return whole_at(layout, point, params, slopes=slopes)
     graph, (first, *others) = layout.graph, layout.model.pieces

@@ -1,0 +1,116 @@
+"""Checks the fits whose starts were guessed for a whole batch, and guesses again where they fail.
+
+A fit is doubted if it failed, if its residuals run together, or if a term has next to no amplitude.
+The worst get a search of their own, and that goes on down the list for as long as it helps.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.backends.table import enter
+from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
+from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.problem import parameters
+from jaxlsq.problem.build import Setup
+from jaxlsq.problem.problem import Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Role, Status
+
+LEAST_RUN, MOST_RUN = 3.0, 4.5
+"""In standard errors of the residuals' autocorrelation. The more curves, the higher chance goes."""
+SIGNIFICANT = 5.0
+"""In standard errors. Noise has peaks nearly this high, so a lesser gain shows no mistake."""
+FIRST_TRIED, GROWTH = 4, 4
+UNALIKE = 0.25
+"""If this share of the curves need a search of their own, they all get one."""
+
+
+def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
+    """The `solution` with the better fits entered in it, and the starts that led to it."""
+    problem, guess = setup.problem, setup.guess
+    assert guess is not None
+    start, tried = np.array(problem.start), solution.status <= Status.NON_FINITE
+    runs = _runs(problem, solution, guess.matched.order)
+    doubted = (solution.status != Status.CONVERGED) | (solution.roles == Role.UNDETERMINED).any(1)
+    doubted |= runs > np.clip(math.sqrt(2 * math.log(problem.count)), LEAST_RUN, MOST_RUN)
+    names = setup.model.free.names
+    for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
+        if solution.root is not None:
+            variance = np.einsum("bk,bk->b", solution.root[:, i], solution.root[:, i])
+            doubted |= ~(solution.params[:, i] ** 2 > SIGNIFICANT**2 * variance)
+    left = np.flatnonzero(doubted & tried)
+    left = left[np.argsort(-np.nan_to_num(runs[left]), stable=True)]
+
+    def again(fits: Array, own: Callable[[Array], dict[str, Array]]) -> tuple[Solution, Array]:
+        some = problem.take(fits)
+        found = setup.model.free.unflatten(some.start) | {
+            name: value for name, value in own(fits).items() if name in guess.names
+        }
+        flat = parameters.flat_start(found, setup.model.free, (len(fits),))
+        begin = np.clip(flat, some.data.lower, some.data.upper).astype(start.dtype)
+        return solve_eagerly(some.with_start(begin))[0], begin
+
+    def improve(fits: Array) -> tuple[Array, Array]:
+        """Which fits were replaced, and which of those had been far off."""
+        found, begin = again(fits, guess.aligned)
+        before = Solution._make(None if column is None else column[fits] for column in solution)
+        gain = _gain(problem.take(fits), before, found)
+        has_failed = before.status != Status.CONVERGED
+        is_better = (found.status == Status.CONVERGED) & (
+            gain > np.where(has_failed, -1, SIGNIFICANT**2)
+        )
+        enter(
+            solution,
+            fits[is_better],
+            Solution._make(c if c is None else c[is_better] for c in found),
+        )
+        start[fits[is_better]] = begin[is_better]
+        return is_better, is_better & (gain > SIGNIFICANT**2)
+
+    if len(left) > UNALIKE * tried.sum():
+        sample = left[np.unique(np.linspace(0, len(left) - 1, FIRST_TRIED + 2)[1:-1].astype(int))]
+        if improve(sample)[1].mean() * len(left) > UNALIKE * tried.sum():
+            found, start[tried] = again(np.flatnonzero(tried), guess.own)
+            enter(solution, np.flatnonzero(tried), found)
+            return solution, start
+        left = left[~np.isin(left, sample)]
+    size = FIRST_TRIED
+    while len(left) and improve(left[:size])[0].any():
+        left, size = left[size:], size * GROWTH
+    return solution, start
+
+
+def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
+    """In variances of the noise."""
+    costs = [
+        each.loss_scale**2 * each.n_obs if problem.form.options.estimate_scale else each.cost
+        for each in (before, after)
+    ]
+    sizes = np.nansum((problem.data.y * 1.0 * problem.data.weight) ** 2, axis=1)
+    variance = (
+        costs[1] / np.maximum(after.dof, 1) + (100 * np.finfo(after.cost.dtype).eps) ** 2 * sizes
+    )
+    with np.errstate(all="ignore"):
+        return np.where(np.isnan(costs[0]), np.inf, (costs[0] - costs[1]) / variance)
+
+
+def _runs(problem: Problem, solution: Solution, order: Array) -> Array:
+    """`(B,)`: the correlation of neighbouring residuals, in its standard errors."""
+    runs, step = np.empty(problem.count), 8 * CHUNK_ENTRIES // problem.points + 1
+    at = problem.with_start(solution.params)
+    for rows in (slice(i, i + step) for i in range(0, problem.count, step)):
+        some = at.take(rows)
+        residuals = evaluate(some, gradients=False, traced=False)[0]
+        with np.errstate(all="ignore"):
+            is_counts = problem.form.options.loss == "poisson"
+            weight = some.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
+            residuals -= some.data.y
+            residuals *= weight
+            np.copyto(residuals, 0, where=~np.isfinite(residuals))
+            residuals = residuals if (np.diff(order) == 1).all() else residuals[:, order]
+            together = np.einsum("bi,bi->b", residuals[:, 1:], residuals[:, :-1])
+            runs[rows] = together / np.einsum("bi,bi->b", residuals, residuals)
+    return runs * np.sqrt(solution.n_obs)

@@ -1,0 +1,117 @@
+"""The starts of a ready model: for a whole batch at once if that can be done, else one by one."""
+
+import dataclasses
+import math
+import threading
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.devices import gathered, resident_leaves
+from jaxlsq.problem.guesses import for_loss, guess_starts
+from jaxlsq.problem.observations import Observations
+
+UNCOMPILED = 32
+"""NumPy searches so many curves in about the time that XLA takes to compile the search."""
+FEWEST_MATCHED = 2
+REMEMBERED = 256
+
+
+class Tally:
+    """How many curves each model has been searched on."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, model: Any, count: int) -> int:
+        with self._lock:
+            if len(self._counts) > REMEMBERED:
+                self._counts.clear()
+            self._counts[repr(model)] += count
+            return self._counts[repr(model)]
+
+
+_searched = Tally()
+
+
+class ReadyGuess:
+    """`values` are the starts. If they were `matched` for the batch, their fits need checking."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Observations,
+        batch: tuple[int, ...],
+        limits: dict[str, Any],
+        loss: str,
+        chosen: Array,
+    ) -> None:
+        self.model, self.data, self.batch, self.limits, self.loss = model, data, batch, limits, loss
+        self.names = set(model.param_names)
+        """Those of the parameters whose starts are guessed."""
+        self.weight = data.point_weights(batch, chosen)
+        self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight)
+        self.matched = None if self.is_traced else self._match(chosen)
+        self.values = (
+            self.matched.values if self.matched else self._searched(data, batch, self.weight)
+        )
+
+    def _flat(self, array: Array) -> Array:
+        """With one axis over the fits."""
+        shape = self.batch + array.shape[len(self.batch) :]
+        return np.broadcast_to(array, shape).reshape(-1, *shape[len(self.batch) :])
+
+    def _match(self, chosen: Array) -> Any:
+        data, count = self.data, math.prod(self.batch)
+        is_real = isinstance(data.y, np.ndarray) and data.y.dtype.kind != "c"
+        if count < FEWEST_MATCHED or not is_real or resident_leaves(self.weight):
+            return None
+        x, y, weight = gathered(data.x), self._flat(data.y), self.weight
+        if data.per_fit_x:
+            rows = jax.tree.map(self._flat, x)
+            if not all((leaf == leaf[0]).all() for leaf in jax.tree.leaves(rows)):
+                return None
+            x = jax.tree.map(lambda leaf: leaf[0], rows)
+        if weight is not None:
+            is_own = math.prod(weight.shape[: len(self.batch)]) > 1
+            weight = self._flat(weight)[: None if is_own else 1]
+            weight = np.broadcast_to(weight, (len(weight), *y.shape[1:]))
+        fits: Any = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
+        weight = weight[fits] if weight is not None and len(weight) > 1 else weight
+        y = for_loss(self.loss, x, y[fits] * 1.0 if y.dtype.kind != "f" else y[fits])
+        if not len(y) or (found := self.model._match(x, y, weight, self.limits)) is None:
+            return None
+        values = {}
+        for name, value in found.values.items():
+            values[name] = np.full(count, value[0])
+            values[name][fits] = value
+        return found._replace(values={k: v.reshape(self.batch) for k, v in values.items()})
+
+    def _searched(self, data: Observations, batch: tuple[int, ...], weight: Any) -> dict[str, Any]:
+        compiled = self.is_traced or _searched.add(self.model, math.prod(batch)) > UNCOMPILED
+        if weight is not None:
+            weight = namespace(weight).broadcast_to(weight, data.y.shape)
+        guess = partial(self.model.guess, limits=self.limits)
+        how: dict[str, Any] = {"ready_for": self.loss, "weight": weight, "compiled": compiled}
+        return guess_starts(guess, dict, data, batch, **how)
+
+    def own(self, fits: Array) -> dict[str, Array]:
+        """What a search finds for each of these fits."""
+
+        def rows(array: Array) -> Array:
+            whole = np.broadcast_to(array, self.batch + array.shape[len(self.batch) :])
+            return whole[np.unravel_index(fits, self.batch)]
+
+        data, weight = self.data, None if self.weight is None else rows(self.weight)
+        x = jax.tree.map(rows, gathered(data.x)) if data.per_fit_x else data.x
+        return self._searched(dataclasses.replace(data, x=x, y=rows(data.y)), fits.shape, weight)
+
+    def aligned(self, fits: Array) -> dict[str, Array]:
+        """The same, with each term named as it is in the rest of the batch."""
+        found, template = self.own(fits), self.matched.template
+        return self.model._aligned(found, template, self.limits) if template else found
