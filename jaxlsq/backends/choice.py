@@ -8,10 +8,13 @@ from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
 from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.placement import Place
+from jaxlsq.backends.xla.model import FEW_FITS
+from jaxlsq.devices import resident_leaves
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
+from jaxlsq.tracing.analysis import derivative_mode
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 
@@ -87,6 +90,26 @@ def _refused(form: Form, reason: str | None) -> Backend:
 def is_pointwise(form: Form) -> bool:
     """Whether a model that a kernel takes is taken a point at a time."""
     return not reading_of(form).model.whole
+
+
+def calls_model(problem: Problem, place: Place) -> bool:
+    """Whether a model that a kernel cannot hold is compiled apart, for a kernel's solver to call.
+
+    One that can be padded to a standard length shares more by staying with XLA's solver.
+    """
+    form = problem.form
+    is_few = (
+        problem.count <= FEW_FITS and form.points < LONG_CURVE and not resident_leaves(problem.data)
+    )
+    if not (
+        is_few
+        and place.is_host
+        and form.options.backend == "auto"
+        and processor.host().is_supported
+    ):
+        return False
+    is_exact = not _of_call(form, None) and derivative_mode(form.program) != "differences"
+    return is_exact and not form.is_divisible
 
 
 def can_evaluate(form: Form, place: Place) -> bool:

@@ -8,6 +8,7 @@ import jax
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend
+from jaxlsq.batch.large import solved_as_sparse
 from jaxlsq.batch.pooled import backend_of_global, solve_global, with_bias, with_escapes
 from jaxlsq.batch.second_guess import second_guessed
 from jaxlsq.batch.stages import solve_eagerly
@@ -75,7 +76,10 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         if traced:
             return Outcome(*solve_traced(problem, mask), starts)
-        return Outcome(*solve_eagerly(problem, mask, report, alone=not setup.batch), starts)
+        found = None if setup.batch else solved_as_sparse(problem)
+        return Outcome(
+            *found or solve_eagerly(problem, mask, report, alone=not setup.batch), starts
+        )
 
 
 def _check_history(problem: Problem) -> None:

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.backends.choice import can_evaluate
+from jaxlsq.backends.choice import calls_model, can_evaluate
 from jaxlsq.backends.fused import run as fused
 from jaxlsq.backends.fused.reducing import each_fit
 from jaxlsq.backends.placement import Placement
+from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.tiling import map_tile
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.objective import Objective
+from jaxlsq.tracing.analysis import allows
 
 CHUNK_ENTRIES = 2**18
 """Eager batches are evaluated about this many numbers at a time."""
@@ -27,9 +29,9 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
-    if can_evaluate(problem.form, placement.place):
+    if found := _without_mapping(placement, gradients):
         slopes: Any
-        values, slopes = fused.evaluate(placement.on_host(0), gradients=gradients)
+        values, slopes = found
         if not gradients:
             return values, None
         weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)[..., None]
@@ -51,6 +53,22 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
             if whole is not None:
                 whole[first : first + chunk] = np.asarray(found)[: count - first, :points]
     return values, slopes
+
+
+def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Array] | None:
+    """The values and their slopes `(B, p, n)` from a kernel, or from code that a fit shares."""
+    problem, place = placement.problem, placement.place
+    if can_evaluate(problem.form, place):
+        return fused.evaluate(placement.on_host(0), gradients=gradients)
+    # Values alone come this way too, since a band usually follows a prediction.
+    if not calls_model(problem, place) or not (
+        gradients or allows(problem.form.program, "forward")
+    ):
+        return None
+    shared = linearizer(problem.form.program)
+    with jax.default_device(place.devices[0]):
+        found = np.array([shared.of_fit(problem, i)(p) for i, p in enumerate(problem.start)])
+    return found[:, 0], found[:, 1:]
 
 
 def misfit_and_norms(problem: Problem, *, traced: bool) -> tuple[Array, Array]:

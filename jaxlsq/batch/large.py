@@ -1,5 +1,6 @@
-"""Errors of a fit that was too large to form its Jacobian. They are worked out when asked for."""
+"""Fits that do not form their Jacobian, and their errors, which are worked out when asked for."""
 
+import math
 import os
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.xla.blocks import CPU_BLOCK, InBlocks
+from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.inference.covariance import noise
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.algebra import Orthogonal
@@ -19,12 +22,39 @@ from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import Minimiser, State
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.solve import LOOSEST_ALONE
-from jaxlsq.status import Status
+from jaxlsq.solvers.solve import LOOSEST_ALONE, is_matrix_free
+from jaxlsq.status import Role, Status
 
 JACOBIANS, SQUARES = 4, 10
 """How many copies of the Jacobian, and of a p×p matrix, are held at once to form a covariance."""
 UNKNOWN_MEMORY = 2**33
+FEWEST_SPARSE, SPARSE_WORK = 400, 1 / 4
+"""From so many parameters, a model is sparse if its arrays have this share of J's entries."""
+SPARSE_STEPS = 50
+"""A fit that takes more is too ill-conditioned for conjugate gradients."""
+
+
+def solved_as_sparse(problem: Problem) -> tuple[Solution, Backend] | None:
+    """One fit by conjugate gradients, if it has many parameters that each touch few residuals.
+
+    None if it is no such fit; or if it needs QR after all, to converge or to find its rank.
+    """
+    form, options = problem.form, problem.form.options
+    is_plain = options.method == "lm" and options.cov == "classical" and not options.history
+    if not (is_plain and FEWEST_SPARSE <= form.size <= form.points) or is_matrix_free(form):
+        return None
+    work = sum(math.prod(shape) for shape, _ in form.program.types)
+    problem = problem.with_options(matrix_free=True, max_steps=min(options.max_steps, SPARSE_STEPS))
+    if work > SPARSE_WORK * form.size * form.points or not is_matrix_free(problem.form):
+        return None
+    solution, backend = solve_eagerly(problem, alone=True)
+    if solution.status[0] != Status.CONVERGED or (solution.roles == Role.UNDETERMINED).any():
+        return None
+    # A random combination of the parameters has an error only if they are all determined.
+    mixed = np.random.default_rng(0).normal(size=(1, 1, form.size)).astype(form.dtype)
+    at = problem.with_start(solution.params)
+    is_determined = np.isfinite(errors_along(at, solution.loss_scale, solution.dof, mixed)).all()
+    return (solution, backend) if is_determined else None
 
 
 def memory_for_covariance() -> int:

@@ -13,6 +13,8 @@ from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.batch.starts import SAME_COST
+from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem import parameters
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.problem import Problem
@@ -39,8 +41,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
         if solution.root is not None:
-            variance = np.einsum("bk,bk->b", solution.root[:, i], solution.root[:, i])
-            doubted |= ~(solution.params[:, i] ** 2 > SIGNIFICANT**2 * variance)
+            doubted |= ~(abs(solution.params[:, i]) / SIGNIFICANT > row_norms(solution.root[:, i]))
     left = np.flatnonzero(doubted & tried)
     left = left[np.argsort(-np.nan_to_num(runs[left]), stable=True)]
 
@@ -54,13 +55,15 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         return solve_eagerly(some.with_start(begin))[0], begin
 
     def improve(fits: Array) -> tuple[Array, Array]:
-        """Which fits were replaced, and which of those had been far off."""
+        """Which fits were mended, and which of those had been far off."""
         found, begin = again(fits, guess.aligned)
         before = Solution._make(None if column is None else column[fits] for column in solution)
         gain = _gain(problem.take(fits), before, found)
         has_failed = before.status != Status.CONVERGED
+        # Among several terms, one that is absent is to stay where it is, and not chase the noise.
+        worthwhile = SIGNIFICANT**2 if len(guess.matched.amplitudes) > 1 else SAME_COST
         is_better = (found.status == Status.CONVERGED) & (
-            gain > np.where(has_failed, -1, SIGNIFICANT**2)
+            gain > np.where(has_failed, -1, worthwhile)
         )
         enter(
             solution,
@@ -68,7 +71,8 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
             Solution._make(c if c is None else c[is_better] for c in found),
         )
         start[fits[is_better]] = begin[is_better]
-        return is_better, is_better & (gain > SIGNIFICANT**2)
+        was_far = is_better & (gain > SIGNIFICANT**2)
+        return was_far | is_better & has_failed, was_far
 
     if len(left) > UNALIKE * tried.sum():
         sample = left[np.unique(np.linspace(0, len(left) - 1, FIRST_TRIED + 2)[1:-1].astype(int))]

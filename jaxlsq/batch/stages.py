@@ -13,13 +13,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, Backend, checked, choose, is_pointwise, route
+from jaxlsq.backends.choice import FUSED, Backend, calls_model, checked, choose, is_pointwise, route
+from jaxlsq.backends.fused.calling import run_calling
 from jaxlsq.backends.fused.card import CardKernel
 from jaxlsq.backends.fused.run import run_stage
 from jaxlsq.backends.placement import Place, Placement
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table
 from jaxlsq.backends.xla import kernels
+from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
 from jaxlsq.backends.xla.tiling import on_each_shard
 from jaxlsq.problem.problem import Data, Form, Problem
@@ -43,10 +45,20 @@ def solve_eagerly(
     tolerance = SINGLE_TOLERANCE if alone else BATCH_TOLERANCE
     backend = choose(placement.problem, tolerance, place := placement.place)
     table, pending = blank_table(problem, masked=mask is not None), placement.chosen(mask)
-    for stage, fused in route(problem.form, tolerance, backend is FUSED):
+    calls = backend is not FUSED and len(pending) == 1 and calls_model(problem, place)
+    # A few such fits have the time to be exact, and so share the stages of one.
+    for stage, fused in route(
+        problem.form, SINGLE_TOLERANCE if calls else tolerance, calls or backend is FUSED
+    ):
         if not any(len(fits.index) for fits in pending):
             break
-        if fused and place.is_host:
+        if fused and calls:
+            model_of = partial(linearizer(problem.form.program).of_fit, problem)
+            with jax.default_device(place.devices[0]):
+                left = run_calling(problem, stage, pending[0], table, model_of)
+            report(len(pending[0].index) - len(left.index))
+            pending = [left]
+        elif fused and place.is_host:
             pending = [
                 _run_fused(placement, i, stage, fits, table, report)
                 for i, fits in enumerate(pending)

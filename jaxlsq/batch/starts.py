@@ -166,7 +166,8 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
             xp.where(settled <= lowest + RIVAL_COST * variance + floor, settled, np.inf),
             best,
         )
-        values, costs = [], []
+        values: list[Array] = []
+        costs: list[Array] = []
         for _ in range(MOST_RIVALS):
             apart = abs(params - params[rows, pick][:, None]) > errors[rows, pick][:, None]
             left = xp.where(apart.any(axis=2), left, np.inf)

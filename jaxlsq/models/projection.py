@@ -101,7 +101,7 @@ class Projection:
 
     def slopes(self, shape: Array, weights: Array) -> Array:
         """`(q, n)`: those of the weighted model by each shape parameter."""
-        found = {}
+        found: dict[Any, Array] = {}
         for term, own in enumerate(self.own):
 
             def values(shape: Array, term: int = term) -> Array:

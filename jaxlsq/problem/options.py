@@ -42,6 +42,8 @@ class Options:
     batch_size: int | None = None
     seed: int = 0
     backend: str = "auto"
+    matrix_free: bool = False
+    """Whether the Jacobian is not to be formed, although its size would allow it."""
     layout: Layout | None = None
     """The user's structure of the parameters, which an optax optimiser may go by."""
 

@@ -56,7 +56,7 @@ class ReadyGuess:
         """Those of the parameters whose starts are guessed."""
         self.weight = data.point_weights(batch, chosen)
         self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight)
-        self.matched = None if self.is_traced else self._match(chosen)
+        self.matched: Any = None if self.is_traced else self._match(chosen)
         self.values = (
             self.matched.values if self.matched else self._searched(data, batch, self.weight)
         )

@@ -69,7 +69,10 @@ def stages(
     ]
     is_exact = derivative_mode(form.program) != "differences" and options.method in SECOND_ORDER
     if is_matrix_free(form):
-        kinds = [("conjugate gradients", True, False)]
+        is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER
+        kinds = [
+            ("conjugate gradients", careful, False) for careful in (False, True)[1 - is_twice :]
+        ]
     elif not options.history and is_bulk(form, tolerance) and is_exact and form.size <= SMALL:
         kinds.insert(0, ("normal equations", False, False))
     elif not options.history and (fused or not is_traced):
@@ -87,7 +90,11 @@ def is_bulk(form: Form, tolerance: float) -> bool:
 
 def is_matrix_free(form: Form) -> bool:
     large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
-    return large and form.size > SMALL and allows(form.program, "reverse")
+    return (
+        (large or form.options.matrix_free)
+        and form.size > SMALL
+        and allows(form.program, "reverse")
+    )
 
 
 def can_pause(form: Form, stage: Stage) -> bool:

@@ -26,6 +26,8 @@ ELEMENTWISE = NONLINEAR | frozenset(
     xor select_n is_finite convert_element_type copy real imag conj complex stop_gradient igamma
     igammac polygamma zeta nextafter polynomial""".split()  # noqa: SIM905
 )
+QUICK_EXPONENTS = (0.5, *range(-2, 5))
+"""These powers have fast forms, so they stay in the program. Any other exponent is an input."""
 
 
 class Literal(NamedTuple):
@@ -166,21 +168,20 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
             scope[var] = constant(value, var.aval)
 
-        def operand(atom: Any, keep: bool = False) -> int | Literal:
+        def operand(atom: Any, is_exponent: bool = False) -> int | Literal:
             if not isinstance(atom, core.Literal):
                 return scope[atom]
             aval: Any = atom.aval
             if aval.shape or is_traced(atom.val):
                 return constant(atom.val, aval)
             value = np.asarray(atom.val).item()
-            if keep or aval.dtype != dtype:
+            if (is_exponent and value in QUICK_EXPONENTS) or aval.dtype != dtype:
                 return Literal(value, aval.dtype)
             floats[declare(atom.aval)] = value
             return len(types) - 1
 
         for eqn in jaxpr.eqns:
             name, where = eqn.primitive.name, source or eqn.source_info.traceback
-            # The compiler has fast forms of a power whose exponent it knows.
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
                 outs = inline(eqn.params["jaxpr"], used, where)

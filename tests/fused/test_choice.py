@@ -47,14 +47,14 @@ def test_the_kernel_is_what_runs_by_default(launches):
 
 
 def blurred(x, a, k, c):
-    return np.convolve(a * np.exp(-k * x), [0.25, 0.5, 0.25], "same") + c
+    return np.fft.irfft(np.fft.rfft(a * np.exp(-k * x)) * 0.9 ** np.arange(17)) + c
 
 
 def test_the_operation_that_decides_is_named_with_its_line():
     fit = lsq.fit_many(blurred, X, [blurred(X, 100, 1.2, 5)] * 2, P0)
     line = blurred.__code__.co_firstlineno + 1
     assert fit.backend == "xla"
-    assert f"a convolution (conv_general_dilated) at {__file__}, line {line}" in fit.backend_reason
+    assert f"a Fourier transform (fft) at {__file__}, line {line}" in fit.backend_reason
     assert "slower back end" in fit.summary()
     np.testing.assert_allclose(fit.values[1], [100, 1.2, 5])
 
@@ -66,7 +66,7 @@ def endless(x, a, k, c):
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (blurred, {}, "a convolution"),
+        (blurred, {}, "a Fourier transform"),
         (lsq.blackbox(numpy_decay), {}, "back into Python"),
         (lambda x, a, k, c: scipy.special.gammainc(k, x) * a + c, {}, "igamma"),
         (

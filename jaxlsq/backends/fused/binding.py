@@ -86,19 +86,23 @@ class Binding:
 
     def of_solver(self, fits: Any, begin: Array) -> list[Array]:
         """All the inputs, with these starts or states."""
-        form, rows = self.form, self.reading.model.rows
+        own = solver_operands(self.form, self.data, fits, begin, rows=self.reading.model.rows)
+        return own + self.of_model(fits)
 
-        def field(name: str) -> Array:
-            array = getattr(self.data, name)
-            array = array[fits] if getattr(form.per_fit, name) else array
-            return array if array.dtype == form.dtype else array.astype(form.dtype)
 
-        observed = map(field, ("y", "weight") if self.is_weighted else ("y",))
-        return [
-            begin,
-            field("lower"),
-            field("upper"),
-            field("loss_scale")[..., None],
-            *(array[..., row::rows] for array in observed for row in range(rows)),
-            *self.of_model(fits),
-        ]
+def solver_operands(form: Form, data: Data, fits: Any, begin: Array, *, rows: int) -> list[Array]:
+    """The inputs that are not the model's."""
+
+    def field(name: str) -> Array:
+        array = getattr(data, name)
+        array = array[fits] if getattr(form.per_fit, name) else array
+        return array if array.dtype == form.dtype else array.astype(form.dtype)
+
+    observed = map(field, ("y", "weight") if form.has_weights(data) else ("y",))
+    return [
+        begin,
+        field("lower"),
+        field("upper"),
+        field("loss_scale")[..., None],
+        *(array[..., row::rows] for array in observed for row in range(rows)),
+    ]

@@ -100,7 +100,7 @@ class Kernel:
         self._text = module_text(layout.graph, layout.width, recipe.processor)
         self._code: MachineCode | None = None
         self._curve, self._work = None, 0
-        if whole := recipe.program.model.whole:
+        if isinstance(whole := recipe.program.model.whole, WholeCurve):
             self._curve, self._work = _curve_code(whole, recipe.fit_per_lane, recipe.processor)
         self._allowance = HASTY_WORK
         """The work that is left before the code is worth optimising; negative once it has been."""
@@ -118,7 +118,9 @@ class Kernel:
                     )
             return cast(MachineCode, self._code)
 
-    def __call__(self, count: int, points: int, arrays: Sequence[np.ndarray]) -> None:
+    def __call__(
+        self, count: int, points: int, arrays: Sequence[np.ndarray], function: int = 0
+    ) -> None:
         """Run `count` fits. There is an array for each operand, whose shape is checked here."""
         signature, size = self.signature, BYTES[self.signature.type]
         if count < 1 or points < (1 if self.recipe.fit_per_lane else self.width):
@@ -137,7 +139,10 @@ class Kernel:
         sizes = [-(-part // CACHE_LINE) * CACHE_LINE for part in (lanes, kept, self.reserved)]
         scratch = scratch_memory(sum(sizes) + self._work)
         parts = itertools.accumulate(sizes, initial=_address(scratch))
-        words, held = [count, points, depth, *parts, self._curve.address if self._curve else 0], []
+        words, held = (
+            [count, points, depth, *parts, self._curve.address if self._curve else function],
+            [],
+        )
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
             length = points if operand.size is None else operand.size
             shape = (count, length) if operand.per_fit else (length,)

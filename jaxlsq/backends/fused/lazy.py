@@ -51,7 +51,7 @@ class Ramp:
     def _alike(self, offset: int, steps: Sequence[int]) -> Any:
         return Ramp.of(offset, steps, self.grid, self.counters)
 
-    def node(self) -> Node:
+    def node(self) -> Any:
         return sum(map(operator.mul, self.counters, self.steps)) + self.offset
 
     def __add__(self, other: Any) -> Any:

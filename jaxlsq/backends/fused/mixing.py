@@ -62,7 +62,7 @@ class Patched(Lazy):
 
     def __init__(self, base: Lazy, patches: dict[int, Any]) -> None:
         if isinstance(base, Patched):
-            base, patches = base.base, base.patches | patches
+            patches, base = base.patches | patches, base.base
         self.base: Lazy = base
         self.patches: dict[int, Any] = patches
 

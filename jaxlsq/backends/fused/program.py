@@ -40,8 +40,15 @@ class Solving(NamedTuple):
     """For the weights, the two bounds and the loss's scale."""
 
     @classmethod
-    def of(cls, form: Form, task: Stage | Reduction, *, is_weighted: bool) -> "Solving":
-        model, own, smooth = reading_of(form).model, form.per_fit, is_smooth(form.program)
+    def of(
+        cls,
+        form: Form,
+        task: Stage | Reduction,
+        *,
+        is_weighted: bool,
+        model: PointModel | None = None,
+    ) -> "Solving":
+        model, own, smooth = model or reading_of(form).model, form.per_fit, is_smooth(form.program)
         outline = Outline(
             form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
         )

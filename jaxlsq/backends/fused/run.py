@@ -59,6 +59,21 @@ def in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterato
         yield from pool.map(work, (slice(i, min(i + size, count)) for i in range(0, count, size)))
 
 
+def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, launch: Any) -> Fits:
+    """`launch(index, begin, outputs)` runs a kernel. The fits that it hands over are returned."""
+    form, index, count = problem.form, as_index(some.index), len(some.index)
+    # For a slice these are views of the table, and else copies that go back into it.
+    found = Solution._make(None if column is None else column[index] for column in table)
+    outputs = [column.reshape(count, -1) for column in found if column is not None]
+    states = np.empty((0 if stage.last else count, State.length(form.size)), form.dtype)
+    outputs += [] if stage.last else [states]
+    launch(index, problem.start[index] if stage.first else some.states, outputs)
+    if not isinstance(index, slice):
+        enter(table, index, found)
+    left = np.flatnonzero(found.status == HANDED_OVER) if len(states) else ()
+    return some.among(left, states[left]) if len(left) else NO_FITS  # type: ignore[arg-type]
+
+
 def run_stage(
     problem: Problem, stage: Stage, fits: Fits, table: Solution, report: Callable[[int], Any] = int
 ) -> Fits:
@@ -67,20 +82,12 @@ def run_stage(
     alone = problem.count == 1 and stage.tolerance < TRACED_TOLERANCE
     recipe = _recipe(form, stage, binding.is_weighted, alone)
 
+    def launch(index: Any, begin: np.ndarray, outputs: list[np.ndarray]) -> None:
+        inputs = binding.of_solver(index, begin)
+        kernel_for(recipe)(len(begin), binding.reading.points, inputs + outputs)
+
     def work(part: slice) -> tuple[int, Fits]:
-        some = fits.cut(part)
-        index, count = as_index(some.index), len(some.index)
-        inputs = binding.of_solver(index, problem.start[index] if stage.first else some.states)
-        # For a slice these are views of the table, and else copies that go back into it.
-        found = Solution._make(None if column is None else column[index] for column in table)
-        outputs = [column.reshape(count, -1) for column in found if column is not None]
-        states = np.empty((0 if stage.last else count, State.length(form.size)), form.dtype)
-        outputs += [] if stage.last else [states]
-        kernel_for(recipe)(count, binding.reading.points, inputs + outputs)
-        if not isinstance(index, slice):
-            enter(table, index, found)
-        left = np.flatnonzero(found.status == HANDED_OVER) if len(states) else ()
-        return count, some.among(left, states[left]) if len(left) else NO_FITS  # type: ignore[arg-type]
+        return part.stop - part.start, run_some(problem, stage, fits.cut(part), table, launch)
 
     entries = form.points * (form.size + 1) * (1 if stage.first else QR_COST)
     handed_over = []

@@ -34,6 +34,8 @@ MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""
 HEADER = ("slopes", "params", "out", "work")
 """The function takes a table: whether slopes are wanted, these addresses, and each input's."""
+CALLED = "called"
+"""Stands for a function of that kind which is given when the kernel is run."""
 
 
 class WholeCurve(NamedTuple):
