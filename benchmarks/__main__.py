@@ -31,12 +31,22 @@ SECTIONS = {
     "Beside release 0.1.0": (
         "release:warm",
         "Both versions run in processes of their own, and take turns. NumPy in and out, float64, "
-        "standard errors included, after compilation. `lifetime`, `uptake` and the global fits run "
-        "on XLA; the rest run as a fused kernel.",
+        "standard errors included, after compilation.",
     ),
     "First calls": (
         "release:first",
         "The wait for a first result in a new process, after imports, with tracing and compiling.",
+    ),
+    "Ways in": (
+        "ways:run",
+        "50,000 simulated Lorentzians of 41 points, after compilation. Each time is set beside that "
+        "of the plain `fit_many` of the same curves. The aim is the most that the ratio should be.",
+    ),
+    "Models from the field": (
+        "ways:field",
+        "2,000 simulated curves each, after compilation. SciPy's `least_squares` is timed on 40 of "
+        "them, and is given the start even where jaxlsq guesses. It gets deviance residuals for "
+        "`lifetime`, and `odeint` for `kinetics`.",
     ),
     "Hopeless curves": (
         "batches:hopeless",
@@ -71,7 +81,8 @@ SECTIONS = {
     ),
     "Ready models": (
         "guesses:run",
-        "Simulated well-posed curves in arbitrary units, fitted without `p0`.",
+        "Simulated well-posed curves in arbitrary units, fitted without `p0`. Each has its own x, "
+        "but for the last column, which counts four batches of 250 on one x each.",
     ),
     "Registers on a GPU": (
         "registers:run",

@@ -15,7 +15,7 @@ import jaxlsq as lsq
 from benchmarks.batches import fitter
 from benchmarks.peers import optimistix_batch
 from benchmarks.timing import race, show
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIELD, WORKLOADS
 
 DECAY, SPOT = WORKLOADS["decay"], WORKLOADS["spot"]
 START = dict(zip("akc", DECAY.start, strict=True))
@@ -120,6 +120,20 @@ def global_fit():
     yield row("global fit of 10,000 curves", "1,000 curves", large, medium, 3)
 
 
+def global_lifetimes():
+    load, rng = FIELD["lifetime"], np.random.default_rng(0)
+    for name, sizes, background in ("1,400", (30, 60), 0.7), ("500", (4, 30), 0.1):
+        means = [
+            load.build(np)(load.x, a, 0.5, a / 3, 2.5, background)
+            for a in rng.uniform(*sizes, 2000)
+        ]
+        fits = partial(
+            fitter, load.model, load.x, rng.poisson(means), load.start * 1.1, **load.options
+        )
+        task = f"global fit of 2,000 lifetime pixels of {name} photons"
+        yield row(task, "their separate fits", fits(shared=["t1", "t2"]), fits(), 3)
+
+
 def long_curve():
     load = dataclasses.replace(WORKLOADS["peaks"], x=np.linspace(0, 10, 1_000_000))
     y = load.simulate(1)[1][0]
@@ -154,7 +168,16 @@ def transforms():
         yield row("jit(vmap(fit)), 10,000 decays", "optimistix", mapped, lambda: theirs(ys), 3)
 
 
-PARTS = (small_fit, importing, zero_dose, poisson, global_fit, long_curve, transforms)
+PARTS = (
+    small_fit,
+    importing,
+    zero_dose,
+    poisson,
+    global_fit,
+    global_lifetimes,
+    long_curve,
+    transforms,
+)
 
 
 def run(names=()):

@@ -13,7 +13,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import FUSED, Backend, calls_model, checked, choose, is_pointwise, route
+from jaxlsq.backends.choice import (
+    FUSED,
+    MOST_PARAMETERS,
+    Backend,
+    calls_model,
+    checked,
+    choose,
+    is_pointwise,
+    route,
+)
 from jaxlsq.backends.fused.calling import run_calling
 from jaxlsq.backends.fused.card import CardKernel
 from jaxlsq.backends.fused.run import run_stage
@@ -27,7 +36,13 @@ from jaxlsq.backends.xla.tiling import on_each_shard
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import HANDED_OVER
-from jaxlsq.solvers.solve import BATCH_TOLERANCE, SINGLE_TOLERANCE, Stage, solution_shapes
+from jaxlsq.solvers.solve import (
+    BATCH_TOLERANCE,
+    MAPPED_TOLERANCE,
+    SINGLE_TOLERANCE,
+    Stage,
+    solution_shapes,
+)
 
 KERNELS = {"cpu": "jaxlsq.backends.fused.traced", "cuda": "jaxlsq.backends.fused.cuda"}
 """For each platform, the module whose `solve_traced` calls a kernel from XLA's code."""
@@ -43,6 +58,9 @@ def solve_eagerly(
     """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
     placement = Placement(problem, alone=alone)
     tolerance = SINGLE_TOLERANCE if alone else BATCH_TOLERANCE
+    if alone and MOST_PARAMETERS["QR"] < problem.form.size <= MOST_PARAMETERS["normal equations"]:
+        # A kernel takes so many parameters only by the normal equations, as a batch begins.
+        tolerance = MAPPED_TOLERANCE
     backend = choose(placement.problem, tolerance, place := placement.place)
     table, pending = blank_table(problem, masked=mask is not None), placement.chosen(mask)
     calls = backend is not FUSED and len(pending) == 1 and calls_model(problem, place)

@@ -69,16 +69,12 @@ def endless(x, a, k, c):
         (blurred, {}, "a Fourier transform"),
         (lsq.blackbox(numpy_decay), {}, "back into Python"),
         (lambda x, a, k, c: scipy.special.gammainc(k, x) * a + c, {}, "igamma"),
-        (
-            lambda x, a, k, c: a * np.exp(-np.outer(x, np.arange(99)) * k).sum(1) + c,
-            {},
-            "99 values",
-        ),
+        (lambda x, a, k, c: a * np.sort(np.sin(k * x)) + c, {}, "a sort"),
         (endless, {}, "too large to compile quickly"),
         (decay, {"history": True}, "history"),
         (decay, {"method": "gd"}, "first-order"),
         (decay, {"y_cov": np.eye(32)}, "y_cov"),
-        (lambda x, c: jnp.polyval(c, x), {"p0": {"c": np.ones(17)}}, "17 parameters"),
+        (lambda x, c: jnp.polyval(c, x), {"p0": {"c": np.ones(33)}}, "33 parameters"),
     ],
 )
 def test_insisting_on_the_kernel_gives_the_reason(model, options, reason):

@@ -57,8 +57,8 @@ def test_every_width_of_vector_gives_the_same_fits(bits, use):
 def test_builds_for_arm(triple, monkeypatch):
     from llvmlite import binding
 
-    recipes, kernel_for = set(), run.kernel_for
-    monkeypatch.setattr(run, "kernel_for", lambda r: recipes.add(r) or kernel_for(r))
+    recipes, kernel_for = set(), cpu.kernel_for
+    monkeypatch.setattr(cpu, "kernel_for", lambda r: recipes.add(r) or kernel_for(r))
     several_fits()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

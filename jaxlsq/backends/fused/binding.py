@@ -41,6 +41,10 @@ def _model_operands(
         array = np.arange(index.span[1] + 1) if source.input == POSITIONS else inputs[source.input]
         return as_floats(array.reshape((len(array), -1) if per_fit else -1), source.part, dtype)
 
+    def scalars(source: Source, at: Any, size: int | None) -> Array:
+        found = flat(source)[..., at]
+        return np.require(found, requirements="CA")[..., :size] if reading.curve else found
+
     def column(slot: int) -> Array:
         reads = {
             i: piece.columns[slot]
@@ -63,7 +67,7 @@ def _model_operands(
     model = reading.model
     groups = zip(reading.scalars, model.scalars, strict=True)
     return [
-        *(flat(source)[..., at] if own == per_fit else None for (source, at), (own, _) in groups),
+        *(scalars(*read, size) if own == per_fit else None for read, (own, size) in groups),
         *(column(slot) if own == per_fit else None for slot, own in enumerate(model.columns)),
     ]
 

@@ -13,7 +13,7 @@ from jaxlsq.backends.fused.cpu import Recipe, kernel_for
 from jaxlsq.backends.fused.points import PointModel
 from jaxlsq.backends.fused.program import Solving
 from jaxlsq.backends.fused.run import SHORTEST_IN_VECTORS, run_some
-from jaxlsq.backends.fused.whole import CALLED, HEADER
+from jaxlsq.backends.fused.whole import HEADER
 from jaxlsq.backends.table import Fits
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
@@ -29,7 +29,7 @@ def run_calling(
 ) -> Fits:
     """As `run_stage`. `model_of(fit)` gives a function from parameters to values and slopes."""
     form, host = problem.form, processor.host()
-    model, points = PointModel((), 1, (), (), CALLED, form.points), form.points
+    model, points = PointModel((), 1, (), (), whole=True), form.points
     program = Solving.of(form, stage, is_weighted=form.has_weights(problem.data), model=model)
     kernel = kernel_for(Recipe(program, False, points >= SHORTEST_IN_VECTORS, host))
     errors: list[BaseException] = []

@@ -18,6 +18,7 @@ from jaxlsq.backends.fused.layouts import (
     PointsAcrossLanes,
 )
 from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.points import Reading
 from jaxlsq.backends.fused.processor import MachineCode, Processor, module_text
 from jaxlsq.backends.fused.program import Evaluating, Solving
 from jaxlsq.backends.fused.refilling import FitPerLane
@@ -50,7 +51,7 @@ class Table(Arguments):
     They are its address, and the bytes from one row to the next. A row's entries are contiguous.
     """
 
-    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved", "work", "function")
+    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved", "curves", "work", "function")
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
         self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
@@ -96,12 +97,9 @@ class Kernel:
     def __init__(self, recipe: Recipe) -> None:
         layout = layout_of(recipe)
         self.recipe, self.signature, self.width = recipe, layout.signature, layout.width
-        self.keeps, self.reserved = layout.keeps, layout.reserved
+        self.keeps, self.reserved, self.curves = layout.keeps, layout.reserved, layout.curves
         self._text = module_text(layout.graph, layout.width, recipe.processor)
         self._code: MachineCode | None = None
-        self._curve, self._work = None, 0
-        if isinstance(whole := recipe.program.model.whole, WholeCurve):
-            self._curve, self._work = _curve_code(whole, recipe.fit_per_lane, recipe.processor)
         self._allowance = HASTY_WORK
         """The work that is left before the code is worth optimising; negative once it has been."""
 
@@ -119,9 +117,17 @@ class Kernel:
             return cast(MachineCode, self._code)
 
     def __call__(
-        self, count: int, points: int, arrays: Sequence[np.ndarray], function: int = 0
+        self,
+        count: int,
+        points: int,
+        arrays: Sequence[np.ndarray],
+        function: int = 0,
+        work: int = 0,
     ) -> None:
-        """Run `count` fits. There is an array for each operand, whose shape is checked here."""
+        """Run `count` fits. There is an array for each operand, whose shape is checked here.
+
+        A whole curve's `function` is given by its address, with the bytes that it needs to `work`.
+        """
         signature, size = self.signature, BYTES[self.signature.type]
         if count < 1 or points < (1 if self.recipe.fit_per_lane else self.width):
             raise ValueError(f"A kernel cannot run {count} fits of {points} points.")
@@ -136,11 +142,14 @@ class Kernel:
             )
         kept = (turns + MOST_TOGETHER) * self.width * size * len(signature.observed[0]) * self.keeps
         # Each part begins on a line of the cache.
-        sizes = [-(-part // CACHE_LINE) * CACHE_LINE for part in (lanes, kept, self.reserved)]
-        scratch = scratch_memory(sum(sizes) + self._work)
+        sizes = [
+            -(-part // CACHE_LINE) * CACHE_LINE
+            for part in (lanes, kept, self.reserved, self.curves * points)
+        ]
+        scratch = scratch_memory(sum(sizes) + work)
         parts = itertools.accumulate(sizes, initial=_address(scratch))
         words, held = (
-            [count, points, depth, *parts, self._curve.address if self._curve else function],
+            [count, points, depth, *parts, function],
             [],
         )
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
@@ -176,3 +185,12 @@ _lock = threading.Lock()
 def kernel_for(recipe: Recipe) -> Kernel:
     with _lock:
         return _cached(recipe)
+
+
+def launch(recipe: Recipe, reading: Reading, count: int, arrays: Sequence[np.ndarray]) -> None:
+    """Run `count` fits of this model, and compile what that needs."""
+    if reading.curve is None:
+        return kernel_for(recipe)(count, reading.points, arrays)
+    with _lock:
+        code, work = _curve_code(reading.curve, recipe.fit_per_lane, recipe.processor)
+    return kernel_for(recipe)(count, reading.points, arrays, code.address, work)

@@ -52,6 +52,8 @@ class Layout:
         self.arguments, self.type = arguments, signature.type
         self.mask = graph.constant(True, BOOL)
         """The lanes whose results matter."""
+        self.curves = 0
+        """The bytes for each point that `reserve_curves` has given out."""
         self.keeps, self.reserved = False, 0
         """Whether the kernel needs scratch memory for `keep`; and how many bytes for `reserve`."""
 
@@ -112,6 +114,11 @@ class Layout:
         """The address of so many bytes of scratch memory."""
         first, self.reserved = self.reserved, self.reserved + -(-size // CACHE_LINE) * CACHE_LINE
         return self.arguments.reserved + first
+
+    def reserve_curves(self, size: int) -> Node:
+        """The like for so many bytes for each point."""
+        first, self.curves = self.curves, self.curves + size
+        return self.arguments.curves + self.arguments.points * first
 
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False

@@ -74,9 +74,10 @@ class Arguments:
     kept: Node
     reserved: Node
     """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.reserve`."""
+    curves: Node
     function: Node
     work: Node
-    """Those of the code of a `WholeCurve`, and of its memory."""
+    """Those for `Layout.reserve_curves`, of the code of a `WholeCurve`, and of its memory."""
 
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
         raise NotImplementedError

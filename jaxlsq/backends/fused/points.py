@@ -69,18 +69,16 @@ class PointModel:
     pieces: tuple[Code, ...]
     rows: int
     """The residuals of a point: two if the model is complex."""
-    scalars: tuple[tuple[bool, int], ...]
+    scalars: tuple[tuple[bool, int | None], ...]
     """For each group: whether it differs between fits, and its size."""
     columns: tuple[bool, ...]
     """Whether each differs between fits. With several pieces, the last says which a point is in."""
-    whole: Any = None
-    """In place of pieces, the `WholeCurve` of a model that mixes its points."""
-    points: int = 0
-    """How many that has."""
+    whole: bool = False
+    """Whether, in place of pieces, a function that is given at each launch computes the curve."""
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.pieces, self.whole))
+        return hash(self.pieces)
 
     def __hash__(self) -> int:
         return self._hash
@@ -99,6 +97,8 @@ class Reading(NamedTuple):
     points: int
     scalars: list[tuple[Source, Any]]
     pieces: list[Piece]
+    curve: Any = None
+    """The `WholeCurve` of a model that mixes its points."""
 
 
 def rows_and_points(program: Program) -> tuple[int, int]:

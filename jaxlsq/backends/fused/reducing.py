@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.binding import Binding
-from jaxlsq.backends.fused.cpu import CACHED_KERNELS, kernel_for
+from jaxlsq.backends.fused.cpu import CACHED_KERNELS, launch
 from jaxlsq.backends.fused.objective import Reduction
 from jaxlsq.backends.fused.program import Solving
 from jaxlsq.backends.fused.run import in_chunks, recipe_for
@@ -33,11 +33,11 @@ def each_fit(form: Form, data: Data, function: Callable[..., Any], *arrays: Any)
 
     def call(_: Any, *buffers: Any) -> None:
         out, data, rows = jax.tree.map(np.asarray, buffers)
-        binding, kernel = Binding(form, data), kernel_for(recipe_for(form, program, alone=False))
+        binding, recipe = Binding(form, data), recipe_for(form, program, alone=False)
 
         def work(part: slice) -> None:
             arrays = [*binding.of_solver(part, rows[part]), out[part]]
-            kernel(part.stop - part.start, binding.reading.points, arrays)
+            launch(recipe, binding.reading, part.stop - part.start, arrays)
 
         list(in_chunks(count, form.points * (form.size + 1) // 2, work))
 

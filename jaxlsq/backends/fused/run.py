@@ -9,7 +9,7 @@ import numpy as np
 from jaxlsq.arrays import cores, workers
 from jaxlsq.backends.fused import processor
 from jaxlsq.backends.fused.binding import Binding
-from jaxlsq.backends.fused.cpu import CACHED_KERNELS, Recipe, kernel_for
+from jaxlsq.backends.fused.cpu import CACHED_KERNELS, Recipe, launch
 from jaxlsq.backends.fused.program import Evaluating, Solving
 from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.fused.whole import function_of
@@ -39,11 +39,12 @@ def _recipe(form: Form, stage: Stage, is_weighted: bool, alone: bool) -> Recipe:
 
 
 def recipe_for(form: Form, program: Solving, *, alone: bool) -> Recipe:
-    (model, points, *_), host = reading_of(form), processor.host()
+    reading, host = reading_of(form), processor.host()
+    points = reading.points
     fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
-    if fit_per_lane and model.whole:
+    if fit_per_lane and reading.curve:
         width = host.vector_bytes // form.dtype.itemsize
-        fit_per_lane = function_of(model.whole, width, True).work <= MOST_WORK_IN_LANES
+        fit_per_lane = function_of(reading.curve, width, True).work <= MOST_WORK_IN_LANES
     return Recipe(program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, host)
 
 
@@ -59,15 +60,15 @@ def in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterato
         yield from pool.map(work, (slice(i, min(i + size, count)) for i in range(0, count, size)))
 
 
-def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, launch: Any) -> Fits:
-    """`launch(index, begin, outputs)` runs a kernel. The fits that it hands over are returned."""
+def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, run: Any) -> Fits:
+    """`run(index, begin, outputs)` calls a kernel. The fits that it hands over are returned."""
     form, index, count = problem.form, as_index(some.index), len(some.index)
     # For a slice these are views of the table, and else copies that go back into it.
     found = Solution._make(None if column is None else column[index] for column in table)
     outputs = [column.reshape(count, -1) for column in found if column is not None]
     states = np.empty((0 if stage.last else count, State.length(form.size)), form.dtype)
     outputs += [] if stage.last else [states]
-    launch(index, problem.start[index] if stage.first else some.states, outputs)
+    run(index, problem.start[index] if stage.first else some.states, outputs)
     if not isinstance(index, slice):
         enter(table, index, found)
     left = np.flatnonzero(found.status == HANDED_OVER) if len(states) else ()
@@ -82,12 +83,11 @@ def run_stage(
     alone = problem.count == 1 and stage.tolerance < TRACED_TOLERANCE
     recipe = _recipe(form, stage, binding.is_weighted, alone)
 
-    def launch(index: Any, begin: np.ndarray, outputs: list[np.ndarray]) -> None:
-        inputs = binding.of_solver(index, begin)
-        kernel_for(recipe)(len(begin), binding.reading.points, inputs + outputs)
+    def run(index: Any, begin: np.ndarray, outputs: list[np.ndarray]) -> None:
+        launch(recipe, binding.reading, len(begin), binding.of_solver(index, begin) + outputs)
 
     def work(part: slice) -> tuple[int, Fits]:
-        return part.stop - part.start, run_some(problem, stage, fits.cut(part), table, launch)
+        return part.stop - part.start, run_some(problem, stage, fits.cut(part), table, run)
 
     entries = form.points * (form.size + 1) * (1 if stage.first else QR_COST)
     handed_over = []
@@ -107,9 +107,8 @@ def evaluate(problem: Problem, *, gradients: bool) -> tuple[np.ndarray, np.ndarr
 
     def work(part: slice) -> None:
         outputs = found[part].reshape(part.stop - part.start, -1, points).swapaxes(0, 1)
-        kernel_for(recipe)(
-            outputs.shape[1], points, [problem.start[part], *model.of_model(part), *outputs]
-        )
+        arrays = [problem.start[part], *model.of_model(part), *outputs]
+        launch(recipe, model.reading, outputs.shape[1], arrays)
 
     # Evaluating is a tenth of the work of fitting.
     list(in_chunks(problem.count, max(found[0].size // 10, 1), work))

@@ -34,8 +34,6 @@ MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""
 HEADER = ("slopes", "params", "out", "work")
 """The function takes a table: whether slopes are wanted, these addresses, and each input's."""
-CALLED = "called"
-"""Stands for a function of that kind which is given when the kernel is run."""
 
 
 class WholeCurve(NamedTuple):
@@ -70,9 +68,13 @@ def read_whole(curve: WholeCurve, width: int) -> Reading:
     if function_of(curve, width, True).work > MOST_BYTES * width:
         raise UnsupportedError("the model's arrays are too large for a kernel")
     (rows, points), sources = rows_and_points(curve.program), list(curve.sources())
-    groups = tuple((curve.per_fit[source.input], size) for source, size in sources)
-    model = PointModel((), rows, groups, (), curve, points)
-    return Reading(model, points, [(source, slice(None)) for source, _ in sources], [])
+    # The solver's kernel serves any length. It only passes on the address of what is common.
+    groups = tuple(
+        (True, None if size == points else size) if curve.per_fit[source.input] else (False, 1)
+        for source, size in sources
+    )
+    model = PointModel((), rows, groups, (), whole=True)
+    return Reading(model, points, [(source, slice(None)) for source, _ in sources], [], curve)
 
 
 @lru_cache(maxsize=CACHED_READINGS)
@@ -187,13 +189,13 @@ def whole_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -
     """As `replay.model_at`. The function is called where the `params` are known, once for each."""
     graph, model, kind = layout.graph, layout.model, layout.type
     step = BYTES[kind] * (layout.width if layout.is_varying else 1)
-    count = model.rows * (1 + len(params))
+    count = model.rows * (1 + len(params) * slopes)
 
     def call() -> Node:
         begin = Buffer(layout.reserve(step * len(params)), [kind], layout.is_varying, layout.width)
         for i, value in enumerate(params):
             begin.write(i, value)
-        out = layout.reserve(step * model.points * (count if slopes else model.rows))
+        out = layout.reserve_curves(count * step)
         words = [layout.whole(slopes), begin.address, out, layout.arguments.work]
         words += map(layout.row, layout.signature.scalars)
         table = layout.reserve(8 * len(words))
@@ -203,5 +205,5 @@ def whole_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -
         return graph.statement("splat", I64, out)
 
     first = graph.once(f"curve {slopes}", tuple(params), call) + point.position * step
-    places = [first + i * model.points * step for i in range(count if slopes else model.rows)]
+    places = [first + layout.arguments.points * (i * step) for i in range(count)]
     return [graph.load(place, kind, varying=True) for place in places]

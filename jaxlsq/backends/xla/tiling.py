@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxlsq.arrays import Array, cores
 from jaxlsq.devices import by_shards, mesh_of, platform
 from jaxlsq.problem.problem import Form
 from jaxlsq.solvers.factors import SMALL
-from jaxlsq.tracing.analysis import derivative_mode, is_plain
+from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
 FITS = "jaxlsq_fits"
 """The name of the mapped axis."""
@@ -20,6 +21,8 @@ WIDEST_TILE = 64
 """On the CPU. Wider tiles fall out of cache, and wait longer for their slowest fit."""
 WIDEST_ON_ACCELERATOR, NARROW_ON_ACCELERATOR = 2**17, (2**7, 2**10, 2**13)
 """The first fills a large card. The others are for stragglers, and for smaller batches."""
+MOST_LOOPS, LEAST_SHARED = 4, 256
+"""From so many tiles on, a derivative is shared between loops, each of which is compiled."""
 
 
 class Tiling(NamedTuple):
@@ -125,7 +128,11 @@ def on_each_shard(
 
 
 def map_tiles(
-    form: Form, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
+    form: Form,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    axes: tuple[Any, ...],
+    side_by_side: bool = False,
 ) -> Any:
     """A traced `function` of each tile of a batch, in turn; `axes` are as for `vmap`."""
     flags, (leaves, tree) = _flags(args, axes), jax.tree.flatten(args)
@@ -142,7 +149,13 @@ def map_tiles(
     def one_tile(pieces: dict[int, Array]) -> Any:
         return function(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | pieces).values()))
 
-    found = lax.map(one_tile, {i: split(leaf) for i, leaf in enumerate(leaves) if flags[i]})
+    pieces = {i: split(leaf) for i, leaf in enumerate(leaves) if flags[i]}
+    # XLA runs a loop on one core, but independent loops side by side.
+    loops = min(cores(), MOST_LOOPS) if side_by_side and tiles >= LEAST_SHARED else 1
+    shares = [slice(tiles * i // loops, tiles * (i + 1) // loops) for i in range(loops)]
+    one_tile = jax.jit(one_tile)
+    parts = [lax.map(one_tile, jax.tree.map(itemgetter(share), pieces)) for share in shares]
+    found = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], found)
 
 
@@ -152,6 +165,12 @@ def map_fits(
     """`vmap` of a traced function of one fit, a shard and a tile at a time."""
 
     def shard(*args: Any) -> Any:
-        return map_tiles(form, lambda *tile: map_tile(function, tile, axes), args, axes)
+        return map_tiles(
+            form,
+            lambda *tile: map_tile(function, tile, axes),
+            args,
+            axes,
+            is_plain(form.program) and not calls_library(form.program),
+        )
 
     return on_each_shard(shard, args, axes)
