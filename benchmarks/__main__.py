@@ -39,14 +39,31 @@ SECTIONS = {
     ),
     "Ways in": (
         "ways:run",
-        "50,000 simulated Lorentzians of 41 points, after compilation. Each time is set beside that "
-        "of the plain `fit_many` of the same curves. The aim is the most that the ratio should be.",
+        "50,000 simulated Lorentzians of 41 points, after compilation. Each time is set beside "
+        "that of the plain `fit_many` of the same curves. The aim is the most that it should be.",
     ),
     "Models from the field": (
         "ways:field",
         "2,000 simulated curves each, after compilation. SciPy's `least_squares` is timed on 40 of "
         "them, and is given the start even where jaxlsq guesses. It gets deviance residuals for "
         "`lifetime`, and `odeint` for `kinetics`.",
+    ),
+    "Priors and likelihoods": (
+        "experiments:run",
+        "50,000 simulated decays of 32 points, after compilation. Each time is set beside that of "
+        "the plain `fit_many` of the same curves. The aim is the most that it should be.",
+    ),
+    "Errors in x": (
+        "experiments:errors_in_x",
+        "Simulated decays, after compilation. odrpack gets the same start and weights; in the "
+        'batch it is timed on 200 of the curves. "Apart" is the greatest difference between the '
+        "two sets of estimates, in standard errors.",
+    ),
+    "A diffusion map": (
+        "experiments:diffusion",
+        "20,000 simulated voxels of a two-exponential (IVIM) signal at 11 b-values, at a "
+        "signal-to-noise ratio of 30, fitted within bounds. The priors have the mean and deviation "
+        "of the population. The errors are root mean squares against the truth.",
     ),
     "Hopeless curves": (
         "batches:hopeless",

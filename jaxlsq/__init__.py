@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from jaxlsq.status import BackendWarning, ConvergenceError, Status, UndeterminedWarning
 
 if TYPE_CHECKING:
-    from jaxlsq import models
+    from jaxlsq import likelihoods, models
     from jaxlsq.groups import fit_groups
     from jaxlsq.inference.compare import compare
+    from jaxlsq.joint import Experiment, fit_joint
     from jaxlsq.linear.linearize import linearized
     from jaxlsq.linear.ordinary import ols, ols_many
     from jaxlsq.linear.robust import robust
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
     from jaxlsq.nonlinear import fit, fit_many, least_squares
     from jaxlsq.problem.axes import common, per_fit
     from jaxlsq.results.nonlinear import FitResult
+    from jaxlsq.saving.results import load
     from jaxlsq.tracing.blackbox import blackbox
 
 __all__ = [
     "BackendWarning",
     "ConvergenceError",
+    "Experiment",
     "FitResult",
     "Status",
     "UndeterminedWarning",
@@ -29,9 +32,12 @@ __all__ = [
     "compare",
     "fit",
     "fit_groups",
+    "fit_joint",
     "fit_many",
     "least_squares",
+    "likelihoods",
     "linearized",
+    "load",
     "models",
     "ols",
     "ols_many",
@@ -45,6 +51,8 @@ __all__ = [
 _HOMES = {
     "groups": ("fit_groups",),
     "inference.compare": ("compare",),
+    "joint": ("Experiment", "fit_joint"),
+    "saving.results": ("load",),
     "linear.linearize": ("linearized",),
     "linear.ordinary": ("ols", "ols_many"),
     "linear.robust": ("robust",),
@@ -54,7 +62,7 @@ _HOMES = {
     "tracing.blackbox": ("blackbox",),
     "results.nonlinear": ("FitResult",),
 }
-_MODULES = ("models", "scipy", "sklearn", "xarray")
+_MODULES = ("likelihoods", "models", "scipy", "sklearn", "xarray")
 
 
 def __getattr__(name: str) -> Any:

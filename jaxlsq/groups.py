@@ -17,7 +17,7 @@ from jaxlsq.problem import axes
 from jaxlsq.problem.build import Setup, curve_problem
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
-from jaxlsq.problem.options import Request
+from jaxlsq.problem.options import Request, loss_and_sigma
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import GroupsResult, Part
@@ -26,7 +26,7 @@ from jaxlsq.tracing.analysis import resized
 
 MOST_LENGTHS = 32
 """A global fit that cannot be padded runs the model once for each length, on every group."""
-_NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "lengths")
+_NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "lengths", "is_part")
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 
@@ -51,7 +51,8 @@ def fit_groups(
         x: The column that the model gets as x; for a list of columns it gets a dict of them.
         y: The column to fit.
         by: The column or columns whose values name the groups.
-        sigma: A column, or one number for all rows. Likewise `weights`.
+        sigma: A column, or one number for all rows. Likewise `weights` and `sigma_x`; and
+            `groups` is the column of the clusters.
         options: As for `fit_many`: `bounds`, `fixed`, `tied`, `shared`, `loss`, `starts` and so on.
 
     Returns:
@@ -68,7 +69,11 @@ def fit_groups(
     keys = [_column(table, key, "by") for key in (by if isinstance(by, list | tuple) else [by])]
     grouped = table.groupby(keys, dropna=False, observed=True)
     sizes, order = grouped.size(), np.argsort(grouped.ngroup().to_numpy(), stable=True)
+    options["loss"], sigma = loss_and_sigma(options.get("loss", "squared"), sigma, weights)
     errors = {"sigma": sigma, "weights": weights}
+    by_row = {name: _by_row(table, options.get(name), name) for name in ("sigma_x", "groups")}
+    if not getattr(options.get("priors"), "groups", sizes.index).equals(sizes.index):
+        raise ValueError("The fit that is given as priors has other groups than this table.")
     xs, ys, errors, root = _read(table, x, y, errors, options.get("missing", "omit"))
     model = as_model(model, xs)
     options.update(errors, missing="omit", per_fit_x=True)
@@ -78,7 +83,9 @@ def fit_groups(
     start = (
         {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
     )
-    given = {"p0": start} | {k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale")}
+    given = {"p0": start} | {
+        k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale", "priors")
+    }
     given = {name: _in_order(value, sizes.index, name) for name, value in given.items()}
 
     def setup_of(
@@ -91,12 +98,16 @@ def fit_groups(
         chosen = _pick(chosen, fits, len(lengths))
         start = chosen.pop("p0") or p0
         if root is not None and root.ndim:
-            chosen |= {"sigma": None, "weights": root[rows] ** 2}
+            with np.errstate(divide="ignore"):
+                chosen |= (
+                    {"weights": root[rows] ** 2} if sigma is None else {"sigma": 1 / root[rows]}
+                )
         at = (
             order[firsts[more.pop("borrowed")] + np.arange(width)] + 0 * rows
             if "borrowed" in more
             else rows
         )
+        chosen |= jax.tree.map(lambda a: axes.per_fit(a[rows]) if np.ndim(a) else a, by_row)
         part = replace(request, **chosen, **more)
         x_rows = {k: v[at] for k, v in xs.items()} if isinstance(xs, dict) else xs[at]
         y_rows = np.where(real, ys[rows], np.nan)
@@ -144,6 +155,7 @@ def fit_groups(
             yield fits, *(found := setup_of(own, fits, lengths[last := fits[0]]))
             data = found[0].problem.data
             least = int(np.sum(data.lower < data.upper, axis=-1).min())
+            least -= found[0].problem.form.options.priors
         if len(left):
             # Groups that are too short to fit need only a status, and borrow the last one's x.
             yield left, *setup_of(own, left, lengths[last], borrowed=last)
@@ -188,6 +200,16 @@ def _read(
     errors = {k: numbers(v, k) if isinstance(v, str) else v for k, v in errors.items()}
     root = root_weights(**errors, unused=gaps if any(map(np.ndim, errors.values())) else False)
     return xs, ys, errors, root
+
+
+def _by_row(table: Any, value: Any, role: str) -> Any:
+    """The column of this name. A number stays one, and a dict has an entry for each part of x."""
+    if isinstance(value, Mapping):
+        return {key: _by_row(table, item, role) for key, item in value.items()}
+    if value is None or (role == "sigma_x" and not isinstance(value, str) and not np.ndim(value)):
+        return value
+    column = _column(table, value, role)
+    return np.asarray(column) if role == "groups" else as_numbers(column, f"Column {value!r}")
 
 
 def _column(table: Any, name: Any, role: str) -> Any:

@@ -1,7 +1,7 @@
 """The entry points of nonlinear fitting: `fit`, `fit_many` and `least_squares`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from jaxlsq.arrays import is_staging
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.devices import auto_sharded
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.models import as_model
 from jaxlsq.problem.build import Setup, curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
@@ -20,7 +21,8 @@ from jaxlsq.results.source import NO_LABELS, Labels
 from jaxlsq.status import ConvergenceError, Status
 from jaxlsq.streaming import fit_streamed, is_streamed
 
-Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
+Checked = TypeVar("Checked", bound=FitResult)
+Ties = Mapping[str, str | Callable[[dict[str, Any]], Any]]
 
 
 @auto_sharded
@@ -31,15 +33,18 @@ def fit(
     p0: Any = None,
     *,
     sigma: Any = None,
+    sigma_x: Any = None,
     weights: Any = None,
     y_cov: Any = None,
     absolute_sigma: bool = False,
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     tied: Ties | None = None,
-    loss: str = "squared",
+    priors: Any = None,
+    loss: Any = "squared",
     loss_scale: Any = None,
     cov: str = "classical",
+    groups: Any = None,
     method: Any = "lm",
     missing: str = "raise",
     starts: int | None = None,
@@ -61,16 +66,21 @@ def fit(
         p0: The start: a dict by name, a sequence in the model's order, or a function
             `(x, y) -> dict`. Ready models guess whatever is left out.
         sigma: The standard deviation of each point.
+        sigma_x: Those of x, for a pointwise model. Each point's true x is then estimated too.
         weights: 1/sigma², instead of `sigma`. A zero weight is no observation.
         y_cov: The covariance matrix of y, instead of either.
         absolute_sigma: Take the errors of y as known. By default they are scaled by sse/dof.
         bounds: `{name: (low, high)}`, with None for no limit. The model is never called outside.
-        fixed: `{name: value}` for parameters that are not fitted.
-        tied: `{name: function of the params dict}` for parameters that follow from others.
-        loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts.
+        fixed: `{name: value}` for parameters that are not fitted. A name may be an entry, `c[0]`.
+        tied: `{name: expression or function of the params dict}` for parameters that follow from
+            others. A name in `p0` that only ties use is fitted too.
+        priors: `{name: (mean, sd)}`, or an earlier result.
+        loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts;
+            one of `jaxlsq.likelihoods`; or `f(mean, y)`, the negative log-likelihood of a point.
         loss_scale: The weighted residual at which a robust loss leaves the parabola. By default
             it is estimated from the residuals.
-        cov: `"classical"`, or `"HC0"` to `"HC3"` for errors that allow for uneven noise.
+        cov: `"classical"`; `"HC0"` to `"HC3"` for uneven noise; or `"cluster"`.
+        groups: For clustered errors, a label for each point.
         method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
         missing: `"raise"` or `"omit"` points whose x or y is NaN. Masked ones are always omitted.
         starts: Try this many starts, drawn from the bounds or around `p0`, and keep the best.
@@ -109,15 +119,18 @@ def fit_many(
     mask: Any = None,
     per_fit_x: bool = False,
     sigma: Any = None,
+    sigma_x: Any = None,
     weights: Any = None,
     absolute_sigma: bool = False,
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     tied: Ties | None = None,
+    priors: Any = None,
     shared: Sequence[str] | str | None = None,
-    loss: str = "squared",
+    loss: Any = "squared",
     loss_scale: Any = None,
     cov: str = "classical",
+    groups: Any = None,
     method: Any = "lm",
     missing: str = "omit",
     starts: int | None = None,
@@ -137,7 +150,7 @@ def fit_many(
         y: `(*batch, *points)`, where `points` is the shape that the model returns. A
             memory-mapped, HDF5 or Zarr array is read a block at a time.
         p0: As for `fit`; a value with the batch's shape gives each fit its own. So may a value of
-            `fixed`, a bound, `loss_scale`, and `sigma` or `weights` in the shape of y.
+            `fixed`, a bound, a prior, `loss_scale`, and `sigma` or `weights` in the shape of y.
         mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
         per_fit_x: x has the batch axes in front too.
         shared: Names of parameters that are common to all the curves, for a global fit.
@@ -170,9 +183,11 @@ def least_squares(
     bounds: Any = None,
     fixed: Mapping[str, Any] | None = None,
     tied: Ties | None = None,
-    loss: str = "squared",
+    priors: Any = None,
+    loss: Any = "squared",
     loss_scale: Any = None,
     cov: str = "classical",
+    groups: Any = None,
     method: Any = "lm",
     starts: int | None = None,
     seed: int = 0,
@@ -204,11 +219,15 @@ def _request(arguments: dict[str, Any]) -> Request:
 
 
 def _solve(setup: Setup, request: Request, labels: Labels = NO_LABELS) -> FitResult:
-    result = FitResult.of(setup, solve_setup(setup, request), labels)
+    return checked(FitResult.of(setup, solve_setup(setup, request), labels), request, 6)
+
+
+def checked(result: Checked, request: Request, stacklevel: int = 4) -> Checked:
+    """One fit, unless it has failed; with a warning if it has undetermined parameters."""
     if not request.traced:
         if request.check and not result.converged:
             raise ConvergenceError(_failure(result), result)
-        result.warn_if_undetermined(stacklevel=5)
+        result.warn_if_undetermined(stacklevel)
     return result
 
 
@@ -216,6 +235,8 @@ def _failure(result: FitResult) -> str:
     status = Status(result.status)
     shown = zip(result.names[: tables.MOST_NAMES], result.solution, strict=False)
     where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
+    if status == Status.NON_FINITE and isinstance(loss := result.source.options.loss, Likelihood):
+        where += f"; the model or the {loss} likelihood is not finite there"
     return (
         f"The fit did not converge ({status.name} after {result.steps} steps, at {where}). "
         f"{status.message} Pass check=False to get the attempt without this error."

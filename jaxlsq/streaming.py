@@ -25,7 +25,17 @@ from jaxlsq.tracing.snapshot import snapshot
 
 BLOCK_POINTS = 2**22
 """A block is at most this many numbers (32 MB in float64), or else one curve."""
-_ARRAYS = ("sigma", "weights", "fixed", "bounds", "loss_scale", "mask")
+_ARRAYS = (
+    "sigma",
+    "weights",
+    "fixed",
+    "bounds",
+    "loss_scale",
+    "mask",
+    "priors",
+    "sigma_x",
+    "groups",
+)
 
 
 def is_streamed(y: Any, request: Request) -> bool:
@@ -133,6 +143,11 @@ def _read(
     def per_point(name: str) -> Any:
         if (given := getattr(request, name)) is None:
             return None
+        if isinstance(given, Mapping):
+            return {key: along(value, name) for key, value in given.items()}
+        return along(given, name)
+
+    def along(given: Any, name: str) -> Any:
         array = axes.along_points(name, given, y.shape, batch)
         if np.ndim(array) <= y.ndim - len(batch):
             return axes.common(array)
@@ -145,6 +160,9 @@ def _read(
         request,
         sigma=per_point("sigma"),
         weights=per_point("weights"),
+        sigma_x=per_point("sigma_x"),
+        groups=per_point("groups"),
+        priors=jax.tree.map(cut, request.priors),
         fixed=by_name(request.fixed),
         bounds=jax.tree.map(cut, request.bounds),
         loss_scale=cut(request.loss_scale),

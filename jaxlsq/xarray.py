@@ -1,10 +1,12 @@
 """`fit_many` along the named dimensions of a DataArray, lazily if it is backed by Dask."""
 
+import json
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.carried import check_same_unit, packing_of, refuse_unit
 from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.options import Scaled, loss_and_sigma
 from jaxlsq.problem.signature import as_value
 from jaxlsq.results.base import Result
 from jaxlsq.tracing.snapshot import snapshot
@@ -39,9 +42,21 @@ _EXTRA: tuple[str, ...] = (
     "loglik",
     "aic",
     "bic",
+    "x_fitted",
 )
 _EXTRA += ("chi2", "reduced_chi2", "chi2_pvalue")
-_LABELLED = ("x", "p0", "fixed", "bounds", "sigma", "weights", "mask", "loss_scale")
+_BY_POINT = ("sigma", "weights", "sigma_x", "groups")
+_LABELLED: tuple[str, ...] = (
+    "x",
+    "p0",
+    "fixed",
+    "bounds",
+    "sigma",
+    "weights",
+    "mask",
+    "loss_scale",
+)
+_LABELLED += ("priors", "sigma_x", "groups")
 """The arguments that may hold DataArrays."""
 _ONE_AT_A_TIME = threading.Lock()
 """`fit_many` already uses every core, and a black-box model need not be safe between threads."""
@@ -92,6 +107,10 @@ def fit(
             f"data has a coordinate {min(clash)!r}, as the result does. Rename or drop it."
         )
 
+    made = _provenance(model, core, options)
+    if "loss" in options:
+        given = (options.get(name) for name in ("loss", "sigma", "weights"))
+        options["loss"], options["sigma"] = loss_and_sigma(*given)
     arguments = {"x": _read_x(x, data, core), "p0": p0, **options}
     task, arrays = _Task.of(model, data, core, arguments, variables)
     arrays = [data.transpose(..., *core), *arrays]
@@ -102,7 +121,31 @@ def fit(
         if options.get("shared") and any(len(arrays[0].chunksizes[d]) > 1 for d in task.batch):
             raise ValueError("shared needs all the curves at once. Call data.compute() first.")
         names, values = _run_lazily(task, arrays)
-    return _dataset(task, data, names, values)
+    return _dataset(task, data, names, values).assign_attrs(made)
+
+
+def _provenance(model: Any, core: tuple[Hashable, ...], options: dict[str, Any]) -> dict[str, str]:
+    """How a result was made, as text, which every format of file can hold."""
+
+    def described(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(key): described(item) for key, item in value.items()}
+        if type(value) in (tuple, list):
+            return list(map(described, value))
+        if isinstance(value, Scaled):
+            return {"likelihood": str(value.likelihood), value.name: described(value.scale)}
+        if isinstance(value, str | int | float | np.generic | None):
+            return value.item() if isinstance(value, np.generic) else value
+        if hasattr(value, "shape"):
+            return f"an array of shape {value.shape}"
+        return getattr(value, "__name__", type(value).__name__)
+
+    return {
+        "source": f"jaxlsq {version('jaxlsq')}, JAX {jax.__version__}",
+        "model": described(model),
+        "fitted_along": ", ".join(map(str, core)),
+        "options": json.dumps(described(options), ensure_ascii=False),
+    }
 
 
 def _refuse_encoded(array: xr.DataArray, name: str) -> None:
@@ -186,7 +229,7 @@ class _Task:
                 xr.align(data, leaf, join="exact", copy=False)
             except ValueError as error:
                 raise ValueError(f"{name} does not line up with data: {error}") from None
-            per_point = name in ("x", "sigma", "weights")
+            per_point = name in ("x", *_BY_POINT)
             allowed = data.dims if per_point else batch if name in ("mask", "loss_scale") else None
             if allowed is not None and set(leaf.dims) - set(allowed):
                 raise ValueError(f"{name} has dimensions {leaf.dims}, but may have only {allowed}.")
@@ -213,7 +256,7 @@ class _Task:
         return cls(snapshot(model), snapshot(placed), batch, core, variables), arrays
 
     def dims_of(self, name: str) -> tuple[Hashable, ...]:
-        if name in ("fitted", "residuals"):
+        if name in ("fitted", "residuals", "x_fitted"):
             return self.core
         return (PARAM, OTHER) if name in ("cov", "corr") else (PARAM,) * (name in _BY_NAME)
 
@@ -253,8 +296,8 @@ class _Task:
         for name in ("p0", "fixed"):
             if isinstance(value := given.get(name), Mapping):
                 arguments[name] = {key: marked(item) for key, item in value.items()}
-        for name in ("sigma", "weights"):
-            if given.get(name) is not None and not _has_slot(given[name]):
+        for name in _BY_POINT:
+            if not (isinstance(given.get(name), Mapping | None) or _has_slot(given[name])):
                 if np.ndim(bare(given[name])) > len(self.core):
                     raise TypeError(f"{name} must be a DataArray if it differs between fits.")
                 arguments[name] = marked(given[name])

@@ -35,6 +35,15 @@ CLAIMS = {
     "ode_rates": lambda v: near(v["fit"], k1=0.8, k2=0.3),
     # For an exponential the best design measures at zero and near 1.28/k.
     "measurement_times": lambda v: abs(np.median(v["times"]) - 1.28 / 0.5) < 0.3,
+    "lifetime_image": lambda v: abs(np.median(v["maps"].params["tau"] - v["tau"])) < 0.02,
+    "diffusion_map": lambda v: v["on_bound"]["with priors"] < v["on_bound"]["plain"] / 5,
+    "raman_map": lambda v: (
+        np.corrcoef(v["maps"].params["a_height"].ravel(), v["amount"].ravel())[0, 1] > 0.99
+    ),
+    "localised_spots": lambda v: abs(v["scatter"] / v["reported"] - 1) < 0.05,
+    "ode_subjects": lambda v: near(v["subjects"].shared, km=4) and v["subjects"].converged.all(),
+    "posterior": lambda v: np.allclose(v["chain"].std(axis=0), v["fit"].errors, rtol=0.2),
+    "joint_fit": lambda v: near(v["fit"], k=0.7),
     "network": lambda v: min(v["ax"].lines[0].get_ydata()) < 0.025,
 }
 
@@ -51,7 +60,7 @@ def scratch(tmp_path, monkeypatch):
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example(script, capsys):
     variables = runpy.run_path(str(script), run_name="__main__")
-    assert CLAIMS.get(script.stem, bool)(variables)
+    assert CLAIMS[script.stem](variables)
     assert capsys.readouterr().out
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from jaxlsq.backends.fused import cuda, first_use, processor
 from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
-from jaxlsq.backends.fused.reading import reading_of
+from jaxlsq.backends.fused.reading import reading_of, refusal_of
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.factors import SMALL
@@ -22,10 +23,10 @@ MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16}
 """Beyond these, a kernel takes longer to compile than XLA does."""
 
 _SPOKEN = {
+    "while": "a loop",
     "pure_callback": "a call back into Python",
     "conv_general_dilated": "a convolution",
     "fft": "a Fourier transform",
-    "while": "a loop",
     "custom_vjp_call": "a function with its own reverse rule",
     "scan": "a loop",
     "scatter": "an assignment to part of an array",
@@ -127,6 +128,10 @@ def _of_call(form: Form, tolerance: float | None) -> str | None:
         return "it keeps a history"
     if form.per_fit.whitener is not None:
         return "y_cov mixes the points"
+    if isinstance(form.options.loss, Likelihood) and (
+        why := refusal_of(form.options.loss, form.dtype)
+    ):
+        return why
     most = MOST_PARAMETERS["normal equations" if tolerance and is_bulk(form, tolerance) else "QR"]
     if form.size > most:
         return f"it has {form.size:,} parameters, and a kernel takes up to {most}"

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.solvers.solve import solution_shapes
@@ -75,3 +77,8 @@ def enter(table: Solution, index: Any, found: Solution) -> None:
     for column, values in zip(table, found, strict=True):
         if column is not None:
             column[as_index(index)] = values
+
+
+def enter_better(table: Solution, fits: Array, found: Solution, is_better: Array) -> None:
+    """Enter only those of the fits that are better."""
+    enter(table, fits[is_better], jax.tree.map(lambda column: column[is_better], found))

@@ -8,6 +8,7 @@ import jax
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend
+from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.large import solved_as_sparse
 from jaxlsq.batch.pooled import backend_of_global, solve_global, with_bias, with_escapes
 from jaxlsq.batch.second_guess import second_guessed
@@ -30,13 +31,21 @@ class Outcome(NamedTuple):
     starts: Starts | None = None
     pooled_dof: Array | None = None
     """The degrees of freedom of a global fit as a whole."""
+    cluster_dof: Array | None = None
+    """`(B,)`: those of the tests, if the errors are clustered."""
 
 
 def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = int) -> Outcome:
     """Solve; `report` is told of each count of fits that have ended."""
     _check_history(setup.problem)
     outcome = _solve(setup, request, report)
-    if setup.needs_check and not request.traced:
+    if setup.clusters is not None:
+        solution, dof = clustered(
+            setup.problem, outcome.solution, setup.clusters, traced=request.traced
+        )
+        outcome = outcome._replace(solution=solution, cluster_dof=dof)
+    # With errors in x, the model is checked by a prediction.
+    if setup.needs_check and not (request.traced or "measured" in setup.own):
         verify(setup, outcome.solution.params, outcome.solution.status, outcome.solution.sse)
     return outcome
 
@@ -76,7 +85,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         if traced:
             return Outcome(*solve_traced(problem, mask), starts)
-        found = None if setup.batch else solved_as_sparse(problem)
+        found = None if setup.batch or setup.clusters is not None else solved_as_sparse(problem)
         return Outcome(
             *found or solve_eagerly(problem, mask, report, alone=not setup.batch), starts
         )

@@ -83,7 +83,7 @@ def solve_global(
 
 def _may_alternate(problem: Problem) -> bool:
     options = problem.form.options
-    is_open = options.max_steps > TOGETHER and not options.estimate_scale
+    is_open = options.max_steps > TOGETHER and not (options.estimate_scale or options.priors)
     return is_open and problem.count >= MANY_CURVES and backend_of_global(problem) is FUSED
 
 
@@ -96,8 +96,9 @@ def _in_kernels(
     if together == np.inf or not (running := first.status == Status.MAX_STEPS).any():
         return first, dof
     start = np.where(running[:, None], first.params, problem.start)
-    if (apart := alternated(problem.with_start(start), shared, running)) is None:
-        return solved(start, effort)
+    apart = alternated(problem.with_start(start), shared, running, (start, problem.start))
+    if apart is None:
+        return solved(problem.start, effort)
     start = np.where(running[:, None], apart.params, start)
     last, dof = solved(start, effort._replace(steps=0, verdict=Status.CONVERGED))
     status = np.where(running, np.maximum(last.status, apart.status), last.status)
@@ -123,7 +124,9 @@ def with_escapes(
         lower, upper = (np.where(held, start, limit) for limit in problem.data[2:4])
         apart = problem.with_own(lower=lower, upper=upper).with_start(start)
         alone = solve_eagerly(apart.with_options(backend="auto"), suspects.any(axis=1))[0]
-        margin = WORTHWHILE * NEGLIGIBLE * cost / max(dof, 1)
+        margin = (
+            WORTHWHILE * NEGLIGIBLE * (1 if problem.form.options.is_scored else cost / max(dof, 1))
+        )
         gains = np.nan_to_num(solution.cost - alone.cost)
         moved = np.where((gains > margin)[:, None], alone.params, start)
         best = solution, dof

@@ -9,6 +9,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import to_host
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.problem import Problem
 from jaxlsq.status import Status
 
@@ -110,10 +111,13 @@ def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generat
     count = np.maximum(count, 1)
     # Fitting shrinks the residuals by this much on average.
     residual = residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
-    if options.loss == "poisson":
+    if isinstance(options.loss, Likelihood):
+        mean, scale = np.where(used, fitted, 0.5), 1 / np.where(used, weight, 1)
+        noise: Any = (options.loss.draw(rng, mean, scale, shape) - fitted) * weight
+    elif options.loss == "poisson":
         exposure = weight**2
         means = np.where(used & (fitted > 0) & (fitted < np.inf), fitted * exposure, 0)
-        noise: Any = (rng.poisson(means, shape) / np.where(used, exposure, 1) - fitted) * weight
+        noise = (rng.poisson(means, shape) / np.where(used, exposure, 1) - fitted) * weight
     elif options.absolute_sigma:
         noise = rng.standard_normal(shape)
     elif options.cov != "classical":
@@ -127,4 +131,13 @@ def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generat
         noise = noise @ np.linalg.inv(data.whitener).T
     y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
     draws = problem.take(np.arange(problem.count).repeat(samples))
-    return draws.with_own(y=y.reshape(-1, problem.points))
+    return with_priors_drawn(draws.with_own(y=y.reshape(-1, problem.points)), rng)
+
+
+def with_priors_drawn(draws: Problem, rng: np.random.Generator) -> Problem:
+    if (prior := draws.data.prior) is None:
+        return draws
+    # A prior stands for an earlier measurement, so it is drawn again too, about the solution.
+    rows = np.array(np.broadcast_to(prior, (draws.count, *prior.shape[-2:])))
+    rows[..., -1] = (rows[..., :-1] * draws.start[:, None]).sum(2) + rng.normal(size=rows.shape[:2])
+    return draws.with_own(prior=rows)

@@ -1,7 +1,9 @@
 """Checks the fits whose starts were guessed for a whole batch, and guesses again where they fail.
 
 A fit is doubted if it failed, if its residuals run together, or if a term has next to no amplitude.
-The worst get a search of their own, and that goes on down the list for as long as it helps.
+A doubted fit gets a search of its own, the worst first. If that does not help, the pattern in its
+residuals is one that the model cannot describe, and it excuses that pattern in the other fits. Of
+the fits that have no pattern, the search goes on down the list for as long as it helps.
 """
 
 import math
@@ -10,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.table import enter
+from jaxlsq.backends.table import enter, enter_better
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
@@ -28,6 +30,10 @@ SIGNIFICANT = 5.0
 FIRST_TRIED, GROWTH = 4, 4
 UNALIKE = 0.25
 """If this share of the curves need a search of their own, they all get one."""
+EXCUSED = 0.05
+"""A pattern is a known one if no more than this share of it is new."""
+POINTS_PER_PATTERN = 4
+"""More known patterns than one for so many points would excuse anything."""
 
 
 def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
@@ -35,15 +41,18 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     problem, guess = setup.problem, setup.guess
     assert guess is not None
     start, tried = np.array(problem.start), solution.status <= Status.NON_FINITE
-    runs = _runs(problem, solution, guess.matched.order)
+    order, known = guess.matched.order, np.zeros((0, problem.points))
+    runs = _runs(problem.with_start(solution.params), order, known)
+    chance = np.clip(math.sqrt(2 * math.log(problem.count)), LEAST_RUN, MOST_RUN)
     doubted = (solution.status != Status.CONVERGED) | (solution.roles == Role.UNDETERMINED).any(1)
-    doubted |= runs > np.clip(math.sqrt(2 * math.log(problem.count)), LEAST_RUN, MOST_RUN)
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
         if solution.root is not None:
             doubted |= ~(abs(solution.params[:, i]) / SIGNIFICANT > row_norms(solution.root[:, i]))
-    left = np.flatnonzero(doubted & tried)
-    left = left[np.argsort(-np.nan_to_num(runs[left]), stable=True)]
+
+    def worst_first(flags: Array) -> Array:
+        fits = np.flatnonzero(flags)
+        return fits[np.argsort(-np.nan_to_num(runs[fits]), stable=True)]
 
     def again(fits: Array, own: Callable[[Array], dict[str, Array]]) -> tuple[Solution, Array]:
         some = problem.take(fits)
@@ -65,23 +74,29 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         is_better = (found.status == Status.CONVERGED) & (
             gain > np.where(has_failed, -1, worthwhile)
         )
-        enter(
-            solution,
-            fits[is_better],
-            Solution._make(c if c is None else c[is_better] for c in found),
-        )
+        enter_better(solution, fits, found, is_better)
+        waiting[fits] = False
         start[fits[is_better]] = begin[is_better]
         was_far = is_better & (gain > SIGNIFICANT**2)
         return was_far | is_better & has_failed, was_far
 
+    waiting = tried.copy()
+    left = worst_first(tried & (doubted | (runs > chance)))
     if len(left) > UNALIKE * tried.sum():
         sample = left[np.unique(np.linspace(0, len(left) - 1, FIRST_TRIED + 2)[1:-1].astype(int))]
         if improve(sample)[1].mean() * len(left) > UNALIKE * tried.sum():
             found, start[tried] = again(np.flatnonzero(tried), guess.own)
             enter(solution, np.flatnonzero(tried), found)
             return solution, start
-        left = left[~np.isin(left, sample)]
     size = FIRST_TRIED
+    while len(left := worst_first(waiting & (runs > chance))):
+        misfits, rest = left[:size][~improve(left[:size])[0]], left[size:]
+        if len(misfits) and len(rest):
+            at = problem.with_start(solution.params)
+            known = _main_patterns(known, _residuals(at.take(misfits[: problem.points]), order))
+            runs[rest] = _runs(at.take(rest), order, known)
+        size *= GROWTH
+    left, size = worst_first(waiting & doubted), FIRST_TRIED
     while len(left) and improve(left[:size])[0].any():
         left, size = left[size:], size * GROWTH
     return solution, start
@@ -98,23 +113,44 @@ def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
         costs[1] / np.maximum(after.dof, 1) + (100 * np.finfo(after.cost.dtype).eps) ** 2 * sizes
     )
     with np.errstate(all="ignore"):
+        variance = 1 if problem.form.options.is_scored else variance
         return np.where(np.isnan(costs[0]), np.inf, (costs[0] - costs[1]) / variance)
 
 
-def _runs(problem: Problem, solution: Solution, order: Array) -> Array:
-    """`(B,)`: the correlation of neighbouring residuals, in its standard errors."""
+def _residuals(problem: Problem, order: Array) -> Array:
+    """`(B, n)`: at the start, weighted and in `order`, with zero for a gap."""
+    residuals = evaluate(problem, gradients=False, traced=False)[0]
+    with np.errstate(all="ignore"):
+        is_counts = problem.form.options.loss == "poisson"
+        weight = problem.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
+        residuals -= problem.data.y
+        residuals *= weight
+    np.copyto(residuals, 0, where=~np.isfinite(residuals))
+    return residuals if (np.diff(order) == 1).all() else residuals[:, order]
+
+
+def _main_patterns(known: Array, residuals: Array) -> Array:
+    """`(k, n)`: an orthonormal basis for most of both."""
+    rows = np.vstack([known, residuals / row_norms(residuals)[:, None].clip(np.finfo(float).tiny)])
+    return np.linalg.svd(rows, full_matrices=False).Vh[: rows.shape[1] // POINTS_PER_PATTERN]
+
+
+def _runs(problem: Problem, order: Array, known: Array) -> Array:
+    """`(B,)`: the correlation of neighbouring residuals, in its standard errors.
+
+    The `known` patterns `(k, n)` are taken out first.
+    """
+
+    def together(residuals: Array) -> Array:
+        return np.einsum("bi,bi->b", residuals[:, 1:], residuals[:, :-1])
+
     runs, step = np.empty(problem.count), 8 * CHUNK_ENTRIES // problem.points + 1
-    at = problem.with_start(solution.params)
     for rows in (slice(i, i + step) for i in range(0, problem.count, step)):
-        some = at.take(rows)
-        residuals = evaluate(some, gradients=False, traced=False)[0]
+        residuals = _residuals(problem.take(rows), order)
+        pattern, count = together(residuals), np.count_nonzero(residuals, axis=1)
+        if len(known):
+            residuals = residuals - residuals @ known.T @ known
+            pattern = np.where((new := together(residuals)) > EXCUSED * pattern, new, 0)
         with np.errstate(all="ignore"):
-            is_counts = problem.form.options.loss == "poisson"
-            weight = some.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
-            residuals -= some.data.y
-            residuals *= weight
-            np.copyto(residuals, 0, where=~np.isfinite(residuals))
-            residuals = residuals if (np.diff(order) == 1).all() else residuals[:, order]
-            together = np.einsum("bi,bi->b", residuals[:, 1:], residuals[:, :-1])
-            runs[rows] = together / np.einsum("bi,bi->b", residuals, residuals)
-    return runs * np.sqrt(solution.n_obs)
+            runs[rows] = pattern / np.einsum("bi,bi->b", residuals, residuals) * np.sqrt(count)
+    return runs

@@ -13,7 +13,7 @@ import pandas as pd
 
 from jaxlsq import models
 from jaxlsq.cli.table import Table
-from jaxlsq.models.expressions import DEEPEST, LONGEST, names_in
+from jaxlsq.problem.expressions import DEEPEST, LONGEST, names_in
 
 READY = {name: m for name in models.__all__ if isinstance(m := getattr(models, name), models.Model)}
 MOST_TERMS = 30
@@ -57,6 +57,27 @@ def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
         if len(sides := text.split(":")) != 2:
             raise ValueError(f"--bounds takes NAME=LOW:HIGH, such as {name}=0: or {name}=0:10.")
         found[name] = tuple(_number("--bounds", name, s) if s.strip() else None for s in sides)
+    return found
+
+
+def priors(texts: Iterable[str]) -> dict[str, tuple[float, ...]]:
+    """`k=1.2:0.1`, or with ± or +- between the mean and its standard deviation."""
+    found = {}
+    for name, text in assignments("--prior", texts).items():
+        if len(sides := re.split(r":|±|\+/?-", text)) != 2:
+            raise ValueError(f"--prior takes NAME=MEAN:SD, such as {name}=1.2:0.1.")
+        found[name] = tuple(_number("--prior", name, side) for side in sides)
+    return found
+
+
+def ties(texts: Iterable[str]) -> dict[str, str]:
+    """`b=2*a,c=max(a, b)`: only a comma before a name and an equals sign parts two of them."""
+    found: dict[str, str] = {}
+    for item in (item for text in texts for item in re.split(r",(?=\s*(?:`[^`]*`|\w+)\s*=)", text)):
+        name, equals, expression = item.partition("=")
+        if not equals or (name := name.strip(" `")) in found:
+            raise ValueError(f"--tie takes NAME=EXPRESSION, once for a name, not {item!r}.")
+        found[name] = expression
     return found
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import pandas as pd
 
 import jaxlsq as lsq
@@ -20,6 +21,7 @@ MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
+_ERRORS = ("sigma", "weights", "sigma_x")
 _FLAGS = {"max_steps": "--max-steps", "starts=": "--starts ", "a p0": "a --start"}
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
@@ -57,6 +59,7 @@ _shared = _options(
     option("--diagnostics", is_flag=True, help="Test the fit's assumptions."),
     option("--json", "as_json", is_flag=True, help="Print JSON instead of the summary."),
     option("--out", type=_PATH, help="Write the estimates: .csv, .tsv, .json or .parquet."),
+    option("--save", type=_PATH, help="Write the whole result, for jaxlsq.load: .lsq or .zip."),
     option("--plot", type=_PATH, help="Draw the fit: .png, .pdf or .svg."),
     _reading,
 )
@@ -78,6 +81,10 @@ def command() -> None:
 @option("--start", multiple=True, metavar="a=1,k=2", help="Starting values.")
 @option("--bounds", multiple=True, metavar="k=0:10,c=0:", help="Limits; an empty side has none.")
 @option("--fix", "--fixed", multiple=True, metavar="c=0", help="Values that are not fitted.")
+@option("--tie", multiple=True, metavar="b=2*a", help="A parameter that follows from others.")
+@option("--prior", multiple=True, metavar="k=1.2:0.1", help="A mean and its standard deviation.")
+@option("--shared", multiple=True, metavar="k,c", help="Parameters common to the groups of --by.")
+@option("--sigma-x", metavar="COLUMN", help="The standard deviation of each x; needs --sigma.")
 @option(
     "--loss", default="squared", metavar="NAME", help="huber, soft_l1, cauchy, tukey or poisson."
 )
@@ -97,6 +104,11 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         raise click.UsageError("The response is given twice: before the ~, and as --y.")
     if given["by"] and given["diagnostics"]:
         raise click.UsageError("--diagnostics is for one fit, so it cannot go with --by.")
+    if given["shared"] and not given["by"]:
+        raise click.UsageError("--shared needs --by, to say which rows are one curve.")
+    if given["sigma_x"] and not (given["sigma"] or given["weights"]):
+        raise click.UsageError("--sigma-x needs --sigma too, since their ratio decides the fit.")
+    tied, priors = formulas.ties(given["tie"]), formulas.priors(given["prior"])
     start, fixed = (formulas.values(f"--{name}", given[name]) for name in ("start", "fix"))
     bounds, y_text = formulas.bounds(given["bounds"]), left or given["y"]
     function = formulas.ready_model(model) if model else None
@@ -107,18 +119,33 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     y, xs, taken = formulas.axes(table, y_text, x_names)
     if function is None:
         x_place = _bare_x(table, names, xs, bool(x_names))
-        used = formulas.variables(table, right, x_place, {*start, *fixed, *bounds}, taken)
+        used = formulas.variables(
+            table, right, x_place, {*start, *fixed, *bounds, *tied, *priors}, taken
+        )
         function = lsq.models.expression(right, used)
-        for name in function.param_names:
-            if name not in start | fixed:
-                start[name] = formulas.default_start(*bounds.get(name, (None, None)))
     elif not xs:
         raise ValueError(f"Say which column is x with --x; there are {table.listed()}.")
     else:
         # The coordinates of an image go in the alphabetical order of their keys.
         used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
+    # A ready model guesses its own starts, but not those of names that only a tie uses.
+    helpers = [
+        n
+        for text in tied.values()
+        for n in formulas.names_in(text)
+        if n not in function.param_names
+    ]
+    for name in (*(() if model else function.param_names), *helpers):
+        if name not in start | fixed | tied:
+            usual = formulas.default_start(*bounds.get(name, (None, None)))
+            low, high = bounds.get(name, (None, None))
+            start[name] = float(np.clip(priors[name][0], low, high)) if name in priors else usual
     options = {key: given[key] for key in _PASSED_ON}
-    options.update(p0=start or None, bounds=bounds, fixed=fixed)
+    options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
+    if given["shared"]:
+        options["shared"] = [
+            name.strip(" `") for text in given["shared"] for name in text.split(",")
+        ]
     _fit_columns(function, table, used, y, by_names, options, given)
 
 
@@ -217,7 +244,8 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
         source = None
     output.check_target("--out", given.get("out"), source, output.TABLES)
     output.check_target("--plot", given.get("plot"), source, output.FIGURES)
-    errors = [(given.get(key) or "").strip("`") for key in ("sigma", "weights")] if wanted else []
+    output.check_target("--save", given.get("save"), source, output.RESULTS)
+    errors = [(given.get(key) or "").strip("`") for key in _ERRORS] if wanted else []
     how = {field.name: given[field.name] for field in dataclasses.fields(Reading)}
     how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
     if how["delimiter"] and len(how["delimiter"]) != 1:
@@ -226,14 +254,15 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
 
 
 def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:
-    """The column of --sigma or --weights, under that word."""
+    """The columns of --sigma or --weights, and of --sigma-x, under those words."""
     found = {}
-    for key in filter(given.get, ("sigma", "weights")):
+    for key in filter(given.get, _ERRORS):
         values = found[key] = table.numbers(table.need(given[key].strip("`")))
-        if (bad := (values <= 0 if key == "sigma" else values < 0) & y.notna()).any():
+        if (bad := (values < 0 if key == "weights" else values <= 0) & y.notna()).any():
             raise ValueError(
                 f"Line {bad.idxmax()} of column {given[key]!r} has {values[bad.idxmax()]:g}, which "
-                f"cannot be a value of --{key}. Mend it, or empty the cell to omit the row."
+                f"cannot be a value of --{key.replace('_', '-')}. "
+                "Mend it, or empty the cell to omit the row."
             )
     return found
 
@@ -314,6 +343,8 @@ def _deliver(
     # The file comes first, so that a reader who closes the pipe early does not lose it.
     if given["out"]:
         output.write_table(given["out"], frame, report)
+    if given["save"]:
+        result.save(given["save"])
     try:
         if given["plot"]:
             output.write_figure(given["plot"], result.plot, x_label)

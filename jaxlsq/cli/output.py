@@ -3,10 +3,6 @@
 import json
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from jaxlsq.cli.cells import NUMBER
+from jaxlsq.files import whole
 
 TABLES = (".csv", ".tsv", ".json", ".parquet")
+RESULTS = (".lsq", ".zip")
 FIGURES = (".png", ".pdf", ".svg")
 _FIGURES = (
     "n_obs dof sse rmse r2 adj_r2 aic bic fvalue f_pvalue chi2 reduced_chi2 chi2_pvalue steps"
@@ -45,19 +43,6 @@ def check_target(
         raise ValueError(f"{option} {path} cannot be written: permission is denied.")
 
 
-@contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A draft beside `path`, which takes its place only once it is complete."""
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxlsq-") as folder:
-        yield (draft := Path(folder, path.name))
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-
-
 def _inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
     runs = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
@@ -66,7 +51,7 @@ def _inert(cell: Any) -> Any:
 
 def write_table(path: Path, frame: pd.DataFrame, report: dict[str, Any]) -> None:
     kind = path.suffix.lower()
-    with _whole(path) as draft:
+    with whole(path) as draft:
         if kind == ".json":
             draft.write_text(to_json(report) + "\n", "utf-8")
         elif kind == ".parquet":
@@ -96,7 +81,7 @@ def write_figure(path: Path, draw: Any, x_label: str | None) -> None:
         for item in figure.findobj(text.Text):
             if "$" in item.get_text() and "\\mathdefault" not in item.get_text():
                 item.set_parse_math(False)
-        with _whole(path) as draft:
+        with whole(path) as draft:
             figure.savefig(draft, dpi=150)
     finally:
         pyplot.close(figure)

@@ -6,6 +6,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
@@ -55,16 +56,97 @@ class Comparison:
         return table + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
 
 
-def compare(*results: Any, **named: Any) -> Comparison:
+@dataclass(frozen=True, repr=False, eq=False)
+class Maps:
+    """Models side by side for each fit of a batch. Each array is `(models, *batch)`.
+
+    A model has NaN where its fit failed, and the others are compared without it.
+    """
+
+    names: tuple[str, ...]
+    aic: Array
+    bic: Array
+    aic_weight: Array
+    fvalue: Array
+    f_pvalue: Array
+
+    @property
+    def winner(self) -> Array:
+        """`(*batch,)`: the place in `names` of the lowest AIC; -1 where every fit failed."""
+        aic = np.where(np.isnan(self.aic), np.inf, self.aic)
+        return np.where(np.isnan(self.aic).all(axis=0), -1, aic.argmin(axis=0))
+
+    @property
+    def best(self) -> Array:
+        """`(*batch,)`: its name, or an empty one."""
+        return np.array([*self.names, ""])[self.winner]
+
+    def __repr__(self) -> str:
+        shares = (f"{name}: {np.mean(self.winner == i):.1%}" for i, name in enumerate(self.names))
+        return f"Lowest AIC, of {self.winner.size:,} fits. " + "; ".join(shares) + "."
+
+
+def _maps(fits: dict[str, Any]) -> Maps:
+    (first_name, first), *others = fits.items()
+    for name, fit in fits.items():
+        if (
+            not getattr(fit, "batch_shape", ())
+            or fit.batch_shape != first.batch_shape
+            or is_traced(fit.sse)
+        ):
+            raise ValueError("per_fit needs batches of one shape, made outside jit, vmap and grad.")
+        if getattr(fit, "pooled_dof", None) is not None:
+            raise ValueError(f"{name} is a global fit, whose curves cannot be compared one by one.")
+        if np.isnan(fit.loglik[fit.converged]).any():
+            raise ValueError(
+                f"{name} has no likelihood, so no AIC; a robust fit, for one, has none."
+            )
+    for name, fit in others:
+        both = fit.converged & first.converged
+        sizes = [np.where(both, each.sst, 0) for each in (fit, first)]
+        weighted_alike = np.isclose(fit._log_weight, first._log_weight, SAME, SAME) & both
+        is_other = (both & (fit.n_obs != first.n_obs)) | weighted_alike & ~np.isclose(
+            *sizes, 1e-4, 0, True
+        )
+        if is_other.any():
+            raise ValueError(
+                f"{first_name} and {name} are fits of different y, or of different points."
+            )
+    aic, bic = (np.array([getattr(fit, name) for fit in fits.values()]) for name in ("aic", "bic"))
+    tests = [np.full((2, *first.batch_shape), np.nan)]
+    with np.errstate(all="ignore"):
+        least = np.fmin.reduce(aic, axis=0)
+        support = np.where(aic == least, 1.0, np.exp((least - aic) / 2))
+        for one, other in pairwise(fits.values()):
+            sign, dof = np.sign(one.dof - other.dof), np.minimum(one.dof, other.dof)
+            extra, gain = abs(one.dof - other.dof), sign * (one.sse - other.sse)
+            noise = (
+                1.0 if one.absolute_sigma else ratio(np.where(sign > 0, other.sse, one.sse), dof)
+            )
+            is_nested = one.converged & other.converged & (gain >= -SAME * one.sse)
+            is_nested &= np.isclose(one._log_weight, other._log_weight, SAME, SAME)
+            is_nested &= all(getattr(fit, "_least_squares", True) for fit in (one, other))
+            f = np.where(is_nested, ratio(np.maximum(gain, 0), extra) / noise, np.nan)
+            tests.append(
+                np.array([f, f_tail(f, extra, dof + (np.inf if one.absolute_sigma else 0))])
+            )
+        weights = support / np.nansum(support, axis=0)
+    return Maps(tuple(fits), aic, bic, weights, *np.stack(tests, axis=1))
+
+
+def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | Maps:
     """Compare fits of the same data, linear or not: `compare(a, b)` or `compare(line=a, cubic=b)`.
 
     Gives AIC, BIC and Akaike weights, and the F test of each fit against the one before it.
     Nesting is checked for regressions; for curves it is the caller's claim. A batch counts as one
-    model of all its curves, so a global fit can be tested against separate ones.
+    model of all its curves, so a global fit can be tested against separate ones. With `per_fit`,
+    batches are compared curve by curve instead, which gives maps.
     """
     fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits.")
+    if per_fit:
+        return _maps(fits)
     fits = {name: _as_a_whole(fit) for name, fit in fits.items()}
     first = next(iter(fits))
     for name, fit in fits.items():
@@ -138,7 +220,8 @@ def _response(fit: Any) -> Array | None:
     """The values of y, sorted so that the order of the rows does not matter."""
     if not hasattr(type(fit), "fitted"):
         return None
-    return np.sort(np.ravel(np.asarray(fit.fitted) + np.asarray(fit.residuals)))
+    pairs = zip(*map(jax.tree.leaves, (fit.fitted, fit.residuals)), strict=True)
+    return np.sort(np.concatenate([np.ravel(np.asarray(a) + np.asarray(b)) for a, b in pairs]))
 
 
 def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[float, float, str]:

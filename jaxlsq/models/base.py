@@ -12,10 +12,10 @@ import numpy as np
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.models import matching
 from jaxlsq.models.curve import Curve, Limits, Values
-from jaxlsq.models.expressions import Formula
 from jaxlsq.models.search import search
 from jaxlsq.portable import xp
 from jaxlsq.problem.data import is_pandas
+from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.tracing import numpy_tracer
@@ -63,14 +63,17 @@ class Model:
         `limits` is `{name: (low, high)}` for what is already known; equal ones give the value.
         `weight` is 1/sigma for each point.
         """
-        if not is_traced(y):
-            y = as_x(y)
-        found = _run(lambda x, y, w: search(self, x, y, limits or {}, w), x, y, weight)
+        return self._search(x, y if is_traced(y) else as_x(y), limits or {}, weight)
+
+    def _search(
+        self, x: Any, y: Any, limits: Limits, weight: Any = None, windows: Any = None
+    ) -> Values:
+        found = _run(lambda x, y, *rest: search(self, x, y, limits, *rest), x, y, weight, windows)
         return {name: found[name] for name in self.param_names}
 
-    def _match(self, x: Any, y: Array, weight: Array | None, limits: Limits) -> Any:
+    def _match(self, x: Any, y: Array, weight: Array | None, limits: Limits, windows: Any) -> Any:
         with np.errstate(all="ignore"):
-            return matching.match(self, x, y, weight, limits)
+            return matching.match(self, x, y, weight, limits, windows)
 
     def _aligned(self, values: Values, template: Values, limits: Limits) -> Values:
         return matching.aligned(self, values, template, limits)

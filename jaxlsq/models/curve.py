@@ -11,6 +11,8 @@ from jaxlsq.portable import flow, xp
 
 Values: TypeAlias = dict[str, Any]
 Limits: TypeAlias = Mapping[str, tuple[float | None, float | None]]
+Windows: TypeAlias = Mapping[str, tuple[Array, Array]]
+"""Limits on shape parameters that differ between the curves of a batch."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Curve:
     """What the user has said of the parameters."""
     terms: tuple[Any, ...]
     """Those of the whole model."""
+    windows: Windows
 
     @property
     def given(self) -> Values:

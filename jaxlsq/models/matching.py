@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.curve import Curve, Hints, Limits, Values
+from jaxlsq.models.curve import Curve, Hints, Limits, Values, Windows
 from jaxlsq.models.projection import RIDGE, Projection
 from jaxlsq.models.search import prepared, search
 from jaxlsq.problem.guesses import fill_gaps
@@ -34,7 +34,9 @@ class Match(NamedTuple):
     amplitudes: list[str]
 
 
-def match(model: Any, x: Any, y: Array, weight: Array | None, limits: Limits) -> Match | None:
+def match(
+    model: Any, x: Any, y: Array, weight: Array | None, limits: Limits, windows: Windows
+) -> Match | None:
     """For y and weights `(B, *points)`. None if each curve needs a search of its own."""
     if any(term is not part for term, part in zip(model._terms(), model._parts(), strict=False)):
         return None
@@ -60,7 +62,8 @@ def match(model: Any, x: Any, y: Array, weight: Array | None, limits: Limits) ->
     relative = inverse > 0 if weight is None else weight * inverse
     choice = np.zeros(len(y), int)
     if len(shapes) > 1:
-        choice = _chosen(projection, parts[0], atoms, y, relative, order)
+        inside = [(shapes[:, projection.names.index(k)], *pair) for k, pair in windows.items()]
+        choice = _chosen(projection, parts[0], atoms, y, relative, order, inside)
     values = {name: np.empty(len(y)) for name in model.param_names}
     for k in np.flatnonzero(np.bincount(choice)):
         fits = np.flatnonzero(choice == k) if len(shapes) > 1 else slice(None)
@@ -90,9 +93,18 @@ def _dictionary(projection: Projection, parts: list[Any]) -> Array | None:
 
 
 def _chosen(
-    projection: Projection, part: Any, atoms: Array, y: Array, relative: Array, order: Array
+    projection: Projection,
+    part: Any,
+    atoms: Array,
+    y: Array,
+    relative: Array,
+    order: Array,
+    windows: list[tuple[Array, Array, Array]],
 ) -> Array:
-    """`(B,)`: the one of the `(k, m, n)` atoms that explains most of each curve."""
+    """`(B,)`: the one of the `(k, m, n)` atoms that explains most of each curve.
+
+    A window has a shape parameter's `(k,)` values, and its limits `(B,)`.
+    """
     curve: Curve = projection.curve
     term = next(i for i, each in enumerate(curve.terms) if each is part)
     own = np.arange(*projection.ends[term : term + 2])
@@ -114,7 +126,12 @@ def _chosen(
             some = np.where(slight, np.nan, some)
         first, *rest = fill_gaps(some, 1) @ basis
         gains = first * sign if sign else np.square(first, out=first)
-        choice[rows] = sum(map(np.square, rest), gains).argmax(axis=1)
+        gains = sum(map(np.square, rest), gains)
+        for values, least, most in windows:
+            outside = np.maximum(least[rows, None] - values, values - most[rows, None]).clip(0)
+            outside = np.where(gains > -np.inf, outside, np.inf)
+            gains[outside > outside.min(axis=1, keepdims=True)] = -np.inf
+        choice[rows] = gains.argmax(axis=1)
     return choice
 
 

@@ -59,6 +59,8 @@ class Projection:
         self.positive = np.array([name in model.natural_bounds for name in self.names], bool)
         sensible = xp.array([pair for part in parts for pair in part.limits(curve)]).reshape(-1, 2)
         asked = np.array([curve.range_of(name) for name in self.names], float).reshape(-1, 2)
+        if curve.windows:
+            asked = xp.array([curve.windows.get(name, curve.range_of(name)) for name in self.names])
         self.low, self.high = xp.clip(sensible, asked[:, :1], asked[:, 1:]).T
         self.own = [
             np.flatnonzero([name in term.param_names for name in self.names])

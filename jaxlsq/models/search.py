@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging
-from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values
+from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values, Windows
 from jaxlsq.models.projection import Projection, Trial, solved
 from jaxlsq.portable import flow, select, with_entries, xp
 from jaxlsq.tracing.numpy_tracer import unwrap
@@ -45,9 +45,11 @@ class _Visit(NamedTuple):
     """Go on from the best so far, not from the last visit."""
 
 
-def search(model: Any, x: Any, y: Any, limits: Limits, weight: Any = None) -> Values:
+def search(
+    model: Any, x: Any, y: Any, limits: Limits, weight: Any = None, windows: Windows | None = None
+) -> Values:
     """The start, by name. `limits` are what the user has said of some parameters."""
-    curve, size, parts = prepared(model, x, y, limits, weight)
+    curve, size, parts = prepared(model, x, y, limits, weight, windows)
     problem = _Search(model, curve, parts, size)
     best = problem.run() if parts else problem.solve(xp.zeros(0))
     values = model._assign(curve, problem.named(best.shape), best.weights * size)[0]
@@ -60,12 +62,14 @@ def search(model: Any, x: Any, y: Any, limits: Limits, weight: Any = None) -> Va
     return values
 
 
-def prepared(model: Any, x: Any, y: Any, limits: Limits, weight: Any) -> tuple[Curve, Array, list]:
+def prepared(
+    model: Any, x: Any, y: Any, limits: Limits, weight: Any, windows: Windows | None = None
+) -> tuple[Curve, Array, list]:
     """The curve with y scaled to about 1; that scale; and the parts that have shapes, in turn."""
-    y, plain, weight = xp.real(xp.asarray(unwrap(y))), unwrap(x), unwrap(weight)
+    y, (plain, weight, windows) = xp.real(xp.asarray(unwrap(y))), unwrap((x, weight, windows))
     if is_staging():
         # The optimum does not depend on the start, so no derivative need pass through the search.
-        y, plain, weight = jax.lax.stop_gradient((y, plain, weight))
+        y, plain, weight, windows = jax.lax.stop_gradient((y, plain, weight, windows))
     ready = [part for part in model._parts() if getattr(part, "uses_x", False)]
     coordinates = xp.broadcast_arrays(*ready[0].coordinates(plain)) if ready else []
     if coordinates and coordinates[0].shape != y.shape:
@@ -84,7 +88,12 @@ def prepared(model: Any, x: Any, y: Any, limits: Limits, weight: Any) -> tuple[C
     parts = [part for part in model._parts() if getattr(part, "shape_at", ())]
     # What the user has placed goes first, so that no other part takes its feature.
     parts.sort(key=lambda part: (part.shape_names[0] not in limits, part.turn))
-    return Curve(axes, values / size, used, weight, x, y.shape, limits, model._terms()), size, parts
+    terms = model._terms()
+    return (
+        Curve(axes, values / size, used, weight, x, y.shape, limits, terms, windows or {}),
+        size,
+        parts,
+    )
 
 
 def _better(new: Trial, old: Trial) -> Trial:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from numbers import Real
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace, private_copy
 from jaxlsq.devices import WORTH_KEEPING, gathered, home_of, mesh_of, resident_leaves
-from jaxlsq.problem import axes, parameters
+from jaxlsq.inference.likelihoods import Likelihood
+from jaxlsq.problem import axes, constraints, orthogonal, parameters
 from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, first_position, is_narrow
 from jaxlsq.problem.guesses import guess_starts
@@ -30,6 +30,7 @@ from jaxlsq.problem.observations import (
     whitener,
 )
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.priors import prior_rows
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.problem.ready import ReadyGuess
 from jaxlsq.problem.signature import Signature, as_value, check_names
@@ -37,7 +38,7 @@ from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.trace import Traced
 
-_BY_FIT = ("mask", "fixed", "bounds", "loss_scale")
+_BY_FIT = ("mask", "fixed", "bounds", "loss_scale", "priors")
 
 
 class Setup(NamedTuple):
@@ -60,6 +61,10 @@ class Setup(NamedTuple):
     """Those in `p0` and `fixed` that had a value for each fit."""
     guess: ReadyGuess | None = None
     """That which found the starts, if it did so for the batch as a whole."""
+    clusters: Array | None = None
+    """`(B or 1, n)`: the number of each point's cluster, if the errors are to allow for them."""
+    has_sigma: bool = False
+    """Whether the weights came from standard deviations, which a plot can show."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,19 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     if isinstance(x, axes.Marked):
         x, request = x.value, dataclasses.replace(request, per_fit_x=x.is_per_fit and batched)
+    asked, request = request, constraints.with_entries_held(request, Signature.of(model).declared)
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
-    check_indexes(batched, x=x, y=y, sigma=request.sigma, weights=request.weights, **others)
+    check_indexes(
+        batched,
+        x=x,
+        y=y,
+        sigma=request.sigma,
+        weights=request.weights,
+        sigma_x=request.sigma_x,
+        groups=request.groups,
+        **others,
+    )
     # What is lazy or on disk is read once.
     x, y = map_arrays(plain, x, "x"), map_arrays(plain, y, "y")
     large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
@@ -133,7 +148,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
                 start, request.fixed, batch, size // math.prod(batch), partial(attempt, batch)
             )
         except _RowsOfOneArrayError:
-            return curve_problem(model, x, list(y), p0, request, batched=batched)
+            return curve_problem(model, x, list(y), p0, asked, batched=batched)
         except axes.AmbiguousError:
             raise
         except axes.REJECTIONS as error:
@@ -186,10 +201,14 @@ def _guessed(
         return signature.default_start() if p0 is None else {}, False, None
     if not hasattr(function, "prefixed"):
         return guess_starts(function.guess, name, data, batch, ready_for=request.loss), True, None
-    known = {k: axes.bare(v) for k, v in (start | request.fixed).items()}
-    mask, limits = _as_mask(request.mask), _known_limits(request.bounds, known)
+    bounds, mask = (
+        request.bounds if isinstance(request.bounds, Mapping) else {},
+        _as_mask(request.mask),
+    )
+    known = {k: tuple(v) for k, v in bounds.items() if isinstance(v, tuple | list) and len(v) == 2}
+    known |= {k: (v, v) for k, v in (start | request.fixed).items() if v is not None}
     ready = ReadyGuess(
-        function, data, batch, limits, request.loss, np.True_ if mask is None else mask
+        function, data, batch, known, request.loss, np.True_ if mask is None else mask
     )
     ready.names -= {*start, *held}
     return name(ready.values), True, ready if ready.matched else None
@@ -215,7 +234,7 @@ def _bind_curve(
         own["length"] = request.lengths
         for length, fit in zip(*np.unique(request.lengths, return_index=True), strict=True):
             examples[int(length)] = jax.tree.map(itemgetter((fit, slice(length))), own["x"])
-    names = signature.order({"p0": guessed | start, "fixed": request.fixed, "tied": request.tied})
+    names, helpers = constraints.names_of(signature, guessed | start, request)
     for k in start | fixed:
         leads[k] = batch if k in per_fit else ()
     one = {k: parameters.one_fit(v, leads[k]) for k, v in (guessed | start).items()}
@@ -242,24 +261,25 @@ def _bind_curve(
         request.tied,
         jax.tree.structure(data.y),
         examples,
+        helpers,
     )
+    constraints.check_ties(model, one, fixed, own["fixed"], request)
     start = {name: start[name] if name in start else guessed[name] for name in free}
     x = None if data.per_fit_x else data.x
+    if request.sigma_x is not None:
+        mask = _as_mask(request.mask)
+        points = orthogonal.measured(
+            data, request.sigma_x, batch, np.True_ if mask is None else mask
+        )
+        model = dataclasses.replace(
+            model,
+            uncertain=orthogonal.uncertain_part(data.x, request.sigma_x)[0],
+            gives="values to differentiate twice" if request.traced else "values",
+        )
+        first = parameters.flat_start(start, model.free, batch)[0]
+        constraints.check_pointwise(model, own, x, first, request.traced)
+        own["measured"] = points
     return _trace(model, start, frozenset(guessed), own, x, batch, request)
-
-
-def _known_limits(bounds: Any, values: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """What the user has said that holds for every fit, as limits for a ready model's guess."""
-    pairs = dict(bounds if isinstance(bounds, Mapping) else {}) | {
-        k: (v, v) for k, v in values.items()
-    }
-    return {
-        name: tuple(None if limit is None else float(limit) for limit in pair)  # type: ignore[misc]
-        for name, pair in pairs.items()
-        if isinstance(pair, tuple | list)
-        and len(pair) == 2
-        and all(isinstance(limit, Real | None) for limit in pair)
-    }
 
 
 def _trace(
@@ -286,28 +306,25 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         raise TypeError(f"residual must be a function (p, *args), not {function!r:.60}.")
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
-    fixed = {name: axes.bare(value) for name, value in request.fixed.items()}
-    names, bounds = None, request.bounds
+    # Without names, every key of `fixed` is that of an entry.
+    whole = [*p0] if type(p0) is dict else []
+    request = constraints.with_entries_held(request, whole, fixed=request.fixed.keys() - whole)
+    fixed, names = {name: axes.bare(value) for name, value in request.fixed.items()}, None
     if type(p0) is dict:
         p0 = {name: as_value(value) for name, value in p0.items()}
-        names = tuple(dict.fromkeys([*p0, *request.tied]))
+        tied = (name for name in request.tied if not constraints.is_entry(name, whole))
+        names = tuple(dict.fromkeys([*p0, *tied]))
         p0 = {name: p0[name] for name in p0 if name not in fixed and name not in request.tied}
     elif request.tied:
         raise ValueError("tied needs p0 to be a dict, so that parameters have names.")
-    layout = Layout.split(p0)[0]
-    # One entry of an array cannot be taken out of it, so it is held by equal bounds.
-    if entries := {k: fixed.pop(k) for k in list(fixed) if k not in (names or ())}:
-        check_names("fixed", entries, dict.fromkeys([*(names or ()), *layout.names]))
-        if bounds and not isinstance(bounds, Mapping):
-            raise ValueError("To fix single entries, give bounds by name too, as a dict.")
-        bounds = {**(bounds or {}), **{name: (value, value) for name, value in entries.items()}}
-    model = Model(function, None, layout, names, fixed, request.tied, None)
+    model = Model(function, None, Layout.split(p0)[0], names, fixed, request.tied, None)
+    constraints.check_ties(model, p0, fixed, {}, request)
     bound = _trace(model, p0, frozenset(), {}, args, (), request)
     if not bound.outputs.size:
         raise ValueError("The residual function returns nothing: there is nothing to fit.")
     zeros = bound.outputs.unflatten(np.zeros(bound.outputs.size))
     data = Observations(None, zeros, None, zeros, request.sigma, request.weights, False, "omit")
-    return _finish(bound, data, dataclasses.replace(request, bounds=bounds))._replace(x=args)
+    return _finish(bound, data, request)._replace(x=args)
 
 
 def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
@@ -316,7 +333,12 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
     mask = _as_mask(request.mask)
     chosen = np.True_ if mask is None else mask
     y, weight = given.flatten(bound.outputs, batch, chosen)
-    options = request.options(layout, batched=bool(batch), has_y=model.signature is not None)
+    shared, held = _shared_positions(model, request.shared), {*request.fixed, *request.tied}
+    prior = prior_rows(request.priors, layout, held, batch, shared)
+    priors, has_y = 0 if prior is None else prior.shape[1], model.signature is not None
+    options = request.options(layout, batched=bool(batch), has_y=has_y, priors=priors)
+    if isinstance(options.loss, Likelihood):
+        _check_possible(options.loss, y, weight, bound.outputs, batch, chosen)
     if options.loss == "poisson":
         _check_counts(y, request, bound.outputs, batch)
 
@@ -329,11 +351,9 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         }
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
     start = parameters.within_bounds(bound.start, limits, guessed, layout, batch, chosen)
-    if options.has_y and not is_traced(y, weight, limits):
+    if options.has_y and not (request.is_part or is_traced(y, weight, limits)):
         points = bound.outputs.size if batch else ((y == y) & (weight != 0)).sum()
-        size = (limits[0] < limits[1]).sum(axis=1).min() - len(
-            _shared_positions(model, request.shared)
-        )
+        size = (limits[0] < limits[1]).sum(axis=1).min() - len(shared) - priors
         _check_enough(int(points), int(size), batch)
 
     scale = _loss_scale(request.loss_scale, batch)
@@ -349,10 +369,12 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         scale.reshape(-1) if scale.shape else scale,
         bound.traced.inputs,
         white,
+        prior if prior is None or len(prior) > 1 else prior[0],
     )
     per_fit = Data(
         True, weight.ndim == 2, lower.ndim == 2, upper.ndim == 2, bool(scale.shape),
         bound.traced.per_fit, None if white is None else False,
+        None if prior is None else len(prior) > 1,
     )  # fmt: skip
     if dtype != np.float64:
         data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
@@ -368,8 +390,10 @@ def _finish(bound: _Bound, given: Observations, request: Request) -> Setup:
         bound.outputs,
         batch,
         None if mask is None else mask.reshape(-1),
-        _shared_positions(model, request.shared),
+        shared,
         bound.traced.needs_check,
+        has_sigma=given.sigma is not None,
+        clusters=None if request.groups is None else _clusters(request.groups, given.y, batch),
     )
 
 
@@ -417,7 +441,7 @@ def _bounds_of_free(model: Model, bounds: Any) -> Any:
     if not isinstance(bounds, Mapping | None):
         return tuple(bounds)
     bounds = bounds or {}
-    for name in bounds.keys() & model.tied.keys():
+    for name in bounds.keys() & model.tied.keys() - {*model.tied_entries}:
         raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
     for name in bounds.keys() & model.fixed.keys():
         value, (low, high) = model.fixed[name], map(axes.bare, bounds[name])
@@ -426,6 +450,48 @@ def _bounds_of_free(model: Model, bounds: Any) -> Any:
     natural = getattr(model.function, "natural_bounds", {})
     held = set(model.names or ()) - set(model.free.keys or ())
     return {name: pair for name, pair in (natural | dict(bounds)).items() if name not in held}
+
+
+def _clusters(groups: Any, y: Any, batch: tuple[int, ...]) -> Array:
+    import pandas as pd
+
+    if not hasattr(y, "shape") or y.dtype.kind == "c":
+        raise ValueError("Clustered errors need a y that is one real array.")
+    labels = np.asarray(axes.along_points("groups", groups, y.shape, batch))
+    is_own = labels.ndim > y.ndim - len(batch)
+    labels = np.broadcast_to(labels, y.shape if is_own else y.shape[len(batch) :])
+    codes = pd.factorize(labels.ravel())[0].reshape(math.prod(batch) if is_own else 1, -1)
+    if (codes < 0).any():
+        raise ValueError(
+            f"groups has no label at {first_position(codes.reshape(labels.shape) < 0)}."
+        )
+    if codes.max() < 1:
+        raise ValueError("Clustered errors need at least two groups.")
+    # Each fit numbers its own clusters from zero, however many labels the batch has.
+    order = np.argsort(codes, axis=1)
+    ranks = np.cumsum(np.diff(np.take_along_axis(codes, order, 1), prepend=-1) > 0, axis=1) - 1
+    np.put_along_axis(codes, order, ranks, 1)
+    return codes
+
+
+def _check_possible(
+    loss: Likelihood,
+    y: Array,
+    weight: Array,
+    outputs: Outputs,
+    batch: tuple[int, ...],
+    chosen: Array,
+) -> None:
+    if any(outputs.is_complex):
+        raise ValueError(f"The {loss} likelihood is for a real y.")
+    if is_traced(y, weight, chosen) or resident_leaves((y, weight)):
+        return
+    bad, rule = loss.fault(y, 1 / np.where(weight != 0, weight, 1))
+    if np.any(bad) and (bad := bad & (weight != 0) & np.reshape(chosen, (-1, 1))).any():
+        raise ValueError(
+            f"The {loss} likelihood is for {rule}, but y is {y[bad][0]} at "
+            f"{first_position(bad.reshape(*batch, -1))}."
+        )
 
 
 def _check_enough(points: int, size: int, batch: tuple[int, ...]) -> None:

@@ -83,7 +83,7 @@ def guess_starts(
     batch: tuple[int, ...],
     *,
     ready_for: str | None = None,
-    weight: Array | None = None,
+    extras: dict[str, Any] | None = None,
     compiled: bool = True,
 ) -> dict[str, Any]:
     """`name(guess(x, y))` for each fit, with the batch axes in front.
@@ -91,7 +91,7 @@ def guess_starts(
     The function is traced and mapped over the batch if it can be, and else called in a loop. For
     one eager fit it is simply called, unless it is a ready model's, which is `ready_for` a loss.
     Those pass over gaps, so their curves are padded to a standard length, to share compiled code.
-    They also take a `weight` in the shape of y, and run as plain NumPy if they are not `compiled`.
+    They also take each fit's `extras` by keyword, and run as NumPy if they are not `compiled`.
     """
     x, y = gathered((data.x, data.y)) if mesh_of((data.x, data.y)) else (data.x, data.y)
     if not (batch or ready_for or is_traced(x, y)):
@@ -100,13 +100,12 @@ def guess_starts(
     guess, habits = for_tracing(guess)
     count, common = math.prod(batch), None if data.per_fit_x else gathered(x)
     own = {"y": y, "x": x} if data.per_fit_x else {"y": y}
-    own |= {} if weight is None else {"weight": weight}
+    own |= extras or {}
     own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
     first = jax.tree.map(lambda a: to_host(a[:1]), own)
 
     def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
-        more = {} if weight is None else {"weight": own["weight"]}
-        return name(guess(own.get("x", x), own["y"], **more))
+        return name(guess(own.get("x", x), own["y"], **{key: own[key] for key in extras or ()}))
 
     def prepared(own: dict[str, Any], *, pad: bool = False) -> tuple[dict[str, Any], Any]:
         """Some of the fits, and the common x, as the function is to see them."""
@@ -147,7 +146,10 @@ def _padded(own: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
     def pad(leaf: Array) -> Array:
         return leaf.take(points, -1, mode="clip") if leaf.shape[-1:] == (length,) else leaf
 
-    own, common = jax.tree.map(pad, (own, common))
+    own, common = (
+        jax.tree.map(lambda a: pad(a) if a.ndim > 1 else a, own),
+        jax.tree.map(pad, common),
+    )
     return own | {"y": namespace(y).where(points < length, own["y"], np.nan)}, common
 
 

@@ -3,21 +3,21 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.problem import orthogonal, ties
 from jaxlsq.problem.signature import Signature
 from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
-from jaxlsq.tracing.trace import RecentTraces, Traced, trace
-
-_recent = RecentTraces(64)
+from jaxlsq.tracing.trace import Traced, recent_traces, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,12 @@ class Model:
     """The structure of y, into which the output is put; None to take the output's own."""
     examples: dict[int, Any] = field(default_factory=dict)
     """The x of a curve of each length, if `own` has the `"length"` of each fit."""
+    helpers: frozenset[str] = frozenset()
+    """The names that only ties use."""
+    uncertain: Any = None
+    """If `own` has `"measured"` points and x is a dict, the key of the part that has errors."""
+    gives: Literal["values", "values to differentiate twice", "x"] = "values"
+    """What is wanted of such points."""
     callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
     """Keeps a black box reachable from the programs most recently traced."""
 
@@ -43,19 +49,45 @@ class Model:
         """All the parameters, from the free ones."""
         if self.names is None:
             return free
-        return _Resolver({**free, **self.fixed, **own_fixed}, self.tied).all(self.names)
+        return ties.resolved({**free, **self.fixed, **own_fixed}, self.tied, self.names)
+
+    @property
+    def tied_entries(self) -> list[str]:
+        """Those of arrays that are fitted. The solver holds them, and the ties replace them."""
+        keys = self.free.keys or ()
+        return [name for name in self.tied if (entry := ties.entry_of(name)) and entry[0] in keys]
 
     def __call__(self, free: Any, own: dict[str, Any], x: Any) -> Any:
         params, x = self.complete(free, own.get("fixed", {})), own.get("x", x)
         if "length" in own:
             return self._by_length(free, own)
+        if "measured" in own:
+            return self._orthogonal(free, own, x)
         if self.signature is None:
             out = self.function(params, *x)
         else:
+            params = {name: value for name, value in params.items() if name not in self.helpers}
             out = self.signature.call(self.function, x, params)
         if out is None:
             raise TypeError("The model returned None. Does it lack a return statement?")
         return out
+
+    def _orthogonal(self, free: Any, own: dict[str, Any], x: Any) -> Array:
+        """For points with errors in x."""
+        is_wrapped, key = isinstance(own["measured"].y, NumpyTracer), self.uncertain
+        points, rest = unwrap(own["measured"]), {"fixed": own.get("fixed", {})}
+        given = unwrap(x if key is None else x[key])
+
+        def curve(free: Any, shift: Array) -> Array:
+            free, moved = wrap((free, given + shift)) if is_wrapped else (free, given + shift)
+            return unwrap(self(free, rest, moved if key is None else x | {key: moved}))
+
+        free, still = unwrap(free), jax.lax.stop_gradient(unwrap(free))
+        shift = jax.lax.stop_gradient(orthogonal.nearest_shift(partial(curve, still), points))
+        if self.gives == "x":
+            return given + shift
+        twice = self.gives != "values"
+        return orthogonal.equivalent_values(partial(curve, free), points, shift, twice=twice)
 
     def _by_length(self, free: Any, own: dict[str, Any]) -> Array:
         """For curves that were padded to one length. The model sees only x that some curve has."""
@@ -97,7 +129,8 @@ class Model:
             self.examples,
             self.free.build(self.free.shapes),
         )
-        return _recent.get(reached, (self.names, self.y_tree, self.signature is None), own, anew)
+        kind = self.signature is None, self.helpers, self.uncertain, self.gives
+        return recent_traces.get(reached, (self.names, self.y_tree, kind), own, anew)
 
     def _trace_callback(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
         probe = self.free.leaves(start)
@@ -155,24 +188,3 @@ class Model:
 
 def _is_array(value: Any) -> bool:
     return not isinstance(value, dict)
-
-
-class _Resolver(dict):
-    """The params dict that a tie sees. It works out other ties as they are asked for."""
-
-    def __init__(self, known: dict[str, Any], tied: dict[str, Callable[..., Any]]) -> None:
-        super().__init__(known)
-        self.tied, self.path = tied, []  # type: ignore[var-annotated]
-
-    def __missing__(self, name: str) -> Any:
-        if name in self.path:
-            raise ValueError(f"tied goes in a circle: {' -> '.join([*self.path, name])}.")
-        if name not in self.tied:
-            raise ValueError(f"The tie of {self.path[-1]!r} uses {name!r}, which is no parameter.")
-        self.path.append(name)
-        self[name] = self.tied[name](self)
-        self.path.pop()
-        return self[name]
-
-    def all(self, names: tuple[Any, ...]) -> dict[str, Any]:
-        return {name: self[name] for name in names}

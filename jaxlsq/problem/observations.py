@@ -263,7 +263,7 @@ class Observations:
         name, given = ("weights", self.weights) if self.sigma is None else ("sigma", self.sigma)
         if self.sigma is not None and self.weights is not None:
             root_weights(self.sigma, self.weights)
-        given = along_points(name, _by_output(name, given, self.y)[leaf], y.shape, batch)
+        given = along_points(name, by_output(name, given, self.y)[leaf], y.shape, batch)
         shape = as_numbers(given, name, home=self.home).shape
         shape = (1,) * (y.ndim - len(shape)) + shape
         sigma, weights = (given, None) if name == "sigma" else (None, given)
@@ -283,7 +283,7 @@ def _known_gaps(array: Array) -> Array:
     return np.False_ if is_traced(array) else namespace(array).isnan(array)
 
 
-def _by_output(name: str, given: Any, y: Any) -> list[Any]:
+def by_output(name: str, given: Any, y: Any) -> list[Any]:
     """`sigma` or `weights` for each leaf of y: the same for all, or given in y's own structure."""
     tree: Any = jax.tree.structure(y)
     if jax.tree_util.treedef_is_leaf(tree):

@@ -4,18 +4,22 @@ import numbers
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlsq.arrays import precision
+from jaxlsq.inference.likelihoods import Custom, Likelihood
+from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.priors import as_priors
 from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.scalar import ScalarFunction
 
 ROBUST_LOSSES = ("huber", "soft_l1", "cauchy", "tukey")
 LOSSES = ("squared", *ROBUST_LOSSES, "poisson")
-COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3")
+COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "cluster")
 BACKENDS = ("auto", "fused", "xla")
 SECOND_ORDER = ("lm", "gauss-newton")
 
@@ -25,10 +29,34 @@ DESCENT_STEPS = 20_000
 """The default for first-order methods, whose steps are cheaper and gain less."""
 
 
+class Scaled(NamedTuple):
+    """A ready likelihood, with the `scale` of each point that the user calls by this `name`."""
+
+    likelihood: Likelihood
+    scale: Any
+    name: str
+
+
+def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
+    """The scale of a ready likelihood goes the way of `sigma`."""
+    if not isinstance(loss, Scaled):
+        return Custom(ScalarFunction(loss, 2, "loss")) if callable(loss) else loss, sigma
+    if sigma is not None or weights is not None:
+        raise ValueError(
+            f"The {loss.likelihood} likelihood has {loss.name}; leave sigma and weights out."
+        )
+    if isinstance(loss.scale, numbers.Real) and not 0 < float(loss.scale) < np.inf:
+        raise ValueError(f"{loss.name}={loss.scale!r} must be positive and finite.")
+    return loss.likelihood, loss.scale
+
+
 @dataclass(frozen=True)
 class Options:
     method: Any = "lm"
-    loss: str = "squared"
+    loss: Any = "squared"
+    """A name, or a `Likelihood`."""
+    priors: int = 0
+    """How many rows they have."""
     estimate_scale: bool = False
     """Whether the scale of a robust loss is found from the residuals."""
     cov: str = "classical"
@@ -47,6 +75,11 @@ class Options:
     layout: Layout | None = None
     """The user's structure of the parameters, which an optax optimiser may go by."""
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether the cost is that of a likelihood which sets its own noise."""
+        return self.loss == "poisson" or isinstance(self.loss, Likelihood)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -62,7 +95,10 @@ class Request:
     fixed: Any = None
     tied: Any = None
     shared: Any = None
-    loss: str = "squared"
+    priors: Any = None
+    sigma_x: Any = None
+    groups: Any = None
+    loss: Any = "squared"
     loss_scale: Any = None
     cov: str = "classical"
     method: Any = "lm"
@@ -80,6 +116,8 @@ class Request:
     check: bool = True
     lengths: Any = None
     """Of each curve, if they are padded to one length and the model could tell."""
+    is_part: bool = False
+    """Whether other data help to fit the parameters, so that these may be too few."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -89,9 +127,15 @@ class Request:
             object.__setattr__(self, name, dict(value or {}))
         for name in ("mask", "loss_scale"):
             object.__setattr__(self, name, bare(getattr(self, name)))
+        loss, sigma = loss_and_sigma(self.loss, self.sigma, self.weights)
+        vars(self).update(loss=loss, sigma=sigma, priors=as_priors(self.priors))
         for name, tie in self.tied.items():
-            if not callable(tie):
-                raise TypeError(f"tied[{name!r}] must be a function of the params dict.")
+            if isinstance(tie, str):
+                self.tied[name] = ties.Expression.parse(tie)
+            elif not callable(tie):
+                raise TypeError(
+                    f"tied[{name!r}] must be an expression, or a function of the params dict."
+                )
             if name in self.fixed:
                 raise ValueError(f"{name} is both fixed and tied; choose one.")
         if not self._is_optax and self.method not in (*SECOND_ORDER, "gd"):
@@ -99,18 +143,19 @@ class Request:
                 f"method={self.method!r} is not 'lm', 'gauss-newton', 'gd' or an optax optimiser, "
                 "such as optax.adam(0.01)."
             )
-        check_choice("loss", self.loss, LOSSES)
+        if not isinstance(self.loss, Likelihood):
+            check_choice("loss", self.loss, LOSSES)
         check_choice("backend", self.backend, BACKENDS)
         check_choice("cov", self.cov, COVARIANCES)
         check_choice("missing", self.missing, ("raise", "omit"))
         check_choice("dtype", self._dtype_name, ("float64", "float32"))
         if self.loss_scale is not None and self.loss not in ROBUST_LOSSES:
             raise ValueError(
-                f"loss_scale has no meaning for loss={self.loss!r}; choose a robust loss."
+                f"loss_scale has no meaning for loss='{self.loss}'; choose a robust loss."
             )
         if self.batch_size is not None and not self._is_optax:
             raise ValueError("batch_size needs an optax optimiser as method, such as optax.adam.")
-        if self.absolute_sigma and self.loss != "poisson":
+        if self.absolute_sigma and not self._is_scored:
             if all(given is None for given in (self.sigma, self.weights, self.y_cov)):
                 raise ValueError(
                     "absolute_sigma=True needs sigma, weights or y_cov; pass sigma=1 if that is "
@@ -134,6 +179,45 @@ class Request:
         for name in ("max_steps", "batch_size", "starts"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        for is_wrong, message in self._conflicts():
+            if is_wrong:
+                raise ValueError(message)
+
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        is_clustered, has_x = self.cov == "cluster", self.sigma_x is not None
+        is_likelihood, mixes = isinstance(self.loss, Likelihood), self.y_cov is not None
+        return [
+            (is_clustered != (self.groups is not None), "cov='cluster' and groups go together."),
+            (
+                is_clustered and (self.loss not in ("squared", "poisson") or mixes),
+                "Clustered errors take the squared or Poisson loss, and no y_cov.",
+            ),
+            (
+                has_x and self.sigma is None and self.weights is None,
+                "sigma_x needs the sigma of y too, since their ratio decides the fit.",
+            ),
+            (
+                has_x and self._is_scored,
+                f"sigma_x needs Gaussian errors in y, not {self.loss} ones.",
+            ),
+            (is_likelihood and mixes, "A likelihood is that of one point, so it takes no y_cov."),
+            (
+                is_likelihood and self.shared and not self.loss.is_expected,
+                "With shared, loss must be a name or one of jaxlsq.likelihoods, not a function.",
+            ),
+            (
+                self.priors and (self.method not in SECOND_ORDER or self.cov != "classical"),
+                "priors take method 'lm' or 'gauss-newton', and classical errors.",
+            ),
+            (
+                self.priors and self.shared and self.loss in ROBUST_LOSSES,
+                "With shared, priors do not go with a robust loss.",
+            ),
+        ]
+
+    @property
+    def _is_scored(self) -> bool:
+        return Options(loss=self.loss).is_scored
 
     @property
     def _is_optax(self) -> bool:
@@ -148,19 +232,23 @@ class Request:
     @property
     def can_leave_data(self) -> bool:
         """Whether data may stay on their devices; these other paths work from the host."""
-        return not (self.traced or self.shared or self.y_cov is not None)
+        return not (
+            self.traced or self.shared or self.y_cov is not None or self.sigma_x is not None
+        )
 
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
 
-    def options(self, layout: Layout, *, batched: bool, has_y: bool) -> Options:
+    def options(self, layout: Layout, *, batched: bool, has_y: bool, priors: int) -> Options:
+        # Clustered errors are made afterwards, from the classical ones.
+        cov = "classical" if self.cov == "cluster" else self.cov
         return Options(
             method=self.method,
             loss=self.loss,
             estimate_scale=self.loss in ROBUST_LOSSES and self.loss_scale is None,
-            cov=self.cov,
-            absolute_sigma=bool(self.absolute_sigma)
-            or (self.loss, self.cov) == ("poisson", "classical"),
+            priors=priors,
+            cov=cov,
+            absolute_sigma=bool(self.absolute_sigma) or (self._is_scored and cov == "classical"),
             max_steps=int(
                 self.max_steps or (STEPS if self.method in SECOND_ORDER else DESCENT_STEPS)
             ),

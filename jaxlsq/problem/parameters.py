@@ -51,30 +51,20 @@ def flat_bounds(bounds: Any, layout: Layout, batch: tuple[int, ...]) -> tuple[Ar
     """
     if not bounds:
         return np.full((1, layout.size), -np.inf), np.full((1, layout.size), np.inf)
-    positions = layout.build(range(len(layout.shapes)))
     is_whole = not isinstance(bounds, Mapping)
-    entries = {"bounds": bounds} if is_whole else bounds
-    trees = {"bounds": positions} if is_whole else positions if layout.keys else {}
-    if any(name not in trees for name in entries):
-        check_names("bounds", entries, dict.fromkeys([*trees, *layout.names]))
+    entries = {None: bounds} if is_whole else bounds
+    if not is_whole and not entries.keys() <= set(layout.keys or ()):
+        known = dict.fromkeys([*(layout.keys or ()), *layout.names])
+        check_names("The call" if any("[" in str(k) for k in entries) else "bounds", entries, known)
     for name, pair in entries.items():
         if isinstance(pair, str | Mapping) or not hasattr(pair, "__len__") or len(pair) != 2:
-            raise ValueError(f"The bounds of {name} must be a pair (low, high), not {pair!r:.60}.")
-
-    def side(which: int, unlimited: float) -> Array:
-        leaves = [np.full(shape, unlimited) for shape in layout.shapes]
-        for name in entries.keys() & trees.keys():
-            for i, limit in _spread(entries[name][which], trees[name], name):
-                leaves[i] = _fit_limit(limit, name, layout.shapes[i], batch)
-        flat = _side_by_side(leaves, layout.shapes, batch)
-        for name in entries.keys() - trees.keys():
-            if (limit := entries[name][which]) is not None:
-                limit = _fit_limit(limit, name, (), batch).reshape(-1, 1)
-                here = np.arange(layout.size) == layout.names.index(name)
-                flat = namespace(flat, limit).where(here, limit, flat)
-        return flat
-
-    lower, upper = side(0, -np.inf), side(1, np.inf)
+            raise ValueError(
+                f"The bounds of {name or 'p0'} must be a pair (low, high), not {pair!r:.60}."
+            )
+    lower, upper = (
+        flat_values({name: pair[i] for name, pair in entries.items()}, layout, batch, far, "bound")
+        for i, far in enumerate((-np.inf, np.inf))
+    )
     if (
         not is_traced(lower, upper)
         and (bad := ~(lower <= upper) | np.isinf(lower) & (lower == upper)).any()
@@ -85,6 +75,25 @@ def flat_bounds(bounds: Any, layout: Layout, batch: tuple[int, ...]) -> tuple[Ar
             "above high. Use None for no limit."
         )
     return lower, upper
+
+
+def flat_values(
+    given: Mapping[Any, Any], layout: Layout, batch: tuple[int, ...], default: float, what: str
+) -> Array:
+    """`(B or 1, p)`, from values by name. The name None stands for the whole tree."""
+    positions = layout.build(range(len(layout.shapes)))
+    trees = {None: positions} if None in given else positions if layout.keys else {}
+    leaves = [np.full(shape, float(default)) for shape in layout.shapes]
+    for name in given.keys() & trees.keys():
+        for i, value in _spread(given[name], trees[name], name or "p0"):
+            leaves[i] = _fit_limit(value, name or "p0", layout.shapes[i], batch, what)
+    flat = _side_by_side(leaves, layout.shapes, batch)
+    for name in given.keys() - trees.keys():
+        if given[name] is not None:
+            value = _fit_limit(given[name], name, (), batch, what).reshape(-1, 1)
+            here = np.arange(layout.size) == layout.names.index(name)
+            flat = namespace(flat, value).where(here, value, flat)
+    return flat
 
 
 def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
@@ -107,9 +116,11 @@ def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
     return [(i, value) for i, value in pairs if type(i) is int and value is not None]
 
 
-def _fit_limit(limit: Any, name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
-    array, allowed = as_numbers(as_value(bare(limit)), f"The bounds of {name}"), [(), shape]
-    if could_be_per_fit(f"A bound of {name}", limit, batch):
+def _fit_limit(
+    limit: Any, name: str, shape: tuple[int, ...], batch: tuple[int, ...], what: str
+) -> Array:
+    array, allowed = as_numbers(as_value(bare(limit)), f"A {what} of {name}"), [(), shape]
+    if could_be_per_fit(f"A {what} of {name}", limit, batch):
         if isinstance(limit, Marked) and array.shape == batch:
             array = namespace(array).broadcast_to(
                 array.reshape(batch + (1,) * len(shape)), batch + shape
@@ -117,7 +128,7 @@ def _fit_limit(limit: Any, name: str, shape: tuple[int, ...], batch: tuple[int, 
         allowed.append(batch + shape)
     if array.shape not in allowed:
         raise ValueError(
-            f"A bound of {name} has shape {array.shape}, but {name} has shape {shape}."
+            f"A {what} of {name} has shape {array.shape}, but {name} has shape {shape}."
         )
     return array if array.shape else namespace(array).broadcast_to(array, shape)
 
@@ -137,7 +148,10 @@ def within_bounds(
     batch: tuple[int, ...],
     chosen: Array,
 ) -> Array:
-    """The start, checked. Where it was `guessed` `(p,)`, it is moved inside the bounds instead."""
+    """The start, checked. It is moved inside its bounds where it was `guessed` `(p,)`.
+
+    So is one that is outside them for only some fits of a batch, as a start from noisy data may be.
+    """
     lower, upper = limits
     xp = namespace(start, lower, upper)
     if xp is np and ((lower < start) & (start < upper)).all():
@@ -145,9 +159,11 @@ def within_bounds(
     outside = ((start < lower) | (start > upper)) & ~guessed & (lower < upper)
     inside = xp.clip(start, lower, upper)
     if is_traced(outside, chosen):
-        return namespace(outside, chosen).where(outside | (lower > upper), np.nan, inside)
+        like = namespace(outside, chosen)
+        return like.where(outside.all(axis=0) | (lower > upper), np.nan, inside)
     if len(outside) > 1:
-        outside &= np.reshape(chosen, (-1, 1))
+        rows = np.reshape(chosen, (-1, 1))
+        outside &= rows & (outside | ~rows).all(axis=0)
     if outside.any():
         i, value, low, high, where = _first(outside, batch, start, lower, upper)
         raise ValueError(

@@ -38,6 +38,8 @@ class Data(NamedTuple):
     """What the program takes beside the parameters."""
     whitener: Array | None = None
     """`(n, n)`: a matrix that makes correlated residuals independent."""
+    prior: Array | None = None
+    """`(k, p + 1)`: rows [A | b], whose cost is |A θ - b|²."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ class Form:
         """For each leaf of `data`, its axis over the points, if it has one."""
         points = self.points
         flags = Data(True, True, False, False, False, (False, *[True] * len(data.inputs[1:])))
-        flags = flags._replace(whitener=None if data.whitener is None else False)
+        flags = flags._replace(
+            **{k: False for k in ("whitener", "prior") if getattr(data, k) is not None}
+        )
 
         def axis(may: bool, own: bool, array: Array) -> int | None:
             first = int(own and not one_fit)

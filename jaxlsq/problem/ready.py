@@ -5,6 +5,7 @@ import math
 import threading
 from collections import Counter
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.devices import gathered, resident_leaves
+from jaxlsq.problem.axes import bare
+from jaxlsq.problem.data import as_numbers
 from jaxlsq.problem.guesses import for_loss, guess_starts
 from jaxlsq.problem.observations import Observations
 
@@ -47,18 +50,21 @@ class ReadyGuess:
         model: Any,
         data: Observations,
         batch: tuple[int, ...],
-        limits: dict[str, Any],
+        known: dict[str, tuple[Any, Any]],
         loss: str,
         chosen: Array,
     ) -> None:
-        self.model, self.data, self.batch, self.limits, self.loss = model, data, batch, limits, loss
+        self.model, self.data, self.batch, self.loss = model, data, batch, loss
+        self.limits, self.windows = _limits_and_windows(model, known, batch)
         self.names = set(model.param_names)
         """Those of the parameters whose starts are guessed."""
         self.weight = data.point_weights(batch, chosen)
-        self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight)
+        self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight, self.windows)
         self.matched: Any = None if self.is_traced else self._match(chosen)
         self.values = (
-            self.matched.values if self.matched else self._searched(data, batch, self.weight)
+            self.matched.values
+            if self.matched
+            else self._searched(data, batch, self.weight, self.windows)
         )
 
     def _flat(self, array: Array) -> Array:
@@ -84,7 +90,8 @@ class ReadyGuess:
         fits: Any = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
         weight = weight[fits] if weight is not None and len(weight) > 1 else weight
         y = for_loss(self.loss, x, y[fits] * 1.0 if y.dtype.kind != "f" else y[fits])
-        if not len(y) or (found := self.model._match(x, y, weight, self.limits)) is None:
+        windows = jax.tree.map(lambda limit: limit.ravel()[fits], self.windows)
+        if not len(y) or (found := self.model._match(x, y, weight, self.limits, windows)) is None:
             return None
         values = {}
         for name, value in found.values.items():
@@ -92,13 +99,19 @@ class ReadyGuess:
             values[name][fits] = value
         return found._replace(values={k: v.reshape(self.batch) for k, v in values.items()})
 
-    def _searched(self, data: Observations, batch: tuple[int, ...], weight: Any) -> dict[str, Any]:
+    def _searched(
+        self, data: Observations, batch: tuple[int, ...], weight: Any, windows: Any
+    ) -> dict[str, Any]:
         compiled = self.is_traced or _searched.add(self.model, math.prod(batch)) > UNCOMPILED
         if weight is not None:
             weight = namespace(weight).broadcast_to(weight, data.y.shape)
-        guess = partial(self.model.guess, limits=self.limits)
-        how: dict[str, Any] = {"ready_for": self.loss, "weight": weight, "compiled": compiled}
-        return guess_starts(guess, dict, data, batch, **how)
+        guess, extras = (
+            partial(self.model._search, limits=self.limits),
+            {"weight": weight, "windows": windows},
+        )
+        return guess_starts(
+            guess, dict, data, batch, ready_for=self.loss, extras=extras, compiled=compiled
+        )
 
     def own(self, fits: Array) -> dict[str, Array]:
         """What a search finds for each of these fits."""
@@ -109,9 +122,39 @@ class ReadyGuess:
 
         data, weight = self.data, None if self.weight is None else rows(self.weight)
         x = jax.tree.map(rows, gathered(data.x)) if data.per_fit_x else data.x
-        return self._searched(dataclasses.replace(data, x=x, y=rows(data.y)), fits.shape, weight)
+        data = dataclasses.replace(data, x=x, y=rows(data.y))
+        return self._searched(data, fits.shape, weight, jax.tree.map(rows, self.windows))
 
     def aligned(self, fits: Array) -> dict[str, Array]:
         """The same, with each term named as it is in the rest of the batch."""
         found, template = self.own(fits), self.matched.template
         return self.model._aligned(found, template, self.limits) if template else found
+
+
+def _limits_and_windows(
+    model: Any, known: dict[str, tuple[Any, Any]], batch: tuple[int, ...]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The limits that hold for every fit; and each fit's own, on shape parameters."""
+    shapes = {name for part in model._parts() for name in getattr(part, "shape_names", ())}
+    limits: dict[str, Any] = {}
+    windows = {}
+    for name, pair in known.items():
+        low, high = (
+            far if a is None else bare(a) for a, far in zip(pair, (-np.inf, np.inf), strict=True)
+        )
+        if isinstance(low, Real) and isinstance(high, Real):
+            limits[name] = float(low), float(high)
+            continue
+        low, high = (gathered(as_numbers(limit, f"The limits of {name}")) for limit in (low, high))
+        if not {low.shape, high.shape} <= {(), batch}:
+            continue
+        xp = namespace(low, high)
+        low, high = xp.where(low == low, low, -np.inf), xp.where(high == high, high, np.inf)
+        is_shape = name in shapes
+        if xp is np:
+            limits[name] = float(low.min()), float(high.max())
+        elif is_shape:
+            limits[name] = None, None
+        if is_shape and (xp is not np or low.shape or high.shape):
+            windows[name] = xp.broadcast_to(low, batch), xp.broadcast_to(high, batch)
+    return limits, windows

@@ -55,7 +55,7 @@ def free_positions(free: Layout, full: Layout) -> Any:
 
 def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
     model, own = setup.model, setup.own.get("fixed", {})
-    if model.names is None or model.names == model.free.keys:
+    if model.names is None or (model.names == model.free.keys and not model.tied):
         return model.free, free
     xp, count = namespace(free.values), len(free.values)
     values = {**model.free.unflatten(free.values), **own}
@@ -64,7 +64,11 @@ def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
 
         def ties(params: Any, own: Any) -> dict[str, Any]:
             every = model.complete(params, own)
-            return {name: every[name] for name in model.tied}
+            names = (
+                name.partition("[")[0] if name in model.tied_entries else name
+                for name in model.tied
+            )
+            return {name: every[name] for name in names}
 
         tied, slopes = linearize_function(ties, model.free, free.values, own)
         values |= tied
@@ -80,6 +84,12 @@ def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
             ]
         one = layout.build(np.broadcast_to(0.0, leaf.shape[1:]) for leaf in leaves)
         flats = [leaf.reshape(count, math.prod(leaf.shape[1:])) for leaf in leaves]
+        if name in slopes and name in numbered:
+            # The entries that are not tied keep their own roles.
+            fitted = jax.tree.map(lambda a: a[:, np.ravel(numbered[name])], free)
+            tied = _tied(flats[0], slopes[name], free)
+            is_tied = np.isin(model.free.names, model.tied_entries)[np.ravel(numbered[name])]
+            return one, [tied._replace(roles=xp.where(is_tied, tied.roles, fitted.roles))]
         if name in slopes:
             return one, [
                 _tied(a, s, free) for a, s in zip(flats, Layout.split(slopes[name])[1], strict=True)

@@ -1,9 +1,12 @@
 """The vocabulary that every result shares, linear or nonlinear, single or batched."""
 
 import dataclasses
+import operator
+import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
@@ -14,6 +17,7 @@ from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.signature import check_names
 from jaxlsq.results import tables
 from jaxlsq.status import Role, Status, UndeterminedWarning
 from jaxlsq.tracing.layout import Layout
@@ -70,7 +74,7 @@ class Result:
                 value.flags.writeable = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: fetched(value) for name, value in vars(self).items()}
+        return {name: fetched(value) for name, value in vars(self).items() if name != "log_prob"}
 
     # What each kind of result supplies.
 
@@ -339,15 +343,39 @@ class Result:
         half = wald.critical_value(level, self._test_dof)[..., None] * self.errors
         return self.values - half, self.values + half
 
-    def conf_int(self, level: float = 0.95, method: str = "wald", **options: Any) -> Any:
+    def conf_int(
+        self, level: float = 0.95, method: str = "wald", of: Any = None, **options: Any
+    ) -> Any:
         """`{name: (low, high)}` by `"wald"`, `"profile"` or `"bootstrap"`.
 
+        `of` may be some of the names; or a function of the params, for which it is `(low, high)`.
         A side that does not close is infinite. The bootstrap takes `samples` and `seed`.
         """
-        low, high = self._interval(level, method, **options)
-        return self.layout.build(
-            zip(self.layout.leaves(low), self.layout.leaves(high), strict=True)
+        check_choice("method", method, ("wald", "profile", "bootstrap"))
+        wald.check_level(level)
+        if callable(of):
+            return self._function_interval(of, level, method, **options)
+        if of is None:
+            low, high = map(self.layout.leaves, self._interval(level, method, **options))
+            return self.layout.build(zip(low, high, strict=True))
+        names, places = [of] if isinstance(of, str) else [*of], self.layout.places
+        check_names("of", names, places)
+        wanted = np.isin(
+            np.arange(self.layout.size), np.hstack([np.ravel(places[k]) for k in names])
         )
+        ends = self._some_intervals(wanted, level, method, **options)
+        return {name: tuple(end[..., places[name]][()] for end in ends) for name in names}
+
+    def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
+        """As `_interval`, but only the `wanted` `(p,)` need be right."""
+        return self._interval(level, method, **options)
+
+    def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
+        if method != "wald" or options:
+            raise ValueError("Of a function, this kind of result has only plain Wald intervals.")
+        (values, errors), critical = self.derive(f), wald.critical_value(level, self._test_dof)
+        halves = jax.tree.map(lambda error: (critical.T * error.T).T, errors)
+        return tuple(jax.tree.map(side, values, halves) for side in (operator.sub, operator.add))
 
     def _propagate(self, gradient: Array) -> Array:
         """The standard errors `(*batch, *points)` of quantities with these gradients."""
@@ -360,7 +388,8 @@ class Result:
     ) -> tuple[Array, Array]:
         """`(low, high)` at x: for the curve (`"confidence"`) or a new point (`"prediction"`).
 
-        After a weighted fit, a prediction band needs the `sigma` of the new points.
+        After a weighted fit, a prediction band needs the `sigma` of the new points. For complex
+        values, the real and imaginary parts of `low` and `high` are the bands of those parts.
         """
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)
@@ -396,6 +425,10 @@ class Result:
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A tidy table: a row per parameter for one fit, a row per fit for a batch."""
         return tables.to_frame(self, level)
+
+    def save(self, path: str | os.PathLike[str], *, data: bool = True) -> None:
+        """Write one file that `jaxlsq.load` opens. Without the `data`, that cannot predict."""
+        import_module("jaxlsq.saving.results").save(self, path, data)
 
     def __repr__(self) -> str:
         if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self):

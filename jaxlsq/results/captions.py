@@ -16,13 +16,18 @@ _METHOD_NAMES = {
 
 
 def statistics(result: Any, usual: dict[str, Any]) -> dict[str, Any]:
-    figures, loss = usual, result.source.options.loss
+    figures, options = usual, result.source.options
+    loss = options.loss
     if omitted := result.source.outputs.size - int(result.n_obs):
         figures = {"points": result.n_obs, "omitted": omitted} | figures
     if loss == "poisson":
-        figures["deviance"] = result.cost
+        figures["deviance"] = result._data_cost
     elif loss in ROBUST_LOSSES:
         figures["loss scale"] = result.loss_scale
+    if options.is_scored and loss != "poisson":
+        figures = {k: v for k, v in figures.items() if k not in ("sse", "rmse")} | {
+            "log-likelihood": result.loglik
+        }
     known = {label: value for label, value in figures.items() if not np.isnan(value)}
     return known | {"steps": result.steps}
 
@@ -39,14 +44,23 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
     options = result.source.options
     if result.cov_root is None:
         notes = ["The errors of so many parameters are worked out when you ask for stderr."]
+    elif result.cluster_dof is not None:
+        notes = ["Errors are clustered: they allow for any correlation within a group."]
     elif options.cov != "classical":
         notes = [f"Errors are {options.cov}, which allow for uneven noise."]
     elif options.loss == "poisson":
         notes = ["Errors take the counts to be Poisson."]
+    elif options.is_scored:
+        notes = [f"Errors come from the information of the {options.loss} likelihood."]
     elif options.loss in ROBUST_LOSSES:
         notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
     else:
         notes = usual
+    if "measured" in result.own:
+        notes.append("x has errors too, so the sse is that of the distances to the curve.")
+    if options.priors:
+        has_prior = np.reshape(result.data.prior, (-1, result.source.model.free.size + 1)).any(0)
+        notes.append(f"With priors on {listed(result.source.model.free.names, has_prior[:-1])}.")
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
         values, errors = (

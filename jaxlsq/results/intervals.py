@@ -1,5 +1,6 @@
 """Profile and bootstrap intervals of a nonlinear result."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,11 @@ from jaxlsq.batch import refits
 from jaxlsq.batch.pooled import solve_global
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.inference import wald
+from jaxlsq.inference.delta import linearize_function
+from jaxlsq.problem.axes import per_fit
 from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import ROBUST_LOSSES, check_count
-from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.results.assemble import result_fields
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
@@ -27,30 +30,53 @@ MOST_OWN = 32
 """Up to so many parameters of the curves' own are profiled by global fits."""
 
 
-def _flat(result: Any, array: Array) -> Array:
+def by_fit(result: Any, array: Array) -> Array:
+    """With one axis over the fits."""
     return np.reshape(array, (-1, *np.shape(array)[len(result.batch_shape) :]))
 
 
-def profile(result: Any, level: float) -> tuple[Array, Array]:
-    """Where the cost, minimised over the other parameters, rises by an F test's threshold."""
+def flat_values(result: Any, tree: Any) -> Array:
+    """`(*batch, q)`, from a pytree of arrays that have the batch axes in front."""
+    return np.concatenate(
+        [np.reshape(a, (*result.batch_shape, -1)) for a in jax.tree.leaves(tree)], -1
+    )
+
+
+def shaped_like(result: Any, like: Any, flat: Array) -> Any:
+    """The inverse of `flat_values`."""
+    leaves, tree = jax.tree.flatten(like)
+    ends = np.cumsum([np.size(leaf) // np.size(result.sse) for leaf in leaves])
+    parts = zip(np.split(flat, ends[:-1], axis=-1), leaves, strict=True)
+    return jax.tree.unflatten(tree, (part.reshape(np.shape(leaf))[()] for part, leaf in parts))
+
+
+def profile_scales(result: Any, level: float) -> tuple[Array, Array, Array]:
+    """`(B,)`: the least cost, the variance of the noise, and the critical value."""
     options = result.source.options
     if options.loss in ROBUST_LOSSES or options.cov != "classical":
         raise ValueError(
             "A profile follows a likelihood, which a robust loss or HC errors do not give. "
             "Use method='bootstrap'."
         )
-    values, errors, roles, cost, dof = (
-        _flat(result, a)
-        for a in (result.values, result.errors, result.roles, result.cost, result.dof)
-    )
-    critical = _flat(result, wald.critical_value(level, result._test_dof))
+    cost, dof = by_fit(result, result.cost), by_fit(result, result.dof)
+    critical = by_fit(result, wald.critical_value(level, result._test_dof))
     if result.source.shared:
         cost, dof = (np.full_like(cost, a) for a in (np.nansum(cost), result.pooled_dof))
     variance = np.ones_like(cost) if options.absolute_sigma else wald.ratio(cost, dof)
+    return cost, variance, critical
+
+
+def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Array]:
+    """Where the cost, minimised over the other parameters, rises by an F test's threshold."""
+    cost, variance, critical = profile_scales(result, level)
+    values, errors, roles = (
+        by_fit(result, a) for a in (result.values, result.errors, result.roles)
+    )
     guess = np.where(
         np.isfinite(errors), errors * critical[:, None], np.where(values, abs(values) / 10, 1e-3)
     )
     known = np.isfinite(values) & (roles != Role.FIXED) & (variance > 0)[:, None]
+    known &= wanted & ~np.isin(result.names, result.source.model.tied_entries)
     problem = result._problem().with_options(history=False, gives_up=False)
     first = np.where(known, guess, np.nan)[:, result._free]
     follow = partial(_global_profile, result) if result.source.shared else _separate_profiles
@@ -82,7 +108,7 @@ def _global_profile(
     If there are many curves, their own parameters are followed with the shared ones held, and the
     uncertainty of those is then added.
     """
-    shared, good, shape = result.source.shared, _flat(result, result.converged), first.shape
+    shared, good, shape = result.source.shared, by_fit(result, result.converged), first.shape
     is_shared, one = np.isin(np.arange(shape[1]), shared), np.argmax(good)
     values = np.where(good[:, None], problem.start, problem.start[one])
     lower, upper = (np.broadcast_to(limit, shape) for limit in problem.data[2:4])
@@ -104,12 +130,12 @@ def _global_profile(
         return costs, params, status
 
     ends = np.full((2, *shape), np.nan)
-    root = _flat(result, result.cov_root)[:, result._free]
+    root = by_fit(result, result.cov_root)[:, result._free]
     carried = np.zeros(shape) + wald.row_norms(root[..., shape[1] :])
     if not is_small:
         held = [np.where(is_shared, values, limit) for limit in (lower, upper)]
         apart = problem.with_own(lower=held[0], upper=held[1]).with_start(values)
-        own_cost, own_first = _flat(result, result.cost), np.where(is_shared, np.nan, first)
+        own_cost, own_first = by_fit(result, result.cost), np.where(is_shared, np.nan, first)
         ends = _separate_profiles(apart, own_cost, variance, critical, own_first)
         carried = np.where(is_shared, carried, wald.row_norms(root[..., (~is_shared).sum() :]))
     # The tightest of the curves' bounds holds a shared parameter.
@@ -138,25 +164,77 @@ def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
     return jax.tree.map(lambda *a: np.stack(a, axis=1).reshape(-1, *a[0].shape[1:]), *each)
 
 
-def bootstrap(result: Any, level: float, samples: int = 1000, seed: int = 0) -> tuple[Array, Array]:
-    """Percentiles of refits to resampled data, widened from the normal's tails to Student's."""
+def _with_errors_in_x(result: Any, fits: Array, count: int, rng: np.random.Generator) -> Problem:
+    """`count` data sets for each of the `fits`, with Gaussian errors about the true points."""
+    source, rows, key = result.source, fits.repeat(count), result.source.model.uncertain
+    problem, own = result._problem().take(rows), jax.tree.map(lambda a: a[rows], result.own)
+    given = result.own.get("x") or jax.tree.map(lambda a: a[None], result.x) if key else None
+    true_x = result.x_fitted
+
+    def with_part(part: Array, lead: tuple[int, ...], index: Any) -> Any:
+        def spread(array: Array) -> Array:
+            return np.broadcast_to(array, (result.sse.size, *array.shape[1:]))[index].reshape(
+                lead + array.shape[1:]
+            )
+
+        return jax.tree.map(spread, given) | {key: part} if key else part
+
+    true_y = result.predict(per_fit(with_part(true_x, result.batch_shape, slice(None))))
+    level = np.ones(len(rows)) if result.absolute_sigma else by_fit(result, result.rmse)[rows]
+    x, y = (
+        rng.normal(
+            by_fit(result, true)[rows], (np.nan_to_num(sigma).T * level).T.reshape(len(rows), -1)
+        )
+        for true, sigma in ((true_x, own["measured"].sigma_x), (true_y, own["measured"].sigma))
+    )
+    own |= {
+        "x": with_part(x, rows.shape, rows),
+        "measured": own["measured"]._replace(y=np.nan_to_num(y)),
+    }
+    traced = source.model.trace(own, None, problem.start[0], False)
+    per_fit_data = problem.form.per_fit._replace(inputs=traced.per_fit)
+    form = Form(
+        traced.program, per_fit_data, dataclasses.replace(problem.form.options, history=False)
+    )
+    data = problem.data._replace(y=y.astype(form.dtype), inputs=traced.inputs)
+    return refits.with_priors_drawn(Problem(form, data, problem.start), rng)
+
+
+def bootstrap(
+    result: Any, level: float, samples: int = 1000, seed: int = 0, function: Any = None
+) -> tuple[Array, Array]:
+    """Percentiles of refits to resampled data, widened from the normal's tails to Student's.
+
+    They are those of the parameters; or `(B, q)`, of what a `function` of them gives.
+    """
     from scipy.special import ndtr
 
     check_count("samples", samples)
     problem, rng = result._problem().with_options(history=False), np.random.default_rng(seed)
-    values, roles, dof = (_flat(result, a) for a in (result.values, result.roles, result.dof))
-    tail = ndtr(-_flat(result, wald.critical_value(level, result._test_dof)))
-    good = np.flatnonzero(_flat(result, result.converged) & np.isfinite(tail))
+    values, roles, dof = (by_fit(result, a) for a in (result.values, result.roles, result.dof))
+    tail = ndtr(-by_fit(result, wald.critical_value(level, result._test_dof)))
+    good = np.flatnonzero(by_fit(result, result.converged) & np.isfinite(tail))
+    if function:
+        values = by_fit(result, flat_values(result, result.derive(function).value))
     low, high = np.full(values.shape, np.nan), np.full(values.shape, np.nan)
     middle, source = values.copy(), result.source
     # The curves of a global fit go together, and it is their samples that come in blocks.
     block = max(BLOCK_POINTS // (samples * problem.points), len(good) * bool(source.shared), 1)
 
     def fields(fits: Array, count: int) -> list[Array]:
-        draws = refits.simulated(problem.take(fits), dof[fits], count, rng)
+        if "measured" in result.own:
+            draws = _with_errors_in_x(result, fits, count, rng)
+        else:
+            draws = refits.simulated(problem.take(fits), dof[fits], count, rng)
         own = jax.tree.map(lambda a: a[fits.repeat(count)], result.own)
         setup = Setup(draws, source.model, None, own, source.outputs, (len(fits), count), None)
         found = result_fields(setup, _refitted(result, draws, count))
+        if function:
+            leaves = jax.tree.leaves(
+                linearize_function(function, result.layout, found["solution"])[0]
+            )
+            flat = np.concatenate([leaf.reshape(len(fits), count, -1) for leaf in leaves], axis=2)
+            return [flat, found["status_code"], np.zeros_like(flat)]
         return [found[name] for name in ("solution", "status_code", "roles")]
 
     for fits in (good[first : first + block] for first in range(0, len(good), block)):
@@ -170,15 +248,17 @@ def bootstrap(result: Any, level: float, samples: int = 1000, seed: int = 0) -> 
         for end, sign, outward in ((low, 1, ~rose), (high, -1, rose)):
             ordered = np.sort(np.where(failed | loose & outward, -np.inf, sign * found), axis=1)
             end[fits] = sign * np.take_along_axis(ordered, rank, axis=1)[:, 0]
+    if function:
+        return low, high
     if result._is_biased:
         # Every refit has the bias once more, which is not to be taken for a shift of the truth.
-        critical = _flat(result, wald.critical_value(level, result._test_dof))[:, None]
-        bias = critical * _flat(result, result.cov_root)[..., -1]
+        critical = by_fit(result, wald.critical_value(level, result._test_dof))[:, None]
+        bias = critical * by_fit(result, result.cov_root)[..., -1]
         ends, free = _widened(np.stack([low, high]), middle, values, bias), result._free
         ends[..., free] = np.clip(ends[..., free], *problem.data[2:4])
         low, high = ends
     # Refits that all stay put, as at the place of a step or with no counts, have measured nothing.
-    wald_low, wald_high = (_flat(result, end) for end in result._interval(level))
+    wald_low, wald_high = (by_fit(result, end) for end in result._interval(level))
     with np.errstate(invalid="ignore"):
         stayed = np.isfinite(wald_low) & (high - low < STAYED * (wald_high - wald_low))
     low, high = np.where(stayed, wald_low, low), np.where(stayed, wald_high, high)

@@ -5,8 +5,10 @@ import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -18,19 +20,23 @@ from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
 from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.build import Setup
+from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.model import Model
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data, Problem
-from jaxlsq.results import captions, curve_plots, intervals, statistics
+from jaxlsq.results import captions, curve_plots, intervals, regions, statistics
 from jaxlsq.results.assemble import free_positions, result_fields
 from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.density import Density
 from jaxlsq.results.history import History
 from jaxlsq.results.source import CHANGED, NO_LABELS, Labels, Source, precision_of
 from jaxlsq.status import Role
 from jaxlsq.tracing.blackbox import Blackbox
+from jaxlsq.tracing.numpy_tracer import unwrap
 from jaxlsq.tracing.snapshot import snapshot
 
 if TYPE_CHECKING:
@@ -38,6 +44,13 @@ if TYPE_CHECKING:
 
 
 _CONTEXT = ("x", "own", "data", "source", "pooled_dof")
+
+
+def _entries(layout: Any, places: Array, params: Any) -> Array:
+    flat = jax.numpy.hstack(
+        [leaf.ravel() for leaf in map(jax.numpy.asarray, unwrap(layout.split(params)[1]))]
+    )
+    return flat[places]
 
 
 def _own_batch(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,6 +76,7 @@ class FitResult(Result):
     """The residual at which a robust loss leaves the parabola, as given or as estimated."""
     path: Array | None = None
     pooled_dof: Any = None
+    cluster_dof: Array | None = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
     backend: str = dataclasses.field(default="xla", metadata=STATIC)
@@ -77,14 +91,16 @@ class FitResult(Result):
     source: Source = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> "FitResult":
+    def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> Self:
         fields = cls.context_of(setup, labels) | result_fields(setup, outcome.solution)
         if spans_processes(data := setup.problem.data):
             sums = {name: statistics.summed(name, data, setup.outputs) for name in statistics.SUMS}
             fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
         if outcome.solution.root is None:
             cls = import_module("jaxlsq.results.large").LargeResult
-        return cls(
+        if outcome.cluster_dof is not None:
+            fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
+        result = cls(
             **fields,
             backend=outcome.backend.name,
             backend_reason=outcome.backend.reason,
@@ -92,9 +108,14 @@ class FitResult(Result):
             absolute_sigma=setup.problem.form.options.absolute_sigma,
             starts=outcome.starts,
         )
+        if setup.needs_check and "measured" in setup.own and not result._is_traced:
+            (result._one(int(np.argmax(result.converged))) if setup.batch else result).predict()
+        return result
 
     @staticmethod
-    def context_of(setup: Setup, labels: Labels = NO_LABELS) -> dict[str, Any]:
+    def context_of(
+        setup: Setup, labels: Labels = NO_LABELS, is_part: bool = False
+    ) -> dict[str, Any]:
         """The fields that hold the model and the data."""
         form, is_curve = setup.problem.form, setup.model.signature is not None
         args = None if is_curve else snapshot(setup.x)
@@ -103,6 +124,7 @@ class FitResult(Result):
         source = Source(
             setup.model.frozen(), kept, form.per_fit, form.options, setup.outputs, setup.batch,
             args, setup.shared, labels, bool(resident_leaves(setup.x)), form.program.outline,
+            setup.has_sigma, is_part,
         )  # fmt: skip
         x = setup.x if is_curve else None
         return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
@@ -205,6 +227,8 @@ class FitResult(Result):
         elif is_eager:
             self.source.retrace(self.data, self.x, self.own, self._free_values)
         own, common = dict(self.own), self.x if self.source.args is None else self.source.args
+        if model is None or model.gives != "x":
+            own.pop("measured", None)
         if x is not None:
             if self.source.args is not None:
                 raise TypeError("A result of least_squares has no x; call your function on params.")
@@ -220,7 +244,13 @@ class FitResult(Result):
         )
         problem, outputs, needs_check = self.source.prediction(model, common, own, params)
         values, slopes = self._evaluate(problem, gradients=gradients)
-        if needs_check and is_eager and not is_traced(common, own) and self.converged.any():
+        if (
+            needs_check
+            and is_eager
+            and "measured" not in own
+            and not is_traced(common, own)
+            and self.converged.any()
+        ):
             fit = int(np.argmax(self.converged))
             plain = plain_values(model, outputs, common, own, fit, params[fit])
             verify_values(plain, values.reshape(len(params), -1)[fit])
@@ -232,14 +262,27 @@ class FitResult(Result):
     @_own_batch
     def fitted(self) -> Any:
         """The model at the estimates, in the shape of y."""
-        return self.source.outputs.unflatten(self._evaluate(self._problem())[0])
+        return self.source.outputs.unflatten(self._flat_fitted)
+
+    @property
+    def _flat_fitted(self) -> Array:
+        return (self._at(None) if "measured" in self.own else self._evaluate(self._problem()))[0]
+
+    @property
+    @_own_batch
+    def x_fitted(self) -> Array:
+        """After a fit with `sigma_x`: the estimate of each point's true x."""
+        if "measured" not in self.own:
+            raise AttributeError("x_fitted needs a fit with sigma_x.")
+        found = self._at(None, model=dataclasses.replace(self.source.model, gives="x"))[0]
+        return self._xp.where(self._batched(statistics.observed(self)[1]) != 0, found, np.nan)
 
     @property
     @_own_batch
     def residuals(self) -> Any:
         """y less the fit, unweighted; for `least_squares`, the function's own values."""
-        fitted = self._evaluate(problem := self._problem())[0]
-        flat = self._batched(problem.data.y) - fitted if self.source.args is None else fitted
+        fitted = self._flat_fitted
+        flat = self._batched(fetched(self.data.y)) - fitted if self.source.args is None else fitted
         return self.source.outputs.unflatten(flat)
 
     @_own_batch
@@ -263,15 +306,21 @@ class FitResult(Result):
         return dict(outputs.unflatten(values))
 
     @_own_batch
-    def _linearize(self, x: Any) -> tuple[Array, Array]:
-        values, slopes, outputs = self._at(x, gradients=True)
-        if len(outputs.shapes) > 1 or outputs.is_complex[0]:
-            raise TypeError(
-                "A band needs a model that returns one real array; use derive for its parts."
-            )
-        slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
-        shape = self.batch_shape + outputs.shapes[0]
-        return values.reshape(shape)[()], slopes.reshape((*shape, self.layout.size))
+    def band(
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+    ) -> tuple[Any, Any]:
+        check_choice("kind", kind, ("confidence", "prediction"))
+        wald.check_level(level)
+        centre, slopes, outputs = self._at(x, gradients=True)
+        if self.source.model.free != self.layout:
+            slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
+        spread = self._propagate(slopes)
+        if kind == "prediction":
+            spread = self._xp.hypot(spread, statistics.new_noise(self, x, sigma, centre, outputs))
+        half = wald.critical_value(level, self._test_dof)[..., None] * spread
+        return outputs.unflatten(centre - half), outputs.unflatten(centre + half)
+
+    band.__doc__ = Result.band.__doc__
 
     @property
     def history(self) -> History:
@@ -304,23 +353,22 @@ class FitResult(Result):
     @property
     @_own_batch
     def loglik(self) -> Array:
-        """Gaussian or Poisson, as the loss is; NaN for a robust loss, which is no likelihood."""
+        """That of the loss; NaN for a robust loss, which is no likelihood."""
         if (loss := self.source.options.loss) == "poisson":
-            return self._if_converged(self._sum("saturated_loglik") - self.cost / 2)
+            return self._if_converged(self._sum("saturated_loglik") - self._data_cost / 2)
+        if isinstance(loss, Likelihood):
+            y, weight = statistics.observed(self)
+            with np.errstate(all="ignore"):
+                rest = self._xp.where(weight != 0, loss.constant(y, 1 / weight), 0).sum(axis=1)
+            return self._if_converged(-self._data_cost / 2 - self._batched(rest))
         return super().loglik + (np.nan if loss in ROBUST_LOSSES else 0)
 
-    @_own_batch
-    def _noise(self, x: Any, sigma: Any, centre: Array, each: Any) -> Array:
-        loss = self.source.options.loss
-        if loss == "poisson":
-            return self._xp.sqrt(self._xp.maximum(centre, 0))
-        if self.source.shared and self.batch_shape and not self.absolute_sigma:
-            sigma = self._default_sigma(x) if sigma is None else self._xp.asarray(sigma)
-            return sigma * self._xp.sqrt(wald.ratio(self.shared.sse, self.pooled_dof))
-        return super()._noise(x, sigma, centre, each)
-
-    def _default_sigma(self, x: Any) -> Array:
-        return statistics.default_sigma(self, x)
+    @property
+    def _data_cost(self) -> Array:
+        """Of a likelihood: `cost` without that of the priors."""
+        if self.data.prior is None:
+            return self.cost
+        return self.cost - self._batched(statistics.prior_cost(self))
 
     def _statistics(self) -> dict[str, Any]:
         return captions.statistics(self, super()._statistics())
@@ -346,6 +394,7 @@ class FitResult(Result):
     def _parameter_count(self) -> Array:
         """All that are not fixed or tied, determined or not; of a global fit, a curve's own."""
         free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
+        free = free[~np.isin(self.names, self.source.model.tied_entries)[free]]
         return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
 
     @property
@@ -355,11 +404,13 @@ class FitResult(Result):
 
     @property
     def _misfit(self) -> Array | None:
-        return self.cost if self.source.options.loss == "poisson" else super()._misfit
+        if isinstance(loss := self.source.options.loss, Likelihood):
+            return None
+        return self._data_cost if loss == "poisson" else super()._misfit
 
     @property
     def _test_dof(self) -> Array:
-        dof = super()._test_dof
+        dof = super()._test_dof if self.cluster_dof is None else self.cluster_dof
         if self.pooled_dof is None or self.absolute_sigma:
             return dof
         return (
@@ -379,8 +430,10 @@ class FitResult(Result):
     def f_pvalue(self) -> Array:
         """The p-value against a flat line: by F, or by chi² if the noise is known."""
         xp, gain = self._xp, self.sst - self.sse
+        if isinstance(self.source.options.loss, Likelihood) or "measured" in self.own:
+            return np.nan * gain
         if self.source.options.loss == "poisson":
-            gain = self._sum("null_deviance") - self.cost
+            gain = self._sum("null_deviance") - self._data_cost
         extra = xp.maximum(self.n_obs - self.dof - 1 + len(self.source.shared), 1)
         variance = 1.0 if self.absolute_sigma else wald.ratio(self.sse, self.dof)
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -398,13 +451,64 @@ class FitResult(Result):
         if self._is_traced:
             raise TypeError(f"{what} needs a fit that was made outside jit, vmap and grad.")
 
+    def _check_refits(self, what: str) -> None:
+        self._need_eager(what)
+        if self.source.shared and self.source.is_part:
+            raise ValueError(f"Ask the whole of a global fit for {what}, and not a part.")
+        if self.cluster_dof is not None:
+            raise ValueError(
+                f"{what} would take the points to be independent, unlike the clusters."
+            )
+
     @_own_batch
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
-        self._need_eager(f"method={method!r}")
-        if self.source.shared and self.source.is_part:
-            raise ValueError("Ask the whole of a global fit for this interval, and not a part.")
+        self._check_refits(f"method={method!r}")
         interval = intervals.profile if method == "profile" else intervals.bootstrap
         return interval(self, level, **options)
+
+    @_own_batch
+    def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
+        if method != "profile":
+            return self._interval(level, method, **options)
+        ends = np.array(self._refit_interval(level, method, wanted=wanted, **options))
+        # A tied parameter is a function of the others.
+        for name in self.source.model.tied if not self.source.shared else ():
+            if wanted[places := np.ravel(self.layout.places[name])].any():
+                found = regions.function_profile(
+                    self, level, partial(_entries, self.layout, places)
+                )
+                ends[..., places] = found.reshape(2, *self.batch_shape, -1)
+        return ends
+
+    @_own_batch
+    def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
+        if method == "wald":
+            return super()._function_interval(f, level, method, **options)
+        self._check_refits(f"method={method!r}")
+        follow: Any = regions.function_profile if method == "profile" else intervals.bootstrap
+        like = self.derive(f).value
+        ends = follow(self, level, function=f, **options)
+        return tuple(intervals.shaped_like(self, like, end) for end in ends)
+
+    @_own_batch
+    def contour(self, a: str, b: str, level: float = 0.95) -> Array:
+        """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""
+        self._check_refits("contour()")
+        wald.check_level(level)
+        return regions.contour(self, (a, b), level)
+
+    @functools.cached_property
+    def log_prob(self) -> Callable[[Any], Array]:
+        """`log_prob(values)`: the likelihood, the priors and the bounds, as one JAX function.
+
+        `values` is the flat vector of the parameters that are not fixed or tied. For one fit it may
+        have more axes in front, such as one over walkers.
+        """
+        if self._xp is not np:
+            self._need_eager("log_prob")
+        with ThreadPoolExecutor(1) as pool:
+            # A new thread is outside any trace that a sampler has begun.
+            return pool.submit(lambda: self._check_refits("log_prob") or Density(self)).result()  # type: ignore[func-returns-value]
 
     @_own_batch
     def diagnostics(self) -> Diagnostics:
@@ -421,8 +525,9 @@ class FitResult(Result):
     def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
         """Draw on `ax`, or on new axes, and return them.
 
-        One fit: `"fit"` (the default: data, curve, band, components and residuals), `"history"`,
-        `"diagnostics"`, or one of its panels. A batch: `"maps"`, `"histograms"` or `"worst"`.
+        One fit: `"fit"` (the default: data, curve, band, components and residuals), `"nyquist"`,
+        `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch: `"curves"`,
+        `"maps"`, `"histograms"` or `"worst"`.
         """
         self._need_eager("plot()")
         if self.batch_shape:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.results import curve_plots
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.nonlinear import FitResult
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _PER_FIT = (
     *("solution", "cov_root", "roles", "status_code", "steps", "sse", "n_obs", "dof"),
-    *("cost", "loss_scale", "starts", "sums"),
+    *("cost", "loss_scale", "starts", "sums", "cluster_dof"),
 )
 _COMMON = ("layout", "absolute_sigma", "backend", "backend_reason")
 
@@ -50,11 +51,12 @@ class PartedResult(Result):
     cost: Array
     loss_scale: Array
     starts: Any
+    cluster_dof: Array | None
     sums: dict[str, Array] | None
     backend: str = dataclasses.field(metadata=STATIC)
     backend_reason: str | None = dataclasses.field(metadata=STATIC)
     """As for `FitResult`; of the slower back end, if any part ran on it."""
-    loss: str = dataclasses.field(metadata=STATIC)
+    loss: Any = dataclasses.field(metadata=STATIC)
     parts: Sequence[Part] = dataclasses.field(metadata=STATIC)
 
     @staticmethod
@@ -136,7 +138,32 @@ class PartedResult(Result):
 
     @property
     def _misfit(self) -> Array | None:
+        if isinstance(self.loss, Likelihood):
+            return None
+        if self.loss == "poisson" and self._part(self.parts[0]).data.prior is not None:
+            return self._collect(lambda part: part._misfit)
         return self.cost if self.loss == "poisson" else super()._misfit
+
+    @property
+    def _test_dof(self) -> Array:
+        return super()._test_dof if self.cluster_dof is None else self.cluster_dof
+
+    def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
+        if method == "wald":
+            return self._interval(level, method, **options)
+        return self._collect(lambda p: tuple(p._some_intervals(wanted, level, method, **options)))
+
+    def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
+        if method == "wald":
+            return super()._function_interval(f, level, method, **options)
+        return self._collect(lambda part: part._function_interval(f, level, method, **options))
+
+    def contour(self, a: str, b: str, level: float = 0.95) -> Array:
+        return self._collect(lambda part: part.contour(a, b, level))
+
+    @property
+    def x_fitted(self) -> Any:
+        return self._collect(lambda part: part.x_fitted)
 
     @property
     def _least_squares(self) -> bool:
@@ -158,7 +185,7 @@ class PartedResult(Result):
         return dataclasses.replace(first, starts=self.starts)._notes()
 
     def plot(self, kind: str | None = None, ax: Any = None) -> Any:
-        """Draw the parameters as `"maps"` or `"histograms"`, or the `"worst"` fits."""
+        """Draw the `"curves"` or the `"worst"` of them; or `"maps"` or `"histograms"`."""
         return curve_plots.plot_batch(self, kind, ax)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -233,6 +260,11 @@ class GroupsResult(PartedResult):
     def residuals(self) -> "pd.Series":
         """y less the fit at each row of the table."""
         return self._by_row("residuals")
+
+    @property
+    def x_fitted(self) -> "pd.Series":
+        """After a fit with `sigma_x`: the estimate of the true x at each row of the table."""
+        return self._by_row("x_fitted")
 
     def band(
         self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None

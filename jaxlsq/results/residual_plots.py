@@ -42,12 +42,22 @@ def points(ax: "Axes", x: Array, y: Array, **style: Any) -> None:
     ax.plot(x, y, "o", markeredgewidth=0, rasterized=many, **(look | style))
 
 
-def band(ax: "Axes", x: Array, edges: Any, level: float, kind: str) -> None:
+def band(
+    ax: "Axes",
+    x: Array,
+    edges: Any,
+    level: float,
+    kind: str,
+    colour: str = "C1",
+    labelled: bool = True,
+) -> None:
     """Shade between the low and high `edges`, unless the errors are unknown."""
     low, high = edges
     if np.isfinite(high - low).any():
         alpha, label = 0.3 if kind == "confidence" else 0.12, f"{100 * level:g}% {kind}"
-        ax.fill_between(x, low, high, color="C1", alpha=alpha, linewidth=0, label=label)
+        ax.fill_between(
+            x, low, high, color=colour, alpha=alpha, linewidth=0, label=label if labelled else None
+        )
 
 
 def _name_extremes(

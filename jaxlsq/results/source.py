@@ -50,6 +50,7 @@ class Source:
     """Whether x was on a device, where the model is traced another way."""
     outline: Any
     """That of the program which was fitted."""
+    has_sigma: bool = False
     is_part: bool = False
     """Whether it was indexed out of a batch."""
     python: tuple[int, ...] = sys.version_info[:2]

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced, namespace, precision
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.counts import SOFT_GIVE
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.inference.likelihoods import Likelihood
+from jaxlsq.inference.priors import prior_columns
 from jaxlsq.inference.wald import chi2_tail, ratio, row_norms, special_functions
-from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.observations import Outputs, by_output
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data
 from jaxlsq.status import Role
@@ -141,13 +143,12 @@ def summed(name: str, data: Data, outputs: Outputs) -> Array:
     return SUMS[name](data, outputs)
 
 
-def default_sigma(result: Any, x: Any) -> Array:
-    """The sigma of a new point: that of the data's own points, or the one that they all have."""
+def _default_sigma(result: Any, x: Any) -> Array:
+    """That of a new point, flat: the data's own, or the one that all the points have."""
     xp, weight = result._xp, fetched(result.data.weight)
     if result.data.whitener is None:
         if x is None:
-            sigma = xp.broadcast_to(ratio(1.0, weight), result.data.y.shape)
-            return result.source.outputs.unflatten(result._batched(sigma))
+            return result._batched(xp.broadcast_to(ratio(1.0, weight), result.data.y.shape))
         top = weight.max(initial=0)
         even = ((weight == top) | (weight == 0)).all()
         if is_traced(even) or even:
@@ -155,10 +156,56 @@ def default_sigma(result: Any, x: Any) -> Array:
     raise ValueError("The fit was weighted, so a prediction band needs sigma= for the new points.")
 
 
-def count_weight(result: Any, values: Array) -> Array:
-    """What a Poisson fit multiplies each weight by, at these fitted `values`; else ones."""
-    is_count = result.source.options.loss == "poisson"
-    return np.where(is_count, np.maximum(values, SOFT_GIVE), 1) ** -0.5
+def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) -> Array:
+    """`(*batch, n)`: the standard deviation of a new observation about the curve."""
+    xp, loss, batch = result._xp, result.source.options.loss, result.batch_shape
+    if loss == "poisson":
+        return xp.sqrt(xp.maximum(centre, 0))
+    if sigma is None:
+        sigma = _default_sigma(result, x)
+    else:
+        each = zip(
+            by_output("sigma", sigma, outputs.tree.unflatten(outputs.sizes)),
+            outputs.shapes,
+            strict=True,
+        )
+        sigma = outputs.flatten(
+            [xp.broadcast_to(xp.asarray(s), batch + shape) for s, shape in each], batch
+        )
+    if isinstance(loss, Likelihood):
+        if (variance := loss.variance(centre, sigma)) is None:
+            raise ValueError(
+                f"The noise of a {loss} likelihood is not known, so it has no such band."
+            )
+        return xp.sqrt(variance)
+    if result.absolute_sigma:
+        return sigma
+    if result.source.shared and batch:
+        return sigma * xp.sqrt(ratio(result.shared.sse, result.pooled_dof))
+    return sigma * xp.asarray(result.rmse)[..., None]
+
+
+def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:
+    """For one fit, flat: what it divided each residual by; and error bars, if they are known."""
+    loss, sigma = result.source.options.loss, ratio(1.0, observed(result)[1][0])
+    if loss == "poisson":
+        seen = np.maximum(result.data.y[0], sigma**2)
+        return sigma * np.sqrt(np.maximum(values, SOFT_GIVE)), sigma * np.sqrt(seen)
+    if isinstance(loss, Likelihood):
+        with precision():
+            variance = loss.variance(values, sigma)
+        return (sigma, None) if variance is None else (np.sqrt(variance),) * 2
+    if (whitener := result.data.whitener) is not None:
+        return sigma, row_norms(np.linalg.inv(whitener))
+    return sigma, sigma if result.source.has_sigma or result.absolute_sigma else None
+
+
+def prior_cost(result: Any) -> Array:
+    """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
+    xp, prior = result._xp, fetched(result.data.prior)
+    squares = prior_columns(prior, result._free_values)[:, -1] ** 2
+    is_own = xp.delete(prior[..., :-1], np.array(result.source.shared, int), axis=-1).any(axis=-1)
+    return xp.where(is_own, squares, squares / xp.maximum(result.converged.sum(), 1)).sum(axis=1)
 
 
 def null_space(result: Any) -> Array:
@@ -193,9 +240,10 @@ def diagnose(result: Any) -> Diagnostics:
     residual, options = np.where(weight != 0, y - values, 0), result.source.options
     if result.data.whitener is not None:
         residual = result.data.whitener @ residual
-    factor = count_weight(result, values)
+    factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
+    moves &= ~np.isin(result.source.model.free.names, result.source.model.tied_entries)
     return Diagnostics(
         jacobian[:, moves],
         residual * weight,

@@ -80,6 +80,9 @@ class NormalEquations:
         gram, cost = objective.gram(
             lambda block: block.system(params, repair=False, mend=False)[:2]
         )
+        if objective.options.priors:
+            (cost, *shares), columns = objective.balance(cost, params)
+            gram = shares[0] * gram + shares[1] * dot(columns[:, None], columns)
         matrix = gram[:-1, :-1]
         squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
         return Local(cost, gram[-1, :-1], xp.sqrt(squares), matrix)
@@ -130,6 +133,9 @@ class Orthogonal:
             return columns, (cost, error)
 
         r, (cost, error) = objective.triangle(rows)
+        if objective.options.priors:
+            (cost, *shares), columns = objective.balance(cost, params)
+            r = with_rows(r, columns, *shares)
         columns, residual = r[:-1, :-1], r[-1, :-1]
         norms = lengths(columns)
         unit = columns * safe_inverse(norms)[:, None]
@@ -178,6 +184,16 @@ class Orthogonal:
         root = root.T * safe_inverse(local.norms)[:, None]
         rank = jnp.sum(basis.kept, dtype=root.dtype)
         return Covariance(root, undetermined, rank, lengths(root), null)
+
+
+def with_rows(r: Array, columns: Array, ours: Array, theirs: Array) -> Array:
+    """The triangle `r` with more rows taken in. The squares of each have their own factor."""
+    roots = (
+        square * inverse_sqrt(square, square != 0) for square in map(jnp.asarray, (ours, theirs))
+    )
+    return factors.scaled_triangle(
+        jnp.hstack([a * b for a, b in zip((r, columns), roots, strict=True)])
+    )
 
 
 def rank_tolerance(error: Array) -> Array:

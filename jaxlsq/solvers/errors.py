@@ -9,8 +9,10 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.inference import counts, losses
 from jaxlsq.inference.covariance import huber_factor, noise
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.inference.sandwich import adjusted_for_leverage
 from jaxlsq.solvers.algebra import Algebra
+from jaxlsq.solvers.factors import inverse_factor, inverse_sqrt
 from jaxlsq.solvers.objective import Objective, Spread
 
 FLOOR_ROUNDS = 3
@@ -51,7 +53,7 @@ class ResidualSums(NamedTuple):
         if objective.loss != "squared":
             return objective.total(lambda block: cls.of(block, params))
         count, zero = objective.sizes.count, jnp.zeros_like(cost)
-        return cls(cost, cost, count, count, zero, zero, zero)
+        return cls(objective.without_prior(cost, params), cost, count, count, zero, zero, zero)
 
     def gain(self, loss: str, count: Array, dof: Array) -> Array:
         """What a robust loss multiplies the errors by."""
@@ -79,6 +81,18 @@ def floored(
     return spread, rest
 
 
+def _observed(objective: Objective, params: Array, root: Array, fitted: Array) -> Array:
+    """The factor for the observed information, from that for the curvature of the steps."""
+
+    def excess(block: Objective) -> tuple[Array, tuple[()]]:
+        values, columns, _ = block.differentiate(params, repair=False)
+        weighted = block.weigh(values)
+        share = weighted.excess * inverse_sqrt(weighted.excess, weighted.excess > 0)
+        return root.T @ jnp.where(fitted[:, None], columns * (weighted.factor * share), 0), ()
+
+    return root @ inverse_factor(jnp.eye(len(root), dtype=root.dtype) - objective.gram(excess)[0])
+
+
 def scaled_covariance(
     objective: Objective,
     algebra: Algebra,
@@ -91,10 +105,13 @@ def scaled_covariance(
     """The factor of the covariance of the `fitted` parameters, from `root`, that of (JᵀJ)⁻¹."""
     options, count = objective.options, objective.sizes.count
     robust, gain = options.loss in losses.ROBUST, sums.gain(options.loss, count, dof)
+    if root is not None and isinstance(options.loss, Likelihood) and not options.loss.is_expected:
+        root = root if options.cov != "classical" else _observed(objective, params, root, fitted)
     if root is None or options.absolute_sigma:
         return root
     if robust:
-        plain = algebra.evaluate(objective.with_loss(loss="squared"), params)
+        variance = (gain * noise(sums.scores, jnp.maximum(dof, 1))) ** 2
+        plain = algebra.evaluate(objective.with_loss(loss="squared", variance=variance), params)
         root = algebra.covariance(plain, fitted).root
     if options.cov == "classical":
         return root * (gain * noise(sums.scores, dof))

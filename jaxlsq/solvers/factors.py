@@ -61,6 +61,12 @@ def triangularize(columns: Array) -> Array:
     return lax.scan(project_out, columns, order)[1].T
 
 
+def scaled_triangle(columns: Array) -> Array:
+    """As `triangularize`, for columns of any size."""
+    norms = lax.stop_gradient(lengths(columns))[:, None]
+    return triangularize(columns * safe_inverse(norms)) * norms
+
+
 class Basis(NamedTuple):
     """Combinations of k columns A that are orthogonal, each the column less those before it."""
 

@@ -138,7 +138,8 @@ class Sensitivity:
         fitted = solution.roles != Role.FIXED
 
         def statistics(objective: Objective, params: Array) -> Array:
-            cost, root, dof = objective.cost(params), None, jnp.maximum(solution.dof, 1)
+            cost = objective.with_prior(objective.cost(params), params)
+            root, dof = None, jnp.maximum(solution.dof, 1)
             sums = ResidualSums.at(objective, params, cost)
             if solution.root is not None:
                 known = lax.stop_gradient(jnp.where(self.good, solution.root, 0))
@@ -168,7 +169,11 @@ def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:
 
 
 def _gradient(objective: Objective, params: Array) -> Array:
-    return objective.cost_and_gradient(params)[1]
+    cost, gradient = objective.cost_and_gradient(params)
+    if not objective.options.priors:
+        return gradient
+    (_, ours, theirs), columns = objective.balance(cost, params)
+    return ours * gradient + theirs * dot(columns[:-1], columns[-1])
 
 
 def _scale(objective: Objective, params: Array) -> Array:

@@ -168,7 +168,11 @@ class Minimiser:
         self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
         self.count, self.magnitude = objective.sizes
         self.eps = float(xp.finfo(self.magnitude.dtype).eps)
-        self.spare = self.count - xp.sum(self.lower < self.upper, dtype=self.count.dtype)
+        self.spare = (
+            self.count
+            + self.options.priors
+            - xp.sum(self.lower < self.upper, dtype=self.count.dtype)
+        )
 
     @property
     def has_too_few(self) -> Array:
@@ -187,6 +191,12 @@ class Minimiser:
         if self.options.loss == "poisson":
             # Counts have no more, however ill the model fits them.
             variance = xp.minimum(abs(variance), 1)
+        elif self.options.is_scored:
+            # A likelihood's cost has an arbitrary zero, and its terms may cancel.
+            variance, cost_rounding = (
+                1 + 0 * cost,
+                16 * self.eps * cost + self.eps**0.6 * self.count,
+            )
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
 
     def is_free(self, params: Array, local: Local) -> Array:
@@ -258,7 +268,7 @@ class Minimiser:
 
         damping, growth = self._adapt(state, rho, accepted)
         # A stretched step says nothing of the damping.
-        adapts = judged & (state.stretch == 1) if self.options.loss == "poisson" else judged
+        adapts = judged & (state.stretch == 1) if self.options.is_scored else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
         quiet = ~(predicted > self._least_progress(state, sticks))
         fade = xp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
@@ -288,7 +298,11 @@ class Minimiser:
     def _is_flung(self, local: Local, found: Local, move: Array) -> Array:
         """`(p,)`: which parameters followed a column that was nothing but rounding."""
         woken = found.norms > self.eps**WOKEN_POWER * local.norms
-        return woken & ((found.norms * move) ** 2 > FLUNG**2 * local.cost) & ~self.objective.linear
+        return (
+            woken
+            & ((found.norms * move) ** 2 > FLUNG**2 * abs(local.cost))
+            & ~self.objective.linear
+        )
 
     @property
     def _has_corrector(self) -> bool:
@@ -321,7 +335,7 @@ class Minimiser:
 
         A step that gains ρ times its prediction has met only 2 - ρ of the curvature assumed.
         """
-        if self.options.loss != "poisson":
+        if not self.options.is_scored:
             return state.stretch
         is_short = (rho > TIMID_GAIN) & (state.stretch == 1) & (state.damping < LIGHT_DAMPING)
         stretch = xp.where(is_short, 1 / xp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
@@ -362,7 +376,7 @@ class Minimiser:
         bends = ~only_linear & (self.options.method == "lm")
         ridge = xp.where(bends, xp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
-        stretch = xp.where(only_linear, 1, state.stretch) if self.options.loss == "poisson" else 1
+        stretch = xp.where(only_linear, 1, state.stretch) if self.options.is_scored else 1
         length *= stretch
 
         full = self.algebra.step(local, ridge, free, None)

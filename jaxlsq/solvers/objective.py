@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import counts, losses
+from jaxlsq.inference import counts, losses, priors
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.differences import difference_columns
-from jaxlsq.solvers.factors import SMALL, lengths, safe_inverse, triangularize
+from jaxlsq.solvers.factors import SMALL, dot, scaled_triangle
 from jaxlsq.tracing import analysis
 
 
@@ -29,6 +30,8 @@ class Weighted(NamedTuple):
     """`(n,)`: what the loss multiplies each weighted residual and its derivatives by."""
     terms: Array
     """`(n,)`: what sums to the cost."""
+    excess: Array = 0.0
+    """`(n,)`: the share of the squared factor that a step needs, but that is no information."""
 
     @property
     def cost(self) -> Array:
@@ -75,6 +78,8 @@ class Objective:
     """That of the wall under Poisson means; by default it is firm."""
     spread: Spread | None = None
     """If it is given, counts are weighted for their errors, and not for a step."""
+    variance: Array | None = None
+    """If it is given, the data are weighed by it against the priors."""
 
     def __init__(self, form: Form, data: Data) -> None:
         self.form, self.options, self.linear = form, form.options, form.linear
@@ -92,7 +97,7 @@ class Objective:
         return ~jnp.isnan(self.data.y) & (self.data.weight != 0)
 
     def with_loss(self, *, scale: Array | None = None, **changes: Any) -> Self:
-        """The `changes` may be of `loss`, `give` and `spread`."""
+        """The `changes` may be of `loss`, `give`, `spread` and `variance`."""
         twin = copy.copy(self)
         vars(twin).update(changes, loss_scale=self.loss_scale if scale is None else scale)
         return twin
@@ -125,8 +130,7 @@ class Objective:
     def triangle(self, rows: Callable[["Objective"], tuple[Array, Any]]) -> tuple[Array, Any]:
         """Likewise the columns of R in their QR factorisation, and totals."""
         columns, sums = rows(self)
-        norms = lax.stop_gradient(lengths(columns))[:, None]
-        return triangularize(columns * safe_inverse(norms)) * norms, sums
+        return scaled_triangle(columns), sums
 
     def ranked(self, sizes: Callable[["Objective"], Array], ranks: Array) -> Array:
         """The entries at two equal or consecutive `ranks` among sizes that are not negative."""
@@ -248,10 +252,44 @@ class Objective:
             factor = lax.rsqrt(variance)
             residual = jnp.where(self.used, slope * (variance * factor), 0)
             return Weighted(residual, factor * weight, deviance)
+        if isinstance(self.loss, Likelihood):
+            return self._scored(values)
         robust, z = losses.ROBUST[self.loss], (residual / self.loss_scale) ** 2
         factor = robust.root_weight(z)
         terms = jnp.where(jnp.isfinite(residual), robust.rho(z), jnp.nan)
         return Weighted(residual * factor, factor, self.loss_scale**2 * terms)
+
+    def _scored(self, values: Array) -> Weighted:
+        mean, y = (jnp.where(self.used, each, 1) for each in (values, self.data.y))
+        # The scale is often the same in every fit, and what follows from it is then found once.
+        scale = 1 / jnp.where(self.data.weight == 0, 1, self.data.weight)
+        cost, slope, curvature, information = self.loss.terms(mean, y, scale)
+        curvature = jnp.maximum(curvature, float(jnp.finfo(mean.dtype).tiny) ** 0.5)
+        inverse = lax.rsqrt(curvature)
+        found = slope * inverse, curvature * inverse * scale, 2 * cost, 1 - information * inverse**2
+        return Weighted(*(jnp.where(self.used, each, 0) for each in found))
+
+    # The priors.
+
+    def balance(self, cost: Array, params: Array) -> tuple[priors.Balance, Array]:
+        """How the data's `cost` is weighed against the priors, and their columns `(p + 1, k)`."""
+        columns = priors.prior_columns(self.data.prior, params)
+        if self.variance is not None:
+            return priors.Balance(cost, 1.0, self.variance), columns
+        return priors.balance(cost, dot(columns[-1], columns[-1]), self._spare), columns
+
+    @property
+    def _spare(self) -> Array | None:
+        return None if self.options.absolute_sigma else self.sizes.count - len(self.linear)
+
+    def with_prior(self, cost: Array, params: Array) -> Array:
+        return self.balance(cost, params)[0].cost if self.options.priors else cost
+
+    def without_prior(self, cost: Array, params: Array) -> Array:
+        if not self.options.priors:
+            return cost
+        residual = priors.prior_columns(self.data.prior, params)[-1]
+        return jnp.maximum(priors.without_prior(cost, dot(residual, residual), self._spare), 0)
 
     def system(
         self, params: Array, *, repair: bool, mend: bool = True
@@ -266,7 +304,7 @@ class Objective:
         return self.weigh(self.predict(params)).cost
 
     def cost_and_gradient(self, params: Array) -> tuple[Array, Array]:
-        """The cost and half its gradient `(p,)`, without the Jacobian if possible."""
+        """The data's cost and half its gradient `(p,)`, without the Jacobian if possible."""
         if not analysis.allows(self.form.program, "reverse"):
             values, columns, _ = self.differentiate(params, repair=False)
             weighted = self.weigh(values)
@@ -290,6 +328,9 @@ class Objective:
             return jnp.sum(block.used, dtype=values.dtype), jnp.sum(squares), jnp.sum(abs(values))
 
         count, squares, sizes = self.total(sums)
+        if isinstance(self.loss, Likelihood):
+            # The size of y says nothing of that of the scores.
+            return Sizes(count, 0 * count)
         if self.loss == "poisson":
             return Sizes(count, jnp.sqrt(squares))
         # The mean size, which is otherwise smaller, is still there when the squares vanish.

@@ -139,7 +139,7 @@ def _with_linear_solved(minimiser: Minimiser, params: Array) -> tuple[Array, Arr
     objective, lower, upper = minimiser.objective, minimiser.lower, minimiser.upper
     linear = np.flatnonzero(objective.linear)
     if not (0 < len(linear) <= factors.SMALL and minimiser.algebra.exact):
-        return params, objective.total(lambda block: block.cost(params))
+        return params, objective.with_prior(objective.total(lambda b: b.cost(params)), params)
 
     def picked(array: Any, places: Any = linear) -> Array:
         return jnp.stack([array[i] for i in map(int, places)])
@@ -155,5 +155,6 @@ def _with_linear_solved(minimiser: Minimiser, params: Array) -> tuple[Array, Arr
     step = factors.solve_positive(matrix, -gradient, pivot_floor(squares, ~held))
     solved = params + factors.dot(np.eye(len(params), dtype=params.dtype)[:, linear], step)
     solved = jnp.minimum(jnp.maximum(solved, lower), upper)
-    solved_cost = objective.total(lambda block: block.cost(solved))
+    solved_cost = objective.with_prior(objective.total(lambda block: block.cost(solved)), solved)
+    cost = objective.with_prior(cost, params)
     return select(solved_cost < cost, (solved, solved_cost), (params, cost))

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import losses
+from jaxlsq.inference import losses, priors
 from jaxlsq.inference.covariance import noise
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers import factors
@@ -27,6 +27,7 @@ from jaxlsq.solvers.algebra import (
     Triangle,
     rank_tolerance,
     unit_ridge,
+    with_rows,
 )
 from jaxlsq.solvers.conclusion import Solution, assess
 from jaxlsq.solvers.continuation import settle_scale, settle_wall
@@ -101,6 +102,18 @@ class Pooled:
             twin.loss_scale, twin.rescaled = scale, True
         return twin
 
+    def balance(self, cost: Array, params: Array) -> tuple[priors.Balance, Array]:
+        """As `Objective.balance`, for each curve. They split a shared parameter's prior."""
+        rows = jnp.broadcast_to(self.data.prior, (self.shape[0], *self.data.prior.shape[-2:]))
+        is_used = (self.data.y == self.data.y).any(axis=1)[:, None]
+        shares = jnp.where(rows[..., self.own].any(axis=2), 1, is_used.sum() ** -0.5) * is_used
+        columns = priors.prior_columns(
+            rows * shares[..., None].astype(rows.dtype), self.split(params)
+        )
+        spare = self.sizes.count - len(self.shared) - len(self.own) * is_used.sum()
+        spare = None if self.options.absolute_sigma else spare.astype(cost.dtype)
+        return priors.balance(cost, jnp.sum(columns[:, -1] ** 2), spare), columns
+
     def is_negative(self, params: Array) -> Array:
         return self.each(Objective.is_negative, self.split(params)).any()
 
@@ -149,13 +162,15 @@ class Arrow:
             return curve.triangle(rows)
 
         r, (costs, errors) = objective.each(triangle, objective.split(params))
+        cost = costs.sum()
+        if objective.options.priors:
+            (cost, *shares), rows = objective.balance(cost, params)
+            r = jax.vmap(with_rows, (0, 0, None, None))(r, rows[:, order], *shares)
         columns, residual = r[:, :-1, :-1], r[:, -1, :-1]
         norms = self._flat(lengths(columns), lambda a, axis: lengths(a.T))
         unit = columns * safe_inverse(self._ordered(norms))[..., None]
         gradient = self._flat(jnp.sum(columns * residual[:, None], axis=2))
-        return Local(
-            costs.sum(), gradient, norms, Triangle(unit, residual, rank_tolerance(errors.max()))
-        )
+        return Local(cost, gradient, norms, Triangle(unit, residual, rank_tolerance(errors.max())))
 
     def _times(self, local: Local, step: Array) -> Array:
         return jnp.sum(local.matrix.columns * self._ordered(step * local.norms)[..., None], axis=1)
@@ -271,6 +286,7 @@ def solve_shared(
         return minimiser(objective).run(state, None, proceed)
 
     objective = pooled(still)
+    _ = objective.sizes
     moving = pooled(data) if mapper is vmapped else objective
     state = State.first(jnp.clip(first, objective.lower, objective.upper))
     if form.options.estimate_scale:
@@ -285,7 +301,7 @@ def solve_shared(
     )
     verdict = assess(minimiser(objective), state, local)
 
-    params = state.params
+    params, _ = state.params, moving.sizes
     if mapper is vmapped:
         params = _differentiable(moving, params, verdict.free, safe_inverse(local.norms))
     dof = jnp.maximum(objective.sizes.count - verdict.covariance.rank, 0)
@@ -295,6 +311,10 @@ def solve_shared(
     status, sse = jnp.where(sums.lost.any(), Status.NON_FINITE, verdict.status), sums.sse
     each, roles = moving.split(params), moving.split(verdict.roles)
     own_rank = jnp.sum((roles == Role.FREE) | (roles == Role.AT_BOUND), 1, where=~moving.is_shared)
+    costs = moving.each(_cost, each)
+    if form.options.priors:
+        (_, growth, _), rows = moving.balance(costs.sum(), params)
+        costs = growth * costs + form.options.absolute_sigma * jnp.sum(rows[:, -1] ** 2, axis=1)
     solution = Solution(
         params=jnp.where(active[:, None], each, jnp.nan),
         root=root,
@@ -302,7 +322,7 @@ def solve_shared(
         status=jnp.where(active, status, failure),
         steps=jnp.full_like(sse, state.steps),
         sse=jnp.where(active, sse, jnp.nan),
-        cost=jnp.where(active, moving.each(_cost, each), jnp.nan),
+        cost=jnp.where(active, costs, jnp.nan),
         n_obs=n_obs,
         dof=jnp.maximum(n_obs - own_rank, 0),
         loss_scale=jnp.full_like(sse, moving.loss_scale),
@@ -355,6 +375,8 @@ def _scaled_covariance(
     if pooled.options.absolute_sigma:
         return root, each
     sums = ResidualSums(*map(jnp.sum, each))
+    if pooled.options.priors:
+        sums = sums._replace(scores=pooled.balance(sums.scores, params)[0].cost)
     return root * sums.gain(pooled.loss, pooled.sizes.count, dof) * noise(sums.scores, dof), each
 
 
@@ -366,7 +388,10 @@ def _differentiable(objective: Pooled, params: Array, free: Array, scale: Array)
 
     def condition(shift: Array) -> Array:
         each = objective.split(origin + scale * shift)
-        gradient = objective.each(Objective.cost_and_gradient, each)[1]
+        costs, gradient = objective.each(Objective.cost_and_gradient, each)
+        if objective.options.priors:
+            (_, ours, theirs), rows = objective.balance(costs.sum(), origin + scale * shift)
+            gradient = ours * gradient + theirs * factors.dot(rows[:, :-1], rows[:, -1:])
         return jnp.where(free, scale * objective.join(gradient), shift)
 
     zero = jnp.zeros_like(params)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import counts
+from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form
 from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
@@ -89,6 +90,8 @@ def is_bulk(form: Form, tolerance: float) -> bool:
 
 
 def is_matrix_free(form: Form) -> bool:
+    if form.options.priors or isinstance(form.options.loss, Likelihood):
+        return False
     large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
     return (
         (large or form.options.matrix_free)

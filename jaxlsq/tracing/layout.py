@@ -78,6 +78,18 @@ class Layout:
             for index in np.ndindex(slot)
         )
 
+    @cached_property
+    def places(self) -> dict[Any, Any]:
+        """For each top-level name and each flat one, its positions in the flat vector."""
+        whole = self.unflatten(np.arange(self.size)) if self.keys else {}
+        leaves = {key: Layout.split(tree)[1] for key, tree in whole.items()}
+        whole = {
+            k: v[0] if len(v) == 1 else np.hstack([*map(np.ravel, v)])
+            for k, v in leaves.items()
+            if v
+        }
+        return whole | {name: i for i, name in enumerate(self.names)}
+
     def _leaf_name(self, path: tuple[Any, ...]) -> str:
         head, rest = ("p", path) if self.keys is None else (self.keys[path[0].idx], path[1:])
         steps = (

@@ -15,9 +15,16 @@ from jaxlsq.arrays import Array, is_traced
 from jaxlsq.tracing import special
 
 
+class LongLoopError(ValueError):
+    """No other way of tracing the model would do better."""
+
+
 class UntraceableError(TypeError):
     """The model did something that has no meaning for a value that is not yet known."""
 
+
+MOST_ASSIGNMENTS = 2_000
+"""Each is traced and compiled on its own, which takes about 15 ms."""
 
 _REDUCTIONS: dict[str, Any] = {
     "add": jnp.sum,
@@ -59,7 +66,7 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
     __pandas_priority__ = 5000
 
     def __init__(self, value: Array, base: "NumpyTracer | None" = None, index: Any = None) -> None:
-        self._value, self.base, self._index = value, base, index
+        self._value, self.base, self._index, self._assignments = value, base, index, 0
 
     @property
     def value(self) -> Array:
@@ -67,7 +74,13 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _assign(self, value: Array) -> None:
         if self.base is None:
-            self._value = value
+            self._value, self._assignments = value, self._assignments + 1
+            if self._assignments > MOST_ASSIGNMENTS:
+                raise LongLoopError(
+                    f"The model assigns to one array over {MOST_ASSIGNMENTS:,} times, which would "
+                    "take minutes to compile. Write the loop with jax.lax.scan, np.cumsum or "
+                    "scipy.signal.lfilter; or wrap the model in lsq.blackbox(model)."
+                )
         elif self._index is None:
             raise UntraceableError("it writes into a reshaped view of an array")
         else:

@@ -8,7 +8,7 @@ same code, and a changed global changes the answer without compiling again.
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +28,8 @@ ELEMENTWISE = NONLINEAR | frozenset(
 )
 QUICK_EXPONENTS = (0.5, *range(-2, 5))
 """These powers have fast forms, so they stay in the program. Any other exponent is an input."""
+_COMPOSITES = ("SearchSorted", "Einsum")
+"""Newer versions of JAX keep these as one primitive each. They are written out in plain ones."""
 
 
 class Literal(NamedTuple):
@@ -185,6 +187,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
                 outs = inline(eqn.params["jaxpr"], used, where)
+            elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
+                expand = partial(eqn.primitive.to_lojax, **eqn.params)
+                outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)
             else:
                 made = tuple(declare(var.aval) for var in eqn.outvars)
                 ops.append(Op(eqn.primitive, eqn.params, tuple(used), made, where))

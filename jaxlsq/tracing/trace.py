@@ -17,7 +17,7 @@ from jaxlsq.arrays import Array, is_traced, swapped
 from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
 from jaxlsq.tracing.layout import Layout
-from jaxlsq.tracing.numpy_tracer import UntraceableError, unwrap, wrap
+from jaxlsq.tracing.numpy_tracer import LongLoopError, UntraceableError, unwrap, wrap
 from jaxlsq.tracing.program import Program, lift
 from jaxlsq.tracing.snapshot import Habits, is_library, refreshed
 
@@ -100,6 +100,8 @@ def trace(
                 closed, out = jax.make_jaxpr(call, static_argnums=0, return_shape=True)(
                     style, params, rows, far
                 )
+        except LongLoopError:
+            raise
         except Exception as error:
             failures[style] = error
             continue
@@ -130,7 +132,7 @@ class RecentTraces:
     ) -> Traced:
         """`make()`, if that depends only on these and on the shapes of one fit's share of `own`."""
         leaves, tree = jax.tree.flatten(own)
-        reached = reached, jax.tree.unflatten(tree, [(a.shape[1:], a.dtype.str) for a in leaves])
+        structure = structure, tree, *((a.shape[1:], a.dtype.str) for a in leaves)
         if (before := fingerprint(reached)) is None:
             return make()
         key, end = (before, structure, jax.enable_x64.value), 1 + len(leaves)
@@ -147,6 +149,9 @@ class RecentTraces:
                 if len(self._kept) > self.most:
                     self._kept.popitem(last=False)
         return traced
+
+
+recent_traces = RecentTraces(64)
 
 
 def _is_numbers(leaf: Any) -> bool:

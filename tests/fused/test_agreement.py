@@ -71,6 +71,8 @@ OPERATIONS = [
     lambda u, v: (
         u * ((v + 9).astype(int) << 2 >> 1) / lax.shift_right_logical(jnp.full(len(u), 64), 2)
     ),
+    lambda u, v: u * jnp.searchsorted(np.linspace(-2, 2, 6), v + 0.01),
+    lambda u, v: u * jnp.searchsorted(np.linspace(-2, 2, 6), v + 0.01, side="right"),
     rearranged,
     reduced,
     indexed,

@@ -137,3 +137,33 @@ def test_a_computed_index_cannot_leave_its_array():
 
     for a in 3.0, -1e30, 1e30:
         np.testing.assert_allclose(in_kernel(model, X, [a])[0], in_xla(model, X, [a])[0])
+
+
+@pytest.mark.parametrize("knots", [2, 6, 40])
+def test_interpolation_in_a_table_of_any_length(knots):
+    def model(x, a, shift):
+        return a * np.interp(x - shift, np.linspace(-1, 6, knots), np.sin(np.arange(knots)))
+
+    fit = lsq.fit(model, X, model(X, 2, 0.3), [1, 0.28], backend="fused")
+    np.testing.assert_allclose(fit.values, [2, 0.3])
+
+
+def test_einsum():
+    def model(x, a, k):
+        return np.einsum("ij,j->i", MATRIX, a * np.exp(-k * x[:70]))
+
+    np.testing.assert_allclose(
+        lsq.fit(model, X, model(X, 2, 0.8), [1, 1], backend="fused").values, [2, 0.8]
+    )
+
+
+def test_a_python_loop_past_the_limit_is_refused(monkeypatch):
+    def model(x, a, k):
+        y = a + 0 * np.exp(k * x)
+        for i in range(1, N):
+            y[i] = k * y[i - 1]
+        return y
+
+    monkeypatch.setattr("jaxlsq.tracing.numpy_tracer.MOST_ASSIGNMENTS", 20)
+    with pytest.raises(ValueError, match=r"over 20 times.*scan"):
+        lsq.fit(model, X, X, [1, 1])

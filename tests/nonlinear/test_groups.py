@@ -135,3 +135,21 @@ def test_groups_can_share(table):
         *([rows[name].to_numpy() for rows in groups] for name in ("t", "signal"))
     )
     np.testing.assert_allclose(fit.values, values, rtol=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "squared"])
+def test_no_curve_of_a_large_global_fit_is_left_in_a_valley(loss):
+    """While k is still wrong, some curves would have q run into it."""
+
+    def two(x, a, k, b, q):
+        return a * np.exp(-k * x) + b * np.exp(-q * x)
+
+    rng, x = np.random.default_rng(2), np.linspace(0, 5, 30)
+    a, b, q = (rng.uniform(*span, (300, 1)) for span in ((50, 100), (5, 60), (0.1, 1)))
+    ys = rng.poisson(two(x, a, 3, b, q)) if loss == "poisson" else two(x, a, 3, b, q)
+    far, near = (
+        lsq.fit_many(two, x, ys, p0, shared="k", loss=loss)
+        for p0 in ([30, 6, 10, 0.05], {"a": a[:, 0], "k": 3, "b": b[:, 0], "q": q[:, 0]})
+    )
+    assert far.converged.all() and far.cost.sum() <= near.cost.sum() * (1 + 1e-4) + 1e-9
+    assert far.shared.params["k"] == pytest.approx(near.shared.params["k"], abs=0.003)

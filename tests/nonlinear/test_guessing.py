@@ -47,7 +47,7 @@ def test_a_guess_honours_sigma(shape):
     if shape == "one":
         fit = lsq.fit(model, x, y[0], sigma=sigma)
     else:
-        x = lsq.per_fit(x + [[0], [1e-9], [0]]) if shape == "own x" else x
+        x = lsq.per_fit(x + np.c_[[0, 1e-9, 0]]) if shape == "own x" else x
         fit = lsq.fit_many(model, x, y, sigma=sigma * ([[1], [2], [3]] if shape == "own" else 1))
     np.testing.assert_allclose(fit.params["center"], 3, atol=0.05)
 
@@ -70,3 +70,26 @@ def test_thirty_peaks_are_found():
     y += np.random.default_rng(0).normal(0, 0.1, len(x))
     start = (guesses.peaks(*["gaussian"] * 30) + models.constant).guess(x, y)
     np.testing.assert_allclose([*start.values()][1::3], centres, atol=0.03)
+
+
+def test_curves_that_the_model_cannot_describe_do_not_hide_a_wrong_guess():
+    """Half of the pixels have a fringe. In a few others the first band is elsewhere."""
+    pixel = np.arange(60)[:, None]
+    centres = np.where(pixel < 3, 1200, 1003)
+    y = spectra((60, centres, 5), (80, 1450, 14), (90, 1660, 20))
+    fits = lsq.fit_many(BANDS, X, y + 12 * np.sin(X / 5 + pixel) * (pixel >= 30))
+    np.testing.assert_allclose(fits.params["a_center"], centres[:, 0], atol=3)
+
+
+@pytest.mark.parametrize("own_x", [False, True])
+def test_each_fit_takes_the_peak_inside_its_own_bounds(own_x):
+    x, model, c = (
+        np.linspace(0, 100, 150),
+        models.gaussian + models.constant,
+        np.linspace(15, 85, 9),
+    )
+    y = model(x, 30, c[:, None], 3, 7) + model(x, 36, (c[:, None] + 40) % 100, 2, 0)
+    y += np.random.default_rng(0).normal(0, 1, y.shape)
+    x = lsq.per_fit(x + 1e-9 * c[:, None]) if own_x else x
+    fits = lsq.fit_many(model, x, y, bounds={"center": (c - 8, c + 8)})
+    np.testing.assert_allclose(fits.params["center"], c, atol=1)

@@ -111,7 +111,7 @@ def test_clean_fits_are_not_probed(monkeypatch):
     stages, call = [], cpu.Kernel.__call__
 
     def spy(kernel, *args):
-        stages.append(kernel.recipe.program.stage)
+        stages.append(kernel.recipe.program.task)
         call(kernel, *args)
 
     monkeypatch.setattr(cpu.Kernel, "__call__", spy)

@@ -43,7 +43,7 @@ def _model_operands(
 
     def scalars(source: Source, at: Any, size: int | None) -> Array:
         found = flat(source)[..., at]
-        return np.require(found, requirements="CA")[..., :size] if reading.curve else found
+        return np.require(found, requirements=["C", "A"])[..., :size] if reading.curve else found
 
     def column(slot: int) -> Array:
         reads = {
@@ -108,5 +108,6 @@ def solver_operands(form: Form, data: Data, fits: Any, begin: Array, *, rows: in
         field("lower"),
         field("upper"),
         field("loss_scale")[..., None],
+        *(a.reshape(*a.shape[:-2], -1) for a in map(field, ["prior"] * bool(form.options.priors))),
         *(array[..., row::rows] for array in observed for row in range(rows)),
     ]

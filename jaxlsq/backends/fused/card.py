@@ -53,7 +53,7 @@ class CardKernel(Kernel):
         root: Any = found.root
         return found._replace(
             root=root[:, *np.triu_indices(self.form.size)] if self._is_triangular else root,
-            cost=None if options.loss == "squared" else found.cost,
+            cost=None if options.loss == "squared" and not options.priors else found.cost,
             loss_scale=found.loss_scale[:1] if is_one_scale else found.loss_scale,
             **{name: getattr(found, name).astype(kind) for name, kind in WHOLE_NUMBERS.items()},
         ), states

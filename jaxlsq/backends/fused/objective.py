@@ -50,10 +50,12 @@ class Outline(NamedTuple):
 class PointObjective(Objective):
     mode = "forward"
 
-    def __init__(self, outline: Outline, lower: Array, upper: Array, loss_scale: Array) -> None:
+    def __init__(
+        self, outline: Outline, lower: Array, upper: Array, loss_scale: Array, prior: Array = None
+    ) -> None:
         self.outline, self.options, self.is_smooth = outline, outline.options, outline.is_smooth
         self.linear = np.array(outline.linear)
-        self._take(Data(None, None, lower, upper, loss_scale, ()))
+        self._take(Data(None, None, lower, upper, loss_scale, (), None, prior))
 
     def _aval(self, *shape: int) -> Any:
         return jax.core.ShapedArray(shape, self.outline.dtype)
@@ -107,8 +109,9 @@ class _Body:
 
 
 def _jaxpr(outline: Outline, run: Callable[..., Any], length: int) -> Any:
-    """That of `run(objective, vector)`, from `(vector, lower, upper, loss_scale)`."""
-    shapes = [(length,), *[(len(outline.linear),)] * 2, ()]
+    """That of `run(objective, vector)`, from `(vector, lower, upper, loss_scale)` and any prior."""
+    size, priors = len(outline.linear), outline.options.priors
+    shapes = [(length,), (size,), (size,), (), *[(priors, size + 1)] * bool(priors)]
     trace = jax.make_jaxpr(lambda vector, *limits: run(PointObjective(outline, *limits), vector))
     with jax.enable_x64(outline.dtype == np.float64):
         return trace(*(jax.ShapeDtypeStruct(shape, outline.dtype) for shape in shapes))

@@ -37,7 +37,7 @@ class Solving(NamedTuple):
     outline: Outline
     task: Stage | Reduction
     per_fit: tuple[bool, ...]
-    """For the weights, the two bounds and the loss's scale."""
+    """For the weights, the two bounds, the loss's scale and the prior."""
 
     @classmethod
     def of(
@@ -52,7 +52,12 @@ class Solving(NamedTuple):
         outline = Outline(
             form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
         )
-        return cls(model, outline, task, (own.weight, own.lower, own.upper, own.loss_scale))
+        return cls(
+            model,
+            outline,
+            task,
+            (own.weight, own.lower, own.upper, own.loss_scale, bool(own.prior)),
+        )
 
     @property
     def size(self) -> int:
@@ -60,13 +65,14 @@ class Solving(NamedTuple):
 
     def signature(self) -> Signature:
         kind, size = scalars.type_of(self.outline.dtype), self.size
-        weight, lower, upper, scale = self.per_fit
+        weight, lower, upper, scale, prior = self.per_fit
         closed = trace_task(self.outline, self.task)
         fit = (
             Operand("begin", kind, True, closed.in_avals[0].size),
             Operand("lower", kind, lower, size),
             Operand("upper", kind, upper, size),
             Operand("given scale", kind, scale, 1),
+            *(Operand("prior", kind, prior, aval.size) for aval in closed.in_avals[4:]),
         )
         rows = range(self.model.rows)
         y = tuple(Operand(f"y {i}", kind, True, None) for i in rows)

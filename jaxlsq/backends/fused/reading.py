@@ -5,16 +5,19 @@ from functools import lru_cache
 import jax
 import numpy as np
 
-from jaxlsq.backends.fused import mixing, processor
-from jaxlsq.backends.fused.interpret import PRIMITIVES, primitives_in
-from jaxlsq.backends.fused.lazy import UnsupportedError
+from jaxlsq.backends.fused import mixing, processor, scalars
+from jaxlsq.backends.fused.graph import Graph
+from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter, primitives_in
+from jaxlsq.backends.fused.lazy import Lazy, UnsupportedError, all_entries
 from jaxlsq.backends.fused.points import CACHED_READINGS, TOO_LARGE, PointReader, Reading
 from jaxlsq.backends.fused.whole import WholeCurve, read_whole
+from jaxlsq.inference.likelihoods import Likelihood, Mixed
 from jaxlsq.problem.problem import Form
 from jaxlsq.tracing.program import Program
 
-MOST_OPERATIONS = 4_000
-"""JAX takes seconds to differentiate more, before it is known whether a kernel takes them."""
+MOST_OPERATIONS, MOST_WITH_ASSIGNMENTS = 4_000, 40_000
+"""JAX takes seconds to differentiate more, before it is known whether a kernel takes them. But XLA
+would take far longer over a Python loop that assigns to each point."""
 
 
 def reading_of(form: Form) -> Reading:
@@ -33,7 +36,7 @@ def _read(
     names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
     if unknown := [name for name in names if name not in mixing.PRIMITIVES]:
         return "a kernel has no form of it", *unknown
-    if len(program.ops) > MOST_OPERATIONS:
+    if len(program.ops) > (MOST_WITH_ASSIGNMENTS if "scatter" in names else MOST_OPERATIONS):
         return (TOO_LARGE,)
     width = processor.host().vector_bytes // dtype.itemsize
     ways = [lambda: PointReader(program, per_fit, dtype).read()] * (names.keys() <= PRIMITIVES)
@@ -46,3 +49,19 @@ def _read(
         except RecursionError:
             refusal = (TOO_LARGE,)
     return refusal
+
+
+@lru_cache(maxsize=CACHED_READINGS)
+def refusal_of(loss: Likelihood, dtype: np.dtype) -> str | None:
+    """Why a kernel cannot take this likelihood, if it cannot."""
+    if isinstance(loss, Mixed):
+        return "its experiments have different losses"
+    graph, kind = Graph(), scalars.type_of(dtype)
+    inputs = [Lazy.of((1,), [graph.pure("argument", kind, (), i, False)]) for i in range(3)]
+    try:
+        with jax.enable_x64(dtype == np.float64):
+            closed = jax.make_jaxpr(loss.terms)(*[jax.ShapeDtypeStruct((1,), dtype)] * 3)
+        all_entries(Interpreter(graph).run(closed, inputs))
+    except UnsupportedError as error:
+        return f"the likelihood uses {', '.join(error.primitives)}, and {error.why}"
+    return None

@@ -117,7 +117,7 @@ def _applied(op: str, kind: str, attr: Any, args: list[Node]) -> Node:
             return args[0]
         case "convert" | "bitcast":
             return getattr(args[0], op)(kind)
-        case "div":
+        case "div" if kind[0] == "f":
             return quotient(*args)
         case "call":
             return args[0].graph.call(attr, *args)

@@ -9,6 +9,7 @@ from jaxlsq.backends.fused.elementary import (
     at_least,
     at_most,
     copysign,
+    estrin,
     exp,
     exp_of_product,
     horner,
@@ -104,9 +105,14 @@ def trigamma(x: Node) -> Node:
 
 def _scaled_bessel(size: Node, order: int, far_terms: Any) -> Node:
     terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(BESSEL_TERMS)]
-    near = horner(size * size / 4, terms) * exp(-size) * (size / 2 if order else 1)
-    far = horner(2 * BESSEL_FAR / size - 1, far_terms) / sqrt(size)
-    return select(size < BESSEL_FAR, near, far)
+    far = horner(2 * BESSEL_FAR * (1 / size) - 1, far_terms) * (sqrt(size) * (1 / size))
+    far, is_near = select(size.eq(math.inf), 0, far), size < BESSEL_FAR
+
+    def either() -> list[Node]:
+        near = estrin(size * size / 4, [*map(size.like, terms)]) * exp(-size)
+        return [select(is_near, near * (size / 2 if order else 1), far)]
+
+    return size.graph.branch(size.graph.any(is_near), either, lambda: [far])[0]
 
 
 @in_double

@@ -1,0 +1,63 @@
+"""The models of several experiments as one, whose parameters are shared by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxlsq.problem.signature import Signature, check_names
+from jaxlsq.tracing.numpy_tracer import NumpyTracer, wrap
+
+
+class Member(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+    """Those of its parameters."""
+    x: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    """It returns a dict by experiment. Its x is a dict too, of any that are not the data's own."""
+
+    members: tuple[Member, ...]
+    only: str | None = None
+    """If this names an experiment, the x and the values are those of that one alone."""
+
+    @property
+    def __name__(self) -> str:
+        return self.only or " and ".join(member.name for member in self.members)
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for member in self.members for name in member.names))
+
+    @property
+    def natural_bounds(self) -> dict[str, Any]:
+        each = (getattr(member.function, "natural_bounds", {}) for member in self.members)
+        return {name: pair for bounds in each for name, pair in bounds.items()}
+
+    def __call__(self, x: Any, *values: Any) -> Any:
+        params = dict(zip(self.param_names, values, strict=True))
+        leaves = jax.tree.leaves(values, is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
+        is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
+
+        def of(member: Member, x: Any) -> Any:
+            own = {name: params[name] for name in member.names}
+            return Signature.of(member.function).call(member.function, x, own)
+
+        if self.only:
+            return of(next(member for member in self.members if member.name == self.only), x)
+        if not isinstance(x, dict):
+            raise TypeError("The x of a joint fit is a dict by experiment. Or ask result[name].")
+        check_names("x", x, (member.name for member in self.members), "experiments")
+        return {
+            m.name: of(m, x.get(m.name, wrap(m.x, plain=True) if is_wrapped else m.x))
+            for m in self.members
+        }
+
+    def _snapshot(self, copy: Callable[[Any], Any]) -> "Joint":
+        members = (m._replace(function=copy(m.function), x=copy(m.x)) for m in self.members)
+        return replace(self, members=tuple(members))

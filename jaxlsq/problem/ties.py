@@ -1,0 +1,123 @@
+"""Parameters that follow from others: by a function or an expression, whole or a single entry."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import namespace
+from jaxlsq.problem.expressions import Formula, names_in
+from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
+
+Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
+_ENTRY = re.compile(r"([^\W\d]\w*)\[(\d+(?:,\d+)*)\]")
+
+
+def entry_of(name: Any) -> tuple[str, tuple[int, ...]] | None:
+    """The array and the index that a name such as `c[0]` stands for."""
+    found = _ENTRY.fullmatch(name) if isinstance(name, str) else None
+    return found and (found[1], tuple(map(int, found[2].split(","))))  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Expression:
+    """A tie that was given as text."""
+
+    text: str
+    formula: Formula
+
+    @classmethod
+    def parse(cls, text: str) -> "Expression":
+        quoted = re.sub(f"`[^`]*`|{_ENTRY.pattern}", lambda m: f"`{m[0].strip('`')}`", text)
+        return cls(text, Formula.parse(quoted, names_in(quoted)))
+
+    def __call__(self, params: dict[str, Any]) -> Any:
+        values = {name: params[name] for name in self.formula.variables}
+        return _like(values, self.formula(values))
+
+
+def _like(inputs: Any, value: Any) -> Any:
+    """`value` as the kind of array that the model is getting."""
+    leaves = jax.tree.leaves(inputs, is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
+    if any(isinstance(leaf, NumpyTracer) for leaf in leaves):
+        return wrap(value)
+    return value if namespace(*leaves) is not np else np.asarray(value)[()]
+
+
+class _Resolver(dict):
+    """The params dict that a tie sees. It works out other ties as they are asked for."""
+
+    def __init__(self, known: dict[str, Any], tied: Ties, asker: str | None = None) -> None:
+        super().__init__(known)
+        self.tied, self.path = tied, [asker] if asker else []
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.used |= {name} if self.path else set()
+        return super().__getitem__(name)
+
+    def __missing__(self, name: str) -> Any:
+        if (entry := entry_of(name)) and (entry[0] in self or entry[0] in self.tied):
+            _check_entry(name, array := self[entry[0]], entry[1])
+            return array[entry[1]]
+        if name in self.path:
+            raise ValueError(f"tied goes in a circle: {' -> '.join([*self.path, name])}.")
+        if name not in self.tied:
+            raise ValueError(
+                f"The tie of {self.path[-1]!r} uses {name!r}, which is no parameter. If it is to "
+                "be fitted, give it a start in p0."
+            )
+        self.path.append(name)
+        self[name] = self.tied[name](self)
+        self.path.pop()
+        return self[name]
+
+
+def _check_entry(name: str, array: Any, index: tuple[int, ...]) -> None:
+    shape = np.shape(unwrap(array))
+    if len(index) != len(shape) or any(i >= size for i, size in zip(index, shape, strict=True)):
+        raise ValueError(f"tied names {name}, but that parameter has the shape {shape}.")
+
+
+def _with_entry(array: Any, index: tuple[int, ...], value: Any) -> Any:
+    here = np.zeros(np.shape(unwrap(array)), bool)
+    here[index], plain = True, unwrap((value, array))
+    return _like((array, value), namespace(*plain).where(here, *plain))
+
+
+def resolved(
+    known: dict[str, Any], tied: Ties, names: Iterable[Any], used: set[str] | None = None
+) -> dict[str, Any]:
+    """All of `names`, from those that are `known`. What the ties read is added to `used`."""
+    used = set() if used is None else used
+    entries = {k: entry for k in tied if (entry := entry_of(k)) and entry[0] in known}
+    whole, known = {k: tie for k, tie in tied.items() if k not in entries}, dict(known)
+    # Each round settles at least one more entry, whatever their order.
+    for name, (base, index) in [*entries.items()] * len(entries):
+        _check_entry(name, known[base], index)
+        value = tied[name](resolver := _Resolver(known, whole, name))
+        known[base] = _with_entry(known[base], index, value)
+        used |= resolver.used
+    resolver = _Resolver(known, whole)
+    found = {name: resolver[name] for name in names}
+    used |= resolver.used
+    return found
+
+
+def names_used(known: dict[str, Any], tied: Ties, names: Iterable[Any]) -> set[str]:
+    """Those that the ties read, for values like the `known`. Entries must not go in a circle."""
+    used: set[str] = set()
+    known = jax.tree.map(lambda a: np.full(np.shape(a), 0.5) if hasattr(a, "dtype") else a, known)
+    entries = {k: entry for k in tied if (entry := entry_of(k)) and entry[0] in known}
+    with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+        first = resolved(known, tied, names, used)
+        for base, index in entries.values():
+            known[base] = _with_entry(known[base], index, np.nan)
+        second = resolved(known, tied, names) if entries else first
+    for name, (base, index) in entries.items():
+        if np.isnan(second[base][index]) > np.isnan(first[base][index]):
+            raise ValueError(f"tied goes in a circle through {name}.")
+    return used

@@ -1,0 +1,124 @@
+"""The result of `fit_joint`, and each experiment's view of it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.build import Setup
+from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.options import ROBUST_LOSSES
+from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.signature import check_names
+from jaxlsq.results import curve_plots
+from jaxlsq.results.base import STATIC, result_type
+from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.results.source import precision_of
+from jaxlsq.solvers.objective import Objective
+
+
+class Noise(NamedTuple):
+    """That of one experiment, whose points run from `first` up to `end` among all."""
+
+    name: str
+    first: int
+    end: int
+    loss: Any
+    is_known: bool
+    spent: float
+    """Its share of the parameters."""
+    has_sigma: bool
+
+
+@result_type
+class JointResult(FitResult):
+    """`sse` and `rmse` are in units of each experiment's noise. Values are dicts by experiment."""
+
+    noises: tuple[Noise, ...] = dataclasses.field(default=(), metadata=STATIC)
+    levels: Array = None
+    """`(experiments,)`: the estimated noise of a point of unit weight, or 1 if it is known."""
+
+    def __iter__(self) -> Iterator[str]:
+        function: Any = self.source.model.function
+        return (member.name for member in function.members)
+
+    def __getitem__(self, name: Any) -> "ExperimentResult":
+        """One experiment's view: all the parameters, with its own curve, residuals and noise."""
+        check_names("The index", [name], self, "experiments")
+        i = [noise.name for noise in self.noises].index(name)
+        with precision_of(self.solution):
+            return self._view(self.noises[i], self.levels[i])
+
+    def _view(self, noise: Noise, level: Array) -> "ExperimentResult":
+        whole, source, points = self._problem(), self.source, slice(noise.first, noise.end)
+        joint: Any = source.model.function
+        x = next(member.x for member in joint.members if member.name == noise.name)
+        model = dataclasses.replace(
+            source.model,
+            function=dataclasses.replace(joint, only=noise.name),
+            y_tree=jax.tree.structure(source.outputs.unflatten(whole.data.y[0])[noise.name]),
+        )
+        traced = model.trace(self.own, x, whole.start[0], self._is_traced)
+        data = whole.data._replace(
+            y=whole.data.y[:, points],
+            weight=whole.data.weight[points] * level,
+            inputs=traced.inputs,
+        )
+        options = dataclasses.replace(
+            source.options, loss=noise.loss, absolute_sigma=noise.is_known
+        )
+        form = Form(traced.program, whole.form.per_fit._replace(inputs=traced.per_fit), options)
+        outputs = Outputs.of(traced.out_tree, traced.program.output_types)
+        problem = Problem(form, data, whole.start)
+        setup = Setup(problem, model, x, self.own, outputs, (), None, has_sigma=noise.has_sigma)
+        values = self._xp.asarray(self._evaluate(whole)[0][points])
+        objective = Objective(form, data._replace(y=data.y[0]))
+        sse, count = (objective.residuals(values) ** 2).sum(), objective.used.sum()
+        cost = objective.weigh(values).cost if options.is_scored else sse
+        own = {"sse": sse, "cost": cost, "n_obs": count, "dof": count - round(noise.spent)}
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(FitResult)}
+        fields |= {name: self._xp.asarray(value)[()] for name, value in own.items()}
+        fields |= FitResult.context_of(setup) | {"absolute_sigma": noise.is_known}
+        return ExperimentResult(**fields, level=level, joint_dof=self._test_dof)
+
+    @property
+    def _misfit(self) -> Array | None:
+        return super()._misfit if all(noise.is_known for noise in self.noises) else None
+
+    def _notes(self) -> list[str]:
+        def words(noise: Noise, level: Array) -> str:
+            loss = "" if noise.loss == "squared" else f", {noise.loss} loss"
+            found = f"{'sigma × ' * noise.has_sigma}{level:.4g}"
+            found = "known" if noise.is_known else f"estimated as {found}"
+            return f"{noise.name}: noise {found}{loss}."
+
+        each = {n.name: words(n, level) for n, level in zip(self.noises, self.levels, strict=True)}
+        return [*map(each.__getitem__, self), *super()._notes()[1:]]
+
+    def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
+        """A panel for each experiment, above its residuals; or another `kind`, as for one fit."""
+        self._need_eager("plot()")
+        if kind not in (None, "fit"):
+            return super().plot(kind, ax, level=level)
+        return curve_plots.plot_experiments({name: self[name] for name in self}, ax, level)
+
+
+@result_type
+class ExperimentResult(FitResult):
+    level: Array
+    joint_dof: Array
+
+    @property
+    def rmse(self) -> Array:
+        """The estimate of this experiment's noise, by which it was weighted."""
+        is_estimated = not self.absolute_sigma or self.source.options.loss in ROBUST_LOSSES
+        return self._if_converged(self.level) if is_estimated else super().rmse
+
+    @property
+    def _test_dof(self) -> Array:
+        return self.joint_dof
+
+    def _check_refits(self, what: str) -> None:
+        raise ValueError(f"Ask the whole of a joint fit for {what}, and not one experiment.")

@@ -1,0 +1,1 @@
+"""Results in files. docs/saving.md specifies the format."""

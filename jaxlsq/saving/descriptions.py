@@ -1,0 +1,152 @@
+"""Models, losses and indexes as plain values, and back. A user's function is not stored."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.inference import likelihoods
+from jaxlsq.models import base, curves, peaks
+from jaxlsq.models.joint import Joint, Member
+from jaxlsq.problem.expressions import Formula
+from jaxlsq.problem.options import loss_and_sigma
+
+_READY = {
+    "polynomial": curves.Polynomial,
+    "line": curves.Line,
+    "constant": curves.Constant,
+    "exponential": curves.Exponential,
+    "power_law": curves.PowerLaw,
+    "sine": curves.Sine,
+    "damped_sine": curves.DampedSine,
+    "logistic": curves.Logistic,
+    "hill": curves.Hill,
+    "michaelis_menten": curves.MichaelisMenten,
+    "gaussian": peaks.Gaussian,
+    "lorentzian": peaks.Lorentzian,
+    "voigt": peaks.Voigt,
+    "gaussian2d": peaks.Gaussian2d,
+}
+"""By their names in a file, which must not change when the classes' do."""
+_PAIRS = {"sum": base.Sum, "product": base.Product}
+_LIKELIHOODS = {
+    "rician": likelihoods.Rician(),
+    "poisson_gaussian": likelihoods.PoissonGaussian(),
+    "binomial": likelihoods.Binomial(),
+}
+
+
+class NotGivenError(ValueError):
+    """The fit used a function, which has not been passed again."""
+
+
+def _name_of(value: Any, table: dict[str, Any]) -> str | None:
+    return next((name for name, each in table.items() if each == value), None)
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    if kind := _name_of(type(model), _READY):
+        return {"kind": kind, "name": model.name, "names": [*model.names], "unit": model.is_unit}
+    if kind := _name_of(type(model), _PAIRS):
+        return {
+            "kind": kind,
+            "name": model.name,
+            "of": [*map(describe_model, (model.left, model.right))],
+        }
+    if isinstance(model, Joint):
+        members = [m._asdict() | {"function": describe_model(m.function)} for m in model.members]
+        return {"kind": "joint", "members": members, "only": model.only}
+    if isinstance(model, base.Wrapped):
+        own = {"names": [*model.names], "starts": dict(model.starts), "prefix": model.prefix}
+        return {"kind": "wrapped", "of": describe_model(model.function), **own}
+    if isinstance(model, Formula):
+        return {"kind": "expression", "text": model.text, "variables": [*model.variables]}
+    return {"kind": "function", "name": getattr(model, "__name__", type(model).__name__)}
+
+
+def model_of(stored: dict[str, Any], given: Any = None) -> Any:
+    """The model, or the one that is `given` in its place: for a joint fit, a dict by experiment."""
+    if (kind := stored["kind"]) == "joint":
+        if not isinstance(given, dict | None):
+            raise TypeError("For a joint fit, model must be a dict by experiment.")
+        members = (
+            Member(**m | {"function": model_of(m["function"], (given or {}).get(m["name"]))})
+            for m in stored["members"]
+        )
+        return Joint(tuple(members), stored["only"])
+    if given is not None and not isinstance(given, str):
+        return given
+    if kind in _READY:
+        return _READY[kind](stored["name"], tuple(stored["names"]), stored["unit"])
+    if kind in _PAIRS:
+        left, right = map(model_of, stored["of"])
+        return _PAIRS[kind](left, right, stored["name"])
+    if kind == "expression":
+        return Formula.parse(stored["text"], stored["variables"])
+    if kind == "wrapped":
+        inner = model_of(stored["of"])
+        wrapper = base.Expression if isinstance(inner, Formula) else base.Wrapped
+        return wrapper(
+            inner, tuple(stored["names"]), tuple(stored["starts"].items()), stored["prefix"]
+        )
+    raise NotGivenError(f"The fit used the function {stored['name']}. Pass it to load, as model.")
+
+
+def describe_loss(loss: Any) -> Any:
+    if isinstance(loss, likelihoods.Mixed):
+        return [[describe_loss(each), size] for each, size in loss.parts]
+    return loss if isinstance(loss, str) else _name_of(loss, _LIKELIHOODS) or "function"
+
+
+def loss_of(stored: Any, given: Any) -> Any:
+    if isinstance(stored, list):
+        return likelihoods.Mixed(tuple((loss_of(each, given), size) for each, size in stored))
+    if stored != "function":
+        return _LIKELIHOODS.get(stored, stored)
+    if given is None:
+        raise NotGivenError("The fit's likelihood has a function. Pass it to load again, as loss.")
+    return loss_and_sigma(given, None, None)[0]
+
+
+def describe_options(options: Any) -> dict[str, Any]:
+    """An optax optimiser is stored by that name alone."""
+    plain = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
+    method = options.method if isinstance(options.method, str) else "optax"
+    kept = "priors estimate_scale cov absolute_sigma max_steps gives_up history backend"
+    return {"method": method, "loss": describe_loss(options.loss)} | {
+        k: plain[k] for k in kept.split()
+    }
+
+
+def describe_index(index: Any) -> dict[str, Any] | None:
+    """A pandas index. Labels that are no numbers, times or text become text."""
+
+    def level(values: Any) -> dict[str, Any]:
+        zone = getattr(values, "tz", None)
+        array = np.asarray(values.tz_convert(None) if zone else values)
+        if not array.dtype.hasobject:
+            return {"values": array, "zone": zone and str(zone)}
+        plain = (v.item() if isinstance(v, np.generic) else v for v in array)
+        labels = [v if isinstance(v, str | int | float | None) else str(v) for v in plain]
+        return {"values": labels, "zone": None}
+
+    if index is None:
+        return None
+    levels = [level(index.get_level_values(i)) for i in range(index.nlevels)]
+    names = [name if isinstance(name, int | None) else str(name) for name in index.names]
+    return {"levels": levels, "names": names}
+
+
+def index_of(stored: dict[str, Any] | None) -> Any:
+    import pandas as pd
+
+    if stored is None:
+        return None
+    levels = [
+        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(each["zone"])
+        if each["zone"]
+        else pd.Index(each["values"])
+        for each in stored["levels"]
+    ]
+    whole = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
+    return whole.set_names(stored["names"])

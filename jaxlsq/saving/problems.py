@@ -1,0 +1,135 @@
+"""What a result keeps of its problem, as plain values, and back again with a check of the model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.devices import gathered
+from jaxlsq.problem import ties
+from jaxlsq.problem.build import Setup
+from jaxlsq.problem.model import Model
+from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.orthogonal import Measured
+from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.signature import Signature
+from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.results.source import Labels, precision_of
+from jaxlsq.saving import descriptions
+from jaxlsq.saving.descriptions import NotGivenError
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.tracing.layout import Layout
+
+CHECKED_FITS, CHECKED_POINTS = 4, 1024
+SLACK_POWER = 0.4
+"""A model is the stored one if its values agree to eps to this, as a share of their size."""
+_AXES = {"y": 1, "weight": 1, "lower": 1, "upper": 1, "loss_scale": 0, "whitener": 2, "prior": 2}
+"""Those of each array of the data, for one fit."""
+
+
+def _fingerprint(problem: Problem, fits: Array, params: Array) -> Array:
+    """Some values of the model at these parameters, and of a likelihood's cost there."""
+    if not len(fits):
+        return np.zeros((0, 1))
+    some = problem.take(fits).with_start(params)
+    values = evaluate(some, gradients=False, traced=False)[0]
+    sample = values[:, :: values.shape[1] // CHECKED_POINTS + 1]
+    if not problem.form.options.is_scored:
+        return sample
+    data = problem.form.map_own(lambda array: array[0], some.data)
+    cost = float(Objective(problem.form, data).weigh(values[0]).cost)
+    return np.vstack([sample, np.full(sample.shape[1], cost)])
+
+
+def describe(result: FitResult) -> dict[str, Any]:
+    source, model = result.source, result.source.model
+    with precision_of(result.solution):
+        problem = result._problem()
+        # Beside the estimates, a point near them shows a change in the meaning of a parameter.
+        fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
+        nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(0.01, 0.02, problem.form.size)
+        limits = (
+            np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data[2:4])
+        )
+        params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.form.dtype)
+        check = {"fits": fits, "params": params, "values": _fingerprint(problem, fits, params)}
+    own = {k: v._asdict() if k == "measured" else v for k, v in result.own.items()}
+    return {
+        "model": descriptions.describe_model(model.function),
+        "options": descriptions.describe_options(source.options),
+        "batch": [*source.batch],
+        "names": list(model.names or ()),
+        "free": model.free.unflatten(np.zeros(model.free.size)),
+        "fixed": model.fixed,
+        "tied": {name: getattr(tie, "text", None) for name, tie in model.tied.items()},
+        "helpers": sorted(model.helpers),
+        "shared": [*source.shared],
+        "is_part": source.is_part,
+        "x": result.x,
+        "own": own,
+        "x_by_length": model.examples,
+        "uncertain": model.uncertain,
+        "y_structure": source.outputs.tree.unflatten([0] * len(source.outputs.shapes)),
+        "data": {name: getattr(result.data, name) for name in _AXES},
+        "has_sigma": source.has_sigma,
+        "labels": [None if label is None else str(label) for label in source.labels[:2]],
+        "index": descriptions.describe_index(source.labels.fits),
+        "check": check,
+    }
+
+
+def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict[str, Any]:
+    """The context of a `FitResult`. `given` has the `model`, `tied` and `loss` of `load`."""
+    function, tied = descriptions.model_of(stored["model"], given["model"]), {}
+    for name, text in stored["tied"].items():
+        tie = text or (given["tied"] or {}).get(name)
+        if tie is None:
+            raise NotGivenError(f"{name} was tied by a function. Pass it to load again, in tied.")
+        tied[name] = ties.Expression.parse(tie) if isinstance(tie, str) else tie
+    plain = stored["options"]
+    loss = descriptions.loss_of(plain["loss"], given["loss"])
+    method = "lm" if plain["method"] == "optax" else plain["method"]
+    options = Options(**plain | {"loss": loss, "method": method})
+    own = {k: Measured(**v) if k == "measured" else v for k, v in stored["own"].items()}
+    model = Model(
+        function, Signature.of(function), Layout.split(stored["free"])[0], tuple(stored["names"]),
+        stored["fixed"], tied, jax.tree.structure(stored["y_structure"]), stored["x_by_length"],
+        frozenset(stored["helpers"]), stored["uncertain"],
+    )  # fmt: skip
+    check, arrays = (
+        stored["check"],
+        {k: v if v is None else np.asarray(v) for k, v in stored["data"].items()},
+    )
+    flags: Any = {name: None if a is None else a.ndim > _AXES[name] for name, a in arrays.items()}
+    with precision_of(check["params"]):
+        try:
+            traced = model.trace(own, stored["x"], start, False)
+        except (TypeError, ValueError, IndexError) as error:
+            raise ValueError(f"The model is not the one that was fitted: {error}") from error
+        form = Form(traced.program, Data(**flags, inputs=traced.per_fit), options)
+        inputs = jax.tree.map(
+            lambda a: a.astype(form.dtype) if a.dtype.kind == "f" else a, traced.inputs
+        )
+        starts = np.broadcast_to(start, (len(arrays["y"]), len(start)))
+        problem = Problem(form, Data(**arrays, inputs=inputs), starts)
+        if form.points != arrays["y"].shape[1] or not _agrees(problem, check):
+            raise ValueError("The model is not the one that was fitted: it gives other values.")
+    outputs = Outputs.of(traced.out_tree, traced.program.output_types)
+    setup = Setup(
+        problem, model, stored["x"], own, outputs, tuple(stored["batch"]), None,
+        tuple(stored["shared"]), has_sigma=stored["has_sigma"],
+    )  # fmt: skip
+    x, y = stored["labels"]
+    return FitResult.context_of(
+        setup, Labels(x, y, descriptions.index_of(stored["index"])), stored["is_part"]
+    )
+
+
+def _agrees(problem: Problem, check: dict[str, Array]) -> bool:
+    found, expected = _fingerprint(problem, check["fits"], check["params"]), check["values"]
+    sizes = np.max(abs(expected), axis=1, keepdims=True, where=np.isfinite(expected), initial=0)
+    slack = np.finfo(problem.form.dtype).eps ** SLACK_POWER
+    return bool(np.isclose(found, expected, 0, slack * sizes, equal_nan=True).all())

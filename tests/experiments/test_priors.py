@@ -1,0 +1,188 @@
+"""Priors and ties. All data are simulated."""
+
+import iminuit.cost
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import xarray
+from scipy import optimize
+
+import jaxlsq as lsq
+import jaxlsq.xarray
+from jaxlsq import models
+from tests.nonlinear.common import BACKENDS, P0, X, assert_agrees, curves, numpy_decay
+
+PRIORS, KNOWN = {"k": (1.1, 0.03), "c": (4.0, 0.5)}, {"sigma": 2.0, "absolute_sigma": True}
+
+
+def penalties(k, c):
+    return np.array([(k - 1.1) / 0.03, (c - 4) / 0.5])
+
+
+def by_scipy(residuals, start):
+    found = optimize.least_squares(residuals, start, "3-point", xtol=1e-15, ftol=1e-15, gtol=1e-15)
+    return found.x, np.sqrt(np.diag(np.linalg.inv(found.jac.T @ found.jac)))
+
+
+def with_noise(y, sigma):
+    return by_scipy(
+        lambda p: np.r_[(numpy_decay(X, *p) - y) / sigma, penalties(*p[1:])], [80, 1, 1]
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_fit_is_iminuits_constrained_one(backend):
+    y = curves()
+    cost = iminuit.cost.LeastSquares(X, y, 2.0, numpy_decay)
+    peer = iminuit.Minuit(
+        cost + iminuit.cost.NormalConstraint(["k", "c"], [1.1, 4], [0.03, 0.5]), **P0
+    )
+    peer.tol = 1e-6
+    peer.migrad().minos()
+    fit = lsq.fit(numpy_decay, X, y, P0, priors=PRIORS, backend=backend, **KNOWN)
+    np.testing.assert_allclose([*fit.values, fit.cost], [*peer.values, peer.fval], rtol=1e-5)
+    np.testing.assert_allclose(fit.errors, peer.errors, rtol=0.02)
+    ends = np.array(fit.conf_int(0.682689, "profile", of="k")["k"]) - fit.params["k"]
+    np.testing.assert_allclose(ends, [peer.merrors["k"].lower, peer.merrors["k"].upper], rtol=2e-3)
+    assert (fit.n_obs, fit.chi2) == (32, pytest.approx(np.sum((fit.residuals / 2) ** 2)))
+
+
+@pytest.mark.parametrize("unit", [1, 1e-8])
+def test_unknown_noise_is_estimated(unit):
+    priors = PRIORS | {"c": (4 * unit, 0.5 * unit)}
+    fit = lsq.fit(numpy_decay, X, unit * curves(), [80 * unit, 30, unit], priors=priors)
+    assert fit.sse == pytest.approx(np.sum(fit.residuals**2))
+    assert_agrees(fit, np.array(with_noise(curves(), fit.rmse / unit)) * [unit, 1, unit])
+
+
+def test_two_fits_in_turn_are_one_of_both():
+    model, (first, second) = models.polynomial(2), curves(2)
+    earlier = lsq.fit(model, X, first, **KNOWN)
+    both = lsq.fit(model, np.r_[X, X[:2]], np.r_[first, second[:2]], **KNOWN)
+    assert_agrees(
+        lsq.fit(model, X[:2], second[:2], priors=earlier, **KNOWN), (both.values, both.errors)
+    )
+
+
+def test_each_fit_has_its_own_prior_and_the_intervals_cover():
+    rng = np.random.default_rng(0)
+    ys, means = curves(1000), rng.normal(1.2, 0.03, 1000)
+    ys[3, 4] = np.nan
+    fits = lsq.fit_many(
+        numpy_decay, X, ys, P0, priors={"k": (means, 0.03)}, bounds={"a": (0, None)}
+    )
+    low, high = fits.conf_int()["k"]
+    assert 0.93 <= np.mean((low < 1.2) & (1.2 < high)) <= 0.97
+    table = pd.DataFrame(
+        {"g": np.arange(4).repeat(32), "x": np.tile(X, 4), "y": ys[:4].ravel()}
+    ).dropna()
+    groups = lsq.fit_groups(
+        numpy_decay, table, P0, x="x", y="y", by="g", priors={"k": (pd.Series(means[:4]), 0.03)}
+    )
+    cube, prior = (
+        xarray.DataArray(ys[:4], {"t": X}, ("g", "t")),
+        xarray.DataArray(means[:4], dims="g"),
+    )
+    labelled = jaxlsq.xarray.fit(numpy_decay, cube, "t", P0, priors={"k": (prior, 0.03)})
+    np.testing.assert_allclose([groups.values, labelled.params], [fits.values[:4]] * 2, rtol=1e-3)
+    assert '"priors"' in labelled.attrs["options"] and labelled.attrs["model"] == "numpy_decay"
+    # The same data twice over halve the variances.
+    once = lsq.fit_many(numpy_decay, X, ys[:4], P0, sigma=2, absolute_sigma=True)
+    twice = lsq.fit_many(numpy_decay, X, ys[:4], P0, sigma=2, absolute_sigma=True, priors=once)
+    np.testing.assert_allclose(twice.errors / once.errors, 0.5**0.5, 1e-3)
+
+
+@pytest.mark.parametrize("known", [KNOWN, {}])
+def test_a_shared_parameter_has_its_prior_once(known):
+    ys = curves(3)
+    fits = lsq.fit_many(numpy_decay, X, ys, P0, priors=PRIORS, shared="k", **known)
+    sigma = 2 if known else np.sqrt(fits.shared.sse / fits.shared.dof)
+
+    def residuals(p):
+        misfit = (numpy_decay(X, p[1:4, None], p[0], p[4:, None]) - ys) / sigma
+        return np.r_[misfit.ravel(), (p[0] - 1.1) / 0.03, (p[4:] - 4) / 0.5]
+
+    expected = np.array(by_scipy(residuals, [1, 80, 80, 80, 1, 1, 1]))
+    assert_agrees(fits[0], expected[:, [1, 0, 4]], 1e-5)
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber", "poisson"])
+def test_the_gradient_by_a_prior_is_that_of_differences(loss):
+    def fit(mean):
+        found = lsq.fit(numpy_decay, X, abs(curves()), P0, priors={"k": (mean, 0.03)}, loss=loss)
+        return found.params["a"] + found.stderr["a"]
+
+    with jax.enable_x64(True):
+        slope = float(jax.grad(fit)(1.1))
+    assert slope == pytest.approx((fit(1.1001) - fit(1.0999)) / 2e-4, 1e-3)
+
+
+def test_an_inequality_between_ready_peaks():
+    model, x = (
+        models.gaussian.prefixed("a_") + models.gaussian.prefixed("b_"),
+        np.linspace(0, 9, 90),
+    )
+    y = model(x, 3, 3, 0.5, 2, 5, 0.6) + np.random.default_rng(0).normal(0, 0.05, 90)
+    free, tied = lsq.fit(model, x, y), {"b_center": "a_center + split"}
+    fit = lsq.fit(model, x, y, {"split": 1}, tied=tied, bounds={"split": (0, None)})
+    np.testing.assert_allclose(
+        [fit.values[:6], fit.errors[:6]], [free.values, free.errors], rtol=1e-6
+    )
+    gap = free.conf_int(method="profile", of=lambda p: p["b_center"] - p["a_center"])
+    np.testing.assert_allclose(fit.conf_int(method="profile", of="split")["split"], gap, rtol=1e-5)
+    ends = [each.conf_int(method="profile", of="b_center")["b_center"] for each in (fit, free)]
+    np.testing.assert_allclose(*ends, rtol=1e-5)
+    doubled = lsq.fit(model, x, y, {"split": 1}, tied={"b_center": "a_center + 2*split"})
+    assert 2 * doubled.params["split"] == pytest.approx(fit.params["split"])
+
+
+def cubic(x, c):
+    return np.polyval(c, x)
+
+
+def test_single_entries_are_fixed_bounded_and_tied():
+    y = cubic(X, [1, 2, 4, 7.0]) + np.random.default_rng(0).normal(0, 0.5, 32)
+    plain = lsq.fit(lambda x, a: cubic(x, np.stack([a, 2 * a, 4 * a, 7 + 0 * a])), X, y, [2])
+    tied = {"c[2]": "2*c[1]", "c[1]": lambda p: 2 * p["c"][0]}
+    options = {"tied": tied, "fixed": {"c[3]": 7}, "bounds": {"c[0]": (0, 9)}}
+    fit = lsq.fit(cubic, X, y, {"c": np.ones(4)}, **options)
+    shares = np.array([1, 2, 4, 0])
+    assert_agrees(fit, (plain.values * shares + [0, 0, 0, 7], plain.errors * shares))
+    assert (fit.dof, fit.aic) == (plain.dof, pytest.approx(plain.aic))
+    np.testing.assert_allclose(fit.band(X), plain.band(X))
+    np.testing.assert_allclose(
+        fit.conf_int(0.9, "profile", "c[2]")["c[2]"], 4 * np.array(plain.conf_int(0.9)["a"]), 1e-5
+    )
+    fits = lsq.fit_many(cubic, X, [y, y], {"c": np.ones(4)}, **options)
+    np.testing.assert_allclose(fits.values, [fit.values] * 2, rtol=1e-5)
+
+
+def test_a_start_outside_its_bounds_for_some_fits_is_moved_inside():
+    start = P0 | {"a": np.array([80, -3, 90.0])}
+    assert lsq.fit_many(numpy_decay, X, curves(3), start, bounds={"a": (1, None)}).converged.all()
+    with pytest.raises(ValueError, match="outside its bounds"):
+        lsq.fit_many(numpy_decay, X, curves(3), start, bounds={"a": (95, None)})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"priors": {"k": (1, 0)}}, "prior of k.*positive"),
+        ({"priors": {"k": (1, -1)}}, "prior of k.*positive"),
+        ({"priors": {"kk": (1, 1)}}, "priors names 'kk'.*Did you mean 'k'"),
+        ({"priors": {"k": (1, 1)}, "fixed": {"k": 1}}, "k is fixed or tied"),
+        ({"tied": {"cc": "a"}}, "tied names 'cc'"),
+        ({"tied": {"c": "a/ratio"}}, "uses 'ratio'.*start"),
+        ({"tied": {"c": "a/20"}, "p0": P0 | {"spare": 1}}, "p0 names 'spare'"),
+        ({"tied": {"c": "a", "a": "2*c"}}, "circle"),
+        (
+            {"model": cubic, "p0": {"c": np.ones(3)}, "tied": {"c[0]": "c[1]", "c[1]": "c[0]"}},
+            "circle",
+        ),
+        ({"model": cubic, "p0": {"c": np.ones(3)}, "tied": {"c[0]": "c[3]"}}, r"c\[3\].*shape"),
+    ],
+)
+def test_bad_input_names_its_cause(options, words):
+    with pytest.raises(ValueError, match=words):
+        lsq.fit(**{"model": numpy_decay, "x": X, "y": curves(), "p0": P0} | options)
