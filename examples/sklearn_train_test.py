@@ -26,7 +26,8 @@ models = {
     "robust (MM)": RobustRegression(),
 }
 print(f"{'':30}{'test MSE':>10}{'test R²':>10}")
+errors = {}
 for name, model in models.items():
     model.fit(X_train, y_train)
-    mse = mean_squared_error(y_test, model.predict(X_test))
-    print(f"{name:30}{mse:10.3f}{model.score(X_test, y_test):10.3f}")
+    errors[name] = mean_squared_error(y_test, model.predict(X_test))
+    print(f"{name:30}{errors[name]:10.3f}{model.score(X_test, y_test):10.3f}")

@@ -1,4 +1,4 @@
-"""How and where the tests compile."""
+"""Where the tests run."""
 
 import os
 
@@ -11,13 +11,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling(request):
-    """Most of the tests' time is compiling, so most of them skip the compiler's optimisations."""
-    optimised = request.node.get_closest_marker("optimised") is not None
-    jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -44,6 +44,9 @@ CLAIMS = {
     "ode_subjects": lambda v: near(v["subjects"].shared, km=4) and v["subjects"].converged.all(),
     "posterior": lambda v: np.allclose(v["chain"].std(axis=0), v["fit"].errors, rtol=0.2),
     "joint_fit": lambda v: near(v["fit"], k=0.7),
+    "straight_line": lambda v: all(np.isclose(*pair, rtol=1e-12) for pair in v["pairs"].values()),
+    "regression_diagnostics": lambda v: v["low"] < 1.5 < v["high"],
+    "sklearn_train_test": lambda v: min(v["errors"], key=v["errors"].get) == "robust (MM)",
     "network": lambda v: min(v["ax"].lines[0].get_ydata()) < 0.025,
 }
 

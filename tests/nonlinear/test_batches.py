@@ -22,8 +22,6 @@ from jaxlsq.backends.xla import tiling
 from jaxlsq.backends.xla.tiling import Tiling
 from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, numpy_decay, scipy_fit
 
-pytestmark = pytest.mark.optimised
-
 
 def assert_near(fit, values, errors):
     assert np.all(abs(fit.values - values) <= 0.01 * errors)
