@@ -18,6 +18,10 @@ Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer: most of the package serves all three."""
 PIECE = 2**22
 """The bytes of a large host array that one thread works on at a time."""
+ALIGNED_FROM = 2**16
+"""Bytes. JAX copies a smaller array in less time than aligning it takes."""
+UNDERFLOW_MARGIN = 1e3
+"""Squares this near the least normal number may already have been flushed to zero."""
 
 
 def is_traced(*trees: Any) -> bool:
@@ -102,7 +106,7 @@ def has_underflowed(sse: Array, count: Array, size: Array) -> Array:
     Such an sse would pass for a perfect fit. In larger data it is one, to half their digits.
     """
     limits = np.finfo(sse.dtype)
-    least = 1e3 * float(limits.tiny) * count
+    least = UNDERFLOW_MARGIN * float(limits.tiny) * count
     return (sse < least) & (size > 0) & (size < (least / float(limits.eps)) ** 0.5)
 
 
@@ -145,7 +149,7 @@ def checksum(*arrays: np.ndarray) -> int:
 
 def private_copy(array: np.ndarray) -> np.ndarray:
     """A copy. A large one begins on a 64-byte boundary, where JAX can use it without another."""
-    if array.nbytes < 2**16:
+    if array.nbytes < ALIGNED_FROM:
         return np.array(array)
     raw = np.empty(array.nbytes + 64, np.uint8)
     first = -raw.ctypes.data % 64

@@ -14,10 +14,11 @@ from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
 from jaxlsq.problem import axes
-from jaxlsq.problem.build import Setup, curve_problem
+from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
 from jaxlsq.problem.options import Request, loss_and_sigma
+from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import GroupsResult, Part
@@ -74,7 +75,7 @@ def fit_groups(
     by_row = {name: _by_row(table, options.get(name), name) for name in ("sigma_x", "groups")}
     if not getattr(options.get("priors"), "groups", sizes.index).equals(sizes.index):
         raise ValueError("The fit that is given as priors has other groups than this table.")
-    xs, ys, errors, root = _read(table, x, y, errors, options.get("missing", "omit"))
+    xs, ys, errors, root_weight = _read(table, x, y, errors, options.get("missing", "omit"))
     model = as_model(model, xs)
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
@@ -89,18 +90,20 @@ def fit_groups(
     given = {name: _in_order(value, sizes.index, name) for name, value in given.items()}
 
     def setup_of(
-        own: frozenset[str], fits: Array, width: int, **more: Any
+        per_fit_names: frozenset[str], fits: Array, width: int, **more: Any
     ) -> tuple[Setup, Request, Array]:
         """The problem of these groups, and their rows. A short one repeats its last, with no y."""
         real = np.arange(width) < lengths[fits, None]
         rows = order[firsts[fits, None] + np.minimum(np.arange(width), lengths[fits, None] - 1)]
-        chosen = given | {name: axes.marked(given[name], own) for name in ("p0", "fixed")}
+        chosen = given | {name: axes.marked(given[name], per_fit_names) for name in ("p0", "fixed")}
         chosen = _pick(chosen, fits, len(lengths))
         start = chosen.pop("p0") or p0
-        if root is not None and root.ndim:
+        if root_weight is not None and root_weight.ndim:
             with np.errstate(divide="ignore"):
                 chosen |= (
-                    {"weights": root[rows] ** 2} if sigma is None else {"sigma": 1 / root[rows]}
+                    {"weights": root_weight[rows] ** 2}
+                    if sigma is None
+                    else {"sigma": 1 / root_weight[rows]}
                 )
         at = (
             order[firsts[more.pop("borrowed")] + np.arange(width)] + 0 * rows
@@ -125,16 +128,16 @@ def fit_groups(
         ):
             return frozenset()
 
-        def attempt(own: frozenset[str]) -> frozenset[str]:
-            setup_of(own, longest, lengths.max())
-            return own
+        def attempt(per_fit_names: frozenset[str]) -> frozenset[str]:
+            setup_of(per_fit_names, longest, lengths.max())
+            return per_fit_names
 
         return axes.decide(given["p0"], given["fixed"], everyone, lengths.max(), attempt)
 
-    def padded(own: frozenset[str], fits: Array) -> tuple[Setup, Request, Array]:
+    def padded(per_fit_names: frozenset[str], fits: Array) -> tuple[Setup, Request, Array]:
         """All the groups as one batch, for a global fit."""
         width, distinct = lengths.max(), np.unique(lengths[fits], return_index=True)
-        found = setup_of(own, fits, width)
+        found = setup_of(per_fit_names, fits, width)
         if len(distinct[0]) == 1 or _cannot_tell(found[0], *distinct):
             return found
         if len(distinct[0]) > MOST_LENGTHS:
@@ -142,23 +145,23 @@ def fit_groups(
                 f"With shared, a model that mixes or counts its points takes groups of at most "
                 f"{MOST_LENGTHS} lengths, and these have {len(distinct[0])}."
             )
-        return setup_of(own, fits, width, lengths=lengths[fits])
+        return setup_of(per_fit_names, fits, width, lengths=lengths[fits])
 
-    def batches(own: frozenset[str]) -> Iterator[tuple[Array, Setup, Request, Array]]:
+    def batches(per_fit_names: frozenset[str]) -> Iterator[tuple[Array, Setup, Request, Array]]:
         """Groups of one length are one batch, so a long group costs the others nothing."""
         left, least, last = np.argsort(-lengths, stable=True), 0, 0
         if request.shared:
-            yield left, *padded(own, left)
+            yield left, *padded(per_fit_names, left)
             return
         while len(left) and lengths[left[0]] >= least:
             fits, left = np.split(left, [np.sum(lengths[left] == lengths[left[0]])])
-            yield fits, *(found := setup_of(own, fits, lengths[last := fits[0]]))
+            yield fits, *(found := setup_of(per_fit_names, fits, lengths[last := fits[0]]))
             data = found[0].problem.data
             least = int(np.sum(data.lower < data.upper, axis=-1).min())
             least -= found[0].problem.form.options.priors
         if len(left):
             # Groups that are too short to fit need only a status, and borrow the last one's x.
-            yield left, *setup_of(own, left, lengths[last], borrowed=last)
+            yield left, *setup_of(per_fit_names, left, lengths[last], borrowed=last)
 
     def solve_parts(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
         for fits, setup, part, rows in batches(decided()):
@@ -198,8 +201,10 @@ def _read(
         if np.ndim(value):
             raise TypeError(f"{name} must be the name of a column, or one number.")
     errors = {k: numbers(v, k) if isinstance(v, str) else v for k, v in errors.items()}
-    root = root_weights(**errors, unused=gaps if any(map(np.ndim, errors.values())) else False)
-    return xs, ys, errors, root
+    root_weight = root_weights(
+        **errors, unused=gaps if any(map(np.ndim, errors.values())) else False
+    )
+    return xs, ys, errors, root_weight
 
 
 def _by_row(table: Any, value: Any, role: str) -> Any:
@@ -230,12 +235,12 @@ def _cannot_tell(setup: Setup, lengths: Array, fits: Array) -> bool:
     for length, fit in zip(lengths, fits, strict=True):
         if (expected := resized(problem.form.program, int(length))) is None:
             return False
-        x = jax.tree.map(itemgetter((slice(1), slice(length))), setup.own["x"])
-        traced = setup.model.trace(setup.own | {"x": x}, None, problem.start[fit], False)
+        x = jax.tree.map(itemgetter((slice(1), slice(length))), setup.per_fit["x"])
+        traced = setup.model.trace(setup.per_fit | {"x": x}, None, problem.start[fit], False)
         if traced.program.outline != expected.outline or traced.per_fit != flags:
             return False
-        for is_own, short, long in zip(flags, traced.inputs, problem.data.inputs, strict=True):
-            if not (is_own or np.array_equal(short, long, equal_nan=True)):
+        for is_per_fit, short, long in zip(flags, traced.inputs, problem.data.inputs, strict=True):
+            if not (is_per_fit or np.array_equal(short, long, equal_nan=True)):
                 return False
     return True
 

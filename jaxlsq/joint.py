@@ -20,10 +20,11 @@ from jaxlsq.inference.likelihoods import Mixed
 from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
-from jaxlsq.problem.build import Setup, curve_problem
+from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import ROBUST_LOSSES, Request
 from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
 from jaxlsq.results.joint import JointResult, Noise
 from jaxlsq.status import Status
@@ -97,24 +98,27 @@ def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setu
         start = {} if p0 or hasattr(model, "guess") else signature.default_start()
         start |= dict.fromkeys(request.tied, 1.0) | dict(p0 or {}) | request.fixed
         start = {key: value for key, value in start.items() if key in signature.declared}
-        own = Request(traced=request.traced, dtype=request.dtype, is_part=True, **given)
-        return curve_problem(model, x, y, start, own, batched=False)
+        alone = Request(traced=request.traced, dtype=request.dtype, is_part=True, **given)
+        return curve_problem(model, x, y, start, alone, batched=False)
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in the experiment {name!r}.")
         raise
 
 
 def _together(apart: dict[str, Setup], p0: Any, request: Request) -> tuple[Setup, Request]:
-    members, start, y, weights = [], {}, {}, {}
+    members, y, weights = [], {}, {}
+    start: dict[str, Any] = {}
     for name, setup in apart.items():
         data, model = setup.problem.data, setup.model
         members.append(Member(name, model.function, model.names or (), setup.x))
         start = model.free.unflatten(setup.problem.start[0]) | start
         y[name] = setup.outputs.unflatten(data.y[0])
-        roots = setup.outputs.unflatten(
+        root_weights = setup.outputs.unflatten(
             namespace(data.weight).broadcast_to(data.weight, data.y.shape)[0]
         )
-        weights[name] = map_arrays(lambda root, _: root.real**2, roots, "weights")
+        weights[name] = map_arrays(
+            lambda root_weight, _: root_weight.real**2, root_weights, "weights"
+        )
     held = {*request.fixed, *request.tied}
     start = {key: value for key, value in (start | dict(p0 or {})).items() if key not in held}
     # JAX puts the outputs in the order of their names.
@@ -186,7 +190,9 @@ def _reweighted(
 
     def weighted(levels: Array, start: Array) -> Setup:
         weight = (data.weight / xp.repeat(levels, np.array(sizes))).astype(problem.form.dtype)
-        return setup._replace(problem=Problem(problem.form, data._replace(weight=weight), start))
+        return dataclasses.replace(
+            setup, problem=Problem(problem.form, data._replace(weight=weight), start)
+        )
 
     # The first levels are the spreads of y, which already make the fit free of units.
     means = [xp.nanmean(xp.where(used, data.y[0], np.nan)[n.first : n.end]) for n in noises]

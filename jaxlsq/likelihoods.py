@@ -35,4 +35,4 @@ def gaussian(sd: Callable[[Any], Any]) -> Scaled:
         raise TypeError(
             f"sd must be a function of the mean, not {sd!r:.60}. For a number, use sigma."
         )
-    return Scaled(_kinds.Gaussian(ScalarFunction(sd, 1, "sd")), None, "sd")
+    return Scaled(_kinds.ModelledVariance(ScalarFunction(sd, 1, "sd")), None, "sd")

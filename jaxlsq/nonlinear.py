@@ -11,9 +11,10 @@ from jaxlsq.batch.progress import progress_bar
 from jaxlsq.devices import auto_sharded
 from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.models import as_model
-from jaxlsq.problem.build import Setup, curve_problem, residual_problem
+from jaxlsq.problem.build import curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.setup import Setup
 from jaxlsq.results import tables
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import PartedResult

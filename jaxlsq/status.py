@@ -18,19 +18,23 @@ class Status(IntEnum):
     @property
     def message(self) -> str:
         """The likely cause and its remedy."""
-        return _MESSAGES[self]
+        return self.advice()
+
+    def advice(self, p0: str = "p0", starts: str = "starts=", max_steps: str = "max_steps") -> str:
+        """The `message`, with the options spelt as another interface has them."""
+        return _MESSAGES[self].format(p0=p0, starts=starts, max_steps=max_steps)
 
 
 _MESSAGES = {
     Status.CONVERGED: "The fit reached a minimum.",
     Status.MAX_STEPS: (
         "The fit was still improving slowly when its steps ran out. Start nearer the answer, bound "
-        "any parameter that is running off, or set a larger max_steps."
+        "any parameter that is running off, or set a larger {max_steps}."
     ),
     Status.STALLED: (
         "No step lowers the sum of squares, yet this is not a minimum. The model may be flat at "
         "the start, have a jump, or end at the edge of its domain: start nearer the answer, set "
-        "bounds, or try starts=32. If x is far from zero, as dates are, subtract an origin."
+        "bounds, or try {starts}32. If x is far from zero, as dates are, subtract an origin."
     ),
     Status.DIVERGED: (
         "The sum of squares blew up. Lower the optimiser's learning rate, or use method='gd' or "
@@ -38,7 +42,7 @@ _MESSAGES = {
     ),
     Status.NON_FINITE: (
         "The data, the start, or the model or its derivative at the start is NaN or infinite. "
-        "Choose a p0 at which the model is defined for every x. If x is far from zero, as dates "
+        "Choose a {p0} at which the model is defined for every x. If x is far from zero, as dates "
         "are, subtract an origin. If y is too large or small to be squared, change its unit."
     ),
     Status.TOO_FEW_POINTS: (
@@ -55,6 +59,17 @@ class Role(IntEnum):
     FIXED = 1
     AT_BOUND = 2
     UNDETERMINED = 3
+
+
+class StartError(ValueError):
+    """Something is wrong with `p0`. `fault` says what, and can follow another name for it."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"p0 {self.fault}"
 
 
 class ConvergenceError(RuntimeError):

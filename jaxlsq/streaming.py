@@ -13,11 +13,12 @@ from jaxlsq.arrays import checksum
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.problem import axes
-from jaxlsq.problem.build import Setup, batch_shapes, curve_problem
+from jaxlsq.problem.build import batch_shapes, curve_problem
 from jaxlsq.problem.carried import rows_of
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, as_value
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.parts import Part, PartedResult
@@ -92,7 +93,7 @@ def _kept(value: Any) -> Any:
 
 def _checksum(setup: Setup) -> int:
     data = setup.problem.data
-    return checksum(data.y, data.weight, *jax.tree.leaves(setup.own))
+    return checksum(data.y, data.weight, *jax.tree.leaves(setup.per_fit))
 
 
 def _reader(
@@ -105,9 +106,13 @@ def _reader(
     )
     for batch in batch_shapes(y.shape, request.mask):
 
-        def attempt(own: frozenset[str], batch: tuple[int, ...] = batch) -> Callable[[Any], Setup]:
-            decided = replace(request, fixed=axes.marked(request.fixed, own))
-            read = partial(_read, model, x, y, axes.marked(start, own) or p0, decided, batch)
+        def attempt(
+            per_fit_names: frozenset[str], batch: tuple[int, ...] = batch
+        ) -> Callable[[Any], Setup]:
+            decided = replace(request, fixed=axes.marked(request.fixed, per_fit_names))
+            read = partial(
+                _read, model, x, y, axes.marked(start, per_fit_names) or p0, decided, batch
+            )
             read((*(0,) * (len(batch) - 1), slice(0, 1)))
             return read
 
@@ -175,7 +180,7 @@ def _read(
         if len(block) > 1:
             error.add_note(f"Positions count from the start of the block y{list(index)}.")
         raise
-    return setup._replace(mask=None) if request.mask is None else setup
+    return replace(setup, mask=None) if request.mask is None else setup
 
 
 def _blocks(y: Any, batch: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:

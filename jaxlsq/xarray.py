@@ -237,12 +237,12 @@ class _Task:
             # An x with none of the curve's dimensions is one number for each fit.
             if per_point and (name != "x" or set(core) & set(leaf.dims)):
                 variable = variable.set_dims({**leaf.sizes, **{d: data.sizes[d] for d in core}})
-            own = [d for d in core if d in variable.dims]
-            own += [d for d in variable.dims if d not in data.dims]
+            core_dims = [d for d in core if d in variable.dims]
+            core_dims += [d for d in variable.dims if d not in data.dims]
             if not (set(batch) & set(leaf.dims) or name == "mask"):
-                return np.array(variable.transpose(*own))[()]
-            arrays.append(xr.DataArray(variable.set_dims([*batch, *own])))
-            return _Slot(len(arrays), len(own))
+                return np.array(variable.transpose(*core_dims))[()]
+            arrays.append(xr.DataArray(variable.set_dims([*batch, *core_dims])))
+            return _Slot(len(arrays), len(core_dims))
 
         placed = dict(arguments)
         for name in _LABELLED:
@@ -291,7 +291,7 @@ class _Task:
             return value if isinstance(value, Marked) else lsq.common(value)
 
         arguments = given | {k: _map_leaves(fill, given[k]) for k in _LABELLED if k in given}
-        if own_x := _has_slot(given["x"]):
+        if per_fit_x := _has_slot(given["x"]):
             arguments["x"] = _map_leaves(for_each, given["x"])
         for name in ("p0", "fixed"):
             if isinstance(value := given.get(name), Mapping):
@@ -302,7 +302,7 @@ class _Task:
                     raise TypeError(f"{name} must be a DataArray if it differs between fits.")
                 arguments[name] = marked(given[name])
         mask = True if given.get("mask") is None else arguments["mask"]
-        return arguments | {"per_fit_x": own_x, "mask": np.full(rows, mask)}
+        return arguments | {"per_fit_x": per_fit_x, "mask": np.full(rows, mask)}
 
     @property
     def __name__(self) -> str:
@@ -315,10 +315,10 @@ class _Task:
 
 def _flat(block: Array, shape: tuple[int, ...], axes: int) -> Array:
     """A row for each fit. An empty block gets one, as it must still give the results' layout."""
-    own = block.shape[block.ndim - axes :]
+    core_shape = block.shape[block.ndim - axes :]
     if not (count := math.prod(shape)):
-        return np.ones((1, *own), block.dtype)
-    return np.broadcast_to(block, shape + own).reshape(count, *own)
+        return np.ones((1, *core_shape), block.dtype)
+    return np.broadcast_to(block, shape + core_shape).reshape(count, *core_shape)
 
 
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -363,10 +363,10 @@ def _run_lazily(task: _Task, arrays: list[xr.DataArray]) -> tuple[list[str], lis
         # Either the call is wrong, and this raises again, or the user's code needs a real curve.
         names, like = task.run(*(corner.values for corner in corners), dry=True)
 
-    own = [[f"a{i}_{k}" for k in range(axes, a.ndim)] for i, a in enumerate(arrays)]
+    inputs = [[f"a{i}_{k}" for k in range(axes, a.ndim)] for i, a in enumerate(arrays)]
     outs = [[f"b{i}_{k}" for k in range(axes, a.ndim)] for i, a in enumerate(like)]
     sizes = {f"b{i}_{k}": a.shape[k] for i, a in enumerate(like) for k in range(axes, a.ndim)}
-    signature = "->".join(",".join(f"({','.join(d)})" for d in side) for side in (own, outs))
+    signature = "->".join(",".join(f"({','.join(d)})" for d in side) for side in (inputs, outs))
     quiet = replace(task, arguments=task.arguments | {"progress": False})
     values = dask.array.apply_gufunc(
         quiet, signature, *(a.data for a in arrays), output_sizes=sizes,

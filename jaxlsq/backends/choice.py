@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused import cuda, first_use, processor
+from jaxlsq.backends.fused import callback, cuda, first_use, processor
 from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
 from jaxlsq.backends.fused.reading import reading_of, refusal_of
@@ -69,6 +69,8 @@ def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
         reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
     if tolerance is None and (place.is_traced or not place.is_host):
         reason = "it is a global fit " + ("under a transform" if place.is_traced else "on a GPU")
+    if place.is_host and (place.is_traced or tolerance is None) and not (reason or callback.EXISTS):
+        reason = "this version of JAX cannot call a kernel from its own code"
     if reason or tolerance is None:
         return _refused(form, reason) if reason else FUSED
     return checked(problem, next(route(form, tolerance, True, is_traced=place.is_traced))[0], place)

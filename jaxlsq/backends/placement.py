@@ -62,7 +62,7 @@ def sent_ahead(problem: Problem, repeats: int) -> Problem:
     places = choose_devices(problem, repeats)
     if len(places) > 1 or Place(tuple(places)).is_host:
         return problem
-    data = problem.form.map_own(lambda array: jax.device_put(array, places[0]), problem.data)
+    data = problem.form.map_per_fit(lambda array: jax.device_put(array, places[0]), problem.data)
     return Problem(problem.form, data, problem.start)
 
 
@@ -78,10 +78,10 @@ class Placement:
         """How the fits are sharded, if they came so."""
         if not all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(data)):
             data = devices.settled(data)
-            mesh = None if alone else devices.mesh_of(form.own_arrays(data))
+            mesh = None if alone else devices.mesh_of(form.per_fit_arrays(data))
             if mesh and (spec := devices.split(mesh, count, 0))[0]:
                 self.whole = NamedSharding(mesh, spec)
-                data = jax.tree.map(self._shard, form.per_fit, data)
+                data = form.per_fit.map(self._shard, data)
             elif _is_short(form) if alone else devices.mesh_of(data):
                 data = devices.gathered(data)
             problem = Problem(form, data, problem.start)
@@ -95,8 +95,8 @@ class Placement:
             ends = [count * i // len(self.devices) for i in range(len(self.devices) + 1)]
             self.runs = list(map(range, ends, ends[1:]))
 
-    def _shard(self, own: bool, array: Array) -> Array:
-        if own and isinstance(array, jax.Array):
+    def _shard(self, is_per_fit: bool, array: Array) -> Array:
+        if is_per_fit and isinstance(array, jax.Array):
             return jax.device_put(array, self.whole)
         return devices.to_host(array)
 
@@ -121,12 +121,12 @@ class Placement:
         if len(self.runs) == 1 and not devices.resident_leaves(problem.data):
             return problem
 
-        def view(own: bool, array: Array) -> np.ndarray:
-            if own and isinstance(array, jax.Array) and self.whole:
+        def view(is_per_fit: bool, array: Array) -> np.ndarray:
+            if is_per_fit and isinstance(array, jax.Array) and self.whole:
                 return np.asarray(self.parts(array)[which])
-            return np.asarray(array)[run] if own else np.asarray(array)
+            return np.asarray(array)[run] if is_per_fit else np.asarray(array)
 
-        data = jax.tree.map(view, problem.form.per_fit, problem.data)
+        data = problem.form.per_fit.map(view, problem.data)
         return Problem(problem.form, data, problem.start[run])
 
     def complete(self, table: Any) -> Any:

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -23,10 +23,11 @@ from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS, Kernel, kernel_for, local_sharding
 from jaxlsq.backends.xla.tiling import Tiling
+from jaxlsq.caching import Recent
 from jaxlsq.problem.problem import WORTH_COMPILING, Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import HANDED_OVER, RUNNING
 from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.state import HANDED_OVER, RUNNING
 from jaxlsq.tracing.analysis import resized
 
 FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
@@ -35,6 +36,9 @@ WIDE_LEFT = 1 / 32
 """That of an accelerator's wide tile, whose stragglers are to fit into one narrow tile."""
 SHRINK = 4
 """What a chunk that did not fit in memory is divided by."""
+
+_first_lengths = Recent(CACHED_KERNELS)
+"""By model: the number of points with which it first came."""
 
 
 class _Job(NamedTuple):
@@ -73,13 +77,12 @@ class Scheduler:
     ) -> None:
         self.placement, self.stage, self.table, self.kind = placement, stage, table, kind
         problem = placement.problem
-        self.problem = problem = problem if kind.has_own_code else _in_standard_length(problem)
+        self.problem = problem = problem if kind.is_fused else _in_standard_length(problem)
         self._widest = math.inf
         """The most fits that a chunk may have, once the devices have run short of memory."""
         repeated = local_sharding(placement.devices, split=False)
-        self.data = jax.tree.map(
-            lambda own, a: a if own else jax.device_put(a, repeated),
-            problem.form.per_fit,
+        self.data = problem.form.per_fit.map(
+            lambda is_per_fit, a: a if is_per_fit else jax.device_put(a, repeated),
             problem.data,
         )
         self._common_states: dict[tuple[Any, int], Array] = {}
@@ -164,7 +167,7 @@ class Scheduler:
                 return _run_of(shard, fits.index.start - first, size)
             return _take(shard, _padded(fits.index - first, size, size))
 
-        data = self.problem.form.map_own(lambda a: chunk(partial(data_rows, a)), self.data)
+        data = self.problem.form.map_per_fit(lambda a: chunk(partial(data_rows, a)), self.data)
         states = chunk(lambda which, fits: self._states(job.kernel, which, fits, used))
         return job.kernel(data, states, np.array([[n, job.leave] for n in counts], np.int32))
 
@@ -228,17 +231,11 @@ def _beginnings(start: Array, size: int, as_states: bool) -> Array:
     return kernels.first_states(start) if as_states else start
 
 
-@lru_cache(maxsize=CACHED_KERNELS)
-def _first_length(model: Any) -> list[int]:
-    return []
-
-
 def _in_standard_length(problem: Problem) -> Problem:
     """Most programs keep to one length, and get code for it; later lengths share a few."""
     model = resized(problem.form.program, 10_007)
     if model is None or problem.count * problem.points >= WORTH_COMPILING:
         return problem
-    first = _first_length(model)
-    first[:] = first or [problem.points]
+    first = _first_lengths.get(model) or _first_lengths.put(model, problem.points)
     padded = problem.padded_form()
-    return problem.padded_to(padded) if padded and first != [problem.points] else problem
+    return problem.padded_to(padded) if padded and first != problem.points else problem

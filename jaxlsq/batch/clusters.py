@@ -21,7 +21,7 @@ def clustered(
 
     `codes` `(B or 1, n)` numbers each point's cluster.
     """
-    if solution.root is None:
+    if solution.cov_root is None:
         raise ValueError("Clustered errors need the Jacobian, which is too large to form.")
     data = problem.data if traced else gathered(problem.data)
     problem, found = Problem(problem.form, data, solution.params), []
@@ -36,8 +36,8 @@ def clustered(
                     problem.take(rows), some, codes[rows] if len(codes) > 1 else codes, traced
                 )
             )
-    root, dof = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
-    return solution._replace(root=root), dof
+    cov_root, dof = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
+    return solution._replace(cov_root=cov_root), dof
 
 
 def _sandwich(
@@ -47,7 +47,9 @@ def _sandwich(
         evaluate(problem, gradients=True, traced=traced),
         problem.data[:2],
     )
-    xp, root, count = namespace(values), solution.root, int(codes.max()) + 1
+    xp, count = namespace(values), int(codes.max()) + 1
+    cov_root: Array = solution.cov_root
+    sums: Array
     used = (y == y) & (weight != 0)
     scores = xp.where(used, (values - xp.where(used, y, 0)) * weight, 0)
     if problem.form.options.loss == "poisson":
@@ -55,7 +57,7 @@ def _sandwich(
     else:
         # The classical factor has the noise in it, and the sandwich has it twice.
         scores = scores * xp.nan_to_num(ratio(1.0, noise(solution.sse, solution.dof) ** 2))[:, None]
-    rows = xp.concatenate([slopes * scores[..., None] @ root, used[..., None]], axis=2)
+    rows = xp.concatenate([slopes * scores[..., None] @ cov_root, used[..., None]], axis=2)
     cells = (np.arange(len(y))[:, None] * count + codes).ravel()
     if xp is np:
         flat = rows.reshape(len(cells), -1).T
@@ -66,4 +68,4 @@ def _sandwich(
     clusters = (sums[..., -1] > 0).sum(axis=1)
     inflation = ratio(clusters * (solution.n_obs - 1.0), (clusters - 1) * solution.dof)
     meat = gram_root(xp.nan_to_num(sums[..., :-1])) * xp.sqrt(inflation)[:, None, None]
-    return (root @ meat).astype(root.dtype), xp.maximum(clusters - 1, 0)
+    return (cov_root @ meat).astype(cov_root.dtype), xp.maximum(clusters - 1, 0)

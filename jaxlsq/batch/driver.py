@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +17,9 @@ from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
 from jaxlsq.batch.verify import verify
-from jaxlsq.problem.build import Setup
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
 
 MOST_HISTORY = 2**28
@@ -45,7 +46,7 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
         )
         outcome = outcome._replace(solution=solution, cluster_dof=dof)
     # With errors in x, the model is checked by a prediction.
-    if setup.needs_check and not (request.traced or "measured" in setup.own):
+    if setup.needs_check and not (request.traced or "measured" in setup.per_fit):
         verify(setup, outcome.solution.params, outcome.solution.status, outcome.solution.sse)
     return outcome
 
@@ -58,7 +59,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
 
     with _model_errors(setup):
         if setup.guess:
-            apart = setup._replace(problem=problem.with_options(history=False))
+            apart = replace(setup, problem=problem.with_options(history=False))
             is_all = not (setup.shared or request.starts or problem.form.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
             solution, start = second_guessed(apart, solution)

@@ -20,9 +20,10 @@ from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
 from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.iterative import Iterative
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import LOOSEST_ALONE, is_matrix_free
+from jaxlsq.solvers.state import State
 from jaxlsq.status import Role, Status
 
 JACOBIANS, SQUARES = 4, 10
@@ -71,7 +72,7 @@ def bytes_for_covariance(form: Form) -> int:
 
 def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Array) -> Any:
     def one(i: int) -> Any:
-        data = problem.form.map_own(lambda a: a[i], problem.data)
+        data = problem.form.map_per_fit(lambda a: a[i], problem.data)
         return function(data, problem.start[i], *(a[i] for a in arrays))
 
     return jax.tree.map(lambda *a: np.array(a), *map(one, range(problem.count)))

@@ -20,10 +20,11 @@ from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Form, Problem, standard_length
+from jaxlsq.solvers.arrow import Mapper, vmapped
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import NEGLIGIBLE
 from jaxlsq.solvers.probes import WORTHWHILE
-from jaxlsq.solvers.shared import Effort, Mapper, solve_shared, vmapped
+from jaxlsq.solvers.shared import Effort, solve_shared
 from jaxlsq.solvers.solve import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import is_smooth
@@ -122,7 +123,7 @@ def with_escapes(
         )
         held = is_shared & ~suspects.any(axis=0)
         lower, upper = (np.where(held, start, limit) for limit in problem.data[2:4])
-        apart = problem.with_own(lower=lower, upper=upper).with_start(start)
+        apart = problem.with_per_fit(lower=lower, upper=upper).with_start(start)
         alone = solve_eagerly(apart.with_options(backend="auto"), suspects.any(axis=1))[0]
         margin = (
             WORTHWHILE * NEGLIGIBLE * (1 if problem.form.options.is_scored else cost / max(dof, 1))
@@ -160,20 +161,20 @@ def with_bias(problem: Problem, shared: tuple[int, ...], solution: Solution) -> 
     if problem.form.options.loss == "poisson":
         # The wall under the means is a bound too.
         pinned |= good & (evaluate(at_solution, gradients=False, traced=False)[0] < 0).any(axis=1)
-    if pinned.sum() < max(FEWEST_PINNED, LEAST_SHARE * good.sum()) or solution.root is None:
+    if pinned.sum() < max(FEWEST_PINNED, LEAST_SHARE * good.sum()) or solution.cov_root is None:
         return solution
-    root, first = solution.root, np.argmax(good)
+    cov_root, first = solution.cov_root, np.argmax(good)
     rng = np.random.default_rng(problem.form.options.seed)
     drawn = simulated(at_solution, solution.dof, 1, rng)
     again = alternated(drawn, shared, good) if _may_alternate(drawn) else None
     again = again or solve_global(drawn, shared, good)[0]
-    errors = row_norms(root[first, rows])
+    errors = row_norms(cov_root[first, rows])
     if again.status[first] != Status.CONVERGED or not np.isfinite(errors).all():
         return solution
     # The shift in units of the errors, less what the noise of one refit would give.
     unit = np.where(errors > 0, errors, 1)
     shift = (again.params - solution.params)[first, rows] / unit
-    mix = np.linalg.lstsq(root[first, rows] / unit[:, None], shift)[0]
+    mix = np.linalg.lstsq(cov_root[first, rows] / unit[:, None], shift)[0]
     excess = 1 - len(rows) / max(mix @ mix, len(rows))
-    column = root @ (mix * np.sqrt(excess) / BIAS_FOUND).astype(root.dtype)
-    return solution._replace(root=np.concatenate([root, column[..., None]], axis=2))
+    column = cov_root @ (mix * np.sqrt(excess) / BIAS_FOUND).astype(cov_root.dtype)
+    return solution._replace(cov_root=np.concatenate([cov_root, column[..., None]], axis=2))

@@ -18,6 +18,8 @@ GROWTH = 3.0
 """The most by which one round stretches the distance, so that each refit starts near its answer."""
 CLOSE = 1e-4
 """A limit is found when the profile is within this share of the critical value."""
+SHUT, SAME_PLACE = 1e-7, 1e-5
+"""As shares of the distance: a bracket that has closed, and two that closed at one place."""
 FAR = 1e12
 """A profile that has not risen at this many times the first distance never will."""
 
@@ -29,7 +31,7 @@ Refit = Callable[[Array, Array, Array, Array], tuple[Array, Array, Array]]
 def refitting(problem: Problem) -> Refit:
     def refit(fits: Array, lower: Array, upper: Array, start: Array) -> tuple[Array, Array, Array]:
         found = solve_eagerly(
-            problem.take(fits).with_own(lower=lower, upper=upper).with_start(start)
+            problem.take(fits).with_per_fit(lower=lower, upper=upper).with_start(start)
         )
         return found[0].cost, found[0].params, found[0].status
 
@@ -81,8 +83,8 @@ def profile(
         todo = todo[~closed & (near[todo] < FAR * first[todo])]
         # A bracket that shrinks to nothing was closed by a poor refit, not by the data.
         # But if it does so twice in one place, the cost has a step there.
-        is_shut = far - near <= 1e-7 * near
-        is_step = is_shut & np.isclose(near, shut_at, 1e-5, 0)
+        is_shut = far - near <= SHUT * near
+        is_step = is_shut & np.isclose(near, shut_at, SAME_PLACE, 0)
         found[is_step], todo = near[is_step], todo[~is_step[todo]]
         far[is_shut], shut_at[is_shut] = np.inf, near[is_shut]
         with np.errstate(all="ignore"):
@@ -105,9 +107,7 @@ def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generat
     weight = np.broadcast_to(data.weight, data.y.shape)[:, None]
     used = ~np.isnan(data.y[:, None]) & (weight != 0)
     shape, count = (problem.count, samples, problem.points), used.sum(axis=-1, keepdims=True)
-    residual = np.where(used, data.y[:, None] - fitted, 0) * weight
-    if data.whitener is not None:
-        residual = residual @ data.whitener.T
+    residual = data.decorrelated(np.where(used, data.y[:, None] - fitted, 0) * weight)
     count = np.maximum(count, 1)
     # Fitting shrinks the residuals by this much on average.
     residual = residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
@@ -131,7 +131,7 @@ def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generat
         noise = noise @ np.linalg.inv(data.whitener).T
     y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
     draws = problem.take(np.arange(problem.count).repeat(samples))
-    return with_priors_drawn(draws.with_own(y=y.reshape(-1, problem.points)), rng)
+    return with_priors_drawn(draws.with_per_fit(y=y.reshape(-1, problem.points)), rng)
 
 
 def with_priors_drawn(draws: Problem, rng: np.random.Generator) -> Problem:
@@ -140,4 +140,4 @@ def with_priors_drawn(draws: Problem, rng: np.random.Generator) -> Problem:
     # A prior stands for an earlier measurement, so it is drawn again too, about the solution.
     rows = np.array(np.broadcast_to(prior, (draws.count, *prior.shape[-2:])))
     rows[..., -1] = (rows[..., :-1] * draws.start[:, None]).sum(2) + rng.normal(size=rows.shape[:2])
-    return draws.with_own(prior=rows)
+    return draws.with_per_fit(prior=rows)

@@ -18,8 +18,8 @@ from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem import parameters
-from jaxlsq.problem.build import Setup
 from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
 
@@ -47,17 +47,19 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     doubted = (solution.status != Status.CONVERGED) | (solution.roles == Role.UNDETERMINED).any(1)
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
-        if solution.root is not None:
-            doubted |= ~(abs(solution.params[:, i]) / SIGNIFICANT > row_norms(solution.root[:, i]))
+        if solution.cov_root is not None:
+            doubted |= ~(
+                abs(solution.params[:, i]) / SIGNIFICANT > row_norms(solution.cov_root[:, i])
+            )
 
     def worst_first(flags: Array) -> Array:
         fits = np.flatnonzero(flags)
         return fits[np.argsort(-np.nan_to_num(runs[fits]), stable=True)]
 
-    def again(fits: Array, own: Callable[[Array], dict[str, Array]]) -> tuple[Solution, Array]:
+    def again(fits: Array, search: Callable[[Array], dict[str, Array]]) -> tuple[Solution, Array]:
         some = problem.take(fits)
         found = setup.model.free.unflatten(some.start) | {
-            name: value for name, value in own(fits).items() if name in guess.names
+            name: value for name, value in search(fits).items() if name in guess.names
         }
         flat = parameters.flat_start(found, setup.model.free, (len(fits),))
         begin = np.clip(flat, some.data.lower, some.data.upper).astype(start.dtype)
@@ -85,7 +87,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     if len(left) > UNALIKE * tried.sum():
         sample = left[np.unique(np.linspace(0, len(left) - 1, FIRST_TRIED + 2)[1:-1].astype(int))]
         if improve(sample)[1].mean() * len(left) > UNALIKE * tried.sum():
-            found, start[tried] = again(np.flatnonzero(tried), guess.own)
+            found, start[tried] = again(np.flatnonzero(tried), guess.searched)
             enter(solution, np.flatnonzero(tried), found)
             return solution, start
     size = FIRST_TRIED

@@ -35,7 +35,6 @@ from jaxlsq.backends.xla.single import run_alone
 from jaxlsq.backends.xla.tiling import on_each_shard
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import HANDED_OVER
 from jaxlsq.solvers.solve import (
     BATCH_TOLERANCE,
     MAPPED_TOLERANCE,
@@ -43,6 +42,7 @@ from jaxlsq.solvers.solve import (
     Stage,
     solution_shapes,
 )
+from jaxlsq.solvers.state import HANDED_OVER
 
 KERNELS = {"cpu": "jaxlsq.backends.fused.traced", "cuda": "jaxlsq.backends.fused.cuda"}
 """For each platform, the module whose `solve_traced` calls a kernel from XLA's code."""
@@ -157,7 +157,7 @@ _solve_p.multiple_results = True
 def _lowered(
     platform: str | None, *args: Array, form: Form, tolerance: float, platforms: frozenset[str]
 ) -> list[Array]:
-    data = jax.tree.unflatten(jax.tree.structure(form.per_fit), args[:-2])
+    data = jax.tree.unflatten(jax.tree.structure(form.per_fit.map(bool)), args[:-2])
     launcher = import_module(KERNELS[platform]) if platform in platforms else None
     return jax.tree.leaves(_through_stages(form, tolerance, launcher, data, *args[-2:]))
 

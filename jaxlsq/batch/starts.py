@@ -26,6 +26,10 @@ SAME_COST, RIVAL_COST = 0.01, 4.0
 """Costs within these many variances of the best agree with it, or fit about as well (95%)."""
 MOST_RIVALS = 4
 BLOCK_ENTRIES = 2**22
+DECADES = 100
+"""Positive bounds that are this factor apart are sampled in the logarithm."""
+SAME_VALUE = 1e-4
+"""Optima within this share of each other are one, even if a perfect fit has no errors."""
 
 
 @functools.partial(
@@ -109,10 +113,10 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     with np.errstate(all="ignore"):
         # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
         # takes to move the model as far as the data lie from it, which suits a phase or a centre.
-        reach = ratio(misfit[:, None], norms)[:, None]
-        reach = xp.where(xp.isfinite(reach), reach, xp.where(start == 0, 1, abs(start)))
+        shift = ratio(misfit[:, None], norms)[:, None]
+        shift = xp.where(xp.isfinite(shift), shift, xp.where(start == 0, 1, abs(start)))
         boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(misfit.dtype)
-        shifted = start + reach * (2 * share - 1) * xp.where(start == 0, 1, boldness)
+        shifted = start + shift * (2 * share - 1) * xp.where(start == 0, 1, boldness)
         scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
         around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
         # A linear parameter has no local minima of its own.
@@ -120,11 +124,11 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
         around = xp.where(around < lower, lower + (start - lower) * share, around)
         around = xp.where(around > upper, upper + (start - upper) * share, around)
 
-        decades = (lower > 0) & (upper > 100 * lower)
+        decades = (lower > 0) & (upper > DECADES * lower)
         within = xp.where(
             decades, lower * (upper / lower) ** share, lower + (upper - lower) * share
         )
-        boxed = upper - lower < ABSURD * xp.maximum(abs(start), reach)
+        boxed = upper - lower < ABSURD * xp.maximum(abs(start), shift)
     drawn = xp.clip(xp.where(boxed, within, around), lower, upper)
     return xp.where(np.arange(count)[:, None] == 0, start, drawn)
 
@@ -159,8 +163,10 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
         beaten = cost.min(axis=1) < (lowest - RIVAL_COST * variance)[:, 0]
         best = xp.where(beaten | ~agrees.any(axis=1), xp.argmin(cost, axis=1), best)
 
-        errors = xp.zeros_like(params) if solution.root is None else row_norms(solution.root)
-        errors = xp.nan_to_num(errors.reshape(starts.shape)) + 1e-4 * abs(params)
+        errors = (
+            xp.zeros_like(params) if solution.cov_root is None else row_norms(solution.cov_root)
+        )
+        errors = xp.nan_to_num(errors.reshape(starts.shape)) + SAME_VALUE * abs(params)
         errors = xp.where(solution.roles.reshape(starts.shape) == Role.UNDETERMINED, np.inf, errors)
         left, pick = (
             xp.where(settled <= lowest + RIVAL_COST * variance + floor, settled, np.inf),

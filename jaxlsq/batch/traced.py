@@ -53,12 +53,12 @@ def _solver(
             return Sensitivity(form, data, moving, solution).of_statistics(*minimum)
 
         args = (data, moving, solution)
-        axes = (form.fit_axes, [0 if own else None for own in jax.tree.leaves(form.per_fit)], 0)
+        axes = (form.fit_axes, [0 if flag else None for flag in jax.tree.leaves(form.per_fit)], 0)
         # Two loops, so that the second is dropped whole when only the parameters are used.
         params, scale = map_fits(form, minimum, args, axes)
-        sse, cost, root = map_fits(form, statistics, (*args, params, scale), (*axes, 0, 0))
+        sse, cost, cov_root = map_fits(form, statistics, (*args, params, scale), (*axes, 0, 0))
         return solution, still._replace(
-            params=params, loss_scale=scale, sse=sse, cost=cost, root=root
+            params=params, loss_scale=scale, sse=sse, cost=cost, cov_root=cov_root
         )
 
     solver.defjvp(derivative, symbolic_zeros=True)

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import gathered, to_host
-from jaxlsq.problem.build import Setup
-from jaxlsq.problem.model import Model
+from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.setup import Setup
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import refreshed
 
@@ -30,13 +30,13 @@ _MEND = (
 
 
 def plain_values(
-    model: Model, outputs: Outputs, x: Any, own: dict[str, Any], fit: int, params: Array
+    model: BoundModel, outputs: Outputs, x: Any, per_fit: dict[str, Any], fit: int, params: Array
 ) -> Array | None:
     """`(n,)`, for one of the fits. None if the model needs JAX's arrays, as `x.at[...]` does."""
-    own = jax.tree.map(lambda a: to_host(a[fit]).copy(), own)
+    per_fit = jax.tree.map(lambda a: to_host(a[fit]).copy(), per_fit)
     try:
         with np.errstate(all="ignore"):
-            out = model(model.free.unflatten(params.astype(float)), own, refreshed(gathered(x)))
+            out = model(model.free.unflatten(params.astype(float)), per_fit, refreshed(gathered(x)))
     except IndexError as error:
         error.add_note("The model raised this when it was called with plain numbers.")
         raise
@@ -51,17 +51,16 @@ def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple
     fit, problem = int(status.argmin()), setup.problem
 
     def values_at(params: Array) -> Array | None:
-        return plain_values(setup.model, setup.outputs, setup.x, setup.own, fit, params[fit])
+        return plain_values(setup.model, setup.outputs, setup.x, setup.per_fit, fit, params[fit])
 
     if (values := values_at(params)) is None or status[fit]:
         return ()
     y, weight = problem.data.y[fit], problem.data.weight
     y, weight = to_host(y), to_host(weight[fit] if problem.form.per_fit.weight else weight)
-    used, whitener = (y == y) & (weight != 0), problem.data.whitener
+    used = (y == y) & (weight != 0)
 
     def length(values: Array) -> float:
-        values = np.where(used, values, 0.0)
-        values = (values if whitener is None else whitener @ values) * weight
+        values = problem.data.decorrelated(np.where(used, values, 0.0)) * weight
         return math.sqrt(values @ values)
 
     with np.errstate(all="ignore"):
@@ -83,13 +82,22 @@ def verify(setup: Setup, params: Array, status: Array, sse: Array) -> None:
         )
 
 
+def agree(found: Array, expected: Array, share: float) -> bool:
+    """Whether each row of values is as expected, to within this share of its largest."""
+    finite = np.isfinite(expected)
+    sizes = np.max(abs(expected), axis=-1, keepdims=True, where=finite, initial=0)
+    with np.errstate(invalid="ignore"):
+        close = abs(found - expected) <= share * sizes + np.finfo(found.dtype).tiny
+    return bool(np.where(finite, close, ~np.isfinite(found)).all())
+
+
 def verify_values(plain: Array | None, traced: Array) -> None:
     """The same for a prediction."""
     if plain is None:
         return
     known = np.isfinite(plain) & np.isfinite(traced)
-    apart = np.max(abs(plain[known] - traced[known]), initial=0)
-    if apart > SAME_MISFIT * np.max(abs(plain[known]), initial=0) + np.finfo(traced.dtype).tiny:
+    if not agree(traced[known], plain[known], SAME_MISFIT):
+        apart = np.max(abs(plain[known] - traced[known]))
         raise UntraceableError(
             "The model cannot be traced faithfully at this x: called with plain numbers its values "
             f"differ by up to {apart:.3g}. {_MEND}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from jaxlsq.cli.cells import is_missing, is_value
-from jaxlsq.cli.table import Reading, Table, short_name
+from jaxlsq.cli.table import ReadOptions, Table, short_name
 from jaxlsq.inference.diagnostics_tests import first_few
 
 SAMPLE = 400
@@ -64,7 +64,7 @@ class _Shape:
 
 
 def find_table(
-    rows: list[Row], how: Reading, wanted: Collection[str], delimiter: str | None
+    rows: list[Row], how: ReadOptions, wanted: Collection[str], delimiter: str | None
 ) -> Table:
     """The table in `rows`. The `wanted` names settle which of several lines is the header."""
     rows = [row for row in rows if row.cells and row.line <= (how.last_line or row.line)]
@@ -233,7 +233,7 @@ def _check_widths(body: list[Row], width: int, *, gaps_show: bool) -> None:
             )
 
 
-def _refuse_summaries(body: list[Row], shape: _Shape, how: Reading) -> None:
+def _refuse_summaries(body: list[Row], shape: _Shape, how: ReadOptions) -> None:
     """A total or a mean is no observation. Its name stands once, or else among numbers."""
     labels = [next((cell for cell in row.cells if cell and not is_value(cell)), "") for row in body]
     counts = Counter(labels)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -15,14 +14,14 @@ import pandas as pd
 
 import jaxlsq as lsq
 from jaxlsq.cli import cache, formulas, output, reading
-from jaxlsq.cli.table import Reading, Table
+from jaxlsq.cli.table import ReadOptions, Table
+from jaxlsq.status import StartError
 
 MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
 _ERRORS = ("sigma", "weights", "sigma_x")
-_FLAGS = {"max_steps": "--max-steps", "starts=": "--starts ", "a p0": "a --start"}
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
 
@@ -189,7 +188,7 @@ def _fit_columns(
     if not result.converged:
         raise ValueError(
             f"The fit did not converge ({result.status.name} after {result.steps} steps). "
-            f"{_advice(result.status.message)}"
+            + result.status.advice(p0="--start", starts="--starts ", max_steps="--max-steps")
         )
     _report(result, table, omitted, given, x_label)
 
@@ -246,11 +245,13 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
     output.check_target("--plot", given.get("plot"), source, output.FIGURES)
     output.check_target("--save", given.get("save"), source, output.RESULTS)
     errors = [(given.get(key) or "").strip("`") for key in _ERRORS] if wanted else []
-    how = {field.name: given[field.name] for field in dataclasses.fields(Reading)}
+    how = {field.name: given[field.name] for field in dataclasses.fields(ReadOptions)}
     how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
     if how["delimiter"] and len(how["delimiter"]) != 1:
         raise click.UsageError("--delimiter must be one character, or tab or space.")
-    return reading.read(file.read(), Reading(**how), [name for name in (*wanted, *errors) if name])
+    return reading.read(
+        file.read(), ReadOptions(**how), [name for name in (*wanted, *errors) if name]
+    )
 
 
 def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:
@@ -286,13 +287,6 @@ def _complete(frame: pd.DataFrame, table: Table) -> tuple[pd.Series, int]:
         counts = ", ".join(f"{count:,} in {name}" for name, count in gaps.sum().items() if count)
         table.note(f"Omitted {omitted:,} of {len(frame):,} rows for empty cells: {counts}.")
     return complete, omitted
-
-
-def _advice(message: str) -> str:
-    """The library's advice, in terms of options."""
-    for word, flag in _FLAGS.items():
-        message = message.replace(word, flag)
-    return message
 
 
 def _report(
@@ -380,6 +374,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if os.environ.get("JAXLSQ_DEBUG"):
                 raise
             expected = isinstance(error, ValueError | TypeError | OSError | lsq.ConvergenceError)
-            message = re.sub("^p0 ", "--start ", str(error))
+            message = f"--start {error.fault}" if isinstance(error, StartError) else error
             say("error", message if expected else f"{type(error).__name__}: {error}")
             return 1

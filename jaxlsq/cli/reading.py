@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxlsq.cli.cells import Exact, is_value
 from jaxlsq.cli.layout import SAMPLE, Row, find_table
-from jaxlsq.cli.table import Reading, Table
+from jaxlsq.cli.table import ReadOptions, Table
 
 DELIMITERS = "\t;|, "
 """By how rarely each turns up inside a cell. A space stands for any run of white space."""
@@ -20,8 +20,13 @@ ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", 
 """A table has too few words to tell code pages apart: offered more, chardet reads µ as Thai."""
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
+MOST_LINES = 0.6
+"""A delimiter must find values in this share of the lines that the best one does."""
+CLEARLY_MORE = 0.2
+"""Spaces win over commas if they leave this much larger a share of the cells as values."""
 
-def read(data: bytes, how: Reading, wanted: Collection[str] = ()) -> Table:
+
+def read(data: bytes, how: ReadOptions, wanted: Collection[str] = ()) -> Table:
     """The table in a text, Excel or Parquet file. `wanted` are names that may be its columns'."""
     if not data.strip():
         raise ValueError("The file is empty.")
@@ -102,9 +107,9 @@ def _delimiter(lines: list[str]) -> str:
         found = (sum(map(is_value, cells)) / len(cells) for cells in rows if len(cells) > 1)
         shares[delimiter] = [share for share in found if share]
     most = max(map(len, shares.values()))
-    able = [delimiter for delimiter in DELIMITERS if len(shares[delimiter]) >= 0.6 * most]
+    able = [delimiter for delimiter in DELIMITERS if len(shares[delimiter]) >= MOST_LINES * most]
     # In "1,5 2,5" commas part out values too, but spaces leave nothing else.
-    if able[0] == "," and sum(shares[" "]) > sum(shares[","]) + 0.2 * most:
+    if able[0] == "," and sum(shares[" "]) > sum(shares[","]) + CLEARLY_MORE * most:
         return " "
     return able[0]
 
@@ -117,7 +122,7 @@ def _text(cell: Any) -> str:
     return str(cell)
 
 
-def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
+def _workbook(data: bytes, how: ReadOptions, wanted: Collection[str]) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -155,7 +160,7 @@ def _workbook(data: bytes, how: Reading, wanted: Collection[str]) -> Table:
     return tables[best]
 
 
-def _parquet(data: bytes, how: Reading) -> Table:
+def _parquet(data: bytes, how: ReadOptions) -> Table:
     from pyarrow.parquet import read_schema
 
     frame = pd.read_parquet(io.BytesIO(data), dtype_backend="numpy_nullable")

@@ -18,9 +18,12 @@ SAMPLE = 1000
 _UNIT = re.compile(r"(?<=\S)\s*(\([^()]*\)|\[[^][]*\]|/[^/]*)$")
 _PADDED = re.compile(r"0\d+")
 
+MOSTLY_NUMBERS = 0.75
+"""Above this share of numbers, the other cells of a column are taken for slips."""
+
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the user has said about the file. None is to be found out."""
 
     delimiter: str | None = None
@@ -48,7 +51,7 @@ class Table:
     names: list[str]
     columns: list[pd.Series]
     """Text, or numbers if the file has types; indexed by line."""
-    how: Reading
+    how: ReadOptions
     delimiter: str | None = None
     notes: list[str] = field(default_factory=list)
     """What the user should know about how the file was read."""
@@ -63,9 +66,9 @@ class Table:
         asked, short = "_".join(name.split()), list(map(short_name, self.names))
         spellings = [(name, self.names), (asked, short)]
         if any_case:
-            spellings += [(a.casefold(), list(map(str.casefold, own))) for a, own in spellings]
+            spellings += [(a.casefold(), list(map(str.casefold, spelt))) for a, spelt in spellings]
         for asked, names in spellings:
-            found = [i for i, own in enumerate(names) if own == asked]
+            found = [i for i, spelt in enumerate(names) if spelt == asked]
             if len(found) > 1:
                 options = " or ".join(f"col{i + 1} ({self.names[i]!r})" for i in found)
                 raise ValueError(f"Several columns are called {name!r}. Say {options}.")
@@ -108,7 +111,11 @@ class Table:
             return kind
         # Among many distinct numbers, words are remarks, however often they are repeated.
         distinct = sample.unique()
-        return "numbers" if sum(map(cells.is_number, distinct)) > 0.75 * len(distinct) else "text"
+        return (
+            "numbers"
+            if sum(map(cells.is_number, distinct)) > MOSTLY_NUMBERS * len(distinct)
+            else "text"
+        )
 
     def _likely_mark(self, column: pd.Series) -> str | None:
         """The decimal mark of a column such as 1.234, which does not prove its own."""

@@ -16,6 +16,9 @@ from jaxlsq.inference.wald import f_tail, ratio
 if TYPE_CHECKING:
     import pandas as pd
 
+SAME_SPREAD = 1e-4
+"""Two fits are of one y if their total squares agree to this, as they do in single precision."""
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
@@ -103,10 +106,10 @@ def _maps(fits: dict[str, Any]) -> Maps:
             )
     for name, fit in others:
         both = fit.converged & first.converged
-        sizes = [np.where(both, each.sst, 0) for each in (fit, first)]
+        ours, theirs = (np.where(both, each.sst, 0) for each in (fit, first))
         weighted_alike = np.isclose(fit._log_weight, first._log_weight, SAME, SAME) & both
         is_other = (both & (fit.n_obs != first.n_obs)) | weighted_alike & ~np.isclose(
-            *sizes, 1e-4, 0, True
+            ours, theirs, SAME_SPREAD, 0, True
         )
         if is_other.any():
             raise ValueError(

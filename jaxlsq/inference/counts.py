@@ -22,7 +22,7 @@ LOST_POWER = -0.5
 """A count at which the model has no positive mean costs eps to this, more than any other can."""
 
 
-class Terms(NamedTuple):
+class BinTerms(NamedTuple):
     """For each bin."""
 
     deviance: Array
@@ -38,7 +38,7 @@ def firm_give(dtype: jnp.dtype) -> float:
     return float(jnp.finfo(dtype).eps) ** FIRM_POWER
 
 
-def terms(mean: Array, counts: Array, give: Array, floor: Array | None = None) -> Terms:
+def terms(mean: Array, counts: Array, give: Array, floor: Array | None = None) -> BinTerms:
     """With a `floor`, the variance is that for the errors: the mean, but no less than the floor."""
     limits = jnp.finfo(mean.dtype)
     least = float(limits.tiny) ** 0.9
@@ -56,4 +56,4 @@ def terms(mean: Array, counts: Array, give: Array, floor: Array | None = None) -
         variance = jnp.where(depth < 0, give, variance)
     else:
         variance = jnp.maximum(mean, jnp.maximum(floor, least))
-    return Terms(jnp.where(counts < 0, jnp.nan, deviance), slope, variance, is_lost)
+    return BinTerms(jnp.where(counts < 0, jnp.nan, deviance), slope, variance, is_lost)

@@ -17,17 +17,19 @@ FEW_PARAMETERS = 1_000
 
 
 def linearize_function(
-    function: Callable[..., Any], layout: Layout, values: Array, own: Any = None
+    function: Callable[..., Any], layout: Layout, values: Array, per_fit: Any = None
 ) -> tuple[Any, Any]:
     """`function(params)` at flat `(*batch, p)` values, and its gradients with p as a last axis.
 
-    If `own` is given, its leaves have a flat axis over the fits and it is a second argument.
+    If `per_fit` is given, its leaves have a flat axis over the fits and it is a second argument.
     """
     batch, eager = values.shape[:-1], namespace(values) is np and not is_staging()
     function = snapshot(function)
     with precision(traced=not eager):
         traced = trace(
-            lambda p, own, _: function(p) if own is None else function(p, own), layout, own
+            lambda p, per_fit, _: function(p) if per_fit is None else function(p, per_fit),
+            layout,
+            per_fit,
         )
         if any(dtype.kind == "c" for _, dtype in traced.program.output_types):
             raise TypeError("A derived quantity must be real; return its parts, or abs and angle.")
@@ -49,4 +51,4 @@ def _compiled(program: Program, per_fit: tuple[bool, ...], layout: Layout) -> Ca
         is_wide = sum(value.size for value in values) < layout.size > FEW_PARAMETERS
         return values, (jax.jacrev if is_wide else jax.jacfwd)(outputs)(flat)
 
-    return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if own else None for own in per_fit))))
+    return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if flag else None for flag in per_fit))))

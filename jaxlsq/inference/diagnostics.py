@@ -58,17 +58,17 @@ class Diagnostics:
         chi2: float = np.nan,
         notes: Sequence[str] = (),
     ) -> None:
-        root = np.ones(len(residuals)) if root_weights is None else np.asarray(root_weights)
-        self.observed = root != 0
+        root_weight = np.ones(len(residuals)) if root_weights is None else np.asarray(root_weights)
+        self.observed = root_weight != 0
         used = slice(None) if self.observed.all() else self.observed
-        self._jacobian, self._residuals, self._fitted, self._root = (
-            np.asarray(array, float)[used] for array in (jacobian, residuals, fitted, root)
+        self._jacobian, self._residuals, self._fitted, self._root_weight = (
+            np.asarray(array, float)[used] for array in (jacobian, residuals, fitted, root_weight)
         )
         self.names, self.labels, self.kind = tuple(names), labels, kind
         self.remedies, self.notes, self._rank = tuple(remedies), tuple(notes), rank
         self._smoother = None if leverage is None else np.asarray(leverage, float)[used]
-        self.n_obs, self.chi2 = len(self._root), np.float64(chi2)
-        size = abs(self._fitted * self._root).max()
+        self.n_obs, self.chi2 = len(self._root_weight), np.float64(chi2)
+        size = abs(self._fitted * self._root_weight).max()
         self.exact = bool(abs(self._residuals).max() <= ROUNDING * size or self.dof < 0.5)
         if self.exact:
             self._residuals = np.zeros(self.n_obs)
@@ -76,7 +76,11 @@ class Diagnostics:
     @cached_property
     def _plain(self) -> Array:
         """The columns without their weights."""
-        return self._jacobian if (self._root == 1).all() else self._jacobian / self._root[:, None]
+        return (
+            self._jacobian
+            if (self._root_weight == 1).all()
+            else self._jacobian / self._root_weight[:, None]
+        )
 
     @cached_property
     def _constant(self) -> Array:
@@ -89,8 +93,8 @@ class Diagnostics:
         """The SVD of the scaled columns, centred if one of them is an intercept, and the rank."""
         columns = self._jacobian
         if self._constant.any():
-            mean = self._root @ columns / (self._root @ self._root)
-            columns = columns - np.outer(self._root, np.where(self._constant, 0, mean))
+            mean = self._root_weight @ columns / (self._root_weight @ self._root_weight)
+            columns = columns - np.outer(self._root_weight, np.where(self._constant, 0, mean))
         left, singular, right = np.linalg.svd(tests.unit_columns(columns)[0], full_matrices=False)
         found = int(np.sum(singular > rank_cut()))
         return left, singular, right, found if self._rank is None else self._rank
@@ -241,7 +245,7 @@ class Diagnostics:
     @cached_property
     def reset(self) -> tests.Test:
         """Ramsey's F test of whether the square and cube of the fit would improve it."""
-        return tests.reset(self._residuals, self._basis, self._fitted, self._root)
+        return tests.reset(self._residuals, self._basis, self._fitted, self._root_weight)
 
     # Reading out.
 

@@ -77,6 +77,8 @@ _REMEDIED_BY = {
     "outliers": ("robust",),
     "non-normal": ("robust",),
 }
+JARQUE_BERA_ROWS = 2000
+"""From so many rows its chi² approximation holds in the tail."""
 
 
 class Finding(NamedTuple):
@@ -160,7 +162,7 @@ def _noise_problems(d: Any, has_outliers: bool) -> Iterator[Finding]:
         yield _finding(d, "autocorrelation", message)
     # Jarque-Bera's p-value is far too small in the tail until there are thousands of rows.
     shape = {"Shapiro-Wilk": d.shapiro_wilk.pvalue}
-    if d.n_obs > 2000:
+    if d.n_obs > JARQUE_BERA_ROWS:
         shape["Jarque-Bera"] = d.jarque_bera.pvalue
     if not has_outliers and (failed := _failed(shape)):
         yield _finding(d, "non-normal", f"The residuals are not normal ({failed}).")

@@ -126,7 +126,7 @@ def heteroscedasticity(residuals: Array, columns: Array, *, products: bool) -> T
     return _variance_test((block(slice(i, i + BLOCK)) for i in range(0, len(z), BLOCK)), len(z))
 
 
-def reset(residuals: Array, basis: Array, fitted: Array, root: Array) -> Test:
+def reset(residuals: Array, basis: Array, fitted: Array, root_weight: Array) -> Test:
     """Ramsey's F test for adding the square and cube of the fitted values to the model."""
 
     def unexplained(columns: Array) -> Array:
@@ -139,9 +139,9 @@ def reset(residuals: Array, basis: Array, fitted: Array, root: Array) -> Test:
     centred = fitted - fitted.mean()
     if not abs(centred).max() > ROUNDING * abs(fitted).max():
         return UNDEFINED
-    z = centred if absorbed(root) and absorbed(root * fitted) else fitted
+    z = centred if absorbed(root_weight) and absorbed(root_weight * fitted) else fitted
     z = z / abs(z).max()
-    powers = unit_columns(root[:, None] * np.column_stack([z * z, z * z * z]))[0]
+    powers = unit_columns(root_weight[:, None] * np.column_stack([z * z, z * z * z]))[0]
     left, singular, _ = np.linalg.svd(unexplained(powers), full_matrices=False)
     left, residuals = left[:, singular > DEPENDENT], unexplained(residuals)
     added = left.shape[1]

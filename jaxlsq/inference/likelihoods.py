@@ -22,6 +22,8 @@ from jaxlsq.tracing.scalar import ScalarFunction
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
 FAINT = 0.1
 """In a joint fit, the least variance of a count for the errors."""
+WHOLE = 1e-3
+"""A count of trials is whole within this, since it has been through a reciprocal."""
 
 
 class Terms(NamedTuple):
@@ -157,7 +159,7 @@ class Binomial(Likelihood):
             (y < 0)
             | (y > np.round(scale))
             | (y > np.floor(y))
-            | (abs(scale - np.round(scale)) > 1e-3)
+            | (abs(scale - np.round(scale)) > WHOLE)
         )
         return is_odd, "whole numbers of successes, up to a whole number of trials"
 
@@ -169,10 +171,10 @@ class Binomial(Likelihood):
 
 
 @dataclass(frozen=True)
-class Gaussian(Likelihood):
+class ModelledVariance(Likelihood):
     """Its deviation is a function of the mean."""
 
-    name = "Gaussian"
+    name = "ModelledVariance"
     sd: ScalarFunction
 
     def terms(self, mean: Array, y: Array, scale: Array) -> Terms:
@@ -251,8 +253,8 @@ class Mixed(Likelihood):
             size = (*shape[:-1], mean.shape[-1])
             if loss == "poisson":
                 return rng.poisson(np.maximum(mean, 0) / scale**2, size) * scale**2
-            is_own = isinstance(loss, Likelihood)
-            return loss.draw(rng, mean, scale, size) if is_own else rng.normal(mean, scale, size)
+            can_draw = isinstance(loss, Likelihood)
+            return loss.draw(rng, mean, scale, size) if can_draw else rng.normal(mean, scale, size)
 
         return np.concatenate([of(*part) for part in self._each(mean, scale)], axis=-1)
 

@@ -16,6 +16,8 @@ from jaxlsq.arrays import Array, namespace
 
 NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
+LEAST_SCALE = 1e3
+"""In roundings of y. Below it, exact data would have their rounding taken for outliers."""
 
 
 class Robust(NamedTuple):
@@ -93,5 +95,5 @@ def suited_scale(
     noise = jnp.sum(ranked(ranks)) / (2 * NORMAL_MAD)
     # Where most points are fitted exactly the noise is rounding, but it must not be zero.
     limits = jnp.finfo(noise.dtype)
-    floor = 1e3 * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count)
+    floor = LEAST_SCALE * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count)
     return ROBUST[loss].tuning * jnp.maximum(noise, jnp.maximum(floor, limits.tiny**0.25))

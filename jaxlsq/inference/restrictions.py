@@ -14,6 +14,8 @@ from jaxlsq.inference.wald import f_tail, ratio, row_norms
 
 SAME = 1e-6
 """Two fits' data, or two spaces of columns, are the same if they agree to this share."""
+REDUNDANT_POWER = 0.7
+"""A restriction repeats the others if it adds under eps to this, as a share of the largest."""
 
 
 class FTest(NamedTuple):
@@ -30,7 +32,7 @@ def quadratic_form(gap: Array, spread: Array) -> tuple[Array, Array]:
     xp = namespace(gap, spread)
     spread = xp.where(xp.isfinite(spread), spread, 0.0)
     left, singular, _ = xp.linalg.svd(spread, full_matrices=False)
-    kept = singular > np.finfo(spread.dtype).eps ** 0.7 * singular[..., :1]
+    kept = singular > np.finfo(spread.dtype).eps ** REDUNDANT_POWER * singular[..., :1]
     along = (gap[..., None, :] @ left)[..., 0, :] / xp.where(kept, singular, np.inf)
     return (along**2).sum(-1), kept.sum(-1)
 

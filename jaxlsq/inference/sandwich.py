@@ -1,7 +1,7 @@
 """Covariances that hold when the noise is uneven, serially correlated or clustered.
 
-With `root @ root.T = inv(J.T @ J)` and scores `S = diag(r) @ J @ root`, every estimator here is
-`root @ S.T @ K @ S @ root.T` for a kernel K that has a simple square root. The result is returned
+With `F @ F.T = inv(J.T @ J)` and scores `S = diag(r) @ J @ F`, every estimator here is
+`F @ S.T @ K @ S @ F.T` for a kernel K that has a simple square root. The result is returned
 as a factor, so it is positive semidefinite by construction and no n×n matrix is formed.
 """
 
@@ -21,7 +21,7 @@ KINDS = (*HC, "HAC", "cluster")
 def sandwich_root(
     jacobian: Array,
     residuals: Array,
-    root: Array,
+    cov_root: Array,
     kind: str,
     *,
     n_obs: Array,
@@ -41,8 +41,8 @@ def sandwich_root(
         lags: how far the Bartlett window of `"HAC"` (Newey-West) reaches; see `default_lags`.
         groups: `(n,)` integer codes below n, for `"cluster"`.
     """
-    xp = namespace(jacobian, residuals, root)
-    basis = jacobian @ root
+    xp = namespace(jacobian, residuals, cov_root)
+    basis = jacobian @ cov_root
     n_obs, dof = xp.asarray(n_obs, basis.dtype), xp.asarray(dof, basis.dtype)
     observed = xp.broadcast_to(True if observed is None else observed, residuals.shape)
     inflation = xp.where(dof > 0, 1.0, np.nan)
@@ -57,11 +57,11 @@ def sandwich_root(
     elif kind == "cluster":
         scores, count = _group_sums(scores, groups), count_groups(groups, observed)
         inflation = ratio(count * (n_obs - 1), (count - 1) * dof)
-    return root @ gram_root(scores) * xp.sqrt(inflation)[..., None, None]
+    return cov_root @ gram_root(scores) * xp.sqrt(inflation)[..., None, None]
 
 
 def adjusted_for_leverage(residuals: Array, basis: Array, kind: str, variance: Array) -> Array:
-    """The residuals `(*batch, n)` as HC2 or HC3 inflates them, for `basis = jacobian @ root`."""
+    """The residuals `(*batch, n)` as HC2 or HC3 inflates them. `basis` is J times `cov_root`."""
     if kind not in ("HC2", "HC3"):
         return residuals
     xp = namespace(residuals, basis)

@@ -12,7 +12,7 @@ from jaxlsq.arrays import Array, has_underflowed, namespace
 from jaxlsq.devices import to_host
 from jaxlsq.inference import sandwich
 from jaxlsq.inference.covariance import noise, rank_cut
-from jaxlsq.linear.solve import Solution
+from jaxlsq.linear.solve import LinearSolution
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear import LinearResult, fingerprint
 from jaxlsq.results.linear_data import Rows, times
@@ -47,26 +47,26 @@ class Errors:
             raise ValueError(f"lags={self.lags!r} must be a whole number from 0 to n - 1.")
         return Errors(self.cov, int(self.lags))
 
-    def noise(self, fit: Solution) -> Array:
+    def noise(self, fit: LinearSolution) -> Array:
         """The standard deviation of a point of unit weight."""
         if self.absolute_sigma:
             return namespace(fit.sse).ones_like(fit.sse)
         return noise(fit.sse, fit.n_obs - fit.rank)
 
     @np.errstate(invalid="ignore", over="ignore")
-    def root(self, rows: Rows, fit: Solution) -> Array:
+    def cov_root(self, rows: Rows, fit: LinearSolution) -> Array:
         """The factor `(*batch, p, k)` of the covariance of `fit.coef`."""
         if self.cov == "classical":
-            return fit.root * self.noise(fit)[..., None, None]
+            return fit.cov_root * self.noise(fit)[..., None, None]
         design = rows.design(fit.origin)
         return sandwich.sandwich_root(
             design,
             rows.weigh(rows.y) - times(design, fit.coef),
-            fit.root,
+            fit.cov_root,
             self.cov,
             n_obs=fit.n_obs,
             dof=fit.n_obs - fit.rank,
-            observed=rows.root != 0,
+            observed=rows.root_weight != 0,
             lags=self.lags,
             groups=rows.groups,
         )
@@ -94,7 +94,7 @@ def from_zero(matrix: Array, origin: Array) -> Array:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def estimates(rows: Rows, fit: Solution, cov_root: Array, needed: int) -> dict[str, Array]:
+def estimates(rows: Rows, fit: LinearSolution, cov_root: Array, needed: int) -> dict[str, Array]:
     """The array fields of a result, each with the batch axes. A fit needs `needed` points."""
     xp, batch = namespace(fit.coef), fit.coef.shape[:-1]
     solution, null = fit.coef, fit.null

@@ -80,25 +80,27 @@ def prepare(
         raise ValueError(f"Two terms are called {twice!r}; rename or drop one of the columns.")
 
     traced = is_traced(X, y, sigma, weights, groups, also) or is_staging()
-    root = _root(extras, y.shape, masked, X, y)
+    root_weight = _root_weight(extras, y.shape, masked, X, y)
     schema = dataclasses.replace(schema, weighted=sigma is not None or weights is not None)
     omit = missing == "omit"
-    if not is_traced(X, y, root) and not (many and omit):
-        root, left_out = _check_finite(X, y, root, schema, gaps, omit)
+    if not is_traced(X, y, root_weight) and not (many and omit):
+        root_weight, left_out = _check_finite(X, y, root_weight, schema, gaps, omit)
         if not many:
             schema = dataclasses.replace(schema, missing=np.flatnonzero(left_out | masked))
         omit = False
-    codes = _codes(extras["groups"], root)
+    codes = _codes(extras["groups"], root_weight)
     if traced:
-        dtype = jnp.result_type(*filter(is_traced, (X, y, root, also)), 1.0)
+        dtype = jnp.result_type(*filter(is_traced, (X, y, root_weight, also)), 1.0)
         dtype = jnp.promote_types(dtype, jnp.float32)
         # Copies, because JAX ties a NumPy array that it has closed over to one precision.
-        X, y, root = (jnp.asarray(a if is_traced(a) else np.array(a), dtype) for a in (X, y, root))
+        X, y, root_weight = (
+            jnp.asarray(a if is_traced(a) else np.array(a), dtype) for a in (X, y, root_weight)
+        )
     elif isinstance(X, np.ndarray):
         X, y = (np.array(a) if a.size <= COPIED else a for a in (X, y))
     elif isinstance(y, np.ndarray):
         y = np.array(y)
-    return Rows(schema=schema, X=X, y=y, root=root, groups=codes, omit=omit)
+    return Rows(schema=schema, X=X, y=y, root_weight=root_weight, groups=codes, omit=omit)
 
 
 def _is_frame(value: Any) -> bool:
@@ -191,33 +193,35 @@ def _from_formula(
     return schema, _real(parsed.X, "A term"), _real(parsed.y, "y"), extras, parsed.gaps
 
 
-def _root(extras: dict[str, Any], shape: tuple[int, ...], masked: Array, X: Array, y: Array) -> Any:
+def _root_weight(
+    extras: dict[str, Any], shape: tuple[int, ...], masked: Array, X: Array, y: Array
+) -> Any:
     """The root weights, `(n,)` or of y's shape; zero at masked entries."""
-    root: Array = None
+    root_weight: Array = None
     for name in ("sigma", "weights"):
         if extras[name] is not None and np.shape(extras[name]) not in ((), shape[-1:], shape):
             raise ValueError(f"{name} has shape {np.shape(extras[name])}, but y has {shape}.")
     if extras["sigma"] is not None or extras["weights"] is not None:
         gaps = False if is_traced(X, y) else _is_nan(y) | _is_nan(X @ np.ones(X.shape[-1]))
-        root = data.root_weights(extras["sigma"], extras["weights"], unused=gaps)
-        if not is_traced(root):
+        root_weight = data.root_weights(extras["sigma"], extras["weights"], unused=gaps)
+        if not is_traced(root_weight):
             # A weight that is missing along with its row must not hide the row from `missing`.
             given = extras["weights"] if extras["sigma"] is None else extras["sigma"]
             lost = np.isnan(data.as_numbers(given, "weights")) & ~data.masked_entries(given)
-            root = np.where(lost, 1.0, root)
-    root = np.ones(shape[-1]) * (1.0 if root is None else root)
-    return namespace(root).where(masked, 0.0, root) if masked.any() else root
+            root_weight = np.where(lost, 1.0, root_weight)
+    root_weight = np.ones(shape[-1]) * (1.0 if root_weight is None else root_weight)
+    return namespace(root_weight).where(masked, 0.0, root_weight) if masked.any() else root_weight
 
 
 def _check_finite(
-    X: Array, y: Array, root: Array, schema: Schema, gaps: dict[str, Array], omit: bool
+    X: Array, y: Array, root_weight: Array, schema: Schema, gaps: dict[str, Array], omit: bool
 ) -> tuple[Array, Array]:
     """The root weights with missing rows at zero, and which those are; else a named error."""
     with np.errstate(all="ignore"):
         sums = X @ np.ones(X.shape[-1]) + y
-    suspect = ~to_host(namespace(sums).isfinite(sums)) & (root != 0)
+    suspect = ~to_host(namespace(sums).isfinite(sums)) & (root_weight != 0)
     if not suspect.any():
-        return root, suspect
+        return root_weight, suspect
     terms = [(schema.response, y), *((name, X[..., j]) for j, name in enumerate(schema.columns))]
     absent = [*gaps.items(), *((name, _is_nan(values)) for name, values in terms)]
     left_out = suspect & (_is_nan(y) | to_host((X != X).any(axis=-1)))
@@ -230,7 +234,7 @@ def _check_finite(
     for name, values in terms:
         if (flags := to_host(abs(values) == np.inf) & suspect & ~left_out).any():
             raise ValueError(f"{name} is infinite at {_place(flags, schema)}; mend or drop it.")
-    return np.where(left_out, 0.0, root), left_out
+    return np.where(left_out, 0.0, root_weight), left_out
 
 
 def _is_nan(values: Array) -> np.ndarray:
@@ -243,12 +247,14 @@ def _place(flags: Array, schema: Schema) -> str:
     return data.first_position(flags) + ("" if str(label) == str(first) else f", labelled {label}")
 
 
-def _codes(groups: Any, root: Array) -> Array | None:
+def _codes(groups: Any, root_weight: Array) -> Array | None:
     """Cluster labels of any type as integers below n."""
     if groups is None:
         return None
-    if np.shape(groups) != root.shape[-1:]:
-        raise ValueError(f"groups has shape {np.shape(groups)}, but must be {root.shape[-1:]}.")
+    if np.shape(groups) != root_weight.shape[-1:]:
+        raise ValueError(
+            f"groups has shape {np.shape(groups)}, but must be {root_weight.shape[-1:]}."
+        )
     if is_traced(groups):
         return jnp.unique(groups, return_inverse=True, size=len(groups))[1]
     import pandas as pd
@@ -256,6 +262,6 @@ def _codes(groups: Any, root: Array) -> Array | None:
     codes = pd.factorize(
         groups if data.is_pandas(groups) else pd.Series(np.asarray(to_host(groups)))
     )[0]
-    if (unknown := (codes < 0) & (True if is_traced(root) else root != 0)).any():
+    if (unknown := (codes < 0) & (True if is_traced(root_weight) else root_weight != 0)).any():
         raise ValueError(f"groups is missing at {data.first_position(unknown)}.")
     return np.maximum(codes, 0)

@@ -12,7 +12,7 @@ from jaxlsq.linear.inputs import ArrayEncoder, prepare
 from jaxlsq.linear.ordinary import fit_ols
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear_data import Rows
-from jaxlsq.results.linearized import FORMS, Form, LinearizedResult, logarithm
+from jaxlsq.results.linearized import FORMS, Linearization, LinearizedResult, logarithm
 from jaxlsq.tracing.layout import Layout
 
 
@@ -29,7 +29,7 @@ def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
     rows = prepare(x, y, **data).complete()
     if rows.X.shape[-1] != 1 or not rows.schema.intercept:
         raise ValueError("A linearized fit takes one predictor, and always has both a and b.")
-    xp, used, line = namespace(rows.y), rows.root != 0, _straightened(rows, form)
+    xp, used, line = namespace(rows.y), rows.root_weight != 0, _straightened(rows, form)
     fit = deliver(fit_ols(line, errors.check(line)), check)
 
     solution, cov_root, correction = fit.solution, fit.cov_root, xp.ones_like(fit.sse)
@@ -57,17 +57,17 @@ def linearized(kind: str, x: Any, y: Any, **options: Any) -> LinearizedResult:
     )
 
 
-def _straightened(rows: Rows, form: Form) -> Rows:
+def _straightened(rows: Rows, form: Linearization) -> Rows:
     """The rows in the variables in which the curve is a line."""
-    used, (name,), response = rows.root != 0, rows.schema.columns, rows.schema.response
-    X, y, root = rows.X, rows.y, rows.root
+    used, (name,), response = rows.root_weight != 0, rows.schema.columns, rows.schema.response
+    X, y, root_weight = rows.X, rows.y, rows.root_weight
     if form.log_x:
         X, name = logarithm(X[:, 0], name, used)[:, None], f"log({name})"
     if form.log_y:
-        root = rows.weigh(y) if rows.schema.weighted else root
+        root_weight = rows.weigh(y) if rows.schema.weighted else root_weight
         y, response = logarithm(y, response, used), f"log({response})"
     encode = ArrayEncoder((name,), named=False)
     schema = dataclasses.replace(
         rows.schema, columns=(name,), response=response, encode=encode, variable=None
     )
-    return rows.replace(schema=schema, X=X, y=y, root=root)
+    return rows.replace(schema=schema, X=X, y=y, root_weight=root_weight)

@@ -19,7 +19,7 @@ import numpy as np
 from jaxlsq.arrays import Array, cores, precision
 from jaxlsq.devices import platform
 from jaxlsq.linear.estimate import Errors, estimates
-from jaxlsq.linear.solve import Solution, solve
+from jaxlsq.linear.solve import LinearSolution, solve
 from jaxlsq.results.linear_data import Rows
 
 CHUNK = 2**19
@@ -44,7 +44,9 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
     rows = rows.replace(
         X=rows.X if rows.X.ndim == 2 else rows.X.reshape(count, n, q),
         y=rows.y.reshape(count, n),
-        root=rows.root if rows.root.ndim == 1 else rows.root.reshape(count, n),
+        root_weight=rows.root_weight
+        if rows.root_weight.ndim == 1
+        else rows.root_weight.reshape(count, n),
     )
     out = {name: np.empty(count) for name in ("sse", "total", "level")}
     out |= {name: np.empty(count, int) for name in ("n_obs", "dof")}
@@ -59,12 +61,14 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
 
     def general(where: Array) -> None:
         part = _some(rows, where)
-        if part.X.ndim > 2 or part.root.ndim > 1 or _has_gaps(part).any():
+        if part.X.ndim > 2 or part.root_weight.ndim > 1 or _has_gaps(part).any():
             part = part.complete()
         else:  # Gaps in a common X are common to every fit.
-            part = part.replace(root=part.replace(y=part.y[0]).complete().root, omit=False)
+            part = part.replace(
+                root_weight=part.replace(y=part.y[0]).complete().root_weight, omit=False
+            )
         solution = solve(part)
-        fields = estimates(part, solution, errors.root(part, solution), p)
+        fields = estimates(part, solution, errors.cov_root(part, solution), p)
         null, blind = fields.pop("null"), fields["roles"].any(axis=-1)
         aliased.append((where[blind], null[blind]))
         store(where, fields)
@@ -72,7 +76,7 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
     def compiled(first: int) -> Array:
         where = slice(min(first, count - size), first + size)  # The last chunk overlaps.
         part = _some(rows, where)
-        part = part.replace(schema=rows.schema.bare, root=None if unit else part.root)
+        part = part.replace(schema=rows.schema.bare, root_weight=None if unit else part.root_weight)
         with precision():
             served, fields = _kernel(part.replace(omit=False), errors)
             if rows.omit and np.isnan(fields["sse"]).any():
@@ -85,12 +89,12 @@ def fit(rows: Rows, errors: Errors) -> dict[str, Array]:
     left, common = np.arange(count), np.arange(0)
     # The spare thread stores one chunk while the others compute.
     with ThreadPoolExecutor(cores() + 1) as pool:
-        if rows.X.ndim == 2 and rows.root.ndim == 1:
+        if rows.X.ndim == 2 and rows.root_weight.ndim == 1:
             gaps = _has_gaps(rows)
             left, common = left[gaps], left[~gaps]
         if len(left) >= COMPILED_FITS and q <= COMPILED_COLUMNS and size >= TILE and n > p:
             size = min(size, COMPILED_FITS) // TILE * TILE
-            unit = bool((rows.root == 1).all())
+            unit = bool((rows.root_weight == 1).all())
             left = np.concatenate([compiled(0), *pool.map(compiled, range(size, count, size))])
             common = common[:0]
         shared = max(CHUNK // (2 * n), p) if errors.cov == "classical" else size
@@ -111,23 +115,25 @@ def _some(rows: Rows, where: Any) -> Rows:
     return rows.replace(
         X=rows.X if rows.X.ndim == 2 else rows.X[where],
         y=rows.y[where],
-        root=rows.root if rows.root.ndim == 1 else rows.root[where],
+        root_weight=rows.root_weight if rows.root_weight.ndim == 1 else rows.root_weight[where],
     )
 
 
 @partial(jax.jit, static_argnums=1)
 def _kernel(rows: Rows, errors: Errors) -> tuple[Array, dict[str, Array]]:
-    """Which fits of a chunk were served, and their fields. A `root` of None means unit weights."""
+    """Which fits of a chunk were served, and their fields. The weights are None if all are 1."""
     count, n = rows.y.shape
-    plain = rows.root is None and not rows.omit
-    rows = rows.replace(root=jnp.ones(n) if rows.root is None else rows.root).complete()
+    plain = rows.root_weight is None and not rows.omit
+    rows = rows.replace(
+        root_weight=jnp.ones(n) if rows.root_weight is None else rows.root_weight
+    ).complete()
     X = jnp.broadcast_to(rows.X, (count, *rows.X.shape[-2:]))
-    data = (X, rows.y, None if plain else jnp.broadcast_to(rows.root, (count, n)))
+    data = (X, rows.y, None if plain else jnp.broadcast_to(rows.root_weight, (count, n)))
     tile = TILE if platform() == "cpu" else count
     tiles = jax.tree.map(lambda a: a.reshape(count // tile, tile, *a.shape[1:]), data)
     solved = jax.lax.map(lambda part: _gram_schmidt(rows.schema.intercept, *part), tiles)
     served, solution = jax.tree.map(lambda a: a.reshape(count, *a.shape[2:]), solved)
-    fields = estimates(rows, solution, errors.root(rows, solution), 0)
+    fields = estimates(rows, solution, errors.cov_root(rows, solution), 0)
     return served, {name: fields[name] for name in fields if name not in ("null", "roles")}
 
 
@@ -142,18 +148,18 @@ def _sums(terms: list[Array]) -> list[Array]:
 
 
 def _gram_schmidt(
-    intercept: bool, X: Array, y: Array, root: Array | None
-) -> tuple[Array, Solution]:
+    intercept: bool, X: Array, y: Array, root_weight: Array | None
+) -> tuple[Array, LinearSolution]:
     """Solve a tile, with X `(fits, n, q)`. The constant is always the first column removed."""
     fits, n, q = X.shape
     columns = [X[..., j].T for j in range(q)] + [y.T]
-    unit: Array = 1.0 if root is None else root.T
-    if root is not None:
+    unit: Array = 1.0 if root_weight is None else root_weight.T
+    if root_weight is not None:
         columns = [jnp.where(unit == 0, 0.0, column) * unit for column in columns]
     # The barrier makes XLA transpose once, not in every product.
     columns = jax.lax.optimization_barrier(columns)
-    n_obs = jnp.full(fits, n) if root is None else (unit != 0).sum(0)
-    mass = jnp.full(fits, float(n)) if root is None else (unit**2).sum(0)
+    n_obs = jnp.full(fits, n) if root_weight is None else (unit != 0).sum(0)
+    mass = jnp.full(fits, float(n)) if root_weight is None else (unit**2).sum(0)
     means = [total / mass for total in _sums([column * unit for column in columns])]
     centred = [column - mean * unit for column, mean in zip(columns, means, strict=True)]
     columns = centred if intercept else columns
@@ -186,4 +192,4 @@ def _gram_schmidt(
     factor, flag = jnp.moveaxis(factor, -1, 0), jnp.full(fits, intercept)
     rank, origin = jnp.full(fits, q + intercept), mean[:q].T * intercept
     null = jnp.zeros_like(factor[..., :1])
-    return served, Solution(coef.T, origin, factor, null, rank, sse, spread[q], flag, n_obs)
+    return served, LinearSolution(coef.T, origin, factor, null, rank, sse, spread[q], flag, n_obs)

@@ -10,7 +10,7 @@ from jaxlsq.devices import auto_sharded, is_resident, shard_rows, to_host
 from jaxlsq.linear import many
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.linear.solve import Solution, solve
+from jaxlsq.linear.solve import LinearSolution, solve
 from jaxlsq.results.linear import LinearResult
 from jaxlsq.results.linear_data import Rows
 
@@ -108,16 +108,16 @@ def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
         if is_resident(rows.X) and not is_staging():
             bare = rows.replace(schema=rows.schema.bare)
             spread = shard_rows(bare, [0] * len(jax.tree.leaves(bare)))
-            fit, root = jax.tree.map(to_host, _solve_compiled(spread, errors))
+            fit, cov_root = jax.tree.map(to_host, _solve_compiled(spread, errors))
         else:
-            fit, root = _solve(rows, errors)
-        fields = estimates(rows, fit, root, len(rows.schema.names))
+            fit, cov_root = _solve(rows, errors)
+        fields = estimates(rows, fit, cov_root, len(rows.schema.names))
     return build(LinearResult, rows, refit=_refit, **errors.fields, **fields)
 
 
-def _solve(rows: Rows, errors: Errors) -> tuple[Solution, Array]:
+def _solve(rows: Rows, errors: Errors) -> tuple[LinearSolution, Array]:
     fit = solve(rows)
-    return fit, errors.root(rows, fit)
+    return fit, errors.cov_root(rows, fit)
 
 
 _solve_compiled = jax.jit(_solve, static_argnums=1)

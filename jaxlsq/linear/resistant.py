@@ -1,6 +1,6 @@
 """The searches and iterations of robust regression, for NumPy or JAX arrays.
 
-All work on a `Problem` whose columns are roughly orthonormal over the bulk of the rows, and on
+All work on a `Whitened` whose columns are roughly orthonormal over the bulk of the rows, and on
 many candidate fits at once: `b` is `(*candidates, p)`. The high-breakdown search is that of
 FAST-LTS (Rousseeuw and Van Driessen, 2006) and FAST-S (Salibian-Barrera and Yohai, 2006): exact
 fits through random subsets, two improving steps for all, and convergence for the best few.
@@ -24,11 +24,15 @@ FINALISTS, FINALISTS_ON_ALL_ROWS = 20, 2
 SEARCH_STEPS = 40
 EXCHANGE_ROUNDS, EXCHANGE_TRIALS, EXCHANGE_WORK = 12, 60, 2_000_000
 """LMS is improved for this many rounds, with fewer trials where they need more residuals."""
-EXCHANGE_REACH = 50
+EXCHANGE_JITTER = 50
 """A trial may prefer a row this many times farther from the edge of the band."""
+CYCLING, SHORT_MOVE = 100, 0.2
+"""After so many steps the scale moves only this share of the way."""
+RANKED = 1e-5
+"""A search needs each candidate's scale to this share, only in order to rank them."""
 
 
-class Problem(NamedTuple):
+class Whitened(NamedTuple):
     """Weighted rows; those that are no observations are zero."""
 
     basis: Array
@@ -44,7 +48,7 @@ class Problem(NamedTuple):
     def residuals(self, b: Array) -> Array:
         return self.y - b @ self.basis.T
 
-    def take(self, index: Array) -> "Problem":
+    def take(self, index: Array) -> "Whitened":
         by_row = ("basis", "y", "used", "oddness")
         return self._replace(**{name: getattr(self, name)[index] for name in by_row})
 
@@ -104,19 +108,19 @@ def iterate(step: Callable[..., tuple], state: tuple, most: int) -> tuple[tuple,
     return carry
 
 
-def weighted_step(problem: Problem, r: Array, root: Array) -> Array:
-    """The change of `b` that minimises `|root * r|`, by QR.
+def weighted_step(problem: Whitened, r: Array, root_weight: Array) -> Array:
+    """The change of `b` that minimises `|root_weight * r|`, by QR.
 
     A trace of damping leaves `b` where it is in any direction that the weights do not reach.
     """
     xp, p = namespace(r), problem.basis.shape[1]
-    data = xp.concatenate([problem.basis, r[:, None]], axis=1) * root[:, None]
+    data = xp.concatenate([problem.basis, r[:, None]], axis=1) * root_weight[:, None]
     damping = np.finfo(r.dtype).eps ** 0.5 * xp.eye(p, p + 1, dtype=r.dtype)
     triangle = xp.linalg.qr(xp.concatenate([tall_triangle(data), damping]), mode="r")
     return xp.linalg.solve(triangle[:p, :p], triangle[:p, p])
 
 
-def _rough_steps(problem: Problem, r: Array, weights: Array) -> Array:
+def _rough_steps(problem: Whitened, r: Array, weights: Array) -> Array:
     """The same for many candidates, from Gram matrices: enough to rank them, and far faster."""
     xp, basis = namespace(r), problem.basis
     gram = xp.stack([weights @ (basis * column[:, None]) for column in basis.T], axis=-1)
@@ -126,21 +130,25 @@ def _rough_steps(problem: Problem, r: Array, weights: Array) -> Array:
 
 
 def reweight(
-    problem: Problem, b: Array, scale: Array, weigh: Callable, rescale: Callable, most: int
+    problem: Whitened, b: Array, scale: Array, weigh: Callable, rescale: Callable, most: int
 ) -> tuple[tuple, Array, Array]:
     """Iteratively reweighted least squares, with root weights `weigh(r, scale)`."""
     xp, eps = namespace(b), np.finfo(b.dtype).eps
 
     def step(count: Array, b: Array, scale: Array) -> tuple:
         r = problem.residuals(b)
-        root = weigh(r, scale) * problem.used
-        change = weighted_step(problem, r, root)
+        root_weight = weigh(r, scale) * problem.used
+        change = weighted_step(problem, r, root_weight)
         b = b + change
         gap = xp.maximum(rescale(problem.residuals(b), scale), problem.floor) - scale
-        moved = xp.linalg.norm(root * (problem.basis @ change)) / xp.linalg.norm(root)
+        moved = xp.linalg.norm(root_weight * (problem.basis @ change)) / xp.linalg.norm(root_weight)
         noise = eps**0.75 * scale + problem.floor + 8 * eps * abs(b).sum()
         # A median can make the scale cycle; shorter moves let it settle.
-        return ~(moved + abs(gap) > noise), b, scale + gap * xp.where(count < 100, 1.0, 0.2)
+        return (
+            ~(moved + abs(gap) > noise),
+            b,
+            scale + gap * xp.where(count < CYCLING, 1.0, SHORT_MOVE),
+        )
 
     return iterate(step, (b, scale), most)
 
@@ -177,7 +185,7 @@ def _lowest(losses: Array, keep: int) -> Array:
     return order[xp.argsort(repeat, stable=True)][:keep]
 
 
-def _pool(problem: Problem, rng: np.random.Generator) -> Problem:
+def _pool(problem: Whitened, rng: np.random.Generator) -> Whitened:
     """A sample of the rows, with a few more that bring in every rare category."""
     xp, (n, p) = namespace(problem.y), problem.basis.shape
     size = max(POOL, 10 * p)
@@ -190,12 +198,12 @@ def _pool(problem: Problem, rng: np.random.Generator) -> Problem:
     return problem.take(xp.concatenate([sample, spanning.ravel()]))
 
 
-def search(problem: Problem, h: Array | None, subsets: int, rng: np.random.Generator) -> Array:
+def search(problem: Whitened, h: Array | None, subsets: int, rng: np.random.Generator) -> Array:
     """The best fits found `(few, p)`, best first: by trimmed squares, or by M-scale if no `h`."""
     xp, pool = namespace(problem.y), _pool(problem, rng)
     zero = xp.zeros(problem.basis.shape[1], problem.y.dtype)
 
-    def improve(part: Problem, b: Array, steps: int, keep: int) -> Array:
+    def improve(part: Whitened, b: Array, steps: int, keep: int) -> Array:
         kept = None if h is None else xp.ceil(h / problem.used.sum() * part.used.sum() - 1e-3)
 
         def judge(r: Array, scale: Array) -> tuple[Array, Array]:
@@ -209,7 +217,7 @@ def search(problem: Problem, h: Array | None, subsets: int, rng: np.random.Gener
         def step(_: Array, b: Array, old: Array) -> tuple:
             r = part.residuals(b)
             weights, new = judge(r, old)
-            return (abs(new - old) <= 1e-5 * new).all(), b + _rough_steps(part, r, weights), new
+            return (abs(new - old) <= RANKED * new).all(), b + _rough_steps(part, r, weights), new
 
         b, _ = iterate(step, (b, part.mad(part.residuals(b))), steps)[0]
         r = part.residuals(b)
@@ -227,7 +235,7 @@ def search(problem: Problem, h: Array | None, subsets: int, rng: np.random.Gener
 
 
 def least_median(
-    problem: Problem, starts: Array, h: Array, subsets: int, rng: np.random.Generator
+    problem: Whitened, starts: Array, h: Array, subsets: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """The fit with the narrowest band that holds h rows, and the half-width that defines it.
 
@@ -240,7 +248,7 @@ def least_median(
         best = _lowest(problem.smallest(problem.residuals(drawn), h), FINALISTS)
         starts = xp.concatenate([starts[: FINALISTS // 4], drawn[best]])
     trials = int(np.clip(EXCHANGE_WORK // (n * len(starts)), 2, EXCHANGE_TRIALS))
-    jitter = xp.asarray(1 + EXCHANGE_REACH * rng.random((trials, n)) ** 2, starts.dtype)
+    jitter = xp.asarray(1 + EXCHANGE_JITTER * rng.random((trials, n)) ** 2, starts.dtype)
 
     def step(count: Array, bands: Array, width: Array) -> tuple:
         r = problem.residuals(bands[:, :-1])

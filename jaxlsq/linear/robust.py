@@ -16,11 +16,12 @@ from jaxlsq.inference.wald import special_functions
 from jaxlsq.linear import resistant
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.linear.resistant import Problem, median, reweight, tukey
-from jaxlsq.linear.solve import Solution, frozen, solve, total_squares, with_derivative
+from jaxlsq.linear.resistant import Whitened, median, reweight, tukey
+from jaxlsq.linear.solve import LinearSolution, frozen, solve, total_squares, with_derivative
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.linear_data import Rows
 from jaxlsq.results.linear_remedies import OUTLIER, RobustResult
+from jaxlsq.solvers.implicit import implicit_solution
 from jaxlsq.status import Status
 
 TUNING = {"huber": ROBUST["huber"].tuning} | dict.fromkeys(("tukey", "mm"), ROBUST["tukey"].tuning)
@@ -29,10 +30,14 @@ FEWEST_SUBSETS, MOST_SUBSETS = 500, 3000
 """Between these, enough for a 99% chance of a clean subset when 40% of the rows are bad."""
 ROUNDING = 32
 """Residuals within this many eps of a typical y are zero."""
+CLEAN_SHARE, MISSED = 0.6, 0.01
+"""If this share of the rows is clean, the subsets miss a clean one with this chance."""
+TOUCHING_POWER = 0.6
+"""A row is on the edge of a band if it is within eps to this, as a share of the width."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Estimator:
     """A robust estimator; calling it fits."""
 
     method: str
@@ -93,10 +98,10 @@ def robust(
             raise ValueError(f"{name}={count!r} must be a positive whole number.")
     rows = prepare(X, y, **data).complete()
     if subsets is None:
-        clean = 0.6 ** min(len(rows.schema.names), 50)
-        subsets = int(np.clip(np.log(0.01) / np.log1p(-clean), FEWEST_SUBSETS, MOST_SUBSETS))
+        clean = CLEAN_SHARE ** min(len(rows.schema.names), 50)
+        subsets = int(np.clip(np.log(MISSED) / np.log1p(-clean), FEWEST_SUBSETS, MOST_SUBSETS))
     tuning = TUNING.get(method, np.inf) if tuning is None else float(tuning)
-    return deliver(Settings(method, tuning, coverage, subsets, seed, max_steps)(rows), check)
+    return deliver(Estimator(method, tuning, coverage, subsets, seed, max_steps)(rows), check)
 
 
 def _typical(values: Array, used: Array) -> Array:
@@ -105,56 +110,58 @@ def _typical(values: Array, used: Array) -> Array:
     return namespace(values).where(nonzero.any(), median(abs(values), nonzero), 1.0)
 
 
-def _whiten(rows: Rows) -> tuple[Problem, Solution, Array]:
+def _whiten(rows: Rows) -> tuple[Whitened, LinearSolution, Array]:
     """The problem in a basis that wild rows do not distort, the map back, and the level of y."""
     xp, still, intercept = namespace(rows.y), frozen(rows), rows.schema.intercept
-    used = still.root != 0
+    used = still.root_weight != 0
     variables = [
         xp.where(used, v - median(v, used) * intercept, 0.0) for v in (*still.X.T, still.y)
     ]
     oddness = xp.stack([v / _typical(v, used) for v in variables], axis=1)
     distance = xp.hypot(1, xp.linalg.norm(oddness[:, :-1], axis=1))
-    bulk = frozen(solve(still.replace(root=used / distance / _typical(1 / distance * used, used))))
-    size = _typical(still.root, used)
-    bulk = bulk._replace(root=bulk.root * xp.sqrt(used.sum().astype(size.dtype)) / size)
+    bulk = frozen(
+        solve(still.replace(root_weight=used / distance / _typical(1 / distance * used, used)))
+    )
+    size = _typical(still.root_weight, used)
+    bulk = bulk._replace(cov_root=bulk.cov_root * xp.sqrt(used.sum().astype(size.dtype)) / size)
     level = median(still.y, used) * intercept
     y = rows.weigh(rows.y - level)
     eps, tiny = np.finfo(y.dtype).eps, np.finfo(y.dtype).tiny
     floor = eps * (ROUNDING * _typical(frozen(y), used) * y.any() + 2 * abs(level) * size)
-    basis = rows.design(bulk.origin) @ bulk.root
-    return Problem(basis, y, used, oddness, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
+    basis = rows.design(bulk.origin) @ bulk.cov_root
+    return Whitened(basis, y, used, oddness, bulk.rank, xp.maximum(floor, tiny**0.5)), bulk, level
 
 
 class _Settled(NamedTuple):
     b: Array
     scale: Array
-    equations: Callable[[Problem, Array, Array], Array]
+    equations: Callable[[Whitened, Array, Array], Array]
     """Of `(data, b, scale)`, and zero at this solution; its derivative follows from them."""
     steps: Array
     done: Array
 
 
-def _score(data: Problem, b: Array, root: Array, last: Array) -> Array:
+def _score(data: Whitened, b: Array, root_weight: Array, last: Array) -> Array:
     """The weighted normal equations, followed by the `last` one, which is the scale's."""
-    normal = (root**2 * data.residuals(b)) @ data.basis / data.used.sum()
+    normal = (root_weight**2 * data.residuals(b)) @ data.basis / data.used.sum()
     return namespace(normal).append(normal, last)
 
 
-def _m_estimate(problem: Problem, how: Settings) -> _Settled:
+def _m_estimate(problem: Whitened, how: Estimator) -> _Settled:
     b = resistant.weighted_step(problem, problem.y, problem.used)
     scale = problem.mad(problem.residuals(b))
     (b, scale), steps, done = reweight(
         problem, b, scale, how.root_weights, lambda r, _: problem.mad(r), how.max_steps
     )
 
-    def equations(data: Problem, b: Array, s: Array) -> Array:
+    def equations(data: Whitened, b: Array, s: Array) -> Array:
         r = data.residuals(b)
         return _score(data, b, how.root_weights(r, s), s - data.mad(r))
 
     return _Settled(b, scale, equations, steps, done)
 
 
-def _mm_estimate(problem: Problem, how: Settings) -> _Settled:
+def _mm_estimate(problem: Whitened, how: Estimator) -> _Settled:
     xp = namespace(problem.y)
     first = resistant.search(problem, None, how.subsets, np.random.default_rng(how.seed))[0]
     (first, scale), _, _ = reweight(
@@ -169,7 +176,7 @@ def _mm_estimate(problem: Problem, how: Settings) -> _Settled:
         problem, first, scale, how.root_weights, lambda _, s: s, how.max_steps
     )
 
-    def equations(data: Problem, b: Array, s: Array) -> Array:
+    def equations(data: Whitened, b: Array, s: Array) -> Array:
         # The S-estimate minimises the scale, so its own movement has no first-order effect.
         balance = scale * (data.excess(data.residuals(first), s) - 1)
         return _score(data, b, how.root_weights(data.residuals(b), s), balance)
@@ -177,7 +184,7 @@ def _mm_estimate(problem: Problem, how: Settings) -> _Settled:
     return _Settled(b, scale, equations, steps, done)
 
 
-def _least_trimmed(problem: Problem, how: Settings) -> _Settled:
+def _least_trimmed(problem: Whitened, how: Estimator) -> _Settled:
     h = _kept(problem, how)
 
     def root_weights(r: Array, _: Array) -> Array:
@@ -191,15 +198,17 @@ def _least_trimmed(problem: Problem, how: Settings) -> _Settled:
     return _Settled(b, scale, lambda data, b, s: _score(data, b, kept, s - scale), steps, done)
 
 
-def _least_median(problem: Problem, how: Settings) -> _Settled:
+def _least_median(problem: Whitened, how: Estimator) -> _Settled:
     xp, h, rng = namespace(problem.y), _kept(problem, how), np.random.default_rng(how.seed)
     starts = resistant.search(problem, h, how.subsets, rng)
     b, scale = resistant.least_median(problem, starts, h, how.subsets, rng)
     r = problem.residuals(b)
-    touching = abs(abs(r) - scale) <= np.finfo(r.dtype).eps ** 0.6 * scale + problem.floor
+    touching = (
+        abs(abs(r) - scale) <= np.finfo(r.dtype).eps ** TOUCHING_POWER * scale + problem.floor
+    )
     sides = xp.sign(r) * (touching & problem.used)
 
-    def equations(data: Problem, b: Array, s: Array) -> Array:
+    def equations(data: Whitened, b: Array, s: Array) -> Array:
         gap = (data.residuals(b) - sides * s) * touching
         return xp.append(gap @ data.basis, gap @ sides)
 
@@ -215,23 +224,25 @@ _METHODS = {
 }
 
 
-def _settle(live: Problem, how: Settings) -> _Settled:
+def _settle(live: Whitened, how: Estimator) -> _Settled:
     """The method's solution, with its derivative by the data."""
     xp, problem = namespace(live.y), frozen(live)
     if xp is np:
         # An eager search sees the observations alone, so a zero weight equals a deleted row.
         observed = problem.take(problem.used) if problem.used.any() else problem
         return _METHODS[how.method](observed, how)
-    # One Newton step from the solution has the solution's derivative.
     found = _METHODS[how.method](problem, how)
     z = xp.append(found.b, xp.where(found.scale > 2 * problem.floor, found.scale, 1.0))
     slope = jax.jacfwd(lambda z: found.equations(problem, z[:-1], z[-1]))(z)
-    step = -xp.linalg.pinv(slope) @ found.equations(live, z[:-1], z[-1])
-    b, scale = with_derivative(found.b, step[:-1]), with_derivative(found.scale, step[-1])
+    inverse = xp.linalg.pinv(slope)
+    z = implicit_solution(
+        lambda z: found.equations(live, z[:-1], z[-1]), z, lambda _, r: inverse @ r
+    )
+    b, scale = z[:-1], with_derivative(found.scale, z[-1])
     return found._replace(b=b, scale=scale)
 
 
-def _kept(problem: Problem, how: Settings) -> Array:
+def _kept(problem: Whitened, how: Estimator) -> Array:
     """How many rows LMS or LTS fits; by default, the count of highest breakdown point."""
     xp, n, p = namespace(problem.y), problem.used.sum(), problem.rank
     h = n // 2 + (p + 1) // 2 if how.method == "lms" else (n + p + 1) // 2
@@ -239,7 +250,7 @@ def _kept(problem: Problem, how: Settings) -> Array:
     return xp.minimum(xp.maximum(h, p + 1), n)
 
 
-def _trimmed_scale(problem: Problem, r: Array, h: Array) -> Array:
+def _trimmed_scale(problem: Whitened, r: Array, h: Array) -> Array:
     """Rousseeuw and Leroy's (1987) scale: the rmse of the rows within 2.5 rough scales."""
     xp, n = namespace(r), problem.used.sum()
     rough = problem.smallest(r, h) / special_functions(r).ndtri((1 + h / (n + 1)) / 2)
@@ -249,7 +260,7 @@ def _trimmed_scale(problem: Problem, r: Array, h: Array) -> Array:
     return xp.sqrt(xp.maximum(variance, problem.floor**2)).astype(r.dtype)
 
 
-def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
+def _fit(rows: Rows, how: Estimator) -> dict[str, Any]:
     xp, p = namespace(rows.y), len(rows.schema.names)
     live, bulk, level = _whiten(rows)
     problem, n = frozen(live), live.used.sum()
@@ -257,27 +268,27 @@ def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
 
     r = live.residuals(b)
     if how.method in TUNING:
-        root = how.root_weights(r, scale)
+        root_weight = how.root_weights(r, scale)
     else:
         scale = _trimmed_scale(live, r, _kept(problem, how))
-        root = (abs(r) <= OUTLIER * scale).astype(r.dtype)
+        root_weight = (abs(r) <= OUTLIER * scale).astype(r.dtype)
     # With over half of the rows on one plane the scale is zero, and the others have no weight.
     exact = scale <= ROUNDING * problem.floor
     rounding = np.finfo(r.dtype).eps * abs(problem.basis) @ abs(b) + ROUNDING * problem.floor
-    root = xp.where(exact, abs(r) <= ROUNDING * rounding, root) * problem.used
-    u = xp.where(exact, xp.where(root > 0, 0.0, np.inf), r / scale)
+    root_weight = xp.where(exact, abs(r) <= ROUNDING * rounding, root_weight) * problem.used
+    u = xp.where(exact, xp.where(root_weight > 0, 0.0, np.inf), r / scale)
     scale = xp.where(exact, 0.0, scale)
 
-    weighted = solve(rows.replace(root=rows.root * root))
+    weighted = solve(rows.replace(root_weight=rows.root_weight * root_weight))
     plain = solve(rows) if how.method in ("huber", "tukey") else weighted
-    cov_root = plain.root * scale * _inflation(how, u, root, live)
-    coef = xp.where(exact, weighted.coef, bulk.root @ b + level * (np.arange(p) == 0))
+    cov_root = plain.cov_root * scale * _inflation(how, u, root_weight, live)
+    coef = xp.where(exact, weighted.coef, bulk.cov_root @ b + level * (np.arange(p) == 0))
     if rows.schema.intercept:  # Each solve chose its own origin; move to that of the errors.
         shift = plain.origin - xp.where(exact, weighted.origin, bulk.origin)
         coef = coef + (shift @ coef[1:]) * (np.arange(p) == 0)
     sst = total_squares(rows, bulk.centred)
-    fit = Solution(
-        coef, plain.origin, plain.root, weighted.null, bulk.rank, r @ r, sst, bulk.centred, n
+    fit = LinearSolution(
+        coef, plain.origin, plain.cov_root, weighted.null, bulk.rank, r @ r, sst, bulk.centred, n
     )
     fields = estimates(rows, fit, cov_root, p)
     unsettled = (fields["status_code"] == Status.CONVERGED) & ~xp.asarray(done)
@@ -286,12 +297,12 @@ def _fit(rows: Rows, how: Settings) -> dict[str, Any]:
         "status_code": status[()],
         "steps": xp.asarray(steps)[()],
         "scale": scale[()],
-        "robust_weights": root**2,
+        "robust_weights": root_weight**2,
         "distances": xp.where(problem.used, abs(u), np.nan),
     }
 
 
-def _inflation(how: Settings, u: Array, root: Array, problem: Problem) -> Array:
+def _inflation(how: Estimator, u: Array, root_weight: Array, problem: Whitened) -> Array:
     """What multiplies the scale in the errors.
 
     It is Huber's (1981) H1. MM applies it to the reweighted design (Yohai, Stahel and Zamar, 1991),
@@ -300,8 +311,8 @@ def _inflation(how: Settings, u: Array, root: Array, problem: Problem) -> Array:
     if how.method not in TUNING:
         return np.nan
     xp, used, n = namespace(u), problem.used, problem.used.sum().astype(u.dtype)
-    psi, dof = xp.where(root > 0, u, 0.0) * root**2, n - problem.rank
+    psi, dof = xp.where(root_weight > 0, u, 0.0) * root_weight**2, n - problem.rank
     slope, spread = how.loss.curvature((u / how.tuning) ** 2) * used, noise(psi @ psi, dof)
     if how.method == "mm":
-        spread = spread * xp.sqrt((root**2).sum() / n)
+        spread = spread * xp.sqrt((root_weight**2).sum() / n)
     return huber_factor(slope.sum(), (slope**2).sum(), n, dof) * xp.where(spread == 0, 1.0, spread)

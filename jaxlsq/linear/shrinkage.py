@@ -88,13 +88,17 @@ class _Centred(NamedTuple):
 
 
 def _centre(rows: Rows, standardize: bool) -> _Centred:
-    xp, root, intercept = namespace(rows.X, rows.y, rows.root), rows.root, rows.schema.intercept
+    xp, root_weight, intercept = (
+        namespace(rows.X, rows.y, rows.root_weight),
+        rows.root_weight,
+        rows.schema.intercept,
+    )
     both = xp.concatenate([rows.X, rows.y[:, None]], axis=1)
-    both = xp.where(root[:, None] == 0, 0.0, both)
-    origin = core.exact_origin(core.frozen(both), core.frozen(root)) * intercept
-    mass = (root**2).sum()
-    offset = root**2 @ (both - origin) / mass * intercept
-    both = (both - origin - offset) * root[:, None]
+    both = xp.where(root_weight[:, None] == 0, 0.0, both)
+    origin = core.exact_origin(core.frozen(both), core.frozen(root_weight)) * intercept
+    mass = (root_weight**2).sum()
+    offset = root_weight**2 @ (both - origin) / mass * intercept
+    both = (both - origin - offset) * root_weight[:, None]
     means, sizes = origin + offset, column_norms(core.frozen(both))
     varies = sizes > core.ROUNDING * np.finfo(both.dtype).eps * abs(means) * xp.sqrt(mass)
     both, scale = both * varies, xp.ones_like(sizes[:-1])
@@ -134,10 +138,10 @@ def _choose_alpha(X: Array, y: Array, dof: Array) -> Array:
 
     ends = xp.where(real, logs, logs[0])
     low, high = core.frozen((ends.min() - BEYOND, ends.max() + BEYOND))
-    centre, reach = (low + high) / 2, (high - low) / 2
+    centre, radius = (low + high) / 2, (high - low) / 2
     for _ in range(ZOOMS):
-        grid = xp.clip(centre + reach * xp.linspace(-1, 1, GRID, dtype=X.dtype), low, high)
-        centre, reach = grid[xp.argmin(criterion(grid))], 2 * reach / (GRID - 1)
+        grid = xp.clip(centre + radius * xp.linspace(-1, 1, GRID, dtype=X.dtype), low, high)
+        centre, radius = grid[xp.argmin(criterion(grid))], 2 * radius / (GRID - 1)
     if xp is not np:  # The chosen alpha moves with the data, as a Newton step shows.
         slope, bend = jax.value_and_grad(jax.grad(criterion))(centre)
         inside = (bend > 0) & (abs(slope) < bend) & (centre > low) & (centre < high)
@@ -152,7 +156,7 @@ def _fit_ridge(rows: Rows, alpha: Any, standardize: bool, errors: Errors) -> Rid
         data = _centre(rows, standardize)
         X, y, xp = data.X, data.y, namespace(data.X, alpha)
         if isinstance(alpha, str):
-            alpha = _choose_alpha(X, y, xp.count_nonzero(rows.root) - rows.schema.intercept)
+            alpha = _choose_alpha(X, y, xp.count_nonzero(rows.root_weight) - rows.schema.intercept)
         # The slopes lie in the span of the rows, which is the smaller space for wide data.
         wide = xp is np and len(X) < X.shape[1] and alpha > 0
         span = np.linalg.qr(X.T)[0] if wide else None
@@ -162,12 +166,12 @@ def _fit_ridge(rows: Rows, alpha: Any, standardize: bool, errors: Errors) -> Rid
             schema=Schema(("",) * k, False, np.asarray),
             X=xp.concatenate([reduced, xp.sqrt(alpha) * xp.eye(k, dtype=X.dtype)]),
             y=xp.concatenate([y, xp.zeros(k, y.dtype)]),
-            root=xp.ones(len(y) + k, y.dtype),
+            root_weight=xp.ones(len(y) + k, y.dtype),
         )
         fit = core.solve(padded)
-        parts = (fit.coef[:, None], fit.root, fit.null)
-        coef, root, null = (span @ part for part in parts) if wide else parts
-        fields = _shrunk(rows, errors, data, coef[:, 0], root, null)
+        parts = (fit.coef[:, None], fit.cov_root, fit.null)
+        coef, cov_root, null = (span @ part for part in parts) if wide else parts
+        fields = _shrunk(rows, errors, data, coef[:, 0], cov_root, null)
     return build(RidgeResult, rows, alpha=xp.asarray(alpha)[()], standardize=standardize, **fields)
 
 
@@ -178,22 +182,22 @@ def _fit_pcr(rows: Rows, components: Any, standardize: bool, errors: Errors) -> 
         xp = namespace(X)
         singular, loadings, along, rest = _spectrum(X, y)
         # Rounding in columns far from zero makes components that are not there.
-        rounding = xp.linalg.norm(means / scale * X.any(axis=0)) * xp.linalg.norm(rows.root)
+        rounding = xp.linalg.norm(means / scale * X.any(axis=0)) * xp.linalg.norm(rows.root_weight)
         noise = core.ROUNDING * np.finfo(X.dtype).eps * rounding
         real = singular > xp.maximum(rank_cut(X.dtype) * singular[0], noise)
         explained, order = ratio(singular**2, (singular**2).sum()), np.arange(len(singular))
         if components is None:
             components = len(order)
         elif isinstance(components, str):
-            dof = xp.count_nonzero(rows.root) - rows.schema.intercept
+            dof = xp.count_nonzero(rows.root_weight) - rows.schema.intercept
             nested = (order[:, None] >= order) * real.astype(X.dtype)
             components = 1 + xp.argmin(_gcv(nested, along, rest, dof))
         elif isinstance(components, float):
             components = 1 + (xp.cumsum(explained) < components).sum()
         kept = real & (order < components)
-        root = loadings * (kept / xp.where(kept, singular, 1.0))
+        cov_root = loadings * (kept / xp.where(kept, singular, 1.0))
         null = (~X.any(axis=0) * xp.arange(1, len(scale) + 1, dtype=X.dtype))[:, None]
-        fields = _shrunk(rows, errors, data, root @ along, root, null, kept.sum())
+        fields = _shrunk(rows, errors, data, cov_root @ along, cov_root, null, kept.sum())
     fields |= {"components": kept.sum(), "explained_variance": explained, "loadings": loadings}
     return build(PCRResult, rows, standardize=standardize, **fields)
 
@@ -203,27 +207,38 @@ def _shrunk(
     errors: Errors,
     data: _Centred,
     coef: Array,
-    root: Array,
+    cov_root: Array,
     null: Array,
     rank: Array | None = None,
 ) -> dict[str, Any]:
-    """A result's fields for the slopes `coef = root @ root.T @ X.T @ y` of centred, scaled X."""
+    """A result's fields for the slopes `coef` of centred, scaled X."""
     X, y, means, level, scale = data
     xp, intercept = namespace(X, coef), rows.schema.intercept
-    basis, sse = X @ root, ((y - times(X, coef)) ** 2).sum()
+    basis, sse = X @ cov_root, ((y - times(X, coef)) ** 2).sum()
     rank = ((basis**2).sum() if rank is None else rank) + intercept
-    coef, root, null = coef / scale, root / scale[:, None], null / scale[:, None]
-    spread = root @ gram_root(basis)
+    coef, cov_root, null = coef / scale, cov_root / scale[:, None], null / scale[:, None]
+    spread = cov_root @ gram_root(basis)
     if intercept:
         coef, null = xp.concatenate([level[None], coef]), xp.pad(null, [(1, 0), (0, 0)])
-        root, spread = (xp.pad(part, [(1, 0), (1, 0)]) for part in (root, spread))
-        corner = xp.eye(len(root), 1, dtype=X.dtype) * xp.eye(1, root.shape[1], dtype=X.dtype)
-        root, spread = (part + corner / xp.linalg.norm(rows.root) for part in (root, spread))
+        cov_root, spread = (xp.pad(part, [(1, 0), (1, 0)]) for part in (cov_root, spread))
+        corner = xp.eye(len(cov_root), 1, dtype=X.dtype) * xp.eye(
+            1, cov_root.shape[1], dtype=X.dtype
+        )
+        cov_root, spread = (
+            part + corner / xp.linalg.norm(rows.root_weight) for part in (cov_root, spread)
+        )
     centred = xp.asarray(intercept)
-    sst, n_obs = core.total_squares(rows, centred), xp.count_nonzero(rows.root)
-    fit = core.Solution(coef, means, root, null, rank, sse, sst, centred, n_obs)
-    cov_root = spread * errors.noise(fit) if errors.cov == "classical" else errors.root(rows, fit)
-    return {**estimates(rows, fit, cov_root, 1), **errors.fields, "hat_root": root, "refit": _refit}
+    sst, n_obs = core.total_squares(rows, centred), xp.count_nonzero(rows.root_weight)
+    fit = core.LinearSolution(coef, means, cov_root, null, rank, sse, sst, centred, n_obs)
+    cov_root = (
+        spread * errors.noise(fit) if errors.cov == "classical" else errors.cov_root(rows, fit)
+    )
+    return {
+        **estimates(rows, fit, cov_root, 1),
+        **errors.fields,
+        "hat_root": cov_root,
+        "refit": _refit,
+    }
 
 
 def _refit(rows: Rows, like: Any) -> Any:

@@ -3,7 +3,7 @@
 1. A column far from zero, such as a timestamp, is measured from one of its own values.
 2. Blocked QR reduces the rows to a small triangle R.
 3. `jnp.linalg.lstsq` inverts R with its columns scaled, so units play no part in the rank.
-4. The answer is corrected by `root @ root.T @ A.T @ (y - A @ b)`, with residuals and gradient in
+4. The answer is corrected by `pinv(A) @ (y - A @ b)`, with residuals and gradient in
    extended precision. This removes the error in cond² that any factorisation leaves.
 
 Eager calls reduce the rows through LAPACK, so only step 3 is compiled, once for each width.
@@ -37,15 +37,15 @@ CORRECTIONS = 2
 """Each multiplies the error by about eps·cond, which the rank rule keeps under 1e-3."""
 
 
-class Solution(NamedTuple):
+class LinearSolution(NamedTuple):
     """Least squares with the predictors measured from `origin`; fields gain the batch axes."""
 
     coef: Array
     """`(p,)`: with an intercept, the first is the fitted value at `origin`."""
     origin: Array
     """`(q,)`."""
-    root: Array
-    """`(p, k)`: `root @ root.T` is a generalised inverse of `A.T @ A`."""
+    cov_root: Array
+    """`(p, k)`: `cov_root @ cov_root.T` is a generalised inverse of `A.T @ A`."""
     null: Array
     """`(p, k)`: spans the changes of `coef` that the data cannot see; exact zeros elsewhere."""
     rank: Array
@@ -66,46 +66,50 @@ def with_derivative(value: Array, of: Array) -> Array:
     return frozen(value) + (of - frozen(of))
 
 
-def solve(rows: Rows) -> Solution:
+def solve(rows: Rows) -> LinearSolution:
     """Weighted least squares. Where rank is lacking, the shortest solution in scaled columns."""
-    if namespace(rows.X, rows.y, rows.root) is not np:
+    if namespace(rows.X, rows.y, rows.root_weight) is not np:
         return _solve_compiled(rows.replace(schema=rows.schema.bare, groups=None))
     with np.errstate(all="ignore"):  # A fit with non-finite data ends as NaN, and gets its status.
         return _solve(rows)
 
 
-def _solve(rows: Rows) -> Solution:
-    xp, still = namespace(rows.X, rows.y, rows.root), frozen(rows)
+def _solve(rows: Rows) -> LinearSolution:
+    xp, still = namespace(rows.X, rows.y, rows.root_weight), frozen(rows)
     intercept, p = rows.schema.intercept, len(rows.schema.names)
-    origin = exact_origin(still.X, still.root) * intercept
-    level = exact_origin(still.y[..., None], still.root)[..., 0] * intercept
+    origin = exact_origin(still.X, still.root_weight) * intercept
+    level = exact_origin(still.y[..., None], still.root_weight)[..., 0] * intercept
     still = still.replace(y=still.y - level[..., None])
     # A design common to many responses is reduced once, and `vmap` does the same.
-    apart = xp is not np or max(rows.X.ndim - 1, rows.root.ndim) < rows.y.ndim
+    apart = xp is not np or max(rows.X.ndim - 1, rows.root_weight.ndim) < rows.y.ndim
     reduced = _triangle(still, origin, with_y=not apart)
     triangle = reduced[..., :p, :p]
     sizes = column_norms(triangle)
-    root, null, rank = _invert(triangle, sizes, origin, intercept)
+    cov_root, null, rank = _invert(triangle, sizes, origin, intercept)
 
     if apart:
         design, y = still.design(origin), still.weigh(still.y)
-        coef = times(root, times(root.mT, times(design.mT, y)))
+        coef = times(cov_root, times(cov_root.mT, times(design.mT, y)))
         sse = ((y - times(design, coef)) ** 2).sum(-1)
     else:
-        coef = times(root, reduced[..., :p, p])
+        coef = times(cov_root, reduced[..., :p, p])
         sse = ((reduced[..., p] - times(reduced[..., :p], coef)) ** 2).sum(-1)
-    if xp is not np or rows.y.size * p <= CHEAP or _in_doubt(coef, root, sizes, sse, apart):
-        coef, sse = _corrected(still, origin, coef, root, sizes, CORRECTIONS + apart)
+    if xp is not np or rows.y.size * p <= CHEAP or _in_doubt(coef, cov_root, sizes, sse, apart):
+        coef, sse = _corrected(still, origin, coef, cov_root, sizes, CORRECTIONS + apart)
     if xp is not np:
         live = rows.replace(y=rows.y - level[..., None])
-        coef, root, sse = _differentiable(live.design(origin), live.weigh(live.y), coef, root, sse)
+        coef, cov_root, sse = _differentiable(
+            live.design(origin), live.weigh(live.y), coef, cov_root, sse
+        )
 
-    centred = xp.asarray(True) if intercept else _spans_constant(still, origin, frozen(root), sizes)
+    centred = (
+        xp.asarray(True) if intercept else _spans_constant(still, origin, frozen(cov_root), sizes)
+    )
     sst = total_squares(rows, centred)
     coef = coef + level[..., None] * (np.arange(p) == 0)
-    n_obs = xp.count_nonzero(rows.root, axis=-1)
+    n_obs = xp.count_nonzero(rows.root_weight, axis=-1)
     sse = xp.where(sst == 0, 0 * sse, sse)
-    return Solution(coef, origin, root, null, rank, sse, sst, centred, n_obs)
+    return LinearSolution(coef, origin, cov_root, null, rank, sse, sst, centred, n_obs)
 
 
 _solve_compiled = jax.jit(_solve)
@@ -113,21 +117,21 @@ _solve_compiled = jax.jit(_solve)
 
 def total_squares(rows: Rows, centred: Array) -> Array:
     """The weighted squares of y, about its mean if `centred`; zero if only rounding varies."""
-    xp = namespace(rows.y, rows.root)
-    y = rows.y - exact_origin(frozen(rows.y)[..., None], frozen(rows.root))
+    xp = namespace(rows.y, rows.root_weight)
+    y = rows.y - exact_origin(frozen(rows.y)[..., None], frozen(rows.root_weight))
     whole = (rows.weigh(rows.y) ** 2).sum(-1)
     about_mean = (rows.weigh(y - rows.mean(y)[..., None]) ** 2).sum(-1)
     flat = about_mean <= np.finfo(y.dtype).eps ** 2 * whole
     return xp.where(centred, xp.where(flat, 0.0, about_mean), whole)
 
 
-def exact_origin(X: Array, root: Array) -> Array:
+def exact_origin(X: Array, root_weight: Array) -> Array:
     """`(*batch, q)`: a value of each column that stays within a factor of 2, else zero.
 
     Subtracting it is exact (Sterbenz's lemma), which subtracting the mean is not.
     """
-    xp, used = namespace(X, root), root != 0
-    if xp is np and X.ndim == 2 and root.ndim == 1 and len(X) > BLOCK:
+    xp, used = namespace(X, root_weight), root_weight != 0
+    if xp is np and X.ndim == 2 and root_weight.ndim == 1 and len(X) > BLOCK:
         sample = np.flatnonzero(used)
         sample = sample[:: len(sample) // BLOCK + 1]
         X, used = X[sample], used[sample]
@@ -140,7 +144,7 @@ def exact_origin(X: Array, root: Array) -> Array:
 def _blocks(rows: Rows, origin: Array) -> Iterator[tuple[Array, Array]]:
     """The weighted design and response; one long eager fit comes a block at a time."""
     n = rows.y.shape[-1]
-    step = BLOCK if namespace(rows.X, rows.y, rows.root) is np and rows.y.ndim == 1 else n
+    step = BLOCK if namespace(rows.X, rows.y, rows.root_weight) is np and rows.y.ndim == 1 else n
     for first in range(0, n, step):
         block = rows.take(slice(first, first + step))
         yield block.design(origin), block.weigh(block.y)
@@ -148,12 +152,20 @@ def _blocks(rows: Rows, origin: Array) -> Iterator[tuple[Array, Array]]:
 
 def _triangle(rows: Rows, origin: Array, *, with_y: bool) -> Array:
     """R of the QR factorisation of the weighted design, with y as a last column if asked."""
-    xp, n, width = namespace(rows.X, rows.y, rows.root), rows.y.shape[-1], len(rows.schema.names)
+    xp, n, width = (
+        namespace(rows.X, rows.y, rows.root_weight),
+        rows.y.shape[-1],
+        len(rows.schema.names),
+    )
     if xp is np and rows.y.ndim == 1 and n > max(BLOCK, width):
         from scipy.linalg.lapack import dtpqrt
 
         triangle = np.zeros((width + 1, width + 1), order="F")
-        first, moved, weighted = int(rows.schema.intercept), origin.any(), (rows.root != 1).any()
+        first, moved, weighted = (
+            int(rows.schema.intercept),
+            origin.any(),
+            (rows.root_weight != 1).any(),
+        )
         for start in range(0, n, BLOCK):
             # `rows.design`, in place and in LAPACK's order, which halves the time of a long fit.
             span = slice(start, start + BLOCK)
@@ -162,8 +174,8 @@ def _triangle(rows: Rows, origin: Array, *, with_y: bool) -> Array:
             if moved:
                 block[:, first:-1] -= origin
             if weighted:
-                block *= rows.root[span, None]
-                block[rows.root[span] == 0] = 0
+                block *= rows.root_weight[span, None]
+                block[rows.root_weight[span] == 0] = 0
             triangle = dtpqrt(0, min(PANEL, width), triangle, block, True, True)[0]
         return triangle
     matrix = rows.design(origin)
@@ -205,7 +217,7 @@ def _pseudo_inverse(scaled: Array) -> tuple[Array, Array, Array]:
 
 
 def _invert(triangle: Array, sizes: Array, origin: Array, intercept: bool) -> tuple[Array, ...]:
-    """`root`, `null` and `rank` from R `(*batch, m, p)`, whose columns have the norms `sizes`."""
+    """`cov_root`, `null` and `rank` from R `(*batch, m, p)`, whose columns' norms are `sizes`."""
     xp, dtype = namespace(triangle), triangle.dtype
     if intercept:
         # Moving a column's origin does not remove its rounding; scale that to under the cut.
@@ -226,12 +238,12 @@ def _invert(triangle: Array, sizes: Array, origin: Array, intercept: bool) -> tu
     return inverse / sizes[..., None], null / sizes[..., None], rank.astype(int)
 
 
-def _in_doubt(coef: Array, root: Array, sizes: Array, sse: Array, apart: bool) -> bool:
+def _in_doubt(coef: Array, cov_root: Array, sizes: Array, sse: Array, apart: bool) -> bool:
     """Whether the bound eps·cond·(1 + cond·|r|/|b|) (Wedin, 1973) is too high for any fit.
 
     If y was kept `apart` from the QR, the term in cond² is there even with no residual.
     """
-    cond = abs(root * sizes[..., None]).sum(-1).max(-1)
+    cond = abs(cov_root * sizes[..., None]).sum(-1).max(-1)
     slack = np.sqrt(sse / ((coef * sizes) ** 2).sum(-1))
     return bool((np.finfo(float).eps * cond * (1 + cond * (slack + apart)) > ACCURATE).any())
 
@@ -245,7 +257,7 @@ def _leading_bits(values: Array, size: Array) -> Array:
 
 
 def _corrected(
-    rows: Rows, origin: Array, coef: Array, root: Array, sizes: Array, steps: int
+    rows: Rows, origin: Array, coef: Array, cov_root: Array, sizes: Array, steps: int
 ) -> tuple[Array, Array]:
     """`coef` and sse after iterative refinement.
 
@@ -269,32 +281,32 @@ def _corrected(
             exact += times(high.mT, r_high)
             rest += times(low.mT, residuals) + times(high.mT, (main - r_high) + small)
             sse += (residuals**2).sum(-1)
-        step = times(root.mT, exact + rest)
-        coef, sse = coef + times(root, step), xp.maximum(sse - (step**2).sum(-1), 0)
+        step = times(cov_root.mT, exact + rest)
+        coef, sse = coef + times(cov_root, step), xp.maximum(sse - (step**2).sum(-1), 0)
     return coef, sse
 
 
-def _differentiable(design: Array, y: Array, coef: Array, root: Array, sse: Array) -> tuple:
-    """The same `coef`, `root` and `sse`, with exact derivatives of every order.
+def _differentiable(design: Array, y: Array, coef: Array, cov_root: Array, sse: Array) -> tuple:
+    """The same `coef`, `cov_root` and `sse`, with exact derivatives of every order.
 
     JAX's own derivatives of QR and SVD are NaN for a perfect fit, aliased columns or repeated
-    singular values. In the basis `design @ root` the Gram matrix is the identity, so solving once
-    more there changes no value and is as smooth as the answer itself.
+    singular values. In the basis `design @ cov_root` the Gram matrix is the identity, so solving
+    once more there changes no value and is as smooth as the answer itself.
     """
-    basis = design @ root
-    identity = jnp.eye(root.shape[-1], dtype=root.dtype)
+    basis = design @ cov_root
+    identity = jnp.eye(cov_root.shape[-1], dtype=cov_root.dtype)
     factor = jnp.linalg.cholesky(with_derivative(identity, basis.mT @ basis))
     inverse = jnp.linalg.inv(factor)
     step = times(inverse, times(basis.mT, y - times(design, coef)))
-    root = root @ inverse.mT
-    coef = with_derivative(coef, times(root, step))
-    return coef, root, with_derivative(sse, ((y - times(design, coef)) ** 2).sum(-1))
+    cov_root = cov_root @ inverse.mT
+    coef = with_derivative(coef, times(cov_root, step))
+    return coef, cov_root, with_derivative(sse, ((y - times(design, coef)) ** 2).sum(-1))
 
 
-def _spans_constant(rows: Rows, origin: Array, root: Array, sizes: Array) -> Array:
+def _spans_constant(rows: Rows, origin: Array, cov_root: Array, sizes: Array) -> Array:
     """Whether columns such as a full set of dummies hold an intercept without naming one."""
-    design, left = rows.design(origin), rows.root
+    design, left = rows.design(origin), rows.root_weight
     for _ in range(CORRECTIONS):
-        left = left - times(design, times(root, times(root.mT, times(design.mT, left))))
-    mix = times(root, times(root.mT, times(design.mT, rows.root)))
+        left = left - times(design, times(cov_root, times(cov_root.mT, times(design.mT, left))))
+    mix = times(cov_root, times(cov_root.mT, times(design.mT, rows.root_weight)))
     return row_norms(left) <= rank_cut(design.dtype) * abs(mix * sizes).sum(-1)

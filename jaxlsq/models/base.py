@@ -292,8 +292,8 @@ class Wrapped(Model):
         return replace(self, function=copy(self.function))
 
     def _evaluate(self, x: Any, values: Values) -> Array:
-        own = {name: values[self.prefix + name] for name in self.names}
-        return numpy_tracer.unwrap(Signature.of(self.function).call(self.function, x, own))
+        unprefixed = {name: values[self.prefix + name] for name in self.names}
+        return numpy_tracer.unwrap(Signature.of(self.function).call(self.function, x, unprefixed))
 
     def _known(self, curve: Curve) -> Values:
         known = {self.prefix + name: value for name, value in self.starts}

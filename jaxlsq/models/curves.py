@@ -20,6 +20,8 @@ OVERSAMPLING = 4
 """Of the periodogram, both in x and in frequency."""
 WAVES = 4
 """How many peaks of the periodogram are tried."""
+REPEATED = 1e-3
+"""Points closer than this share of the mean spacing are replicates."""
 
 
 class Polynomial(Ready):
@@ -148,7 +150,7 @@ def _most_cycles(axis: Axis) -> Array:
     The lower quartile is the step of an even grid even if most of its points are missing.
     """
     steps = xp.diff(xp.sort(axis.unit), append=1.0)
-    distinct = steps > 1e-3 / len(steps)
+    distinct = steps > REPEATED / len(steps)
     typical = xp.sort(xp.where(distinct, steps, 1))[distinct.sum() // 4]
     return xp.minimum(0.5 / typical, len(steps))
 

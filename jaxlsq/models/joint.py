@@ -45,8 +45,8 @@ class Joint:
         is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
 
         def of(member: Member, x: Any) -> Any:
-            own = {name: params[name] for name in member.names}
-            return Signature.of(member.function).call(member.function, x, own)
+            used = {name: params[name] for name in member.names}
+            return Signature.of(member.function).call(member.function, x, used)
 
         if self.only:
             return of(next(member for member in self.members if member.name == self.only), x)

@@ -23,6 +23,10 @@ SLIGHT = 0.2
 BLOCK_ENTRIES = 2**17
 SAME_PLACE = 0.25
 """Peaks are the same within this share of the least distance between those of the template."""
+DEPENDENT = 1e-9
+"""A column that adds under this share to the others adds nothing."""
+TIE_BREAK = 1e-3
+"""The weight of the distance between terms that are all too far apart to match."""
 
 
 class Match(NamedTuple):
@@ -67,8 +71,8 @@ def match(
     values = {name: np.empty(len(y)) for name in model.param_names}
     for k in np.flatnonzero(np.bincount(choice)):
         fits = np.flatnonzero(choice == k) if len(shapes) > 1 else slice(None)
-        own = 1.0 if weight is None else weight[fits] if len(weight) > 1 else weight
-        weights = _weights(atoms[k] * inverse, y[fits], own * curve.used)
+        point_weights = 1.0 if weight is None else weight[fits] if len(weight) > 1 else weight
+        weights = _weights(atoms[k] * inverse, y[fits], point_weights * curve.used)
         for name, value in model._assign(curve, projection.named(shapes[k]), weights.T)[0].items():
             values[name][fits] = value
     return Match(values, template, order, [part.names[0] for part in parts if part.one_amplitude])
@@ -107,17 +111,17 @@ def _chosen(
     """
     curve: Curve = projection.curve
     term = next(i for i, each in enumerate(curve.terms) if each is part)
-    own = np.arange(*projection.ends[term : term + 2])
-    others = np.delete(atoms[0], own, axis=0)
+    places = np.arange(*projection.ends[term : term + 2])
+    others = np.delete(atoms[0], places, axis=0)
     background = np.linalg.svd(others, full_matrices=False)
-    background = background.Vh[background.S > 1e-9 * background.S.max(initial=0)]
+    background = background.Vh[background.S > DEPENDENT * background.S.max(initial=0)]
     # A basis of what the part adds to the background, in which a gain is a sum of squares.
-    q, r = np.linalg.qr((atoms[:, own] - atoms[:, own] @ background.T @ background).mT)
+    q, r = np.linalg.qr((atoms[:, places] - atoms[:, places] @ background.T @ background).mT)
     lengths = np.diagonal(r, axis1=1, axis2=2)
-    basis = q * (np.sign(lengths) * (abs(lengths) > 1e-9))[:, None] * curve.weight[:, None]
+    basis = q * (np.sign(lengths) * (abs(lengths) > DEPENDENT))[:, None] * curve.weight[:, None]
     basis = np.ascontiguousarray(basis.transpose(2, 1, 0)[:, order])
     low, high = curve.range_of(part.names[0])
-    sign = 0 if len(own) > 1 else 1 if low >= 0 else -1 if high <= 0 else 0
+    sign = 0 if len(places) > 1 else 1 if low >= 0 else -1 if high <= 0 else 0
     choice, step = np.empty(len(y), int), BLOCK_ENTRIES // len(atoms) + 1
     for rows in (slice(i, i + step) for i in range(0, len(y), step)):
         some = np.asarray(y[rows][:, order], float)
@@ -166,7 +170,7 @@ def aligned(model: Any, values: Values, template: Values, limits: Limits) -> Val
         for each in np.moveaxis(table, 2, 0):
             apart = np.nan_to_num(abs(places[:, None] - each[:, like[0].shape_at[0]]) / near)
             # Terms that have no counterpart keep their order.
-            cost = np.minimum(apart, 1) + 1e-3 * (apart / max(apart.max(), 1)) ** 2
+            cost = np.minimum(apart, 1) + TIE_BREAK * (apart / max(apart.max(), 1)) ** 2
             each[:] = each[linear_sum_assignment(cost)[1]]
         for term, rows in zip(like, table, strict=True):
             values.update(zip(term.names, rows, strict=True))

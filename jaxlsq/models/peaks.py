@@ -28,8 +28,11 @@ def _bumps(axis: Axis, hints: Hints) -> Array:
     sums = xp.cumsum(xp.pad(both, ((0, 0), (1, 0))), axis=1)
     allowed = used & (x >= hints.low[0]) & (x <= hints.high[0])
 
-    def best(reach: Array) -> Array:
-        edges = xp.arange(n) + xp.stack([-2 * reach, -reach, reach + 1, 2 * reach + 1])[:, None]
+    def best(half_width: Array) -> Array:
+        edges = (
+            xp.arange(n)
+            + xp.stack([-2 * half_width, -half_width, half_width + 1, 2 * half_width + 1])[:, None]
+        )
         edges = xp.clip(edges, 0, n)
         (left, total, right), (few, count, more) = xp.diff(sums[:, edges], axis=1)
         contrast = xp.nan_to_num(total - count * (left / few + right / more) / 2)
@@ -165,8 +168,8 @@ class Gaussian2d(Ready):
         corner, span = xp.array([(axis.low, axis.span) for axis in curve.axes]).T
 
         def best(sigma: Array) -> Array:
-            blur = xp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
-            gain = blur @ sums @ blur / xp.sqrt(blur**2 @ counts @ blur**2 + 0.1)
+            kernel = xp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
+            gain = kernel @ sums @ kernel / xp.sqrt(kernel**2 @ counts @ kernel**2 + 0.1)
             at = xp.unravel_index(xp.array([gain.argmax(), gain.argmin()]), gain.shape)
             centres = corner + span * place[xp.stack(at, axis=1)]
             return xp.concatenate([centres, xp.tile(sigma * span, (2, 1))], axis=1)

@@ -11,8 +11,9 @@ from jaxlsq.portable import xp
 from jaxlsq.problem.options import Options
 from jaxlsq.solvers.algebra import Local, NormalEquations
 from jaxlsq.solvers.factors import solve_positive
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Sizes
+from jaxlsq.solvers.state import State
 
 SETTLING = Options(max_steps=5)
 """Enough steps to rank places, not to converge."""
@@ -62,7 +63,7 @@ class Projection:
         if curve.windows:
             asked = xp.array([curve.windows.get(name, curve.range_of(name)) for name in self.names])
         self.low, self.high = xp.clip(sensible, asked[:, :1], asked[:, 1:]).T
-        self.own = [
+        self.places_by_term = [
             np.flatnonzero([name in term.param_names for name in self.names])
             for term in curve.terms
         ]
@@ -79,17 +80,17 @@ class Projection:
         return dict(zip(self.names, shape, strict=True))
 
     def _block(self, term: int, shape: Array) -> Array:
-        named = {self.names[i]: shape[i] for i in self.own[term]}
+        named = {self.names[i]: shape[i] for i in self.places_by_term[term]}
         columns = xp.stack(self.curve.terms[term]._columns(self.curve, named))
         return xp.where(self.curve.used, columns, 0) * self.curve.weight
 
     def columns(self, shape: Array) -> Array:
         """`(m, n)`, weighted. NumPy makes again only those whose shape has changed."""
         if is_staging():
-            pairs = enumerate(zip(self.own, self.blocks, strict=True))
+            pairs = enumerate(zip(self.places_by_term, self.blocks, strict=True))
             return xp.concatenate([self._block(i, shape) if len(o) else b for i, (o, b) in pairs])
-        for i, own in enumerate(self.own):
-            if (key := shape[own].tobytes()) != self._shapes[i]:
+        for i, places in enumerate(self.places_by_term):
+            if (key := shape[places].tobytes()) != self._shapes[i]:
                 self.blocks[i], self._shapes[i] = self._block(i, shape), key
         return np.concatenate(self.blocks)
 
@@ -104,13 +105,13 @@ class Projection:
     def slopes(self, shape: Array, weights: Array) -> Array:
         """`(q, n)`: those of the weighted model by each shape parameter."""
         found: dict[Any, Array] = {}
-        for term, own in enumerate(self.own):
+        for term, places in enumerate(self.places_by_term):
 
             def values(shape: Array, term: int = term) -> Array:
                 return weights[self.ends[term] : self.ends[term + 1]] @ self._block(term, shape)
 
-            here = None if is_staging() or not len(own) else values(shape)
-            for i in own:
+            here = None if is_staging() or not len(places) else values(shape)
+            for i in places:
                 unit = np.eye(len(shape), dtype=shape.dtype)[i]
                 if here is None:
                     found[i] = jax.jvp(values, (shape,), (unit,))[1]

@@ -87,14 +87,18 @@ class Ready(Model):
         return replace(self, is_unit=True) if self.one_amplitude else None
 
     def _evaluate(self, x: Any, values: Values) -> Array:
-        own = [1.0] * self.is_unit + [unwrap(values[name]) for name in self.param_names]
+        arguments = [1.0] * self.is_unit + [unwrap(values[name]) for name in self.param_names]
         x = [xp.asarray(coordinate) for coordinate in self.coordinates(unwrap(x))]
-        return self.formula(x[0] if len(x) == 1 else x, *own)
+        return self.formula(x[0] if len(x) == 1 else x, *arguments)
 
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
-        own = [shape[name] for name in self.shape_names]
-        columns = self.basis(curve, *own)
-        return [xp.where(xp.isnan(own[0]), 1, column) for column in columns] if own else columns
+        arguments = [shape[name] for name in self.shape_names]
+        columns = self.basis(curve, *arguments)
+        return (
+            [xp.where(xp.isnan(arguments[0]), 1, column) for column in columns]
+            if arguments
+            else columns
+        )
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         values = self.values(curve, weights, *(shape[name] for name in self.shape_names))

@@ -25,6 +25,8 @@ CROWDED = 4
 """Each of several peaks is first given a share of the range that is this many half widths."""
 EXPLAINED = 0.02
 """Like peaks are all found once the pattern in the residuals is under this share of the least."""
+CLEAR = 100
+"""A term is beyond doubt if it explains so many variances: ten standard errors."""
 
 
 class _Move(NamedTuple):
@@ -127,17 +129,17 @@ class _Search(Projection):
         # Without one column the sse would rise by its squared weight over this variance.
         variances = xp.diagonal(solved(columns @ columns.T, xp.eye(len(columns))))
         rises = trial.weights**2 / variances
-        own = self.ends[:-1][[len(each) > 0 for each in self.own]]
-        least = rises[own].min()
-        return (pattern < EXPLAINED * least) & (least > 100 * trial.sse / len(residual))
+        peaks = self.ends[:-1][[len(each) > 0 for each in self.places_by_term]]
+        least = rises[peaks].min()
+        return (pattern < EXPLAINED * least) & (least > CLEAR * trial.sse / len(residual))
 
     # What the moves offer.
 
     def place(self, i: int, shape: Array, residual: Array, sign: Array) -> Array:
-        own, weight = self.places[i], self.curve.weight
-        hints = Hints(residual * weight, weight**2, self.low[own], self.high[own], sign)
+        places, weight = self.places[i], self.curve.weight
+        hints = Hints(residual * weight, weight**2, self.low[places], self.high[places], sign)
         found = self.parts[i].candidates(self.curve, hints)
-        return with_entries(xp.tile(shape, (len(found), 1)), (slice(None), own), found)
+        return with_entries(xp.tile(shape, (len(found), 1)), (slice(None), places), found)
 
     def pair(self, i: int, j: int, shape: Array, *hints: Array) -> Array:
         """Every candidate of one part with every candidate of another."""

@@ -72,22 +72,30 @@ def decide(
     and a curve has enough `points` for both, the call is refused.
     """
     values = {**p0, **fixed}
-    own = frozenset(name for name, value in values.items() if could_be_per_fit(name, value, batch))
-    doubtful = [name for name in values if name in own and not isinstance(values[name], Marked)]
+    per_fit_names = frozenset(
+        name for name, value in values.items() if could_be_per_fit(name, value, batch)
+    )
+    doubtful = [
+        name for name in values if name in per_fit_names and not isinstance(values[name], Marked)
+    ]
 
     def could_be_common(name: str) -> bool:
         size = sum(map(np.size, jax.tree.leaves(as_value(values[name]))))
         return name in fixed or size + len(p0) - 1 <= points
 
     def readings() -> Iterator[frozenset[str]]:
-        yield own
+        yield per_fit_names
         if doubtful:
-            yield from dict.fromkeys([own - {*doubtful}, *(own - {name} for name in doubtful)])
+            yield from dict.fromkeys(
+                [per_fit_names - {*doubtful}, *(per_fit_names - {name} for name in doubtful)]
+            )
 
     errors: list[Exception] = []
     taken: list[tuple[frozenset[str], T]] = []
     for names in readings():
-        if taken and (math.prod(batch) == 1 or not all(map(could_be_common, own - names))):
+        if taken and (
+            math.prod(batch) == 1 or not all(map(could_be_common, per_fit_names - names))
+        ):
             continue
         try:
             taken.append((names, attempt(names)))
@@ -112,31 +120,33 @@ class AmbiguousError(ValueError):
         return ValueError, self.args
 
 
-def marked(values: Mapping[str, Any], own: frozenset[str]) -> dict[str, Any]:
+def marked(values: Mapping[str, Any], per_fit_names: frozenset[str]) -> dict[str, Any]:
     """The values, with nothing left to decide about them."""
-    return {name: Marked(bare(value), name in own) for name, value in values.items()}
+    return {name: Marked(bare(value), name in per_fit_names) for name, value in values.items()}
 
 
 def along_points(name: str, value: Any, shape: tuple[int, ...], batch: tuple[int, ...]) -> Any:
     """`sigma` or `weights`, with axes that broadcast to a y of this `shape` as was meant."""
-    curve, own = shape[len(batch) :], np.shape(array := bare(value))
+    curve, given = shape[len(batch) :], np.shape(array := bare(value))
     if isinstance(value, Marked) and value.is_per_fit:
         array = (
             array if hasattr(array, "shape") and not hasattr(array, "index") else np.asarray(array)
         )
         could_be_per_fit(name, per_fit(array), batch)
-        own = own + (1,) * (len(shape) - len(own))
-        array = array if own == array.shape else np.reshape(array, own)
-    elif isinstance(value, Marked) and len(own) > len(curve):
-        raise ValueError(f"{name} is marked common, but has shape {own}, and a curve has {curve}.")
-    fits = len(own) <= len(shape) and all(
-        size in (1, full) for size, full in zip(own[::-1], shape[::-1], strict=False)
+        given = given + (1,) * (len(shape) - len(given))
+        array = array if given == array.shape else np.reshape(array, given)
+    elif isinstance(value, Marked) and len(given) > len(curve):
+        raise ValueError(
+            f"{name} is marked common, but has shape {given}, and a curve has {curve}."
+        )
+    fits = len(given) <= len(shape) and all(
+        size in (1, full) for size, full in zip(given[::-1], shape[::-1], strict=False)
     )
     if not fits:
-        hint = " For one value for each fit, say lsq.per_fit(array)." if own == batch else ""
-        hint = " A covariance matrix goes in y_cov." if not batch and own == shape * 2 else hint
-        raise ValueError(f"{name} has shape {own}, which does not fit y's {shape}.{hint}")
-    is_like_batch = own == batch != curve and math.prod(batch) > 1 and len(own) < len(shape)
+        hint = " For one value for each fit, say lsq.per_fit(array)." if given == batch else ""
+        hint = " A covariance matrix goes in y_cov." if not batch and given == shape * 2 else hint
+        raise ValueError(f"{name} has shape {given}, which does not fit y's {shape}.{hint}")
+    is_like_batch = given == batch != curve and math.prod(batch) > 1 and len(given) < len(shape)
     if is_like_batch and not isinstance(value, Marked):
         raise AmbiguousError(name, batch)
     return array

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.problem import ties
-from jaxlsq.problem.model import Model
+from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.tracing.analysis import resized
@@ -49,31 +49,37 @@ def names_of(
     is_open = signature.star or signature.any_keyword or not request.tied
     every = dict.fromkeys(name for names in given.values() for name in names)
     helpers = [] if is_open else [name for name in every if name not in signature.declared]
-    own = {argument: [n for n in names if n not in helpers] for argument, names in given.items()}
+    declared = {
+        argument: [n for n in names if n not in helpers] for argument, names in given.items()
+    }
     if set(signature.required) - every.keys():
         # A name that is missing may be one that is misspelt.
         signature.order(given)
-    return signature.order(own) + helpers, frozenset(helpers)
+    return signature.order(declared) + helpers, frozenset(helpers)
 
 
-def check_ties(model: Model, start: Any, fixed: Any, own_fixed: Any, request: Request) -> None:
+def check_ties(
+    model: BoundModel, start: Any, fixed: Any, fixed_per_fit: Any, request: Request
+) -> None:
     """A name that the model lacks must be one that a tie uses."""
     if not (model.helpers or model.tied_entries):
         return
-    one = fixed | jax.tree.map(lambda a: np.zeros(a.shape[1:]), own_fixed)
+    one = fixed | jax.tree.map(lambda a: np.zeros(a.shape[1:]), fixed_per_fit)
     known = {name: value for name, value in (start | one).items() if name not in model.tied}
     unused = model.helpers - ties.names_used(known, model.tied, model.names or ())
     for argument, names in ("tied", model.tied), ("fixed", request.fixed), ("p0", start):
         check_names(argument, unused & {*names}, [k for k in model.names or () if k not in unused])
 
 
-def check_pointwise(model: Model, own: dict[str, Any], x: Any, start: Array, traced: bool) -> None:
+def check_pointwise(
+    model: BoundModel, per_fit: dict[str, Any], x: Any, start: Array, traced: bool
+) -> None:
     """For errors in x, each value of the model must depend on the x of its own point alone."""
-    if isinstance(model.function, Blackbox) or "length" in own:
+    if isinstance(model.function, Blackbox) or "length" in per_fit:
         raise ValueError("sigma_x needs a pointwise model that can be traced.")
-    own = own if "x" in own else own | {"x": jax.tree.map(lambda a: a[None], x)}
-    found = model.trace(own, None, start, traced)
-    given = own["x"] if model.uncertain is None else own["x"][model.uncertain]
+    per_fit = per_fit if "x" in per_fit else per_fit | {"x": jax.tree.map(lambda a: a[None], x)}
+    found = model.trace(per_fit, None, start, traced)
+    given = per_fit["x"] if model.uncertain is None else per_fit["x"][model.uncertain]
     if resized(found.program, given.shape[1] + 1):
         return
     if not traced:
@@ -83,7 +89,7 @@ def check_pointwise(model: Model, own: dict[str, Any], x: Any, start: Array, tra
         def values(share: float) -> Array:
             pairs = zip(found.inputs, found.per_fit, strict=True)
             nudge = share * moved * (np.nanmean(given[0]) - given[0] + np.nanstd(given[0]) / 7)
-            inputs = [a[0] + nudge if a is given else a[0] if own else a for a, own in pairs]
+            inputs = [a[0] + nudge if a is given else a[0] if flag else a for a, flag in pairs]
             outputs = jax.jit(found.program.__call__)(model.free.leaves(start + 0.1), inputs)
             return namespace(given).concatenate([np.ravel(out) for out in outputs])
 

@@ -125,9 +125,9 @@ def root_weights(
             )
     usable = valid & (values > 0)
     safe = xp.where(usable, values, 1.0)
-    root = xp.where(usable, 1 / safe if name == "sigma" else xp.sqrt(safe), 0.0)
+    root_weight = xp.where(usable, 1 / safe if name == "sigma" else xp.sqrt(safe), 0.0)
     # A traced value cannot be refused, so a bad one fails its own fit instead.
-    return xp.where(valid, root, xp.nan) if is_traced(values) else root
+    return xp.where(valid, root_weight, xp.nan) if is_traced(values) else root_weight
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:

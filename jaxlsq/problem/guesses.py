@@ -22,6 +22,10 @@ from jaxlsq.tracing.trace import Traced, trace
 
 CHUNK_POINTS, LARGE_CHUNK_POINTS = 2**13, 2**18
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
+FEWEST_FOR_SPIKES = 8
+"""A running median of five tells a spike from the curve only among so many points."""
+SPIKE = 6
+"""In median differences between neighbours, each of which is about one standard deviation."""
 
 
 def fill_gaps(y: Array, batch_axes: int) -> Array:
@@ -59,7 +63,7 @@ def _without_spikes(x: Any, y: Any) -> Any:
         curves
         and isinstance(x, np.ndarray)
         and x.shape in (y.shape, y.shape[-1:])
-        and y.shape[-1] >= 8
+        and y.shape[-1] >= FEWEST_FOR_SPIKES
     ):
         return y
     from scipy.ndimage import median_filter
@@ -71,7 +75,7 @@ def _without_spikes(x: Any, y: Any) -> Any:
         # A spike stands out both from the noise and beside the curve's own rise and fall.
         noise = np.median(abs(np.diff(ordered)), axis=-1, keepdims=True)
         spikes = abs(ordered - smooth) > np.maximum(
-            6 * noise, np.ptp(smooth, axis=-1, keepdims=True) / 2
+            SPIKE * noise, np.ptp(smooth, axis=-1, keepdims=True) / 2
         )
     return np.where(np.take_along_axis(spikes, np.argsort(order, axis=-1), -1), np.nan, y)
 
@@ -99,36 +103,38 @@ def guess_starts(
         return name(guess(snapshot(x), snapshot(jax.tree.map(lambda y: fill_gaps(y, 0), y))))
     guess, habits = for_tracing(guess)
     count, common = math.prod(batch), None if data.per_fit_x else gathered(x)
-    own = {"y": y, "x": x} if data.per_fit_x else {"y": y}
-    own |= extras or {}
-    own = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), own)
-    first = jax.tree.map(lambda a: to_host(a[:1]), own)
+    per_fit = {"y": y, "x": x} if data.per_fit_x else {"y": y}
+    per_fit |= extras or {}
+    per_fit = jax.tree.map(lambda a: a.reshape(count, *a.shape[len(batch) :]), per_fit)
+    first = jax.tree.map(lambda a: to_host(a[:1]), per_fit)
 
-    def one(_: Any, own: dict[str, Any], x: Any) -> dict[str, Any]:
-        return name(guess(own.get("x", x), own["y"], **{key: own[key] for key in extras or ()}))
+    def one(_: Any, per_fit: dict[str, Any], x: Any) -> dict[str, Any]:
+        return name(
+            guess(per_fit.get("x", x), per_fit["y"], **{key: per_fit[key] for key in extras or ()})
+        )
 
-    def prepared(own: dict[str, Any], *, pad: bool = False) -> tuple[dict[str, Any], Any]:
+    def prepared(per_fit: dict[str, Any], *, pad: bool = False) -> tuple[dict[str, Any], Any]:
         """Some of the fits, and the common x, as the function is to see them."""
-        y = jax.tree.map(lambda y: y.astype(float) if is_narrow(y) else y, own["y"])
+        y = jax.tree.map(lambda y: y.astype(float) if is_narrow(y) else y, per_fit["y"])
         if ready_for:
-            y = for_loss(ready_for, own.get("x", common), y)
+            y = for_loss(ready_for, per_fit.get("x", common), y)
         else:
             # A user's function need not know of gaps.
             y = jax.tree.map(lambda y: fill_gaps(y, 1), y)
-        return _padded(own | {"y": y}, common) if pad else (own | {"y": y}, common)
+        return _padded(per_fit | {"y": y}, common) if pad else (per_fit | {"y": y}, common)
 
     # A function of the user's in a sum of models could tell that it was padded.
-    traced, pad = None, bool(ready_for) and not (is_traced(own, common) or habits.has_code)
+    traced, pad = None, bool(ready_for) and not (is_traced(per_fit, common) or habits.has_code)
     try:
         if compiled:
             traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
     except Exception:
-        if ready_for or is_traced(own, x):
+        if ready_for or is_traced(per_fit, x):
             raise
     if traced:
-        found = _in_chunks(traced, own, lambda some: prepared(some, pad=pad)[0])
+        found = _in_chunks(traced, per_fit, lambda some: prepared(some, pad=pad)[0])
     else:
-        whole = prepared(gathered(own))[0]
+        whole = prepared(gathered(per_fit))[0]
         rows = [
             one(None, jax.tree.map(lambda a, i=i: a[i].copy(), whole), snapshot(common))
             for i in range(count)
@@ -137,38 +143,38 @@ def guess_starts(
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), found)
 
 
-def _padded(own: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
-    y = own["y"]
+def _padded(per_fit: dict[str, Any], common: Any) -> tuple[dict[str, Any], Any]:
+    y = per_fit["y"]
     if getattr(y, "ndim", 0) != 2:
-        return own, common
+        return per_fit, common
     length, points = y.shape[1], np.arange(standard_length(y.shape[1]))
 
     def pad(leaf: Array) -> Array:
         return leaf.take(points, -1, mode="clip") if leaf.shape[-1:] == (length,) else leaf
 
-    own, common = (
-        jax.tree.map(lambda a: pad(a) if a.ndim > 1 else a, own),
+    per_fit, common = (
+        jax.tree.map(lambda a: pad(a) if a.ndim > 1 else a, per_fit),
         jax.tree.map(pad, common),
     )
-    return own | {"y": namespace(y).where(points < length, own["y"], np.nan)}, common
+    return per_fit | {"y": namespace(y).where(points < length, per_fit["y"], np.nan)}, common
 
 
 @lru_cache(maxsize=32)
 def _mapped(program: Program, per_fit: tuple[bool, ...]) -> Callable[..., list[Array]]:
-    axes = tuple(0 if own else None for own in per_fit)
+    axes = tuple(0 if flag else None for flag in per_fit)
     return jax.jit(jax.vmap(lambda inputs: program([], inputs), in_axes=(axes,)))
 
 
-def _in_chunks(traced: Traced, own: Any, prepare: Callable[[Any], Any]) -> Any:
-    """What a traced function without parameters gives for each fit's `prepare`d share of `own`."""
-    leaves, program = jax.tree.leaves(own), _mapped(traced.program, traced.per_fit)
+def _in_chunks(traced: Traced, per_fit: Any, prepare: Callable[[Any], Any]) -> Any:
+    """What a traced function without parameters gives for each fit's `prepare`d arrays."""
+    leaves, program = jax.tree.leaves(per_fit), _mapped(traced.program, traced.per_fit)
 
     def run(some: Any) -> list[Array]:
         ours = jax.tree.leaves(prepare(some))
         return program((traced.inputs[0], *ours, *traced.inputs[1 + len(ours) :]))
 
-    if is_traced(own, traced.inputs) or is_staging():
-        return traced.out_tree.unflatten(run(own))
+    if is_traced(per_fit, traced.inputs) or is_staging():
+        return traced.out_tree.unflatten(run(per_fit))
     count, points = len(leaves[0]), max(math.prod(leaf.shape[1:]) for leaf in leaves)
     is_large = count * points >= LARGE_CHUNK_POINTS
     on_card = is_large and platform() != devices.HOST_PLATFORM
@@ -182,7 +188,7 @@ def _in_chunks(traced: Traced, own: Any, prepare: Callable[[Any], Any]) -> Any:
     for first in range(0, count, size):
         rows: Any = np.minimum(np.arange(first, first + size), count - 1)
         rows = slice(first, first + size) if first + size <= count and not on_card else rows
-        parts.append(run(jax.tree.map(lambda a, rows=rows: place(a[rows]), own)))
+        parts.append(run(jax.tree.map(lambda a, rows=rows: place(a[rows]), per_fit)))
         if len(parts) > 2:
             parts[-3] = jax.device_get(parts[-3])
     outputs = [np.concatenate(outs)[:count] for outs in zip(*parts, strict=True)]

@@ -17,11 +17,11 @@ from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
-from jaxlsq.tracing.trace import Traced, recent_traces, trace
+from jaxlsq.tracing.trace import Traced, remembered, trace
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class BoundModel:
     """`function(x, **params)` if it has a signature, else `function(params, *x)`."""
 
     function: Callable[..., Any]
@@ -35,21 +35,21 @@ class Model:
     y_tree: Any
     """The structure of y, into which the output is put; None to take the output's own."""
     examples: dict[int, Any] = field(default_factory=dict)
-    """The x of a curve of each length, if `own` has the `"length"` of each fit."""
+    """The x of a curve of each length, if `per_fit` has the `"length"` of each fit."""
     helpers: frozenset[str] = frozenset()
     """The names that only ties use."""
     uncertain: Any = None
-    """If `own` has `"measured"` points and x is a dict, the key of the part that has errors."""
+    """If `per_fit` has `"measured"` points and x is a dict, the key of the part that has errors."""
     gives: Literal["values", "values to differentiate twice", "x"] = "values"
     """What is wanted of such points."""
     callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
     """Keeps a black box reachable from the programs most recently traced."""
 
-    def complete(self, free: Any, own_fixed: dict[str, Any]) -> Any:
+    def complete(self, free: Any, fixed_per_fit: dict[str, Any]) -> Any:
         """All the parameters, from the free ones."""
         if self.names is None:
             return free
-        return ties.resolved({**free, **self.fixed, **own_fixed}, self.tied, self.names)
+        return ties.resolved({**free, **self.fixed, **fixed_per_fit}, self.tied, self.names)
 
     @property
     def tied_entries(self) -> list[str]:
@@ -57,12 +57,12 @@ class Model:
         keys = self.free.keys or ()
         return [name for name in self.tied if (entry := ties.entry_of(name)) and entry[0] in keys]
 
-    def __call__(self, free: Any, own: dict[str, Any], x: Any) -> Any:
-        params, x = self.complete(free, own.get("fixed", {})), own.get("x", x)
-        if "length" in own:
-            return self._by_length(free, own)
-        if "measured" in own:
-            return self._orthogonal(free, own, x)
+    def __call__(self, free: Any, per_fit: dict[str, Any], x: Any) -> Any:
+        params, x = self.complete(free, per_fit.get("fixed", {})), per_fit.get("x", x)
+        if "length" in per_fit:
+            return self._by_length(free, per_fit)
+        if "measured" in per_fit:
+            return self._orthogonal(free, per_fit, x)
         if self.signature is None:
             out = self.function(params, *x)
         else:
@@ -72,10 +72,10 @@ class Model:
             raise TypeError("The model returned None. Does it lack a return statement?")
         return out
 
-    def _orthogonal(self, free: Any, own: dict[str, Any], x: Any) -> Array:
+    def _orthogonal(self, free: Any, per_fit: dict[str, Any], x: Any) -> Array:
         """For points with errors in x."""
-        is_wrapped, key = isinstance(own["measured"].y, NumpyTracer), self.uncertain
-        points, rest = unwrap(own["measured"]), {"fixed": own.get("fixed", {})}
+        is_wrapped, key = isinstance(per_fit["measured"].y, NumpyTracer), self.uncertain
+        points, rest = unwrap(per_fit["measured"]), {"fixed": per_fit.get("fixed", {})}
         given = unwrap(x if key is None else x[key])
 
         def curve(free: Any, shift: Array) -> Array:
@@ -89,34 +89,40 @@ class Model:
         twice = self.gives != "values"
         return orthogonal.equivalent_values(partial(curve, free), points, shift, twice=twice)
 
-    def _by_length(self, free: Any, own: dict[str, Any]) -> Array:
+    def _by_length(self, free: Any, per_fit: dict[str, Any]) -> Array:
         """For curves that were padded to one length. The model sees only x that some curve has."""
-        width, total, rest = len(jax.tree.leaves(own["x"])[0]), 0.0, {"fixed": own.get("fixed", {})}
+        width, total, rest = (
+            len(jax.tree.leaves(per_fit["x"])[0]),
+            0.0,
+            {"fixed": per_fit.get("fixed", {})},
+        )
         for length, example in self.examples.items():
-            is_ours = unwrap(own["length"]) == length
+            is_ours = unwrap(per_fit["length"]) == length
 
             def cut(ours: Any, other: Array, is_ours: Array = is_ours) -> Any:
                 x = namespace(is_ours).where(is_ours, unwrap(ours)[: len(other)], other)
                 return wrap(x) if isinstance(ours, NumpyTracer) else x
 
-            out = unwrap(self(free, rest, jax.tree.map(cut, own["x"], example, is_leaf=_is_array)))
+            out = unwrap(
+                self(free, rest, jax.tree.map(cut, per_fit["x"], example, is_leaf=_is_array))
+            )
             xp = namespace(is_ours, out)
             total += xp.where(is_ours, xp.pad(out, (0, width - length)), 0)
         return total
 
-    def trace(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
-        """The program of one fit. `own` has its per-fit `"x"` and `"fixed"`, if there are any.
+    def trace(self, per_fit: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
+        """The program of one fit. `per_fit` has its per-fit `"x"` and `"fixed"`, if there are any.
 
         `start` holds flat parameters at which a black box may be called, to learn its shape.
         """
         if isinstance(self.function, Blackbox):
-            return self._trace_callback(own, x, start, traced)
+            return self._trace_callback(per_fit, x, start, traced)
 
         def anew() -> Traced:
             code = getattr(getattr(self.function, "func", self.function), "__code__", None)
             function, habits = for_tracing(self.function)
             fresh = replace(self, function=function)
-            return trace(fresh, self.free, own, x, self.arrange, code, habits)
+            return trace(fresh, self.free, per_fit, x, self.arrange, code, habits)
 
         if traced:
             return anew()
@@ -130,30 +136,32 @@ class Model:
             self.free.build(self.free.shapes),
         )
         kind = self.signature is None, self.helpers, self.uncertain, self.gives
-        return recent_traces.get(reached, (self.names, self.y_tree, kind), own, anew)
+        return remembered(reached, (self.names, self.y_tree, kind), per_fit, anew)
 
-    def _trace_callback(self, own: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
+    def _trace_callback(
+        self, per_fit: dict[str, Any], x: Any, start: Array, traced: bool
+    ) -> Traced:
         probe = self.free.leaves(start)
-        leaves, tree = jax.tree.flatten((own, x))
-        count = len(jax.tree.leaves(own))
+        leaves, tree = jax.tree.flatten((per_fit, x))
+        count = len(jax.tree.leaves(per_fit))
         moving = [i for i, leaf in enumerate(leaves) if i < count or is_traced(leaf)]
 
         def plain(*arrays: Array) -> list[Array]:
             values = dict(enumerate(leaves)) | dict(zip(moving, arrays[len(probe) :], strict=True))
-            own, data = jax.tree.unflatten(tree, values.values())
+            per_fit, data = jax.tree.unflatten(tree, values.values())
             data = snapshot(data) if self.signature else data if moving else x
-            out = self(self.free.build(arrays[: len(probe)]), own, data)
+            out = self(self.free.build(arrays[: len(probe)]), per_fit, data)
             return jax.tree.leaves(self.arrange(out, np))
 
         firsts = [leaves[i][0] if i < count else leaves[i] for i in moving]
         callback = Callback(plain, [*map(probe_value, (*probe, *firsts))], traced)
         self.callbacks.append(callback)
 
-        def remote(params: list[Array], own: dict[str, Any], _: None) -> Any:
-            outs = callback(*params, *jax.tree.leaves(own), *firsts[count:])
+        def remote(params: list[Array], per_fit: dict[str, Any], _: None) -> Any:
+            outs = callback(*params, *jax.tree.leaves(per_fit), *firsts[count:])
             return outs[0] if len(outs) == 1 and self.y_tree is None else self._rebuild(outs)
 
-        return trace(remote, Layout.split(list(probe))[0], own, None)
+        return trace(remote, Layout.split(list(probe))[0], per_fit, None)
 
     def _rebuild(self, outs: list[Array]) -> Any:
         return tuple(outs) if self.y_tree is None else self.y_tree.unflatten(outs)
@@ -170,7 +178,7 @@ class Model:
             return xp.asarray(out) if same else tuple(out)
         return tuple(out)
 
-    def frozen(self) -> "Model":
+    def frozen(self) -> "BoundModel":
         """The model as it is now, whatever becomes of the user's variables."""
         function, fixed, tied = snapshot((self.function, self.fixed, self.tied))
         return replace(self, function=function, fixed=fixed, tied=tied)

@@ -21,6 +21,9 @@ from jaxlsq.problem.data import (
     root_weights,
 )
 
+ASYMMETRY = 1e-8
+"""A covariance may be this far from symmetric, in correlations: the rounding of a product."""
+
 
 def map_arrays(function: Any, value: Any, name: str) -> Any:
     """Apply `function(array, name)` within dicts and tuples; lists are arrays unless ragged."""
@@ -215,14 +218,14 @@ class Observations:
             flat = private_copy(flat)
         if self.sigma is None and self.weights is None:
             return flat, np.ones(1)
-        roots = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
-        own = any(math.prod(r.shape[: len(batch)]) > 1 for r in roots)
-        lead = batch if own else (1,) * len(batch)
+        by_leaf = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
+        is_per_fit = any(math.prod(r.shape[: len(batch)]) > 1 for r in by_leaf)
+        lead = batch if is_per_fit else (1,) * len(batch)
         full = [
             namespace(r).broadcast_to(r, lead + shape)
-            for r, shape in zip(roots, outputs.shapes, strict=True)
+            for r, shape in zip(by_leaf, outputs.shapes, strict=True)
         ]
-        return flat, outputs.flatten(full, (count,) if own else ())
+        return flat, outputs.flatten(full, (count,) if is_per_fit else ())
 
     def point_weights(self, batch: tuple[int, ...], chosen: Array) -> Array | None:
         """The root weights of a y that is one array, with as many axes; None if there are none."""
@@ -317,14 +320,20 @@ def whitener(y_cov: Any, y: Array) -> Array:
     xp = namespace(cov, y)
     present = ~xp.isnan(y[0])
     cov = xp.where(present & present[:, None], cov, np.eye(size))
-    if xp is not np:
-        return jax.scipy.linalg.solve_triangular(xp.linalg.cholesky(cov), xp.eye(size), lower=True)
-    from scipy.linalg import solve_triangular
+    if xp is np:
+        spread = np.sqrt(abs(np.diag(cov)))
+        if not (abs(cov - cov.T) <= ASYMMETRY * spread * spread[:, None]).all():
+            raise ValueError("y_cov must be finite and symmetric.")
+    return inverse_cholesky(cov, "y_cov")
 
-    spread = np.sqrt(abs(np.diag(cov)))
-    if not (abs(cov - cov.T) <= 1e-8 * spread * spread[:, None]).all():
-        raise ValueError("y_cov must be finite and symmetric.")
+
+def inverse_cholesky(cov: Array, name: str) -> Array:
+    """L⁻¹, where L Lᵀ is the covariance that the user calls by this `name`."""
+    if (xp := namespace(cov)) is np:
+        from scipy.linalg import solve_triangular
+    else:
+        from jax.scipy.linalg import solve_triangular
     try:
-        return solve_triangular(np.linalg.cholesky(cov), np.eye(size), lower=True)
+        return solve_triangular(xp.linalg.cholesky(cov), xp.eye(len(cov)), lower=True)
     except np.linalg.LinAlgError:
-        raise ValueError("y_cov must be positive definite; some variance in it is not.") from None
+        raise ValueError(f"{name} must be positive definite; some variance in it is not.") from None

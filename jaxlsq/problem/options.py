@@ -131,7 +131,7 @@ class Request:
         vars(self).update(loss=loss, sigma=sigma, priors=as_priors(self.priors))
         for name, tie in self.tied.items():
             if isinstance(tie, str):
-                self.tied[name] = ties.Expression.parse(tie)
+                self.tied[name] = ties.Tie.parse(tie)
             elif not callable(tie):
                 raise TypeError(
                     f"tied[{name!r}] must be an expression, or a function of the params dict."

@@ -23,6 +23,8 @@ STEPS = 8
 """Of Newton's method for a shift. It converges in half as many unless σx spans a bend."""
 FLATTEST = 0.2
 """No step assumes less than this share of the curvature that a straight model would give."""
+ROUNDINGS = 1e3
+"""A distance has not grown if it has by under so many roundings."""
 
 
 class Measured(NamedTuple):
@@ -104,7 +106,7 @@ def nearest_shift(curve: Callable[[Array], Array], points: Measured) -> Array:
         best, least, step = state
         distance, following = _newton(curve, points, best + step)
         # Near the minimum, rounding may hide a gain.
-        gains = distance <= least * (1 + 1e3 * jnp.finfo(least.dtype).eps)
+        gains = distance <= least * (1 + ROUNDINGS * jnp.finfo(least.dtype).eps)
         found = best + step, distance, jnp.where(jnp.isfinite(following), following, 0)
         return jax.tree.map(lambda *a: jnp.where(gains, *a), found, (best, least, step / 4)), None
 

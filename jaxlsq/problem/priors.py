@@ -39,7 +39,8 @@ def prior_rows(
     if not priors:
         return None
     if isinstance(names := next(iter(priors)), tuple):
-        return _of_earlier_fit(names, *map(bare, priors[names]), free, batch, shared)
+        values, cov = map(bare, priors[names])
+        return _of_earlier_fit(names, values, cov, free, batch, shared)
     for name, pair in priors.items():
         if name in held:
             raise ValueError(f"{name} is fixed or tied, so it cannot have a prior.")

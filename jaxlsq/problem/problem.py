@@ -1,4 +1,4 @@
-"""The flat residual problem that every nonlinear door builds and every solver takes."""
+"""The flat residual problem that every nonlinear entry point builds and every solver takes."""
 
 import dataclasses
 import itertools
@@ -16,11 +16,18 @@ from jaxlsq.devices import resident_leaves
 from jaxlsq.problem.options import Options
 from jaxlsq.tracing.analysis import linear_leaves, resized
 from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.trace import Traced
 
 WORTH_COMPILING = 2**21
 """A problem with this many points gets code for its exact length, not a standard one."""
 FREE_POINTS = 2**12
 """Padding may more than double a problem only up to this many points."""
+AXES_OF_ONE_FIT = {
+    **dict.fromkeys(("y", "weight", "lower", "upper"), 1),
+    **{"loss_scale": 0, "whitener": 2, "prior": 2},
+}
+DOUBLED_UP_TO = 2**12
+"""Standard lengths are powers of two while compiling costs more than computing."""
 
 
 class Data(NamedTuple):
@@ -41,14 +48,44 @@ class Data(NamedTuple):
     prior: Array | None = None
     """`(k, p + 1)`: rows [A | b], whose cost is |A θ - b|²."""
 
+    def decorrelated(self, values: Array) -> Array:
+        """`(..., n)` values, mixed so that their noise is independent."""
+        return values if self.whitener is None else values @ self.whitener.T
+
+
+class PerFit(NamedTuple):
+    """For each array of `Data`, whether it has an axis over the fits. None if it is absent."""
+
+    y: bool
+    weight: bool
+    lower: bool
+    upper: bool
+    loss_scale: bool
+    inputs: tuple[bool, ...]
+    whitener: bool | None
+    prior: bool | None
+
+    @classmethod
+    def of(cls, data: Data, inputs: tuple[bool, ...]) -> "PerFit":
+        """Shapes tell it for all but the `inputs`, which may have any number of axes."""
+        arrays = {name: getattr(data, name) for name in AXES_OF_ONE_FIT}
+        flags: Any = {
+            name: None if array is None else np.ndim(array) > AXES_OF_ONE_FIT[name]
+            for name, array in arrays.items()
+        }
+        return cls(**flags, inputs=inputs)
+
+    def map(self, function: Callable[..., Any], *data: Data) -> Data:
+        """`function(is_per_fit, *arrays)` in the place of each array."""
+        return jax.tree.map(function, Data._make(self), *data)
+
 
 @dataclass(frozen=True)
 class Form:
     """All that compiled code depends on. Equal forms share it."""
 
     program: Program
-    per_fit: Data
-    """For each array of the data, whether it has an axis over the fits."""
+    per_fit: PerFit
     options: Options
 
     @property
@@ -80,7 +117,7 @@ class Form:
     @property
     def fit_axes(self) -> Data:
         """The `in_axes` that map a function of one fit's data over a batch."""
-        return jax.tree.map(lambda own: 0 if own else None, self.per_fit)
+        return self.per_fit.map(lambda is_per_fit: 0 if is_per_fit else None)
 
     @cached_property
     def is_divisible(self) -> bool:
@@ -99,31 +136,29 @@ class Form:
         """The data with y in the precision of the fit."""
         return data if data.y.dtype == self.dtype else data._replace(y=data.y.astype(self.dtype))
 
-    def own_arrays(self, data: Data) -> list[Array]:
+    def per_fit_arrays(self, data: Data) -> list[Array]:
         """Those that have an axis over the fits."""
         return list(itertools.compress(jax.tree.leaves(data), jax.tree.leaves(self.per_fit)))
 
     def point_axes(self, data: Data, *, one_fit: bool = False) -> list[int | None]:
         """For each leaf of `data`, its axis over the points, if it has one."""
         points = self.points
-        flags = Data(True, True, False, False, False, (False, *[True] * len(data.inputs[1:])))
-        flags = flags._replace(
-            **{k: False for k in ("whitener", "prior") if getattr(data, k) is not None}
+        may = self.per_fit.map(lambda _: False)._replace(
+            y=True, weight=True, inputs=(False, *[True] * len(data.inputs[1:]))
         )
 
-        def axis(may: bool, own: bool, array: Array) -> int | None:
-            first = int(own and not one_fit)
+        def axis(may: bool, is_per_fit: bool, array: Array) -> int | None:
+            first = int(is_per_fit and not one_fit)
             return (
                 array.shape.index(points, first) if may and points in array.shape[first:] else None
             )
 
-        return list(map(axis, *map(jax.tree.leaves, (flags, self.per_fit, data))))
+        return list(map(axis, *map(jax.tree.leaves, (may, self.per_fit, data))))
 
-    def map_own(self, function: Any, data: Data, *others: Data) -> Data:
+    def map_per_fit(self, function: Any, data: Data, *others: Data) -> Data:
         """Apply `function` to the arrays that have an axis over the fits."""
-        return jax.tree.map(
-            lambda own, *arrays: function(*arrays) if own else arrays[0],
-            self.per_fit,
+        return self.per_fit.map(
+            lambda is_per_fit, *arrays: function(*arrays) if is_per_fit else arrays[0],
             data,
             *others,
         )
@@ -138,6 +173,12 @@ class Problem:
     start: Array
     """`(B, p)`."""
 
+    @classmethod
+    def of(cls, traced: Traced, data: Data, start: Array, options: Options) -> "Problem":
+        """The `traced` model, whose inputs take the place of any in the `data`."""
+        form = Form(traced.program, PerFit.of(data, traced.per_fit), options)
+        return cls(form, data._replace(inputs=traced.inputs), start)
+
     @property
     def count(self) -> int:
         return self.start.shape[0]
@@ -149,10 +190,10 @@ class Problem:
     def take(self, index: Array) -> "Problem":
         """The chosen fits, which may repeat."""
         return Problem(
-            self.form, self.form.map_own(lambda a: a[index], self.data), self.start[index]
+            self.form, self.form.map_per_fit(lambda a: a[index], self.data), self.start[index]
         )
 
-    def with_own(self, **arrays: Array) -> "Problem":
+    def with_per_fit(self, **arrays: Array) -> "Problem":
         """Replace fields of the data by arrays that have an axis over the fits."""
         flags: dict[str, Any] = dict.fromkeys(arrays, True)
         per_fit = self.form.per_fit._replace(**flags)
@@ -205,9 +246,9 @@ def map_points(function: Callable[[Array, int], Array], data: Data, axes: list[i
 
 
 def standard_length(length: int) -> int:
-    """Powers of two while compiling costs more than computing; then steps of at most an eighth."""
+    """Powers of two, and then steps of at most an eighth."""
     step = 2 ** (length - 1).bit_length()
-    if length > 4096:
+    if length > DOUBLED_UP_TO:
         step //= 16
     return max(32, -(-length // step) * step)
 

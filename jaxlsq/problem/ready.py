@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import threading
-from collections import Counter
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -12,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.caching import Recent
 from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
@@ -22,24 +21,8 @@ UNCOMPILED = 32
 """NumPy searches so many curves in about the time that XLA takes to compile the search."""
 FEWEST_MATCHED = 2
 REMEMBERED = 256
-
-
-class Tally:
-    """How many curves each model has been searched on."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._lock = threading.Lock()
-
-    def add(self, model: Any, count: int) -> int:
-        with self._lock:
-            if len(self._counts) > REMEMBERED:
-                self._counts.clear()
-            self._counts[repr(model)] += count
-            return self._counts[repr(model)]
-
-
-_searched = Tally()
+_searched = Recent(REMEMBERED)
+"""By model: how many curves it has been searched on."""
 
 
 class ReadyGuess:
@@ -84,8 +67,8 @@ class ReadyGuess:
                 return None
             x = jax.tree.map(lambda leaf: leaf[0], rows)
         if weight is not None:
-            is_own = math.prod(weight.shape[: len(self.batch)]) > 1
-            weight = self._flat(weight)[: None if is_own else 1]
+            is_per_fit = math.prod(weight.shape[: len(self.batch)]) > 1
+            weight = self._flat(weight)[: None if is_per_fit else 1]
             weight = np.broadcast_to(weight, (len(weight), *y.shape[1:]))
         fits: Any = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
         weight = weight[fits] if weight is not None and len(weight) > 1 else weight
@@ -102,7 +85,9 @@ class ReadyGuess:
     def _searched(
         self, data: Observations, batch: tuple[int, ...], weight: Any, windows: Any
     ) -> dict[str, Any]:
-        compiled = self.is_traced or _searched.add(self.model, math.prod(batch)) > UNCOMPILED
+        key = repr(self.model)
+        count = _searched.put(key, _searched.get(key, 0) + math.prod(batch))
+        compiled = self.is_traced or count > UNCOMPILED
         if weight is not None:
             weight = namespace(weight).broadcast_to(weight, data.y.shape)
         guess, extras = (
@@ -113,7 +98,7 @@ class ReadyGuess:
             guess, dict, data, batch, ready_for=self.loss, extras=extras, compiled=compiled
         )
 
-    def own(self, fits: Array) -> dict[str, Array]:
+    def searched(self, fits: Array) -> dict[str, Array]:
         """What a search finds for each of these fits."""
 
         def rows(array: Array) -> Array:
@@ -127,7 +112,7 @@ class ReadyGuess:
 
     def aligned(self, fits: Array) -> dict[str, Array]:
         """The same, with each term named as it is in the rest of the batch."""
-        found, template = self.own(fits), self.matched.template
+        found, template = self.searched(fits), self.matched.template
         return self.model._aligned(found, template, self.limits) if template else found
 
 

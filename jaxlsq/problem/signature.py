@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxlsq.problem.carried import is_xarray, refuse_unit
 from jaxlsq.problem.data import is_pandas
+from jaxlsq.status import StartError
 
 _Kind = inspect.Parameter
 
@@ -76,7 +77,7 @@ class Signature:
     def default_start(self) -> dict[str, Any]:
         """Without p0: a float default where there is one, else 1. Other defaults are options."""
         if self.star or not self.declared:
-            raise ValueError("p0 is needed to tell how many parameters the model has.")
+            raise StartError("is needed to tell how many parameters the model has.")
         floats = {k: v for k, v in self.defaults if k in self.positional and isinstance(v, float)}
         return dict.fromkeys(self.required, 1.0) | floats
 
@@ -104,8 +105,8 @@ class Signature:
         elif len(p0) == len(free) or len(p0) < len(self.required):
             names = free
         if len(p0) > len(names) or set(self.required) - {*names[: len(p0)], *held}:
-            raise ValueError(
-                f"p0 has {len(p0)} values, but the model's parameters are {', '.join(names)}."
+            raise StartError(
+                f"has {len(p0)} values, but the model's parameters are {', '.join(names)}."
             )
         return dict(zip(names, p0, strict=False))
 
@@ -116,7 +117,7 @@ class Signature:
             for argument, names in given.items():
                 check_names(argument, names, self.declared)
         if missing := [name for name in self.required if name not in mentioned]:
-            raise ValueError(f"p0 has no start for {', '.join(missing)}. Add it, or fix it.")
+            raise StartError(f"has no start for {', '.join(missing)}. Add it, or fix it.")
         declared = [name for name in self.declared if name in mentioned]
         return declared + [name for name in mentioned if name not in declared]
 

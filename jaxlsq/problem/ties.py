@@ -23,14 +23,14 @@ def entry_of(name: Any) -> tuple[str, tuple[int, ...]] | None:
 
 
 @dataclass(frozen=True)
-class Expression:
+class Tie:
     """A tie that was given as text."""
 
     text: str
     formula: Formula
 
     @classmethod
-    def parse(cls, text: str) -> "Expression":
+    def parse(cls, text: str) -> "Tie":
         quoted = re.sub(f"`[^`]*`|{_ENTRY.pattern}", lambda m: f"`{m[0].strip('`')}`", text)
         return cls(text, Formula.parse(quoted, names_in(quoted)))
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.delta import linearize_function
-from jaxlsq.problem.build import Setup
+from jaxlsq.problem.model import BoundModel
+from jaxlsq.problem.setup import Specification
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
 from jaxlsq.status import Role
 from jaxlsq.tracing.layout import Layout
@@ -18,20 +19,26 @@ class Estimates(NamedTuple):
     """`(B, p)` values and roles, and the `(B, p, k)` factor of their covariance."""
 
     values: Array
-    root: Array | None
+    cov_root: Array | None
     roles: Array
 
 
-def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
+def result_fields(
+    spec: Specification, per_fit: dict[str, Any], solution: Solution
+) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
     if isinstance(solution.params, jax.Array) or solution.status.dtype.kind == "f":
         whole = {k: getattr(solution, k).astype(kind) for k, kind in WHOLE_NUMBERS.items()}
         solution = solution._replace(**whole)
-    layout, full = _complete(setup, Estimates(solution.params, solution.root, solution.roles))
+    layout, full = _complete(
+        spec.model,
+        per_fit.get("fixed", {}),
+        Estimates(solution.params, solution.cov_root, solution.roles),
+    )
     same = ("steps", "n_obs", "dof", "sse", "cost", "loss_scale")
     arrays = {
         "solution": full.values,
-        "cov_root": full.root,
+        "cov_root": full.cov_root,
         "roles": full.roles,
         "status_code": solution.status,
         "path": solution.history,
@@ -39,7 +46,7 @@ def result_fields(setup: Setup, solution: Solution) -> dict[str, Any]:
     }
 
     def shaped(array: Array) -> Array:
-        return array.reshape(setup.batch + array.shape[1:]) if setup.batch else array[0]
+        return array.reshape(spec.batch + array.shape[1:]) if spec.batch else array[0]
 
     return {"layout": layout, **{k: a if a is None else shaped(a) for k, a in arrays.items()}}
 
@@ -53,24 +60,25 @@ def free_positions(free: Layout, full: Layout) -> Any:
     return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
-def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
-    model, own = setup.model, setup.own.get("fixed", {})
+def _complete(
+    model: BoundModel, fixed: dict[str, Any], free: Estimates
+) -> tuple[Layout, Estimates]:
     if model.names is None or (model.names == model.free.keys and not model.tied):
         return model.free, free
     xp, count = namespace(free.values), len(free.values)
-    values = {**model.free.unflatten(free.values), **own}
+    values = {**model.free.unflatten(free.values), **fixed}
     slopes: dict[str, Any] = {}
     if model.tied:
 
-        def ties(params: Any, own: Any) -> dict[str, Any]:
-            every = model.complete(params, own)
+        def ties(params: Any, fixed: Any) -> dict[str, Any]:
+            every = model.complete(params, fixed)
             names = (
                 name.partition("[")[0] if name in model.tied_entries else name
                 for name in model.tied
             )
             return {name: every[name] for name in names}
 
-        tied, slopes = linearize_function(ties, model.free, free.values, own)
+        tied, slopes = linearize_function(ties, model.free, free.values, fixed)
         values |= tied
 
     def piece(name: str) -> tuple[Any, list[Estimates]]:
@@ -108,13 +116,13 @@ def _complete(setup: Setup, free: Estimates) -> tuple[Layout, Estimates]:
 
 def _fixed(values: Array, free: Estimates) -> Estimates:
     xp = namespace(free.values)
-    root = (
+    cov_root = (
         None
-        if free.root is None
-        else xp.zeros((*values.shape, free.root.shape[-1]), free.root.dtype)
+        if free.cov_root is None
+        else xp.zeros((*values.shape, free.cov_root.shape[-1]), free.cov_root.dtype)
     )
     return Estimates(
-        values.astype(free.values.dtype), root, xp.full(values.shape, Role.FIXED, np.int8)
+        values.astype(free.values.dtype), cov_root, xp.full(values.shape, Role.FIXED, np.int8)
     )
 
 
@@ -127,5 +135,5 @@ def _tied(values: Array, slopes: Array, free: Estimates) -> Estimates:
         uses = ((slopes != 0) & (free.roles == role)[:, None]).any(axis=-1)
         roles = xp.where(uses, np.int8(role), roles)
     with np.errstate(invalid="ignore"):
-        root = None if free.root is None else slopes @ free.root
-    return Estimates(values.astype(free.values.dtype), root, roles)
+        cov_root = None if free.cov_root is None else slopes @ free.cov_root
+    return Estimates(values.astype(free.values.dtype), cov_root, roles)

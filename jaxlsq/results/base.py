@@ -245,9 +245,9 @@ class Result:
     def cov(self) -> Array:
         """`(*batch, p, p)`, with `stderr`² on the diagonal, and NaN beside any not finite."""
         xp, errors = self._xp, self.errors
-        root = xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
+        cov_root = xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
         known = xp.isfinite(errors)
-        cov = xp.where(known[..., :, None] & known[..., None, :], root @ root.mT, np.nan)
+        cov = xp.where(known[..., :, None] & known[..., None, :], cov_root @ cov_root.mT, np.nan)
         return xp.where(np.eye(self.layout.size, dtype=bool), errors[..., None] ** 2, cov)
 
     @property

@@ -56,10 +56,12 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
     else:
         notes = usual
-    if "measured" in result.own:
+    if "measured" in result.per_fit:
         notes.append("x has errors too, so the sse is that of the distances to the curve.")
     if options.priors:
-        has_prior = np.reshape(result.data.prior, (-1, result.source.model.free.size + 1)).any(0)
+        has_prior: Any = np.reshape(result.data.prior, (-1, result.source.model.free.size + 1)).any(
+            0
+        )
         notes.append(f"With priors on {listed(result.source.model.free.names, has_prior[:-1])}.")
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
@@ -71,8 +73,8 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
     if result._is_biased:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
-        own = pinned.any(axis=0) & ~pinned.all(axis=0)
-        which = listed(result.names, own) if own.any() else "the background"
+        sometimes = pinned.any(axis=0) & ~pinned.all(axis=0)
+        which = listed(result.names, sometimes) if sometimes.any() else "the background"
         notes.append(
             f"Many curves have {which} on a bound, which biases the shared parameters. Their "
             f"errors carry that bias. Sharing {which} too, if that is true of the data, removes it."

@@ -1,6 +1,5 @@
 """The likelihood, the priors and the bounds of a fit as one JAX function, for samplers."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -13,7 +12,7 @@ from jaxlsq.arrays import Array, float_type, is_staging, precision
 from jaxlsq.devices import gathered
 from jaxlsq.inference.priors import prior_columns
 from jaxlsq.problem.options import ROBUST_LOSSES
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role
 
@@ -44,10 +43,9 @@ class Density:
         result, form = self.result, next(iter(self._forms.values()))[0]
         source = result.source
         x = result.x if source.args is None else source.args
-        traced = source.model.trace(result.own, x, self.start[0], True)
-        per_fit = form.per_fit._replace(inputs=traced.per_fit)
-        form = dataclasses.replace(form, program=traced.program, per_fit=per_fit)
-        return form, jax.tree.map(jnp.asarray, self.data._replace(inputs=traced.inputs))
+        traced = source.model.trace(result.per_fit, x, self.start[0], True)
+        problem = Problem.of(traced, self.data, self.start, form.options)
+        return problem.form, jax.tree.map(jnp.asarray, problem.data)
 
     def __call__(self, values: Any) -> Array:
         is_eager = not (is_staging() or isinstance(values, jax.Array))

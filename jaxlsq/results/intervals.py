@@ -14,10 +14,9 @@ from jaxlsq.batch.pooled import solve_global
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
-from jaxlsq.problem.axes import per_fit
-from jaxlsq.problem.build import Setup
+from jaxlsq.problem import axes
 from jaxlsq.problem.options import ROBUST_LOSSES, check_count
-from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.problem import Problem
 from jaxlsq.results.assemble import result_fields
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
@@ -28,6 +27,8 @@ STAYED = 1e-3
 """A bootstrap interval under this share of Wald's is taken to have no width."""
 MOST_OWN = 32
 """Up to so many parameters of the curves' own are profiled by global fits."""
+FROM_ZERO = 1e-3
+"""The first distance for a parameter that has neither a size nor an error to go by."""
 
 
 def by_fit(result: Any, array: Array) -> Array:
@@ -73,7 +74,9 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
         by_fit(result, a) for a in (result.values, result.errors, result.roles)
     )
     guess = np.where(
-        np.isfinite(errors), errors * critical[:, None], np.where(values, abs(values) / 10, 1e-3)
+        np.isfinite(errors),
+        errors * critical[:, None],
+        np.where(values, abs(values) / 10, FROM_ZERO),
     )
     known = np.isfinite(values) & (roles != Role.FIXED) & (variance > 0)[:, None]
     known &= wanted & ~np.isin(result.names, result.source.model.tied_entries)
@@ -122,7 +125,7 @@ def _global_profile(
             for whole, some in zip((low, high, start), row, strict=True):
                 whole[followed] = some
                 whole[:, is_shared] = whole[one, is_shared]
-            held = problem.with_own(lower=low, upper=high).with_start(start)
+            held = problem.with_per_fit(lower=low, upper=high).with_start(start)
             found = solve_global(held, shared, good)[0]
             return found.cost[good].sum(), found.params[followed], found.status[one]
 
@@ -130,14 +133,14 @@ def _global_profile(
         return costs, params, status
 
     ends = np.full((2, *shape), np.nan)
-    root = by_fit(result, result.cov_root)[:, result._free]
-    carried = np.zeros(shape) + wald.row_norms(root[..., shape[1] :])
+    cov_root = by_fit(result, result.cov_root)[:, result._free]
+    carried = np.zeros(shape) + wald.row_norms(cov_root[..., shape[1] :])
     if not is_small:
         held = [np.where(is_shared, values, limit) for limit in (lower, upper)]
-        apart = problem.with_own(lower=held[0], upper=held[1]).with_start(values)
-        own_cost, own_first = by_fit(result, result.cost), np.where(is_shared, np.nan, first)
-        ends = _separate_profiles(apart, own_cost, variance, critical, own_first)
-        carried = np.where(is_shared, carried, wald.row_norms(root[..., (~is_shared).sum() :]))
+        apart = problem.with_per_fit(lower=held[0], upper=held[1]).with_start(values)
+        curve_cost, curve_first = by_fit(result, result.cost), np.where(is_shared, np.nan, first)
+        ends = _separate_profiles(apart, curve_cost, variance, critical, curve_first)
+        carried = np.where(is_shared, carried, wald.row_norms(cov_root[..., (~is_shared).sum() :]))
     # The tightest of the curves' bounds holds a shared parameter.
     limits = [np.where(is_shared, lower.max(0), lower), np.where(is_shared, upper.min(0), upper)]
     ends[:, followed] = np.concatenate(
@@ -167,8 +170,8 @@ def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
 def _with_errors_in_x(result: Any, fits: Array, count: int, rng: np.random.Generator) -> Problem:
     """`count` data sets for each of the `fits`, with Gaussian errors about the true points."""
     source, rows, key = result.source, fits.repeat(count), result.source.model.uncertain
-    problem, own = result._problem().take(rows), jax.tree.map(lambda a: a[rows], result.own)
-    given = result.own.get("x") or jax.tree.map(lambda a: a[None], result.x) if key else None
+    problem, per_fit = result._problem().take(rows), jax.tree.map(lambda a: a[rows], result.per_fit)
+    given = result.per_fit.get("x") or jax.tree.map(lambda a: a[None], result.x) if key else None
     true_x = result.x_fitted
 
     def with_part(part: Array, lead: tuple[int, ...], index: Any) -> Any:
@@ -179,25 +182,25 @@ def _with_errors_in_x(result: Any, fits: Array, count: int, rng: np.random.Gener
 
         return jax.tree.map(spread, given) | {key: part} if key else part
 
-    true_y = result.predict(per_fit(with_part(true_x, result.batch_shape, slice(None))))
+    true_y = result.predict(axes.per_fit(with_part(true_x, result.batch_shape, slice(None))))
     level = np.ones(len(rows)) if result.absolute_sigma else by_fit(result, result.rmse)[rows]
     x, y = (
         rng.normal(
             by_fit(result, true)[rows], (np.nan_to_num(sigma).T * level).T.reshape(len(rows), -1)
         )
-        for true, sigma in ((true_x, own["measured"].sigma_x), (true_y, own["measured"].sigma))
+        for true, sigma in (
+            (true_x, per_fit["measured"].sigma_x),
+            (true_y, per_fit["measured"].sigma),
+        )
     )
-    own |= {
+    per_fit |= {
         "x": with_part(x, rows.shape, rows),
-        "measured": own["measured"]._replace(y=np.nan_to_num(y)),
+        "measured": per_fit["measured"]._replace(y=np.nan_to_num(y)),
     }
-    traced = source.model.trace(own, None, problem.start[0], False)
-    per_fit_data = problem.form.per_fit._replace(inputs=traced.per_fit)
-    form = Form(
-        traced.program, per_fit_data, dataclasses.replace(problem.form.options, history=False)
-    )
-    data = problem.data._replace(y=y.astype(form.dtype), inputs=traced.inputs)
-    return refits.with_priors_drawn(Problem(form, data, problem.start), rng)
+    traced = source.model.trace(per_fit, None, problem.start[0], False)
+    data = problem.data._replace(y=y.astype(problem.form.dtype))
+    draws = Problem.of(traced, data, problem.start, problem.form.options)
+    return refits.with_priors_drawn(draws.with_options(history=False), rng)
 
 
 def bootstrap(
@@ -222,13 +225,13 @@ def bootstrap(
     block = max(BLOCK_POINTS // (samples * problem.points), len(good) * bool(source.shared), 1)
 
     def fields(fits: Array, count: int) -> list[Array]:
-        if "measured" in result.own:
+        if "measured" in result.per_fit:
             draws = _with_errors_in_x(result, fits, count, rng)
         else:
             draws = refits.simulated(problem.take(fits), dof[fits], count, rng)
-        own = jax.tree.map(lambda a: a[fits.repeat(count)], result.own)
-        setup = Setup(draws, source.model, None, own, source.outputs, (len(fits), count), None)
-        found = result_fields(setup, _refitted(result, draws, count))
+        per_fit = jax.tree.map(lambda a: a[fits.repeat(count)], result.per_fit)
+        spec = dataclasses.replace(source, batch=(len(fits), count))
+        found = result_fields(spec, per_fit, _refitted(result, draws, count))
         if function:
             leaves = jax.tree.leaves(
                 linearize_function(function, result.layout, found["solution"])[0]

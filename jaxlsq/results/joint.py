@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.build import Setup
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES
-from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results import curve_plots
 from jaxlsq.results.base import STATIC, result_type
@@ -60,26 +60,29 @@ class JointResult(FitResult):
             function=dataclasses.replace(joint, only=noise.name),
             y_tree=jax.tree.structure(source.outputs.unflatten(whole.data.y[0])[noise.name]),
         )
-        traced = model.trace(self.own, x, whole.start[0], self._is_traced)
+        traced = model.trace(self.per_fit, x, whole.start[0], self._is_traced)
         data = whole.data._replace(
-            y=whole.data.y[:, points],
-            weight=whole.data.weight[points] * level,
-            inputs=traced.inputs,
+            y=whole.data.y[:, points], weight=whole.data.weight[points] * level
         )
         options = dataclasses.replace(
             source.options, loss=noise.loss, absolute_sigma=noise.is_known
         )
-        form = Form(traced.program, whole.form.per_fit._replace(inputs=traced.per_fit), options)
-        outputs = Outputs.of(traced.out_tree, traced.program.output_types)
-        problem = Problem(form, data, whole.start)
-        setup = Setup(problem, model, x, self.own, outputs, (), None, has_sigma=noise.has_sigma)
+        problem = Problem.of(traced, data, whole.start, options)
+        setup = Setup(
+            model=model,
+            outputs=Outputs.of(traced.out_tree, traced.program.output_types),
+            has_sigma=noise.has_sigma,
+            problem=problem,
+            x=x,
+            per_fit=self.per_fit,
+        )
         values = self._xp.asarray(self._evaluate(whole)[0][points])
-        objective = Objective(form, data._replace(y=data.y[0]))
+        objective = Objective(problem.form, problem.data._replace(y=data.y[0]))
         sse, count = (objective.residuals(values) ** 2).sum(), objective.used.sum()
         cost = objective.weigh(values).cost if options.is_scored else sse
-        own = {"sse": sse, "cost": cost, "n_obs": count, "dof": count - round(noise.spent)}
+        figures = {"sse": sse, "cost": cost, "n_obs": count, "dof": count - round(noise.spent)}
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(FitResult)}
-        fields |= {name: self._xp.asarray(value)[()] for name, value in own.items()}
+        fields |= {name: self._xp.asarray(value)[()] for name, value in figures.items()}
         fields |= FitResult.context_of(setup) | {"absolute_sigma": noise.is_known}
         return ExperimentResult(**fields, level=level, joint_dof=self._test_dof)
 

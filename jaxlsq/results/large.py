@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch import large
-from jaxlsq.problem.build import Setup
 from jaxlsq.results.assemble import result_fields
 from jaxlsq.results.base import result_type
 from jaxlsq.results.nonlinear import FitResult
@@ -61,9 +60,8 @@ class LargeResult(FitResult):
                 "stderr['name'] or derive(lambda p: p[:10])."
             )
         with precision_of(self.solution):
-            problem, source = self._problem(), self.source
-            setup = Setup(problem, source.model, None, self.own, source.outputs, source.batch, None)
-            found = result_fields(setup, large.with_covariance(problem, np.ravel(self.loss_scale)))
+            solution = large.with_covariance(self._problem(), np.ravel(self.loss_scale))
+            found = result_fields(self.source, self.per_fit, solution)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return FitResult(**fields | {name: found[name] for name in ("cov_root", "roles", "dof")})
 

@@ -80,9 +80,11 @@ class LinearResult(Result):
 
     def _rows_of(self, where: Any) -> Rows:
         rows = self._unchanged_rows()
-        axes = {"X": 2, "y": 1, "root": 1, "groups": 1}
-        own = {k: getattr(rows, k) for k, base in axes.items() if np.ndim(getattr(rows, k)) > base}
-        return rows.replace(**{name: values[where].copy() for name, values in own.items()})
+        axes = {"X": 2, "y": 1, "root_weight": 1, "groups": 1}
+        per_fit = {
+            k: getattr(rows, k) for k, base in axes.items() if np.ndim(getattr(rows, k)) > base
+        }
+        return rows.replace(**{name: values[where].copy() for name, values in per_fit.items()})
 
     # Predictions.
 
@@ -148,7 +150,7 @@ class LinearResult(Result):
             return self._xp.ones(())
         if x is not None:
             raise ValueError("After a weighted fit, give the sigma of the new points: sigma=...")
-        return wald.ratio(1.0, self.rows.root)
+        return wald.ratio(1.0, self.rows.root_weight)
 
     # Statistics.
 
@@ -177,15 +179,15 @@ class LinearResult(Result):
 
     @property
     def _log_weight(self) -> Array:
-        root = (self._rows if self.rows.omit else self.rows).root
-        return self._xp.log(self._xp.where(root > 0, root, 1.0)).sum(-1)
+        cov_root = (self._rows if self.rows.omit else self.rows).root_weight
+        return self._xp.log(self._xp.where(cov_root > 0, cov_root, 1.0)).sum(-1)
 
     @property
     def _n_groups(self) -> Array:
         groups, rows = self.rows.groups, self.rows.complete()
         assert groups is not None
         # `vmap` repeats the codes for each fit.
-        return sandwich.count_groups(groups.reshape(-1, groups.shape[-1])[0], rows.root != 0)
+        return sandwich.count_groups(groups.reshape(-1, groups.shape[-1])[0], rows.root_weight != 0)
 
     @property
     def _test_dof(self) -> Array:
@@ -213,7 +215,7 @@ class LinearResult(Result):
             # Without the data, the slopes stand in. A hidden constant makes the rank wrong: no F.
             return np.diag(np.nan_to_num(wald.ratio(1.0, wald.row_norms(self.cov_root))))
         rows = self._rows
-        design, unit = rows.design(self.origin), rows.root[..., None]
+        design, unit = rows.design(self.origin), rows.root_weight[..., None]
         mean = (design * unit).sum(-2, keepdims=True) / (unit**2).sum(-2, keepdims=True)
         return design - self.centred[..., None, None] * unit * mean
 
@@ -264,7 +266,7 @@ class LinearResult(Result):
 
     def _resample(self, rows: Rows, rng: np.random.Generator) -> Array:
         """Rows drawn with replacement: singly, by cluster, or in runs if they are a series."""
-        used = np.flatnonzero(rows.root)
+        used = np.flatnonzero(rows.root_weight)
         if rows.groups is not None:
             codes = np.unique(rows.groups[used], return_inverse=True)[1]
             count = codes.max() + 1
@@ -301,7 +303,7 @@ class LinearResult(Result):
             self.fitted,
             self.names,
             labels=rows.schema.labels,
-            root_weights=rows.root,
+            root_weights=rows.root_weight,
             **options,
         )
 
@@ -335,7 +337,7 @@ class LinearResult(Result):
         }
         if self.converged and not spans_processes(self.rows):
             rows = self._rows
-            residuals = np.asarray(rows.weigh(self.residuals)[rows.root != 0])
+            residuals = np.asarray(rows.weigh(self.residuals)[rows.root_weight != 0])
             figures["Durbin-Watson"] = diagnostics_tests.durbin_watson(residuals)
             figures["Jarque-Bera"] = str(diagnostics_tests.jarque_bera(residuals))
         return figures
@@ -355,10 +357,10 @@ class LinearResult(Result):
         if self.batch_shape:
             return []
         notes, schema = [], self.rows.schema
-        unused = np.asarray(self.rows.complete().root == 0)
+        unused = np.asarray(self.rows.complete().root_weight == 0)
         gaps = np.isin(np.arange(len(unused)), schema.missing)
         if self.rows.omit:
-            gaps = unused & np.asarray(self.rows.root != 0)
+            gaps = unused & np.asarray(self.rows.root_weight != 0)
         for flags, why in ((gaps, "missing values"), (unused & ~gaps, "zero weight")):
             if flags.any():
                 places = diagnostics_tests.name_rows(np.flatnonzero(flags), schema.labels)

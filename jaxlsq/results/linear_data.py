@@ -48,7 +48,7 @@ class Rows:
     """`(n, q)` or `(*batch, n, q)`, without a column for the intercept."""
     y: Array
     """`(*batch, n)`."""
-    root: Array
+    root_weight: Array
     """`(n,)` or `(*batch, n)`: the square roots of the weights."""
     groups: Array | None = None
     """`(n,)`: the code of each row's cluster."""
@@ -62,38 +62,45 @@ class Rows:
         """These rows, with zero weight on any that is to be omitted."""
         if not self.omit:
             return self
-        xp = namespace(self.X, self.y, self.root)
+        xp = namespace(self.X, self.y, self.root_weight)
         gaps = xp.isnan(self.y) | xp.isnan(self.X).any(axis=-1)
-        return self.replace(root=xp.where(gaps, 0.0, self.root), omit=False)
+        return self.replace(root_weight=xp.where(gaps, 0.0, self.root_weight), omit=False)
 
     def take(self, index: Any) -> "Rows":
         """Some of the rows."""
         return self.replace(
             X=self.X[..., index, :],
             y=self.y[..., index],
-            root=self.root[..., index],
+            root_weight=self.root_weight[..., index],
             groups=None if self.groups is None else self.groups[index],
         )
 
     def weigh(self, values: Array) -> Array:
         """`values` `(*batch, n)` times the root weights; zero, never NaN, in rows left out."""
-        if isinstance(self.root, np.ndarray) and self.root.ndim == 1 and (self.root == 1).all():
+        if (
+            isinstance(self.root_weight, np.ndarray)
+            and self.root_weight.ndim == 1
+            and (self.root_weight == 1).all()
+        ):
             return values
-        return namespace(values, self.root).where(self.root == 0, 0.0, values) * self.root
+        return (
+            namespace(values, self.root_weight).where(self.root_weight == 0, 0.0, values)
+            * self.root_weight
+        )
 
     def mean(self, values: Array) -> Array:
         """The weighted mean `(*batch,)` of `values` `(*batch, n)`."""
-        return namespace(values, self.root).vecdot(self.weigh(values), self.root) / (
-            self.root**2
+        return namespace(values, self.root_weight).vecdot(self.weigh(values), self.root_weight) / (
+            self.root_weight**2
         ).sum(-1)
 
     def design(self, origin: Array) -> Array:
         """`(*batch, n, p)`: the weighted design, with the predictors measured from `origin`."""
-        xp, root = namespace(self.X, self.root, origin), self.root[..., None]
+        xp, root_weight = namespace(self.X, self.root_weight, origin), self.root_weight[..., None]
         design = with_intercept(self.X - origin[..., None, :], self.schema.intercept)
-        if xp is np and root.ndim <= design.ndim and (root == 1).all():
+        if xp is np and root_weight.ndim <= design.ndim and (root_weight == 1).all():
             return design
-        return xp.where(root == 0, 0.0, design) * root
+        return xp.where(root_weight == 0, 0.0, design) * root_weight
 
 
 def with_intercept(X: Array, intercept: bool) -> Array:

@@ -14,7 +14,7 @@ def plot(result: Any, rows: Rows, kind: str, ax: Any, level: float) -> Any:
     check_choice("kind", kind, ("fit", *residual_plots.KINDS))
     if kind != "fit":
         return residual_plots.plot(result.diagnostics(), kind, ax)
-    schema, used = rows.schema, np.asarray(rows.root != 0)
+    schema, used = rows.schema, np.asarray(rows.root_weight != 0)
     variable = schema.variable
     if variable is None and len(schema.columns) == 1 and not hasattr(schema.encode, "response"):
         variable = schema.columns[0], rows.X[:, 0]

@@ -108,7 +108,7 @@ class RobustResult(LinearResult):
         gross = np.asarray(self.distances > GROSS)
         where = name_rows(np.flatnonzero(gross), rows.schema.labels)
         notes = [f"The gross outliers are left out of these figures: {where}."] * int(gross.any())
-        kept = rows.replace(root=np.where(gross, 0.0, rows.root))
+        kept = rows.replace(root_weight=np.where(gross, 0.0, rows.root_weight))
         return super()._diagnose(kept, remedies=("robust",), notes=notes)
 
     def _heading(self) -> str:

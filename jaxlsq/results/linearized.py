@@ -31,7 +31,7 @@ def logarithmic(x: Array, a: Array, b: Array) -> Array:
     return a + b * namespace(x, a, b).log(x)
 
 
-class Form(NamedTuple):
+class Linearization(NamedTuple):
     model: Callable[[Array, Array, Array], Array]
     equation: str
     log_x: bool
@@ -39,9 +39,9 @@ class Form(NamedTuple):
 
 
 FORMS = {
-    "exponential": Form(exponential, "y = a*exp(b*x)", log_x=False, log_y=True),
-    "power": Form(power, "y = a*x**b", log_x=True, log_y=True),
-    "logarithmic": Form(logarithmic, "y = a + b*log(x)", log_x=True, log_y=False),
+    "exponential": Linearization(exponential, "y = a*exp(b*x)", log_x=False, log_y=True),
+    "power": Linearization(power, "y = a*x**b", log_x=True, log_y=True),
+    "logarithmic": Linearization(logarithmic, "y = a + b*log(x)", log_x=True, log_y=False),
 }
 
 
@@ -137,7 +137,9 @@ class LinearizedResult(Result):
     def _log_weight(self) -> Array:
         """With the Jacobian of log(y), so that AIC compares with that of fits to y itself."""
         line = self.regression.rows
-        jacobian = self._xp.where(line.root != 0, line.y, 0.0).sum(-1) * FORMS[self.kind].log_y
+        jacobian = (
+            self._xp.where(line.root_weight != 0, line.y, 0.0).sum(-1) * FORMS[self.kind].log_y
+        )
         return self.regression._log_weight - jacobian
 
     def _contains(self, other: Result) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,27 +12,21 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging, is_traced
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
-from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
-from jaxlsq.devices import check_at_hand, fetched, is_resident, resident_leaves, spans_processes
+from jaxlsq.devices import check_at_hand, is_resident, resident_leaves, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.likelihoods import Likelihood
-from jaxlsq.problem.axes import Marked, bare
-from jaxlsq.problem.build import Setup
-from jaxlsq.problem.data import check_choice
-from jaxlsq.problem.model import Model
-from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.options import ROBUST_LOSSES
-from jaxlsq.problem.problem import Data, Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.results import captions, curve_plots, intervals, regions, statistics
-from jaxlsq.results.assemble import free_positions, result_fields
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.assemble import result_fields
+from jaxlsq.results.base import STATIC, result_type
 from jaxlsq.results.density import Density
 from jaxlsq.results.history import History
-from jaxlsq.results.source import CHANGED, NO_LABELS, Labels, Source, precision_of
+from jaxlsq.results.predicting import Predicting, over_outer_axes
+from jaxlsq.results.source import NO_LABELS, Labels, Source, precision_of
 from jaxlsq.status import Role
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.numpy_tracer import unwrap
@@ -43,7 +36,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-_CONTEXT = ("x", "own", "data", "source", "pooled_dof")
+_CONTEXT = ("x", "per_fit", "data", "source", "pooled_dof")
 
 
 def _entries(layout: Any, places: Array, params: Any) -> Array:
@@ -53,21 +46,8 @@ def _entries(layout: Any, places: Array, params: Any) -> Array:
     return flat[places]
 
 
-def _own_batch(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Run in the result's precision, mapping over any axes that an outer `vmap` put in front."""
-
-    @functools.wraps(method)
-    def mapped(self: "FitResult", *args: Any, **kwargs: Any) -> Any:
-        if len(self.batch_shape) > len(self.source.batch):
-            return jax.vmap(lambda inner: mapped(inner, *args, **kwargs))(self)
-        with precision_of(self.solution):
-            return method(self, *args, **kwargs)
-
-    return mapped
-
-
 @result_type
-class FitResult(Result):
+class FitResult(Predicting):
     """One nonlinear fit or a batch of them. See `Result` for the estimates and statistics."""
 
     cost: Array
@@ -85,18 +65,15 @@ class FitResult(Result):
     """What kept the fit from the fused back end, if anything did."""
     sums: dict[str, Array] | None = None
     """`statistics.SUMS`, found at once if the data are on disk, or span processes."""
-    x: Any
-    own: dict[str, Any]
-    data: Data
-    source: Source = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> Self:
-        fields = cls.context_of(setup, labels) | result_fields(setup, outcome.solution)
+        fields = result_fields(setup, setup.per_fit, outcome.solution)
+        fields |= cls.context_of(setup, labels)
         if spans_processes(data := setup.problem.data):
             sums = {name: statistics.summed(name, data, setup.outputs) for name in statistics.SUMS}
             fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
-        if outcome.solution.root is None:
+        if outcome.solution.cov_root is None:
             cls = import_module("jaxlsq.results.large").LargeResult
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
@@ -108,7 +85,7 @@ class FitResult(Result):
             absolute_sigma=setup.problem.form.options.absolute_sigma,
             starts=outcome.starts,
         )
-        if setup.needs_check and "measured" in setup.own and not result._is_traced:
+        if setup.needs_check and "measured" in setup.per_fit and not result._is_traced:
             (result._one(int(np.argmax(result.converged))) if setup.batch else result).predict()
         return result
 
@@ -118,16 +95,20 @@ class FitResult(Result):
     ) -> dict[str, Any]:
         """The fields that hold the model and the data."""
         form, is_curve = setup.problem.form, setup.model.signature is not None
-        args = None if is_curve else snapshot(setup.x)
-        # A black box's program calls the user's live function, so it is traced again.
-        kept = None if isinstance(setup.model.function, Blackbox) else form
         source = Source(
-            setup.model.frozen(), kept, form.per_fit, form.options, setup.outputs, setup.batch,
-            args, setup.shared, labels, bool(resident_leaves(setup.x)), form.program.outline,
-            setup.has_sigma, is_part,
-        )  # fmt: skip
+            **setup.specified(model=setup.model.frozen()),
+            # A black box's program calls the user's live function, so it is traced again.
+            form=None if isinstance(setup.model.function, Blackbox) else form,
+            per_fit=form.per_fit,
+            options=form.options,
+            args=None if is_curve else snapshot(setup.x),
+            labels=labels,
+            resident_x=bool(resident_leaves(setup.x)),
+            outline=form.program.outline,
+            is_part=is_part,
+        )
         x = setup.x if is_curve else None
-        return {"x": x, "own": setup.own, "data": setup.problem.data, "source": source}
+        return {"x": x, "per_fit": setup.per_fit, "data": setup.problem.data, "source": source}
 
     def context(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CONTEXT}
@@ -158,169 +139,15 @@ class FitResult(Result):
         return dataclasses.replace(
             self,
             **fields,
-            own=jax.tree.map(rows, self.own),
-            data=jax.tree.map(lambda own, a: rows(a) if own else a, source.per_fit, self.data),
+            per_fit=jax.tree.map(rows, self.per_fit),
+            data=source.per_fit.map(lambda flag, a: rows(a) if flag else a, self.data),
             source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels, is_part=True),
         )
-
-    # The problem again.
-
-    @property
-    def _free(self) -> Any:
-        return free_positions(self.source.model.free, self.layout)
-
-    @property
-    def _free_values(self) -> Array:
-        """`(B, p)`: where the solver stopped, without fixed and tied parameters."""
-        return self.solution.reshape(-1, self.layout.size)[:, self._free]
-
-    @property
-    def _is_traced(self) -> bool:
-        return self._xp is not np or is_staging()
-
-    def _problem(self) -> Problem:
-        data, x, own = fetched((self.data, self.x, self.own))
-        problem, source = self.source.problem(data, x, own, self._free_values), self.source
-        if isinstance(source.model.function, Blackbox) and not self._is_traced:
-            # There is no trace to compare, but the sse must still be what it was.
-            setup = Setup(
-                problem,
-                source.model,
-                source.args if x is None else x,
-                own,
-                source.outputs,
-                (),
-                None,
-            )
-            if changed_sse(setup, problem.start, np.ravel(self.status_code), np.ravel(self.sse)):
-                raise RuntimeError(CHANGED)
-        return dataclasses.replace(problem, data=problem.form.widened(problem.data))
 
     def _sum(self, name: str) -> Array:
         if self.sums and name in self.sums:
             return self.sums[name]
         return self._batched(statistics.summed(name, self.data, self.source.outputs))
-
-    def _batched(self, flat: Array) -> Array:
-        return flat.reshape(self.batch_shape + flat.shape[1:])[()]
-
-    def _evaluate(self, problem: Problem, *, gradients: bool = False) -> tuple[Array, Any]:
-        """Flat values `(*batch, n)`, NaN where the fit failed, and perhaps `(*batch, n, free)`."""
-        values, slopes = evaluate(problem, gradients=gradients, traced=self._is_traced)
-        self.source.model.raise_pending()
-        return self._if_converged(
-            self._batched(values)
-        ), slopes if slopes is None else self._batched(slopes)
-
-    def _at(
-        self,
-        x: Any,
-        per_fit_x: bool = False,
-        model: Model | None = None,
-        *,
-        gradients: bool = False,
-    ) -> tuple[Array, Any, Outputs]:
-        """As `_evaluate`, at a new x or of another model; and the structure of the values."""
-        is_eager = not (self._is_traced or spans_processes(self.x))
-        if is_eager and isinstance(self.source.model.function, Blackbox):
-            self._problem()
-        elif is_eager:
-            self.source.retrace(self.data, self.x, self.own, self._free_values)
-        own, common = dict(self.own), self.x if self.source.args is None else self.source.args
-        if model is None or model.gives != "x":
-            own.pop("measured", None)
-        if x is not None:
-            if self.source.args is not None:
-                raise TypeError("A result of least_squares has no x; call your function on params.")
-            own = {"fixed": own.get("fixed", {})}
-            per_fit_x = x.is_per_fit if isinstance(x, Marked) else per_fit_x
-            common = as_x(bare(x), per_fit=per_fit_x)
-            if per_fit_x:
-                own["x"], common = flat_x(common, self.batch_shape), None
-        (common, own), model, params = (
-            fetched((common, own)),
-            model or self.source.model,
-            self._free_values,
-        )
-        problem, outputs, needs_check = self.source.prediction(model, common, own, params)
-        values, slopes = self._evaluate(problem, gradients=gradients)
-        if (
-            needs_check
-            and is_eager
-            and "measured" not in own
-            and not is_traced(common, own)
-            and self.converged.any()
-        ):
-            fit = int(np.argmax(self.converged))
-            plain = plain_values(model, outputs, common, own, fit, params[fit])
-            verify_values(plain, values.reshape(len(params), -1)[fit])
-        return values, slopes, outputs
-
-    # Values.
-
-    @property
-    @_own_batch
-    def fitted(self) -> Any:
-        """The model at the estimates, in the shape of y."""
-        return self.source.outputs.unflatten(self._flat_fitted)
-
-    @property
-    def _flat_fitted(self) -> Array:
-        return (self._at(None) if "measured" in self.own else self._evaluate(self._problem()))[0]
-
-    @property
-    @_own_batch
-    def x_fitted(self) -> Array:
-        """After a fit with `sigma_x`: the estimate of each point's true x."""
-        if "measured" not in self.own:
-            raise AttributeError("x_fitted needs a fit with sigma_x.")
-        found = self._at(None, model=dataclasses.replace(self.source.model, gives="x"))[0]
-        return self._xp.where(self._batched(statistics.observed(self)[1]) != 0, found, np.nan)
-
-    @property
-    @_own_batch
-    def residuals(self) -> Any:
-        """y less the fit, unweighted; for `least_squares`, the function's own values."""
-        fitted = self._flat_fitted
-        flat = self._batched(fetched(self.data.y)) - fitted if self.source.args is None else fitted
-        return self.source.outputs.unflatten(flat)
-
-    @_own_batch
-    def predict(self, x: Any = None, *, per_fit_x: bool = False) -> Any:
-        """The model at x, with the batch axes in front; by default at the data's own x."""
-        values, _, outputs = self._at(x, per_fit_x)
-        return outputs.unflatten(values)
-
-    @_own_batch
-    def components(self, x: Any = None) -> dict[str, Array]:
-        """The terms of a sum of ready models at x, by name."""
-        model: Any = self.source.model
-        if not hasattr(model.function, "components"):
-            return {}
-
-        def terms(*args: Any) -> Any:
-            # JAX would sort a plain dict.
-            return OrderedDict(model.function.components(*args))
-
-        values, _, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
-        return dict(outputs.unflatten(values))
-
-    @_own_batch
-    def band(
-        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
-    ) -> tuple[Any, Any]:
-        check_choice("kind", kind, ("confidence", "prediction"))
-        wald.check_level(level)
-        centre, slopes, outputs = self._at(x, gradients=True)
-        if self.source.model.free != self.layout:
-            slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
-        spread = self._propagate(slopes)
-        if kind == "prediction":
-            spread = self._xp.hypot(spread, statistics.new_noise(self, x, sigma, centre, outputs))
-        half = wald.critical_value(level, self._test_dof)[..., None] * spread
-        return outputs.unflatten(centre - half), outputs.unflatten(centre + half)
-
-    band.__doc__ = Result.band.__doc__
 
     @property
     def history(self) -> History:
@@ -340,18 +167,18 @@ class FitResult(Result):
     # Statistics.
 
     @property
-    @_own_batch
+    @over_outer_axes
     def sst(self) -> Array:
         is_curve = self.source.args is None
         return self._sum("sst") + (0 if is_curve else np.nan)
 
     @property
-    @_own_batch
+    @over_outer_axes
     def _log_weight(self) -> Array:
         return self._sum("log_weight")
 
     @property
-    @_own_batch
+    @over_outer_axes
     def loglik(self) -> Array:
         """That of the loss; NaN for a robust loss, which is no likelihood."""
         if (loss := self.source.options.loss) == "poisson":
@@ -418,7 +245,7 @@ class FitResult(Result):
         )
 
     @property
-    @_own_batch
+    @over_outer_axes
     def shared(self) -> statistics.Shared:
         """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
         if not self.source.shared:
@@ -426,11 +253,11 @@ class FitResult(Result):
         return statistics.shared(self)
 
     @property
-    @_own_batch
+    @over_outer_axes
     def f_pvalue(self) -> Array:
         """The p-value against a flat line: by F, or by chi² if the noise is known."""
         xp, gain = self._xp, self.sst - self.sse
-        if isinstance(self.source.options.loss, Likelihood) or "measured" in self.own:
+        if isinstance(self.source.options.loss, Likelihood) or "measured" in self.per_fit:
             return np.nan * gain
         if self.source.options.loss == "poisson":
             gain = self._sum("null_deviance") - self._data_cost
@@ -460,13 +287,13 @@ class FitResult(Result):
                 f"{what} would take the points to be independent, unlike the clusters."
             )
 
-    @_own_batch
+    @over_outer_axes
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
         self._check_refits(f"method={method!r}")
         interval = intervals.profile if method == "profile" else intervals.bootstrap
         return interval(self, level, **options)
 
-    @_own_batch
+    @over_outer_axes
     def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
         if method != "profile":
             return self._interval(level, method, **options)
@@ -480,7 +307,7 @@ class FitResult(Result):
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
         return ends
 
-    @_own_batch
+    @over_outer_axes
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
         if method == "wald":
             return super()._function_interval(f, level, method, **options)
@@ -490,7 +317,7 @@ class FitResult(Result):
         ends = follow(self, level, function=f, **options)
         return tuple(intervals.shaped_like(self, like, end) for end in ends)
 
-    @_own_batch
+    @over_outer_axes
     def contour(self, a: str, b: str, level: float = 0.95) -> Array:
         """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""
         self._check_refits("contour()")
@@ -510,7 +337,7 @@ class FitResult(Result):
             # A new thread is outside any trace that a sampler has begun.
             return pool.submit(lambda: self._check_refits("log_prob") or Density(self)).result()  # type: ignore[func-returns-value]
 
-    @_own_batch
+    @over_outer_axes
     def diagnostics(self) -> Diagnostics:
         """Tests of the residuals and each point's influence. Print it to have them read out."""
         self._need_eager("diagnostics()")

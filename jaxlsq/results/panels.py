@@ -13,6 +13,11 @@ from jaxlsq.results.source import precision_of
 from jaxlsq.results.statistics import observed, point_deviations
 from jaxlsq.status import Status
 
+CROWDED = 6
+"""x gets a logarithmic axis if half its values are in the first part of so many."""
+SAME_VALUE = 1e-6
+"""A model takes other points if its values stay to this share, as in single precision."""
+
 
 class Series(NamedTuple):
     """One real curve. The first four arrays are at the data, and the others on the panel's grid."""
@@ -53,7 +58,7 @@ def shown(result: Any) -> tuple[Any, Any]:
 
 def spans_decades(x: Array) -> bool:
     positive = np.unique(x[x > 0])
-    crowded = len(positive) > 3 and np.median(positive) < positive[-1] / 6
+    crowded = len(positive) > 3 and np.median(positive) < positive[-1] / CROWDED
     return bool(crowded and np.nanmin(x) >= 0)
 
 
@@ -103,8 +108,9 @@ def _resampled(attempt: Any, x: Any, axes: list[Any], grids: list[Array]) -> Any
     lengths = {axis[1].size: len(grid) for axis, grid in zip(axes, grids, strict=True)}
 
     def stretch(leaf: Array) -> Array:
-        own = {leaf.size: len(by_array[id(leaf)])} if id(leaf) in by_array else lengths
-        return np.resize(by_array.get(id(leaf), leaf), [own.get(size, size) for size in leaf.shape])
+        stretched = {leaf.size: len(by_array[id(leaf)])} if id(leaf) in by_array else lengths
+        values: Array = by_array.get(id(leaf), leaf)
+        return np.resize(values, [stretched.get(size, size) for size in leaf.shape])
 
     try:
         dense = jax.tree.map(stretch, x)
@@ -117,8 +123,8 @@ def _resampled(attempt: Any, x: Any, axes: list[Any], grids: list[Array]) -> Any
         for (_, values), grid, line, fitted in found:
             known = np.isfinite(values := np.ravel(values))
             again = np.array(_rows(line, len(grid)))[:, np.searchsorted(grid, values[known])]
-            own = np.array(_rows(fitted, len(values)))[:, known]
-            if not np.allclose(again, own, rtol=1e-6, atol=0, equal_nan=True):
+            before = np.array(_rows(fitted, len(values)))[:, known]
+            if not np.allclose(again, before, rtol=SAME_VALUE, atol=0, equal_nan=True):
                 return None
     except (TypeError, ValueError, IndexError):
         return None
@@ -132,7 +138,7 @@ def view_of(result: Any, level: float) -> View:
 
 def _view(result: Any, level: float) -> View:
     (attempt, y), outputs = shown(result), result.source.outputs
-    x = jax.tree.map(np.squeeze, attempt.own["x"]) if "x" in attempt.own else attempt.x
+    x = jax.tree.map(np.squeeze, attempt.per_fit["x"]) if "x" in attempt.per_fit else attempt.x
     axes, dense = _axes_of(x, y), None
     grids: list[Any] = [axis and np.ravel(axis[1]) for axis in axes]
     if (
@@ -175,7 +181,7 @@ def _view(result: Any, level: float) -> View:
             id(axis[1]) if axis else i, Panel(_words(path) or None, label, along, grid, [])
         )
         for k, (*arrays, low, high) in enumerate(zip(*columns, strict=False)):
-            name = " ".join(filter(None, [_words(path), parts and parts[k]])) or None
+            name = " ".join(filter(None, [_words(path), parts[k] if parts else None])) or None
             panel.series.append(Series._make([name, *arrays, None if low is None else (low, high)]))
     is_plain = np.allclose(deviation[weight != 0], 1)
     return View([*panels.values()], "residual" if is_plain else "weighted residual", dense)

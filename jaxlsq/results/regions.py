@@ -49,8 +49,10 @@ def _followed(
             for limit, last in zip(some.data[2:4], room, strict=True)
         ]
         distance = np.c_[np.full(some.start.shape, np.nan), first[lanes]]
-        scales = (array[fits[lanes]] for array in each)
-        found = refits.profile(run, np.c_[some.start, centre[lanes]], limits, *scales, distance)
+        cost, variance, critical = (array[fits[lanes]] for array in each)
+        found = refits.profile(
+            run, np.c_[some.start, centre[lanes]], limits, cost, variance, critical, distance
+        )
         ends[:, lanes] = np.array(found)[..., -1]
     return ends
 
@@ -64,7 +66,7 @@ def _to_refit(result: Any) -> Problem:
 
 def function_profile(result: Any, level: float, function: Callable[[Any], Any]) -> Array:
     """`(2, B, q)`: the profile intervals of the q numbers that the `function` gives."""
-    problem, model, own = _to_refit(result), result.source.model, result.own.get("fixed", {})
+    problem, model, fixed = _to_refit(result), result.source.model, result.per_fit.get("fixed", {})
     values, errors = (by_fit(result, flat_values(result, tree)) for tree in result.derive(function))
     cost, variance, critical = profile_scales(result, level)
     fits, which = np.indices(values.shape).reshape(2, -1)
@@ -72,15 +74,15 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
         (errors > 0) & (errors < np.inf), errors, abs(values) / 10 + (values == 0)
     ).ravel()
 
-    def whole(free: Any, own: Any) -> Any:
-        return function(model.complete(free, own))
+    def whole(free: Any, fixed: Any) -> Any:
+        return function(model.complete(free, fixed))
 
     def refit(lanes: Array, part: Problem, target: Array) -> Any:
         count, known = len(lanes), part.data.prior
         known = np.zeros((0, problem.form.size + 1)) if known is None else known
-        known, fixed = (
+        known, theirs = (
             np.broadcast_to(known, (count, *known.shape[-2:])),
-            jax.tree.map(lambda a: a[fits[lanes]], own),
+            jax.tree.map(lambda a: a[fits[lanes]], fixed),
         )
         part = part.with_options(priors=known.shape[1] + 1)
         for _ in range(RELINEARIZATIONS):
@@ -90,7 +92,7 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
                 whole,
                 model.free,
                 part.start[rows],
-                jax.tree.map(lambda a, rows=rows: a[rows], fixed),
+                jax.tree.map(lambda a, rows=rows: a[rows], theirs),
             )
             value, slope = (
                 np.concatenate([a.reshape(len(rows), -1, *last) for a in jax.tree.leaves(tree)], 1)[
@@ -102,7 +104,7 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
                 STIFFNESS / spread[lanes, None]
             )
             prior = np.concatenate([known, row[:, None]], axis=1).astype(problem.form.dtype)
-            solution = solve_eagerly(part.with_own(prior=prior))[0]
+            solution = solve_eagerly(part.with_per_fit(prior=prior))[0]
             part = part.with_start(solution.params)
         return solution
 
@@ -130,25 +132,25 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
     dof, tail = np.minimum(by_fit(result, result._test_dof), 1e12), -2 * np.log1p(-level)
     critical, centre = np.sqrt(dof * np.expm1(wald.ratio(tail, dof))), problem.start[:, pair]
     # The rays are evenly spread over the ellipse of the covariance.
-    root = by_fit(result, result.cov_root)[:, places]
-    root = np.nan_to_num(root @ root.mT, posinf=0, neginf=0)
-    sizes = np.diagonal(root, axis1=1, axis2=2)
-    root += np.eye(2) * np.where(sizes > 0, 1e-9 * sizes, (centre / 10) ** 2 + 1e-6)[:, None]
+    cov_root = by_fit(result, result.cov_root)[:, places]
+    cov_root = np.nan_to_num(cov_root @ cov_root.mT, posinf=0, neginf=0)
+    sizes = np.diagonal(cov_root, axis1=1, axis2=2)
+    cov_root += np.eye(2) * np.where(sizes > 0, 1e-9 * sizes, (centre / 10) ** 2 + 1e-6)[:, None]
     angles = np.pi * np.arange(RAYS) / RAYS
-    rays = (np.c_[np.cos(angles), np.sin(angles)] @ np.linalg.cholesky(root).mT).reshape(-1, 2)
+    rays = (np.c_[np.cos(angles), np.sin(angles)] @ np.linalg.cholesky(cov_root).mT).reshape(-1, 2)
     fits = np.arange(problem.count).repeat(RAYS)
     box = np.array(
         [np.broadcast_to(a, problem.start.shape)[fits][:, pair] for a in problem.data[2:4]]
     )
     with np.errstate(divide="ignore", invalid="ignore"):
-        reach = np.where(rays == 0, [[[-np.inf]], [[np.inf]]], (box - centre[fits]) / rays)
-    room = reach.min(axis=0).max(axis=1), reach.max(axis=0).min(axis=1)
+        to_bounds = np.where(rays == 0, [[[-np.inf]], [[np.inf]]], (box - centre[fits]) / rays)
+    room = to_bounds.min(axis=0).max(axis=1), to_bounds.max(axis=0).min(axis=1)
 
     def refit(lanes: Array, part: Problem, along: Array) -> Any:
         held = np.clip(centre[fits[lanes]] + along[:, None] * rays[lanes], *box[:, lanes])
         lower, upper = (np.array(np.broadcast_to(a, part.start.shape)) for a in part.data[2:4])
         lower[:, pair] = upper[:, pair] = held
-        part = part.with_own(lower=lower, upper=upper)
+        part = part.with_per_fit(lower=lower, upper=upper)
         return solve_eagerly(part.with_start(np.clip(part.start, lower, upper)))[0]
 
     first = np.where(by_fit(result, result.converged) & (variance > 0), critical, np.nan)[fits]

@@ -20,6 +20,10 @@ from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data
 from jaxlsq.status import Role
 
+ROUNDINGS = 8
+"""y is constant if it varies by no more than so many roundings."""
+NULL_ROUNDING = 1e-8
+"""A smaller entry of a unit null vector is rounding."""
 NULL_MARGIN = 10
 """The solver found the rank by another factorisation, so its null vectors get this much room."""
 
@@ -85,22 +89,21 @@ def _total_squares(data: Data, outputs: Outputs) -> Array:
         rest = y - (mean := np.einsum("ij->i", y) / y.shape[1])[:, None]
         sst = np.einsum("ij,ij->i", rest, rest)
         if not np.isnan(sst).any():
-            return np.where(sst > y.shape[1] * (8 * np.finfo(y.dtype).eps * mean) ** 2, sst, 0)
-    (y, weight), whitener = _observed(data), data.whitener
+            return np.where(
+                sst > y.shape[1] * (ROUNDINGS * np.finfo(y.dtype).eps * mean) ** 2, sst, 0
+            )
+    y, weight = _observed(data)
     xp, parts = namespace(y), np.zeros(1, int)
     if outputs.is_complex != (False,):
         parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
         parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
 
-    def white(values: Array) -> Array:
-        return values if whitener is None else values @ whitener.T
-
-    rest = whole = white(y * weight)
+    rest = whole = data.decorrelated(y * weight)
     for part in np.unique(parts):
-        ones = white(weight * (parts == part))
+        ones = data.decorrelated(weight * (parts == part))
         mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
         rest = rest - xp.nan_to_num(mean)[:, None] * ones
-    sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (8 * np.finfo(y.dtype).eps) ** 2
+    sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (ROUNDINGS * np.finfo(y.dtype).eps) ** 2
     return xp.where(sst > rounding, sst, 0)
 
 
@@ -204,8 +207,12 @@ def prior_cost(result: Any) -> Array:
     """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
     xp, prior = result._xp, fetched(result.data.prior)
     squares = prior_columns(prior, result._free_values)[:, -1] ** 2
-    is_own = xp.delete(prior[..., :-1], np.array(result.source.shared, int), axis=-1).any(axis=-1)
-    return xp.where(is_own, squares, squares / xp.maximum(result.converged.sum(), 1)).sum(axis=1)
+    is_per_curve = xp.delete(prior[..., :-1], np.array(result.source.shared, int), axis=-1).any(
+        axis=-1
+    )
+    return xp.where(is_per_curve, squares, squares / xp.maximum(result.converged.sum(), 1)).sum(
+        axis=1
+    )
 
 
 def null_space(result: Any) -> Array:
@@ -227,7 +234,7 @@ def null_space(result: Any) -> Array:
         unit = np.pad(jacobian / lengths[:, None], ((0, 0), (0, len(free)), (0, 0)))
         _, singular, right = np.linalg.svd(unit, full_matrices=False)
         vectors = right.mT * (singular < NULL_MARGIN * rank_cut(unit.dtype))[:, None]
-        vectors = np.where((abs(vectors) > 1e-8) & doubtful[..., None], vectors, 0)
+        vectors = np.where((abs(vectors) > NULL_ROUNDING) & doubtful[..., None], vectors, 0)
         null[np.ix_(fits, free, np.arange(len(free)))] = vectors / lengths[..., None]
     alone = blind & ~null.any(axis=2)
     return np.concatenate([null, alone[..., None] * np.eye(size)], axis=2)
@@ -238,8 +245,7 @@ def diagnose(result: Any) -> Diagnostics:
     values, jacobian = result._evaluate(result._problem(), gradients=True)
     y, weight = (array[0] for array in observed(result))
     residual, options = np.where(weight != 0, y - values, 0), result.source.options
-    if result.data.whitener is not None:
-        residual = result.data.whitener @ residual
+    residual = result.data.decorrelated(residual)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))

@@ -139,8 +139,8 @@ def _on_bounds(result: Any) -> list[str]:
 
 def _strong_correlations(result: Any) -> list[str]:
     """Among the parameters that the summary shows."""
-    root, roles = np.asarray(result.cov_root)[:MOST_ROWS], np.asarray(result.roles)[:MOST_ROWS]
-    unit = ratio(root, row_norms(root)[:, None] * (roles == Role.FREE)[:, None])
+    cov_root, roles = np.asarray(result.cov_root)[:MOST_ROWS], np.asarray(result.roles)[:MOST_ROWS]
+    unit = ratio(cov_root, row_norms(cov_root)[:, None] * (roles == Role.FREE)[:, None])
     corr = np.triu(np.nan_to_num(unit @ unit.T), 1)
     pairs = sorted(np.argwhere(abs(corr) >= STRONG), key=lambda pair: -abs(corr[*pair]))
 

@@ -57,8 +57,8 @@ def describe_model(model: Any) -> dict[str, Any]:
         members = [m._asdict() | {"function": describe_model(m.function)} for m in model.members]
         return {"kind": "joint", "members": members, "only": model.only}
     if isinstance(model, base.Wrapped):
-        own = {"names": [*model.names], "starts": dict(model.starts), "prefix": model.prefix}
-        return {"kind": "wrapped", "of": describe_model(model.function), **own}
+        fields = {"names": [*model.names], "starts": dict(model.starts), "prefix": model.prefix}
+        return {"kind": "wrapped", "of": describe_model(model.function), **fields}
     if isinstance(model, Formula):
         return {"kind": "expression", "text": model.text, "variables": [*model.variables]}
     return {"kind": "function", "name": getattr(model, "__name__", type(model).__name__)}

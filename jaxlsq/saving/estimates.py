@@ -13,7 +13,7 @@ def _statistic(name: str) -> Any:
 
 
 @result_type
-class Estimates(Result):
+class BareResult(Result):
     """It has the estimates, their covariance and the statistics, but cannot predict or refit."""
 
     stored: dict[str, Any] = dataclasses.field(metadata=STATIC)

@@ -7,14 +7,15 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.verify import SLACK_POWER, agree
 from jaxlsq.devices import gathered
 from jaxlsq.problem import ties
-from jaxlsq.problem.build import Setup
-from jaxlsq.problem.model import Model
+from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.orthogonal import Measured
-from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.problem import AXES_OF_ONE_FIT, Data, Problem
+from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.results.source import Labels, precision_of
@@ -24,10 +25,8 @@ from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.layout import Layout
 
 CHECKED_FITS, CHECKED_POINTS = 4, 1024
-SLACK_POWER = 0.4
-"""A model is the stored one if its values agree to eps to this, as a share of their size."""
-_AXES = {"y": 1, "weight": 1, "lower": 1, "upper": 1, "loss_scale": 0, "whitener": 2, "prior": 2}
-"""Those of each array of the data, for one fit."""
+NUDGE = 0.01
+"""The share by which the parameters are moved for the second check of each fit."""
 
 
 def _fingerprint(problem: Problem, fits: Array, params: Array) -> Array:
@@ -39,7 +38,7 @@ def _fingerprint(problem: Problem, fits: Array, params: Array) -> Array:
     sample = values[:, :: values.shape[1] // CHECKED_POINTS + 1]
     if not problem.form.options.is_scored:
         return sample
-    data = problem.form.map_own(lambda array: array[0], some.data)
+    data = problem.form.map_per_fit(lambda array: array[0], some.data)
     cost = float(Objective(problem.form, data).weigh(values[0]).cost)
     return np.vstack([sample, np.full(sample.shape[1], cost)])
 
@@ -50,13 +49,13 @@ def describe(result: FitResult) -> dict[str, Any]:
         problem = result._problem()
         # Beside the estimates, a point near them shows a change in the meaning of a parameter.
         fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
-        nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(0.01, 0.02, problem.form.size)
+        nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(NUDGE, 2 * NUDGE, problem.form.size)
         limits = (
             np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data[2:4])
         )
         params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.form.dtype)
         check = {"fits": fits, "params": params, "values": _fingerprint(problem, fits, params)}
-    own = {k: v._asdict() if k == "measured" else v for k, v in result.own.items()}
+    per_fit = {k: v._asdict() if k == "measured" else v for k, v in result.per_fit.items()}
     return {
         "model": descriptions.describe_model(model.function),
         "options": descriptions.describe_options(source.options),
@@ -69,11 +68,11 @@ def describe(result: FitResult) -> dict[str, Any]:
         "shared": [*source.shared],
         "is_part": source.is_part,
         "x": result.x,
-        "own": own,
+        "per_fit": per_fit,
         "x_by_length": model.examples,
         "uncertain": model.uncertain,
         "y_structure": source.outputs.tree.unflatten([0] * len(source.outputs.shapes)),
-        "data": {name: getattr(result.data, name) for name in _AXES},
+        "data": {name: getattr(result.data, name) for name in AXES_OF_ONE_FIT},
         "has_sigma": source.has_sigma,
         "labels": [None if label is None else str(label) for label in source.labels[:2]],
         "index": descriptions.describe_index(source.labels.fits),
@@ -88,48 +87,48 @@ def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict
         tie = text or (given["tied"] or {}).get(name)
         if tie is None:
             raise NotGivenError(f"{name} was tied by a function. Pass it to load again, in tied.")
-        tied[name] = ties.Expression.parse(tie) if isinstance(tie, str) else tie
+        tied[name] = ties.Tie.parse(tie) if isinstance(tie, str) else tie
     plain = stored["options"]
     loss = descriptions.loss_of(plain["loss"], given["loss"])
     method = "lm" if plain["method"] == "optax" else plain["method"]
     options = Options(**plain | {"loss": loss, "method": method})
-    own = {k: Measured(**v) if k == "measured" else v for k, v in stored["own"].items()}
-    model = Model(
+    per_fit = {k: Measured(**v) if k == "measured" else v for k, v in stored["per_fit"].items()}
+    model = BoundModel(
         function, Signature.of(function), Layout.split(stored["free"])[0], tuple(stored["names"]),
         stored["fixed"], tied, jax.tree.structure(stored["y_structure"]), stored["x_by_length"],
         frozenset(stored["helpers"]), stored["uncertain"],
     )  # fmt: skip
-    check, arrays = (
-        stored["check"],
-        {k: v if v is None else np.asarray(v) for k, v in stored["data"].items()},
-    )
-    flags: Any = {name: None if a is None else a.ndim > _AXES[name] for name, a in arrays.items()}
+    check = stored["check"]
+    arrays = {k: v if v is None else np.asarray(v) for k, v in stored["data"].items()}
+    data = Data(**arrays, inputs=())
     with precision_of(check["params"]):
         try:
-            traced = model.trace(own, stored["x"], start, False)
+            traced = model.trace(per_fit, stored["x"], start, False)
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(f"The model is not the one that was fitted: {error}") from error
-        form = Form(traced.program, Data(**flags, inputs=traced.per_fit), options)
+        dtype = check["params"].dtype
         inputs = jax.tree.map(
-            lambda a: a.astype(form.dtype) if a.dtype.kind == "f" else a, traced.inputs
+            lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, traced.inputs
         )
-        starts = np.broadcast_to(start, (len(arrays["y"]), len(start)))
-        problem = Problem(form, Data(**arrays, inputs=inputs), starts)
-        if form.points != arrays["y"].shape[1] or not _agrees(problem, check):
+        starts = np.broadcast_to(start, (len(data.y), len(start)))
+        problem = Problem.of(traced._replace(inputs=inputs), data, starts, options)
+        if problem.points != data.y.shape[1] or not agree(
+            _fingerprint(problem, check["fits"], check["params"]),
+            check["values"],
+            np.finfo(dtype).eps ** SLACK_POWER,
+        ):
             raise ValueError("The model is not the one that was fitted: it gives other values.")
-    outputs = Outputs.of(traced.out_tree, traced.program.output_types)
     setup = Setup(
-        problem, model, stored["x"], own, outputs, tuple(stored["batch"]), None,
-        tuple(stored["shared"]), has_sigma=stored["has_sigma"],
-    )  # fmt: skip
+        model=model,
+        outputs=Outputs.of(traced.out_tree, traced.program.output_types),
+        batch=tuple(stored["batch"]),
+        shared=tuple(stored["shared"]),
+        has_sigma=stored["has_sigma"],
+        problem=problem,
+        x=stored["x"],
+        per_fit=per_fit,
+    )
     x, y = stored["labels"]
     return FitResult.context_of(
         setup, Labels(x, y, descriptions.index_of(stored["index"])), stored["is_part"]
     )
-
-
-def _agrees(problem: Problem, check: dict[str, Array]) -> bool:
-    found, expected = _fingerprint(problem, check["fits"], check["params"]), check["values"]
-    sizes = np.max(abs(expected), axis=1, keepdims=True, where=np.isfinite(expected), initial=0)
-    slack = np.finfo(problem.form.dtype).eps ** SLACK_POWER
-    return bool(np.isclose(found, expected, 0, slack * sizes, equal_nan=True).all())

@@ -18,7 +18,7 @@ from jaxlsq.results.parts import GroupsResult, Part, PartedResult
 from jaxlsq.saving import container, descriptions, problems
 from jaxlsq.saving.container import NotPlainError
 from jaxlsq.saving.descriptions import NotGivenError
-from jaxlsq.saving.estimates import Estimates
+from jaxlsq.saving.estimates import BareResult
 from jaxlsq.tracing.layout import Layout
 
 _ESTIMATES = {
@@ -128,7 +128,7 @@ def load(
             lack = str(error)
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
-        return Estimates(
+        return BareResult(
             **fields, stored=_Stored(content | {"problem": None, "parts": None, "lack": lack})
         )
     except (KeyError, AttributeError) as error:

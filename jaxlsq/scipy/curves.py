@@ -20,6 +20,7 @@ from jaxlsq.problem.data import (
     masked_entries,
     root_weights,
 )
+from jaxlsq.problem.observations import inverse_cholesky
 from jaxlsq.problem.signature import Signature
 from jaxlsq.scipy.jacobians import dense, read_jacobian
 from jaxlsq.scipy.residuals import Residuals, first_output
@@ -245,11 +246,7 @@ def _whitener(sigma: Any, used: Array) -> tuple[Array, Array]:
     values = as_numbers(sigma, "sigma")
     if values.size > 1 and values.shape == (size, size):
         both, weight = np.ix_(used, used), np.zeros((size, size))
-        try:
-            root = scipy.linalg.cholesky(values[both], lower=True)
-        except np.linalg.LinAlgError:
-            raise ValueError("sigma must be positive definite.") from None
-        weight[both] = scipy.linalg.solve_triangular(root, np.eye(len(root)), lower=True)
+        weight[both] = inverse_cholesky(values[both], "sigma")
         return weight, used
     if values.size not in (1, size) and size > 1:
         raise ValueError(
@@ -265,7 +262,7 @@ def _covariance(run: Run, count: int, absolute: bool, names: Array) -> Array:
     """Rows and columns are zero for a fixed parameter, and infinite for one with no error."""
     fit, loss = run.fit, run.loss
     if loss.kind == "linear" and fit.cov_root is not None:
-        root = fit.cov_root
+        cov_root = fit.cov_root
     else:
         moving = fit.roles != Role.FIXED
         columns = loss.row_scales(run.fun)[:, None] * dense(run.slopes) * moving
@@ -273,7 +270,7 @@ def _covariance(run: Run, count: int, absolute: bool, names: Array) -> Array:
         lengths[lengths == 0] = 1
         _, singular, right = np.linalg.svd(columns / lengths, full_matrices=False)
         rank = min(int(fit.n_obs - fit.dof), np.count_nonzero(singular))
-        root = right[:rank].T / singular[:rank] / lengths[:, None]
+        cov_root = right[:rank].T / singular[:rank] / lengths[:, None]
     dof = count - int(fit.n_obs - fit.dof)
     causes = {
         "the data do not determine {}": fit.roles == Role.UNDETERMINED,
@@ -282,14 +279,16 @@ def _covariance(run: Run, count: int, absolute: bool, names: Array) -> Array:
         & (dof <= 0 and not absolute),
     }
     unknown, fixed = np.any(list(causes.values()), axis=0), fit.roles == Role.FIXED
-    root = np.where((unknown | fixed)[:, None], 0, root)
+    cov_root = np.where((unknown | fixed)[:, None], 0, cov_root)
     if not absolute:
-        root = root * noise(np.float64(2 * loss.cost(run.fun)), np.float64(max(dof, 1)))
+        cov_root = cov_root * noise(np.float64(2 * loss.cost(run.fun)), np.float64(max(dof, 1)))
     if unknown.any():
         why = [text.format(", ".join(names[at])) for text, at in causes.items() if at.any()]
         message = f"Covariance of the parameters could not be estimated: {'; '.join(why)}."
         warnings.warn(message, OptimizeWarning, stacklevel=3)
-    return np.where((unknown | unknown[:, None]) & ~(fixed | fixed[:, None]), np.inf, root @ root.T)
+    return np.where(
+        (unknown | unknown[:, None]) & ~(fixed | fixed[:, None]), np.inf, cov_root @ cov_root.T
+    )
 
 
 def _information(run: Run, rows: Array) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.optimize import least_squares
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from jaxlsq.arrays import Array
@@ -43,24 +44,29 @@ def differences(
     pattern = settings.jac_sparsity
     if settings.diff_step is None and pattern is None:
         return None
-    # These two have no public name.
-    from scipy.optimize._numdiff import approx_derivative, group_columns
-
+    (lower, upper), step = bounds, settings.diff_step
+    free = np.flatnonzero(lower < upper)
     if pattern is not None:
         pattern = sparse.csc_array(pattern if sparse.issparse(pattern) else np.atleast_2d(pattern))
-        if pattern.shape != (shape := (size, bounds[0].size)):
+        if pattern.shape != (shape := (size, lower.size)):
             raise ValueError(f"jac_sparsity has shape {pattern.shape}, but must have {shape}.")
-        pattern = pattern, group_columns(pattern)
+        pattern = pattern[:, free]
+    step = step if step is None else np.broadcast_to(step, lower.shape)[free]
 
     def jacobian(params: Array) -> Any:
-        # Between equal bounds the step is zero, and so is the column.
+        def of_free(moved: Array) -> Array:
+            whole = np.array(params, float)
+            whole[free] = moved
+            return values(whole)
+
+        # A fit that may take no step returns the Jacobian at its start.
         with np.errstate(all="ignore"):
-            matrix = approx_derivative(
-                values, params, rel_step=settings.diff_step, bounds=bounds, sparsity=pattern
-            )
-        if pattern is None:
-            return np.where(bounds[0] < bounds[1], matrix.reshape(-1, params.size), 0)
-        matrix.data[(bounds[0] == bounds[1])[matrix.indices]] = 0
-        return matrix
+            matrix = least_squares(
+                of_free, params[free], "3-point", (lower[free], upper[free]), "dogbox",
+                diff_step=step, jac_sparsity=pattern, max_nfev=1,
+            ).jac  # fmt: skip
+        if len(free) == lower.size:
+            return matrix
+        return matrix @ sparse.eye_array(lower.size, format="csr")[free]
 
     return jacobian

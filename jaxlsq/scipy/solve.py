@@ -13,9 +13,11 @@ from scipy.sparse.linalg import LinearOperator
 from jaxlsq.arrays import Array, precision
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.problem.build import Setup, curve_problem
+from jaxlsq.batch.verify import agree
+from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.data import first_position
 from jaxlsq.problem.options import STEPS, Request
+from jaxlsq.problem.setup import Setup
 from jaxlsq.results.nonlinear import FitResult
 from jaxlsq.scipy.jacobians import differences, scale_rows
 from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
@@ -118,7 +120,7 @@ class Run:
             return f"{limit}. Start nearer the answer, set bounds, or raise the limit."
         if self.status == SOLVED:
             return Status.CONVERGED.message
-        return self.fit.status.message.replace("starts=", "jaxlsq.fit with starts=")
+        return self.fit.status.advice(starts="jaxlsq.fit with starts=")
 
     def _finite_start(self, start: Array) -> Array:
         if np.isfinite(self._or_nan(self.residuals, start)).all():
@@ -208,11 +210,7 @@ class Run:
         plain = np.array(np.broadcast_arrays(*(self._or_nan(self.models.plain, p) for p in points)))
         problems = (setup.problem.with_start(point[None]) for point in points)
         traced = np.vstack([evaluate(p, gradients=False, traced=False)[0] for p in problems])
-        finite = np.isfinite(plain)
-        if (finite != np.isfinite(traced)).any():
-            return False
-        plain, traced = np.where(finite, plain, 0), np.where(finite, traced, 0)
-        return bool((abs(plain - traced).max(1) <= AGREEMENT * abs(plain).max()).all())
+        return agree(traced, np.broadcast_to(plain.reshape(2, -1), traced.shape), AGREEMENT)
 
     def _replay(self) -> None:
         """Show each step that was taken to the callback, and end at the one where it stops."""

@@ -21,6 +21,10 @@ IN_NULL_VECTOR = 1e-3
 """A parameter is undetermined if it has this share, in unit columns, of a null vector."""
 MOST_INFLATION_POWER = -0.55
 """The normal equations give errors to seven digits up to a variance inflation of eps to this."""
+NULL_ROUNDING = 100
+"""A share of a null vector under so many times the rank's tolerance is rounding."""
+ERROR_MARGIN, MOST_TOLERANCE = 30, 1e-6
+"""Differenced columns are dependent within so many times their error, but no further."""
 
 
 class Local(NamedTuple):
@@ -36,13 +40,13 @@ class Local(NamedTuple):
 
 
 class Covariance(NamedTuple):
-    root: Array | None
-    """`(p, p)`: `root @ root.T` is a generalised inverse of JᵀJ over the free parameters."""
+    cov_root: Array | None
+    """`(p, p)`: a factor of a generalised inverse of JᵀJ over the free parameters."""
     undetermined: Array
     """`(p,)`."""
     rank: Array
     errors: Array | None = None
-    """`(p,)`: the lengths of the rows of `root`, from an algebra that decides the rank."""
+    """`(p,)`: the lengths of the rows of `cov_root`, from an algebra that decides the rank."""
     null: Array | None = None
     """`(p, p)`: for each dependent column, the share of every unit column in it."""
 
@@ -100,10 +104,10 @@ class NormalEquations:
     def covariance(self, local: Local, free: Array) -> Covariance:
         """Calls undetermined whatever is too collinear for errors good to seven digits."""
         matrix = xp.where(free & free[:, None], local.matrix, _identity(free))
-        root = xp.where(free[:, None], factors.inverse_factor(matrix), 0)
-        inflation = xp.sum(root**2, axis=1) * local.norms**2
-        sound = inflation < float(xp.finfo(root.dtype).eps) ** MOST_INFLATION_POWER
-        return Covariance(root, ~sound, xp.sum(free, dtype=root.dtype))
+        cov_root = xp.where(free[:, None], factors.inverse_factor(matrix), 0)
+        inflation = xp.sum(cov_root**2, axis=1) * local.norms**2
+        sound = inflation < float(xp.finfo(cov_root.dtype).eps) ** MOST_INFLATION_POWER
+        return Covariance(cov_root, ~sound, xp.sum(free, dtype=cov_root.dtype))
 
 
 class Triangle(NamedTuple):
@@ -168,22 +172,26 @@ class Orthogonal:
         held = jnp.where(_identity(free), ~free, 0).astype(local.cost.dtype)
         r = factors.triangularize(jnp.hstack([_columns(local, free), held])).T
         unit = jnp.where(free[:, None], solve_triangular(r, jnp.eye(len(r), dtype=r.dtype)), 0)
-        root = unit * safe_inverse(local.norms)[:, None]
-        rank = jnp.sum(free, dtype=root.dtype)
-        full = Covariance(root, jnp.zeros_like(free), rank, lengths(root), jnp.zeros_like(root))
+        cov_root = unit * safe_inverse(local.norms)[:, None]
+        rank = jnp.sum(free, dtype=cov_root.dtype)
+        full = Covariance(
+            cov_root, jnp.zeros_like(free), rank, lengths(cov_root), jnp.zeros_like(cov_root)
+        )
         is_full = jnp.sum(unit**2) * local.matrix.tolerance**2 < 1
         return lax.cond(is_full, lambda: full, lambda: self._by_elimination(local, free))
 
     def _by_elimination(self, local: Local, free: Array) -> Covariance:
         tolerance = local.matrix.tolerance
         basis = factors.orthogonalize(_columns(local, free), tolerance)
-        root = basis.weights * inverse_sqrt(basis.squares, basis.kept)[:, None]
+        cov_root = basis.weights * inverse_sqrt(basis.squares, basis.kept)[:, None]
         shares = abs(basis.weights) * (1 / jnp.max(abs(basis.weights), axis=1, keepdims=True))
-        null = jnp.where(~basis.kept[:, None] & (shares > 100 * tolerance) & free, shares, 0)
+        null = jnp.where(
+            ~basis.kept[:, None] & (shares > NULL_ROUNDING * tolerance) & free, shares, 0
+        )
         undetermined = (null > IN_NULL_VECTOR).any(axis=0)
-        root = root.T * safe_inverse(local.norms)[:, None]
-        rank = jnp.sum(basis.kept, dtype=root.dtype)
-        return Covariance(root, undetermined, rank, lengths(root), null)
+        cov_root = cov_root.T * safe_inverse(local.norms)[:, None]
+        rank = jnp.sum(basis.kept, dtype=cov_root.dtype)
+        return Covariance(cov_root, undetermined, rank, lengths(cov_root), null)
 
 
 def with_rows(r: Array, columns: Array, ours: Array, theirs: Array) -> Array:
@@ -198,7 +206,7 @@ def with_rows(r: Array, columns: Array, ours: Array, theirs: Array) -> Array:
 
 def rank_tolerance(error: Array) -> Array:
     """The singular value under which unit columns with this relative error may be dependent."""
-    return jnp.maximum(jnp.minimum(30 * error, 1e-6), rank_cut(error.dtype))
+    return jnp.maximum(jnp.minimum(ERROR_MARGIN * error, MOST_TOLERANCE), rank_cut(error.dtype))
 
 
 def pivot_floor(squares: Array, free: Array) -> Array:

@@ -10,14 +10,27 @@ from jaxlsq.arrays import Array, has_underflowed
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored, scaled_covariance
 from jaxlsq.solvers.factors import dot, safe_inverse
-from jaxlsq.solvers.levenberg import FADED, RUNNING, Minimiser, State
+from jaxlsq.solvers.levenberg import FADED, Minimiser
 from jaxlsq.solvers.objective import Objective, Spread
+from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.status import Role, Status
 
 LEVEL = 1e-2
 """On an asymptote the slope, against the steepest that the columns once allowed, is under this."""
 SETTLED = 1e-6
 """A stalled fit is at its minimum if the undamped step changes no parameter by this share."""
+FADED_EFFECT, STAYED_EFFECT = 1e6, 1e3
+"""A parameter is inert if its whole value changes the cost by under so many roundings.
+
+The first is for one whose column has faded, and the second for one still near its start.
+"""
+LARGE_CHANGE = 0.1
+"""In a null vector, a relative change counts from this share of that of its main parameters."""
+SWAMPED, EXACT_POWER = 100, 0.75
+"""A cost under so many roundings is noise, unless it is under eps to this of the data's size."""
+ALONG_STEP, FAR_ALONG_STEP, RUNS_OFF = 0.7, 0.3, 10
+"""A parameter runs off if its correlation with the step is that share of the greatest; or if
+the correlation is the second figure, and the step is so many times the parameter's size."""
 
 
 class Solution(NamedTuple):
@@ -25,7 +38,7 @@ class Solution(NamedTuple):
 
     params: Array
     """`(p,)`."""
-    root: Array | None
+    cov_root: Array | None
     """`(p, p)`: a factor of the covariance; None if there are too many parameters."""
     roles: Array
     """`(p,)`."""
@@ -74,7 +87,7 @@ def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = 
     )
     effect = (local.norms * params) ** 2 / rounding
     faded = local.norms < FADED * state.peak
-    inert = faded & (effect <= 1e6) | stayed & (effect <= 1e3)
+    inert = faded & (effect <= FADED_EFFECT) | stayed & (effect <= STAYED_EFFECT)
     inert = ~fixed & (inert | (local.norms == 0))
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
     free = ~fixed & ~inert & ~pinned
@@ -89,7 +102,7 @@ def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = 
         main = jnp.min(
             jnp.where(covariance.null > IN_NULL_VECTOR, change, jnp.inf), axis=1, keepdims=True
         )
-        undetermined |= ((change > main / 10) & (main > 0)).any(axis=0)
+        undetermined |= ((change > LARGE_CHANGE * main) & (main > 0)).any(axis=0)
     if careful:
         stalled = status == Status.STALLED
         at_minimum, loose = jax.lax.cond(
@@ -102,8 +115,8 @@ def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = 
     if algebra.decides_rank:
         flat = (inert | fixed).all() & inert.any() & (state.steps == 0) & (local.cost > rounding)
         # Terms that cancel can leave a misfit that is nothing but their rounding.
-        swamped = (100 * rounding > local.cost) & (magnitude > 0)
-        swamped &= local.cost > minimiser.eps**0.75 * magnitude**2
+        swamped = (SWAMPED * rounding > local.cost) & (magnitude > 0)
+        swamped &= local.cost > minimiser.eps**EXACT_POWER * magnitude**2
         status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
     size = jnp.where(magnitude > 0, magnitude, dot(state.peak, abs(state.start)))
     lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
@@ -143,10 +156,12 @@ def conclude(
     status = jnp.where(is_lost, Status.NON_FINITE, status)
 
     dof = jnp.maximum(n_obs - covariance.rank, 0)
-    root = scaled_covariance(objective, algebra, params, sums, covariance.root, verdict.fitted, dof)
+    cov_root = scaled_covariance(
+        objective, algebra, params, sums, covariance.cov_root, verdict.fitted, dof
+    )
     sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sums.sse, cost))
     scale, roles = objective.loss_scale, verdict.roles
-    found = Solution(params, root, roles, status, state.steps, sse, cost, n_obs, dof, scale)
+    found = Solution(params, cov_root, roles, status, state.steps, sse, cost, n_obs, dof, scale)
     return found, verdict, sums
 
 
@@ -169,14 +184,14 @@ def _for_errors(
             return objective, local
         return objective, jax.lax.cond(is_nudged, lambda: evaluated(objective), lambda: local)
 
-    def root_at(spread: Spread) -> tuple[Array, Local]:
+    def cov_root_at(spread: Spread) -> tuple[Array, Local]:
         found = evaluated(objective.with_loss(spread=spread))
         fitted = (minimiser.lower < minimiser.upper) & (found.norms > 0)
-        return algebra.covariance(found, fitted).root, found
+        return algebra.covariance(found, fitted).cov_root, found
 
     rounds = jnp.where(is_nudged | (sums.faint > 0), FLOOR_ROUNDS, jnp.zeros_like(local.cost))
     square = jnp.zeros_like(params, shape=params.shape * 2)
-    spread, local = floored(root_at, square, local, rounds)
+    spread, local = floored(cov_root_at, square, local, rounds)
     return objective.with_loss(spread=spread), local
 
 
@@ -201,5 +216,7 @@ def _examine_stall(
         return at_minimum, jnp.zeros_like(free)
     # The correlation of each parameter with the direction of the step.
     share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(gain))
-    loose = (share >= 0.7 * jnp.max(share)) | (abs(step) > 10 * abs(params)) & (share > 0.3)
+    loose = (share >= ALONG_STEP * jnp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (
+        share > FAR_ALONG_STEP
+    )
     return at_minimum, loose & free & ~settled

@@ -13,12 +13,15 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference import counts
 from jaxlsq.portable import select
 from jaxlsq.solvers.algebra import Local
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import Minimiser
+from jaxlsq.solvers.state import State
 
 MOST_RESCALINGS = 60
 FIRMING = 3
 """Each round multiplies the give by so many times its own root. If the wall is curved, the fit then
 stays behind it and does not lose sight of it: its depth is as the give, the bend as the square."""
+SCALE_ROUNDINGS = 1e3
+"""A scale cannot settle to fewer roundings than this, whatever the tolerance."""
 
 
 class Settled(NamedTuple):
@@ -51,7 +54,10 @@ def settle_scale(
     The first scale comes from the residuals at the start, and is large. The loss is then nearly a
     parabola for all but the wildest points, and it tightens as the fit improves.
     """
-    objective, enough = minimiser.objective, max(minimiser.tolerance, 1e3 * minimiser.eps)
+    objective, enough = (
+        minimiser.objective,
+        max(minimiser.tolerance, SCALE_ROUNDINGS * minimiser.eps),
+    )
 
     def refit(last: Settled) -> Settled:
         state, local, history = run(objective.with_loss(scale=last.value), last.state, last.history)

@@ -17,10 +17,11 @@ from jaxlsq.portable import select
 from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
-from jaxlsq.solvers.levenberg import PATIENCE, RUNNING, Minimiser, State, record
+from jaxlsq.solvers.levenberg import PATIENCE, Minimiser
 from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.state import RUNNING, State, record
 from jaxlsq.status import Status
-from jaxlsq.tracing.layout import Constant
+from jaxlsq.tracing.layout import StaticLeaf
 
 ROUND = 25
 BLOWN_UP = 1e12
@@ -79,7 +80,7 @@ class _Optax:
         self.objective, self.options = minimiser.objective, minimiser.options
         self.optimiser = optax.with_extra_args_support(self.options.method)
         layout = self.options.layout
-        slots = tuple(Constant(None) if isinstance(s, Constant) else s for s in layout.slots)
+        slots = tuple(StaticLeaf(None) if isinstance(s, StaticLeaf) else s for s in layout.slots)
         self.layout = dataclasses.replace(layout, slots=slots)
 
     def _tree(self, params: Array) -> Any:
@@ -178,7 +179,7 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         progress = gain < state.mark_gain / 2
         idle = jnp.where(progress | ~near, 0, state.idle + 1)
         spent = state.steps >= options.max_steps
-        converged = gain <= minimiser.tolerance**2 * sticks.variance + sticks.rounding
+        converged = sticks.is_converged(gain, minimiser.tolerance)
         converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
         converged |= near & (spent | (idle >= PATIENCE))
         finite = jnp.isfinite(local.cost + local.norms.sum())

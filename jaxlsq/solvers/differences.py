@@ -16,9 +16,11 @@ from jaxlsq.solvers.factors import lengths
 MOST_TRIES = 8
 LARGEST_CHANGE = 1e4
 """The most by which one try stretches or shrinks the step."""
+ONE_SIDED = 1e-3
+"""The truncation error assumed for a step of which one side is not finite."""
 
 
-class _Search(NamedTuple):
+class _StepSearch(NamedTuple):
     step: Array
     tries: Array
     done: Array
@@ -45,7 +47,7 @@ def difference_columns(
             offset = jnp.where(moved == value, 1, moved - value)
             return offset, (predict(params.at[i].set(moved)) - centre) / offset
 
-        def attempt(search: _Search) -> _Search:
+        def attempt(search: _StepSearch) -> _StepSearch:
             step = jnp.minimum(search.step, jnp.maximum(above, below) / 2)
             inward = jnp.where(above >= below, step, -step)
             central = jnp.minimum(above, below) >= step
@@ -58,7 +60,7 @@ def difference_columns(
             size = lengths(slope)
             rounding = eps * (lengths(centre) / (size * step) + 1)
             # A side outside the model's domain asks for a shorter step, as a sharp bend does.
-            truncation = jnp.where(both.all(), (lengths(s1 - s2) / size) ** 2, 1e-3)
+            truncation = jnp.where(both.all(), (lengths(s1 - s2) / size) ** 2, ONE_SIDED)
             error = jnp.where(size > 0, rounding + truncation, jnp.inf)
             change = jnp.clip(jnp.cbrt(rounding / truncation), 1 / LARGEST_CHANGE, LARGEST_CHANGE)
             # A step that clears a peak on both sides also finds no slope, but is too long.
@@ -70,10 +72,12 @@ def difference_columns(
             settled = (error < good_enough) | (abs(jnp.log2(change)) < 1) | (step == 0)
             step = jnp.maximum(step * change, 16 * eps * abs(value))
             best = jnp.where(better, error, search.error), jnp.where(better, slope, search.slope)
-            return _Search(step, search.tries + 1, settled, *best)
+            return _StepSearch(step, search.tries + 1, settled, *best)
 
         step = first_step * jnp.where(value == 0, 1, abs(value))
-        start = _Search(step, jnp.array(0), jnp.array(False), jnp.full_like(value, jnp.inf), centre)
+        start = _StepSearch(
+            step, jnp.array(0), jnp.array(False), jnp.full_like(value, jnp.inf), centre
+        )
         found = lax.while_loop(lambda s: ~s.done & (s.tries < MOST_TRIES), attempt, start)
         # A slope that rounding swamps is no slope.
         known = found.error < 1

@@ -62,35 +62,37 @@ class ResidualSums(NamedTuple):
 
 
 def floored(
-    root_at: Callable[[Spread], tuple[Array, Any]], root: Array, rest: Any, rounds: Array
+    cov_root_at: Callable[[Spread], tuple[Array, Any]], cov_root: Array, rest: Any, rounds: Array
 ) -> tuple[Spread, Any]:
     """The `Spread` that is consistent with the covariance which it leads to.
 
-    `root_at` gives that covariance's factor and whatever else is wanted. `root` and `rest` are
+    `cov_root_at` gives that covariance's factor and anything else wanted. `cov_root` and `rest` are
     what holds after no `rounds`.
     """
 
     def once_more(carry: Any) -> Any:
         _, following, _, count = carry
-        root, rest = root_at(following)
-        return following, Spread(root, 0 * count), rest, count + 1
+        cov_root, rest = cov_root_at(following)
+        return following, Spread(cov_root, 0 * count), rest, count + 1
 
-    zero, nothing = jnp.zeros_like(rounds), jnp.zeros_like(root)
+    zero, nothing = jnp.zeros_like(rounds), jnp.zeros_like(cov_root)
     first = Spread(nothing, zero), Spread(nothing, zero + 1), rest, zero
     spread, _, rest, _ = lax.while_loop(lambda carry: carry[3] < rounds, once_more, first)
     return spread, rest
 
 
-def _observed(objective: Objective, params: Array, root: Array, fitted: Array) -> Array:
+def _observed(objective: Objective, params: Array, cov_root: Array, fitted: Array) -> Array:
     """The factor for the observed information, from that for the curvature of the steps."""
 
     def excess(block: Objective) -> tuple[Array, tuple[()]]:
         values, columns, _ = block.differentiate(params, repair=False)
         weighted = block.weigh(values)
         share = weighted.excess * inverse_sqrt(weighted.excess, weighted.excess > 0)
-        return root.T @ jnp.where(fitted[:, None], columns * (weighted.factor * share), 0), ()
+        return cov_root.T @ jnp.where(fitted[:, None], columns * (weighted.factor * share), 0), ()
 
-    return root @ inverse_factor(jnp.eye(len(root), dtype=root.dtype) - objective.gram(excess)[0])
+    return cov_root @ inverse_factor(
+        jnp.eye(len(cov_root), dtype=cov_root.dtype) - objective.gram(excess)[0]
+    )
 
 
 def scaled_covariance(
@@ -98,32 +100,40 @@ def scaled_covariance(
     algebra: Algebra,
     params: Array,
     sums: ResidualSums,
-    root: Any,
+    cov_root: Any,
     fitted: Array,
     dof: Array,
 ) -> Array | None:
-    """The factor of the covariance of the `fitted` parameters, from `root`, that of (JᵀJ)⁻¹."""
+    """The factor of the covariance of the `fitted` parameters, from `cov_root`, that of (JᵀJ)⁻¹."""
     options, count = objective.options, objective.sizes.count
     robust, gain = options.loss in losses.ROBUST, sums.gain(options.loss, count, dof)
-    if root is not None and isinstance(options.loss, Likelihood) and not options.loss.is_expected:
-        root = root if options.cov != "classical" else _observed(objective, params, root, fitted)
-    if root is None or options.absolute_sigma:
-        return root
+    if (
+        cov_root is not None
+        and isinstance(options.loss, Likelihood)
+        and not options.loss.is_expected
+    ):
+        cov_root = (
+            cov_root
+            if options.cov != "classical"
+            else _observed(objective, params, cov_root, fitted)
+        )
+    if cov_root is None or options.absolute_sigma:
+        return cov_root
     if robust:
         variance = (gain * noise(sums.scores, jnp.maximum(dof, 1))) ** 2
         plain = algebra.evaluate(objective.with_loss(loss="squared", variance=variance), params)
-        root = algebra.covariance(plain, fitted).root
+        cov_root = algebra.covariance(plain, fitted).cov_root
     if options.cov == "classical":
-        return root * (gain * noise(sums.scores, dof))
+        return cov_root * (gain * noise(sums.scores, dof))
 
     def scores(block: Objective) -> tuple[Array, tuple[()]]:
         values, columns, _ = block.differentiate(params, repair=False)
         weighted = block.weigh(values, columns)
         columns = jnp.where(fitted[:, None], columns if robust else columns * weighted.factor, 0)
-        basis = root.T @ columns
+        basis = cov_root.T @ columns
         residuals = weighted.score if robust else weighted.residual
         variance = sums.scores / jnp.maximum(dof, 1)
         return basis * adjusted_for_leverage(residuals, basis.T, options.cov, variance), ()
 
     inflation = noise(count if options.cov == "HC1" else dof, dof)
-    return root @ objective.triangle(scores)[0] * (gain * inflation)
+    return cov_root @ objective.triangle(scores)[0] * (gain * inflation)

@@ -18,8 +18,9 @@ from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.conclusion import Solution, Verdict
 from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.factors import lengths, safe_inverse
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.probes import probe
+from jaxlsq.solvers.state import State
 from jaxlsq.status import Role, Status
 
 MOST_ESCAPES = 40
@@ -108,8 +109,10 @@ def _with_widths(found: Attempt, last: _Round) -> Solution:
     roles = jnp.where(steps, jnp.where(pinned, Role.AT_BOUND, Role.FREE), solution.roles)
     roles = jnp.where(last.doubts, Role.UNDETERMINED, roles).astype(params.dtype)
     dof = jnp.maximum(solution.dof - steps.any(), 0)
-    if (root := solution.root) is not None:
-        root = root if minimiser.options.absolute_sigma else root * noise(solution.dof, dof)
-        root *= jnp.where(folds, last.widths * safe_inverse(lengths(root)), 1)[:, None]
-        root = jnp.where(jnp.eye(len(params), dtype=bool) & steps, last.widths, root)
-    return solution._replace(root=root, roles=roles, dof=dof)
+    if (cov_root := solution.cov_root) is not None:
+        cov_root = (
+            cov_root if minimiser.options.absolute_sigma else cov_root * noise(solution.dof, dof)
+        )
+        cov_root *= jnp.where(folds, last.widths * safe_inverse(lengths(cov_root)), 1)[:, None]
+        cov_root = jnp.where(jnp.eye(len(params), dtype=bool) & steps, last.widths, cov_root)
+    return solution._replace(cov_root=cov_root, roles=roles, dof=dof)

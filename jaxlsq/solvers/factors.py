@@ -50,15 +50,36 @@ def triangularize(columns: Array) -> Array:
     if count > SMALL:
         r = jnp.linalg.qr(columns.T, mode="r").T
         return jnp.pad(r, ((0, 0), (0, count - r.shape[1])))
-    order = jnp.arange(count)
+    _, dots, kept = _gram_schmidt(columns, columns.shape[1], 0, count)
+    return jnp.tril(dots.T * inverse_sqrt(_diagonal(dots), kept))
 
-    def project_out(columns: Array, j: Array) -> tuple[Array, Array]:
-        dots = dot(columns, columns[j])
-        inverse = inverse_sqrt(dots[j], dots[j] != 0)
-        row = jnp.where(order >= j, dots * inverse, 0)
-        return columns - (row * inverse)[:, None] * columns[j], row
 
-    return lax.scan(project_out, columns, order)[1].T
+def _gram_schmidt(
+    work: Array, rows: int, tolerance: Array, first: int
+) -> tuple[Array, Array, Array]:
+    """Project each of the `first` columns out of those after it, measuring by the first `rows`.
+
+    Further rows are carried along. A column under `tolerance` times their length is dropped.
+    Returns what is left `(k, ...)`, each pivot's products `(first, k)`, and which were kept.
+    """
+    order = jnp.arange(len(work))
+
+    def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+        pivot = work[j]
+        dots = dot(work[:, :rows], pivot[:rows])
+        if rows < len(pivot):
+            keep = dots[j] > tolerance**2 * jnp.sum(pivot[rows:] ** 2)
+        else:
+            keep = dots[j] != 0
+        shares = jnp.where(keep & (order > j), dots * (1 / jnp.where(keep, dots[j], 1)), 0)
+        return work - shares[:, None] * pivot, (dots, keep)
+
+    work, (dots, kept) = lax.scan(project_out, work, order[:first])
+    return work, dots, kept
+
+
+def _diagonal(matrix: Array) -> Array:
+    return jnp.sum(jnp.where(jnp.eye(len(matrix), matrix.shape[1], dtype=bool), matrix, 0), axis=1)
 
 
 def scaled_triangle(columns: Array) -> Array:
@@ -86,20 +107,9 @@ def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) ->
     A column is dropped if |A w| <= tolerance |w| for its weights w.
     """
     count, rows = columns.shape
-    order = jnp.arange(count)
-
-    def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
-        pivot = work[j]
-        dots = dot(work[:, :rows], pivot[:rows])
-        square = dots[j]
-        keep = square > tolerance**2 * jnp.sum(pivot[rows:] ** 2)
-        inverse = 1 / jnp.where(keep, square, 1)
-        shares = jnp.where(keep & (order > j), dots * inverse, 0)
-        return work - shares[:, None] * pivot, (square, keep)
-
     work = jnp.concatenate([columns, jnp.eye(count, dtype=columns.dtype)], axis=1)
-    work, (squares, kept) = lax.scan(project_out, work, order[:first])
-    return Basis(jnp.tril(work[:, rows:]), squares, kept, work[:, :rows])
+    work, dots, kept = _gram_schmidt(work, rows, tolerance, count if first is None else first)
+    return Basis(jnp.tril(work[:, rows:]), _diagonal(dots), kept, work[:, :rows])
 
 
 def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:

@@ -139,23 +139,23 @@ class Sensitivity:
 
         def statistics(objective: Objective, params: Array) -> Array:
             cost = objective.with_prior(objective.cost(params), params)
-            root, dof = None, jnp.maximum(solution.dof, 1)
+            cov_root, dof = None, jnp.maximum(solution.dof, 1)
             sums = ResidualSums.at(objective, params, cost)
-            if solution.root is not None:
-                known = lax.stop_gradient(jnp.where(self.good, solution.root, 0))
+            if solution.cov_root is not None:
+                known = lax.stop_gradient(jnp.where(self.good, solution.cov_root, 0))
                 objective = objective.with_loss(spread=Spread(known, 0.0))
-                root = algebra.covariance(algebra.evaluate(objective, params), fitted).root
-            root, sse = (
-                scaled_covariance(objective, algebra, params, sums, root, fitted, dof),
+                cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
+            cov_root, sse = (
+                scaled_covariance(objective, algebra, params, sums, cov_root, fitted, dof),
                 sums.sse,
             )
-            return jnp.hstack([sse, cost] if root is None else [sse, cost, root.ravel()])
+            return jnp.hstack([sse, cost] if cov_root is None else [sse, cost, cov_root.ravel()])
 
         params, scale = (jnp.where(self.good, tangent, 0) for tangent in (params, scale))
         flat = self._push(statistics, params=params, scale=scale, data=self.tangents)
         flat = jnp.where(self.good, flat, 0) + self.poison
-        root = None if solution.root is None else flat[2:].reshape(solution.root.shape)
-        return flat[0], flat[1], root
+        cov_root = None if solution.cov_root is None else flat[2:].reshape(solution.cov_root.shape)
+        return flat[0], flat[1], cov_root
 
 
 def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:
@@ -169,11 +169,26 @@ def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:
 
 
 def _gradient(objective: Objective, params: Array) -> Array:
-    cost, gradient = objective.cost_and_gradient(params)
+    return with_prior_gradient(objective, *objective.cost_and_gradient(params), params)
+
+
+def with_prior_gradient(objective: Any, cost: Array, gradient: Array, params: Array) -> Array:
+    """The data's `gradient`, of one fit or of each curve of a global one, with the priors' added."""
     if not objective.options.priors:
         return gradient
     (_, ours, theirs), columns = objective.balance(cost, params)
-    return ours * gradient + theirs * dot(columns[:-1], columns[-1])
+    return ours * gradient + theirs * dot(columns[..., :-1, :], columns[..., -1:, :])
+
+
+def implicit_solution(
+    equations: Callable[[Array], Array], solution: Array, solve: Callable[[Any, Array], Array]
+) -> Array:
+    """The `solution` of `equations` = 0, with its derivative by all that they close over.
+
+    `solve(linear, b)` inverts their linearisation. `Sensitivity` is this rule for one fit, written
+    out so that it can reuse the fit's factor and keep a failed fit from spoiling others.
+    """
+    return lax.custom_root(equations, solution, lambda _, found: found, solve)
 
 
 def _scale(objective: Objective, params: Array) -> Array:

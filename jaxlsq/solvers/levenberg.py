@@ -23,25 +23,19 @@ resumed without changing its course.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array
 from jaxlsq.inference.counts import SOFT_GIVE
 from jaxlsq.portable import flow, select, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
+from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State, record
 from jaxlsq.status import Status
 
-RUNNING, HANDED_OVER = -1, -2
-"""The verdicts on a fit that has not ended, and on one that needs a more careful algebra.
-
-The others are values of `Status`.
-"""
-
 # Tuned on the NIST problems, the hard set and the real screens; see docs/method.md.
-FIRST_DAMPING = 1e-2
 LEAST_GAIN = 1e-4
 """The least ρ at which a trial is accepted (MINPACK's)."""
-GOOD_GAIN = 0.75
-"""The ρ from which the linear model is to be trusted further."""
+POOR_GAIN, GOOD_GAIN = 0.25, 0.75
+"""The usual ρ of trust regions: the linear model is trusted less below, and further above."""
 TIMID_GAIN, MOST_STRETCH = 1.5, 10
 """From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
@@ -57,75 +51,18 @@ FADED = 1e-6
 """A column that has shrunk to this share of its peak is suspected of being rounding."""
 SLOW = 15
 """A fit that has taken this many steps is in a valley, or converges only linearly."""
+SLOW_TIGHTENING = 0.1
+"""A fit that converges linearly is some ten steps from its minimum, so its last must be shorter."""
+CORNER = 100
+"""A slope has jumped if it changes by so many times what a smooth model would allow."""
+CORNER_MOVED = 0.01
+"""A parameter held at a corner is released if the others have gained this share of negligible."""
 NEGLIGIBLE = 1e-4
 """A gain of this many variances is a move of 0.01 standard errors."""
 PATIENCE = 10
 """A fit is stalled after this many poor steps whose total gain is negligible."""
 HOPELESS, CRAWL = 100, 0.03
 """After this many steps a batch gives up a fit that gains under this many variances in as long."""
-
-
-class State(NamedTuple):
-    """What a fit carries from step to step: `(p,)` for the first five, then scalars."""
-
-    params: Array
-    start: Array
-    scale: Array
-    """D."""
-    peak: Array
-    """The greatest length that each column has had."""
-    kinked: Array
-    """Parameters held because the cost has a corner in them; nonzero is the cost at the time."""
-    damping: Array
-    growth: Array
-    """What the damping is multiplied by if the next trial is refused."""
-    stretch: Array
-    """What the next step is lengthened by, if the cost has bent less than was assumed."""
-    steps: Array
-    idle: Array
-    """Poor steps since the last progress."""
-    mark_cost: Array
-    mark_gain: Array
-    """The cost, and the gain predicted for the undamped step, at the last progress."""
-    verdict: Array
-
-    @classmethod
-    def first(cls, params: Array) -> "State":
-        like = namespace(params)
-        zeros = like.zeros_like(params)
-        scalars = (FIRST_DAMPING, 2, 1, 0, 0, xp.inf, xp.inf, RUNNING)
-        return cls(
-            params, params, zeros, zeros, zeros, *(like.array(s, params.dtype) for s in scalars)
-        )
-
-    @staticmethod
-    def length(size: int) -> int:
-        """That of the `packed` state of `size` parameters."""
-        return 5 * size + 8
-
-    def packed(self) -> Array:
-        """All of it in one vector."""
-        like = namespace(self.params)
-        return like.concatenate([*self[:5], like.stack(self[5:])])
-
-    @classmethod
-    def unpacked(cls, vector: Array) -> "State":
-        return cls(*vector[:-8].reshape(5, -1), *vector[-8:])
-
-    @property
-    def has_settled(self) -> Array:
-        """Whether the fit ended because no step gains, and not by failing."""
-        return (self.verdict == Status.CONVERGED) | (self.verdict == Status.STALLED)
-
-    def reopened(self) -> "State":
-        """The fit goes on from where it is, with a fresh allowance of patience."""
-        return State.first(self.params)._replace(
-            start=self.start,
-            scale=self.scale,
-            peak=self.peak,
-            steps=self.steps,
-            damping=xp.minimum(self.damping, FIRST_DAMPING),
-        )
 
 
 class Yardsticks(NamedTuple):
@@ -139,6 +76,10 @@ class Yardsticks(NamedTuple):
     """A difference of costs under this may be rounding."""
     negligible: Array
     """A gain under this does not matter."""
+
+    def is_converged(self, undamped_gain: Array, tolerance: Array) -> Array:
+        """Whether the undamped step is under `tolerance` standard errors, or lost in rounding."""
+        return undamped_gain <= tolerance**2 * self.variance + self.rounding
 
 
 class _Turn(NamedTuple):
@@ -323,7 +264,7 @@ class Minimiser:
         """The next damping and its growth. Gauss-Newton's shortens the step by 1/(1 + λ)."""
         if self.options.method == "gauss-newton":
             restored = xp.where(
-                rho > 0.25, xp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
+                rho > POOR_GAIN, xp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
             )
             return xp.minimum(restored, self.eps**-2), state.growth
         change = xp.where(accepted, 1 - xp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
@@ -354,7 +295,7 @@ class Minimiser:
             return state.kinked
         move = turn.trial - state.params
         smooth, way = state.peak * dot(state.peak, abs(move)), xp.sign(move)
-        jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > 100 * smooth)
+        jumps = (before * way < 0) & (after * way > 0) & (abs(before - after) > CORNER * smooth)
         # A column that explodes on the way is a cliff, and no corner.
         jumps &= (state.kinked == 0) & ~self.objective.linear
         jumps &= (COLLAPSE * found.norms <= state.peak).all()
@@ -410,14 +351,14 @@ class Minimiser:
         """Give the fit its verdict, if it has ended."""
         cost = local.cost
         # Under slow convergence the minimum is many steps away, not one.
-        tolerance = self.tolerance * xp.where(state.steps < SLOW / 2, 1, 0.1)
-        converged = undamped_gain <= tolerance**2 * sticks.variance + sticks.rounding
+        tolerance = self.tolerance * xp.where(state.steps < SLOW / 2, 1, SLOW_TIGHTENING)
+        converged = sticks.is_converged(undamped_gain, tolerance)
         progress = state.mark_cost - cost > self._least_progress(state, sticks)
         progress |= undamped_gain < state.mark_gain / 2
         if self.algebra.decides_rank:
             # The corner may have moved while the other parameters settled.
             ending = converged | (state.idle >= PATIENCE)
-            moved = state.kinked - cost > sticks.negligible / 100 + sticks.cost_rounding
+            moved = state.kinked - cost > CORNER_MOVED * sticks.negligible + sticks.cost_rounding
             released = ending & moved & (state.kinked != 0)
             converged &= ~released.any()
             progress |= released.any()
@@ -443,10 +384,3 @@ class Minimiser:
 
 def _clip(values: Array, lower: Array, upper: Array) -> Array:
     return xp.minimum(xp.maximum(values, lower), upper)
-
-
-def record(history: Array | None, state: State, cost: Array) -> Array | None:
-    """Write the cost and the parameters into the row of this step, if a history is kept."""
-    if history is None:
-        return None
-    return history.at[state.steps.astype(int)].set(xp.append(cost, state.params))

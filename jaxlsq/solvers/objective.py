@@ -57,7 +57,7 @@ class Spread(NamedTuple):
     may be a standard error higher, so no bin's variance is taken to be less than that.
     """
 
-    root: Array
+    cov_root: Array
     """`(p, p)`: a factor of the covariance."""
     least: Array
     """A floor in counts that holds beside that."""
@@ -215,10 +215,10 @@ class Objective:
 
     def whiten(self, values: Array) -> Array:
         """Weight `(..., n)` values; those of omitted points become zero, even if NaN."""
-        used = self.used
+        values = jnp.where(self.used, values, 0)
         if self.data.whitener is not None:
-            values = jnp.where(used, values, 0) @ self.data.whitener.T
-        return jnp.where(used, values, 0) * self.data.weight
+            values = jnp.where(self.used, self.data.decorrelated(values), 0)
+        return values * self.data.weight
 
     def residuals(self, values: Array) -> Array:
         """`(n,)`: the weighted residuals of the model's `values`, before the loss."""
@@ -245,7 +245,7 @@ class Objective:
         if self.loss == "poisson":
             floor, weight = None, self.data.weight
             if self.spread is not None and columns is not None:
-                errors = jnp.sqrt(jnp.sum((self.spread.root.T @ columns) ** 2, axis=0)) * weight
+                errors = jnp.sqrt(jnp.sum((self.spread.cov_root.T @ columns) ** 2, axis=0)) * weight
                 floor = lax.stop_gradient(jnp.maximum(errors, self.spread.least))
             give = counts.firm_give(values.dtype) if self.give is None else self.give
             deviance, slope, variance, _ = counts.terms(*self.in_counts(values), give, floor)

@@ -17,7 +17,8 @@ from jaxlsq.arrays import Array
 from jaxlsq.portable import select
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.algebra import Local, pivot_floor
-from jaxlsq.solvers.levenberg import Minimiser, State
+from jaxlsq.solvers.levenberg import Minimiser
+from jaxlsq.solvers.state import State
 
 WORTHWHILE = 100
 """So many negligible gains are a move of 0.1 standard errors. Less is neither felt nor followed."""
@@ -125,9 +126,9 @@ def _spans(state: State, cost: Array, room: Array) -> tuple[Array, Array, Array]
     Three may be: the parameter's, its start's, and the move that would have made up the
     misfit when its column was longest.
     """
-    own = jnp.maximum(abs(state.params), abs(state.start))
+    size = jnp.maximum(abs(state.params), abs(state.start))
     telling = jnp.sqrt(abs(cost)) * factors.safe_inverse(state.peak)
-    greatest = jnp.maximum(own, jnp.where(own > 0, jnp.minimum(telling, WIDEST * own), telling))
+    greatest = jnp.maximum(size, jnp.where(size > 0, jnp.minimum(telling, WIDEST * size), telling))
     least = jnp.where(state.start == 0, greatest, abs(state.start))
     least = jnp.where(telling > 0, jnp.minimum(least, telling), least)
     longest = jnp.minimum(jnp.where(greatest > 0, LONGEST * greatest, UNKNOWN_SIZE), room)

@@ -18,8 +18,9 @@ from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
-from jaxlsq.solvers.levenberg import FADED, HANDED_OVER, PATIENCE, RUNNING, Minimiser, State
+from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
 from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 
@@ -150,7 +151,9 @@ def solve(
         solution, verdict, sums = conclude(minimiser, state, local, nudge, careful=stage.careful)
         if stage.is_traced:
             solution = solution._replace(
-                basis=minimiser.algebra.covariance(local, verdict.free & (state.kinked == 0)).root
+                basis=minimiser.algebra.covariance(
+                    local, verdict.free & (state.kinked == 0)
+                ).cov_root
             )
         return Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
 
@@ -162,9 +165,9 @@ def solve(
         and not objective.linear.all()
     ):
         zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
-        root = jnp.zeros_like(zeros, shape=zeros.shape * 2) if is_dense else None
-        basis = root if stage.is_traced else None
-        blank = Solution._make([zeros, root, zeros, *[zero] * 7, basis, history])
+        cov_root = jnp.zeros_like(zeros, shape=zeros.shape * 2) if is_dense else None
+        basis = cov_root if stage.is_traced else None
+        blank = Solution._make([zeros, cov_root, zeros, *[zero] * 7, basis, history])
         solution, state = with_probes(attempt, state, blank)
     else:
         found = attempt(state, history, None)

@@ -15,7 +15,7 @@ from jaxlsq.arrays import Array
 
 
 @dataclass(frozen=True)
-class Constant:
+class StaticLeaf:
     """A leaf that is not a number to fit, such as a network's activation function."""
 
     value: Any
@@ -30,7 +30,7 @@ class Layout:
 
     keys: tuple[Any, ...] | None
     treedef: Any
-    slots: tuple[tuple[int, ...] | Constant, ...]
+    slots: tuple[tuple[int, ...] | StaticLeaf, ...]
 
     @classmethod
     def of_names(cls, names: Iterable[str]) -> "Layout":
@@ -52,7 +52,7 @@ class Layout:
             return cls(keys, treedef, ((),) * len(leaves)), leaves
         fitted = list(_fitted_leaves(body))
         slots = tuple(
-            np.shape(leaf) if is_fitted else Constant(leaf)
+            np.shape(leaf) if is_fitted else StaticLeaf(leaf)
             for leaf, is_fitted in zip(leaves, fitted, strict=True)
         )
         return cls(keys, treedef, slots), [x for x, f in zip(leaves, fitted, strict=True) if f]
@@ -60,7 +60,7 @@ class Layout:
     @cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shape of each leaf that is fitted."""
-        return tuple(slot for slot in self.slots if not isinstance(slot, Constant))
+        return tuple(slot for slot in self.slots if not isinstance(slot, StaticLeaf))
 
     @cached_property
     def size(self) -> int:
@@ -74,7 +74,7 @@ class Layout:
         return tuple(
             self._leaf_name(path) + (f"[{','.join(map(str, index))}]" if index else "")
             for (path, _), slot in zip(paths, self.slots, strict=True)
-            if not isinstance(slot, Constant)
+            if not isinstance(slot, StaticLeaf)
             for index in np.ndindex(slot)
         )
 
@@ -102,7 +102,7 @@ class Layout:
         """The user's structure around these fitted leaves."""
         supply = iter(leaves)
         body = self.treedef.unflatten(
-            slot.value if isinstance(slot, Constant) else next(supply) for slot in self.slots
+            slot.value if isinstance(slot, StaticLeaf) else next(supply) for slot in self.slots
         )
         return body if self.keys is None else dict(zip(self.keys, body, strict=True))
 

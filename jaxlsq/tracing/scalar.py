@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
-from jaxlsq.tracing.trace import Traced, recent_traces, trace
+from jaxlsq.tracing.trace import Traced, remembered, trace
 
 
 class ScalarFunction:
@@ -28,7 +28,7 @@ class ScalarFunction:
 
     def _traced(self) -> Traced:
         if (x64 := jax.enable_x64.value) not in self._traces:
-            found = recent_traces.get(self.function, self.count, None, self._trace)
+            found = remembered(self.function, self.count, None, self._trace)
             if [shape for shape, _ in found.program.output_types] != [()]:
                 raise ValueError(f"{self.what} must give one number for one point, and no array.")
             if is_traced(found.inputs):

@@ -1,10 +1,7 @@
 """From a Python function, however it is written, to a `Program` and its inputs."""
 
 import re
-import threading
 import traceback
-import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, swapped
+from jaxlsq.caching import Recent
 from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
 from jaxlsq.tracing.layout import Layout
@@ -44,32 +42,35 @@ class _Style(NamedTuple):
 
 
 _STYLES = (_Style(False, False), _Style(True, True), _Style(True, False), _Style(False, True))
-_last_style: weakref.WeakKeyDictionary[Any, _Style] = weakref.WeakKeyDictionary()
-"""A failed attempt takes longer than a small fit."""
+REMEMBERED = 64
+_last_styles = Recent(REMEMBERED)
+"""By a model's code. A failed attempt takes longer than a small fit."""
+_traces = Recent(REMEMBERED)
+"""Those of small calls, by the `fingerprint` of all that they depend on."""
 _UNKNOWN_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 
 
 def trace(
     function: Callable[[Any, Any, Any], Any],
     layout: Layout,
-    own: Any = None,
+    per_fit: Any = None,
     common: Any = None,
     arrange: Callable[[Any], Any] = lambda out: out,
     code: Any = None,
     habits: Habits = Habits(),  # noqa: B008
 ) -> Traced:
-    """Trace `function(params, own, common)` for one fit, in the present precision.
+    """Trace `function(params, per_fit, common)` for one fit, in the present precision.
 
-    The leaves of `own` have a leading axis over the fits. `common` is first offered as it is, so
+    The leaves of `per_fit` have an axis over the fits. `common` is first offered as it is, so
     that whatever the function does to it alone runs once, in NumPy. `arrange` is applied to the
     result, once that is made of JAX arrays. The style that works is remembered for `code`.
     """
     dtype = jnp.result_type(float)
-    own_leaves, own_tree = jax.tree.flatten(own)
+    per_fit_leaves, per_fit_tree = jax.tree.flatten(per_fit)
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape in layout.shapes]
     rows = [
         jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype))
-        for leaf in own_leaves
+        for leaf in per_fit_leaves
     ]
 
     # An array on a device is an argument of the trace, so that it is not fetched without need.
@@ -82,10 +83,12 @@ def trace(
             data = jax.tree.map(lambda x: jnp.asarray(x) if _is_numbers(x) else x, data)
         if not style.numpy:
             return arrange(
-                unwrap(function(layout.build(params), jax.tree.unflatten(own_tree, rows), data))
+                unwrap(function(layout.build(params), jax.tree.unflatten(per_fit_tree, rows), data))
             )
         data = wrap(data, plain=style.hide_data) if style.hide_data or is_traced(data) else data
-        out = function(layout.build(wrap(params)), jax.tree.unflatten(own_tree, wrap(rows)), data)
+        out = function(
+            layout.build(wrap(params)), jax.tree.unflatten(per_fit_tree, wrap(rows)), data
+        )
         return arrange(unwrap(out))
 
     failures = {}
@@ -93,7 +96,7 @@ def trace(
     styles = (
         _STYLES[1:] + _STYLES[:1] if habits.writes_in_place and not habits.uses_jax else _STYLES
     )
-    for style in dict.fromkeys([_last_style.get(code, styles[0]) if code else styles[0], *styles]):
+    for style in dict.fromkeys([_last_styles.get(code, styles[0]), *styles]):
         try:
             # A warning from data alone, such as log(0), would come again with each style.
             with np.errstate(all="ignore"):
@@ -106,52 +109,37 @@ def trace(
             failures[style] = error
             continue
         if code:
-            _last_style[code] = style
+            _last_styles.put(code, style)
         program, (floats, *arrays) = lift(closed, len(params), dtype)
-        per_fit = (False,) + (True,) * len(rows) + (False,) * (len(far) + len(arrays))
-        inputs = (floats, *own_leaves, *residents, *arrays)
+        flags = (False,) + (True,) * len(rows) + (False,) * (len(far) + len(arrays))
+        inputs = (floats, *per_fit_leaves, *residents, *arrays)
         # JAX's own functions mean the same traced or not, and are slow to call with plain numbers.
         clamps = any(op.primitive.name in ("dynamic_slice", "gather") for op in program.ops)
         may_differ = habits.writes_in_place or clamps or not habits.uses_jax
         needs_check = style.numpy or (habits.has_code and may_differ)
-        return Traced(program, inputs, per_fit, jax.tree.structure(out), needs_check)
+        return Traced(program, inputs, flags, jax.tree.structure(out), needs_check)
     if residents:
-        return trace(function, layout, own, gathered(common), arrange, code, habits)
+        return trace(function, layout, per_fit, gathered(common), arrange, code, habits)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
 
 
-class RecentTraces:
-    """The traces of small calls, by the `fingerprint` of all that they depend on."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self._lock = most, threading.Lock()
-        self._kept: OrderedDict[Hashable, Traced] = OrderedDict()
-
-    def get(
-        self, reached: Any, structure: Hashable, own: Any, make: Callable[[], Traced]
-    ) -> Traced:
-        """`make()`, if that depends only on these and on the shapes of one fit's share of `own`."""
-        leaves, tree = jax.tree.flatten(own)
-        structure = structure, tree, *((a.shape[1:], a.dtype.str) for a in leaves)
-        if (before := fingerprint(reached)) is None:
-            return make()
-        key, end = (before, structure, jax.enable_x64.value), 1 + len(leaves)
-        with self._lock:
-            if (kept := self._kept.get(key)) is not None:
-                self._kept.move_to_end(key)
-                return kept._replace(inputs=(kept.inputs[0], *leaves, *kept.inputs[1:]))
-        traced = make()
-        common = (traced.inputs[0], *traced.inputs[end:])
-        # A function that changes what it reaches would not give the same trace twice.
-        if sum(array.nbytes for array in common) <= MOST_BYTES and fingerprint(reached) == before:
-            with self._lock:
-                self._kept[key] = traced._replace(inputs=common)
-                if len(self._kept) > self.most:
-                    self._kept.popitem(last=False)
-        return traced
-
-
-recent_traces = RecentTraces(64)
+def remembered(
+    reached: Any, structure: Hashable, per_fit: Any, make: Callable[[], Traced]
+) -> Traced:
+    """`make()`, if that depends only on these and on the shapes in `per_fit`."""
+    leaves, tree = jax.tree.flatten(per_fit)
+    structure = structure, tree, *((a.shape[1:], a.dtype.str) for a in leaves)
+    if (before := fingerprint(reached)) is None:
+        return make()
+    key, end = (before, structure, jax.enable_x64.value), 1 + len(leaves)
+    if (kept := _traces.get(key)) is not None:
+        return kept._replace(inputs=(kept.inputs[0], *leaves, *kept.inputs[1:]))
+    traced = make()
+    common = (traced.inputs[0], *traced.inputs[end:])
+    # A function that changes what it reaches would not give the same trace twice.
+    if sum(array.nbytes for array in common) <= MOST_BYTES and fingerprint(reached) == before:
+        _traces.put(key, traced._replace(inputs=common))
+    return traced
 
 
 def _is_numbers(leaf: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.datasets import DATA
 from jaxlsq.cli.reading import read
-from jaxlsq.cli.table import Reading
+from jaxlsq.cli.table import ReadOptions
 from tests.reference import needs_data
 
 CLEAN = "time,signal\n0.5,1200.25\n1,-30.5\n2,0.125\n3,7\n"
@@ -16,7 +16,7 @@ BODY = CLEAN.partition("\n")[2]
 
 
 def table(text, wanted=(), **how):
-    return read(text if isinstance(text, bytes) else text.encode(), Reading(**how), wanted)
+    return read(text if isinstance(text, bytes) else text.encode(), ReadOptions(**how), wanted)
 
 
 def numbers(text, name, **how):

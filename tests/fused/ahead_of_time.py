@@ -14,8 +14,8 @@ from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
+from jaxlsq.solvers.state import State
 
 H100 = """
 gpu_device_info {

@@ -220,7 +220,7 @@ def wrong(*args, launch=cuda.launch if HAS_CARD else emulator.launch):
     [(refusing, r"could not be launched on .*INVALID_PTX\)"), (wrong, "differed from the CPU's")],
 )
 def test_a_kernel_that_fails_its_check_is_not_used(launch, reason, monkeypatch):
-    monkeypatch.setattr(first_use, "_faults", type(first_use._faults)())
+    monkeypatch.setattr(first_use, "_faults", type(first_use._faults)(8))
     ys = curves(9)
     with on_card(launch) as launched:
         with pytest.warns(lsq.BackendWarning, match=reason) as caught:

@@ -23,8 +23,10 @@ Y = curves()
 
 @pytest.fixture
 def launches(monkeypatch):
-    counts, call = [], cpu.Kernel.__call__
-    monkeypatch.setattr(cpu.Kernel, "__call__", lambda k, n, *a: counts.append(n) or call(k, n, *a))
+    counts, call = [], cpu.CpuKernel.__call__
+    monkeypatch.setattr(
+        cpu.CpuKernel, "__call__", lambda k, n, *a: counts.append(n) or call(k, n, *a)
+    )
     return counts
 
 
@@ -102,8 +104,8 @@ def test_code_that_is_optimised_later_gives_the_same_bits(monkeypatch):
 
     first = lsq.fit(model, X, Y, P0)
     kernels = []
-    call = cpu.Kernel.__call__
-    monkeypatch.setattr(cpu.Kernel, "__call__", lambda k, *a: kernels.append(k) or call(k, *a))
+    call = cpu.CpuKernel.__call__
+    monkeypatch.setattr(cpu.CpuKernel, "__call__", lambda k, *a: kernels.append(k) or call(k, *a))
     monkeypatch.setattr(cpu, "HASTY_WORK", 1)
     np.testing.assert_array_equal(lsq.fit(model, X, Y, P0).cov, first.cov)
     assert kernels[0]._allowance < 0

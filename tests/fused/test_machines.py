@@ -87,7 +87,7 @@ def test_a_processor_without_a_fused_multiply_add_takes_xla(use):
 @pytest.mark.parametrize("at_end", [True, False])
 def test_a_kernel_keeps_to_its_arrays(dtype, at_end, monkeypatch):
     """Each operand, and the scratch memory, is moved against a fence. A stray access is fatal."""
-    call, scratch = cpu.Kernel.__call__, cpu.scratch_memory
+    call, scratch = cpu.CpuKernel.__call__, cpu.scratch_memory
 
     def between_fences(kernel, count, points, arrays):
         copies = [fenced(array, at_end) for array in arrays]
@@ -95,7 +95,7 @@ def test_a_kernel_keeps_to_its_arrays(dtype, at_end, monkeypatch):
         for i in range(len(kernel.signature.inputs), len(arrays)):
             arrays[i][...] = copies[i]
 
-    monkeypatch.setattr(cpu.Kernel, "__call__", between_fences)
+    monkeypatch.setattr(cpu.CpuKernel, "__call__", between_fences)
     monkeypatch.setattr(cpu, "scratch_memory", lambda size: fenced(scratch(size), at_end))
 
     def line(x, a, c):
@@ -140,8 +140,8 @@ def test_strides_alignment_and_types(awkward):
 
 
 def test_an_operand_of_the_wrong_shape_is_refused(monkeypatch):
-    call = cpu.Kernel.__call__
-    monkeypatch.setattr(cpu.Kernel, "__call__", lambda k, count, n, a: call(k, count, n + 1, a))
+    call = cpu.CpuKernel.__call__
+    monkeypatch.setattr(cpu.CpuKernel, "__call__", lambda k, count, n, a: call(k, count, n + 1, a))
     with pytest.raises(ValueError, match="was given float64 of shape"):
         lsq.fit_many(decay, X, curves(3), P0)
 

@@ -157,7 +157,8 @@ def test_the_accelerator_layout_gives_the_same_answers(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("backend", "owner", "method"), [("fused", cpu.Kernel, "__call__"), ("xla", Scheduler, "_work")]
+    ("backend", "owner", "method"),
+    [("fused", cpu.CpuKernel, "__call__"), ("xla", Scheduler, "_work")],
 )
 def test_an_interrupt_stops_the_workers(backend, owner, method, tmp_path, monkeypatch):
     ys = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (60, 5000, 32))

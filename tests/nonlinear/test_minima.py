@@ -108,13 +108,13 @@ def test_growth_on_calendar_years(start):
 
 
 def test_clean_fits_are_not_probed(monkeypatch):
-    stages, call = [], cpu.Kernel.__call__
+    stages, call = [], cpu.CpuKernel.__call__
 
     def spy(kernel, *args):
         stages.append(kernel.recipe.program.task)
         call(kernel, *args)
 
-    monkeypatch.setattr(cpu.Kernel, "__call__", spy)
+    monkeypatch.setattr(cpu.CpuKernel, "__call__", spy)
     lsq.fit(decay, X, curves(), P0, bounds={"c": (None, 3)})
     lsq.fit_many(decay, X, np.round(abs(curves(9))), P0, loss="poisson")
     assert [stage.careful for stage in stages] == [False, False]

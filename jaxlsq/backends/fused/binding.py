@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.lazy import Ramp
-from jaxlsq.backends.fused.points import POSITIONS, Reading, Source, as_floats
+from jaxlsq.backends.fused.points import POSITIONS, InputPart, Reading, as_floats
 from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.problem.problem import Data, Form
 
@@ -37,11 +37,11 @@ def _model_operands(
     The others are None.
     """
 
-    def flat(source: Source, index: Any = None) -> Array:
+    def flat(source: InputPart, index: Any = None) -> Array:
         array = np.arange(index.span[1] + 1) if source.input == POSITIONS else inputs[source.input]
         return as_floats(array.reshape((len(array), -1) if per_fit else -1), source.part, dtype)
 
-    def scalars(source: Source, at: Any, size: int | None) -> Array:
+    def scalars(source: InputPart, at: Any, size: int | None) -> Array:
         found = flat(source)[..., at]
         return np.require(found, requirements=["C", "A"])[..., :size] if reading.curve else found
 
@@ -67,8 +67,8 @@ def _model_operands(
     model = reading.model
     groups = zip(reading.scalars, model.scalars, strict=True)
     return [
-        *(scalars(*read, size) if own == per_fit else None for read, (own, size) in groups),
-        *(column(slot) if own == per_fit else None for slot, own in enumerate(model.columns)),
+        *(scalars(*read, size) if flag == per_fit else None for read, (flag, size) in groups),
+        *(column(slot) if flag == per_fit else None for slot, flag in enumerate(model.columns)),
     ]
 
 
@@ -84,14 +84,16 @@ class Binding:
         flags = self.form.per_fit.inputs
         if not any(flags):
             return self._common
-        inputs = [a[fits] if own else None for a, own in zip(self.data.inputs, flags, strict=True)]
-        own = _model_operands(self.reading, inputs, self.form.dtype, per_fit=True)
-        return [b if a is None else a for a, b in zip(self._common, own, strict=True)]
+        inputs = [
+            a[fits] if flag else None for a, flag in zip(self.data.inputs, flags, strict=True)
+        ]
+        per_fit = _model_operands(self.reading, inputs, self.form.dtype, per_fit=True)
+        return [b if a is None else a for a, b in zip(self._common, per_fit, strict=True)]
 
     def of_solver(self, fits: Any, begin: Array) -> list[Array]:
         """All the inputs, with these starts or states."""
-        own = solver_operands(self.form, self.data, fits, begin, rows=self.reading.model.rows)
-        return own + self.of_model(fits)
+        of_fits = solver_operands(self.form, self.data, fits, begin, rows=self.reading.model.rows)
+        return of_fits + self.of_model(fits)
 
 
 def solver_operands(form: Form, data: Data, fits: Any, begin: Array, *, rows: int) -> list[Array]:

@@ -13,7 +13,7 @@ from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling, room_on, senders
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
-from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.state import State
 
 WIDTHS = (2**6, 2**10, 2**14, 2**18)
 """Of a chunk. Each is compiled by itself, so there are few. The last fills an H100 eight times."""
@@ -26,12 +26,12 @@ COPIES = 3
 class CardKernel(Kernel):
     """One launch takes every fit of the chunk to the end of its stage."""
 
-    has_own_code = True
+    is_fused = True
 
     @staticmethod
     def tilings(form: Form, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
-        own = zip(form.program.inputs, form.per_fit.inputs[1:], strict=True)
-        numbers = sum(math.prod(form.program.shape(each)) for each, per_fit in own if per_fit)
+        inputs = zip(form.program.inputs, form.per_fit.inputs[1:], strict=True)
+        numbers = sum(math.prod(form.program.shape(each)) for each, per_fit in inputs if per_fit)
         numbers += 2 * form.points + 2 * State.length(form.size) + form.size**2
         room = room_on(devices) // (senders() * COPIES * form.dtype.itemsize)
         # What is sent to fill up the last chunk is at most three times the batch.
@@ -50,18 +50,20 @@ class CardKernel(Kernel):
         options, chosen = self.form.options, jnp.arange(len(begin)) < orders[0, 0]
         found, states = cuda.solve_traced(self.form, self.stage, data, begin, chosen)
         is_one_scale = not (options.estimate_scale or self.form.per_fit.loss_scale)
-        root: Any = found.root
+        cov_root: Any = found.cov_root
         return found._replace(
-            root=root[:, *np.triu_indices(self.form.size)] if self._is_triangular else root,
+            cov_root=cov_root[:, *np.triu_indices(self.form.size)]
+            if self._is_triangular
+            else cov_root,
             cost=None if options.loss == "squared" and not options.priors else found.cost,
             loss_scale=found.loss_scale[:1] if is_one_scale else found.loss_scale,
             **{name: getattr(found, name).astype(kind) for name, kind in WHOLE_NUMBERS.items()},
         ), states
 
     def unpack(self, sent: Solution) -> Solution:
-        root: Any = sent.root
+        cov_root: Any = sent.cov_root
         if self._is_triangular:
             size = self.form.size
-            root = np.zeros((len(root), size, size), root.dtype)
-            root[:, *np.triu_indices(size)] = sent.root
-        return sent._replace(root=root, cost=sent.sse if sent.cost is None else sent.cost)
+            cov_root = np.zeros((len(cov_root), size, size), cov_root.dtype)
+            cov_root[:, *np.triu_indices(size)] = sent.cov_root
+        return sent._replace(cov_root=cov_root, cost=sent.sse if sent.cost is None else sent.cost)

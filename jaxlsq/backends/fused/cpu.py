@@ -14,10 +14,10 @@ from jaxlsq.backends.fused.graph import BYTES, DTYPES, I64, Graph, Node
 from jaxlsq.backends.fused.layouts import (
     CACHE_LINE,
     MOST_TOGETHER,
-    Layout,
+    LaneLayout,
     PointsAcrossLanes,
 )
-from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.operands import Arguments, KernelSignature, Operand
 from jaxlsq.backends.fused.points import Reading
 from jaxlsq.backends.fused.processor import MachineCode, Processor, module_text
 from jaxlsq.backends.fused.program import Evaluating, Solving
@@ -35,6 +35,9 @@ REFILL_POINTS = 32
 solver's own share of a turn."""
 _NO_MEMORY = np.empty(0, np.uint8)
 
+FEW_FITS = 32
+"""Code is compiled in haste only if `HASTY_WORK` covers so many such fits."""
+
 
 class Recipe(NamedTuple):
     """All that machine code depends on."""
@@ -45,7 +48,7 @@ class Recipe(NamedTuple):
     processor: Processor
 
 
-class Table(Arguments):
+class ArgumentTable(Arguments):
     """The one argument points to whole numbers: the `HEADER`, and then two for each operand.
 
     They are its address, and the bytes from one row to the next. A row's entries are contiguous.
@@ -53,7 +56,7 @@ class Table(Arguments):
 
     HEADER = ("count", "points", "depth", "lanes", "kept", "reserved", "curves", "work", "function")
 
-    def __init__(self, graph: Graph, signature: Signature) -> None:
+    def __init__(self, graph: Graph, signature: KernelSignature) -> None:
         self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
         self._places = {operand: i for i, operand in enumerate(signature.operands)}
         for i, name in enumerate(self.HEADER):
@@ -75,12 +78,12 @@ class Table(Arguments):
         self.graph.count(0, self.count, [], one)
 
 
-def layout_of(recipe: Recipe) -> Layout:
+def layout_of(recipe: Recipe) -> LaneLayout:
     """The layout, with the whole program written into its graph."""
     graph, signature = Graph(LIBRARY), recipe.program.signature()
     width = recipe.processor.vector_bytes // BYTES[signature.type] if recipe.vectors else 1
     kind = FitPerLane if recipe.fit_per_lane else PointsAcrossLanes
-    layout = kind(graph, recipe.program.model, signature, Table(graph, signature), width)
+    layout = kind(graph, recipe.program.model, signature, ArgumentTable(graph, signature), width)
     recipe.program.write(layout)
     return layout
 
@@ -93,7 +96,7 @@ def _curve_code(curve: WholeCurve, fit_per_lane: bool, host: Processor) -> tuple
     return MachineCode(module_text(graph, width, host), host, optimised=True), work
 
 
-class Kernel:
+class CpuKernel:
     def __init__(self, recipe: Recipe) -> None:
         layout = layout_of(recipe)
         self.recipe, self.signature, self.width = recipe, layout.signature, layout.width
@@ -108,7 +111,7 @@ class Kernel:
         with _lock:
             work = count * points * (self.recipe.program.size + 1) ** 2
             if self._allowance >= 0:
-                is_small = not self.recipe.fit_per_lane and work < HASTY_WORK / 32
+                is_small = not self.recipe.fit_per_lane and work < HASTY_WORK / FEW_FITS
                 self._allowance = self._allowance - work if is_small else -1
                 if self._code is None or self._allowance < 0:
                     self._code = MachineCode(
@@ -178,11 +181,11 @@ def _address(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
-_cached = lru_cache(maxsize=CACHED_KERNELS)(Kernel)
+_cached = lru_cache(maxsize=CACHED_KERNELS)(CpuKernel)
 _lock = threading.Lock()
 
 
-def kernel_for(recipe: Recipe) -> Kernel:
+def kernel_for(recipe: Recipe) -> CpuKernel:
     with _lock:
         return _cached(recipe)
 

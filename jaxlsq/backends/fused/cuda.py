@@ -25,15 +25,15 @@ from jaxlsq.backends.fused.graph import (
 )
 from jaxlsq.backends.fused.layouts import PointsAcrossLanes
 from jaxlsq.backends.fused.llvm import Printer, parsed
-from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.operands import Arguments, KernelSignature, Operand
 from jaxlsq.backends.fused.parking import park
 from jaxlsq.backends.fused.program import Solving
 from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.fused.special import LIBRARY
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import Stage, solution_shapes
+from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
 
 CACHED_KERNELS = 64
@@ -58,7 +58,7 @@ class Launch(Arguments):
     has the fits last, and with a fit in each warp it has them first.
     """
 
-    def __init__(self, graph: Graph, signature: Signature, threads: int) -> None:
+    def __init__(self, graph: Graph, signature: KernelSignature, threads: int) -> None:
         self.graph, self.threads = graph, threads
         sizes, self._flags, *pointers = (
             graph.pure("argument", I64, (), i, varying=False)
@@ -167,15 +167,15 @@ class PtxPrinter(Printer):
         return f"bitcast <2 x i32> {both} to double"
 
 
-class Recipe(NamedTuple):
+class CudaRecipe(NamedTuple):
     """All that the PTX depends on."""
 
     program: Solving
     threads: int
 
 
-class Kernel(NamedTuple):
-    signature: Signature
+class CudaKernel(NamedTuple):
+    signature: KernelSignature
     threads: int
     """For each fit."""
     text: str
@@ -189,7 +189,7 @@ def threads_for(size: int, points: int) -> int:
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _compiled(program: Solving, threads: int) -> Kernel:
+def _compiled(program: Solving, threads: int) -> CudaKernel:
     from llvmlite import binding
 
     graph, signature = Graph(LIBRARY), program.signature()
@@ -215,18 +215,18 @@ def _compiled(program: Solving, threads: int) -> Kernel:
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple("nvptx64-nvidia-cuda")
     with target.create_target_machine(ARCHITECTURE, "+ptx70") as machine, parsed(text) as module:
-        return Kernel(signature, threads, text, machine.emit_assembly(module))
+        return CudaKernel(signature, threads, text, machine.emit_assembly(module))
 
 
 _lock = threading.Lock()
 
 
-def recipe_for(form: Form, stage: Stage, data: Data) -> Recipe:
+def recipe_for(form: Form, stage: Stage, data: Data) -> CudaRecipe:
     program = Solving.of(form, stage, is_weighted=form.has_weights(data))
-    return Recipe(program, threads_for(form.size, reading_of(form).points))
+    return CudaRecipe(program, threads_for(form.size, reading_of(form).points))
 
 
-def kernel_for(recipe: Recipe) -> Kernel:
+def kernel_for(recipe: CudaRecipe) -> CudaKernel:
     with _lock:
         return _compiled(*recipe)
 
@@ -235,7 +235,7 @@ def is_nvidia(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
-def launch(kernel: Kernel, blocks: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:
+def launch(kernel: CudaKernel, blocks: int, inputs: Sequence[Array], outputs: Sequence[Any]) -> Any:
     """XLA passes the kernel pointers to the inputs and then to the outputs."""
     # The configuration is an MLIR dictionary, whose strings escape a byte by its hexadecimal code.
     ptx = kernel.ptx.translate({ord(c): f"\\{ord(c):02X}" for c in '\\"\n\t'})

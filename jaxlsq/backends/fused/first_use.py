@@ -2,8 +2,6 @@
 
 import threading
 import warnings
-from collections import OrderedDict
-from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,11 +12,12 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, precision
 from jaxlsq.backends.fused import cuda, run
 from jaxlsq.backends.table import Fits, blank_table
+from jaxlsq.caching import Recent
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.state import State
 from jaxlsq.status import BackendWarning, Role, Status
 
 FITS = cuda.BLOCK + 3
@@ -31,7 +30,8 @@ MOST_UNLIKE = 0.1
 """A warp sums in another order than the CPU, which may send this share of fits another way."""
 REMEMBERED = 4 * cuda.CACHED_KERNELS
 
-_faults: OrderedDict[Hashable, str | None] = OrderedDict()
+_faults = Recent(REMEMBERED)
+"""By card and kernel; empty for one that passed."""
 _lock = threading.Lock()
 
 
@@ -39,19 +39,16 @@ def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
     """What is wrong with this stage's kernel on this card, if anything. It is warned of once."""
     key = device, cuda.recipe_for(problem.form, stage, problem.data)
     with _lock:
-        if key not in _faults:
+        if (fault := _faults.get(key)) is None:
             # A new thread is outside any trace that this one is in.
             with ThreadPoolExecutor(1) as pool:
-                fault = pool.submit(_tried, device, problem, stage).result()
-            if "RESOURCE_EXHAUSTED" not in str(fault):
-                _faults[key] = fault
-            if len(_faults) > REMEMBERED:
-                _faults.popitem(last=False)
+                fault = pool.submit(_tried, device, problem, stage).result() or ""
+            if "RESOURCE_EXHAUSTED" not in fault:
+                _faults.put(key, fault)
             if fault and problem.form.options.backend == "auto":
                 message = f"This model runs on the slower back end, since {fault}."
                 warnings.warn(message, BackendWarning, stacklevel=2)
-            return fault
-        return _faults[key]
+    return fault or None
 
 
 def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
@@ -91,9 +88,9 @@ def _simulated(problem: Problem) -> Problem:
     def near_one(shape: tuple[int, ...]) -> np.ndarray:
         return rng.uniform(0.5, 2, shape)
 
-    stand_ins = jax.tree.map(lambda _: near_one, form.per_fit)
+    stand_ins = form.per_fit.map(lambda _: near_one)
     stand_ins = stand_ins._replace(lower=lambda _: -np.inf, upper=lambda _: np.inf)
-    data = jax.tree.map(like_first, form.per_fit, problem.data, stand_ins)
+    data = form.per_fit.map(like_first, problem.data, stand_ins)
     start = np.nan_to_num(like_first(True, problem.start, near_one), nan=1.0)
     start = np.clip(start, data.lower, data.upper)
     truth = np.clip(start * rng.normal(1, SPREAD, start.shape), data.lower, data.upper)
@@ -107,7 +104,7 @@ def _simulated(problem: Problem) -> Problem:
 def _agree(found: Solution, expected: Solution) -> bool:
     """Each fit has counted its own points, and those with a clear answer have found it."""
     clear = (expected.status == Status.CONVERGED) & (expected.roles != Role.UNDETERMINED).all(1)
-    ours, theirs = row_norms(found.root), row_norms(expected.root)
+    ours, theirs = row_norms(found.cov_root), row_norms(expected.cov_root)
     rounding = np.sqrt(np.finfo(theirs.dtype).eps) * abs(expected.params)
     # With no degrees of freedom there are no errors.
     margin = np.fmax(SAME_ESTIMATE * theirs, rounding)

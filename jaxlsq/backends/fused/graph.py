@@ -25,6 +25,8 @@ BYTES = {F64: 8, F32: 4, I64: 8, I32: 4, I8: 1}
 DTYPES = {kind: np.dtype(f"{kind[0]}{size}") for kind, size in BYTES.items()}
 SCRATCH, SHARED = "scratch", "shared"
 """Kinds of memory beside that of the operands. Only a GPU tells them apart."""
+MODERATE = 1e30
+"""Up to this, the reciprocal of a power of two is exact in both precisions."""
 
 
 class Region:
@@ -373,7 +375,7 @@ def _mul(a: Node, b: Node) -> Node | None:
 
 
 def _div(a: Node, b: Node) -> Node | None:
-    is_moderate = b.is_constant() and b.type[0] == "f" and 1e-30 < abs(b.attr) < 1e30
+    is_moderate = b.is_constant() and b.type[0] == "f" and 1 / MODERATE < abs(b.attr) < MODERATE
     if is_moderate and abs(math.frexp(b.attr)[0]) == 0.5:
         return a * (1 / b.attr)
     return a if a.is_constant(0) and not b.is_constant() else None

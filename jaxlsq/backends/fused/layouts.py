@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxlsq.backends.fused.elementary import at_most
 from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Graph, Node, select
-from jaxlsq.backends.fused.operands import Arguments, Operand, Signature
+from jaxlsq.backends.fused.operands import Arguments, KernelSignature, Operand
 from jaxlsq.backends.fused.points import PointModel
 
 MOST_TOGETHER = 4
@@ -30,7 +30,7 @@ class Point(NamedTuple):
     """False in a lane whose point an earlier turn has counted."""
 
 
-class Layout:
+class LaneLayout:
     """What the solver's interpreter needs of a layout. `build` writes the whole kernel."""
 
     is_varying: bool
@@ -44,7 +44,7 @@ class Layout:
         self,
         graph: Graph,
         model: PointModel,
-        signature: Signature,
+        signature: KernelSignature,
         arguments: Arguments,
         width: int,
     ) -> None:
@@ -146,7 +146,7 @@ class Layout:
         return [select(point.is_new, each, math.nan) for each in y], weight or y
 
 
-class PointsAcrossLanes(Layout):
+class PointsAcrossLanes(LaneLayout):
     """The solver's own arithmetic is scalar. There must be at least `width` points.
 
     Unless there is one lane, the points go in blocks, so that rounding errors grow only slowly.

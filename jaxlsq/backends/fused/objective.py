@@ -18,9 +18,9 @@ from jax.extend.core import Primitive
 from jaxlsq.arrays import Array
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import Stage, solve
+from jaxlsq.solvers.state import State
 
 CACHED_TRACES = 64
 

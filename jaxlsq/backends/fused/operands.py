@@ -19,7 +19,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Signature:
+class KernelSignature:
     type: str
     """That of the floats."""
     fit: tuple[Operand, ...]
@@ -54,8 +54,8 @@ class Signature:
         Single vectors come first, so that their places do not depend on the number of points.
         """
         few = along = 0
-        own = [operand for operand in self.operands if operand.per_fit]
-        for operand in sorted(own, key=lambda operand: operand.size is None):
+        per_fit = [operand for operand in self.operands if operand.per_fit]
+        for operand in sorted(per_fit, key=lambda operand: operand.size is None):
             if operand is wanted:
                 break
             few, along = few + (operand.size or 0), along + (operand.size is None)

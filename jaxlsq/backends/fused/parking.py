@@ -10,12 +10,12 @@ from operator import attrgetter
 
 from jaxlsq.backends.fused.graph import SHARED, Graph, Node, Region
 from jaxlsq.backends.fused.llvm import live_nodes, regions_of
-from jaxlsq.solvers.levenberg import State
+from jaxlsq.solvers.state import State
 
 _NUMBER = attrgetter("number")
 
 
-def _is_fits_own(node: Node) -> bool:
+def _is_of_one_fit(node: Node) -> bool:
     return node.type[0] == "f" and not node.varying and not node.is_constant()
 
 
@@ -25,7 +25,7 @@ def _solver_loops(region: Region) -> Iterator[Node]:
         for inner in regions_of(statement):
             yield from _solver_loops(inner)
         carried = statement.attr.carried if statement.op == "loop" else ()
-        if sum(map(_is_fits_own, carried)) >= State.length(1):
+        if sum(map(_is_of_one_fit, carried)) >= State.length(1):
             yield statement
 
 
@@ -40,7 +40,7 @@ def park(graph: Graph, most: int, address: Callable[[int], Node]) -> int:
     """Park up to `most` values, each at the `address` of its slot. Gives the number of slots."""
     statement, live = next(_solver_loops(graph.root)), live_nodes(graph)
     loop, body = statement.attr, statement.attr.region
-    parked = [node for node in loop.carried if node in live and _is_fits_own(node)][:most]
+    parked = [node for node in loop.carried if node in live and _is_of_one_fit(node)][:most]
     before, after = [], []
     for slot, node in enumerate(parked):
         place = address(slot)

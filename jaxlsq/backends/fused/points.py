@@ -47,7 +47,7 @@ _OVER_POINTS = {"reduce_sum": "sum", "dot_general": "sum", "reduce_max": "max", 
 TOO_LARGE = "the model is too large to compile quickly as one kernel"
 
 
-class Source(NamedTuple):
+class InputPart(NamedTuple):
     """One of `Data.inputs`, or one part of it if it is complex."""
 
     input: int
@@ -87,7 +87,7 @@ class PointModel:
 class Piece(NamedTuple):
     points: Any
     """Which of all the points these are: a `Ramp`, or one number."""
-    columns: dict[int, tuple[Source, Ramp]]
+    columns: dict[int, tuple[InputPart, Ramp]]
 
 
 class Reading(NamedTuple):
@@ -95,7 +95,7 @@ class Reading(NamedTuple):
 
     model: PointModel
     points: int
-    scalars: list[tuple[Source, Any]]
+    scalars: list[tuple[InputPart, Any]]
     pieces: list[Piece]
     curve: Any = None
     """The `WholeCurve` of a model that mixes its points."""
@@ -150,7 +150,7 @@ class PointReader(Interpreter):
         self.program, self.per_fit, self.dtype = program, (*per_fit, False), dtype
         self.kind = F64 if dtype == np.float64 else F32
         self.size = sum(math.prod(program.shape(leaf)) for leaf in program.params)
-        self.groups: dict[Source, dict[int, int]] = {}
+        self.groups: dict[InputPart, dict[int, int]] = {}
         self.columns: list[bool] = []
         self.nodes, (self.rows, self.points) = 0, rows_and_points(program)
 
@@ -159,7 +159,7 @@ class PointReader(Interpreter):
 
     def _entry(self, number: int, flat: Any, dtype: np.dtype) -> Any:
         parts = [
-            carried(self._input("read", Source(number, part), flat), scalars.type_of(dtype))
+            carried(self._input("read", InputPart(number, part), flat), scalars.type_of(dtype))
             for part in range(1 + (dtype.kind == "c"))
         ]
         return Complex(*parts) if dtype.kind == "c" else parts[0]
@@ -271,8 +271,8 @@ class PointReader(Interpreter):
             attr = repr(attr) if op == "const" and node.type[0] == "f" else attr
             numbers[node] = len(instructions)
             instructions.append((op, node.type, tuple(numbers[arg] for arg in node.args), attr))
-            own: Any = attr if op == "tangent" else ()
-            moved_by[node] = set(own).union(*(moved_by[arg] for arg in node.args))
+            direct: Any = attr if op == "tangent" else ()
+            moved_by[node] = set(direct).union(*(moved_by[arg] for arg in node.args))
             is_long = op == "call" and attr != "strict_product"
             self.nodes += (CALL_NODES if is_long else 1) * max(len(moved_by[node]), 1)
         # Each piece has its own columns of the Jacobian to merge.
@@ -282,14 +282,14 @@ class PointReader(Interpreter):
         results = (tuple(numbers[node] for node in each) for each in (values, tangents))
         return Code(tuple(instructions), *results), columns
 
-    def _placed(self, read: tuple[Source, Any], columns: dict[int, Any]) -> tuple[str, Any]:
+    def _placed(self, read: tuple[InputPart, Any], columns: dict[int, Any]) -> tuple[str, Any]:
         source, flat = read
         if not isinstance(flat, Ramp):
             group = self.groups.setdefault(source, {})
             return "scalar", (list(self.groups).index(source), group.setdefault(flat, len(group)))
-        own = self.per_fit[source.input]
-        free = (i for i, flag in enumerate(self.columns) if flag == own and i not in columns)
+        per_fit = self.per_fit[source.input]
+        free = (i for i, flag in enumerate(self.columns) if flag == per_fit and i not in columns)
         if (slot := next(free, len(self.columns))) == len(self.columns):
-            self.columns.append(own)
+            self.columns.append(per_fit)
         columns[slot] = source, flat
         return "column", (slot,)

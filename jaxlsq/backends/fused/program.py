@@ -7,18 +7,18 @@ import numpy as np
 
 from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.graph import I8, I32, Graph, Node
-from jaxlsq.backends.fused.layouts import Layout, PointsAcrossLanes
+from jaxlsq.backends.fused.layouts import LaneLayout, PointsAcrossLanes
 from jaxlsq.backends.fused.lazy import Lazy
 from jaxlsq.backends.fused.objective import Outline, Reduction, trace_task
-from jaxlsq.backends.fused.operands import Operand, Signature
+from jaxlsq.backends.fused.operands import KernelSignature, Operand
 from jaxlsq.backends.fused.points import PointModel
 from jaxlsq.backends.fused.reading import reading_of
 from jaxlsq.backends.fused.replay import model_at
 from jaxlsq.backends.fused.solver import SolverInterpreter
 from jaxlsq.problem.problem import Form
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.state import State
 from jaxlsq.tracing.analysis import is_smooth
 
 
@@ -27,7 +27,7 @@ def _scalars(model: PointModel, kind: str) -> tuple[Operand, ...]:
 
 
 def _columns(model: PointModel, kind: str) -> tuple[Operand, ...]:
-    return tuple(Operand(f"column {i}", kind, own, None) for i, own in enumerate(model.columns))
+    return tuple(Operand(f"column {i}", kind, flag, None) for i, flag in enumerate(model.columns))
 
 
 class Solving(NamedTuple):
@@ -48,7 +48,11 @@ class Solving(NamedTuple):
         is_weighted: bool,
         model: PointModel | None = None,
     ) -> "Solving":
-        model, own, smooth = model or reading_of(form).model, form.per_fit, is_smooth(form.program)
+        model, flags, smooth = (
+            model or reading_of(form).model,
+            form.per_fit,
+            is_smooth(form.program),
+        )
         outline = Outline(
             form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
         )
@@ -56,14 +60,14 @@ class Solving(NamedTuple):
             model,
             outline,
             task,
-            (own.weight, own.lower, own.upper, own.loss_scale, bool(own.prior)),
+            (flags.weight, flags.lower, flags.upper, flags.loss_scale, bool(flags.prior)),
         )
 
     @property
     def size(self) -> int:
         return len(self.outline.linear)
 
-    def signature(self) -> Signature:
+    def signature(self) -> KernelSignature:
         kind, size = scalars.type_of(self.outline.dtype), self.size
         weight, lower, upper, scale, prior = self.per_fit
         closed = trace_task(self.outline, self.task)
@@ -86,7 +90,7 @@ class Solving(NamedTuple):
         )
         state = Operand("state", kind, True, State.length(size)) if has_state else None
         observed = (y, weights if self.outline.is_weighted else ())
-        return Signature(
+        return KernelSignature(
             kind,
             fit,
             observed,
@@ -96,7 +100,7 @@ class Solving(NamedTuple):
             state,
         )
 
-    def write(self, layout: Layout) -> None:
+    def write(self, layout: LaneLayout) -> None:
         closed, signature = trace_task(self.outline, self.task), layout.signature
 
         def run() -> list[list[Node]]:
@@ -118,11 +122,11 @@ class Evaluating(NamedTuple):
     size: int
     slopes: int
 
-    def signature(self) -> Signature:
+    def signature(self) -> KernelSignature:
         kind, count = scalars.type_of(self.dtype), self.model.rows * (1 + self.slopes)
         fit = (Operand("begin", kind, True, self.size),)
         outputs = tuple(Operand(f"output {i}", kind, True, None) for i in range(count))
-        return Signature(
+        return KernelSignature(
             kind,
             fit,
             ((), ()),
@@ -132,7 +136,7 @@ class Evaluating(NamedTuple):
             None,
         )
 
-    def write(self, layout: Layout) -> None:
+    def write(self, layout: LaneLayout) -> None:
         assert isinstance(layout, PointsAcrossLanes)
         graph: Graph = layout.graph
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.backends.fused import callback
 from jaxlsq.backends.fused.binding import Binding
 from jaxlsq.backends.fused.cpu import CACHED_KERNELS, launch
 from jaxlsq.backends.fused.objective import Reduction
@@ -44,7 +44,7 @@ def each_fit(form: Form, data: Data, function: Callable[..., Any], *arrays: Any)
     if xp is np:
         call(None, found := np.empty((count, ends[-1]), form.dtype), data, rows)
     else:
-        found = buffer_callback(call, jax.ShapeDtypeStruct((count, ends[-1]), form.dtype))(
+        found = callback.on_buffers(call, jax.ShapeDtypeStruct((count, ends[-1]), form.dtype))(
             data, rows
         )
     parts: list[Array] = xp.split(found, ends[:-1], axis=1)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 from jaxlsq.backends.fused.elementary import at_most
 from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, Node, select
-from jaxlsq.backends.fused.layouts import MOST_TOGETHER, Carried, Layout, Point, Sweep
+from jaxlsq.backends.fused.layouts import MOST_TOGETHER, Carried, LaneLayout, Point, Sweep
 from jaxlsq.backends.fused.operands import Operand
 
 MOST_COPIES = 32
 """A copy of more numbers than this is a loop."""
 
 
-class FitPerLane(Layout):
+class FitPerLane(LaneLayout):
     """Each fit's data are copied into its lane of scratch memory, and its results out of it.
 
     The solver's main loop is left when the lanes whose fits have ended have idled for long enough

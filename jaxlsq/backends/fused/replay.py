@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlsq.backends.fused.elementary import maximum, minimum, quotient
 from jaxlsq.backends.fused.graph import Node, select
-from jaxlsq.backends.fused.layouts import Layout, Point
+from jaxlsq.backends.fused.layouts import LaneLayout, Point
 from jaxlsq.backends.fused.points import Code
 from jaxlsq.backends.fused.whole import whole_at
 
@@ -27,7 +27,9 @@ class _Replayed(NamedTuple):
     """Those of the folds that are not yet known, but wait for no other."""
 
 
-def model_at(layout: Layout, point: Point, params: Sequence[Node], *, slopes: bool) -> list[Node]:
+def model_at(
+    layout: LaneLayout, point: Point, params: Sequence[Node], *, slopes: bool
+) -> list[Node]:
     """The values of the point's rows; then each parameter's slopes, at least if wanted."""
     if layout.model.whole:
         return whole_at(layout, point, params, slopes=slopes)
@@ -48,7 +50,7 @@ def model_at(layout: Layout, point: Point, params: Sequence[Node], *, slopes: bo
     return found
 
 
-def _folded(layout: Layout, code: Code, params: Sequence[Node]) -> Folded:
+def _folded(layout: LaneLayout, code: Code, params: Sequence[Node]) -> Folded:
     """The model's own sums over the points. Those that do not wait for each other share a loop."""
     graph, known = layout.graph, {}  # type: ignore[var-annotated]
     if all(op != "fold" for op, *_ in code.instructions):
@@ -75,7 +77,7 @@ def _folded(layout: Layout, code: Code, params: Sequence[Node]) -> Folded:
 
 
 def _replay(
-    layout: Layout, code: Code, point: Point, params: Sequence[Node], folded: Folded
+    layout: LaneLayout, code: Code, point: Point, params: Sequence[Node], folded: Folded
 ) -> _Replayed:
     """The code is run for each unit tangent. Values are shared, and what zeros multiply folds."""
     graph, signature, count = layout.graph, layout.signature, len(code.instructions)

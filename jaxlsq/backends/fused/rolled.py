@@ -12,14 +12,14 @@ from typing import Any
 from jaxlsq.backends.fused import scalars
 from jaxlsq.backends.fused.graph import BOOL, BYTES, I64, SCRATCH, Node
 from jaxlsq.backends.fused.interpret import Interpreter, scan_operands
-from jaxlsq.backends.fused.layouts import Layout
+from jaxlsq.backends.fused.layouts import LaneLayout
 from jaxlsq.backends.fused.lazy import Lazy, Shape, flat_index, indices
 
 
-class Buffer:
+class ScratchArray:
     """An array in scratch memory, where every type is held as a float."""
 
-    def __init__(self, layout: Layout, shape: Shape, kind: str, varying: bool) -> None:
+    def __init__(self, layout: LaneLayout, shape: Shape, kind: str, varying: bool) -> None:
         self.layout, self.shape, self.kind, self.varying = layout, shape, kind, varying
         self.step = BYTES[layout.type] * (layout.width if varying else 1)
         self.address = layout.reserve(self.step * math.prod(shape))
@@ -45,7 +45,7 @@ class Buffer:
 class RollingInterpreter(Interpreter):
     """Inside a rolled scan, an index may be a uniform node."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: LaneLayout) -> None:
         super().__init__(layout.graph)
         self.layout, self._is_rolling = layout, False
 
@@ -53,8 +53,10 @@ class RollingInterpreter(Interpreter):
         # Half of a symmetric or triangular matrix is never asked for.
         return len(shape) < 2
 
-    def _buffer(self, aval: Any) -> Buffer:
-        return Buffer(self.layout, aval.shape, scalars.type_of(aval.dtype), self.layout.is_varying)
+    def _buffer(self, aval: Any) -> ScratchArray:
+        return ScratchArray(
+            self.layout, aval.shape, scalars.type_of(aval.dtype), self.layout.is_varying
+        )
 
     def _indexable(self, array: Lazy) -> Lazy:
         """The array is settled, and is copied to memory if it is ever read at a computed index."""
@@ -65,7 +67,7 @@ class RollingInterpreter(Interpreter):
                 return entries[flat]
             if not copies:
                 varying = any(entry.varying for entry in entries)
-                copies.append(Buffer(self.layout, array.shape, entries[0].type, varying))
+                copies.append(ScratchArray(self.layout, array.shape, entries[0].type, varying))
                 with self.graph.beside(entries):
                     for place, entry in zip(indices(array.shape), entries, strict=True):
                         copies[0].write(place, entry)
@@ -78,7 +80,7 @@ class RollingInterpreter(Interpreter):
             return self._indexable(Lazy(shape, at))
         return super()._computed(shape, at)
 
-    def _by_rows(self, array: Lazy, buffer: Buffer) -> Lazy:
+    def _by_rows(self, array: Lazy, buffer: ScratchArray) -> Lazy:
         def write_row(row: Node, _: Sequence[Node]) -> list[Node]:
             for rest in indices(array.shape[1:]):
                 buffer.write((row, *rest), array.at((row, *rest)))

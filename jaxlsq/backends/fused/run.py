@@ -16,8 +16,8 @@ from jaxlsq.backends.fused.whole import function_of
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import HANDED_OVER, State
 from jaxlsq.solvers.solve import TRACED_TOLERANCE, Stage
+from jaxlsq.solvers.state import HANDED_OVER, State
 
 LONGEST_IN_A_LANE = 2048
 """The data of longer curves, one in each lane, would not stay in the cache."""

@@ -146,14 +146,14 @@ class Memory:
         grid, counters = (outer.grid, outer.counters) if outer else ((), ())
         todo, carried = [places], list(carried)
 
-        def nest(part: Any, own: tuple[Node, ...], carried: list[Node]) -> list[Node]:
+        def nest(part: Any, opened: tuple[Node, ...], carried: list[Node]) -> list[Node]:
             if not isinstance(part, Ramp):
                 return visit(part, carried)
-            if len(own) == len(part.grid):
+            if len(opened) == len(part.grid):
                 steps = (0,) * len(grid) + part.steps
-                return visit(Ramp(part.offset, steps, grid + part.grid, counters + own), carried)
-            end = self.graph.constant(part.grid[len(own)], I64)
-            return self.graph.count(0, end, carried, lambda i, c: nest(part, (*own, i), c))
+                return visit(Ramp(part.offset, steps, grid + part.grid, counters + opened), carried)
+            end = self.graph.constant(part.grid[len(opened)], I64)
+            return self.graph.count(0, end, carried, lambda i, c: nest(part, (*opened, i), c))
 
         while todo:
             if self.graph.size > MOST_NODES:

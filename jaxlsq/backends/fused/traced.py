@@ -4,15 +4,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.fused import callback
 from jaxlsq.backends.fused.run import run_stage
 from jaxlsq.backends.table import Fits, fill_masked
 from jaxlsq.problem.problem import Data, Form, Problem
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
-from jaxlsq.solvers.levenberg import State
 from jaxlsq.solvers.solve import Stage, solution_shapes
+from jaxlsq.solvers.state import State
 
 
 def solve_traced(
@@ -38,5 +38,5 @@ def solve_traced(
 
     table = Solution(*map(buffer, Solution._fields, solution_shapes(form, basis=True)))
     out = table, buffer("state", (State.length(form.size),))
-    solution, states = buffer_callback(call, out)(data, begin, chosen)
+    solution, states = callback.on_buffers(call, out)(data, begin, chosen)
     return jax.tree.map(lambda a: a.astype(form.dtype), solution), states

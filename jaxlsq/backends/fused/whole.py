@@ -19,9 +19,9 @@ from jaxlsq.backends.fused.lazy import Lazy, UnsupportedError, flat_index
 from jaxlsq.backends.fused.mixing import MixingInterpreter
 from jaxlsq.backends.fused.points import (
     CACHED_READINGS,
+    InputPart,
     PointModel,
     Reading,
-    Source,
     carried,
     differentiated,
     rows_and_points,
@@ -47,13 +47,13 @@ class WholeCurve(NamedTuple):
     def size(self) -> int:
         return sum(math.prod(self.program.shape(leaf)) for leaf in self.program.params)
 
-    def sources(self) -> Iterator[tuple[Source, int]]:
+    def sources(self) -> Iterator[tuple[InputPart, int]]:
         """Each input that has entries, or each part of a complex one, and how many."""
         program = self.program
         types = [((len(program.floats),), self.dtype), *(program.types[v] for v in program.inputs)]
         for number, (shape, dtype) in enumerate(types):
             for part in range(1 + (dtype.kind == "c")) if math.prod(shape) else ():
-                yield Source(number, part), math.prod(shape)
+                yield InputPart(number, part), math.prod(shape)
 
 
 class Function(NamedTuple):

@@ -18,8 +18,8 @@ from jaxlsq.backends.xla.blocks import objective_of
 from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
 from jaxlsq.problem.problem import Data, Form
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import RUNNING, State
 from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
+from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import calls_library
 
@@ -84,7 +84,7 @@ def _spec(split: bool) -> PartitionSpec:
 class Kernel:
     """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
 
-    has_own_code = False
+    is_fused = False
     """Whether it runs a fused kernel. That begins from the starts, and suits any length."""
 
     @staticmethod
@@ -99,7 +99,7 @@ class Kernel:
             run = jax.shard_map(
                 run,
                 mesh=local_sharding(devices, split=True).mesh,
-                in_specs=(jax.tree.map(_spec, form.per_fit), _spec(True), _spec(True)),
+                in_specs=(form.per_fit.map(_spec), _spec(True), _spec(True)),
                 out_specs=_spec(True),
                 check_vma=False,
             )
@@ -139,7 +139,7 @@ class Kernel:
             def cut(array: Array) -> Array:
                 return array if width == size else lax.dynamic_slice_in_dim(array, first, width)
 
-            part, chosen = self.form.map_own(cut, data), first + jnp.arange(width) < count
+            part, chosen = self.form.map_per_fit(cut, data), first + jnp.arange(width) < count
             solution, after = solve_tile(self.form, self.stage, part, cut(states), chosen, leave)
             fields = jax.tree.leaves(solution)
             return jnp.hstack([field.reshape(width, -1) for field in fields]), after
@@ -167,6 +167,6 @@ def kernel_for(
     form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
 ) -> Kernel:
     # XLA's kernels all take states, so they are the same whether or not the stage is the first.
-    stage = stage._replace(first=stage.first and kind.has_own_code)
+    stage = stage._replace(first=stage.first and kind.is_fused)
     with _lock:
         return _cached(kind, form, stage, tiling, devices)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.problem.options import Options
-from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.problem import Data, Form, PerFit, Problem
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.program import Program
 
@@ -26,14 +26,18 @@ class Linearizer:
     def __init__(self, program: Program) -> None:
         def linearize(inputs: tuple[Array, ...], params: Array) -> Array:
             data = Data(params[:1], None, None, None, None, inputs)
-            values, columns = Objective(Form(program, data, Options()), data).linearize(params)
+            values, columns = Objective(
+                Form(program, PerFit.of(data, ()), Options()), data
+            ).linearize(params)
             return jax.numpy.vstack([values, columns])
 
         self.function = jax.jit(linearize)
 
     def of_fit(self, problem: Problem, fit: int) -> Callable[[Array], Array]:
         pairs = zip(problem.data.inputs, problem.form.per_fit.inputs, strict=True)
-        inputs = jax.device_put(tuple(array[fit] if own else array for array, own in pairs))
+        inputs = jax.device_put(
+            tuple(array[fit] if is_per_fit else array for array, is_per_fit in pairs)
+        )
         return lambda params: np.asarray(self.function(inputs, params))
 
 

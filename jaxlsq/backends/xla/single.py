@@ -9,8 +9,8 @@ from jaxlsq.backends.xla.tiling import ALONE
 from jaxlsq.devices import shard_rows
 from jaxlsq.problem.problem import WORTH_COMPILING
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.levenberg import HANDED_OVER, State
 from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.state import HANDED_OVER, State
 
 
 def run_alone(placement: Placement, stage: Stage, fit: Fits, table: Solution) -> Fits:
