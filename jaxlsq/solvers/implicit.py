@@ -173,7 +173,7 @@ def _gradient(objective: Objective, params: Array) -> Array:
 
 
 def with_prior_gradient(objective: Any, cost: Array, gradient: Array, params: Array) -> Array:
-    """The data's `gradient`, of one fit or of each curve of a global one, with the priors' added."""
+    """The data's `gradient`, of one fit or each curve of a global one, with the priors' added."""
     if not objective.options.priors:
         return gradient
     (_, ours, theirs), columns = objective.balance(cost, params)

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from scipy.optimize import curve_fit
 
+import jaxlsq as lsq
 from jaxlsq.cli import cache, formulas
 from jaxlsq.cli.main import main
 
@@ -207,3 +208,45 @@ def test_a_second_run_reuses_the_private_cache(tmp_path, monkeypatch):
     store.chmod(0o777)
     with pytest.warns(UserWarning, match="not cached"):
         assert cache.private_folder() is None
+
+
+def test_ties_priors_and_errors_in_x_are_those_of_the_library(run):
+    table = pd.DataFrame({"time": T, "signal": Y, "sd": 0.03, "dt": 0.02})
+    table.to_csv("both.csv", index=False)
+    options = "--tie c=a/6 --prior k=1.1:0.02 --sigma sd --sigma-x dt --save fit.lsq --json"
+    report = run("fit", "both.csv", DECAY, *options.split())
+    expected = lsq.fit(
+        decay, T, Y, {"a": 1, "k": 1}, sigma=0.03, sigma_x=0.02, tied={"c": "a/6"},
+        priors={"k": (1.1, 0.02)},
+    )  # fmt: skip
+    assert report["params"] == pytest.approx(expected.params, rel=1e-7)
+    assert report["stderr"] == pytest.approx(expected.stderr, rel=1e-6)
+    np.testing.assert_allclose(lsq.load("fit.lsq").predict({"time": T}), expected.predict(T))
+
+
+def test_shared_parameters_are_one_for_all_groups(run):
+    rows = {"time": np.tile(T, 2), "signal": np.r_[Y, 2 * Y + 0.1 * T]}
+    pd.DataFrame(rows | {"run": np.repeat(["a", "b"], len(T))}).to_csv("runs.csv", index=False)
+    groups = run("fit", "runs.csv", DECAY, "--by", "run", "--shared", "k", "--json")["groups"]
+
+    def both(_, k, a, c, b, d):
+        return np.r_[decay(T, a, k, c), decay(T, b, k, d)]
+
+    k = curve_fit(both, rows["time"], rows["signal"], [1, 3, 0, 6, 1], xtol=1e-14, ftol=1e-14)[0][0]
+    assert [group["k"] for group in groups] == pytest.approx([k, k], rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "words"),
+    [
+        ("--shared k", 2, "--shared needs --by"),
+        ("--sigma-x sd", 2, "needs --sigma"),
+        ("--prior k=1", 1, "NAME=MEAN:SD"),
+        ("--prior k=1:0", 1, "positive"),
+        ("--tie a=c --tie c=a", 1, "circ"),
+        ("--start k=-1 --bounds k=0:", 1, "--start of k is -1.0, outside"),
+        ("--max-steps 1", 1, "a larger --max-steps"),
+    ],
+)
+def test_a_fault_is_told_in_the_command_s_words(run, options, status, words):
+    assert words in run("fit", "decay.csv", DECAY, *options.split(), status=status)

@@ -13,7 +13,7 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused import callback, cpu
 from jaxlsq.problem import model as model_module
 from jaxlsq.tracing.fingerprint import fingerprint
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, numpy_decay, scipy_fit
@@ -186,3 +186,12 @@ def imports():
 )
 def test_what_may_change_unseen_has_no_fingerprint(function):
     assert fingerprint(function) is None
+
+
+def test_without_jax_s_callback_a_traced_fit_takes_xla(monkeypatch):
+    monkeypatch.setattr(callback, "EXISTS", False)
+    monkeypatch.delattr(callback, "on_buffers")
+    with jax.enable_x64(True):
+        fit = jax.jit(lambda y: lsq.fit(decay, X, y, P0))(curves())
+    assert fit.backend == "xla" and "version of JAX" in fit.backend_reason
+    np.testing.assert_allclose(fit.values, lsq.fit(decay, X, curves(), P0).values, rtol=1e-8)
