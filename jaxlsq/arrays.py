@@ -100,6 +100,11 @@ def swapped(tree: Any, old: list[Any], new: Iterable[Any]) -> Any:
     return within(tree) if twins else tree
 
 
+def with_slope(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any]:
+    """The values and the derivatives of a function that acts on each entry alone."""
+    return jax.jvp(function, (at,), (jnp.ones_like(at),))
+
+
 def has_underflowed(sse: Array, count: Array, size: Array) -> Array:
     """Whether data of this size are too small for the squares of their residuals to be held.
 

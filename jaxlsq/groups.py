@@ -73,8 +73,11 @@ def fit_groups(
     options["loss"], sigma = loss_and_sigma(options.get("loss", "squared"), sigma, weights)
     errors = {"sigma": sigma, "weights": weights}
     by_row = {name: _by_row(table, options.get(name), name) for name in ("sigma_x", "groups")}
-    if not getattr(options.get("priors"), "groups", sizes.index).equals(sizes.index):
-        raise ValueError("The fit that is given as priors has other groups than this table.")
+    earlier = getattr(options.get("priors"), "_fit_labels", None)
+    if earlier is not None and not earlier.equals(sizes.index):
+        raise ValueError(
+            "The fit that is given as priors has other groups than this table, or another order."
+        )
     xs, ys, errors, root_weight = _read(table, x, y, errors, options.get("missing", "omit"))
     model = as_model(model, xs)
     options.update(errors, missing="omit", per_fit_x=True)
@@ -138,7 +141,9 @@ def fit_groups(
         """All the groups as one batch, for a global fit."""
         width, distinct = lengths.max(), np.unique(lengths[fits], return_index=True)
         found = setup_of(per_fit_names, fits, width)
-        if len(distinct[0]) == 1 or _cannot_tell(found[0], *distinct):
+        # Errors in x have already needed the model to be pointwise.
+        is_pointwise = "measured" in found[0].per_fit
+        if len(distinct[0]) == 1 or is_pointwise or _cannot_tell(found[0], *distinct):
             return found
         if len(distinct[0]) > MOST_LENGTHS:
             raise ValueError(

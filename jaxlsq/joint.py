@@ -7,16 +7,17 @@ is weighted by an estimate from its own residuals, and the fit is repeated until
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging, namespace
+from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.batch.driver import Outcome, solve_setup
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference import losses
 from jaxlsq.inference.likelihoods import Mixed
+from jaxlsq.inference.wald import ratio
 from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
@@ -30,8 +31,10 @@ from jaxlsq.results.joint import JointResult, Noise
 from jaxlsq.status import Status
 
 MOST_ROUNDS, TRACED_ROUNDS = 200, 12
-SETTLED = 1e-8
-"""The noise stays if it changes by less than this share."""
+SETTLED, ROUNDINGS = 1e-8, 100
+"""The noise stays if it changes by less than this share, or by so many roundings."""
+LEAST_DOF = 0.5
+"""An experiment that the fit passes through is left this much, so its intervals are finite."""
 LEAST_NOISE = 1e-7
 """As a share of the spread of y. An experiment that is fitted exactly would get all the weight."""
 _OPTIONS = """bounds fixed tied priors method starts seed max_steps dtype backend check""".split()  # noqa: SIM905
@@ -80,9 +83,9 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
         apart = {name: _alone(name, each, p0, request) for name, each in experiments.items()}
         setup, request = _together(apart, p0, request)
         noises = _noises(apart, setup)
-        setup, outcome, levels = _reweighted(setup, request, noises)
+        setup, outcome, found = _reweighted(setup, request, noises)
         result = JointResult.of(setup, outcome)
-        return checked(dataclasses.replace(result, noises=noises, levels=levels), request)
+        return checked(dataclasses.replace(result, noises=noises, **found._asdict()), request)
 
 
 def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setup:
@@ -136,7 +139,7 @@ def _together(apart: dict[str, Setup], p0: Any, request: Request) -> tuple[Setup
 
 
 def _noises(apart: dict[str, Setup], whole: Setup) -> tuple[Noise, ...]:
-    """In the order of the points. A shared parameter costs each experiment an equal share."""
+    """In the order of the points. Each has more than its equal share of the parameters."""
     free = whole.model.free
     sizes = {
         key: sum(map(np.size, jax.tree.leaves(v)))
@@ -146,85 +149,111 @@ def _noises(apart: dict[str, Setup], whole: Setup) -> tuple[Noise, ...]:
     found, first = [], 0
     for name in sorted(apart):
         options, names = apart[name].problem.form.options, apart[name].model.names or ()
-        spent = sum(sizes[key] / users[key] for key in names if key in sizes)
+        y, weight = apart[name].problem.data[:2]
+        count = ((y == y) & (weight != 0)).sum()
+        share = sum(sizes[key] / users[key] for key in names if key in sizes)
+        if not (options.absolute_sigma or is_traced(count)) and count <= share:
+            raise ValueError(
+                f"The experiment {name!r} has {count} usable points, too few to estimate its "
+                "noise. Give its sigma, with absolute_sigma=True."
+            )
         end = first + apart[name].outputs.size
         found.append(
-            Noise(
-                name, first, end, options.loss, options.absolute_sigma, spent, apart[name].has_sigma
-            )
+            Noise(name, first, end, options.loss, options.absolute_sigma, apart[name].has_sigma)
         )
         first = end
     return tuple(found)
 
 
-def _level(noise: Noise, residual: Array, used: Array) -> Array:
+class _Estimate(NamedTuple):
+    """Of the experiments' noise; see `JointResult`."""
+
+    levels: Array
+    shares: Array
+    noise_dof: Array
+
+
+def _level(noise: Noise, residual: Array, used: Array, dof: Array) -> Array:
     """What one experiment's sigma is to be multiplied by, for its weighted residuals."""
-    xp, count = namespace(residual), used.sum()
+    xp = namespace(residual)
     if noise.is_known:
         return xp.ones((), residual.dtype)
-    if xp is np and count <= noise.spent:
-        raise ValueError(
-            f"The experiment {noise.name!r} has {count} usable points, too few to estimate its "
-            "noise. Give its sigma, with absolute_sigma=True."
-        )
     if noise.loss in ROBUST_LOSSES:
         level = xp.nanmedian(xp.where(used, abs(residual), np.nan)) / losses.NORMAL_MAD
-    else:
-        level = xp.sqrt(residual @ residual / count)
-    return level * xp.sqrt(count / (count - noise.spent))
+        return level * xp.sqrt(used.sum() / dof)
+    return xp.sqrt(residual @ residual / dof)
 
 
 def _reweighted(
     setup: Setup, request: Request, noises: tuple[Noise, ...]
-) -> tuple[Setup, Outcome, Array]:
-    """The problem with each experiment's noise, its solution, and those `(experiments,)` levels."""
-    problem, data = setup.problem, setup.problem.data
-    xp = jax.numpy if request.traced else np
-    used, sizes = (data.y[0] == data.y[0]) & (data.weight != 0), [n.end - n.first for n in noises]
+) -> tuple[Setup, Outcome, _Estimate]:
+    """The problem weighted by each experiment's noise, its solution, and that noise.
 
-    def levels_of(values: Array) -> Array:
+    Each is charged its leverage, so this is the estimate of restricted maximum likelihood.
+    """
+    problem, data = setup.problem, setup.problem.data
+    xp, dtype = jax.numpy if request.traced else np, problem.form.dtype
+    used, spans = (data.y[0] == data.y[0]) & (data.weight != 0), [slice(*n[1:3]) for n in noises]
+    sizes, is_known = (
+        np.array([n.end - n.first for n in noises]),
+        np.array([n.is_known for n in noises]),
+    )
+    counts = xp.stack([used[span].sum() for span in spans]).astype(dtype)
+
+    def levels_of(values: Array, dof: Array) -> Array:
         residual = xp.where(used, xp.where(used, data.y[0], 0) - values, 0) * data.weight
-        return xp.stack(
-            [_level(n, residual[n.first : n.end], used[n.first : n.end]) for n in noises]
-        )
+        each = zip(noises, spans, dof, strict=True)
+        return xp.stack([_level(n, residual[s], used[s], d) for n, s, d in each]).astype(dtype)
 
     def weighted(levels: Array, start: Array) -> Setup:
-        weight = (data.weight / xp.repeat(levels, np.array(sizes))).astype(problem.form.dtype)
+        weight = (data.weight / xp.repeat(levels, sizes)).astype(dtype)
         return dataclasses.replace(
             setup, problem=Problem(problem.form, data._replace(weight=weight), start)
         )
 
     # The first levels are the spreads of y, which already make the fit free of units.
-    means = [xp.nanmean(xp.where(used, data.y[0], np.nan)[n.first : n.end]) for n in noises]
-    spreads, sizes_of_y = levels_of(xp.repeat(xp.stack(means), np.array(sizes))), levels_of(0.0)
+    means = xp.stack([xp.nanmean(xp.where(used, data.y[0], np.nan)[span]) for span in spans])
+    spreads, sizes_of_y = levels_of(xp.repeat(means, sizes), counts), levels_of(0.0, counts)
     spreads = xp.where(spreads > 0, spreads, xp.where(sizes_of_y > 0, sizes_of_y, 1))
     once = dataclasses.replace(request, starts=None)
 
-    def refit(levels: Array, start: Array, request: Request = once) -> tuple[Array, Outcome]:
-        outcome = solve_setup(weighted(levels, start), request)
-        at = problem.with_start(outcome.solution.params)
-        found = levels_of(evaluate(at, gradients=False, traced=request.traced)[0][0])
-        return xp.where(found == found, xp.maximum(found, LEAST_NOISE * spreads), levels), outcome
+    def refit(levels: Array, start: Array, request: Request = once) -> tuple[_Estimate, Outcome]:
+        solution = (outcome := solve_setup(weighted(levels, start), request)).solution
+        if solution.cov_root is None:
+            raise ValueError(
+                "This joint fit has too many parameters for its Jacobian to be formed."
+            )
+        at = weighted(levels, solution.params).problem
+        values, slopes = evaluate(at, gradients=True, traced=request.traced)
+        variance = 1 if problem.form.options.absolute_sigma else ratio(solution.cost, solution.dof)
+        with np.errstate(all="ignore"):
+            basis = xp.nan_to_num(
+                slopes[0] @ solution.cov_root[0] / xp.sqrt(variance), False, 0, 0, 0
+            )
+        shares = xp.stack([basis[span].T @ basis[span] for span in spans])
+        dof = xp.maximum(counts - xp.trace(shares, axis1=1, axis2=2), LEAST_DOF)
+        found = levels_of(values[0], dof)
+        found = xp.where(found == found, xp.maximum(found, LEAST_NOISE * spreads), levels)
+        return _Estimate(found, shares, xp.where(is_known, np.inf, dof)), outcome
 
-    levels, (following, first) = spreads, refit(spreads, problem.start, request)
+    levels, (found, first) = spreads, refit(spreads, problem.start, request)
     outcome, steps = first, first.solution.steps
-    if request.traced and not all(noise.is_known for noise in noises):
+    if request.traced and not is_known.all():
 
         def again(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
-            levels, outcome = refit(*last)
-            return levels, outcome.solution.params
+            found, outcome = refit(*last)
+            return found.levels, outcome.solution.params
 
-        levels, start = jax.lax.fori_loop(
-            0, TRACED_ROUNDS, again, (following, first.solution.params)
-        )
-        outcome = refit(levels, start)[1]
+        last = found.levels, first.solution.params
+        levels, start = jax.lax.fori_loop(0, TRACED_ROUNDS, again, last)
+        found, outcome = refit(levels, start)
     for _ in range(0 if request.traced else MOST_ROUNDS):
         has_failed = outcome.solution.status[0] > Status.STALLED
         if has_failed or np.allclose(
-            following, levels, max(SETTLED, 100 * np.finfo(problem.form.dtype).eps), 0
+            found.levels, levels, max(SETTLED, ROUNDINGS * np.finfo(dtype).eps), 0
         ):
             break
-        levels, (following, outcome) = following, refit(following, outcome.solution.params)
+        levels, (found, outcome) = found.levels, refit(found.levels, outcome.solution.params)
         steps = steps + outcome.solution.steps
     outcome = outcome._replace(solution=outcome.solution._replace(steps=steps), starts=first.starts)
-    return weighted(levels, problem.start), outcome, levels
+    return weighted(levels, problem.start), outcome, found._replace(levels=levels)

@@ -174,6 +174,17 @@ def _dataset(task: "_Task", data: xr.DataArray, names: list[str], values: list[A
     return result
 
 
+def _earlier_fit(earlier: Any) -> Any:
+    """A result as `priors`, in the form that `as_priors` gives it."""
+    if isinstance(earlier, Result):
+        if earlier.batch_shape:
+            raise TypeError("priors must be a Dataset if it differs between fits.")
+        return {earlier.names: (earlier.values, earlier.cov)}
+    if not {"params", "cov"} <= earlier.data_vars.keys():
+        raise ValueError("A Dataset given as priors must be a result with extra=['cov'].")
+    return {tuple(earlier[PARAM].values): (earlier["params"], earlier["cov"])}
+
+
 def _read_x(x: Any, data: xr.DataArray, core: tuple[Hashable, ...]) -> Any:
     def coordinate(name: Hashable) -> xr.DataArray:
         if name not in data.coords:
@@ -246,7 +257,9 @@ class _Task:
 
         placed = dict(arguments)
         for name in _LABELLED:
-            if isinstance(value := arguments.get(name), xr.Dataset):
+            if name == "priors" and isinstance(arguments.get(name), xr.Dataset | Result):
+                value = _earlier_fit(arguments[name])
+            elif isinstance(value := arguments.get(name), xr.Dataset):
                 value = dict(value.data_vars)
             elif name == "p0" and isinstance(value, xr.DataArray) and PARAM in value.dims:
                 value = dict(value.to_dataset(PARAM).data_vars)

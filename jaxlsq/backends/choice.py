@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxlsq.backends.fused import callback, cuda, first_use, processor
-from jaxlsq.backends.fused.interpret import primitives_in
 from jaxlsq.backends.fused.lazy import UnsupportedError
 from jaxlsq.backends.fused.reading import reading_of, refusal_of
 from jaxlsq.backends.placement import Place
@@ -15,7 +14,7 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Form, Problem
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
-from jaxlsq.tracing.analysis import derivative_mode
+from jaxlsq.tracing.analysis import derivative_mode, primitives_in
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 

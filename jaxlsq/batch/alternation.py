@@ -38,7 +38,7 @@ def alternated(
     """The separate fits at the best shared values; None unless those are near the start."""
     data, start, rows = gathered(problem.data), problem.start, np.array(shared)
     is_shared = np.isin(np.arange(problem.form.size), rows)
-    lower, upper = (np.broadcast_to(limit, start.shape)[:, rows] for limit in data[2:4])
+    lower, upper = (np.broadcast_to(limit, start.shape)[:, rows] for limit in data.bounds)
     lower, upper, values = lower.max(axis=0), upper.min(axis=0), start[np.argmax(chosen)].copy()
     triangle = _triangle((*np.flatnonzero(~is_shared), *shared, problem.form.size))
     steps, least, is_checked = 0, np.inf, not restarts

@@ -122,7 +122,7 @@ def with_escapes(
             solution.cost[good].sum(),
         )
         held = is_shared & ~suspects.any(axis=0)
-        lower, upper = (np.where(held, start, limit) for limit in problem.data[2:4])
+        lower, upper = (np.where(held, start, limit) for limit in problem.data.bounds)
         apart = problem.with_per_fit(lower=lower, upper=upper).with_start(start)
         alone = solve_eagerly(apart.with_options(backend="auto"), suspects.any(axis=1))[0]
         margin = (

@@ -20,6 +20,8 @@ CLOSE = 1e-4
 """A limit is found when the profile is within this share of the critical value."""
 SHUT, SAME_PLACE = 1e-7, 1e-5
 """As shares of the distance: a bracket that has closed, and two that closed at one place."""
+COARSE = 0.1
+"""A bracket that cannot shrink has found a limit if its ends rise alike to within this share."""
 FAR = 1e12
 """A profile that has not risen at this many times the first distance never will."""
 
@@ -55,6 +57,8 @@ def profile(
     start, centre = solution[fit], solution[fit, index]
     room = np.where(side, upper[lanes, index] - centre, centre - lower[lanes, index])
     first = distance[fit, index]
+    critical = np.broadcast_to(np.reshape(critical, (count, -1)), (count, size))[fit, index]
+    resolution = 8 * np.finfo(solution.dtype).eps * abs(centre)
     trial, found = np.minimum(first, room), np.where(np.isnan(first), np.nan, np.inf)
     # The bracket: distances, and the root of the rise in cost as a share of the critical value.
     near, near_rise = np.zeros(len(fit)), np.zeros(len(fit))
@@ -71,7 +75,7 @@ def profile(
         )
         with np.errstate(all="ignore"):
             gap = np.maximum(costs - cost[fit[todo]], 0) / variance[fit[todo]]
-            rise = np.nan_to_num(np.sqrt(gap) / critical[fit[todo]], nan=np.inf, posinf=np.inf)
+            rise = np.nan_to_num(np.sqrt(gap) / critical[todo], nan=np.inf, posinf=np.inf)
         inside = rise < 1
         near[todo[inside]], near_rise[todo[inside]] = trial[todo[inside]], rise[inside]
         far[todo[~inside]], far_rise[todo[~inside]] = trial[todo[~inside]], rise[~inside]
@@ -79,6 +83,9 @@ def profile(
 
         closed = (abs(rise - 1) < CLOSE) & (status == Status.CONVERGED)
         closed |= inside & (trial[todo] >= room[todo])
+        # In single precision the cost may be too coarse for that.
+        is_tight = (far - near <= np.maximum(resolution, SAME_PLACE * near))[todo]
+        closed |= is_tight & (far_rise - near_rise < COARSE)[todo]
         found[todo[closed]] = trial[todo[closed]]
         todo = todo[~closed & (near[todo] < FAR * first[todo])]
         # A bracket that shrinks to nothing was closed by a poor refit, not by the data.

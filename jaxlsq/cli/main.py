@@ -49,7 +49,7 @@ _reading = _options(
     option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
     option("--sheet", metavar="NAME", help="Of a workbook."),
 )
-_shared = _options(
+_of_both = _options(
     option("--sigma", metavar="COLUMN", help="The standard deviation of each point."),
     option("--weights", metavar="COLUMN", help="1/sigma², instead of --sigma."),
     option("--absolute-sigma", is_flag=True, help="Do not scale the errors by sse/dof."),
@@ -91,7 +91,7 @@ def command() -> None:
 @option("--starts", type=click.IntRange(1), metavar="N", help="Try N starts and keep the best.")
 @option("--max-steps", type=click.IntRange(1), metavar="N", help="The step limit.")
 @option("--progress/--no-progress", default=None, help="A bar for --by.  [default: on a terminal]")
-@_shared
+@_of_both
 def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None:
     """Fit a curve: a FORMULA such as "signal ~ a*exp(-k*time) + c", or a ready --model."""
     if (formula is None) == (model is None):
@@ -134,6 +134,14 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         for n in formulas.names_in(text)
         if n not in function.param_names
     ]
+    for name in helpers:
+        if name not in start | fixed | tied and table.find(name, any_case=False) is not None:
+            raise ValueError(
+                f"--tie uses {name}, which is a column. A tie is between parameters; put columns "
+                f"in the formula, or make {name} a parameter with --start."
+            )
+    if given["sigma_x"] and len(used) > 1:
+        raise click.UsageError(f"--sigma-x is for one x, and this fit has {', '.join(used)}.")
     for name in (*(() if model else function.param_names), *helpers):
         if name not in start | fixed | tied:
             usual = formulas.default_start(*bounds.get(name, (None, None)))
@@ -196,7 +204,7 @@ def _fit_columns(
 @command.command()
 @_file
 @click.argument("formula")
-@_shared
+@_of_both
 def ols(file: Any, formula: str, **given: Any) -> None:
     """Linear regression: a FORMULA such as "price ~ area + C(district)"."""
     formulas.sides(formula)

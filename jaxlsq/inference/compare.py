@@ -128,7 +128,7 @@ def _maps(fits: dict[str, Any]) -> Maps:
             )
             is_nested = one.converged & other.converged & (gain >= -SAME * one.sse)
             is_nested &= np.isclose(one._log_weight, other._log_weight, SAME, SAME)
-            is_nested &= all(getattr(fit, "_least_squares", True) for fit in (one, other))
+            is_nested &= all(fit._least_squares for fit in (one, other))
             f = np.where(is_nested, ratio(np.maximum(gain, 0), extra) / noise, np.nan)
             tests.append(
                 np.array([f, f_tail(f, extra, dof + (np.inf if one.absolute_sigma else 0))])
@@ -179,7 +179,7 @@ def _as_a_whole(fit: Any) -> Any:
     """A batch as one fit of all its converged curves, with one level of noise."""
     if not getattr(fit, "batch_shape", ()) or is_traced(fit.sse):
         return fit
-    good, plain = np.asarray(fit.converged), getattr(fit, "_least_squares", True)
+    good, plain = np.asarray(fit.converged), fit._least_squares
     sse, n, dof, log_weight, loglik, count = (
         np.broadcast_to(getattr(fit, name), good.shape)[good].sum()
         for name in ("sse", "n_obs", "dof", "_log_weight", "loglik", "_parameter_count")
@@ -232,7 +232,7 @@ def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[float, float,
     (small_name, small), (big_name, big) = sorted([one, other], key=lambda pair: -pair[1].dof)
     pair, extra = f"{small_name} and {big_name}", small.dof - big.dof
     nested = big._contains(small) if hasattr(big, "_contains") else None
-    plain = all(getattr(fit, "_least_squares", True) for fit in (small, big))
+    plain = all(fit._least_squares for fit in (small, big))
     weighted_alike = np.isclose(small._log_weight, big._log_weight, rtol=SAME, atol=SAME)
     if not (extra > 0 and weighted_alike and plain) or nested is False:
         return np.nan, np.nan, f"No F test for {pair}: they are not nested least-squares fits."

@@ -8,18 +8,21 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, namespace, with_slope
 from jaxlsq.inference import counts, losses
 from jaxlsq.inference.wald import special_functions
 from jaxlsq.tracing.guarded import guarded, product
 from jaxlsq.tracing.scalar import ScalarFunction
 
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
+STRONG = 25
+"""In sigmas: a Rician signal whose noise is Gaussian."""
+STIFFEST_POWER = -0.4
+"""At a corner a step assumes up to eps to this of the information, for the errors' sake."""
 FAINT = 0.1
 """In a joint fit, the least variance of a count for the errors."""
 WHOLE = 1e-3
@@ -35,10 +38,6 @@ class Terms(NamedTuple):
     curvature: Array
     """What a step assumes: positive, and at least the `information`."""
     information: Array
-
-
-def _with_slope(function: Any, mean: Array) -> tuple[Array, Array]:
-    return jax.jvp(function, (mean,), (jnp.ones_like(mean),))
 
 
 def _log(value: Array) -> Array:
@@ -65,6 +64,10 @@ class Likelihood:
         """Which values of y it cannot have given, and what they must be."""
         return np.False_, ""
 
+    def expected(self, mean: Array, scale: Array) -> Array:
+        """The mean of y, for what the model gives."""
+        return mean
+
     def variance(self, mean: Array, scale: Array) -> Array | None:
         return None
 
@@ -88,13 +91,22 @@ class Rician(Likelihood):
         return Terms(cost, slope, *[share * inverse**2] * 2)
 
     def constant(self, y: Array, scale: Array) -> Array:
-        return -namespace(y, scale).log(y / scale**2)
+        # A magnitude that was rounded to zero would make the likelihood of every model zero.
+        xp = namespace(y, scale)
+        return -xp.log(xp.where(y > 0, y, scale) / scale**2)
 
     def fault(self, y: Array, scale: Array) -> tuple[Array, str]:
         return y < 0, "magnitudes, which are not negative"
 
+    def expected(self, mean: Array, scale: Array) -> Array:
+        special, half = special_functions(mean, scale), (mean / scale) ** 2 / 4
+        laguerre = (1 + 2 * half) * special.i0e(half) + 2 * half * special.i1e(half)
+        return scale * math.sqrt(math.pi / 2) * laguerre
+
     def variance(self, mean: Array, scale: Array) -> Array:
-        return scale**2 + 0 * mean
+        # Beyond this the difference would cancel, and the variance is scale² to 0.1%.
+        near = namespace(mean, scale).minimum(abs(mean), STRONG * scale)
+        return 2 * scale**2 + near**2 - self.expected(near, scale) ** 2
 
     def draw(self, rng: np.random.Generator, mean: Array, scale: Array, shape: Any) -> Array:
         return np.hypot(rng.normal(mean, scale, shape), rng.normal(0, scale, shape))
@@ -174,11 +186,11 @@ class Binomial(Likelihood):
 class ModelledVariance(Likelihood):
     """Its deviation is a function of the mean."""
 
-    name = "ModelledVariance"
+    name = "Gaussian"
     sd: ScalarFunction
 
     def terms(self, mean: Array, y: Array, scale: Array) -> Terms:
-        sd, growth = _with_slope(self.sd, mean)
+        sd, growth = with_slope(self.sd, mean)
         z = (mean - y) * (inverse := 1 / sd)
         information = (1 + 2 * growth**2) * inverse**2
         return Terms(_log(sd) + z**2 / 2, (z + growth * (1 - z**2)) * inverse, *[information] * 2)
@@ -204,11 +216,26 @@ class Custom(Likelihood):
         def cost(mean: Array) -> Array:
             return self.function(mean, y) / scale**2
 
-        (value, slope), (_, bend) = _with_slope(lambda mean: _with_slope(cost, mean), mean)
+        (value, slope), (_, bend) = with_slope(lambda mean: with_slope(cost, mean), mean)
         # Where the cost bends down, the parabola about y with its slope lies above it.
         secant = slope / jnp.where(mean == y, 1, mean - y)
         otherwise = jnp.where(secant > 0, secant, jnp.where(bend == 0, slope**2, -bend))
-        return Terms(value, slope, jnp.where(bend > 0, bend, otherwise), bend)
+        curvature = jnp.where(bend > 0, bend, otherwise)
+        if not self.function.has_corners:
+            return Terms(value, slope, curvature, bend)
+        # A corner at y, as in |mean - y|, holds information that no second derivative shows. The
+        # square of the slope has the same expectation as the curvature, corner and all.
+        eps = float(jnp.finfo(mean.dtype).eps)
+        step = eps**0.5 * (abs(y) + abs(mean) + eps)
+        left, right = (with_slope(cost, y + side * step)[1] for side in (-1, 1))
+        far_left, far_right = (with_slope(cost, y + side * 4 * step)[1] for side in (-1, 1))
+        # Across a smooth minimum the change of slope grows with the step.
+        is_corner = right - left > (far_right - far_left) / 2
+        squared = jnp.where(mean == y, abs(left * right), slope**2)
+        stiff = jnp.clip(curvature, squared, squared * eps**STIFFEST_POWER)
+        is_corner &= (left < 0) & (right > 0)
+        curvature = jnp.where(is_corner, stiff, curvature)
+        return Terms(value, slope, curvature, jnp.where(is_corner, squared, bend))
 
 
 @cache
@@ -227,6 +254,10 @@ class Mixed(Likelihood):
     parts: tuple[tuple[Any, int], ...]
 
     def _each(self, *arrays: Array) -> Any:
+        if len(self.parts) == 1:
+            # One output may be padded, or taken in blocks.
+            yield self.parts[0][0], *namespace(*arrays).broadcast_arrays(*arrays)
+            return
         ends = np.cumsum([size for _, size in self.parts])
         arrays = namespace(*arrays).broadcast_arrays(*arrays)
         for (loss, size), end in zip(self.parts, ends, strict=True):

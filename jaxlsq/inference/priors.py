@@ -26,7 +26,9 @@ def prior_columns(prior: Array, params: Array) -> Array:
     """`(..., p + 1, k)`: those of A, with the residual last."""
     slopes = prior[..., :-1]
     residual = (slopes * params[..., None, :]).sum(axis=-1) - prior[..., -1]
-    return namespace(residual).concatenate([slopes, residual[..., None]], axis=-1).mT
+    xp = namespace(residual)
+    slopes = xp.broadcast_to(slopes, (*residual.shape, slopes.shape[-1]))
+    return xp.concatenate([slopes, residual[..., None]], axis=-1).mT
 
 
 def balance(cost: Array, penalty: Array, spare: Array | None) -> Balance:

@@ -78,7 +78,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         start = {name: axes.Marked(value, p0.is_per_fit) for name, value in start.items()}
     guesses = cache(partial(guessed_starts, model, data, p0, start, request))
 
-    def attempt(batch: tuple[int, ...], per_fit: frozenset[str]) -> tuple[Draft, frozenset[str]]:
+    def attempt(batch: tuple[int, ...], names: frozenset[str]) -> tuple[Draft, frozenset[str]]:
         draft = curve_draft(model, data, start, guesses(batch)[:2], request, batch, names)
         if not (wrong := draft.outputs.mismatch(numbers, len(batch))):
             return draft, names

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem import ties
+from jaxlsq.problem.axes import bare
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import Signature, check_names
@@ -33,11 +34,21 @@ def with_entries_held(request: Request, whole: Collection[Any], fixed: Any = Non
     bounds = dict(request.bounds or {})
     for name in bounds.keys() & held.keys() & request.tied.keys():
         raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
+    for name in bounds.keys() & held.keys():
+        check_fixed_within(name, held[name], bounds[name])
     return dataclasses.replace(
         request,
         fixed={name: value for name, value in request.fixed.items() if name not in held},
         bounds=bounds | {name: (value, value) for name, value in held.items()},
     )
+
+
+def check_fixed_within(name: str, value: Any, bounds: Any) -> None:
+    value, low, high = map(bare, (value, *bounds))
+    if is_traced(value, low, high):
+        return
+    if (low is not None and np.any(value < low)) or (high is not None and np.any(value > high)):
+        raise ValueError(f"{name} is fixed at {value}, outside its bounds {bounds}.")
 
 
 def names_of(

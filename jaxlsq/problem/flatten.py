@@ -11,6 +11,7 @@ from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.devices import resident_leaves
 from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem import axes, parameters
+from jaxlsq.problem.constraints import check_fixed_within
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.draft import Draft, as_mask
 from jaxlsq.problem.model import BoundModel
@@ -34,7 +35,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     chosen = np.True_ if mask is None else mask
     y, weight = given.flatten(draft.outputs, batch, chosen)
     shared, held = _shared_positions(model, request.shared), {*request.fixed, *request.tied}
-    prior = prior_rows(request.priors, layout, held, batch, shared)
+    prior = prior_rows(request.priors, layout, held, batch, shared, chosen)
     priors, has_y = 0 if prior is None else prior.shape[1], model.signature is not None
     options = request.options(layout, batched=bool(batch), has_y=has_y, priors=priors)
     if isinstance(options.loss, Likelihood):
@@ -120,9 +121,7 @@ def _bounds_of_free(model: BoundModel, bounds: Any) -> Any:
     for name in bounds.keys() & model.tied.keys() - {*model.tied_entries}:
         raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
     for name in bounds.keys() & model.fixed.keys():
-        value, (low, high) = model.fixed[name], map(axes.bare, bounds[name])
-        if (low is not None and np.any(value < low)) or (high is not None and np.any(value > high)):
-            raise ValueError(f"{name} is fixed at {value}, outside its bounds {bounds[name]}.")
+        check_fixed_within(name, model.fixed[name], bounds[name])
     natural = getattr(model.function, "natural_bounds", {})
     held = set(model.names or ()) - set(model.free.keys or ())
     return {name: pair for name, pair in (natural | dict(bounds)).items() if name not in held}
@@ -141,7 +140,7 @@ def _clusters(groups: Any, y: Any, batch: tuple[int, ...]) -> Array:
         raise ValueError(
             f"groups has no label at {first_position(codes.reshape(labels.shape) < 0)}."
         )
-    if codes.max() < 1:
+    if codes.max() < 1 and not is_per_fit:
         raise ValueError("Clustered errors need at least two groups.")
     # Each fit numbers its own clusters from zero, however many labels the batch has.
     order = np.argsort(codes, axis=1)

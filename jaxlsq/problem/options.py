@@ -12,7 +12,7 @@ from jaxlsq.arrays import precision
 from jaxlsq.inference.likelihoods import Custom, Likelihood
 from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
-from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.data import check_choice, first_position
 from jaxlsq.problem.priors import as_priors
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.scalar import ScalarFunction
@@ -47,6 +47,10 @@ def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
         )
     if isinstance(loss.scale, numbers.Real) and not 0 < float(loss.scale) < np.inf:
         raise ValueError(f"{loss.name}={loss.scale!r} must be positive and finite.")
+    if type(loss.scale) in (np.ndarray, list) and (bad := np.less_equal(loss.scale, 0)).any():
+        raise ValueError(
+            f"{loss.name} must be positive, but is not at {first_position(bad)}. Mask that point."
+        )
     return loss.likelihood, loss.scale
 
 

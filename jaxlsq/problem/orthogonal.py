@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, float_type, is_traced, namespace, with_slope
 from jaxlsq.problem.axes import along_points
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.observations import Observations
 
+RESOLVED = 100
+"""sigma must be so many roundings of y, which then change the sse by under 0.01%."""
 STEPS = 8
 """Of Newton's method for a shift. It converges in half as many unless σx spans a bend."""
 FLATTEST = 0.2
@@ -83,16 +85,22 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
 
     y = xp.where(y == y, y, 0.0).astype(float, copy=False)
     sigmas = 1 / xp.where(weight == 0, 1, weight), xp.where(is_sound, sigma_x, np.nan)
+    # The distance reaches the solver as a change of y by so many sigmas.
+    least = RESOLVED * np.finfo(float_type()).eps * abs(y)
+    is_lost = (sigmas[0] < least) & (weight != 0)
+    if is_traced(is_lost):
+        sigmas = namespace(is_lost).where(is_lost, np.nan, sigmas[0]), sigmas[1]
+    elif is_lost.any():
+        raise ValueError(
+            f"sigma is lost in the rounding of y at {first_position(is_lost)}. If y is exact, a "
+            f"sigma of {10 * np.max(least):.0e} says so just as well."
+        )
     return Measured(*map(by_fit, (y, *sigmas)))
-
-
-def _with_slope(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any]:
-    return jax.jvp(function, (at,), (jnp.ones_like(at),))
 
 
 def _newton(curve: Callable[[Array], Array], points: Measured, shift: Array) -> tuple[Array, Array]:
     """The squared distance at a `shift`, times σy², and the step towards its minimum."""
-    (value, slope), (_, bend) = _with_slope(lambda shift: _with_slope(curve, shift), shift)
+    (value, slope), (_, bend) = with_slope(lambda shift: with_slope(curve, shift), shift)
     miss, stiffness = value - points.y, (points.sigma / points.sigma_x) ** 2
     straight = stiffness + slope**2
     curvature = jnp.maximum(straight + miss * bend, FLATTEST * straight)
@@ -125,7 +133,7 @@ def equivalent_values(
     if twice:
         step = _newton(curve, points, shift)[1]
         shift += step - lax.stop_gradient(step)
-    value, slope = _with_slope(curve, shift)
+    value, slope = with_slope(curve, shift)
     slope = slope if twice else lax.stop_gradient(slope)
     share = lax.rsqrt(1 + (slope * points.sigma_x / points.sigma) ** 2)
     return points.y + (value - points.y - slope * shift) * share

@@ -18,7 +18,7 @@ LEAST_EIGENVALUE = 1e-12
 
 
 def as_priors(given: Any) -> dict[Any, Any]:
-    """An earlier result becomes one entry: its names, to its values and covariance."""
+    """An earlier result becomes one entry: its names, to its values, covariance and labels."""
     if not hasattr(given, "cov_root"):
         if not isinstance(given, Mapping | None):
             raise TypeError(
@@ -29,17 +29,25 @@ def as_priors(given: Any) -> dict[Any, Any]:
     if not (given.batch_shape or is_traced(given.sse) or given.converged):
         raise ValueError("The fit that is given as priors did not converge.")
     mark = per_fit if given.batch_shape else common
-    return {given.names: (mark(given.values), mark(given.cov))}
+    # As a Series, the labels of a batch are held to those of y as any other argument's are.
+    labels = () if given._fit_labels is None else (given._fit_labels.to_series(),)
+    return {given.names: (mark(given.values), mark(given.cov), *labels)}
 
 
 def prior_rows(
-    priors: dict[Any, Any], free: Layout, held: Any, batch: tuple[int, ...], shared: tuple[int, ...]
+    priors: dict[Any, Any],
+    free: Layout,
+    held: Any,
+    batch: tuple[int, ...],
+    shared: tuple[int, ...],
+    wanted: Array,
 ) -> Array | None:
-    """`(B or 1, k, p + 1)`. `held` are the names that are fixed or tied."""
+    """`(B or 1, k, p + 1)`. `held` are the names that are fixed or tied; `wanted` is the mask."""
     if not priors:
         return None
     if isinstance(names := next(iter(priors)), tuple):
-        values, cov = map(bare, priors[names])
+        values, cov = map(bare, priors[names][:2])
+        names = tuple("" if name in held else name for name in names)
         return _of_earlier_fit(names, values, cov, free, batch, shared)
     for name, pair in priors.items():
         if name in held:
@@ -51,18 +59,20 @@ def prior_rows(
         flat_values({name: value(pair) for name, pair in priors.items()}, free, batch, 0, "prior")
         for value in (lambda pair: pair[0], lambda pair: pair[1], lambda _: 1.0)
     )
-    chosen = np.flatnonzero(has[0])
+    # A tied entry of an array is only a placeholder among the free parameters.
+    chosen = np.flatnonzero((has[0] != 0) & ~np.isin(free.names, [*held]))
     xp = namespace(mean, sd)
     mean, sd = xp.broadcast_arrays(mean[:, chosen], sd[:, chosen])
     is_sound = (sd > 0) & xp.isfinite(mean)
-    if not is_traced(is_sound) and not is_sound.all():
-        fit, i = np.argwhere(~is_sound)[0]
-        where = f" at {first_position(~is_sound[:, i].reshape(batch))}" if len(sd) > 1 else ""
+    is_bad = ~is_sound & np.reshape(wanted, (-1, 1)) if len(sd) > 1 else ~is_sound
+    if not is_traced(is_bad) and is_bad.any():
+        fit, i = np.argwhere(is_bad)[0]
+        where = f" at {first_position(is_bad[:, i].reshape(batch))}" if len(sd) > 1 else ""
         raise ValueError(
             f"The prior of {free.names[chosen[i]]}{where} is {mean[fit, i]} ± {sd[fit, i]}, but "
             "its mean must be finite and its sd positive. To hold a value, use fixed."
         )
-    inverse = xp.where(is_sound, 1 / sd, np.nan)[..., None]
+    inverse = 1 / xp.where(is_sound, sd, np.nan)[..., None]
     return xp.concatenate([np.eye(free.size)[chosen] * inverse, mean[..., None] * inverse], axis=2)
 
 
@@ -82,7 +92,7 @@ def _of_earlier_fit(
     if values.shape[:-1] not in ((), batch):
         raise ValueError(f"priors is a batch of shape {values.shape[:-1]}, and this is {batch}.")
     if len({i in shared for i in ours}) > 1:
-        raise ValueError("With shared, give the priors of shared and own parameters by name.")
+        raise ValueError("With shared, give the priors of shared and other parameters by name.")
     xp, count = namespace(values), len(ours)
     values = values[..., theirs].reshape(-1, count)
     cov = cov[..., theirs[:, None], theirs].reshape(-1, count, count)

@@ -48,6 +48,10 @@ class Data(NamedTuple):
     prior: Array | None = None
     """`(k, p + 1)`: rows [A | b], whose cost is |A θ - b|²."""
 
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        return self.lower, self.upper
+
     def decorrelated(self, values: Array) -> Array:
         """`(..., n)` values, mixed so that their noise is independent."""
         return values if self.whitener is None else values @ self.whitener.T

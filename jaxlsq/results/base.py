@@ -98,6 +98,11 @@ class Result:
         """χ², if the noise is known."""
         return self.sse if self.absolute_sigma else None
 
+    @property
+    def _least_squares(self) -> bool:
+        """Whether an F test between nested fits applies."""
+        return True
+
     def _linearize(self, x: Any) -> tuple[Array, Array]:
         """Predictions `(*batch, *points)` and their gradients `(*batch, *points, p)` at x."""
         raise NotImplementedError
@@ -114,6 +119,11 @@ class Result:
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
         """Flat `(low, high)` by `"profile"` or `"bootstrap"`."""
         raise NotImplementedError
+
+    @property
+    def _fit_labels(self) -> Any:
+        """A pandas index of the batch, if it has one."""
+        return None
 
     def _title(self, position: int) -> str:
         """What one fit of the flat batch is called."""
@@ -312,6 +322,15 @@ class Result:
         """Degrees of freedom of tests and intervals: infinite (normal) if the noise is known."""
         return self._xp.full(self.batch_shape, np.inf) if self.absolute_sigma else self.dof
 
+    def _dof_of(self, gradient: Array) -> Array:
+        """Those of quantities with these gradients `(*batch, *points, p)`, to broadcast."""
+        return self._test_dof[(..., *[None] * (gradient.ndim - 1 - len(self.batch_shape)))]
+
+    @property
+    def _parameter_dof(self) -> Array:
+        """`(*batch, p or 1)`."""
+        return self._test_dof[..., None]
+
     @property
     def _t(self) -> Array:
         t = wald.ratio(self.values, self.errors)
@@ -319,7 +338,7 @@ class Result:
 
     @property
     def _p(self) -> Array:
-        return wald.two_sided_p(self._t, self._test_dof[..., None])
+        return wald.two_sided_p(self._t, self._parameter_dof)
 
     @property
     def tvalues(self) -> Any:
@@ -340,7 +359,7 @@ class Result:
             return self._refit_interval(level, method, **options)
         if options:
             raise TypeError(f"Wald intervals take no {', '.join(options)}.")
-        half = wald.critical_value(level, self._test_dof)[..., None] * self.errors
+        half = wald.critical_value(level, self._parameter_dof) * self.errors
         return self.values - half, self.values + half
 
     def conf_int(
@@ -373,8 +392,11 @@ class Result:
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
         if method != "wald" or options:
             raise ValueError("Of a function, this kind of result has only plain Wald intervals.")
-        (values, errors), critical = self.derive(f), wald.critical_value(level, self._test_dof)
-        halves = jax.tree.map(lambda error: (critical.T * error.T).T, errors)
+        values, gradients = linearize_function(f, self.layout, self.values)
+        values = jax.tree.map(self._if_converged, values)
+        halves = jax.tree.map(
+            lambda g: wald.critical_value(level, self._dof_of(g)) * self._propagate(g), gradients
+        )
         return tuple(jax.tree.map(side, values, halves) for side in (operator.sub, operator.add))
 
     def _propagate(self, gradient: Array) -> Array:

@@ -25,7 +25,7 @@ BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
 STAYED = 1e-3
 """A bootstrap interval under this share of Wald's is taken to have no width."""
-MOST_OWN = 32
+MOST_PER_CURVE = 32
 """Up to so many parameters of the curves' own are profiled by global fits."""
 FROM_ZERO = 1e-3
 """The first distance for a parameter that has neither a size nor an error to go by."""
@@ -70,12 +70,15 @@ def profile_scales(result: Any, level: float) -> tuple[Array, Array, Array]:
 def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Array]:
     """Where the cost, minimised over the other parameters, rises by an F test's threshold."""
     cost, variance, critical = profile_scales(result, level)
+    each = by_fit(result, wald.critical_value(level, result._parameter_dof))
+    if each.shape[1] > 1:
+        critical = each[:, result._free]
     values, errors, roles = (
         by_fit(result, a) for a in (result.values, result.errors, result.roles)
     )
     guess = np.where(
         np.isfinite(errors),
-        errors * critical[:, None],
+        errors * each,
         np.where(values, abs(values) / 10, FROM_ZERO),
     )
     known = np.isfinite(values) & (roles != Role.FIXED) & (variance > 0)[:, None]
@@ -98,7 +101,7 @@ def _separate_profiles(problem: Problem, *each: Array) -> Array:
     for fits in (slice(i, i + block) for i in range(0, problem.count, block)):
         part = sent_ahead(problem.take(fits), repeats)
         ends[:, fits] = refits.profile(
-            refits.refitting(part), part.start, part.data[2:4], *(a[fits] for a in each)
+            refits.refitting(part), part.start, part.data.bounds, *(a[fits] for a in each)
         )
     return ends
 
@@ -114,8 +117,8 @@ def _global_profile(
     shared, good, shape = result.source.shared, by_fit(result, result.converged), first.shape
     is_shared, one = np.isin(np.arange(shape[1]), shared), np.argmax(good)
     values = np.where(good[:, None], problem.start, problem.start[one])
-    lower, upper = (np.broadcast_to(limit, shape) for limit in problem.data[2:4])
-    is_small = good.sum() * (~is_shared).sum() <= MOST_OWN
+    lower, upper = (np.broadcast_to(limit, shape) for limit in problem.data.bounds)
+    is_small = good.sum() * (~is_shared).sum() <= MOST_PER_CURVE
     followed = good[:, None] & ~is_shared & is_small
     followed[one, is_shared] = True
 
@@ -215,8 +218,9 @@ def bootstrap(
     check_count("samples", samples)
     problem, rng = result._problem().with_options(history=False), np.random.default_rng(seed)
     values, roles, dof = (by_fit(result, a) for a in (result.values, result.roles, result.dof))
-    tail = ndtr(-by_fit(result, wald.critical_value(level, result._test_dof)))
-    good = np.flatnonzero(by_fit(result, result.converged) & np.isfinite(tail))
+    test_dof = result._test_dof[..., None] if function else result._parameter_dof
+    tail = ndtr(-by_fit(result, wald.critical_value(level, test_dof)))
+    good = np.flatnonzero(by_fit(result, result.converged) & np.isfinite(tail).all(axis=1))
     if function:
         values = by_fit(result, flat_values(result, result.derive(function).value))
     low, high = np.full(values.shape, np.nan), np.full(values.shape, np.nan)
@@ -247,7 +251,7 @@ def bootstrap(
         # A refit that failed could lie anywhere, and one that ran off lies beyond all others.
         failed, middle[fits] = (status != Status.CONVERGED)[..., None], np.median(found, axis=1)
         loose, rose = found_roles == Role.UNDETERMINED, found > values[fits, None]
-        rank = np.floor(tail[fits] * (samples - 1)).astype(int)[:, None, None]
+        rank = np.floor(tail[fits] * (samples - 1)).astype(int)[:, None]
         for end, sign, outward in ((low, 1, ~rose), (high, -1, rose)):
             ordered = np.sort(np.where(failed | loose & outward, -np.inf, sign * found), axis=1)
             end[fits] = sign * np.take_along_axis(ordered, rank, axis=1)[:, 0]
@@ -258,7 +262,7 @@ def bootstrap(
         critical = by_fit(result, wald.critical_value(level, result._test_dof))[:, None]
         bias = critical * by_fit(result, result.cov_root)[..., -1]
         ends, free = _widened(np.stack([low, high]), middle, values, bias), result._free
-        ends[..., free] = np.clip(ends[..., free], *problem.data[2:4])
+        ends[..., free] = np.clip(ends[..., free], *problem.data.bounds)
         low, high = ends
     # Refits that all stay put, as at the place of a step or with no counts, have measured nothing.
     wald_low, wald_high = (by_fit(result, end) for end in result._interval(level))

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference import wald
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Problem
@@ -27,13 +29,39 @@ class Noise(NamedTuple):
     end: int
     loss: Any
     is_known: bool
-    spent: float
-    """Its share of the parameters."""
     has_sigma: bool
 
 
 @result_type
-class JointResult(FitResult):
+class _SeveralNoises(FitResult):
+    """A variance is a sum over the experiments, and is only as sure as their estimates of noise.
+
+    So each quantity has its own degrees of freedom, by Welch and Satterthwaite's rule.
+    """
+
+    shares: Array = None
+    """`(experiments, k, k)`: each one's share of the information, in the basis of `cov_root`."""
+    noise_dof: Array = None
+    """`(experiments,)`: their points less their leverage, or infinite if the noise is known."""
+
+    def _dof_of(self, gradient: Array) -> Array:
+        along = gradient @ self.cov_root
+        along = self._xp.nan_to_num(wald.ratio(along, wald.row_norms(along)[..., None]))
+        parts = self._xp.einsum("...i,eij,...j->...e", along, self.shares, along)
+        with np.errstate(divide="ignore"):
+            return 1 / (parts**2 / self.noise_dof).sum(axis=-1)
+
+    @property
+    def _parameter_dof(self) -> Array:
+        return self._dof_of(np.eye(self.layout.size, dtype=self.cov_root.dtype))
+
+    @property
+    def _test_dof(self) -> Array:
+        return self._parameter_dof.min(axis=-1)
+
+
+@result_type
+class JointResult(_SeveralNoises):
     """`sse` and `rmse` are in units of each experiment's noise. Values are dicts by experiment."""
 
     noises: tuple[Noise, ...] = dataclasses.field(default=(), metadata=STATIC)
@@ -49,9 +77,9 @@ class JointResult(FitResult):
         check_names("The index", [name], self, "experiments")
         i = [noise.name for noise in self.noises].index(name)
         with precision_of(self.solution):
-            return self._view(self.noises[i], self.levels[i])
+            return self._view(self.noises[i], self.levels[i], self.shares[i].trace())
 
-    def _view(self, noise: Noise, level: Array) -> "ExperimentResult":
+    def _view(self, noise: Noise, level: Array, leverage: Array) -> "ExperimentResult":
         whole, source, points = self._problem(), self.source, slice(noise.first, noise.end)
         joint: Any = source.model.function
         x = next(member.x for member in joint.members if member.name == noise.name)
@@ -80,11 +108,16 @@ class JointResult(FitResult):
         objective = Objective(problem.form, problem.data._replace(y=data.y[0]))
         sse, count = (objective.residuals(values) ** 2).sum(), objective.used.sum()
         cost = objective.weigh(values).cost if options.is_scored else sse
-        figures = {"sse": sse, "cost": cost, "n_obs": count, "dof": count - round(noise.spent)}
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(FitResult)}
+        figures = {
+            "sse": sse,
+            "cost": cost,
+            "n_obs": count,
+            "dof": count - leverage.round().astype(count.dtype),
+        }
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(_SeveralNoises)}
         fields |= {name: self._xp.asarray(value)[()] for name, value in figures.items()}
         fields |= FitResult.context_of(setup) | {"absolute_sigma": noise.is_known}
-        return ExperimentResult(**fields, level=level, joint_dof=self._test_dof)
+        return ExperimentResult(**fields, level=level)
 
     @property
     def _misfit(self) -> Array | None:
@@ -109,19 +142,14 @@ class JointResult(FitResult):
 
 
 @result_type
-class ExperimentResult(FitResult):
+class ExperimentResult(_SeveralNoises):
     level: Array
-    joint_dof: Array
 
     @property
     def rmse(self) -> Array:
         """The estimate of this experiment's noise, by which it was weighted."""
         is_estimated = not self.absolute_sigma or self.source.options.loss in ROBUST_LOSSES
         return self._if_converged(self.level) if is_estimated else super().rmse
-
-    @property
-    def _test_dof(self) -> Array:
-        return self.joint_dof
 
     def _check_refits(self, what: str) -> None:
         raise ValueError(f"Ask the whole of a joint fit for {what}, and not one experiment.")

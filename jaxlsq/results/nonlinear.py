@@ -271,7 +271,6 @@ class FitResult(Predicting):
 
     @property
     def _least_squares(self) -> bool:
-        """Whether an F test between nested fits applies."""
         return self.source.options.loss == "squared"
 
     def _need_eager(self, what: str) -> None:
@@ -360,6 +359,10 @@ class FitResult(Predicting):
         if self.batch_shape:
             return curve_plots.plot_batch(self, kind, ax)
         return curve_plots.plot_one(self, kind, ax, level)
+
+    @property
+    def _fit_labels(self) -> Any:
+        return self.source.labels.fits
 
     def _one(self, position: int) -> "FitResult":
         return self[np.unravel_index(position, self.batch_shape)]

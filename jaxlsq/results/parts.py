@@ -230,6 +230,10 @@ class GroupsResult(PartedResult):
         return ((group, self._one(i)) for i, group in enumerate(self.groups))
 
     @property
+    def _fit_labels(self) -> Any:
+        return self.groups
+
+    @property
     def shared(self) -> Any:
         """The parameters common to all groups; see `FitResult.shared`."""
         return self._part(self.parts[0]).shared

@@ -141,9 +141,8 @@ class Predicting(Result):
 
     @property
     def _flat_fitted(self) -> Array:
-        return (self._at(None) if "measured" in self.per_fit else self._evaluate(self._problem()))[
-            0
-        ]
+        found = self._at(None) if "measured" in self.per_fit else self._evaluate(self._problem())
+        return found[0]
 
     @property
     @over_outer_axes
@@ -193,8 +192,9 @@ class Predicting(Result):
             slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
         spread = self._propagate(slopes)
         if kind == "prediction":
-            spread = self._xp.hypot(spread, statistics.new_noise(self, x, sigma, centre, outputs))
-        half = wald.critical_value(level, self._test_dof)[..., None] * spread
+            centre, noise = statistics.new_noise(self, x, sigma, centre, outputs)
+            spread = self._xp.hypot(spread, noise)
+        half = wald.critical_value(level, self._dof_of(slopes)) * spread
         return outputs.unflatten(centre - half), outputs.unflatten(centre + half)
 
     band.__doc__ = Result.band.__doc__

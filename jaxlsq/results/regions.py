@@ -46,7 +46,7 @@ def _followed(
 
         limits = [
             np.c_[np.broadcast_to(limit, some.start.shape), last[lanes]]
-            for limit, last in zip(some.data[2:4], room, strict=True)
+            for limit, last in zip(some.data.bounds, room, strict=True)
         ]
         distance = np.c_[np.full(some.start.shape, np.nan), first[lanes]]
         cost, variance, critical = (array[fits[lanes]] for array in each)
@@ -140,7 +140,7 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
     rays = (np.c_[np.cos(angles), np.sin(angles)] @ np.linalg.cholesky(cov_root).mT).reshape(-1, 2)
     fits = np.arange(problem.count).repeat(RAYS)
     box = np.array(
-        [np.broadcast_to(a, problem.start.shape)[fits][:, pair] for a in problem.data[2:4]]
+        [np.broadcast_to(a, problem.start.shape)[fits][:, pair] for a in problem.data.bounds]
     )
     with np.errstate(divide="ignore", invalid="ignore"):
         to_bounds = np.where(rays == 0, [[[-np.inf]], [[np.inf]]], (box - centre[fits]) / rays)
@@ -148,7 +148,7 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
 
     def refit(lanes: Array, part: Problem, along: Array) -> Any:
         held = np.clip(centre[fits[lanes]] + along[:, None] * rays[lanes], *box[:, lanes])
-        lower, upper = (np.array(np.broadcast_to(a, part.start.shape)) for a in part.data[2:4])
+        lower, upper = (np.array(np.broadcast_to(a, part.start.shape)) for a in part.data.bounds)
         lower[:, pair] = upper[:, pair] = held
         part = part.with_per_fit(lower=lower, upper=upper)
         return solve_eagerly(part.with_start(np.clip(part.start, lower, upper)))[0]

@@ -159,11 +159,13 @@ def _default_sigma(result: Any, x: Any) -> Array:
     raise ValueError("The fit was weighted, so a prediction band needs sigma= for the new points.")
 
 
-def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) -> Array:
-    """`(*batch, n)`: the standard deviation of a new observation about the curve."""
+def new_noise(
+    result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs
+) -> tuple[Array, Array]:
+    """`(*batch, n)`: the mean of a new observation on the curve, and its standard deviation."""
     xp, loss, batch = result._xp, result.source.options.loss, result.batch_shape
     if loss == "poisson":
-        return xp.sqrt(xp.maximum(centre, 0))
+        return centre, xp.sqrt(xp.maximum(centre, 0))
     if sigma is None:
         sigma = _default_sigma(result, x)
     else:
@@ -180,12 +182,12 @@ def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) 
             raise ValueError(
                 f"The noise of a {loss} likelihood is not known, so it has no such band."
             )
-        return xp.sqrt(variance)
+        return loss.expected(centre, sigma), xp.sqrt(variance)
     if result.absolute_sigma:
-        return sigma
+        return centre, sigma
     if result.source.shared and batch:
-        return sigma * xp.sqrt(ratio(result.shared.sse, result.pooled_dof))
-    return sigma * xp.asarray(result.rmse)[..., None]
+        return centre, sigma * xp.sqrt(ratio(result.shared.sse, result.pooled_dof))
+    return centre, sigma * xp.asarray(result.rmse)[..., None]
 
 
 def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:

@@ -1,12 +1,13 @@
 """Models, losses and indexes as plain values, and back. A user's function is not stored."""
 
 import dataclasses
+import datetime
 from typing import Any
 
 import numpy as np
 
 from jaxlsq.inference import likelihoods
-from jaxlsq.models import base, curves, peaks
+from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.options import loss_and_sigma
@@ -28,6 +29,7 @@ _READY = {
     "gaussian2d": peaks.Gaussian2d,
 }
 """By their names in a file, which must not change when the classes' do."""
+_CLOCKS = ("datetime", "date", "time")
 _PAIRS = {"sum": base.Sum, "product": base.Product}
 _LIKELIHOODS = {
     "rician": likelihoods.Rician(),
@@ -64,18 +66,20 @@ def describe_model(model: Any) -> dict[str, Any]:
     return {"kind": "function", "name": getattr(model, "__name__", type(model).__name__)}
 
 
-def model_of(stored: dict[str, Any], given: Any = None) -> Any:
+def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
     """The model, or the one that is `given` in its place: for a joint fit, a dict by experiment."""
     if (kind := stored["kind"]) == "joint":
         if not isinstance(given, dict | None):
             raise TypeError("For a joint fit, model must be a dict by experiment.")
         members = (
-            Member(**m | {"function": model_of(m["function"], (given or {}).get(m["name"]))})
+            Member(
+                **m | {"function": model_of(m["function"], (given or {}).get(m["name"]), m["x"])}
+            )
             for m in stored["members"]
         )
         return Joint(tuple(members), stored["only"])
-    if given is not None and not isinstance(given, str):
-        return given
+    if given is not None:
+        return as_model(given, x)
     if kind in _READY:
         return _READY[kind](stored["name"], tuple(stored["names"]), stored["unit"])
     if kind in _PAIRS:
@@ -118,17 +122,43 @@ def describe_options(options: Any) -> dict[str, Any]:
     }
 
 
+def _describe_label(label: Any) -> Any:
+    """One of a kind that is not listed here becomes text."""
+    import pandas as pd
+
+    label = label.item() if isinstance(label, np.generic) else label
+    if isinstance(label, pd.Interval):
+        return {
+            "interval": [_describe_label(label.left), _describe_label(label.right), label.closed]
+        }
+    if isinstance(label, pd.Period):
+        return {"period": [str(label.start_time), label.freqstr]}
+    for kind in _CLOCKS:
+        if isinstance(label, getattr(datetime, kind)):
+            return {kind: [label.isoformat()]}
+    return label if isinstance(label, str | int | float | None) else str(label)
+
+
+def _label_of(stored: Any) -> Any:
+    import pandas as pd
+
+    if not isinstance(stored, dict):
+        return stored
+    ((kind, parts),) = stored.items()
+    makers = {"interval": pd.Interval, "period": pd.Period, "datetime": pd.Timestamp}
+    makers |= {"date": datetime.date.fromisoformat, "time": datetime.time.fromisoformat}
+    return makers[kind](*map(_label_of, parts))
+
+
 def describe_index(index: Any) -> dict[str, Any] | None:
-    """A pandas index. Labels that are no numbers, times or text become text."""
+    """A pandas index."""
 
     def level(values: Any) -> dict[str, Any]:
         zone = getattr(values, "tz", None)
         array = np.asarray(values.tz_convert(None) if zone else values)
         if not array.dtype.hasobject:
             return {"values": array, "zone": zone and str(zone)}
-        plain = (v.item() if isinstance(v, np.generic) else v for v in array)
-        labels = [v if isinstance(v, str | int | float | None) else str(v) for v in plain]
-        return {"values": labels, "zone": None}
+        return {"values": [*map(_describe_label, array)], "zone": None}
 
     if index is None:
         return None
@@ -145,7 +175,9 @@ def index_of(stored: dict[str, Any] | None) -> Any:
     levels = [
         pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(each["zone"])
         if each["zone"]
-        else pd.Index(each["values"])
+        else pd.Index(
+            [*map(_label_of, each["values"])] if type(each["values"]) is list else each["values"]
+        )
         for each in stored["levels"]
     ]
     whole = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]

@@ -25,6 +25,8 @@ from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.layout import Layout
 
 CHECKED_FITS, CHECKED_POINTS = 4, 1024
+MOST_SLACK = 1e-4
+"""In single precision, the share of their size by which a model's values may differ."""
 NUDGE = 0.01
 """The share by which the parameters are moved for the second check of each fit."""
 
@@ -51,7 +53,7 @@ def describe(result: FitResult) -> dict[str, Any]:
         fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
         nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(NUDGE, 2 * NUDGE, problem.form.size)
         limits = (
-            np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data[2:4])
+            np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data.bounds)
         )
         params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.form.dtype)
         check = {"fits": fits, "params": params, "values": _fingerprint(problem, fits, params)}
@@ -82,7 +84,8 @@ def describe(result: FitResult) -> dict[str, Any]:
 
 def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict[str, Any]:
     """The context of a `FitResult`. `given` has the `model`, `tied` and `loss` of `load`."""
-    function, tied = descriptions.model_of(stored["model"], given["model"]), {}
+    x = stored["per_fit"].get("x", stored["x"])
+    function, tied = descriptions.model_of(stored["model"], given["model"], x), {}
     for name, text in stored["tied"].items():
         tie = text or (given["tied"] or {}).get(name)
         if tie is None:
@@ -115,7 +118,7 @@ def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict
         if problem.points != data.y.shape[1] or not agree(
             _fingerprint(problem, check["fits"], check["params"]),
             check["values"],
-            np.finfo(dtype).eps ** SLACK_POWER,
+            min(np.finfo(dtype).eps ** SLACK_POWER, MOST_SLACK),
         ):
             raise ValueError("The model is not the one that was fitted: it gives other values.")
     setup = Setup(

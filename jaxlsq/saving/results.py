@@ -18,7 +18,8 @@ from jaxlsq.results.parts import GroupsResult, Part, PartedResult
 from jaxlsq.saving import container, descriptions, problems
 from jaxlsq.saving.container import NotPlainError
 from jaxlsq.saving.descriptions import NotGivenError
-from jaxlsq.saving.estimates import BareResult
+from jaxlsq.saving.estimates import BareResult, Stored
+from jaxlsq.status import Role
 from jaxlsq.tracing.layout import Layout
 
 _ESTIMATES = {
@@ -36,6 +37,7 @@ _STATISTICS = {
     "parameter_count": "_parameter_count",
     "chi2": "_misfit",
     "test_dof": "_test_dof",
+    "parameter_dof": "_parameter_dof",
     "is_least_squares": "_least_squares",
 }
 """By their names in a file."""
@@ -63,16 +65,17 @@ def save(result: Any, path: str | os.PathLike[str], data: bool) -> None:
         "names": [*result.names],
         "structure": structure if _is_plain(structure) else dict.fromkeys(result.names, 0.0),
         "estimates": {key: getattr(result, name) for key, name in _ESTIMATES.items()},
-        "statistics": {key: getattr(result, name, True) for key, name in _STATISTICS.items()},
+        "statistics": {key: getattr(result, name) for key, name in _STATISTICS.items()},
         "further": {name: getattr(result, name, None) for name in _FURTHER},
         "heading": result._heading(),
         "notes": result._notes(),
         "figures": {} if result.batch_shape else result._statistics(),
         "options": descriptions.describe_options(first.source.options) if is_curve else {},
         "starts": starts and {k: v for k, v in vars(starts).items() if k != "layout"},
-        "groups": descriptions.describe_index(
-            result.groups if isinstance(result, GroupsResult) else None
-        ),
+        "labels": descriptions.describe_index(result._fit_labels),
+        "is_grouped": isinstance(result, GroupsResult),
+        "shared": first.shared._asdict() if is_curve and first.source.shared else None,
+        "null_space": result._null_space() if (result.roles == Role.UNDETERMINED).any() else None,
     }
     is_whole = data and is_curve and first.source.args is None and _is_plain(structure)
     if is_whole and not isinstance(result, ExperimentResult):
@@ -87,7 +90,9 @@ def _with_data(result: Any) -> dict[str, Any]:
         return {
             "problem": problems.describe(result),
             "experiments": joint,
-            "levels": getattr(result, "levels", None),
+            "noise": {
+                name: getattr(result, name, None) for name in ("levels", "shares", "noise_dof")
+            },
         }
     # Data on disk are read and written one part at a time.
     parts = (
@@ -129,16 +134,10 @@ def load(
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
         return BareResult(
-            **fields, stored=_Stored(content | {"problem": None, "parts": None, "lack": lack})
+            **fields, stored=Stored(content | {"problem": None, "parts": None, "lack": lack})
         )
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
-
-
-class _Stored(dict):
-    """Hashable, as the static part of a result must be."""
-
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
 
 def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any]) -> Result:
@@ -161,14 +160,14 @@ def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any
             Noise(**each | {"loss": descriptions.loss_of(each["loss"], given["loss"])})
             for each in content["experiments"]
         )
-        return JointResult(**fields, noises=noises, levels=content["levels"])
+        return JointResult(**fields, noises=noises, **content["noise"])
     parts = (
         Part(part["fits"], each.copy) for part, each in zip(content["parts"], contexts, strict=True)
     )
     names = {field.name for field in dataclasses.fields(PartedResult)}
     fields = fields | {name: value for name, value in further.items() if name in names}
     fields |= {"sums": None, "loss": contexts[0]["source"].options.loss, "parts": tuple(parts)}
-    if content["groups"] is None:
+    if not content["is_grouped"]:
         return PartedResult(**fields)
-    groups, index = (descriptions.index_of(content[name]) for name in ("groups", "index"))
+    groups, index = (descriptions.index_of(content[name]) for name in ("labels", "index"))
     return GroupsResult(**fields, groups=groups, index=index, rows=tuple(content["rows"]))

@@ -48,7 +48,7 @@ def solve_shared(
     """
     still, start = lax.stop_gradient((data := form.widened(data), start))
     given = Pooled(form, still, shared, mapper)
-    n_obs, failure = given.each(partial(_screen, given.per_curve), start)
+    n_obs, failure = given.each(partial(_screen, ~given.is_shared), start)
     failure = jnp.where(chosen, failure, Status.MASKED)
     active = failure == Status.CONVERGED
 
@@ -136,10 +136,10 @@ def _sums(curve: Objective, params: Array) -> ResidualSums:
     return curve.total(lambda block: ResidualSums.of(block, params))
 
 
-def _screen(per_curve: np.ndarray, curve: Objective, start: Array) -> tuple[Array, Array]:
+def _screen(is_per_curve: np.ndarray, curve: Objective, start: Array) -> tuple[Array, Array]:
     """A curve's number of points; and why it must be left out, or `CONVERGED` if it need not."""
     count = curve.sizes.count
-    enough = count >= jnp.maximum(jnp.sum((curve.lower < curve.upper)[per_curve]), 1)
+    enough = count >= jnp.maximum(jnp.sum((curve.lower < curve.upper) & is_per_curve), 1)
     finite = jnp.isfinite(_cost(curve, start) + start.sum())
     failure = jnp.where(finite, Status.CONVERGED, Status.NON_FINITE)
     failure = jnp.where(enough, failure, Status.TOO_FEW_POINTS)

@@ -1,6 +1,7 @@
 """What can be proved about a model by reading its program. When in doubt the answer is no."""
 
 import dataclasses
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -40,6 +41,14 @@ MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
 
 
+def primitives_in(op: Any) -> Iterator[str]:
+    """The name of an operation, and those of all the operations inside it."""
+    yield op.primitive.name
+    for jaxpr in jaxprs_in_params(op.params):
+        for inner in jaxpr.eqns:
+            yield from primitives_in(inner)
+
+
 @lru_cache(maxsize=32)
 def is_plain(program: Program) -> bool:
     """Whether the program is straight-line array code, which is cheap to trace many times."""
@@ -50,14 +59,7 @@ def is_plain(program: Program) -> bool:
 @lru_cache(maxsize=32)
 def calls_library(program: Program) -> bool:
     """Whether it has an FFT or a factorisation, which on the CPU wait for XLA's thread pool."""
-
-    def found(ops: Any) -> bool:
-        return any(
-            op.primitive.name in _LIBRARY or any(found(j.eqns) for j in jaxprs_in_params(op.params))
-            for op in ops
-        )
-
-    return found(program.ops)
+    return any(name in _LIBRARY for op in program.ops for name in primitives_in(op))
 
 
 @lru_cache(maxsize=32)

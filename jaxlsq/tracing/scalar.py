@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxlsq.arrays import Array, is_traced
+from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import Traced, remembered, trace
+
+_CORNERS = frozenset({"abs", "sign", "max", "min", "clamp", "select_n", "sqrt", "cond"})
 
 
 class ScalarFunction:
@@ -40,6 +43,12 @@ class ScalarFunction:
         program, inputs = self._traced()[:2]
         one = jnp.vectorize(lambda *args: program(args, inputs)[0])
         return one(*arrays).astype(arrays[0].dtype)
+
+    @property
+    def has_corners(self) -> bool:
+        """Whether its slope may jump."""
+        names = (name for op in self._traced().program.ops for name in primitives_in(op))
+        return not _CORNERS.isdisjoint(names)
 
     @cached_property
     def _key(self) -> Hashable:

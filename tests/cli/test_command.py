@@ -244,6 +244,7 @@ def test_shared_parameters_are_one_for_all_groups(run):
         ("--prior k=1", 1, "NAME=MEAN:SD"),
         ("--prior k=1:0", 1, "positive"),
         ("--tie a=c --tie c=a", 1, "circ"),
+        ("--tie k=1/sd", 1, "sd, which is a column"),
         ("--start k=-1 --bounds k=0:", 1, "--start of k is -1.0, outside"),
         ("--max-steps 1", 1, "a larger --max-steps"),
     ],

@@ -1,12 +1,12 @@
 """Runs a jaxpr over `Lazy` arrays of nodes. Models and the solver both go through this."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
 from jaxlsq.backends.fused import moves, scalars
 from jaxlsq.backends.fused.complexes import choose
@@ -18,14 +18,6 @@ CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_j
 _OTHERS = ("select_n", "iota", "dot_general", "scan", "cond", "argmax", "argmin")
 PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, CALLS, _OTHERS)
 """Those that a model may use."""
-
-
-def primitives_in(op: Any) -> Iterator[str]:
-    """The name of an operation, and those of all the operations inside it."""
-    yield op.primitive.name
-    for jaxpr in jaxprs_in_params(op.params):
-        for inner in jaxpr.eqns:
-            yield from primitives_in(inner)
 
 
 def scan_operands(eqn: Any, args: Sequence[Lazy]) -> tuple[Sequence[Lazy], ...]:

@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxlsq.backends.fused import mixing, processor, scalars
 from jaxlsq.backends.fused.graph import Graph
-from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter, primitives_in
+from jaxlsq.backends.fused.interpret import PRIMITIVES, Interpreter
 from jaxlsq.backends.fused.lazy import Lazy, UnsupportedError, all_entries
 from jaxlsq.backends.fused.points import CACHED_READINGS, TOO_LARGE, PointReader, Reading
 from jaxlsq.backends.fused.whole import WholeCurve, read_whole
 from jaxlsq.inference.likelihoods import Likelihood, Mixed
 from jaxlsq.problem.problem import Form
+from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.program import Program
 
 MOST_OPERATIONS, MOST_WITH_ASSIGNMENTS = 4_000, 40_000
