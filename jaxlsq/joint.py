@@ -16,7 +16,7 @@ from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.batch.driver import Outcome, solve_setup
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference import losses
-from jaxlsq.inference.likelihoods import Mixed
+from jaxlsq.inference.likelihoods import FAINT, Likelihood, Mixed
 from jaxlsq.inference.wald import ratio
 from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
@@ -184,6 +184,18 @@ def _level(noise: Noise, residual: Array, used: Array, dof: Array) -> Array:
     return xp.sqrt(residual @ residual / dof)
 
 
+def _precision(noise: Noise, values: Array, weight: Array) -> Array:
+    """What a likelihood multiplies its weighted slopes by. It is zero if that is not known."""
+    xp = namespace(values, weight)
+    if noise.loss == "poisson":
+        return xp.maximum(values, FAINT) ** -0.5
+    if not isinstance(noise.loss, Likelihood):
+        return xp.ones_like(values)
+    scale = 1 / xp.where(weight != 0, weight, 1)
+    variance = noise.loss.variance(values, scale)
+    return 0 * scale if variance is None else xp.nan_to_num(ratio(scale, xp.sqrt(variance)))
+
+
 def _reweighted(
     setup: Setup, request: Request, noises: tuple[Noise, ...]
 ) -> tuple[Setup, Outcome, _Estimate]:
@@ -230,7 +242,11 @@ def _reweighted(
             basis = xp.nan_to_num(
                 slopes[0] @ solution.cov_root[0] / xp.sqrt(variance), False, 0, 0, 0
             )
-        shares = xp.stack([basis[span].T @ basis[span] for span in spans])
+            bases = [
+                basis[s] * _precision(n, values[0, s], at.data.weight[s])[:, None]
+                for n, s in zip(noises, spans, strict=True)
+            ]
+        shares = xp.stack([each.T @ each for each in bases])
         dof = xp.maximum(counts - xp.trace(shares, axis1=1, axis2=2), LEAST_DOF)
         found = levels_of(values[0], dof)
         found = xp.where(found == found, xp.maximum(found, LEAST_NOISE * spreads), levels)

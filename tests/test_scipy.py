@@ -402,6 +402,7 @@ def test_scipys_least_squares_examples():
     assert_same_result(parts, (0.1, 0.1), bounds=([0, 0], [1, 1]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan", cubic_loss])
 def test_losses(loss):
     options, y = {"loss": loss, "f_scale": 0.1}, changed(Y, 4)
@@ -411,6 +412,7 @@ def test_losses(loss):
         assert_like_scipy(lsq.blackbox(decay), X, y, (5, 0.28), method="trf", **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fun", "size", "option"),
     [

@@ -83,12 +83,12 @@ def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: flo
         points(ax, panel.x, series.y, color=f"C{i}")
         if series.bars is not None or sigma_x is not None:
             look = {
+                "elinewidth": 0.9,
+                "zorder": 1,
                 "alpha": 0.6 if len(panel.x) < 100 else 0.25,
                 "rasterized": len(panel.x) >= MANY,
             }
-            ax.errorbar(
-                panel.x, series.y, series.bars, sigma_x, "none", f"C{i}", 0.9, zorder=1, **look
-            )
+            ax.errorbar(panel.x, series.y, series.bars, sigma_x, "none", ecolor=f"C{i}", **look)
         colour, dashes = f"C{i + is_one}", "-" if result.converged else ":"
         label = None if is_one else series.name
         ax.plot(panel.grid[order], series.line[order], dashes, color=colour, label=label, zorder=3)

@@ -190,6 +190,7 @@ def test_repeated_models_are_numbered():
     assert names[::3] == ("lorentzian1_height", "lorentzian2_height", "c0")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.name != "posix", reason="permission bits")
 def test_a_second_run_reuses_the_private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXLSQ_CACHE", str(store := tmp_path / "cache"))

@@ -90,6 +90,7 @@ def test_intervals_by_refits_are_near_walds():
         )
 
 
+@pytest.mark.long
 def test_the_gradient_is_that_of_differences():
     (x, y), move = simulated(), np.cos(3 * X)
 

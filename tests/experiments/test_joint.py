@@ -26,6 +26,7 @@ def simulated(seed=0):
     return rng.normal(rise(T1, 2, 0.7), 0.05), rng.poisson(fall(T2, 50, 0.7)) * 1.0
 
 
+@pytest.mark.long
 def test_gaussian_and_poisson_experiments_have_their_joint_maximum():
     y, counts = simulated()
 
@@ -67,12 +68,18 @@ def test_each_noise_is_estimated_so_units_do_not_matter(loss):
     np.testing.assert_allclose([scaled.values, scaled.errors], [fit.values, fit.errors], rtol=1e-5)
     noise = abs(np.delete(fit["fall"].residuals, 3))
     level = np.median(noise) / 0.67449 if loss == "huber" else np.sqrt(np.mean(noise**2))
-    assert fit["fall"].rmse == pytest.approx(level * np.sqrt(39 / (39 - 1.5)), 1e-4)
+    # Its leverage is its own parameter, and its share of what is known of k.
+    b, k = fit.params["b"], fit.params["k"]
+    slopes = np.delete(np.c_[fall(T2, 1, k), -T2 * fall(T2, b, k)], 3, 0) / fit["fall"].rmse
+    own = [fit.names.index(name) for name in "bk"]
+    leverage = np.trace(slopes @ fit.cov[np.ix_(own, own)] @ slopes.T)
+    assert fit["fall"].rmse == pytest.approx(level * np.sqrt(39 / (39 - leverage)), 1e-4)
     assert fit["rise"].rmse == pytest.approx(0.05, 0.3)
     assert abs(fit.params["k"] - 0.7) < 3 * fit.stderr["k"] < 0.05
     assert "fall: noise estimated" in fit.summary()
 
 
+@pytest.mark.long
 def test_intervals_cover():
     rng, hits = np.random.default_rng(0), 0
     for _ in range(400):
@@ -96,6 +103,7 @@ def test_ties_priors_bounds_and_guesses():
     assert fit.stderr["ratio"] == pytest.approx(1e-4, 0.02)
 
 
+@pytest.mark.long
 def test_the_gradient_is_that_of_differences():
     y, other = simulated()
 

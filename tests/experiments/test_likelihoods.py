@@ -111,6 +111,7 @@ def test_the_scale_may_be_a_column_or_a_data_array():
     np.testing.assert_allclose([groups.values, labelled.params], [expected] * 2, rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["rician", "function"])
 def test_the_gradient_is_that_of_differences(name):
     def rate(by):

@@ -31,6 +31,7 @@ def with_noise(y, sigma):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_fit_is_iminuits_constrained_one(backend):
     y = curves()
@@ -93,6 +94,7 @@ def test_each_fit_has_its_own_prior_and_the_intervals_cover():
     np.testing.assert_allclose(twice.errors / once.errors, 0.5**0.5, 1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("known", [KNOWN, {}])
 def test_a_shared_parameter_has_its_prior_once(known):
     ys = curves(3)
@@ -107,6 +109,7 @@ def test_a_shared_parameter_has_its_prior_once(known):
     assert_agrees(fits[0], expected[:, [1, 0, 4]], 1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["squared", "huber", "poisson"])
 def test_the_gradient_by_a_prior_is_that_of_differences(loss):
     def fit(mean):

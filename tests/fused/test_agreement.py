@@ -127,6 +127,7 @@ def test_values_and_slopes(seed):
         np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(GROUPS))
 def test_values_and_slopes_at_odd_numbers(seed):
     model = random_model(seed, chained=False)
@@ -187,6 +188,7 @@ def test_fits_of_random_models(seed):
     assert_same_fits(lambda **backend: lsq.fit_many(model, POINTS, ys, start, **backend))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -211,6 +213,7 @@ def test_options(options):
     assert_same_fits(lambda **backend: lsq.fit_many(decay, X, ys, p0, **options, **backend))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "points"), [(7, 40), (14, 300)])
 def test_factorisations_that_are_loops(size, points):
     """One fit, and a batch in which every other fit lacks the rank for the normal equations."""

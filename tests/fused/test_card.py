@@ -80,6 +80,7 @@ def spoilt(count, x=X):
     return ys
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -103,6 +104,7 @@ def test_a_warp_for_each_fit_of_many_parameters():
     assert_same(*on_both(lambda: lsq.fit_many(load.model, x, ys, load.start), cuda.WARP), 1e-8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("points", "loss"), [(1025, "huber"), (8300, "squared")])
 def test_a_warp_for_each_long_curve(points, loss):
     x = np.linspace(0, 5, points)
@@ -167,6 +169,7 @@ def test_little_crosses_the_bus(dtype, sent):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-9)
 
 
+@pytest.mark.long
 def test_guesses_starts_and_refits_stay_on_the_card(sent, monkeypatch):
     monkeypatch.setattr(devices, "WORTH_KEEPING", 1000)
     monkeypatch.setattr("jaxlsq.problem.guesses.LARGE_CHUNK_POINTS", 1024)
@@ -215,6 +218,7 @@ def wrong(*args, launch=cuda.launch if HAS_CARD else emulator.launch):
     return [params * 1.01, *rest]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("launch", "reason"),
     [(refusing, r"could not be launched on .*INVALID_PTX\)"), (wrong, "differed from the CPU's")],
@@ -238,6 +242,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(launch, reason, monkeypatch):
     assert_agrees(fit[8], scipy_fit(ys[8]), 1e-3)
 
 
+@pytest.mark.long
 def test_what_a_card_leaves_to_xla(monkeypatch):
     x = np.linspace(0, 5, 70_000)
     with on_card() as launched:
@@ -248,6 +253,7 @@ def test_what_a_card_leaves_to_xla(monkeypatch):
     assert not launched
 
 
+@pytest.mark.long
 def test_the_report_on_a_card():
     with on_card():
         row = card_report.measure("spot, uint16 counts", fits=4)

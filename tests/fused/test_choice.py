@@ -76,7 +76,11 @@ def endless(x, a, k, c):
         (decay, {"history": True}, "history"),
         (decay, {"method": "gd"}, "first-order"),
         (decay, {"y_cov": np.eye(32)}, "y_cov"),
-        (lambda x, c: jnp.polyval(c, x), {"p0": {"c": np.ones(33)}}, "33 parameters"),
+        (
+            lambda x, c: jnp.polyval(c, x),
+            {"p0": {"c": np.ones(33)}, "fixed": {"c[0]": 0}},
+            "33 parameters",
+        ),
     ],
 )
 def test_insisting_on_the_kernel_gives_the_reason(model, options, reason):
@@ -89,6 +93,7 @@ def test_an_unknown_back_end_is_refused():
         lsq.fit(decay, X, Y, P0, backend="cuda")
 
 
+@pytest.mark.long
 def test_a_slope_that_is_not_finite_is_handed_to_xla():
     def root(x, a, c):
         return np.sqrt(a) * x + c

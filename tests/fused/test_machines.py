@@ -40,6 +40,7 @@ def use(monkeypatch):
     run._recipe.cache_clear()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("bits", [512, 256, 128])
 def test_every_width_of_vector_gives_the_same_fits(bits, use):
     if (narrow := narrowed(bits)) is None:

@@ -90,6 +90,7 @@ MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_values_slopes_and_fits(name):
     model, truth = MODELS[name], (2.0, 0.8)

@@ -52,6 +52,7 @@ def test_values_and_slopes_are_xlas(name):
         np.testing.assert_allclose(ours, theirs, rtol=1e-13, atol=1e-14)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", ["open grid", "interleaved", "joined", "complex", "complex and real", "peak of one"]
 )

@@ -23,6 +23,7 @@ FITS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FITS)
 def test_values_and_derivatives_match_eager_calls(name):
     data = simulate(25, 2)
@@ -83,6 +84,7 @@ def test_one_bad_row_under_vmap_in_float32():
     close(omitted, lsq.ols_many(X, Y).values, 1e-5)
 
 
+@pytest.mark.long
 def test_robust_under_vmap_in_float32():
     X, y, _ = simulate(40, 1)
     Y = np.stack([y, np.where(np.arange(40) < 10, 100, y)])

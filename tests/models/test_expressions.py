@@ -7,7 +7,8 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.models import as_model, expression, expressions
+from jaxlsq.models import as_model, expression
+from jaxlsq.problem import expressions
 
 X = np.linspace(0.1, 0.9, 5)
 

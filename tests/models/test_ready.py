@@ -39,6 +39,7 @@ SAMPLED = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SAMPLED)
 def test_guesses_are_about_as_good_as_the_truth(name):
     """Without the cost of compiling a fit: the start leaves little more than the noise."""
@@ -103,6 +104,7 @@ def test_like_terms_are_in_order_unless_the_user_has_placed_them():
     assert list(placed.values()) == pytest.approx([5, 7, 0.6, 1, 2, 0.3], rel=1e-3)
 
 
+@pytest.mark.long
 def test_hill_at_zero_dose_and_in_single_precision():
     dose = np.array([0, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5])
     y = 10 + 80 / (1 + dose / 1e-7)

@@ -142,6 +142,7 @@ def test_beyond_memory_the_errors_asked_for_are_solved_for(errors_in_x, monkeypa
         _ = fit.cov
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [3, 40])
 def test_fewer_equations_than_unknowns(size):
     with pytest.warns(lsq.UndeterminedWarning):
@@ -153,6 +154,7 @@ def test_fewer_equations_than_unknowns(size):
 # Global fits.
 
 
+@pytest.mark.long
 def test_the_bias_of_a_global_fit_is_in_its_errors():
     t = np.linspace(0, 10, 32)
     counts = np.random.default_rng(0).poisson(numpy_decay(t, 20, 0.6, 0.02), (1500, 32))
@@ -167,6 +169,7 @@ def test_the_bias_of_a_global_fit_is_in_its_errors():
     assert abs(cured.shared.params["k"] - 0.6) < 3 * cured.shared.stderr["k"] < miss
 
 
+@pytest.mark.long
 def test_profiles_of_a_global_fit_are_those_of_one_large_fit():
     ys = curves(3, noise=12)
     fit = lsq.fit_many(decay, X, ys, P0, shared="k")

@@ -118,6 +118,7 @@ def test_shared_parameters_match_the_dense_problem():
     assert np.array(fit.conf_int()["k"])[:, 0] == pytest.approx(interval)
 
 
+@pytest.mark.long
 def test_a_shared_parameter_that_the_own_ones_absorb_is_undetermined():
     fit = lsq.fit_many(
         lambda x, a, k, gain: gain * decay(x, a, k, 0), X, curves(3) - 5, (80, 1, 1), shared="gain"
@@ -127,6 +128,7 @@ def test_a_shared_parameter_that_the_own_ones_absorb_is_undetermined():
     }  # fmt: skip
 
 
+@pytest.mark.long
 def test_groups_can_share(table):
     table = table.dropna()
     fit = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", shared=["k"])
@@ -137,6 +139,7 @@ def test_groups_can_share(table):
     np.testing.assert_allclose(fit.values, values, rtol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["poisson", "squared"])
 def test_no_curve_of_a_large_global_fit_is_left_in_a_valley(loss):
     """While k is still wrong, some curves would have q run into it."""

@@ -52,6 +52,7 @@ def test_a_guess_honours_sigma(shape):
     np.testing.assert_allclose(fit.params["center"], 3, atol=0.05)
 
 
+@pytest.mark.long
 def test_masks_starts_and_shared_parameters_go_with_a_guess():
     x, model = np.linspace(0, 10, 80), models.gaussian + models.constant
     centres = np.linspace(1, 9, 6).reshape(2, 3)
@@ -72,6 +73,7 @@ def test_thirty_peaks_are_found():
     np.testing.assert_allclose([*start.values()][1::3], centres, atol=0.03)
 
 
+@pytest.mark.long
 def test_curves_that_the_model_cannot_describe_do_not_hide_a_wrong_guess():
     """Half of the pixels have a fringe. In a few others the first band is elsewhere."""
     pixel = np.arange(60)[:, None]

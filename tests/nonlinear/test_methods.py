@@ -17,6 +17,7 @@ def line(x, slope, intercept):
     return slope * x + intercept
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method", ["lm", "gauss-newton", "gd", optax.lbfgs()], ids=["lm", "gn", "gd", "lbfgs"]
 )

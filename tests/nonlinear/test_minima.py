@@ -52,6 +52,7 @@ def blurred(x, a, blur):
     return a * np.exp(-(x**2) / (1 + blur**2))
 
 
+@pytest.mark.long
 def test_a_parameter_in_which_the_model_is_even_leaves_zero():
     y = blurred(X, 3, 0.8) + noise(0.02, 32)
     found = list(sse_by_every_entry_point(blurred, X, y, [1.0, 0.0]))
@@ -186,6 +187,7 @@ def on_a_slope(x, height, center, width, level, slope):
     return height * np.exp(-0.5 * ((x - center) / width) ** 2) + level + slope * x
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("model", "x", "truth"),
@@ -309,6 +311,7 @@ def test_places_of_steps_that_make_up_for_each_other_are_undetermined():
     assert low < T[19] and T[20] < high
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", [{"a": 1, "blur": 0}, {"a": 1, "blur": np.array([0.0, 1, 1])}])
 def test_a_global_fit_is_probed(start):
     ys = blurred(X, 3, 1.5) + noise(0.02, (3, 32))
@@ -316,12 +319,14 @@ def test_a_global_fit_is_probed(start):
     np.testing.assert_allclose(abs(fits.values), [[3, 1.5]] * 3, rtol=0.03)
 
 
+@pytest.mark.long
 def test_a_matrix_free_fit_is_probed(monkeypatch):
     monkeypatch.setattr("jaxlsq.solvers.solve.DENSE_PARAMETERS", 35)
     fit = lsq.least_squares(lambda p: (p**2 - 1, p**2 - 1.1), np.r_[0, np.full(40, 2.0)])
     np.testing.assert_allclose(fit.params**2, 1.05)
 
 
+@pytest.mark.long
 def test_a_parameter_in_a_corner_has_no_derivative():
     def corner(y):
         return lsq.fit(lambda x, a, at, c: c + a * abs(x - at), T, y, [1.0, 4.0, 1.0]).params["at"]

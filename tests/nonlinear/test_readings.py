@@ -294,6 +294,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform == "win32", reason="There is no fork.")
 def test_a_forked_pool_fails_at_once():
     done = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True, timeout=120)

@@ -82,6 +82,7 @@ def test_a_fit_is_scipys(name):
     assert_agrees(lsq.fit(model, X, y, [2.7, 0.9]), (values, np.sqrt(np.diag(cov))), 1e-5)
 
 
+@pytest.mark.long
 def test_called_back_functions_go_in_batches_and_gradients():
     model = MODELS["k0"]
     ys = model(X, np.arange(1.0, 71)[:, None], 0.8)

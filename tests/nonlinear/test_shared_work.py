@@ -17,6 +17,7 @@ def blurred(x, a, k, c):
     return np.fft.irfft(np.fft.rfft(a * np.exp(-k * x)) * 0.9 ** np.arange(17)) + c
 
 
+@pytest.mark.long
 def test_a_model_that_is_compiled_apart_serves_fits_profiles_and_bands():
     ys = blurred(X, 100, 1.2, 5) + np.random.default_rng(0).normal(0, 2, (3, 32))
     values, cov = optimize.curve_fit(blurred, X, ys[2], [80, 1, 1], xtol=1e-14, ftol=1e-14)
@@ -49,6 +50,7 @@ def test_a_new_exponent_compiles_nothing():
     assert cpu._cached.cache_info().misses == before
 
 
+@pytest.mark.long
 def test_a_global_fit_by_turns_ends_where_the_joint_one_does(monkeypatch):
     rng = np.random.default_rng(0)
     counts = rng.poisson(numpy_decay(X, rng.uniform(5, 30, (256, 1)), 1.2, 0.3))
@@ -69,6 +71,7 @@ def test_a_global_fit_by_turns_ends_where_the_joint_one_does(monkeypatch):
     np.testing.assert_allclose(apart.errors[:, 0], together.errors[:, 0], rtol=0.01)
 
 
+@pytest.mark.long
 def test_a_sparse_problem_has_the_dense_answer_and_still_warns():
     steps = np.random.default_rng(0).normal(size=450)
 

@@ -107,6 +107,7 @@ NUMPY_MODELS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", NUMPY_MODELS)
 def test_values_and_derivatives_match_numpy(model):
     point = np.array([1.3, 1.33])
@@ -120,6 +121,7 @@ def test_values_and_derivatives_match_numpy(model):
     np.testing.assert_allclose(slopes.T, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.long
 def test_an_infinite_slope_at_the_start():
     fit = lsq.fit(
         lambda x, d, c: jnp.sqrt(d * x) + c, X, np.sqrt(3 * X) + 1, (0, 0), bounds={"d": (0, None)}
@@ -232,6 +234,7 @@ def test_changed_globals_change_the_answer_without_compiling(monkeypatch):
     assert not count
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_new_data_bounds_and_batch_sizes_do_not_compile(backend):
     # A flat curve needs QR, which is compiled when it is first needed.
@@ -250,6 +253,7 @@ def test_new_data_bounds_and_batch_sizes_do_not_compile(backend):
     assert not count
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("backend", "most"), [("fused", 1), ("xla", 4)])
 def test_fifty_lengths_share_their_compilations(backend, most):
     with compilations() as count:

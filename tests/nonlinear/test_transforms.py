@@ -67,6 +67,7 @@ def test_gradient_by_everything_at_once(x64, loss):
         assert dot(gradient, one) == pytest.approx(directional(outcome, point, one), rel=1e-6)
 
 
+@pytest.mark.long
 def test_forward_mode_and_second_derivatives_at_a_zero_dose(x64):
     def hill(x, top, k, n):
         return top / (1 + (x / k) ** n)
@@ -82,6 +83,7 @@ def test_forward_mode_and_second_derivatives_at_a_zero_dose(x64):
     assert bend == pytest.approx((low - 2 * mid + high) / 1e-4, rel=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("door", ["vmap", "fit_many"])
 def test_a_failed_fit_spoils_no_other_in_32_bit_mode(door):
     ys = curves(70)
@@ -111,6 +113,7 @@ def test_a_failed_fit_spoils_no_other_in_32_bit_mode(door):
     assert by_x @ X == pytest.approx(-np.nansum(fit.params["k"]), rel=1e-3)
 
 
+@pytest.mark.long
 def test_gradient_of_a_global_fit(x64):
     ys = curves(4, noise=10)
 
@@ -135,6 +138,7 @@ def ode_model(**options):
     return model
 
 
+@pytest.mark.long
 def test_an_ode_with_default_settings():
     y = curves()
     fit = lsq.fit(ode_model(), X, y, P0)
@@ -157,6 +161,7 @@ def forward_only(u):
     )[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("exp", [reverse_only, forward_only])
 def test_gradient_with_a_model_that_has_one_mode(x64, exp):
     def rate(y):
@@ -186,6 +191,7 @@ def test_an_equinox_module():
     assert (fit.params.activation, fit.params.power) == (jnp.exp, 1)
 
 
+@pytest.mark.long
 def test_many_parameters_need_no_jacobian():
     """Each of 3,000 rates is seen through five points, so the problem splits into small ones."""
     rng, t = np.random.default_rng(0), np.linspace(0.2, 2, 5)[:, None]
@@ -198,6 +204,7 @@ def test_many_parameters_need_no_jacobian():
     np.testing.assert_allclose(fit.stderr, errors)
 
 
+@pytest.mark.long
 def test_gradient_without_a_jacobian(x64):
     """A linear problem's solution is linear in y, so its gradient has a closed form."""
     slopes = np.random.default_rng(0).normal(size=(2, 2500))

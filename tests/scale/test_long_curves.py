@@ -35,6 +35,7 @@ def test_agrees_with_scipy(backend, padded, monkeypatch):
     assert_agrees(fit, scipy_fit(y[known], X[known], sigma=sigma[known]), rtol=1e-8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_what_normal_equations_cannot_serve_goes_to_qr(backend):
     def cubic(x, a, b, c, d):
@@ -50,6 +51,7 @@ def test_what_normal_equations_cannot_serve_goes_to_qr(backend):
     np.testing.assert_allclose(fit.stderr["d"], peer.bse[0], rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_robust_fit_with_sandwich_errors(backend, monkeypatch):
     y = curves(x=X)
@@ -67,6 +69,7 @@ def test_robust_fit_with_sandwich_errors(backend, monkeypatch):
     np.testing.assert_allclose(fit.cov, whole.cov, rtol=1e-7)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_jacobian_is_never_held(backend):
     def model(x, p):

@@ -27,6 +27,7 @@ def put(request, monkeypatch):
     return put
 
 
+@pytest.mark.long
 def test_batch(put):
     ys = curves(2100)
     fit = lsq.fit_many(decay, X, put(ys), P0, sigma=put(1 + 0 * ys), mask=np.arange(2100) != 5)
@@ -38,6 +39,7 @@ def test_batch(put):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).data.y, ys)
 
 
+@pytest.mark.long
 def test_long_curve_and_regression(put):
     x = np.linspace(0, 5, 70_000)
     y = curves(x=x)

@@ -22,6 +22,7 @@ def run_together(*arguments):
             process.kill()
 
 
+@pytest.mark.long
 def test_four_devices():
     assert run_together([]) == [0]
 
