@@ -107,6 +107,7 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     data, size = problem.data, problem.form.size
     misfit, norms = misfit_and_norms(problem, traced=traced)
     xp, rng = namespace(misfit), np.random.default_rng(seed)
+    # SciPy has this too, but importing scipy.stats takes longer than a first fit.
     strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
     share = ((strata + rng.random((count, size))) / count).astype(misfit.dtype)
     start, lower, upper = (a[..., None, :] for a in (problem.start, data.lower, data.upper))

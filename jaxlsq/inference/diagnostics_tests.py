@@ -68,6 +68,7 @@ def durbin_watson(residuals: Array) -> float:
 
 
 def jarque_bera(residuals: Array) -> Test:
+    """Every summary has it, and importing scipy.stats would make the first wait a second."""
     centred = residuals - residuals.mean()
     z = ratio(centred, centred.std())
     square = z * z

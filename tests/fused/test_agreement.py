@@ -24,7 +24,8 @@ def on_the_line(function):
 
 def in_the_plane(function):
     def part(u, v):
-        z = function(lax.complex(u, v)) / (1 + 1j * v) ** 2
+        # XLA ignores the sign of a zero on the cut of a square root; see the test of that.
+        z = function(lax.complex(u, jnp.where(v == 0, 0, v))) / (1 + 1j * v) ** 2
         return z.real - 0.3 * z.imag + abs(z) + jnp.angle(z + 3)
 
     return part
@@ -101,6 +102,14 @@ def random_model(seed, chained=True):
 
 POINTS = np.linspace(0.25, 0.95, 8)
 TRUTH = [0.8, 0.45, 0.3]
+
+
+def test_the_sign_of_zero_chooses_the_side_of_a_cut_as_in_numpy():
+    def model(x, a, b, c):
+        return jnp.sqrt(lax.complex(-b - c + 0 * x, a * x)).imag
+
+    expected = np.sqrt([complex(-4, -0.0), complex(-4, 0.0)] * 2).imag
+    np.testing.assert_allclose(in_kernel(model, np.array([-1.0, 1, -2, 2]), [0, 1, 3])[0], expected)
 
 
 def test_every_operation_is_tried():
