@@ -61,15 +61,15 @@ class Role(IntEnum):
     UNDETERMINED = 3
 
 
-class StartError(ValueError):
-    """Something is wrong with `p0`. `fault` says what, and can follow another name for it."""
+class ArgumentError(ValueError):
+    """Something is wrong with an `argument`. The `fault` can follow another name for it."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(fault)
-        self.fault = fault
+    def __init__(self, argument: str, fault: str) -> None:
+        super().__init__(argument, fault)
+        self.argument, self.fault = argument, fault
 
     def __str__(self) -> str:
-        return f"p0 {self.fault}"
+        return f"{self.argument} {self.fault}"
 
 
 class ConvergenceError(RuntimeError):

@@ -15,13 +15,16 @@ import pandas as pd
 import jaxlsq as lsq
 from jaxlsq.cli import cache, formulas, output, reading
 from jaxlsq.cli.table import ReadOptions, Table
-from jaxlsq.status import StartError
+from jaxlsq.status import ArgumentError
 
 MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
 _ERRORS = ("sigma", "weights", "sigma_x")
+_FLAGS = {"p0": "start", "fixed": "fix", "tied": "tie", "priors": "prior"}
+_FLAGS |= {"bounds": "bounds", "shared": "shared"}
+"""The options that stand for the library's arguments."""
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
 
@@ -382,6 +385,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if os.environ.get("JAXLSQ_DEBUG"):
                 raise
             expected = isinstance(error, ValueError | TypeError | OSError | lsq.ConvergenceError)
-            message = f"--start {error.fault}" if isinstance(error, StartError) else error
+            message = str(error)
+            if isinstance(error, ArgumentError) and error.argument in _FLAGS:
+                message = f"--{_FLAGS[error.argument]} {error.fault}"
             say("error", message if expected else f"{type(error).__name__}: {error}")
             return 1

@@ -230,11 +230,9 @@ def _shrunk(
     centred = xp.asarray(intercept)
     sst, n_obs = core.total_squares(rows, centred), xp.count_nonzero(rows.root_weight)
     fit = core.LinearSolution(coef, means, cov_root, null, rank, sse, sst, centred, n_obs)
-    cov_root = (
-        spread * errors.noise(fit) if errors.cov == "classical" else errors.cov_root(rows, fit)
-    )
+    scaled = spread * errors.noise(fit) if errors.cov == "classical" else errors.cov_root(rows, fit)
     return {
-        **estimates(rows, fit, cov_root, 1),
+        **estimates(rows, fit, scaled, 1),
         **errors.fields,
         "hat_root": cov_root,
         "refit": _refit,

@@ -11,7 +11,7 @@ from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.problem.axes import Marked, bare, could_be_per_fit, has_batch_axes
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.signature import as_value, check_names
-from jaxlsq.status import StartError
+from jaxlsq.status import ArgumentError
 from jaxlsq.tracing.layout import Layout
 
 
@@ -167,11 +167,11 @@ def within_bounds(
         outside &= rows & (outside | ~rows).all(axis=0)
     if outside.any():
         i, value, low, high, where = _first(outside, batch, start, lower, upper)
-        raise StartError(
-            f"of {layout.names[i]}{where} is {value}, outside its bounds ({low}, {high})."
+        raise ArgumentError(
+            "p0", f"of {layout.names[i]}{where} is {value}, outside its bounds ({low}, {high})."
         )
     is_common = not batch or len(start) < math.prod(batch)
     if is_common and (bad := ~np.isfinite(start) & ~guessed).any():
         i, value, _ = _first(bad, batch, start)
-        raise StartError(f"of {layout.names[i]} is {value}; a start must be finite.")
+        raise ArgumentError("p0", f"of {layout.names[i]} is {value}; a start must be finite.")
     return inside

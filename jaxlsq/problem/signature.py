@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlsq.problem.carried import is_xarray, refuse_unit
 from jaxlsq.problem.data import is_pandas
-from jaxlsq.status import StartError
+from jaxlsq.status import ArgumentError
 
 _Kind = inspect.Parameter
 
@@ -77,7 +77,7 @@ class Signature:
     def default_start(self) -> dict[str, Any]:
         """Without p0: a float default where there is one, else 1. Other defaults are options."""
         if self.star or not self.declared:
-            raise StartError("is needed to tell how many parameters the model has.")
+            raise ArgumentError("p0", "is needed to tell how many parameters the model has.")
         floats = {k: v for k, v in self.defaults if k in self.positional and isinstance(v, float)}
         return dict.fromkeys(self.required, 1.0) | floats
 
@@ -105,8 +105,8 @@ class Signature:
         elif len(p0) == len(free) or len(p0) < len(self.required):
             names = free
         if len(p0) > len(names) or set(self.required) - {*names[: len(p0)], *held}:
-            raise StartError(
-                f"has {len(p0)} values, but the model's parameters are {', '.join(names)}."
+            raise ArgumentError(
+                "p0", f"has {len(p0)} values, but the model's parameters are {', '.join(names)}."
             )
         return dict(zip(names, p0, strict=False))
 
@@ -117,7 +117,7 @@ class Signature:
             for argument, names in given.items():
                 check_names(argument, names, self.declared)
         if missing := [name for name in self.required if name not in mentioned]:
-            raise StartError(f"has no start for {', '.join(missing)}. Add it, or fix it.")
+            raise ArgumentError("p0", f"has no start for {', '.join(missing)}. Add it, or fix it.")
         declared = [name for name in self.declared if name in mentioned]
         return declared + [name for name in mentioned if name not in declared]
 
@@ -150,7 +150,7 @@ def check_names(
             close = difflib.get_close_matches(str(name), map(str, known), n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             shown = ", ".join(map(str, known[:20])) + (", ..." if len(known) > 20 else "")
-            raise ValueError(f"{argument} names {name!r}, but the {kind} are {shown}.{hint}")
+            raise ArgumentError(argument, f"names {name!r}, but the {kind} are {shown}.{hint}")
 
 
 def as_value(value: Any) -> Any:

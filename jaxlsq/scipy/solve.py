@@ -210,7 +210,9 @@ class Run:
         plain = np.array(np.broadcast_arrays(*(self._or_nan(self.models.plain, p) for p in points)))
         problems = (setup.problem.with_start(point[None]) for point in points)
         traced = np.vstack([evaluate(p, gradients=False, traced=False)[0] for p in problems])
-        return agree(traced, np.broadcast_to(plain.reshape(2, -1), traced.shape), AGREEMENT)
+        # As one row, since the residuals at a solution may be all rounding.
+        plain = np.broadcast_to(plain.reshape(2, -1), traced.shape)
+        return agree(traced.ravel(), plain.ravel(), AGREEMENT)
 
     def _replay(self) -> None:
         """Show each step that was taken to the callback, and end at the one where it stops."""

@@ -17,6 +17,8 @@ from jaxlsq.status import Role, Status
 
 LEVEL = 1e-2
 """On an asymptote the slope, against the steepest that the columns once allowed, is under this."""
+NEARLY = 1e-2
+"""A step is to a nearby minimum if it gains under this many variances, and moves by this share."""
 SETTLED = 1e-6
 """A stalled fit is at its minimum if the undamped step changes no parameter by this share."""
 FADED_EFFECT, STAYED_EFFECT = 1e6, 1e3
@@ -219,4 +221,7 @@ def _examine_stall(
     loose = (share >= ALONG_STEP * jnp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (
         share > FAR_ALONG_STEP
     )
+    # Heavy damping can stall a fit just short of an ordinary minimum, from which nothing runs off.
+    is_short = (~loose | (abs(step) <= NEARLY * abs(params))).all()
+    settled |= is_short & (gain <= NEARLY * sticks.variance)
     return at_minimum, loose & free & ~settled

@@ -70,7 +70,9 @@ def test_each_noise_is_estimated_so_units_do_not_matter(loss):
     level = np.median(noise) / 0.67449 if loss == "huber" else np.sqrt(np.mean(noise**2))
     # Its leverage is its own parameter, and its share of what is known of k.
     b, k = fit.params["b"], fit.params["k"]
-    slopes = np.delete(np.c_[fall(T2, 1, k), -T2 * fall(T2, b, k)], 3, 0) / fit["fall"].rmse
+    slopes = (
+        np.delete((np.array([1 + 0 * T2, -b * T2]) * np.exp(-k * T2)).T, 3, 0) / fit["fall"].rmse
+    )
     own = [fit.names.index(name) for name in "bk"]
     leverage = np.trace(slopes @ fit.cov[np.ix_(own, own)] @ slopes.T)
     assert fit["fall"].rmse == pytest.approx(level * np.sqrt(39 / (39 - leverage)), 1e-4)

@@ -198,5 +198,6 @@ def test_without_jax_s_callback_a_traced_fit_takes_xla(monkeypatch):
     monkeypatch.delattr(callback, "on_buffers")
     with jax.enable_x64(True):
         fit = jax.jit(lambda y: lsq.fit(decay, X, y, P0))(curves())
+        values = np.asarray(fit.values)
     assert fit.backend == "xla" and "version of JAX" in fit.backend_reason
-    np.testing.assert_allclose(fit.values, lsq.fit(decay, X, curves(), P0).values, rtol=1e-8)
+    np.testing.assert_allclose(values, lsq.fit(decay, X, curves(), P0).values, rtol=1e-8)
