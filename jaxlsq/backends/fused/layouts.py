@@ -13,6 +13,8 @@ MOST_TOGETHER = 4
 """The most points that one pass of a loop takes. Their chains of operations overlap."""
 TOGETHER_NODES = 900
 """They are as many as keep the loop's body under this size."""
+CHAINED, CHAINED_NODES = 0.25, 4000
+"""If this share of a point's operations are in one chain, the body may grow to this size."""
 CACHE_LINE = 64
 
 Carried = Callable[[Sequence[Node]], list[Node]]
@@ -28,6 +30,22 @@ class Point(NamedTuple):
     """That of the point; if there is one in each lane, that of the first."""
     is_new: Node
     """False in a lane whose point an earlier turn has counted."""
+
+
+def _worth_overlapping(results: Sequence[Node], first: int, end: int) -> int:
+    """How many points like one whose nodes are numbered from `first` up to `end`."""
+    if end - first <= TOGETHER_NODES // MOST_TOGETHER:
+        return MOST_TOGETHER
+    nodes, stack = set(), list(results)
+    while stack:
+        if (node := stack.pop()).number >= first and node not in nodes:
+            nodes.add(node)
+            stack += node.args
+    chain: dict[Node, int] = {}
+    for node in sorted(nodes, key=lambda node: node.number):
+        chain[node] = 1 + max((chain.get(arg, 0) for arg in node.args), default=0)
+    is_chained = max(chain.values(), default=0) >= CHAINED * (end - first)
+    return (CHAINED_NODES if is_chained else TOGETHER_NODES) // (end - first)
 
 
 class LaneLayout:
@@ -100,7 +118,7 @@ class LaneLayout:
             with graph.loop() as loop:
                 turn, carried = loop.carry(first), list(map(loop.carry, initial))
                 before, found = graph.size, add(self.point(turn), carried)
-                most = TOGETHER_NODES // (graph.size - before) if self.has_vectors else 1
+                most = _worth_overlapping(found, before, graph.size) if self.has_vectors else 1
                 together = MOST_TOGETHER if most >= MOST_TOGETHER else 2 if most >= 2 else 1
                 for i in range(1, together):
                     found = add(self.point(turn + i, may_be_beyond=True), found)
