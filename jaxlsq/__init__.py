@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxlsq.saving.results import load
     from jaxlsq.tracing.blackbox import blackbox
 
+__version__ = "0.2.0"
 __all__ = [
     "BackendWarning",
     "ConvergenceError",

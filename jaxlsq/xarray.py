@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -141,7 +140,7 @@ def _provenance(model: Any, core: tuple[Hashable, ...], options: dict[str, Any])
         return getattr(value, "__name__", type(value).__name__)
 
     return {
-        "source": f"jaxlsq {version('jaxlsq')}, JAX {jax.__version__}",
+        "source": f"jaxlsq {lsq.__version__}, JAX {jax.__version__}",
         "model": described(model),
         "fitted_along": ", ".join(map(str, core)),
         "options": json.dumps(described(options), ensure_ascii=False),

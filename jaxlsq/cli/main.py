@@ -68,7 +68,7 @@ _of_both = _options(
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="jaxlsq")
+@click.version_option(lsq.__version__)
 def command() -> None:
     """Least squares on a CSV, TSV, whitespace, Excel or Parquet file."""
 

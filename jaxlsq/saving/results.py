@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+import jaxlsq
 from jaxlsq.arrays import is_traced
 from jaxlsq.batch.starts import Starts
 from jaxlsq.results.base import Result
@@ -61,7 +62,7 @@ def save(result: Any, path: str | os.PathLike[str], data: bool) -> None:
     first = result._part(result.parts[0]) if isinstance(result, PartedResult) else result
     starts, is_curve = getattr(result, "starts", None), isinstance(first, FitResult)
     content = {
-        "versions": {name: version(name) for name in ("jaxlsq", "jax", "numpy")},
+        "versions": {module.__name__: module.__version__ for module in (jaxlsq, jax, np)},
         "names": [*result.names],
         "structure": structure if _is_plain(structure) else dict.fromkeys(result.names, 0.0),
         "estimates": {key: getattr(result, name) for key, name in _ESTIMATES.items()},
