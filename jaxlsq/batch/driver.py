@@ -21,9 +21,12 @@ from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.tracing.analysis import derivative_mode
 
 MOST_HISTORY = 2**28
 """The most numbers that `history=True` may keep: 2 GB."""
+MOST_DIFFERENCED = 2**31
+"""The most entries of a Jacobian by finite differences, which is held whole: 17 GB."""
 
 
 class Outcome(NamedTuple):
@@ -39,6 +42,7 @@ class Outcome(NamedTuple):
 def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = int) -> Outcome:
     """Solve; `report` is told of each count of fits that have ended."""
     _check_history(setup.problem)
+    _check_differences(setup.problem)
     outcome = _solve(setup, request, report)
     if setup.clusters is not None:
         solution, dof = clustered(
@@ -99,6 +103,16 @@ def _check_history(problem: Problem) -> None:
         raise ValueError(
             f"history=True would keep {size:,} numbers, and the limit is {MOST_HISTORY:,}. "
             "Lower max_steps, or keep the history of fewer fits."
+        )
+
+
+def _check_differences(problem: Problem) -> None:
+    form = problem.form
+    size = form.size * max(form.points, form.size)
+    if size > MOST_DIFFERENCED and derivative_mode(form.program) == "differences":
+        raise ValueError(
+            f"Finite differences of {form.size:,} parameters would hold {size:,} numbers, and the "
+            f"limit is {MOST_DIFFERENCED:,}. Write the model so that it can be traced."
         )
 
 

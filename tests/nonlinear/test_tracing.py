@@ -315,3 +315,8 @@ def test_a_model_that_counts_its_points():
     x = np.linspace(0, 5, 30)
     fit = lsq.fit(lambda x, a, b: a * jnp.arange(len(x)) + b, x, x + 2, [1, 1])
     np.testing.assert_allclose(fit.values, [5 / 29, 2])
+
+
+def test_a_black_box_whose_jacobian_cannot_be_held_is_refused():
+    with pytest.raises(ValueError, match="Finite differences of 100,000 parameters"):
+        lsq.least_squares(lsq.blackbox(lambda p: p - 1), np.zeros(100_000))
