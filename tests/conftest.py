@@ -13,8 +13,9 @@ def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
 
 
-@pytest.fixture(autouse=True, scope="session")
-def on_the_accelerator():
+@pytest.fixture(autouse=True)
+def on_the_accelerator(request):
     """Problems as small as these would stay on the CPU, and leave an accelerator untested."""
     if jax.default_backend() != "cpu":
-        jax.config.update("jax_default_device", jax.devices()[0])
+        platform = "cpu" if request.node.get_closest_marker("cpu") else None
+        jax.config.update("jax_default_device", jax.devices(platform)[0])

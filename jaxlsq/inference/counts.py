@@ -42,8 +42,9 @@ def terms(mean: Array, counts: Array, give: Array, floor: Array | None = None) -
     """With a `floor`, the variance is that for the errors: the mean, but no less than the floor."""
     limits = jnp.finfo(mean.dtype)
     least = float(limits.tiny) ** 0.9
-    is_empty = counts == 0
-    is_lost = (counts > 0) & (mean < least)
+    # A GPU keeps subnormal numbers, whose ratio to the mean would have no logarithm.
+    is_empty = counts < least
+    is_lost = (counts >= least) & (mean < least)
     ratio = jnp.where(is_empty | is_lost, 1, counts / jnp.where(is_empty | is_lost, 1, mean))
     deviance = 2 * (mean - counts + counts * guarded(lax.log_p, (("accuracy", None),), ratio))
     # A lost count meets the wall too, which draws its mean up if any parameter still can.

@@ -136,6 +136,7 @@ def test_values_and_slopes(seed):
         np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.cpu
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(GROUPS))
 def test_values_and_slopes_at_odd_numbers(seed):

@@ -30,6 +30,7 @@ def launches(monkeypatch):
     return counts
 
 
+@pytest.mark.cpu
 def test_the_kernel_is_what_runs_by_default(launches):
     ys = curves(5)
     table = pd.DataFrame({"g": np.repeat(range(5), 32), "x": np.tile(X, 5), "y": ys.ravel()})
@@ -103,6 +104,7 @@ def test_a_slope_that_is_not_finite_is_handed_to_xla():
     np.testing.assert_allclose(fit.values, [[4, 1], [9, 0]], atol=1e-7)
 
 
+@pytest.mark.cpu
 def test_code_that_is_optimised_later_gives_the_same_bits(monkeypatch):
     def model(x, a, k, c):
         return a / (1 + k * x) ** 3 + c
@@ -193,6 +195,7 @@ def test_what_may_change_unseen_has_no_fingerprint(function):
     assert fingerprint(function) is None
 
 
+@pytest.mark.cpu
 def test_without_jax_s_callback_a_traced_fit_takes_xla(monkeypatch):
     monkeypatch.setattr(callback, "EXISTS", False)
     monkeypatch.delattr(callback, "on_buffers")

@@ -14,6 +14,8 @@ from jaxlsq.backends.fused import cpu, processor, run
 from tests.fused.common import fenced, narrowed
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
 
+pytestmark = pytest.mark.cpu
+
 
 def mixed(x, a, k, c):
     return a * jnp.exp(-k * x) * jnp.cos(x / k) + jnp.where(x > 1, c * x**k, c)

@@ -11,6 +11,8 @@ import jaxlsq as lsq
 from jaxlsq.backends.fused.reading import reading_of
 from tests.fused.common import in_kernel, in_xla, problem_of
 
+pytestmark = pytest.mark.cpu
+
 N = 77
 X = np.linspace(0, 5, N)
 RNG = np.random.default_rng(0)

@@ -108,6 +108,7 @@ def test_growth_on_calendar_years(start):
     assert lsq.fit(growth, years, y, start).sse == pytest.approx(expected, rel=1e-8)
 
 
+@pytest.mark.cpu
 def test_clean_fits_are_not_probed(monkeypatch):
     stages, call = [], cpu.CpuKernel.__call__
 

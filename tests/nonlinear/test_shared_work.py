@@ -29,6 +29,7 @@ def test_a_model_that_is_compiled_apart_serves_fits_profiles_and_bands():
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
+@pytest.mark.cpu
 def test_an_interrupt_passes_through_the_kernel(monkeypatch):
     def interrupted(params):
         raise KeyboardInterrupt
@@ -50,6 +51,7 @@ def test_a_new_exponent_compiles_nothing():
     assert cpu._cached.cache_info().misses == before
 
 
+@pytest.mark.cpu
 @pytest.mark.long
 def test_a_global_fit_by_turns_ends_where_the_joint_one_does(monkeypatch):
     rng = np.random.default_rng(0)

@@ -234,6 +234,7 @@ def test_changed_globals_change_the_answer_without_compiling(monkeypatch):
     assert not count
 
 
+@pytest.mark.cpu
 @pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_new_data_bounds_and_batch_sizes_do_not_compile(backend):
@@ -253,6 +254,7 @@ def test_new_data_bounds_and_batch_sizes_do_not_compile(backend):
     assert not count
 
 
+@pytest.mark.cpu
 @pytest.mark.long
 @pytest.mark.parametrize(("backend", "most"), [("fused", 1), ("xla", 4)])
 def test_fifty_lengths_share_their_compilations(backend, most):

@@ -264,7 +264,6 @@ IN_ONE_PROCESS = (
 
 def main(port=None, rank=None):
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
     if port:
         address = f"127.0.0.1:{port}"

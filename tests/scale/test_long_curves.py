@@ -9,7 +9,6 @@ import statsmodels.api as sm
 import jaxlsq as lsq
 from jaxlsq.solvers import solve
 from tests.nonlinear.common import (
-    BACKENDS,
     P0,
     assert_agrees,
     curves,
@@ -18,10 +17,16 @@ from tests.nonlinear.common import (
     scipy_fit,
 )
 
+# On a GPU a long curve takes XLA.
+BACKENDS = (pytest.param("fused", marks=pytest.mark.cpu), "xla")
+
 X = np.linspace(0, 5, 70_001)
 
 
-@pytest.mark.parametrize(("backend", "padded"), [("fused", False), ("xla", True), ("xla", False)])
+@pytest.mark.parametrize(
+    ("backend", "padded"),
+    [pytest.param("fused", False, marks=pytest.mark.cpu), ("xla", True), ("xla", False)],
+)
 def test_agrees_with_scipy(backend, padded, monkeypatch):
     if not padded:
         monkeypatch.setattr("jaxlsq.backends.xla.single.WORTH_COMPILING", 0)

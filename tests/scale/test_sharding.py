@@ -10,7 +10,7 @@ import pytest
 
 
 def run_together(*arguments):
-    command = [sys.executable, "-m", "tests.scale.on_a_mesh"]
+    command = [sys.executable, "-X", "faulthandler", "-m", "tests.scale.on_a_mesh"]
     # Loopback is not to go through a proxy.
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     root = Path(__file__).parents[2]
