@@ -127,6 +127,8 @@ class Result:
 
     def _title(self, position: int) -> str:
         """What one fit of the flat batch is called."""
+        if self._fit_labels is not None:
+            return str(self._fit_labels[position])
         return f"fit {list(map(int, np.unravel_index(position, self.batch_shape)))}"
 
     def _statistics(self) -> dict[str, Any]:

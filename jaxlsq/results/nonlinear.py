@@ -367,11 +367,6 @@ class FitResult(Predicting):
     def _one(self, position: int) -> "FitResult":
         return self[np.unravel_index(position, self.batch_shape)]
 
-    def _title(self, position: int) -> str:
-        if self.source.labels.fits is not None:
-            return str(self.source.labels.fits[position])
-        return super()._title(position)
-
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         frame = super().to_frame(level)
         labels = self.source.labels.fits

@@ -279,9 +279,6 @@ class GroupsResult(PartedResult):
             )
         return super().band(x, level, kind, sigma=sigma)
 
-    def _title(self, position: int) -> str:
-        return str(self.groups[position])
-
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each group: its key, estimates, errors, intervals, status and statistics."""
         frame = super().to_frame(level)

@@ -93,13 +93,6 @@ class BareResult(Result):
     def _notes(self) -> list[str]:
         return self.stored["notes"]
 
-    def _title(self, position: int) -> str:
-        return (
-            super()._title(position)
-            if self._fit_labels is None
-            else str(self._fit_labels[position])
-        )
-
     def _needs_model(self, *_: Any, **__: Any) -> NoReturn:
         raise ValueError(f"This needs the model and the data. {self.stored['lack']}")
 

@@ -73,11 +73,11 @@ class Arguments:
     lanes: Node
     kept: Node
     reserved: Node
-    """The addresses of scratch memory: for `FitPerLane`, `Layout.keep` and `Layout.reserve`."""
+    """The addresses of scratch memory: for `LaneLayout.keep` and `LaneLayout.reserve`."""
     curves: Node
     function: Node
     work: Node
-    """Those for `Layout.reserve_curves`, of the code of a `WholeCurve`, and of its memory."""
+    """Those for `LaneLayout.reserve_curves`, of the code of a `WholeCurve`, and of its memory."""
 
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
         raise NotImplementedError
