@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.timing import show
 from benchmarks.workloads import WORKLOADS
-from jaxlsq.backends.fused import cuda
+from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import LOSSES, Request
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
@@ -39,7 +39,7 @@ def kernels(name, loss="squared", dtype="float64", *, with_qr=False):
             load.model, load.x, load.simulate(2)[1], load.start, request, batched=True
         ).problem
     for stage in stages(problem.form, BATCH_TOLERANCE)[: 1 + with_qr]:
-        yield cuda.kernel_for(cuda.recipe_for(problem.form, stage, problem.data))
+        yield cuda.kernel_for(cuda.spec_for(problem.form, stage, problem.data))
 
 
 def assembled(kernel, architecture):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxlsq.linear.shrinkage import pcr, ridge
     from jaxlsq.nonlinear import fit, fit_many, least_squares
     from jaxlsq.problem.axes import common, per_fit
-    from jaxlsq.results.nonlinear import FitResult
+    from jaxlsq.results.fit.result import FitResult
     from jaxlsq.saving.results import load
     from jaxlsq.tracing.blackbox import blackbox
 
@@ -61,7 +61,7 @@ _HOMES = {
     "nonlinear": ("fit", "fit_many", "least_squares"),
     "problem.axes": ("common", "per_fit"),
     "tracing.blackbox": ("blackbox",),
-    "results.nonlinear": ("FitResult",),
+    "results.fit.result": ("FitResult",),
 }
 _MODULES = ("likelihoods", "models", "scipy", "sklearn", "xarray")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def written_atomically(path: Path) -> Iterator[Path]:
     """A draft beside `path`, which takes its place only once it is complete."""
     target = path.resolve()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxlsq-") as folder:

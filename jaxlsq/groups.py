@@ -20,9 +20,9 @@ from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pan
 from jaxlsq.problem.options import Request, loss_and_sigma
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, check_names
-from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.results.parts import GroupsResult, Part
-from jaxlsq.results.source import Labels
+from jaxlsq.results.fit.parts import GroupsResult, Part
+from jaxlsq.results.fit.result import FitResult
+from jaxlsq.results.fit.source import Labels
 from jaxlsq.tracing.analysis import resized
 
 MOST_LENGTHS = 32

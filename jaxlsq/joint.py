@@ -27,7 +27,7 @@ from jaxlsq.problem.options import ROBUST_LOSSES, Request
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
-from jaxlsq.results.joint import JointResult, Noise
+from jaxlsq.results.fit.joint import JointResult, Noise
 from jaxlsq.status import Status
 
 MOST_ROUNDS, TRACED_ROUNDS = 200, 12

@@ -16,9 +16,9 @@ from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results import tables
-from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.results.parts import PartedResult
-from jaxlsq.results.source import NO_LABELS, Labels
+from jaxlsq.results.fit.parts import PartedResult
+from jaxlsq.results.fit.result import FitResult
+from jaxlsq.results.fit.source import NO_LABELS, Labels
 from jaxlsq.status import ConvergenceError, Status
 from jaxlsq.streaming import fit_streamed, is_streamed
 

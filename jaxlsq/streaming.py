@@ -20,8 +20,8 @@ from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, as_value
-from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.results.parts import Part, PartedResult
+from jaxlsq.results.fit.parts import Part, PartedResult
+from jaxlsq.results.fit.result import FitResult
 from jaxlsq.tracing.snapshot import snapshot
 
 BLOCK_POINTS = 2**22

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused import callback, cuda, first_use, processor
-from jaxlsq.backends.fused.lazy import UnsupportedError
-from jaxlsq.backends.fused.reading import reading_of, refusal_of
+from jaxlsq.backends.fused.cpu import callback
+from jaxlsq.backends.fused.cuda import first_use
+from jaxlsq.backends.fused.cuda import kernel as cuda
+from jaxlsq.backends.fused.ir import processor
+from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
+from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
 from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import SECOND_ORDER
-from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
 from jaxlsq.tracing.analysis import derivative_mode, primitives_in
@@ -50,7 +53,7 @@ FUSED = Backend("fused")
 
 
 def route(
-    form: Form, tolerance: float, fused: bool, *, is_traced: bool = False
+    form: Structure, tolerance: float, fused: bool, *, is_traced: bool = False
 ) -> Iterator[tuple[Stage, bool]]:
     """Each of the `stages`, and whether a fused kernel runs it. Only XLA repairs derivatives."""
     takes_qr = fused and form.size <= MOST_PARAMETERS["QR"]
@@ -83,15 +86,15 @@ def checked(problem: Problem, stage: Stage, place: Place) -> Backend:
     return FUSED
 
 
-def _refused(form: Form, reason: str | None) -> Backend:
+def _refused(form: Structure, reason: str | None) -> Backend:
     if form.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
     return Backend("xla", reason)
 
 
-def is_pointwise(form: Form) -> bool:
+def is_pointwise(form: Structure) -> bool:
     """Whether a model that a kernel takes is taken a point at a time."""
-    return not reading_of(form).model.whole
+    return not reading_of(form).model.mixes_points
 
 
 def calls_model(problem: Problem, place: Place) -> bool:
@@ -114,7 +117,7 @@ def calls_model(problem: Problem, place: Place) -> bool:
     return is_exact and not form.is_divisible
 
 
-def can_evaluate(form: Form, place: Place) -> bool:
+def can_evaluate(form: Structure, place: Place) -> bool:
     """Whether a kernel on the CPU can give the model's values, however it was fitted."""
     is_plain = (
         form.per_fit.whitener is None and form.size <= SMALL and form.options.backend != "xla"
@@ -122,7 +125,7 @@ def can_evaluate(form: Form, place: Place) -> bool:
     return is_plain and place.is_host and not (_of_place(form, place) or _of_model(form))
 
 
-def _of_call(form: Form, tolerance: float | None) -> str | None:
+def _of_call(form: Structure, tolerance: float | None) -> str | None:
     if form.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
     if form.options.history:
@@ -139,7 +142,7 @@ def _of_call(form: Form, tolerance: float | None) -> str | None:
     return None
 
 
-def _of_place(form: Form, place: Place) -> str | None:
+def _of_place(form: Structure, place: Place) -> str | None:
     if place.rows_are_sharded:
         return "the points of the one curve are sharded"
     if place.is_host:
@@ -151,7 +154,7 @@ def _of_place(form: Form, place: Place) -> str | None:
     return None
 
 
-def _of_model(form: Form) -> str | None:
+def _of_model(form: Structure) -> str | None:
     try:
         reading_of(form)
     except UnsupportedError as error:

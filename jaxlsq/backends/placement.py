@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jaxlsq import devices
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import Fits, as_index
-from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.solve import LONG_CURVE
 from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
@@ -33,7 +33,7 @@ def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
     return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
 
 
-def _is_short(form: Form) -> bool:
+def _is_short(form: Structure) -> bool:
     """Whether one fit is too little work to share between devices."""
     longest = max(math.prod(shape) for shape, _ in form.program.types)
     return longest <= LONG_CURVE and form.points < LONG_CURVE
@@ -74,20 +74,20 @@ class Placement:
 
     def __init__(self, problem: Problem, *, alone: bool) -> None:
         form, count, data, self.alone = problem.form, problem.count, problem.data, alone
-        self.whole: Any = None
+        self.sharding: Any = None
         """How the fits are sharded, if they came so."""
         if not all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(data)):
             data = devices.settled(data)
             mesh = None if alone else devices.mesh_of(form.per_fit_arrays(data))
             if mesh and (spec := devices.split(mesh, count, 0))[0]:
-                self.whole = NamedSharding(mesh, spec)
+                self.sharding = NamedSharding(mesh, spec)
                 data = form.per_fit.map(self._shard, data)
             elif _is_short(form) if alone else devices.mesh_of(data):
                 data = devices.gathered(data)
             problem = Problem(form, data, problem.start)
         self.problem = problem
-        if self.whole:
-            held = self.whole.addressable_devices_indices_map((count,))
+        if self.sharding:
+            held = self.sharding.addressable_devices_indices_map((count,))
             runs = {range(count)[index]: device for device, (index,) in held.items()}
             self.runs, self.devices = list(runs), tuple(runs.values())
         else:
@@ -97,7 +97,7 @@ class Placement:
 
     def _shard(self, is_per_fit: bool, array: Array) -> Array:
         if is_per_fit and isinstance(array, jax.Array):
-            return jax.device_put(array, self.whole)
+            return jax.device_put(array, self.sharding)
         return devices.to_host(array)
 
     @property
@@ -122,7 +122,7 @@ class Placement:
             return problem
 
         def view(is_per_fit: bool, array: Array) -> np.ndarray:
-            if is_per_fit and isinstance(array, jax.Array) and self.whole:
+            if is_per_fit and isinstance(array, jax.Array) and self.sharding:
                 return np.asarray(self.parts(array)[which])
             return np.asarray(array)[run] if is_per_fit else np.asarray(array)
 
@@ -131,11 +131,11 @@ class Placement:
 
     def complete(self, table: Any) -> Any:
         """The table with what other processes found for their fits, if there are any."""
-        if self.whole is None or self.whole.is_fully_addressable:
+        if self.sharding is None or self.sharding.is_fully_addressable:
             return table
 
         def gathered(column: np.ndarray) -> np.ndarray:
-            sharded = jax.make_array_from_callback(column.shape, self.whole, column.__getitem__)
+            sharded = jax.make_array_from_callback(column.shape, self.sharding, column.__getitem__)
             return devices.to_host(sharded)
 
         return jax.tree.map(gathered, table)

@@ -237,5 +237,5 @@ def _in_standard_length(problem: Problem) -> Problem:
     if model is None or problem.count * problem.points >= WORTH_COMPILING:
         return problem
     first = _first_lengths.get(model) or _first_lengths.put(model, problem.points)
-    padded = problem.padded_form()
+    padded = problem.padded_structure()
     return problem.padded_to(padded) if padded and first != problem.points else problem

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.fused.reducing import each_fit
+from jaxlsq.backends.fused.cpu.reducing import each_fit
 from jaxlsq.backends.table import enter_better
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import calls_model, can_evaluate
-from jaxlsq.backends.fused import run as fused
-from jaxlsq.backends.fused.reducing import each_fit
+from jaxlsq.backends.fused.cpu import run as fused
+from jaxlsq.backends.fused.cpu.reducing import each_fit
 from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.tiling import map_tile
 from jaxlsq.inference.wald import row_norms
-from jaxlsq.problem.problem import Form, Problem
+from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.analysis import allows
 
@@ -40,7 +40,7 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
         if np.isfinite(slopes).all() or np.isfinite(slopes[np.isfinite(values)]).all():
             return values, slopes
     count, points, size = problem.count, problem.points, problem.form.size
-    if count == 1 and (padded := problem.padded_form()):
+    if count == 1 and (padded := problem.padded_structure()):
         problem = problem.padded_to(padded)
     run = _compiled(problem.form, gradients, True)
     chunk = max(CHUNK_ENTRIES // (points * (size if gradients else 1)), 1)
@@ -95,7 +95,7 @@ def _squares(objective: Objective, params: Array) -> Array:
 
 
 @lru_cache(maxsize=32)
-def _compiled(form: Form, gradients: bool, repair: bool) -> Callable[..., Any]:
+def _compiled(form: Structure, gradients: bool, repair: bool) -> Callable[..., Any]:
     def one(data: Any, params: Array) -> tuple[Array, Array | None]:
         objective = Objective(form, data)
         if not gradients:

@@ -15,7 +15,7 @@ from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.xla.blocks import CPU_BLOCK, InBlocks
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.inference.covariance import noise
-from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
 from jaxlsq.solvers.errors import ResidualSums
@@ -65,7 +65,7 @@ def memory_for_covariance() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def bytes_for_covariance(form: Form) -> int:
+def bytes_for_covariance(form: Structure) -> int:
     rows = min(form.points, CPU_BLOCK) if form.is_divisible else form.points
     return form.dtype.itemsize * form.size * (JACOBIANS * rows + SQUARES * form.size)
 
@@ -91,11 +91,11 @@ def errors_along(problem: Problem, loss_scale: Array, dof: Array, gradients: Arr
 
 
 @lru_cache(maxsize=8)
-def _compiled(function: Callable[..., Any], form: Form) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], form: Structure) -> Callable[..., Any]:
     return jax.jit(partial(function, form))
 
 
-def _concluded(form: Form, data: Data, params: Array, scale: Array) -> Solution:
+def _concluded(form: Structure, data: Data, params: Array, scale: Array) -> Solution:
     objective = (InBlocks if form.is_divisible else Objective)(form, data).with_loss(scale=scale)
     minimiser = Minimiser(objective, Orthogonal(repair=False), LOOSEST_ALONE)
     local, state = minimiser.algebra.evaluate(objective, params), State.first(params)
@@ -106,7 +106,7 @@ def _concluded(form: Form, data: Data, params: Array, scale: Array) -> Solution:
 
 
 def _solved(
-    form: Form, data: Data, params: Array, scale: Array, dof: Array, gradients: Array
+    form: Structure, data: Data, params: Array, scale: Array, dof: Array, gradients: Array
 ) -> Array:
     objective, options = Objective(form, data).with_loss(scale=scale), form.options
     sums = ResidualSums.at(objective, params, objective.cost(params))

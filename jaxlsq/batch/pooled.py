@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import FUSED, Backend, choose
-from jaxlsq.backends.fused.reducing import each_fit
+from jaxlsq.backends.fused.cpu.reducing import each_fit
 from jaxlsq.backends.placement import Place, choose_devices
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.batch.alternation import alternated
@@ -19,7 +19,7 @@ from jaxlsq.batch.refits import simulated
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered
 from jaxlsq.inference.wald import row_norms
-from jaxlsq.problem.problem import Form, Problem, standard_length
+from jaxlsq.problem.problem import Problem, Structure, standard_length
 from jaxlsq.solvers.arrow import Mapper, vmapped
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.levenberg import NEGLIGIBLE
@@ -41,7 +41,7 @@ BIAS_FOUND = 2 / 3
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _solver(form: Form, shared: tuple[int, ...], mapper: Mapper) -> Callable[..., Any]:
+def _solver(form: Structure, shared: tuple[int, ...], mapper: Mapper) -> Callable[..., Any]:
     return jax.jit(partial(solve_shared, form, shared, mapper))
 
 

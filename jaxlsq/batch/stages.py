@@ -23,9 +23,9 @@ from jaxlsq.backends.choice import (
     is_pointwise,
     route,
 )
-from jaxlsq.backends.fused.calling import run_calling
-from jaxlsq.backends.fused.card import CardKernel
-from jaxlsq.backends.fused.run import run_stage
+from jaxlsq.backends.fused.cpu.calling import run_calling
+from jaxlsq.backends.fused.cpu.run import run_stage
+from jaxlsq.backends.fused.cuda.card import CardKernel
 from jaxlsq.backends.placement import Place, Placement
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table
@@ -33,7 +33,7 @@ from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
 from jaxlsq.backends.xla.tiling import on_each_shard
-from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import (
     BATCH_TOLERANCE,
@@ -44,7 +44,7 @@ from jaxlsq.solvers.solve import (
 )
 from jaxlsq.solvers.state import HANDED_OVER
 
-KERNELS = {"cpu": "jaxlsq.backends.fused.traced", "cuda": "jaxlsq.backends.fused.cuda"}
+KERNELS = {"cpu": "jaxlsq.backends.fused.cpu.traced", "cuda": "jaxlsq.backends.fused.cuda.kernel"}
 """For each platform, the module whose `solve_traced` calls a kernel from XLA's code."""
 
 
@@ -119,7 +119,12 @@ def choose_under_trace(problem: Problem, tolerance: float) -> tuple[Backend, fro
 
 
 def solve_staged(
-    form: Form, tolerance: float, platforms: frozenset[str], data: Data, start: Array, chosen: Array
+    form: Structure,
+    tolerance: float,
+    platforms: frozenset[str],
+    data: Data,
+    start: Array,
+    chosen: Array,
 ) -> Solution:
     """Solve traced arrays, by a kernel if the code is compiled for one of the `platforms`."""
     if not platforms:
@@ -131,7 +136,7 @@ def solve_staged(
 
 
 def _through_stages(
-    form: Form, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
+    form: Structure, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
     for stage, in_kernel in route(form, tolerance, launcher is not None, is_traced=True):
@@ -155,7 +160,7 @@ _solve_p.multiple_results = True
 
 
 def _lowered(
-    platform: str | None, *args: Array, form: Form, tolerance: float, platforms: frozenset[str]
+    platform: str | None, *args: Array, form: Structure, tolerance: float, platforms: frozenset[str]
 ) -> list[Array]:
     data = jax.tree.unflatten(jax.tree.structure(form.per_fit.map(bool)), args[:-2])
     launcher = import_module(KERNELS[platform]) if platform in platforms else None
@@ -163,12 +168,14 @@ def _lowered(
 
 
 @_solve_p.def_abstract_eval
-def _shapes(*args: Any, form: Form, **_: Any) -> list[Any]:
+def _shapes(*args: Any, form: Structure, **_: Any) -> list[Any]:
     shapes = (shape for shape in solution_shapes(form, basis=True) if shape is not None)
     return [jax.core.ShapedArray((args[-1].size, *shape), form.dtype) for shape in shapes]
 
 
-def _mapped(args: Any, axes: Any, *, form: Form, **settings: Any) -> tuple[list[Array], list[int]]:
+def _mapped(
+    args: Any, axes: Any, *, form: Structure, **settings: Any
+) -> tuple[list[Array], list[int]]:
     outer = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
     inner = batching.bdim_at_front(args[-1], axes[-1], outer).shape[1]
     flags, tree = jax.tree.flatten(form.per_fit)

@@ -14,7 +14,7 @@ from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
 from jaxlsq.batch.stages import choose_under_trace, solve_staged
 from jaxlsq.devices import auto_sharded
-from jaxlsq.problem.problem import Data, Form, Problem
+from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.implicit import Sensitivity
 from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE
@@ -31,7 +31,7 @@ def solve_traced(problem: Problem, mask: Array | None = None) -> tuple[Solution,
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _solver(
-    form: Form, tolerance: float, platforms: frozenset[str]
+    form: Structure, tolerance: float, platforms: frozenset[str]
 ) -> Callable[[Data, Array, Array], Solution]:
     @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import platformdirs
 
-from jaxlsq.backends.fused.processor import MachineCode
+from jaxlsq.backends.fused.ir.processor import MachineCode
 
 LARGEST = 2**29
 """Bytes. Beyond it the entries that were used longest ago are dropped."""

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlsq.cli.cells import NUMBER
-from jaxlsq.files import whole
+from jaxlsq.files import written_atomically
 
 TABLES = (".csv", ".tsv", ".json", ".parquet")
 RESULTS = (".lsq", ".zip")
@@ -51,7 +51,7 @@ def _inert(cell: Any) -> Any:
 
 def write_table(path: Path, frame: pd.DataFrame, report: dict[str, Any]) -> None:
     kind = path.suffix.lower()
-    with whole(path) as draft:
+    with written_atomically(path) as draft:
         if kind == ".json":
             draft.write_text(to_json(report) + "\n", "utf-8")
         elif kind == ".parquet":
@@ -81,7 +81,7 @@ def write_figure(path: Path, draw: Any, x_label: str | None) -> None:
         for item in figure.findobj(text.Text):
             if "$" in item.get_text() and "\\mathdefault" not in item.get_text():
                 item.set_parse_math(False)
-        with whole(path) as draft:
+        with written_atomically(path) as draft:
             figure.savefig(draft, dpi=150)
     finally:
         pyplot.close(figure)

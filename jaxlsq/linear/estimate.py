@@ -14,8 +14,8 @@ from jaxlsq.inference import sandwich
 from jaxlsq.inference.covariance import noise, rank_cut
 from jaxlsq.linear.solve import LinearSolution
 from jaxlsq.problem.data import check_choice
-from jaxlsq.results.linear import LinearResult, fingerprint
-from jaxlsq.results.linear_data import Rows, times
+from jaxlsq.results.regression.data import Rows, times
+from jaxlsq.results.regression.result import LinearResult, fingerprint
 from jaxlsq.results.tables import listed
 from jaxlsq.status import ConvergenceError, Role, Status, UndeterminedWarning
 from jaxlsq.tracing.layout import Layout

@@ -10,8 +10,8 @@ import numpy as np
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.devices import home_of, is_resident, to_host
 from jaxlsq.problem import data
-from jaxlsq.results.linear import COPIED
-from jaxlsq.results.linear_data import Rows, Schema
+from jaxlsq.results.regression.data import Rows, Schema
+from jaxlsq.results.regression.result import COPIED
 
 _NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
 

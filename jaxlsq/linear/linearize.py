@@ -11,8 +11,8 @@ from jaxlsq.linear.estimate import deliver, split_options
 from jaxlsq.linear.inputs import ArrayEncoder, prepare
 from jaxlsq.linear.ordinary import fit_ols
 from jaxlsq.problem.data import check_choice
-from jaxlsq.results.linear_data import Rows
-from jaxlsq.results.linearized import FORMS, Linearization, LinearizedResult, logarithm
+from jaxlsq.results.regression.data import Rows
+from jaxlsq.results.regression.linearized import FORMS, Linearization, LinearizedResult, logarithm
 from jaxlsq.tracing.layout import Layout
 
 

@@ -20,7 +20,7 @@ from jaxlsq.arrays import Array, cores, precision
 from jaxlsq.devices import platform
 from jaxlsq.linear.estimate import Errors, estimates
 from jaxlsq.linear.solve import LinearSolution, solve
-from jaxlsq.results.linear_data import Rows
+from jaxlsq.results.regression.data import Rows
 
 CHUNK = 2**19
 """Numbers of data in a chunk: 4 MiB, which stays in cache from one pass to the next."""

@@ -11,8 +11,8 @@ from jaxlsq.linear import many
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates
 from jaxlsq.linear.inputs import prepare
 from jaxlsq.linear.solve import LinearSolution, solve
-from jaxlsq.results.linear import LinearResult
-from jaxlsq.results.linear_data import Rows
+from jaxlsq.results.regression.data import Rows
+from jaxlsq.results.regression.result import LinearResult
 
 
 @auto_sharded

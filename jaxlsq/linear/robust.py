@@ -19,8 +19,8 @@ from jaxlsq.linear.inputs import prepare
 from jaxlsq.linear.resistant import Whitened, median, reweight, tukey
 from jaxlsq.linear.solve import LinearSolution, frozen, solve, total_squares, with_derivative
 from jaxlsq.problem.data import check_choice
-from jaxlsq.results.linear_data import Rows
-from jaxlsq.results.linear_remedies import OUTLIER, RobustResult
+from jaxlsq.results.regression.data import Rows
+from jaxlsq.results.regression.remedies import OUTLIER, RobustResult
 from jaxlsq.solvers.implicit import implicit_solution
 from jaxlsq.status import Status
 

@@ -14,8 +14,8 @@ from jaxlsq.inference.wald import column_norms, ratio
 from jaxlsq.linear import solve as core
 from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_options
 from jaxlsq.linear.inputs import prepare
-from jaxlsq.results.linear_data import Rows, Schema, times
-from jaxlsq.results.linear_remedies import PCRResult, RidgeResult
+from jaxlsq.results.regression.data import Rows, Schema, times
+from jaxlsq.results.regression.remedies import PCRResult, RidgeResult
 
 GRID, ZOOMS = 129, 4
 """GCV is searched on a grid in log(alpha), each zoom 64 times finer than the last."""

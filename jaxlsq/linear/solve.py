@@ -21,7 +21,7 @@ from jaxlsq.arrays import Array, namespace, precision
 from jaxlsq.devices import by_shards, matrix_by_matrix, mesh_of
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.wald import column_norms, row_norms
-from jaxlsq.results.linear_data import Rows, times
+from jaxlsq.results.regression.data import Rows, times
 
 BLOCK = 2048
 """Rows reduced at a time: a block of a few dozen columns stays in the processor's cache."""

@@ -85,7 +85,7 @@ class PerFit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class Structure:
     """All that compiled code depends on. Equal forms share it."""
 
     program: Program
@@ -129,7 +129,7 @@ class Form:
         is_row = self.program.shape(self.program.outputs[0]) == (self.points,)
         return is_row and self.per_fit.whitener is None and bool(resized(self.program, self.points))
 
-    def resized(self, points: int) -> "Form":
+    def resized(self, points: int) -> "Structure":
         """The form of some of the points, if it `is_divisible`."""
         return dataclasses.replace(self, program=cast(Program, resized(self.program, points)))
 
@@ -172,7 +172,7 @@ class Form:
 class Problem:
     """B fits, in a flat row. An array that differs between them has that axis in front."""
 
-    form: Form
+    form: Structure
     data: Data
     start: Array
     """`(B, p)`."""
@@ -180,7 +180,7 @@ class Problem:
     @classmethod
     def of(cls, traced: Traced, data: Data, start: Array, options: Options) -> "Problem":
         """The `traced` model, whose inputs take the place of any in the `data`."""
-        form = Form(traced.program, PerFit.of(data, traced.per_fit), options)
+        form = Structure(traced.program, PerFit.of(data, traced.per_fit), options)
         return cls(form, data._replace(inputs=traced.inputs), start)
 
     @property
@@ -211,7 +211,7 @@ class Problem:
         options = dataclasses.replace(self.form.options, **changes)
         return dataclasses.replace(self, form=dataclasses.replace(self.form, options=options))
 
-    def padded_form(self) -> Form | None:
+    def padded_structure(self) -> Structure | None:
         """The form for the next standard length, if padding provably changes nothing."""
         program = self.form.program
         if self.data.whitener is not None or not program.shape(program.outputs[0]):
@@ -224,7 +224,7 @@ class Problem:
         longer = resized(program, wanted) if wanted > length and is_cheap else None
         return dataclasses.replace(self.form, program=longer) if longer else None
 
-    def padded_to(self, form: Form) -> "Problem":
+    def padded_to(self, form: Structure) -> "Problem":
         """The same fits in the longer `form`: the last x repeats, with no y."""
         program, data = form.program, form.widened(self.data)
         old, new = (p.shape(p.outputs[0])[0] for p in (self.form.program, program))
@@ -243,7 +243,7 @@ class Problem:
 
 
 def map_points(function: Callable[[Array, int], Array], data: Data, axes: list[int | None]) -> Data:
-    """Apply `function(array, axis)` to the arrays that have one of `Form.point_axes`."""
+    """Apply `function(array, axis)` to the arrays that have one of `Structure.point_axes`."""
     leaves, tree = jax.tree.flatten(data)
     pairs = zip(leaves, axes, strict=True)
     return jax.tree.unflatten(tree, (a if axis is None else function(a, axis) for a, axis in pairs))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.devices import to_host
-from jaxlsq.files import whole
+from jaxlsq.files import written_atomically
 
 FORMAT, HEADER = 1, "jaxlsq.json"
 
@@ -60,7 +60,7 @@ def _decoded(node: Any, get: Callable[[str], np.ndarray]) -> Any:
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
-    with whole(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with written_atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
 
         def put(array: np.ndarray) -> str:
             with archive.open(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.results.base import STATIC, Result, result_type
-from jaxlsq.results.statistics import Shared
+from jaxlsq.results.fit.statistics import Shared
 from jaxlsq.saving.descriptions import index_of
 
 

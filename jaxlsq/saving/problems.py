@@ -17,8 +17,8 @@ from jaxlsq.problem.orthogonal import Measured
 from jaxlsq.problem.problem import AXES_OF_ONE_FIT, Data, Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
-from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.results.source import Labels, precision_of
+from jaxlsq.results.fit.result import FitResult
+from jaxlsq.results.fit.source import Labels, precision_of
 from jaxlsq.saving import descriptions
 from jaxlsq.saving.descriptions import NotGivenError
 from jaxlsq.solvers.objective import Objective

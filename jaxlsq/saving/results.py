@@ -12,10 +12,10 @@ import jaxlsq
 from jaxlsq.arrays import is_traced
 from jaxlsq.batch.starts import Starts
 from jaxlsq.results.base import Result
-from jaxlsq.results.joint import ExperimentResult, JointResult, Noise
-from jaxlsq.results.large import LargeResult
-from jaxlsq.results.nonlinear import FitResult
-from jaxlsq.results.parts import GroupsResult, Part, PartedResult
+from jaxlsq.results.fit.joint import ExperimentResult, JointResult, Noise
+from jaxlsq.results.fit.large import LargeResult
+from jaxlsq.results.fit.parts import GroupsResult, Part, PartedResult
+from jaxlsq.results.fit.result import FitResult
 from jaxlsq.saving import container, descriptions, problems
 from jaxlsq.saving.container import NotPlainError
 from jaxlsq.saving.descriptions import NotGivenError

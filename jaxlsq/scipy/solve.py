@@ -18,7 +18,7 @@ from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.data import first_position
 from jaxlsq.problem.options import STEPS, Request
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results.nonlinear import FitResult
+from jaxlsq.results.fit.result import FitResult
 from jaxlsq.scipy.jacobians import differences, scale_rows
 from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
 from jaxlsq.scipy.settings import Settings

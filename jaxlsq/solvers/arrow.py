@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import losses, priors
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.algebra import (
     IN_NULL_VECTOR,
@@ -34,7 +34,7 @@ Mapper = Callable[..., Any]
 """As `vmapped`. A back end's own may reach the points only through an objective's reductions."""
 
 
-def vmapped(form: Form, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
+def vmapped(form: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
     """`function(objective, *rows)` of every curve, for `arrays` `(C, ...)`."""
     axes = (form.fit_axes, *[0] * len(arrays))
     return jax.vmap(lambda data, *rows: function(Objective(form, data), *rows), axes)(data, *arrays)
@@ -43,7 +43,9 @@ def vmapped(form: Form, data: Data, function: Callable[..., Any], *arrays: Any) 
 class Pooled:
     """The curves as one objective. Its `(s + qC,)` parameters have the shared ones first."""
 
-    def __init__(self, form: Form, data: Data, shared: tuple[int, ...], mapper: Mapper) -> None:
+    def __init__(
+        self, form: Structure, data: Data, shared: tuple[int, ...], mapper: Mapper
+    ) -> None:
         self.form, self.data, self.options, self.mapper = form, data, form.options, mapper
         self.loss, self.loss_scale = form.options.loss, data.loss_scale.ravel()[0]
         self.rescaled, self.give = False, None

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.errors import ResidualSums, scaled_covariance
@@ -32,7 +32,7 @@ class Sensitivity:
     """Tangents of one fit's `solution`; `tangents` has None or an array for each leaf of `data`."""
 
     def __init__(
-        self, form: Form, data: Data, tangents: list[Array | None], solution: Solution
+        self, form: Structure, data: Data, tangents: list[Array | None], solution: Solution
     ) -> None:
         self.form, self.mode = form, derivative_mode(form.program)
         if self.mode == "differences":

@@ -15,7 +15,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference import counts, losses, priors
 from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import Options
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.differences import difference_columns
 from jaxlsq.solvers.factors import SMALL, dot, scaled_triangle
 from jaxlsq.tracing import analysis
@@ -81,7 +81,7 @@ class Objective:
     variance: Array | None = None
     """If it is given, the data are weighed by it against the priors."""
 
-    def __init__(self, form: Form, data: Data) -> None:
+    def __init__(self, form: Structure, data: Data) -> None:
         self.form, self.options, self.linear = form, form.options, form.linear
         self.mode = analysis.derivative_mode(form.program)
         self.is_smooth = analysis.is_smooth(form.program)

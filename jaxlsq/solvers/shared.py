@@ -10,7 +10,7 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.inference import losses
 from jaxlsq.inference.covariance import noise
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.arrow import Arrow, Mapper, Pooled, vmapped
 from jaxlsq.solvers.conclusion import Solution, assess
 from jaxlsq.solvers.continuation import settle_scale, settle_wall
@@ -34,7 +34,7 @@ class Effort(NamedTuple):
 
 
 def solve_shared(
-    form: Form,
+    form: Structure,
     shared: tuple[int, ...],
     mapper: Mapper,
     data: Data,

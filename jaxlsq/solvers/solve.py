@@ -10,7 +10,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference import counts
 from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import SECOND_ORDER
-from jaxlsq.problem.problem import Form
+from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
 from jaxlsq.solvers.continuation import settle_scale, settle_wall
@@ -57,7 +57,7 @@ class Stage(NamedTuple):
 
 
 def stages(
-    form: Form, tolerance: float, *, fused: bool = False, is_traced: bool = False
+    form: Structure, tolerance: float, *, fused: bool = False, is_traced: bool = False
 ) -> list[Stage]:
     """A plain stage, by the normal equations where they pay, and then a careful one by QR.
 
@@ -85,12 +85,12 @@ def stages(
     ]
 
 
-def is_bulk(form: Form, tolerance: float) -> bool:
+def is_bulk(form: Structure, tolerance: float) -> bool:
     """Whether the work is that of a batch or of a long curve."""
     return tolerance > SINGLE_TOLERANCE or form.points >= LONG_CURVE
 
 
-def is_matrix_free(form: Form) -> bool:
+def is_matrix_free(form: Structure) -> bool:
     if form.options.priors or isinstance(form.options.loss, Likelihood):
         return False
     large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
@@ -101,13 +101,13 @@ def is_matrix_free(form: Form) -> bool:
     )
 
 
-def can_pause(form: Form, stage: Stage) -> bool:
+def can_pause(form: Structure, stage: Stage) -> bool:
     """Whether a fit that is paused and resumed from its `State` keeps its course."""
     options = form.options
     return options.method in SECOND_ORDER and not (stage.careful or options.estimate_scale)
 
 
-def solution_shapes(form: Form, *, basis: bool = False) -> Solution:
+def solution_shapes(form: Structure, *, basis: bool = False) -> Solution:
     """The shape of each field of one fit's `Solution`, or None for one that it lacks."""
     size, options = form.size, form.options
     square = None if is_matrix_free(form) else (size, size)
@@ -197,7 +197,7 @@ def _minimiser(objective: Objective, stage: Stage, *, concluding: bool = False) 
         algebra = Orthogonal(repair=stage.repairs and not concluding)
     elif stage.algebra == "conjugate gradients":
         algebra = Iterative(objective)
-    is_dear = not algebra.exact or objective.options.method not in SECOND_ORDER
-    tolerance = max(stage.tolerance, LOOSEST_ALONE) if is_dear else stage.tolerance
+    is_expensive = not algebra.exact or objective.options.method not in SECOND_ORDER
+    tolerance = max(stage.tolerance, LOOSEST_ALONE) if is_expensive else stage.tolerance
     hands_over = stage.algebra == "QR" and not (stage.last or stage.repairs or objective.is_smooth)
     return Minimiser(objective, algebra, tolerance, hands_over=hands_over)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxlsq as lsq
 from benchmarks.workloads import WORKLOADS
-from jaxlsq.backends.fused.card import CardKernel
+from jaxlsq.backends.fused.cuda.card import CardKernel
 from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling
 from jaxlsq.problem.build import curve_problem

@@ -6,8 +6,8 @@ import mmap
 import jax
 import numpy as np
 
-from jaxlsq.backends.fused import processor
-from jaxlsq.backends.fused import run as fused
+from jaxlsq.backends.fused.cpu import run as fused
+from jaxlsq.backends.fused.ir import processor
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request

@@ -15,7 +15,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from llvmlite import binding
 
-from jaxlsq.backends.fused import cuda, processor
+from jaxlsq.backends.fused.cuda import kernel as cuda
+from jaxlsq.backends.fused.ir import processor
 from tests.fused.common import fenced
 
 IS_POSSIBLE = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"

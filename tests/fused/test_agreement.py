@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused.interpret import PRIMITIVES
+from jaxlsq.backends.fused.lowering.interpret import PRIMITIVES
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.special import erfcx, voigt_profile
 from tests.fused.common import in_kernel, in_xla, problem_of

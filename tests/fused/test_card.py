@@ -12,7 +12,9 @@ import jaxlsq as lsq
 from benchmarks import card as card_report
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import devices
-from jaxlsq.backends.fused import card, cuda, first_use, traced
+from jaxlsq.backends.fused.cpu import traced
+from jaxlsq.backends.fused.cuda import card, first_use
+from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import kernels
 from jaxlsq.batch import traced as traced_batch

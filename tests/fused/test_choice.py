@@ -13,7 +13,8 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused import callback, cpu
+from jaxlsq.backends.fused.cpu import callback
+from jaxlsq.backends.fused.cpu import kernel as cpu
 from jaxlsq.problem import model as model_module
 from jaxlsq.tracing.fingerprint import fingerprint
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, numpy_decay, scipy_fit

@@ -10,7 +10,9 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused import cpu, processor, run
+from jaxlsq.backends.fused.cpu import kernel as cpu
+from jaxlsq.backends.fused.cpu import run
+from jaxlsq.backends.fused.ir import processor
 from tests.fused.common import fenced, narrowed
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
 
@@ -35,11 +37,11 @@ def use(monkeypatch):
     """Sets the processor for which kernels are made."""
 
     def use(chosen):
-        run._recipe.cache_clear()
+        run._spec_of.cache_clear()
         monkeypatch.setattr(processor, "host", lambda: chosen)
 
     yield use
-    run._recipe.cache_clear()
+    run._spec_of.cache_clear()
 
 
 @pytest.mark.long
@@ -67,8 +69,8 @@ def test_builds_for_arm(triple, monkeypatch):
     binding.initialize_all_asmprinters()
     arm = processor.Processor(triple, "generic", "")
     assert len(recipes) == 3
-    for recipe in recipes:
-        layout = cpu.layout_of(recipe._replace(processor=arm))
+    for spec in recipes:
+        layout = cpu.layout_of(spec._replace(processor=arm))
         text = processor.module_text(layout.graph, layout.width, arm)
         machine = processor.target_machine(arm, optimised=False)
         code = processor.object_code(text, machine)

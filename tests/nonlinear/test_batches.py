@@ -16,7 +16,7 @@ from benchmarks.peers import curve_fit_loop
 from benchmarks.workloads import WORKLOADS
 from jaxlsq import streaming
 from jaxlsq.arrays import cores
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused.cpu import kernel as cpu
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import tiling
 from jaxlsq.backends.xla.tiling import Tiling

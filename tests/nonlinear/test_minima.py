@@ -12,7 +12,7 @@ from scipy import optimize, special, stats
 import jaxlsq as lsq
 import jaxlsq.scipy
 from benchmarks import datasets, survey
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused.cpu import kernel as cpu
 from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, numpy_decay
 from tests.reference import needs_data
 
@@ -113,7 +113,7 @@ def test_clean_fits_are_not_probed(monkeypatch):
     stages, call = [], cpu.CpuKernel.__call__
 
     def spy(kernel, *args):
-        stages.append(kernel.recipe.program.task)
+        stages.append(kernel.spec.program.task)
         call(kernel, *args)
 
     monkeypatch.setattr(cpu.CpuKernel, "__call__", spy)

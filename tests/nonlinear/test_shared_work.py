@@ -8,7 +8,7 @@ from scipy import optimize
 
 import jaxlsq as lsq
 from jaxlsq import scipy as adapter
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused.cpu import kernel as cpu
 from jaxlsq.batch import pooled
 from tests.nonlinear.common import P0, X, assert_agrees, curves, numpy_decay
 

@@ -15,7 +15,7 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
-from jaxlsq.backends.fused import cpu
+from jaxlsq.backends.fused.cpu import kernel as cpu
 from jaxlsq.backends.xla import kernels
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.tracing.layout import Layout
@@ -207,7 +207,7 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     with pytest.MonkeyPatch.context() as patch:
         layout_of = cpu.layout_of
-        patch.setattr(cpu, "layout_of", lambda recipe: count.append(recipe) or layout_of(recipe))
+        patch.setattr(cpu, "layout_of", lambda spec: count.append(spec) or layout_of(spec))
         yield count
     jax.monitoring.unregister_event_duration_listener(listen)
 

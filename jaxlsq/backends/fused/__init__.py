@@ -1,6 +1,5 @@
 """A model, its derivatives and the solver as one scalar program, compiled by LLVM.
 
-`points` reads a model as a function of one point, and `objective` traces the solver around it.
-`interpret` turns both into a `graph` of scalar operations, `layouts` puts loops over points and
-fits around that, `llvm` prints it, and `cpu` compiles and runs it.
+`model` reads the user's function and `solver` puts the solver around it. Both go through `lowering`
+and `math` into the graph of `ir`, which `cpu` or `cuda` compiles and runs.
 """

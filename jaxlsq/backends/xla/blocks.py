@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import by_shards, platform
-from jaxlsq.problem.problem import Data, Form, map_points
+from jaxlsq.problem.problem import Data, Structure, map_points
 from jaxlsq.solvers import solve
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.objective import Objective
@@ -21,7 +21,7 @@ CPU_BLOCK, ACCELERATOR_BLOCK = 2**12, 2**20
 """The first stays in a processor's cache, and the second fills a card."""
 
 
-def objective_of(form: Form, data: Data) -> Objective:
+def objective_of(form: Structure, data: Data) -> Objective:
     """That of one fit, in blocks if it is long and its points can be told apart."""
     is_long = form.points >= solve.LONG_CURVE and form.size < SMALL and form.is_divisible
     return (InBlocks if is_long else Objective)(form, data)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlsq.arrays import Array
 from jaxlsq.backends.xla.blocks import objective_of
 from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
-from jaxlsq.problem.problem import Data, Form
+from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
 from jaxlsq.solvers.state import RUNNING, State
@@ -30,7 +30,12 @@ _library_lock = threading.Lock()
 
 
 def solve_tile(
-    form: Form, stage: Stage, data: Data, states: Array, chosen: Array, leave: Array | None = None
+    form: Structure,
+    stage: Stage,
+    data: Data,
+    states: Array,
+    chosen: Array,
+    leave: Array | None = None,
 ) -> tuple[Solution, Array]:
     """The solutions and packed states of a tile's `chosen` fits; the others end as masked.
 
@@ -56,7 +61,7 @@ def first_states(start: Array) -> Array:
 
 
 def solve_traced(
-    form: Form, stage: Stage, data: Data, begin: Array, chosen: Array
+    form: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """One stage of a traced batch, from its starts or states. A tile with no work is skipped."""
 
@@ -88,11 +93,13 @@ class Kernel:
     """Whether it runs a fused kernel. That begins from the starts, and suits any length."""
 
     @staticmethod
-    def tilings(form: Form, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
+    def tilings(form: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
         """Those in which `count` fits begin, and in which their stragglers go on."""
         return Tiling.choose(form, devices).narrowed(count)
 
-    def __init__(self, form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]) -> None:
+    def __init__(
+        self, form: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]
+    ) -> None:
         self.form, self.stage, self.tiling, self.device = form, stage, tiling, devices[0]
         run = self._chunk
         if len(devices) > 1:
@@ -164,7 +171,7 @@ _lock = threading.Lock()
 
 
 def kernel_for(
-    form: Form, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
+    form: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
 ) -> Kernel:
     # XLA's kernels all take states, so they are the same whether or not the stage is the first.
     stage = stage._replace(first=stage.first and kind.is_fused)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.problem.options import Options
-from jaxlsq.problem.problem import Data, Form, PerFit, Problem
+from jaxlsq.problem.problem import Data, PerFit, Problem, Structure
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.program import Program
 
@@ -27,7 +27,7 @@ class Linearizer:
         def linearize(inputs: tuple[Array, ...], params: Array) -> Array:
             data = Data(params[:1], None, None, None, None, inputs)
             values, columns = Objective(
-                Form(program, PerFit.of(data, ()), Options()), data
+                Structure(program, PerFit.of(data, ()), Options()), data
             ).linearize(params)
             return jax.numpy.vstack([values, columns])
 

@@ -16,7 +16,7 @@ from jaxlsq.solvers.state import HANDED_OVER, State
 def run_alone(placement: Placement, stage: Stage, fit: Fits, table: Solution) -> Fits:
     """Run one stage and enter its solution; give the fit back if it is handed over."""
     problem = placement.problem
-    if problem.points < WORTH_COMPILING and (padded := problem.padded_form()):
+    if problem.points < WORTH_COMPILING and (padded := problem.padded_structure()):
         problem = problem.padded_to(padded)
     data = shard_rows(problem.data, problem.form.point_axes(problem.data))
     states = State.first(problem.start[0]).packed()[None] if fit.states is None else fit.states

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, cores
 from jaxlsq.devices import by_shards, mesh_of, platform
-from jaxlsq.problem.problem import Form
+from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
     """Whether the fits that this tiling leaves go on in a narrower one."""
 
     @classmethod
-    def choose(cls, form: Form, devices: Sequence[Any]) -> "Tiling":
+    def choose(cls, form: Structure, devices: Sequence[Any]) -> "Tiling":
         """For each one of the `devices`."""
         entries = form.points * (form.size + 1)
         if form.options.history:
@@ -87,7 +87,7 @@ def room_on(devices: Sequence[Any]) -> int:
     return min(each.get("bytes_limit", 2**32) - each.get("bytes_in_use", 0) for each in stats)
 
 
-def _convolution_entries(form: Form) -> int:
+def _convolution_entries(form: Structure) -> int:
     """Those of the matrices that stand for the model's convolutions and their derivatives."""
     program = form.program
     convolutions = (op for op in program.ops if op.primitive.name == "conv_general_dilated")
@@ -128,7 +128,7 @@ def on_each_shard(
 
 
 def map_tiles(
-    form: Form,
+    form: Structure,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     axes: tuple[Any, ...],
@@ -160,7 +160,7 @@ def map_tiles(
 
 
 def map_fits(
-    form: Form, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
+    form: Structure, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
 ) -> Any:
     """`vmap` of a traced function of one fit, a shard and a tile at a time."""
 

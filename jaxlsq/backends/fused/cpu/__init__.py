@@ -1,0 +1,1 @@
+"""Kernels for a processor's cores and vector lanes."""

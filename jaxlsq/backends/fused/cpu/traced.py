@@ -1,0 +1,42 @@
+"""A kernel called from inside XLA's own code, on XLA's buffers."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.backends.fused.cpu import callback
+from jaxlsq.backends.fused.cpu.run import run_stage
+from jaxlsq.backends.table import Fits, fill_masked
+from jaxlsq.problem.problem import Data, Problem, Structure
+from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.solve import Stage, solution_shapes
+from jaxlsq.solvers.state import State
+
+
+def solve_traced(
+    form: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
+) -> tuple[Solution, Array]:
+    """As `xla.kernels.solve_traced`, on the CPU."""
+
+    def call(_: Any, out: Any, *args: Any) -> None:
+        (table, states), (data, begin, chosen) = jax.tree.map(np.asarray, (out, args))
+        index: Any = range(len(chosen))
+        if not chosen.all():
+            fill_masked(table)
+            index = np.flatnonzero(chosen)
+        if len(index):
+            fits = Fits(index, None if stage.first else begin[index])
+            left = run_stage(Problem(form, data, begin), stage, fits, table)
+            if len(left.index):
+                states[left.index] = left.states
+
+    def buffer(name: str, shape: Any) -> Any:
+        dtype = WHOLE_NUMBERS.get(name, form.dtype)
+        return None if shape is None else jax.ShapeDtypeStruct((len(begin), *shape), dtype)
+
+    table = Solution(*map(buffer, Solution._fields, solution_shapes(form, basis=True)))
+    out = table, buffer("state", (State.length(form.size),))
+    solution, states = callback.on_buffers(call, out)(data, begin, chosen)
+    return jax.tree.map(lambda a: a.astype(form.dtype), solution), states

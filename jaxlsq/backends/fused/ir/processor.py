@@ -1,0 +1,136 @@
+"""Machine code for a processor, from a graph."""
+
+import ctypes
+import hashlib
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from jaxlsq.backends.fused.ir.graph import Graph
+from jaxlsq.backends.fused.ir.llvm import Printer, parsed
+
+# Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
+# them. So a kernel flushes them to zero, as XLA does, and then restores its thread's setting.
+_FLUSHING = {
+    "x86_64": (
+        """%setting = alloca i32
+        call void @llvm.x86.sse.stmxcsr(ptr %setting)
+        %before = load i32, ptr %setting
+        %flushing = or i32 %before, 32832
+        store i32 %flushing, ptr %setting
+        call void @llvm.x86.sse.ldmxcsr(ptr %setting)
+        call void @solve(i64 %table)
+        store i32 %before, ptr %setting
+        call void @llvm.x86.sse.ldmxcsr(ptr %setting)""",
+        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
+    ),
+    "aarch64": (
+        """%before = call i64 @llvm.aarch64.get.fpcr()
+        %flushing = or i64 %before, 16777216
+        call void @llvm.aarch64.set.fpcr(i64 %flushing)
+        call void @solve(i64 %table)
+        call void @llvm.aarch64.set.fpcr(i64 %before)""",
+        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
+    ),
+}
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_supported(self) -> bool:
+        """The generated functions rest on a fused multiply-add."""
+        return self.architecture == "aarch64" or (self.architecture == "x86_64" and self.has("fma"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512dq") else 32 if self.has("avx2") else 16
+
+
+@cache
+def host() -> Processor:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple = binding.get_process_triple()
+    features = binding.get_host_cpu_features().flatten() if triple.startswith("x86_64") else ""
+    return Processor(triple, binding.get_host_cpu_name(), features)
+
+
+def module_text(graph: Graph, width: int, processor: Processor) -> str:
+    """A module whose function `kernel` takes the address of the table of `Arguments`."""
+    printer, (entry, declarations) = Printer(graph, width), _FLUSHING[processor.architecture]
+    bits = 8 * processor.vector_bytes
+    # Probes make a large frame touch its pages in order, as a stack's guard page needs.
+    return f"""target triple = "{processor.triple}"
+        define void @kernel(i64 %table) nounwind {{
+        {entry}
+        ret void
+        }}
+        define internal void @solve(i64 %argument0) noinline nounwind alignstack(64)
+            "probe-stack"="inline-asm"
+            "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
+        {printer.body}
+        ret void
+        }}
+        {declarations}
+        """ + "\n".join(printer.declarations.values())
+
+
+def target_machine(processor: Processor, *, optimised: bool) -> Any:
+    from llvmlite import binding
+
+    target = binding.Target.from_triple(processor.triple)
+    return target.create_target_machine(
+        processor.name, processor.features, int(optimised), jit=True
+    )
+
+
+def object_code(text: str, machine: Any) -> bytes:
+    with parsed(text) as module:
+        return machine.emit_object(module)
+
+
+class Store(Protocol):
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+
+class MachineCode:
+    """Call it with the address of a table. The interpreter's lock is released meanwhile."""
+
+    store: ClassVar[Store | None] = None
+    """Where code is kept between processes. Only the command sets this."""
+
+    def __init__(self, text: str, processor: Processor, *, optimised: bool) -> None:
+        from llvmlite import binding
+
+        machine, store = target_machine(processor, optimised=optimised), self.store
+        about = repr((text, processor, optimised, binding.llvm_version_info))
+        key = f"jaxlsq-{hashlib.sha256(about.encode()).hexdigest()}"
+        # An entry begins with its digest, so that one which was cut short is not run.
+        entry = (store and store.get(key)) or b""
+        if hashlib.sha256(code := entry[32:]).digest() != entry[:32]:
+            code = object_code(text, machine)
+            if store:
+                store.put(key, hashlib.sha256(code).digest() + code)
+        # The engine owns the code, and frees it when this object goes.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address = self._engine.get_function_address("kernel")
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.address)
+
+    def __call__(self, table: int) -> None:
+        self._function(table)

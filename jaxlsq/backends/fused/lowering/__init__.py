@@ -1,0 +1,1 @@
+"""JAX's primitives as nodes of a graph."""

@@ -1,0 +1,70 @@
+"""How a kernel takes a model: a point at a time if it can, and else as a whole curve."""
+
+from functools import lru_cache
+
+import jax
+import numpy as np
+
+from jaxlsq.backends.fused.ir import processor
+from jaxlsq.backends.fused.ir.graph import Graph
+from jaxlsq.backends.fused.lowering import scalars
+from jaxlsq.backends.fused.lowering.interpret import PRIMITIVES, Interpreter
+from jaxlsq.backends.fused.lowering.lazy import Lazy, UnsupportedError, all_entries
+from jaxlsq.backends.fused.model import mixing
+from jaxlsq.backends.fused.model.curve import WholeCurve, read_whole
+from jaxlsq.backends.fused.model.points import CACHED_READINGS, TOO_LARGE, PointReader, Reading
+from jaxlsq.inference.likelihoods import Likelihood, Mixed
+from jaxlsq.problem.problem import Structure
+from jaxlsq.tracing.analysis import primitives_in
+from jaxlsq.tracing.program import Program
+
+MOST_OPERATIONS, MOST_WITH_ASSIGNMENTS = 4_000, 40_000
+"""JAX takes seconds to differentiate more, before it is known whether a kernel takes them. But XLA
+would take far longer over a Python loop that assigns to each point."""
+
+
+def reading_of(form: Structure) -> Reading:
+    """Raises `UnsupportedError` if no kernel can be made of the model."""
+    found = _read(form.program, form.per_fit.inputs, form.dtype)
+    if isinstance(found, Reading):
+        return found
+    raise UnsupportedError(*found)
+
+
+@lru_cache(maxsize=CACHED_READINGS)
+def _read(
+    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype
+) -> Reading | tuple[str, ...]:
+    """The reading, or what to refuse the model with."""
+    names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
+    if unknown := [name for name in names if name not in mixing.PRIMITIVES]:
+        return "a kernel has no form of it", *unknown
+    if len(program.ops) > (MOST_WITH_ASSIGNMENTS if "scatter" in names else MOST_OPERATIONS):
+        return (TOO_LARGE,)
+    width = processor.host().vector_bytes // dtype.itemsize
+    ways = [lambda: PointReader(program, per_fit, dtype).read()] * (names.keys() <= PRIMITIVES)
+    for way in (*ways, lambda: read_whole(WholeCurve(program, per_fit, dtype), width)):
+        try:
+            with jax.enable_x64(dtype == np.float64):
+                return way()
+        except UnsupportedError as error:
+            refusal = (error.why, *error.primitives)
+        except RecursionError:
+            refusal = (TOO_LARGE,)
+    return refusal
+
+
+@lru_cache(maxsize=CACHED_READINGS)
+def refusal_of(loss: Likelihood, dtype: np.dtype) -> str | None:
+    """Why a kernel cannot take this likelihood, if it cannot."""
+    if isinstance(loss, Mixed):
+        return "its experiments have different losses"
+    graph, kind = Graph(), scalars.type_of(dtype)
+    inputs = [Lazy.of((1,), [graph.pure("argument", kind, (), i, False)]) for i in range(3)]
+    try:
+        with jax.enable_x64(dtype == np.float64):
+            closed = jax.make_jaxpr(loss.terms)(*[jax.ShapeDtypeStruct((1,), dtype)] * 3)
+        all_entries(Interpreter(graph).run(closed, inputs))
+    except UnsupportedError as error:
+        return f"the likelihood uses {', '.join(error.primitives)}, and {error.why}"
+    return None

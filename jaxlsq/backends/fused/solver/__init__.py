@@ -1,0 +1,1 @@
+"""The solver's jaxpr around a model, with the loops over points and fits."""

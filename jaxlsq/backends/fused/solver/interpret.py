@@ -1,0 +1,259 @@
+"""Interprets the solver's jaxpr: its loops and branches under masks, and its sums over points."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxlsq.backends.fused.ir.graph import BYTES, Node, fma, select
+from jaxlsq.backends.fused.lowering.lazy import Lazy, all_entries, indices, regrouped
+from jaxlsq.backends.fused.math.elementary import FORMATS, at_least, at_most, inverse_scale, sqrt
+from jaxlsq.backends.fused.solver.layouts import MOST_TOGETHER, Point
+from jaxlsq.backends.fused.solver.replay import model_at
+from jaxlsq.backends.fused.solver.rolled import RollingInterpreter
+
+MOST_IN_REGISTERS = 6
+"""The inner products of more columns than this would not stay in registers beside the model."""
+PANEL_TURNS = 6 * MOST_TOGETHER
+"""So many points' columns stay in the first level of the cache."""
+TILE = 4
+"""They are then summed from memory, this many columns by this many at a time."""
+
+
+class SolverInterpreter(RollingInterpreter):
+    """Runs the solver for the fits that `layout` holds, in the lanes that are in `layout.mask`."""
+
+    point: Point
+
+    # Control flow. Operands are settled first, so that no later use finds them in a closed region.
+
+    def _while(self, eqn: Any, *args: Lazy) -> list[Lazy]:
+        params, operands = eqn.params, [arg.settled() for arg in args]
+        split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        shapes = [array.shape for array in operands[end:]]
+
+        def holds(carried: Sequence[Node]) -> Node:
+            inputs = [*operands[:split], *regrouped(carried, shapes)]
+            return self.run(params["cond_jaxpr"], inputs)[0].at(())
+
+        def advance(carried: Sequence[Node]) -> list[Node]:
+            inputs = [*operands[split:end], *regrouped(carried, shapes)]
+            return all_entries(self.run(params["body_jaxpr"], inputs))
+
+        return regrouped(self.layout.iterate(all_entries(operands[end:]), holds, advance), shapes)
+
+    def _cond(self, eqn: Any, which: Lazy, *args: Lazy) -> list[Lazy]:
+        """The first branch must be cheap. The second is skipped if no lane wants it."""
+        operands, (rest, work) = [arg.settled() for arg in args], eqn.params["branches"]
+        number, otherwise = which.at(()), all_entries(self.run(rest, operands))
+        wanted = number.args[0] if number.op == "convert" else number.ne(0)
+
+        def worked() -> list[Node]:
+            pairs = zip(all_entries(self.run(work, operands)), otherwise, strict=True)
+            return [select(wanted, new, old) if wanted.varying else new for new, old in pairs]
+
+        needed = self.graph.any(wanted & self.layout.mask)
+        found = self.graph.branch(needed, worked, lambda: otherwise)
+        return regrouped(found, [var.aval.shape for var in eqn.outvars])
+
+    # The primitives of `PointObjective`.
+
+    def _model(self, eqn: Any, params: Lazy, _: Lazy) -> list[Lazy]:
+        entries = model_at(self.layout, self.point, params.entries(), slopes=len(eqn.outvars) > 1)
+        return regrouped(entries, [var.aval.shape for var in eqn.outvars])
+
+    def _at_point(self, eqn: Any, consts: Sequence[Lazy]) -> Callable[[Point], list[Lazy]]:
+        consts = [array.settled() for array in consts]
+
+        def run(point: Point) -> list[Lazy]:
+            self.point = point
+            rows = [Lazy.of((len(each),), each) for each in self.layout.observed(point)]
+            return self.run_open(eqn.params["body"].jaxpr, consts, rows)
+
+        return run
+
+    def _zeros(self, count: int) -> list[Node]:
+        return [self.graph.constant(0, self.layout.type, varying=True)] * count
+
+    def _total(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
+        shapes, terms = [var.aval.shape for var in eqn.outvars], self._at_point(eqn, consts)
+
+        def add(point: Point, sums: list[Node]) -> list[Node]:
+            return _added(sums, all_entries(terms(point)))
+
+        zeros = self._zeros(sum(map(math.prod, shapes)))
+        return regrouped(self.layout.reduce(zeros, self.layout.sweep(add), _added), shapes)
+
+    def _gram(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
+        (size, _), *shapes = (var.aval.shape for var in eqn.outvars)
+        layout, graph, rows_of = self.layout, self.graph, self._at_point(eqn, consts)
+        pairs = [(i, j) for i in range(size) for j in range(i + 1)]
+        count, rows = len(pairs), layout.model.rows
+
+        def products(sums: list[Node], some: list[Any], entry: Callable[[Any], Node]) -> list[Node]:
+            for row in range(rows):
+                sums = _added(sums, [entry((i, row)) * entry((j, row)) for i, j in some])
+            return sums
+
+        def add(point: Point, sums: list[Node]) -> list[Node]:
+            columns, *terms = rows_of(point)
+            return products(sums[:count], pairs, columns.at) + _added(
+                sums[count:], all_entries(terms)
+            )
+
+        def one_panel(first: Node, end: Node, sums: list[Node]) -> list[Node]:
+            vector = layout.width * BYTES[layout.type]
+            panel = layout.reserve(PANEL_TURNS * size * rows * vector)
+
+            def place(turn: Node, index: tuple[int, ...]) -> Node:
+                return panel + turn * (size * rows * vector) + (index[0] * rows + index[1]) * vector
+
+            def write(point: Point, others: list[Node]) -> list[Node]:
+                columns, *terms = rows_of(point)
+                for index in indices(columns.shape):
+                    graph.store(place(point.turn - first, index), graph.splat(columns.at(index)))
+                return _added(others, all_entries(terms))
+
+            others, found = (
+                layout.sweep(write)(first, end, sums[count:]),
+                dict(zip(pairs, sums, strict=False)),
+            )
+            for _, group in itertools.groupby(sorted(pairs, key=_tile), _tile):
+                some = list(group)
+
+                def add_tile(turn: Node, sums: list[Node], some: list[Any] = some) -> list[Node]:
+                    def read(index: Any) -> Node:
+                        return graph.load(
+                            place(turn, index), layout.type, varying=True, changes=True
+                        )
+
+                    return products(sums, some, Lazy.remembered((size, rows), read).at)
+
+                found |= zip(
+                    some,
+                    graph.count(0, end - first, [found[p] for p in some], add_tile),
+                    strict=True,
+                )
+            return [*found.values(), *others]
+
+        def by_panels(first: Node, end: Node, sums: list[Node]) -> list[Node]:
+            def next_panel(start: Node, sums: list[Node]) -> list[Node]:
+                return one_panel(start, at_most(start + PANEL_TURNS, end), sums)
+
+            return graph.count(first, end, sums, next_panel, PANEL_TURNS)
+
+        sweep = by_panels if size > MOST_IN_REGISTERS and layout.has_vectors else layout.sweep(add)
+        found = layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), sweep, _added)
+        entries = dict(zip(pairs, found, strict=False))
+        gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
+        return [gram, *regrouped(found[count:], shapes)]
+
+    def _triangle(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
+        """R is carried row by row, and the rows of each point are rotated into it."""
+        (size, _), *shapes = (var.aval.shape for var in eqn.outvars)
+        rows_of, count = self._at_point(eqn, consts), size * (size + 1) // 2
+
+        def add(point: Point, carried: list[Node]) -> list[Node]:
+            (columns, *terms), r = rows_of(point), carried[:count]
+            for i in range(columns.shape[1]):
+                r = _rotated(r, [columns.at((j, i)) for j in range(size)])
+            return r + _added(carried[count:], all_entries(terms))
+
+        def merge(ours: list[Node], theirs: list[Node]) -> list[Node]:
+            def next_row(_: Node, both: list[Node]) -> list[Node]:
+                """Take in the other triangle's first row, and move its other rows up."""
+                first, *others = _rows(both[count:], size)
+                raised = [entry for row in [*others, []] for entry in (*self._zeros(1), *row)]
+                return _rotated(both[:count], first) + raised
+
+            both = self.graph.count(
+                0, self.layout.integer(size), ours[:count] + theirs[:count], next_row
+            )
+            return both[:count] + _added(ours[count:], theirs[count:])
+
+        found = self.layout.reduce(
+            self._zeros(count + sum(map(math.prod, shapes))), self.layout.sweep(add), merge
+        )
+        r, zero = _rows(found, size), self.graph.constant(0, self.layout.type)
+        columns = Lazy((size, size), lambda i: r[i[1]][i[0] - i[1]] if i[1] <= i[0] else zero)
+        return [columns, *regrouped(found[count:], shapes)]
+
+    def _ranked(self, eqn: Any, ranks: Lazy, *consts: Lazy) -> list[Lazy]:
+        """Selection by counting: each pass narrows a bracket to two of the sizes themselves."""
+        layout, sizes_of, (rank, next_rank) = (
+            self.layout,
+            self._at_point(eqn, consts),
+            ranks.entries(),
+        )
+        (zero,), infinite = self._zeros(1), self.graph.constant(math.inf, layout.type, varying=True)
+
+        def merge(a: list[Node], b: list[Node]) -> list[Node]:
+            """Counts, greatest sizes and least sizes."""
+            return [a[0] + b[0], at_least(a[1], b[1]), at_most(a[2], b[2])]
+
+        def computed(point: Point) -> list[Node]:
+            return [
+                select(size < math.inf, size, math.inf) for size in sizes_of(point)[0].entries()
+            ]
+
+        def first_pass(point: Point, found: list[Node]) -> list[Node]:
+            sizes = computed(point)
+            if layout.can_keep:
+                layout.keep(point, sizes)
+            for size in sizes:
+                finite = size < math.inf
+                found = merge(found, [finite.convert(size.type), select(finite, size, 0), size])
+            return found
+
+        def split_at(pivot: Node) -> list[Node]:
+            """How many sizes are at most `pivot`, the greatest of them, and the least other."""
+
+            def add(point: Point, found: list[Node]) -> list[Node]:
+                for size in (layout.kept if layout.can_keep else computed)(point):
+                    under = size <= pivot
+                    sides = select(under, size, 0), select(under, math.inf, size)
+                    found = merge(found, [under.convert(size.type), *sides])
+                return found
+
+            return layout.reduce([zero, zero, infinite], layout.sweep(add), merge)
+
+        def narrow(bracket: Sequence[Node]) -> list[Node]:
+            low, high = bracket
+            middle = sqrt(low) * sqrt(high)
+            count, under, over = split_at(select((middle >= low) & (middle < high), middle, low))
+            return [select(count > rank, low, over), select(count > rank, under, high)]
+
+        finite, high, low = layout.reduce([zero, zero, infinite], layout.sweep(first_pass), merge)
+        bracket = [select(finite > rank, low, math.inf), high]
+        size = layout.iterate(bracket, lambda b: b[0] < b[1], narrow, nested=True)[0]
+        count, _, over = split_at(size)
+        return [Lazy.of((2,), [size, select(count > next_rank, size, over)])]
+
+
+def _tile(pair: tuple[int, int]) -> tuple[int, int]:
+    return pair[0] // TILE, pair[1] // TILE
+
+
+def _added(sums: Sequence[Node], terms: Sequence[Node]) -> list[Node]:
+    return [total + term for total, term in zip(sums, terms, strict=True)]
+
+
+def _rows(triangle: Sequence[Node], size: int) -> list[list[Node]]:
+    """The rows of an upper triangle, each from its diagonal on."""
+    entries = iter(triangle)
+    return [[next(entries) for _ in range(size - i)] for i in range(size)]
+
+
+def _rotated(triangle: Sequence[Node], row: list[Node]) -> list[Node]:
+    """The triangle with one more row taken in, by Givens rotations that cannot overflow."""
+    found = []
+    for upper in _rows(triangle, len(row)):
+        a = at_least(upper[0], FORMATS[row[0].type].tiny)
+        scale = inverse_scale(at_least(a, abs(row[0])))
+        a, b = a * scale, row[0] * scale
+        inverse = 1 / sqrt(fma(a, a, b * b))
+        cosine, sine = a * inverse, b * inverse
+        pairs = list(zip(upper, row, strict=True))
+        found += [fma(cosine, above, sine * below) for above, below in pairs]
+        row = [fma(cosine, below, -(sine * above)) for above, below in pairs[1:]]
+    return found

@@ -1,0 +1,153 @@
+"""The solver's `Objective` as a kernel sees it: a block is one point, and the model is opaque.
+
+So the solver's jaxpr does not depend on the model or on the number of points, and models of one
+size share its trace.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from jaxlsq.arrays import Array
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.problem import Data
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.solve import Stage, solve
+from jaxlsq.solvers.state import State
+
+CACHED_TRACES = 64
+
+
+def _primitive(name: str) -> Primitive:
+    """One that is only ever interpreted, and is told the shapes of its results."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, results, **__: list(results))
+    return primitive
+
+
+_PRIMITIVES = {name: _primitive(name) for name in ("model", "total", "gram", "triangle", "ranked")}
+
+
+class SolverSpec(NamedTuple):
+    """All that the solver's jaxpr knows of a problem."""
+
+    options: Options
+    dtype: np.dtype
+    linear: tuple[bool, ...]
+    rows: int
+    is_smooth: bool
+    is_weighted: bool
+
+
+class PointObjective(Objective):
+    mode = "forward"
+
+    def __init__(
+        self, solver: SolverSpec, lower: Array, upper: Array, loss_scale: Array, prior: Array = None
+    ) -> None:
+        self.solver, self.options, self.is_smooth = solver, solver.options, solver.is_smooth
+        self.linear = np.array(solver.linear)
+        self._take(Data(None, None, lower, upper, loss_scale, (), None, prior))
+
+    def _aval(self, *shape: int) -> Any:
+        return jax.core.ShapedArray(shape, self.solver.dtype)
+
+    def at_point(self, y: Array, weight: Array) -> "PointObjective":
+        block = copy.copy(self)
+        block.data = self.data._replace(y=y, weight=weight if self.solver.is_weighted else 1.0)
+        return block
+
+    def _reduced(self, name: str, function: Callable[[Objective], Any], *args: Array) -> Any:
+        """A primitive that holds the jaxpr of a function of one point."""
+        row = jax.ShapeDtypeStruct((self.solver.rows,), self.solver.dtype)
+        trace = jax.make_jaxpr(lambda *point: function(self.at_point(*point)), return_shape=True)
+        closed, like = trace(row, row)
+        results = list(closed.out_avals)
+        if name != "total":
+            results[0] = self._aval(2) if name == "ranked" else self._aval(*[len(like[0])] * 2)
+        body = _Body(closed.jaxpr)
+        found = _PRIMITIVES[name].bind(*args, *closed.consts, body=body, results=tuple(results))
+        return jax.tree.unflatten(jax.tree.structure(like), found)
+
+    def total(self, sums: Callable[[Objective], Any]) -> Any:
+        return self._reduced("total", sums)
+
+    def gram(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
+        return self._reduced("gram", rows)
+
+    def triangle(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
+        return self._reduced("triangle", rows)
+
+    def ranked(self, sizes: Callable[[Objective], Array], ranks: Array) -> Array:
+        return self._reduced("ranked", sizes, ranks)
+
+    def linearize(self, params: Array) -> tuple[Array, Array]:
+        rows = self.solver.rows
+        # y ties the operation to its point.
+        results = (self._aval(rows), self._aval(len(params), rows))
+        values, columns = _PRIMITIVES["model"].bind(params, self.data.y, results=results)
+        return values, columns
+
+    def predict(self, params: Array) -> Array:
+        results = (self._aval(self.solver.rows),)
+        return _PRIMITIVES["model"].bind(params, self.data.y, results=results)[0]
+
+
+class _Body:
+    """Keeps a jaxpr, whose constants are the primitive's operands, from JAX's own checks."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+
+
+def _jaxpr(solver: SolverSpec, run: Callable[..., Any], length: int) -> Any:
+    """That of `run(objective, vector)`, from `(vector, lower, upper, loss_scale)` and any prior."""
+    size, priors = len(solver.linear), solver.options.priors
+    shapes = [(length,), (size,), (size,), (), *[(priors, size + 1)] * bool(priors)]
+    trace = jax.make_jaxpr(lambda vector, *limits: run(PointObjective(solver, *limits), vector))
+    with jax.enable_x64(solver.dtype == np.float64):
+        return trace(*(jax.ShapeDtypeStruct(shape, solver.dtype) for shape in shapes))
+
+
+class Reduction(NamedTuple):
+    """`function(objective, *arrays)`, whose arrays have this structure and these shapes."""
+
+    function: Callable[..., Any]
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @lru_cache(maxsize=CACHED_TRACES)  # noqa: B019
+    def traced(self, solver: SolverSpec) -> tuple[Any, Any]:
+        """Its jaxpr, which takes and gives one vector; and the shapes of what it returns."""
+        ends, like = np.cumsum([*map(math.prod, self.shapes)]), []
+
+        def run(objective: Objective, vector: Array) -> Array:
+            arrays = map(jnp.reshape, jnp.split(vector, ends[:-1]), self.shapes)
+            found = self.function(objective, *self.tree.unflatten(arrays))
+            like.append(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), found))
+            return jnp.hstack([a.astype(vector.dtype).ravel() for a in jax.tree.leaves(found)])
+
+        return _jaxpr(solver, run, ends[-1]), like[0]
+
+
+@lru_cache(maxsize=CACHED_TRACES)
+def trace_task(solver: SolverSpec, task: Stage | Reduction) -> Any:
+    """A stage takes a start or a state, and gives the fields of a `Solution` and the state."""
+    if isinstance(task, Reduction):
+        return task.traced(solver)[0]
+
+    def run(objective: Objective, begin: Array) -> Any:
+        state = State.first(begin) if task.first else State.unpacked(begin)
+        solution, state = solve(objective, task, state)
+        return solution, *[state.packed()] * (not task.last)
+
+    size = len(solver.linear)
+    return _jaxpr(solver, run, size if task.first else State.length(size))

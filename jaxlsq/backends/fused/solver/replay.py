@@ -1,0 +1,126 @@
+"""Writes a model's code into a kernel's graph: its values, and their slopes by each parameter."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from jaxlsq.backends.fused.ir.graph import Node, select
+from jaxlsq.backends.fused.math.elementary import maximum, minimum, quotient
+from jaxlsq.backends.fused.model.curve import curve_at
+from jaxlsq.backends.fused.model.points import Code
+from jaxlsq.backends.fused.solver.layouts import LaneLayout, Point
+
+_FOLDS: dict[str, tuple[float, Callable[[Node, Node], Node]]] = {
+    "sum": (0.0, operator.add),
+    "max": (-math.inf, maximum),
+    "min": (math.inf, minimum),
+}
+Folded = dict[tuple[int, int], Node]
+"""By the number of the instruction, and by the parameter whose tangent is one."""
+
+
+class _Replayed(NamedTuple):
+    entries: list[Node]
+    terms: Folded
+    """Those of the folds that are not yet known, but wait for no other."""
+
+
+def model_at(
+    layout: LaneLayout, point: Point, params: Sequence[Node], *, slopes: bool
+) -> list[Node]:
+    """The values of the point's rows; then each parameter's slopes, at least if wanted."""
+    if layout.model.mixes_points:
+        return curve_at(layout, point, params, slopes=slopes)
+    graph, (first, *others) = layout.graph, layout.model.pieces
+    if not others:
+        folded = graph.once("folds", tuple(params), partial(_folded, layout, first, params))
+        return _replay(layout, first, point, params, folded).entries
+    found = [graph.constant(0, layout.type)] * (layout.model.rows * (1 + len(params)))
+    piece = layout.column(layout.signature.columns[-1], point)
+
+    def merged(code: Code, here: Node, rest: list[Node]) -> list[Node]:
+        ours = _replay(layout, code, point, params, {}).entries
+        return [select(here, *pair) for pair in zip(ours, rest, strict=True)]
+
+    for number, code in enumerate(layout.model.pieces):
+        here = piece.eq(number)
+        found = graph.branch(graph.any(here), partial(merged, code, here, found), found.copy)
+    return found
+
+
+def _folded(layout: LaneLayout, code: Code, params: Sequence[Node]) -> Folded:
+    """The model's own sums over the points. Those that do not wait for each other share a loop."""
+    graph, known = layout.graph, {}  # type: ignore[var-annotated]
+    if all(op != "fold" for op, *_ in code.instructions):
+        return known
+    # Only to learn which terms there are: nothing uses these nodes.
+    while terms := _replay(layout, code, layout.point(layout.integer(0)), params, known).terms:
+        known |= {key: term for key, term in terms.items() if term.is_constant(0)}
+        rules = {key: _FOLDS[code.instructions[key[0]][3]] for key in terms if key not in known}
+
+        def merge(ours: list[Node], theirs: list[Node], rules: Any = rules) -> list[Node]:
+            return [
+                rule[1](*pair) for rule, *pair in zip(rules.values(), ours, theirs, strict=True)
+            ]
+
+        def add(
+            point: Point, found: list[Node], rules: Any = rules, known: Any = known
+        ) -> list[Node]:
+            terms, counts = _replay(layout, code, point, params, known).terms, layout.counts(point)
+            return merge(found, [select(counts, terms[key], rules[key][0]) for key in rules])
+
+        initial = [graph.constant(rules[key][0], terms[key].type, varying=True) for key in rules]
+        known |= zip(rules, layout.reduce(initial, layout.sweep(add), merge), strict=True)
+    return known
+
+
+def _replay(
+    layout: LaneLayout, code: Code, point: Point, params: Sequence[Node], folded: Folded
+) -> _Replayed:
+    """The code is run for each unit tangent. Values are shared, and what zeros multiply folds."""
+    graph, signature, count = layout.graph, layout.signature, len(code.instructions)
+    inputs: dict[str, Any] = {
+        "param": params.__getitem__,
+        "scalar": lambda group, position: layout.entry(signature.scalars[group], position),
+        "column": lambda slot: layout.column(signature.columns[slot], point),
+    }
+    nodes: list[Any] = [None] * count
+    moving, slopes = [False] * count, []
+    terms: Folded = {}
+    with graph.contracting(False):
+        for parameter in range(len(params)):
+            for i, (op, kind, operands, attr) in enumerate(code.instructions):
+                if not parameter:
+                    moving[i] = op == "tangent" or any(moving[j] for j in operands)
+                elif not moving[i]:
+                    continue
+                args = [nodes[j] for j in operands]
+                if None in args:
+                    nodes[i] = None
+                elif op == "fold":
+                    nodes[i] = folded.get((i, parameter))
+                    terms |= {(i, parameter): args[0]} if nodes[i] is None else {}
+                elif op in inputs:
+                    nodes[i] = inputs[op](*attr)
+                elif op in ("tangent", "const"):
+                    value = attr == (parameter,) if op == "tangent" else attr
+                    nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
+                else:
+                    nodes[i] = _applied(op, kind, attr, args)
+            slopes += [nodes[i] for i in code.tangents]
+    return _Replayed([nodes[i] for i in code.values] + slopes, terms)
+
+
+def _applied(op: str, kind: str, attr: Any, args: list[Node]) -> Node:
+    match op:
+        case "splat":
+            return args[0]
+        case "convert" | "bitcast":
+            return getattr(args[0], op)(kind)
+        case "div" if kind[0] == "f":
+            return quotient(*args)
+        case "call":
+            return args[0].graph.call(attr, *args)
+    return args[0].graph.apply(op, *args)

@@ -1,0 +1,124 @@
+"""What a nonlinear result keeps of its problem, in order to predict and to fit again."""
+
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.devices import fetched, resident_leaves
+from jaxlsq.problem.model import BoundModel
+from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.problem import Data, PerFit, Problem, Structure
+from jaxlsq.problem.setup import Specification
+from jaxlsq.tracing.blackbox import Blackbox
+
+
+class Labels(NamedTuple):
+    """What the data were called, if they came from pandas."""
+
+    x: Any = None
+    y: Any = None
+    fits: Any = None
+
+
+NO_LABELS = Labels()
+SAME_INPUT = 1e-6
+"""An input of the model is unchanged within this share, which allows for single precision."""
+CHANGED = (
+    "Something that the model reads, such as a class attribute or a table, has changed since the "
+    "fit. Restore it, or fit again."
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Source(Specification):
+    """The part that is not arrays. The form is None after pickling, and is then traced again."""
+
+    form: Structure | None
+    per_fit: PerFit
+    options: Options
+    args: tuple[Any, ...] | None
+    """Those of `least_squares`; None for a curve."""
+    labels: Labels
+    resident_x: bool
+    """Whether x was on a device, where the model is traced another way."""
+    outline: Any
+    """That of the program which was fitted."""
+    is_part: bool = False
+    """Whether it was indexed out of a batch."""
+    python: tuple[int, ...] = sys.version_info[:2]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        # Plain pickle refuses lambdas and closures, which is what most models are.
+        return _unpickle, (
+            cloudpickle.dumps(vars(self) | {"form": None, "args": fetched(self.args)}),
+        )
+
+    def problem(self, data: Data, x: Any, per_fit: dict[str, Any], params: Array) -> Problem:
+        """The problem that was solved, starting from `params` `(B, p)`."""
+        if self.form is not None:
+            return Problem(self.form, data, params)
+        return Problem.of(self.retrace(data, x, per_fit, params), data, params, self.options)
+
+    def retrace(self, data: Data, x: Any, per_fit: dict[str, Any], params: Array) -> Any:
+        """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
+        x = x if self.args is None else self.args
+        traced = self._trace(self.model, per_fit, x, params)
+        if isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data):
+            return traced
+        if self.resident_x != bool(resident_leaves(x)):
+            return traced
+        is_same = len(traced.inputs) == len(data.inputs) and all(
+            np.shape(now) == np.shape(then)
+            and (
+                not isinstance(now, np.ndarray)
+                or np.allclose(now, then, SAME_INPUT, 0, equal_nan=True)
+            )
+            for now, then in zip(traced.inputs, data.inputs, strict=True)
+        )
+        if not is_same or self.outline != traced.program.outline:
+            raise RuntimeError(CHANGED)
+        return traced
+
+    def prediction(
+        self, model: BoundModel, x: Any, per_fit: dict[str, Any], params: Array
+    ) -> tuple[Problem, Outputs, bool]:
+        """A problem whose unweighted values at its start are those of `model` at x.
+
+        The flag says whether they need to be checked against a call with plain numbers.
+        """
+        traced = self._trace(model, per_fit, x, params)
+        outputs = Outputs.of(traced.out_tree, traced.program.output_types)
+        ones = np.ones(outputs.size, params.dtype)
+        unbounded = np.full(params.shape[-1], np.inf, params.dtype)
+        data = Data(ones, ones, -unbounded, unbounded, ones.dtype.type(1), traced.inputs)
+        return Problem.of(traced, data, params, Options()), outputs, traced.needs_check
+
+    def _trace(self, model: BoundModel, per_fit: dict[str, Any], x: Any, params: Array) -> Any:
+        if self.python != sys.version_info[:2]:
+            raise RuntimeError(
+                "This result was pickled by Python {}.{}, and its model runs only there. Its "
+                "estimates and errors are whole.".format(*self.python)
+            )
+        traced = isinstance(params, jax.Array)
+        first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
+        return model.trace(per_fit, x, first, traced)
+
+
+def _unpickle(state: bytes) -> Source:
+    import cloudpickle
+
+    return Source(**cloudpickle.loads(state))
+
+
+def precision_of(array: Array) -> AbstractContextManager[None]:
+    """The precision in which a result that holds this array does further work."""
+    traced = isinstance(array, jax.Array) or is_staging()
+    return precision(traced=traced, x64=array.dtype == np.float64)

@@ -1,0 +1,1 @@
+"""Intervals and regions that need the model to be fitted again, or sampled."""
