@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from jaxlsq.linear.ordinary import ols, ols_many
     from jaxlsq.linear.robust import robust
     from jaxlsq.linear.shrinkage import pcr, ridge
+    from jaxlsq.loading.results import load
     from jaxlsq.nonlinear import fit, fit_many, least_squares
     from jaxlsq.problem.axes import common, per_fit
     from jaxlsq.results.fit.result import FitResult
-    from jaxlsq.saving.results import load
     from jaxlsq.tracing.blackbox import blackbox
 
 __version__ = "0.2.0"
@@ -53,7 +53,7 @@ _HOMES = {
     "groups": ("fit_groups",),
     "inference.compare": ("compare",),
     "joint": ("Experiment", "fit_joint"),
-    "saving.results": ("load",),
+    "loading.results": ("load",),
     "linear.linearize": ("linearized",),
     "linear.ordinary": ("ols", "ols_many"),
     "linear.robust": ("robust",),

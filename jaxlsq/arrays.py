@@ -4,8 +4,8 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import jax
@@ -100,9 +100,43 @@ def swapped(tree: Any, old: list[Any], new: Iterable[Any]) -> Any:
     return within(tree) if twins else tree
 
 
+def on_host(function: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """`function(*args)` in NumPy, also from compiled code. Its results are floats shaped `like` so.
+
+    JAX's callback runs outside this thread's precision, so wide numbers travel as pairs of words.
+    """
+    if not is_staging():
+        return function(*args)
+    (leaves, tree), (outs, out_tree) = jax.tree.flatten(args), jax.tree.flatten(like)
+    leaves, dtype = [jnp.asarray(leaf) for leaf in leaves], outs[0].dtype
+    types = [leaf.dtype for leaf in leaves]
+
+    def to_words(array: Array) -> Array:
+        return array[..., None].view(np.uint32) if array.dtype.itemsize > 4 else array
+
+    def from_words(array: Array, dtype: np.dtype) -> Array:
+        return array.view(dtype)[..., 0] if dtype.itemsize > 4 else array
+
+    def call(*words: Array) -> list[Array]:
+        given = map(from_words, (np.array(each, order="C") for each in words), types)
+        with jax.core.eval_context(), precision(x64=dtype == np.float64):
+            found = jax.tree.leaves(function(*jax.tree.unflatten(tree, given)))
+        return [to_words(np.array(each, dtype, order="C")) for each in found]
+
+    shapes = [jax.eval_shape(to_words, jax.ShapeDtypeStruct(out.shape, dtype)) for out in outs]
+    found = jax.pure_callback(call, shapes, *map(to_words, leaves), vmap_method="sequential")
+    return jax.tree.unflatten(out_tree, (from_words(each, dtype) for each in found))
+
+
 def with_slope(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any]:
     """The values and the derivatives of a function that acts on each entry alone."""
     return jax.jvp(function, (at,), (jnp.ones_like(at),))
+
+
+def with_columns(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
+    """The values `(n,)` of a function of a vector, and the columns `(p, n)` of their Jacobian."""
+    push = partial(jax.jvp, function, (at,))
+    return jax.vmap(push, out_axes=(None, 0))((jnp.eye(len(at), dtype=at.dtype),))
 
 
 def has_underflowed(sse: Array, count: Array, size: Array) -> Array:
@@ -162,3 +196,9 @@ def private_copy(array: np.ndarray) -> np.ndarray:
     source, target = array.squeeze(), copy.squeeze()
     in_pieces(lambda rows: np.copyto(target[rows], source[rows]), target)
     return copy
+
+
+def precision_of(array: Array) -> AbstractContextManager[None]:
+    """The precision in which a result that holds this array does further work."""
+    traced = isinstance(array, jax.Array) or is_staging()
+    return precision(traced=traced, x64=array.dtype == np.float64)

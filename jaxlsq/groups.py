@@ -20,14 +20,15 @@ from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pan
 from jaxlsq.problem.options import Request, loss_and_sigma
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, check_names
-from jaxlsq.results.fit.parts import GroupsResult, Part
+from jaxlsq.results.fit.groups import GroupsResult
+from jaxlsq.results.fit.parts import Part
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.fit.source import Labels
 from jaxlsq.tracing.analysis import resized
 
-MOST_LENGTHS = 32
-"""A global fit that cannot be padded runs the model once for each length, on every group."""
-_NOT_FOR_GROUPS = ("y_cov", "mask", "per_fit_x", "check", "history", "traced", "lengths", "is_part")
+FREE_POINTS = 2**16
+"""Groups are padded to one length while that at most doubles their points, or gives only so many."""
+_NOT_FOR_GROUPS = """per_fit_x check traced lengths is_part experiments tied_bounds""".split()  # noqa: SIM905
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 
@@ -53,7 +54,7 @@ def fit_groups(
         y: The column to fit.
         by: The column or columns whose values name the groups.
         sigma: A column, or one number for all rows. Likewise `weights` and `sigma_x`; and
-            `groups` is the column of the clusters.
+            `groups` is the column of the clusters. `y_cov` is a dict of matrices by key.
         options: As for `fit_many`: `bounds`, `fixed`, `tied`, `shared`, `loss`, `starts` and so on.
 
     Returns:
@@ -80,6 +81,13 @@ def fit_groups(
         )
     xs, ys, errors, root_weight = _read(table, x, y, errors, options.get("missing", "omit"))
     model = as_model(model, xs)
+    covariances = _covariances(options.get("y_cov"), sizes)
+    if (
+        options.get("mask") is not None
+        and np.shape(options["mask"]) != sizes.shape
+        and not is_pandas(options["mask"])
+    ):
+        raise ValueError(f"mask must have an entry for each of the {len(sizes)} groups.")
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
     lengths, held = sizes.to_numpy(), {**request.fixed, **request.tied}
@@ -87,9 +95,11 @@ def fit_groups(
     start = (
         {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
     )
-    given = {"p0": start} | {
-        k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale", "priors")
-    }
+    given = (
+        {"p0": start}
+        | {k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale", "priors")}
+        | {"mask": options.get("mask")}
+    )
     given = {name: _in_order(value, sizes.index, name) for name, value in given.items()}
 
     def setup_of(
@@ -114,6 +124,8 @@ def fit_groups(
             else rows
         )
         chosen |= jax.tree.map(lambda a: axes.per_fit(a[rows]) if np.ndim(a) else a, by_row)
+        if covariances:
+            chosen["y_cov"] = np.array([_padded_cov(covariances[fit], width) for fit in fits])
         part = replace(request, **chosen, **more)
         x_rows = {k: v[at] for k, v in xs.items()} if isinstance(xs, dict) else xs[at]
         y_rows = np.where(real, ys[rows], np.nan)
@@ -137,33 +149,35 @@ def fit_groups(
 
         return axes.decide(given["p0"], given["fixed"], everyone, lengths.max(), attempt)
 
-    def padded(per_fit_names: frozenset[str], fits: Array) -> tuple[Setup, Request, Array]:
-        """All the groups as one batch, for a global fit."""
-        width, distinct = lengths.max(), np.unique(lengths[fits], return_index=True)
-        found = setup_of(per_fit_names, fits, width)
+    def padded(per_fit_names: frozenset[str], fits: Array) -> tuple[Setup, Request, Array] | None:
+        """These groups as one batch; None if the model can tell, unless the fit is global."""
+        width, distinct = lengths[fits].max(), np.unique(lengths[fits], return_index=True)
+        if len(distinct[0]) > 1 and callable(p0) and not request.shared:
+            return None
+        found = setup_of(per_fit_names, fits, width, is_part=width < lengths.max())
         # Errors in x have already needed the model to be pointwise.
         is_pointwise = "measured" in found[0].per_fit
         if len(distinct[0]) == 1 or is_pointwise or _cannot_tell(found[0], *distinct):
             return found
-        if len(distinct[0]) > MOST_LENGTHS:
-            raise ValueError(
-                f"With shared, a model that mixes or counts its points takes groups of at most "
-                f"{MOST_LENGTHS} lengths, and these have {len(distinct[0])}."
-            )
-        return setup_of(per_fit_names, fits, width, lengths=lengths[fits])
+        return (
+            setup_of(per_fit_names, fits, width, lengths=lengths[fits]) if request.shared else None
+        )
 
     def batches(per_fit_names: frozenset[str]) -> Iterator[tuple[Array, Setup, Request, Array]]:
-        """Groups of one length are one batch, so a long group costs the others nothing."""
-        left, least, last = np.argsort(-lengths, stable=True), 0, 0
-        if request.shared:
-            yield left, *padded(per_fit_names, left)
-            return
+        """From the longest groups down, so that a long group costs the others little."""
+        left, least, last, may_pad = np.argsort(-lengths, stable=True), 0, 0, True
         while len(left) and lengths[left[0]] >= least:
-            fits, left = np.split(left, [np.sum(lengths[left] == lengths[left[0]])])
-            yield fits, *(found := setup_of(per_fit_names, fits, lengths[last := fits[0]]))
-            data = found[0].problem.data
-            least = int(np.sum(data.lower < data.upper, axis=-1).min())
-            least -= found[0].problem.form.options.priors
+            is_long = lengths[left] >= lengths[left[0]] / (2 if may_pad else 1)
+            is_long |= bool(request.shared) or (
+                may_pad and lengths[left[0]] * len(left) <= FREE_POINTS
+            )
+            if (found := padded(per_fit_names, fits := np.sort(left[is_long]))) is None:
+                may_pad = False
+                continue
+            yield fits, *found
+            problem, last, left = found[0].problem, left[0], left[~is_long]
+            least = int(np.sum(problem.data.lower < problem.data.upper, axis=-1).min())
+            least -= problem.form.options.blocks.priors.count
         if len(left):
             # Groups that are too short to fit need only a status, and borrow the last one's x.
             yield left, *setup_of(per_fit_names, left, lengths[last], borrowed=last)
@@ -171,12 +185,36 @@ def fit_groups(
     def solve_parts(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
         for fits, setup, part, rows in batches(decided()):
             all_rows.append(rows)
-            result = FitResult.of(setup, solve_setup(setup, part, report), Labels(x, y))
-            yield Part(fits, result.context().copy), result
+            result = FitResult.of(setup, solve_setup(setup, part, report))
+            yield Part(fits, result._context().copy), result
 
     with request.precision(), progress_bar(len(sizes), request.progress) as report:
-        fields = GroupsResult.gather((len(sizes),), solve_parts(report))
-    return GroupsResult(**fields, groups=sizes.index, index=table.index, rows=tuple(all_rows))
+        labels = Labels(x, y, sizes.index)
+        found = GroupsResult.gathered((len(sizes),), solve_parts(report), labels=labels)
+    return replace(found, index=table.index, rows=tuple(all_rows))
+
+
+def _covariances(given: Any, sizes: Any) -> list[Array] | None:
+    """That of each group's y."""
+    if given is None:
+        return None
+    found = []
+    for key, size in sizes.items():
+        if isinstance(given, Mapping) and key not in given:
+            raise ValueError(f"y_cov has no matrix for the group {key!r}.")
+        found.append(as_numbers(given[key] if isinstance(given, Mapping) else given, "y_cov"))
+        if found[-1].shape != (size, size):
+            raise ValueError(
+                f"The group {key!r} has {size} rows, but its y_cov has shape {found[-1].shape}. "
+                "Give a dict with a matrix for each group."
+            )
+    return found
+
+
+def _padded_cov(cov: Array, width: int) -> Array:
+    whole = np.eye(width)
+    whole[: len(cov), : len(cov)] = cov
+    return whole
 
 
 def _is_named_in(model: Any, x: Any) -> bool:

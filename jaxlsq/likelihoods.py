@@ -7,7 +7,7 @@ number, an array, a column's name in `fit_groups`, or a DataArray.
 from collections.abc import Callable
 from typing import Any
 
-from jaxlsq.inference import likelihoods as _kinds
+from jaxlsq.noise import likelihoods as _kinds
 from jaxlsq.problem.options import Scaled
 from jaxlsq.tracing.scalar import ScalarFunction
 

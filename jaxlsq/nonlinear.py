@@ -9,14 +9,12 @@ from jaxlsq.arrays import is_staging
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.devices import auto_sharded
-from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.models import as_model
 from jaxlsq.problem.build import curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results import tables
-from jaxlsq.results.fit.parts import PartedResult
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.fit.source import NO_LABELS, Labels
 from jaxlsq.status import ConvergenceError, Status
@@ -122,6 +120,7 @@ def fit_many(
     sigma: Any = None,
     sigma_x: Any = None,
     weights: Any = None,
+    y_cov: Any = None,
     absolute_sigma: bool = False,
     bounds: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
@@ -142,7 +141,7 @@ def fit_many(
     dtype: Any = None,
     backend: str = "auto",
     progress: bool | None = None,
-) -> FitResult | PartedResult:
+) -> FitResult:
     """Fit the same model to many curves. The model is written for one, as for `fit`.
 
     Nothing is raised for a curve that cannot be fitted: it has its `status`, and NaN `params`.
@@ -151,7 +150,8 @@ def fit_many(
         y: `(*batch, *points)`, where `points` is the shape that the model returns. A
             memory-mapped, HDF5 or Zarr array is read a block at a time.
         p0: As for `fit`; a value with the batch's shape gives each fit its own. So may a value of
-            `fixed`, a bound, a prior, `loss_scale`, and `sigma` or `weights` in the shape of y.
+            `fixed`, a bound, a prior, `loss_scale`, `y_cov`, and `sigma` or `weights` in the
+            shape of y.
         mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
         per_fit_x: x has the batch axes in front too.
         shared: Names of parameters that are common to all the curves, for a global fit.
@@ -236,8 +236,9 @@ def _failure(result: FitResult) -> str:
     status = Status(result.status)
     shown = zip(result.names[: tables.MOST_NAMES], result.solution, strict=False)
     where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
-    if status == Status.NON_FINITE and isinstance(loss := result.source.options.loss, Likelihood):
-        where += f"; the model or the {loss} likelihood is not finite there"
+    losses = [noise for noise in result.source.options.blocks.noises if not noise.has_misfit]
+    if status == Status.NON_FINITE and losses:
+        where += f"; the model or the {losses[0]} likelihood is not finite there"
     return (
         f"The fit did not converge ({status.name} after {result.steps} steps, at {where}). "
         f"{status.message} Pass check=False to get the attempt without this error."

@@ -55,6 +55,14 @@ class _Python:
         return np.stack([function(x) for x in xs])
 
     @staticmethod
+    def stop_gradient(tree: Any) -> Any:
+        return tree
+
+    @staticmethod
+    def rsqrt(array: Array) -> Array:
+        return 1 / np.sqrt(array)
+
+    @staticmethod
     def cummax(array: Array) -> Array:
         return np.maximum.accumulate(array)
 

@@ -20,7 +20,7 @@ from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, as_value
-from jaxlsq.results.fit.parts import Part, PartedResult
+from jaxlsq.results.fit.parts import Part
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.tracing.snapshot import snapshot
 
@@ -29,6 +29,7 @@ BLOCK_POINTS = 2**22
 _ARRAYS = (
     "sigma",
     "weights",
+    "y_cov",
     "fixed",
     "bounds",
     "loss_scale",
@@ -48,7 +49,7 @@ def is_streamed(y: Any, request: Request) -> bool:
     return not whole and math.prod(y.shape) > BLOCK_POINTS
 
 
-def fit_streamed(model: Any, x: Any, y: Any, p0: Any, request: Request) -> PartedResult:
+def fit_streamed(model: Any, x: Any, y: Any, p0: Any, request: Request) -> FitResult:
     if isinstance(x, axes.Marked):
         x, request = x.value, replace(request, per_fit_x=x.is_per_fit)
     # Blocks are read again when the result needs them, so what is in memory must stay as it is.
@@ -73,11 +74,11 @@ def fit_streamed(model: Any, x: Any, y: Any, p0: Any, request: Request) -> Parte
             fits, first = slice(first, first + setup.problem.count), first + setup.problem.count
             result = FitResult.of(setup, solve_setup(setup, request, report))
             part = Part(fits, partial(load, index, _checksum(setup)))
-            yield part, replace(result, sums={"sst": result.sst})
+            yield part, result._knowing("sst")
 
     total = math.prod(batch) if request.mask is None else int(np.count_nonzero(request.mask))
     with progress_bar(total, request.progress) as report:
-        return PartedResult(**PartedResult.gather(batch, solve_blocks(report)))
+        return FitResult.gathered(batch, solve_blocks(report))
 
 
 def _kept(value: Any) -> Any:
@@ -167,6 +168,7 @@ def _read(
         weights=per_point("weights"),
         sigma_x=per_point("sigma_x"),
         groups=per_point("groups"),
+        y_cov=cut(request.y_cov) if np.ndim(axes.bare(request.y_cov)) > 2 else request.y_cov,
         priors=jax.tree.map(cut, request.priors),
         fixed=by_name(request.fixed),
         bounds=jax.tree.map(cut, request.bounds),

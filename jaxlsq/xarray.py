@@ -22,6 +22,7 @@ from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.carried import check_same_unit, packing_of, refuse_unit
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.options import Scaled, loss_and_sigma
+from jaxlsq.problem.priors import Earlier
 from jaxlsq.problem.signature import as_value
 from jaxlsq.results.base import Result
 from jaxlsq.tracing.snapshot import snapshot
@@ -55,7 +56,7 @@ _LABELLED: tuple[str, ...] = (
     "mask",
     "loss_scale",
 )
-_LABELLED += ("priors", "sigma_x", "groups")
+_LABELLED += ("priors", "sigma_x", "groups", "y_cov")
 """The arguments that may hold DataArrays."""
 _ONE_AT_A_TIME = threading.Lock()
 """`fit_many` already uses every core, and a black-box model need not be safe between threads."""
@@ -178,10 +179,10 @@ def _earlier_fit(earlier: Any) -> Any:
     if isinstance(earlier, Result):
         if earlier.batch_shape:
             raise TypeError("priors must be a Dataset if it differs between fits.")
-        return {earlier.names: (earlier.values, earlier.cov)}
+        return {earlier.names: Earlier(earlier.values, earlier.cov)}
     if not {"params", "cov"} <= earlier.data_vars.keys():
         raise ValueError("A Dataset given as priors must be a result with extra=['cov'].")
-    return {tuple(earlier[PARAM].values): (earlier["params"], earlier["cov"])}
+    return {tuple(earlier[PARAM].values): Earlier(earlier["params"], earlier["cov"])}
 
 
 def _read_x(x: Any, data: xr.DataArray, core: tuple[Hashable, ...]) -> Any:
@@ -337,6 +338,8 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Unlike `jax.tree.map`, this keeps a dict's order and takes a list of numbers as one leaf."""
     if isinstance(tree, Mapping):
         return {key: _map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, Earlier):
+        return Earlier._make(_map_leaves(function, value) for value in tree)
     if type(tree) in (tuple, list) and not isinstance(as_value(tree), np.ndarray):
         return type(tree)(_map_leaves(function, value) for value in tree)
     return None if tree is None else function(tree)

@@ -1,7 +1,6 @@
-"""Which back end takes a problem; and, if it is the slower, why."""
+"""The plan of a call: its stages, which back end takes each, and why, if that is the slower."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxlsq.backends.fused.cpu import callback
 from jaxlsq.backends.fused.cuda import first_use
@@ -12,12 +11,21 @@ from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
-from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
-from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
-from jaxlsq.tracing.analysis import derivative_mode, primitives_in
+from jaxlsq.solvers.solve import (
+    BATCH_TOLERANCE,
+    LONG_CURVE,
+    MANY_CURVES,
+    MAPPED_TOLERANCE,
+    SINGLE_TOLERANCE,
+    TRACED_TOLERANCE,
+    Stage,
+    pooled_stages,
+    stages,
+)
+from jaxlsq.tracing.analysis import derivative_mode, is_smooth, primitives_in
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 
@@ -43,53 +51,124 @@ _SPOKEN = {
 
 
 class Backend(NamedTuple):
+    """What ran."""
+
     name: str
     """`"fused"` or `"xla"`."""
     reason: str | None = None
-    """Why it is not the fused one."""
+    """Why XLA took the fits, or finished some of them."""
 
 
-FUSED = Backend("fused")
+class Plan(NamedTuple):
+    steps: tuple[tuple[Stage, Literal["kernel", "calling", "xla"]], ...]
+    """Each stage and what runs it. A `"calling"` kernel has the solver, and XLA has the model."""
+    reason: str | None = None
+    """Why no kernel holds the model."""
+    platforms: frozenset[str] = frozenset()
+    """Under a transform it is not yet known which the code is compiled for. These get the steps."""
+    elsewhere: tuple[Stage, ...] = ()
+    """The stages that XLA runs on any other."""
+
+    @property
+    def backend(self) -> Backend:
+        return Backend("fused" if self.reason is None else "xla", self.reason)
 
 
-def route(
-    form: Structure, tolerance: float, fused: bool, *, is_traced: bool = False
-) -> Iterator[tuple[Stage, bool]]:
-    """Each of the `stages`, and whether a fused kernel runs it. Only XLA repairs derivatives."""
-    takes_qr = fused and form.size <= MOST_PARAMETERS["QR"]
-    for stage in stages(form, tolerance, fused=takes_qr, is_traced=is_traced):
-        yield stage, takes_qr and not stage.repairs if stage.algebra == "QR" else fused
+def _steps(form: Structure, tolerance: float, runner: Any, **how: bool) -> tuple[Any, ...]:
+    """Only XLA takes differences, or QR of many parameters."""
+    takes_qr = runner != "xla" and form.size <= MOST_PARAMETERS["QR"]
+    return tuple(
+        (stage, runner if stage.algebra != "QR" or (takes_qr and not stage.differences) else "xla")
+        for stage in stages(form, tolerance, fused=takes_qr, **how)
+    )
 
 
-def choose(problem: Problem, tolerance: float | None, place: Place) -> Backend:
-    """No tolerance stands for a global fit. On a card, this checks the first stage's kernel."""
+def why_handed_over(form: Structure) -> str:
+    """Why a kernel leaves a fit to XLA."""
+    if form.size > (most := MOST_PARAMETERS["QR"]):
+        return f"a fit in doubt needs QR, which a kernel does for up to {most} parameters"
+    return "a slope of the model is not finite"
+
+
+def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | None = None) -> Plan:
+    """That of an eager batch, or of one fit `alone`. On a card, this checks the first kernel."""
     form = problem.form
+    # A kernel takes so many parameters only by the normal equations, as a batch begins.
+    is_wide = MOST_PARAMETERS["QR"] < form.size <= MOST_PARAMETERS["normal equations"]
+    usual = BATCH_TOLERANCE if not alone else MAPPED_TOLERANCE if is_wide else SINGLE_TOLERANCE
+    how = {"is_alone": alone, "is_bulk": not alone or is_wide or form.points >= LONG_CURVE}
+    steps = _steps(form, tolerance := tolerance or usual, "kernel", **how)
+    if not (
+        reason := _refusal(form, place, how["is_bulk"]) or fault_of(problem, steps[0][0], place)
+    ):
+        return Plan(steps)
+    if len(place.devices) == 1 and calls_model(problem, place):
+        # A few such fits have the time to be exact, and so share the stages of one.
+        return Plan(_steps(form, SINGLE_TOLERANCE, "calling", is_alone=True, is_bulk=False), reason)
+    return Plan(_steps(form, tolerance, "xla", **how), reason)
+
+
+def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True) -> Plan:
+    form, place = problem.form, Place.under_trace(problem)
+    how = {"is_alone": problem.count == 1, "is_bulk": is_bulk, "is_traced": True}
+    steps, elsewhere = (_steps(form, tolerance, runner, **how) for runner in ("kernel", "xla"))
+    reason = _refusal(form, place, is_bulk)
+    if place.is_host and not (reason or callback.EXISTS):
+        reason = _checked(form, "this version of JAX cannot call a kernel from its own code")
+    for stage in (stage for stage, runner in steps if runner == "kernel"):
+        reason = reason or fault_of(problem, stage, place)
+    # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
+    on_card = (
+        (not place.is_host or form.options.backend == "fused") and not reason and is_pointwise(form)
+    )
+    platforms = frozenset(() if reason else ("cpu", "cuda") if on_card else ("cpu",))
+    return Plan(elsewhere if reason else steps, reason, platforms, tuple(s for s, _ in elsewhere))
+
+
+def plan_of_global(
+    problem: Problem, shared: tuple[int, ...], place: Place, reason: str | None = None
+) -> Plan:
+    """A kernel can go through the curves on the CPU. With a `reason`, XLA is to."""
+    form, is_traced = problem.form, place.is_traced
+    for _, part in () if reason else problem.by_length():
+        reason = reason or _refusal(part.form, place, False)
+    if not (reason or place.is_host):
+        reason = _checked(form, "it is a global fit on a GPU")
+    if is_traced and not (reason or is_smooth(form.program)):
+        reason = _checked(
+            form, "it is a global fit under a transform, whose slopes may be infinite"
+        )
+    tolerance = (
+        BATCH_TOLERANCE if problem.count >= MANY_CURVES and not is_traced else TRACED_TOLERANCE
+    )
+    own = form.size - len(shared)
+    found = pooled_stages(
+        form, problem.count, own, tolerance, fused=not reason, is_traced=is_traced
+    )
+    return Plan(tuple((stage, "xla" if reason else "kernel") for stage in found), reason)
+
+
+def _refusal(form: Structure, place: Place, is_bulk: bool) -> str | None:
     if form.options.backend == "xla":
-        return Backend("xla", "backend='xla' was asked for")
-    reason = _of_call(form, tolerance) or _of_place(form, place) or _of_model(form)
+        return "backend='xla' was asked for"
+    reason = _of_call(form, is_bulk) or _of_place(form, place) or _of_model(form)
     if not (reason or place.is_host or is_pointwise(form)):
         reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
-    if tolerance is None and (place.is_traced or not place.is_host):
-        reason = "it is a global fit " + ("under a transform" if place.is_traced else "on a GPU")
-    if place.is_host and (place.is_traced or tolerance is None) and not (reason or callback.EXISTS):
-        reason = "this version of JAX cannot call a kernel from its own code"
-    if reason or tolerance is None:
-        return _refused(form, reason) if reason else FUSED
-    return checked(problem, next(route(form, tolerance, True, is_traced=place.is_traced))[0], place)
+    return _checked(form, reason)
 
 
-def checked(problem: Problem, stage: Stage, place: Place) -> Backend:
-    """The fused back end, unless this stage's kernel fails its check on one of the cards."""
+def fault_of(problem: Problem, stage: Stage, place: Place) -> str | None:
+    """What this stage's kernel fails its check by, on one of the cards."""
     for device in () if place.is_host else place.devices:
         if fault := first_use.fault_on(device, problem, stage):
-            return _refused(problem.form, fault)
-    return FUSED
+            return _checked(problem.form, fault)
+    return None
 
 
-def _refused(form: Structure, reason: str | None) -> Backend:
-    if form.options.backend == "fused":
+def _checked(form: Structure, reason: str | None) -> str | None:
+    if reason and form.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
-    return Backend("xla", reason)
+    return reason
 
 
 def is_pointwise(form: Structure) -> bool:
@@ -113,33 +192,25 @@ def calls_model(problem: Problem, place: Place) -> bool:
         and processor.host().is_supported
     ):
         return False
-    is_exact = not _of_call(form, None) and derivative_mode(form.program) != "differences"
+    is_exact = not _of_call(form, False) and derivative_mode(form.program) != "differences"
     return is_exact and not form.is_divisible
 
 
 def can_evaluate(form: Structure, place: Place) -> bool:
     """Whether a kernel on the CPU can give the model's values, however it was fitted."""
-    is_plain = (
-        form.per_fit.whitener is None and form.size <= SMALL and form.options.backend != "xla"
-    )
+    is_plain = form.size <= SMALL and form.options.backend != "xla"
     return is_plain and place.is_host and not (_of_place(form, place) or _of_model(form))
 
 
-def _of_call(form: Structure, tolerance: float | None) -> str | None:
+def _of_call(form: Structure, is_bulk: bool) -> str | None:
     if form.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
     if form.options.history:
         return "it keeps a history"
-    if form.per_fit.whitener is not None:
-        return "y_cov mixes the points"
-    if isinstance(form.options.loss, Likelihood) and (
-        why := refusal_of(form.options.loss, form.dtype)
-    ):
-        return why
-    most = MOST_PARAMETERS["normal equations" if tolerance and is_bulk(form, tolerance) else "QR"]
+    most = MOST_PARAMETERS["normal equations" if is_bulk else "QR"]
     if form.size > most:
         return f"it has {form.size:,} parameters, and a kernel takes up to {most}"
-    return None
+    return refusal_of(form.options.blocks, form.dtype)
 
 
 def _of_place(form: Structure, place: Place) -> str | None:

@@ -1,4 +1,8 @@
-"""Errors that allow for any correlation within clusters of points, by the sandwich."""
+"""Errors that allow for any correlation within clusters of points, by the sandwich.
+
+They are made from the classical factor F. With the scores of the points in its basis, the
+covariance is F M Fᵀ, where M sums the outer products of each cluster's total, and the priors' own.
+"""
 
 import jax
 import numpy as np
@@ -6,66 +10,106 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import gathered
-from jaxlsq.inference.counts import SOFT_GIVE
-from jaxlsq.inference.covariance import noise
 from jaxlsq.inference.sandwich import gram_root
 from jaxlsq.inference.wald import ratio
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.pooled import pooled_root
+from jaxlsq.status import Status
 
 
+@np.errstate(all="ignore")
 def clustered(
-    problem: Problem, solution: Solution, codes: Array, *, traced: bool
+    problem: Problem, solution: Solution, codes: Array, shared: tuple[int, ...], *, traced: bool
 ) -> tuple[Solution, Array]:
     """The solution with those errors, and the degrees of freedom `(B,)` of its tests.
 
-    `codes` `(B or 1, n)` numbers each point's cluster.
+    `codes` `(B or 1, n)` numbers each point's cluster. In a global fit a cluster may span curves.
     """
     if solution.cov_root is None:
         raise ValueError("Clustered errors need the Jacobian, which is too large to form.")
-    data = problem.data if traced else gathered(problem.data)
-    problem, found = Problem(problem.form, data, solution.params), []
-    step = (
-        problem.count if traced else 16 * CHUNK_ENTRIES // (problem.points * problem.form.size) + 1
-    )
+    data, size = problem.data if traced else gathered(problem.data), problem.form.size
+    xp, good = namespace(solution.params), solution.status < Status.NON_FINITE
+    problem = Problem(problem.form, data, xp.where(good[:, None], solution.params, problem.start))
+    own_codes, labels = _renumbered(codes)
+    step = problem.count if traced else 16 * CHUNK_ENTRIES // (problem.points * size) + 1
+    found = []
     for rows in (slice(i, i + step) for i in range(0, problem.count, step)):
         some = jax.tree.map(lambda column, rows=rows: column[rows], solution)
-        with np.errstate(all="ignore"):
-            found.append(
-                _sandwich(
-                    problem.take(rows), some, codes[rows] if len(codes) > 1 else codes, traced
-                )
+        these = own_codes[rows] if len(codes) > 1 else own_codes
+        found.append(_totals(problem.take(rows), some, these, labels.shape[1], traced))
+    totals, counts, of_priors = (xp.concatenate(parts) for parts in zip(*found, strict=True))
+    blocks, n_obs, dof = problem.form.options.blocks, solution.n_obs, solution.dof
+    if shared:
+        labels, is_shared = np.broadcast_to(labels, counts.shape), np.isin(np.arange(size), shared)
+        whole = _summed(
+            xp.concatenate([totals, counts[..., None]], axis=2), labels, int(codes.max()) + 1
+        )
+        totals, counts = xp.where(is_shared, whole[labels, :-1], totals), whole[None, :, -1]
+        n_obs, dof = xp.where(good, n_obs, 0).sum(), solution.pooled_dof
+    if blocks.is_balanced and len(blocks) == 1:
+        dof = blocks.settings(solution.settings).dof[:, 0]
+    clusters = (counts > 0).sum(axis=1) + 0 * solution.n_obs.astype(int)
+    inflation = ratio(clusters * (n_obs - 1.0), (clusters - 1) * dof)[:, None, None]
+    if shared:
+        priors = problem.form.options.blocks.priors
+        if priors.count:
+            of_priors = (
+                of_priors * priors.shares(good.sum().astype(totals.dtype))[: priors.count, None]
             )
-    cov_root, dof = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
-    return solution._replace(cov_root=cov_root), dof
-
-
-def _sandwich(
-    problem: Problem, solution: Solution, codes: Array, traced: bool
-) -> tuple[Array, Array]:
-    (values, slopes), (y, weight) = (
-        evaluate(problem, gradients=True, traced=traced),
-        problem.data[:2],
+        grams, corner = of_priors.mT @ of_priors, whole[:, np.array(shared)]
+        total = (
+            corner.T @ corner * inflation[xp.argmax(good)]
+            + grams.sum(axis=0)[np.ix_(shared, shared)]
+        )
+        meat = pooled_root(grams + totals.mT @ totals * inflation, is_shared, total)
+    else:
+        scaled = totals * xp.sqrt(xp.nan_to_num(inflation))
+        meat = gram_root(xp.concatenate([scaled, of_priors], axis=1)) + 0 * inflation
+    cov_root = solution.cov_root
+    cov_root = xp.concatenate([cov_root[..., :size] @ meat, cov_root[..., size:]], axis=2)
+    return solution._replace(cov_root=cov_root.astype(problem.form.dtype)), xp.maximum(
+        clusters - 1, 0
     )
-    xp, count = namespace(values), int(codes.max()) + 1
-    cov_root: Array = solution.cov_root
-    sums: Array
-    used = (y == y) & (weight != 0)
-    scores = xp.where(used, (values - xp.where(used, y, 0)) * weight, 0)
-    if problem.form.options.loss == "poisson":
-        scores = scores / xp.maximum(values, SOFT_GIVE)
-    else:
-        # The classical factor has the noise in it, and the sandwich has it twice.
-        scores = scores * xp.nan_to_num(ratio(1.0, noise(solution.sse, solution.dof) ** 2))[:, None]
-    rows = xp.concatenate([slopes * scores[..., None] @ cov_root, used[..., None]], axis=2)
-    cells = (np.arange(len(y))[:, None] * count + codes).ravel()
-    if xp is np:
-        flat = rows.reshape(len(cells), -1).T
-        sums = np.stack([np.bincount(cells, each, len(y) * count) for each in flat], axis=1)
-    else:
-        sums = jax.ops.segment_sum(rows.reshape(len(cells), -1), cells, len(y) * count)
-    sums = sums.reshape(len(y), count, -1)
-    clusters = (sums[..., -1] > 0).sum(axis=1)
-    inflation = ratio(clusters * (solution.n_obs - 1.0), (clusters - 1) * solution.dof)
-    meat = gram_root(xp.nan_to_num(sums[..., :-1])) * xp.sqrt(inflation)[:, None, None]
-    return (cov_root @ meat).astype(cov_root.dtype), xp.maximum(clusters - 1, 0)
+
+
+def _renumbered(codes: Array) -> tuple[Array, Array]:
+    """Each fit's clusters from zero, however many the batch has; and the code of each of those."""
+    order = np.argsort(codes, axis=1)
+    ordered = np.take_along_axis(codes, order, 1)
+    ranks = np.cumsum(np.diff(ordered, prepend=-1) > 0, axis=1) - 1
+    own, labels = np.empty_like(codes), np.full((len(codes), ranks.max() + 1), codes.max() + 1)
+    np.put_along_axis(own, order, ranks, 1)
+    np.put_along_axis(labels, ranks, ordered, 1)
+    return own, labels
+
+
+def _summed(rows: Array, cells: Array, count: int) -> Array:
+    """`(count + 1, k)`: the totals in each cell, of `(..., k)` rows. The last cell stays empty."""
+    rows, cells = rows.reshape(cells.size, -1), cells.ravel()
+    if namespace(rows) is np:
+        return np.stack([np.bincount(cells, each, count + 1) for each in rows.T], axis=1)
+    return jax.ops.segment_sum(rows, cells, count + 1)
+
+
+def _totals(
+    problem: Problem, solution: Solution, codes: Array, count: int, traced: bool
+) -> tuple[Array, Array, Array]:
+    """Each cluster's scores `(B, count, p)` and its number of points; and the priors' rows."""
+    (values, slopes), data = evaluate(problem, gradients=True, traced=traced), problem.data
+    blocks, xp = problem.form.options.blocks, namespace(values)
+    points, settings = problem.form.widened(data).points(values), blocks.settings(solution.settings)
+    is_good = (solution.status < Status.NON_FINITE)[:, None]
+    # The classical factor has the noise in it, and the sandwich has it twice.
+    settings = settings._replace(level=xp.where(settings.noise > 0, settings.noise, 1))
+    scores = blocks.weigh(data.block, points, settings, for_errors=True).score
+    scores = xp.asarray(scores) * blocks.along(data.block, settings.gain)
+    cov_root = xp.nan_to_num(solution.cov_root[..., : problem.form.size]) * is_good[..., None]  # type: ignore[index]
+    rows = xp.nan_to_num(slopes * scores[..., None], posinf=0, neginf=0) @ cov_root
+    rows = xp.concatenate([rows, (points.used & is_good)[..., None]], axis=2)
+    cells = np.arange(problem.count)[:, None] * count + codes
+    sums = _summed(rows, cells, problem.count * count)[:-1].reshape(problem.count, count, -1)
+    of_priors = cov_root[:, :0]
+    if blocks.priors.count:
+        of_priors = xp.nan_to_num(blocks.priors.slopes(data.prior, problem.start)) @ cov_root
+    return sums[..., :-1], sums[..., -1], of_priors

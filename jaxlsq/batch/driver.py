@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
+from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.large import solved_as_sparse
-from jaxlsq.batch.pooled import backend_of_global, solve_global, with_bias, with_escapes
 from jaxlsq.batch.second_guess import second_guessed
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
@@ -33,8 +34,6 @@ class Outcome(NamedTuple):
     solution: Solution
     backend: Backend
     starts: Starts | None = None
-    pooled_dof: Array | None = None
-    """The degrees of freedom of a global fit as a whole."""
     cluster_dof: Array | None = None
     """`(B,)`: those of the tests, if the errors are clustered."""
 
@@ -46,54 +45,89 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
     outcome = _solve(setup, request, report)
     if setup.clusters is not None:
         solution, dof = clustered(
-            setup.problem, outcome.solution, setup.clusters, traced=request.traced
+            setup.problem, outcome.solution, setup.clusters, setup.shared, traced=request.traced
         )
         outcome = outcome._replace(solution=solution, cluster_dof=dof)
     # With errors in x, the model is checked by a prediction.
     if setup.needs_check and not (request.traced or "measured" in setup.per_fit):
-        verify(setup, outcome.solution.params, outcome.solution.status, outcome.solution.sse)
+        verify(setup, outcome.solution)
     return outcome
 
 
+def solve_problem(
+    problem: Problem,
+    mask: Array | None = None,
+    shared: tuple[int, ...] = (),
+    *,
+    traced: bool = False,
+    with_bias: bool = False,
+    **eager: Any,
+) -> tuple[Solution, Backend]:
+    """From its starts as they are. The other arguments are those of `solve_eagerly`."""
+    if traced:
+        return solve_traced(problem, mask, shared, with_bias=with_bias)
+    if shared:
+        return solve_global(problem, shared, mask, with_bias=with_bias)
+    return solve_eagerly(problem, mask, **eager)
+
+
 def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outcome:
-    problem, mask, traced = setup.problem, setup.mask, request.traced
-
-    def solve_many(problem: Problem, mask: Array | None) -> Solution:
-        return (solve_traced if traced else solve_eagerly)(problem, mask)[0]
-
+    problem, mask, shared, traced, starts = (
+        setup.problem,
+        setup.mask,
+        setup.shared,
+        request.traced,
+        None,
+    )
     with _model_errors(setup):
         if setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
-            is_all = not (setup.shared or request.starts or problem.form.options.history)
+            is_all = not (shared or request.starts or problem.form.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
             solution, start = second_guessed(apart, solution)
             if is_all:
                 return Outcome(solution, backend)
             problem = problem.with_start(start)
-        if setup.shared:
-            backend = backend_of_global(problem, traced=traced)
-            solution, dof = solve_global(problem, setup.shared, mask, traced=traced)
-            if not traced:
-                solution, dof = with_escapes(problem, setup.shared, solution, dof)
-                solution = with_bias(problem, setup.shared, solution)
-            return Outcome(solution, backend, None, dof)
-        starts = None
         if request.starts and request.starts > 1:
-            still = problem
-            if traced:
-                still = Problem(problem.form, *jax.lax.stop_gradient((problem.data, problem.start)))
-            layout = setup.model.free
-            best, starts = search(
-                still, layout, request.starts, request.seed, mask, solve_many, traced=traced
-            )
+            best, starts = _searched(problem, setup, request)
             problem = problem.with_start(best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
-        if traced:
-            return Outcome(*solve_traced(problem, mask), starts)
-        found = None if setup.batch or setup.clusters is not None else solved_as_sparse(problem)
-        return Outcome(
-            *found or solve_eagerly(problem, mask, report, alone=not setup.batch), starts
+        found = None if traced or setup.batch else solved_as_sparse(problem)
+        found = found or solve_problem(
+            problem,
+            mask,
+            shared,
+            traced=traced,
+            with_bias=True,
+            report=report,
+            alone=not setup.batch,
         )
+        return Outcome(*found, starts)
+
+
+def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, Starts]:
+    """A global fit has its shared parameters searched for first, and then each curve's own."""
+    traced, shared = request.traced, setup.shared
+    if traced:
+        problem = Problem(problem.form, *jax.lax.stop_gradient((problem.data, problem.start)))
+
+    def searched(problem: Problem, shared: tuple[int, ...]) -> tuple[Array, Starts]:
+        def solve(problem: Problem, mask: Array | None) -> Solution:
+            return solve_problem(problem, mask, shared, traced=traced)[0]
+
+        given = setup.model.free, request.starts or 1, request.seed, setup.mask
+        return search(problem, *given, solve, traced=traced, is_global=bool(shared))
+
+    best, starts = searched(problem, shared)
+    is_shared = np.isin(np.arange(problem.form.size), shared)
+    if not shared or (is_shared | problem.form.linear).all():
+        return best, starts
+    if problem.form.options.history:
+        whole = problem.with_start(best).with_options(history=False)
+        best = solve_problem(whole, setup.mask, shared, traced=traced)[0].params
+    lower, upper = (namespace(best).where(is_shared, best, limit) for limit in problem.data.bounds)
+    own = searched(problem.with_per_fit(lower=lower, upper=upper).with_start(best), ())[0]
+    return own, starts
 
 
 def _check_history(problem: Problem) -> None:

@@ -26,6 +26,8 @@ CHUNK_ENTRIES = 2**18
 
 def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array]:
     """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
+    if problem.form.ragged:
+        return _by_length(problem, gradients, traced)
     if traced:
         return _compiled(problem.form, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
@@ -36,7 +38,7 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
             return values, None
         weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)[..., None]
         slopes = np.where(weight != 0, slopes.mT, 0) * weight
-        # Only XLA repairs a derivative by differences.
+        # Only XLA finds a derivative by differences.
         if np.isfinite(slopes).all() or np.isfinite(slopes[np.isfinite(values)]).all():
             return values, slopes
     count, points, size = problem.count, problem.points, problem.form.size
@@ -53,6 +55,17 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
             if whole is not None:
                 whole[first : first + chunk] = np.asarray(found)[: count - first, :points]
     return values, slopes
+
+
+def _by_length(problem: Problem, gradients: bool, traced: bool) -> tuple[Array, Array]:
+    def padded(array: Array) -> Array:
+        widths = (0, 0), (0, problem.points - array.shape[1]), *[(0, 0)] * (array.ndim - 2)
+        return namespace(array).pad(array, widths)
+
+    fits, parts = zip(*problem.by_length(), strict=True)
+    found = [jax.tree.map(padded, evaluate(p, gradients=gradients, traced=traced)) for p in parts]
+    order = np.argsort(np.concatenate(fits))
+    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[order], *found)
 
 
 def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Array] | None:
@@ -73,7 +86,7 @@ def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Arra
 
 def misfit_and_norms(problem: Problem, *, traced: bool) -> tuple[Array, Array]:
     """At the start, the lengths of the weighted residuals `(B,)` and of their slopes `(B, p)`."""
-    if not traced and problem.count > 1:
+    if not (traced or problem.form.ragged) and problem.count > 1:
         placement = Placement(problem, alone=True)
         if can_evaluate(problem.form, placement.place):
             data = placement.on_host(0).data
@@ -87,20 +100,21 @@ def misfit_and_norms(problem: Problem, *, traced: bool) -> tuple[Array, Array]:
 
 
 def _squares(objective: Objective, params: Array) -> Array:
-    def sums(block: Objective) -> Array:
-        columns = block.with_loss(loss="squared").system(params, repair=False)[0]
+    def sums(part: Objective) -> Array:
+        values, columns, _ = part.differentiate(params)
+        columns = jnp.concatenate([columns, part.data.points(values).residual[None]])
         return jnp.sum(jnp.where(jnp.isnan(columns), 0, columns**2), axis=1)
 
     return objective.total(sums)
 
 
 @lru_cache(maxsize=32)
-def _compiled(form: Structure, gradients: bool, repair: bool) -> Callable[..., Any]:
+def _compiled(form: Structure, gradients: bool, differences: bool) -> Callable[..., Any]:
     def one(data: Any, params: Array) -> tuple[Array, Array | None]:
         objective = Objective(form, data)
         if not gradients:
             return objective.predict(params), None
-        values, columns, _ = objective.differentiate(params, repair=repair)
+        values, columns, _ = objective.differentiate(params, differences=differences)
         return values, columns.T
 
     return jax.jit(lambda data, params: map_tile(one, (data, params), (form.fit_axes, 0)))

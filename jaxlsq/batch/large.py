@@ -14,11 +14,10 @@ from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.xla.blocks import CPU_BLOCK, InBlocks
 from jaxlsq.batch.stages import solve_eagerly
-from jaxlsq.inference.covariance import noise
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.algebra import Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
-from jaxlsq.solvers.errors import ResidualSums
+from jaxlsq.solvers.errors import for_errors, with_noise
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
@@ -53,8 +52,8 @@ def solved_as_sparse(problem: Problem) -> tuple[Solution, Backend] | None:
         return None
     # A random combination of the parameters has an error only if they are all determined.
     mixed = np.random.default_rng(0).normal(size=(1, 1, form.size)).astype(form.dtype)
-    at = problem.with_start(solution.params)
-    is_determined = np.isfinite(errors_along(at, solution.loss_scale, solution.dof, mixed)).all()
+    at = problem.settled(solution.params, solution.settings)
+    is_determined = np.isfinite(errors_along(at, solution.dof, mixed)).all()
     return (solution, backend) if is_determined else None
 
 
@@ -78,16 +77,16 @@ def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Array) ->
     return jax.tree.map(lambda *a: np.array(a), *map(one, range(problem.count)))
 
 
-def with_covariance(problem: Problem, loss_scale: Array) -> Solution:
-    """What the dense solver would have concluded at `problem.start`."""
-    return _each_fit(_compiled(_concluded, problem.form), problem, loss_scale)
+def with_covariance(problem: Problem) -> Solution:
+    """What the dense solver would have concluded of a `settled` problem."""
+    return _each_fit(_compiled(_concluded, problem.form), problem)
 
 
-def errors_along(problem: Problem, loss_scale: Array, dof: Array, gradients: Array) -> Array:
+def errors_along(problem: Problem, dof: Array, gradients: Array) -> Array:
     """`(B, k)`: the errors of quantities with gradients `(B, k, p)`, by an iterative solve each."""
     if problem.form.options.cov != "classical":
         raise ValueError("HC errors need the whole covariance, which does not fit in memory.")
-    return _each_fit(_compiled(_solved, problem.form), problem, loss_scale, dof, gradients)
+    return _each_fit(_compiled(_solved, problem.form), problem, dof, gradients)
 
 
 @lru_cache(maxsize=8)
@@ -95,23 +94,22 @@ def _compiled(function: Callable[..., Any], form: Structure) -> Callable[..., An
     return jax.jit(partial(function, form))
 
 
-def _concluded(form: Structure, data: Data, params: Array, scale: Array) -> Solution:
-    objective = (InBlocks if form.is_divisible else Objective)(form, data).with_loss(scale=scale)
-    minimiser = Minimiser(objective, Orthogonal(repair=False), LOOSEST_ALONE)
+def _concluded(form: Structure, data: Data, params: Array) -> Solution:
+    objective = (InBlocks if form.is_divisible else Objective)(form, data)
+    minimiser = Minimiser(objective, Orthogonal(), LOOSEST_ALONE)
     local, state = minimiser.algebra.evaluate(objective, params), State.first(params)
     state = state._replace(
-        peak=local.norms, steps=state.steps + 1, verdict=jnp.full_like(scale, Status.CONVERGED)
+        peak=local.norms, steps=state.steps + 1, verdict=jnp.full_like(local.cost, Status.CONVERGED)
     )
     return conclude(minimiser, state, local)[0]
 
 
-def _solved(
-    form: Structure, data: Data, params: Array, scale: Array, dof: Array, gradients: Array
-) -> Array:
-    objective, options = Objective(form, data).with_loss(scale=scale), form.options
-    sums = ResidualSums.at(objective, params, objective.cost(params))
-    plain = objective if options.loss == "poisson" else objective.with_loss(loss="squared")
-    algebra = Iterative(plain)
-    variance = partial(algebra.variance, algebra.evaluate(plain, params), data.lower < data.upper)
-    spread = sums.gain(options.loss, objective.sizes.count, dof) * noise(sums.scores, dof)
-    return jnp.sqrt(jax.lax.map(variance, gradients)) * (1 if options.absolute_sigma else spread)
+def _solved(form: Structure, data: Data, params: Array, dof: Array, gradients: Array) -> Array:
+    objective = Objective(form, data)
+    objective = for_errors(with_noise(objective, objective.tally(params), dof))
+    algebra = Iterative(objective)  # type: ignore[arg-type]
+    variance = partial(
+        algebra.variance, algebra.evaluate(objective, params), data.lower < data.upper
+    )  # type: ignore[arg-type]
+    noise = 1 if form.options.blocks.is_balanced else objective.settings.noise[0]
+    return jnp.sqrt(jax.lax.map(variance, gradients)) * noise

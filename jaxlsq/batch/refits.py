@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import to_host
-from jaxlsq.inference.likelihoods import Likelihood
-from jaxlsq.problem.problem import Problem
 from jaxlsq.status import Status
 
 MOST_ROUNDS = 100
@@ -28,16 +24,6 @@ FAR = 1e12
 
 Refit = Callable[[Array, Array, Array, Array], tuple[Array, Array, Array]]
 """From some fits' numbers, bounds and starts, to their costs, parameters and statuses."""
-
-
-def refitting(problem: Problem) -> Refit:
-    def refit(fits: Array, lower: Array, upper: Array, start: Array) -> tuple[Array, Array, Array]:
-        found = solve_eagerly(
-            problem.take(fits).with_per_fit(lower=lower, upper=upper).with_start(start)
-        )
-        return found[0].cost, found[0].params, found[0].status
-
-    return refit
 
 
 def profile(
@@ -101,50 +87,3 @@ def profile(
         trial = np.minimum(np.where(np.isfinite(far), between, outward), room)
     ends = (centre + sign * found).reshape(count, size, 2)
     return ends[..., 0], ends[..., 1]
-
-
-def simulated(problem: Problem, dof: Array, samples: int, rng: np.random.Generator) -> Problem:
-    """For each fit, `samples` data sets drawn about its solution, where `problem` starts.
-
-    The noise is drawn as the fit's errors assume: Poisson, normal with known sigma, the residuals
-    with random signs (for HC errors), or else the residuals with replacement.
-    """
-    options, data = problem.form.options, problem.form.widened(problem.data)
-    fitted = evaluate(problem, gradients=False, traced=False)[0][:, None]
-    weight = np.broadcast_to(data.weight, data.y.shape)[:, None]
-    used = ~np.isnan(data.y[:, None]) & (weight != 0)
-    shape, count = (problem.count, samples, problem.points), used.sum(axis=-1, keepdims=True)
-    residual = data.decorrelated(np.where(used, data.y[:, None] - fitted, 0) * weight)
-    count = np.maximum(count, 1)
-    # Fitting shrinks the residuals by this much on average.
-    residual = residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
-    if isinstance(options.loss, Likelihood):
-        mean, scale = np.where(used, fitted, 0.5), 1 / np.where(used, weight, 1)
-        noise: Any = (options.loss.draw(rng, mean, scale, shape) - fitted) * weight
-    elif options.loss == "poisson":
-        exposure = weight**2
-        means = np.where(used & (fitted > 0) & (fitted < np.inf), fitted * exposure, 0)
-        noise = (rng.poisson(means, shape) / np.where(used, exposure, 1) - fitted) * weight
-    elif options.absolute_sigma:
-        noise = rng.standard_normal(shape)
-    elif options.cov != "classical":
-        noise = residual * rng.choice([-1.0, 1.0], shape)
-    else:
-        if options.loss == "squared":
-            residual = residual - residual.sum(axis=-1, keepdims=True) / count
-        packed = np.take_along_axis(residual, np.argsort(~used, axis=-1, stable=True), axis=-1)
-        noise = np.take_along_axis(packed, rng.integers(count, size=shape), axis=-1)
-    if data.whitener is not None:
-        noise = noise @ np.linalg.inv(data.whitener).T
-    y = np.where(used, fitted + noise / np.where(used, weight, 1), np.nan).astype(data.y.dtype)
-    draws = problem.take(np.arange(problem.count).repeat(samples))
-    return with_priors_drawn(draws.with_per_fit(y=y.reshape(-1, problem.points)), rng)
-
-
-def with_priors_drawn(draws: Problem, rng: np.random.Generator) -> Problem:
-    if (prior := draws.data.prior) is None:
-        return draws
-    # A prior stands for an earlier measurement, so it is drawn again too, about the solution.
-    rows = np.array(np.broadcast_to(prior, (draws.count, *prior.shape[-2:])))
-    rows[..., -1] = (rows[..., :-1] * draws.start[:, None]).sum(2) + rng.normal(size=rows.shape[:2])
-    return draws.with_per_fit(prior=rows)

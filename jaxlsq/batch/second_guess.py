@@ -9,10 +9,12 @@ the fits that have no pattern, the search goes on down the list for as long as i
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter, enter_better
+from jaxlsq.batch.comparing import misfits, variance
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
@@ -92,10 +94,10 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
             return solution, start
     size = FIRST_TRIED
     while len(left := worst_first(waiting & (runs > chance))):
-        misfits, rest = left[:size][~improve(left[:size])[0]], left[size:]
-        if len(misfits) and len(rest):
+        unmended, rest = left[:size][~improve(left[:size])[0]], left[size:]
+        if len(unmended) and len(rest):
             at = problem.with_start(solution.params)
-            known = _main_patterns(known, _residuals(at.take(misfits[: problem.points]), order))
+            known = _main_patterns(known, _residuals(at.take(unmended[: problem.points]), order))
             runs[rest] = _runs(at.take(rest), order, known)
         size *= GROWTH
     left, size = worst_first(waiting & doubted), FIRST_TRIED
@@ -106,24 +108,21 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
 
 def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
     """In variances of the noise."""
-    costs = [
-        each.loss_scale**2 * each.n_obs if problem.form.options.estimate_scale else each.cost
-        for each in (before, after)
-    ]
+    blocks = problem.form.options.blocks
+    first, second = misfits(blocks, jax.tree.map(lambda *a: np.stack(a, axis=1), before, after)).T
     sizes = np.nansum((problem.data.y * 1.0 * problem.data.weight) ** 2, axis=1)
-    variance = (
-        costs[1] / np.maximum(after.dof, 1) + (100 * np.finfo(after.cost.dtype).eps) ** 2 * sizes
+    noise = variance(
+        blocks, second + (100 * np.finfo(second.dtype).eps) ** 2 * sizes * after.dof, after.dof
     )
     with np.errstate(all="ignore"):
-        variance = 1 if problem.form.options.is_scored else variance
-        return np.where(np.isnan(costs[0]), np.inf, (costs[0] - costs[1]) / variance)
+        return np.where(first == np.inf, np.inf, (first - second) / noise)
 
 
 def _residuals(problem: Problem, order: Array) -> Array:
     """`(B, n)`: at the start, weighted and in `order`, with zero for a gap."""
     residuals = evaluate(problem, gradients=False, traced=False)[0]
     with np.errstate(all="ignore"):
-        is_counts = problem.form.options.loss == "poisson"
+        is_counts = problem.form.options.blocks.has_wall
         weight = problem.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
         residuals -= problem.data.y
         residuals *= weight

@@ -13,22 +13,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import (
-    FUSED,
-    MOST_PARAMETERS,
-    Backend,
-    calls_model,
-    checked,
-    choose,
-    is_pointwise,
-    route,
-)
+from jaxlsq.backends.choice import Backend, Plan, fault_of, plan_of, why_handed_over
 from jaxlsq.backends.fused.cpu.calling import run_calling
 from jaxlsq.backends.fused.cpu.run import run_stage
 from jaxlsq.backends.fused.cuda.card import CardKernel
-from jaxlsq.backends.placement import Place, Placement
+from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.schedule import Scheduler
-from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table
+from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table, enter
 from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
@@ -36,9 +27,6 @@ from jaxlsq.backends.xla.tiling import on_each_shard
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import (
-    BATCH_TOLERANCE,
-    MAPPED_TOLERANCE,
-    SINGLE_TOLERANCE,
     Stage,
     solution_shapes,
 )
@@ -54,39 +42,48 @@ def solve_eagerly(
     report: Callable[[int], Any] = int,
     *,
     alone: bool = False,
+    tolerance: float | None = None,
 ) -> tuple[Solution, Backend]:
     """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
+    table = blank_table(problem, masked=mask is not None)
+    if problem.form.ragged:
+        backends = []
+        for fits, part in problem.by_length():
+            found = solve_eagerly(
+                part, mask if mask is None else mask[fits], report, tolerance=tolerance
+            )
+            enter(table, fits, found[0])
+            backends.append(found[1])
+        return table, max(backends, key=lambda each: (each.name == "xla", bool(each.reason)))
     placement = Placement(problem, alone=alone)
-    tolerance = SINGLE_TOLERANCE if alone else BATCH_TOLERANCE
-    if alone and MOST_PARAMETERS["QR"] < problem.form.size <= MOST_PARAMETERS["normal equations"]:
-        # A kernel takes so many parameters only by the normal equations, as a batch begins.
-        tolerance = MAPPED_TOLERANCE
-    backend = choose(placement.problem, tolerance, place := placement.place)
-    table, pending = blank_table(problem, masked=mask is not None), placement.chosen(mask)
-    calls = backend is not FUSED and len(pending) == 1 and calls_model(problem, place)
-    # A few such fits have the time to be exact, and so share the stages of one.
-    for stage, fused in route(
-        problem.form, SINGLE_TOLERANCE if calls else tolerance, calls or backend is FUSED
-    ):
-        if not any(len(fits.index) for fits in pending):
+    plan = plan_of(placement.problem, place := placement.place, alone=alone, tolerance=tolerance)
+    pending, backend = placement.chosen(mask), plan.backend
+    chosen = sum(len(fits.index) for fits in pending)
+    for stage, runner in plan.steps:
+        if not (count := sum(len(fits.index) for fits in pending)):
             break
-        if fused and calls:
+        fault = runner == "kernel" and fault_of(placement.problem, stage, place)
+        if runner == "calling":
             model_of = partial(linearizer(problem.form.program).of_fit, problem)
             with jax.default_device(place.devices[0]):
-                left = run_calling(problem, stage, pending[0], table, model_of)
-            report(len(pending[0].index) - len(left.index))
-            pending = [left]
-        elif fused and place.is_host:
+                pending = [run_calling(problem, stage, pending[0], table, model_of)]
+            report(count - len(pending[0].index))
+        elif runner == "kernel" and place.is_host:
             pending = [
                 _run_fused(placement, i, stage, fits, table, report)
                 for i, fits in enumerate(pending)
             ]
-        elif fused and (backend := checked(placement.problem, stage, place)) is FUSED:
+        elif runner == "kernel" and not fault:
             pending = Scheduler(placement, stage, table, CardKernel).run(pending, report)
-        elif alone:
-            pending = [run_alone(placement, stage, pending[0], table)]
         else:
-            pending = Scheduler(placement, stage, table).run(pending, report)
+            if backend.reason is None:
+                why = fault or why_handed_over(problem.form)
+                some = f"{count:,} of the {chosen:,} fits were finished by XLA: {why}"
+                backend = Backend("xla", why) if count == chosen else Backend("fused", some)
+            if alone:
+                pending = [run_alone(placement, stage, pending[0], table)]
+            else:
+                pending = Scheduler(placement, stage, table).run(pending, report)
     return placement.complete(table), backend
 
 
@@ -104,43 +101,21 @@ def _run_fused(
     return left.shifted(run.start)
 
 
-def choose_under_trace(problem: Problem, tolerance: float) -> tuple[Backend, frozenset[str]]:
-    """Also the platforms that get a kernel. It is not yet known which the code is compiled for."""
-    backend = choose(problem, tolerance, place := Place.under_trace(problem))
-    for stage, fused in route(problem.form, tolerance, backend is FUSED, is_traced=True):
-        if fused and backend is FUSED:
-            backend = checked(problem, stage, place)
-    if backend is not FUSED:
-        return backend, frozenset()
-    # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
-    on_card = not place.is_host or problem.form.options.backend == "fused"
-    on_card &= is_pointwise(problem.form)
-    return backend, frozenset(KERNELS if on_card else ["cpu"])
-
-
-def solve_staged(
-    form: Structure,
-    tolerance: float,
-    platforms: frozenset[str],
-    data: Data,
-    start: Array,
-    chosen: Array,
-) -> Solution:
-    """Solve traced arrays, by a kernel if the code is compiled for one of the `platforms`."""
-    if not platforms:
-        return _through_stages(form, tolerance, None, data, start, chosen)
-    settings = {"form": form, "tolerance": tolerance, "platforms": platforms}
-    fields = iter(_solve_p.bind(*jax.tree.leaves(data), start, chosen, **settings))
+def solve_staged(form: Structure, plan: Plan, data: Data, start: Array, chosen: Array) -> Solution:
+    """Solve traced arrays, by a kernel if the code is compiled for one of the plan's platforms."""
+    if not plan.platforms:
+        return _through_stages(form, plan, None, data, start, chosen)
+    fields = iter(_solve_p.bind(*jax.tree.leaves(data), start, chosen, form=form, plan=plan))
     shapes = solution_shapes(form, basis=True)
     return Solution._make(None if shape is None else next(fields) for shape in shapes)
 
 
 def _through_stages(
-    form: Structure, tolerance: float, launcher: Any, data: Data, start: Array, chosen: Array
+    form: Structure, plan: Plan, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
-    for stage, in_kernel in route(form, tolerance, launcher is not None, is_traced=True):
-        run = partial((launcher if in_kernel else kernels).solve_traced, form, stage, data)
+    for stage, runner in plan.steps if launcher else ((each, "xla") for each in plan.elsewhere):
+        run = partial((kernels if runner == "xla" else launcher).solve_traced, form, stage, data)
         if stage.first:
             found = run(start, chosen)
             continue
@@ -159,12 +134,10 @@ _solve_p = Primitive("jaxlsq_solve")
 _solve_p.multiple_results = True
 
 
-def _lowered(
-    platform: str | None, *args: Array, form: Structure, tolerance: float, platforms: frozenset[str]
-) -> list[Array]:
+def _lowered(platform: str | None, *args: Array, form: Structure, plan: Plan) -> list[Array]:
     data = jax.tree.unflatten(jax.tree.structure(form.per_fit.map(bool)), args[:-2])
-    launcher = import_module(KERNELS[platform]) if platform in platforms else None
-    return jax.tree.leaves(_through_stages(form, tolerance, launcher, data, *args[-2:]))
+    launcher = import_module(KERNELS[platform]) if platform in plan.platforms else None
+    return jax.tree.leaves(_through_stages(form, plan, launcher, data, *args[-2:]))
 
 
 @_solve_p.def_abstract_eval

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.placement import sent_ahead
+from jaxlsq.batch import comparing
 from jaxlsq.batch.evaluate import misfit_and_norms
 from jaxlsq.devices import resident_leaves, to_host
 from jaxlsq.inference.wald import ratio, row_norms
@@ -85,21 +86,54 @@ def search(
     solve: Callable[[Problem, Array | None], Solution],
     *,
     traced: bool,
+    is_global: bool = False,
 ) -> tuple[Array, Starts]:
-    """The best start `(B, p)` for each fit, from `count` that are solved as one batch."""
-    block = problem.count if traced else BLOCK_ENTRIES // (problem.points * max(count, layout.size))
-    found = []
-    for first in range(0, problem.count, max(block, 1)):
-        fits = np.arange(first, min(first + max(block, 1), problem.count))
+    """The best start `(B, p)` for each fit, from `count` that are solved as one batch.
+
+    If the fits are the curves of one that `is_global`, it is solved from each start in turn.
+    """
+    block = BLOCK_ENTRIES // (problem.points * max(count, layout.size))
+    block, found = problem.count if traced or is_global else max(block, 1), []
+    for first in range(0, problem.count, block):
+        fits = np.arange(first, min(first + block, problem.count))
         part = problem.take(fits) if traced else sent_ahead(problem.take(fits), count)
         # Data on a card stay there, and only the starts come back.
         starts = to_host(_draw(part, count, seed, traced or bool(resident_leaves(part.data))))
-        tries = part.take(np.arange(len(fits)).repeat(count)).with_options(history=False)
-        tries = tries.with_start(starts.reshape(-1, layout.size))
-        solution = solve(tries, None if mask is None else mask[fits].repeat(count))
-        found.append(_choose(starts, solution, problem.form.options))
+        part = part.with_options(history=False)
+        if is_global:
+            attempts = _as_wholes(
+                each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)
+            )
+        else:
+            tries = part.take(np.arange(len(fits)).repeat(count))
+            tries = tries.with_start(starts.reshape(-1, layout.size))
+            solution = solve(tries, None if mask is None else mask[fits].repeat(count))
+            attempts = jax.tree.map(lambda a: a.reshape(-1, count, *a.shape[1:]), solution)
+        found.append(_choose(starts, attempts, problem.form.options, is_global))
     best, *rest = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
     return best, Starts(count, layout, *rest)
+
+
+def each_start(solve: Callable[[Array], Solution], starts: Array) -> Solution:
+    """The solutions from `starts` `(B, T, p)`, with those two axes in front."""
+    if namespace(starts) is np:
+        return jax.tree.map(lambda *a: np.stack(a, axis=1), *map(solve, starts.swapaxes(0, 1)))
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(solve, starts.swapaxes(0, 1)))
+
+
+def _as_wholes(attempts: Solution) -> Solution:
+    """With the figures of the whole in every curve. A start that loses a curve has failed."""
+    xp = namespace(attempts.cost)
+    counts = (attempts.status < Status.NON_FINITE).any(axis=1, keepdims=True)
+
+    def total(array: Array) -> Array:
+        return xp.broadcast_to(xp.where(counts, array, 0).sum(axis=0), array.shape)
+
+    status = xp.broadcast_to(
+        xp.where(counts, attempts.status, 0).max(axis=0), attempts.status.shape
+    )
+    sums = {name: total(getattr(attempts, name)) for name in ("sse", "cost", "n_obs")}
+    return attempts._replace(**sums, status=status, dof=attempts.pooled_dof)
 
 
 def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
@@ -134,24 +168,22 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     return xp.where(np.arange(count)[:, None] == 0, start, drawn)
 
 
-def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...]:
-    xp, (fits, count, _) = namespace(solution.params), starts.shape
-    rows = np.arange(fits)
-    params = solution.params.reshape(starts.shape)
-    # Costs under different scales cannot be compared, but the scales themselves can.
-    cost = solution.loss_scale**2 * solution.n_obs if options.estimate_scale else solution.cost
-    cost, status, dof = (a.reshape(fits, count) for a in (cost, solution.status, solution.dof))
-    cost = xp.where(xp.isnan(cost), np.inf, cost)
+def _choose(starts: Array, solution: Solution, options: Any, is_global: bool) -> tuple[Array, ...]:
+    """From the solutions `(B, T)` that these starts have led to."""
+    xp, rows, params = namespace(solution.params), np.arange(len(starts)), solution.params
+    cost, status, dof = comparing.misfits(options.blocks, solution), solution.status, solution.dof
+
+    def over_curves(array: Array, how: str) -> Array:
+        return xp.broadcast_to(getattr(array, how)(axis=0), array.shape) if is_global else array
+
     settled = xp.where(status == Status.CONVERGED, cost, np.inf)
     least = xp.argmin(settled, axis=1)
     lowest = settled[rows, least][:, None]
     eps = np.finfo(cost.dtype).eps
     with np.errstate(all="ignore"):
-        variance = (
-            1.0 if options.absolute_sigma else lowest / xp.maximum(dof[rows, least], 1)[:, None]
-        )
+        variance = comparing.variance(options.blocks, lowest, dof[rows, least][:, None])
         floor = (100 * eps) ** 2 * xp.max(
-            xp.where(xp.isfinite(cost), cost, 0), axis=1, keepdims=True
+            xp.where(xp.isfinite(cost), abs(cost), 0), axis=1, keepdims=True
         )
         agrees = xp.isfinite(settled) & (settled <= lowest + SAME_COST * variance + floor)
         # Among equal optima, such as a sine's, the user means the one nearest to p0.
@@ -159,7 +191,9 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
             abs(starts[:, :1]), xp.median(abs(starts - starts[:, :1]), axis=1)[:, None]
         )
         moved = xp.nan_to_num((params - starts[:, :1]) / scale)
-        best = xp.argmin(xp.where(agrees, row_norms(moved), np.inf), axis=1)
+        best = xp.argmin(
+            xp.where(agrees, over_curves(row_norms(moved) ** 2, "sum"), np.inf), axis=1
+        )
         # A start that has not converged but is already far lower must not be passed over.
         beaten = cost.min(axis=1) < (lowest - RIVAL_COST * variance)[:, 0]
         best = xp.where(beaten | ~agrees.any(axis=1), xp.argmin(cost, axis=1), best)
@@ -167,8 +201,8 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
         errors = (
             xp.zeros_like(params) if solution.cov_root is None else row_norms(solution.cov_root)
         )
-        errors = xp.nan_to_num(errors.reshape(starts.shape)) + SAME_VALUE * abs(params)
-        errors = xp.where(solution.roles.reshape(starts.shape) == Role.UNDETERMINED, np.inf, errors)
+        errors = xp.nan_to_num(errors) + SAME_VALUE * abs(params)
+        errors = xp.where(solution.roles == Role.UNDETERMINED, np.inf, errors)
         left, pick = (
             xp.where(settled <= lowest + RIVAL_COST * variance + floor, settled, np.inf),
             best,
@@ -177,7 +211,7 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
         costs: list[Array] = []
         for _ in range(MOST_RIVALS):
             apart = abs(params - params[rows, pick][:, None]) > errors[rows, pick][:, None]
-            left = xp.where(apart.any(axis=2), left, np.inf)
+            left = xp.where(over_curves(apart.any(axis=2), "any"), left, np.inf)
             pick = xp.argmin(left, axis=1)
             exists = xp.isfinite(left[rows, pick])
             if xp is np and not exists.any():
@@ -185,7 +219,8 @@ def _choose(starts: Array, solution: Solution, options: Any) -> tuple[Array, ...
                 costs += [np.full_like(cost[:, 0], np.nan)] * (MOST_RIVALS - len(costs))
                 break
             values.append(xp.where(exists[:, None], params[rows, pick], np.nan))
-            costs.append(xp.where(exists, solution.sse.reshape(fits, count)[rows, pick], np.nan))
+            costs.append(xp.where(exists, solution.sse[rows, pick], np.nan))
     # A history is to show the whole way, so it begins where the winner did.
     winner = (starts if options.history else params)[rows, best]
+    winner = xp.where(winner == winner, winner, starts[:, 0])
     return winner, agrees.sum(axis=1), xp.stack(values, axis=1), xp.stack(costs, axis=1)

@@ -9,33 +9,56 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import Backend
+from jaxlsq.backends.choice import Backend, Plan, plan_of_global, plan_under_trace
+from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
-from jaxlsq.batch.stages import choose_under_trace, solve_staged
+from jaxlsq.batch.curves import TracedCurves
+from jaxlsq.batch.global_fit import by_plan
+from jaxlsq.batch.stages import solve_staged
 from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Problem, Structure
+from jaxlsq.solvers.algebra import Algebra, Orthogonal
+from jaxlsq.solvers.arrow import Arrow
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.implicit import Sensitivity
+from jaxlsq.solvers.iterative import Iterative
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.pooled import Pooled, summary
 from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE
+from jaxlsq.solvers.whole import Whole
+from jaxlsq.status import Role, Status
+from jaxlsq.tracing.guarded import product
 
 
-def solve_traced(problem: Problem, mask: Array | None = None) -> tuple[Solution, Backend]:
-    """The `Solution` of all the fits."""
+def solve_traced(
+    problem: Problem,
+    mask: Array | None = None,
+    shared: tuple[int, ...] = (),
+    *,
+    with_bias: bool = False,
+) -> tuple[Solution, Backend]:
+    """The `Solution` of all the fits, which are one global fit if parameters are `shared`."""
     chosen = jnp.ones(problem.count, bool) if mask is None else mask
-    tolerance = MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
-    backend, platforms = choose_under_trace(problem, tolerance)
-    solver = auto_sharded(_solver(problem.form, tolerance, platforms))
-    return solver(problem.data, lax.stop_gradient(problem.start), chosen), backend
+    if shared:
+        plan = plan_of_global(problem, shared, Place.under_trace(problem))
+    else:
+        plan = plan_under_trace(
+            problem, MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
+        )
+    solver = auto_sharded(_solver(problem.form, plan, shared, with_bias))
+    return solver(problem.data, lax.stop_gradient(problem.start), chosen), plan.backend
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _solver(
-    form: Structure, tolerance: float, platforms: frozenset[str]
+    form: Structure, plan: Plan, shared: tuple[int, ...], with_bias: bool
 ) -> Callable[[Data, Array, Array], Solution]:
     @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:
-        solve = partial(solve_staged, form, tolerance, platforms)
+        if shared:
+            return by_plan(Problem(form, data, start), shared, plan, chosen, with_bias)
+        solve = partial(solve_staged, form, plan)
         return on_each_shard(solve, (data, start, chosen), (form.fit_axes, 0, 0))
 
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
@@ -45,21 +68,79 @@ def _solver(
         still = jax.tree.map(jnp.zeros_like, solution)
         if all(tangent is None for tangent in moving):
             return solution, still
-
-        def minimum(data: Data, moving: Any, solution: Solution) -> Any:
-            return Sensitivity(form, data, moving, solution).of_minimum()
-
-        def statistics(data: Data, moving: Any, solution: Solution, *minimum: Array) -> Any:
-            return Sensitivity(form, data, moving, solution).of_statistics(*minimum)
-
-        args = (data, moving, solution)
-        axes = (form.fit_axes, [0 if flag else None for flag in jax.tree.leaves(form.per_fit)], 0)
-        # Two loops, so that the second is dropped whole when only the parameters are used.
-        params, scale = map_fits(form, minimum, args, axes)
-        sse, cost, cov_root = map_fits(form, statistics, (*args, params, scale), (*axes, 0, 0))
-        return solution, still._replace(
-            params=params, loss_scale=scale, sse=sse, cost=cost, cov_root=cov_root
-        )
+        of_all = partial(_of_global_fit, shared) if shared else _of_separate_fits
+        return solution, still._replace(**of_all(form, data, moving, solution))
 
     solver.defjvp(derivative, symbolic_zeros=True)
     return jax.jit(solver)
+
+
+def _of_separate_fits(
+    form: Structure, data: Data, moving: Any, solution: Solution
+) -> dict[str, Array]:
+    def sensitivity(data: Data, moving: Any, solution: Solution) -> Sensitivity:
+        def stated(data: Data) -> tuple[Whole, Algebra]:
+            objective = Objective(form, data)
+            objective = objective.weighed(settings=_settled(form, data.settings, solution.settings))
+            return objective, Iterative(objective) if solution.cov_root is None else Orthogonal()
+
+        return Sensitivity(form, stated, data, moving, solution)
+
+    args = (data, moving, solution)
+    axes = (form.fit_axes, [0 if flag else None for flag in jax.tree.leaves(form.per_fit)], 0)
+    # Two loops, so that the second is dropped whole when only the parameters are used.
+    minimum = map_fits(form, lambda *args: sensitivity(*args).of_minimum(), args, axes)
+    rest = map_fits(
+        form, lambda *a: sensitivity(*a[:3]).of_statistics(*a[3:]), (*args, *minimum), (*axes, 0, 0)
+    )
+    return rest | {"params": minimum[0]}
+
+
+def _settled(form: Structure, given: Array, found: Array) -> Any:
+    """The settings that the fit `found`, but with the scales that were `given` as inputs still."""
+    blocks = form.options.blocks
+    settings = blocks.settings(found)
+    return settings._replace(
+        scale=jnp.where(blocks.rescaled, settings.scale, blocks.settings(given).scale)
+    )
+
+
+def _of_global_fit(
+    shared: tuple[int, ...], form: Structure, data: Data, moving: Any, each: Solution
+) -> dict[str, Array]:
+    """A curve that was left out becomes a copy of one that was not, which nothing reads."""
+    active = each.status <= Status.DIVERGED
+    one, size = jnp.argmax(active), form.size
+
+    def stand_in(array: Array) -> Array:
+        return jnp.where(active, array.T, array[one].T[..., None]).T
+
+    whole = jax.tree.map(stand_in, each)
+
+    def stated(data: Data) -> tuple[Pooled, Algebra]:
+        data = form.widened(form.map_per_fit(stand_in, data))
+        data = data._replace(settings=_settled(form, data.settings, whole.settings).packed())
+        per_fit = Problem(form, data, whole.params).with_per_fit(settings=data.settings)
+        pooled = Pooled(TracedCurves(per_fit), shared, active, whole.params)
+        pooled.moments = pooled.summed(pooled.each(summary, whole.params).moments)
+        return pooled, Arrow(pooled)
+
+    pooled, cov_root = stated(data)[0], whole.cov_root
+    solution = whole._replace(
+        params=pooled.join(whole.params, "max"),
+        roles=pooled.join(
+            jnp.where(active[:, None] | pooled.is_shared, whole.roles, Role.FIXED), "max"
+        ),
+        status=whole.status.min(),
+        dof=whole.pooled_dof[one],
+        cov_root=cov_root[..., :size],
+        basis=jnp.where(active[:, None, None], whole.basis, 0),
+    )
+    sensitivity = Sensitivity(form, stated, data, moving, solution)
+    params, growth = sensitivity.of_minimum()
+    found = sensitivity.of_statistics(params, growth)
+    # The bias comes from one draw of simulated data, and has no derivative.
+    total = sum(tangent.sum() for tangent in moving if tangent is not None)
+    bias = product(total, jnp.where(cov_root[..., size:] == 0, 0, jnp.nan).astype(form.dtype))
+    found["cov_root"] = jnp.concatenate([found["cov_root"], bias], axis=2)
+    return found | {"params": jnp.where(active[:, None], pooled.split(params), 0)}

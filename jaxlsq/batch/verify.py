@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import gathered, to_host
+from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
-from jaxlsq.problem.setup import Setup
+from jaxlsq.problem.setup import Setup, shortened
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import refreshed
 
@@ -33,7 +34,10 @@ def plain_values(
     model: BoundModel, outputs: Outputs, x: Any, per_fit: dict[str, Any], fit: int, params: Array
 ) -> Array | None:
     """`(n,)`, for one of the fits. None if the model needs JAX's arrays, as `x.at[...]` does."""
-    per_fit = jax.tree.map(lambda a: to_host(a[fit]).copy(), per_fit)
+    length = per_fit["length"][fit] if "length" in per_fit else None
+    per_fit = jax.tree.map(
+        lambda a: to_host(a[0]).copy(), shortened(per_fit, slice(fit, fit + 1), length)
+    )
     try:
         with np.errstate(all="ignore"):
             out = model(model.free.unflatten(params.astype(float)), per_fit, refreshed(gathered(x)))
@@ -42,10 +46,15 @@ def plain_values(
         raise
     except Exception:
         return None
-    return outputs.flatten(list(map(np.asarray, jax.tree.leaves(model.arrange(out, np)))), ())
+    leaves = list(map(np.asarray, jax.tree.leaves(model.arrange(out, np))))
+    return outputs.flatten(
+        leaves if length is None else [np.pad(leaves[0], (0, outputs.shapes[0][0] - length))], ()
+    )
 
 
-def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple[float, ...]:
+def changed_sse(
+    setup: Setup, params: Array, status: Array, sse: Array, settings: Array
+) -> tuple[float, ...]:
     """One fit's sse from plain numbers and as it was found, if these differ; else nothing."""
     # Of all the statuses, `CONVERGED` is the least.
     fit, problem = int(status.argmin()), setup.problem
@@ -55,12 +64,18 @@ def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple
 
     if (values := values_at(params)) is None or status[fit]:
         return ()
-    y, weight = problem.data.y[fit], problem.data.weight
-    y, weight = to_host(y), to_host(weight[fit] if problem.form.per_fit.weight else weight)
+    data, blocks = problem.data, problem.form.options.blocks
+    y, weight = (
+        to_host(data.y[fit]),
+        to_host(data.weight[fit] if problem.form.per_fit.weight else data.weight),
+    )
+    weight = blocks.reported_weight(data.block, weight, settings[fit])
     used = (y == y) & (weight != 0)
+    inputs = problem.take([fit]).data.inputs if setup.runs else ()
+    y = decorrelated(setup.runs, inputs, y[None], undo=True)[0]
 
     def length(values: Array) -> float:
-        values = problem.data.decorrelated(np.where(used, values, 0.0)) * weight
+        values = decorrelated(setup.runs, inputs, np.where(used, values, 0.0)[None])[0] * weight
         return math.sqrt(values @ values)
 
     with np.errstate(all="ignore"):
@@ -73,9 +88,11 @@ def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple
     return () if is_rounding else (true**2, found**2)
 
 
-def verify(setup: Setup, params: Array, status: Array, sse: Array) -> None:
+def verify(setup: Setup, solution: Any) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
-    if both := changed_sse(setup, params, status, sse):
+    if both := changed_sse(
+        setup, solution.params, solution.status, solution.sse, solution.settings
+    ):
         raise UntraceableError(
             "The model cannot be traced faithfully: called with plain numbers it gives an sse of "
             f"{both[0]:.6g}, and traced {both[1]:.6g}. {_MEND}"

@@ -185,7 +185,7 @@ def _as_a_whole(fit: Any) -> Any:
         for name in ("sse", "n_obs", "dof", "_log_weight", "loglik", "_parameter_count")
     )
     if getattr(fit, "pooled_dof", None) is not None:
-        dof, count = fit.pooled_dof[()], count + fit._shared_count
+        dof, count = fit.pooled_dof, count + fit._shared_count
     if plain and not fit.absolute_sigma and n:
         loglik = log_weight - n * (np.log(2 * np.pi * sse / n) + 1) / 2
     return SimpleNamespace(

@@ -8,11 +8,11 @@ know nothing more of it.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.portable import flow, xp
 
 NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
@@ -30,7 +30,7 @@ class Robust(NamedTuple):
     """The scale, in standard deviations, that is 95% efficient on Gaussian noise."""
 
 
-def _rsqrt(z: Array) -> Array:
+def rsqrt(z: Array) -> Array:
     return z**-0.5 if namespace(z) is np else lax.rsqrt(z)
 
 
@@ -50,19 +50,19 @@ def _at_least(z: Array, least: float) -> Array:
 ROBUST = {
     "huber": Robust(
         _huber,
-        lambda z: _rsqrt(_root(_at_least(z, 1))),
+        lambda z: rsqrt(_root(_at_least(z, 1))),
         lambda z: (z <= 1).astype(z.dtype),
         1.345,
     ),
     "soft_l1": Robust(
         lambda z: 2 * z / (_root(1 + z) + 1),
-        lambda z: _rsqrt(_root(1 + z)),
-        lambda z: _rsqrt(1 + z) ** 3,
+        lambda z: rsqrt(_root(1 + z)),
+        lambda z: rsqrt(1 + z) ** 3,
         1.287,
     ),
     "cauchy": Robust(
         lambda z: namespace(z).log1p(z),
-        lambda z: _rsqrt(1 + z),
+        lambda z: rsqrt(1 + z),
         lambda z: (2 / (1 + z) - 1) / (1 + z),
         2.385,
     ),
@@ -90,10 +90,16 @@ def suited_scale(
     `ranked` gives the sizes at two ranks. A fit of `size` parameters can make that many residuals
     vanish, so those never count.
     """
-    middle = jnp.floor(jnp.stack([count - 1, count]) / 2)
-    ranks = jnp.minimum(jnp.maximum(middle, size), jnp.maximum(count - 1, 0))
-    noise = jnp.sum(ranked(ranks)) / (2 * NORMAL_MAD)
-    # Where most points are fitted exactly the noise is rounding, but it must not be zero.
-    limits = jnp.finfo(noise.dtype)
-    floor = LEAST_SCALE * limits.eps * lax.stop_gradient(magnitude) / jnp.sqrt(count)
-    return ROBUST[loss].tuning * jnp.maximum(noise, jnp.maximum(floor, limits.tiny**0.25))
+    middle = xp.floor(xp.stack([count - 1, count]) / 2)
+    ranks = xp.minimum(xp.maximum(middle, size), xp.maximum(count - 1, 0))
+    noise = xp.where(count > 0, xp.sum(ranked(ranks)) / (2 * NORMAL_MAD), 1)
+    return ROBUST[loss].tuning * xp.maximum(noise, least_noise(count, magnitude))
+
+
+def least_noise(count: Array, magnitude: Array) -> Array:
+    """Where most points are fitted exactly the noise is rounding, but it must not be zero."""
+    limits, size = (
+        np.finfo(count.dtype),
+        flow.stop_gradient(magnitude) / xp.sqrt(xp.maximum(count, 1)),
+    )
+    return xp.maximum(LEAST_SCALE * float(limits.eps) * size, float(limits.tiny) ** 0.25)

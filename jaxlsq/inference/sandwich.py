@@ -48,7 +48,7 @@ def sandwich_root(
     inflation = xp.where(dof > 0, 1.0, np.nan)
     if kind in ("HC2", "HC3"):
         variance = (residuals**2).sum(-1) / xp.where(dof > 0, dof, 1)
-        residuals = adjusted_for_leverage(residuals, basis, kind, variance)
+        residuals = adjusted_for_leverage(residuals, basis, kind, variance[..., None])
     scores = basis * residuals[..., None]
     if kind == "HC1":
         inflation = ratio(n_obs, dof)
@@ -61,7 +61,10 @@ def sandwich_root(
 
 
 def adjusted_for_leverage(residuals: Array, basis: Array, kind: str, variance: Array) -> Array:
-    """The residuals `(*batch, n)` as HC2 or HC3 inflates them. `basis` is J times `cov_root`."""
+    """The residuals `(*batch, n)` as HC2 or HC3 inflates them. `basis` is J times `cov_root`.
+
+    The `variance` of the residuals has an axis over them too.
+    """
     if kind not in ("HC2", "HC3"):
         return residuals
     xp = namespace(residuals, basis)
@@ -71,7 +74,7 @@ def adjusted_for_leverage(residuals: Array, basis: Array, kind: str, variance: A
     exact = free < np.sqrt(np.finfo(basis.dtype).eps)
     free = xp.where(exact, 1.0, free)
     adjusted = residuals / (xp.sqrt(free) if kind == "HC2" else free)
-    return xp.where(exact, xp.sqrt(xp.where(exact, variance[..., None], 1.0)), adjusted)
+    return xp.where(exact, xp.sqrt(xp.where(exact, variance, 1.0)), adjusted)
 
 
 def default_lags(n_obs: Array) -> Array:

@@ -82,7 +82,17 @@ def critical_value(level: float, dof: Array) -> Array:
     def quantiles(dof: Array) -> Array:
         # The inverse is slow, and a batch has few distinct values.
         distinct, where = np.unique(dof, return_inverse=True)
-        return stdtrit(distinct.astype(float), (1 + level) / 2)[where].reshape(np.shape(dof))
+        distinct, tail = distinct.astype(float), (1 + level) / 2
+        # Those that are not whole numbers are many, but the quantile is smooth in 1/dof.
+        is_dense = (distinct >= 1) & (len(distinct) > 2**14)
+        found = np.empty(len(distinct))
+        found[~is_dense] = stdtrit(distinct[~is_dense], tail)
+        if is_dense.any():
+            curve = np.polynomial.Chebyshev.interpolate(
+                lambda u: np.log(stdtrit(1 / u, tail)), 48, (0, 1)
+            )
+            found[is_dense] = np.exp(curve(1 / distinct[is_dense]))
+        return found[where].reshape(np.shape(dof))
 
     xp = namespace(dof)
     if xp is np:

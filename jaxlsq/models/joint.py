@@ -41,8 +41,6 @@ class Joint:
 
     def __call__(self, x: Any, *values: Any) -> Any:
         params = dict(zip(self.param_names, values, strict=True))
-        leaves = jax.tree.leaves(values, is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
-        is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
 
         def of(member: Member, x: Any) -> Any:
             used = {name: params[name] for name in member.names}
@@ -52,11 +50,19 @@ class Joint:
             return of(next(member for member in self.members if member.name == self.only), x)
         if not isinstance(x, dict):
             raise TypeError("The x of a joint fit is a dict by experiment. Or ask result[name].")
-        check_names("x", x, (member.name for member in self.members), "experiments")
-        return {
-            m.name: of(m, x.get(m.name, wrap(m.x, plain=True) if is_wrapped else m.x))
-            for m in self.members
-        }
+        check_names("x", x, self.experiments, "experiments")
+        return {m.name: of(m, self.x_of(m.name, x, values)) for m in self.members}
+
+    @property
+    def experiments(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    def x_of(self, name: str, given: dict[str, Any], params: Any) -> Any:
+        """The one that is given; else the experiment's own, as the kind of array `params` has."""
+        leaves = jax.tree.leaves(params, is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
+        own = self.members[self.experiments.index(name)].x
+        is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
+        return given.get(name, wrap(own, plain=True) if is_wrapped else own)
 
     def _snapshot(self, copy: Callable[[Any], Any]) -> "Joint":
         members = (m._replace(function=copy(m.function), x=copy(m.x)) for m in self.members)

@@ -12,8 +12,8 @@ from jaxlsq.problem.options import Options
 from jaxlsq.solvers.algebra import Local, NormalEquations
 from jaxlsq.solvers.factors import solve_positive
 from jaxlsq.solvers.levenberg import Minimiser
-from jaxlsq.solvers.objective import Sizes
 from jaxlsq.solvers.state import State
+from jaxlsq.solvers.whole import Sizes
 
 SETTLING = Options(max_steps=5)
 """Enough steps to rank places, not to converge."""

@@ -23,7 +23,14 @@ def is_entry(name: Any, whole: Collection[Any]) -> bool:
 
 
 def with_entries_held(request: Request, whole: Collection[Any], fixed: Any = None) -> Request:
-    """One entry cannot be taken out of its array. If it is fixed or tied, equal bounds hold it."""
+    """One entry cannot be taken out of its array. If it is fixed or tied, equal bounds hold it.
+
+    The user's own bounds on tied names are set apart first.
+    """
+    if isinstance(request.bounds, Mapping) and request.tied:
+        on_ties = {k: pair for k, pair in request.bounds.items() if ties.is_among(k, request.tied)}
+        rest = {k: pair for k, pair in request.bounds.items() if k not in on_ties}
+        request = dataclasses.replace(request, bounds=rest, tied_bounds=on_ties)
     fixed = [name for name in request.fixed if is_entry(name, whole)] if fixed is None else fixed
     held = {name: request.fixed[name] for name in fixed}
     held |= {name: 0.0 for name in request.tied if is_entry(name, whole)}
@@ -32,8 +39,6 @@ def with_entries_held(request: Request, whole: Collection[Any], fixed: Any = Non
     if request.bounds and not isinstance(request.bounds, Mapping):
         raise ValueError("To fix or tie single entries, give bounds by name too, as a dict.")
     bounds = dict(request.bounds or {})
-    for name in bounds.keys() & held.keys() & request.tied.keys():
-        raise ValueError(f"{name} is tied, so it cannot have bounds. Bound what it is tied to.")
     for name in bounds.keys() & held.keys():
         check_fixed_within(name, held[name], bounds[name])
     return dataclasses.replace(
@@ -72,12 +77,16 @@ def names_of(
 def check_ties(
     model: BoundModel, start: Any, fixed: Any, fixed_per_fit: Any, request: Request
 ) -> None:
-    """A name that the model lacks must be one that a tie uses."""
+    """A name that the model lacks must be one that a tie uses, or a tie with bounds or a prior."""
     if not (model.helpers or model.tied_entries):
         return
     one = fixed | jax.tree.map(lambda a: np.zeros(a.shape[1:]), fixed_per_fit)
     known = {name: value for name, value in (start | one).items() if name not in model.tied}
     unused = model.helpers - ties.names_used(known, model.tied, model.names or ())
+    named = (
+        name for name in (*(request.tied_bounds or ()), *request.priors) if model.is_tied(name)
+    )
+    unused -= {name.partition("[")[0] for name in named}
     for argument, names in ("tied", model.tied), ("fixed", request.fixed), ("p0", start):
         check_names(argument, unused & {*names}, [k for k in model.names or () if k not in unused])
 
@@ -86,7 +95,7 @@ def check_pointwise(
     model: BoundModel, per_fit: dict[str, Any], x: Any, start: Array, traced: bool
 ) -> None:
     """For errors in x, each value of the model must depend on the x of its own point alone."""
-    if isinstance(model.function, Blackbox) or "length" in per_fit:
+    if isinstance(model.function, Blackbox):
         raise ValueError("sigma_x needs a pointwise model that can be traced.")
     per_fit = per_fit if "x" in per_fit else per_fit | {"x": jax.tree.map(lambda a: a[None], x)}
     found = model.trace(per_fit, None, start, traced)

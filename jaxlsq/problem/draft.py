@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from jaxlsq.problem.observations import (
     flat_x,
 )
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.priors import with_walls
 from jaxlsq.problem.ready import ReadyGuess
 from jaxlsq.problem.setup import Specification
 from jaxlsq.problem.signature import Signature, as_value
@@ -88,11 +88,8 @@ def curve_draft(
     fixed = {k: as_value(gathered(axes.bare(v))) for k, v in request.fixed.items()}
     guessed = {k: v for k, v in guesses[0].items() if k not in start}
     leads = dict.fromkeys(guessed, batch if guesses[1] else ())
-    examples = {}
     if request.lengths is not None:
         per_fit["length"] = request.lengths
-        for length, fit in zip(*np.unique(request.lengths, return_index=True), strict=True):
-            examples[int(length)] = jax.tree.map(itemgetter((fit, slice(length))), per_fit["x"])
     names, helpers = constraints.names_of(signature, guessed | start, request)
     for k in start | fixed:
         leads[k] = batch if k in per_fit_names else ()
@@ -119,7 +116,6 @@ def curve_draft(
         {k: v for k, v in fixed.items() if k not in fixed_per_fit},
         request.tied,
         jax.tree.structure(data.y),
-        examples,
         helpers,
     )
     constraints.check_ties(model, one, fixed, per_fit["fixed"], request)
@@ -138,6 +134,15 @@ def curve_draft(
         first = parameters.flat_start(start, model.free, batch)[0]
         constraints.check_pointwise(model, per_fit, x, first, request.traced)
         per_fit["measured"] = points
+    elif uncertain := {
+        k: s for k, s in (request.experiments or {}).items() if "measured" in s.per_fit
+    }:
+        per_fit["measured"] = {name: each.per_fit["measured"] for name, each in uncertain.items()}
+        model = dataclasses.replace(
+            model,
+            uncertain=tuple((name, each.model.uncertain) for name, each in uncertain.items()),
+            gives=next(iter(uncertain.values())).model.gives,
+        )
     return traced_draft(model, start, frozenset(guessed), per_fit, x, batch, request)
 
 
@@ -156,6 +161,7 @@ def traced_draft(
     if not model.free.size:
         raise ValueError("There is no parameter to fit: p0 is empty, or all are fixed or tied.")
     flat = parameters.flat_start(start, model.free, batch)
+    model, per_fit = with_walls(model, per_fit, request.tied_bounds, batch)
     traced = model.trace(per_fit, x, flat[0], request.traced)
     return Draft(
         model=model,

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.problem import orthogonal, ties
 from jaxlsq.problem.signature import Signature
 from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
@@ -34,22 +34,35 @@ class BoundModel:
     tied: dict[str, Callable[[dict[str, Any]], Any]]
     y_tree: Any
     """The structure of y, into which the output is put; None to take the output's own."""
-    examples: dict[int, Any] = field(default_factory=dict)
-    """The x of a curve of each length, if `per_fit` has the `"length"` of each fit."""
     helpers: frozenset[str] = frozenset()
     """The names that only ties use."""
+    bounded: tuple[str, ...] = ()
+    """The tied names that have bounds, which are among the fixed values."""
     uncertain: Any = None
-    """If `per_fit` has `"measured"` points and x is a dict, the key of the part that has errors."""
+    """If `per_fit` has `"measured"` points and x is a dict, the key of the part that has errors.
+
+    In a joint fit the points are a dict by experiment, and these keys are pairs with its name."""
     gives: Literal["values", "values to differentiate twice", "x"] = "values"
     """What is wanted of such points."""
     callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
     """Keeps a black box reachable from the programs most recently traced."""
 
-    def complete(self, free: Any, fixed_per_fit: dict[str, Any]) -> Any:
-        """All the parameters, from the free ones."""
+    def complete(
+        self, free: Any, fixed_per_fit: dict[str, Any], mirrors: bool | None = None
+    ) -> Any:
+        """All the parameters, from the free ones. If it is said how, ties keep to their bounds."""
         if self.names is None:
             return free
-        return ties.resolved({**free, **self.fixed, **fixed_per_fit}, self.tied, self.names)
+        known, tied = {**free, **self.fixed, **fixed_per_fit}, dict(self.tied)
+        for name in self.bounded:
+            limits: Any = [known.pop(each) for each in ties.limit_names(name)]
+            if mirrors is not None and name in tied:
+                tied[name] = ties.within(tied[name], limits, mirrors)
+        return ties.resolved(known, tied, self.names)
+
+    def is_tied(self, name: Any) -> bool:
+        """Whether it is a tied name, or an entry of one."""
+        return ties.is_among(name, self.tied)
 
     @property
     def tied_entries(self) -> list[str]:
@@ -58,11 +71,38 @@ class BoundModel:
         return [name for name in self.tied if (entry := ties.entry_of(name)) and entry[0] in keys]
 
     def __call__(self, free: Any, per_fit: dict[str, Any], x: Any) -> Any:
-        params, x = self.complete(free, per_fit.get("fixed", {})), per_fit.get("x", x)
-        if "length" in per_fit:
-            return self._by_length(free, per_fit)
-        if "measured" in per_fit:
-            return self._orthogonal(free, per_fit, x)
+        fixed, x, measured = per_fit.get("fixed", {}), per_fit.get("x", x), per_fit.get("measured")
+        if not isinstance(measured, dict):
+            return (
+                self._orthogonal(free, fixed, x, measured)
+                if measured
+                else self._values(free, fixed, x)
+            )
+        joint: Any = self.function
+        return {
+            name: self.of_experiment(name)(
+                free, {"fixed": fixed, "measured": measured.get(name)}, joint.x_of(name, x, free)
+            )
+            for name in (measured if self.gives == "x" else joint.experiments)
+        }
+
+    def of_experiment(self, name: str) -> "BoundModel":
+        """One model of a joint fit, which still takes all the parameters."""
+        function, key = replace(self.function, only=name), dict(self.uncertain or ()).get(name)  # type: ignore[type-var]
+        return replace(self, function=function, uncertain=key)
+
+    def _values(self, free: Any, fixed: dict[str, Any], x: Any) -> Any:
+        """A tie may pass its bounds on the way to the minimum, but the function must not see that.
+
+        So beyond them the values go on by a reflection in the bound, which keeps their slope.
+        """
+        out = self._call(self.complete(free, fixed, False), x)
+        if not self.bounded:
+            return out
+        mirrored = self._call(self.complete(free, fixed, True), x)
+        return jax.tree.map(lambda a, b: a + (a - b), *unwrap((out, mirrored)))
+
+    def _call(self, params: Any, x: Any) -> Any:
         if self.signature is None:
             out = self.function(params, *x)
         else:
@@ -72,15 +112,14 @@ class BoundModel:
             raise TypeError("The model returned None. Does it lack a return statement?")
         return out
 
-    def _orthogonal(self, free: Any, per_fit: dict[str, Any], x: Any) -> Array:
+    def _orthogonal(self, free: Any, fixed: dict[str, Any], x: Any, points: Any) -> Array:
         """For points with errors in x."""
-        is_wrapped, key = isinstance(per_fit["measured"].y, NumpyTracer), self.uncertain
-        points, rest = unwrap(per_fit["measured"]), {"fixed": per_fit.get("fixed", {})}
-        given = unwrap(x if key is None else x[key])
+        is_wrapped, key = isinstance(points.y, NumpyTracer), self.uncertain
+        points, given = unwrap(points), unwrap(x if key is None else x[key])
 
         def curve(free: Any, shift: Array) -> Array:
             free, moved = wrap((free, given + shift)) if is_wrapped else (free, given + shift)
-            return unwrap(self(free, rest, moved if key is None else x | {key: moved}))
+            return unwrap(self._values(free, fixed, moved if key is None else x | {key: moved}))
 
         free, still = unwrap(free), jax.lax.stop_gradient(unwrap(free))
         shift = jax.lax.stop_gradient(orthogonal.nearest_shift(partial(curve, still), points))
@@ -89,26 +128,15 @@ class BoundModel:
         twice = self.gives != "values"
         return orthogonal.equivalent_values(partial(curve, free), points, shift, twice=twice)
 
-    def _by_length(self, free: Any, per_fit: dict[str, Any]) -> Array:
-        """For curves that were padded to one length. The model sees only x that some curve has."""
-        width, total, rest = (
-            len(jax.tree.leaves(per_fit["x"])[0]),
-            0.0,
-            {"fixed": per_fit.get("fixed", {})},
-        )
-        for length, example in self.examples.items():
-            is_ours = unwrap(per_fit["length"]) == length
+    def trace_ties(self, names: list[str], per_fit: dict[str, Any]) -> Traced:
+        """The program that gives the values of these tied names, or of entries of them."""
+        fresh = replace(self, tied=for_tracing(self.tied)[0])
 
-            def cut(ours: Any, other: Array, is_ours: Array = is_ours) -> Any:
-                x = namespace(is_ours).where(is_ours, unwrap(ours)[: len(other)], other)
-                return wrap(x) if isinstance(ours, NumpyTracer) else x
+        def values(free: Any, fixed: Any, _: None) -> list[Any]:
+            every = fresh.complete(free, fixed)
+            return [ties.value_of(every, name) for name in names]
 
-            out = unwrap(
-                self(free, rest, jax.tree.map(cut, per_fit["x"], example, is_leaf=_is_array))
-            )
-            xp = namespace(is_ours, out)
-            total += xp.where(is_ours, xp.pad(out, (0, width - length)), 0)
-        return total
+        return trace(values, self.free, per_fit.get("fixed", {}))
 
     def trace(self, per_fit: dict[str, Any], x: Any, start: Array, traced: bool) -> Traced:
         """The program of one fit. `per_fit` has its per-fit `"x"` and `"fixed"`, if there are any.
@@ -132,10 +160,9 @@ class BoundModel:
             self.fixed,
             self.tied,
             x,
-            self.examples,
             self.free.build(self.free.shapes),
         )
-        kind = self.signature is None, self.helpers, self.uncertain, self.gives
+        kind = self.signature is None, self.helpers, self.bounded, self.uncertain, self.gives
         return remembered(reached, (self.names, self.y_tree, kind), per_fit, anew)
 
     def _trace_callback(
@@ -192,7 +219,3 @@ class BoundModel:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"callbacks": deque(maxlen=16)}
-
-
-def _is_array(value: Any) -> bool:
-    return not isinstance(value, dict)

@@ -21,9 +21,6 @@ from jaxlsq.problem.data import (
     root_weights,
 )
 
-ASYMMETRY = 1e-8
-"""A covariance may be this far from symmetric, in correlations: the rounding of a product."""
-
 
 def map_arrays(function: Any, value: Any, name: str) -> Any:
     """Apply `function(array, name)` within dicts and tuples; lists are arrays unless ragged."""
@@ -310,21 +307,6 @@ def _per_point(chosen: Array, y: Array) -> Array:
     if is_traced(chosen):
         return np.True_
     return np.reshape(chosen, np.shape(chosen) + (1,) * (y.ndim - np.ndim(chosen)))
-
-
-def whitener(y_cov: Any, y: Array) -> Array:
-    """W `(n, n)` that makes the residuals of the points that are present independent."""
-    cov, size = as_numbers(y_cov, "y_cov"), y.shape[-1]
-    if cov.shape != (size, size) or cov.dtype.kind == "c":
-        raise ValueError(f"y_cov has shape {cov.shape}, but must be real and {(size, size)}.")
-    xp = namespace(cov, y)
-    present = ~xp.isnan(y[0])
-    cov = xp.where(present & present[:, None], cov, np.eye(size))
-    if xp is np:
-        spread = np.sqrt(abs(np.diag(cov)))
-        if not (abs(cov - cov.T) <= ASYMMETRY * spread * spread[:, None]).all():
-            raise ValueError("y_cov must be finite and symmetric.")
-    return inverse_cholesky(cov, "y_cov")
 
 
 def inverse_cholesky(cov: Array, name: str) -> Array:

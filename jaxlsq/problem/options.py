@@ -3,13 +3,16 @@
 import numbers
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxlsq.arrays import precision
-from jaxlsq.inference.likelihoods import Custom, Likelihood
+from jaxlsq.noise.base import Gaussian, Noise, Robust
+from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.counts import Poisson
+from jaxlsq.noise.likelihoods import Custom, Likelihood
 from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import check_choice, first_position
@@ -57,14 +60,10 @@ def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
 @dataclass(frozen=True)
 class Options:
     method: Any = "lm"
-    loss: Any = "squared"
-    """A name, or a `Likelihood`."""
-    priors: int = 0
-    """How many rows they have."""
-    estimate_scale: bool = False
-    """Whether the scale of a robust loss is found from the residuals."""
+    blocks: Blocks = field(default_factory=Blocks)
     cov: str = "classical"
-    absolute_sigma: bool = False
+    held: Literal["levels", "settings"] | None = None
+    """What a refit takes from the data's settings, and does not settle again."""
     max_steps: int = STEPS
     has_y: bool = True
     """False for `least_squares`, whose y is only a row of zeros."""
@@ -80,9 +79,26 @@ class Options:
     """The user's structure of the parameters, which an optax optimiser may go by."""
 
     @property
-    def is_scored(self) -> bool:
-        """Whether the cost is that of a likelihood which sets its own noise."""
-        return self.loss == "poisson" or isinstance(self.loss, Likelihood)
+    def is_sandwich(self) -> bool:
+        """Whether the solver gives HC errors. Clustered ones are made from its classical ones."""
+        return self.cov.startswith("HC")
+
+    @property
+    def absolute_sigma(self) -> bool:
+        """Whether the errors owe nothing to the residuals."""
+        return self.blocks.is_known and not self.is_sandwich
+
+    def with_blocks(self, **changes: Any) -> "Options":
+        return replace(self, blocks=replace(self.blocks, **changes))
+
+
+def noise_of(loss: Any, *, absolute_sigma: bool = False, has_scale: bool = False) -> Noise:
+    """That for a checked `loss`."""
+    if isinstance(loss, Noise):
+        return loss
+    if loss in ROBUST_LOSSES:
+        return Robust(loss=loss, estimates_scale=not has_scale)
+    return Poisson() if loss == "poisson" else Gaussian(absolute_sigma)
 
 
 @dataclass(frozen=True)
@@ -122,6 +138,10 @@ class Request:
     """Of each curve, if they are padded to one length and the model could tell."""
     is_part: bool = False
     """Whether other data help to fit the parameters, so that these may be too few."""
+    experiments: Any = None
+    """Of a joint fit: the `Setup` of each by itself, which has its points and their noise."""
+    tied_bounds: Any = None
+    """Those of the `bounds` that are on tied names, once they have been taken out."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -133,6 +153,9 @@ class Request:
             object.__setattr__(self, name, bare(getattr(self, name)))
         loss, sigma = loss_and_sigma(self.loss, self.sigma, self.weights)
         vars(self).update(loss=loss, sigma=sigma, priors=as_priors(self.priors))
+        if isinstance(self.shared, str) or hasattr(self.shared, "__iter__"):
+            names = [self.shared] if isinstance(self.shared, str) else self.shared
+            vars(self).update(shared=tuple(names))
         for name, tie in self.tied.items():
             if isinstance(tie, str):
                 self.tied[name] = ties.Tie.parse(tie)
@@ -159,7 +182,7 @@ class Request:
             )
         if self.batch_size is not None and not self._is_optax:
             raise ValueError("batch_size needs an optax optimiser as method, such as optax.adam.")
-        if self.absolute_sigma and not self._is_scored:
+        if self.absolute_sigma and not self.noise.is_scored:
             if all(given is None for given in (self.sigma, self.weights, self.y_cov)):
                 raise ValueError(
                     "absolute_sigma=True needs sigma, weights or y_cov; pass sigma=1 if that is "
@@ -167,19 +190,9 @@ class Request:
                 )
             if self.loss != "squared" or self.cov != "classical":
                 raise ValueError(
-                    "absolute_sigma=True does not go with a robust loss or HC errors, which take "
-                    "the noise from the residuals."
+                    "absolute_sigma=True does not go with a robust loss or HC errors or clustered "
+                    "ones, which take the noise from the residuals."
                 )
-        if self.shared and (
-            self.method not in SECOND_ORDER
-            or self.cov != "classical"
-            or self.starts
-            or self.history
-        ):
-            raise ValueError(
-                "A fit with shared parameters takes method 'lm' or 'gauss-newton' and classical "
-                "errors, and neither starts nor history."
-            )
         for name in ("max_steps", "batch_size", "starts"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -189,39 +202,34 @@ class Request:
 
     def _conflicts(self) -> list[tuple[Any, str]]:
         is_clustered, has_x = self.cov == "cluster", self.sigma_x is not None
-        is_likelihood, mixes = isinstance(self.loss, Likelihood), self.y_cov is not None
+        noise, has_cov = self.noise, self.y_cov is not None
+        is_weighted = self.sigma is not None or self.weights is not None
         return [
             (is_clustered != (self.groups is not None), "cov='cluster' and groups go together."),
             (
-                is_clustered and (self.loss not in ("squared", "poisson") or mixes),
-                "Clustered errors take the squared or Poisson loss, and no y_cov.",
+                has_x and noise.is_scored,
+                f"sigma_x needs Gaussian errors in y, not {noise} ones.",
             ),
+            (has_x and has_cov, "sigma_x moves each point by itself, so it takes no y_cov."),
             (
-                has_x and self.sigma is None and self.weights is None,
+                has_x and not is_weighted,
                 "sigma_x needs the sigma of y too, since their ratio decides the fit.",
             ),
             (
-                has_x and self._is_scored,
-                f"sigma_x needs Gaussian errors in y, not {self.loss} ones.",
-            ),
-            (is_likelihood and mixes, "A likelihood is that of one point, so it takes no y_cov."),
-            (
-                is_likelihood and self.shared and not self.loss.is_expected,
-                "With shared, loss must be a name or one of jaxlsq.likelihoods, not a function.",
+                noise.has_wall and (has_cov or self.sigma is not None),
+                "loss='poisson' takes real counts, and no sigma or y_cov: counts set their own.",
             ),
             (
-                self.priors and (self.method not in SECOND_ORDER or self.cov != "classical"),
-                "priors take method 'lm' or 'gauss-newton', and classical errors.",
+                noise.is_scored and has_cov,
+                "A likelihood is that of one point, so it takes no y_cov.",
             ),
-            (
-                self.priors and self.shared and self.loss in ROBUST_LOSSES,
-                "With shared, priors do not go with a robust loss.",
-            ),
+            (has_cov and is_weighted, "Give y_cov, sigma or weights, but only one of them."),
         ]
 
     @property
-    def _is_scored(self) -> bool:
-        return Options(loss=self.loss).is_scored
+    def noise(self) -> Noise:
+        has_scale = self.loss_scale is not None
+        return noise_of(self.loss, absolute_sigma=bool(self.absolute_sigma), has_scale=has_scale)
 
     @property
     def _is_optax(self) -> bool:
@@ -243,16 +251,11 @@ class Request:
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
 
-    def options(self, layout: Layout, *, batched: bool, has_y: bool, priors: int) -> Options:
-        # Clustered errors are made afterwards, from the classical ones.
-        cov = "classical" if self.cov == "cluster" else self.cov
+    def options(self, layout: Layout, blocks: Blocks, *, batched: bool, has_y: bool) -> Options:
         return Options(
             method=self.method,
-            loss=self.loss,
-            estimate_scale=self.loss in ROBUST_LOSSES and self.loss_scale is None,
-            priors=priors,
-            cov=cov,
-            absolute_sigma=bool(self.absolute_sigma) or (self._is_scored and cov == "classical"),
+            blocks=blocks,
+            cov=self.cov,
             max_steps=int(
                 self.max_steps or (STEPS if self.method in SECOND_ORDER else DESCENT_STEPS)
             ),

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.devices import resident_leaves
+from jaxlsq.noise.base import Points
 from jaxlsq.problem.options import Options
 from jaxlsq.tracing.analysis import linear_leaves, resized
 from jaxlsq.tracing.program import Program
@@ -22,10 +23,7 @@ WORTH_COMPILING = 2**21
 """A problem with this many points gets code for its exact length, not a standard one."""
 FREE_POINTS = 2**12
 """Padding may more than double a problem only up to this many points."""
-AXES_OF_ONE_FIT = {
-    **dict.fromkeys(("y", "weight", "lower", "upper"), 1),
-    **{"loss_scale": 0, "whitener": 2, "prior": 2},
-}
+AXES_OF_ONE_FIT = dict.fromkeys(("y", "weight", "lower", "upper", "settings", "block", "prior"), 1)
 DOUBLED_UP_TO = 2**12
 """Standard lengths are powers of two while compiling costs more than computing."""
 
@@ -39,22 +37,27 @@ class Data(NamedTuple):
     """`(n,)`: 1/sigma, or zero for a point that is omitted; `(1,)` if there are no weights."""
     lower: Array
     upper: Array
-    loss_scale: Array
-    """`()`: where a robust loss leaves the parabola, or a first guess if it is to be estimated."""
+    settings: Array
+    """The flat `Settings`: any that are given or held, and ones for those that the fit finds."""
     inputs: tuple[Array, ...]
     """What the program takes beside the parameters."""
-    whitener: Array | None = None
-    """`(n, n)`: a matrix that makes correlated residuals independent."""
+    block: Array | None = None
+    """`(n,)`: the number of each point's block, as a float; None if there is one block."""
     prior: Array | None = None
-    """`(k, p + 1)`: rows [A | b], whose cost is |A θ - b|²."""
+    """The flat numbers of the `Priors`."""
 
     @property
     def bounds(self) -> tuple[Array, Array]:
         return self.lower, self.upper
 
-    def decorrelated(self, values: Array) -> Array:
-        """`(..., n)` values, mixed so that their noise is independent."""
-        return values if self.whitener is None else values @ self.whitener.T
+    def points(self, mean: Array) -> Points:
+        return Points(mean, self.y, self.weight, (self.y == self.y) & (self.weight != 0))
+
+    def sizes_in(self, block: int, mean: Array) -> Array:
+        """Those of the weighted residuals of a block's points, and infinity for all others."""
+        points = self.points(mean)
+        counts = points.used if self.block is None else points.used & (self.block == block)
+        return namespace(mean, self.y).where(counts, abs(points.residual), np.inf)
 
 
 class PerFit(NamedTuple):
@@ -64,9 +67,9 @@ class PerFit(NamedTuple):
     weight: bool
     lower: bool
     upper: bool
-    loss_scale: bool
+    settings: bool
     inputs: tuple[bool, ...]
-    whitener: bool | None
+    block: bool | None
     prior: bool | None
 
     @classmethod
@@ -84,13 +87,25 @@ class PerFit(NamedTuple):
         return jax.tree.map(function, Data._make(self), *data)
 
 
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Curves that are padded to one length, of a model that could tell."""
+
+    traced: dict[int, Traced]
+    """The model for each length."""
+    place: int
+    """That of the input which has each curve's length."""
+
+
 @dataclass(frozen=True)
 class Structure:
-    """All that compiled code depends on. Equal forms share it."""
+    """All that compiled code depends on. Equal structures share it."""
 
     program: Program
     per_fit: PerFit
     options: Options
+    ragged: Ragged | None = None
+    """If it is given, nothing is compiled for this structure; see `Problem.by_length`."""
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -127,10 +142,10 @@ class Structure:
     def is_divisible(self) -> bool:
         """Whether each residual can be computed without the others."""
         is_row = self.program.shape(self.program.outputs[0]) == (self.points,)
-        return is_row and self.per_fit.whitener is None and bool(resized(self.program, self.points))
+        return is_row and bool(resized(self.program, self.points))
 
     def resized(self, points: int) -> "Structure":
-        """The form of some of the points, if it `is_divisible`."""
+        """The structure of some of the points, if it `is_divisible`."""
         return dataclasses.replace(self, program=cast(Program, resized(self.program, points)))
 
     def has_weights(self, data: Data) -> bool:
@@ -178,9 +193,16 @@ class Problem:
     """`(B, p)`."""
 
     @classmethod
-    def of(cls, traced: Traced, data: Data, start: Array, options: Options) -> "Problem":
+    def of(
+        cls,
+        traced: Traced,
+        data: Data,
+        start: Array,
+        options: Options,
+        ragged: Ragged | None = None,
+    ) -> "Problem":
         """The `traced` model, whose inputs take the place of any in the `data`."""
-        form = Structure(traced.program, PerFit.of(data, traced.per_fit), options)
+        form = Structure(traced.program, PerFit.of(data, traced.per_fit), options, ragged)
         return cls(form, data._replace(inputs=traced.inputs), start)
 
     @property
@@ -197,6 +219,30 @@ class Problem:
             self.form, self.form.map_per_fit(lambda a: a[index], self.data), self.start[index]
         )
 
+    def by_length(self) -> Iterator[tuple[Any, "Problem"]]:
+        """The fits of each length, and their problem without the padding."""
+        form, data = self.form, self.data
+        if form.ragged is None:
+            yield slice(None), self
+            return
+        lengths = data.inputs[form.ragged.place]
+        for length in np.unique(lengths).tolist():
+            some, traced = (
+                self.take(fits := np.flatnonzero(lengths == length)),
+                form.ragged.traced[length],
+            )
+            inputs = list(traced.inputs)
+            for i in np.flatnonzero(traced.per_fit):
+                shape = traced.program.shape(traced.program.inputs[i - 1])
+                inputs[i] = some.data.inputs[i][(slice(None), *map(slice, shape))]
+            cut = some.data._replace(
+                y=some.data.y[:, :length], weight=some.data.weight[..., :length]
+            )
+            yield (
+                fits,
+                Problem.of(traced._replace(inputs=tuple(inputs)), cut, some.start, form.options),
+            )
+
     def with_per_fit(self, **arrays: Array) -> "Problem":
         """Replace fields of the data by arrays that have an axis over the fits."""
         flags: dict[str, Any] = dict.fromkeys(arrays, True)
@@ -207,14 +253,25 @@ class Problem:
     def with_start(self, start: Array) -> "Problem":
         return dataclasses.replace(self, start=start)
 
-    def with_options(self, **changes: Any) -> "Problem":
-        options = dataclasses.replace(self.form.options, **changes)
+    def with_options(self, options: Options | None = None, **changes: Any) -> "Problem":
+        options = dataclasses.replace(options or self.form.options, **changes)
         return dataclasses.replace(self, form=dataclasses.replace(self.form, options=options))
 
+    def with_prior_rows(self, rows: Array) -> "Problem":
+        """With more linear priors `(B, k, p + 1)`."""
+        options = self.form.options
+        priors, flat = options.blocks.priors.with_rows(self.data.prior, rows)
+        changed = options.with_blocks(priors=priors)
+        return self.with_per_fit(prior=flat.astype(self.form.dtype)).with_options(changed)
+
+    def settled(self, params: Array, settings: Array, held: Any = "settings") -> "Problem":
+        """At a solution, with what is `held` of its settings."""
+        return self.with_per_fit(settings=settings).with_options(held=held).with_start(params)
+
     def padded_structure(self) -> Structure | None:
-        """The form for the next standard length, if padding provably changes nothing."""
+        """The structure for the next standard length, if padding provably changes nothing."""
         program = self.form.program
-        if self.data.whitener is not None or not program.shape(program.outputs[0]):
+        if self.data.block is not None or not program.shape(program.outputs[0]):
             return None
         if resident_leaves(self.data):
             return None

@@ -1,13 +1,36 @@
 """What a call has become: a problem, and what is needed to read its solution."""
 
+import dataclasses
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.problem import correlated
+from jaxlsq.problem.correlated import Correlated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
-from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.options import Options
+from jaxlsq.problem.problem import Data, Problem, Ragged
 from jaxlsq.problem.ready import ReadyGuess
+from jaxlsq.tracing.trace import Traced
+
+
+class Block(NamedTuple):
+    """The points from `first` up to `end`, which have one noise."""
+
+    path: tuple[Any, ...]
+    """The keys that lead to it in y; none if it is all of y."""
+    first: int
+    end: int
+    has_sigma: bool
+    """Whether its weights came from standard deviations, which a plot can show."""
+
+    @property
+    def name(self) -> Any:
+        return self.path[0] if len(self.path) == 1 else self.path
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -19,12 +42,47 @@ class Specification:
     batch: tuple[int, ...] = ()
     shared: tuple[int, ...] = ()
     """The positions, among the free parameters, of those common to all fits."""
-    has_sigma: bool = False
-    """Whether the weights came from standard deviations, which a plot can show."""
+    blocks: tuple[Block, ...] = ()
+    runs: tuple[Correlated, ...] = ()
+    tied_priors: tuple[str, ...] = ()
+    """The tied names that have priors."""
 
     def specified(self, **changes: Any) -> dict[str, Any]:
         """These fields alone, for making another kind of specification."""
         return {field.name: getattr(self, field.name) for field in fields(Specification)} | changes
+
+    def stated(
+        self, traced: Traced, per_fit: dict[str, Any], data: Data, start: Array, options: Options
+    ) -> Problem:
+        """The problem of the `traced` model, whose inputs take the place of any in the `data`."""
+        traced = correlated.with_decorrelation(
+            traced, self.runs, correlated.inputs_of(self.runs, data.inputs)
+        )
+        if (priors := options.blocks.priors).tied + priors.walls and priors.ties is None:
+            ties = self.model.trace_ties([*self.tied_priors, *self.model.bounded], per_fit)
+            options = options.with_blocks(priors=dataclasses.replace(priors, ties=ties.program))
+        ragged = None
+        if "length" in per_fit:
+            lengths, fits = np.unique(per_fit["length"], return_index=True)
+            each = {
+                int(n): self.model.trace(shortened(per_fit, [fit], n), None, start[fit], False)
+                for n, fit in zip(lengths, fits, strict=True)
+            }
+            place = [leaf is per_fit["length"] for leaf in jax.tree.leaves(per_fit)].index(True)
+            ragged = Ragged(each, 1 + place)
+        return Problem.of(traced, data, start, options, ragged)
+
+
+def shortened(per_fit: dict[str, Any], fits: Any, length: int | None) -> dict[str, Any]:
+    """What these fits have of their own, for their first so many points."""
+
+    def cut(array: Array) -> Array:
+        return array[fits, :length] if array.ndim > 1 else array[fits]
+
+    return {
+        key: jax.tree.map(cut if key in ("x", "measured") else lambda array: array[fits], value)
+        for key, value in per_fit.items()
+    }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

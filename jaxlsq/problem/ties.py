@@ -22,6 +22,36 @@ def entry_of(name: Any) -> tuple[str, tuple[int, ...]] | None:
     return found and (found[1], tuple(map(int, found[2].split(","))))  # type: ignore[return-value]
 
 
+def is_among(name: Any, tied: Ties) -> bool:
+    return name in tied or bool((entry := entry_of(name)) and entry[0] in tied)
+
+
+def value_of(params: dict[str, Any], name: str) -> Any:
+    """That of a parameter, or of one of its entries."""
+    return _Resolver(params, {})[name]
+
+
+def limit_names(name: str) -> tuple[str, str]:
+    """Those under which the bounds of a tied name stand among the fixed values."""
+    return f"{name} at least", f"{name} at most"
+
+
+def within(tie: Callable[..., Any], limits: tuple[Any, Any], mirrors: bool) -> Callable[..., Any]:
+    """The `tie`, with what it has beyond its limits cut off, or else mirrored in them."""
+
+    def bounded(params: dict[str, Any]) -> Any:
+        given = tie(params)
+        value, low, high = unwrap((given, *limits))
+        xp = namespace(value, low, high)
+        found = xp.where(value < low, low, xp.where(value > high, high, value))
+        if mirrors:
+            value = 2 * found - value
+            found = xp.where(value < low, low, xp.where(value > high, high, value))
+        return _like((given, limits), found)
+
+    return bounded
+
+
 @dataclass(frozen=True)
 class Tie:
     """A tie that was given as text."""

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
@@ -19,6 +19,7 @@ from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results import tables
+from jaxlsq.saving import container, writing
 from jaxlsq.status import Role, Status, UndeterminedWarning
 from jaxlsq.tracing.layout import Layout
 
@@ -452,7 +453,12 @@ class Result:
 
     def save(self, path: str | os.PathLike[str], *, data: bool = True) -> None:
         """Write one file that `jaxlsq.load` opens. Without the `data`, that cannot predict."""
-        import_module("jaxlsq.saving.results").save(self, path, data)
+        if is_traced(self) or not isinstance(self.solution, np.ndarray):
+            raise TypeError("save needs a fit that was made outside jit, vmap and grad.")
+        container.write(Path(path), self._content(data))
+
+    def _content(self, data: bool) -> dict[str, Any]:
+        return writing.of_estimates(self)
 
     def __repr__(self) -> str:
         if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self):

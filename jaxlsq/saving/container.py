@@ -12,7 +12,7 @@ import numpy as np
 from jaxlsq.devices import to_host
 from jaxlsq.files import written_atomically
 
-FORMAT, HEADER = 1, "jaxlsq.json"
+FORMAT, HEADER = 2, "jaxlsq.json"
 
 
 class NotPlainError(TypeError):
@@ -84,13 +84,13 @@ def read(path: Path) -> dict[str, Any]:
         try:
             with zipfile.ZipFile(stream) as archive:
                 header = json.loads(archive.read(HEADER))
-                if (found := header["format"]) == FORMAT:
+                if (found := header["format"]) in range(1, FORMAT + 1):
                     return _decoded(header, get)
         except Exception as error:
             raise ValueError(
                 f"{path} is not a result that jaxlsq saved, or is truncated or damaged ({error})."
             ) from None
     raise ValueError(
-        f"{path} has format {found!r:.20}, and this jaxlsq reads format {FORMAT}. It was saved by "
-        "a newer version; upgrade jaxlsq."
+        f"{path} has format {found!r:.20}, and this jaxlsq reads up to format {FORMAT}. It was "
+        "saved by a newer version; upgrade jaxlsq."
     )

@@ -2,15 +2,19 @@
 
 import dataclasses
 import datetime
+import itertools
 from typing import Any
 
 import numpy as np
 
-from jaxlsq.inference import likelihoods
 from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
+from jaxlsq.noise import likelihoods
+from jaxlsq.noise.base import Gaussian, Noise, Robust
+from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.priors import Priors
 from jaxlsq.problem.expressions import Formula
-from jaxlsq.problem.options import loss_and_sigma
+from jaxlsq.problem.options import Options, loss_and_sigma, noise_of
 
 _READY = {
     "polynomial": curves.Polynomial,
@@ -96,30 +100,48 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
     raise NotGivenError(f"The fit used the function {stored['name']}. Pass it to load, as model.")
 
 
-def describe_loss(loss: Any) -> Any:
-    if isinstance(loss, likelihoods.Mixed):
-        return [[describe_loss(each), size] for each, size in loss.parts]
-    return loss if isinstance(loss, str) else _name_of(loss, _LIKELIHOODS) or "function"
+def _describe_noise(noise: Noise) -> dict[str, Any]:
+    if isinstance(noise, likelihoods.Likelihood):
+        return {"loss": _name_of(noise, _LIKELIHOODS) or "function"}
+    has_scale = isinstance(noise, Robust) and not noise.estimates_scale
+    return {
+        "loss": str(noise),
+        "absolute_sigma": isinstance(noise, Gaussian) and noise.absolute,
+        "has_scale": has_scale,
+    }
 
 
-def loss_of(stored: Any, given: Any) -> Any:
-    if isinstance(stored, list):
-        return likelihoods.Mixed(tuple((loss_of(each, given), size) for each, size in stored))
-    if stored != "function":
-        return _LIKELIHOODS.get(stored, stored)
+def _noise_of(loss: str, given: Any, **rest: bool) -> Noise:
+    if loss != "function":
+        return noise_of(_LIKELIHOODS.get(loss, loss), **rest)
     if given is None:
         raise NotGivenError("The fit's likelihood has a function. Pass it to load again, as loss.")
     return loss_and_sigma(given, None, None)[0]
 
 
-def describe_options(options: Any) -> dict[str, Any]:
+def describe_options(options: Options) -> dict[str, Any]:
     """An optax optimiser is stored by that name alone."""
-    plain = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
-    method = options.method if isinstance(options.method, str) else "optax"
-    kept = "priors estimate_scale cov absolute_sigma max_steps gives_up history backend"
-    return {"method": method, "loss": describe_loss(options.loss)} | {
-        k: plain[k] for k in kept.split()
+    blocks, priors = options.blocks, options.blocks.priors
+    return {
+        "method": options.method if isinstance(options.method, str) else "optax",
+        **{k: getattr(options, k) for k in ("cov", "max_steps", "gives_up", "history", "backend")},
+        "noises": [*map(_describe_noise, blocks.noises)],
+        "blocks": {k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise")},
+        "priors": {
+            f.name: getattr(priors, f.name) for f in dataclasses.fields(priors) if f.name != "ties"
+        },
     }
+
+
+def options_of(stored: dict[str, Any], loss: Any) -> Options:
+    """`loss` is the likelihood that was a function; or one for each that was, in a list."""
+    plain, losses = dict(stored), iter(loss) if isinstance(loss, list) else itertools.repeat(loss)
+    noises = tuple(
+        _noise_of(**each, given=next(losses, None) if each["loss"] == "function" else None)
+        for each in plain.pop("noises")
+    )
+    plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])
+    return Options(**plain | {"method": "lm" if plain["method"] == "optax" else plain["method"]})
 
 
 def _describe_label(label: Any) -> Any:

@@ -4,17 +4,16 @@
 decides the rank. A batch tries the first and passes each fit that it cannot serve to the second.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from jaxlsq.arrays import Array
-from jaxlsq.inference.covariance import RANK_EPSILONS, rank_cut
-from jaxlsq.portable import xp
+from jaxlsq.arrays import Array, is_staging
+from jaxlsq.inference.covariance import rank_cut
+from jaxlsq.portable import flow, xp
 from jaxlsq.solvers import factors
-from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
+from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, pivot_floor, safe_inverse
 from jaxlsq.solvers.objective import Objective
 
 IN_NULL_VECTOR = 1e-3
@@ -37,6 +36,8 @@ class Local(NamedTuple):
     """`(p,)`: the length of each column of J."""
     matrix: Any
     """What the algebra needs beside these."""
+    curves: Any = None
+    """Those of a global fit, if they were fitted separately on the way to this point."""
 
 
 class Covariance(NamedTuple):
@@ -51,42 +52,67 @@ class Covariance(NamedTuple):
     """`(p, p)`: for each dependent column, the share of every unit column in it."""
 
 
-class Algebra(Protocol):
-    decides_rank: bool
+class Algebra:
+    decides_rank = True
     """False if another algebra will take over the fits that do not end cleanly."""
-    exact: bool
+    exact = True
     """False if the lengths of the columns are only estimates."""
+    passive: Any = None
+    """`(p,)`: the parameters that `at_trial` moves by itself, and that no step does."""
+    slack = 0.0
+    """By so many variances that may leave the cost above its least."""
 
     def blank(self, params: Array) -> Local:
         """Zeros in the shape of a `Local`."""
+        raise NotImplementedError
 
-    def evaluate(self, objective: Any, params: Array) -> Local: ...
+    def evaluate(self, objective: Any, params: Array) -> Local:
+        raise NotImplementedError
+
+    def at_trial(self, objective: Any, params: Array) -> Local:
+        return self.evaluate(objective, params)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         """The s, zero where not `free`, that minimises |r + J (shift + s)|² + |ridge * s|²."""
+        raise NotImplementedError
 
     def image(self, local: Local, step: Array) -> Array:
         """|J step|²."""
+        raise NotImplementedError
 
-    def covariance(self, local: Local, free: Array) -> Covariance: ...
+    def covariance(self, local: Local, free: Array) -> Covariance:
+        raise NotImplementedError
+
+    def leverages(self, objective: Any, params: Array, local: Local, fitted: Array) -> Array:
+        """`(K,)`: how much of the rank rests on each block's points, and not on the priors."""
+        found = self.covariance(local, fitted)
+        at = objective.split(params), objective.split(fitted.astype(params.dtype)), found.cov_root
+        if len(objective.options.blocks) == 1:
+            return found.rank - objective.summed(objective.each(_prior_leverage, *at))
+        return objective.summed(objective.each(_leverages, *at))
 
 
-class NormalEquations:
+def _prior_leverage(curve: Objective, *at: Array) -> Array:
+    return xp.sum(curve.prior_basis(*at) ** 2)[None]
+
+
+def _leverages(curve: Objective, *at: Array) -> Array:
+    return curve.total(
+        lambda part: curve.blocks.summed(part.data.block, xp.sum(part.basis(*at)[0] ** 2, axis=0))
+    )
+
+
+class NormalEquations(Algebra):
     """Holds JᵀJ, and reads only its lower triangle."""
 
-    decides_rank, exact = False, True
+    decides_rank = False
 
     def blank(self, params: Array) -> Local:
         zeros = xp.zeros_like(params)
         return Local(zeros[0], zeros, zeros, xp.zeros_like(params, shape=params.shape * 2))
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
-        gram, cost = objective.gram(
-            lambda block: block.system(params, repair=False, mend=False)[:2]
-        )
-        if objective.options.priors:
-            (cost, *shares), columns = objective.balance(cost, params)
-            gram = shares[0] * gram + shares[1] * dot(columns[:, None], columns)
+        gram, cost = objective.normal_equations(params, checked=False)
         matrix = gram[:-1, :-1]
         squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
         return Local(cost, gram[-1, :-1], xp.sqrt(squares), matrix)
@@ -119,27 +145,18 @@ class Triangle(NamedTuple):
     """The singular value under which a direction is null."""
 
 
-class Orthogonal:
-    """Holds the triangular factor of J. With `repair`, differences mend what autodiff cannot."""
+class Orthogonal(Algebra):
+    """Holds the triangular factor of J. `differences` may stand in where autodiff is not finite."""
 
-    decides_rank, exact = True, True
-
-    def __init__(self, *, repair: bool) -> None:
-        self.repair = repair
+    def __init__(self, *, differences: bool = False) -> None:
+        self.differences = differences
 
     def blank(self, params: Array) -> Local:
-        cost, zeros, _, square = NormalEquations().blank(params)
+        cost, zeros, _, square, _ = NormalEquations().blank(params)
         return Local(cost, zeros, zeros, Triangle(square, zeros, cost))
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
-        def rows(block: Objective) -> tuple[Array, tuple[Array, Array]]:
-            columns, cost, error = block.system(params, repair=self.repair)
-            return columns, (cost, error)
-
-        r, (cost, error) = objective.triangle(rows)
-        if objective.options.priors:
-            (cost, *shares), columns = objective.balance(cost, params)
-            r = with_rows(r, columns, *shares)
+        r, cost, error = objective.factorized(params, differences=self.differences)
         columns, residual = r[:-1, :-1], r[-1, :-1]
         norms = lengths(columns)
         unit = columns * safe_inverse(norms)[:, None]
@@ -151,80 +168,69 @@ class Orthogonal:
         if shift is not None:
             residual = residual + _times(local, shift)
         inverse = safe_inverse(local.norms)
-        ridge = jnp.where(free, unit_ridge(ridge, inverse), 1)
+        ridge = xp.where(free, unit_ridge(ridge, inverse), 1)
         large = len(ridge) > factors.SMALL
         if large:
-            ridge = jnp.maximum(ridge, tolerance)
-        damped = jnp.hstack([_columns(local, free), jnp.where(_identity(ridge), ridge, 0)])
-        system = jnp.vstack([damped, jnp.concatenate([residual, jnp.zeros_like(residual)])])
+            ridge = xp.maximum(ridge, tolerance)
+        damped = xp.hstack([_columns(local, free), xp.where(_identity(ridge), ridge, 0)])
+        system = xp.vstack([damped, xp.concatenate([residual, xp.zeros_like(residual)])])
         if large:
             r = factors.triangularize(system).T
-            return -solve_triangular(r[:-1, :-1], r[:-1, -1]) * inverse
+            return -_solve_upper(r[:-1, :-1], r[:-1, -1]) * inverse
         return factors.orthogonalize(system, tolerance, len(ridge)).weights[-1, :-1] * inverse
 
     def image(self, local: Local, step: Array) -> Array:
-        return jnp.sum(_times(local, step) ** 2)
+        return xp.sum(_times(local, step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         if len(free) <= factors.SMALL:
             return self._by_elimination(local, free)
         # LAPACK inverts a large triangle far sooner, but cannot find its rank.
-        held = jnp.where(_identity(free), ~free, 0).astype(local.cost.dtype)
-        r = factors.triangularize(jnp.hstack([_columns(local, free), held])).T
-        unit = jnp.where(free[:, None], solve_triangular(r, jnp.eye(len(r), dtype=r.dtype)), 0)
+        held = xp.where(_identity(free), ~free, 0).astype(local.cost.dtype)
+        r = factors.triangularize(xp.hstack([_columns(local, free), held])).T
+        unit = xp.where(free[:, None], solve_triangular(r, xp.eye(len(r), dtype=r.dtype)), 0)
         cov_root = unit * safe_inverse(local.norms)[:, None]
-        rank = jnp.sum(free, dtype=cov_root.dtype)
+        rank = xp.sum(free, dtype=cov_root.dtype)
         full = Covariance(
-            cov_root, jnp.zeros_like(free), rank, lengths(cov_root), jnp.zeros_like(cov_root)
+            cov_root, xp.zeros_like(free), rank, lengths(cov_root), xp.zeros_like(cov_root)
         )
-        is_full = jnp.sum(unit**2) * local.matrix.tolerance**2 < 1
-        return lax.cond(is_full, lambda: full, lambda: self._by_elimination(local, free))
+        is_full = xp.sum(unit**2) * local.matrix.tolerance**2 < 1
+        return flow.cond(is_full, lambda: full, lambda: self._by_elimination(local, free))
 
     def _by_elimination(self, local: Local, free: Array) -> Covariance:
         tolerance = local.matrix.tolerance
         basis = factors.orthogonalize(_columns(local, free), tolerance)
         cov_root = basis.weights * inverse_sqrt(basis.squares, basis.kept)[:, None]
-        shares = abs(basis.weights) * (1 / jnp.max(abs(basis.weights), axis=1, keepdims=True))
-        null = jnp.where(
+        shares = abs(basis.weights) * (1 / xp.max(abs(basis.weights), axis=1, keepdims=True))
+        null = xp.where(
             ~basis.kept[:, None] & (shares > NULL_ROUNDING * tolerance) & free, shares, 0
         )
         undetermined = (null > IN_NULL_VECTOR).any(axis=0)
         cov_root = cov_root.T * safe_inverse(local.norms)[:, None]
-        rank = jnp.sum(basis.kept, dtype=cov_root.dtype)
+        rank = xp.sum(basis.kept, dtype=cov_root.dtype)
         return Covariance(cov_root, undetermined, rank, lengths(cov_root), null)
-
-
-def with_rows(r: Array, columns: Array, ours: Array, theirs: Array) -> Array:
-    """The triangle `r` with more rows taken in. The squares of each have their own factor."""
-    roots = (
-        square * inverse_sqrt(square, square != 0) for square in map(jnp.asarray, (ours, theirs))
-    )
-    return factors.scaled_triangle(
-        jnp.hstack([a * b for a, b in zip((r, columns), roots, strict=True)])
-    )
 
 
 def rank_tolerance(error: Array) -> Array:
     """The singular value under which unit columns with this relative error may be dependent."""
-    return jnp.maximum(jnp.minimum(ERROR_MARGIN * error, MOST_TOLERANCE), rank_cut(error.dtype))
-
-
-def pivot_floor(squares: Array, free: Array) -> Array:
-    """A pivot of JᵀJ under this is the rounding of its column's square, or is not `free`."""
-    return xp.where(free, RANK_EPSILONS * float(xp.finfo(squares.dtype).eps) * squares, xp.inf)
+    return xp.maximum(xp.minimum(ERROR_MARGIN * error, MOST_TOLERANCE), rank_cut(error.dtype))
 
 
 def unit_ridge(ridge: Array, inverse_norms: Array) -> Array:
     """The ridge for unit columns, kept small enough to be squared twice."""
-    return jnp.minimum(ridge * inverse_norms, float(jnp.finfo(ridge.dtype).max) ** 0.25)
+    return xp.minimum(ridge * inverse_norms, float(xp.finfo(ridge.dtype).max) ** 0.25)
+
+
+def _solve_upper(r: Array, side: Array) -> Array:
+    return solve_triangular(r, side) if is_staging() else np.linalg.solve(r, side)
 
 
 def _columns(local: Local, free: Array) -> Array:
-    return jnp.where(free[:, None], jnp.tril(local.matrix.columns), 0)
+    return xp.where(free[:, None], xp.tril(local.matrix.columns), 0)
 
 
 def _times(local: Local, step: Array) -> Array:
-    return dot(jnp.tril(local.matrix.columns).T, step * local.norms)
+    return dot(xp.tril(local.matrix.columns).T, step * local.norms)
 
 
 def _identity(like: Array) -> Array:

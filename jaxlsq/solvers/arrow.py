@@ -1,238 +1,220 @@
-"""The linear algebra of a global fit: C curves with s parameters in common and q more each.
+"""The linear algebra of a global fit, whose Jacobian is an arrow.
 
-It is one fit of s + qC parameters, for the same minimiser. Its Jacobian is an arrow: each curve's
-own parameters are eliminated within that curve, and only an s-column problem is left to solve
-together. Time and memory are linear in C.
+Each curve's own parameters are eliminated within that curve, and only the shared columns are left to
+solve together. Time and memory are linear in the curves, which are the last axis of the arrays here.
 """
 
-import copy
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import losses, priors
-from jaxlsq.problem.problem import Data, Structure
+from jaxlsq.portable import flow, xp
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.algebra import (
     IN_NULL_VECTOR,
+    Algebra,
     Covariance,
     Local,
+    Orthogonal,
     Triangle,
     rank_tolerance,
     unit_ridge,
-    with_rows,
 )
-from jaxlsq.solvers.factors import inverse_sqrt, lengths, safe_inverse
-from jaxlsq.solvers.objective import Objective, Sizes, Spread
+from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.status import Role, Status
 
-Mapper = Callable[..., Any]
-"""As `vmapped`. A back end's own may reach the points only through an objective's reductions."""
-
-
-def vmapped(form: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
-    """`function(objective, *rows)` of every curve, for `arrays` `(C, ...)`."""
-    axes = (form.fit_axes, *[0] * len(arrays))
-    return jax.vmap(lambda data, *rows: function(Objective(form, data), *rows), axes)(data, *arrays)
+ANOTHER_MINIMUM = 0.1
+"""In variances. A smaller gain from another start is the same minimum, found more closely."""
 
 
-class Pooled:
-    """The curves as one objective. Its `(s + qC,)` parameters have the shared ones first."""
+class Triangles(NamedTuple):
+    """As `Triangle`, for each curve, with the curve's own columns first."""
 
-    def __init__(
-        self, form: Structure, data: Data, shared: tuple[int, ...], mapper: Mapper
-    ) -> None:
-        self.form, self.data, self.options, self.mapper = form, data, form.options, mapper
-        self.loss, self.loss_scale = form.options.loss, data.loss_scale.ravel()[0]
-        self.rescaled, self.give = False, None
-        self.spread: Spread | None = None
-        """Its `cov_root` is `(C, p, p)`."""
-        self.shared = np.array(shared)
-        self.per_curve = np.setdiff1d(np.arange(form.size), shared)
-        self.is_shared = np.isin(np.arange(form.size), shared)
-        self.order = np.concatenate([self.per_curve, self.shared])
-        self.shape = (len(data.y), form.size)
-        lower, upper = (jnp.broadcast_to(a, self.shape) for a in (data.lower, data.upper))
-        self.lower, self.upper = self.join(lower, jnp.max), self.join(upper, jnp.min)
-        self.linear = np.r_[
-            form.linear[self.shared], np.tile(form.linear[self.per_curve], len(data.y))
-        ]
-
-    def join(self, each: Array, combine: Any = jnp.sum) -> Array:
-        """`(s + qC,)` from `(C, p)`, combining the curves' entries for a shared parameter."""
-        return jnp.concatenate(
-            [combine(each[:, self.shared], axis=0), each[:, self.per_curve].ravel()]
-        )
-
-    def split(self, flat: Array) -> Array:
-        """`(C, p)` from `(s + qC,)`."""
-        size, count = len(self.shared), self.shape[0]
-        per_curve, common = (
-            flat[size:].reshape(count, -1),
-            jnp.broadcast_to(flat[:size], (count, size)),
-        )
-        return jnp.hstack([per_curve, common])[:, np.argsort(self.order)]
-
-    def each(self, function: Callable[..., Any], *arrays: Array, mapper: Any = None) -> Any:
-        """`function(objective, *rows)` of every curve under the present loss."""
-        loss = self.loss
-
-        def for_each(value: Any) -> Array:
-            return None if value is None else jnp.full(self.shape[0], value, self.form.dtype)
-
-        def one(curve: Objective, settings: dict[str, Any], _: Array, *rows: Array) -> Any:
-            return function(curve.with_loss(loss=loss, **settings), *rows)
-
-        settings = {
-            "scale": for_each(self.loss_scale if self.rescaled else None),
-            "give": for_each(self.give),
-            "spread": self.spread and self.spread._replace(least=for_each(self.spread.least)),
-        }
-        return (mapper or self.mapper)(self.form, self.data, one, settings, for_each(0), *arrays)
-
-    def with_loss(self, *, scale: Array | None = None, **changes: Any) -> "Pooled":
-        twin = copy.copy(self)
-        vars(twin).update(changes)
-        if scale is not None:
-            twin.loss_scale, twin.rescaled = scale, True
-        return twin
-
-    def balance(self, cost: Array, params: Array) -> tuple[priors.Balance, Array]:
-        """As `Objective.balance`, for each curve. They split a shared parameter's prior."""
-        prior: Array = self.data.prior
-        rows = jnp.broadcast_to(prior, (self.shape[0], *prior.shape[-2:]))
-        is_used = (self.data.y == self.data.y).any(axis=1)[:, None]
-        shares = (
-            jnp.where(rows[..., self.per_curve].any(axis=2), 1, is_used.sum() ** -0.5) * is_used
-        )
-        columns = priors.prior_columns(
-            rows * shares[..., None].astype(rows.dtype), self.split(params)
-        )
-        spare = self.sizes.count - len(self.shared) - len(self.per_curve) * is_used.sum()
-        spare = None if self.options.absolute_sigma else spare.astype(cost.dtype)
-        return priors.balance(cost, jnp.sum(columns[:, -1] ** 2), spare), columns
-
-    def is_negative(self, params: Array) -> Array:
-        return self.each(Objective.is_negative, self.split(params)).any()
-
-    @cached_property
-    def sizes(self) -> Sizes:
-        counts, magnitudes = self.each(lambda curve: curve.sizes)
-        return Sizes(counts.sum(), lengths(magnitudes))
-
-    def estimated_scale(self, params: Array) -> Array:
-        sizes = self.each(Objective.residual_sizes, self.split(params), mapper=vmapped).ravel()
-
-        def ranked(ranks: Array) -> Array:
-            return jnp.sort(sizes)[ranks.astype(int)]
-
-        return losses.suited_scale(self.loss, ranked, jnp.sum(self.lower < self.upper), *self.sizes)
+    columns: Array
+    residual: Array
+    tolerance: Array
+    corner: Array | None = None
+    """`(s + 1, s + 1)`: the triangle of what the curves' own parameters cannot make up for."""
 
 
-class Arrow:
-    """Holds a triangular factor for each curve, with the curve's own columns first."""
+class Separate(NamedTuple):
+    """The curves, each fitted by itself at some values of the shared parameters."""
 
-    decides_rank, exact = True, True
+    params: Array
+    widths: Array
+    """`(s + qC,)`. The second are their errors, which are infinite if undetermined."""
+    cost: Array
+    status: Array
+    """`(C,)`."""
 
-    def __init__(self, pooled: Pooled, *, repair: bool = True) -> None:
-        self.pooled, self.repair = pooled, repair and pooled.mapper is vmapped
+
+class Arrow(Algebra):
+    def __init__(self, pooled: Any, *, differences: bool = False) -> None:
+        self.pooled, self.differences = pooled, differences
 
     def blank(self, params: Array) -> Local:
-        zeros, each = jnp.zeros_like(params), jnp.zeros(self.pooled.shape, params.dtype)
+        zeros, each = xp.zeros_like(params), xp.zeros(self.pooled.shape[::-1], params.dtype)
+        return Local(zeros[0], zeros, zeros, Triangles(each[:, None] * each, each, zeros[0]))
+
+    def evaluate(self, objective: Any, params: Array) -> Local:
+        order = (*map(int, objective.order), objective.shape[1])
+        r, costs, errors = objective.each(
+            Objective.factorized, objective.split(params), order=order, differences=self.differences
+        )
+        r = xp.moveaxis(r, 0, -1).copy()
+        columns, residual = r[:-1, :-1], r[-1, :-1]
+        norms = objective.flat(lengths(columns.swapaxes(1, 2)), lengths)
+        unit = columns * safe_inverse(objective.ordered(norms))[:, None]
+        gradient = objective.flat((columns * residual).sum(axis=1))
         return Local(
-            zeros[0], zeros, zeros, Triangle(each[:, None] * each[..., None], each, zeros[0])
+            costs.sum(), gradient, norms, Triangles(unit, residual, rank_tolerance(errors.max()))
         )
 
-    def _ordered(self, flat: Array) -> Array:
-        return self.pooled.split(flat)[:, self.pooled.order]
-
-    def _flat(self, ordered: Array, combine: Any = jnp.sum) -> Array:
-        return self.pooled.join(ordered[:, np.argsort(self.pooled.order)], combine)
-
-    def evaluate(self, objective: Pooled, params: Array) -> Local:
-        order, repair = np.append(objective.order, objective.shape[1]), self.repair
-
-        def triangle(curve: Objective, params: Array) -> Any:
-            def rows(block: Objective) -> Any:
-                columns, cost, error = block.system(params, repair=repair)
-                return columns[order], (cost, error)
-
-            return curve.triangle(rows)
-
-        r, (costs, errors) = objective.each(triangle, objective.split(params))
-        cost = costs.sum()
-        if objective.options.priors:
-            (cost, *shares), rows = objective.balance(cost, params)
-            r = jax.vmap(with_rows, (0, 0, None, None))(r, rows[:, order], *shares)
-        columns, residual = r[:, :-1, :-1], r[:, -1, :-1]
-        norms = self._flat(lengths(columns), lambda a, axis: lengths(a.T))
-        unit = columns * safe_inverse(self._ordered(norms))[..., None]
-        gradient = self._flat(jnp.sum(columns * residual[:, None], axis=2))
-        return Local(cost, gradient, norms, Triangle(unit, residual, rank_tolerance(errors.max())))
-
     def _times(self, local: Local, step: Array) -> Array:
-        return jnp.sum(local.matrix.columns * self._ordered(step * local.norms)[..., None], axis=1)
+        return (local.matrix.columns * self.pooled.ordered(step * local.norms)[:, None]).sum(axis=0)
+
+    def _within(
+        self, local: Local, ridge: Array, free: Array, residual: Array
+    ) -> tuple[factors.Basis, Array]:
+        """Orthogonalise each curve's own columns. Also gives what they leave of the others."""
+        pooled, own = self.pooled, self.pooled.own
+        columns = xp.where(pooled.ordered(free)[:, None], local.matrix.columns, 0)
+        damping = (
+            xp.eye(len(columns) + 1, own, dtype=ridge.dtype)[..., None]
+            * pooled.ordered(ridge)[:own]
+        )
+        system = xp.concatenate([xp.concatenate([columns, residual[None]]), damping], axis=1)
+        each = factors.orthogonalize(system, local.matrix.tolerance, own)
+        return each, each.columns[own:].reshape(pooled.shared + 1, -1)
 
     def _eliminate(
         self, local: Local, ridge: Array, free: Array, residual: Array
-    ) -> tuple[factors.Basis, factors.Basis]:
-        """Orthogonalise each curve's own columns, and then what they leave of the others."""
-        per_curve, size, tolerance = (
-            len(self.pooled.per_curve),
-            len(self.pooled.shared),
-            local.matrix.tolerance,
-        )
-
-        def within(columns: Array, residual: Array, ridge: Array, free: Array) -> factors.Basis:
-            system = jnp.vstack([jnp.where(free[:, None], columns, 0), residual])
-            damping = (
-                jnp.eye(per_curve + size + 1, per_curve, dtype=ridge.dtype) * ridge[:per_curve]
-            )
-            return factors.orthogonalize(jnp.hstack([system, damping]), tolerance, per_curve)
-
-        each = jax.vmap(within)(local.matrix.columns, residual, *map(self._ordered, (ridge, free)))
-        rest = each.columns[:, per_curve:].swapaxes(0, 1).reshape(size + 1, -1)
-        damping = jnp.eye(size + 1, size, dtype=ridge.dtype) * ridge[:size]
-        return each, factors.orthogonalize(jnp.hstack([rest, damping]), tolerance)
+    ) -> tuple[factors.Basis, ...]:
+        (each, rest), size = self._within(local, ridge, free, residual), self.pooled.shared
+        damping = xp.eye(size + 1, size, dtype=ridge.dtype) * ridge[:size]
+        return each, factors.orthogonalize(xp.hstack([rest, damping]), local.matrix.tolerance)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
-        residual = local.matrix.residual
+        residual, inverse = local.matrix.residual, safe_inverse(local.norms)
         if shift is not None:
             residual = residual + self._times(local, shift)
-        inverse, per_curve = safe_inverse(local.norms), len(self.pooled.per_curve)
-        ridge = jnp.where(free, unit_ridge(ridge, inverse), 0)
+        ridge = xp.where(free, unit_ridge(ridge, inverse), 0)
         each, together = self._eliminate(local, ridge, free, residual)
-        step = jnp.sum(together.weights[-1][:, None] * each.weights[:, per_curve:], axis=1)[:, :-1]
-        return self._flat(step, lambda a, axis: a[0]) * inverse
+        step = (together.weights[-1][:, None, None] * each.weights[self.pooled.own :, :-1]).sum(
+            axis=0
+        )
+        return self.pooled.flat(step, lambda common: common[:, 0]) * inverse
 
     def image(self, local: Local, step: Array) -> Array:
-        return jnp.sum(self._times(local, step) ** 2)
-
-    def marginals(self, local: Local, free: Array) -> tuple[Array, Array, Array]:
-        """A factor `(C, p, p)` of each curve's block of (JᵀJ)⁻¹; what is undetermined; the rank."""
-        per_curve, (count, size) = len(self.pooled.per_curve), self.pooled.shape
-        zero = jnp.zeros_like(local.norms)
-        each, together = self._eliminate(local, zero, free, 0 * local.matrix.residual)
-        common = jnp.sum(together.weights[:-1, :, None] * each.weights[:, None, per_curve:], axis=2)
-        weights = jnp.concatenate([each.weights[:, :per_curve], common], axis=1)[..., :-1]
-        squares, kept = (
-            jnp.hstack([a, jnp.broadcast_to(b[:-1], (count, size - per_curve))])
-            for a, b in ((each.squares, together.squares), (each.kept, together.kept))
-        )
-        cov_root = (weights * inverse_sqrt(squares, kept)[..., None]).mT
-        cov_root *= safe_inverse(self._ordered(local.norms))[..., None]
-        # A shared column's weight is spread over the curves, so it is compared with their largest.
-        is_per_curve = np.arange(size) < per_curve
-        sizes = jnp.where(is_per_curve, abs(weights), 0).max(axis=2)
-        largest = jnp.where(is_per_curve, sizes, sizes.max(axis=0))
-        null = (abs(weights) > IN_NULL_VECTOR * largest[..., None]) & ~kept[..., None]
-        rank = jnp.sum(each.kept, dtype=zero.dtype) + jnp.sum(together.kept[:-1], dtype=zero.dtype)
-        return cov_root, self._flat(null.any(axis=1), jnp.any) & free, rank
+        return xp.sum(self._times(local, step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
-        cov_root, undetermined, rank = self.marginals(local, free)
-        return Covariance(None, undetermined, rank, self._flat(lengths(cov_root), jnp.max))
+        """Its factor `(C, p, p)` has each curve's rows. The shared columns are common to them."""
+        pooled, own, zero = self.pooled, self.pooled.own, xp.zeros_like(local.norms)
+        each, together = self._eliminate(local, zero, free, 0 * local.matrix.residual)
+        common = xp.einsum("jk,kic->jic", together.weights[:-1], each.weights[own:])
+        weights = xp.concatenate([each.weights[:own], common])[:, :-1]
+        squares, kept = (
+            xp.concatenate([a, xp.broadcast_to(b[:-1, None], (pooled.shared, pooled.shape[0]))])
+            for a, b in ((each.squares, together.squares), (each.kept, together.kept))
+        )
+        cov_root = (
+            weights
+            * inverse_sqrt(squares, kept)[:, None]
+            * safe_inverse(pooled.ordered(local.norms))
+        )
+        # A shared column's weight is spread over the curves, so it is compared with their largest.
+        is_own = (np.arange(len(weights)) < own)[:, None]
+        sizes = xp.where(is_own, abs(weights), 0).max(axis=1)
+        overall = xp.where(is_own, sizes, sizes.max(axis=1, keepdims=True))
+        null = (abs(weights) > IN_NULL_VECTOR * overall[:, None]) & ~kept[:, None]
+        rank = xp.sum(each.kept, dtype=zero.dtype) + xp.sum(together.kept[:-1], dtype=zero.dtype)
+        errors = pooled.flat(lengths(xp.moveaxis(cov_root, 0, -1)), "max")
+        undetermined = pooled.flat(null.any(axis=0), "any") & free
+        return Covariance(pooled.unordered(cov_root.T), undetermined, rank, errors)
+
+
+class Nested(Arrow):
+    """Steps in the shared parameters alone, with each curve fitted by itself at every trial.
+
+    One minimiser has one damping, so a few hard curves would hold the rest back. Apart, each takes
+    the steps that it needs, and is probed; and the cost that is left is smooth in the shared
+    parameters. This is variable projection, with inner problems that need not be linear.
+    """
+
+    def __init__(self, pooled: Any, tolerance: float, *, differences: bool = False) -> None:
+        super().__init__(pooled, differences=differences)
+        self.tolerance, self.passive = tolerance, pooled.is_own
+        self.slack = pooled.shape[0] * tolerance**2
+
+    def blank(self, params: Array) -> Local:
+        local, (count, _), size = super().blank(params), self.pooled.shape, self.pooled.shared + 1
+        corner, each = (xp.zeros(shape, params.dtype) for shape in ((size, size), count))
+        curves = Separate(local.norms, local.norms, each, each)
+        return local._replace(matrix=local.matrix._replace(corner=corner), curves=curves)
+
+    def _separately(self, params: Array, start: Array) -> Separate:
+        pooled, found = self.pooled, self.pooled.separately(params, start, self.tolerance)
+        errors = lengths(found.cov_root)
+        errors = xp.where(found.roles == Role.UNDETERMINED, np.inf, errors)
+        status = xp.where(pooled.active, found.status, Status.CONVERGED).astype(params.dtype)
+        has_ended = pooled.active & (status <= Status.STALLED)
+        own = pooled.join(xp.where(has_ended[:, None], found.params, start))
+        cost = xp.where(has_ended, found.cost, np.inf)
+        return Separate(xp.where(pooled.is_own, own, params), pooled.join(errors), cost, status)
+
+    def at_trial(self, objective: Any, params: Array) -> Local:
+        curves = self._separately(params, objective.split(params))
+        return self.evaluate(objective, curves.params)._replace(curves=curves)
+
+    def evaluate(self, objective: Any, params: Array) -> Local:
+        local = super().evaluate(objective, params)
+        moves = ~self.passive | (objective.lower < params) & (params < objective.upper)
+        rest = self._within(local, 0 * params, moves, local.matrix.residual)[1]
+        corner = factors.scaled_triangle(rest)
+        gradient = self._padded(dot(corner[:-1, :-1], corner[-1, :-1])) * local.norms
+        return local._replace(gradient=gradient, matrix=local.matrix._replace(corner=corner))
+
+    def _padded(self, shared: Array) -> Array:
+        return xp.pad(shared, (0, len(self.passive) - len(shared)))
+
+    def _reduced(self, local: Local) -> Local:
+        size, corner = self.pooled.shared, local.matrix.corner
+        triangle = Triangle(corner[:-1, :-1], corner[-1, :-1], local.matrix.tolerance)
+        return Local(local.cost, local.gradient[:size], local.norms[:size], triangle)
+
+    def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
+        size, reduced = self.pooled.shared, self._reduced(local)
+        ridge = ridge[:size] * lengths(reduced.matrix.columns)
+        shift = None if shift is None else shift[:size]
+        return self._padded(Orthogonal().step(reduced, ridge, free[:size], shift))
+
+    def image(self, local: Local, step: Array) -> Array:
+        return Orthogonal().image(self._reduced(local), step[: self.pooled.shared])
+
+    def covariance(self, local: Local, free: Array) -> Covariance:
+        found = super().covariance(local, free)
+        if local.curves is None:
+            return found
+        runs_off = self.passive & free & (local.curves.widths == np.inf)
+        return found._replace(undetermined=found.undetermined | runs_off)
+
+    def second_try(self, local: Local, variance: Array) -> tuple[Array, Array]:
+        """Each curve from its other starts. Gives the best parameters, and whether any gained.
+
+        While the shared parameters were wrong, a curve may have run into a valley that it never left.
+        """
+        pooled, here = self.pooled, local.curves
+        margin = ANOTHER_MINIMUM * variance * pooled.options.blocks.unit(pooled.settings)
+
+        def from_one(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            found = self._separately(here.params, pooled.restarts[i])
+            gains = found.cost < best[1] - margin
+            own = pooled.is_own & pooled.join(xp.broadcast_to(gains[:, None], pooled.shape), "any")
+            return xp.where(own, found.params, best[0]), xp.where(gains, found.cost, best[1])
+
+        count = 0 if pooled.linear[pooled.shared :].all() else len(pooled.restarts)
+        params, cost = flow.fori_loop(0, count, from_one, (here.params, here.cost))
+        return params, (cost < here.cost).any()

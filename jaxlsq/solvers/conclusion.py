@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, has_underflowed
-from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Covariance, Local
-from jaxlsq.solvers.errors import FLOOR_ROUNDS, ResidualSums, floored, scaled_covariance
+from jaxlsq.noise.base import Tally
+from jaxlsq.portable import flow, xp
+from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
+from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, scaled_covariance, with_noise
 from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.levenberg import FADED, Minimiser
-from jaxlsq.solvers.objective import Objective, Spread
 from jaxlsq.solvers.state import RUNNING, State
+from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
 
 LEVEL = 1e-2
@@ -50,11 +50,16 @@ class Solution(NamedTuple):
     cost: Array
     n_obs: Array
     dof: Array
-    loss_scale: Array
+    settings: Array
+    """Flat; see `Blocks.settings`."""
     basis: Array | None = None
     """`(p, p)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
     history: Array | None = None
     """`(max_steps + 1, 1 + p)`: the cost and the parameters, NaN after the last step."""
+    pooled_dof: Array | None = None
+    """In each curve's solution: the degrees of freedom of its global fit as a whole."""
+    curve_status: Array | None = None
+    """`(C,)`, in that of the whole: how the curves ended, if they were fitted separately."""
 
 
 WHOLE_NUMBERS = {
@@ -77,8 +82,13 @@ class Verdict(NamedTuple):
     covariance: Covariance
 
 
-def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = True) -> Verdict:
-    """Judge the fit. Unless `careful`, a stall stands and any doubt shows as undetermined roles."""
+def assess(
+    minimiser: Minimiser, state: State, local: Local, information: Local, *, is_final: bool
+) -> Verdict:
+    """Judge the fit. Unless `is_final`, a stall stands and any doubt shows as undetermined roles.
+
+    `information` is the `local` model without what only bounds have added to it.
+    """
     algebra, params, magnitude = minimiser.algebra, state.params, minimiser.magnitude
     rounding = minimiser.yardsticks(state, local).rounding
     fixed = minimiser.lower >= minimiser.upper
@@ -94,39 +104,39 @@ def assess(minimiser: Minimiser, state: State, local: Local, *, careful: bool = 
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))
     free = ~fixed & ~inert & ~pinned
     # A bound is not knowledge of the value, so a parameter on one is in the others' errors.
-    covariance = algebra.covariance(local, fitted := free | pinned)
+    covariance = algebra.covariance(information, fitted := free | pinned)
 
     status, undetermined = state.verdict, covariance.undetermined | inert
-    if careful and covariance.null is not None:
+    if is_final and covariance.null is not None:
         # A small share counts too if it is a large change for that parameter, as for the rate of
         # an exponential that has become a straight line.
         change = covariance.null * safe_inverse(local.norms * abs(params))
-        main = jnp.min(
-            jnp.where(covariance.null > IN_NULL_VECTOR, change, jnp.inf), axis=1, keepdims=True
+        main = xp.min(
+            xp.where(covariance.null > IN_NULL_VECTOR, change, xp.inf), axis=1, keepdims=True
         )
         undetermined |= ((change > LARGE_CHANGE * main) & (main > 0)).any(axis=0)
-    if careful:
+    if is_final:
         stalled = status == Status.STALLED
-        at_minimum, loose = jax.lax.cond(
+        at_minimum, loose = flow.cond(
             stalled,
             lambda: _examine_stall(minimiser, state, local, covariance, free),
-            lambda: (stalled, jnp.zeros_like(free)),
+            lambda: (stalled, xp.zeros_like(free)),
         )
-        status = jnp.where(at_minimum, Status.CONVERGED, status)
+        status = xp.where(at_minimum, Status.CONVERGED, status)
         undetermined |= loose
     if algebra.decides_rank:
         flat = (inert | fixed).all() & inert.any() & (state.steps == 0) & (local.cost > rounding)
         # Terms that cancel can leave a misfit that is nothing but their rounding.
         swamped = (SWAMPED * rounding > local.cost) & (magnitude > 0)
         swamped &= local.cost > minimiser.eps**EXACT_POWER * magnitude**2
-        status = jnp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
-    size = jnp.where(magnitude > 0, magnitude, dot(state.peak, abs(state.start)))
+        status = xp.where((flat | swamped) & (status == Status.CONVERGED), Status.STALLED, status)
+    size = xp.where(magnitude > 0, magnitude, dot(state.peak, abs(state.start)))
     lost = has_underflowed(local.cost, minimiser.count, size) & (status < Status.NON_FINITE)
-    status = jnp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
+    status = xp.where(lost & (status > RUNNING), Status.NON_FINITE, status)
 
-    roles = jnp.where(undetermined, Role.UNDETERMINED, jnp.full_like(params, Role.FREE))
-    roles = jnp.where(pinned & (careful | ~undetermined), Role.AT_BOUND, roles)
-    roles = jnp.where(fixed, Role.FIXED, roles)
+    roles = xp.where(undetermined, Role.UNDETERMINED, xp.full_like(params, Role.FREE))
+    roles = xp.where(pinned & (is_final | ~undetermined), Role.AT_BOUND, roles)
+    roles = xp.where(fixed, Role.FIXED, roles)
     is_silent = undetermined | faded | (state.kinked != 0)
     suspects = (status == Status.CONVERGED) & is_silent | (status == Status.STALLED)
     suspects &= ~fixed & ~minimiser.objective.linear
@@ -139,62 +149,87 @@ def conclude(
     local: Local,
     nudge: Array | None = None,
     *,
-    careful: bool = True,
-) -> tuple[Solution, Verdict, ResidualSums]:
+    is_final: bool = True,
+) -> tuple[Solution, Verdict, Tally]:
     """The verdict, with the errors and statistics that go with it.
 
     The errors are those at a point that lies a small `nudge` away, if one is given.
     """
-    objective, algebra = minimiser.objective, minimiser.algebra
+    objective, algebra, blocks = minimiser.objective, minimiser.algebra, minimiser.blocks
     params, n_obs, cost = state.params, minimiser.count, local.cost
-    sums = ResidualSums.at(objective, params, cost)
-    objective, local = _for_errors(minimiser, params, local, sums, nudge)
-    verdict = assess(minimiser, state, local, careful=careful)
+    if blocks.priors.walls:
+        objective = objective.weighed("levels")
+        cost = xp.where(cost == np.inf, cost, objective.cost(params))
+    tally = objective.tally(params, cost)
+    objective, information = _information(objective, algebra, params, local, tally, nudge)
+    local = local if blocks.priors.walls else information
+    verdict = assess(minimiser, state, local, information, is_final=is_final)
     status, covariance = verdict.status, verdict.covariance
     # A count with no mean has no slope to draw the model towards it.
-    is_lost = (sums.lost > 0) & (status < Status.NON_FINITE) & (status > RUNNING)
+    is_lost = (tally.lost.sum() > 0) & (status < Status.NON_FINITE) & (status > RUNNING)
     movable = (minimiser.lower < minimiser.upper) & ~objective.linear
     verdict = verdict._replace(suspects=verdict.suspects | is_lost & movable)
-    status = jnp.where(is_lost, Status.NON_FINITE, status)
+    status = xp.where(is_lost, Status.NON_FINITE, status)
 
-    dof = jnp.maximum(n_obs - covariance.rank, 0)
+    dof = xp.maximum(n_obs - covariance.rank, 0)
+    objective = with_noise(objective, tally, dof)
     cov_root = scaled_covariance(
-        objective, algebra, params, sums, covariance.cov_root, verdict.fitted, dof
+        objective, algebra, params, tally, covariance.cov_root, verdict.fitted
     )
-    sse, cost = (jnp.where(status >= Status.NON_FINITE, jnp.nan, s) for s in (sums.sse, cost))
-    scale, roles = objective.loss_scale, verdict.roles
-    found = Solution(params, cov_root, roles, status, state.steps, sse, cost, n_obs, dof, scale)
-    return found, verdict, sums
+    sse, cost = (
+        xp.where(status >= Status.NON_FINITE, np.nan, each)
+        for each in reported(objective, tally, cost)
+    )
+    found = Solution(
+        params, cov_root, verdict.roles, status, state.steps, sse, cost, n_obs, dof,
+        objective.packed(), curve_status=local.curves and local.curves.status,
+    )  # fmt: skip
+    return found, verdict, tally
 
 
-def _for_errors(
-    minimiser: Minimiser, params: Array, local: Local, sums: ResidualSums, nudge: Array | None
-) -> tuple[Objective, Local]:
+def reported(objective: Whole, tally: Tally, cost: Array) -> tuple[Array, Array]:
+    """The sse and the cost: in the unit of y for one block, and in variances for several."""
+    blocks, settings = objective.options.blocks, objective.settings
+    if not blocks.is_balanced:
+        return tally.sse.sum(axis=-1), cost
+    unit = blocks.unit(settings)
+    return (tally.sse * (unit / settings.level**2)).sum(axis=-1), cost * unit
+
+
+def whole_cost(objective: Whole, tally: Tally, penalty: Array) -> Array:
+    """That of the blocks and the priors, as it is minimised."""
+    level = objective.settings.level
+    return (tally.cost if level is None else tally.cost / level**2).sum(axis=-1) + penalty
+
+
+def _information(
+    objective: Whole,
+    algebra: Algebra,
+    params: Array,
+    local: Local,
+    tally: Tally,
+    nudge: Array | None,
+) -> tuple[Whole, Local]:
     """The linear model from which errors come. That of the last step nearly always serves."""
-    objective, algebra = minimiser.objective, minimiser.algebra
-    is_nudged = jnp.array(False) if nudge is None else (nudge != 0).any()
+    blocks, at = objective.options.blocks, params
+    is_anew = xp.array(blocks.priors.walls > 0)
+    if nudge is not None:
+        at = xp.where(params + nudge > objective.upper, params - nudge, params + nudge)
+        at, is_anew = xp.maximum(at, objective.lower), is_anew | (nudge != 0).any()
+    if blocks.has_wall and algebra.exact:
+        rounds = xp.where(
+            is_anew | (tally.faint.sum() > 0), FLOOR_ROUNDS, xp.zeros_like(local.cost)
+        )
+        return floored(objective, algebra, at, local, rounds)
+    if nudge is None and not blocks.priors.walls:
+        return objective, local
 
-    def evaluated(objective: Objective) -> Local:
-        at = params
-        if nudge is not None:
-            at = jnp.where(params + nudge > minimiser.upper, params - nudge, params + nudge)
-        found = algebra.evaluate(objective, jnp.maximum(at, minimiser.lower))
-        return found._replace(cost=local.cost)
+    def evaluated() -> Local:
+        return algebra.evaluate(objective, at)._replace(cost=local.cost, curves=local.curves)
 
-    if objective.loss != "poisson" or not algebra.exact:
-        if nudge is None:
-            return objective, local
-        return objective, jax.lax.cond(is_nudged, lambda: evaluated(objective), lambda: local)
-
-    def cov_root_at(spread: Spread) -> tuple[Array, Local]:
-        found = evaluated(objective.with_loss(spread=spread))
-        fitted = (minimiser.lower < minimiser.upper) & (found.norms > 0)
-        return algebra.covariance(found, fitted).cov_root, found
-
-    rounds = jnp.where(is_nudged | (sums.faint > 0), FLOOR_ROUNDS, jnp.zeros_like(local.cost))
-    square = jnp.zeros_like(params, shape=params.shape * 2)
-    spread, local = floored(cov_root_at, square, local, rounds)
-    return objective.with_loss(spread=spread), local
+    return objective, evaluated() if blocks.priors.walls else flow.cond(
+        is_anew, evaluated, lambda: local
+    )
 
 
 def _examine_stall(
@@ -207,21 +242,21 @@ def _examine_stall(
     large) or where J is singular. The slope has then vanished although the linear model still
     predicts a gain, and the parameters that would have to move for it are undetermined.
     """
-    sticks, params = minimiser.yardsticks(state, local), state.params
+    yardsticks, params = minimiser.yardsticks(state, local), state.params
     movable = minimiser.is_free(params, local) & (state.kinked == 0)
-    step = minimiser.algebra.step(local, jnp.zeros_like(params), movable, None)
+    step = minimiser.algebra.step(local, xp.zeros_like(params), movable, None)
     gain = abs(dot(local.gradient, step))
-    settled = (gain <= sticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
-    level = abs(local.gradient) <= LEVEL * state.peak * jnp.sqrt(sticks.variance)
+    settled = (gain <= yardsticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
+    level = abs(local.gradient) <= LEVEL * state.peak * xp.sqrt(yardsticks.variance)
     at_minimum = settled | (~movable | level).all()
     if covariance.errors is None:
-        return at_minimum, jnp.zeros_like(free)
+        return at_minimum, xp.zeros_like(free)
     # The correlation of each parameter with the direction of the step.
-    share = abs(step) * safe_inverse(covariance.errors * jnp.sqrt(gain))
-    loose = (share >= ALONG_STEP * jnp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (
+    share = abs(step) * safe_inverse(covariance.errors * xp.sqrt(gain))
+    loose = (share >= ALONG_STEP * xp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (
         share > FAR_ALONG_STEP
     )
     # Heavy damping can stall a fit just short of an ordinary minimum, from which nothing runs off.
     is_short = (~loose | (abs(step) <= NEARLY * abs(params))).all()
-    settled |= is_short & (gain <= NEARLY * sticks.variance)
+    settled |= is_short & (gain <= NEARLY * yardsticks.variance)
     return at_minimum, loose & free & ~settled

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
@@ -20,6 +21,7 @@ from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.levenberg import PATIENCE, Minimiser
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State, record
+from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Status
 from jaxlsq.tracing.layout import StaticLeaf
 
@@ -82,24 +84,39 @@ class _Optax:
         layout = self.options.layout
         slots = tuple(StaticLeaf(None) if isinstance(s, StaticLeaf) else s for s in layout.slots)
         self.layout = dataclasses.replace(layout, slots=slots)
+        self.places = None
+        """In a global fit, where each leaf stands. Those of the curves' own have their axis."""
+        if (places := self.objective.split(np.arange(len(self.objective.linear)))).ndim > 1:
+            is_shared = self.layout.leaves(self.objective.is_shared)
+            pairs = zip(self.layout.leaves(places), is_shared, strict=True)
+            self.places = [leaf[0] if flags.all() else leaf for leaf, flags in pairs]
 
     def _tree(self, params: Array) -> Any:
-        return self.layout.unflatten(params)
+        if self.places is None:
+            return self.layout.unflatten(params)
+        return self.layout.build(params[leaf] for leaf in self.places)
 
     def _flat(self, tree: Any) -> Array:
         keys = self.layout.keys
         leaves = jax.tree.leaves(tree if keys is None else [tree[key] for key in keys])
-        return jnp.concatenate([leaf.ravel() for leaf in leaves])
+        flat = jnp.concatenate([leaf.ravel() for leaf in leaves])
+        return (
+            flat
+            if self.places is None
+            else flat[np.argsort(np.hstack([*map(np.ravel, self.places)]))]
+        )
 
     def first(self, params: Array) -> Any:
         return self.optimiser.init(self._tree(params))
 
     def step(self, run: _Run) -> tuple[Array, Any]:
         objective, params = self.objective, run.state.params
+        count = jnp.maximum(objective.sizes.count, 1)
         if self.options.batch_size:
             key = jax.random.fold_in(jax.random.key(self.options.seed), run.state.steps.astype(int))
-            objective = _mini_batch(objective, self.options.batch_size, key)
-        mean_cost = _bounded_mean_cost(objective)
+            objective, share = _mini_batch(objective, self.options.batch_size, key)
+            count *= share
+        mean_cost = _bounded_mean_cost(objective, count)
 
         def value_fn(tree: Any) -> Array:
             return mean_cost(self._flat(tree))
@@ -115,9 +132,9 @@ class _Optax:
         return jnp.clip(params + self._flat(updates), objective.lower, objective.upper), memory
 
 
-def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
+def _bounded_mean_cost(objective: Whole, count: Array) -> Callable[[Array], Array]:
     """The mean cost, level beyond the bounds, so that a line search may stray there safely."""
-    lower, upper, count = objective.lower, objective.upper, jnp.maximum(objective.sizes.count, 1)
+    lower, upper = objective.lower, objective.upper
 
     @jax.custom_jvp
     def mean_cost(params: Array) -> Array:
@@ -134,21 +151,24 @@ def _bounded_mean_cost(objective: Objective) -> Callable[[Array], Array]:
     return mean_cost
 
 
-def _mini_batch(objective: Objective, size: int, key: Array) -> Objective:
-    """`size` points drawn at random. Only a pointwise model can be spared computing the rest."""
-    points = len(objective.data.y)
-    if size >= points:
-        return objective
-    rows = jax.random.randint(key, (size,), 0, points)
-    form, data = objective.form, objective.data
-    if form.is_divisible:
-        axes = form.point_axes(data, one_fit=True)
-        data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
-        return Objective(form.resized(size), data).with_loss(**objective.loss_settings)
-    share = jnp.sqrt(jnp.zeros(points, data.y.dtype).at[rows].add(1))
-    data = data._replace(weight=data.weight * share)
-    scale = objective.loss_scale * jnp.maximum(share, 1)
-    return Objective(form, data).with_loss(**objective.loss_settings | {"scale": scale})
+def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
+    """`size` points drawn at random, the same in each curve, and their share of all.
+
+    Only one curve of a pointwise model can be spared computing the rest.
+    """
+    is_one = isinstance(objective, Objective)
+    form, data = (
+        (objective.form, objective.data) if is_one else (objective.curves.problem.form, None)
+    )
+    if size >= form.points:
+        return objective, 1.0
+    rows, share = jax.random.randint(key, (size,), 0, form.points), size / form.points
+    objective = objective.weighed(prior_share=jnp.asarray(share, form.dtype))
+    if not (is_one and form.is_divisible):
+        return objective.weighed(draws=jnp.zeros(form.points, form.dtype).at[rows].add(1)), share
+    axes = form.point_axes(data, one_fit=True)
+    data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
+    return objective.over(form.resized(size), data), share
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
@@ -171,15 +191,15 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
 
     def examine(run: _Run) -> _Run:
         state, local = run.state, algebra.evaluate(objective, run.state.params)
-        sticks = minimiser.yardsticks(state, local)
+        yardsticks = minimiser.yardsticks(state, local)
         free = minimiser.is_free(state.params, local)
         newton = algebra.step(local, jnp.zeros_like(state.params), free, None)
         gain = abs(local.gradient @ newton)
-        near = gain <= sticks.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
+        near = gain <= yardsticks.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
         progress = gain < state.mark_gain / 2
         idle = jnp.where(progress | ~near, 0, state.idle + 1)
         spent = state.steps >= options.max_steps
-        converged = sticks.is_converged(gain, minimiser.tolerance)
+        converged = yardsticks.is_converged(gain, minimiser.tolerance)
         converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
         converged |= near & (spent | (idle >= PATIENCE))
         finite = jnp.isfinite(local.cost + local.norms.sum())

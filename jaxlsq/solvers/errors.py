@@ -1,139 +1,129 @@
-"""The covariance of a solution under its loss, from the factor of (JᵀJ)⁻¹."""
+"""The covariance of a solution under its noise, from the factor of (JᵀJ)⁻¹."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import counts, losses
 from jaxlsq.inference.covariance import huber_factor, noise
-from jaxlsq.inference.likelihoods import Likelihood
 from jaxlsq.inference.sandwich import adjusted_for_leverage
-from jaxlsq.solvers.algebra import Algebra
-from jaxlsq.solvers.factors import inverse_factor, inverse_sqrt
-from jaxlsq.solvers.objective import Objective, Spread
+from jaxlsq.noise.base import Tally
+from jaxlsq.portable import flow, xp
+from jaxlsq.solvers.algebra import Algebra, Local
+from jaxlsq.solvers.factors import inverse_sqrt, scaled_triangle
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.settling import LEAST_DOF
+from jaxlsq.solvers.whole import VarianceFloor, Whole
 
 FLOOR_ROUNDS = 3
 """Each takes the square root of the factor by which the floor is still too high."""
 
 
-class ResidualSums(NamedTuple):
-    sse: Array
-    scores: Array
-    """The sum of squares of ψ(r) for a robust loss, else of the reweighted residuals."""
-    slopes: Array
-    square_slopes: Array
-    """The sums of ψ'(r) and of its square."""
-    faint: Array
-    negative: Array
-    lost: Array
-    """For counts: how many bins have a mean under one, one below zero, and counts but no mean."""
-
-    @classmethod
-    def of(cls, objective: Objective, params: Array) -> "ResidualSums":
-        values = objective.predict(params)
-        residual = objective.residuals(values)
-        if objective.loss in losses.ROBUST:
-            scores, slopes = losses.scores(objective.loss, residual, objective.loss_scale)
-        else:
-            scores, slopes = objective.weigh(values).residual, jnp.ones_like(residual)
-        slopes, flags = jnp.where(objective.used, slopes, 0), [jnp.zeros_like(residual)] * 3
-        if objective.loss == "poisson":
-            mean, seen = objective.in_counts(values)
-            lost = counts.terms(mean, seen, 1.0).is_lost
-            flags = [objective.used & (mean < 1), mean < -counts.firm_give(mean.dtype), lost]
-        terms = (residual**2, scores**2, slopes, slopes**2, *flags)
-        return cls(*(jnp.sum(each, dtype=residual.dtype) for each in terms))
-
-    @classmethod
-    def at(cls, objective: Objective, params: Array, cost: Array) -> "ResidualSums":
-        """Over all the points. The squared loss needs no pass over them."""
-        if objective.loss != "squared":
-            return objective.total(lambda block: cls.of(block, params))
-        count, zero = objective.sizes.count, jnp.zeros_like(cost)
-        return cls(objective.without_prior(cost, params), cost, count, count, zero, zero, zero)
-
-    def gain(self, loss: str, count: Array, dof: Array) -> Array:
-        """What a robust loss multiplies the errors by."""
-        is_robust = loss in losses.ROBUST
-        return huber_factor(self.slopes, self.square_slopes, count, dof) if is_robust else 1.0
-
-
 def floored(
-    cov_root_at: Callable[[Spread], tuple[Array, Any]], cov_root: Array, rest: Any, rounds: Array
-) -> tuple[Spread, Any]:
-    """The `Spread` that is consistent with the covariance which it leads to.
+    objective: Whole, algebra: Algebra, params: Array, local: Local, rounds: Array
+) -> tuple[Whole, Local]:
+    """With the `VarianceFloor` that is consistent with the covariance which it leads to.
 
-    `cov_root_at` gives that covariance's factor and anything else wanted. `cov_root` and `rest` are
-    what holds after no `rounds`.
+    After no `rounds` there is no floor, and the `local` model stands.
     """
 
     def once_more(carry: Any) -> Any:
         _, following, _, count = carry
-        cov_root, rest = cov_root_at(following)
-        return following, Spread(cov_root, 0 * count), rest, count + 1
+        found = algebra.evaluate(objective.weighed(floor=following), params)
+        fitted = (objective.lower < objective.upper) & (found.norms > 0)
+        floor = VarianceFloor(algebra.covariance(found, fitted).cov_root, 0 * count)
+        return following, floor, found._replace(cost=local.cost, curves=local.curves), count + 1
 
-    zero, nothing = jnp.zeros_like(rounds), jnp.zeros_like(cov_root)
-    first = Spread(nothing, zero), Spread(nothing, zero + 1), rest, zero
-    spread, _, rest, _ = lax.while_loop(lambda carry: carry[3] < rounds, once_more, first)
-    return spread, rest
+    zero, nothing = xp.zeros_like(rounds), objective.blank_root(params)
+    first = VarianceFloor(nothing, zero), VarianceFloor(nothing, zero + 1), local, zero
+    floor, _, local, _ = flow.while_loop(lambda carry: carry[3] < rounds, once_more, first)
+    return objective.weighed(floor=floor), local
 
 
-def _observed(objective: Objective, params: Array, cov_root: Array, fitted: Array) -> Array:
-    """The factor for the observed information, from that for the curvature of the steps."""
+def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
+    """With each block's `noise`, `gain` and `dof` in its settings. `dof` is that of the whole."""
+    blocks, settings, count = objective.options.blocks, objective.settings, objective.moments.count
+    dof = settings.dof if blocks.is_balanced else dof + 0 * count
+    gain = xp.ones_like(count)
+    if blocks.robust.any():
+        has_slopes = blocks.robust & (count > 0)
+        sums = (
+            xp.where(has_slopes, each, 1) for each in (tally.slopes, tally.square_slopes, count)
+        )
+        gain = xp.where(has_slopes, huber_factor(*sums, dof), 1)
+    found = gain * noise(tally.scores, dof)
+    if blocks.is_balanced:
+        found = xp.where(blocks.robust & (found > 0), found, settings.level)
+    return objective.weighed(noise=xp.where(blocks.known, 1, found), gain=gain, dof=dof)
 
-    def excess(block: Objective) -> tuple[Array, tuple[()]]:
-        values, columns, _ = block.differentiate(params, repair=False)
-        weighted = block.weigh(values)
-        share = weighted.excess * inverse_sqrt(weighted.excess, weighted.excess > 0)
-        return cov_root.T @ jnp.where(fitted[:, None], columns * (weighted.factor * share), 0), ()
 
-    return cov_root @ inverse_factor(
-        jnp.eye(len(cov_root), dtype=cov_root.dtype) - objective.gram(excess)[0]
-    )
+def for_errors(objective: Whole) -> Whole:
+    """As it is weighed for the covariance, once it is `with_noise`."""
+    is_balanced = objective.options.blocks.is_balanced
+    return objective.weighed("errors", **{"level": objective.settings.noise} if is_balanced else {})
 
 
 def scaled_covariance(
-    objective: Objective,
-    algebra: Algebra,
-    params: Array,
-    sums: ResidualSums,
-    cov_root: Any,
-    fitted: Array,
-    dof: Array,
+    objective: Whole, algebra: Algebra, params: Array, tally: Tally, cov_root: Any, fitted: Array
 ) -> Array | None:
-    """The factor of the covariance of the `fitted` parameters, from `cov_root`, that of (JᵀJ)⁻¹."""
-    options, count = objective.options, objective.sizes.count
-    robust, gain = options.loss in losses.ROBUST, sums.gain(options.loss, count, dof)
-    if (
-        cov_root is not None
-        and isinstance(options.loss, Likelihood)
-        and not options.loss.is_expected
-    ):
-        cov_root = (
-            cov_root
-            if options.cov != "classical"
-            else _observed(objective, params, cov_root, fitted)
+    """The factor of the covariance of the `fitted` parameters, from `cov_root`, that of (JᵀJ)⁻¹.
+
+    The objective is `with_noise`.
+    """
+    if cov_root is None:
+        return None
+    options, blocks, settings = objective.options, objective.options.blocks, objective.settings
+    objective = for_errors(objective)
+    if blocks.robust.any():
+        cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
+    at = objective.split(params), objective.split(fitted.astype(params.dtype))
+    if not all(each.is_expected for each in blocks.noises):
+        cov_root = cov_root @ objective.inverse_factor(objective.each(_excess, *at, cov_root))
+    if options.is_sandwich:
+        count = objective.moments.count if options.cov == "HC1" else settings.dof
+        inflation = settings.gain * xp.where(
+            objective.moments.count > 0, noise(count, settings.dof), 1
         )
-    if cov_root is None or options.absolute_sigma:
-        return cov_root
-    if robust:
-        variance = (gain * noise(sums.scores, jnp.maximum(dof, 1))) ** 2
-        plain = algebra.evaluate(objective.with_loss(loss="squared", variance=variance), params)
-        cov_root = algebra.covariance(plain, fitted).cov_root
-    if options.cov == "classical":
-        return cov_root * (gain * noise(sums.scores, dof))
+        pooled = tally.scores / xp.maximum(settings.dof, 1)
+        pooled = pooled / settings.noise**2 if blocks.is_balanced else pooled
+        scores = objective.weighed(gain=inflation, noise=pooled).each(_scores, *at, cov_root)
+        return cov_root @ objective.meat(scores)
+    if blocks.is_balanced and len(blocks) == 1:
+        # Data that the fit passes through say nothing of their noise.
+        has_none = (settings.dof[0] <= LEAST_DOF) & (objective.moments.count[0] > 0)
+        return cov_root + xp.where(has_none, np.nan, xp.zeros_like(params[0]))
+    return cov_root if blocks.is_balanced or blocks.is_known else cov_root * settings.noise[0]
 
-    def scores(block: Objective) -> tuple[Array, tuple[()]]:
-        values, columns, _ = block.differentiate(params, repair=False)
-        weighted = block.weigh(values, columns)
-        columns = jnp.where(fitted[:, None], columns if robust else columns * weighted.factor, 0)
-        basis = cov_root.T @ columns
-        residuals = weighted.score if robust else weighted.residual
-        variance = sums.scores / jnp.maximum(dof, 1)
-        return basis * adjusted_for_leverage(residuals, basis.T, options.cov, variance), ()
 
-    inflation = noise(count if options.cov == "HC1" else dof, dof)
-    return cov_root @ objective.triangle(scores)[0] * (gain * inflation)
+def _excess(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> Array:
+    """In the factor's basis: the curvature that the steps assumed beyond the observed one."""
+
+    def rows(part: Objective) -> tuple[Array, tuple[()]]:
+        basis, weighted = part.basis(params, fitted, cov_root)
+        excess = jnp.asarray(weighted.excess, params.dtype)
+        return basis * (excess * inverse_sqrt(excess, excess > 0)), ()
+
+    return curve.gram(rows)[0]
+
+
+def _scores(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> Array:
+    """In that basis: a factor of the variance of the gradient, as the residuals show it.
+
+    The settings have each block's inflation as `gain`, and its pooled variance as `noise`.
+    """
+
+    def rows(part: Objective) -> tuple[Array, tuple[()]]:
+        basis, weighted = part.basis(params, fitted, cov_root)
+        gain, variance = (
+            part.blocks.along(part.data.block, a) for a in (part.settings.gain, part.settings.noise)
+        )
+        return basis * (
+            gain * adjusted_for_leverage(weighted.residual, basis.T, curve.options.cov, variance)
+        ), ()
+
+    root = curve.triangle(rows)[0]
+    if not curve.blocks.priors.count:
+        return root
+    # The variance of a prior is as it was stated.
+    return scaled_triangle(jnp.hstack([root, curve.prior_basis(params, fitted, cov_root)]))

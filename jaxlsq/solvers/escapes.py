@@ -6,20 +6,17 @@ no length, and is taken a little way off, so that the others' errors still allow
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
-
-import jax.numpy as jnp
-from jax import lax
+from typing import Any, NamedTuple
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import noise
-from jaxlsq.portable import select
+from jaxlsq.noise.base import Tally
+from jaxlsq.portable import flow, select, xp
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.conclusion import Solution, Verdict
-from jaxlsq.solvers.errors import ResidualSums
 from jaxlsq.solvers.factors import lengths, safe_inverse
 from jaxlsq.solvers.levenberg import Minimiser
-from jaxlsq.solvers.probes import probe
+from jaxlsq.solvers.probes import Findings, probe
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Role, Status
 
@@ -38,7 +35,7 @@ class Attempt(NamedTuple):
     local: Local
     solution: Solution
     verdict: Verdict
-    sums: ResidualSums
+    tally: Tally
 
 
 class _Round(NamedTuple):
@@ -62,39 +59,58 @@ def with_probes(
         found = attempt(last.state, last.solution.history, NUDGE * last.widths)
         minimiser, state, local, solution, verdict, _ = found
         suspects = verdict.suspects & ~is_last
-        better, is_better, widths = probe(minimiser, state, local, suspects, verdict.inert)
-        status = jnp.where(is_better, Status.MAX_STEPS, solution.status)
+        better, is_better, widths = _findings(found, suspects, is_last)
+        status = xp.where(is_better, Status.MAX_STEPS, solution.status)
 
         shrunk = local.norms * safe_inverse(state.peak)
         is_silent = suspects & (verdict.inert | (shrunk < NEAR_FOLD))
-        known = is_silent & (widths < jnp.inf) & (status == Status.CONVERGED)
+        known = is_silent & (widths < xp.inf) & (status == Status.CONVERGED)
         is_blind = (solution.roles == Role.UNDETERMINED) & ~known
         # What only shared in a fold's doubt is cleared with it, unless something else runs off.
-        doubts = is_blind & (is_blind & suspects & (widths == jnp.inf)).any()
+        doubts = is_blind & (is_blind & suspects & (widths == xp.inf)).any()
 
         # A stall may be only the want of patience, as at a corner. Or steps may keep overshooting
         # a fold, whose curvature they cannot see: that parameter is held while the others settle.
-        held = is_silent & (shrunk == jnp.min(jnp.where(is_silent, shrunk, jnp.inf)))
+        held = is_silent & (shrunk == xp.min(xp.where(is_silent, shrunk, xp.inf)))
         retries = (status == Status.STALLED) & (last.count < 1 + MOST_RETRIES * held.any())
-        retried = state.reopened()._replace(kinked=jnp.where(held, local.cost, 0))
+        retried = state.reopened()._replace(kinked=xp.where(held, local.cost, 0))
         anew = State.first(better)._replace(start=state.start, steps=state.steps + 1)
-        anew = anew._replace(peak=jnp.where(suspects, 0, state.peak))
+        anew = anew._replace(peak=xp.where(suspects, 0, state.peak))
         may_go_on = (last.count < MOST_ESCAPES) & (state.steps < minimiser.options.max_steps)
         goes_on = may_go_on & (is_better | retries)
-        settled = state._replace(verdict=jnp.where(known.any(), status, state.verdict))
+        settled = state._replace(verdict=xp.where(known.any(), status, state.verdict))
         return _Round(
             select(goes_on, select(is_better, anew, retried), settled),
             _with_widths(found._replace(solution=solution._replace(status=status)), last),
-            jnp.where(known, widths, 0),
+            xp.where(known, widths, 0),
             doubts & known.any(),
             goes_on | known.any(),
             last.count + 1,
         )
 
-    zeros = jnp.zeros_like(state.params)
-    first = _Round(state, blank, zeros, zeros > 0, jnp.array(True), jnp.zeros_like(state.steps))
-    end = lax.while_loop(lambda each: each.again, one_round, first)
+    zeros = xp.zeros_like(state.params)
+    first = _Round(state, blank, zeros, zeros > 0, xp.array(True), xp.zeros_like(state.steps))
+    end = flow.while_loop(lambda each: each.again, one_round, first)
     return end.solution, end.state
+
+
+def _findings(found: Attempt, suspects: Array, is_last: Array) -> Findings:
+    """Curves that were fitted separately have been probed, and are tried from other starts."""
+    minimiser, state, local, _, verdict, _ = found
+    if local.curves is None:
+        return probe(minimiser, state, local, suspects, verdict.inert)
+    algebra: Any = minimiser.algebra
+    better, is_better, widths = probe(
+        minimiser, state, local, suspects & ~algebra.passive, verdict.inert
+    )
+    variance = minimiser.yardsticks(state, local).variance
+    better, is_better = flow.cond(
+        is_better | is_last | (state.verdict > Status.STALLED),
+        lambda: (better, is_better),
+        lambda: algebra.second_try(local, variance),
+    )
+    own = xp.where(suspects & (local.curves.widths > 0), local.curves.widths, xp.inf)
+    return Findings(better, is_better, xp.where(algebra.passive, own, widths))
 
 
 def _with_widths(found: Attempt, last: _Round) -> Solution:
@@ -104,15 +120,19 @@ def _with_widths(found: Attempt, last: _Round) -> Solution:
         (last.widths > 0) & each for each in (~found.verdict.inert, found.verdict.inert)
     )
     # Each was moved alone, so two places of steps might still make up for each other.
-    steps &= jnp.sum(steps, dtype=params.dtype) == 1
+    objective, each = minimiser.objective, minimiser.objective.split(steps)
+    steps &= objective.join(each & (xp.sum(each, -1, params.dtype, keepdims=True) == 1), "all")
     pinned = (params <= minimiser.lower) | (params >= minimiser.upper)
-    roles = jnp.where(steps, jnp.where(pinned, Role.AT_BOUND, Role.FREE), solution.roles)
-    roles = jnp.where(last.doubts, Role.UNDETERMINED, roles).astype(params.dtype)
-    dof = jnp.maximum(solution.dof - steps.any(), 0)
+    roles = xp.where(steps, xp.where(pinned, Role.AT_BOUND, Role.FREE), solution.roles)
+    roles = xp.where(last.doubts, Role.UNDETERMINED, roles).astype(params.dtype)
+    dof = xp.maximum(solution.dof - xp.sum(steps, dtype=params.dtype), 0)
     if (cov_root := solution.cov_root) is not None:
+        if not (minimiser.options.absolute_sigma or minimiser.blocks.is_balanced):
+            cov_root = cov_root * noise(solution.dof, dof)
+        folds, steps, widths = map(objective.split, (folds, steps, last.widths))
         cov_root = (
-            cov_root if minimiser.options.absolute_sigma else cov_root * noise(solution.dof, dof)
+            cov_root * xp.where(folds, widths * safe_inverse(lengths(cov_root)), 1)[..., None]
         )
-        cov_root *= jnp.where(folds, last.widths * safe_inverse(lengths(cov_root)), 1)[:, None]
-        cov_root = jnp.where(jnp.eye(len(params), dtype=bool) & steps, last.widths, cov_root)
+        is_step = xp.eye(steps.shape[-1], dtype=bool) & steps[..., None]
+        cov_root = xp.where(is_step, widths[..., None], cov_root)
     return solution._replace(cov_root=cov_root, roles=roles, dof=dof)

@@ -1,15 +1,13 @@
 """Factorisations of small matrices, as array operations that every back end can take.
 
 A matrix is held by its columns: `columns[j]` is column j. So an upper triangle R is a lower
-triangle as an array.
+triangle as an array. `orthogonalize` also takes many matrices, along further axes at the end.
 """
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
-
 from jaxlsq.arrays import Array
+from jaxlsq.inference.covariance import RANK_EPSILONS
 from jaxlsq.portable import flow, xp
 
 SMALL = 32
@@ -26,18 +24,18 @@ def dot(a: Array, b: Array) -> Array:
 def safe_inverse(values: Array) -> Array:
     """1/values where they are positive, else zero, with a finite derivative in both cases."""
     positive = values > 0
-    return jnp.where(positive, 1 / jnp.where(positive, values, 1), 0)
+    return xp.where(positive, 1 / xp.where(positive, values, 1), 0)
 
 
 def inverse_sqrt(squares: Array, keep: Array) -> Array:
     """1/sqrt where `keep`, else zero, with a finite derivative in both cases."""
-    return jnp.where(keep, lax.rsqrt(jnp.where(keep, squares, 1)), 0)
+    return xp.where(keep, flow.rsqrt(xp.where(keep, squares, 1)), 0)
 
 
 def lengths(vectors: Array) -> Array:
     """`(...)` from `(..., n)`, scaled so that the squares neither overflow nor vanish."""
-    largest = lax.stop_gradient(jnp.max(abs(vectors), axis=-1))
-    squares = jnp.sum((vectors * safe_inverse(largest)[..., None]) ** 2, axis=-1)
+    largest = flow.stop_gradient(xp.max(abs(vectors), axis=-1))
+    squares = xp.sum((vectors * safe_inverse(largest)[..., None]) ** 2, axis=-1)
     return largest * squares * inverse_sqrt(squares, squares != 0)
 
 
@@ -48,10 +46,10 @@ def triangularize(columns: Array) -> Array:
     """
     count = len(columns)
     if count > SMALL:
-        r = jnp.linalg.qr(columns.T, mode="r").T
-        return jnp.pad(r, ((0, 0), (0, count - r.shape[1])))
+        r = xp.linalg.qr(columns.T, mode="r").T
+        return xp.pad(r, ((0, 0), (0, count - r.shape[1])))
     _, dots, kept = _gram_schmidt(columns, columns.shape[1], 0, count)
-    return jnp.tril(dots.T * inverse_sqrt(_diagonal(dots), kept))
+    return xp.tril(dots.T * inverse_sqrt(_diagonal(dots), kept))
 
 
 def _gram_schmidt(
@@ -62,29 +60,37 @@ def _gram_schmidt(
     Further rows are carried along. A column under `tolerance` times their length is dropped.
     Returns what is left `(k, ...)`, each pivot's products `(first, k)`, and which were kept.
     """
-    order = jnp.arange(len(work))
+    order = xp.arange(len(work))
 
-    def project_out(work: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
-        pivot = work[j]
-        dots = dot(work[:, :rows], pivot[:rows])
+    def project_out(work: Array, at: tuple[Array]) -> tuple[Array, tuple[Array, Array]]:
+        pivot = work[j := at[0]]
+        dots = (work[:, :rows] * pivot[:rows]).sum(axis=1)
         if rows < len(pivot):
-            keep = dots[j] > tolerance**2 * jnp.sum(pivot[rows:] ** 2)
+            keep = dots[j] > tolerance**2 * xp.sum(pivot[rows:] ** 2, axis=0)
         else:
             keep = dots[j] != 0
-        shares = jnp.where(keep & (order > j), dots * (1 / jnp.where(keep, dots[j], 1)), 0)
+        is_later = _over_matrices(order > j, dots)
+        shares = xp.where(keep & is_later, dots * (1 / xp.where(keep, dots[j], 1)), 0)
         return work - shares[:, None] * pivot, (dots, keep)
 
-    work, (dots, kept) = lax.scan(project_out, work, order[:first])
+    if not first:
+        return work, work[:0, :1].repeat(len(work), 1), work[:0, 0] > 0
+    work, (dots, kept) = flow.scan(project_out, work, (order[:first],))
     return work, dots, kept
 
 
+def _over_matrices(array: Array, like: Array) -> Array:
+    return array.reshape(array.shape + (1,) * (like.ndim - array.ndim))
+
+
 def _diagonal(matrix: Array) -> Array:
-    return jnp.sum(jnp.where(jnp.eye(len(matrix), matrix.shape[1], dtype=bool), matrix, 0), axis=1)
+    is_diagonal = _over_matrices(xp.eye(*matrix.shape[:2], dtype=bool), matrix)
+    return xp.sum(xp.where(is_diagonal, matrix, 0), axis=1)
 
 
 def scaled_triangle(columns: Array) -> Array:
     """As `triangularize`, for columns of any size."""
-    norms = lax.stop_gradient(lengths(columns))[:, None]
+    norms = flow.stop_gradient(lengths(columns))[:, None]
     return triangularize(columns * safe_inverse(norms)) * norms
 
 
@@ -106,10 +112,12 @@ def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) ->
 
     A column is dropped if |A w| <= tolerance |w| for its weights w.
     """
-    count, rows = columns.shape
-    work = jnp.concatenate([columns, jnp.eye(count, dtype=columns.dtype)], axis=1)
+    count, rows, *many = columns.shape
+    identity = _over_matrices(xp.eye(count, dtype=columns.dtype), columns)
+    work = xp.concatenate([columns, xp.broadcast_to(identity, (count, count, *many))], axis=1)
     work, dots, kept = _gram_schmidt(work, rows, tolerance, count if first is None else first)
-    return Basis(jnp.tril(work[:, rows:]), _diagonal(dots), kept, work[:, :rows])
+    weights = work[:, rows:] if many else xp.tril(work[:, rows:])
+    return Basis(weights, _diagonal(dots), kept, work[:, :rows])
 
 
 def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:
@@ -134,6 +142,11 @@ def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array
     return flow.scan(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
 
 
+def pivot_floor(squares: Array, free: Array) -> Array:
+    """A pivot of JᵀJ under this is the rounding of its column's square, or is not `free`."""
+    return xp.where(free, RANK_EPSILONS * float(xp.finfo(squares.dtype).eps) * squares, xp.inf)
+
+
 def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
     """Solve a positive definite system. An unknown whose pivot is under its `floor` stays zero."""
     size = len(matrix)
@@ -151,6 +164,33 @@ def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
 
 def inverse_factor(matrix: Array) -> Array:
     """F `(p, p)` with `F @ F.T` the inverse of a positive definite matrix; else not finite."""
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    inverses, columns = _eliminate(matrix, identity, jnp.zeros(len(matrix), matrix.dtype))
-    return jnp.tril(columns[:, len(matrix) :]).T * lax.rsqrt(inverses)
+    identity = xp.eye(len(matrix), dtype=matrix.dtype)
+    inverses, columns = _eliminate(matrix, identity, xp.zeros(len(matrix), matrix.dtype))
+    return xp.tril(columns[:, len(matrix) :]).T * flow.rsqrt(inverses)
+
+
+def semidefinite_root(matrices: Array, first: int | None = None) -> tuple[Array, Array]:
+    """Cholesky's L of each of `(..., p, p)`, or its `first` columns; and what those leave.
+
+    A column whose pivot is rounding, or negative, is zero.
+    """
+    size, columns, rest = matrices.shape[-1], [], matrices
+    floors = pivot_floor(xp.diagonal(matrices, axis1=-2, axis2=-1), True)
+    for j in range(size):
+        if first is not None and j >= first:
+            columns.append(xp.zeros_like(floors))
+            continue
+        pivot = rest[..., j, j : j + 1]
+        column = rest[..., j, :] * inverse_sqrt(pivot, ~(pivot <= abs(floors[..., j : j + 1])))
+        columns.append(column := xp.where(xp.arange(size) >= j, column, 0))
+        rest = rest - column[..., None] * column[..., None, :]
+    return xp.stack(columns, axis=-1), rest
+
+
+def inverse_of_lower(matrices: Array) -> Array:
+    """Of each triangle of `(..., p, p)`; not finite if it is singular."""
+    identity, rows = xp.eye(matrices.shape[-1], dtype=matrices.dtype), []  # type: ignore[var-annotated]
+    for j in range(len(identity)):
+        known = sum(matrices[..., j, i : i + 1] * row for i, row in enumerate(rows))
+        rows.append((identity[j] - known) / matrices[..., j, j : j + 1])
+    return xp.stack(rows, axis=-2)

@@ -1,40 +1,52 @@
 """The derivative of a solution with respect to the data, from its optimality condition.
 
 At a minimum the gradient g(θ, d) vanishes in every parameter that no bound holds, whatever the data
-d. So H dθ = -(∂g/∂d) dd, where H is the full Hessian: no step of the solver is differentiated. An
-estimated scale s of a robust loss adds one equation, s = m(θ, d).
+d. So H dθ = -(∂g/∂d) dd, where H is the full Hessian: no step of the solver is differentiated. Each
+scale or level s that is estimated adds one equation, s = m(θ, s, d).
 
 A failed fit has no such condition. Its derivative is NaN, by a product that a zero cancels, and its
 tangents are cut off at their source, so that nothing of it reaches an input that others share.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Data, Structure
-from jaxlsq.solvers.algebra import Orthogonal
-from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.errors import ResidualSums, scaled_covariance
+from jaxlsq.solvers.algebra import Algebra
+from jaxlsq.solvers.conclusion import Solution, reported, whole_cost
+from jaxlsq.solvers.errors import scaled_covariance, with_noise
 from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, safe_inverse, solve_positive
-from jaxlsq.solvers.iterative import Iterative, solve_hessian
-from jaxlsq.solvers.objective import Objective, Spread
+from jaxlsq.solvers.iterative import solve_hessian
+from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.settling import estimated
+from jaxlsq.solvers.whole import VarianceFloor, Whole
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_plain
 from jaxlsq.tracing.guarded import product
 
 
 class Sensitivity:
-    """Tangents of one fit's `solution`; `tangents` has None or an array for each leaf of `data`."""
+    """Tangents of one fit's `solution`; `tangents` has None or an array for each leaf of `data`.
+
+    `stated(data)` gives the fit's objective, with the solution's settings, and its algebra.
+    """
 
     def __init__(
-        self, form: Structure, data: Data, tangents: list[Array | None], solution: Solution
+        self,
+        form: Structure,
+        stated: Callable[[Data], tuple[Whole, Algebra]],
+        data: Data,
+        tangents: list[Array | None],
+        solution: Solution,
     ) -> None:
-        self.form, self.mode = form, derivative_mode(form.program)
+        self.form, self.stated, self.mode = form, stated, derivative_mode(form.program)
         if self.mode == "differences":
             raise TypeError(
                 "A fit of a black box cannot be differentiated: that needs exact second "
@@ -48,23 +60,26 @@ class Sensitivity:
         self.tangents = [jnp.where(self.good, tangent, 0) for tangent in given.values()]
         failed = jnp.where(self.good, 0, jnp.nan).astype(solution.params.dtype)
         self.poison = product(sum(tangent.sum() for tangent in given.values()), failed)
+        blocks = form.options.blocks
+        self.estimates = ["scale"] * bool(blocks.rescaled.any()) + ["level"] * blocks.is_balanced
+        """The settings that depend on the fit. They move by shares of their values."""
+        self.still = jnp.zeros(len(self.estimates) * len(blocks), solution.params.dtype)
 
-    def _objective(self, scale: Array, primals: list[Array]) -> Objective:
+    def _stated(self, growth: Array, primals: list[Array]) -> tuple[Whole, Algebra]:
         leaves = dict(enumerate(self.leaves)) | dict(zip(self.moving, primals, strict=True))
-        objective = Objective(self.form, jax.tree.unflatten(self.tree, leaves.values()))
-        return objective.with_loss(scale=scale) if self.form.options.estimate_scale else objective
+        objective, algebra = self.stated(jax.tree.unflatten(self.tree, leaves.values()))
+        each = zip(self.estimates, growth.reshape(-1, len(self.form.options.blocks)), strict=True)
+        grown = {k: lax.stop_gradient(getattr(objective.settings, k)) * (1 + by) for k, by in each}
+        return objective.weighed("derivative", **grown), algebra
 
-    def _push(self, function: Callable[[Objective, Array], Array], **tangents: Any) -> Array:
-        """The tangent `(k,)` of `function(objective, params)` along `params`, `scale`, `data`."""
-        point = {
-            "params": self.solution.params,
-            "scale": self.solution.loss_scale,
-            "data": self.primals,
-        }
+    def _push(self, function: Callable[[Whole, Algebra, Array], Array], **tangents: Any) -> Array:
+        """The tangent `(k,)` of `function(objective, algebra, params)` along `tangents`."""
+        point = {"params": self.solution.params, "growth": self.still, "data": self.primals}
+        tangents = {k: v for k, v in tangents.items() if k != "growth" or self.estimates}
 
         def evaluate(moved: dict[str, Any]) -> Array:
             at = point | moved
-            return function(self._objective(at["scale"], at["data"]), at["params"])
+            return function(*self._stated(at["growth"], at["data"]), at["params"])
 
         moved = {name: point[name] for name in tangents}
         if self.mode == "forward" and allows(self.form.program, "reverse"):
@@ -79,38 +94,36 @@ class Sensitivity:
 
     def _inverse_hessian(self) -> Callable[[Array], Array]:
         """v ↦ H⁻¹ v over the parameters that are free to move, and zero in the others."""
-        solution = self.solution
+        solution, (objective, algebra) = self.solution, self._stated(self.still, self.primals)
 
         def hessian(direction: Array) -> Array:
             return self._push(_gradient, params=direction)
 
         if solution.basis is None:
-            objective = self._objective(solution.loss_scale, self.primals)
-            norms = Iterative(objective).evaluate(objective, solution.params).norms
-            scale = lax.stop_gradient(
-                jnp.where(solution.roles == Role.FREE, safe_inverse(norms), 0)
-            )
+            norms = lax.stop_gradient(algebra.evaluate(objective, solution.params).norms)
+            scale = jnp.where(solution.roles == Role.FREE, safe_inverse(norms), 0)
             return lambda v: scale * solve_hessian(lambda u: scale * hessian(scale * u), scale * v)
 
         # In this basis JᵀJ is the identity, so H is well conditioned; null vectors are left out.
-        basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0)).T
-        identity = jnp.eye(len(basis), dtype=basis.dtype)
+        basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0))
+        if basis.ndim > 2:
+            times = partial(objective.from_basis, basis)
+            transposed = jax.linear_transpose(times, solution.params)
+            return lambda v: times(
+                solve_hessian(lambda u: transposed(hessian(times(u)))[0], transposed(v)[0])
+            )
+        basis = basis.T
         is_small = len(basis) <= UNROLLED and is_plain(self.form.program)
         images = jnp.stack([*map(hessian, basis)]) if is_small else jax.vmap(hessian)(basis)
-        images = jnp.where(self.good, images, 0)
-        matrix = dot(basis[:, None], images) + identity * ~basis.any(axis=1)
-        if len(basis) > SMALL:
-            inverse = jnp.linalg.inv(matrix)
-        else:
-            floor = jnp.full(len(basis), -jnp.inf, basis.dtype)
-            inverse = jax.vmap(lambda unit: solve_positive(matrix, unit, floor))(identity)
+        matrix = dot(basis[:, None], jnp.where(self.good, images, 0))
+        inverse = _inverse(matrix + jnp.eye(len(basis), dtype=basis.dtype) * ~basis.any(axis=1))
         return lambda v: dot(basis.T, dot(inverse, dot(basis, jnp.where(self.good, v, 0))))
 
     def of_minimum(self) -> tuple[Array, Array]:
-        """The tangents of the parameters `(p,)` and of the loss's scale."""
+        """The tangents of the parameters `(p,)`, and the growth of the estimated settings."""
         solution, solve = self.solution, self._inverse_hessian()
 
-        def limits(objective: Objective, params: Array) -> Array:
+        def limits(objective: Whole, _: Algebra, params: Array) -> Array:
             limit = jnp.where(params <= objective.lower, objective.lower, objective.upper)
             return jnp.where(
                 (solution.roles == Role.AT_BOUND) | (solution.roles == Role.FIXED), limit, 0
@@ -123,39 +136,69 @@ class Sensitivity:
             params = held - solve(self._push(_gradient, params=held, data=self.tangents))
         else:
             params = -solve(self._push(_gradient, data=self.tangents))
-        scale = jnp.zeros_like(solution.loss_scale)
-        if self.form.options.estimate_scale:
-            per_scale = -solve(self._push(_gradient, scale=scale + 1))
-            feedback = jnp.where(self.good, self._push(_scale, params=per_scale)[0], 0)
-            direct = self._push(_scale, params=params, data=self.tangents)[0]
-            scale = jnp.where(self.good, direct, 0) / (1 - feedback)
-            params += per_scale * scale
-        return params + self.poison, scale
+        if not self.estimates:
+            return params + self.poison, self.still
 
-    def of_statistics(self, params: Array, scale: Array) -> tuple[Array, Array, Array | None]:
-        """The tangents of sse, cost and the covariance's factor, given those of the minimum."""
-        solution, algebra = self.solution, Orthogonal(repair=False)
-        fitted = solution.roles != Role.FIXED
+        def estimates(objective: Whole, algebra: Algebra, params: Array) -> Array:
+            found = estimated(objective, algebra, params, None)
+            return jnp.log(jnp.concatenate([getattr(found, name) for name in self.estimates]))
 
-        def statistics(objective: Objective, params: Array) -> Array:
-            cost = objective.with_prior(objective.cost(params), params)
-            cov_root, dof = None, jnp.maximum(solution.dof, 1)
-            sums = ResidualSums.at(objective, params, cost)
+        def response(growth: Array) -> tuple[Array, Array]:
+            moved = -solve(self._push(_gradient, growth=growth))
+            return moved, self._push(estimates, params=moved, growth=growth)
+
+        # A setting that is given, or that of a known noise, follows nothing.
+        blocks, identity = self.form.options.blocks, jnp.eye(len(self.still), dtype=params.dtype)
+        follows = {"scale": blocks.rescaled, "level": ~blocks.known}
+        follows = self.good & jnp.concatenate([follows[name] for name in self.estimates])
+        moves, feedback = jax.vmap(response)(identity)
+        matrix = identity - jnp.where(follows & follows[:, None], feedback, 0)
+        direct = jnp.where(follows, self._push(estimates, params=params, data=self.tangents), 0)
+        growth = dot(_inverse(matrix @ matrix.T), dot(matrix, direct))
+        return params + dot(moves.T, growth) + self.poison, growth
+
+    def of_statistics(self, params: Array, growth: Array) -> dict[str, Array]:
+        """The tangents of the solution's other fields, given those of the minimum."""
+        solution, fitted = self.solution, self.solution.roles != Role.FIXED
+        names = ["sse", "cost", "settings", *["cov_root"] * (solution.cov_root is not None)]
+
+        def statistics(objective: Whole, algebra: Algebra, params: Array) -> Array:
+            objective, cov_root = objective.weighed("levels"), None
+            if objective.options.blocks.is_balanced:
+                objective = objective.weighed(dof=estimated(objective, algebra, params, None).dof)
+            each, penalty = objective.each(_misfits, objective.split(params))
+            sse, cost = reported(objective, each, whole_cost(objective, each, penalty))
+            objective = with_noise(
+                objective, tally := objective.summed(each), jnp.maximum(solution.dof, 1)
+            )
             if solution.cov_root is not None:
                 known = lax.stop_gradient(jnp.where(self.good, solution.cov_root, 0))
-                objective = objective.with_loss(spread=Spread(known, 0.0))
+                objective = objective.weighed(floor=VarianceFloor(known, jnp.zeros_like(params[0])))
                 cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
-            cov_root, sse = (
-                scaled_covariance(objective, algebra, params, sums, cov_root, fitted, dof),
-                sums.sse,
-            )
-            return jnp.hstack([sse, cost] if cov_root is None else [sse, cost, cov_root.ravel()])
+                cov_root = scaled_covariance(objective, algebra, params, tally, cov_root, fitted)
+            found = sse, cost, objective.packed(), cov_root
+            return jnp.concatenate([array.ravel() for array in found if array is not None])
 
-        params, scale = (jnp.where(self.good, tangent, 0) for tangent in (params, scale))
-        flat = self._push(statistics, params=params, scale=scale, data=self.tangents)
-        flat = jnp.where(self.good, flat, 0) + self.poison
-        cov_root = None if solution.cov_root is None else flat[2:].reshape(solution.cov_root.shape)
-        return flat[0], flat[1], cov_root
+        params, growth = (jnp.where(self.good, tangent, 0) for tangent in (params, growth))
+        flat = self._push(statistics, params=params, growth=growth, data=self.tangents)
+        like = [getattr(solution, name) for name in names]
+        parts = jnp.split(
+            jnp.where(self.good, flat, 0) + self.poison, np.cumsum([a.size for a in like])
+        )
+        return {k: part.reshape(a.shape) for k, part, a in zip(names, parts, like, strict=False)}
+
+
+def _misfits(curve: Objective, params: Array) -> tuple[Any, Array]:
+    return curve.own_tally(params), curve.penalty(params)
+
+
+def _inverse(matrix: Array) -> Array:
+    """Of a symmetric one."""
+    if len(matrix) > SMALL:
+        return jnp.linalg.inv(matrix)
+    floor = jnp.full(len(matrix), -jnp.inf, matrix.dtype)
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jax.vmap(lambda unit: solve_positive(matrix, unit, floor))(identity)
 
 
 def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:
@@ -168,16 +211,8 @@ def _by_rows(function: Callable[[Any], Array], point: Any) -> Any:
         ) from error
 
 
-def _gradient(objective: Objective, params: Array) -> Array:
-    return with_prior_gradient(objective, *objective.cost_and_gradient(params), params)
-
-
-def with_prior_gradient(objective: Any, cost: Array, gradient: Array, params: Array) -> Array:
-    """The data's `gradient`, of one fit or each curve of a global one, with the priors' added."""
-    if not objective.options.priors:
-        return gradient
-    (_, ours, theirs), columns = objective.balance(cost, params)
-    return ours * gradient + theirs * dot(columns[..., :-1, :], columns[..., -1:, :])
+def _gradient(objective: Whole, _: Algebra, params: Array) -> Array:
+    return objective.cost_and_gradient(params)[1]
 
 
 def implicit_solution(
@@ -189,7 +224,3 @@ def implicit_solution(
     out so that it can reuse the fit's factor and keep a failed fit from spoiling others.
     """
     return lax.custom_root(equations, solution, lambda _, found: found, solve)
-
-
-def _scale(objective: Objective, params: Array) -> Array:
-    return objective.estimated_scale(params)[None]

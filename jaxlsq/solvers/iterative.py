@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.solvers.algebra import Covariance, Local
+from jaxlsq.solvers.algebra import Algebra, Covariance, Local
 from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.objective import Objective
 
@@ -19,6 +19,8 @@ MOST_ITERATIONS = 500
 DAMPED_ACCURACY = 1e-3
 UNDAMPED_ACCURACY = 1e-6
 """How far the gradient of the linear problem must fall. The undamped step decides convergence."""
+TRACE_ACCURACY = 1e-5
+"""That for a leverage, whose error is the square of this."""
 
 
 class _Descent(NamedTuple):
@@ -57,10 +59,10 @@ def solve_hessian(hessian: Callable[[Array], Array], rhs: Array) -> Array:
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
-class Iterative:
+class Iterative(Algebra):
     """Holds only the point, and linearises the model there when it needs a product."""
 
-    decides_rank, exact = True, False
+    exact = False
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
@@ -69,13 +71,16 @@ class Iterative:
         zeros = jnp.zeros_like(params)
         return Local(zeros[0], zeros, zeros, params)
 
-    def _products(self, params: Array) -> tuple[Callable, Callable]:
-        """v ↦ J v and u ↦ Jᵀ u."""
-        objective = self.objective
+    def _products(self, params: Array, objective: Any = None) -> tuple[Callable, Callable]:
+        """v ↦ J v and u ↦ Jᵀ u, where J has the rows of the priors after those of the points."""
+        objective = objective or self.objective
         factor = objective.weigh(objective.predict(params)).factor
 
         def model(params: Array) -> Array:
-            return objective.whiten(objective.predict(params)) * factor
+            rows = objective.whiten(objective.predict(params)) * factor
+            if not objective.blocks.priors:
+                return rows
+            return jnp.concatenate([rows, objective.prior_residuals(params)])
 
         values, pull = jax.vjp(model, params)
         if objective.mode == "forward":
@@ -86,10 +91,10 @@ class Iterative:
 
     def evaluate(self, objective: Objective, params: Array) -> Local:
         cost, gradient = objective.cost_and_gradient(params)
-        transpose = self._products(params)[1]
+        transpose, rows = self._products(params, objective)[1], _rows(objective)
 
         def probe(i: Array, squares: Array) -> Array:
-            noise = jax.random.normal(jax.random.key(i), objective.data.y.shape, params.dtype)
+            noise = jax.random.normal(jax.random.key(i), (rows,), params.dtype)
             return squares + transpose(noise) ** 2
 
         squares = lax.fori_loop(0, PROBES, probe, jnp.zeros_like(params))
@@ -121,9 +126,42 @@ class Iterative:
         is_blind = (free & (scale == 0) & (gradient != 0)).any()
         return jnp.where(is_solved & ~is_blind, found @ rhs, jnp.inf)
 
+    def leverages(self, objective: Any, params: Array, local: Local, fitted: Array) -> Array:
+        """By Hutchinson's estimate of a trace; but exactly for a few priors."""
+        blocks, params = objective.blocks, lax.stop_gradient(params)
+        times, transpose = self._products(params, objective)
+        scale, rows = jnp.where(fitted, safe_inverse(local.norms), 0), _rows(objective)
+        points, count = len(objective.data.y), blocks.priors.count
+
+        def quadratic(probe: Array) -> Array:
+            def normal(direction: Array) -> Array:
+                return lax.stop_gradient(scale * transpose(times(scale * direction)))
+
+            side = lax.stop_gradient(scale * transpose(probe))
+            return side @ conjugate_gradients(normal, side, TRACE_ACCURACY, MOST_ITERATIONS)
+
+        def trace(is_in: Array) -> Array:
+            signs = jax.random.rademacher(jax.random.key(0), (PROBES, rows), params.dtype)
+            return lax.map(quadratic, signs * is_in).mean()
+
+        left = jnp.sum(fitted, dtype=params.dtype)
+        if count > PROBES:
+            left -= trace(jnp.arange(rows) >= points)
+        elif count:
+            left -= lax.map(quadratic, jnp.eye(count, rows, points, params.dtype)).sum()
+        if len(blocks) == 1:
+            return left[None]
+        number = jnp.pad(objective.data.block, (0, rows - points), constant_values=-1)
+        shares = lax.map(lambda block: trace(number == block), jnp.arange(len(blocks)))
+        return left * shares / shares.sum()
+
     def image(self, local: Local, step: Array) -> Array:
         return jnp.sum(self._products(local.matrix)[0](step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         """There is none, and only a parameter with no effect at all is found undetermined."""
         return Covariance(None, jnp.zeros_like(free), jnp.sum(free, dtype=local.cost.dtype))
+
+
+def _rows(objective: Objective) -> int:
+    return len(objective.data.y) + objective.blocks.priors.count + objective.blocks.priors.walls

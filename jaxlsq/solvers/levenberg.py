@@ -24,11 +24,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference.counts import SOFT_GIVE
+from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.portable import flow, select, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State, record
+from jaxlsq.solvers.whole import is_free
 from jaxlsq.status import Status
 
 # Tuned on the NIST problems, the hard set and the real screens; see docs/method.md.
@@ -40,7 +41,7 @@ TIMID_GAIN, MOST_STRETCH = 1.5, 10
 """From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
 """A trial is refused if a column shrinks to this share, beyond the shrinking of the residuals."""
-WOKEN_POWER, FLUNG = -0.4, 100
+REVIVAL_POWER, OVERSHOOT = -0.4, 100
 """A column was only rounding if a step lengthens it by eps to this power, and if at that length the
 parameter's move is so many times the misfit."""
 FADE, LIGHT_DAMPING = 0.5, 0.1
@@ -86,7 +87,7 @@ class _Turn(NamedTuple):
     state: State
     local: Local
     """The model about `state.params`."""
-    sticks: Yardsticks
+    yardsticks: Yardsticks
     """Those of `local`."""
     trial: Array
     predicted: Array
@@ -107,11 +108,11 @@ class Minimiser:
         self.objective, self.algebra = objective, algebra
         self.tolerance, self.hands_over = tolerance, hands_over
         self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
-        self.count, self.magnitude = objective.sizes
+        self.blocks, (self.count, self.magnitude) = self.options.blocks, objective.sizes
         self.eps = float(xp.finfo(self.magnitude.dtype).eps)
         self.spare = (
             self.count
-            + self.options.priors
+            + self.options.blocks.priors.count
             - xp.sum(self.lower < self.upper, dtype=self.count.dtype)
         )
 
@@ -129,22 +130,21 @@ class Minimiser:
         noise, cost = self.eps * size, abs(local.cost)
         cost_rounding = 4 * noise * xp.sqrt(cost) + 16 * self.eps * cost
         variance = local.cost * (1 / xp.maximum(self.spare, 1))
-        if self.options.loss == "poisson":
+        if not self.blocks.has_misfit:
+            # A likelihood's cost has an arbitrary zero, and its terms may cancel.
+            variance = 1 + 0 * cost
+            cost_rounding = 16 * self.eps * cost + self.eps**0.6 * self.count
+        elif self.blocks.is_balanced:
+            variance = 1 + 0 * cost
+        elif self.blocks.is_scored:
             # Counts have no more, however ill the model fits them.
             variance = xp.minimum(abs(variance), 1)
-        elif self.options.is_scored:
-            # A likelihood's cost has an arbitrary zero, and its terms may cancel.
-            variance, cost_rounding = (
-                1 + 0 * cost,
-                16 * self.eps * cost + self.eps**0.6 * self.count,
-            )
+        if self.algebra.slack:
+            cost_rounding = cost_rounding + self.algebra.slack * variance
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
 
     def is_free(self, params: Array, local: Local) -> Array:
-        """The parameters that the cost depends on and that no bound holds back."""
-        held = (params <= self.lower) & (local.gradient >= 0)
-        held |= (params >= self.upper) & (local.gradient <= 0)
-        return ~held & (local.norms > 0)
+        return is_free(params, local, self.lower, self.upper)
 
     def run(
         self,
@@ -162,7 +162,11 @@ class Minimiser:
             return turn.fresh | (state.verdict == RUNNING if proceed is None else proceed(state))
 
         def advance(turn: _Turn) -> _Turn:
-            found = self.algebra.evaluate(self.objective, turn.trial)
+            found = self.algebra.at_trial(self.objective, turn.trial)
+            if found.curves is not None:
+                trial = found.curves.params
+                state = turn.state._replace(params=xp.where(turn.fresh, trial, turn.state.params))
+                turn = turn._replace(state=state, trial=trial)
             return self._propose(self._record(self._judge(turn, found)), found)
 
         too_few = (state.verdict == RUNNING) & self.has_too_few
@@ -175,25 +179,30 @@ class Minimiser:
 
     def _judge(self, turn: _Turn, found: Local) -> _Turn:
         """Accept the trial, refuse it, or give it a second chance; then adapt the damping."""
-        state, local, sticks, predicted = turn.state, turn.local, turn.sticks, turn.predicted
+        state, local, yardsticks, predicted = (
+            turn.state,
+            turn.local,
+            turn.yardsticks,
+            turn.predicted,
+        )
         move = turn.trial - state.params
 
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
         gain = local.cost - found.cost
-        unranked = (predicted <= sticks.cost_rounding) & (abs(gain) <= sticks.cost_rounding)
+        unranked = (predicted <= yardsticks.cost_rounding) & (abs(gain) <= yardsticks.cost_rounding)
         gain = xp.where(unranked, -dot(local.gradient + found.gradient, move), gain)
         finite = xp.isfinite(found.cost + found.norms.sum())
         valid = finite & (predicted > 0)
         if self.algebra.exact:
             shrinking = xp.sqrt(xp.minimum(abs(found.cost / local.cost), 1))
-            collapsed = (found.norms < COLLAPSE * shrinking * local.norms).any()
-            if self.options.loss == "poisson" and self.objective.give is not None:
+            collapsed = self._stepped(found.norms < COLLAPSE * shrinking * local.norms).any()
+            if self.blocks.has_wall:
                 # A firm wall makes the columns far longer on its one side than on its other.
-                collapsed &= self.objective.give >= SOFT_GIVE
+                collapsed &= self.objective.settings.compliance[0] >= SOFT_WALL
             on_bound = (turn.trial <= self.lower) | (turn.trial >= self.upper)
-            valid &= (on_bound & (move != 0)).any() | ~collapsed
-        flung = self._is_flung(local, found, move) & valid & (gain > 0)
-        valid &= ~flung.any()
+            valid &= self._stepped(on_bound & (move != 0)).any() | ~collapsed
+        overshot = self._stepped(self._has_overshot(local, found, move)) & valid & (gain > 0)
+        valid &= ~overshot.any()
         rho = xp.where(valid, gain / predicted, -1)
 
         judged, correcting = ~turn.fresh, turn.correcting
@@ -209,15 +218,15 @@ class Minimiser:
 
         damping, growth = self._adapt(state, rho, accepted)
         # A stretched step says nothing of the damping.
-        adapts = judged & (state.stretch == 1) if self.options.is_scored else judged
+        adapts = judged & (state.stretch == 1) if self.blocks.is_scored else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
-        quiet = ~(predicted > self._least_progress(state, sticks))
+        quiet = ~(predicted > self._least_progress(state, yardsticks))
         fade = xp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
         taken = accepted | turn.fresh
         norms = xp.where(finite & taken, found.norms, 0)
         state = state._replace(
             params=xp.where(accepted, turn.trial, state.params),
-            scale=xp.maximum(fade * state.scale, xp.where(flung, found.norms, norms)),
+            scale=xp.maximum(fade * state.scale, xp.where(overshot, found.norms, norms)),
             peak=xp.maximum(state.peak, norms),
             kinked=self._find_kink(turn, found, judged & ~accepted & quiet & finite),
             damping=xp.where(adapts, damping, state.damping),
@@ -231,29 +240,35 @@ class Minimiser:
         return turn._replace(
             state=state,
             local=local,
-            sticks=self.yardsticks(state, local),
+            yardsticks=self.yardsticks(state, local),
             correcting=correcting,
             fresh=xp.array(False),
         )
 
-    def _is_flung(self, local: Local, found: Local, move: Array) -> Array:
+    def _stepped(self, flags: Array) -> Array:
+        """Those of the parameters that steps move."""
+        return flags if self.algebra.passive is None else flags & ~self.algebra.passive
+
+    def _has_overshot(self, local: Local, found: Local, move: Array) -> Array:
         """`(p,)`: which parameters followed a column that was nothing but rounding."""
-        woken = found.norms > self.eps**WOKEN_POWER * local.norms
+        revived = found.norms > self.eps**REVIVAL_POWER * local.norms
         return (
-            woken
-            & ((found.norms * move) ** 2 > FLUNG**2 * abs(local.cost))
+            revived
+            & ((found.norms * move) ** 2 > OVERSHOOT**2 * abs(local.cost))
             & ~self.objective.linear
         )
 
     @property
     def _has_corrector(self) -> bool:
         linear = self.objective.linear
-        return bool(linear.any() and not linear.all()) and self.options.method == "lm"
+        return (
+            bool(self._stepped(linear).any() and not linear.all()) and self.options.method == "lm"
+        )
 
     def _is_out_of_scale(self, state: State, local: Local) -> Array:
         """Whether the fit is at a start whose linear parameters are far too small for the data.
 
-        They are then solved for first. Else the others would be flung about to make up for them.
+        They are then solved for first. Else the others would be overshot about to make up for them.
         """
         size = xp.sum(xp.where(self.objective.linear, local.norms * abs(state.params), 0))
         # Below rounding the model is not small but flat, and scaling it up would fit one point.
@@ -276,7 +291,7 @@ class Minimiser:
 
         A step that gains ρ times its prediction has met only 2 - ρ of the curvature assumed.
         """
-        if not self.options.is_scored:
+        if not self.blocks.is_scored:
             return state.stretch
         is_short = (rho > TIMID_GAIN) & (state.stretch == 1) & (state.damping < LIGHT_DAMPING)
         stretch = xp.where(is_short, 1 / xp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
@@ -285,8 +300,10 @@ class Minimiser:
     def _is_hopeless(self, state: State) -> Array:
         return (state.steps > HOPELESS) & self.options.gives_up
 
-    def _least_progress(self, state: State, sticks: Yardsticks) -> Array:
-        return sticks.negligible + xp.where(self._is_hopeless(state), CRAWL * sticks.variance, 0)
+    def _least_progress(self, state: State, yardsticks: Yardsticks) -> Array:
+        return yardsticks.negligible + xp.where(
+            self._is_hopeless(state), CRAWL * yardsticks.variance, 0
+        )
 
     def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
         """Hold a parameter if its slope alone jumps from downhill to uphill, as at a corner."""
@@ -317,7 +334,7 @@ class Minimiser:
         bends = ~only_linear & (self.options.method == "lm")
         ridge = xp.where(bends, xp.sqrt(state.damping) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
-        stretch = xp.where(only_linear, 1, state.stretch) if self.options.is_scored else 1
+        stretch = xp.where(only_linear, 1, state.stretch) if self.blocks.is_scored else 1
         length *= stretch
 
         full = self.algebra.step(local, ridge, free, None)
@@ -327,7 +344,7 @@ class Minimiser:
 
         # One more solve serves whichever the fit needs: the undamped step, which cannot gain
         # less than the damped one, or a step along the bound. A fit that needs both takes turns.
-        near = ~only_linear & ~(-dot(local.gradient, full) > turn.sticks.negligible)
+        near = ~only_linear & ~(-dot(local.gradient, full) > turn.yardsticks.negligible)
         probing = near & (~crossed.any() | (state.steps == 2 * xp.floor(state.steps / 2)))
         stopped = crossed & ~probing
 
@@ -340,25 +357,30 @@ class Minimiser:
         trial = xp.where(stopped.any() & ~stopped, along, trial)
         undamped_gain = xp.where(probing, abs(dot(local.gradient, second)), xp.inf)
 
-        state = self._stop(state, turn.local, undamped_gain, turn.sticks)
+        state = self._stop(state, turn.local, undamped_gain, turn.yardsticks)
         trial = xp.where(xp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
         predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch
         predicted = xp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
 
-    def _stop(self, state: State, local: Local, undamped_gain: Array, sticks: Yardsticks) -> State:
+    def _stop(
+        self, state: State, local: Local, undamped_gain: Array, yardsticks: Yardsticks
+    ) -> State:
         """Give the fit its verdict, if it has ended."""
         cost = local.cost
         # Under slow convergence the minimum is many steps away, not one.
         tolerance = self.tolerance * xp.where(state.steps < SLOW / 2, 1, SLOW_TIGHTENING)
-        converged = sticks.is_converged(undamped_gain, tolerance)
-        progress = state.mark_cost - cost > self._least_progress(state, sticks)
+        converged = yardsticks.is_converged(undamped_gain, tolerance)
+        progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
         progress |= undamped_gain < state.mark_gain / 2
         if self.algebra.decides_rank:
             # The corner may have moved while the other parameters settled.
             ending = converged | (state.idle >= PATIENCE)
-            moved = state.kinked - cost > CORNER_MOVED * sticks.negligible + sticks.cost_rounding
+            moved = (
+                state.kinked - cost
+                > CORNER_MOVED * yardsticks.negligible + yardsticks.cost_rounding
+            )
             released = ending & moved & (state.kinked != 0)
             converged &= ~released.any()
             progress |= released.any()
@@ -366,7 +388,7 @@ class Minimiser:
             state = state._replace(kinked=xp.where(released, 0, state.kinked))
         idle = xp.where(progress, 0, state.idle)
         verdict = xp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, state.verdict)
-        crawling = self._is_hopeless(state) & (undamped_gain > sticks.negligible)
+        crawling = self._is_hopeless(state) & (undamped_gain > yardsticks.negligible)
         if self.algebra.decides_rank:
             # The gain that a faded column predicts is no sign of a way down.
             crawling &= ~(local.norms < FADED * state.peak).any()

@@ -1,85 +1,36 @@
-"""The residuals of one fit and their Jacobian, with weights, gaps and the loss applied."""
+"""The residuals of one fit and their Jacobian, with weights, gaps, noise and priors applied."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array
-from jaxlsq.inference import counts, losses, priors
-from jaxlsq.inference.likelihoods import Likelihood
-from jaxlsq.problem.options import Options
+from jaxlsq.arrays import Array, with_columns
+from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.problem.problem import Data, Structure
+from jaxlsq.solvers import factors
 from jaxlsq.solvers.differences import difference_columns
 from jaxlsq.solvers.factors import SMALL, dot, scaled_triangle
+from jaxlsq.solvers.whole import Moments, Weighing, Whole
 from jaxlsq.tracing import analysis
+from jaxlsq.tracing.composing import flat_real
+
+RIGID_POWER = 0.2
+"""For a derivative, a wall that a value rests on is narrower by eps to this."""
 
 
-class Weighted(NamedTuple):
-    """The least-squares problem that stands for the loss at one point."""
-
-    residual: Array
-    """`(n,)`."""
-    factor: Array
-    """`(n,)`: what the loss multiplies each weighted residual and its derivatives by."""
-    terms: Array
-    """`(n,)`: what sums to the cost."""
-    excess: Array = 0.0
-    """`(n,)`: the share of the squared factor that a step needs, but that is no information."""
-
-    @property
-    def cost(self) -> Array:
-        return jnp.sum(self.terms)
-
-    @property
-    def score(self) -> Array:
-        """`(n,)`: half the derivative of the cost by each weighted value of the model."""
-        return self.residual * self.factor
-
-
-class Sizes(NamedTuple):
-    count: Array
-    """The number of observations."""
-    magnitude: Array
-    """The length of the weighted data, which sets the rounding error of the residuals."""
-
-
-class Spread(NamedTuple):
-    """How well the means of counts are known, for their errors.
-
-    A mean of zero would have no variance, and would fix the parameters exactly. But the true mean
-    may be a standard error higher, so no bin's variance is taken to be less than that.
-    """
-
-    cov_root: Array
-    """`(p, p)`: a factor of the covariance."""
-    least: Array
-    """A floor in counts that holds beside that."""
-
-
-class Objective:
-    """One fit of p parameters to n points.
+class Objective(Whole):
+    """One curve of n points, with p parameters.
 
     The solver reaches the points only through `total`, `gram`, `triangle` and `ranked`.
-    Each takes a function of a block of the points, which is an `Objective` too. Here the block is
-    the whole. A back end overrides them to go through the points in its own way.
+    Each takes a function of some of the points, which are an `Objective` too. Here those are all
+    of them. A back end overrides these to go through the points in its own way.
     """
-
-    options: Options
-    linear: np.ndarray
-    """`(p,)`: the parameters that enter the model linearly."""
-    give: Array | None = None
-    """That of the wall under Poisson means; by default it is firm."""
-    spread: Spread | None = None
-    """If it is given, counts are weighted for their errors, and not for a step."""
-    variance: Array | None = None
-    """If it is given, the data are weighed by it against the priors."""
 
     def __init__(self, form: Structure, data: Data) -> None:
         self.form, self.options, self.linear = form, form.options, form.linear
@@ -88,41 +39,45 @@ class Objective:
         self._take(form.widened(data))
 
     def _take(self, data: Data) -> None:
-        self.data, self.loss = data, self.options.loss
-        self.lower, self.upper, self.loss_scale = data.lower, data.upper, data.loss_scale
+        self.data, self.lower, self.upper = data, data.lower, data.upper
+        self.blocks = self.options.blocks
+        self.weighing = Weighing(self.blocks.settings(data.settings))
 
-    @property
-    def used(self) -> Array:
-        """`(n,)`: whether each point is an observation."""
-        return ~jnp.isnan(self.data.y) & (self.data.weight != 0)
+    def over(self, form: Structure, data: Data) -> "Objective":
+        """Other points, which are weighed as these are."""
+        return Objective(form, data).weighed(self.purpose, **self.weighing._asdict())
 
-    def with_loss(self, *, scale: Array | None = None, **changes: Any) -> Self:
-        """The `changes` may be of `loss`, `give`, `spread` and `variance`."""
-        twin = copy.copy(self)
-        vars(twin).update(changes, loss_scale=self.loss_scale if scale is None else scale)
-        return twin
+    # One curve is its own whole.
 
-    @property
-    def loss_settings(self) -> dict[str, Any]:
-        """What `with_loss` needs to give another objective this one's loss."""
-        return {
-            "scale": self.loss_scale,
-            "loss": self.loss,
-            "give": self.give,
-            "spread": self.spread,
-        }
+    def each(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+        return function(self, *arrays, **static)
+
+    def summed(self, found: Any) -> Any:
+        return found
+
+    def split(self, flat: Array) -> Array:
+        return flat
+
+    def join(self, each: Array, how: Any = "sum") -> Array:
+        return each
+
+    def meat(self, roots: Array) -> Array:
+        return roots
+
+    def inverse_factor(self, excess: Array) -> Array:
+        return factors.inverse_factor(jnp.eye(len(excess), dtype=excess.dtype) - excess)
 
     # Reductions over the points.
 
     def total(self, sums: Callable[["Objective"], Any]) -> Any:
-        """The sum over the blocks of a pytree of arrays."""
+        """The sum over the points of a pytree of arrays."""
         return sums(self)
 
     def gram(self, rows: Callable[["Objective"], tuple[Array, Any]]) -> tuple[Array, Any]:
-        """For k columns `(k, n)` and sums from each block: their inner products, and totals."""
+        """For k columns `(k, n)` and sums over the points: their inner products, and totals."""
 
-        def products(block: Objective) -> tuple[Array, Any]:
-            columns, sums = rows(block)
+        def products(part: Objective) -> tuple[Array, Any]:
+            columns, sums = rows(part)
             return columns @ columns.T, sums
 
         return self.total(products)
@@ -144,11 +99,7 @@ class Objective:
         return [piece.reshape(shape) for piece, shape in pieces]
 
     def _model(self, leaves: Sequence[Array]) -> Array:
-        def real(out: Array) -> Array:
-            parts = jnp.stack([out.real, out.imag], axis=-1) if jnp.iscomplexobj(out) else out
-            return parts.astype(self.data.y.dtype).ravel()
-
-        return jnp.concatenate(list(map(real, self.form.program(leaves, self.data.inputs))))
+        return flat_real(self.form.program(leaves, self.data.inputs), self.data.y.dtype)
 
     def predict(self, params: Array) -> Array:
         """`(n,)`: the model's values, flat and real."""
@@ -160,8 +111,7 @@ class Objective:
             values, pull = jax.vjp(self.predict, params)
             return values, jax.vmap(pull, out_axes=1)(jnp.eye(len(values), dtype=values.dtype))[0]
         if len(params) > SMALL or not analysis.is_plain(self.form.program):
-            push = partial(jax.jvp, self.predict, (params,))
-            return jax.vmap(push, out_axes=(None, 0))((jnp.eye(len(params), dtype=params.dtype),))
+            return with_columns(self.predict, params)
         # One leaf at a time, so that each column is only the arithmetic that depends on it.
         leaves, columns = self._leaves(params), []
         for i, leaf in enumerate(leaves):
@@ -174,15 +124,15 @@ class Objective:
         return self._model(leaves), jnp.stack(columns)
 
     def differentiate(
-        self, params: Array, *, repair: bool, mend: bool = True
+        self, params: Array, *, differences: bool = False, checked: bool = True
     ) -> tuple[Array, Array, Array]:
         """The model's values, its weighted columns `(p, n)`, and their relative error.
 
-        With `repair`, entries that are not finite are found again by differences. Without `mend`
+        With `differences`, entries that are not finite are found again by those. Unless `checked`,
         a smooth model's are not even looked at, which spares a batch's first stage the test.
         """
 
-        def differences(values: Array) -> tuple[Array, Array]:
+        def differenced(values: Array) -> tuple[Array, Array]:
             def weighted(params: Array) -> Array:
                 return self.whiten(self.predict(params))
 
@@ -190,157 +140,209 @@ class Objective:
 
         if self.mode == "differences":
             values = self.predict(params)
-            return values, *differences(values)
+            return values, *differenced(values)
         values, columns = self.linearize(params)
         columns, exact = self.whiten(columns), jnp.zeros((), params.dtype)
         if self.is_smooth:
             # Its value is finite but its slope is not only where a factor near overflow meets one
             # that has underflowed. The product is zero there, and so is its slope.
-            return values, jnp.where(jnp.isfinite(columns), columns, 0) if mend else columns, exact
+            return (
+                values,
+                jnp.where(jnp.isfinite(columns), columns, 0) if checked else columns,
+                exact,
+            )
         # A parameter between equal bounds does not move, whatever its derivative.
         held = (self.lower >= self.upper)[:, None] & ~jnp.isfinite(columns)
         columns = jnp.where(held, 0, columns)
-        if not repair:
+        if not differences:
             return values, columns, exact
         broken = ~jnp.isfinite(columns).all() & jnp.isfinite(self.whiten(values)).all()
 
         def by_differences(_: tuple[Array, Array]) -> tuple[Array, Array]:
-            found = differences(values)[0]
+            found = differenced(values)[0]
             return jnp.array(False), jnp.where(jnp.isfinite(columns), columns, found)
 
         # A loop of no or one turn, because under vmap a cond would always run both branches.
         return values, lax.while_loop(lambda c: c[0], by_differences, (broken, columns))[1], exact
 
-    # The data and the loss.
+    # The points.
 
     def whiten(self, values: Array) -> Array:
-        """Weight `(..., n)` values; those of omitted points become zero, even if NaN."""
-        values = jnp.where(self.used, values, 0)
-        if self.data.whitener is not None:
-            values = jnp.where(self.used, self.data.decorrelated(values), 0)
-        return values * self.data.weight
+        return self.data.points(values).weighted(values)
 
-    def residuals(self, values: Array) -> Array:
-        """`(n,)`: the weighted residuals of the model's `values`, before the loss."""
-        return self.whiten(values - self.data.y)
-
-    def in_counts(self, values: Array) -> tuple[Array, Array]:
-        """`(n,)`: the means and the counts. A weight multiplies both, as an exposure does."""
-        return self.whiten(values) * self.data.weight, self.whiten(self.data.y) * self.data.weight
-
-    def is_negative(self, params: Array) -> Array:
-        """Whether some mean is through the firm wall."""
-
-        def through(block: Objective) -> Array:
-            mean = block.in_counts(block.predict(params))[0]
-            return jnp.sum(mean < -counts.firm_give(mean.dtype), dtype=mean.dtype)
-
-        return self.total(through) > 0
+    def points_at(self, params: Array) -> Points:
+        return self.data.points(self.predict(params))
 
     def weigh(self, values: Array, columns: Array | None = None) -> Weighted:
-        """Apply the loss to the model's `values`. A `spread` needs their weighted `columns`."""
-        residual = self.residuals(values)
-        if self.loss == "squared":
-            return Weighted(residual, 1.0, residual**2)
-        if self.loss == "poisson":
-            floor, weight = None, self.data.weight
-            if self.spread is not None and columns is not None:
-                errors = jnp.sqrt(jnp.sum((self.spread.cov_root.T @ columns) ** 2, axis=0)) * weight
-                floor = lax.stop_gradient(jnp.maximum(errors, self.spread.least))
-            give = counts.firm_give(values.dtype) if self.give is None else self.give
-            deviance, slope, variance, _ = counts.terms(*self.in_counts(values), give, floor)
-            factor = lax.rsqrt(variance)
-            residual = jnp.where(self.used, slope * (variance * factor), 0)
-            return Weighted(residual, factor * weight, deviance)
-        if isinstance(self.loss, Likelihood):
-            return self._scored(values)
-        robust, z = losses.ROBUST[self.loss], (residual / self.loss_scale) ** 2
-        factor = robust.root_weight(z)
-        terms = jnp.where(jnp.isfinite(residual), robust.rho(z), jnp.nan)
-        return Weighted(residual * factor, factor, self.loss_scale**2 * terms)
+        """Apply the noise to the model's `values`. A `floor` needs their weighted `columns`."""
+        floor: Any = self.weighing.floor
+        if floor is not None:
+            is_given = columns is not None
+            errors = jnp.sqrt(jnp.sum((floor.cov_root.T @ columns) ** 2, axis=0)) if is_given else 0
+            floor = (errors, floor.least) if is_given else None
+        found = self.blocks.weigh(
+            self.data.block,
+            self.data.points(values),
+            self.settings,
+            floor=floor,
+            for_errors=self.purpose == "errors",
+        )
+        if (draws := self.weighing.draws) is None:
+            return found
+        root = jnp.sqrt(draws := draws[: len(values)])
+        return Weighted(found.residual * root, found.factor * root, found.terms * draws)
 
-    def _scored(self, values: Array) -> Weighted:
-        mean, y = (jnp.where(self.used, each, 1) for each in (values, self.data.y))
-        # The scale is often the same in every fit, and what follows from it is then found once.
-        scale = 1 / jnp.where(self.data.weight == 0, 1, self.data.weight)
-        cost, slope, curvature, information = self.loss.terms(mean, y, scale)
-        curvature = jnp.maximum(curvature, float(jnp.finfo(mean.dtype).tiny) ** 0.5)
-        inverse = lax.rsqrt(curvature)
-        found = slope * inverse, curvature * inverse * scale, 2 * cost, 1 - information * inverse**2
-        return Weighted(*(jnp.where(self.used, each, 0) for each in found))
+    def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array]:
+        """The reweighted columns with the residual last `(p + 1, n)`, the cost, and their error."""
+        values, columns, error = self.differentiate(params, **how)
+        weighted = self.weigh(values, columns)
+        columns = jnp.concatenate([columns * weighted.factor, weighted.residual[None]])
+        return columns, weighted.terms.sum(), error
+
+    def basis(self, params: Array, fitted: Array, cov_root: Array) -> tuple[Array, Weighted]:
+        """The reweighted columns `(p, n)` in the basis of a covariance's factor, and the rest."""
+        values, columns, _ = self.differentiate(params)
+        weighted = self.weigh(values, columns)
+        return cov_root.T @ jnp.where(fitted[:, None] != 0, columns * weighted.factor, 0), weighted
 
     # The priors.
 
-    def balance(self, cost: Array, params: Array) -> tuple[priors.Balance, Array]:
-        """How the data's `cost` is weighed against the priors, and their columns `(p + 1, k)`."""
-        columns = priors.prior_columns(self.data.prior, params)
-        if self.variance is not None:
-            return priors.Balance(cost, 1.0, self.variance), columns
-        return priors.balance(cost, dot(columns[-1], columns[-1]), self._spare), columns
+    def prior_residuals(self, params: Array) -> Array:
+        """Those of the priors, and of any walls. A bound is no knowledge, so only steps have those."""
+        priors, flat, (force, width) = self.blocks.priors, self.data.prior, self.settings[-2:]
+        parts = [priors.residuals(flat, params)] if priors.count else []
+        if priors.walls and self.purpose in ("errors", "levels"):
+            parts.append(jnp.zeros(priors.walls, params.dtype))
+        elif priors.walls and self.purpose == "derivative":
+            arrays, width = (
+                priors.unpacked(flat),
+                width * float(jnp.finfo(flat.dtype).eps) ** RIGID_POWER,
+            )
+            limit = jnp.where(force > 0, arrays.high, jnp.where(force < 0, arrays.low, 0))
+            gap = priors.tied_values(flat, params)[priors.tied :] - limit
+            parts.append(
+                jnp.where(force != 0, (gap - lax.stop_gradient(gap)) / width, 0) + force * width
+            )
+        elif priors.walls:
+            parts.append(priors.overshoot(flat, params, force * width**2) / width)
+        found, weighing = jnp.concatenate(parts), self.weighing
+        if weighing.curves is not None and any(priors.is_shared):
+            found *= priors.shares(weighing.curves)
+        return found if weighing.prior_share is None else found * jnp.sqrt(weighing.prior_share)
 
-    @property
-    def _spare(self) -> Array | None:
-        return None if self.options.absolute_sigma else self.sizes.count - len(self.linear)
+    def prior_columns(self, params: Array) -> Array:
+        """`(p + 1, k)`: as `system` has for the points."""
+        residuals, columns = with_columns(self.prior_residuals, params)
+        return jnp.concatenate([columns, residuals[None]])
 
-    def with_prior(self, cost: Array, params: Array) -> Array:
-        return self.balance(cost, params)[0].cost if self.options.priors else cost
+    def prior_basis(self, params: Array, fitted: Array, cov_root: Array) -> Array:
+        return cov_root.T @ jnp.where(fitted[:, None] != 0, self.prior_columns(params)[:-1], 0)
 
-    def without_prior(self, cost: Array, params: Array) -> Array:
-        if not self.options.priors:
-            return cost
-        residual = priors.prior_columns(self.data.prior, params)[-1]
-        return jnp.maximum(priors.without_prior(cost, dot(residual, residual), self._spare), 0)
+    def penalty(self, params: Array) -> Array:
+        if not self.blocks.priors:
+            return jnp.zeros((), params.dtype)
+        return jnp.sum(self.prior_residuals(params) ** 2)
 
-    def system(
-        self, params: Array, *, repair: bool, mend: bool = True
+    # Points and priors together.
+
+    def normal_equations(
+        self, params: Array, chosen: Any = None, **how: bool
+    ) -> tuple[Array, Array]:
+        """The inner products of the `system`'s columns, or of those `chosen`; and the cost."""
+
+        def rows(part: Objective) -> tuple[Array, Array]:
+            columns, cost, _ = part.system(params, **how)
+            return _picked(columns, chosen), cost
+
+        gram, cost = self.gram(rows)
+        if not self.blocks.priors:
+            return gram, cost
+        columns = _picked(self.prior_columns(params), chosen)
+        return gram + dot(columns[:, None], columns), cost + dot(columns[-1], columns[-1])
+
+    def factorized(
+        self, params: Array, order: Any = None, differences: bool = False
     ) -> tuple[Array, Array, Array]:
-        """The reweighted columns with the residual last `(p + 1, n)`, the cost, and their error."""
-        values, columns, error = self.differentiate(params, repair=repair, mend=mend)
-        weighted = self.weigh(values, columns)
-        columns = jnp.concatenate([columns * weighted.factor, weighted.residual[None]])
-        return columns, weighted.cost, error
+        """The triangle of the `system`'s columns in this `order`, the cost, and their error."""
 
-    def cost(self, params: Array) -> Array:
-        return self.weigh(self.predict(params)).cost
+        def rows(part: Objective) -> tuple[Array, tuple[Array, Array]]:
+            columns, cost, error = part.system(params, differences=differences)
+            return _picked(columns, order), (cost, error)
 
-    def cost_and_gradient(self, params: Array) -> tuple[Array, Array]:
-        """The data's cost and half its gradient `(p,)`, without the Jacobian if possible."""
-        if not analysis.allows(self.form.program, "reverse"):
-            values, columns, _ = self.differentiate(params, repair=False)
-            weighted = self.weigh(values)
-            return weighted.cost, columns @ weighted.score
+        r, (cost, error) = self.triangle(rows)
+        if not self.blocks.priors:
+            return r, cost, error
+        columns = _picked(self.prior_columns(params), order)
+        return (
+            scaled_triangle(jnp.hstack([r, columns])),
+            cost + dot(columns[-1], columns[-1]),
+            error,
+        )
 
+    def own_cost(self, params: Array) -> Array:
+        cost = self.total(lambda part: part.weigh(part.predict(params)).terms.sum())
+        return cost + self.penalty(params) if self.blocks.priors else cost
+
+    def own_gradient(self, params: Array) -> tuple[Array, Array]:
         def whitened(params: Array) -> tuple[Array, Array]:
             values = self.predict(params)
             return self.whiten(values), values
 
-        _, pull, values = jax.vjp(whitened, params, has_aux=True)
-        weighted = self.weigh(values)
-        return weighted.cost, pull(weighted.score)[0]
+        if analysis.allows(self.form.program, "reverse"):
+            _, pull, values = jax.vjp(whitened, params, has_aux=True)
+            gradient = pull((weighted := self.weigh(values)).score)[0]
+        else:
+            values, columns, _ = self.differentiate(params)
+            gradient = columns @ (weighted := self.weigh(values)).score
+        if not self.blocks.priors:
+            return weighted.terms.sum(), gradient
+        residuals, pull = jax.vjp(self.prior_residuals, params)
+        return weighted.terms.sum() + residuals @ residuals, gradient + pull(residuals)[0]
+
+    def own_tally(self, params: Array) -> Tally:
+        blocks, settings = self.blocks, self.settings
+        return self.total(lambda p: blocks.tally(p.data.block, p.points_at(params), settings))
+
+    def tally(self, params: Array, cost: Array | None = None) -> Tally:
+        if cost is None or len(self.blocks) > 1 or not self.blocks.is_least_squares:
+            return self.own_tally(params)
+        if self.blocks.priors:
+            cost = jnp.maximum(cost - self.penalty(params), 0) * self.blocks.unit(self.settings)
+        return Tally(*[cost[None]] * 3, *[jnp.zeros(1, cost.dtype)] * 6)
 
     @cached_property
-    def sizes(self) -> Sizes:
-        """Found once, so it must first be asked for outside any loop."""
+    def moments(self) -> Moments:  # type: ignore[override]
+        """Found once, so they must first be asked for outside any loop."""
 
-        def sums(block: Objective) -> tuple[Array, Array, Array]:
-            values = block.whiten(block.data.y)
-            squares = values * (block.data.weight if self.loss == "poisson" else values)
-            return jnp.sum(block.used, dtype=values.dtype), jnp.sum(squares), jnp.sum(abs(values))
+        def sums(part: Objective) -> Moments:
+            points, number = part.data.points(part.data.y), part.data.block
+            sizes = self.blocks.each(number, points, lambda noise, points: noise.size(points))
+            weights = points.weighted(points.weight)
+            terms = points.used.astype(sizes.dtype), sizes**2, sizes, weights
+            terms += (points.weighted(points.y) * points.weight,)
+            return Moments._make(self.blocks.summed(number, each) for each in terms)
 
-        count, squares, sizes = self.total(sums)
-        if isinstance(self.loss, Likelihood):
-            # The size of y says nothing of that of the scores.
-            return Sizes(count, 0 * count)
-        if self.loss == "poisson":
-            return Sizes(count, jnp.sqrt(squares))
-        # The mean size, which is otherwise smaller, is still there when the squares vanish.
-        return Sizes(count, jnp.maximum(jnp.sqrt(squares), sizes / jnp.maximum(count, 1)))
+        return self.total(sums)
 
-    def residual_sizes(self, params: Array) -> Array:
-        """`(n,)`: those of the weighted residuals, and infinity for an omitted point."""
-        return jnp.where(self.used, abs(self.residuals(self.predict(params))), jnp.inf)
+    def ranked_sizes(self, params: Array, block: int, ranks: Array) -> Array:
+        return self.ranked(lambda part: part.data.sizes_in(block, part.predict(params)), ranks)
 
-    def estimated_scale(self, params: Array) -> Array:
-        """The scale of the robust loss that suits the residuals at `params`."""
-        ranked = partial(self.ranked, lambda block: block.residual_sizes(params))
-        return losses.suited_scale(self.loss, ranked, len(params), *self.sizes)
+    def linear_step(self, params: Array) -> tuple[Array, Array]:
+        linear = tuple(np.flatnonzero(self.linear))
+        gram, cost = self.normal_equations(params, (*linear, len(params)))
+        matrix, gradient = gram[:-1, :-1], gram[-1, :-1]
+        value, lower, upper = (_picked(each, linear) for each in (params, self.lower, self.upper))
+        held = (value <= lower) & (gradient >= 0) | (value >= upper) & (gradient <= 0)
+        squares = jnp.stack([matrix[i, i] for i in range(len(linear))])
+        step = factors.solve_positive(matrix, -gradient, factors.pivot_floor(squares, ~held))
+        return dot(np.eye(len(params), dtype=params.dtype)[:, linear], step), cost
+
+
+def _picked(array: Array, places: Any) -> Array:
+    if places is None:
+        return array
+    return (
+        jnp.stack([array[int(i)] for i in places])
+        if len(places) <= SMALL + 1
+        else array[np.array(places)]
+    )

@@ -3,23 +3,21 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.inference import counts
-from jaxlsq.inference.likelihoods import Likelihood
+from jaxlsq.portable import xp
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
+from jaxlsq.solvers.arrow import Arrow, Nested
 from jaxlsq.solvers.conclusion import Solution, conclude
-from jaxlsq.solvers.continuation import settle_scale, settle_wall
 from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
-from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.settling import settle, settles, soft
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
@@ -39,29 +37,45 @@ DENSE_ENTRIES = 50_000_000
 """Past either size, a problem of more than `SMALL` parameters never forms its Jacobian."""
 LONG_CURVE = 2**16
 """From this many points, even one fit is worth trying by the normal equations."""
+MANY_CURVES = 256
+"""From so many curves on, an eager global fit stops as a batch does."""
+TOGETHER_FEW, TOGETHER_MANY = 40, 8
+"""A global fit that has not converged in so many steps is held back by some of its curves."""
+NESTED_SLACK = 10
+"""Their own tolerances add up, and leave no slope to follow that is finer by less than this."""
 
 
 class Stage(NamedTuple):
     """One attempt at a fit. Each but the last hands over the fits that it cannot vouch for."""
 
-    algebra: Literal["normal equations", "QR", "conjugate gradients"]
+    algebra: Literal["normal equations", "QR", "conjugate gradients", "arrow", "nested"]
     tolerance: float
     first: bool
     last: bool
-    careful: bool = False
+    probes: bool = False
     """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
-    repairs: bool = False
+    differences: bool = False
     """Whether it finds by differences the derivatives that are not finite."""
     is_traced: bool = False
     """Whether it is under a transform, whose derivative needs the solution's `basis`."""
+    patience: float = np.inf
+    """It hands over a fit that takes more steps than this to a minimum."""
+    is_alone: bool = False
+    """Whether the fit was asked for by itself, so that its code need not suit a batch."""
 
 
 def stages(
-    form: Structure, tolerance: float, *, fused: bool = False, is_traced: bool = False
+    form: Structure,
+    tolerance: float,
+    *,
+    is_bulk: bool = True,
+    is_alone: bool = False,
+    fused: bool = False,
+    is_traced: bool = False,
 ) -> list[Stage]:
-    """A plain stage, by the normal equations where they pay, and then a careful one by QR.
+    """A plain stage, by the normal equations if the work `is_bulk`, and then one by QR that probes.
 
-    A `fused` kernel cannot repair derivatives, so a model that may need that has a third stage.
+    A `fused` kernel takes no differences, so a model that may need them has a third stage.
     Under a transform every stage is compiled, needed or not, so XLA then leaves plain QR out.
     """
     options, is_rough = form.options, not is_smooth(form.program)
@@ -72,27 +86,45 @@ def stages(
     is_exact = derivative_mode(form.program) != "differences" and options.method in SECOND_ORDER
     if is_matrix_free(form):
         is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER
-        kinds = [
-            ("conjugate gradients", careful, False) for careful in (False, True)[1 - is_twice :]
-        ]
-    elif not options.history and is_bulk(form, tolerance) and is_exact and form.size <= SMALL:
+        kinds = [("conjugate gradients", probes, False) for probes in (False, True)[1 - is_twice :]]
+    elif not options.history and is_bulk and is_exact and form.size <= SMALL:
         kinds.insert(0, ("normal equations", False, False))
     elif not options.history and (fused or not is_traced):
         kinds.insert(0, ("QR", False, is_rough and not fused))
     return [
-        Stage(algebra, tolerance, i == 0, i == len(kinds) - 1, careful, repairs, is_traced)
-        for i, (algebra, careful, repairs) in enumerate(kinds)
+        Stage(
+            algebra,
+            tolerance,
+            i == 0,
+            i == len(kinds) - 1,
+            probes,
+            differences,
+            is_traced,
+            is_alone=is_alone,
+        )
+        for i, (algebra, probes, differences) in enumerate(kinds)
     ]
 
 
-def is_bulk(form: Structure, tolerance: float) -> bool:
-    """Whether the work is that of a batch or of a long curve."""
-    return tolerance > SINGLE_TOLERANCE or form.points >= LONG_CURVE
+def pooled_stages(
+    form: Structure, curves: int, own: int, tolerance: float, *, fused: bool, is_traced: bool
+) -> list[Stage]:
+    """All the curves of a global fit together; and then, if need be, each by itself at each step.
+
+    A `fused` kernel hands over a fit whose derivatives are not finite, even from the second.
+    """
+    is_rough = not is_smooth(form.program)
+    last = Stage(
+        "arrow", tolerance, False, not (fused and is_rough), True, is_rough and not fused, is_traced
+    )
+    if form.options.method not in SECOND_ORDER:
+        return [last._replace(first=True)]
+    patience = (TOGETHER_MANY if curves >= MANY_CURVES else TOGETHER_FEW) if own else np.inf
+    first = last._replace(first=True, last=False, probes=False, patience=patience)
+    return [first, last._replace(algebra="nested") if own else last]
 
 
 def is_matrix_free(form: Structure) -> bool:
-    if form.options.priors or isinstance(form.options.loss, Likelihood):
-        return False
     large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
     return (
         (large or form.options.matrix_free)
@@ -104,7 +136,9 @@ def is_matrix_free(form: Structure) -> bool:
 def can_pause(form: Structure, stage: Stage) -> bool:
     """Whether a fit that is paused and resumed from its `State` keeps its course."""
     options = form.options
-    return options.method in SECOND_ORDER and not (stage.careful or options.estimate_scale)
+    return options.method in SECOND_ORDER and not (
+        stage.probes or settles(options, firms_wall=False)
+    )
 
 
 def solution_shapes(form: Structure, *, basis: bool = False) -> Solution:
@@ -112,92 +146,106 @@ def solution_shapes(form: Structure, *, basis: bool = False) -> Solution:
     size, options = form.size, form.options
     square = None if is_matrix_free(form) else (size, size)
     history = (options.max_steps + 1, 1 + size) if options.history else None
-    return Solution._make([(size,), square, (size,), *[()] * 7, square if basis else None, history])
+    settings, basis_shape = (options.blocks.settings_length,), square if basis else None
+    return Solution((size,), square, (size,), *[()] * 6, settings, basis_shape, history)  # type: ignore[call-overload]
 
 
 def solve(
-    objective: Objective,
+    objective: Any,
     stage: Stage,
     state: State,
     proceed: Callable[[State], Array] | None = None,
+    history: Array | None = None,
 ) -> tuple[Solution, State]:
     """Run one stage. A fit that it hands over has that status, and a state from which to go on.
 
-    `proceed` is as for `Minimiser.run`.
+    `proceed` is as for `Minimiser.run`, and `history` is that of any earlier stage.
     """
-    options, history = objective.options, None
-    if options.history:
-        shape = (options.max_steps + 1, 1 + len(state.params))
-        history = jnp.full(shape, np.nan, state.params.dtype)
+    options = objective.options
+    if options.history and history is None:
+        history = xp.full(
+            (options.max_steps + 1, 1 + len(state.params)), np.nan, state.params.dtype
+        )
 
-    def run(objective: Objective, state: State, history: Array | None) -> Any:
-        minimiser = _minimiser(objective, stage)
-        if options.method in SECOND_ORDER:
+    def run(objective: Any, state: State, history: Array | None) -> Any:
+        minimiser, end = _minimiser(objective, stage), state.steps + stage.patience
+        if options.method not in SECOND_ORDER:
+            return descend(minimiser, state, history)
+        if stage.patience == np.inf:
             return minimiser.run(state, history, proceed)
-        return descend(minimiser, state, history)
+        return minimiser.run(
+            state, history, lambda now: (now.verdict == RUNNING) & (now.steps < end)
+        )
 
     def attempt(state: State, history: Array | None, nudge: Array | None) -> Attempt:
-        current, minimiser = objective, _minimiser(objective, stage)
-        if options.estimate_scale:
-            state, local, history, scale, *_ = settle_scale(minimiser, run, state, history)
-            current = objective.with_loss(scale=scale)
-        elif options.loss == "poisson" and stage.careful:
-            state, local, history, give, *_ = settle_wall(minimiser, run, state, history)
-            current = objective.with_loss(give=give)
-        else:
-            current = objective.with_loss(give=counts.SOFT_GIVE)
-            state, local, history = run(current, state, history)
-        minimiser = _minimiser(current, stage, concluding=True)
-        solution, verdict, sums = conclude(minimiser, state, local, nudge, careful=stage.careful)
-        if stage.is_traced:
-            solution = solution._replace(
-                basis=minimiser.algebra.covariance(
-                    local, verdict.free & (state.kinked == 0)
-                ).cov_root
+        if settles(options, firms_wall=stage.probes):
+            found = settle(
+                _minimiser(objective, stage), run, state, history, firms_wall=stage.probes
             )
-        return Attempt(minimiser, state, local, solution._replace(history=history), verdict, sums)
+            current, (state, local, history) = objective.weighed(settings=found.settings), found[:3]
+        else:
+            state, local, history = run(current := soft(objective), state, history)
+        minimiser = _minimiser(current, stage, concluding=True)
+        solution, verdict, tally = conclude(minimiser, state, local, nudge, is_final=stage.probes)
+        if stage.is_traced:
+            moving = verdict.free & (state.kinked == 0)
+            solution = solution._replace(basis=minimiser.algebra.covariance(local, moving).cov_root)
+        return Attempt(minimiser, state, local, solution._replace(history=history), verdict, tally)
 
-    _ = objective.sizes
-    is_dense = stage.algebra == "QR"
-    if (
-        stage.careful
-        and (is_dense or options.method in SECOND_ORDER)
-        and not objective.linear.all()
-    ):
-        zeros, zero = jnp.zeros_like(state.params), jnp.zeros_like(state.steps)
-        cov_root = jnp.zeros_like(zeros, shape=zeros.shape * 2) if is_dense else None
-        basis = cov_root if stage.is_traced else None
-        blank = Solution._make([zeros, cov_root, zeros, *[zero] * 7, basis, history])
-        solution, state = with_probes(attempt, state, blank)
+    _ = objective.moments
+    is_exact = stage.algebra != "conjugate gradients"
+    if stage.probes and (is_exact or options.method in SECOND_ORDER) and not objective.linear.all():
+        solution, state = with_probes(attempt, state, _blank(objective, stage, state, history))
     else:
         found = attempt(state, history, None)
         solution, state = found.solution, found.state
-        if not stage.careful:
-            status = jnp.where(_is_doubtful(found, stage), HANDED_OVER, solution.status)
+        if not stage.probes:
+            status = xp.where(_is_doubtful(found, stage), HANDED_OVER, solution.status)
             solution = solution._replace(status=status)
     state = state._replace(
-        verdict=jnp.maximum(solution.status, RUNNING), idle=jnp.minimum(state.idle, PATIENCE - 1)
+        verdict=xp.maximum(solution.status, RUNNING), idle=xp.minimum(state.idle, PATIENCE - 1)
     )
     return solution, state
 
 
+def _blank(objective: Any, stage: Stage, state: State, history: Array | None) -> Solution:
+    """Zeros in the shape of the stage's solution, with its history."""
+    zeros, zero = xp.zeros_like(state.params), xp.zeros_like(state.steps)
+    cov_root = None if stage.algebra == "conjugate gradients" else objective.blank_root(zeros)
+    settings, basis = 0 * objective.packed(), cov_root if stage.is_traced else None
+    curves = objective.split(zeros)[:, 0] if stage.algebra == "nested" else None
+    return Solution._make(
+        [zeros, cov_root, zeros, *[zero] * 6, settings, basis, history, None, curves]
+    )
+
+
 def _is_doubtful(found: Attempt, stage: Stage) -> Array:
     """Whether a plain stage must hand the fit over."""
-    status = found.solution.status
+    status, tally = found.solution.status, found.tally
     doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
     doubtful |= (status == Status.MAX_STEPS) & (found.local.norms < FADED * found.state.peak).any()
-    doubtful |= found.state.has_settled & (found.sums.negative + found.sums.lost > 0)
+    leans = (
+        tally.lost if found.minimiser.options.held == "settings" else tally.negative + tally.lost
+    )
+    doubtful |= found.state.has_settled & (leans.sum() > 0)
     doubtful |= (status == Status.CONVERGED) & (found.solution.roles == Role.UNDETERMINED).any()
     return doubtful | (status == Status.NON_FINITE) & (stage.algebra == "normal equations")
 
 
-def _minimiser(objective: Objective, stage: Stage, *, concluding: bool = False) -> Minimiser:
+def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Minimiser:
     algebra: Algebra = NormalEquations()
+    differences, tolerance = stage.differences and not concluding, stage.tolerance
     if stage.algebra == "QR":
-        algebra = Orthogonal(repair=stage.repairs and not concluding)
+        algebra = Orthogonal(differences=differences)
     elif stage.algebra == "conjugate gradients":
         algebra = Iterative(objective)
-    is_expensive = not algebra.exact or objective.options.method not in SECOND_ORDER
-    tolerance = max(stage.tolerance, LOOSEST_ALONE) if is_expensive else stage.tolerance
-    hands_over = stage.algebra == "QR" and not (stage.last or stage.repairs or objective.is_smooth)
+    elif stage.algebra == "arrow":
+        algebra = Arrow(objective, differences=stage.differences)
+    elif stage.algebra == "nested":
+        algebra = Nested(objective, tolerance, differences=stage.differences)
+        tolerance *= NESTED_SLACK
+    if not algebra.exact or objective.options.method not in SECOND_ORDER:
+        tolerance = max(tolerance, LOOSEST_ALONE)
+    is_checked = algebra.exact and algebra.decides_rank
+    hands_over = is_checked and not (stage.last or stage.differences or objective.is_smooth)
     return Minimiser(objective, algebra, tolerance, hands_over=hands_over)

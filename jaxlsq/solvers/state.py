@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.portable import xp
+from jaxlsq.portable import with_entries, xp
 from jaxlsq.status import Status
 
 RUNNING, HANDED_OVER = -1, -2
-"""The verdicts on a fit that has not ended, and on one that needs a more careful algebra.
+"""The verdicts on a fit that has not ended, and on one that needs a later stage.
 
 The others are values of `Status`.
 """
@@ -83,4 +83,4 @@ def record(history: Array | None, state: State, cost: Array) -> Array | None:
     """Write the cost and the parameters into the row of this step, if a history is kept."""
     if history is None:
         return None
-    return history.at[state.steps.astype(int)].set(xp.append(cost, state.params))
+    return with_entries(history, state.steps.astype(int), xp.append(cost, state.params))

@@ -67,7 +67,6 @@ def test_each_noise_is_estimated_so_units_do_not_matter(loss):
     fit, scaled = (estimated(y, other, unit, loss) for unit in (1.0, 1e-9))
     np.testing.assert_allclose([scaled.values, scaled.errors], [fit.values, fit.errors], rtol=1e-5)
     noise = abs(np.delete(fit["fall"].residuals, 3))
-    level = np.median(noise) / 0.67449 if loss == "huber" else np.sqrt(np.mean(noise**2))
     # Its leverage is its own parameter, and its share of what is known of k.
     b, k = fit.params["b"], fit.params["k"]
     slopes = (
@@ -75,7 +74,17 @@ def test_each_noise_is_estimated_so_units_do_not_matter(loss):
     )
     own = [fit.names.index(name) for name in "bk"]
     leverage = np.trace(slopes @ fit.cov[np.ix_(own, own)] @ slopes.T)
-    assert fit["fall"].rmse == pytest.approx(level * np.sqrt(39 / (39 - leverage)), 1e-4)
+    if loss == "squared":
+        assert fit["fall"].rmse == pytest.approx(np.sqrt(noise @ noise / (39 - leverage)), 1e-4)
+    else:
+        # Huber's estimate, as statsmodels' RLM has it.
+        scale, dof = 1.345 * np.median(noise) / 0.67449, fit["fall"].dof
+        inside, scores = np.mean(noise < scale), np.minimum(noise, scale)
+        factor = 1 + (39 - dof) / 39 * (1 - inside) / inside
+        assert dof == pytest.approx(39 - leverage, abs=0.1)
+        assert fit["fall"].rmse == pytest.approx(
+            factor / inside * np.sqrt(scores @ scores / dof), 1e-4
+        )
     assert fit["rise"].rmse == pytest.approx(0.05, 0.3)
     assert abs(fit.params["k"] - 0.7) < 3 * fit.stderr["k"] < 0.05
     assert "fall: noise estimated" in fit.summary()

@@ -174,7 +174,7 @@ def test_a_start_outside_its_bounds_for_some_fits_is_moved_inside():
         ({"priors": {"k": (1, 0)}}, "prior of k.*positive"),
         ({"priors": {"k": (1, -1)}}, "prior of k.*positive"),
         ({"priors": {"kk": (1, 1)}}, "priors names 'kk'.*Did you mean 'k'"),
-        ({"priors": {"k": (1, 1)}, "fixed": {"k": 1}}, "k is fixed or tied"),
+        ({"priors": {"k": (1, 1)}, "fixed": {"k": 1}}, "k is fixed"),
         ({"tied": {"cc": "a"}}, "tied names 'cc'"),
         ({"tied": {"c": "a/ratio"}}, "uses 'ratio'.*start"),
         ({"tied": {"c": "a/20"}, "p0": P0 | {"spare": 1}}, "p0 names 'spare'"),

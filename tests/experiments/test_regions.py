@@ -77,6 +77,7 @@ def test_bands_of_complex_and_several_outputs():
             X,
             {"u": y[0], "v": y[1]},
             [1, 1],
+            sigma=1,
         )
         np.testing.assert_allclose(
             [end["v"] for end in fit.band(X / 2, kind=kind)], expected[:, 1], atol=1e-9

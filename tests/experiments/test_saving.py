@@ -132,8 +132,8 @@ def test_a_damaged_foreign_or_newer_file_is_refused(tmp_path):
         with pytest.raises(ValueError, match="not a result that jaxlsq saved, or is truncated"):
             lsq.load(path)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("jaxlsq.json", json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*newer"):
+        archive.writestr("jaxlsq.json", json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*newer"):
         lsq.load(path)
 
 

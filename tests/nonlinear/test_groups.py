@@ -64,9 +64,13 @@ def test_a_series_is_paired_with_groups_by_key(table):
     }
 
 
-def test_a_long_group_does_not_widen_the_others(table):
-    result = lsq.fit_groups(decay, table, P0, x="t", y="signal", by="well", sigma="sd")
-    assert sum(rows.size for rows in result.rows) < 1.3 * len(table)
+def test_a_long_group_does_not_widen_the_others():
+    lengths = np.r_[50_000, np.random.default_rng(0).integers(8, 40, 200)]
+    t = np.concatenate([np.linspace(0, 5, n) for n in lengths])
+    table = {"t": t, "y": 3 * np.exp(-t) + 1, "well": np.arange(201).repeat(lengths)}
+    result = lsq.fit_groups(decay, table, P0, x="t", y="y", by="well")
+    assert len(result.rows) == 2 and sum(rows.size for rows in result.rows) < 1.3 * len(t)
+    assert result[7].fitted.shape == (lengths[7],) and result.converged.all()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,7 @@ def test_a_long_group_does_not_widen_the_others(table):
         ({"y": "signl"}, "y names 'signl'.*Did you mean 'signal'"),
         ({"x": "well"}, "Column 'well' must be"),
         ({"sigma": "t"}, "sigma must be positive"),
-        ({"mask": 1}, "takes no argument 'mask'"),
+        ({"mask": 1}, "an entry for each of the 5 groups"),
         ({"missing": "error"}, "missing='error' is not one of"),
         ({"fixed": {"c": pd.Series({"a": 1})}}, "no value for the group"),
     ],

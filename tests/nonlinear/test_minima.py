@@ -119,7 +119,7 @@ def test_clean_fits_are_not_probed(monkeypatch):
     monkeypatch.setattr(cpu.CpuKernel, "__call__", spy)
     lsq.fit(decay, X, curves(), P0, bounds={"c": (None, 3)})
     lsq.fit_many(decay, X, np.round(abs(curves(9))), P0, loss="poisson")
-    assert [stage.careful for stage in stages] == [False, False]
+    assert [stage.probes for stage in stages] == [False, False]
 
 
 def ellipse(grid, height, u0, v0, long, short, angle):

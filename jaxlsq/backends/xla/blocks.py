@@ -39,7 +39,7 @@ class InBlocks(Objective):
         def merge(total: Any, more: Any) -> Any:
             return factor(jnp.hstack([total[0], more[0]])), jax.tree.map(jnp.add, total[1], more[1])
 
-        triangles, sums = self._fold(lambda block: block.triangle(rows), merge)
+        triangles, sums = self._fold(lambda part: part.triangle(rows), merge)
         return factor(jnp.hstack(list(triangles))), jax.tree.map(lambda a: a.sum(axis=0), sums)
 
     def _fold(self, summarise: Callable[[Objective], Any], merge: Callable[[Any, Any], Any]) -> Any:
@@ -61,8 +61,7 @@ class InBlocks(Objective):
                 part = part._replace(
                     y=jnp.where(jnp.arange(size) >= first - start, part.y, jnp.nan)
                 )
-                block = Objective(self.form.resized(size), part)
-                return summarise(block.with_loss(**self.loss_settings))
+                return summarise(self.over(self.form.resized(size), part))
 
             firsts = jnp.arange(0, rows, size)
             zeros = jax.tree.map(jnp.zeros_like, summary.eval_shape(firsts[0]))

@@ -174,6 +174,6 @@ def kernel_for(
     form: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
 ) -> Kernel:
     # XLA's kernels all take states, so they are the same whether or not the stage is the first.
-    stage = stage._replace(first=stage.first and kind.is_fused)
+    stage = stage._replace(first=stage.first and kind.is_fused, is_alone=False)
     with _lock:
         return _cached(kind, form, stage, tiling, devices)

@@ -25,7 +25,7 @@ class Linearizer:
 
     def __init__(self, program: Program) -> None:
         def linearize(inputs: tuple[Array, ...], params: Array) -> Array:
-            data = Data(params[:1], None, None, None, None, inputs)
+            data = Data(params[:1], None, None, None, params[:1], inputs)
             values, columns = Objective(
                 Structure(program, PerFit.of(data, ()), Options()), data
             ).linearize(params)

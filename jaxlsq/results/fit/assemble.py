@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.delta import linearize_function
+from jaxlsq.noise.blocks import Blocks
 from jaxlsq.problem.model import BoundModel
+from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Specification
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
-from jaxlsq.status import Role
+from jaxlsq.solvers.settling import LEAST_DOF
+from jaxlsq.status import Role, Status
 from jaxlsq.tracing.layout import Layout
 
 
@@ -24,7 +27,7 @@ class Estimates(NamedTuple):
 
 
 def result_fields(
-    spec: Specification, per_fit: dict[str, Any], solution: Solution
+    spec: Specification, blocks: Blocks, per_fit: dict[str, Any], solution: Solution
 ) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
     if isinstance(solution.params, jax.Array) or solution.status.dtype.kind == "f":
@@ -35,13 +38,24 @@ def result_fields(
         per_fit.get("fixed", {}),
         Estimates(solution.params, solution.cov_root, solution.roles),
     )
-    same = ("steps", "n_obs", "dof", "sse", "cost", "loss_scale")
+    if spec.model.bounded:
+        force = blocks.settings(solution.settings).force
+        full = _on_walls(spec.model, per_fit, layout, full, force)
+    if blocks.is_balanced and len(blocks) == 1:
+        # What the priors determine costs the data no degrees of freedom.
+        dof = blocks.settings(solution.settings).dof[:, 0]
+        dof = namespace(dof).where(
+            (dof > LEAST_DOF) & (solution.status < Status.NON_FINITE), dof, 0
+        )
+        solution = solution._replace(**{"pooled_dof" if spec.shared else "dof": dof})
+    same = ("steps", "n_obs", "dof", "sse", "cost", "settings")
     arrays = {
         "solution": full.values,
         "cov_root": full.cov_root,
         "roles": full.roles,
         "status_code": solution.status,
         "path": solution.history,
+        "whole_dof": solution.pooled_dof,
         **{name: getattr(solution, name) for name in same},
     }
 
@@ -112,6 +126,24 @@ def _complete(
     layout = Layout.split({name: one for name, (one, _) in pieces.items()})[0]
     parts = [part for _, parts in pieces.values() for part in parts]
     return layout, jax.tree.map(lambda *arrays: xp.concatenate(arrays, axis=1), *parts)
+
+
+def _on_walls(
+    model: BoundModel, per_fit: dict[str, Any], layout: Layout, full: Estimates, force: Array
+) -> Estimates:
+    """A tied value that rests on its bound is that bound, and not a rounding beyond it."""
+    xp, (low, high) = namespace(full.values), wall_limits(model, per_fit)
+    places = np.concatenate([np.ravel(layout.places[name]) for name in model.bounded])
+    values = xp.clip(full.values[:, places], low, high)
+    values = xp.where(force > 0, high, xp.where(force < 0, low, values)) + 0 * values
+    roles = xp.where(force != 0, np.int8(Role.AT_BOUND), full.roles[:, places])
+    order = np.arange(layout.size)
+    order[places] = layout.size + np.arange(len(places))
+    values, roles = (
+        xp.concatenate([old, new.astype(old.dtype)], axis=1)[:, order]
+        for old, new in ((full.values, values), (full.roles, roles))
+    )
+    return full._replace(values=values, roles=roles)
 
 
 def _fixed(values: Array, free: Estimates) -> Estimates:

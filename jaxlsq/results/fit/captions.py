@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.results.tables import listed
 from jaxlsq.status import Role
 
@@ -16,15 +15,14 @@ _METHOD_NAMES = {
 
 
 def statistics(result: Any, usual: dict[str, Any]) -> dict[str, Any]:
-    figures, options = usual, result.source.options
-    loss = options.loss
+    figures, blocks = usual, result.source.options.blocks
     if omitted := result.source.outputs.size - int(result.n_obs):
         figures = {"points": result.n_obs, "omitted": omitted} | figures
-    if loss == "poisson":
-        figures["deviance"] = result._data_cost
-    elif loss in ROBUST_LOSSES:
+    if blocks.is_scored and result._misfit is not None:
+        figures["deviance"] = result._misfit
+    elif len(blocks) == 1 and blocks.robust.any():
         figures["loss scale"] = result.loss_scale
-    if options.is_scored and loss != "poisson":
+    if not blocks.has_misfit:
         figures = {k: v for k, v in figures.items() if k not in ("sse", "rmse")} | {
             "log-likelihood": result.loglik
         }
@@ -36,33 +34,67 @@ def heading(result: Any) -> str:
     function, options = result.source.model.function, result.source.options
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     method = _METHOD_NAMES[options.method] if isinstance(options.method, str) else "optax"
-    loss = "" if options.loss == "squared" else f", {options.loss} loss"
+    loss = _loss(options.blocks.noises[0]) if len({*map(str, options.blocks.noises)}) == 1 else ""
     return f"Fit{'' if name == '<lambda>' else ' of ' + name} by {method}{loss}"
 
 
+def _loss(noise: Any) -> str:
+    return "" if str(noise) == "squared" else f", {noise} loss"
+
+
+def _noises(result: Any) -> list[str]:
+    """A sentence for each block that has a name."""
+    source = result.source
+    if not source.blocks[0].path:
+        return []
+    if result.batch_shape:
+        return ["Each output has a noise of its own."]
+    levels, found = [*found.values()] if isinstance(found := result.noise, dict) else [found], []
+    for block, noise, level in zip(
+        source.blocks, source.options.blocks.noises, levels, strict=True
+    ):
+        size = (
+            "known" if noise.is_known else f"estimated as {'sigma × ' * block.has_sigma}{level:.4g}"
+        )
+        found.append(f"{' '.join(map(str, block.path))}: noise {size}{_loss(noise)}.")
+    order = [*getattr(source.model.function, "experiments", ())]
+    pairs = zip(source.blocks, found, strict=True)
+    return [
+        line for _, line in sorted(pairs, key=lambda p: order.index(p[0].path[0]) if order else 0)
+    ]
+
+
 def footnotes(result: Any, usual: list[str]) -> list[str]:
-    options = result.source.options
+    options, free, named = result.source.options, result.source.model.free, _noises(result)
+    noise, priors = options.blocks.noises[0], options.blocks.priors
     if result.cov_root is None:
         notes = ["The errors of so many parameters are worked out when you ask for stderr."]
     elif result.cluster_dof is not None:
         notes = ["Errors are clustered: they allow for any correlation within a group."]
     elif options.cov != "classical":
         notes = [f"Errors are {options.cov}, which allow for uneven noise."]
-    elif options.loss == "poisson":
+    elif named:
+        notes = []
+    elif noise.has_wall:
         notes = ["Errors take the counts to be Poisson."]
-    elif options.is_scored:
-        notes = [f"Errors come from the information of the {options.loss} likelihood."]
-    elif options.loss in ROBUST_LOSSES:
+    elif noise.is_scored:
+        notes = [f"Errors come from the information of the {noise} likelihood."]
+    elif options.blocks.robust.any():
         notes = ["Errors are Huber's for a robust loss, scaled by the residuals."]
     else:
         notes = usual
-    if "measured" in result.per_fit:
+    notes = named + notes
+    if "measured" in (sample := result._sample).per_fit:
         notes.append("x has errors too, so the sse is that of the distances to the curve.")
-    if options.priors:
-        has_prior: Any = np.reshape(result.data.prior, (-1, result.source.model.free.size + 1)).any(
-            0
+    if priors.count:
+        rows = priors.unpacked(np.asarray(sample.data.prior)).rows[..., :-1]
+        has_prior = np.isin(np.arange(free.size), priors.places) | rows.reshape(-1, free.size).any(
+            axis=0
         )
-        notes.append(f"With priors on {listed(result.source.model.free.names, has_prior[:-1])}.")
+        tied = result.source.tied_priors
+        notes.append(
+            f"With priors on {listed((*free.names, *tied), np.r_[has_prior, np.ones(len(tied), bool)])}."
+        )
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
         values, errors = (
@@ -71,7 +103,7 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         )
         shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in result.source.shared)
         notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
-    if result._is_biased:
+    if result._bias is not None:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
         sometimes = pinned.any(axis=0) & ~pinned.all(axis=0)
         which = listed(result.names, sometimes) if sometimes.any() else "the background"

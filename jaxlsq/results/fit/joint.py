@@ -2,136 +2,92 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
-from jaxlsq.inference import wald
+from jaxlsq.arrays import Array, precision_of
+from jaxlsq.noise.blocks import Blocks, Settings
+from jaxlsq.noise.priors import Priors
+from jaxlsq.problem import correlated
 from jaxlsq.problem.observations import Outputs
-from jaxlsq.problem.options import ROBUST_LOSSES
-from jaxlsq.problem.problem import Problem
-from jaxlsq.problem.setup import Setup
+from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
-from jaxlsq.results.base import STATIC, result_type
+from jaxlsq.results.base import result_type
+from jaxlsq.results.fit import balance
 from jaxlsq.results.fit.result import FitResult
-from jaxlsq.results.fit.source import precision_of
 from jaxlsq.results.plots import curve_plots
-from jaxlsq.solvers.objective import Objective
-
-
-class Noise(NamedTuple):
-    """That of one experiment, whose points run from `first` up to `end` among all."""
-
-    name: str
-    first: int
-    end: int
-    loss: Any
-    is_known: bool
-    has_sigma: bool
 
 
 @result_type
-class _SeveralNoises(FitResult):
-    """A variance is a sum over the experiments, and is only as sure as their estimates of noise.
-
-    So each quantity has its own degrees of freedom, by Welch and Satterthwaite's rule.
-    """
-
-    shares: Array = None
-    """`(experiments, k, k)`: each one's share of the information, in the basis of `cov_root`."""
-    noise_dof: Array = None
-    """`(experiments,)`: their points less their leverage, or infinite if the noise is known."""
-
-    def _dof_of(self, gradient: Array) -> Array:
-        along = gradient @ self.cov_root
-        along = self._xp.nan_to_num(wald.ratio(along, wald.row_norms(along)[..., None]))
-        parts = self._xp.einsum("...i,eij,...j->...e", along, self.shares, along)
-        with np.errstate(divide="ignore"):
-            return 1 / (parts**2 / self.noise_dof).sum(axis=-1)
-
-    @property
-    def _parameter_dof(self) -> Array:
-        return self._dof_of(np.eye(self.layout.size, dtype=self.cov_root.dtype))
-
-    @property
-    def _test_dof(self) -> Array:
-        return self._parameter_dof.min(axis=-1)
-
-
-@result_type
-class JointResult(_SeveralNoises):
+class JointResult(FitResult):
     """`sse` and `rmse` are in units of each experiment's noise. Values are dicts by experiment."""
 
-    noises: tuple[Noise, ...] = dataclasses.field(default=(), metadata=STATIC)
-    levels: Array = None
-    """`(experiments,)`: the estimated noise of a point of unit weight, or 1 if it is known."""
-
     def __iter__(self) -> Iterator[str]:
-        function: Any = self.source.model.function
-        return (member.name for member in function.members)
+        return iter(self.source.model.function.experiments)
 
-    def __getitem__(self, name: Any) -> "ExperimentResult":
+    def __getitem__(self, name: Any) -> Any:
         """One experiment's view: all the parameters, with its own curve, residuals and noise."""
         check_names("The index", [name], self, "experiments")
-        i = [noise.name for noise in self.noises].index(name)
+        numbers = [i for i, block in enumerate(self.source.blocks) if block.path[0] == name]
         with precision_of(self.solution):
-            return self._view(self.noises[i], self.levels[i], self.shares[i].trace())
+            setup = self._setup_of(name, np.array(numbers))
+            figures = self._figures_of(setup.problem.form.options.blocks, np.array(numbers))
+        fields = self._arrays() | self._common() | figures | self.context_of(setup)
+        fields |= {"absolute_sigma": setup.problem.form.options.absolute_sigma, "known": None}
+        return ExperimentResult(**fields, whole=self)
 
-    def _view(self, noise: Noise, level: Array, leverage: Array) -> "ExperimentResult":
-        whole, source, points = self._problem(), self.source, slice(noise.first, noise.end)
-        joint: Any = source.model.function
-        x = next(member.x for member in joint.members if member.name == noise.name)
-        model = dataclasses.replace(
-            source.model,
-            function=dataclasses.replace(joint, only=noise.name),
-            y_tree=jax.tree.structure(source.outputs.unflatten(whole.data.y[0])[noise.name]),
+    def _setup_of(self, name: str, numbers: Array) -> Setup:
+        whole, source = self._problem(), self.source
+        first, end = source.blocks[numbers[0]].first, source.blocks[numbers[-1]].end
+        joint, data = source.model.function, whole.data
+        x = next(member.x for member in joint.members if member.name == name)
+        y_tree = jax.tree.structure(source.outputs.unflatten(data.y[0])[name])
+        model = dataclasses.replace(source.model.of_experiment(name), y_tree=y_tree)
+        per_fit = {k: v for k, v in self.per_fit.items() if k != "measured"}
+        if name in self.per_fit.get("measured", ()):
+            per_fit["measured"] = self.per_fit["measured"][name]
+        traced = model.trace(per_fit, x, whole.start[0], self._is_traced)
+        runs, inputs = correlated.between(source.runs, data.inputs, first, end)
+        noise = Blocks.of(tuple(source.options.blocks.noises[i] for i in numbers), Priors())
+        data = data._replace(
+            y=data.y[:, first:end],
+            weight=data.weight[..., first:end],
+            settings=self._settings_of(noise, numbers)[0],
+            inputs=inputs,
+            block=data.block[first:end] - numbers[0] if len(numbers) > 1 else None,
+            prior=None,
         )
-        traced = model.trace(self.per_fit, x, whole.start[0], self._is_traced)
-        data = whole.data._replace(
-            y=whole.data.y[:, points], weight=whole.data.weight[points] * level
+        blocks = tuple(
+            block._replace(path=block.path[1:], first=block.first - first, end=block.end - first)
+            for block in map(source.blocks.__getitem__, numbers)
         )
-        options = dataclasses.replace(
-            source.options, loss=noise.loss, absolute_sigma=noise.is_known
-        )
-        problem = Problem.of(traced, data, whole.start, options)
-        setup = Setup(
-            model=model,
-            outputs=Outputs.of(traced.out_tree, traced.program.output_types),
-            has_sigma=noise.has_sigma,
-            problem=problem,
-            x=x,
-            per_fit=self.per_fit,
-        )
-        values = self._xp.asarray(self._evaluate(whole)[0][points])
-        objective = Objective(problem.form, problem.data._replace(y=data.y[0]))
-        sse, count = (objective.residuals(values) ** 2).sum(), objective.used.sum()
-        cost = objective.weigh(values).cost if options.is_scored else sse
-        figures = {
-            "sse": sse,
-            "cost": cost,
-            "n_obs": count,
-            "dof": count - leverage.round().astype(count.dtype),
-        }
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(_SeveralNoises)}
-        fields |= {name: self._xp.asarray(value)[()] for name, value in figures.items()}
-        fields |= FitResult.context_of(setup) | {"absolute_sigma": noise.is_known}
-        return ExperimentResult(**fields, level=level)
+        outputs = Outputs.of(traced.out_tree, traced.program.output_types)
+        spec = Specification(model=model, outputs=outputs, blocks=blocks, runs=runs)
+        options = dataclasses.replace(source.options, blocks=noise)
+        problem = spec.stated(traced, per_fit, data, whole.start, options)
+        return Setup(**spec.specified(), problem=problem, x=x, per_fit=per_fit)
 
-    @property
-    def _misfit(self) -> Array | None:
-        return super()._misfit if all(noise.is_known for noise in self.noises) else None
+    def _settings_of(self, noise: Blocks, numbers: Array) -> Array:
+        each = zip(Settings._fields, balance.settings_of(self), noise.lengths, strict=True)
+        return Settings._make(
+            (array if name == "compliance" else array[:, numbers]) if length else None
+            for name, array, length in each
+        ).packed()
 
-    def _notes(self) -> list[str]:
-        def words(noise: Noise, level: Array) -> str:
-            loss = "" if noise.loss == "squared" else f", {noise.loss} loss"
-            found = f"{'sigma × ' * noise.has_sigma}{level:.4g}"
-            found = "known" if noise.is_known else f"estimated as {found}"
-            return f"{noise.name}: noise {found}{loss}."
-
-        each = {n.name: words(n, level) for n, level in zip(self.noises, self.levels, strict=True)}
-        return [*map(each.__getitem__, self), *super()._notes()[1:]]
+    def _figures_of(self, noise: Blocks, numbers: Array) -> dict[str, Array]:
+        """As if the experiment were alone, but for its share of the degrees of freedom."""
+        settings, tally, data = balance.settings_of(self), balance.tally(self), self._problem().data
+        counts = self.source.options.blocks.summed(data.block, data.points(data.y).used)
+        unit = settings.level**2 if noise.is_balanced else 1
+        if len(self.source.blocks) == 1:
+            dof = self.dof.reshape(1, 1)
+        elif (dof := settings.dof) is None:
+            dof = counts - self._xp.trace(self._shares, axis1=2, axis2=3)
+        figures = {"sse": tally.sse / unit, "cost": tally.cost / unit, "n_obs": counts, "dof": dof}
+        figures = {name: self._xp.asarray(a[0, numbers].sum())[()] for name, a in figures.items()}
+        return figures | {"settings": self._settings_of(noise, numbers)[0]}
 
     def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
         """A panel for each experiment, above its residuals; or another `kind`, as for one fit."""
@@ -142,14 +98,36 @@ class JointResult(_SeveralNoises):
 
 
 @result_type
-class ExperimentResult(_SeveralNoises):
-    level: Array
+class ExperimentResult(FitResult):
+    whole: Any = None
 
     @property
     def rmse(self) -> Array:
-        """The estimate of this experiment's noise, by which it was weighted."""
-        is_estimated = not self.absolute_sigma or self.source.options.loss in ROBUST_LOSSES
-        return self._if_converged(self.level) if is_estimated else super().rmse
+        """The estimate of this experiment's noise, which for a robust loss leaves outliers out."""
+        blocks, joint = self.source.options.blocks, self.whole.source
+        if len(blocks) > 1 or len(joint.blocks) == 1 or not blocks.robust.any():
+            return super().rmse
+        return self.whole.noise[self.source.model.function.only]
+
+    def _dof_of(self, gradient: Array) -> Array:
+        return self.whole._dof_of(gradient)
+
+    @property
+    def _parameter_dof(self) -> Array:
+        return self.whole._parameter_dof
+
+    @property
+    def _test_dof(self) -> Array:
+        return self.whole._test_dof
+
+    def _null_space(self) -> Array:
+        return self.whole._null_space()
+
+    def _covariance(self) -> dict[str, Any]:
+        return {name: getattr(self.whole._dense, name) for name in ("cov_root", "roles")}
 
     def _check_refits(self, what: str) -> None:
         raise ValueError(f"Ask the whole of a joint fit for {what}, and not one experiment.")
+
+    def _content(self, data: bool) -> dict[str, Any]:
+        return super()._content(False)

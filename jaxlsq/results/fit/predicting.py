@@ -1,53 +1,38 @@
 """A result that holds its model and its data, and so can give values and bands."""
 
 import dataclasses
-import functools
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging, is_traced
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
+from jaxlsq.problem import axes
 from jaxlsq.problem.axes import Marked, bare
+from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
-from jaxlsq.problem.problem import Data, Problem
+from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import statistics
 from jaxlsq.results.fit.assemble import free_positions
-from jaxlsq.results.fit.source import CHANGED, Source, precision_of
+from jaxlsq.results.fit.holding import Holding, with_data
+from jaxlsq.results.fit.source import CHANGED
 from jaxlsq.tracing.blackbox import Blackbox
 
 
-def over_outer_axes(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Run in the result's precision, mapping over any axes that an outer `vmap` put in front."""
-
-    @functools.wraps(method)
-    def mapped(self: "Predicting", *args: Any, **kwargs: Any) -> Any:
-        if len(self.batch_shape) > len(self.source.batch):
-            return jax.vmap(lambda inner: mapped(inner, *args, **kwargs))(self)
-        with precision_of(self.solution):
-            return method(self, *args, **kwargs)
-
-    return mapped
-
-
 @result_type
-class Predicting(Result):
+class Predicting(Holding):
     """What `FitResult` has in order to evaluate its model."""
 
-    x: Any
-    per_fit: dict[str, Any]
-    data: Data
-    source: Source = dataclasses.field(metadata=STATIC)
+    settings: Array = None
+    """What the fit settled beside its parameters; see `Blocks.settings`."""
 
     @property
     def _free(self) -> Any:
@@ -58,10 +43,6 @@ class Predicting(Result):
         """`(B, p)`: where the solver stopped, without fixed and tied parameters."""
         return self.solution.reshape(-1, self.layout.size)[:, self._free]
 
-    @property
-    def _is_traced(self) -> bool:
-        return self._xp is not np or is_staging()
-
     def _problem(self) -> Problem:
         data, x, per_fit = fetched((self.data, self.x, self.per_fit))
         problem, source = self.source.problem(data, x, per_fit, self._free_values), self.source
@@ -69,12 +50,10 @@ class Predicting(Result):
             # There is no trace to compare, but the sse must still be what it was.
             common = source.args if x is None else x
             setup = Setup(**source.specified(), problem=problem, x=common, per_fit=per_fit)
-            if changed_sse(setup, problem.start, np.ravel(self.status_code), np.ravel(self.sse)):
+            ends = self._rows((self.status_code, self.sse, self.settings), slice(None))
+            if changed_sse(setup, problem.start, *ends):
                 raise RuntimeError(CHANGED)
         return dataclasses.replace(problem, data=problem.form.widened(problem.data))
-
-    def _batched(self, flat: Array) -> Array:
-        return flat.reshape(self.batch_shape + flat.shape[1:])[()]
 
     def _evaluate(self, problem: Problem, *, gradients: bool = False) -> tuple[Array, Any]:
         """Flat values `(*batch, n)`, NaN where the fit failed, and perhaps `(*batch, n, free)`."""
@@ -87,7 +66,6 @@ class Predicting(Result):
     def _at(
         self,
         x: Any,
-        per_fit_x: bool = False,
         model: BoundModel | None = None,
         *,
         gradients: bool = False,
@@ -108,7 +86,7 @@ class Predicting(Result):
             if self.source.args is not None:
                 raise TypeError("A result of least_squares has no x; call your function on params.")
             per_fit = {"fixed": per_fit.get("fixed", {})}
-            per_fit_x = x.is_per_fit if isinstance(x, Marked) else per_fit_x
+            per_fit_x = isinstance(x, Marked) and x.is_per_fit
             common = as_x(bare(x), per_fit=per_fit_x)
             if per_fit_x:
                 per_fit["x"], common = flat_x(common, self.batch_shape), None
@@ -134,40 +112,52 @@ class Predicting(Result):
     # Values.
 
     @property
-    @over_outer_axes
+    @with_data
     def fitted(self) -> Any:
         """The model at the estimates, in the shape of y."""
         return self.source.outputs.unflatten(self._flat_fitted)
 
     @property
     def _flat_fitted(self) -> Array:
-        found = self._at(None) if "measured" in self.per_fit else self._evaluate(self._problem())
-        return found[0]
+        is_plain = not ("measured" in self.per_fit or self.source.runs)
+        return (self._evaluate(self._problem()) if is_plain else self._at(None))[0]
 
     @property
-    @over_outer_axes
+    def _flat_y(self) -> Array:
+        """`(B, n)`, as it was given."""
+        data = fetched(self.data)
+        return decorrelated(self.source.runs, data.inputs, data.y, undo=True)
+
+    @property
+    @with_data
     def x_fitted(self) -> Array:
         """After a fit with `sigma_x`: the estimate of each point's true x."""
         if "measured" not in self.per_fit:
             raise AttributeError("x_fitted needs a fit with sigma_x.")
+        if isinstance(measured := self.per_fit["measured"], dict):
+            return {name: self[name].x_fitted for name in measured}
         found = self._at(None, model=dataclasses.replace(self.source.model, gives="x"))[0]
         return self._xp.where(self._batched(statistics.observed(self)[1]) != 0, found, np.nan)
 
     @property
-    @over_outer_axes
+    @with_data
     def residuals(self) -> Any:
         """y less the fit, unweighted; for `least_squares`, the function's own values."""
         fitted = self._flat_fitted
-        flat = self._batched(fetched(self.data.y)) - fitted if self.source.args is None else fitted
+        flat = self._batched(self._flat_y) - fitted if self.source.args is None else fitted
         return self.source.outputs.unflatten(flat)
 
-    @over_outer_axes
     def predict(self, x: Any = None, *, per_fit_x: bool = False) -> Any:
         """The model at x, with the batch axes in front; by default at the data's own x."""
-        values, _, outputs = self._at(x, per_fit_x)
+        is_unmarked = per_fit_x and not isinstance(x, Marked | None)
+        return self._predict(axes.per_fit(as_x(x, per_fit=True)) if is_unmarked else x)
+
+    @with_data
+    def _predict(self, x: Any) -> Any:
+        values, _, outputs = self._at(x)
         return outputs.unflatten(values)
 
-    @over_outer_axes
+    @with_data
     def components(self, x: Any = None) -> dict[str, Array]:
         """The terms of a sum of ready models at x, by name."""
         model: Any = self.source.model
@@ -181,7 +171,7 @@ class Predicting(Result):
         values, _, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
         return dict(outputs.unflatten(values))
 
-    @over_outer_axes
+    @with_data
     def band(
         self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
     ) -> tuple[Any, Any]:

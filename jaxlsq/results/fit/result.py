@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -14,32 +12,29 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
-from jaxlsq.devices import check_at_hand, is_resident, resident_leaves, spans_processes
+from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.inference.likelihoods import Likelihood
-from jaxlsq.problem.options import ROBUST_LOSSES
+from jaxlsq.problem import axes
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results.base import STATIC, result_type
-from jaxlsq.results.fit import captions, statistics
+from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import result_fields
+from jaxlsq.results.fit.covariance import Deferring, with_covariance
 from jaxlsq.results.fit.history import History
-from jaxlsq.results.fit.predicting import Predicting, over_outer_axes
-from jaxlsq.results.fit.source import NO_LABELS, Labels, Source, precision_of
-from jaxlsq.results.intervals import profiles as intervals
-from jaxlsq.results.intervals import regions
+from jaxlsq.results.fit.holding import statistic, with_data
+from jaxlsq.results.fit.source import NO_LABELS, Labels
+from jaxlsq.results.intervals import profiles, regions
+from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
+from jaxlsq.results.intervals.refitting import shaped_like
 from jaxlsq.results.plots import curve_plots
+from jaxlsq.saving import writing
 from jaxlsq.status import Role
-from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.numpy_tracer import unwrap
-from jaxlsq.tracing.snapshot import snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-_CONTEXT = ("x", "per_fit", "data", "source", "pooled_dof")
 
 
 def _entries(layout: Any, places: Array, params: Any) -> Array:
@@ -50,15 +45,14 @@ def _entries(layout: Any, places: Array, params: Any) -> Array:
 
 
 @result_type
-class FitResult(Predicting):
+class FitResult(Deferring):
     """One nonlinear fit or a batch of them. See `Result` for the estimates and statistics."""
 
-    cost: Array
+    cost: Array = None
     """What was minimised: `sse`, or the robust loss, or the Poisson deviance."""
-    loss_scale: Array
-    """The residual at which a robust loss leaves the parabola, as given or as estimated."""
     path: Array | None = None
-    pooled_dof: Any = None
+    whole_dof: Array | None = None
+    """Those of a global fit, repeated for each curve."""
     cluster_dof: Array | None = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
@@ -66,91 +60,31 @@ class FitResult(Predicting):
     """Which back end ran: `"fused"`, or the slower `"xla"`."""
     backend_reason: str | None = dataclasses.field(default=None, metadata=STATIC)
     """What kept the fit from the fused back end, if anything did."""
-    sums: dict[str, Array] | None = None
-    """`statistics.SUMS`, found at once if the data are on disk, or span processes."""
 
     @classmethod
     def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> Self:
-        fields = result_fields(setup, setup.per_fit, outcome.solution)
-        fields |= cls.context_of(setup, labels)
-        if spans_processes(data := setup.problem.data):
-            sums = {name: statistics.summed(name, data, setup.outputs) for name in statistics.SUMS}
-            fields["sums"] = {name: a.reshape(setup.batch)[()] for name, a in sums.items()}
-        if outcome.solution.cov_root is None:
-            cls = import_module("jaxlsq.results.fit.large").LargeResult
+        options = setup.problem.form.options
+        fields = result_fields(setup, options.blocks, setup.per_fit, outcome.solution)
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
         result = cls(
             **fields,
+            **cls.context_of(setup),
+            labels=labels,
             backend=outcome.backend.name,
             backend_reason=outcome.backend.reason,
-            pooled_dof=outcome.pooled_dof,
-            absolute_sigma=setup.problem.form.options.absolute_sigma,
+            absolute_sigma=options.absolute_sigma,
             starts=outcome.starts,
         )
         if setup.needs_check and "measured" in setup.per_fit and not result._is_traced:
             (result._one(int(np.argmax(result.converged))) if setup.batch else result).predict()
+        if spans_processes(result.data):
+            return result._knowing("sst", "_log_weight", "loglik", "f_pvalue")
         return result
 
-    @staticmethod
-    def context_of(
-        setup: Setup, labels: Labels = NO_LABELS, is_part: bool = False
-    ) -> dict[str, Any]:
-        """The fields that hold the model and the data."""
-        form, is_curve = setup.problem.form, setup.model.signature is not None
-        source = Source(
-            **setup.specified(model=setup.model.frozen()),
-            # A black box's program calls the user's live function, so it is traced again.
-            form=None if isinstance(setup.model.function, Blackbox) else form,
-            per_fit=form.per_fit,
-            options=form.options,
-            args=None if is_curve else snapshot(setup.x),
-            labels=labels,
-            resident_x=bool(resident_leaves(setup.x)),
-            outline=form.program.outline,
-            is_part=is_part,
-        )
-        x = setup.x if is_curve else None
-        return {"x": x, "per_fit": setup.per_fit, "data": setup.problem.data, "source": source}
-
-    def context(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _CONTEXT}
-
-    def __getitem__(self, index: Any) -> "FitResult":
-        """One fit of a batch, or a part of the batch, as NumPy would index its axes."""
-        if not self.source.batch or self.batch_shape != self.source.batch:
-            raise TypeError(
-                "Only a result of fit_many can be indexed; see params for a value by name."
-            )
-        chosen = np.arange(math.prod(self.batch_shape)).reshape(self.batch_shape)[index]
-        fits, source, axes = np.ravel(chosen), self.source, len(self.batch_shape)
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata}
-        fields = jax.tree.map(
-            lambda a: a.reshape(-1, *a.shape[axes:])[chosen],
-            {name: value for name, value in fields.items() if name not in _CONTEXT},
-        )
-        named = source.labels.fits is not None and np.ndim(chosen) == 1
-        labels = source.labels._replace(fits=source.labels.fits[fits] if named else None)
-        check_at_hand(self.data)
-
-        def rows(array: Array) -> Array:
-            if not is_resident(array):
-                return array[fits]
-            with precision_of(self.solution):
-                return np.asarray(array[fits])
-
-        return dataclasses.replace(
-            self,
-            **fields,
-            per_fit=jax.tree.map(rows, self.per_fit),
-            data=source.per_fit.map(lambda flag, a: rows(a) if flag else a, self.data),
-            source=dataclasses.replace(source, batch=np.shape(chosen), labels=labels, is_part=True),
-        )
-
-    def _sum(self, name: str) -> Array:
-        if self.sums and name in self.sums:
-            return self.sums[name]
-        return self._batched(statistics.summed(name, self.data, self.source.outputs))
+    def _knowing(self, *names: str) -> Self:
+        """With these statistics found now, so that they will not need the data."""
+        return dataclasses.replace(self, known={k.lstrip("_"): getattr(self, k) for k in names})
 
     @property
     def history(self) -> History:
@@ -160,166 +94,249 @@ class FitResult(Predicting):
         path = (
             self.path if is_traced(self.steps) else self.path[..., : int(np.max(self.steps)) + 1, :]
         )
-        return History(
-            path[..., 0],
-            self.source.model.free.unflatten(path[..., 1:]),
-            self.source.model.free.names,
-            path[..., 1:],
+        free = self._source.model.free
+        return History(path[..., 0], free.unflatten(path[..., 1:]), free.names, path[..., 1:])
+
+    # The noise.
+
+    def _by_block(self, values: Array) -> Any:
+        """From `(*batch, K)`: a dict by name, if there are several."""
+        if len(blocks := self._source.blocks) == 1:
+            return values[..., 0][()]
+        return {block.name: values[..., i][()] for i, block in enumerate(blocks)}
+
+    @property
+    def loss_scale(self) -> Any:
+        """The residual at which a robust loss leaves the parabola, as given or as estimated."""
+        if self.stored:
+            return (self.known or {}).get("loss_scale")
+        return self._by_block(self.source.options.blocks.settings(self.settings).scale)
+
+    @statistic
+    def noise(self) -> Any:
+        """That of a point of unit weight, or 1 if it is known; by name if there are several."""
+        return self._by_block(self._if_converged(self._batched(balance.levels(self))))
+
+    @property
+    def pooled_dof(self) -> Array | None:
+        """The degrees of freedom of a global fit as a whole."""
+        if self.whole_dof is None:
+            return None
+        outer = 0 if self.stored or self.parts else len(self.batch_shape) - len(self.source.batch)
+        return self.whole_dof.reshape(*self.batch_shape[:outer], -1).max(axis=-1)
+
+    @functools.cached_property
+    def _kept_shares(self) -> Array:
+        return balance.shares(self._dense)
+
+    @property
+    def _shares(self) -> Array:
+        return balance.shares(self) if self._is_traced else self._kept_shares
+
+    @property
+    def _has_several_noises(self) -> bool:
+        """Whether each quantity has its own degrees of freedom."""
+        if self.stored or self.cluster_dof is not None or len(self.source.blocks) == 1:
+            return False
+        return self.source.options.blocks.is_balanced and self._has_room
+
+    @property
+    def _test_dof(self) -> Array:
+        if self.known and "test_dof" in self.known:
+            return self.known["test_dof"]
+        if self._has_several_noises:
+            return self._parameter_dof.min(axis=-1)
+        if self.cluster_dof is not None:
+            return self.cluster_dof
+        return (
+            super()._test_dof if self.whole_dof is None or self.absolute_sigma else self.whole_dof
         )
+
+    def _dof_of(self, gradient: Array) -> Array:
+        if not self._has_several_noises:
+            return super()._dof_of(gradient)
+        return self._dense._welch_dof(axes.per_fit(gradient))
+
+    @with_data
+    def _welch_dof(self, gradient: Any) -> Array:
+        return balance.welch_dof(self, gradient.value)
+
+    @property
+    def _parameter_dof(self) -> Array:
+        if self.known and "parameter_dof" in self.known:
+            return self.known["parameter_dof"]
+        return self._each_dof() if self._has_several_noises else super()._parameter_dof
+
+    @with_covariance
+    @with_data
+    def _each_dof(self) -> Array:
+        units = np.eye(self.layout.size, dtype=self.solution.dtype)
+        return balance.welch_dof(self, np.broadcast_to(units, self.batch_shape + units.shape))
 
     # Statistics.
 
-    @property
-    @over_outer_axes
+    @statistic
     def sst(self) -> Array:
-        is_curve = self.source.args is None
-        return self._sum("sst") + (0 if is_curve else np.nan)
+        """The weighted sum of squares of y about its mean."""
+        return statistics.summed("sst", self) + (0 if self.source.args is None else np.nan)
 
-    @property
-    @over_outer_axes
+    @statistic
     def _log_weight(self) -> Array:
-        return self._sum("log_weight")
+        return statistics.summed("log_weight", self)
 
-    @property
-    @over_outer_axes
+    @statistic
     def loglik(self) -> Array:
         """That of the loss; NaN for a robust loss, which is no likelihood."""
-        if (loss := self.source.options.loss) == "poisson":
-            return self._if_converged(self._sum("saturated_loglik") - self._data_cost / 2)
-        if isinstance(loss, Likelihood):
-            y, weight = statistics.observed(self)
-            with np.errstate(all="ignore"):
-                rest = self._xp.where(weight != 0, loss.constant(y, 1 / weight), 0).sum(axis=1)
-            return self._if_converged(-self._data_cost / 2 - self._batched(rest))
-        return super().loglik + (np.nan if loss in ROBUST_LOSSES else 0)
+        blocks = self.source.options.blocks
+        if len(blocks) == 1 and not blocks.is_scored:
+            return Result.loglik.fget(self) + (0 if blocks.is_likelihood else np.nan)  # type: ignore[attr-defined]
+        return self._if_converged(statistics.loglik(self))
+
+    @statistic
+    def f_pvalue(self) -> Array:
+        """The p-value against a flat line: by F, or by chi² if the noise is known."""
+        return self._if_converged(statistics.f_pvalue(self))
 
     @property
     def _data_cost(self) -> Array:
-        """Of a likelihood: `cost` without that of the priors."""
-        if self.data.prior is None:
-            return self.cost
-        return self.cost - self._batched(statistics.prior_cost(self))
+        """`cost` without that of the priors."""
+        return (
+            self.cost - self._prior_cost()
+            if self._source.options.blocks.priors.count
+            else self.cost
+        )
 
-    def _statistics(self) -> dict[str, Any]:
-        return captions.statistics(self, super()._statistics())
-
-    def _heading(self) -> str:
-        return captions.heading(self)
-
-    def _notes(self) -> list[str]:
-        return captions.footnotes(self, super()._notes())
-
-    def _null_space(self) -> Array:
-        if self._is_traced or self.source.shared or spans_processes(self.data):
-            return super()._null_space()
-        with precision_of(self.solution):
-            return self._batched(statistics.null_space(self))
+    @with_data
+    def _prior_cost(self) -> Array:
+        return self._batched(balance.prior_cost(self))
 
     @property
-    def _is_biased(self) -> bool:
-        """Whether the errors of a global fit carry a bias, as a last column of their factor."""
-        return bool(self.source.shared) and self.cov_root.shape[-1] > self.source.model.free.size
+    def _misfit(self) -> Array | None:
+        if self.stored:
+            return (self.known or {})["misfit"]
+        blocks = self.source.options.blocks
+        if not (blocks.is_known and blocks.has_misfit):
+            return None
+        return self.sse if blocks.is_least_squares else self._data_cost
+
+    @property
+    def _least_squares(self) -> bool:
+        if self.stored:
+            return self.stored.content["statistics"]["is_least_squares"]
+        blocks = self.source.options.blocks
+        return blocks.is_least_squares and (len(blocks) == 1 or blocks.is_known)
 
     @property
     def _parameter_count(self) -> Array:
         """All that are not fixed or tied, determined or not; of a global fit, a curve's own."""
+        if self.stored:
+            return (self.known or {})["parameter_count"]
         free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
         free = free[~np.isin(self.names, self.source.model.tied_entries)[free]]
         return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
 
     @property
     def _shared_count(self) -> int:
+        if self.stored:
+            return sum(map(np.size, jax.tree.leaves(self.shared.params)))
         shared = np.arange(self.layout.size)[self._free][list(self.source.shared)]
         return int((self.roles.reshape(-1, self.layout.size)[:, shared] != Role.FIXED).all(0).sum())
 
     @property
-    def _misfit(self) -> Array | None:
-        if isinstance(loss := self.source.options.loss, Likelihood):
-            return None
-        return self._data_cost if loss == "poisson" else super()._misfit
-
-    @property
-    def _test_dof(self) -> Array:
-        dof = super()._test_dof if self.cluster_dof is None else self.cluster_dof
-        if self.pooled_dof is None or self.absolute_sigma:
-            return dof
-        return (
-            self.pooled_dof.reshape(self.pooled_dof.shape + (1,) * len(self.source.batch)) + 0 * dof
-        )
-
-    @property
-    @over_outer_axes
     def shared(self) -> statistics.Shared:
         """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
-        if not self.source.shared:
+        if self.whole_dof is None:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
-        return statistics.shared(self)
+        if self.stored:
+            return statistics.Shared(**self.stored.content["shared"])
+        return statistics.shared(self) if self.parts else with_data(statistics.shared)(self)
+
+    def _null_space(self) -> Array:
+        if self.stored and (found := (self.known or {})["null_space"]) is not None:
+            return found
+        if self.stored or self._is_traced or self.source.shared or spans_processes(self.data):
+            return super()._null_space()
+        return with_data(statistics.null_space)(self)
 
     @property
-    @over_outer_axes
-    def f_pvalue(self) -> Array:
-        """The p-value against a flat line: by F, or by chi² if the noise is known."""
-        xp, gain = self._xp, self.sst - self.sse
-        if isinstance(self.source.options.loss, Likelihood) or "measured" in self.per_fit:
-            return np.nan * gain
-        if self.source.options.loss == "poisson":
-            gain = self._sum("null_deviance") - self._data_cost
-        extra = xp.maximum(self.n_obs - self.dof - 1 + len(self.source.shared), 1)
-        variance = 1.0 if self.absolute_sigma else wald.ratio(self.sse, self.dof)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            statistic = xp.maximum(gain, 0) / extra / variance
-        return self._if_converged(
-            wald.f_tail(statistic, extra, np.inf + 0 * extra if self.absolute_sigma else self.dof)
-        )
+    def _bias(self) -> Array | None:
+        """`(*batch, p)`: any that the errors of a global fit carry, as a last column of their factor."""
+        if not self.source.shared or self.cov_root.shape[-1] == self.source.model.free.size:
+            return None
+        bias = self._xp.nan_to_num(self.cov_root[..., -1])
+        return bias if self._is_traced or bias.any() else None
 
-    @property
-    def _least_squares(self) -> bool:
-        return self.source.options.loss == "squared"
+    # Words.
 
-    def _need_eager(self, what: str) -> None:
-        if self._is_traced:
-            raise TypeError(f"{what} needs a fit that was made outside jit, vmap and grad.")
+    def _statistics(self) -> dict[str, Any]:
+        if self.stored:
+            return self.stored.content["figures"] or super()._statistics()
+        return captions.statistics(self, super()._statistics())
+
+    def _heading(self) -> str:
+        return self.stored.content["heading"] if self.stored else captions.heading(self)
+
+    def _notes(self) -> list[str]:
+        if self.stored:
+            return self.stored.content["notes"]
+        return captions.footnotes(self, super()._notes())
+
+    def _content(self, data: bool) -> dict[str, Any]:
+        if self.stored:
+            return writing.again(self, data)
+        return writing.of_fit(self._dense if self._has_room else self, data)
+
+    # What needs the model to be fitted again.
 
     def _check_refits(self, what: str) -> None:
         self._need_eager(what)
-        if self.source.shared and self.source.is_part:
+        if self._source.shared and self.source.is_part:
             raise ValueError(f"Ask the whole of a global fit for {what}, and not a part.")
         if self.cluster_dof is not None:
             raise ValueError(
                 f"{what} would take the points to be independent, unlike the clusters."
             )
 
-    @over_outer_axes
+    @with_data
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
         self._check_refits(f"method={method!r}")
-        interval = intervals.profile if method == "profile" else intervals.bootstrap
+        interval = profiles.profile if method == "profile" else bootstrap
         return interval(self, level, **options)
 
-    @over_outer_axes
     def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
         if method != "profile":
             return self._interval(level, method, **options)
-        ends = np.array(self._refit_interval(level, method, wanted=wanted, **options))
+        return self._some_profiles(wanted, level, **options)
+
+    @with_covariance
+    @with_data
+    def _some_profiles(self, wanted: Array, level: float, **options: Any) -> Any:
+        ends = np.array(self._refit_interval(level, "profile", wanted=wanted, **options))
         # A tied parameter is a function of the others.
-        for name in self.source.model.tied if not self.source.shared else ():
+        for name in self.source.model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
                 found = regions.function_profile(
                     self, level, partial(_entries, self.layout, places)
                 )
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
-        return ends
+        return tuple(ends)
 
-    @over_outer_axes
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
         if method == "wald":
             return super()._function_interval(f, level, method, **options)
+        return self._refit_function(f, level, method, **options)
+
+    @with_covariance
+    @with_data
+    def _refit_function(self, f: Any, level: float, method: str, **options: Any) -> Any:
         self._check_refits(f"method={method!r}")
-        follow: Any = regions.function_profile if method == "profile" else intervals.bootstrap
+        follow: Any = regions.function_profile if method == "profile" else bootstrap
         like = self.derive(f).value
         ends = follow(self, level, function=f, **options)
-        return tuple(intervals.shaped_like(self, like, end) for end in ends)
+        return tuple(shaped_like(self, like, end) for end in ends)
 
-    @over_outer_axes
+    @with_covariance
+    @with_data
     def contour(self, a: str, b: str, level: float = 0.95) -> Array:
         """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""
         self._check_refits("contour()")
@@ -331,7 +348,8 @@ class FitResult(Predicting):
         """`log_prob(values)`: the likelihood, the priors and the bounds, as one JAX function.
 
         `values` is the flat vector of the parameters that are not fixed or tied. For one fit it may
-        have more axes in front, such as one over walkers.
+        have more axes in front, such as one over walkers. For a global fit it has the shared
+        parameters, and then each converged curve's own.
         """
         if self._xp is not np:
             self._need_eager("log_prob")
@@ -339,7 +357,7 @@ class FitResult(Predicting):
             # A new thread is outside any trace that a sampler has begun.
             return pool.submit(lambda: self._check_refits("log_prob") or Density(self)).result()  # type: ignore[func-returns-value]
 
-    @over_outer_axes
+    @with_covariance
     def diagnostics(self) -> Diagnostics:
         """Tests of the residuals and each point's influence. Print it to have them read out."""
         self._need_eager("diagnostics()")
@@ -349,7 +367,7 @@ class FitResult(Predicting):
             )
         if not self.converged:
             raise ValueError(f"Diagnostics need a fit that converged. {self.status.message}")
-        return statistics.diagnose(self)
+        return with_data(statistics.diagnose)(self)
 
     def plot(self, kind: str | None = None, ax: Any = None, *, level: float = 0.95) -> Any:
         """Draw on `ax`, or on new axes, and return them.
@@ -359,18 +377,12 @@ class FitResult(Predicting):
         `"maps"`, `"histograms"` or `"worst"`.
         """
         self._need_eager("plot()")
-        if self.batch_shape:
+        if self._source and self.batch_shape:
             return curve_plots.plot_batch(self, kind, ax)
         return curve_plots.plot_one(self, kind, ax, level)
 
-    @property
-    def _fit_labels(self) -> Any:
-        return self.source.labels.fits
-
-    def _one(self, position: int) -> "FitResult":
-        return self[np.unravel_index(position, self.batch_shape)]
-
+    @with_covariance
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
-        frame = super().to_frame(level)
-        labels = self.source.labels.fits
-        return frame if labels is None else frame.set_axis(labels)
+        """A tidy table: a row per parameter for one fit, a row per fit for a batch."""
+        frame = Result.to_frame(self, level)
+        return frame if self.labels.fits is None else frame.set_axis(self.labels.fits)

@@ -1,15 +1,15 @@
 """What a nonlinear result keeps of its problem, in order to predict and to fit again."""
 
 import sys
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging, is_traced, precision
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import fetched, resident_leaves
+from jaxlsq.problem.correlated import inputs_of, with_decorrelation
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
@@ -18,12 +18,16 @@ from jaxlsq.problem.setup import Specification
 from jaxlsq.tracing.blackbox import Blackbox
 
 
-class Labels(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Labels:
     """What the data were called, if they came from pandas."""
 
     x: Any = None
     y: Any = None
     fits: Any = None
+
+    def _replace(self, fits: Any) -> "Labels":
+        return self if fits is self.fits else Labels(self.x, self.y, fits)
 
 
 NO_LABELS = Labels()
@@ -44,7 +48,6 @@ class Source(Specification):
     options: Options
     args: tuple[Any, ...] | None
     """Those of `least_squares`; None for a curve."""
-    labels: Labels
     resident_x: bool
     """Whether x was on a device, where the model is traced another way."""
     outline: Any
@@ -65,7 +68,9 @@ class Source(Specification):
         """The problem that was solved, starting from `params` `(B, p)`."""
         if self.form is not None:
             return Problem(self.form, data, params)
-        return Problem.of(self.retrace(data, x, per_fit, params), data, params, self.options)
+        return self.stated(
+            self.retrace(data, x, per_fit, params), per_fit, data, params, self.options
+        )
 
     def retrace(self, data: Data, x: Any, per_fit: dict[str, Any], params: Array) -> Any:
         """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
@@ -75,6 +80,10 @@ class Source(Specification):
             return traced
         if self.resident_x != bool(resident_leaves(x)):
             return traced
+        own, traced = (
+            traced,
+            with_decorrelation(traced, self.runs, inputs_of(self.runs, data.inputs)),
+        )
         is_same = len(traced.inputs) == len(data.inputs) and all(
             np.shape(now) == np.shape(then)
             and (
@@ -85,7 +94,7 @@ class Source(Specification):
         )
         if not is_same or self.outline != traced.program.outline:
             raise RuntimeError(CHANGED)
-        return traced
+        return own
 
     def prediction(
         self, model: BoundModel, x: Any, per_fit: dict[str, Any], params: Array
@@ -98,8 +107,11 @@ class Source(Specification):
         outputs = Outputs.of(traced.out_tree, traced.program.output_types)
         ones = np.ones(outputs.size, params.dtype)
         unbounded = np.full(params.shape[-1], np.inf, params.dtype)
-        data = Data(ones, ones, -unbounded, unbounded, ones.dtype.type(1), traced.inputs)
-        return Problem.of(traced, data, params, Options()), outputs, traced.needs_check
+        data = Data(ones, ones, -unbounded, unbounded, ones[:1], traced.inputs)
+        problem = Specification(model=model, outputs=outputs).stated(
+            traced, per_fit, data, params, Options()
+        )
+        return problem, outputs, traced.needs_check
 
     def _trace(self, model: BoundModel, per_fit: dict[str, Any], x: Any, params: Array) -> Any:
         if self.python != sys.version_info[:2]:
@@ -116,9 +128,3 @@ def _unpickle(state: bytes) -> Source:
     import cloudpickle
 
     return Source(**cloudpickle.loads(state))
-
-
-def precision_of(array: Array) -> AbstractContextManager[None]:
-    """The precision in which a result that holds this array does further work."""
-    traced = isinstance(array, jax.Array) or is_staging()
-    return precision(traced=traced, x64=array.dtype == np.float64)

@@ -9,15 +9,17 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, namespace, precision
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
-from jaxlsq.inference.counts import SOFT_GIVE
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.inference.likelihoods import Likelihood
-from jaxlsq.inference.priors import prior_columns
-from jaxlsq.inference.wald import chi2_tail, ratio, row_norms, special_functions
+from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
+from jaxlsq.noise.base import Noise, Points
+from jaxlsq.noise.blocks import Blocks
+from jaxlsq.problem.axes import bare
+from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
 from jaxlsq.problem.observations import Outputs, by_output
-from jaxlsq.problem.options import ROBUST_LOSSES
 from jaxlsq.problem.problem import Data
+from jaxlsq.problem.setup import Block
+from jaxlsq.results.fit import balance
 from jaxlsq.status import Role
 
 ROUNDINGS = 8
@@ -64,7 +66,7 @@ def shared(result: Any) -> Shared:
         {k: stderr[k] for k in names},
         sse,
         n_obs,
-        result.pooled_dof[()],
+        result.pooled_dof,
         chi2,
     )
 
@@ -80,9 +82,24 @@ def _observed(data: Data) -> tuple[Array, Array]:
     return xp.where(used, data.y, np.zeros((), data.weight.dtype)), xp.where(used, data.weight, 0)
 
 
-def _total_squares(data: Data, outputs: Outputs) -> Array:
-    """The weighted sum of squares about the mean; each output and each complex part has its own."""
-    is_plain = data.whitener is None and data.weight.size == 1 and outputs.is_complex == (False,)
+class _Shape(NamedTuple):
+    """What a sum needs to know beside the data."""
+
+    outputs: Outputs
+    runs: tuple[Correlated, ...]
+    blocks: Blocks
+
+
+def _parts(outputs: Outputs) -> Array:
+    """A number for each point: each output and each complex part has its own mean."""
+    if outputs.is_complex == (False,):
+        return np.zeros(outputs.size, int)
+    parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
+    return parts + np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
+
+
+def _total_squares(data: Data, shape: _Shape) -> Array:
+    is_plain = not shape.runs and data.weight.size == 1 and shape.outputs.is_complex == (False,)
     if is_plain and type(data.y) is np.ndarray and data.weight == 1:
         # Most batches are so, and this takes a fifth of the time.
         y = data.y.astype(data.weight.dtype, copy=False)
@@ -93,132 +110,174 @@ def _total_squares(data: Data, outputs: Outputs) -> Array:
                 sst > y.shape[1] * (ROUNDINGS * np.finfo(y.dtype).eps * mean) ** 2, sst, 0
             )
     y, weight = _observed(data)
-    xp, parts = namespace(y), np.zeros(1, int)
-    if outputs.is_complex != (False,):
-        parts = np.repeat(2 * np.arange(len(outputs.sizes)), outputs.sizes)
-        parts += np.repeat(outputs.is_complex, outputs.sizes) * (np.arange(len(parts)) % 2)
-
-    rest = whole = data.decorrelated(y * weight)
+    weight, parts = (
+        shape.blocks.reported_weight(data.block, weight, data.settings),
+        _parts(shape.outputs),
+    )
+    xp, rest = namespace(y), (whole := y * weight)
     for part in np.unique(parts):
-        ones = data.decorrelated(weight * (parts == part))
+        ones = xp.broadcast_to(parts == part, y.shape)
+        ones = weight * decorrelated(shape.runs, data.inputs, ones)
         mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
         rest = rest - xp.nan_to_num(mean)[:, None] * ones
     sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (ROUNDINGS * np.finfo(y.dtype).eps) ** 2
     return xp.where(sst > rounding, sst, 0)
 
 
-def _log_weight(data: Data, _: Outputs) -> Array:
+def _log_weight(data: Data, shape: _Shape) -> Array:
     xp = namespace(weight := _observed(data)[1])
-    if data.whitener is not None:
-        weight = weight * xp.diagonal(data.whitener)
+    weight = shape.blocks.reported_weight(data.block, weight, data.settings)
     return xp.log(xp.where(weight > 0, weight, 1)).sum(-1)
 
 
-def _saturated_loglik(data: Data, _: Outputs) -> Array:
-    """The Poisson log-likelihood of a model that passes through every count."""
+def _constants(data: Data, shape: _Shape) -> Array:
+    """What the negative log-likelihood has beside half the cost, if all the noise is known."""
     y, weight = _observed(data)
-    special = special_functions(y)
-    return (weight**2 * (special.xlogy(y, y) - y - special.gammaln(y + 1))).sum(-1)
+    points = Points(y, y, weight, weight != 0)
+    terms = shape.blocks.each(data.block, points, lambda noise, p: noise.constant(p.y, p.sigma))
+    return namespace(terms).where(points.used, terms, 0).sum(-1)
 
 
-def _null_deviance(data: Data, _: Outputs) -> Array:
-    """The Poisson deviance of a flat line."""
-    y, weight = _observed(data)
-    xp, mean = namespace(y), ratio((weight**2 * y).sum(-1), (weight**2).sum(-1))[:, None]
-    return 2 * (weight**2 * y * xp.log(xp.where(y > 0, ratio(y, mean), 1))).sum(-1)
+def _flat_cost(data: Data, shape: _Shape) -> Array:
+    return shape.blocks.noises[0].flat_cost(*_observed(data))
 
 
 SUMS = {
     "sst": _total_squares,
     "log_weight": _log_weight,
-    "saturated_loglik": _saturated_loglik,
-    "null_deviance": _null_deviance,
+    "constants": _constants,
+    "flat_cost": _flat_cost,
 }
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def summed(name: str, data: Data, outputs: Outputs) -> Array:
-    """`(B,)`: one of the `SUMS` over each fit's points, worked out where the data are."""
-    data = data._replace(inputs=())
-    if resident_leaves(data):
-        check_alive(data)
-        return to_host(jax.jit(SUMS[name], static_argnums=1)(data, outputs))
-    return SUMS[name](data, outputs)
+@np.errstate(all="ignore")
+def summed(name: str, result: Any) -> Array:
+    """`(*batch,)`: one of the `SUMS` over each fit's points, worked out where the data are."""
+    source = result.source
+    shape = _Shape(source.outputs, source.runs, source.options.blocks)
+    settings = result._rows(result.settings, slice(None)) if len(shape.blocks) > 1 else None
+    data = result.data._replace(
+        inputs=inputs_of(source.runs, result.data.inputs), settings=settings, prior=None
+    )
+    if not resident_leaves(data):
+        return result._batched(SUMS[name](data, shape))
+    check_alive(data)
+    return result._batched(to_host(jax.jit(SUMS[name], static_argnums=1)(data, shape)))
 
 
-def _default_sigma(result: Any, x: Any) -> Array:
-    """That of a new point, flat: the data's own, or the one that all the points have."""
+def loglik(result: Any) -> Array:
+    """The sum of each block's. Noise that is not known takes its most likely level."""
+    blocks, xp = result.source.options.blocks, result._xp
+    if blocks.is_known:
+        return -result._data_cost / 2 - summed("constants", result)
+    data, cost = fetched(result.data), balance.tally(result).cost
+    count = blocks.summed(data.block, data.points(data.y).used)
+    with np.errstate(all="ignore"):
+        misfit = xp.where(blocks.known | (count == 0), cost, count * (xp.log(cost / count) + 1))
+    found = -result._batched(misfit.sum(axis=1)) / 2 - summed("constants", result)
+    return found + (0 if blocks.is_likelihood else np.nan)
+
+
+def f_pvalue(result: Any) -> Array:
+    xp, source, blocks = result._xp, result.source, result.source.options.blocks
+    if "measured" in result.per_fit or (blocks.is_scored and len(blocks) > 1):
+        return np.nan * result.sse
+    if blocks.is_scored:
+        gain = summed("flat_cost", result) - result._data_cost
+    else:
+        gain = result.sst - result.sse
+    means = len(np.unique(_parts(source.outputs)))
+    extra = xp.maximum(result.n_obs - result.dof - means + len(source.shared), 1)
+    variance = 1.0 if result.absolute_sigma else ratio(result.sse, result.dof)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        statistic = xp.maximum(gain, 0) / extra / variance
+    return f_tail(statistic, extra, np.inf + 0 * extra if result.absolute_sigma else result.dof)
+
+
+def _data_sigma(result: Any) -> Array:
+    """`(B, n)`: that of each point by itself, which is NaN if it is omitted."""
+    xp, data, runs = result._xp, fetched(result.data), result.source.runs
+    sigma = xp.broadcast_to(ratio(1.0, data.weight), data.y.shape)
+    if not runs:
+        return sigma
+    factor = np.eye(sigma.shape[1]) * xp.nan_to_num(sigma)[:, None]
+    return row_norms(decorrelated(runs, data.inputs, factor, undo=True).mT) + 0 * sigma
+
+
+def _even_sigma(result: Any, block: Block, noise: Noise) -> Array:
+    """`(B or 1, 1)`: the one that all the points of a block have."""
     xp, weight = result._xp, fetched(result.data.weight)
-    if result.data.whitener is None:
-        if x is None:
-            return result._batched(xp.broadcast_to(ratio(1.0, weight), result.data.y.shape))
-        top = weight.max(initial=0)
-        even = ((weight == top) | (weight == 0)).all()
-        if is_traced(even) or even:
-            return xp.where(even, 1 / top, np.nan)
-    raise ValueError("The fit was weighted, so a prediction band needs sigma= for the new points.")
+    weight = xp.atleast_2d(weight[..., block.first : block.end] if weight.shape[-1] > 1 else weight)
+    top = weight.max(initial=0, axis=1, keepdims=True)
+    even = ((weight == top) | (weight == 0)).all()
+    is_correlated = any(block.first <= run.first < block.end for run in result.source.runs)
+    if is_correlated or not (is_traced(even) or even or noise.has_wall):
+        raise ValueError(
+            "The fit was weighted, so a prediction band needs sigma= for the new points."
+        )
+    return xp.where(even, ratio(1.0, top), 1 if noise.has_wall else np.nan)
 
 
 def new_noise(
     result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs
 ) -> tuple[Array, Array]:
     """`(*batch, n)`: the mean of a new observation on the curve, and its standard deviation."""
-    xp, loss, batch = result._xp, result.source.options.loss, result.batch_shape
-    if loss == "poisson":
-        return centre, xp.sqrt(xp.maximum(centre, 0))
-    if sigma is None:
-        sigma = _default_sigma(result, x)
-    else:
-        each = zip(
-            by_output("sigma", sigma, outputs.tree.unflatten(outputs.sizes)),
-            outputs.shapes,
-            strict=True,
+    xp, source, batch = result._xp, result.source, result.batch_shape
+    if sigma is not None:
+        each = by_output("sigma", bare(sigma), outputs.tree.unflatten(outputs.sizes))
+        each = [
+            xp.broadcast_to(xp.asarray(s), batch + shape)
+            for s, shape in zip(each, outputs.shapes, strict=True)
+        ]
+        sigma = outputs.flatten(each, batch).reshape(-1, outputs.size)
+    elif x is None:
+        sigma = _data_sigma(result)
+    # The blocks begin at the same outputs as they do in the data.
+    places = dict(
+        zip(*(np.cumsum([0, *o.sizes]).tolist() for o in (source.outputs, outputs)), strict=True)
+    )
+    centre, levels, found = centre.reshape(-1, outputs.size), balance.levels(result), []
+    for i, (block, noise) in enumerate(
+        zip(source.blocks, source.options.blocks.noises, strict=True)
+    ):
+        here = slice(places[block.first], places[block.end])
+        mean, own = (
+            centre[:, here],
+            _even_sigma(result, block, noise) if sigma is None else sigma[:, here],
         )
-        sigma = outputs.flatten(
-            [xp.broadcast_to(xp.asarray(s), batch + shape) for s, shape in each], batch
-        )
-    if isinstance(loss, Likelihood):
-        if (variance := loss.variance(centre, sigma)) is None:
+        if not noise.is_scored:
+            found.append((mean, own * levels[:, i, None] + 0 * mean))
+        elif (variance := noise.variance(mean, own)) is None:
             raise ValueError(
-                f"The noise of a {loss} likelihood is not known, so it has no such band."
+                f"The noise of a {noise} likelihood is not known, so it has no such band."
             )
-        return loss.expected(centre, sigma), xp.sqrt(variance)
-    if result.absolute_sigma:
-        return centre, sigma
-    if result.source.shared and batch:
-        return centre, sigma * xp.sqrt(ratio(result.shared.sse, result.pooled_dof))
-    return centre, sigma * xp.asarray(result.rmse)[..., None]
+        else:
+            found.append((noise.expected(mean, own), xp.sqrt(variance)))
+    return tuple(result._batched(xp.concatenate(a, axis=1)) for a in zip(*found, strict=True))  # type: ignore[return-value]
 
 
 def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:
     """For one fit, flat: what it divided each residual by; and error bars, if they are known."""
-    loss, sigma = result.source.options.loss, ratio(1.0, observed(result)[1][0])
-    if loss == "poisson":
-        seen = np.maximum(result.data.y[0], sigma**2)
-        return sigma * np.sqrt(np.maximum(values, SOFT_GIVE)), sigma * np.sqrt(seen)
-    if isinstance(loss, Likelihood):
+    source, data = result.source, fetched(result.data)
+    y, weight = (a[0] for a in _observed(data))
+    deviations, bars, sigma = [], [], _data_sigma(result)[0]
+    levels = balance.levels(result)[0] if len(source.blocks) > 1 else [1.0]
+    for block, noise, level in zip(
+        source.blocks, source.options.blocks.noises, levels, strict=True
+    ):
+        here = slice(block.first, block.end)
+        points = Points(values[here], y[here], weight[here], weight[here] != 0)
         with precision():
-            variance = loss.variance(values, sigma)
-        return (sigma, None) if variance is None else (np.sqrt(variance),) * 2
-    if (whitener := result.data.whitener) is not None:
-        return sigma, row_norms(np.linalg.inv(whitener))
-    return sigma, sigma if result.source.has_sigma or result.absolute_sigma else None
-
-
-def prior_cost(result: Any) -> Array:
-    """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
-    xp, prior = result._xp, fetched(result.data.prior)
-    squares = prior_columns(prior, result._free_values)[:, -1] ** 2
-    is_per_curve = xp.delete(prior[..., :-1], np.array(result.source.shared, int), axis=-1).any(
-        axis=-1
-    )
-    return xp.where(is_per_curve, squares, squares / xp.maximum(result.converged.sum(), 1)).sum(
-        axis=1
-    )
+            deviations.append(noise.deviation(points.mean, ratio(1.0, points.weight)) * level)
+            own = noise.error_bars(points) if noise.is_scored else sigma[here]
+        has_bars = own is not None and (block.has_sigma or noise.is_known)
+        bars.append(own if has_bars else np.full(len(points.y), np.nan))
+    found = np.concatenate(bars)
+    return np.concatenate(deviations), None if np.isnan(found).all() else found
 
 
 def null_space(result: Any) -> Array:
-    """`(B, p, 2p)`: the changes of parameters that leave the fit as it is.
+    """`(*batch, p, 2p)`: the changes of parameters that leave the fit as it is.
 
     They are the null vectors of the Jacobian, and any undetermined parameter that is in none.
     """
@@ -227,7 +286,12 @@ def null_space(result: Any) -> Array:
     fits = np.flatnonzero(blind.any(axis=1) & np.ravel(result.converged))
     null = np.zeros((len(blind), size, size))
     if len(fits):
-        jacobian = evaluate(result._problem().take(fits), gradients=True, traced=False)[1]
+        some = result._problem().take(fits)
+        jacobian = evaluate(some, gradients=True, traced=False)[1]
+        if (priors := some.form.options.blocks.priors).count:
+            jacobian = np.concatenate(
+                [jacobian, priors.slopes(some.data.prior, some.start)], axis=1
+            )
         # A parameter on a bound keeps that role, though it may be in a null vector.
         doubtful = (blind | (np.reshape(result.roles, blind.shape) == Role.AT_BOUND))[fits][:, free]
         jacobian = np.nan_to_num(jacobian, posinf=0, neginf=0) * doubtful[:, None]
@@ -239,7 +303,7 @@ def null_space(result: Any) -> Array:
         vectors = np.where((abs(vectors) > NULL_ROUNDING) & doubtful[..., None], vectors, 0)
         null[np.ix_(fits, free, np.arange(len(free)))] = vectors / lengths[..., None]
     alone = blind & ~null.any(axis=2)
-    return np.concatenate([null, alone[..., None] * np.eye(size)], axis=2)
+    return result._batched(np.concatenate([null, alone[..., None] * np.eye(size)], axis=2))
 
 
 def diagnose(result: Any) -> Diagnostics:
@@ -247,7 +311,6 @@ def diagnose(result: Any) -> Diagnostics:
     values, jacobian = result._evaluate(result._problem(), gradients=True)
     y, weight = (array[0] for array in observed(result))
     residual, options = np.where(weight != 0, y - values, 0), result.source.options
-    residual = result.data.decorrelated(residual)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
@@ -258,8 +321,8 @@ def diagnose(result: Any) -> Diagnostics:
         values,
         list(itertools.compress(result.source.model.free.names, moves)),
         root_weights=weight,
-        rank=int(result.n_obs - result.dof),
+        rank=round(float(result.n_obs - result.dof)),
         kind="curve",
         chi2=result.chi2,
-        remedies=[options.cov, *["robust"] * (options.loss in ROBUST_LOSSES)],
+        remedies=[options.cov, *["robust"] * bool(options.blocks.robust.any())],
     )

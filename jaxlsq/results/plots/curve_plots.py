@@ -106,7 +106,7 @@ def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: flo
             # A dose of zero stands a decade to the left of the least.
             least = 10 ** np.floor(np.log10(panel.x[panel.x > 0].min()))
             ax.set_xscale("symlog", linthresh=least, linscale=0.9)
-    axes(ax, panel.label if below is None else "", str(result.source.labels.y or "y"), "")
+    axes(ax, panel.label if below is None else "", str(result.labels.y or "y"), "")
     if below is not None:
         axes(below, panel.label, view.misfit_label.replace(" ", "\n"), "").axhline(0, **GUIDE)
 
@@ -132,7 +132,7 @@ def _terms(terms: dict[str, Array], ax: Any, grid: Array, order: Array) -> None:
 def _nyquist(result: Any, ax: Any, level: float) -> Any:
     if result.source.outputs.is_complex != (True,):
         raise ValueError("A Nyquist plot is of a model that returns one complex array.")
-    (panel,), name = view_of(result, level).panels, result.source.labels.y or "y"
+    (panel,), name = view_of(result, level).panels, result.labels.y or "y"
     ax, order, half = (
         axes(ax, f"Re {name}", f"−Im {name}", ""),
         np.argsort(panel.grid),

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
-from jaxlsq.results.fit.source import precision_of
+from jaxlsq.arrays import Array, precision_of
 from jaxlsq.results.fit.statistics import observed, point_deviations
 from jaxlsq.results.plots.residual_plots import CURVE_POINTS
 from jaxlsq.status import Status
@@ -52,7 +51,7 @@ class View(NamedTuple):
 def shown(result: Any) -> tuple[Any, Any]:
     """The result, or for a failed fit its last attempt; and y in its own shape."""
     attempt = dataclasses.replace(result, status_code=np.int8(Status.CONVERGED))
-    y = np.where(observed(result)[1] != 0, result.data.y, np.nan)[0]
+    y = np.where(observed(result)[1] != 0, result._flat_y, np.nan)[0]
     return attempt, result.source.outputs.unflatten(y)
 
 
@@ -175,7 +174,7 @@ def _view(result: Any, level: float) -> View:
         label = (
             "point"
             if not axis
-            else str(_words(axis[0][-1:]) if _is_named(axis[0]) else result.source.labels.x or "x")
+            else str(_words(axis[0][-1:]) if _is_named(axis[0]) else result.labels.x or "x")
         )
         panel = panels.setdefault(
             id(axis[1]) if axis else i, Panel(_words(path) or None, label, along, grid, [])

@@ -8,8 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
-from jaxlsq.backends.fused.cpu import callback
 from jaxlsq.backends.fused.cpu.kernel import CACHED_KERNELS, launch
 from jaxlsq.backends.fused.cpu.run import in_chunks, spec_for
 from jaxlsq.backends.fused.solver.binding import Binding
@@ -17,40 +15,38 @@ from jaxlsq.backends.fused.solver.objective import Reduction
 from jaxlsq.backends.fused.solver.program import Solving
 from jaxlsq.problem.problem import Data, Structure
 
+FEW_POINTS = 2**12
+"""Of all the fits. So few are summed in less time than vector code takes longer to compile."""
+
 
 def each_fit(form: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
-    """`function(objective, *rows)`, for pytrees of float arrays with an axis over the fits.
+    """`function(objective, *rows)`, for pytrees of NumPy arrays with an axis over the fits.
 
-    The function must reach the points through the objective's reductions, and close over no tracer.
+    The function must reach the points through the objective's reductions, and be equal only to
+    one that computes the same.
     """
     leaves, tree = jax.tree.flatten(arrays)
-    count, xp = len(leaves[0]), namespace(*leaves)
+    count = len(leaves[0])
     task = Reduction(function, tree, tuple(leaf.shape[1:] for leaf in leaves))
     program, like = _program(form, task, form.has_weights(data))
     shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    rows = xp.concatenate([leaf.reshape(count, -1) for leaf in leaves], axis=1).astype(form.dtype)
+    rows = np.concatenate([leaf.reshape(count, -1) for leaf in leaves], axis=1, dtype=form.dtype)
 
-    def call(_: Any, *buffers: Any) -> None:
-        out, data, rows = jax.tree.map(np.asarray, buffers)
-        binding, spec = Binding(form, data), spec_for(form, program, alone=False)
+    found, binding = np.empty((count, ends[-1]), form.dtype), Binding(form, data)
+    spec = spec_for(form, program, alone=count * form.points < FEW_POINTS)
 
-        def work(part: slice) -> None:
-            arrays = [*binding.of_solver(part, rows[part]), out[part]]
-            launch(spec, binding.reading, part.stop - part.start, arrays)
+    def work(part: slice) -> None:
+        arrays = [*binding.of_solver(part, rows[part]), found[part]]
+        launch(spec, binding.reading, part.stop - part.start, arrays)
 
-        list(in_chunks(count, form.points * (form.size + 1) // 2, work))
-
-    if xp is np:
-        call(None, found := np.empty((count, ends[-1]), form.dtype), data, rows)
-    else:
-        found = callback.on_buffers(call, jax.ShapeDtypeStruct((count, ends[-1]), form.dtype))(
-            data, rows
-        )
-    parts: list[Array] = xp.split(found, ends[:-1], axis=1)
+    list(in_chunks(count, form.points * (form.size + 1) // 2, work))
+    parts = np.split(found, ends[:-1], axis=1)
     shaped = (part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True))
     return jax.tree.map(
-        lambda a, b: a.astype(b.dtype), jax.tree.unflatten(jax.tree.structure(like), shaped), like
+        lambda a, b: a.astype(b.dtype, copy=False),
+        jax.tree.unflatten(jax.tree.structure(like), shaped),
+        like,
     )
 
 

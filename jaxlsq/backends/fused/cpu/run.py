@@ -16,7 +16,7 @@ from jaxlsq.backends.fused.solver.program import Evaluating, Solving
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import TRACED_TOLERANCE, Stage
+from jaxlsq.solvers.solve import Stage
 from jaxlsq.solvers.state import HANDED_OVER, State
 
 LONGEST_IN_A_LANE = 2048
@@ -80,7 +80,7 @@ def run_stage(
 ) -> Fits:
     """Run these fits of a problem in host memory, enter them, and give back those handed over."""
     form, binding = problem.form, Binding(problem.form, problem.data)
-    alone = problem.count == 1 and stage.tolerance < TRACED_TOLERANCE
+    alone = problem.count == 1 and stage.is_alone
     spec = _spec_of(form, stage, binding.is_weighted, alone)
 
     def run(index: Any, begin: np.ndarray, outputs: list[np.ndarray]) -> None:

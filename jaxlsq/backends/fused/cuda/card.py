@@ -13,6 +13,7 @@ from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling, room_on, senders
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.settling import settles
 from jaxlsq.solvers.state import State
 
 WIDTHS = (2**6, 2**10, 2**14, 2**18)
@@ -43,20 +44,26 @@ class CardKernel(Kernel):
     @property
     def _is_triangular(self) -> bool:
         """Whether the covariance's factor is: a sandwich mixes its columns."""
-        return self.form.options.cov == "classical"
+        return not self.form.options.is_sandwich
 
     def _chunk(self, data: Data, begin: Array, orders: Array) -> tuple[Solution, Array]:
         """Whole numbers go back in their own types, and what the host can infer stays behind."""
         options, chosen = self.form.options, jnp.arange(len(begin)) < orders[0, 0]
         found, states = cuda.solve_traced(self.form, self.stage, data, begin, chosen)
-        is_one_scale = not (options.estimate_scale or self.form.per_fit.loss_scale)
+        is_alike = not (
+            settles(options, firms_wall=True)
+            or options.blocks.keeps_noise
+            or self.form.per_fit.settings
+        )
         cov_root: Any = found.cov_root
         return found._replace(
             cov_root=cov_root[:, *np.triu_indices(self.form.size)]
             if self._is_triangular
             else cov_root,
-            cost=None if options.loss == "squared" and not options.priors else found.cost,
-            loss_scale=found.loss_scale[:1] if is_one_scale else found.loss_scale,
+            cost=None
+            if options.blocks.is_least_squares and not options.blocks.priors
+            else found.cost,
+            settings=found.settings[:1] if is_alike else found.settings,
             **{name: getattr(found, name).astype(kind) for name, kind in WHOLE_NUMBERS.items()},
         ), states
 

@@ -1,5 +1,6 @@
 """How a kernel takes a model: a point at a time if it can, and else as a whole curve."""
 
+import itertools
 from functools import lru_cache
 
 import jax
@@ -13,7 +14,8 @@ from jaxlsq.backends.fused.lowering.lazy import Lazy, UnsupportedError, all_entr
 from jaxlsq.backends.fused.model import mixing
 from jaxlsq.backends.fused.model.curve import WholeCurve, read_whole
 from jaxlsq.backends.fused.model.points import CACHED_READINGS, TOO_LARGE, PointReader, Reading
-from jaxlsq.inference.likelihoods import Likelihood, Mixed
+from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.likelihoods import Likelihood
 from jaxlsq.problem.problem import Structure
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.program import Program
@@ -55,16 +57,27 @@ def _read(
 
 
 @lru_cache(maxsize=CACHED_READINGS)
-def refusal_of(loss: Likelihood, dtype: np.dtype) -> str | None:
-    """Why a kernel cannot take this likelihood, if it cannot."""
-    if isinstance(loss, Mixed):
-        return "its experiments have different losses"
-    graph, kind = Graph(), scalars.type_of(dtype)
-    inputs = [Lazy.of((1,), [graph.pure("argument", kind, (), i, False)]) for i in range(3)]
-    try:
-        with jax.enable_x64(dtype == np.float64):
-            closed = jax.make_jaxpr(loss.terms)(*[jax.ShapeDtypeStruct((1,), dtype)] * 3)
-        all_entries(Interpreter(graph).run(closed, inputs))
-    except UnsupportedError as error:
-        return f"the likelihood uses {', '.join(error.primitives)}, and {error.why}"
+def refusal_of(blocks: Blocks, dtype: np.dtype) -> str | None:
+    """Why a kernel cannot take the user's own code in a likelihood or a bounded tie, if so."""
+    priors, kind = blocks.priors, scalars.type_of(dtype)
+    parts = [
+        ("the likelihood", n.terms, (1, 1, 1)) for n in blocks.noises if isinstance(n, Likelihood)
+    ]
+    parts += [("a tie", priors.tied_slopes, (priors.length, priors.size))] * bool(priors.ties)  # type: ignore[list-item]
+    for what, function, sizes in parts:
+        graph, numbers = Graph(), itertools.count()
+        inputs = [
+            Lazy.of(
+                (n,), [graph.pure("argument", kind, (), next(numbers), False) for _ in range(n)]
+            )
+            for n in sizes
+        ]
+        try:
+            with jax.enable_x64(dtype == np.float64):
+                closed = jax.make_jaxpr(function)(
+                    *(jax.ShapeDtypeStruct((n,), dtype) for n in sizes)
+                )
+            all_entries(Interpreter(graph).run(closed, inputs))
+        except UnsupportedError as error:
+            return f"{what} uses {', '.join(error.primitives)}, and {error.why}"
     return None

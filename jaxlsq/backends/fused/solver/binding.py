@@ -106,12 +106,12 @@ def solver_operands(
         array = array[fits] if getattr(form.per_fit, name) else array
         return array if array.dtype == form.dtype else array.astype(form.dtype)
 
-    observed = map(field, ("y", "weight") if form.has_weights(data) else ("y",))
+    names = "y", *["weight"] * form.has_weights(data), *["block"] * (data.block is not None)
     return [
         begin,
         field("lower"),
         field("upper"),
-        field("loss_scale")[..., None],
-        *(a.reshape(*a.shape[:-2], -1) for a in map(field, ["prior"] * bool(form.options.priors))),
-        *(array[..., row::rows] for array in observed for row in range(rows)),
+        field("settings"),
+        *map(field, ["prior"] * (data.prior is not None)),
+        *(array[..., row::rows] for array in map(field, names) for row in range(rows)),
     ]

@@ -157,10 +157,10 @@ class LaneLayout:
         places = (self._kept_at(point, row) for row in range(self.model.rows))
         return [self.graph.load(at, self.type, varying=True, changes=True) for at in places]
 
-    def observed(self, point: Point) -> tuple[list[Node], list[Node]]:
-        """y and the weight of each of the point's rows."""
-        y, weight = ([self.column(o, point) for o in rows] for rows in self.signature.observed)
-        return [select(point.is_new, each, math.nan) for each in y], weight or y
+    def observed(self, point: Point) -> list[list[Node]]:
+        """y, the weight and the block of each of the point's rows."""
+        y, *rest = ([self.column(o, point) for o in rows] for rows in self.signature.observed)
+        return [[select(point.is_new, each, math.nan) for each in y], *(each or y for each in rest)]
 
 
 class PointsAcrossLanes(LaneLayout):

@@ -1,4 +1,4 @@
-"""The solver's `Objective` as a kernel sees it: a block is one point, and the model is opaque.
+"""The solver's `Objective` as a kernel sees it: it has one point at a time, and the model is opaque.
 
 So the solver's jaxpr does not depend on the model or on the number of points, and models of one
 size share its trace.
@@ -51,25 +51,27 @@ class PointObjective(Objective):
     mode = "forward"
 
     def __init__(
-        self, solver: SolverSpec, lower: Array, upper: Array, loss_scale: Array, prior: Array = None
+        self, solver: SolverSpec, lower: Array, upper: Array, settings: Array, prior: Array = None
     ) -> None:
         self.solver, self.options, self.is_smooth = solver, solver.options, solver.is_smooth
         self.linear = np.array(solver.linear)
-        self._take(Data(None, None, lower, upper, loss_scale, (), None, prior))
+        self._take(Data(None, None, lower, upper, settings, (), None, prior))
 
     def _aval(self, *shape: int) -> Any:
         return jax.core.ShapedArray(shape, self.solver.dtype)
 
-    def at_point(self, y: Array, weight: Array) -> "PointObjective":
-        block = copy.copy(self)
-        block.data = self.data._replace(y=y, weight=weight if self.solver.is_weighted else 1.0)
-        return block
+    def at_point(self, y: Array, weight: Array, block: Array) -> "PointObjective":
+        point, weight = copy.copy(self), weight if self.solver.is_weighted else 1.0
+        point.data = self.data._replace(
+            y=y, weight=weight, block=block if len(self.blocks) > 1 else None
+        )
+        return point
 
     def _reduced(self, name: str, function: Callable[[Objective], Any], *args: Array) -> Any:
         """A primitive that holds the jaxpr of a function of one point."""
         row = jax.ShapeDtypeStruct((self.solver.rows,), self.solver.dtype)
         trace = jax.make_jaxpr(lambda *point: function(self.at_point(*point)), return_shape=True)
-        closed, like = trace(row, row)
+        closed, like = trace(row, row, row)
         results = list(closed.out_avals)
         if name != "total":
             results[0] = self._aval(2) if name == "ranked" else self._aval(*[len(like[0])] * 2)
@@ -109,9 +111,10 @@ class _Body:
 
 
 def _jaxpr(solver: SolverSpec, run: Callable[..., Any], length: int) -> Any:
-    """That of `run(objective, vector)`, from `(vector, lower, upper, loss_scale)` and any prior."""
-    size, priors = len(solver.linear), solver.options.priors
-    shapes = [(length,), (size,), (size,), (), *[(priors, size + 1)] * bool(priors)]
+    """That of `run(objective, vector)`, from `(vector, lower, upper, settings)` and any prior."""
+    size, blocks = len(solver.linear), solver.options.blocks
+    shapes = [(length,), (size,), (size,), (blocks.settings_length,)]
+    shapes += [(blocks.priors.length,)] * bool(blocks.priors)
     trace = jax.make_jaxpr(lambda vector, *limits: run(PointObjective(solver, *limits), vector))
     with jax.enable_x64(solver.dtype == np.float64):
         return trace(*(jax.ShapeDtypeStruct(shape, solver.dtype) for shape in shapes))

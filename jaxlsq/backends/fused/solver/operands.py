@@ -23,9 +23,9 @@ class KernelSignature:
     type: str
     """That of the floats."""
     fit: tuple[Operand, ...]
-    """What the solver's jaxpr takes: the start or the state, the bounds, and the loss's scale."""
-    observed: tuple[tuple[Operand, ...], tuple[Operand, ...]]
-    """y and, if there are any, the weights; each has an operand for each row of a point."""
+    """What the solver's jaxpr takes: the start or the state, the bounds, the settings and the priors."""
+    observed: tuple[tuple[Operand, ...], ...]
+    """y, any weights, and any numbers of the blocks; each has an operand for each row of a point."""
     scalars: tuple[Operand, ...]
     columns: tuple[Operand, ...]
     solution: tuple[Operand, ...]
@@ -34,7 +34,7 @@ class KernelSignature:
 
     @cached_property
     def inputs(self) -> tuple[Operand, ...]:
-        return (*self.fit, *self.observed[0], *self.observed[1], *self.scalars, *self.columns)
+        return (*self.fit, *sum(self.observed, ()), *self.scalars, *self.columns)
 
     @cached_property
     def outputs(self) -> tuple[Operand, ...]:

@@ -37,7 +37,7 @@ class Solving(NamedTuple):
     solver: SolverSpec
     task: Stage | Reduction
     per_fit: tuple[bool, ...]
-    """For the weights, the two bounds, the loss's scale and the prior."""
+    """For the weights, the two bounds, the settings and the priors."""
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Solving(NamedTuple):
             model,
             solver,
             task,
-            (flags.weight, flags.lower, flags.upper, flags.loss_scale, bool(flags.prior)),
+            (flags.weight, flags.lower, flags.upper, flags.settings, bool(flags.prior)),
         )
 
     @property
@@ -69,13 +69,13 @@ class Solving(NamedTuple):
 
     def signature(self) -> KernelSignature:
         kind, size = scalars.type_of(self.solver.dtype), self.size
-        weight, lower, upper, scale, prior = self.per_fit
+        weight, lower, upper, settings, prior = self.per_fit
         closed = trace_task(self.solver, self.task)
         fit = (
             Operand("begin", kind, True, closed.in_avals[0].size),
             Operand("lower", kind, lower, size),
             Operand("upper", kind, upper, size),
-            Operand("given scale", kind, scale, 1),
+            Operand("given settings", kind, settings, closed.in_avals[3].size),
             *(Operand("prior", kind, prior, aval.size) for aval in closed.in_avals[4:]),
         )
         rows = range(self.model.rows)
@@ -89,7 +89,9 @@ class Solving(NamedTuple):
             for name, a in zip(Solution._fields, avals, strict=False)
         )
         state = Operand("state", kind, True, State.length(size)) if has_state else None
-        observed = (y, weights if self.solver.is_weighted else ())
+        blocks = tuple(Operand(f"block {i}", kind, False, None) for i in rows)
+        has_blocks = len(self.solver.options.blocks) > 1
+        observed = (y, weights if self.solver.is_weighted else (), blocks if has_blocks else ())
         return KernelSignature(
             kind,
             fit,

@@ -1,0 +1,107 @@
+"""`load`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.batch.starts import Starts
+from jaxlsq.loading import problems
+from jaxlsq.loading.migration import migrated
+from jaxlsq.results.fit.groups import GroupsResult
+from jaxlsq.results.fit.holding import Stored
+from jaxlsq.results.fit.joint import JointResult
+from jaxlsq.results.fit.parts import Part
+from jaxlsq.results.fit.result import FitResult
+from jaxlsq.results.fit.source import Labels
+from jaxlsq.saving import container, descriptions
+from jaxlsq.saving.descriptions import NotGivenError
+from jaxlsq.saving.writing import ESTIMATES, FURTHER, STATISTICS
+from jaxlsq.tracing.layout import Layout
+
+
+def load(
+    path: str | os.PathLike[str], model: Any = None, *, tied: Any = None, loss: Any = None
+) -> FitResult:
+    """A result that `save` wrote. Nothing in the file is run as code.
+
+    A ready model or an expression comes back by itself. Without a function that the fit used, the
+    result has its estimates, errors and statistics, but cannot predict.
+
+    Args:
+        model: The function that was fitted, which is checked against the stored fit. For a joint
+            fit, a dict of them by experiment.
+        tied: The ties that were functions.
+        loss: The likelihood, if that was a function or `likelihoods.gaussian`. For a joint fit, a
+            dict by experiment.
+    """
+    content, given = container.read(Path(path)), {"model": model, "tied": tied, "loss": loss}
+    try:
+        content, lack = migrated(content), "The file holds no data."
+        fields, kind = _fields(content), GroupsResult if content["is_grouped"] else FitResult
+        try:
+            if "problem" in content or "parts" in content:
+                return _whole(content, fields, given)
+        except NotGivenError as error:
+            lack = str(error)
+        if any(value is not None for value in given.values()):
+            raise ValueError(f"{path} cannot be loaded with a model. {lack}")
+        known = {STATISTICS.get(k, k).lstrip("_"): v for k, v in content["statistics"].items()}
+        known = {k: v for k, v in known.items() if k != "least_squares"} | {
+            "null_space": content["null_space"]
+        }
+        batch = np.shape(fields["sse"])
+        known = jax.tree.map(
+            lambda a: np.broadcast_to(a, batch) if np.ndim(a) < len(batch) else a, known
+        )
+        return kind(**fields, known=known, stored=Stored(content, lack))
+    except (KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
+
+
+def _fields(content: dict[str, Any]) -> dict[str, Any]:
+    """Those that need no model."""
+    fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
+    fields |= {name: content["further"][key] for key, name in FURTHER.items()}
+    fields["layout"] = Layout.split(content["structure"])[0]
+    fields["labels"] = Labels(*content["columns"], descriptions.index_of(content["labels"]))
+    if starts := content["starts"]:
+        layout = Layout.split(dict.fromkeys(starts["free"], 0.0))[0]
+        fields["starts"] = Starts(**{k: v for k, v in starts.items() if k != "free"}, layout=layout)
+    return fields
+
+
+def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any]) -> FitResult:
+    solution = fields["solution"].reshape(-1, fields["layout"].size)
+    one = fields["layout"].unflatten(solution[np.argmax(np.isfinite(solution).all(axis=1))])
+
+    def context(problem: dict[str, Any]) -> dict[str, Any]:
+        leaves, loss = Layout.split({name: one[name] for name in problem["free"]})[1], given["loss"]
+        if isinstance(loss, dict):
+            pairs = zip(problem["blocks"], problem["options"]["noises"], strict=True)
+            loss = [
+                loss.get(block["path"][0]) for block, noise in pairs if noise["loss"] == "function"
+            ]
+        return problems.restore(
+            problem, np.concatenate([*map(np.ravel, leaves)]), given | {"loss": loss}
+        )
+
+    contexts = [context(part["problem"]) for part in content.get("parts", [content])]
+    source = contexts[0]["source"]
+    if "starts" in fields:
+        fields = fields | {
+            "starts": dataclasses.replace(fields["starts"], layout=source.model.free)
+        }
+    if "parts" not in content:
+        is_joint = content["problem"]["model"]["kind"] == "joint"
+        return (JointResult if is_joint else FitResult)(**fields, **contexts[0])
+    pairs = zip(content["parts"], contexts, strict=True)
+    fields = fields | {"source": source, "parts": tuple(Part(p["fits"], c.copy) for p, c in pairs)}
+    if not content["is_grouped"]:
+        return FitResult(**fields)
+    return GroupsResult(
+        **fields, index=descriptions.index_of(content["index"]), rows=tuple(content["rows"])
+    )

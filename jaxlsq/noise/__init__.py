@@ -1,0 +1,1 @@
+"""What the residuals of a fit are measured against: each block's noise, and the priors."""

@@ -1,0 +1,219 @@
+"""The noise of one block of points. It weighs them, draws them and gives their likelihood.
+
+Every method acts on each point alone, and takes NumPy's arrays or JAX's. A point's `sigma` is one
+over its weight: its standard deviation, its read noise or its number of trials.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference import losses
+from jaxlsq.tracing.guarded import guarded
+
+HALF_LOG_TAU = math.log(2 * math.pi) / 2
+
+
+def log(value: Array) -> Array:
+    """Under a trace, with a slope that zero cancels."""
+    if namespace(value) is np:
+        return np.log(value)
+    return guarded(lax.log_p, (("accuracy", None),), value)
+
+
+class Points(NamedTuple):
+    mean: Array
+    """The model's values."""
+    y: Array
+    weight: Array
+    used: Array
+    """Whether each is an observation."""
+
+    def weighted(self, values: Array) -> Array:
+        """Those of omitted points become zero, even if NaN."""
+        return namespace(values, self.used).where(self.used, values, 0) * self.weight
+
+    @property
+    def residual(self) -> Array:
+        return self.weighted(self.mean - self.y)
+
+    @property
+    def sigma(self) -> Array:
+        return 1 / namespace(self.weight).where(self.weight == 0, 1, self.weight)
+
+
+class Tuning(NamedTuple):
+    """What a loss depends on that is settled during the fit."""
+
+    scale: Array = 1.0
+    """Where a robust loss leaves the parabola."""
+    compliance: Array | None = None
+    """That of the wall under Poisson means; by default it is firm."""
+    floor: Array | None = None
+    """The standard error of each weighted mean, and a least variance of a count beside that."""
+    for_errors: bool = False
+    """Whether the points are weighed for the covariance, and not for a step."""
+
+
+class Weighted(NamedTuple):
+    """The least-squares problem that stands for the loss at one point."""
+
+    residual: Array
+    factor: Array
+    """What the loss multiplies each weighted residual and its derivatives by."""
+    terms: Array
+    """What sums to the cost."""
+    excess: Array = 0.0
+    """The share of the squared factor that a step needs, but that is no information."""
+
+    @property
+    def score(self) -> Array:
+        """Half the derivative of the cost by each weighted value of the model."""
+        return self.residual * self.factor
+
+
+class Tally(NamedTuple):
+    """What is summed over a block's points to estimate its noise and to judge its fit."""
+
+    sse: Array
+    cost: Array
+    scores: Array
+    """The squares of ψ(r) for a robust loss, else of the reweighted residuals."""
+    slopes: Array = 0.0
+    square_slopes: Array = 0.0
+    """ψ'(r) of a robust loss, and its square."""
+    smooth_slopes: Array = 0.0
+    """ρ'³, which is ψ' to first order and has no jump."""
+    faint: Array = 0.0
+    negative: Array = 0.0
+    lost: Array = 0.0
+    """For counts: the bins with a mean under one, one below zero, and counts but no mean."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    name: ClassVar[str]
+    is_scored: ClassVar[bool] = False
+    """Whether a step is Fisher scoring."""
+    has_misfit: ClassVar[bool] = True
+    """Whether the cost of a perfect fit is zero."""
+    is_likelihood: ClassVar[bool] = True
+    """Whether the cost is one, as a profile needs."""
+    is_expected: ClassVar[bool] = True
+    """Whether the curvature of a step is the information, so that the errors need nothing more."""
+    has_wall: ClassVar[bool] = False
+    can_draw: ClassVar[bool] = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its size is known. Else it is a multiple of sigma that the residuals give."""
+        return True
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        raise NotImplementedError
+
+    def tally(self, points: Points, tuning: Tuning) -> Tally:
+        weighted = self.weigh(points, tuning)
+        return Tally(points.residual**2, weighted.terms, weighted.residual**2)
+
+    def size(self, points: Points) -> Array:
+        """That of each weighted y, which sets the rounding error of its residual."""
+        return abs(points.weighted(points.y))
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        """What the negative log-likelihood has beside half the cost, if the noise is known."""
+        return 0 * y
+
+    def flat_cost(self, y: Array, weight: Array) -> Array | None:
+        """The cost `(B,)` of the best flat line, if that is not the total sum of squares."""
+        return np.nan * y[:, 0]
+
+    def fault(self, y: Array, sigma: Array) -> tuple[Array, str]:
+        """Which values of y it cannot have given, and what they must be."""
+        return np.False_, ""
+
+    def expected(self, mean: Array, sigma: Array) -> Array:
+        """The mean of y, for what the model gives."""
+        return mean
+
+    def variance(self, mean: Array, sigma: Array) -> Array | None:
+        """That of y; None if it cannot be told."""
+        return None
+
+    def deviation(self, mean: Array, sigma: Array) -> Array:
+        """What a residual is divided by in plots and diagnostics."""
+        variance = self.variance(mean, sigma)
+        return sigma + 0 * mean if variance is None else namespace(variance).sqrt(variance)
+
+    def error_bars(self, points: Points) -> Array | None:
+        variance = self.variance(points.mean, points.sigma)
+        return None if variance is None else np.sqrt(variance)
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        """y about the `mean`, if the noise is known."""
+        raise ValueError(f"There is no drawing data from a {self} likelihood. Use a profile.")
+
+
+@dataclass(frozen=True)
+class Gaussian(Noise):
+    name = "squared"
+    absolute: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return self.absolute
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        return Weighted(residual := points.residual, 1.0, residual**2)
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        return namespace(y, sigma).log(sigma) + HALF_LOG_TAU
+
+    def flat_cost(self, y: Array, weight: Array) -> None:
+        return None
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return sigma**2 + 0 * mean
+
+    def deviation(self, mean: Array, sigma: Array) -> Array:
+        # Not by way of the variance, which may underflow.
+        return sigma + 0 * mean
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return mean + sigma * rng.standard_normal(shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Robust(Gaussian):
+    """Gaussian but for outliers, which one of `losses.ROBUST` discounts."""
+
+    is_likelihood = False
+    loss: str
+    estimates_scale: bool
+
+    def __str__(self) -> str:
+        return self.loss
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        robust, residual = losses.ROBUST[self.loss], points.residual
+        xp, z = namespace(residual), (residual / tuning.scale) ** 2
+        factor = robust.root_weight(z)
+        terms = tuning.scale**2 * xp.where(xp.isfinite(residual), robust.rho(z), np.nan)
+        if tuning.for_errors:
+            # Huber's errors take the Jacobian as it is, and the noise from the scores.
+            return Weighted(residual * factor**2, 1.0, terms)
+        return Weighted(residual * factor, factor, terms)
+
+    def tally(self, points: Points, tuning: Tuning) -> Tally:
+        residual = points.residual
+        scores, slopes = losses.scores(self.loss, residual, tuning.scale)
+        _, factor, terms, _ = self.weigh(points, tuning._replace(for_errors=False))
+        slopes, smooth = (namespace(slopes).where(points.used, a, 0) for a in (slopes, factor**6))
+        return Tally(residual**2, terms, scores**2, slopes, slopes**2, smooth)

@@ -1,0 +1,200 @@
+"""The residuals of a fit as blocks, each with its own noise, and the priors as one more.
+
+A curve is one block. Named outputs and the experiments of a joint fit are several. If the noise of
+a block is not known, and there is anything to weigh it against, the fit is *balanced*: the block's
+residuals are divided by a `level`, which is estimated with the fit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.noise.base import Gaussian, Noise, Points, Robust, Tally, Tuning, Weighted
+from jaxlsq.noise.priors import Priors
+
+
+class Settings(NamedTuple):
+    """What a fit settles beside its parameters: `(K,)` for K blocks, or None if not needed."""
+
+    scale: Array
+    """Where a robust loss leaves the parabola."""
+    level: Array | None = None
+    """What the weighted residuals are divided by."""
+    dof: Array | None = None
+    """The points less their leverage."""
+    noise: Array | None = None
+    gain: Array | None = None
+    """For the errors: the noise of a point of unit weight, and Huber's factor in that."""
+    compliance: Array | None = None
+    """`(1,)`: that of the wall under Poisson means."""
+    force: Array | None = None
+    width: Array | None = None
+    """`(walls,)`; see `priors.py`."""
+
+    def packed(self) -> Array:
+        arrays = [array for array in self if array is not None]
+        return namespace(*arrays).concatenate(arrays, axis=-1)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    noises: tuple[Noise, ...] = (Gaussian(),)
+    reads: tuple[float, ...] = (1.0,)
+    """The share of the parameters that each depends on."""
+    priors: Priors = field(default_factory=Priors)
+    is_balanced: bool = False
+    keeps_noise: bool = False
+    """Whether the settings are to hold the noise although the fit does not need it."""
+
+    @classmethod
+    def of(cls, noises: tuple[Noise, ...], priors: Priors, **fields: Any) -> "Blocks":
+        is_known = all(noise.is_known for noise in noises)
+        is_balanced = not is_known and (len(noises) > 1 or priors.count > 0)
+        return cls(noises, priors=priors, is_balanced=is_balanced, **fields)
+
+    def __len__(self) -> int:
+        return len(self.noises)
+
+    @cached_property
+    def is_known(self) -> bool:
+        return all(noise.is_known for noise in self.noises)
+
+    @cached_property
+    def is_least_squares(self) -> bool:
+        return all(type(noise) is Gaussian for noise in self.noises)
+
+    @cached_property
+    def is_scored(self) -> bool:
+        return any(noise.is_scored for noise in self.noises)
+
+    @cached_property
+    def has_wall(self) -> bool:
+        return any(noise.has_wall for noise in self.noises)
+
+    @cached_property
+    def has_misfit(self) -> bool:
+        return all(noise.has_misfit for noise in self.noises)
+
+    @cached_property
+    def is_likelihood(self) -> bool:
+        return all(noise.is_likelihood for noise in self.noises)
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """`(K,)`, like the next two."""
+        return np.array([noise.is_known for noise in self.noises])
+
+    @cached_property
+    def robust(self) -> np.ndarray:
+        return np.array([isinstance(noise, Robust) for noise in self.noises])
+
+    @cached_property
+    def rescaled(self) -> np.ndarray:
+        """Those whose robust loss takes its scale from the residuals."""
+        return np.array([isinstance(n, Robust) and n.estimates_scale for n in self.noises])
+
+    # The settings travel as one flat array.
+
+    @cached_property
+    def lengths(self) -> Settings:
+        count, walls = len(self), self.priors.walls
+        kept = count * (self.is_balanced or self.keeps_noise)
+        return Settings(
+            count, count * self.is_balanced, kept, kept, kept, +self.has_wall, walls, walls
+        )
+
+    @property
+    def settings_length(self) -> int:
+        return sum(self.lengths)
+
+    def settings(self, flat: Array) -> Settings:
+        """From `(..., settings_length)`."""
+        ends = np.cumsum(self.lengths).tolist()
+        pairs = zip(self.lengths, ends, strict=True)
+        return Settings._make(flat[..., end - n : end] if n else None for n, end in pairs)
+
+    def first_settings(self, scale: Array) -> Array:
+        """Flat, for the given `scale` `(..., K)`. The fit finds the others."""
+        if self.settings_length == len(self):
+            return scale
+        xp = namespace(scale)
+        rest = xp.ones((*scale.shape[:-1], self.settings_length - len(self)), scale.dtype)
+        return xp.concatenate([scale, rest], axis=-1)
+
+    def unit(self, settings: Settings) -> Array:
+        """A variance, in the unit that costs are reported in: that of y, if there is one block."""
+        return settings.level[..., 0] ** 2 if settings.level is not None and len(self) == 1 else 1.0
+
+    # Point by point. `number` says which block each is in, and is None if there is one.
+
+    def along(self, number: Array | None, values: Array) -> Array:
+        """Each point's entry of `values` `(..., K)`."""
+        found = values[..., :1]
+        for i in range(1, len(self)):
+            found = namespace(number, values).where(number == i, values[..., i : i + 1], found)
+        return found
+
+    def reported_weight(self, number: Array | None, weight: Array, flat: Array) -> Array:
+        """The weights of the reported sse. Several blocks are each in units of their noise."""
+        if len(self) == 1 or not self.is_balanced:
+            return weight
+        return weight / self.along(number, self.settings(flat).level)
+
+    def summed(self, number: Array | None, terms: Array) -> Array:
+        """`(..., K)` from `(..., n)`."""
+        if number is None:
+            return terms.sum(axis=-1, keepdims=True)
+        xp, each = namespace(number, terms), np.arange(len(self), dtype=number.dtype)[:, None]
+        return xp.where(number == each, terms[..., None, :], 0).sum(axis=-1)
+
+    def each(
+        self, number: Array | None, points: Points, function: Callable[[Any, Points], Any]
+    ) -> Any:
+        """`function(noise, points)` by each point's own noise. It gives an array, or a named tuple."""
+        first, *others = kinds = dict.fromkeys(self.noises)
+        if not others:
+            return function(first, points)
+        found: Any = None
+        for noise in kinds:
+            here = np.False_
+            for i in (i for i, each in enumerate(self.noises) if each == noise):
+                here = here | (number == i)
+            ours = function(noise, points._replace(used=points.used & here))
+            found = ours if found is None else _chosen(here, ours, found)
+        return found
+
+    def tuning(self, number: Array | None, settings: Settings, **rest: Any) -> Tuning:
+        return Tuning(self.along(number, settings.scale), settings.compliance, **rest)
+
+    def weigh(
+        self, number: Array | None, points: Points, settings: Settings, **rest: Any
+    ) -> Weighted:
+        """`rest` are the further fields of `Tuning`."""
+        tuning = self.tuning(number, settings, **rest)
+        found = self.each(number, points, lambda noise, points: noise.weigh(points, tuning))
+        if settings.level is None:
+            return found
+        inverse = self.along(number, 1 / settings.level)
+        return Weighted(
+            found.residual * inverse, found.factor * inverse, found.terms * inverse**2, found.excess
+        )
+
+    def tally(self, number: Array | None, points: Points, settings: Settings) -> Tally:
+        """`(..., K)` sums, in which no level divides the residuals."""
+        tuning, like = self.tuning(number, settings), points.mean
+        terms = self.each(number, points, lambda noise, points: noise.tally(points, tuning))
+        xp = namespace(like, *terms)
+        return Tally._make(
+            self.summed(number, xp.broadcast_to(xp.asarray(each, like.dtype), like.shape))
+            for each in terms
+        )
+
+
+def _chosen(here: Array, ours: Any, others: Any) -> Any:
+    if isinstance(ours, tuple):
+        return type(ours)(*(_chosen(here, *pair) for pair in zip(ours, others, strict=True)))
+    return namespace(here, ours, others).where(here, ours, others)

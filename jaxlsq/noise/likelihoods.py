@@ -1,0 +1,217 @@
+"""Likelihoods as losses. The cost is twice the negative logarithm, and a step is Fisher scoring."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array, namespace, with_slope
+from jaxlsq.inference.wald import special_functions
+from jaxlsq.noise.base import HALF_LOG_TAU, Noise, Points, Tuning, Weighted, log
+from jaxlsq.tracing.guarded import product
+from jaxlsq.tracing.scalar import ScalarFunction
+
+STRONG = 25
+"""In sigmas: a Rician signal whose noise is Gaussian."""
+STIFFEST_POWER = -0.4
+"""At a corner a step assumes up to eps to this of the information, for the errors' sake."""
+WHOLE = 1e-3
+"""A count of trials is whole within this, since it has been through a reciprocal."""
+
+
+class Terms(NamedTuple):
+    """For each point."""
+
+    cost: Array
+    """The negative log-likelihood, less what depends on y alone."""
+    slope: Array
+    curvature: Array
+    """What a step assumes: positive, and at least the `information`."""
+    information: Array
+
+
+@dataclass(frozen=True)
+class Likelihood(Noise):
+    is_scored, has_misfit = True, False
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        raise NotImplementedError
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        mean, y = (jnp.where(points.used, each, 1) for each in points[:2])
+        # Sigma is often the same in every fit, and what follows from it is then found once.
+        cost, slope, curvature, information = self.terms(mean, y, sigma := points.sigma)
+        curvature = jnp.maximum(curvature, float(jnp.finfo(mean.dtype).tiny) ** 0.5)
+        inverse = lax.rsqrt(curvature)
+        found = slope * inverse, curvature * inverse * sigma, 2 * cost, 1 - information * inverse**2
+        return Weighted(*(jnp.where(points.used, each, 0) for each in found))
+
+    def size(self, points: Points) -> Array:
+        """The size of y says nothing of that of the scores."""
+        return jnp.zeros_like(points.y)
+
+
+@dataclass(frozen=True)
+class Rician(Likelihood):
+    name = "Rician"
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        inverse = 1 / sigma
+        signal, seen = mean * inverse, y * inverse
+        zeroth = lax.bessel_i0e(signal * seen)
+        slope = (signal - seen * lax.bessel_i1e(signal * seen) / zeroth) * inverse
+        # The information has no closed form. This is within 0.11% of its integral.
+        u = signal**2
+        share = u * (1 + u * (0.5366 + 0.2367 * u)) / (1 + u * (1.52 + u * (0.6448 + 0.2367 * u)))
+        cost = (seen - abs(signal)) ** 2 / 2 - log(zeroth)
+        return Terms(cost, slope, *[share * inverse**2] * 2)
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        # A magnitude that was rounded to zero would make the likelihood of every model zero.
+        xp = namespace(y, sigma)
+        return -xp.log(xp.where(y > 0, y, sigma) / sigma**2)
+
+    def fault(self, y: Array, sigma: Array) -> tuple[Array, str]:
+        return y < 0, "magnitudes, which are not negative"
+
+    def expected(self, mean: Array, sigma: Array) -> Array:
+        special, half = special_functions(mean, sigma), (mean / sigma) ** 2 / 4
+        laguerre = (1 + 2 * half) * special.i0e(half) + 2 * half * special.i1e(half)
+        return sigma * math.sqrt(math.pi / 2) * laguerre
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        # Beyond this the difference would cancel, and the variance is scale² to 0.1%.
+        near = namespace(mean, sigma).minimum(abs(mean), STRONG * sigma)
+        return 2 * sigma**2 + near**2 - self.expected(near, sigma) ** 2
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return np.hypot(rng.normal(mean, sigma, shape), rng.normal(0, sigma, shape))
+
+
+@dataclass(frozen=True)
+class PoissonGaussian(Likelihood):
+    """The read noise's variance is added to the counts and to their mean, which are then Poisson.
+
+    Under a mean of zero the variance stays that of the read noise, so the cost has a lower bound.
+    """
+
+    name = "Poisson-Gaussian"
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        above, below = jnp.where(mean < 0, 0, mean), jnp.where(mean < 0, mean, 0)
+        inverse, shifted = 1 / (above + sigma**2), y + sigma**2
+        ratio = jnp.maximum(shifted, sigma**2) * inverse
+        cost = above - y + shifted * log(ratio) + below * (below / 2 - y) * inverse
+        return Terms(cost, (mean - y) * inverse, inverse, inverse)
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        xp = namespace(y, sigma)
+        # With the normal approximation at the best mean.
+        variance, below = xp.maximum(y, 0) + sigma**2, xp.minimum(y, 0)
+        return HALF_LOG_TAU + xp.log(variance) / 2 + below + below**2 / (2 * variance)
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return namespace(mean, sigma).maximum(mean, 0) + sigma**2
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return rng.poisson(np.maximum(mean, 0), shape) + rng.normal(0, sigma, shape)
+
+
+@dataclass(frozen=True)
+class Binomial(Likelihood):
+    name = "binomial"
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        trials, eps = jnp.round(sigma), float(jnp.finfo(mean.dtype).eps)
+        is_possible = (mean >= 0) & (mean <= trials * (1 + 4 * eps))
+        sides = jnp.maximum(mean, eps**2), jnp.maximum(trials - mean, eps * trials)
+        seen = y, trials - y
+        inverse = 1 / (sides[0] * sides[1])
+        ratios = [each * (other * inverse) for each, other in zip(seen, sides[::-1], strict=True)]
+        cost = sum(product(each, log(ratio)) for each, ratio in zip(seen, ratios, strict=True))
+        information = trials * inverse
+        return Terms(
+            jnp.where(is_possible, cost, np.nan), ratios[1] - ratios[0], *[information] * 2
+        )
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        special, trials = special_functions(y, sigma), namespace(sigma).round(sigma)
+
+        def part(count: Array) -> Array:
+            return special.gammaln(count + 1) - special.xlogy(count, count)
+
+        return part(y) + part(trials - y) - part(trials)
+
+    def fault(self, y: Array, sigma: Array) -> tuple[Array, str]:
+        is_odd = (
+            (y < 0)
+            | (y > np.round(sigma))
+            | (y > np.floor(y))
+            | (abs(sigma - np.round(sigma)) > WHOLE)
+        )
+        return is_odd, "whole numbers of successes, up to a whole number of trials"
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return mean * (1 - mean / sigma)
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return rng.binomial(np.round(sigma).astype(int), np.clip(mean / sigma, 0, 1), shape)
+
+
+@dataclass(frozen=True)
+class ModelledVariance(Likelihood):
+    """Its deviation is a function of the mean."""
+
+    name = "Gaussian"
+    sd: ScalarFunction
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        sd, growth = with_slope(self.sd, mean)
+        z = (mean - y) * (inverse := 1 / sd)
+        information = (1 + 2 * growth**2) * inverse**2
+        return Terms(log(sd) + z**2 / 2, (z + growth * (1 - z**2)) * inverse, *[information] * 2)
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        return HALF_LOG_TAU + 0 * y
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return namespace(mean).asarray(self.sd(mean)) ** 2
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return rng.normal(mean, np.sqrt(self.variance(mean, sigma)), shape)
+
+
+@dataclass(frozen=True)
+class Custom(Likelihood):
+    """The user's `function(mean, y)`. Its information is the observed one; weights multiply it."""
+
+    name, is_expected, can_draw = "custom", False, False
+    function: ScalarFunction
+
+    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
+        def cost(mean: Array) -> Array:
+            return self.function(mean, y) / sigma**2
+
+        (value, slope), (_, bend) = with_slope(lambda mean: with_slope(cost, mean), mean)
+        # Where the cost bends down, the parabola about y with its slope lies above it.
+        secant = slope / jnp.where(mean == y, 1, mean - y)
+        otherwise = jnp.where(secant > 0, secant, jnp.where(bend == 0, slope**2, -bend))
+        curvature = jnp.where(bend > 0, bend, otherwise)
+        if not self.function.has_corners:
+            return Terms(value, slope, curvature, bend)
+        # A corner at y, as in |mean - y|, holds information that no second derivative shows. The
+        # square of the slope has the same expectation as the curvature, corner and all.
+        eps = float(jnp.finfo(mean.dtype).eps)
+        step = eps**0.5 * (abs(y) + abs(mean) + eps)
+        left, right = (with_slope(cost, y + side * step)[1] for side in (-1, 1))
+        far_left, far_right = (with_slope(cost, y + side * 4 * step)[1] for side in (-1, 1))
+        # Across a smooth minimum the change of slope grows with the step.
+        is_corner = right - left > (far_right - far_left) / 2
+        squared = jnp.where(mean == y, abs(left * right), slope**2)
+        stiff = jnp.clip(curvature, squared, squared * eps**STIFFEST_POWER)
+        is_corner &= (left < 0) & (right > 0)
+        curvature = jnp.where(is_corner, stiff, curvature)
+        return Terms(value, slope, curvature, jnp.where(is_corner, squared, bend))

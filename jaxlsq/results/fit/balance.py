@@ -1,0 +1,99 @@
+"""What a result reads off its blocks: their noise, their sums, and their shares of the information."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.devices import fetched
+from jaxlsq.inference import wald
+from jaxlsq.noise.base import Points, Tally
+from jaxlsq.noise.blocks import Settings
+from jaxlsq.problem.problem import Data
+
+
+def settings_of(result: Any) -> Settings:
+    """`(B, K)`."""
+    blocks = result.source.options.blocks
+    return blocks.settings(result.settings.reshape(-1, blocks.settings_length))
+
+
+def levels(result: Any) -> Array:
+    """`(B, K)`: the noise of a point of unit weight; one where it is known."""
+    blocks, settings = result.source.options.blocks, settings_of(result)
+    if blocks.is_known:
+        return result._xp.ones_like(settings.scale)
+    if len(blocks) > 1 or result.source.shared:
+        return settings.noise
+    return result._xp.reshape(result.rmse, (-1, 1))
+
+
+def points_of(data: Data, values: Array) -> Points:
+    xp = namespace(values, data.y)
+    return Points._make(xp.broadcast_to(each, values.shape) for each in data.points(values))
+
+
+@np.errstate(all="ignore")
+def tally(result: Any) -> Tally:
+    """`(B, K)` sums at the estimates."""
+    problem = result._problem()
+    values, data = evaluate(problem, gradients=False, traced=result._is_traced)[0], problem.data
+    return result.source.options.blocks.tally(
+        data.block, points_of(data, values), settings_of(result)
+    )
+
+
+@np.errstate(all="ignore")
+def weighed(result: Any, *, for_errors: bool = False) -> tuple[Array, Array]:
+    """The Jacobian `(B, n, p)` and the residuals `(B, n)`, as each block's noise weighs them."""
+    problem, blocks, settings = result._problem(), result.source.options.blocks, settings_of(result)
+    values, slopes = evaluate(problem, gradients=True, traced=result._is_traced)
+    if for_errors and blocks.is_balanced:
+        settings = settings._replace(level=settings.noise)
+    data, xp = fetched(problem.data), namespace(values)
+    found = blocks.weigh(data.block, points_of(data, values), settings, for_errors=for_errors)
+    slopes = slopes * xp.broadcast_to(found.factor, values.shape)[..., None]
+    return tuple(xp.nan_to_num(a, posinf=0, neginf=0) for a in (slopes, found.residual))  # type: ignore[return-value]
+
+
+def shares(result: Any) -> Array:
+    """`(B, K, k, k)`: each block's share of the information, in the basis of `cov_root`."""
+    xp, source = result._xp, result.source
+    cov_root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[:, result._free]
+    basis = weighed(result, for_errors=True)[0] @ xp.nan_to_num(cov_root, posinf=0, neginf=0)
+    each = (basis[:, block.first : block.end] for block in source.blocks)
+    found = xp.stack([rows.mT @ rows for rows in each], axis=1)
+    if not source.shared:
+        return found
+    # The columns of the shared parameters stand for the same direction in every curve.
+    is_shared = np.isin(np.arange(cov_root.shape[-1]), source.shared)
+    total = xp.where(result.converged.reshape(-1, 1, 1, 1), found, 0).sum(axis=0)
+    return xp.where(np.outer(is_shared, is_shared), total, found)
+
+
+def welch_dof(result: Any, gradient: Array) -> Array:
+    """Those of quantities with the gradients `(*batch, *points, p)`, by Welch and Satterthwaite.
+
+    A variance is a sum over the blocks, and is only as sure as their estimates of noise.
+    """
+    xp, options, count = result._xp, result.source.options, result.sse.size
+    cov_root = result.cov_root.reshape(count, *result.cov_root.shape[-2:])
+    along = gradient.reshape(count, -1, gradient.shape[-1]) @ cov_root
+    along = xp.nan_to_num(wald.ratio(along, wald.row_norms(along)[..., None]))
+    parts = xp.einsum("bqi,beij,bqj->bqe", along, result._shares, along)
+    if options.is_sandwich:
+        parts = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
+    dof = xp.where(options.blocks.known, np.inf, settings_of(result).dof)[:, None]
+    with np.errstate(divide="ignore"):
+        return (1 / (parts**2 / dof).sum(axis=-1)).reshape(gradient.shape[:-1])
+
+
+def prior_cost(result: Any) -> Array:
+    """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
+    blocks, xp = result.source.options.blocks, result._xp
+    squares = blocks.priors.residuals(fetched(result.data.prior), result._free_values) ** 2
+    if result.source.shared:
+        curves = xp.maximum(result.converged.sum(), 1)
+        squares = squares * blocks.priors.shares(curves * 1.0)[: blocks.priors.count] ** 2
+    return squares.sum(axis=1) * blocks.unit(settings_of(result))

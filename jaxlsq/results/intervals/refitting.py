@@ -1,0 +1,181 @@
+"""The fits that a profile asks for, with something held, whether they are separate or global."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.batch.driver import solve_problem
+from jaxlsq.batch.global_fit import solve_global
+from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.devices import gathered
+from jaxlsq.inference import wald
+from jaxlsq.problem.problem import Problem
+from jaxlsq.results.fit import balance
+
+BLOCK_POINTS = 2**23
+"""A batch is refitted about this many points at a time."""
+FEW_CURVES, MOST_EXACT = 4, 32
+"""The curves' own quantities are followed by global fits, if there are so few of either."""
+
+
+def by_fit(result: Any, array: Array) -> Array:
+    """With one axis over the fits."""
+    return np.reshape(array, (-1, *np.shape(array)[len(result.batch_shape) :]))
+
+
+def flat_values(result: Any, tree: Any) -> Array:
+    """`(*batch, q)`, from a pytree of arrays that have the batch axes in front."""
+    return np.concatenate(
+        [np.reshape(a, (*result.batch_shape, -1)) for a in jax.tree.leaves(tree)], -1
+    )
+
+
+def shaped_like(result: Any, like: Any, flat: Array) -> Any:
+    """The inverse of `flat_values`."""
+    leaves, tree = jax.tree.flatten(like)
+    ends = np.cumsum([np.size(leaf) // np.size(result.sse) for leaf in leaves])
+    parts = zip(np.split(flat, ends[:-1], axis=-1), leaves, strict=True)
+    return jax.tree.unflatten(tree, (part.reshape(np.shape(leaf))[()] for part, leaf in parts))
+
+
+def widened(ends: Array, centre: Array, values: Array, more: Array) -> Array:
+    """The `ends` about their `centre`, moved to `values` and with `more` added in quadrature."""
+    return values + np.reshape([-1, 1], (2, 1, 1)) * np.hypot(ends - centre, more)
+
+
+@dataclass(frozen=True)
+class Refits:
+    problem: Problem
+    """At the estimates, with the levels of its noise held."""
+    cost: Array
+    variance: Array
+    """`(B,)`: the least cost, and the variance of the noise in its unit."""
+    shared: tuple[int, ...] = ()
+    good: Array | None = None
+    """The curves of a global fit."""
+
+    def solved(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
+        """The costs, parameters and statuses of these `fits`, whose problems are now `held`."""
+        if not self.shared:
+            found = solve_eagerly(held)[0]
+            return found.cost, found.params, found.status
+        each = (self._in_whole(fit, held.take(np.array([i]))) for i, fit in enumerate(fits))
+        return tuple(map(np.array, zip(*each, strict=True)))  # type: ignore[return-value]
+
+    def _in_whole(self, fit: int, held: Problem) -> tuple[Array, Array, Array]:
+        whole, priors = self.problem, held.form.options.blocks.priors
+        if more := priors.rows - whole.form.options.blocks.priors.rows:
+            whole = whole.with_prior_rows(np.zeros((whole.count, more, whole.form.size + 1)))
+
+        def with_row(every: Array, row: Array) -> Array:
+            every = np.array(np.broadcast_to(every, (whole.count, row.shape[-1])))
+            every[fit] = row.ravel()
+            return every
+
+        names = ["lower", "upper", *["prior"] * bool(more)]
+        whole = whole.with_per_fit(
+            **{k: with_row(*(getattr(p.data, k) for p in (whole, held))) for k in names}
+        )
+        start = with_row(whole.start, held.start)
+        start[:, self.shared] = held.start[0, list(self.shared)]
+        found = solve_global(whole.with_start(start), self.shared, self.good)[0]
+        return found.cost[self.good].sum(), found.params[fit], found.status[fit]
+
+
+def _refits(result: Any) -> Refits:
+    options, shared = result.source.options, result.source.shared
+    if not options.blocks.is_likelihood or options.cov != "classical":
+        raise ValueError(
+            "A profile follows a likelihood, which a robust loss or HC errors do not give. "
+            "Use method='bootstrap'."
+        )
+    problem = result._settled("levels") if options.blocks.is_balanced else result._problem()
+    problem, good = (
+        problem.with_options(history=False, gives_up=False),
+        by_fit(result, result.converged),
+    )
+    cost, dof = by_fit(result, result.cost), by_fit(result, result.dof)
+    if shared:
+        cost, dof = (np.full_like(cost, a) for a in (cost[good].sum(), result.pooled_dof))
+        # The tightest of the curves' bounds holds a shared parameter.
+        data, is_shared = gathered(problem.data), np.isin(np.arange(problem.form.size), shared)
+        lower, upper = (np.broadcast_to(a, problem.start.shape) for a in data.bounds)
+        start = np.where(good[:, None], problem.start, problem.start[np.argmax(good)])
+        problem = Problem(problem.form, data, start).with_per_fit(
+            lower=np.where(is_shared, lower.max(0), lower),
+            upper=np.where(is_shared, upper.min(0), upper),
+        )
+    variance = wald.ratio(cost, dof)
+    if options.blocks.is_known or options.blocks.is_balanced:
+        variance = np.ones_like(cost) * options.blocks.unit(balance.settings_of(result))
+    if options.blocks.is_balanced:
+        # An earlier release found the levels, and so the least cost, in another way.
+        found = solve_problem(problem, good, shared)[0].cost
+        cost = np.full_like(cost, found[good].sum()) if shared else found
+    return Refits(problem, cost, variance, shared, good)
+
+
+def followed(
+    result: Any, is_common: Array, follow: Callable[[Refits, Array], Array], lanes: int = 1
+) -> Array:
+    """`(2, B, q, ...)`: the ends that `follow(refits, wanted)` finds of the `wanted` `(B, q)`.
+
+    A quantity of a global fit `is_common` `(q,)` if it reads only shared parameters, and is then
+    followed once. Each takes so many `lanes`.
+    """
+    refits, good = _refits(result), by_fit(result, result.converged)
+    if not refits.shared:
+        return follow(refits, good[:, None] & np.ones_like(is_common))
+    own, one = good[:, None] & ~is_common, np.argmax(good)
+    is_few = good.sum() <= FEW_CURVES or own.sum() * lanes <= MOST_EXACT
+    exact = own & is_few
+    exact[one, is_common] = good[one]
+    ends = follow(refits, exact)
+    ends[np.ix_([0, 1], good, is_common)] = ends[:, one, None][:, :, is_common]
+    if not is_few:
+        ends[:, own] = follow(_with_the_others_as_priors(result, refits), own)[:, own]
+    return ends
+
+
+def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
+    """Each curve by itself. What the others say of the shared parameters is taken to be Gaussian."""
+    problem, shared, good = refits.problem, np.array(refits.shared), refits.good
+    (slopes, residuals), priors = balance.weighed(result), problem.form.options.blocks.priors
+    system = np.concatenate([slopes, residuals[..., None]], axis=2)
+    if priors.count:
+        flat, start = problem.data.prior, problem.start
+        rows = np.concatenate(
+            [priors.slopes(flat, start), priors.residuals(flat, start)[..., None]], 2
+        )
+        system = np.concatenate([system, rows[:, ~np.array(priors.is_shared[: priors.count])]], 1)
+    system = np.where(good[:, None, None], system, 0)  # type: ignore[index]
+    is_own = (problem.data.lower < problem.data.upper) & ~np.isin(
+        np.arange(problem.form.size), shared
+    )
+    own, columns = system[..., :-1] * is_own[:, None], system[..., shared]
+    own = np.nan_to_num(wald.ratio(own, wald.row_norms(own.mT)[:, None]))
+    gradient = np.einsum("cn,cns->cs", system[..., -1], columns)
+    # What a curve's own parameters cannot make up for is its information on the shared ones.
+    columns = columns - own @ (np.linalg.pinv(own) @ columns)
+    information = columns.mT @ columns
+    information, gradient = (each.sum(axis=0) - each for each in (information, gradient))
+    unit = np.sqrt(np.diagonal(information, axis1=1, axis2=2))
+    unit = np.where(unit > 0, unit, 1)
+    spectrum, vectors = np.linalg.eigh(information / unit[:, None] / unit[..., None])
+    root = np.sqrt(np.maximum(spectrum, 0))[..., None] * vectors.mT
+    residual = np.linalg.pinv(root.mT) @ (gradient / unit)[..., None]
+    rows = np.zeros((problem.count, len(shared), problem.form.size + 1))
+    rows[..., shared] = root * unit[:, None]
+    rows[..., -1:] = rows[..., :-1] @ problem.start[..., None] - residual
+    blocks = problem.form.options.blocks
+    if not (blocks.is_known or blocks.is_balanced):
+        # The rows are in the unit of y, as the points are.
+        noises = (dataclasses.replace(noise, absolute=True) for noise in blocks.noises)
+        problem = problem.with_options(problem.form.options.with_blocks(noises=tuple(noises)))
+    apart = problem.with_prior_rows(rows)
+    return Refits(apart, solve_eagerly(apart, good)[0].cost, refits.variance)
