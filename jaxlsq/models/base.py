@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.models import matching
-from jaxlsq.models.curve import Curve, Limits, Values
+from jaxlsq.models.curve import Curve, Limits, Values, given
 from jaxlsq.models.search import search
 from jaxlsq.portable import xp
 from jaxlsq.problem.data import is_pandas
@@ -19,6 +19,7 @@ from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.tracing import numpy_tracer
+from jaxlsq.tracing.snapshot import snapshot
 
 
 def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
@@ -68,8 +69,16 @@ class Model:
     def _search(
         self, x: Any, y: Any, limits: Limits, weight: Any = None, windows: Any = None
     ) -> Values:
-        found = _run(lambda x, y, *rest: search(self, x, y, limits, *rest), x, y, weight, windows)
+        def alone(x: Any, *arrays: Any) -> Values:
+            y, weight, windows = numpy_tracer.unwrap(arrays)
+            found = search(self, x, xp.asarray(y)[None], limits, weight, windows)
+            return {name: value[0] for name, value in found.items()}
+
+        found = _run(alone, x, y, weight, windows)
         return {name: found[name] for name in self.param_names}
+
+    def _search_many(self, x: Any, y: Array, limits: Limits, *rest: Any, per_fit_x: bool) -> Values:
+        return _run(lambda x: search(self, x, y, limits, *rest, per_fit_x=per_fit_x), x)
 
     def _match(self, x: Any, y: Array, weight: Array | None, limits: Limits, windows: Any) -> Any:
         with np.errstate(all="ignore"):
@@ -143,7 +152,7 @@ class Model:
     # For the search, a model is a combination of columns that depend on a few shape parameters.
 
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
-        """Each `(n,)`. A part whose shape is still NaN is a constant for now."""
+        """Each `(..., B, n)`. A part whose shape is still NaN is a constant for now."""
         raise NotImplementedError
 
     def _held(self, curve: Curve, count: int) -> list[float]:
@@ -151,7 +160,7 @@ class Model:
         return [np.nan] * count
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
-        """The parameters that weight the columns so, and the factor that they cannot express."""
+        """The parameters for weights `(m, B, 1)`, and the factor that they cannot express."""
         raise NotImplementedError
 
 
@@ -252,9 +261,11 @@ class Product(_Pair):
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         # The weights are nearly an outer product, whose largest entry's row and column factor it.
-        table = weights.reshape(len(self.left._columns(curve, shape)), -1)
-        i, j = xp.unravel_index(xp.argmax(abs(table)), table.shape)
-        a, b = table[:, j], xp.where(table[i, j] == 0, 1, table[i] / table[i, j])
+        table = weights.reshape(len(self.left._columns(curve, shape)), -1, *weights.shape[1:])
+        i, j = (xp.argmax(abs(table).max(axis=other), axis=0)[None] for other in (1, 0))
+        a = xp.take_along_axis(table, j[None], axis=1)[:, 0]
+        row, largest = xp.take_along_axis(table, i[None], axis=0)[0], xp.take_along_axis(a, i, 0)
+        b = xp.where(largest == 0, 1, row / largest)
         spare = self.left._assign(curve, shape, a)[1]
         right, back = self.right._assign(curve, shape, b * spare)
         left, rest = self.left._assign(curve, shape, a * back / xp.where(spare == 0, 1, spare))
@@ -295,21 +306,31 @@ class Wrapped(Model):
         unprefixed = {name: values[self.prefix + name] for name in self.names}
         return numpy_tracer.unwrap(Signature.of(self.function).call(self.function, x, unprefixed))
 
-    def _known(self, curve: Curve) -> Values:
-        known = {self.prefix + name: value for name, value in self.starts}
-        return known | {name: curve.given[name] for name in self.param_names if name in curve.given}
+    def _known(self, limits: Limits) -> Values:
+        known = {self.prefix + name: value for name, value in self.starts} | given(limits)
+        return {name: known[name] for name in self.param_names if name in known}
+
+    def _at_start(self, x: Any, shape: tuple[int, ...], limits: Limits, per_fit_x: bool) -> Array:
+        """For y of this `shape`. The function is written for one curve, and may change its x."""
+        if len(known := self._known(limits)) < len(self.names):
+            return 1.0
+        if per_fit_x:
+            each = (jax.tree.map(operator.itemgetter(i), x) for i in range(shape[0]))
+            rows = (self._evaluate(snapshot(one), known) for one in each)
+            values = np.real([np.broadcast_to(row, shape[1:]) for row in rows])
+        else:
+            values = xp.real(self._evaluate(x if is_staging() else snapshot(x), known))
+        return xp.where(xp.isfinite(values), values, 0)
 
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
         """The function at its start, if it has one; and as a term, a line for what that misses."""
-        column = xp.ones_like(curve.y)
-        if len(known := self._known(curve)) == len(self.names):
-            values = xp.real(self._evaluate(curve.original, known))
-            column = xp.broadcast_to(xp.where(xp.isfinite(values), values, 0), curve.shape)
         line = [xp.ones_like(curve.y), *curve.centred] if curve.is_term(self) else []
-        return [column.ravel(), *line]
+        return [curve.functions[id(self)], *line]
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
-        return dict.fromkeys(self.param_names, 1.0) | self._known(curve), weights[0]
+        values = dict.fromkeys(self.param_names, 1.0) | self._known(curve.limits)
+        lead = weights[0].shape
+        return {k: xp.broadcast_to(v, lead + np.shape(v)) for k, v in values.items()}, weights[0]
 
 
 class Expression(Wrapped):

@@ -1,39 +1,59 @@
-"""One curve as the guesses see it: flat, with its gaps given zero weight."""
+"""B curves as the guesses see them: flat, with their gaps given zero weight.
+
+What belongs to the points is `(B, n)` and what belongs to a curve is `(B, 1)`, so that they
+broadcast. Nothing may depend on n itself, which padding changes.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.portable import flow, xp
+from jaxlsq.portable import xp
 
 Values: TypeAlias = dict[str, Any]
 Limits: TypeAlias = Mapping[str, tuple[float | None, float | None]]
 Windows: TypeAlias = Mapping[str, tuple[Array, Array]]
-"""Limits on shape parameters that differ between the curves of a batch."""
+"""Limits `(B,)` on shape parameters that differ between the curves of a batch."""
 
 
-@dataclass(frozen=True)
-class Axis:
-    """One coordinate of the n points. A missing point lies at `high`."""
+def total(values: Array) -> Array:
+    return values.sum(axis=-1, keepdims=True)
+
+
+def least(values: Array, where: Array, otherwise: Array) -> Array:
+    """`(B, 1)`: the least of each curve's values among those that count."""
+    return xp.where(where, values, otherwise).min(axis=-1, keepdims=True)
+
+
+def picked(values: Array, places: Array) -> Array:
+    """`(B, k)`: each curve's own `places` among its values."""
+    return xp.take_along_axis(values, places, axis=-1)
+
+
+def rows_of(tree: Any, rows: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+class Axis(NamedTuple):
+    """One coordinate of the points. A missing point lies at `high`."""
 
     x: Array
     low: Array
     high: Array
+    span: Array
     order: Array
-    """`(n,)`: sorts x, with the missing points anywhere."""
+    """Sorts x, with the curve's missing points last."""
     used: Array
 
     @classmethod
     def of(cls, x: Array, used: Array, order: Array) -> "Axis":
-        low, high = x.min(where=used, initial=xp.inf), x.max(where=used, initial=-xp.inf)
-        return cls(xp.where(used, x, high), low, high, order, used)
-
-    @property
-    def span(self) -> Array:
-        return xp.where(self.high > self.low, self.high - self.low, 1)
+        low, high = least(x, used, np.inf), -least(-x, used, np.inf)
+        span = xp.where(high > low, high - low, 1)
+        return cls(xp.where(used, x, high), low, high, span, order, used)
 
     @property
     def unit(self) -> Array:
@@ -43,16 +63,13 @@ class Axis:
     @property
     def first_step(self) -> Array:
         """From the lowest x to the next."""
-        return (self.x - self.low).min(where=self.x > self.low, initial=self.span)
-
-    @property
-    def sorted(self) -> Array:
-        """`(n,)` in `order`; a missing point repeats the one before it."""
-        return flow.cummax(xp.where(self.used, self.x, self.low)[self.order])
+        return least(self.x - self.low, self.x > self.low, self.span)
 
     def quantiles(self, *shares: float) -> Array:
-        counts = xp.cumsum(self.used[self.order])
-        return self.sorted[xp.sum(counts < np.array(shares)[:, None] * counts[-1], axis=1)]
+        """`(B, len(shares))`."""
+        counts = xp.cumsum(picked(self.used, self.order), axis=-1)[:, None]
+        places = xp.sum(counts < np.array(shares)[:, None] * counts[..., -1:], axis=-1)
+        return picked(xp.where(self.used, self.x, self.low), picked(self.order, places))
 
     def log(self) -> "Axis":
         """The logarithm of the positive points."""
@@ -63,23 +80,29 @@ class Axis:
 class Curve:
     axes: tuple[Axis, ...]
     y: Array
-    """`(n,)`, zero where missing."""
-    used: Array
+    """Over `size`, and zero where missing."""
+    size: Array
     weight: Array
-    """`(n,)`: what multiplies each residual. Its square has a mean of 1 over the points in use."""
-    original: Any
-    """x as it was given, for the user's own functions."""
-    shape: tuple[int, ...]
+    """What multiplies each residual. Its square has a mean of 1 over the points in use."""
+    count: Array
+    """Of the points in use."""
+    length: Array
+    """The count with the gaps, but without those that only repeat the x before them."""
+    functions: dict[int, Array]
+    """The user's own functions at their starts, by the `id` of their parts."""
     limits: Limits
     """What the user has said of the parameters."""
     terms: tuple[Any, ...]
     """Those of the whole model."""
-    windows: Windows
+
+    def take(self, rows: Array) -> "Curve":
+        arrays = {k: v for k, v in vars(self).items() if k not in ("limits", "terms")}
+        return replace(self, **rows_of(arrays, rows))
 
     @property
     def given(self) -> Values:
         """The parameters whose values are known."""
-        return {k: low for k, (low, high) in self.limits.items() if low is not None and low == high}
+        return given(self.limits)
 
     def range_of(self, name: str) -> tuple[float, float]:
         low, high = self.limits.get(name, (None, None))
@@ -99,15 +122,19 @@ class Curve:
         return [2 * axis.unit - 1 for axis in self.axes]
 
 
+def given(limits: Limits) -> Values:
+    return {k: low for k, (low, high) in limits.items() if low is not None and low == high}
+
+
 class Hints(NamedTuple):
     """What a part is told when it is asked for candidates."""
 
     residual: Array
-    """`(n,)`: what the other parts leave over, times the squared weights."""
+    """What the other parts leave over, times the squared weights."""
     squares: Array
-    """`(n,)`: the squared weights."""
+    """The squared weights."""
     low: Array
     high: Array
-    """The limits of its shape parameters."""
+    """`(B, 1)`: the limits of its first shape parameter."""
     sign: Array
     """Of the peaks that are sought; 0 for either."""

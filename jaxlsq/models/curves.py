@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.base import Model
-from jaxlsq.models.curve import Axis, Curve, Hints
-from jaxlsq.models.ready import Ready, grid
+from jaxlsq.models.curve import Axis, Curve, Hints, least, picked, total
+from jaxlsq.models.ready import Ready, fading, grid
 from jaxlsq.portable import binned, flow, xp
 
 HIGHEST_DEGREE = 20
@@ -28,10 +28,10 @@ class Polynomial(Ready):
     one_amplitude = False
 
     def formula(self, x: Any, *values: Any) -> Array:
-        total = values[-1] + xp.zeros_like(x)
+        result = values[-1] + xp.zeros_like(x)
         for value in values[-2::-1]:
-            total = total * x + value
-        return total
+            result = result * x + value
+        return result
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         return [curve.centred[0] ** k for k in range(len(self.names))]
@@ -83,20 +83,20 @@ def _top(axis: Axis, rate: Array) -> Array:
 
 
 def _decay(axis: Axis, rate: Array) -> Array:
-    return xp.exp(-rate * (axis.x - _top(axis, rate)))
+    return fading(-rate * (axis.x - _top(axis, rate)))
 
 
 def _rate_limits(axis: Axis) -> tuple[Array, Array]:
-    last_step = (axis.high - axis.x).min(where=axis.x < axis.high, initial=axis.span)
+    last_step = least(axis.high - axis.x, axis.x < axis.high, axis.span)
     return -STEEPEST / last_step, STEEPEST / axis.first_step
 
 
 def _rates(axis: Axis) -> Array:
-    """`(k, 1)`, from a gentle bend to an e-fold a point; fewer for growth, which is rarer."""
+    """`(k, B, 1)`, from a gentle bend to an e-fold a point; fewer for growth, which is rarer."""
     gentle, (lowest, highest) = 0.3 / axis.span, _rate_limits(axis)
     decays = gentle * (highest / STEEPEST / gentle) ** np.linspace(0, 1, 8)
     growths = -gentle * (-lowest / STEEPEST / gentle) ** np.linspace(0, 0.8, 4)
-    return xp.concatenate([decays, growths])[:, None]
+    return grid(xp.hstack([decays, growths]))
 
 
 class Exponential(Ready):
@@ -140,35 +140,43 @@ class PowerLaw(Ready):
         return [(-high, -low)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        steps = np.geomspace(0.3, 30, 6)[:, None] / curve.axis.log().span
-        return xp.concatenate([steps, -steps])
+        steps = np.geomspace(0.3, 30, 6) / curve.axis.log().span
+        return grid(xp.hstack([steps, -steps]))
 
 
-def _most_cycles(axis: Axis) -> Array:
+def _most_cycles(curve: Curve) -> Array:
     """Cycles over the range at the Nyquist frequency of the typical spacing, at most one a point.
 
     The lower quartile is the step of an even grid even if most of its points are missing.
     """
-    steps = xp.diff(xp.sort(axis.unit), append=1.0)
-    distinct = steps > REPEATED / len(steps)
-    typical = xp.sort(xp.where(distinct, steps, 1))[distinct.sum() // 4]
-    return xp.minimum(0.5 / typical, len(steps))
+    steps = xp.diff(xp.sort(curve.axis.unit), append=1.0)
+    distinct = steps > REPEATED / curve.length
+    typical = picked(xp.sort(xp.where(distinct, steps, 1)), total(distinct) // 4)
+    return xp.minimum(0.5 / typical, curve.length)
 
 
-def _frequencies(axis: Axis, hints: Hints) -> Array:
-    """The highest peaks of the periodogram, and two waves too slow to make one.
+def _frequencies(curve: Curve, hints: Hints) -> Array:
+    """`(B, k)`: the highest peaks of the periodogram, and two waves too slow to make one.
 
     The points are rounded to a fine grid, so that uneven x takes one FFT too.
     """
-    residual = hints.residual
-    cells = 2 ** math.ceil(math.log2(OVERSAMPLING * len(residual)))
-    even = binned(OVERSAMPLING * cells, xp.rint(axis.unit * cells).astype(int), residual)
-    power = abs(xp.fft.rfft(even)[: OVERSAMPLING * len(residual) + 2])
-    frequency = xp.arange(1, len(power) - 1) / OVERSAMPLING / axis.span
-    is_peak = (power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])
-    allowed = (frequency >= hints.low[0]) & (frequency <= hints.high[0])
-    best = frequency[flow.top_k(xp.where(is_peak & allowed, power[1:-1], 0), WAVES)[1]]
-    return xp.concatenate([best, np.array([0.4, 0.8]) / axis.span])
+    axis, (count, n) = curve.axis, curve.y.shape
+    sizes = 2 ** np.arange(math.ceil(math.log2(OVERSAMPLING * n)) + 1)
+    cells, size = least(sizes, sizes >= OVERSAMPLING * curve.length, sizes[-1]), sizes[-1]
+    # A padded curve keeps its own coarser grid, and so its own periodogram.
+    places = xp.rint(xp.where(axis.used, axis.unit, 0) * cells).astype(int) * (size // cells)
+    places += OVERSAMPLING * size * np.arange(count)[:, None]
+    even = binned(count * OVERSAMPLING * size, places.ravel(), hints.residual.ravel())
+    power = abs(xp.fft.rfft(even.reshape(count, -1))[:, : OVERSAMPLING * n + 2])
+    power, is_peak = power[:, 1:-1], power[:, 1:-1] >= xp.maximum(power[:, :-2], power[:, 2:])
+    cycles = xp.arange(1, power.shape[1] + 1) / OVERSAMPLING
+    frequency = cycles / axis.span
+    is_peak &= (frequency >= hints.low) & (frequency <= hints.high) & (cycles <= curve.length)
+    best = []
+    for _ in range(WAVES):
+        best.append(xp.argmax(xp.where(is_peak, power, 0), axis=1, keepdims=True))
+        is_peak &= np.arange(len(cycles)) != best[-1]
+    return xp.hstack([picked(frequency, xp.hstack(best)), np.array([0.4, 0.8]) / axis.span])
 
 
 class Sine(Ready):
@@ -188,10 +196,10 @@ class Sine(Ready):
         return xp.hypot(*weights), shape[0], (phase + np.pi) % (2 * np.pi) - np.pi
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        return [(0.05 / curve.axis.span, _most_cycles(curve.axis) / curve.axis.span)]
+        return [(0.05 / curve.axis.span, _most_cycles(curve) / curve.axis.span)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        return _frequencies(curve.axis, hints)[:, None]
+        return grid(_frequencies(curve, hints))
 
     def dictionary(self, curve: Curve, hints: Hints) -> None:
         return None
@@ -204,7 +212,8 @@ class DampedSine(Sine):
         return super().formula(x, *values[:3]) * xp.exp(-values[3] * x)
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
-        return [wave * _decay(curve.axis, shape[1]) for wave in super().basis(curve, shape[0])]
+        decay = _decay(curve.axis, shape[1])
+        return [wave * decay for wave in super().basis(curve, shape[0])]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
         frequency, rate = shape
@@ -219,7 +228,7 @@ class DampedSine(Sine):
         # A wave that dies early shows best in a periodogram of the early points.
         for rate in (0.5 / axis.span, 3 / axis.span, 15 / axis.span):
             early = hints._replace(residual=hints.residual * _decay(axis, rate))
-            found.append(grid(_frequencies(axis, early), rate[None]))
+            found.append(grid(_frequencies(curve, early), rate))
         return xp.concatenate(found)
 
 
@@ -261,7 +270,7 @@ class Logistic(Ready):
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = self.scale(curve)
-        steepest = STEEPEST * axis.used.sum() / axis.span
+        steepest = STEEPEST * total(axis.used) / axis.span
         # Known levels locate a midpoint from its foot alone, far outside the points.
         margin = axis.span * (10 if curve.given.keys() >= set(self.names[:2]) else 0.5)
         return [
@@ -275,8 +284,9 @@ class Logistic(Ready):
         even = grid(self.unscaled(axis.low + axis.span * places), np.array([6.0, 24.0]) / axis.span)
         # The points may crowd into a small part of the range, as beside a nominal dose of 1e-12.
         crowded = axis.quantiles(0.25, 0.375, 0.5, 0.625, 0.75)
-        rate = 6 / xp.where(crowded[-1] > crowded[0], crowded[-1] - crowded[0], axis.span)
-        found = xp.concatenate([even, grid(self.unscaled(crowded), rate[None])])
+        width = crowded[:, -1:] - crowded[:, :1]
+        rate = 6 / xp.where(width > 0, width, axis.span)
+        found = xp.concatenate([even, grid(self.unscaled(crowded), rate)])
         if not is_signed:
             return found
         beyond = self.unscaled(axis.low + axis.span * np.array([-4, -2, -1, 2, 3, 5]))
@@ -312,4 +322,4 @@ class MichaelisMenten(Ready):
         return [(xp.exp(axis.low) / 100, xp.exp(axis.high) * 100)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        return xp.exp(curve.axis.log().quantiles(0, 0.2, 0.4, 0.6, 0.8, 1))[:, None]
+        return grid(xp.exp(curve.axis.log().quantiles(0, 0.2, 0.4, 0.6, 0.8, 1)))

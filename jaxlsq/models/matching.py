@@ -46,23 +46,25 @@ def match(
         return None
     points, y = y.shape[1:], y.reshape(len(y), -1)
     weight = None if weight is None else weight.reshape(len(weight), -1)
-    mean, usual = _mean_curve(y, weight)
-    curve, size, parts = prepared(model, x, mean.reshape(points), limits, usual.reshape(points))
-    projection, template = Projection(model, curve, parts, size), None
-    if not projection.is_free.all() or curve.used.sum() < 2:
+    mean, usual = (each.reshape(1, *points) for each in _mean_curve(y, weight))
+    curve, parts = prepared(model, x, mean, limits, usual)
+    projection, template = Projection(model, curve, parts, {}), None
+    if not np.isnan(projection.held).all() or curve.count < 2:
         return None
     shapes = _dictionary(projection, parts)
     if shapes is None and y.shape[1] < FEWEST_POINTS:
         return None
     if shapes is None:
-        template = search(model, x, mean.reshape(points), limits, usual.reshape(points))
+        template = {k: v[0] for k, v in search(model, x, mean, limits, usual).items()}
         shapes = np.array([[template[name] for name in projection.names]])
-    atoms = np.array([projection.columns(shape) for shape in shapes])
+    columns = projection.columns(shapes[:, None])
+    atoms = np.hstack([np.broadcast_to(c, (len(shapes), *curve.y.shape)) for c in columns])
     shapes, atoms = (a[np.isfinite(atoms).all(axis=(1, 2))] for a in (shapes, atoms))
     if not len(shapes):
         return None
-    order = curve.axis.order if len(curve.axes) == 1 else np.arange(y.shape[1])
-    inverse = np.where(curve.used, 1 / curve.weight, 0)
+    order = curve.axis.order[0] if len(curve.axes) == 1 else np.arange(y.shape[1])
+    used = curve.weight[0] > 0
+    inverse = np.where(used, 1 / curve.weight[0], 0)
     relative = inverse > 0 if weight is None else weight * inverse
     choice = np.zeros(len(y), int)
     if len(shapes) > 1:
@@ -72,9 +74,10 @@ def match(
     for k in np.flatnonzero(np.bincount(choice)):
         fits = np.flatnonzero(choice == k) if len(shapes) > 1 else slice(None)
         point_weights = 1.0 if weight is None else weight[fits] if len(weight) > 1 else weight
-        weights = _weights(atoms[k] * inverse, y[fits], point_weights * curve.used)
-        for name, value in model._assign(curve, projection.named(shapes[k]), weights.T)[0].items():
-            values[name][fits] = value
+        weights = _weights(atoms[k] * inverse, y[fits], point_weights * used)
+        found = model._assign(curve, projection.named(shapes[k, None]), weights.T[..., None])[0]
+        for name, value in found.items():
+            values[name][fits] = value[:, 0]
     return Match(values, template, order, [part.names[0] for part in parts if part.one_amplitude])
 
 
@@ -90,10 +93,10 @@ def _dictionary(projection: Projection, parts: list[Any]) -> Array | None:
     curve, low, high = projection.curve, projection.low, projection.high
     if not parts:
         return np.zeros((1, 0))
-    if len(parts) > 1 or len(curve.y) > MOST_POINTS:
+    if len(parts) > 1 or curve.y.size > MOST_POINTS:
         return None
-    found = parts[0].dictionary(curve, Hints(curve.y, curve.weight, low, high, 0))
-    return None if found is None else np.clip(found, low, high)
+    found = parts[0].dictionary(curve, Hints(curve.y, curve.weight, low[:, :1], high[:, :1], 0))
+    return None if found is None else np.clip(found, low, high)[:, 0]
 
 
 def _chosen(
@@ -118,7 +121,7 @@ def _chosen(
     # A basis of what the part adds to the background, in which a gain is a sum of squares.
     q, r = np.linalg.qr((atoms[:, places] - atoms[:, places] @ background.T @ background).mT)
     lengths = np.diagonal(r, axis1=1, axis2=2)
-    basis = q * (np.sign(lengths) * (abs(lengths) > DEPENDENT))[:, None] * curve.weight[:, None]
+    basis = q * (np.sign(lengths) * (abs(lengths) > DEPENDENT))[:, None] * curve.weight.T
     basis = np.ascontiguousarray(basis.transpose(2, 1, 0)[:, order])
     low, high = curve.range_of(part.names[0])
     sign = 0 if len(places) > 1 else 1 if low >= 0 else -1 if high <= 0 else 0

@@ -1,14 +1,15 @@
 """Peaks, and how to find them. A height is the value at the centre, and may be negative."""
 
+import itertools
 import math
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.curve import Axis, Curve, Hints
-from jaxlsq.models.ready import Ready, grid
-from jaxlsq.portable import binned, flow, xp
+from jaxlsq.models.curve import Axis, Curve, Hints, least, picked
+from jaxlsq.models.ready import Ready, fading, grid
+from jaxlsq.portable import binned, flow, select, xp
 from jaxlsq.tracing.special import erfcx, voigt_profile
 
 HALF_WIDTH = math.sqrt(2 * math.log(2))
@@ -17,31 +18,38 @@ FINEST_IMAGE = 256
 """An image is searched on at most this many cells a side."""
 
 
-def _bumps(axis: Axis, hints: Hints) -> Array:
-    """`(k, 2)`: for windows of 3, 5, 9... points, the centre and half width of the best ones.
+def _up_to(found: Array, fits: Array) -> Array:
+    """`(sizes, k, B, q)` as `(any, B, q)`. A curve repeats the last size that `fits` it."""
+    last = xp.maximum(fits.sum(axis=1) - 1, 0)
+    sizes = xp.minimum(np.arange(len(found))[:, None], last)[:, None, :, None]
+    return xp.take_along_axis(found, sizes, axis=0).reshape(-1, *found.shape[2:])
+
+
+def _bumps(curve: Curve, hints: Hints) -> Array:
+    """`(k, B, 2)`: for windows of 3, 5, 9... points, the centre and half width of the best ones.
 
     A window of m points whose residuals sum to s could take s²/m off the sum of squares. One is
     chosen so, and one by how far it stands out from its flanks, which a misfit background spares.
     """
-    n, x, used = len(axis.x), axis.sorted, axis.used[axis.order]
-    both = xp.stack([hints.residual[axis.order], hints.squares[axis.order]])
-    sums = xp.cumsum(xp.pad(both, ((0, 0), (1, 0))), axis=1)
-    allowed = used & (x >= hints.low[0]) & (x <= hints.high[0])
+    axis, n = curve.axis, curve.y.shape[1]
+    x, *both = (picked(a, axis.order) for a in (axis.x, hints.residual, hints.squares))
+    sums = xp.cumsum(xp.pad(xp.stack(both), ((0, 0), (0, 0), (1, 0))), axis=-1)
+    allowed = (np.arange(n) < curve.count) & (x >= hints.low) & (x <= hints.high)
 
     def best(half_width: Array) -> Array:
-        edges = (
-            xp.arange(n)
-            + xp.stack([-2 * half_width, -half_width, half_width + 1, 2 * half_width + 1])[:, None]
-        )
-        edges = xp.clip(edges, 0, n)
-        (left, total, right), (few, count, more) = xp.diff(sums[:, edges], axis=1)
-        contrast = xp.nan_to_num(total - count * (left / few + right / more) / 2)
-        gain = xp.stack([total, contrast]) / xp.sqrt(count)
-        gain = xp.where(hints.sign == 0, abs(gain), hints.sign * gain)
-        i = xp.argmax(xp.where(allowed, gain, -xp.inf), axis=1)
-        return xp.stack([x[i], (x[edges[2, i] - 1] - x[edges[1, i]]) / 2], axis=1)
+        reach = xp.stack([-2 * half_width, -half_width, half_width + 1, 2 * half_width + 1])
+        edges = xp.clip(xp.arange(n) + reach[:, None], 0, n)
+        at = [sums.take(edge, axis=-1) for edge in edges]
+        (left, few), (inside, count), (right, more) = (b - a for a, b in itertools.pairwise(at))
+        contrast = inside - count * (left / few + right / more) / 2
+        gain = xp.stack([inside, xp.where((few > 0) & (more > 0), contrast, 0)]) / xp.sqrt(count)
+        gain = select(hints.sign == 0, abs(gain), hints.sign * gain)
+        i = xp.argmax(xp.where(allowed, gain, -xp.inf), axis=-1).T
+        width = picked(x, edges[2][i] - 1) - picked(x, edges[1][i])
+        return xp.stack([picked(x, i).T, width.T / 2], axis=-1)
 
-    return flow.map(best, 2 ** np.arange(max(int(math.log2(n)) - 1, 1))).reshape(-1, 2)
+    half_widths = 2 ** np.arange(max(int(math.log2(n)) - 1, 1))
+    return _up_to(flow.map(best, half_widths), 4 * half_widths <= curve.count)
 
 
 def _centre_limits(axis: Axis) -> tuple[Array, Array]:
@@ -61,12 +69,12 @@ class Peak(Ready):
         return xp.stack([centre, *(half_width * width for width in self.widths)], axis=-1)
 
     def half_width(self, shape: Array) -> Array:
-        return shape[1:].sum() / sum(self.widths)
+        return shape[..., 1:].sum(axis=-1) / sum(self.widths)
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         axis = curve.axis
-        steps = xp.diff(axis.sorted, append=axis.high)
-        finest = steps.min(where=steps > 0, initial=axis.span)
+        steps = xp.diff(picked(axis.x, axis.order), append=axis.high)
+        finest = least(steps, steps > 0, axis.span)
         return [_centre_limits(axis), *[(finest / 4, axis.span)] * len(self.widths)]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
@@ -74,18 +82,18 @@ class Peak(Ready):
         low, high = curve.range_of(self.names[0])
         if low < high and (low >= 0 or high <= 0):
             hints = hints._replace(sign=xp.asarray(1 if low >= 0 else -1))
-        bumps = _bumps(axis, hints)
+        bumps = _bumps(curve, hints)
         # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
-        broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span[None] / 5)
+        broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span / 5)
         broad = xp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
-        return self.placed(*xp.concatenate([bumps, broad]).T)
+        return self.placed(*xp.moveaxis(xp.concatenate([bumps, broad]), -1, 0))
 
     def dictionary(self, curve: Curve, hints: Hints) -> Array:
         """Widths from a typical step up, each at centres that lie as far apart."""
         axis, found = curve.axis, []
         for count in axis.used.sum() // 2 ** np.arange(max(int(math.log2(axis.used.sum())) - 1, 1)):
-            centres = axis.quantiles(*(np.arange(count) + 0.5) / count)
-            found.append(self.placed(centres, np.full(count, 0.8 * axis.span / count)))
+            centres = axis.quantiles(*(np.arange(count) + 0.5) / count).T
+            found.append(self.placed(centres, np.full((count, 1), 0.8 * axis.span / count)))
         return np.concatenate(found)
 
 
@@ -95,6 +103,10 @@ class Gaussian(Peak):
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma = values
         return height * xp.exp(-0.5 * ((x - center) / sigma) ** 2)
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        center, sigma = shape
+        return [fading(-0.5 * ((curve.axis.x - center) / sigma) ** 2)]
 
 
 class Lorentzian(Peak):
@@ -125,18 +137,19 @@ class Voigt(Peak):
         ratio, square = gamma / width, ((curve.axis.x - center) / width) ** 2
         area = ratio * (1.36603 - ratio * (0.47719 - 0.11116 * ratio))
         share = area / (area + (1 - area) * math.sqrt(math.pi * math.log(2)))
-        return [share / (1 + square) + (1 - share) * xp.exp2(-square)]
+        return [share / (1 + square) + (1 - share) * fading(-math.log(2) * square)]
 
 
 class Gaussian2d(Ready):
     shape_at, positive_at, turn = (1, 2, 3, 4), (3, 4), 2
 
-    def coordinates(self, x: Any) -> tuple[Array, ...]:
+    def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:
         if isinstance(x, dict):
             # JAX sorts the keys of a dict, so no other order would survive tracing.
             x = tuple(x[key] for key in sorted(x))
-        elif not isinstance(x, tuple) and np.shape(x)[:1] != (2,) and np.shape(x)[-1:] == (2,):
-            x = x[..., 0], x[..., 1]
+        elif not isinstance(x, tuple):
+            is_last = np.shape(x)[batch_axes:][:1] != (2,) and np.shape(x)[-1:] == (2,)
+            x = xp.moveaxis(xp.asarray(x), -1 if is_last else batch_axes, 0)
         if len(x) != 2:
             raise ValueError(
                 f"{self.name} takes two coordinates as x, such as (x, y) from np.meshgrid, "
@@ -161,18 +174,26 @@ class Gaussian2d(Ready):
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         """The best place for a spot of each size and sign, with the points binned to a square."""
-        side = min(max(math.isqrt(len(curve.y)), 2), FINEST_IMAGE)
-        cells = tuple(xp.rint(axis.unit * (side - 1)).astype(int) for axis in curve.axes)
-        sums, counts = (binned((side, side), cells, a) for a in (hints.residual, hints.squares))
-        place = xp.linspace(0, 1, side)
-        corner, span = xp.array([(axis.low, axis.span) for axis in curve.axes]).T
+        count, n = curve.y.shape
+        most = min(max(math.isqrt(n), 2), FINEST_IMAGE)
+        side = xp.clip(xp.floor(xp.sqrt(curve.length + 0.5)), 2, most)
+        units = (xp.where(axis.used, axis.unit, 0) for axis in curve.axes)
+        cells = np.arange(count)[:, None], *(xp.rint(u * (side - 1)).astype(int) for u in units)
+        sums, counts = (binned((count, most, most), cells, a) for a in hints[:2])
+        place, is_inside = np.arange(most) / (side - 1), np.arange(most) < side
+        corner = xp.hstack([axis.low for axis in curve.axes])
+        span = xp.hstack([axis.span for axis in curve.axes])
 
-        def best(sigma: Array) -> Array:
-            kernel = xp.exp(-0.5 * ((place[:, None] - place) / sigma) ** 2)
+        def best(size: Array) -> Array:
+            sigma = 0.7 * size / side
+            kernel = xp.exp(-0.5 * ((place[..., None] - place[:, None]) / sigma[..., None]) ** 2)
             gain = kernel @ sums @ kernel / xp.sqrt(kernel**2 @ counts @ kernel**2 + 0.1)
-            at = xp.unravel_index(xp.array([gain.argmax(), gain.argmin()]), gain.shape)
-            centres = corner + span * place[xp.stack(at, axis=1)]
-            return xp.concatenate([centres, xp.tile(sigma * span, (2, 1))], axis=1)
+            gain = xp.where(
+                is_inside[..., None] & is_inside[:, None], xp.stack([gain, -gain]), -np.inf
+            )
+            at = xp.stack(xp.divmod(gain.reshape(2, count, -1).argmax(axis=-1), most), axis=-1)
+            centres = corner + span * at / (side - 1)
+            return xp.concatenate([centres, xp.tile(sigma * span, (2, 1, 1))], axis=-1)
 
-        sigmas = 0.7 / side * 2.0 ** np.arange(max(int(math.log2(side)), 1))
-        return flow.map(best, sigmas).reshape(-1, 4)
+        sizes = 2 ** np.arange(max(int(math.log2(most)), 1))
+        return _up_to(flow.map(best, sizes), 2 * sizes <= side)

@@ -3,11 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from jaxlsq.arrays import Array
+import numpy as np
+
+from jaxlsq.arrays import Array, is_staging
 from jaxlsq.models.base import Model
 from jaxlsq.models.curve import Curve, Hints, Values
 from jaxlsq.portable import xp
 from jaxlsq.tracing.numpy_tracer import unwrap
+
+FADED = -100.0
+"""An exponent far below rounding, whose exponential can still be squared twice."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +38,7 @@ class Ready(Model):
         raise NotImplementedError
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
-        """The columns, each `(n,)` and of a size near 1."""
+        """The columns, each of a size near 1. Shapes `(..., B, 1)` give `(..., B, n)`."""
         return [self.formula(curve.axis.x, 1.0, *shape)]
 
     def values(self, curve: Curve, weights: Array, *shape: Any) -> tuple[Any, ...]:
@@ -45,14 +50,14 @@ class Ready(Model):
         return []
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        """`(k, shapes)` worth trying."""
+        """`(k, B, shapes)` worth trying."""
         raise NotImplementedError
 
     def dictionary(self, curve: Curve, hints: Hints) -> Array | None:
-        """`(k, shapes)`, one of which is a good start for any curve on this x; if there are few."""
+        """`(k, 1, shapes)`, one of which is a good start for any curve on this x; if few are."""
         return self.candidates(curve, hints)
 
-    def coordinates(self, x: Any) -> tuple[Array, ...]:
+    def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:
         if isinstance(x, dict) and len(x) == 1:
             (x,) = x.values()
         if isinstance(x, dict | tuple):
@@ -94,11 +99,9 @@ class Ready(Model):
     def _columns(self, curve: Curve, shape: Values) -> list[Array]:
         arguments = [shape[name] for name in self.shape_names]
         columns = self.basis(curve, *arguments)
-        return (
-            [xp.where(xp.isnan(arguments[0]), 1, column) for column in columns]
-            if arguments
-            else columns
-        )
+        if not arguments or not (is_staging() or np.isnan(arguments[0]).any()):
+            return columns
+        return [xp.where(xp.isnan(arguments[0]), 1, column) for column in columns]
 
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         values = self.values(curve, weights, *(shape[name] for name in self.shape_names))
@@ -106,7 +109,15 @@ class Ready(Model):
         return named, values[0] if self.is_unit else 1.0
 
 
-def grid(*axes: Any) -> Array:
-    """`(k, len(axes))`: every combination."""
-    mesh = xp.meshgrid(*map(xp.asarray, axes), indexing="ij")
-    return xp.stack(mesh, axis=-1).reshape(-1, len(axes))
+def fading(exponent: Array) -> Array:
+    """exp, but zero where that is negligible beside 1, since NumPy's is slow to underflow."""
+    if is_staging():
+        return xp.exp(exponent)
+    values = np.maximum(exponent, FADED)
+    return np.subtract(np.exp(values, out=values), np.exp(FADED), out=values)
+
+
+def grid(*axes: Array) -> Array:
+    """`(k, B, len(axes))`: every combination of each curve's values `(B, any)`."""
+    places = np.indices([axis.shape[1] for axis in axes]).reshape(len(axes), -1)
+    return xp.stack([axis.T[at] for axis, at in zip(axes, places, strict=True)], axis=-1)

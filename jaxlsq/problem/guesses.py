@@ -68,16 +68,28 @@ def _without_spikes(x: Any, y: Any) -> Any:
         return y
     from scipy.ndimage import median_filter
 
-    order = np.broadcast_to(np.argsort(x, axis=-1), y.shape)
-    ordered = fill_gaps(np.take_along_axis(y, order, -1), 1)
-    smooth = median_filter(ordered, 5, axes=(-1,), mode="mirror")
+    def picked(values: Array, places: Array) -> Array:
+        return np.take_along_axis(values, places, -1)
+
+    # The gaps go last, and each curve is mirrored at its own end, so that padding changes nothing.
+    known, places = np.isfinite(y), np.arange(y.shape[-1] + 2)
+    order = np.argsort(np.where(known, x, np.inf), stable=True)
+    count = known.sum(axis=-1, keepdims=True)
+    ordered = picked(y, picked(order, (count - 1 - abs(count - 1 - places)).clip(0)))
+    smooth = median_filter(ordered, 5, axes=(-1,), mode="mirror")[:, :-2]
     with np.errstate(invalid="ignore"):
         # A spike stands out both from the noise and beside the curve's own rise and fall.
-        noise = np.median(abs(np.diff(ordered)), axis=-1, keepdims=True)
-        spikes = abs(ordered - smooth) > np.maximum(
-            SPIKE * noise, np.ptp(smooth, axis=-1, keepdims=True) / 2
-        )
-    return np.where(np.take_along_axis(spikes, np.argsort(order, axis=-1), -1), np.nan, y)
+        steps = np.sort(np.where(places[1:] < count, abs(np.diff(ordered)), np.inf))
+        noise = picked(steps, np.hstack([count - 2, count - 1]) // 2).mean(axis=-1, keepdims=True)
+        rise = np.ptp(np.where(places[:-2] < count, smooth, smooth[:, :1]), axis=-1, keepdims=True)
+        spikes = abs(ordered[:, :-2] - smooth) > np.maximum(SPIKE * noise, rise / 2)
+    np.put_along_axis(known, order, ~spikes | (count < FEWEST_FOR_SPIKES), -1)
+    return np.where(known, y, np.nan)
+
+
+def is_for_card(y: Array) -> bool:
+    """Whether there is an accelerator, and enough of y to be worth compiling a guess for it."""
+    return np.size(y) >= LARGE_CHUNK_POINTS and platform() != devices.HOST_PLATFORM
 
 
 def guess_starts(
@@ -88,14 +100,13 @@ def guess_starts(
     *,
     ready_for: str | None = None,
     extras: dict[str, Any] | None = None,
-    compiled: bool = True,
 ) -> dict[str, Any]:
     """`name(guess(x, y))` for each fit, with the batch axes in front.
 
     The function is traced and mapped over the batch if it can be, and else called in a loop. For
     one eager fit it is simply called, unless it is a ready model's, which is `ready_for` a loss.
     Those pass over gaps, so their curves are padded to a standard length, to share compiled code.
-    They also take each fit's `extras` by keyword, and run as NumPy if they are not `compiled`.
+    They also take each fit's `extras` by keyword.
     """
     x, y = gathered((data.x, data.y)) if mesh_of((data.x, data.y)) else (data.x, data.y)
     if not (batch or ready_for or is_traced(x, y)):
@@ -126,8 +137,7 @@ def guess_starts(
     # A function of the user's in a sum of models could tell that it was padded.
     traced, pad = None, bool(ready_for) and not (is_traced(per_fit, common) or habits.has_code)
     try:
-        if compiled:
-            traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
+        traced = trace(one, Layout.of_names(()), *prepared(first, pad=pad), habits=habits)
     except Exception:
         if ready_for or is_traced(per_fit, x):
             raise

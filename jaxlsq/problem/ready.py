@@ -1,6 +1,5 @@
-"""The starts of a ready model: for a whole batch at once if that can be done, else one by one."""
+"""The starts of a ready model: matched for a whole batch if that can be done, else searched."""
 
-import dataclasses
 import math
 from functools import partial
 from numbers import Real
@@ -10,19 +9,15 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
-from jaxlsq.caching import Recent
-from jaxlsq.devices import gathered, resident_leaves
+from jaxlsq.devices import gathered, resident_leaves, to_host
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
-from jaxlsq.problem.guesses import for_loss, guess_starts
+from jaxlsq.problem.guesses import for_loss, guess_starts, is_for_card
 from jaxlsq.problem.observations import Observations
 
-UNCOMPILED = 32
-"""NumPy searches so many curves in about the time that XLA takes to compile the search."""
 FEWEST_MATCHED = 2
-REMEMBERED = 256
-_searched = Recent(REMEMBERED)
-"""By model: how many curves it has been searched on."""
+SEARCHED_POINTS = 2**15
+"""NumPy searches about so many at a time: enough to hide its overhead, few enough for a cache."""
 
 
 class ReadyGuess:
@@ -44,11 +39,13 @@ class ReadyGuess:
         self.weight = data.point_weights(batch, chosen)
         self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight, self.windows)
         self.matched: Any = None if self.is_traced else self._match(chosen)
-        self.values = (
-            self.matched.values
-            if self.matched
-            else self._searched(data, batch, self.weight, self.windows)
-        )
+        if self.matched:
+            self.values = self.matched.values
+        elif self.is_traced or is_for_card(data.y):
+            self.values = self._compiled(data, batch, self.weight, self.windows)
+        else:
+            found = self.searched(np.arange(math.prod(batch)))
+            self.values = {k: v.reshape(batch + v.shape[1:]) for k, v in found.items()}
 
     def _flat(self, array: Array) -> Array:
         """With one axis over the fits."""
@@ -82,33 +79,34 @@ class ReadyGuess:
             values[name][fits] = value
         return found._replace(values={k: v.reshape(self.batch) for k, v in values.items()})
 
-    def _searched(
+    def _compiled(
         self, data: Observations, batch: tuple[int, ...], weight: Any, windows: Any
     ) -> dict[str, Any]:
-        key = repr(self.model)
-        count = _searched.put(key, _searched.get(key, 0) + math.prod(batch))
-        compiled = self.is_traced or count > UNCOMPILED
         if weight is not None:
             weight = namespace(weight).broadcast_to(weight, data.y.shape)
-        guess, extras = (
-            partial(self.model._search, limits=self.limits),
-            {"weight": weight, "windows": windows},
-        )
-        return guess_starts(
-            guess, dict, data, batch, ready_for=self.loss, extras=extras, compiled=compiled
-        )
+        guess = partial(self.model._search, limits=self.limits)
+        extras = {"weight": weight, "windows": windows}
+        return guess_starts(guess, dict, data, batch, ready_for=self.loss, extras=extras)
 
     def searched(self, fits: Array) -> dict[str, Array]:
-        """What a search finds for each of these fits."""
+        """What a search finds for each of these fits, which is what it would for that fit alone."""
+        data, axes = self.data, len(self.batch)
+        x, *arrays = jax.tree.map(to_host, (data.x, data.y, self.weight, self.windows))
 
-        def rows(array: Array) -> Array:
-            whole = np.broadcast_to(array, self.batch + array.shape[len(self.batch) :])
-            return whole[np.unravel_index(fits, self.batch)]
+        def rows(tree: Any, fits: Array) -> Any:
+            at = np.unravel_index(fits, self.batch) if axes else None
+            return jax.tree.map(lambda a: np.broadcast_to(a, self.batch + a.shape[axes:])[at], tree)
 
-        data, weight = self.data, None if self.weight is None else rows(self.weight)
-        x = jax.tree.map(rows, gathered(data.x)) if data.per_fit_x else data.x
-        data = dataclasses.replace(data, x=x, y=rows(data.y))
-        return self._searched(data, fits.shape, weight, jax.tree.map(rows, self.windows))
+        found, step = [], SEARCHED_POINTS // math.prod(data.y.shape[axes:]) + 1
+        for some in np.array_split(fits, math.ceil(len(fits) / step)):
+            own, (y, weight, windows) = rows(x, some) if data.per_fit_x else x, rows(arrays, some)
+            y = for_loss(self.loss, own, y.astype(np.result_type(y, float)))
+            found.append(
+                self.model._search_many(
+                    own, y, self.limits, weight, windows, per_fit_x=data.per_fit_x
+                )
+            )
+        return {k: np.concatenate([each[k] for each in found]) for k in self.model.param_names}
 
     def aligned(self, fits: Array) -> dict[str, Array]:
         """The same, with each term named as it is in the rest of the batch."""
