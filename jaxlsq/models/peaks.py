@@ -148,8 +148,10 @@ class Gaussian2d(Ready):
             # JAX sorts the keys of a dict, so no other order would survive tracing.
             x = tuple(x[key] for key in sorted(x))
         elif not isinstance(x, tuple):
-            is_last = np.shape(x)[batch_axes:][:1] != (2,) and np.shape(x)[-1:] == (2,)
-            x = xp.moveaxis(xp.asarray(x), -1 if is_last else batch_axes, 0)
+            if np.shape(x)[batch_axes:][:1] != (2,) and np.shape(x)[-1:] == (2,):
+                x = x[..., 0], x[..., 1]
+            elif batch_axes:
+                x = x.swapaxes(0, batch_axes)
         if len(x) != 2:
             raise ValueError(
                 f"{self.name} takes two coordinates as x, such as (x, y) from np.meshgrid, "

@@ -249,7 +249,7 @@ class Projection:
         steps = DIFFERENCE * xp.where(self.positive, shape, self.high - self.low)
         for term, places in enumerate(self.places_by_term):
             weights = trial.weights.T[self.ends[term] : self.ends[term + 1], :, None]
-            for i in places:
+            for i in places.tolist():
                 if is_staging():
                     way = xp.broadcast_to(units[i], shape.shape)
                     block = jax.jvp(lambda s, t=term: self._block(t, s), (shape,), (way,))[1]

@@ -160,7 +160,8 @@ class _Search(Projection):
         pattern = dot(residual[:, 1:], residual[:, :-1]) - trial.sse / xp.sqrt(count)
         # Without one column the sse would rise by its squared weight over this variance.
         columns = xp.stack(self.columns(trial.shape), axis=1)
-        variances = diagonal(solved(columns @ columns.mT, xp.eye(self.ends[-1])[None]))
+        gram = columns @ columns.mT
+        variances = diagonal(solved(gram, xp.zeros_like(gram) + xp.eye(self.ends[-1])))
         peaks = self.ends[:-1][[len(each) > 0 for each in self.places_by_term]]
         rise = xp.where(variances > 0, trial.weights**2 / variances, 0)[:, peaks].min(axis=1)
         return is_placed & (pattern < EXPLAINED * rise) & (rise > CLEAR * trial.sse / count)

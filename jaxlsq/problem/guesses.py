@@ -87,9 +87,9 @@ def _without_spikes(x: Any, y: Any) -> Any:
     return np.where(known, y, np.nan)
 
 
-def is_for_card(y: Array) -> bool:
-    """Whether there is an accelerator, and enough of y to be worth compiling a guess for it."""
-    return np.size(y) >= LARGE_CHUNK_POINTS and platform() != devices.HOST_PLATFORM
+def is_for_card(points: int) -> bool:
+    """Whether there is an accelerator, and enough points to be worth compiling a guess for it."""
+    return points >= LARGE_CHUNK_POINTS and platform() != devices.HOST_PLATFORM
 
 
 def guess_starts(
@@ -187,7 +187,7 @@ def _in_chunks(traced: Traced, per_fit: Any, prepare: Callable[[Any], Any]) -> A
         return traced.out_tree.unflatten(run(per_fit))
     count, points = len(leaves[0]), max(math.prod(leaf.shape[1:]) for leaf in leaves)
     is_large = count * points >= LARGE_CHUNK_POINTS
-    on_card = is_large and platform() != devices.HOST_PLATFORM
+    on_card = is_for_card(count * points)
     # A search has arrays of many times a chunk's size, which are to stay in a processor's cache.
     is_large &= on_card or all(
         op.primitive.name not in ("scan", "while") for op in traced.program.ops

@@ -1,5 +1,6 @@
 """The starts of a ready model: matched for a whole batch if that can be done, else searched."""
 
+import dataclasses
 import math
 from functools import partial
 from numbers import Real
@@ -32,6 +33,8 @@ class ReadyGuess:
         loss: str,
         chosen: Array,
     ) -> None:
+        if not hasattr(data.y, "shape"):
+            raise ValueError(f"{model.__name__} has one output, so y must be one array.")
         self.model, self.data, self.batch, self.loss = model, data, batch, loss
         self.limits, self.windows = _limits_and_windows(model, known, batch)
         self.names = set(model.param_names)
@@ -41,7 +44,7 @@ class ReadyGuess:
         self.matched: Any = None if self.is_traced else self._match(chosen)
         if self.matched:
             self.values = self.matched.values
-        elif self.is_traced or is_for_card(data.y):
+        elif self.is_traced or is_for_card(data.y.size):
             self.values = self._compiled(data, batch, self.weight, self.windows)
         else:
             found = self.searched(np.arange(math.prod(batch)))
@@ -93,18 +96,22 @@ class ReadyGuess:
         data, axes = self.data, len(self.batch)
         x, *arrays = jax.tree.map(to_host, (data.x, data.y, self.weight, self.windows))
 
-        def rows(tree: Any, fits: Array) -> Any:
-            at = np.unravel_index(fits, self.batch) if axes else None
-            return jax.tree.map(lambda a: np.broadcast_to(a, self.batch + a.shape[axes:])[at], tree)
+        def rows(fits: Array) -> tuple[Any, ...]:
+            def of(array: Array) -> Array:
+                whole = np.broadcast_to(array, self.batch + array.shape[axes:])
+                return whole[np.unravel_index(fits, self.batch) if axes else None]
 
-        found, step = [], SEARCHED_POINTS // math.prod(data.y.shape[axes:]) + 1
-        for some in np.array_split(fits, math.ceil(len(fits) / step)):
-            own, (y, weight, windows) = rows(x, some) if data.per_fit_x else x, rows(arrays, some)
+            return jax.tree.map(of, x) if data.per_fit_x else x, *jax.tree.map(of, arrays)
+
+        found, points = [], math.prod(data.y.shape[axes:])
+        if is_for_card(len(fits) * points):
+            own, y, *rest = rows(fits)
+            return self._compiled(dataclasses.replace(data, x=own, y=y), fits.shape, *rest)
+        for some in np.array_split(fits, math.ceil(len(fits) / (SEARCHED_POINTS // points + 1))):
+            own, y, *rest = rows(some)
             y = for_loss(self.loss, own, y.astype(np.result_type(y, float)))
             found.append(
-                self.model._search_many(
-                    own, y, self.limits, weight, windows, per_fit_x=data.per_fit_x
-                )
+                self.model._search_many(own, y, self.limits, *rest, per_fit_x=data.per_fit_x)
             )
         return {k: np.concatenate([each[k] for each in found]) for k in self.model.param_names}
 

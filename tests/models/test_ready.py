@@ -159,6 +159,8 @@ def test_mistakes_are_named():
         models.polynomial(2.5)
     with pytest.raises(ValueError, match="y has shape"):
         lsq.fit(models.line, x, x[1:])
+    with pytest.raises(ValueError, match="y must be one array"):
+        lsq.fit(models.line, x, {"a": x})
     with pytest.raises(ValueError, match="two coordinates"):
         lsq.fit(models.gaussian2d, x, x)
     with pytest.raises(dataclasses.FrozenInstanceError):
