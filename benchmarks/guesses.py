@@ -8,6 +8,7 @@ converges with every parameter determined.
 """
 
 import sys
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -247,6 +248,16 @@ def row(case, curves=1000, seed=0):
     return measure(case, curves, seed) | {"right on one x": sum(b["right"] for b in batches)}
 
 
+def microseconds(case, curves=1000):
+    """Processor time a curve, for the guess and the fit, when each curve has its own x."""
+    x, y, _ = simulate(case, curves)
+    lsq.fit_many(case.model, x, y, per_fit_x=True)
+    begun = time.process_time()
+    lsq.fit_many(case.model, x, y, per_fit_x=True)
+    return round(1e6 * (time.process_time() - begun) / curves)
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        print(", ".join(f"{key}: {value}" for key, value in row(CASES[name]).items()), flush=True)
+        found = row(CASES[name]) | {"µs a curve": microseconds(CASES[name])}
+        print(", ".join(f"{key}: {value}" for key, value in found.items()), flush=True)
