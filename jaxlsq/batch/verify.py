@@ -15,6 +15,7 @@ from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup
+from jaxlsq.tracing.indices import check_subscripts
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import refreshed
 
@@ -33,16 +34,28 @@ def plain_values(
     model: BoundModel, outputs: Outputs, x: Any, per_fit: dict[str, Any], fit: int, params: Array
 ) -> Array | None:
     """`(n,)`, for one of the fits. None if the model needs JAX's arrays, as `x.at[...]` does."""
-    per_fit = jax.tree.map(lambda a: to_host(a[fit]).copy(), per_fit)
+    per_fit, x, out = jax.tree.map(lambda a: to_host(a[fit]).copy(), per_fit), gathered(x), None
     try:
         with np.errstate(all="ignore"):
-            out = model(model.free.unflatten(params.astype(float)), per_fit, refreshed(gathered(x)))
+            out = model(model.free.unflatten(params.astype(float)), per_fit, refreshed(x))
     except IndexError as error:
         error.add_note("The model raised this when it was called with plain numbers.")
         raise
     except Exception:
+        pass
+    if out is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(out)):
+        _check_subscripts(model, x, per_fit, params)
+    if out is None:
         return None
     return outputs.flatten(list(map(np.asarray, jax.tree.leaves(model.arrange(out, np)))), ())
+
+
+def _check_subscripts(model: BoundModel, x: Any, per_fit: dict[str, Any], params: Array) -> None:
+    """JAX's arrays clamp an index even in a call with plain numbers."""
+    if np.isfinite(params).all():
+        traced = model.trace(jax.tree.map(lambda a: a[None], per_fit), x, params, False)
+        inputs = [a[0] if own else a for a, own in zip(traced.inputs, traced.per_fit, strict=True)]
+        check_subscripts(traced.program, model.free.leaves(params), inputs)
 
 
 def changed_sse(setup: Setup, params: Array, status: Array, sse: Array) -> tuple[float, ...]:

@@ -1,7 +1,9 @@
 """What an array carries beside its numbers: a unit, a mask, packing or coordinates."""
 
+import base64
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax
 import numpy as np
 
 _GAPS, _PACKING = ("_FillValue", "missing_value"), ("scale_factor", "add_offset")
+_VALID = ("valid_min", "valid_max", "valid_range")
 
 
 def _is_a(value: Any, module: str, *names: str) -> bool:
@@ -19,6 +22,11 @@ def _is_a(value: Any, module: str, *names: str) -> bool:
 
 def is_pandas(value: Any) -> bool:
     return _is_a(value, "pandas", "Series", "DataFrame")
+
+
+def is_pandas_array(value: Any) -> bool:
+    """What `.values` gives for a nullable column."""
+    return _is_a(value, "pandas.api.extensions", "ExtensionArray")
 
 
 def is_xarray(value: Any) -> bool:
@@ -49,19 +57,61 @@ def packing_of(value: Any) -> dict[str, Any]:
     attrs = None if is_pandas(value) else getattr(value, "attrs", None)
     if not isinstance(attrs, Mapping):
         return {}
-    return {key: attrs[key] for key in (*_GAPS, *_PACKING, "_Unsigned") if key in attrs}
+    # xarray leaves the valid range on an array that it has unpacked, in the units of the file.
+    keys = (*_GAPS, *_PACKING, "_Unsigned", *(() if is_xarray(value) else _VALID))
+    packing = {key: attrs[key] for key in keys if key in attrs}
+    if isinstance(text := packing.get("_FillValue"), str) and _is_a(value, "zarr", "Array"):
+        # In format 3, xarray writes that of floats as the bytes of a double.
+        with suppress(ValueError):
+            packing["_FillValue"] = np.frombuffer(base64.b64decode(text, validate=True), "<f8")
+    elif (fill := _own_fill(value)) is not None:
+        packing.setdefault("_FillValue", fill)
+    return packing
+
+
+def _own_fill(array: Any) -> Any:
+    """What a Zarr or HDF5 array holds where nothing was written, if that can be told from data."""
+    name = "fill_value" if _is_a(array, "zarr", "Array") else "fillvalue"
+    fill = getattr(array, name, None) if not is_xarray(array) else None
+    if np.asarray(fill).dtype.kind not in "iuf" or np.isnan(fill):  # type: ignore[arg-type]
+        return None
+    # It is zero unless someone chose it. But in Zarr's format 2, which has this attribute, xarray
+    # sets it only to keep a `_FillValue`.
+    return fill if fill != 0 or "_ARRAY_DIMENSIONS" in array.attrs else None
 
 
 def unpacked(array: np.ndarray, packing: dict[str, Any], name: str) -> np.ndarray:
     for key, given in packing.items():
-        if np.asarray(given).dtype.kind not in "iuf" or key == "_Unsigned":
+        is_pair = key != "valid_range" or np.size(given) == 2
+        if np.asarray(given).dtype.kind not in "iuf" or key == "_Unsigned" or not is_pair:
             raise TypeError(
                 f"{name} has the attribute {key}={given!r}. Open it with xarray to decode it."
             )
-    gaps = [np.asarray(packing[key], array.dtype).ravel() for key in _GAPS if key in packing]
     scale, offset = packing.get("scale_factor", 1), packing.get("add_offset", 0)
     values = np.ma.asarray(array, float) * np.ravel(scale)[0] + np.ravel(offset)[0]
-    return np.ma.masked_where(np.isin(array, np.concatenate(gaps)), values) if gaps else values
+    if not packing.keys() & {*_GAPS, *_VALID}:
+        return values
+    marks = [np.asarray(packing[key], array.dtype).ravel() for key in _GAPS if key in packing]
+    gaps = np.isin(array, np.concatenate(marks)) if marks else np.False_
+    return np.ma.masked_where(gaps | _is_invalid(array, values.data, packing), values)
+
+
+def _is_invalid(stored: np.ndarray, values: np.ndarray, packing: dict[str, Any]) -> np.ndarray:
+    low, high = np.ravel(packing.get("valid_range", (None, None)))
+    invalid = np.zeros(stored.shape, bool)
+    for limit, is_beyond in (
+        (packing.get("valid_min", low), np.less),
+        (packing.get("valid_max", high), np.greater),
+    ):
+        if limit is None:
+            continue
+        limit = np.ravel(limit)[0]
+        if stored.dtype.kind == "f":
+            invalid |= is_beyond(stored, limit.astype(stored.dtype))
+        else:
+            # CF gives a limit as it is stored. A float beside packed integers is an unpacked value.
+            invalid |= is_beyond(values if limit.dtype.kind == "f" else stored, limit)
+    return invalid
 
 
 def plain(value: Any, name: str) -> Any:

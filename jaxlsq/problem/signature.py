@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlsq.problem.carried import is_xarray, refuse_unit
-from jaxlsq.problem.data import is_pandas
+from jaxlsq.problem.carried import is_pandas, is_pandas_array, is_xarray, refuse_unit
 from jaxlsq.status import ArgumentError
+from jaxlsq.tracing.snapshot import in_native_order
 
 _Kind = inspect.Parameter
 
@@ -75,11 +75,16 @@ class Signature:
         return [name for name in self.declared if name not in optional]
 
     def default_start(self) -> dict[str, Any]:
-        """Without p0: a float default where there is one, else 1. Other defaults are options."""
+        """Without p0: a float default where there is one, else 1. Other defaults are options.
+
+        A whole number may be an order or a count, so it is a start only if nothing else is.
+        """
         if self.star or not self.declared:
             raise ArgumentError("p0", "is needed to tell how many parameters the model has.")
-        floats = {k: v for k, v in self.defaults if k in self.positional and isinstance(v, float)}
-        return dict.fromkeys(self.required, 1.0) | floats
+        usual = {k: v for k, v in self.defaults if k in self.positional and type(v) is not bool}
+        floats = {k: v for k, v in usual.items() if isinstance(v, float)}
+        whole = {k: float(v) for k, v in usual.items() if isinstance(v, numbers.Real)}
+        return dict.fromkeys(self.required, 1.0) | floats or whole
 
     def name_values(self, p0: Any, held: Iterable[str]) -> dict[str, Any]:
         """`p0` as a dict. A sequence may leave out the `held` names, which have other values."""
@@ -158,11 +163,16 @@ def as_value(value: Any) -> Any:
     if isinstance(value, float):
         return value
     refuse_unit(value, "A parameter's value")
-    if is_pandas(value) or is_xarray(value):
-        return value.to_numpy()
-    if type(value) in (list, tuple) and value and all(_is_row(item) for item in value):
-        return np.asarray(value)
-    return value
+    if is_pandas(value) or is_xarray(value) or is_pandas_array(value):
+        value = value.to_numpy()
+    elif type(value) in (list, tuple) and value and all(_is_row(item) for item in value):
+        value = np.asarray(value)
+    if not isinstance(value, np.ndarray):
+        return value
+    # A row of a table that has text in another column gives its numbers as objects.
+    if value.dtype == object and all(map(_is_row, value.flat)):
+        return np.array(value.tolist(), float)
+    return in_native_order(value)
 
 
 def _is_row(item: Any) -> bool:

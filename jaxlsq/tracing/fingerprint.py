@@ -6,17 +6,15 @@ then traced again. So a small fit that is repeated skips the trace, and no answe
 """
 
 import builtins
-import dis
 import sys
 import types
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxlsq.tracing.snapshot import is_library
+from jaxlsq.tracing.reach import JITTED, is_library, reading
 
 MOST_BYTES = 2**18
 """Of arrays. Beside a fit of more data, tracing costs little."""
@@ -35,7 +33,6 @@ _IMPURE = frozenset(
     pure_callback ctypes""".split()  # noqa: SIM905
 )
 """What those modules have whose result depends on more than its arguments."""
-_JITTED = type(jax.jit(abs))
 
 
 class _UnknownError(Exception):
@@ -51,23 +48,10 @@ def fingerprint(value: Any) -> Hashable | None:
 
 
 @lru_cache(maxsize=256)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]] | None:
-    """The globals that code reads, and all its names; None if it reaches things in other ways."""
-    loads, names = [], set(code.co_names)
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith("IMPORT"):
-            return None
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            loads.append(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            if (inner := _names(constant)) is None:
-                return None
-            loads += inner[0]
-            names |= inner[1]
-    if any(name.startswith("__") or name in _IMPURE for name in names):
-        return None
-    return tuple(dict.fromkeys(loads)), frozenset(names)
+def _is_legible(code: types.CodeType) -> bool:
+    """Whether it reaches things only through its globals and their plain attributes."""
+    found = reading(code)
+    return not (found.imports or any(n.startswith("__") or n in _IMPURE for n in found.names))
 
 
 def _is_pure(value: Any) -> bool:
@@ -120,7 +104,7 @@ class _Reader:
             return kind, *(self(getattr(value, name)) for name in kind.__match_args__)
         if _is_pure(value):
             return value
-        if kind is _JITTED:
+        if kind is JITTED:
             return kind, self(value.__wrapped__)
         raise _UnknownError
 
@@ -128,12 +112,12 @@ class _Reader:
         if function in self.functions:
             return self.functions[function]
         self.functions[function] = len(self.functions)
-        if (found := _names(function.__code__)) is None:
+        if not _is_legible(function.__code__):
             raise _UnknownError
-        scope, reached = function.__globals__, []
-        self.names |= found[1]
+        found, scope, reached = reading(function.__code__), function.__globals__, []
+        self.names |= found.names
         try:
-            for name in found[0]:
+            for name in found.globals:
                 reached.append(self(scope[name]) if name in scope else _PURE_BUILTINS[name])
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
         except (KeyError, ValueError):

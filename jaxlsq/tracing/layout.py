@@ -134,6 +134,7 @@ def _fitted_leaves(tree: Any) -> Iterator[bool]:
         if equinox is not None and is_module(node):
             yield from map(equinox.is_inexact_array, jax.tree.leaves(node))
         elif hasattr(node, "dtype"):
-            yield jax.dtypes.issubdtype(node.dtype, np.number)
+            # Objects are read as numbers or refused, so that a start is never held in silence.
+            yield node.dtype == object or jax.dtypes.issubdtype(node.dtype, np.number)
         else:
             yield isinstance(node, numbers.Number) and not isinstance(node, bool)

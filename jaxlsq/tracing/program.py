@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
@@ -63,8 +64,12 @@ class Program:
     outputs: tuple[int | Literal, ...] = field(repr=False)
 
     @cached_property
+    def _operations(self) -> Hashable:
+        return tuple((op.primitive, _freeze(op.params), op.args) for op in self.ops)
+
+    @cached_property
     def _key(self) -> Hashable:
-        ops = tuple((op.primitive, _freeze(op.params), op.args) for op in self.ops)
+        ops = self._operations
         rules = self._derivative() if _has_users_rule(self.ops) else None
         return ops, self.types, self.params, self.floats, self.inputs, self.outputs, rules
 
@@ -91,11 +96,8 @@ class Program:
 
     @cached_property
     def outline(self) -> Hashable:
-        """The operations without their closures, which are new whenever a model is traced."""
-        return tuple(
-            (op.primitive.name, repr(op.args), *(v for v in op.params.values() if type(v) is int))
-            for op in self.ops
-        )
+        """What it computes, in plain values: its closures are new whenever a model is traced."""
+        return _plain((self._operations, self.outputs))
 
     @cached_property
     def _hash(self) -> int:
@@ -228,6 +230,16 @@ def _freeze(value: Any) -> Hashable:
     except TypeError:
         return object()
     return value
+
+
+def _plain(frozen: Any) -> Hashable:
+    """Of what `_freeze` gave, the part that is the same in any process and can be pickled."""
+    if isinstance(frozen, tuple):
+        # Names and the places of rules in the source change when a notebook's cell is run again.
+        is_label = len(frozen) == 2 and type(frozen[0]) is str and frozen[0] in ("name", *_RULES)
+        return None if is_label else tuple(map(_plain, frozen))
+    is_plain = isinstance(frozen, Number | np.generic | np.dtype | str | core.Primitive)
+    return str(frozen) if is_plain else frozen if isinstance(frozen, bytes) else None
 
 
 def _has_users_rule(ops: Iterable[Any]) -> bool:

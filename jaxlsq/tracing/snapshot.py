@@ -1,44 +1,42 @@
-"""Copies of the user's function, with the globals, closures and objects that it reaches.
+"""Stand-ins for the user's function, which read other values than the function itself does.
 
 A result must go on predicting with the model that was fitted, so it keeps a `snapshot`. The fit
-itself traces a lighter copy, `refreshed`, to escape two of JAX's caches that go by object identity:
-a jitted helper or a loop body would keep the globals of its first trace, and a NumPy array keeps
-the precision in which a live jitted function first saw it.
+itself traces the user's own objects, except those that lead to a NumPy array: an array keeps the
+precision in which a live jitted function first saw it, so it is `refreshed`.
+
+A stand-in must mean what its original does. So it is made without running any of the user's code,
+never for an object that owns a resource, and never for one whose original the model could still
+meet (`reach.py`). What has none is used as it is, and `Source.retrace` tells if it has changed.
 """
 
-import copy
-import dis
-import operator
-import sys
-import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxlsq.tracing.reach import JITTED, Reach, globals_of, is_library, reading
 from jaxlsq.tracing.scipy_twins import twin_of
+
+__all__ = ["Habits", "for_tracing", "in_native_order", "is_library", "refreshed", "snapshot"]
 
 LARGEST_ARRAY = 2**20
 """Larger arrays are viewed, not copied: a model may name a whole data set and use one row."""
-LARGEST_CONTAINER = 256
-DEEPEST = 8
-
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_IMMUTABLE = (int, float, str, type, types.ModuleType, types.NoneType)
-_JITTED = type(jax.jit(abs))
+LARGEST_SWAPPED = 2**25
+"""A big-endian array is of no use without a copy, so the limit for those is a large image."""
 
 
 def snapshot(value: Any) -> Any:
-    """Copy the user's own functions, objects, containers and arrays that `value` reaches."""
-    return _Copier(everything=True)(value)
+    """`value` as it is now, whatever becomes of the user's variables, attributes and arrays."""
+    reach = Reach(value, _new_array)
+    return _StandIns(reach, set(reach.open)).of(value)
 
 
 def refreshed(value: Any) -> Any:
-    """Copy only arrays and functions, and what holds them; a model's own counter still counts."""
-    return _Copier(everything=False)(value)
+    """With new arrays, and stand-ins only for what holds them; a model's own counter counts."""
+    return _with_replacements(Reach(value, _new_array), value)
 
 
 class Habits(NamedTuple):
@@ -51,12 +49,32 @@ class Habits(NamedTuple):
 
 def for_tracing(value: Any) -> tuple[Any, Habits]:
     """`refreshed`, with twins in place of the functions of SciPy's that have them."""
-    copier = _Copier(everything=False, twins=True)
-    twin, reached = copier(value), [original for original, _ in copier.seen.values()]
-    codes = [
-        each.__code__ for each in reached if type(each) is types.FunctionType and _is_users(each)
-    ]
-    return twin, Habits(bool(codes), any(map(_is_jax, reached)), any(map(_writes_in_place, codes)))
+    reach = Reach(value, lambda each: twin_of(_new_array(each)))
+    codes = [reading(function.__code__) for function in reach.functions]
+    uses_jax = any(map(_is_jax, reach.seen.values()))
+    habits = Habits(bool(codes), uses_jax, any(code.writes_in_place for code in codes))
+    return _with_replacements(reach, value), habits
+
+
+def _with_replacements(reach: Reach, value: Any) -> Any:
+    # Without its jit, a helper is given the data as they are, and may use NumPy on them.
+    jitted = (i for i, each in reach.open.items() if type(each) is JITTED)
+    return _StandIns(reach, reach.holding([*reach.replaced, *jitted])).of(value)
+
+
+def in_native_order(array: np.ndarray) -> np.ndarray:
+    """FITS and many instruments' files are big-endian, which JAX refuses."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _new_array(value: Any) -> Any:
+    if type(value) not in (np.ndarray, np.memmap):
+        return value
+    if not value.dtype.isnative and value.size <= LARGEST_SWAPPED:
+        return in_native_order(value)
+    if type(value) is np.memmap:
+        return value
+    return value.copy() if value.size <= LARGEST_ARRAY else value[...]
 
 
 def _is_jax(value: Any) -> bool:
@@ -67,111 +85,70 @@ def _is_jax(value: Any) -> bool:
     return home.partition(".")[0] in ("jax", "jaxlib", "diffrax", "equinox")
 
 
-def _writes_in_place(code: types.CodeType) -> bool:
-    operators = (op.argrepr for op in dis.get_instructions(code) if op.opname == "BINARY_OP")
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return any(name.endswith("=") for name in operators) or any(map(_writes_in_place, inner))
+class _StandIns:
+    """One for each of the `wanted` objects. They refer to each other as their originals do."""
 
+    def __init__(self, reach: Reach, wanted: set[int]) -> None:
+        self.wanted = wanted and wanted - reach.pinned()
+        self.made = dict(reach.replaced)
+        self.scopes: dict[int, dict[str, Any]] = {}
+        # What can hold itself is made empty, and filled once all that it holds can be found.
+        self.fillers: list[Callable[[], Any]] = []
 
-def is_library(filename: str) -> bool:
-    """Whether code in this file is an installed package's, or this package's."""
-    return filename.startswith((*_LIBRARIES, __file__.rpartition("tracing")[0], "<frozen"))
-
-
-class _Copier:
-    def __init__(self, everything: bool, twins: bool = False) -> None:
-        self.everything, self.twins, self.depth = everything, twins, 0
-        self.seen: dict[int, tuple[Any, Any]] = {}
+    def of(self, root: Any) -> Any:
+        stand_in = self(root)
+        while self.fillers:
+            self.fillers.pop()()
+        return stand_in
 
     def __call__(self, value: Any) -> Any:
-        if id(value) in self.seen:
-            return self.seen[id(value)][1]
-        if self.twins and (
-            (twin := twin_of(value)) is not value or type(value) is types.ModuleType
-        ):
-            return self._note(value, twin)
-        if self.depth == DEEPEST or isinstance(value, _IMMUTABLE):
-            return value
-        self.depth += 1
-        twin = self._note(value, self._copy(value))
-        self.depth -= 1
-        return twin
+        if id(value) in self.wanted and id(value) not in self.made:
+            self.made[id(value)] = self._make(value)
+        return self.made.get(id(value), value)
 
-    def _note(self, value: Any, twin: Any) -> Any:
-        # The original is held too, so that its id is not used again.
-        self.seen[id(value)] = value, twin
-        return twin
-
-    def _copy(self, value: Any) -> Any:
+    def _make(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray:
-            return value.copy() if value.size <= LARGEST_ARRAY else value[...]
-        if kind in (tuple, list, dict) and len(value) <= LARGEST_CONTAINER:
-            old = list(value.values() if kind is dict else value)
-            new = list(map(self, old))
-            if not self.everything and all(map(operator.is_, old, new)):
-                return value
-            return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
-        if hasattr(kind, "_snapshot"):
-            # A wrapper of this package's, which may hold a function of the user's.
-            return value._snapshot(self)
+        if kind is tuple:
+            return tuple(map(self, value))
+        if kind is list:
+            items: list[Any] = []
+            self.fillers.append(lambda: items.extend(map(self, value)))
+            return items
+        if kind is dict:
+            return self._fill({}, value)
+        if kind is types.CellType:
+            self.fillers.append(partial(self._fill_cell, cell := types.CellType(), value))
+            return cell
+        if kind is types.FunctionType:
+            return self._function(value)
         if kind is partial:
-            return partial(self(value.func), *self(value.args), **self(value.keywords))
+            keywords = {name: self(item) for name, item in value.keywords.items()}
+            return partial(self(value.func), *self(value.args), **keywords)
         if kind is types.MethodType:
             return types.MethodType(self(value.__func__), self(value.__self__))
-        if kind is _JITTED and _is_users(value.__wrapped__):
+        if kind is JITTED:
             return self(value.__wrapped__)
-        if kind is types.FunctionType:
-            return self._copy_function(value) if _is_users(value) else value
-        if kind is types.SimpleNamespace or (_is_users_class(kind) and hasattr(value, "__dict__")):
-            self._note(value, value)
-            if (state := self(vars(value))) is not vars(value):
-                twin = copy.copy(value)
-                vars(twin).update(state if twin is not value else {})
-                return twin
-        return value
+        if hasattr(kind, "_snapshot"):
+            return value._snapshot(self)
+        record = kind() if kind is types.SimpleNamespace else object.__new__(kind)
+        self._fill(vars(record), vars(value))
+        return record
 
-    def _copy_function(self, function: Any) -> Any:
-        self._note(function, function)
-        scope, code = function.__globals__, function.__code__
-        used = {name: scope[name] for name in _global_names(code) if name in scope}
-        if (copies := self(used)) is not used:
-            scope = scope | copies
-        cells = tuple(map(self._copy_cell, function.__closure__ or ()))
-        twin = types.FunctionType(
-            code, scope, function.__name__, self(function.__defaults__), cells
-        )
-        twin.__qualname__, twin.__kwdefaults__ = (
-            function.__qualname__,
-            self(function.__kwdefaults__),
-        )
-        vars(twin).update(vars(function))
+    def _fill(self, target: dict[Any, Any], source: dict[Any, Any]) -> dict[Any, Any]:
+        target.update(source)
+        self.fillers.append(lambda: target.update({k: self(v) for k, v in source.items()}))
+        return target
+
+    def _fill_cell(self, target: types.CellType, source: types.CellType) -> None:
+        with suppress(ValueError):  # Its variable is not assigned yet.
+            target.cell_contents = self(source.cell_contents)
+
+    def _function(self, function: Any) -> Any:
+        if (scope := self.scopes.get(id(function.__globals__))) is None:
+            scope = self.scopes[id(function.__globals__)] = dict(function.__globals__)
+        self._fill(scope, globals_of(function))
+        cells, defaults = tuple(map(self, function.__closure__ or ())), self(function.__defaults__)
+        twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)
+        twin.__qualname__, twin.__dict__ = function.__qualname__, self(vars(function))
+        twin.__kwdefaults__ = self(function.__kwdefaults__)
         return twin
-
-    def _copy_cell(self, cell: types.CellType) -> types.CellType:
-        try:
-            contents = cell.cell_contents
-        except ValueError:
-            return cell
-        twin = self(contents)
-        return types.CellType(twin) if self.everything or twin is not contents else cell
-
-
-def _is_users(function: Any) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and not is_library(code.co_filename)
-
-
-def _is_users_class(kind: type) -> bool:
-    if issubclass(kind, type) or kind.__module__ == "builtins":
-        return False
-    module = sys.modules.get(kind.__module__)
-    filename = getattr(module, "__file__", None)
-    return not is_library(filename) if filename else kind.__module__ == "__main__"
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)

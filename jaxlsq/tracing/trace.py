@@ -3,21 +3,25 @@
 import re
 import traceback
 from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.arrays import Array, is_traced, swapped
 from jaxlsq.caching import Recent
 from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
+from jaxlsq.tracing.indices import subscripts
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import LongLoopError, UntraceableError, unwrap, wrap
 from jaxlsq.tracing.program import Program, lift
-from jaxlsq.tracing.snapshot import Habits, is_library, refreshed
+from jaxlsq.tracing.reach import is_library
+from jaxlsq.tracing.snapshot import Habits, refreshed
 
 
 class Traced(NamedTuple):
@@ -45,8 +49,11 @@ _STYLES = (_Style(False, False), _Style(True, True), _Style(True, False), _Style
 REMEMBERED = 64
 _last_styles = Recent(REMEMBERED)
 """By a model's code. A failed attempt takes longer than a small fit."""
+_nesting = Recent(REMEMBERED)
+"""By a model's code, whether it handed JAX a function of its own when it was last traced."""
 _traces = Recent(REMEMBERED)
 """Those of small calls, by the `fingerprint` of all that they depend on."""
+_OURS_AND_JAXS = (str(Path(__file__).parent), *jax.__path__)
 _UNKNOWN_VALUE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, UntraceableError)
 
 
@@ -100,9 +107,7 @@ def trace(
         try:
             # A warning from data alone, such as log(0), would come again with each style.
             with np.errstate(all="ignore"):
-                closed, out = jax.make_jaxpr(call, static_argnums=0, return_shape=True)(
-                    style, params, rows, far
-                )
+                closed, out = _present_jaxpr(partial(call, style), code, params, rows, far)
         except LongLoopError:
             raise
         except Exception as error:
@@ -117,10 +122,43 @@ def trace(
         clamps = any(op.primitive.name in ("dynamic_slice", "gather") for op in program.ops)
         may_differ = habits.writes_in_place or clamps or not habits.uses_jax
         needs_check = style.numpy or (habits.has_code and may_differ)
+        needs_check = needs_check or bool(subscripts(program.ops))
         return Traced(program, inputs, flags, jax.tree.structure(out), needs_check)
     if residents:
         return trace(function, layout, per_fit, gathered(common), arrange, code, habits)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])
+
+
+def _present_jaxpr(function: Callable[..., Any], code: Any, *args: Any) -> tuple[Any, Any]:
+    """The jaxpr and the shape of the result, from the values that globals have now.
+
+    JAX keeps the trace of a jitted helper or of a loop's body, with the globals that it then read.
+    Its caches go by the named axes in scope too, so an axis of a new name escapes them all. That
+    traces each of JAX's own functions again as well, so it is done only where it can matter.
+    """
+    if not _nesting.get(code):
+        try:
+            closed, out = jax.make_jaxpr(function, return_shape=True)(*args)
+            if not _nests_functions(closed.jaxpr):
+                return closed, out
+        except (*_UNKNOWN_VALUE, LongLoopError):
+            raise
+        except (TypeError, ValueError):
+            pass  # An old trace may have had another shape.
+    closed, out = jax.make_jaxpr(function, axis_env=[(object(), 1)], return_shape=True)(*args)
+    if code:
+        _nesting.put(code, _nests_functions(closed.jaxpr))
+    return closed, out
+
+
+def _nests_functions(jaxpr: Any) -> bool:
+    """Whether it holds the trace of a function that may be the user's."""
+    return any(
+        eqn.primitive.name in ("scan", "while", "cond")
+        or not (inner.debug_info.func_filename or "").startswith(_OURS_AND_JAXS)
+        for eqn in jaxpr.eqns
+        for inner in jaxprs_in_params(eqn.params)
+    )
 
 
 def remembered(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
-from jaxlsq.devices import fetched, resident_leaves
+from jaxlsq.devices import fetched, resident_leaves, spans_processes
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
@@ -27,8 +27,8 @@ class Labels(NamedTuple):
 
 
 NO_LABELS = Labels()
-SAME_INPUT = 1e-6
-"""An input of the model is unchanged within this share, which allows for single precision."""
+SAME_INPUT_POWER = 0.75
+"""An input of the model is unchanged within eps to this, which allows for another machine."""
 CHANGED = (
     "Something that the model reads, such as a class attribute or a table, has changed since the "
     "fit. Restore it, or fit again."
@@ -75,12 +75,10 @@ class Source(Specification):
             return traced
         if self.resident_x != bool(resident_leaves(x)):
             return traced
+        # The arrays of x and of each fit are the result's own, and may lie on a device.
+        own = set(map(id, resident_leaves([x, per_fit])))
         is_same = len(traced.inputs) == len(data.inputs) and all(
-            np.shape(now) == np.shape(then)
-            and (
-                not isinstance(now, np.ndarray)
-                or np.allclose(now, then, SAME_INPUT, 0, equal_nan=True)
-            )
+            np.shape(now) == np.shape(then) and (id(now) in own or _is_same_input(now, then))
             for now, then in zip(traced.inputs, data.inputs, strict=True)
         )
         if not is_same or self.outline != traced.program.outline:
@@ -110,6 +108,16 @@ class Source(Specification):
         traced = isinstance(params, jax.Array)
         first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
         return model.trace(per_fit, x, first, traced)
+
+
+def _is_same_input(now: Array, then: Array) -> bool:
+    if now is then or spans_processes([now, then]):
+        return True
+    if jax.dtypes.issubdtype(now.dtype, jax.dtypes.prng_key):
+        now, then = jax.random.key_data(now), jax.random.key_data(then)
+    if then.dtype.kind not in "fc":
+        return np.array_equal(now, then)
+    return np.allclose(now, then, np.finfo(then.dtype).eps ** SAME_INPUT_POWER, 0, equal_nan=True)
 
 
 def _unpickle(state: bytes) -> Source:

@@ -1,0 +1,112 @@
+"""Starts and data as tables and files hold them."""
+
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxlsq as lsq
+
+X = np.linspace(0.1, 5, 40)
+Y = 6 * np.exp(-0.7 * X)
+
+
+def decay(x, a, k):
+    return a * np.exp(-k * x)
+
+
+ROW = pd.DataFrame({"sample": ["s1"], "a": [5.0], "k": [0.6]}).iloc[0]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [ROW[1:], ROW[1:].to_numpy(), pd.array([5, 0.6]), [Decimal(5), 0.6], np.array([5, 0.6], ">f8")],
+    ids=["row", "objects", "nullable", "decimal", "big-endian"],
+)
+def test_a_start_is_fitted_whatever_its_type(start):
+    fit = lsq.fit(lambda x, p, c: decay(x, *p) + c, X, Y + 1, {"p": start, "c": 0})
+    np.testing.assert_allclose(fit.values, [6, 0.7, 1])
+
+
+def test_objects_within_a_tree_are_fitted_or_refused():
+    def residual(p):
+        return decay(X, *p[0]) + p[1] - Y - 1
+
+    np.testing.assert_allclose(
+        lsq.least_squares(residual, (ROW[1:].to_numpy(), 0.0)).values, [6, 0.7, 1]
+    )
+    with pytest.raises(TypeError, match="p0 must be a rectangular array of numbers"):
+        lsq.least_squares(residual, (ROW[:2].to_numpy(), 0.0))
+
+
+def test_whole_defaults_are_a_start_only_if_nothing_else_is():
+    fit = lsq.fit(lambda x, a=5, k=1, verbose=False: decay(x, a, k), X, Y)
+    assert fit.params == pytest.approx({"a": 6, "k": 0.7})
+    fit = lsq.fit(lambda x, a, k=1.0, order=1: decay(x**order, a, k), X, Y)
+    assert fit.params == pytest.approx({"a": 6, "k": 0.7})
+
+
+def test_big_endian_arrays():
+    ones, y = np.ones(40, ">f8"), Y.astype(">f8")
+    records = np.ones(40, [("gain", ">f4"), ("name", "S2")])
+    for fit in (
+        lsq.fit(lambda x, a, k: decay(x, a, k) * ones, X.astype(">f8"), y, [5, 0.6]),
+        lsq.fit(lambda x, a, k: decay(x, a, k) * records["gain"], X, Y, [5, 0.6]),
+        lsq.least_squares(lambda p, y: decay(X, *p) - y, [5, 0.6], (y,)),
+        lsq.fit_many(decay, X, np.stack([y] * 3), {"k": 0.6}, fixed={"a": 6 * ones[:3]})[0],
+        lsq.fit_many(decay, X, np.stack([y] * 3), {"k": 0.6}, fixed={"a": np.full(3, 6, ">i2")})[0],
+    ):
+        np.testing.assert_allclose(fit.values, [6, 0.7])
+
+
+def assert_left_out(stored, count):
+    fits = lsq.fit_many(decay, X, stored, [5, 0.6])
+    assert (fits.n_obs == 40 - count).all()
+    np.testing.assert_allclose(fits.values, [[6, 0.7]] * 2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "encoding",
+    [{}, {"_FillValue": -9999.0}, {"dtype": "int16", "scale_factor": 0.001, "_FillValue": 0}],
+    ids=["plain", "float", "packed"],
+)
+def test_gaps_in_zarr_from_xarray(zarr_format, encoding):
+    xr, zarr = pytest.importorskip("xarray"), pytest.importorskip("zarr")
+    ys, store = np.where(np.arange(40) == 10, np.nan, [Y, Y]), zarr.storage.MemoryStore()
+    xr.Dataset({"v": (("i", "t"), ys)}).to_zarr(
+        store, zarr_format=zarr_format, encoding={"v": encoding}, consolidated=False
+    )
+    assert_left_out(zarr.open(store, mode="r")["v"], 1)
+
+
+def test_what_was_never_written_is_a_gap_but_zeros_are_data(tmp_path):
+    h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for stored in (
+            zarr.full((2, 40), -1.0),
+            file.create_dataset("v", (2, 40), float, fillvalue=-1),
+        ):
+            stored[:, :30] = [Y[:30]] * 2
+            assert_left_out(stored, 10)
+    assert (
+        lsq.fit_many(decay, X, zarr.array(np.array([Y, Y]).round()), [5, 0.6]).n_obs == 40
+    ).all()
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"valid_range": np.array([0, 32000], "i2")},
+        {"valid_min": np.int16(0), "valid_max": np.int16(32000)},
+        {"valid_range": [0.0, 32.0]},
+    ],
+)
+def test_values_outside_the_valid_range_are_gaps(limits, tmp_path):
+    packed = np.round([Y * 1000] * 2).astype("i2")
+    packed[:, 10], packed[:, 20] = 32767, -5
+    with pytest.importorskip("h5py").File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("v", data=packed)
+        stored.attrs.update(scale_factor=0.001, **limits)
+        assert_left_out(stored, 2)
