@@ -31,7 +31,11 @@ DATE = re.compile(
     rf"|\d\d?[-. ]+{_MONTH}[-., ]+\d{{2,4}}|{_MONTH}\.? (?:\d\d?,? )?\d{{4}})(?:[T, ]+\d\d?:.*)?",
     re.IGNORECASE,
 )
-DURATION = re.compile(r"\d+:\d\d:\d\d(?:\.\d+)?")
+TIME = re.compile(
+    r"(?P<first>\d+):(?P<second>\d\d)(?::(?P<third>\d\d))?(?:[.,](?P<fraction>\d+))?"
+    r"(?:\s?(?P<half>[ap])\.?m\.?)?",
+    re.IGNORECASE,
+)
 _SHORT_YEARS = [f"%{a}{mark}%{b}{mark}%y" for a, b in ("dm", "md") for mark in "/.-"] + ["%d-%b-%y"]
 
 
@@ -56,8 +60,14 @@ def is_number(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in NUMBER.values())
 
 
+def is_time(cell: str) -> bool:
+    """Not a bare `1:20`, which may be a label, such as a dilution."""
+    found = TIME.fullmatch(cell)
+    return found is not None and any(found.group("third", "fraction", "half"))
+
+
 def is_value(cell: str) -> bool:
-    return is_number(cell) or bool(DATE.fullmatch(cell) or DURATION.fullmatch(cell))
+    return is_number(cell) or bool(DATE.fullmatch(cell)) or is_time(cell)
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:

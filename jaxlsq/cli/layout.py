@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
 import pandas as pd
 
-from jaxlsq.cli.cells import is_missing, is_value
+from jaxlsq.cli.blocks import refuse_several
+from jaxlsq.cli.cells import Exact, is_missing, is_value
 from jaxlsq.cli.table import ReadOptions, Table, short_name
 from jaxlsq.inference.diagnostics_tests import first_few
 
@@ -27,6 +28,13 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     """Stripped, and without the empty ones at the end."""
+
+    @classmethod
+    def of(cls, line: int, cells: Iterable[str]) -> "Row":
+        stripped = [c if isinstance(c, Exact) else c.rstrip("\0").strip() for c in cells]
+        while stripped and not stripped[-1]:
+            stripped.pop()
+        return cls(line, stripped)
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,9 @@ def find_table(
         )
     above = [Row(row.line, _names(row, shape, mark, delimiter)) for row in rows[:first]]
     header = _header(above, shape, how.header, wanted, comments)
+    is_long = header and delimiter == " " and len(header.cells) > shape.width
+    if header and is_long and how.header is None and not _is_wanted(header.cells, wanted):
+        header = None  # Spaces part the words of a title too.
     # With no header, rows of numbers that have a stray word are still rows of the table.
     while not (header or how.first_line) and first and rows[first - 1].line not in comments:
         if len(rows[first - 1].cells) != shape.width or not shape.count(rows[first - 1].cells)[0]:
@@ -104,6 +115,12 @@ def find_table(
         notes.append(f"Skipped as comments, titles or the header again: line {which}.")
     if not header and rows[:first] and not how.first_line:
         notes.append(f"The lines before line {body[0].line} are taken for titles and skipped.")
+    lines = pd.Index([row.line for row in body], name="line")
+    columns = list(zip_longest(*(row.cells for row in body), fillvalue=""))
+    columns += [("",) * len(body)] * (len(names) - len(columns))
+    series = [pd.Series(column, lines, object) for column in columns]
+    table = Table(names + [""] * (len(series) - len(names)), series, how, delimiter, notes, wanted)
+    refuse_several(table, *_blocks(rows, body, shape))
     if delimiter == " " or (delimiter and header):
         _check_widths(body, len(names) or shape.width, gaps_show=delimiter != " ")
     elif not (header or how.first_line) and len(body[0].cells) < shape.width:
@@ -112,11 +129,28 @@ def find_table(
             "it may hold settings. Say where the data begin with --first-line."
         )
     _refuse_summaries(body, shape, how)
-    lines = pd.Index([row.line for row in body], name="line")
-    columns = list(zip_longest(*(row.cells for row in body), fillvalue=""))
-    columns += [("",) * len(body)] * (len(names) - len(columns))
-    series = [pd.Series(column, lines, object) for column in columns]
-    return Table(names + [""] * (len(series) - len(names)), series, how, delimiter, notes, wanted)
+    return table
+
+
+def _blocks(
+    rows: list[Row], body: list[Row], shape: _Shape
+) -> tuple[list[list[int]], dict[int, str]]:
+    """The lines of each run of rows that no empty line or text breaks, and that text by line."""
+    blocks: list[list[int]] = []
+    expected = None
+    for line, cells in body:
+        # Most rows show what they are by their last cell. One of gaps is still a row.
+        if is_value(cells[-1]) or not (_is_remark(cells) or _is_heading(cells, shape)):
+            blocks += [[]] * (line != expected)
+            blocks[-1].append(line)
+            expected = line + 1 + "".join(cells).count("\n")
+    inside = {line for block in blocks for line in block}
+    return blocks, {row.line: " ".join(row.cells) for row in rows if row.line not in inside}
+
+
+def _is_heading(cells: list[str], shape: _Shape) -> bool:
+    values, words = shape.count(cells)
+    return words > 1 and not values
 
 
 def _trimmed(body: list[Row], shape: _Shape, has_header: bool) -> tuple[list[Row], list[str]]:

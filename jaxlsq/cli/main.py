@@ -14,6 +14,7 @@ import pandas as pd
 
 import jaxlsq as lsq
 from jaxlsq.cli import cache, formulas, output, reading
+from jaxlsq.cli.delimited import SPACED_COMMA
 from jaxlsq.cli.table import ReadOptions, Table
 from jaxlsq.status import ArgumentError
 
@@ -50,7 +51,9 @@ _reading = _options(
     option("--last-line", type=click.IntRange(1), metavar="LINE", help="Read no further."),
     option("--comment", metavar="MARK", help="What starts a comment line.  [default: #]"),
     option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y."),
+    option("--times", type=click.Choice(["clock", "hours", "minutes"]), help="What 10:30 is."),
     option("--sheet", metavar="NAME", help="Of a workbook."),
+    option("--pool", is_flag=True, help="Take several tables in the file as one."),
 )
 _of_both = _options(
     option("--sigma", metavar="COLUMN", help="The standard deviation of each point."),
@@ -258,8 +261,8 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
     errors = [(given.get(key) or "").strip("`") for key in _ERRORS] if wanted else []
     how = {field.name: given[field.name] for field in dataclasses.fields(ReadOptions)}
     how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
-    if how["delimiter"] and len(how["delimiter"]) != 1:
-        raise click.UsageError("--delimiter must be one character, or tab or space.")
+    if how["delimiter"] not in (None, SPACED_COMMA) and len(how["delimiter"]) > 1:
+        raise click.UsageError("--delimiter must be one character, or tab, space or ', '.")
     return reading.read(
         file.read(), ReadOptions(**how), [name for name in (*wanted, *errors) if name]
     )

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from jaxlsq.cli import cells
+from jaxlsq.cli import cells, times
 from jaxlsq.cli.cells import CellError
 
 SAMPLE = 1000
@@ -34,7 +34,9 @@ class ReadOptions:
     last_line: int | None = None
     comment: str | None = None
     date_format: str | None = None
+    times: str | None = None
     sheet: str | None = None
+    pool: bool = False
 
 
 def short_name(name: str) -> str:
@@ -100,10 +102,11 @@ class Table:
         if self.columns[i].dtype != object:
             return "numbers"
         sample = _sample(self._filled(i))
+        has_times = self.how.times or any(map(cells.is_time, sample))
         tests = {
             "numbers": lambda cell: cells.is_number(cell.strip("<>≤≥~()- ")),
             "dates": cells.DATE.fullmatch,
-            "times": cells.DURATION.fullmatch,
+            "times": cells.TIME.fullmatch if has_times else cells.is_time,
         }
         counts = {kind: sum(map(bool, map(test, sample))) for kind, test in tests.items()}  # type: ignore[call-overload]
         kind = max(counts, key=counts.__getitem__)
@@ -164,14 +167,19 @@ class Table:
             form and pd.to_datetime(filled.iloc[:1], format=form, errors="coerce").count()
         ):
             dates = cells.to_dates(filled, form)
+            if form and re.search("%[HI]", form) and not re.search("%[djmbBxc]", form):
+                midnight = dates.min().normalize()
+                seconds = times.unwound(
+                    (dates - midnight).dt.total_seconds(), times.DAY, self.how.times
+                )[0]
+                dates = midnight + pd.to_timedelta(seconds, "s")
             self.note(f"{name} is in days since {str(dates.min()).removesuffix(' 00:00:00')}.")
             return (dates - dates.min()) / pd.Timedelta(days=1)
-        if kind == "times":
-            times = pd.to_timedelta(filled.where(filled.str.fullmatch(cells.DURATION.pattern)))
-            if times.isna().any():
-                raise CellError(times.isna().idxmax(), "which is not a time like the others")
-            self.note(f"{name} is in seconds.")
-            return times.dt.total_seconds()
+        if kind == "times" or all(map(cells.TIME.fullmatch, _sample(filled))):
+            seconds, went_round = times.to_seconds(filled, self.how.times)
+            onward = ", and counts on where the clock starts again" * went_round
+            self.note(f"{name} is in seconds{onward}.")
+            return seconds
         is_exact = np.array([isinstance(cell, cells.Exact) for cell in filled])
         exact = filled[is_exact].map(float).astype(float)
         if is_exact.all():

@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -56,6 +57,14 @@ FORMS = {
     "capitals": CLEAN.upper(),
     "footer": CLEAN + "\nEnd of data\n",
     "header again": CLEAN.replace("\n2,", "\ntime,signal\n2,"),
+    "R": '"time" "signal"\n'
+    + "".join(f'"{t}0" {t} {y}\n' for t, y in zip(TIME, SIGNAL, strict=True)),
+    "R with commas": '"time","signal"\n'
+    + "".join(f'"a, {t}",{t},{y}\n' for t, y in zip(TIME, SIGNAL, strict=True)),
+    "one open quote": '" Lamp on the bench\n' + CLEAN,
+    "two open quotes": '" Lamp\n" Peak: 512 nm\n' + CLEAN.replace(",", " "),
+    "quoted title": '"Lamp, on the bench"\n' + CLEAN,
+    "quote in a comment": CLEAN.replace(",", " ").replace("\n1 ", '\n# a 3 " pipe\n1 '),
     "excel": saved("to_excel", FRAME, startrow=2, startcol=1, index=False),
     "parquet": saved("to_parquet", FRAME.set_index("time")),
 }
@@ -88,6 +97,8 @@ def test_random_tables_come_back_exactly():
 
 def test_without_a_header_no_row_is_lost():
     assert numbers(BODY, "col2") == SIGNAL
+    for title in ('" Source: lamp\n" Mode: radiance\n', "A lamp on the bench\n"):
+        assert numbers(title + BODY.replace(",", " "), "col2") == SIGNAL
     assert numbers("dose,2019,2020\n1,2,3\n2,4,5\n", "2020", wanted=["2020"]) == [3, 5]
     with pytest.raises(ValueError, match=r"Line 1 .*'oops'.*--header 1"):
         numbers("oops,1\n2,3\n3,4\n", "col1", wanted=["col1"])
@@ -281,3 +292,84 @@ def test_a_stray_cell_in_a_workbook_costs_nothing():
     book.save(file)
     found = table(file.getvalue())
     assert found.numbers(found.need("signal")).to_dict() == dict(enumerate(SIGNAL, 4))
+
+
+def spectra(opening, starts=(400, 400, 400)):
+    """Three blocks of five rows, each under its `opening`, with y counting the rows."""
+    return "".join(
+        opening.format(name) + "".join(f"{start + i}, {5 * k + i}.5\n" for i in range(5))
+        for k, (name, start) in enumerate(zip(("SAMPLE", "DARK", "LAMP"), starts, strict=True))
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        spectra("##TITLE= {}\n##NPOINTS= 5\n"),
+        spectra("##TITLE= {}\n", (400, 500, 600)),
+        spectra("x, y\n"),
+        spectra("\n"),
+        spectra("{}\n"),
+        spectra("nm, {}\n"),
+        spectra("# {}\n").replace(",", ""),
+    ],
+)
+def test_several_tables_in_one_file_are_not_pooled(text):
+    with pytest.raises(ValueError, match=r"holds? 3 tables.*--pool") as caught:
+        table(text)
+    first, last = map(int, re.search(r"then (\d+) to (\d+)", str(caught.value)).groups())
+    assert numbers(text, "col2", first_line=first, last_line=last) == [5.5, 6.5, 7.5, 8.5, 9.5]
+
+
+def test_blocks_that_are_one_table():
+    whole = [i + 0.5 for i in range(15)]
+    assert numbers(spectra("\n"), "col2", pool=True) == whole
+    assert numbers(spectra("# paused\nx, y\n", (400, 405, 410)), "y") == whole
+    labelled = "g,x,y\n" + "\n".join("".join(f"{g},{x},1\n" for x in range(4)) for g in "ab")
+    assert numbers(labelled, "x") == [0, 1, 2, 3] * 2
+
+
+def test_decimal_commas_between_spaced_commas():
+    text = "400,25, 17,125\n400,5, -3\n401, 2,5\n"
+    with pytest.raises(ValueError, match=r"Line 1.* 2 cells or 4.*--delimiter"):
+        table(text)
+    for text_read, how in [
+        (text, {"decimal": ","}),
+        (text, {"delimiter": ", "}),
+        ("x, y\n" + text, {}),
+    ]:
+        assert numbers(text_read, "col2", **how) == [17.125, -3, 2.5]
+    assert numbers("1,2, 3,4\n5,6, 7,8\n", "col4", delimiter=",") == [4, 8]
+    assert numbers("a,b,c,d\n1,2, 3,4\n5,6, 7,8\n", "d") == [4, 8]
+
+
+def times(cells, **how):
+    return numbers("t;y\n" + "".join(f"{cell};1\n" for cell in cells.split("|")), "t", **how)
+
+
+@pytest.mark.parametrize(
+    ("cells", "how", "minutes"),
+    [
+        ("23:00:00|23:30:00|00:00:00|00:30:00", {}, [1380, 1410, 1440, 1470]),
+        ("00:30:00|00:00:00|23:30:00|23:00:00", {}, [1470, 1440, 1410, 1380]),
+        ("11:30 PM|12:00 AM|12:30 AM", {}, [1410, 1440, 1470]),
+        ("00:00:00|02:00:00|00:00:00|02:00:00", {}, [0, 120, 0, 120]),
+        ("00:00:00|25:00:00|00:00:00", {}, [0, 1500, 0]),
+        ("00:30.0|01:30|62:30,0", {}, [0.5, 1.5, 62.5]),
+        ("58:00.0|59:00.0|00:00.0", {}, [58, 59, 60]),
+        ("09:00:00|17:00:00|09:00:00", {"times": "clock"}, [540, 1020, 1980]),
+        ("00:00:00|18:00:00|00:00:00", {"times": "hours"}, [0, 1080, 0]),
+        ("00:30|01:30", {"times": "hours"}, [30, 90]),
+        ("00:30|01:30", {"times": "minutes"}, [0.5, 1.5]),
+    ],
+)
+def test_times_are_seconds_and_do_not_run_backwards(cells, how, minutes):
+    assert times(cells, **how) == [60 * each for each in minutes]
+    if how:
+        with pytest.raises(ValueError, match=r"Line \d of column 't'.*--times"):
+            times(cells)
+
+
+def test_times_in_a_given_format_pass_midnight_too():
+    assert times("18h|21h|00h|03h", date_format="%Hh") == [0, 1 / 8, 2 / 8, 3 / 8]
+    assert table("dilution,y\n1:10,1\n1:20,2\n").either(0).tolist() == ["1:10", "1:20"]
