@@ -253,7 +253,8 @@ def _is_units(cells: list[str], shape: _Shape) -> bool:
     labels = [
         cell for i, cell in enumerate(cells) if i not in shape.numeric and not is_missing(cell)
     ]
-    return not values and words > bool(labels)
+    # A dash stands for no unit.
+    return not values and (words > bool(labels) or set(cells) - {""} == {"-"})
 
 
 def _check_widths(body: list[Row], width: int, *, gaps_show: bool) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import zipfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +76,8 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    """No array is read until all is known to agree, and none takes more than it has in the file."""
+
     def get(name: str) -> np.ndarray:
         with archive.open(name) as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
@@ -83,14 +87,79 @@ def read(path: Path) -> dict[str, Any]:
     with path.open("rb") as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
+                unread = _members(archive, os.fstat(stream.fileno()).st_size)
                 header = json.loads(archive.read(HEADER))
                 if (found := header["format"]) == FORMAT:
+                    _check_agreement(_decoded(header, partial(_outline, archive, unread)))
                     return _decoded(header, get)
         except Exception as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(
-                f"{path} is not a result that jaxlsq saved, or is truncated or damaged ({error})."
+                f"{path} is not a result that jaxlsq saved, or is truncated or damaged ({cause})."
             ) from None
     raise ValueError(
         f"{path} has format {found!r:.20}, and this jaxlsq reads format {FORMAT}. It was saved by "
         "a newer version; upgrade jaxlsq."
     )
+
+
+def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
+    members = archive.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise ValueError("it is compressed; if it was zipped again, store its members as they are")
+    if sum(max(member.file_size, member.compress_size) for member in members) > size:
+        raise ValueError("its members are larger than it is")
+    return {member.filename: member for member in members}
+
+
+def _outline(archive: zipfile.ZipFile, unread: dict[str, zipfile.ZipInfo], name: str) -> np.ndarray:
+    """An array of that member's shape, which takes no memory. It is taken out of the `unread`."""
+    if (member := unread.pop(name, None)) is None:
+        raise ValueError(f"the array {name} is missing, or is used twice")
+    with archive.open(member) as file:
+        npy = np.lib.format
+        is_first = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
+            file
+        )
+        if file.tell() + math.prod(shape) * dtype.itemsize != member.file_size:
+            raise ValueError(f"the array {name} is not as long as its shape says")
+    return np.broadcast_to(np.False_, shape)
+
+
+def _check_shape(name: str, value: Any, *allowed: tuple[int, ...]) -> None:
+    if value is None or np.shape(value) not in allowed:
+        found = "nothing" if value is None else f"shape {np.shape(value)}"
+        raise ValueError(f"{name} has {found} where the rest needs shape {allowed[0]}")
+
+
+def _check_agreement(content: dict[str, Any]) -> None:
+    """Refuse parts that differ on how many fits, parameters or points there are."""
+    for key in ("estimates", "statistics", "further"):
+        if not isinstance(content[key], dict):
+            raise ValueError(f"it has no {key}")
+    estimates, size = content["estimates"], len(content["names"])
+    batch = np.shape(estimates["values"])[:-1]
+    for key in ("values", "roles"):
+        _check_shape(key, estimates[key], (*batch, size))
+    for key in ("status", "sse", "steps", "n_obs", "dof"):
+        _check_shape(key, estimates[key], batch)
+    if (root := estimates["cov_root"]) is not None:
+        _check_shape("cov_root", root, (*batch, size, *np.shape(root)[-1:]))
+    for key in ("sst", "loglik", "chi2"):
+        if (value := content["statistics"][key]) is not None:
+            _check_shape(key, value, batch, ())
+    for level in content["labels"]["levels"] if content["labels"] else ():
+        _check_shape("labels", np.broadcast_to(0, len(level["values"])), (math.prod(batch),))
+    if content.get("problem"):
+        _check_data(content["problem"]["data"], math.prod(batch))
+    for part in content.get("parts") or ():
+        _check_data(part["problem"]["data"], len(part["fits"]))
+
+
+def _check_data(data: dict[str, Any], count: int) -> None:
+    points, free = (np.shape(data[key])[-1:] for key in ("y", "lower"))
+    _check_shape("y", data["y"], (count, *points))
+    _check_shape("weight", data["weight"], points, (count, *points), (1,), (count, 1))
+    for key in ("lower", "upper"):
+        _check_shape(key, data[key], free, (count, *free))

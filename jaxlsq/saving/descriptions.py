@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import re
+import zoneinfo
 from typing import Any
 
 import numpy as np
@@ -122,6 +124,40 @@ def describe_options(options: Any) -> dict[str, Any]:
     }
 
 
+def _describe_zone(times: Any) -> str | None:
+    """A key of the zone database, or else a fixed offset, that gives these times' wall clock."""
+    known = times.dropna()
+    names = [] if isinstance(times.tz, datetime.timezone) else [str(_zone_of(str(times.tz)))]
+    names += [str(datetime.timezone(offset)) for offset in (t.utcoffset() for t in known[:1])]
+    clock = known.tz_localize(None)
+    return next(
+        (
+            n
+            for n in names or ["UTC"]
+            if known.tz_convert(_zone_of(n)).tz_localize(None).equals(clock)
+        ),
+        None,
+    )
+
+
+def _zone_of(name: str) -> datetime.tzinfo:
+    """The zone of this name, or the one that dateutil or pytz prints so.
+
+    If this machine knows none, it is UTC, in which the times are still the same instants.
+    """
+    if fixed := re.fullmatch(r"UTC([-+])(\d\d):(\d\d)(?::(\d\d))?", name):
+        hours, minutes, seconds = (int(fixed[1] + (part or "0")) for part in fixed.groups()[1:])
+        return datetime.timezone(datetime.timedelta(0, 3600 * hours + 60 * minutes + seconds))
+    if fixed := re.fullmatch(r"(tzoffset|pytz.FixedOffset)\(.*?(-?\d+)\)", name):
+        unit = 1 if fixed[1] == "tzoffset" else 60
+        return datetime.timezone(datetime.timedelta(0, unit * int(fixed[2])))
+    key = re.sub(r"^tzfile\('(?:.*zoneinfo/)?|'\)$", "", name)
+    try:
+        return datetime.UTC if key == "UTC" else zoneinfo.ZoneInfo(key)
+    except (KeyError, ValueError, OSError):
+        return datetime.UTC
+
+
 def _describe_label(label: Any) -> Any:
     """One of a kind that is not listed here becomes text."""
     import pandas as pd
@@ -133,6 +169,8 @@ def _describe_label(label: Any) -> Any:
         }
     if isinstance(label, pd.Period):
         return {"period": [str(label.start_time), label.freqstr]}
+    if isinstance(label, datetime.datetime) and label.tzinfo:
+        return {"datetime": [label.isoformat(), _describe_zone(pd.DatetimeIndex([label]))]}
     for kind in _CLOCKS:
         if isinstance(label, getattr(datetime, kind)):
             return {kind: [label.isoformat()]}
@@ -145,7 +183,16 @@ def _label_of(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     ((kind, parts),) = stored.items()
-    makers = {"interval": pd.Interval, "period": pd.Period, "datetime": pd.Timestamp}
+
+    def stamp(text: str, zone: str | None = None) -> Any:
+        return pd.Timestamp(text).tz_convert(_zone_of(zone)) if zone else pd.Timestamp(text)
+
+    def interval(left: Any, right: Any, closed: Any) -> Any:
+        # Its ends must have one zone, and a change of the clocks may lie between their offsets.
+        zone = getattr(left, "tz", None)
+        return pd.Interval(left, right.tz_convert(zone) if zone else right, closed)
+
+    makers: dict[str, Any] = {"interval": interval, "period": pd.Period, "datetime": stamp}
     makers |= {"date": datetime.date.fromisoformat, "time": datetime.time.fromisoformat}
     return makers[kind](*map(_label_of, parts))
 
@@ -154,10 +201,11 @@ def describe_index(index: Any) -> dict[str, Any] | None:
     """A pandas index."""
 
     def level(values: Any) -> dict[str, Any]:
-        zone = getattr(values, "tz", None)
+        # Times in a zone that has no name become labels, each with its own offset.
+        zone = _describe_zone(values) if getattr(values, "tz", None) else None
         array = np.asarray(values.tz_convert(None) if zone else values)
         if not array.dtype.hasobject:
-            return {"values": array, "zone": zone and str(zone)}
+            return {"values": array, "zone": zone}
         return {"values": [*map(_describe_label, array)], "zone": None}
 
     if index is None:
@@ -173,7 +221,7 @@ def index_of(stored: dict[str, Any] | None) -> Any:
     if stored is None:
         return None
     levels = [
-        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(each["zone"])
+        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(_zone_of(each["zone"]))
         if each["zone"]
         else pd.Index(
             [*map(_label_of, each["values"])] if type(each["values"]) is list else each["values"]

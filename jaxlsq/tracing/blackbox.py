@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,7 @@ class Callback:
 
     def __init__(self, function: Callable[..., list], probe: list[Array], traced: bool) -> None:
         self.function, self.traced = function, traced
+        self.shapes = list(map(np.shape, probe))
         self.error: BaseException | None = None
         with jax.core.eval_context(), np.errstate(all="ignore"):
             self.like = [np.asarray(out) for out in function(*probe)]
@@ -62,16 +64,17 @@ class Callback:
     def __call__(self, *args: Array) -> list[Array]:
         dtype = jnp.result_type(float)
         size = sum(out.size * (1 + np.iscomplexobj(out)) for out in self.like)
+        # JAX's cost for a call is mostly that of each argument, so they travel as one.
+        packed = jnp.concatenate([jnp.ravel(jnp.asarray(a, dtype)) for a in args])
         # Without this refusal, autodiff would take the bits below to be constant, with zero slope.
-        args = tuple(without_derivative("A black box has no derivative.", a) for a in args)
+        packed = without_derivative("A black box has no derivative.", packed)
         # JAX would round float64 on its way through a thread that is in 32-bit mode: send bits.
-        bits = [
-            lax.bitcast_convert_type(jnp.asarray(a, dtype)[..., None], jnp.uint32) for a in args
-        ]
-        shape = jax.ShapeDtypeStruct((size, dtype.itemsize // 4), jnp.uint32)
+        bits = lax.bitcast_convert_type(packed, jnp.uint32).ravel()
+        words = dtype.itemsize // 4
+        message = jnp.concatenate([np.array([self.number, words], np.uint32), bits])
+        shape = jax.ShapeDtypeStruct((size, words), jnp.uint32)
         callback = functools.partial(_dispatch, keep=self) if self.traced else _dispatch
-        number = np.array([self.number], np.int32)
-        out = jax.pure_callback(callback, shape, number, *bits, vmap_method="sequential")
+        out = jax.pure_callback(callback, shape, message, vmap_method="sequential")
         flat = lax.bitcast_convert_type(out, dtype).reshape(size)
         outs = []
         for like in self.like:
@@ -80,8 +83,9 @@ class Callback:
             outs.append(part.reshape(like.shape))
         return outs
 
-    def evaluate(self, bits: list[np.ndarray], dtype: Any) -> np.ndarray:
-        args = [b.view(dtype).reshape(b.shape[: -(dtype().itemsize // 4)])[()] for b in bits]
+    def evaluate(self, packed: np.ndarray) -> np.ndarray:
+        pieces = np.split(packed, np.cumsum([*map(math.prod, self.shapes[:-1])], dtype=int))
+        args = [piece.reshape(shape)[()] for piece, shape in zip(pieces, self.shapes, strict=True)]
         try:
             with precision(), np.errstate(all="ignore"):
                 outs = None if self.error else self.function(*args)
@@ -96,7 +100,7 @@ class Callback:
             _real_parts(np.full(like.shape, np.nan) if outs is None else outs[i], like)
             for i, like in enumerate(self.like)
         ]
-        return np.concatenate(parts).astype(dtype)[:, None].view(np.uint32)
+        return np.concatenate(parts).astype(packed.dtype)[:, None].view(np.uint32)
 
 
 def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:
@@ -107,10 +111,10 @@ def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:
     return np.where(out.imag == 0, out.real, np.nan)
 
 
-def _dispatch(number: Array, *bits: Array, keep: Callback | None = None) -> np.ndarray:
-    callback = _live[int(np.asarray(number)[0])]
-    arrays = [np.array(b) for b in bits]
-    return callback.evaluate(arrays, np.float64 if arrays[0].shape[-1] == 2 else np.float32)
+def _dispatch(message: Array, keep: Callback | None = None) -> np.ndarray:
+    """The `message` has the callback's number, the words in a float, and the arguments' bits."""
+    (number, words), bits = np.split(np.asarray(message), [2])
+    return _live[int(number)].evaluate(bits.copy().view(f"f{4 * words}"))
 
 
 def probe_value(value: Array) -> Array:

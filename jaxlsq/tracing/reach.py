@@ -186,7 +186,8 @@ class Reach:
         todo = [*self.closed, *filter(_is_users_class, classes)]
         names = set().union(*(reading(each.__code__).names for each in self.functions))
         homes: list[Any] = []
-        found, called = {}, self._called_methods()
+        found: dict[int, Any] = {}
+        called = self._called_methods()
         while todo and len(found) < MOST_SEARCHED:
             level, todo = todo, []
             for value in level:

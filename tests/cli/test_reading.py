@@ -50,6 +50,7 @@ FORMS = {
     "titles": "Report,by Kim\nTemperature,25\n\n" + CLEAN,
     "excel hint": "sep=;\n" + EUROPEAN,
     "units row": "time,signal\ns,V\n" + BODY,
+    "no units": "time,signal\n-,-\n" + BODY,
     "one unit": "time,signal\n,V\n" + BODY,
     "empty rows": "\n" + CLEAN.replace("\n", "\n,\n\n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
