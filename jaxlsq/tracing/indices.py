@@ -1,8 +1,8 @@
 """Finding an index past the end of an array, for which JAX would take the nearest entry."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -102,19 +102,23 @@ class _Watched(Program):
         return [*last, *outs]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _overruns(program: Program, _: int, params: list[Array], inputs: list[Array]) -> list[Array]:
+@lru_cache(maxsize=32)
+def _overruns(program: Program, _: int) -> Callable[..., list[Array]]:
     """Equal programs may differ in which subscripts are the user's, so their number is a key."""
-    watched = _Watched.of(program)
-    watched(params, inputs)
-    return watched.overruns
+
+    def run(params: list[Array], inputs: list[Array]) -> list[Array]:
+        watched = _Watched.of(program)
+        watched(params, inputs)
+        return watched.overruns
+
+    return jax.jit(run)
 
 
 def check_subscripts(program: Program, params: list[Array], inputs: list[Array]) -> None:
     """Raise as NumPy would, for one fit's parameters and inputs."""
     if not (ops := subscripts(program.ops)):
         return
-    found = jax.device_get(_overruns(program, len(ops), params, inputs))
+    found = jax.device_get(_overruns(program, len(ops))(params, inputs))
     for op, (length, index) in zip(ops, found, strict=True):
         if length:
             frame = next((f for f in op.source.frames if not is_library(f.file_name)), None)

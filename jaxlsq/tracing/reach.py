@@ -1,6 +1,7 @@
 """What a model can reach: its globals, closures and objects. Nothing here runs the user's code."""
 
 import dis
+import enum
 import gc
 import sys
 import sysconfig
@@ -16,8 +17,8 @@ import numpy as np
 
 LARGEST_CONTAINER = 256
 DEEPEST = 8
-MOST_SEARCHED = 5_000
-"""Of the references from objects that are left as they are, so many are followed."""
+MOST_SEARCHED, DEEPEST_SEARCH = 5_000, 4
+"""Limits on following what a library's objects hold. A weak dict has its keys at this depth."""
 
 JITTED = type(jax.jit(abs))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -83,7 +84,8 @@ def _is_record(value: Any) -> bool:
     kind = type(value)
     if kind is types.SimpleNamespace:
         return True
-    if not _is_users_class(kind) or hasattr(kind, "__del__") or not kind.__dictoffset__:
+    is_unique = hasattr(kind, "__del__") or issubclass(kind, enum.Enum)
+    if is_unique or not _is_users_class(kind) or not kind.__dictoffset__:
         return False
     return not any(
         vars(base).get("__slots__") or isinstance(vars(base).get("__new__"), type(len))
@@ -183,31 +185,30 @@ class Reach:
         """
         objects = {i for i, each in self.open.items() if type(each) not in _BY_VALUE}
         classes = (type(self.open[i]) for i in objects)
-        todo = [*self.closed, *filter(_is_users_class, classes)]
+        todo = [(each, 0) for each in (*self.closed, *filter(_is_users_class, classes))]
         names = set().union(*(reading(each.__code__).names for each in self.functions))
-        homes: list[Any] = []
+        called, homes = self._called_methods(), set[Any]()
         found: dict[int, Any] = {}
-        called = self._called_methods()
         while todo and len(found) < MOST_SEARCHED:
             level, todo = todo, []
-            for value in level:
+            for value, depth in level:
                 if id(value) in found or not gc.is_tracked(value):
                     continue
                 found[id(value)] = value
                 if isinstance(value, type):
-                    homes += filter(_is_users_class, value.__mro__)
+                    homes.update(filter(_is_users_class, value.__mro__))
                 elif isinstance(value, types.ModuleType):
-                    homes += [value] * _is_users_module(value)
+                    homes.update([value] * _is_users_module(value))
                 elif is_users_function(value):
                     names |= reading(value.__code__).names
-                    todo += _parts(value) or ()
-                else:
-                    todo += _references(value)
+                    todo += ((part, 0) for part in _parts(value) or ())
+                elif depth < DEEPEST_SEARCH:
+                    todo += ((part, depth + 1) for part in _references(value))
             todo += (
-                value
+                (value, 0)
                 for home in homes
                 for name, value in list(vars(home).items())
-                if name in names or (isinstance(home, type) and _is_implicit(name, value))
+                if name in names or _is_special(name, value)
                 if id(value) not in found and id(value) not in called and gc.is_tracked(value)
             )
         return objects & found.keys()
@@ -221,17 +222,17 @@ class Reach:
         }
 
 
-def _is_implicit(name: str, value: Any) -> bool:
-    """Whether code can come upon this attribute of a class without naming it."""
-    if name.startswith("__"):
-        return type(value) is types.FunctionType and name not in _MAKERS
-    return not isinstance(value, types.FunctionType | property | staticmethod | classmethod)
+def _is_special(name: str, value: Any) -> bool:
+    """Whether it is a method, such as `__call__`, that a model can run without naming it."""
+    return name.startswith("__") and name not in _MAKERS and type(value) is types.FunctionType
 
 
 def _references(value: Any) -> list[Any]:
     if isinstance(value, weakref.ref):
         return [weakref.ref.__call__(value)]
     is_data = type(value) in (tuple, list) and len(value) > MOST_SEARCHED
-    if is_data or isinstance(value, types.FunctionType | types.FrameType | jax.Array):
+    # A library's object may lead to all of a notebook's variables, which the model never sees.
+    is_scope = type(value) is dict and "__builtins__" in value
+    if is_data or is_scope or isinstance(value, types.FunctionType | types.FrameType | jax.Array):
         return []
     return gc.get_referents(value)[:MOST_SEARCHED]

@@ -177,7 +177,7 @@ def scaled(held):
     ("make", "old", "new"),
     [
         (scanned, 0.0, 0.05),
-        (shifted, 1, 9),
+        pytest.param(shifted, 1, 9, marks=pytest.mark.long),
         (indexed, 0, 9),
         (scaled, ONES, ONES + 1e-7),
         (scaled, jnp.ones(40), jnp.zeros(40)),
@@ -219,7 +219,11 @@ TABLE = jnp.ones(5)
     ("index", "model"),
     [
         (40, lambda x, a, k: decay(x, a, k) * decay(x, a, k)[40]),
-        (-41, lambda x, a, k: decay(x, a, k).at[0].add(decay(x, a, k)[-41])),
+        pytest.param(
+            -41,
+            lambda x, a, k: decay(x, a, k).at[0].add(decay(x, a, k)[-41]),
+            marks=pytest.mark.long,
+        ),
         (5, lambda x, a, k: decay(x, a, k) * TABLE[x.astype(int)]),
         (5, lambda x, a, k: decay(x, a, k) * jax.lax.map(lambda i: TABLE[i], x.astype(int))),
     ],
@@ -229,6 +233,7 @@ def test_an_index_past_the_end_of_a_jax_array(index, model):
         lsq.fit(model, X, Y, [5, 0.6])
 
 
+@pytest.mark.long
 def test_an_index_is_checked_at_a_new_x_unless_it_is_clipped():
     fit = lsq.fit(lambda x, a, k: decay(x, a, k) * TABLE[(x / 2).astype(int)], X, Y, [5, 0.6])
     with pytest.raises(IndexError, match="index 5 is out of bounds for an axis with size 5"):
