@@ -139,8 +139,9 @@ def _blocks(
     blocks: list[list[int]] = []
     expected = None
     for line, cells in body:
-        # Most rows show what they are by their last cell. One of gaps is still a row.
-        if is_value(cells[-1]) or not (_is_remark(cells) or _is_heading(cells, shape)):
+        # Most rows show at a glance what they are. One of gaps is still a row.
+        is_plain = any(cell[:1].isdigit() for cell in cells)
+        if is_plain or not (_is_remark(cells) or _is_heading(cells, shape)):
             blocks += [[]] * (line != expected)
             blocks[-1].append(line)
             expected = line + 1 + "".join(cells).count("\n")
