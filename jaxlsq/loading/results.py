@@ -17,9 +17,10 @@ from jaxlsq.results.fit.joint import JointResult
 from jaxlsq.results.fit.parts import Part
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.fit.source import Labels
-from jaxlsq.saving import container, descriptions
+from jaxlsq.saving import container
 from jaxlsq.saving.descriptions import NotGivenError
-from jaxlsq.saving.writing import ESTIMATES, FURTHER, STATISTICS
+from jaxlsq.saving.estimates import ESTIMATES, FURTHER, STATISTICS
+from jaxlsq.saving.labels import index_of
 from jaxlsq.tracing.layout import Layout
 
 
@@ -67,7 +68,7 @@ def _fields(content: dict[str, Any]) -> dict[str, Any]:
     fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
     fields |= {name: content["further"][key] for key, name in FURTHER.items()}
     fields["layout"] = Layout.split(content["structure"])[0]
-    fields["labels"] = Labels(*content["columns"], descriptions.index_of(content["labels"]))
+    fields["labels"] = Labels(*content["columns"], index_of(content["labels"]))
     if starts := content["starts"]:
         layout = Layout.split(dict.fromkeys(starts["free"], 0.0))[0]
         fields["starts"] = Starts(**{k: v for k, v in starts.items() if k != "free"}, layout=layout)
@@ -102,6 +103,4 @@ def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any
     fields = fields | {"source": source, "parts": tuple(Part(p["fits"], c.copy) for p, c in pairs)}
     if not content["is_grouped"]:
         return FitResult(**fields)
-    return GroupsResult(
-        **fields, index=descriptions.index_of(content["index"]), rows=tuple(content["rows"])
-    )
+    return GroupsResult(**fields, index=index_of(content["index"]), rows=tuple(content["rows"]))

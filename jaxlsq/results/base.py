@@ -19,7 +19,7 @@ from jaxlsq.inference.delta import linearize_function
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results import tables
-from jaxlsq.saving import container, writing
+from jaxlsq.saving import container, estimates
 from jaxlsq.status import Role, Status, UndeterminedWarning
 from jaxlsq.tracing.layout import Layout
 
@@ -458,7 +458,7 @@ class Result:
         container.write(Path(path), self._content(data))
 
     def _content(self, data: bool) -> dict[str, Any]:
-        return writing.of_estimates(self)
+        return estimates.of_estimates(self)
 
     def __repr__(self) -> str:
         if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self):

@@ -1,11 +1,8 @@
-"""Models, losses and indexes as plain values, and back. A user's function is not stored."""
+"""Models and options as plain values, and back. A user's function is not stored."""
 
 import dataclasses
-import datetime
 import itertools
 from typing import Any
-
-import numpy as np
 
 from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
@@ -33,7 +30,6 @@ _READY = {
     "gaussian2d": peaks.Gaussian2d,
 }
 """By their names in a file, which must not change when the classes' do."""
-_CLOCKS = ("datetime", "date", "time")
 _PAIRS = {"sum": base.Sum, "product": base.Product}
 _LIKELIHOODS = {
     "rician": likelihoods.Rician(),
@@ -142,65 +138,3 @@ def options_of(stored: dict[str, Any], loss: Any) -> Options:
     )
     plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])
     return Options(**plain | {"method": "lm" if plain["method"] == "optax" else plain["method"]})
-
-
-def _describe_label(label: Any) -> Any:
-    """One of a kind that is not listed here becomes text."""
-    import pandas as pd
-
-    label = label.item() if isinstance(label, np.generic) else label
-    if isinstance(label, pd.Interval):
-        return {
-            "interval": [_describe_label(label.left), _describe_label(label.right), label.closed]
-        }
-    if isinstance(label, pd.Period):
-        return {"period": [str(label.start_time), label.freqstr]}
-    for kind in _CLOCKS:
-        if isinstance(label, getattr(datetime, kind)):
-            return {kind: [label.isoformat()]}
-    return label if isinstance(label, str | int | float | None) else str(label)
-
-
-def _label_of(stored: Any) -> Any:
-    import pandas as pd
-
-    if not isinstance(stored, dict):
-        return stored
-    ((kind, parts),) = stored.items()
-    makers = {"interval": pd.Interval, "period": pd.Period, "datetime": pd.Timestamp}
-    makers |= {"date": datetime.date.fromisoformat, "time": datetime.time.fromisoformat}
-    return makers[kind](*map(_label_of, parts))
-
-
-def describe_index(index: Any) -> dict[str, Any] | None:
-    """A pandas index."""
-
-    def level(values: Any) -> dict[str, Any]:
-        zone = getattr(values, "tz", None)
-        array = np.asarray(values.tz_convert(None) if zone else values)
-        if not array.dtype.hasobject:
-            return {"values": array, "zone": zone and str(zone)}
-        return {"values": [*map(_describe_label, array)], "zone": None}
-
-    if index is None:
-        return None
-    levels = [level(index.get_level_values(i)) for i in range(index.nlevels)]
-    names = [name if isinstance(name, int | None) else str(name) for name in index.names]
-    return {"levels": levels, "names": names}
-
-
-def index_of(stored: dict[str, Any] | None) -> Any:
-    import pandas as pd
-
-    if stored is None:
-        return None
-    levels = [
-        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(each["zone"])
-        if each["zone"]
-        else pd.Index(
-            [*map(_label_of, each["values"])] if type(each["values"]) is list else each["values"]
-        )
-        for each in stored["levels"]
-    ]
-    whole = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
-    return whole.set_names(stored["names"])

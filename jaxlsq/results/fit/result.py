@@ -29,7 +29,7 @@ from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
 from jaxlsq.results.intervals.refitting import shaped_like
 from jaxlsq.results.plots import curve_plots
-from jaxlsq.saving import writing
+from jaxlsq.saving import fits as saving
 from jaxlsq.status import Role
 from jaxlsq.tracing.numpy_tracer import unwrap
 
@@ -283,8 +283,8 @@ class FitResult(Deferring):
 
     def _content(self, data: bool) -> dict[str, Any]:
         if self.stored:
-            return writing.again(self, data)
-        return writing.of_fit(self._dense if self._has_room else self, data)
+            return saving.again(self, data)
+        return saving.of_fit(self._dense if self._has_room else self, data)
 
     # What needs the model to be fitted again.
 

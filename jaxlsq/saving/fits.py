@@ -1,0 +1,50 @@
+"""What the file of a nonlinear fit holds beside its estimates."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.saving import descriptions, problems
+from jaxlsq.saving.estimates import is_plain, of_estimates
+from jaxlsq.saving.labels import describe_index
+
+OF_CURVES = ("loss_scale", "noise", "f_pvalue")
+
+
+def _of_curves(result: Any) -> dict[str, Any]:
+    content = of_estimates(result)
+    names = (name for name in OF_CURVES if not result.stored or name in result.known)
+    content["statistics"] |= {name: getattr(result, name) for name in names}
+    return content | {
+        "columns": [
+            None if name is None else str(name) for name in (result.labels.x, result.labels.y)
+        ],
+        "shared": None if result.whole_dof is None else result.shared._asdict(),
+    }
+
+
+def of_fit(result: Any, data: bool) -> dict[str, Any]:
+    source = result.source
+    content = _of_curves(result) | {"options": descriptions.describe_options(source.options)}
+    if not (
+        data
+        and source.args is None
+        and is_plain(result.layout.unflatten(np.zeros(result.layout.size)))
+    ):
+        return content
+    if not result.parts:
+        return content | {"problem": problems.describe(result)}
+    # Data on disk are read and written one part at a time.
+    content["parts"] = (
+        {"fits": np.r_[part.fits], "problem": problems.describe(result._part(part))}
+        for part in result.parts
+    )
+    if not content["is_grouped"]:
+        return content
+    return content | {"rows": [*result.rows], "index": describe_index(result.index)}
+
+
+def again(result: Any, data: bool) -> dict[str, Any]:
+    """Of a result that was loaded without its model. The data that its file had are kept."""
+    kept = ("options", *(("problem", "parts", "rows", "index") if data else ()))
+    return _of_curves(result) | {k: v for k, v in result.stored.content.items() if k in kept}
