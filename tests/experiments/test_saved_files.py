@@ -12,7 +12,7 @@ import pytest
 
 import jaxlsq as lsq
 from jaxlsq.saving import container
-from jaxlsq.saving.descriptions import describe_index, index_of
+from jaxlsq.saving.labels import describe_index, index_of
 
 X = np.linspace(0.1, 5, 40)
 

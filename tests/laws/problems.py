@@ -1,0 +1,103 @@
+"""Simulated problems, and the options that they may have. A new option is one more line."""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxlsq as lsq
+
+N, CURVES = 24, 3
+X = np.linspace(0.2, 4, N)
+SD = np.linspace(1.5, 3, N)
+PER_POINT = ("sigma", "weights", "sigma_x", "groups")
+MODELS = {
+    "decay": lambda x, a, k, c: a * jnp.exp(-k * x) + c,
+    "saturation": lambda x, a, k, c: a * x / (k + x) + c,
+    "peak": lambda x, a, k, c: a * jnp.exp(-k * (x - 2) ** 2) + c,
+}
+CORRELATED = 0.5 ** abs(np.arange(N) - np.arange(N)[:, None]) * SD * SD[:, None]
+OPTIONS = {
+    "sigma": {"sigma": SD},
+    "absolute_sigma": {"sigma": SD, "absolute_sigma": True},
+    "zero weights": {"weights": SD**-2 * (np.arange(N) % 7 != 3)},
+    "gaps": {"missing": "omit"},
+    "y_cov": {"y_cov": CORRELATED},
+    "sigma_x": {"sigma": SD, "sigma_x": SD / 100},
+    "bounds": {"bounds": {"k": (0.1, 1.05), "a": (0, None)}},
+    "fixed": {"fixed": {"c": 20.0}},
+    "tied": {"tied": {"c": "a / 5"}},
+    "bounds on a tie": {"tied": {"c": "a / 5"}, "bounds": {"c": (None, 19.0)}},
+    "priors": {"priors": {"k": (1.1, 0.05), "a": (95.0, 4.0)}},
+    "a prior on a tie": {"tied": {"c": "a / 5"}, "priors": {"c": (19.0, 0.5)}},
+    "huber": {"loss": "huber"},
+    "loss_scale": {"loss": "cauchy", "loss_scale": 4.0},
+    "poisson": {"loss": "poisson"},
+    "rician": {"loss": lsq.likelihoods.rician(2.5)},
+    "HC1": {"cov": "HC1"},
+    "HC3": {"cov": "HC3"},
+    "cluster": {"cov": "cluster", "groups": np.arange(N) % 8},
+    "starts": {"starts": 4},
+    "gauss-newton": {"method": "gauss-newton"},
+    "optax": {"method": optax.lbfgs()},
+    "history": {"history": True, "max_steps": 500},
+}
+COUNTS, ROBUST = {"poisson", "rician"}, {"huber", "loss_scale"}
+WEIGHTED, SANDWICH = {"sigma", "absolute_sigma", "sigma_x"}, {"HC1", "HC3", "cluster"}
+REFUSED = {
+    "A likelihood sets the noise itself": [
+        (COUNTS, WEIGHTED | {"y_cov"}),
+        ({"rician"}, {"zero weights"}),
+    ],
+    "The noise of y is stated once": [
+        ({"y_cov", "zero weights"}, WEIGHTED),
+        ({"y_cov"}, {"zero weights"}),
+    ],
+    "Noise that is known is not estimated": [({"absolute_sigma"}, ROBUST | SANDWICH)],
+}
+"""The manual's reasons, and the pairs of options that each forbids."""
+
+
+def is_refused(names):
+    return any(a & {*names} and b & {*names} for pairs in REFUSED.values() for a, b in pairs)
+
+
+def are_distinct(names):
+    """Whether they do not give one argument, or one parameter, two values."""
+    seen = {}
+    if "fixed" in names and any("tied" in OPTIONS[name] for name in names):
+        return False
+    return all(seen.setdefault(k, v) is v for name in names for k, v in OPTIONS[name].items())
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: object
+    x: np.ndarray
+    ys: np.ndarray
+    """Several curves. Most laws are about the first."""
+    p0: dict
+    options: dict
+
+    @classmethod
+    def drawn(cls, names, rng):
+        model = MODELS[rng.choice([*MODELS])]
+        mean = np.asarray(model(X, rng.normal(100, 1, (CURVES, 1)), 1.2, 20), float)
+        ys = np.round(rng.normal(mean, SD))
+        if "gaps" in names:
+            ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
+        options = {k: v for name in names for k, v in OPTIONS[name].items()}
+        held = {*options.get("fixed", ()), *options.get("tied", ())}
+        p0 = {k: v for k, v in {"a": 90.0, "k": 1.0, "c": 15.0}.items() if k not in held}
+        return cls(model, X, ys, p0, options)
+
+    def fit(self, **more):
+        return lsq.fit(self.model, self.x, self.ys[0], self.p0, **self.options | more)
+
+    def at(self, points):
+        """Of these points alone, in this order."""
+        options = {k: v[points] if k in PER_POINT else v for k, v in self.options.items()}
+        if "y_cov" in options:
+            options["y_cov"] = options["y_cov"][np.ix_(points, points)]
+        return replace(self, x=self.x[points], ys=self.ys[:, points], options=options)
