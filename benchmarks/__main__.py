@@ -28,7 +28,7 @@ SECTIONS = {
         "SciPy's or lower. First calls are on all the curves, and include compiling.\n\n"
         "![Speed of fit_many over its peers](speed.png)",
     ),
-    "Beside release 0.1.0": (
+    "Beside the last release": (
         "release:warm",
         "Both versions run in processes of their own, and take turns. NumPy in and out, float64, "
         "standard errors included, after compilation.",
@@ -36,6 +36,13 @@ SECTIONS = {
     "First calls": (
         "release:first",
         "The wait for a first result in a new process, after imports, with tracing and compiling.",
+    ),
+    "Every option in every entry point": (
+        "combinations:run",
+        "Seconds for the first call in a new process, and for the second, errors included. The "
+        "data are the ion-channel block of Crumb et al., as Johnstone and Mirams tabulated it: "
+        "210 groups for `fit_groups`, the hERG channel's 30 for the global fit, and one or two of "
+        "those for `fit` and `fit_joint`. The model is a Hill curve from 0 to 100.",
     ),
     "Ways in": (
         "ways:run",

@@ -1,4 +1,4 @@
-"""This checkout beside release 0.1.0. Each runs in a process of its own, and they take turns."""
+"""This checkout beside the last release. Each runs in a process of its own, and they take turns."""
 
 import io
 import json
@@ -20,7 +20,7 @@ from benchmarks import datasets
 from benchmarks.timing import once, show
 from benchmarks.workloads import FIELD, KINETICS, WORKLOADS
 
-RELEASE = "1affb76"
+RELEASE = "82662f2"
 ROOT = Path(__file__).parents[1]
 
 
@@ -99,6 +99,33 @@ def global_fit(curves):
     return lambda: lsq.fit_many(load.model, load.x, ys, load.start, shared="k").errors
 
 
+def joint():
+    """A Gaussian and a Poisson experiment that share a rate."""
+    rng, t, decay = np.random.default_rng(0), np.linspace(0, 5, 40), WORKLOADS["decay"].build(np)
+
+    def rise(t, b, k):
+        return b * (1 - np.exp(-k * t))
+
+    experiments = {
+        "rise": lsq.Experiment(rise, t, rng.normal(rise(t, 2, 0.9), 0.05)),
+        "counts": lsq.Experiment(decay, t, rng.poisson(decay(t, 100, 0.9, 5)), loss="poisson"),
+    }
+    start = {"a": 80, "k": 0.5, "c": 3, "b": 1}
+    return lambda: lsq.fit_joint(experiments, start).conf_int(method="profile")
+
+
+def guessed_groups():
+    """Dose-response curves of 8 to 40 points, each with doses of its own."""
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    group = np.arange(200).repeat(rng.integers(8, 41, 200))
+    dose, middle = 10 ** rng.uniform(-2, 2, len(group)), 10 ** rng.uniform(-0.5, 0.5, 200)
+    response = 100 / (1 + middle[group] / dose) + rng.normal(0, 3, len(group))
+    table = pd.DataFrame({"group": group, "dose": dose, "response": response})
+    return lambda: lsq.fit_groups(lsq.models.hill, table, x="dose", y="response", by="group").errors
+
+
 def transformed(kind):
     load = WORKLOADS["decay"]
     ys = load.simulate(10_000)[1]
@@ -150,6 +177,9 @@ FIRST = {
     "lifetime, 1,000 fits": partial(batch, "lifetime", 1000),
     "one decay, its profile intervals and band": with_intervals,
     **{f"{count} guessed peaks": partial(guessed_peaks, count) for count in (3, 16)},
+    "global fit of 30 decays": partial(global_fit, 30),
+    "joint fit of values and counts, with profiles": joint,
+    "guessed Hill curves, 200 groups of 8 to 40 points": guessed_groups,
     "an ODE's fit, plot and profile": ode,
     **{f"a chain of {poses:,} poses": partial(chain, poses) for poses in (300, 1000)},
 }
@@ -198,7 +228,12 @@ def row(name, times):
     print(
         f"{name}: {1e3 * now:.1f} ms, {before / now:.2f} times faster", file=sys.stderr, flush=True
     )
-    return {"task": name, "ms": 1e3 * now, "0.1.0, ms": 1e3 * before, "times faster": before / now}
+    return {
+        "task": name,
+        "ms": 1e3 * now,
+        "release, ms": 1e3 * before,
+        "times faster": before / now,
+    }
 
 
 def chosen(jobs, words):

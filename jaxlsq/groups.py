@@ -14,12 +14,13 @@ from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
 from jaxlsq.problem import axes
-from jaxlsq.problem.build import curve_problem
+from jaxlsq.problem.build import curve_problem, named_start
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
 from jaxlsq.problem.options import Request, loss_and_sigma
+from jaxlsq.problem.priors import Earlier
 from jaxlsq.problem.setup import Setup
-from jaxlsq.problem.signature import Signature, check_names
+from jaxlsq.problem.signature import check_names
 from jaxlsq.results.fit.groups import GroupsResult
 from jaxlsq.results.fit.parts import Part
 from jaxlsq.results.fit.result import FitResult
@@ -27,8 +28,8 @@ from jaxlsq.results.fit.source import Labels
 from jaxlsq.tracing.analysis import resized
 
 FREE_POINTS = 2**16
-"""Groups are padded to one length while that at most doubles their points, or gives only so many."""
-_NOT_FOR_GROUPS = """per_fit_x check traced lengths is_part experiments tied_bounds""".split()  # noqa: SIM905
+"""Groups are padded to one length if that at most doubles their points, or gives so few."""
+_NOT_FOR_GROUPS = """per_fit_x check traced lengths may_be_short experiments tied_bounds""".split()  # noqa: SIM905
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 
@@ -90,16 +91,17 @@ def fit_groups(
         raise ValueError(f"mask must have an entry for each of the {len(sizes)} groups.")
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
-    lengths, held = sizes.to_numpy(), {**request.fixed, **request.tied}
+    lengths = sizes.to_numpy()
     firsts, all_rows = np.cumsum(lengths) - lengths, []
-    start = (
-        {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
-    )
-    given = (
+    start = named_start(model, p0, request)
+    given: dict[str, Any] = (
         {"p0": start}
         | {k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale", "priors")}
         | {"mask": options.get("mask")}
     )
+    given |= {
+        k: np.asarray(given[k]) for k in ("mask", "loss_scale") if type(given[k]) in (list, tuple)
+    }
     given = {name: _in_order(value, sizes.index, name) for name, value in given.items()}
 
     def setup_of(
@@ -154,7 +156,7 @@ def fit_groups(
         width, distinct = lengths[fits].max(), np.unique(lengths[fits], return_index=True)
         if len(distinct[0]) > 1 and callable(p0) and not request.shared:
             return None
-        found = setup_of(per_fit_names, fits, width, is_part=width < lengths.max())
+        found = setup_of(per_fit_names, fits, width, may_be_short=width < lengths.max())
         # Errors in x have already needed the model to be pointwise.
         is_pointwise = "measured" in found[0].per_fit
         if len(distinct[0]) == 1 or is_pointwise or _cannot_tell(found[0], *distinct):
@@ -274,15 +276,16 @@ def _column(table: Any, name: Any, role: str) -> Any:
 def _cannot_tell(setup: Setup, lengths: Array, fits: Array) -> bool:
     """Whether the model provably gives a padded curve the values that it gives the curve itself."""
     problem = setup.problem
-    flags = problem.form.per_fit.inputs
+    padded = setup.model.trace(setup.per_fit, None, problem.start[fits[-1]], False)
+    flags = padded.per_fit
     for length, fit in zip(lengths, fits, strict=True):
-        if (expected := resized(problem.form.program, int(length))) is None:
+        if (expected := resized(padded.program, int(length))) is None:
             return False
         x = jax.tree.map(itemgetter((slice(1), slice(length))), setup.per_fit["x"])
         traced = setup.model.trace(setup.per_fit | {"x": x}, None, problem.start[fit], False)
         if traced.program.outline != expected.outline or traced.per_fit != flags:
             return False
-        for is_per_fit, short, long in zip(flags, traced.inputs, problem.data.inputs, strict=True):
+        for is_per_fit, short, long in zip(flags, traced.inputs, padded.inputs, strict=True):
             if not (is_per_fit or np.array_equal(short, long, equal_nan=True)):
                 return False
     return True
@@ -305,6 +308,8 @@ def _pick(value: Any, fits: Array, count: int) -> Any:
     """The share of these `fits` in all that has a value for each of the `count` groups."""
     if isinstance(value, Mapping):
         return {key: _pick(item, fits, count) for key, item in value.items()}
+    if isinstance(value, Earlier):
+        return Earlier(_pick(value.values, fits, count), _pick(value.cov, fits, count))
     if type(value) in (tuple, list):
         return type(value)(_pick(item, fits, count) for item in value)
     if not axes.could_be_per_fit("A value", value, (count,)):

@@ -87,7 +87,9 @@ def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setu
         start = {key: value for key, value in start.items() if key in signature.declared}
         # Of the kind of errors, its points need to know only whether it is a sandwich.
         cov = "classical" if request.cov == "classical" else "HC0"
-        alone = Request(traced=request.traced, dtype=request.dtype, cov=cov, is_part=True, **given)
+        alone = Request(
+            traced=request.traced, dtype=request.dtype, cov=cov, may_be_short=True, **given
+        )
         return curve_problem(model, x, y, start, alone, batched=False)
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in the experiment {name!r}.")

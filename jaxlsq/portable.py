@@ -67,11 +67,6 @@ class _Python:
         return np.maximum.accumulate(array)
 
     @staticmethod
-    def top_k(array: Array, count: int) -> tuple[Array, Array]:
-        order = np.argsort(-array, stable=True)[:count]
-        return array[order], order
-
-    @staticmethod
     def logistic(array: Array) -> Array:
         return 1 / (1 + np.exp(-array))
 

@@ -13,13 +13,13 @@ from jaxlsq.arrays import checksum
 from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.problem import axes
-from jaxlsq.problem.build import batch_shapes, curve_problem
+from jaxlsq.problem.build import batch_shapes, curve_problem, named_start
 from jaxlsq.problem.carried import rows_of
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
-from jaxlsq.problem.signature import Signature, as_value
+from jaxlsq.problem.signature import as_value
 from jaxlsq.results.fit.parts import Part
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.tracing.snapshot import snapshot
@@ -101,10 +101,7 @@ def _reader(
     model: Any, x: Any, y: Any, p0: Any, request: Request
 ) -> tuple[Callable[[Any], Setup], tuple[int, ...]]:
     """A function from a block's index to its problem, and the batch's shape, found on one curve."""
-    held, errors = {**request.fixed, **request.tied}, []
-    start = (
-        {} if p0 is None or callable(p0) else Signature.of(model).name_values(axes.bare(p0), held)
-    )
+    start, errors = named_start(model, p0, request), []
     for batch in batch_shapes(y.shape, request.mask):
 
         def attempt(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Problem
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import solution_shapes
 from jaxlsq.status import Status
 
@@ -56,7 +56,7 @@ def blank_table(problem: Problem, *, masked: bool, basis: bool = False) -> Solut
     count, dtype = problem.count, problem.form.dtype
     shapes = solution_shapes(problem.form, basis=basis)
     table = Solution._make(
-        None if shape is None else np.empty((count, *shape), WHOLE_NUMBERS.get(name, dtype))
+        None if shape is None else np.empty((count, *shape), INTEGER_TYPES.get(name, dtype))
         for name, shape in zip(Solution._fields, shapes, strict=True)
     )
     if masked:
@@ -68,7 +68,7 @@ def fill_masked(table: Solution) -> None:
     for name, column in zip(Solution._fields, table, strict=True):
         if column is not None:
             column.fill(
-                Status.MASKED if name == "status" else 0 if name in WHOLE_NUMBERS else np.nan
+                Status.MASKED if name == "status" else 0 if name in INTEGER_TYPES else np.nan
             )
 
 

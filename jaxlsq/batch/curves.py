@@ -1,4 +1,4 @@
-"""The ways through the curves of a global fit: a kernel, XLA's compiled code, or the caller's trace."""
+"""The ways through the curves of a global fit: a kernel, XLA, or the caller's trace."""
 
 from functools import lru_cache, partial
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import plan_under_trace
 from jaxlsq.backends.fused.cpu.reducing import each_fit
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.stages import solve_eagerly, solve_staged
-from jaxlsq.problem.problem import Data, Problem, Structure, standard_length
+from jaxlsq.problem.problem import Data, Problem, Structure, in_order, standard_length
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import OnCurve
@@ -43,8 +43,7 @@ class TracedCurves:
             self._of_part(i, function, *jax.tree.map(lambda a, fits=fits: a[fits], arrays))
             for i, (fits, _) in enumerate(self.parts)
         ]
-        order = np.argsort(np.concatenate([fits for fits, _ in self.parts]))
-        return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[order], *found)
+        return in_order([fits for fits, _ in self.parts], found)
 
     def values(self, params: Array) -> Array:
         return evaluate(self.problem.with_start(params), gradients=False, traced=True)[0]
@@ -72,7 +71,7 @@ class _EagerCurves(TracedCurves):
 class KernelCurves(_EagerCurves):
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part = self.parts[number][1]
-        return each_fit(part.form, part.data, function, *arrays)
+        return each_fit(part.form, part.data, function, *arrays)  # type: ignore[arg-type]
 
 
 class CompiledCurves(_EagerCurves):

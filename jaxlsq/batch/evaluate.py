@@ -16,7 +16,7 @@ from jaxlsq.backends.placement import Placement
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.tiling import map_tile
 from jaxlsq.inference.wald import row_norms
-from jaxlsq.problem.problem import Problem, Structure
+from jaxlsq.problem.problem import Problem, Structure, in_order
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.tracing.analysis import allows
 
@@ -64,8 +64,7 @@ def _by_length(problem: Problem, gradients: bool, traced: bool) -> tuple[Array, 
 
     fits, parts = zip(*problem.by_length(), strict=True)
     found = [jax.tree.map(padded, evaluate(p, gradients=gradients, traced=traced)) for p in parts]
-    order = np.argsort(np.concatenate(fits))
-    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[order], *found)
+    return in_order(fits, found)
 
 
 def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Array] | None:

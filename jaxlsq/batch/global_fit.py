@@ -18,7 +18,7 @@ from jaxlsq.inference.wald import row_norms
 from jaxlsq.portable import flow, select, xp
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Data, Problem, Structure
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution, reported, whole_cost
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution, reported, whole_cost
 from jaxlsq.solvers.pooled import Curves, Pooled, summary
 from jaxlsq.solvers.solve import solution_shapes, solve
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
@@ -44,7 +44,7 @@ def solve_global(
             plan = plan_of_global(problem, shared, place, "a slope of the model is not finite")
             found = by_plan(problem, shared, plan, chosen, with_bias)
     return found._replace(
-        **{k: getattr(found, k).astype(t) for k, t in WHOLE_NUMBERS.items()}
+        **{k: getattr(found, k).astype(t) for k, t in INTEGER_TYPES.items()}
     ), plan.backend
 
 
@@ -57,14 +57,13 @@ def by_plan(
         run = partial(_from_arrays, form, shared, plan, with_bias)
         return on_host(run, _blank(problem, plan, with_bias), problem.data, problem.start, chosen)
     if is_staging() or form.options.method not in SECOND_ORDER:
-        run = _compiled(form, shared, plan, with_bias) if form.ragged is None else None
-        if run is None:
+        if form.ragged:
             # The lengths decide what is traced, so the data cannot be arguments.
             found = jax.jit(
                 partial(_ended, TracedCurves, problem, shared, plan, chosen, with_bias)
             )()
         else:
-            found = run(problem.data, problem.start, chosen)
+            found = _compiled(form, shared, plan, with_bias)(problem.data, problem.start, chosen)
         return found if is_staging() else jax.tree.map(np.array, jax.block_until_ready(found))
     kind: Any = (
         KernelCurves if is_fused else partial(CompiledCurves, device=jax.default_device.value)
@@ -142,7 +141,8 @@ def _ended(
     blank = _blank(problem, plan, False) if is_staging() else None
     observed = {"y": problem.data.y, "prior": problem.data.prior}
     first = observed, problem.start, chosen, blank, blank, xp.array(0), xp.array(True)
-    return _biased(*flow.while_loop(lambda last: last[-1], turn, first)[3:5], shared)
+    solution, again = flow.while_loop(lambda last: last[-1], turn, first)[3:5]
+    return _biased(solution, again, shared)
 
 
 def _is_pinned(curves: Curves, found: Solution, shared: tuple[int, ...]) -> Array:
@@ -168,7 +168,7 @@ def _drawn(curves: Curves, found: Solution, start: Array) -> dict[str, Array]:
     priors = form.options.blocks.priors
 
     def draw(data: Data, start: Array, fitted: Array, found: Solution, residuals: Array) -> Any:
-        problem, rng = Problem(form, data, start), np.random.default_rng(form.options.seed)
+        problem, rng = Problem(form, data, start), np.random.default_rng(0)
         drawn = simulated(problem, fitted, residuals, found, 1, rng, is_strict=False).data
         return {name: getattr(drawn, name) for name in like}
 

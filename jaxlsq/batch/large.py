@@ -105,7 +105,7 @@ def _concluded(form: Structure, data: Data, params: Array) -> Solution:
 
 
 def _solved(form: Structure, data: Data, params: Array, dof: Array, gradients: Array) -> Array:
-    objective = Objective(form, data)
+    objective: Any = Objective(form, data)
     objective = for_errors(with_noise(objective, objective.tally(params), dof))
     algebra = Iterative(objective)  # type: ignore[arg-type]
     variance = partial(

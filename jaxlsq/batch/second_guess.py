@@ -68,7 +68,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         return solve_eagerly(some.with_start(begin))[0], begin
 
     def improve(fits: Array) -> tuple[Array, Array]:
-        """Which fits were mended, and which of those had been far off."""
+        """Which fits were improved, and which of those had been far off."""
         found, begin = again(fits, guess.aligned)
         before = Solution._make(None if column is None else column[fits] for column in solution)
         gain = _gain(problem.take(fits), before, found)
@@ -94,10 +94,10 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
             return solution, start
     size = FIRST_TRIED
     while len(left := worst_first(waiting & (runs > chance))):
-        unmended, rest = left[:size][~improve(left[:size])[0]], left[size:]
-        if len(unmended) and len(rest):
+        unimproved, rest = left[:size][~improve(left[:size])[0]], left[size:]
+        if len(unimproved) and len(rest):
             at = problem.with_start(solution.params)
-            known = _main_patterns(known, _residuals(at.take(unmended[: problem.points]), order))
+            known = _main_patterns(known, _residuals(at.take(unimproved[: problem.points]), order))
             runs[rest] = _runs(at.take(rest), order, known)
         size *= GROWTH
     left, size = worst_first(waiting & doubted), FIRST_TRIED

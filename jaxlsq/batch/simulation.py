@@ -22,8 +22,9 @@ def simulated(
     """For each fit, `samples` data sets about its `fitted` values, where the `problem` starts.
 
     A noise that is known is drawn. Else the residuals get random signs, for a sandwich; or they are
-    drawn with replacement, from all the curves if those are a global fit's. The `solution` has `dof`,
-    `pooled_dof` and `settings`. Unless it `is_strict`, a noise that cannot be drawn gets signs too.
+    drawn with replacement, from all the curves if those are a global fit's. The `solution` has
+    `dof`, `pooled_dof`, `sse` and `settings`. Unless it `is_strict`, a noise that cannot be drawn
+    gets signs too.
     """
     options, data = problem.form.options, problem.form.widened(problem.data)
     blocks, is_pooled = options.blocks, solution.pooled_dof is not None

@@ -102,7 +102,7 @@ def search(
         part = part.with_options(history=False)
         if is_global:
             attempts = _as_wholes(
-                each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)
+                each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
             )
         else:
             tries = part.take(np.arange(len(fits)).repeat(count))

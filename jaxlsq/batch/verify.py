@@ -24,7 +24,7 @@ SAME_MISFIT = 0.02
 """Rounding alone can change the misfit by this share, in a model whose terms cancel."""
 SLACK_POWER = 0.4
 """It can change the values by eps to this, as a share of their size."""
-_MEND = (
+_ADVICE = (
     "It may change an array through another name for it, or draw random numbers.\nBuild new arrays "
     "instead of changing them; or wrap the model in lsq.blackbox(model) to fit it by finite "
     "differences."
@@ -109,7 +109,7 @@ def verify(setup: Setup, solution: Any) -> None:
     ):
         raise UntraceableError(
             "The model cannot be traced faithfully: called with plain numbers it gives an sse of "
-            f"{both[0]:.6g}, and traced {both[1]:.6g}. {_MEND}"
+            f"{both[0]:.6g}, and traced {both[1]:.6g}. {_ADVICE}"
         )
 
 
@@ -131,5 +131,5 @@ def verify_values(plain: Array | None, traced: Array) -> None:
         apart = np.max(abs(plain[known] - traced[known]))
         raise UntraceableError(
             "The model cannot be traced faithfully at this x: called with plain numbers its values "
-            f"differ by up to {apart:.3g}. {_MEND}"
+            f"differ by up to {apart:.3g}. {_ADVICE}"
         )

@@ -23,11 +23,11 @@ def _from_first(old: dict[str, Any]) -> dict[str, Any]:
     scale = further.pop("loss_scale")
     if further["pooled_dof"] is not None:
         further["pooled_dof"] = np.broadcast_to(further["pooled_dof"], batch)
-    new = old | {
+    new: dict[str, Any] = old | {
         "statistics": old["statistics"] | {"loss_scale": scale},
         "further": further | {"settings": None},
         "columns": problems[0]["labels"] if problems else [None, None],
-        "starts": old["starts"] and old["starts"] | {"free": _free_names(old)},
+        "free": problems[0]["free"] if problems else _free(old),
     }
     if not problems:
         return new
@@ -57,10 +57,17 @@ def _from_first(old: dict[str, Any]) -> dict[str, Any]:
     return new
 
 
-def _free_names(old: dict[str, Any]) -> list[str]:
-    """Those of the rivals' values. They are known only with the problem, which then replaces them."""
-    count = np.shape(old["starts"]["rival_values"])[-1]
-    return old["names"] if count == len(old["names"]) else [f"free[{i}]" for i in range(count)]
+def _free(old: dict[str, Any]) -> Any:
+    """Without a problem, the fitted parameters are named only if they are all that there are."""
+    path, starts = old["further"]["path"], old["starts"]
+    count = (
+        np.shape(starts["rival_values"])[-1]
+        if starts
+        else np.shape(path)[-1] - 1
+        if path is not None
+        else 0
+    )
+    return old["structure"] if count in (0, len(old["names"])) else np.zeros(count)
 
 
 def _settings(options: dict[str, Any], scale: Array, level: Any, dof: Any) -> Array:
@@ -72,9 +79,8 @@ def _settings(options: dict[str, Any], scale: Array, level: Any, dof: Any) -> Ar
     )
     has_wall = any(noise["loss"] == "poisson" for noise in options["noises"])
     compliance = ones[..., :1] * firm_wall(scale.dtype) if has_wall else None
-    return Settings(
-        scale, level * ones if flags["is_balanced"] else None, *kept, compliance
-    ).packed()
+    level = level * ones if flags["is_balanced"] else None
+    return Settings._make([scale, level, *kept, compliance, None, None]).packed()
 
 
 def _problem(old: dict[str, Any], experiments: Any = None, levels: Any = None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The model and the data of a stored result, with a check that the model is the one that was fitted."""
+"""The model and the data of a stored result, with a check that it is the fitted model."""
 
 from typing import Any
 

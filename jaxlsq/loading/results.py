@@ -1,6 +1,5 @@
 """`load`."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -45,22 +44,24 @@ def load(
         fields, kind = _fields(content), GroupsResult if content["is_grouped"] else FitResult
         try:
             if "problem" in content or "parts" in content:
-                return _whole(content, fields, given)
+                return _with_model(content, fields, given)
         except NotGivenError as error:
             lack = str(error)
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
-        known = {STATISTICS.get(k, k).lstrip("_"): v for k, v in content["statistics"].items()}
-        known = {k: v for k, v in known.items() if k != "least_squares"} | {
-            "null_space": content["null_space"]
-        }
-        batch = np.shape(fields["sse"])
-        known = jax.tree.map(
-            lambda a: np.broadcast_to(a, batch) if np.ndim(a) < len(batch) else a, known
-        )
+        known = _known(content, null_space=content["null_space"])
         return kind(**fields, known=known, stored=Stored(content, lack))
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
+
+
+def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """The stored statistics, each with the batch axes."""
+    known = {STATISTICS.get(k, k).lstrip("_"): v for k, v in content["statistics"].items()} | more
+    batch, _ = np.shape(content["estimates"]["sse"]), known.pop("least_squares")
+    return jax.tree.map(
+        lambda a: np.broadcast_to(a, batch) if np.ndim(a) < len(batch) else a, known
+    )
 
 
 def _fields(content: dict[str, Any]) -> dict[str, Any]:
@@ -68,14 +69,17 @@ def _fields(content: dict[str, Any]) -> dict[str, Any]:
     fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
     fields |= {name: content["further"][key] for key, name in FURTHER.items()}
     fields["layout"] = Layout.split(content["structure"])[0]
-    fields["labels"] = Labels(*content["columns"], index_of(content["labels"]))
+    fields["labels"] = Labels(
+        content["columns"][0], content["columns"][1], index_of(content["labels"])
+    )
     if starts := content["starts"]:
-        layout = Layout.split(dict.fromkeys(starts["free"], 0.0))[0]
-        fields["starts"] = Starts(**{k: v for k, v in starts.items() if k != "free"}, layout=layout)
+        fields["starts"] = Starts(**starts, layout=Layout.split(content["free"])[0])
     return fields
 
 
-def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any]) -> FitResult:
+def _with_model(
+    content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any]
+) -> FitResult:
     solution = fields["solution"].reshape(-1, fields["layout"].size)
     one = fields["layout"].unflatten(solution[np.argmax(np.isfinite(solution).all(axis=1))])
 
@@ -92,10 +96,9 @@ def _whole(content: dict[str, Any], fields: dict[str, Any], given: dict[str, Any
 
     contexts = [context(part["problem"]) for part in content.get("parts", [content])]
     source = contexts[0]["source"]
-    if "starts" in fields:
-        fields = fields | {
-            "starts": dataclasses.replace(fields["starts"], layout=source.model.free)
-        }
+    if source.is_part and source.shared:
+        totals = (content["shared"][name] for name in ("sse", "n_obs", "chi2"))
+        fields = fields | {"known": _known(content, totals=tuple(totals))}
     if "parts" not in content:
         is_joint = content["problem"]["model"]["kind"] == "joint"
         return (JointResult if is_joint else FitResult)(**fields, **contexts[0])

@@ -18,21 +18,21 @@ from jaxlsq.noise.priors import Priors
 
 
 class Settings(NamedTuple):
-    """What a fit settles beside its parameters: `(K,)` for K blocks, or None if not needed."""
+    """What a fit settles beside its parameters: mostly `(K,)` for K blocks; None if unneeded."""
 
     scale: Array
     """Where a robust loss leaves the parabola."""
-    level: Array | None = None
+    level: Array = None
     """What the weighted residuals are divided by."""
-    dof: Array | None = None
+    dof: Array = None
     """The points less their leverage."""
-    noise: Array | None = None
-    gain: Array | None = None
+    noise: Array = None
+    gain: Array = None
     """For the errors: the noise of a point of unit weight, and Huber's factor in that."""
-    compliance: Array | None = None
+    compliance: Array = None
     """`(1,)`: that of the wall under Poisson means."""
-    force: Array | None = None
-    width: Array | None = None
+    force: Array = None
+    width: Array = None
     """`(walls,)`; see `priors.py`."""
 
     def packed(self) -> Array:
@@ -154,13 +154,13 @@ class Blocks:
     def each(
         self, number: Array | None, points: Points, function: Callable[[Any, Points], Any]
     ) -> Any:
-        """`function(noise, points)` by each point's own noise. It gives an array, or a named tuple."""
+        """`function(noise, points)` by each point's own noise: an array, or a named tuple."""
         first, *others = kinds = dict.fromkeys(self.noises)
         if not others:
             return function(first, points)
         found: Any = None
         for noise in kinds:
-            here = np.False_
+            here: Array = np.False_
             for i in (i for i, each in enumerate(self.noises) if each == noise):
                 here = here | (number == i)
             ours = function(noise, points._replace(used=points.used & here))

@@ -40,9 +40,9 @@ def firm_wall(dtype: Any) -> float:
     return float(np.finfo(dtype).eps) ** FIRM_POWER
 
 
-def _in_counts(points: Points) -> list[Array]:
+def _in_counts(points: Points) -> tuple[Array, Array]:
     """The means and the counts. A weight multiplies both, as an exposure does."""
-    return [points.weighted(each) * points.weight for each in points[:2]]
+    return points.weighted(points.mean) * points.weight, points.weighted(points.y) * points.weight
 
 
 def _bins(mean: Array, counts: Array, compliance: Array, floor: Array | None = None) -> _Bins:

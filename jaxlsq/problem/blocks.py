@@ -199,7 +199,8 @@ def _check_possible(
         return
     bad, rule = noise.fault(y, 1 / np.where(weight != 0, weight, 1))
     if np.any(bad) and (bad := bad & (weight != 0) & np.reshape(chosen, (-1, 1))).any():
+        value = "negative" if noise.has_wall else y[bad][0]
         raise ValueError(
-            f"The {noise} likelihood is for {rule}, but y is {'negative' if noise.has_wall else y[bad][0]} at "
+            f"The {noise} likelihood is for {rule}, but y is {value} at "
             f"{first_position(bad.reshape(*batch, -1))}."
         )

@@ -35,6 +35,15 @@ class _RowsOfOneArrayError(Exception):
     """y is a tuple, but the model returns one array."""
 
 
+def named_start(model: Any, p0: Any, request: Request) -> dict[str, Any]:
+    """The values in `p0` by name; none if it is a function."""
+    if p0 is None or callable(p0):
+        return {}
+    start = Signature.of(model).name_values(axes.bare(p0), {**request.fixed, **request.tied})
+    is_marked = isinstance(p0, axes.Marked)
+    return {k: axes.Marked(v, p0.is_per_fit) if is_marked else v for k, v in start.items()}
+
+
 def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batched: bool) -> Setup:
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     if isinstance(x, axes.Marked):
@@ -72,16 +81,13 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     )  # fmt: skip
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
-    signature, held = Signature.of(model), {**request.fixed, **request.tied}
-    start = {} if p0 is None or callable(p0) else signature.name_values(axes.bare(p0), held)
-    if isinstance(p0, axes.Marked):
-        start = {name: axes.Marked(value, p0.is_per_fit) for name, value in start.items()}
+    start = named_start(model, p0, request)
     guesses = cache(partial(guessed_starts, model, data, p0, start, request))
 
-    def attempt(batch: tuple[int, ...], names: frozenset[str]) -> tuple[Draft, frozenset[str]]:
+    def attempt(batch: tuple[int, ...], names: frozenset[str]) -> Draft:
         draft = curve_draft(model, data, start, guesses(batch)[:2], request, batch, names)
         if not (wrong := draft.outputs.mismatch(numbers, len(batch))):
-            return draft, names
+            return draft
         is_one_array = jax.tree_util.treedef_is_leaf(draft.outputs.tree)
         if type(y) is tuple and is_one_array and len(set(map(np.shape, y))) == 1:
             raise _RowsOfOneArrayError
@@ -92,7 +98,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     for batch in batch_shapes(longest, request.mask) if batched else [()]:
         size = sum(leaf.size * (1 + (leaf.dtype.kind == "c")) for leaf in jax.tree.leaves(numbers))
         try:
-            draft, names = axes.decide(
+            draft = axes.decide(
                 start, request.fixed, batch, size // math.prod(batch), partial(attempt, batch)
             )
         except _RowsOfOneArrayError:
@@ -102,9 +108,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         except axes.REJECTIONS as error:
             errors.append(error)
         else:
-            return dataclasses.replace(
-                flattened(draft, data, request), per_fit_names=names, guess=guesses(batch)[2]
-            )
+            return dataclasses.replace(flattened(draft, data, request), guess=guesses(batch)[2])
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
         if (shape := getattr(value, "shape", ())) and shape != longest[: len(shape)]:
             errors[0].add_note(

@@ -140,7 +140,8 @@ def decorrelated(
     """`(B, ..., n)` values with their runs multiplied, or divided. Gaps are as they were."""
     if not runs:
         return values
-    xp, left, parts, done = namespace(values, *inputs), iter(inputs_of(runs, inputs)), [], 0
+    xp, left, done = namespace(values, *inputs), iter(inputs_of(runs, inputs)), 0
+    parts: list[Array] = []
     for first, end, has_table in runs:
         matrix, present = next(left), next(left)
         if undo:

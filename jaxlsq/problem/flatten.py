@@ -59,7 +59,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         }
         guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
     start = parameters.within_bounds(draft.start, limits, guessed, layout, batch, chosen)
-    if options.has_y and not (request.is_part or is_traced(y, weight, limits)):
+    if options.has_y and not (request.may_be_short or is_traced(y, weight, limits)):
         points = draft.outputs.size if batch else ((y == y) & (weight != 0)).sum()
         size = (limits[0] < limits[1]).sum(axis=1).min() - len(shared) - priors.count
         _check_enough(int(points), int(size), batch)

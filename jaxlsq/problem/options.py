@@ -136,8 +136,8 @@ class Request:
     check: bool = True
     lengths: Any = None
     """Of each curve, if they are padded to one length and the model could tell."""
-    is_part: bool = False
-    """Whether other data help to fit the parameters, so that these may be too few."""
+    may_be_short: bool = False
+    """Whether it is a part of a call, whose points may be too few by themselves."""
     experiments: Any = None
     """Of a joint fit: the `Setup` of each by itself, which has its points and their noise."""
     tied_bounds: Any = None

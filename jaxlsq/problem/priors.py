@@ -1,4 +1,4 @@
-"""Priors, and bounds on tied names, as the user gives them become the block of `noise/priors.py`."""
+"""The user's priors, and bounds on tied names, become the block of `noise/priors.py`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

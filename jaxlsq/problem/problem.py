@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -232,9 +232,10 @@ class Problem:
                 form.ragged.traced[length],
             )
             inputs = list(traced.inputs)
-            for i in np.flatnonzero(traced.per_fit):
+            own = itertools.compress(some.data.inputs, form.per_fit.inputs)
+            for i, array in zip(np.flatnonzero(traced.per_fit), own, strict=True):
                 shape = traced.program.shape(traced.program.inputs[i - 1])
-                inputs[i] = some.data.inputs[i][(slice(None), *map(slice, shape))]
+                inputs[i] = array[(slice(None), *map(slice, shape))]
             cut = some.data._replace(
                 y=some.data.y[:, :length], weight=some.data.weight[..., :length]
             )
@@ -297,6 +298,14 @@ class Problem:
         weight = _pad(data.weight, points) if data.weight.shape[-1] > 1 else data.weight
         data = data._replace(y=y, weight=weight, inputs=(data.inputs[0], *inputs))
         return Problem(form, data, self.start)
+
+
+def in_order(fits: Sequence[Any], found: Sequence[Any]) -> Any:
+    """One pytree for all the fits, from one for each of the parts that `by_length` gives."""
+    if len(found) == 1:
+        return found[0]
+    order = np.argsort(np.concatenate(fits))
+    return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[order], *found)
 
 
 def map_points(function: Callable[[Array, int], Array], data: Data, axes: list[int | None]) -> Data:

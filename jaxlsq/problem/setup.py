@@ -65,8 +65,11 @@ class Specification:
         if "length" in per_fit:
             lengths, fits = np.unique(per_fit["length"], return_index=True)
             each = {
-                int(n): self.model.trace(shortened(per_fit, [fit], n), None, start[fit], False)
-                for n, fit in zip(lengths, fits, strict=True)
+                n: correlated.with_decorrelation(
+                    self.model.trace(shortened(per_fit, [fit], n), None, start[fit], False),
+                    *correlated.shortened(self.runs, data.inputs, n),
+                )
+                for n, fit in zip(lengths.tolist(), fits, strict=True)
             }
             place = [leaf is per_fit["length"] for leaf in jax.tree.leaves(per_fit)].index(True)
             ragged = Ragged(each, 1 + place)
@@ -97,8 +100,6 @@ class Setup(Specification):
     mask: Array | None = None
     """`(B,)`."""
     needs_check: bool = False
-    per_fit_names: frozenset[str] = frozenset()
-    """Those in `p0` and `fixed` that had a value for each fit."""
     guess: ReadyGuess | None = None
     """That which found the starts, if it did so for the batch as a whole."""
     clusters: Array | None = None

@@ -137,4 +137,5 @@ def options_of(stored: dict[str, Any], loss: Any) -> Options:
         for each in plain.pop("noises")
     )
     plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])
-    return Options(**plain | {"method": "lm" if plain["method"] == "optax" else plain["method"]})
+    plain["method"] = "lm" if plain["method"] == "optax" else plain["method"]
+    return Options(**plain)

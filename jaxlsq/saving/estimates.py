@@ -27,7 +27,7 @@ STATISTICS = {
     "is_least_squares": "_least_squares",
 }
 FURTHER = {
-    "pooled_dof": "whole_dof",
+    "pooled_dof": "global_dof",
     **{k: k for k in ("cost", "settings", "cluster_dof", "path", "backend", "backend_reason")},
 }
 """The attributes of a result, by their names in a file."""
@@ -62,9 +62,8 @@ def of_estimates(result: Any) -> dict[str, Any]:
         "notes": result._notes(),
         "figures": {} if result.batch_shape else result._statistics(),
         "options": {},
-        "starts": starts
-        and {k: v for k, v in vars(starts).items() if k != "layout"}
-        | {"free": [*starts.layout.names]},
+        "starts": starts and {k: v for k, v in vars(starts).items() if k != "layout"},
+        "free": None,
         "labels": describe_index(result._fit_labels),
         "columns": [None, None],
         "is_grouped": hasattr(result, "rows"),

@@ -19,13 +19,15 @@ def _of_curves(result: Any) -> dict[str, Any]:
         "columns": [
             None if name is None else str(name) for name in (result.labels.x, result.labels.y)
         ],
-        "shared": None if result.whole_dof is None else result.shared._asdict(),
+        "shared": None if result.global_dof is None else result.shared._asdict(),
     }
 
 
 def of_fit(result: Any, data: bool) -> dict[str, Any]:
     source = result.source
     content = _of_curves(result) | {"options": descriptions.describe_options(source.options)}
+    free = (layout := source.model.free).unflatten(np.zeros(layout.size))
+    content["free"] = free if is_plain(free) else dict.fromkeys(layout.names, 0.0)
     if not (
         data
         and source.args is None
@@ -46,5 +48,5 @@ def of_fit(result: Any, data: bool) -> dict[str, Any]:
 
 def again(result: Any, data: bool) -> dict[str, Any]:
     """Of a result that was loaded without its model. The data that its file had are kept."""
-    kept = ("options", *(("problem", "parts", "rows", "index") if data else ()))
+    kept = ("options", "free", *(("problem", "parts", "rows", "index") if data else ()))
     return _of_curves(result) | {k: v for k, v in result.stored.content.items() if k in kept}

@@ -1,7 +1,7 @@
 """The linear algebra of a global fit, whose Jacobian is an arrow.
 
-Each curve's own parameters are eliminated within that curve, and only the shared columns are left to
-solve together. Time and memory are linear in the curves, which are the last axis of the arrays here.
+Each curve's own parameters are eliminated within that curve, and only the shared columns are left
+to solve together. Time and memory are linear in the curves, which are the arrays' last axis here.
 """
 
 from typing import Any, NamedTuple
@@ -204,7 +204,7 @@ class Nested(Arrow):
     def second_try(self, local: Local, variance: Array) -> tuple[Array, Array]:
         """Each curve from its other starts. Gives the best parameters, and whether any gained.
 
-        While the shared parameters were wrong, a curve may have run into a valley that it never left.
+        While the shared parameters were wrong, a curve may have run into a valley and stayed.
         """
         pooled, here = self.pooled, local.curves
         margin = ANOTHER_MINIMUM * variance * pooled.options.blocks.unit(pooled.settings)

@@ -62,7 +62,7 @@ class Solution(NamedTuple):
     """`(C,)`, in that of the whole: how the curves ended, if they were fitted separately."""
 
 
-WHOLE_NUMBERS = {
+INTEGER_TYPES = {
     **dict.fromkeys(("roles", "status"), np.int8),
     **dict.fromkeys(("steps", "n_obs", "dof"), np.int32),
 }

@@ -157,17 +157,15 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
     Only one curve of a pointwise model can be spared computing the rest.
     """
     is_one = isinstance(objective, Objective)
-    form, data = (
-        (objective.form, objective.data) if is_one else (objective.curves.problem.form, None)
-    )
+    form = objective.form if is_one else objective.curves.problem.form
     if size >= form.points:
         return objective, 1.0
     rows, share = jax.random.randint(key, (size,), 0, form.points), size / form.points
     objective = objective.weighed(prior_share=jnp.asarray(share, form.dtype))
     if not (is_one and form.is_divisible):
         return objective.weighed(draws=jnp.zeros(form.points, form.dtype).at[rows].add(1)), share
-    axes = form.point_axes(data, one_fit=True)
-    data = map_points(lambda array, axis: jnp.take(array, rows, axis), data, axes)
+    axes = form.point_axes(objective.data, one_fit=True)
+    data = map_points(lambda array, axis: jnp.take(array, rows, axis), objective.data, axes)
     return objective.over(form.resized(size), data), share
 
 

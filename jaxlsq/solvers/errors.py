@@ -48,10 +48,10 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
     gain = xp.ones_like(count)
     if blocks.robust.any():
         has_slopes = blocks.robust & (count > 0)
-        sums = (
+        slopes, squares, points = (
             xp.where(has_slopes, each, 1) for each in (tally.slopes, tally.square_slopes, count)
         )
-        gain = xp.where(has_slopes, huber_factor(*sums, dof), 1)
+        gain = xp.where(has_slopes, huber_factor(slopes, squares, points, dof), 1)
     found = gain * noise(tally.scores, dof)
     if blocks.is_balanced:
         found = xp.where(blocks.robust & (found > 0), found, settings.level)

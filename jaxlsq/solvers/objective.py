@@ -208,7 +208,7 @@ class Objective(Whole):
     # The priors.
 
     def prior_residuals(self, params: Array) -> Array:
-        """Those of the priors, and of any walls. A bound is no knowledge, so only steps have those."""
+        """Those of the priors and the walls. A bound is no knowledge, so only a step has walls."""
         priors, flat, (force, width) = self.blocks.priors, self.data.prior, self.settings[-2:]
         parts = [priors.residuals(flat, params)] if priors.count else []
         if priors.walls and self.purpose in ("errors", "levels"):
@@ -216,7 +216,7 @@ class Objective(Whole):
         elif priors.walls and self.purpose == "derivative":
             arrays, width = (
                 priors.unpacked(flat),
-                width * float(jnp.finfo(flat.dtype).eps) ** RIGID_POWER,
+                width * float(jnp.finfo(params.dtype).eps) ** RIGID_POWER,
             )
             limit = jnp.where(force > 0, arrays.high, jnp.where(force < 0, arrays.low, 0))
             gap = priors.tied_values(flat, params)[priors.tied :] - limit
@@ -319,8 +319,8 @@ class Objective(Whole):
             sizes = self.blocks.each(number, points, lambda noise, points: noise.size(points))
             weights = points.weighted(points.weight)
             terms = points.used.astype(sizes.dtype), sizes**2, sizes, weights
-            terms += (points.weighted(points.y) * points.weight,)
-            return Moments._make(self.blocks.summed(number, each) for each in terms)
+            values = points.weighted(points.y) * points.weight
+            return Moments._make(self.blocks.summed(number, each) for each in (*terms, values))
 
         return self.total(sums)
 

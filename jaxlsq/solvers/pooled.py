@@ -110,7 +110,7 @@ class Pooled(Whole):
         return like.concatenate([flat[self.shared :].reshape(self.own, self.shape[0]), common])
 
     def flat(self, ordered: Array, how: Any = "sum") -> Array:
-        """The reverse. `how` reduces a last axis; or it is the name of such a method of an array."""
+        """The reverse. `how` reduces a last axis; or it names such a method of an array."""
         common = ordered[self.own :]
         common = getattr(common, how)(axis=1) if isinstance(how, str) else how(common)
         return namespace(ordered).concatenate([common, ordered[: self.own].ravel()])

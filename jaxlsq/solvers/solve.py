@@ -147,7 +147,9 @@ def solution_shapes(form: Structure, *, basis: bool = False) -> Solution:
     square = None if is_matrix_free(form) else (size, size)
     history = (options.max_steps + 1, 1 + size) if options.history else None
     settings, basis_shape = (options.blocks.settings_length,), square if basis else None
-    return Solution((size,), square, (size,), *[()] * 6, settings, basis_shape, history)  # type: ignore[call-overload]
+    return Solution._make(
+        [(size,), square, (size,), *[()] * 6, settings, basis_shape, history, None, None]
+    )
 
 
 def solve(

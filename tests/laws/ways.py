@@ -1,4 +1,4 @@
-"""Ways of stating a problem. Each gives a result that must be that of `fit`, or two that must agree."""
+"""Ways of stating a problem. Each gives a result to hold to `fit`, or two that must agree."""
 
 import dataclasses
 import pickle

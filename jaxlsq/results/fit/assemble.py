@@ -12,7 +12,7 @@ from jaxlsq.noise.blocks import Blocks
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Specification
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.settling import LEAST_DOF
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.layout import Layout
@@ -31,7 +31,7 @@ def result_fields(
 ) -> dict[str, Any]:
     """The fields that come from the solution, with the batch axes in front."""
     if isinstance(solution.params, jax.Array) or solution.status.dtype.kind == "f":
-        whole = {k: getattr(solution, k).astype(kind) for k, kind in WHOLE_NUMBERS.items()}
+        whole = {k: getattr(solution, k).astype(kind) for k, kind in INTEGER_TYPES.items()}
         solution = solution._replace(**whole)
     layout, full = _complete(
         spec.model,
@@ -55,7 +55,7 @@ def result_fields(
         "roles": full.roles,
         "status_code": solution.status,
         "path": solution.history,
-        "whole_dof": solution.pooled_dof,
+        "global_dof": solution.pooled_dof,
         **{name: getattr(solution, name) for name in same},
     }
 

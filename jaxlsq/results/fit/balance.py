@@ -1,4 +1,4 @@
-"""What a result reads off its blocks: their noise, their sums, and their shares of the information."""
+"""What a result reads off its blocks: their noise, sums and shares of the information."""
 
 from typing import Any
 
@@ -81,7 +81,7 @@ def welch_dof(result: Any, gradient: Array) -> Array:
     cov_root = result.cov_root.reshape(count, *result.cov_root.shape[-2:])
     along = gradient.reshape(count, -1, gradient.shape[-1]) @ cov_root
     along = xp.nan_to_num(wald.ratio(along, wald.row_norms(along)[..., None]))
-    parts = xp.einsum("bqi,beij,bqj->bqe", along, result._shares, along)
+    parts = xp.einsum("bqi,beij,bqj->bqe", along, result._rows(result._shares, slice(None)), along)
     if options.is_sandwich:
         parts = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
     dof = xp.where(options.blocks.known, np.inf, settings_of(result).dof)[:, None]
@@ -92,7 +92,8 @@ def welch_dof(result: Any, gradient: Array) -> Array:
 def prior_cost(result: Any) -> Array:
     """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
     blocks, xp = result.source.options.blocks, result._xp
-    squares = blocks.priors.residuals(fetched(result.data.prior), result._free_values) ** 2
+    priors = result._problem().form.options.blocks.priors if blocks.priors.tied else blocks.priors
+    squares = priors.residuals(fetched(result.data.prior), result._free_values) ** 2
     if result.source.shared:
         curves = xp.maximum(result.converged.sum(), 1)
         squares = squares * blocks.priors.shares(curves * 1.0)[: blocks.priors.count] ** 2

@@ -92,9 +92,8 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
             axis=0
         )
         tied = result.source.tied_priors
-        notes.append(
-            f"With priors on {listed((*free.names, *tied), np.r_[has_prior, np.ones(len(tied), bool)])}."
-        )
+        has_prior = np.r_[has_prior, np.ones(len(tied), bool)]
+        notes.append(f"With priors on {listed((*free.names, *tied), has_prior)}.")
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
         values, errors = (

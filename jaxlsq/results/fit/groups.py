@@ -1,4 +1,4 @@
-"""The result of `fit_groups`, whose fits go by their keys and whose values go by the table's rows."""
+"""The result of `fit_groups`: its fits go by their keys, and its values by the table's rows."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from jaxlsq.problem.setup import Setup, Specification, shortened
 from jaxlsq.results.base import STATIC, result_type
 from jaxlsq.results.fit.parts import holding
 from jaxlsq.results.fit.result import FitResult
+from jaxlsq.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +49,9 @@ class GroupsResult(FitResult):
         part, _, (place,) = holding(self.parts, np.array([position]), len(self))[0]
         rows = self.rows[self.parts.index(part)][place]
         return (
-            fit if rows.min() >= 0 or not fit.converged else _unpadded(fit, int((rows >= 0).sum()))
+            fit
+            if rows.min() >= 0 or fit.status == Status.TOO_FEW_POINTS
+            else _unpadded(fit, int((rows >= 0).sum()))
         )
 
     def __iter__(self) -> Iterator[Any]:
@@ -64,7 +67,7 @@ class GroupsResult(FitResult):
     def _by_row(self, name: str) -> "pd.Series":
         import pandas as pd
 
-        found = [getattr(self._part(part), name) for part in self._source and self.parts]
+        found = [getattr(self._part(part), name) for part in self.parts] or [getattr(super(), name)]
         column = np.full(len(self.index) + 1, np.nan, found[0].dtype)
         for rows, values in zip(self.rows, found, strict=True):
             column[rows] = values

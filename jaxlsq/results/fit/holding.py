@@ -161,7 +161,7 @@ class Holding(Result):
     @property
     def _sample(self) -> Self:
         """Itself, or its first part."""
-        return self._part(self.parts[0]) if self.parts else self
+        return self._part(self.parts[0]) if self._source and self.parts else self
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or a part of the batch, as NumPy would index its axes."""

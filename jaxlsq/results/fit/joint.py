@@ -36,7 +36,7 @@ class JointResult(FitResult):
             figures = self._figures_of(setup.problem.form.options.blocks, np.array(numbers))
         fields = self._arrays() | self._common() | figures | self.context_of(setup)
         fields |= {"absolute_sigma": setup.problem.form.options.absolute_sigma, "known": None}
-        return ExperimentResult(**fields, whole=self)
+        return ExperimentResult(**fields, joint=self)
 
     def _setup_of(self, name: str, numbers: Array) -> Setup:
         whole, source = self._problem(), self.source
@@ -56,7 +56,7 @@ class JointResult(FitResult):
             weight=data.weight[..., first:end],
             settings=self._settings_of(noise, numbers)[0],
             inputs=inputs,
-            block=data.block[first:end] - numbers[0] if len(numbers) > 1 else None,
+            block=self.data.block[first:end] - numbers[0] if len(numbers) > 1 else None,
             prior=None,
         )
         blocks = tuple(
@@ -84,7 +84,7 @@ class JointResult(FitResult):
         if len(self.source.blocks) == 1:
             dof = self.dof.reshape(1, 1)
         elif (dof := settings.dof) is None:
-            dof = counts - self._xp.trace(self._shares, axis1=2, axis2=3)
+            dof = counts - self._xp.trace(self._shares, axis1=1, axis2=2)[None]
         figures = {"sse": tally.sse / unit, "cost": tally.cost / unit, "n_obs": counts, "dof": dof}
         figures = {name: self._xp.asarray(a[0, numbers].sum())[()] for name, a in figures.items()}
         return figures | {"settings": self._settings_of(noise, numbers)[0]}
@@ -99,32 +99,32 @@ class JointResult(FitResult):
 
 @result_type
 class ExperimentResult(FitResult):
-    whole: Any = None
+    joint: Any = None
 
     @property
     def rmse(self) -> Array:
         """The estimate of this experiment's noise, which for a robust loss leaves outliers out."""
-        blocks, joint = self.source.options.blocks, self.whole.source
+        blocks, joint = self.source.options.blocks, self.joint.source
         if len(blocks) > 1 or len(joint.blocks) == 1 or not blocks.robust.any():
             return super().rmse
-        return self.whole.noise[self.source.model.function.only]
+        return self.joint.noise[self.source.model.function.only]
 
     def _dof_of(self, gradient: Array) -> Array:
-        return self.whole._dof_of(gradient)
+        return self.joint._dof_of(gradient)
 
     @property
     def _parameter_dof(self) -> Array:
-        return self.whole._parameter_dof
+        return self.joint._parameter_dof
 
     @property
     def _test_dof(self) -> Array:
-        return self.whole._test_dof
+        return self.joint._test_dof
 
     def _null_space(self) -> Array:
-        return self.whole._null_space()
+        return self.joint._null_space()
 
     def _covariance(self) -> dict[str, Any]:
-        return {name: getattr(self.whole._dense, name) for name in ("cov_root", "roles")}
+        return {name: getattr(self.joint._dense, name) for name in ("cov_root", "roles")}
 
     def _check_refits(self, what: str) -> None:
         raise ValueError(f"Ask the whole of a joint fit for {what}, and not one experiment.")

@@ -22,7 +22,7 @@ from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import result_fields
 from jaxlsq.results.fit.covariance import Deferring, with_covariance
 from jaxlsq.results.fit.history import History
-from jaxlsq.results.fit.holding import statistic, with_data
+from jaxlsq.results.fit.holding import Holding, statistic, with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
 from jaxlsq.results.intervals import profiles, regions
 from jaxlsq.results.intervals.bootstrap import bootstrap
@@ -31,6 +31,7 @@ from jaxlsq.results.intervals.refitting import shaped_like
 from jaxlsq.results.plots import curve_plots
 from jaxlsq.saving import fits as saving
 from jaxlsq.status import Role
+from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class FitResult(Deferring):
     cost: Array = None
     """What was minimised: `sse`, or the robust loss, or the Poisson deviance."""
     path: Array | None = None
-    whole_dof: Array | None = None
+    global_dof: Array | None = None
     """Those of a global fit, repeated for each curve."""
     cluster_dof: Array | None = None
     starts: Any = None
@@ -84,7 +85,9 @@ class FitResult(Deferring):
 
     def _knowing(self, *names: str) -> Self:
         """With these statistics found now, so that they will not need the data."""
-        return dataclasses.replace(self, known={k.lstrip("_"): getattr(self, k) for k in names})
+        return dataclasses.replace(
+            self, known=(self.known or {}) | {k.lstrip("_"): getattr(self, k) for k in names}
+        )
 
     @property
     def history(self) -> History:
@@ -94,8 +97,34 @@ class FitResult(Deferring):
         path = (
             self.path if is_traced(self.steps) else self.path[..., : int(np.max(self.steps)) + 1, :]
         )
-        free = self._source.model.free
+        free = (
+            Layout.split(self.stored.content["free"])[0] if self.stored else self.source.model.free
+        )
         return History(path[..., 0], free.unflatten(path[..., 1:]), free.names, path[..., 1:])
+
+    def _chosen(self, chosen: Array) -> Self:
+        """A part of a global fit keeps what only all the curves can tell."""
+        if self.global_dof is None or self.stored or self.source.is_part:
+            return super()._chosen(chosen)
+        return Holding._chosen(self._pooled() if self._is_traced else self._kept_pooled, chosen)
+
+    def _pooled(self) -> Self:
+        has_priors = bool(self.source.options.blocks.priors.count)
+        return self._knowing(
+            "_totals", *["_prior_cost"] * has_priors, *["_shares"] * self._has_several_noises
+        )
+
+    _kept_pooled = functools.cached_property(_pooled)
+
+    @property
+    def _totals(self) -> tuple[Array, ...]:
+        """Of a global fit: its sse, n_obs and chi2, repeated for each curve."""
+        if self.known and "totals" in self.known:
+            return self.known["totals"]
+        sums = (
+            self._xp.where(self.converged, a, 0).sum() for a in (self.sse, self.n_obs, self.chi2)
+        )
+        return tuple(self._xp.broadcast_to(total, self.batch_shape) for total in sums)
 
     # The noise.
 
@@ -120,18 +149,14 @@ class FitResult(Deferring):
     @property
     def pooled_dof(self) -> Array | None:
         """The degrees of freedom of a global fit as a whole."""
-        if self.whole_dof is None:
+        if self.global_dof is None:
             return None
         outer = 0 if self.stored or self.parts else len(self.batch_shape) - len(self.source.batch)
-        return self.whole_dof.reshape(*self.batch_shape[:outer], -1).max(axis=-1)
+        return self.global_dof.reshape(*self.batch_shape[:outer], -1).max(axis=-1)
 
-    @functools.cached_property
-    def _kept_shares(self) -> Array:
-        return balance.shares(self._dense)
-
-    @property
+    @statistic
     def _shares(self) -> Array:
-        return balance.shares(self) if self._is_traced else self._kept_shares
+        return self._batched(balance.shares(self._dense))
 
     @property
     def _has_several_noises(self) -> bool:
@@ -149,7 +174,7 @@ class FitResult(Deferring):
         if self.cluster_dof is not None:
             return self.cluster_dof
         return (
-            super()._test_dof if self.whole_dof is None or self.absolute_sigma else self.whole_dof
+            super()._test_dof if self.global_dof is None or self.absolute_sigma else self.global_dof
         )
 
     def _dof_of(self, gradient: Array) -> Array:
@@ -201,19 +226,17 @@ class FitResult(Deferring):
     def _data_cost(self) -> Array:
         """`cost` without that of the priors."""
         return (
-            self.cost - self._prior_cost()
-            if self._source.options.blocks.priors.count
-            else self.cost
+            self.cost - self._prior_cost if self._source.options.blocks.priors.count else self.cost
         )
 
-    @with_data
+    @statistic
     def _prior_cost(self) -> Array:
         return self._batched(balance.prior_cost(self))
 
     @property
     def _misfit(self) -> Array | None:
-        if self.stored:
-            return (self.known or {})["misfit"]
+        if self.known and "misfit" in self.known:
+            return self.known["misfit"]
         blocks = self.source.options.blocks
         if not (blocks.is_known and blocks.has_misfit):
             return None
@@ -245,7 +268,7 @@ class FitResult(Deferring):
     @property
     def shared(self) -> statistics.Shared:
         """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
-        if self.whole_dof is None:
+        if self.global_dof is None:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
         if self.stored:
             return statistics.Shared(**self.stored.content["shared"])
@@ -260,7 +283,7 @@ class FitResult(Deferring):
 
     @property
     def _bias(self) -> Array | None:
-        """`(*batch, p)`: any that the errors of a global fit carry, as a last column of their factor."""
+        """`(*batch, p)`: the bias of a global fit, which is the last column of `cov_root`."""
         if not self.source.shared or self.cov_root.shape[-1] == self.source.model.free.size:
             return None
         bias = self._xp.nan_to_num(self.cov_root[..., -1])

@@ -59,8 +59,7 @@ def shared(result: Any) -> Shared:
         free.unflatten(a.reshape(-1, result.layout.size)[xp.argmax(good)][result._free])
         for a in (result.values, result.errors)
     )
-    totals = (result.sse, result.n_obs, result.chi2)
-    sse, n_obs, chi2 = (xp.where(good, a.ravel(), 0).sum() for a in totals)
+    sse, n_obs, chi2 = (a.ravel()[0] for a in result._totals)
     return Shared(
         {k: params[k] for k in names},
         {k: stderr[k] for k in names},

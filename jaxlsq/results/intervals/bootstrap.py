@@ -47,7 +47,7 @@ def _drawn(
     residuals = priors.residuals(some.data.prior, some.start) if priors.count else None
     found = {
         "dof": result.dof,
-        "pooled_dof": result.whole_dof,
+        "pooled_dof": result.global_dof,
         "settings": result.settings,
         "sse": result.sse,
     }
@@ -61,8 +61,8 @@ def _drawn(
     if isinstance(measured, dict):
         per_fit["x"] = {}
         for name in measured:
-            found = _measured_again(result[name], rows, rng)
-            per_fit["x"][name], per_fit["measured"][name], own = found
+            x, points, own = _measured_again(result[name], rows, rng)
+            per_fit["x"][name], per_fit["measured"][name] = x, points
             first = next(block.first for block in source.blocks if block.path[0] == name)
             y[:, first : first + own.shape[1]] = own
     else:

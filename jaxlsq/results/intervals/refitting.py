@@ -1,6 +1,5 @@
 """The fits that a profile asks for, with something held, whether they are separate or global."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch.driver import solve_problem
-from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered
 from jaxlsq.inference import wald
+from jaxlsq.noise.base import Gaussian
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
 
@@ -83,7 +82,7 @@ class Refits:
         )
         start = with_row(whole.start, held.start)
         start[:, self.shared] = held.start[0, list(self.shared)]
-        found = solve_global(whole.with_start(start), self.shared, self.good)[0]
+        found = solve_problem(whole.with_start(start), self.good, self.shared)[0]
         return found.cost[self.good].sum(), found.params[fit], found.status[fit]
 
 
@@ -114,7 +113,7 @@ def _refits(result: Any) -> Refits:
     if options.blocks.is_known or options.blocks.is_balanced:
         variance = np.ones_like(cost) * options.blocks.unit(balance.settings_of(result))
     if options.blocks.is_balanced:
-        # An earlier release found the levels, and so the least cost, in another way.
+        # The levels are settled only to a tolerance, and the least cost must be theirs.
         found = solve_problem(problem, good, shared)[0].cost
         cost = np.full_like(cost, found[good].sum()) if shared else found
     return Refits(problem, cost, variance, shared, good)
@@ -143,7 +142,7 @@ def followed(
 
 
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
-    """Each curve by itself. What the others say of the shared parameters is taken to be Gaussian."""
+    """Each curve by itself. What the others say of the shared parameters becomes a prior."""
     problem, shared, good = refits.problem, np.array(refits.shared), refits.good
     (slopes, residuals), priors = balance.weighed(result), problem.form.options.blocks.priors
     system = np.concatenate([slopes, residuals[..., None]], axis=2)
@@ -175,7 +174,8 @@ def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
     blocks = problem.form.options.blocks
     if not (blocks.is_known or blocks.is_balanced):
         # The rows are in the unit of y, as the points are.
-        noises = (dataclasses.replace(noise, absolute=True) for noise in blocks.noises)
-        problem = problem.with_options(problem.form.options.with_blocks(noises=tuple(noises)))
+        problem = problem.with_options(
+            problem.form.options.with_blocks(noises=(Gaussian(absolute=True),))
+        )
     apart = problem.with_prior_rows(rows)
     return Refits(apart, solve_eagerly(apart, good)[0].cost, refits.variance)

@@ -10,7 +10,7 @@ from jaxlsq.backends.fused.cpu import callback
 from jaxlsq.backends.fused.cpu.run import run_stage
 from jaxlsq.backends.table import Fits, fill_masked
 from jaxlsq.problem.problem import Data, Problem, Structure
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage, solution_shapes
 from jaxlsq.solvers.state import State
 
@@ -33,7 +33,7 @@ def solve_traced(
                 states[left.index] = left.states
 
     def buffer(name: str, shape: Any) -> Any:
-        dtype = WHOLE_NUMBERS.get(name, form.dtype)
+        dtype = INTEGER_TYPES.get(name, form.dtype)
         return None if shape is None else jax.ShapeDtypeStruct((len(begin), *shape), dtype)
 
     table = Solution(*map(buffer, Solution._fields, solution_shapes(form, basis=True)))

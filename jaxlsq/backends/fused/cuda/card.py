@@ -12,7 +12,7 @@ from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling, room_on, senders
 from jaxlsq.problem.problem import Data, Structure
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.settling import settles
 from jaxlsq.solvers.state import State
 
@@ -64,7 +64,7 @@ class CardKernel(Kernel):
             if options.blocks.is_least_squares and not options.blocks.priors
             else found.cost,
             settings=found.settings[:1] if is_alike else found.settings,
-            **{name: getattr(found, name).astype(kind) for name, kind in WHOLE_NUMBERS.items()},
+            **{name: getattr(found, name).astype(kind) for name, kind in INTEGER_TYPES.items()},
         ), states
 
     def unpack(self, sent: Solution) -> Solution:

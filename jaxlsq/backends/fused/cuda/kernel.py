@@ -31,7 +31,7 @@ from jaxlsq.backends.fused.solver.layouts import PointsAcrossLanes
 from jaxlsq.backends.fused.solver.operands import Arguments, KernelSignature, Operand
 from jaxlsq.backends.fused.solver.program import Solving
 from jaxlsq.problem.problem import Data, Structure
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage, solution_shapes
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
@@ -279,7 +279,7 @@ def solve_traced(
         """Nothing is written for a fit that is not chosen."""
         if shape is None:
             return None
-        blank = Status.MASKED if name == "status" else 0 if name in WHOLE_NUMBERS else np.nan
+        blank = Status.MASKED if name == "status" else 0 if name in INTEGER_TYPES else np.nan
         return jnp.where(chosen[:, None], found[name].astype(form.dtype), blank).reshape(
             count, *shape
         )

@@ -1,4 +1,4 @@
-"""The solver's `Objective` as a kernel sees it: it has one point at a time, and the model is opaque.
+"""The solver's `Objective` as a kernel sees it, with one point at a time and an opaque model.
 
 So the solver's jaxpr does not depend on the model or on the number of points, and models of one
 size share its trace.

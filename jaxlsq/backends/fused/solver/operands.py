@@ -23,9 +23,9 @@ class KernelSignature:
     type: str
     """That of the floats."""
     fit: tuple[Operand, ...]
-    """What the solver's jaxpr takes: the start or the state, the bounds, the settings and the priors."""
+    """What the solver's jaxpr takes: the start or state, the bounds, settings and priors."""
     observed: tuple[tuple[Operand, ...], ...]
-    """y, any weights, and any numbers of the blocks; each has an operand for each row of a point."""
+    """y, any weights and any blocks' numbers, each with an operand for each row of a point."""
     scalars: tuple[Operand, ...]
     columns: tuple[Operand, ...]
     solution: tuple[Operand, ...]

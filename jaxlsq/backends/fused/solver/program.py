@@ -16,7 +16,7 @@ from jaxlsq.backends.fused.solver.objective import Reduction, SolverSpec, trace_
 from jaxlsq.backends.fused.solver.operands import KernelSignature, Operand
 from jaxlsq.backends.fused.solver.replay import model_at
 from jaxlsq.problem.problem import Structure
-from jaxlsq.solvers.conclusion import WHOLE_NUMBERS, Solution
+from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.tracing.analysis import is_smooth
@@ -83,7 +83,7 @@ class Solving(NamedTuple):
         weights = tuple(Operand(f"weight {i}", kind, weight, None) for i in rows)
         has_state = isinstance(self.task, Stage) and not self.task.last
         avals = closed.out_avals[: -1 if has_state else None]
-        whole = {name: I8 if t is np.int8 else I32 for name, t in WHOLE_NUMBERS.items()}
+        whole = {name: I8 if t is np.int8 else I32 for name, t in INTEGER_TYPES.items()}
         solution = tuple(
             Operand(name, whole.get(name, kind), True, math.prod(a.shape))
             for name, a in zip(Solution._fields, avals, strict=False)
