@@ -14,6 +14,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
+from jaxlsq.quota import thread_limits
+
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer: most of the package serves all three."""
 PIECE = 2**22
@@ -116,8 +118,10 @@ def has_underflowed(sse: Array, count: Array, size: Array) -> Array:
 
 
 def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may use, within its container's quota and the usual variables."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    visible = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([visible, *thread_limits()])
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Which back end takes a problem; and, if it is the slower, why."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxlsq.backends.fused.cpu import callback
 from jaxlsq.backends.fused.cuda import first_use
@@ -10,6 +10,7 @@ from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
 from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
 from jaxlsq.backends.placement import Place
+from jaxlsq.backends.reasons import explained
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
 from jaxlsq.inference.likelihoods import Likelihood
@@ -17,29 +18,10 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE, Stage, is_bulk, stages
-from jaxlsq.tracing.analysis import derivative_mode, primitives_in
-from jaxlsq.tracing.program import Program
-from jaxlsq.tracing.snapshot import is_library
+from jaxlsq.tracing.analysis import derivative_mode
 
 MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16}
 """Beyond these, a kernel takes longer to compile than XLA does."""
-
-_SPOKEN = {
-    "while": "a loop",
-    "pure_callback": "a call back into Python",
-    "conv_general_dilated": "a convolution",
-    "fft": "a Fourier transform",
-    "custom_vjp_call": "a function with its own reverse rule",
-    "scan": "a loop",
-    "scatter": "an assignment to part of an array",
-    "sort": "a sort",
-    "gather": "an index",
-    "dynamic_slice": "an index",
-    "dot_general": "a matrix product",
-    "cumsum": "a cumulative sum",
-    "reduce_sum": "a sum",
-}
-"""What users call the primitives that most often decide, the most telling first."""
 
 
 class Backend(NamedTuple):
@@ -158,21 +140,5 @@ def _of_model(form: Structure) -> str | None:
     try:
         reading_of(form)
     except UnsupportedError as error:
-        if not error.primitives:
-            return error.why
-        name = next((name for name in _SPOKEN if name in error.primitives), error.primitives[0])
-        what = f"{_SPOKEN[name]} ({name})" if name in _SPOKEN else name
-        return f"the model uses {what}{_line_of(form.program, name)}, and {error.why}"
-    return None if processor.host().is_supported else "this processor has no fused multiply-add"
-
-
-def _line_of(program: Program, primitive: str) -> str:
-    """Words for where the user's own code has the largest use of a primitive."""
-
-    def size(op: Any) -> int:
-        return max((max(program.shape(arg), default=1) for arg in op.args), default=1)
-
-    uses = [op for op in program.ops if primitive in primitives_in(op) and op.source]
-    frames = max(uses, key=size).source.frames if uses else ()
-    frame = next((frame for frame in frames if not is_library(frame.file_name)), None)
-    return f" at {frame.file_name}, line {frame.line_num}" if frame else ""
+        return explained(form.program, error)
+    return processor.refusal(processor.host())

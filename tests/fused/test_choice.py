@@ -54,15 +54,6 @@ def blurred(x, a, k, c):
     return np.fft.irfft(np.fft.rfft(a * np.exp(-k * x)) * 0.9 ** np.arange(17)) + c
 
 
-def test_the_operation_that_decides_is_named_with_its_line():
-    fit = lsq.fit_many(blurred, X, [blurred(X, 100, 1.2, 5)] * 2, P0)
-    line = blurred.__code__.co_firstlineno + 1
-    assert fit.backend == "xla"
-    assert f"a Fourier transform (fft) at {__file__}, line {line}" in fit.backend_reason
-    assert "slower back end" in fit.summary()
-    np.testing.assert_allclose(fit.values[1], [100, 1.2, 5])
-
-
 def endless(x, a, k, c):
     return sum(jnp.sin(a * x + i) * jnp.exp(-k * i * x) for i in range(120)) + c
 
@@ -70,10 +61,10 @@ def endless(x, a, k, c):
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (blurred, {}, "a Fourier transform"),
+        (blurred, {}, "np.fft.rfft"),
         (lsq.blackbox(numpy_decay), {}, "back into Python"),
-        (lambda x, a, k, c: scipy.special.gammainc(k, x) * a + c, {}, "igamma"),
-        (lambda x, a, k, c: a * np.sort(np.sin(k * x)) + c, {}, "a sort"),
+        (lambda x, a, k, c: scipy.special.jv(k, x) * a + c, {}, "scipy.special.jv"),
+        (lambda x, a, k, c: a * np.sort(np.sin(k * x)) + c, {}, "np.sort"),
         (endless, {}, "too large to compile quickly"),
         (decay, {"history": True}, "history"),
         (decay, {"method": "gd"}, "first-order"),

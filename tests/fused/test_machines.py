@@ -1,6 +1,5 @@
 """Kernels on other processors, and what they may touch."""
 
-import re
 import sys
 import threading
 
@@ -11,7 +10,6 @@ import scipy.special
 
 import jaxlsq as lsq
 from jaxlsq.backends.fused.cpu import kernel as cpu
-from jaxlsq.backends.fused.cpu import run
 from jaxlsq.backends.fused.ir import processor
 from tests.fused.common import fenced, narrowed
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
@@ -32,18 +30,6 @@ def several_fits():
     return many, lsq.fit(mixed, x, ys[0], [8, 1.1, 1], backend="fused")
 
 
-@pytest.fixture
-def use(monkeypatch):
-    """Sets the processor for which kernels are made."""
-
-    def use(chosen):
-        run._spec_of.cache_clear()
-        monkeypatch.setattr(processor, "host", lambda: chosen)
-
-    yield use
-    run._spec_of.cache_clear()
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("bits", [512, 256, 128])
 def test_every_width_of_vector_gives_the_same_fits(bits, use):
@@ -56,29 +42,6 @@ def test_every_width_of_vector_gives_the_same_fits(bits, use):
     np.testing.assert_array_equal(many.errors, usual_many.errors)
     assert_agrees(one, (usual_one.values, usual_one.errors), 1e-11)
     assert_agrees(lsq.fit_many(decay, X, curves(9), P0)[8], scipy_fit(curves(9)[8]), 1e-3)
-
-
-@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
-def test_builds_for_arm(triple, monkeypatch):
-    from llvmlite import binding
-
-    recipes, kernel_for = set(), cpu.kernel_for
-    monkeypatch.setattr(cpu, "kernel_for", lambda r: recipes.add(r) or kernel_for(r))
-    several_fits()
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    arm = processor.Processor(triple, "generic", "")
-    assert len(recipes) == 3
-    for spec in recipes:
-        layout = cpu.layout_of(spec._replace(processor=arm))
-        text = processor.module_text(layout.graph, layout.width, arm)
-        machine = processor.target_machine(arm, optimised=False)
-        code = processor.object_code(text, machine)
-        assembly = machine.emit_assembly(binding.parse_assembly(text))
-        assert code and "fmla" in assembly and ".2d" in assembly
-        assert set(re.findall(r"\bbl\s+(\w+)", assembly)) <= {"solve", "_solve"}, (
-            "a kernel calls nothing but its own body"
-        )
 
 
 def test_a_processor_without_a_fused_multiply_add_takes_xla(use):

@@ -2,10 +2,12 @@
 
 import ctypes
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxlsq.backends.fused.ir.graph import Graph
+from jaxlsq.backends.fused.ir.linking import LinkError, check_links
 from jaxlsq.backends.fused.ir.llvm import Printer, parsed
 
 # Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
@@ -32,6 +34,9 @@ _FLUSHING = {
         "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
     ),
 }
+_LARGE_FRAME = """%frame = alloca [65536 x i8]
+    store volatile i8 0, ptr %frame"""
+"""A body that needs all that any kernel needs from outside: the probe of its stack."""
 
 
 class Processor(NamedTuple):
@@ -48,8 +53,11 @@ class Processor(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        """The generated functions rest on a fused multiply-add."""
-        return self.architecture == "aarch64" or (self.architecture == "x86_64" and self.has("fma"))
+        return refusal(self) is None
+
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
 
     @property
     def vector_bytes(self) -> int:
@@ -67,24 +75,49 @@ def host() -> Processor:
     return Processor(triple, binding.get_host_cpu_name(), features)
 
 
+@cache
+def refusal(processor: Processor) -> str | None:
+    """Why no kernel can run here, if none can."""
+    from llvmlite import binding
+
+    # The generated functions rest on it.
+    if processor.architecture not in _FLUSHING or (
+        processor.architecture == "x86_64" and not processor.has("fma")
+    ):
+        return "this processor has no fused multiply-add"
+    if processor.is_windows and processor.architecture == "aarch64":
+        return "a kernel cannot be linked on Windows for Arm"
+    try:
+        binding.check_jit_execution()
+        MachineCode(_module(_LARGE_FRAME, (), processor), processor, optimised=False)
+    except (LinkError, OSError) as error:
+        return f"a kernel cannot be linked: {error}"
+    return None
+
+
 def module_text(graph: Graph, width: int, processor: Processor) -> str:
     """A module whose function `kernel` takes the address of the table of `Arguments`."""
-    printer, (entry, declarations) = Printer(graph, width), _FLUSHING[processor.architecture]
-    bits = 8 * processor.vector_bytes
-    # Probes make a large frame touch its pages in order, as a stack's guard page needs.
+    printer = Printer(graph, width)
+    return _module(printer.body, printer.declarations.values(), processor)
+
+
+def _module(body: str, intrinsics: Iterable[str], processor: Processor) -> str:
+    (entry, declarations), bits = _FLUSHING[processor.architecture], 8 * processor.vector_bytes
+    # Probes make a large frame touch its pages in order, as a stack's guard page needs. On Windows
+    # LLVM calls the system's `__chkstk` unasked, and takes this value for a function to call instead.
+    probes = "" if processor.is_windows else '"probe-stack"="inline-asm"'
     return f"""target triple = "{processor.triple}"
         define void @kernel(i64 %table) nounwind {{
         {entry}
         ret void
         }}
         define internal void @solve(i64 %argument0) noinline nounwind alignstack(64)
-            "probe-stack"="inline-asm"
-            "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
-        {printer.body}
+            {probes} "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{
+        {body}
         ret void
         }}
         {declarations}
-        """ + "\n".join(printer.declarations.values())
+        """ + "\n".join(intrinsics)
 
 
 def target_machine(processor: Processor, *, optimised: bool) -> Any:
@@ -127,6 +160,7 @@ class MachineCode:
                 store.put(key, hashlib.sha256(code).digest() + code)
         # The engine owns the code, and frees it when this object goes.
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        check_links(code)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address = self._engine.get_function_address("kernel")

@@ -1,0 +1,50 @@
+"""The limits that an environment sets on the number of threads."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+VARIABLES = ("PYTHON_CPU_COUNT", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "LOKY_MAX_CPU_COUNT")
+"""Dask and joblib set `OMP_NUM_THREADS` in their workers."""
+OVERRIDE = "JAXLSQ_NUM_THREADS"
+"""It takes the place of those, which are often set for the sake of another library."""
+
+
+def thread_limits() -> list[int]:
+    return [*(_counts(OVERRIDE) or _counts(*VARIABLES)), *cpu_quotas()]
+
+
+def _counts(*names: str) -> list[int]:
+    """OpenMP allows a list, whose first number is for the outermost level."""
+    texts = (os.environ.get(name, "").partition(",")[0].strip() for name in names)
+    return [int(text) for text in texts if text.isdecimal() and int(text) > 0]
+
+
+@cache
+def cpu_quotas(root: str = "/") -> tuple[int, ...]:
+    """In whole cores, those of this process's control group on Linux and of the groups above it."""
+    quotas = []
+    for folder, names in _control_groups(Path(root)):
+        # With no limit the quota is "max" in version 2, and -1 in version 1.
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            if quota > 0:
+                quotas.append(math.ceil(quota / period))
+    return tuple(quotas)
+
+
+def _control_groups(root: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Each folder, and the files in it that give a quota and its period."""
+    mount = root / "sys/fs/cgroup"
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = PurePosixPath(path.lstrip("/"))
+            for each in (group, *group.parents):
+                if not controllers:
+                    yield mount / each, ("cpu.max",)
+                elif "cpu" in controllers.split(","):
+                    yield mount / "cpu" / each, ("cpu.cfs_quota_us", "cpu.cfs_period_us")
