@@ -135,7 +135,7 @@ class Program:
         if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
             return [guarded(primitive, tuple(op.params.items()), *args)]
         is_convolution = for_xla and primitive.name == "conv_general_dilated"
-        if is_convolution and convolution.is_long_and_plain(op.params, [a.shape for a in args]):
+        if is_convolution and convolution.is_of_vectors(op.params, [a.shape for a in args]):
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]

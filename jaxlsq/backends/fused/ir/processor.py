@@ -104,7 +104,7 @@ def module_text(graph: Graph, width: int, processor: Processor) -> str:
 def _module(body: str, intrinsics: Iterable[str], processor: Processor) -> str:
     (entry, declarations), bits = _FLUSHING[processor.architecture], 8 * processor.vector_bytes
     # Probes make a large frame touch its pages in order, as a stack's guard page needs. On Windows
-    # LLVM calls the system's `__chkstk` unasked, and takes this value for a function to call instead.
+    # LLVM calls the system's `__chkstk` unasked, and would take this value for a function's name.
     probes = "" if processor.is_windows else '"probe-stack"="inline-asm"'
     return f"""target triple = "{processor.triple}"
         define void @kernel(i64 %table) nounwind {{

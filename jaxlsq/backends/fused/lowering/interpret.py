@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxlsq.backends.fused.ir.graph import BOOL, I32, Graph, Node, select
-from jaxlsq.backends.fused.lowering import moves, scalars
+from jaxlsq.backends.fused.lowering import cuts, moves, scalars
 from jaxlsq.backends.fused.lowering.lazy import (
     Lazy,
     Shape,
@@ -43,6 +43,8 @@ class Interpreter:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self.before_cuts: set[int] = set()
+        """The ids of the equations whose complex operands keep their zeros."""
 
     def is_eager(self, shape: tuple[int, ...]) -> bool:
         """Whether entries are made at once, which keeps the recursion shallow."""
@@ -89,6 +91,8 @@ class Interpreter:
             function = scalars.rule(name, eqn.invars[0].aval.dtype, params)
             if name == "pow":
                 args[1] = self._converted(args[1], eqn.invars[0].aval.dtype)
+            if id(eqn) in self.before_cuts and all(map(cuts.is_complex, eqn.invars)):
+                args = [*map(cuts.with_signed_zeros, args)]
             entries = [_broadcast(arg, shapes[0]) for arg in args]
             return [self._computed(shapes[0], lambda i: function(*[at(i) for at in entries]))]
         if name in moves.REARRANGEMENTS:

@@ -45,9 +45,12 @@ class Complex(NamedTuple):
         scale = inverse_scale(at_least(size, FORMATS[c.type].tiny))
         infinite, vanishes = abs(c).eq(math.inf) | abs(d).eq(math.inf), size.eq(0)
         c, d = c * scale, d * scale
-        factor = scale / fma(c, c, d * d)
+        # The sign of the larger part comes last, as in Smith's rule, for NumPy's signed zeros.
+        sign = select(select(abs(c) < abs(d), d, c) < 0, c.like(-1), 1)
+        factor = sign * scale / fma(c, c, d * d)
         real = select(vanishes, math.inf, select(infinite, 0, c * factor))
-        return self * Complex(real, select(vanishes | infinite, 0, -d * factor))
+        found = self * Complex(real, select(vanishes | infinite, 0, -d * factor))
+        return Complex(found.real * sign, found.imag * sign)
 
     def __abs__(self) -> Node:
         return _call("hypot", *self)
@@ -76,7 +79,13 @@ def _call(name: str, *args: Node) -> Node:
 
 def exp(z: Complex) -> Complex:
     size = _call("exp", z.real)
-    return Complex(*(_call("strict_product", size, _call(f, z.imag)) for f in ("cos", "sin")))
+    real, imag = (_call("strict_product", size, _call(f, z.imag)) for f in ("cos", "sin"))
+    return Complex(real, select(z.imag.eq(0), z.imag, imag))
+
+
+def _sine(x: Node) -> Node:
+    """With the sign of a zero."""
+    return select(x.eq(0), x, _call("sin", x))
 
 
 def log(z: Complex) -> Complex:
@@ -98,12 +107,12 @@ def power(z: Complex, w: Complex) -> Complex:
 
 def sinh(z: Complex) -> Complex:
     x, y = z
-    return Complex(_call("sinh", x) * _call("cos", y), _call("cosh", x) * _call("sin", y))
+    return Complex(_call("sinh", x) * _call("cos", y), _call("cosh", x) * _sine(y))
 
 
 def cosh(z: Complex) -> Complex:
     x, y = z
-    return Complex(_call("cosh", x) * _call("cos", y), _call("sinh", x) * _call("sin", y))
+    return Complex(_call("cosh", x) * _call("cos", y), _call("sinh", x) * _sine(y))
 
 
 def tanh(z: Complex) -> Complex:
@@ -111,7 +120,7 @@ def tanh(z: Complex) -> Complex:
     x, y = at_most(at_least(z.real, -40), 40), z.imag
     sine, cosine = _call("sinh", x), _call("cos", y)
     bottom = fma(sine, sine, cosine * cosine)
-    return Complex(sine * _call("cosh", x) / bottom, _call("sin", y) * cosine / bottom)
+    return Complex(sine * _call("cosh", x) / bottom, _sine(y) * cosine / bottom)
 
 
 FUNCTIONS: dict[str, Callable[..., Complex]] = {

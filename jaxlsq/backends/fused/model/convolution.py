@@ -73,5 +73,23 @@ def _correlate(
             graph.store(out.places(first - low)[0] + i * across * out.step, total)
         return []
 
+    def without_margins(i: Node, _: list[Node]) -> list[Node]:
+        """A margin's zero times NaN spoils a result that has no such term. It is summed again."""
+        begin, end = at_least(before - i, 0), at_most(before + sizes[0] - i, sizes[1])
+
+        def add(k: Node, total: list[Node]) -> list[Node]:
+            return [fma(signal.read(i + k - before), kernel.read(k), total[0])]
+
+        def again() -> None:
+            zero = graph.constant(0, kind, varying=varying)
+            out.write(i - low, graph.count(begin, end, [zero], add)[0])
+
+        # A lane whose parameters are NaN has NaN in its first term too, and costs nothing more.
+        found = out.read(i - low, changes=True)
+        first = signal.read(i + begin - before) * kernel.read(begin)
+        graph.when(graph.any(found.ne(found) & first.eq(first)), again)
+        return []
+
     graph.count(low, graph.constant(high + 1, I64), [], one_block, block)
+    graph.count(low, graph.constant(high + 1, I64), [], without_margins)
     return out.written()

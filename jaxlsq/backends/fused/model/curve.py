@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxlsq.backends.fused.ir.graph import BYTES, I64, Graph, Node
 from jaxlsq.backends.fused.lowering import scalars
+from jaxlsq.backends.fused.lowering.cuts import before_cuts
 from jaxlsq.backends.fused.lowering.interpret import CALLS
 from jaxlsq.backends.fused.lowering.lazy import Lazy, UnsupportedError, flat_index
 from jaxlsq.backends.fused.math.special import LIBRARY
@@ -135,6 +136,7 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
     )
     rows, points = rows_and_points(program)
     run = _Pushing(memory := Memory(graph, work, width), points)
+    run.before_cuts = before_cuts(_linearized(curve).jaxpr)
     buffers = {
         source: Buffer(address, [kind], fit_per_lane and curve.per_fit[source.input], width)
         for source, address in zip(sources, addresses, strict=True)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxlsq.backends.fused.ir.graph import BOOL, F32, F64, I32, I64, Graph, Node
 from jaxlsq.backends.fused.lowering import scalars
+from jaxlsq.backends.fused.lowering.cuts import before_cuts
 from jaxlsq.backends.fused.lowering.interpret import Interpreter
 from jaxlsq.backends.fused.lowering.lazy import (
     Lazy,
@@ -215,6 +216,7 @@ class PointReader(Interpreter):
             *(self._array(i, *program.types[v]) for i, v in enumerate(program.inputs, 1)),
         ]
         closed = differentiated(program, self.dtype, lambda f, at, move: jax.jvp(f, [at], [move]))
+        self.before_cuts = before_cuts(closed.jaxpr)
         return self.run(closed, inputs)
 
     def read(self) -> Reading:

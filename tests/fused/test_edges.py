@@ -1,0 +1,101 @@
+"""Signed zeros at branch cuts, and NaN in a convolution, against NumPy."""
+
+import itertools
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxlsq as lsq
+from tests.fused.common import in_kernel, in_xla
+
+pytestmark = pytest.mark.cpu
+
+PARTS = np.array([*itertools.product([-2.0, 0.5, 3.0], [-1.5, 0.25], [0.0, -0.0])]).T
+ON_THE_AXIS = [
+    lambda xp, r, z: r - z,
+    lambda xp, r, z: z - r,
+    lambda xp, r, z: r + z,
+    lambda xp, r, z: -(r * z) + 0j,
+    lambda xp, r, z: r * z,
+    lambda xp, r, z: r / z,
+    lambda xp, r, z: z / r,
+    lambda xp, r, z: 1 - z * z,
+    lambda xp, r, z: -(r + 0j),
+    lambda xp, r, z: (1j * r) * (1j * z),
+    lambda xp, r, z: r - xp.conj(z),
+    lambda xp, r, z: r * xp.exp(z),
+    lambda xp, r, z: r * xp.sin(z),
+    lambda xp, r, z: r * xp.cosh(z),
+]
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda xp, z: xp.sqrt(z),
+        pytest.param(lambda xp, z: xp.log(z), marks=pytest.mark.long),
+        pytest.param(lambda xp, z: z**0.3, marks=pytest.mark.long),
+        pytest.param(lambda xp, z: xp.angle(z) + 0j, marks=pytest.mark.long),
+        pytest.param(lambda xp, z: xp.cumsum(xp.sqrt(z)), marks=pytest.mark.long),
+    ],
+    ids=["sqrt", "log", "power", "angle", "whole curve"],
+)
+def test_the_side_of_a_cut_is_numpys(cut):
+    def model(x, one):
+        return tuple(cut(jnp, f(jnp, one * x[0], lax.complex(x[1], x[2]))) for f in ON_THE_AXIS)
+
+    z = PARTS[1].astype(complex)
+    z.imag = PARTS[2]
+    expected = np.array([cut(np, f(np, PARTS[0], z)) for f in ON_THE_AXIS])
+    found = in_kernel(model, tuple(PARTS), [1.0])[0].copy().view(complex)
+    np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-13)
+
+
+def evanescent(w, a, eps, loss=0.0):
+    return a * abs(np.exp(1j * np.sqrt(w**2 - (eps + 1j * loss))))
+
+
+def fresnel(angle, n, a):
+    s = n * np.sin(angle + 0j)
+    inside = np.sqrt(1 - s * s)
+    return a * (n * np.cos(angle) - inside) / (n * np.cos(angle) + inside)
+
+
+@pytest.mark.parametrize(("model", "truth"), [(evanescent, [2, 1.7]), (fresnel, [1.5, 1])])
+def test_optics(model, truth):
+    x = np.linspace(0.2, 1.4, 60)
+    fit = lsq.fit(model, x, model(x, *truth), np.add(truth, 0.001), backend="fused")
+    np.testing.assert_allclose(fit.values, truth)
+
+
+@pytest.mark.parametrize("evaluate", [in_kernel, pytest.param(in_xla, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("sizes", "mode"), [((40, 37), "full"), ((90, 5), "same")])
+def test_nan_spoils_only_the_results_that_have_a_term_with_it(evaluate, sizes, mode):
+    def model(u, v, x, a):
+        return jnp.convolve(a * u, v, mode)
+
+    rng = np.random.default_rng(0)
+    for which, place in [(0, 0), (0, 20), (0, -1), (1, 0), (1, -1)]:
+        pair = [rng.normal(size=size) for size in sizes]
+        pair[which][place] = np.nan
+        values, slopes = evaluate(partial(model, *pair), np.zeros(1), [2.0])
+        expected = np.convolve(*pair, mode)
+        np.testing.assert_allclose(values / 2, expected, atol=1e-12)
+        used = ~np.isnan(expected)
+        np.testing.assert_allclose(slopes[0][used], expected[used], atol=1e-12)
+
+
+@pytest.mark.long
+def test_nan_in_the_unused_tail_of_a_batch():
+    t = np.arange(40) * 0.1
+    arterial = np.where(t < 3.65, t * np.exp(-2 * t), np.nan)
+
+    def model(t, a, k):
+        return np.convolve(a * np.exp(-k * t), arterial)[:40]
+
+    truths = np.random.default_rng(0).uniform(0.5, 2, (19, 2))
+    fits = lsq.fit_many(model, t, [model(t, *p) for p in truths], [1, 1], backend="fused")
+    np.testing.assert_allclose(fits.values, truths)
