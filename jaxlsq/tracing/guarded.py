@@ -115,6 +115,23 @@ def _slope(primitive: Primitive, params: Any, index: int, args: Any, out: Array)
     return jax.jvp(alone, (args[index],), (jnp.ones_like(args[index]),))[1]
 
 
+def with_slopes(function: Callable[..., Array], *slopes: Callable[..., Array]) -> Any:
+    """An elementwise function, with a `slope(value, *args)` for each argument."""
+    ruled = jax.custom_jvp(function)
+
+    def jvp(args: Any, tangents: Any) -> tuple[Array, Array]:
+        out = ruled(*args)
+        terms = [
+            product(tangent, slope(out, *args))
+            for tangent, slope in zip(tangents, slopes, strict=True)
+            if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+        ]
+        return out, reduce(jnp.add, terms)
+
+    ruled.defjvp(jvp, symbolic_zeros=True)
+    return ruled
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def without_derivative(reason: str, value: Array) -> Array:
     """`value`, but differentiating it raises a `TypeError` that gives the `reason`."""

@@ -186,7 +186,14 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
         if not callable(member):
             return finish(member)
+        if name == "dot":
+            return lambda other: np.dot(self, other)
         return lambda *args, **kwargs: finish(member(*unwrap(args), **unwrap(kwargs)))
+
+    def tolist(self) -> Any:
+        if not is_traced(self):
+            return self.value.tolist()
+        return [row.tolist() for row in self] if self.ndim else self
 
     def __len__(self) -> int:
         return len(self.value)
@@ -225,6 +232,17 @@ def _with_tracers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
 
 def _natively(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return wrap(function(*unwrap(args), **unwrap(kwargs)), plain=True)
+
+
+def either(
+    original: Callable[..., Any], twin: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A library's own function serves until something depends on a parameter."""
+    leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
+    is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
+    args, kwargs = unwrap((args, kwargs))
+    found = (twin if is_traced(args, kwargs) else original)(*args, **kwargs)
+    return wrap(found, plain=True) if is_wrapped else found
 
 
 def wrap(tree: Any, *, plain: bool = False) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced, private_copy
-from jaxlsq.tracing import convolution
+from jaxlsq.tracing import convolution, matrices
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
 from jaxlsq.tracing.snapshot import is_library
 
@@ -186,7 +186,7 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             name, where = eqn.primitive.name, source or eqn.source_info.traceback
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
-                outs = inline(eqn.params["jaxpr"], used, where)
+                outs = inline(matrices.written_out(eqn), used, where)
             elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
                 expand = partial(eqn.primitive.to_lojax, **eqn.params)
                 outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)

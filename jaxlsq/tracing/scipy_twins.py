@@ -1,39 +1,110 @@
-"""Functions of `scipy.signal`, `scipy.integrate` and `scipy.stats`, for a model that is traced.
+"""Functions and objects of SciPy's, for a model that is traced.
 
 They have no hook for foreign arrays, as NumPy's have. So the copy of the model that is traced finds
 these twins under their names.
 """
 
-import math
 import sys
 import types
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, is_traced
-from jaxlsq.tracing.elementwise import elementwise
-from jaxlsq.tracing.numpy_tracer import NumpyTracer, UntraceableError, unwrap, wrap
+from jaxlsq.tracing import lists, splines
+from jaxlsq.tracing.distributions import twin_of_distribution
+from jaxlsq.tracing.numpy_tracer import UntraceableError, either
+
+LONGEST_DIRECT = 4096
+"""Vectors are convolved directly unless both are longer, since an FFT's rounding swamps the tail of
+a decay, and keeps a model from the kernel."""
+_PADDINGS = {
+    **dict.fromkeys(("reflect", "grid-mirror"), "symmetric"),
+    **dict.fromkeys(("constant", "grid-constant"), "constant"),
+    **dict.fromkeys(("wrap", "grid-wrap"), "wrap"),
+    "nearest": "edge",
+    "mirror": "reflect",
+}
+"""NumPy's names for the modes of `scipy.ndimage`."""
 
 
 def convolve(in1: Array, in2: Array, mode: Any = "full", method: str = "auto") -> Array:
-    """Vectors are convolved directly, since an FFT's rounding swamps the tail of a decay."""
-    in1, in2 = jnp.asarray(in1), jnp.asarray(in2)
-    if in1.ndim != 1 or in2.ndim != 1:
-        return jax.scipy.signal.fftconvolve(in1, in2, mode)
-    if mode != "same":
-        return jnp.convolve(in1, in2, mode)
-    return jnp.convolve(in1, in2)[(len(in2) - 1) // 2 :][: len(in1)]
+    return _convolved(in1, in2, mode, None, is_direct=method == "direct")
 
 
 def fftconvolve(in1: Array, in2: Array, mode: Any = "full", axes: Any = None) -> Array:
-    if axes is None:
-        return convolve(in1, in2, mode)
-    return jax.scipy.signal.fftconvolve(jnp.asarray(in1), jnp.asarray(in2), mode, axes)
+    return _convolved(in1, in2, mode, axes, is_direct=False)
+
+
+def _convolved(in1: Array, in2: Array, mode: str, axes: Any, *, is_direct: bool) -> Array:
+    from scipy.fft import next_fast_len
+
+    in1, in2 = jnp.asarray(in1), jnp.asarray(in2)
+    if in1.ndim != in2.ndim or mode not in ("full", "same", "valid"):
+        raise ValueError("A convolution takes arrays of one rank, and is full, same or valid.")
+    axes = range(in1.ndim) if axes is None else (np.atleast_1d(axes) % in1.ndim).tolist()
+    # Along an axis where one has a single entry, it is broadcast.
+    pairs = {a: (in1.shape[a], in2.shape[a]) for a in axes if 1 not in (in1.shape[a], in2.shape[a])}
+    if not pairs:
+        full = in1 * in2
+    elif in1.ndim == 1 and (is_direct or min(pairs[0]) <= LONGEST_DIRECT):
+        full = jnp.convolve(in1, in2)
+    else:
+        is_real = not (jnp.iscomplexobj(in1) or jnp.iscomplexobj(in2))
+        there, back = (jnp.fft.rfftn, jnp.fft.irfftn) if is_real else (jnp.fft.fftn, jnp.fft.ifftn)
+        sizes, along = [next_fast_len(m + n - 1, real=True) for m, n in pairs.values()], [*pairs]
+        full = back(there(in1, sizes, along) * there(in2, sizes, along), sizes, along)
+
+    def kept(axis: int) -> slice:
+        m, n = pairs.get(axis, (full.shape[axis], 1))
+        count = {"full": m + n - 1, "same": in1.shape[axis], "valid": abs(m - n) + 1}[mode]
+        return slice(first := (m + n - 1 - count) // 2, first + count)
+
+    return full[tuple(map(kept, range(in1.ndim)))]
+
+
+def gaussian_filter1d(
+    input: Array,
+    sigma: Array,
+    axis: int = -1,
+    order: int = 0,
+    output: None = None,
+    mode: str = "reflect",
+    cval: Array = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+) -> Array:
+    """A `sigma` that is fitted may reach as far as the axis is long; beyond that all is NaN."""
+    if order or output is not None:
+        raise UntraceableError("a Gaussian filter is traced without `order` and `output`")
+    rows = jnp.moveaxis(jnp.asarray(input) * 1.0, axis, -1)
+    reach: Any = truncate * sigma + 0.5 if radius is None else radius
+    most = rows.shape[-1] if is_traced(reach) else int(reach)
+    offsets = np.arange(-most, most + 1.0)
+    weights = jnp.where(abs(offsets) <= reach, jnp.exp(-0.5 * (offsets / sigma) ** 2), 0)
+    weights = weights / jnp.where(reach < most + 1, weights.sum(), jnp.nan)
+    filler = {"constant_values": cval} if _PADDINGS[mode] == "constant" else {}
+    padded = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(most, most)], _PADDINGS[mode], **filler)
+    return jnp.moveaxis(convolve(padded, weights[(None,) * (rows.ndim - 1)], "valid"), -1, axis)
+
+
+def gaussian_filter(
+    input: Array, sigma: Array, *args: Any, axes: Any = None, **kwargs: Any
+) -> Array:
+    found = jnp.asarray(input)
+    axes = range(found.ndim) if axes is None else np.atleast_1d(axes).tolist()
+    is_each = isinstance(sigma, list | tuple) or np.ndim(sigma)
+    for axis, width in zip(axes, sigma if is_each else [sigma] * len(axes), strict=True):
+        if is_traced(width) or width > 0:
+            found = gaussian_filter1d(found, width, axis, *args, **kwargs)
+    return found
 
 
 def lfilter(b: Array, a: Array, x: Array, axis: int = -1, zi: Array | None = None) -> Any:
@@ -69,94 +140,40 @@ def cumulative_trapezoid(
     return jnp.moveaxis(total, -1, axis)
 
 
+def trapezoid(y: Array, x: Array | None = None, dx: Array = 1.0, axis: int = -1) -> Array:
+    return jnp.trapezoid(jnp.asarray(y), None if x is None else jnp.asarray(x), dx, axis)
+
+
+def _of_matrices(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The options that only spare SciPy some work are dropped."""
+
+    def twin(*matrices: Array, **options: Any) -> Array:
+        if others := options.keys() - {"overwrite_a", "overwrite_b", "check_finite"}:
+            raise UntraceableError(f"{function.__name__} is traced without {', '.join(others)}")
+        return function(*map(jnp.asarray, matrices))
+
+    return twin
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "signal.convolve": convolve,
     "signal.fftconvolve": fftconvolve,
     "signal.oaconvolve": fftconvolve,
     "signal.lfilter": lfilter,
+    "ndimage.gaussian_filter1d": gaussian_filter1d,
+    "ndimage.gaussian_filter": gaussian_filter,
     "integrate.cumulative_trapezoid": cumulative_trapezoid,
-    "integrate.trapezoid": jnp.trapezoid,
+    "integrate.trapezoid": trapezoid,
+    "interpolate.splev": splines.splev,
+    "linalg.solve": _of_matrices(jnp.linalg.solve),
+    "linalg.inv": _of_matrices(jnp.linalg.inv),
+    "linalg.det": _of_matrices(jnp.linalg.det),
+    "linalg.expm": _of_matrices(jax.scipy.linalg.expm),
 }
-
-
-def _normal(z: Array) -> Array:
-    return jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
-
-
-def _if_positive(density: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda z, *shapes: jnp.where(z > 0, density(jnp.where(z > 0, z, 1), *shapes), 0)
-
-
-def _normal_below(z: Array) -> Array:
-    return lax.erfc(-z / math.sqrt(2)) / 2
-
-
-_STANDARD: dict[tuple[str, str], Callable[..., Array]] = {
-    ("norm", "pdf"): _normal,
-    ("norm", "cdf"): _normal_below,
-    ("norm", "sf"): lambda z: _normal_below(-z),
-    ("cauchy", "pdf"): lambda z: 1 / (math.pi * (1 + z**2)),
-    ("laplace", "pdf"): lambda z: jnp.exp(-abs(z)) / 2,
-    ("logistic", "pdf"): lambda z: lax.logistic(z) * lax.logistic(-z),
-    ("logistic", "cdf"): lax.logistic,
-    ("expon", "pdf"): lambda z: jnp.where(z >= 0, jnp.exp(-abs(z)), 0),
-    ("skewnorm", "pdf"): lambda z, a: 2 * _normal(z) * _normal_below(a * z),
-    ("lognorm", "pdf"): _if_positive(
-        lambda z, s: _normal(jnp.log(z) / s) / (jnp.where(s > 0, s, jnp.nan) * z)
-    ),
+_OBJECTS = {"stats": twin_of_distribution, "interpolate": splines.twin_of_interpolant}
+_MODULES = {"numpy", "numpy.linalg", "numpy.fft", "scipy"} | {
+    f"scipy.{name.partition('.')[0]}" for name in (*_FUNCTIONS, *_OBJECTS)
 }
-"""These are written out, so that a kernel can take them. SciPy is called back for the others."""
-_METHODS = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf", "pmf", "logpmf")
-
-
-def _either(
-    original: Callable[..., Any], twin: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """SciPy's own function serves until something depends on a parameter."""
-    leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
-    is_wrapped = any(isinstance(leaf, NumpyTracer) for leaf in leaves)
-    args, kwargs = unwrap((args, kwargs))
-    found = (twin if is_traced(args, kwargs) else original)(*args, **kwargs)
-    return wrap(found, plain=True) if is_wrapped else found
-
-
-@cache
-def _method(distribution: Any, name: str) -> Callable[..., Any]:
-    return lambda *args: getattr(distribution, name)(*args)
-
-
-def _of_distribution(distribution: Any, name: str, x: Array, *args: Any, **kwargs: Any) -> Array:
-    shapes = distribution.shapes.replace(",", " ").split() if distribution.shapes else []
-    names = [*shapes, "loc", *["scale"] * hasattr(distribution, "pdf")]
-    given = {"loc": 0.0, "scale": 1.0} | dict(zip(names, args, strict=False)) | kwargs
-    if len(args) > len(names) or given.keys() != {*names, "scale"}:
-        raise TypeError(f"{distribution.name}.{name} takes x and {', '.join(names)}.")
-    scale = jnp.where(given["scale"] > 0, given["scale"], jnp.nan)
-    operands = [(jnp.asarray(x) - given["loc"]) / scale, *(given[shape] for shape in shapes)]
-    formula = _STANDARD.get((distribution.name, name))
-    found = formula(*operands) if formula else elementwise(_method(distribution, name), operands)
-    return found / scale if name == "pdf" else found - jnp.log(scale) if name == "logpdf" else found
-
-
-class _Distribution:
-    """One of `scipy.stats`; if it has been called, then frozen with those arguments."""
-
-    def __init__(self, distribution: Any, *args: Any, **kwargs: Any) -> None:
-        self._distribution, self._args, self._kwargs = distribution, args, kwargs
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Distribution":
-        return _Distribution(self._distribution, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if not callable(original := getattr(self._distribution, name)):
-            return original
-
-        def twin(*args: Any, **kwargs: Any) -> Array:
-            if name not in _METHODS:
-                raise UntraceableError(f"there is no traced form of {name} in scipy.stats")
-            return _of_distribution(self._distribution, name, *args, **kwargs)
-
-        return lambda *a, **k: _either(original, twin, *a, *self._args, **k, **self._kwargs)
 
 
 class _Module:
@@ -168,14 +185,14 @@ class _Module:
 
 
 def twin_of(value: Any) -> Any:
-    """What stands for one of these modules, functions or distributions; else the value."""
+    """What stands for one of these modules, functions or objects; else the value."""
     if isinstance(value, types.ModuleType):
-        has_twins = value.__name__ in ("scipy", "scipy.signal", "scipy.integrate", "scipy.stats")
-        return _Module(value) if has_twins else value
-    stats = sys.modules.get("scipy.stats")
-    if stats and isinstance(value, stats.rv_continuous | stats.rv_discrete):
-        return _Distribution(value) if getattr(stats, value.name, None) is value else value
-    if isinstance(value, types.FunctionType) and (value.__module__ or "").startswith("scipy."):
-        twin = _FUNCTIONS.get(f"{value.__module__.split('.')[1]}.{value.__name__}")
-        return partial(_either, value, twin) if twin else value
-    return value
+        return _Module(value) if value.__name__ in _MODULES else value
+    is_function = isinstance(value, types.FunctionType)
+    package, _, inner = str((value if is_function else type(value)).__module__).partition(".")
+    if package != "scipy":
+        return lists.twin_of_function(value)
+    home = inner.partition(".")[0]
+    if is_function and (twin := _FUNCTIONS.get(f"{home}.{value.__name__}")):
+        return partial(either, value, twin)
+    return _OBJECTS[home](sys.modules[f"scipy.{home}"], value) if home in _OBJECTS else value

@@ -60,7 +60,9 @@ def converted(value: Any, dtype: np.dtype) -> Any:
     return value.convert(kind)
 
 
-def _product(a: Node, b: Node, *, strict: bool) -> Node:
+def _product(a: Any, b: Any, *, strict: bool) -> Any:
+    if strict and isinstance(a, Complex):
+        return complexes.choose(a.ne(zero := a.like(0)) & b.ne(zero), a * b, zero)
     return a.graph.call("strict_product", a, b) if strict else a * b
 
 
@@ -189,7 +191,7 @@ _FLAGS = _ignoring_params({"not": operator.invert, "max": operator.or_, "min": o
 
 RULES: dict[str, dict[str, Any]] = {
     "f": _SAME | _EQUALITY | _ORDER | _RING | _FIELD | _EXTREMES | _REAL,
-    "c": _SAME | _EQUALITY | _RING | _FIELD | _COMPLEX,
+    "c": _SAME | _EQUALITY | _RING | _FIELD | _COMPLEX | {"jaxlsq_product": _product},
     "i": _SAME | _EQUALITY | _ORDER | _LOGIC | _RING | _EXTREMES | _WHOLE | _BITS,
     "u": _SAME | _EQUALITY | _LOGIC | _BITS,
     "b": _SAME | _EQUALITY | _LOGIC | _FLAGS,

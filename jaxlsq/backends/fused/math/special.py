@@ -19,6 +19,7 @@ from jaxlsq.backends.fused.math.elementary import (
     log1p,
     sqrt,
 )
+from jaxlsq.backends.fused.math.incomplete_gamma import incomplete_gamma
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 """B₂ to B₁₆."""
@@ -125,6 +126,10 @@ def bessel_i1e(x: Node) -> Node:
     return copysign(_scaled_bessel(abs(x), 1, coefficients.I1_FAR), x)
 
 
+def _part_of_incomplete_gamma(which: int) -> Callable[..., Node]:
+    return in_double(lambda a, x: a.graph.call("incomplete_gamma", a, x)[which])
+
+
 def strict_product(a: Node, b: Node) -> Node:
     """That of `tracing.guarded`: zero if either is, even if the other is not finite."""
     if any(each.is_constant() and math.isfinite(each.attr) for each in (a, b)):
@@ -139,6 +144,10 @@ _SPECIAL = (erf, erfc, erf_inv, lgamma, digamma, trigamma, bessel_i0e, bessel_i1
 LIBRARY: dict[str, Callable[..., Any]] = {
     **{name: getattr(elementary, name) for name in _ELEMENTARY.split()},
     **{function.__name__: function for function in _SPECIAL},
+    "incomplete_gamma": incomplete_gamma,
+    "igamma": _part_of_incomplete_gamma(0),
+    "igammac": _part_of_incomplete_gamma(1),
+    "igamma_grad_a": _part_of_incomplete_gamma(2),
     "pow": elementary.power,
     "rem": elementary.remainder,
 }
