@@ -5,7 +5,7 @@ The common ones are written out, so that a kernel can take them. SciPy is called
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +22,10 @@ LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 Formula = Callable[..., Array] | None
 
 
+def _all_positive(*shapes: Array) -> Array:
+    return reduce(jnp.minimum, shapes) > 0
+
+
 class Family(NamedTuple):
     """Functions of the standard variable and the shapes, which hold inside the `support`."""
 
@@ -29,7 +33,7 @@ class Family(NamedTuple):
     cdf: Formula = None
     sf: Formula = None
     support: tuple[float, float] = (-math.inf, math.inf)
-    allows: Callable[..., Array] = lambda *shapes: math.prod(shape > 0 for shape in shapes) > 0
+    allows: Callable[..., Array] = _all_positive
     pdf: Formula = None
     """If it is not to be the exponential of `logpdf`."""
 

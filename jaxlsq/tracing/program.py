@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced, private_copy
-from jaxlsq.tracing import convolution, matrices
+from jaxlsq.tracing import convolution, loops, matrices
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
 from jaxlsq.tracing.snapshot import is_library
 
@@ -201,7 +201,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
     outputs = tuple(inline(closed, args))
     inputs = args[leaves:] + tuple(arrays)
     program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
-    return program, [np.array(list(floats.values()), dtype), *arrays.values()]
+    lifted = [np.array(list(floats.values()), dtype), *arrays.values()]
+    shorter = loops.rolled(program, lifted, _freeze)
+    return (program, lifted) if shorter is None else lift(shorter, leaves, dtype)
 
 
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")

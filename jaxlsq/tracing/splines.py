@@ -109,8 +109,8 @@ def _table(table: Any, x: Array) -> Array:
         raise UntraceableError(f"an interp1d of kind {table._kind!r} has no slope")
     fill = np.nan if table.bounds_error else table.fill_value
     if not isinstance(fill, str):
-        is_pair = isinstance(fill, tuple) and len(fill) == 2
-        values = _filled(values, x, table.x, *map(np.asarray, fill if is_pair else (fill, fill)))
+        pair: Any = fill if isinstance(fill, tuple) and len(fill) == 2 else (fill, fill)
+        values = _filled(values, x, table.x, *map(np.asarray, pair))
     return _along(values, x, table.axis)
 
 
@@ -130,7 +130,7 @@ class Interpolant:
 
 def twin_of_interpolant(interpolate: Any, value: Any) -> Any:
     """For an object of one of the module's own classes; else the value."""
-    kinds = {
+    kinds: dict[tuple[type, ...], Callable[..., Array]] = {
         (interpolate.PPoly, interpolate.BSpline): _polynomials,
         (interpolate.UnivariateSpline,): _smoothing,
         (interpolate.interp1d,): _table,
