@@ -3,6 +3,7 @@
 python -m benchmarks.fields [part of a name ...]
 """
 
+import gc
 import sys
 import time
 
@@ -31,6 +32,9 @@ def simulated(model, x, truth):
 def first_fit(model, x, truth):
     """Seconds of the processor's time, and the back end."""
     y, start = simulated(model, x, truth)
+    # A full collection takes longer than a plain fit, and would fall on a model by chance.
+    gc.collect()
+    gc.freeze()
     began = time.process_time()
     fit = lsq.fit(model, x, y, list(start))
     return time.process_time() - began, fit.backend

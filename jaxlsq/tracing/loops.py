@@ -33,6 +33,19 @@ class _Rows(NamedTuple):
     """None for the one row, without its axis."""
 
 
+class _Operands(NamedTuple):
+    """What a step reads from outside itself, by its operation and the operand's place there."""
+
+    fixed: dict[Any, Array]
+    scanned: dict[Any, Array]
+    starts: dict[int, Array]
+    """Of each slice that moves from step to step."""
+    carried: dict[Any, Any]
+    """The key of its history, which operands share if they have one link and begin alike."""
+    histories: dict[Any, list[Array]]
+    """The values that stand for those of the steps before the first, oldest first."""
+
+
 def rolled(program: "Program", lifted: Sequence[Array], freeze: Callable[[Any], Hashable]) -> Any:
     """The closed jaxpr that `lift` was given, with one loop rolled up; None if there is none."""
     if (loop := find_loop(program, freeze)) is None:
@@ -94,7 +107,8 @@ class _Run:
 
     def _rearranged(self, op: "Op") -> Any:
         """The result, if the operation only puts rows of a loop's results together again."""
-        name, parts = op.primitive.name, [*map(self.values.get, op.args)]
+        name = op.primitive.name
+        parts: list[Any] = [*map(self.values.get, op.args)]
         if not any(isinstance(part, _Rows) for part in parts):
             return None
         rows, (shape, dtype) = parts[0], self.program.types[op.outs[0]]
@@ -137,39 +151,43 @@ class _Run:
             value = lax.index_in_dim(np.array([value]), 0, keepdims=False)
         return value, False
 
-    def scan(self, loop: Loop) -> None:
-        program, kept = self.program, [*loop.kept(self.program)]
-        steps = [loop.across(program, j) for j in range(loop.period)]
-        fixed, scanned, histories, starts = {}, {}, {}, {}
-        sources: dict[tuple[int, int], Hashable] = {}
+    def _operands(self, loop: Loop, steps: list[tuple["Op", ...]]) -> _Operands:
+        found = _Operands({}, {}, {}, {}, {})
         for j, ops in enumerate(steps):
             if ops[0].primitive.name == "slice":
                 firsts = [op.params["start_indices"] for op in ops]
-                starts |= {j: np.array(firsts, np.int32)} if len(set(firsts)) > 1 else {}
+                if len(set(firsts)) > 1:
+                    found.starts[j] = np.array(firsts, np.int32)
             for k, operands in enumerate(zip(*(op.args for op in ops), strict=True)):
                 if (link := loop.links.get((j, k))) is None:
                     value, changes = self._column(operands)
-                    (scanned if changes else fixed)[j, k] = value
-                elif link[0]:
-                    sources[j, k] = link, operands[: link[0]]
-                    histories[link, operands[: link[0]]] = [*map(self.read, operands[: link[0]])]
+                    (found.scanned if changes else found.fixed)[j, k] = value
+                elif lag := link[0]:
+                    found.carried[j, k] = key = link, operands[:lag]
+                    found.histories[key] = [*map(self.read, operands[:lag])]
+        return found
 
-        def step(carry: list[list[Array]], row: Any) -> Any:
-            past, outs = dict(zip(histories, carry, strict=True)), []
-            given = fixed | row[0] | {slot: past[key][0] for slot, key in sources.items()}
+    def scan(self, loop: Loop) -> None:
+        program, kept = self.program, [*loop.kept(self.program)]
+        steps = [loop.across(program, j) for j in range(loop.period)]
+        fixed, scanned, starts, carried, histories = self._operands(loop, steps)
+
+        def step(carry: list[list[Array]], rows: Any) -> Any:
+            (row, firsts), past = rows, dict(zip(histories, carry, strict=True))
+            given = fixed | row | {slot: past[key][0] for slot, key in carried.items()}
+            outs: list[list[Array]] = []
+
+            def operand(*slot: int) -> Array:
+                if slot in given:
+                    return given[slot]
+                _, maker, which = loop.links[slot[0], slot[1]]
+                return outs[maker][which]
+
             for j, (op, *_) in enumerate(steps):
-                links = [(j, k) in given or loop.links[j, k] for k in range(len(op.args))]
-                args = [
-                    given[j, k] if to is True else outs[to[1]][to[2]] for k, to in enumerate(links)
-                ]
-                if j in starts:
-                    shape = program.shape(op.outs[0])
+                args = [operand(j, k) for k in range(len(op.args))]
+                if j in firsts:
                     outs.append(
-                        [
-                            lax.dynamic_slice(
-                                args[0], [*row[1][j]], shape, allow_negative_indices=False
-                            )
-                        ]
+                        [lax.dynamic_slice(args[0], [*firsts[j]], program.shape(op.outs[0]))]
                     )
                 else:
                     outs.append(_guarded(program, op, args))

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.tracing import special
+from jaxlsq.tracing.assignments import Assignments, places_of
 
 
 class LongLoopError(ValueError):
@@ -24,7 +25,7 @@ class UntraceableError(TypeError):
 
 
 MOST_ASSIGNMENTS = 2_000
-"""Each is traced and compiled on its own, which takes about 15 ms."""
+"""Unless its loop can be rolled up, each is compiled on its own, which takes about 15 ms."""
 
 _REDUCTIONS: dict[str, Any] = {
     "add": jnp.sum,
@@ -67,20 +68,38 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __init__(self, value: Array, base: "NumpyTracer | None" = None, index: Any = None) -> None:
         self._value, self.base, self._index, self._assignments = value, base, index, 0
+        self._held: Assignments | None = None
 
     @property
     def value(self) -> Array:
-        return self._value if self._index is None else self.base.value[self._index]  # type: ignore[union-attr]
+        if self._index is not None:
+            return self.base._read(self._index)  # type: ignore[union-attr]
+        if self._held is None:
+            return self._value
+        value = self._held.applied()
+        if self._held.is_in_own_trace:
+            self._value, self._held = value, None
+        return value
+
+    def _read(self, index: Any) -> Array:
+        places = self._held and places_of(index, self._value.shape)
+        if self._held and places and places.keys() >= {*self._held.axes}:
+            return self._held.read(places)
+        return self.value[index]
+
+    def _count_assignment(self) -> None:
+        self._assignments += 1
+        if self._assignments > MOST_ASSIGNMENTS:
+            raise LongLoopError(
+                f"The model assigns to one array over {MOST_ASSIGNMENTS:,} times, which could "
+                "take minutes to compile. Write the loop with jax.lax.scan, np.cumsum or "
+                "scipy.signal.lfilter; or wrap the model in lsq.blackbox(model)."
+            )
 
     def _assign(self, value: Array) -> None:
         if self.base is None:
-            self._value, self._assignments = value, self._assignments + 1
-            if self._assignments > MOST_ASSIGNMENTS:
-                raise LongLoopError(
-                    f"The model assigns to one array over {MOST_ASSIGNMENTS:,} times, which would "
-                    "take minutes to compile. Write the loop with jax.lax.scan, np.cumsum or "
-                    "scipy.signal.lfilter; or wrap the model in lsq.blackbox(model)."
-                )
+            self._count_assignment()
+            self._value, self._held = value, None
         elif self._index is None:
             raise UntraceableError("it writes into a reshaped view of an array")
         else:
@@ -156,15 +175,24 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
         return np.fromiter(entries, object, self.size).reshape(self.shape)
 
     def __getitem__(self, index: Any) -> "NumpyTracer":
-        if _is_basic(index) and (picked := self.value[index]).ndim:
+        if _is_basic(index) and (picked := self._read(index)).ndim:
             return NumpyTracer(picked, self, index if isinstance(index, tuple) else (index,))
+        if _is_basic(index):
+            return wrap(picked, plain=True)
         value = jnp.asarray(self.value) if is_traced(index) else self.value
         return wrap(value[unwrap(index)], plain=True)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         index, value = unwrap(index), unwrap(value)
-        if not is_traced(self, index, value):
+        if not (self._held or is_traced(self, index, value)):
             self.value[index] = value
+            return
+        if self.base is None and (places := places_of(index, self._value.shape)):
+            if self._held is None or self._held.axes != tuple(places):
+                self._held = Assignments(self.value, tuple(places))
+                self._value = self._held.array
+            self._count_assignment()
+            self._held.write(places, value)
             return
         value = jnp.asarray(value)
         if isinstance(index, jax.core.Tracer) and index.dtype == bool and not value.ndim:
@@ -175,6 +203,8 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if self._held and name in ("shape", "ndim", "size"):
+            return getattr(self._value, name)
         if not hasattr(self.value, name) and isinstance(getattr(np, name, None), np.ufunc):
             # A ufunc on an array of objects calls each entry's method of that name.
             return lambda *others: getattr(np, name)(self, *others)
@@ -196,7 +226,7 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
         return [row.tolist() for row in self] if self.ndim else self
 
     def __len__(self) -> int:
-        return len(self.value)
+        return len(self._value if self._held else self.value)
 
     def __iter__(self) -> Iterator["NumpyTracer"]:
         return (self[i] for i in range(len(self)))

@@ -65,6 +65,23 @@ def two_phases(t, b, g):
     return np.array(out)
 
 
+def assigned(t, b, g):
+    s, i = np.zeros_like(t), np.zeros_like(t)
+    s[0], i[0] = 0.99, 0.01
+    for n in range(len(t) - 1):
+        s[n + 1] = s[n] - b * s[n] * i[n] * 20 / len(s)
+        i[n + 1] = i[n] + (b * s[n] * i[n] - g * i[n]) * 20 / i.size
+    return i
+
+
+def assigned_rows(t, b, g):
+    y = np.zeros_like(t, shape=(2, len(t))) + 0 * b
+    y[:, 0] = 1, g
+    for n in range(1, len(t)):
+        y[:, n] = y[:, n - 1] + 0.02 * np.array([y[1, n - 1], -b * np.sin(y[0, n - 1])])
+    return y[0]
+
+
 def program_of(model, t):
     request = Request(traced=False)
     with request.precision():
@@ -72,14 +89,23 @@ def program_of(model, t):
     return setup.problem.form.program
 
 
+LOOPS = (
+    leapfrog,
+    driven,
+    runge_kutta,
+    point_by_point,
+    exponentials,
+    two_phases,
+    assigned,
+    assigned_rows,
+)
+
+
 @pytest.mark.parametrize(
     "model",
     [
         epidemic,
-        *(
-            pytest.param(model, marks=pytest.mark.long)
-            for model in (leapfrog, driven, runge_kutta, point_by_point, exponentials, two_phases)
-        ),
+        *(pytest.param(model, marks=pytest.mark.long) for model in LOOPS),
     ],
 )
 def test_values_and_slopes_are_numpys(model):
@@ -115,6 +141,22 @@ def test_a_constant_in_the_loop_is_still_an_input():
     with jax.enable_x64(True):
         slope = jax.grad(lambda c: lsq.fit(decay(c), t, jnp.asarray(y), [1, 0.3]).params["g"])(0.2)
     assert float(slope) == pytest.approx(-1)
+
+
+def test_assignments_mean_what_they_do_in_numpy():
+    def model(t, b, g):
+        y = np.outer(t, [1, b, g])
+        row, before = y[2], y.copy()
+        y[2], y[-1, :] = b, y[2] * g
+        y[2, 1] += row[0] * y[3, 2]
+        row[2] = y[2, 1] ** 2
+        y[0] = y[2]
+        y[2] *= 2
+        y[1], y[3] = np.array([[b, 0, g]]), np.ones(3)
+        y[3][0], y[4][1] = 2.0, 3.0
+        return y + before
+
+    assert_is_scipys(model, np.arange(5.0), [1.5, 0.4])
 
 
 def test_a_sum_of_peaks_is_left_for_the_kernel_to_take_by_points():

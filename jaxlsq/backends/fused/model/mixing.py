@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxlsq.backends.fused.ir.graph import I64, Node, select
 from jaxlsq.backends.fused.lowering import moves, scalars
+from jaxlsq.backends.fused.lowering.interpret import CALLS, Interpreter, scan_operands
 from jaxlsq.backends.fused.lowering.interpret import PRIMITIVES as POINTWISE
-from jaxlsq.backends.fused.lowering.interpret import Interpreter, scan_operands
 from jaxlsq.backends.fused.lowering.lazy import (
     Lazy,
     Ramp,
@@ -38,6 +38,7 @@ from jaxlsq.backends.fused.model.stored import (
     parts_of,
     uniform_if_possible,
 )
+from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.convolution import is_of_vectors
 
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
@@ -48,8 +49,10 @@ MOST_WRITTEN_OUT = 8
 """A longer sum is a loop, with this many partial sums so that none waits for another."""
 MOST_IN_REGISTERS = 16
 """A scan carries a larger array in memory."""
-MOST_KEPT = 16
-"""A dear array is stored if it has up to this many entries for each point."""
+MOST_KEPT, ALWAYS_KEPT = 16, 4096
+"""A dear array is stored if it has up to this many entries for each point, or this many in all."""
+LONG_FUNCTION, MOST_KEPT_LONG = 100, 256
+"""The like for a function of over so many operations, which a sum would write out many times."""
 
 
 def kinds_of(dtype: np.dtype) -> list[str]:
@@ -100,8 +103,12 @@ class MixingInterpreter(Interpreter):
         found = super()._apply(eqn, args)
         size = math.prod(found[0].shape) if found else 0
         is_expensive = (
-            name in _EXPENSIVE and name != "strict_product" and size <= MOST_KEPT * self.points
+            name in _EXPENSIVE
+            and name != "strict_product"
+            and size <= max(MOST_KEPT * self.points, ALWAYS_KEPT)
         )
+        if name in CALLS and size <= MOST_KEPT_LONG * self.points:
+            is_expensive = len(found) == 1 and len([*primitives_in(eqn)]) > LONG_FUNCTION
         if size > 1 and (is_expensive or name == "dot_general" or name in moves.REDUCTIONS):
             return [self._stored(found[0], eqn.outvars[0])]
         return found
