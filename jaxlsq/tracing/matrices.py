@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 from jax import lax
 
 from jaxlsq.arrays import Array
 
-LARGEST = 6
-"""The code grows as the cube of the order."""
 TAYLOR_NORM, TAYLOR_DEGREE = 0.25, 12
 """Up to this norm, the series of the exponential to this degree is exact to rounding."""
 MOST_SQUARINGS = 28
@@ -68,7 +67,10 @@ def det(a: Array) -> Array:
 
 def expm(a: Array) -> Array:
     """By scaling and squaring. Every squaring is done, and those not needed are dropped."""
-    norm = _size(a).sum(-1, keepdims=True).max(-2, keepdims=True)
+    if a.ndim > 2:
+        # One at a time, a matrix stays in a kernel's registers.
+        return lax.map(expm, a.reshape(-1, *a.shape[-2:])).reshape(a.shape)
+    norm = _size(a).sum(-1).max()
     squarings = jnp.ceil(jnp.log2(jnp.maximum(norm / TAYLOR_NORM, 1)))
     a = a * jnp.where(squarings <= MOST_SQUARINGS, 0.5**squarings, jnp.nan)
     # Paterson and Stockmeyer's rule: Horner's in a³, whose coefficients are quadratics in a.
@@ -85,22 +87,28 @@ def expm(a: Array) -> Array:
     return lax.scan(square, (total, squarings), length=MOST_SQUARINGS)[0][0]
 
 
-_FORMS: dict[tuple[str, str], tuple[Callable[..., Array], int]] = {
-    ("numpy", "solve"): (solve, 1),
-    ("numpy", "inv"): (inv, 1),
-    ("numpy", "det"): (det, 4),
-    ("scipy", "expm"): (expm, 1),
+_FORMS: dict[str, tuple[Callable[..., Array], Callable[..., Array], range]] = {
+    "solve": (jnp.linalg.solve, solve, range(1, 6)),
+    "inv": (jnp.linalg.inv, inv, range(1, 6)),
+    "det": (jnp.linalg.det, det, range(4, 6)),
+    "expm": (jax.scipy.linalg.expm, expm, range(1, 5)),
 }
-"""With the least order for each. JAX itself writes out a smaller determinant."""
+"""JAX's function, ours, and the orders for ours. JAX itself writes out a smaller determinant."""
 
 
 def written_out(eqn: Any) -> Any:
     """The closed jaxpr of a `jit`; ours, if it is one of JAX's functions of a small matrix."""
     closed, avals = eqn.params["jaxpr"], [atom.aval for atom in eqn.invars]
-    filename = (closed.jaxpr.debug_info.func_filename or "").replace("\\", "/")
-    home = filename.rpartition("/jax/_src/")[2].removesuffix("/linalg.py")
-    form, least = _FORMS.get((home, eqn.params["name"]), (None, 0))
-    if form is None or not least <= avals[0].shape[-1] <= LARGEST:
+    if eqn.params["name"] not in _FORMS:
+        return closed
+    theirs, ours, orders = _FORMS[eqn.params["name"]]
+    # The name proves nothing: it may be the user's, and `vmap` and `jvp` keep it.
+    try:
+        is_small = avals[0].shape[-1] in orders
+        plain = is_small and jax.make_jaxpr(theirs)(*avals).eqns[-1].params["jaxpr"]
+    except (TypeError, ValueError, IndexError):
+        return closed
+    if not is_small or (plain is not closed and str(plain) != str(closed)):
         return closed
     dtype = eqn.outvars[0].aval.dtype
-    return jax.make_jaxpr(lambda *args: form(*(a.astype(dtype) for a in args)))(*avals)
+    return jax.make_jaxpr(lambda *args: ours(*(a.astype(dtype) for a in args)))(*avals)

@@ -186,7 +186,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             name, where = eqn.primitive.name, source or eqn.source_info.traceback
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
-                outs = inline(matrices.written_out(eqn), used, where)
+                # A solve inside another of JAX's functions is seldom all that a kernel lacks.
+                called = eqn.params["jaxpr"] if source else matrices.written_out(eqn)
+                outs = inline(called, used, where)
             elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
                 expand = partial(eqn.primitive.to_lojax, **eqn.params)
                 outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.tracing import bessel
 from jaxlsq.tracing.elementwise import elementwise
-from jaxlsq.tracing.guarded import with_slopes
+from jaxlsq.tracing.guarded import product, with_slopes
 
 FAR = 200
 """From this size of its argument on, four terms give Faddeeva's function to rounding."""
@@ -76,6 +76,19 @@ def _gamma_density(a: Array, x: Array) -> Array:
     return jnp.exp(jax.scipy.special.xlogy(a - 1, x) - x - jax.lax.lgamma(a))
 
 
+def _order_curvature(_: Array, a: Array, x: Array) -> Array:
+    """JAX has no such derivative, and that of a fit needs it. It is a central difference."""
+    step = jnp.finfo(a.dtype).eps ** (1 / 3) * jnp.minimum(a, jnp.sqrt(a))
+    return (_order_slope(a + step, x) - _order_slope(a - step, x)) / (2 * step)
+
+
+_order_slope: Any = with_slopes(
+    jax.lax.igamma_grad_a,
+    _order_curvature,
+    lambda out, a, x: product(_gamma_density(a, x), jnp.log(x) - jax.lax.digamma(a)),
+)
+
+
 def _upper_gamma(a: Array, x: Array) -> Array:
     """For a tiny a, 1 - P has lost the digits that DLMF 8.7.3 keeps."""
     tail = sum((-x) ** n / (math.factorial(n) * (a + n)) for n in range(18, 0, -1))
@@ -95,7 +108,7 @@ def _incomplete_gamma(function: Callable[..., Array], sign: int) -> Callable[...
     return _of_floats(
         with_slopes(
             function,
-            lambda out, a, x: sign * jax.lax.igamma_grad_a(a, x),
+            lambda out, a, x: sign * _order_slope(a, x),
             lambda out, a, x: sign * _gamma_density(a, x),
         )
     )

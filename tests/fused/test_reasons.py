@@ -49,7 +49,7 @@ def reason_for(model):
     [
         (blurred, "np.fft.rfft", 1),
         (solved, "np.linalg.solve", 2),
-        (integrated, "diffrax.diffeqsolve", 2),
+        pytest.param(integrated, "diffrax.diffeqsolve", 2, marks=pytest.mark.long),
         (in_a_loop, "jnp.sort", 2),
         (lambda x, a, k: a * scipy.special.jv(k, np.exp(x)), "scipy.special.jv", 0),
         (lambda x, a, k: np.exp(np.sort(np.sin(k * x))) * a, "np.sort", 0),

@@ -216,7 +216,7 @@ def test_a_long_convolution_is_a_fourier_transform():
 
 @pytest.mark.parametrize(
     ("order", "kind"),
-    [(2, 1), *(pytest.param(*p, marks=long) for p in [(1, 1), (3, 1j), (4, 1), (6, 1)])],
+    [(2, 1), *(pytest.param(*p, marks=long) for p in [(1, 1), (3, 1j), (4, 1), (5, 1)])],
 )
 def test_small_matrices(order, kind):
     """The first pivot is zero, so rows must be exchanged."""
@@ -239,6 +239,18 @@ def test_matrix_exponential(backend):
         return linalg.expm(rates * t[:, None, None])
 
     assert_is_scipys(model, np.r_[0, np.logspace(-4, 1, 9)], [1.5, 1.5], backend, 1e-10)
+
+
+@long
+def test_a_mapped_solve_is_not_taken_for_a_plain_one():
+    """Three vectors of three entries have the shape of one matrix."""
+    base, sides = RNG.normal(size=(3, 3, 3)), RNG.normal(size=(3, 3))
+
+    def model(x, a):
+        return jax.vmap(jax.numpy.linalg.solve, (None, 0))(base[0] + a * base[1], x)
+
+    expected = np.linalg.solve(base[0] + 0.7 * base[1], sides.T).T
+    np.testing.assert_allclose(evaluated(model, sides, [0.7], "xla")[0], expected.ravel())
 
 
 def peak(x, a, m):

@@ -76,6 +76,7 @@ def test_code_with_a_missing_symbol_is_never_run():
         MachineCode(CALLS_OUT, processor.host(), optimised=False)
 
 
+@pytest.mark.long
 @on_x86_linux
 def test_a_kernel_that_cannot_be_linked_takes_xla(use):
     """MinGW's probe has another name, which Linux does not have."""

@@ -57,10 +57,12 @@ def test_every_ufunc_gives_scipys_values():
 
 
 IRF = np.exp(-0.5 * ((np.arange(9) - 3) / 1.3) ** 2)
+FROZEN = stats.norm(1, scale=0.7)
 MODELS = {
     "j1": lambda x, a, k: a * (2 * special.j1(k * x + 0.1) / (k * x + 0.1)) ** 2,
     "k0": lambda x, a, k: a * special.k0(k * x + 0.2),
     "an order": lambda x, a, k: a * special.jv(k, x + 0.1),
+    "gammaincc": lambda x, a, k: a * special.gammaincc(k, x + 0.1),
     "hyp1f1": lambda x, a, k: a * special.hyp1f1(0.5, 1.5, -20 * k * x),
     "two outputs": lambda x, a, k: a * special.airy(k * (1 - x))[0],
     "complex": lambda x, a, k: a * abs(special.erf(k * x * (1 + 0.3j) + 0.1)),
@@ -70,6 +72,9 @@ MODELS = {
     "integral": lambda x, a, k: integrate.cumulative_trapezoid(a * np.exp(-k * x), x, initial=0),
     "norm": lambda x, a, k: a * stats.norm.pdf(x, 2, scale=k) + stats.norm(k, 2).cdf(x),
     "lognorm": lambda x, a, k: stats.lognorm.pdf(x, k, scale=a) * 9,
+    "frozen": lambda x, a, k: a * FROZEN.pdf(x=x - k),
+    "by name": lambda x, a, k: a * stats.poisson.pmf(k=np.arange(32), mu=5 * k),
+    "list": lambda x, a, k: a * np.exp(-k * x) / integrate.trapezoid(np.exp(-k * x), X.tolist()),
     "gamma": lambda x, a, k: stats.gamma.pdf(x + 0.1, a, 0, k) * 9,
 }
 
@@ -83,8 +88,9 @@ def test_a_fit_is_scipys(name):
 
 
 @pytest.mark.long
-def test_called_back_functions_go_in_batches_and_gradients():
-    model = MODELS["k0"]
+@pytest.mark.parametrize("name", ["k0", "an order", "gammaincc"])
+def test_batches_and_gradients(name):
+    model = MODELS[name]
     ys = model(X, np.arange(1.0, 71)[:, None], 0.8)
     np.testing.assert_allclose(lsq.fit_many(model, X, ys, [2, 1]).params["a"], ys[:, 0] / ys[0, 0])
     with jax.enable_x64(True):

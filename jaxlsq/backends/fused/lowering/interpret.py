@@ -183,7 +183,8 @@ class Interpreter:
             raise UnsupportedError(
                 f"it has {length:,} steps, where a kernel takes {moves.MOST_UNROLLED}", "scan"
             )
-
+        inner = (each.params["length"] for each in body.jaxpr.eqns if each.primitive.name == "scan")
+        moves.check_unrolled(length * max(sum(inner), 1), "scan", moves.MOST_NESTED)
         consts, carry, scanned = scan_operands(eqn, args)
         rows = [[Lazy(a.shape[1:], at) for at in moves.unstack(None, a, axis=0)] for a in scanned]
         steps: list[Any] = [None] * length

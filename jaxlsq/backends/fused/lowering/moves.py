@@ -25,6 +25,8 @@ from jaxlsq.backends.fused.math.complexes import choose
 
 MOST_UNROLLED = 64
 """The most entries that a sum is written out for."""
+MOST_NESTED = 256
+"""The like for all the steps of a loop within a loop."""
 MOST_CHOSEN = 16
 """The like for a choice by a computed index, and for a cumulative sum."""
 Entry = Callable[[Any], Any]

@@ -59,6 +59,10 @@ def kinds_of(dtype: np.dtype) -> list[str]:
     return [scalars.type_of(dtype)] * (1 + (dtype.kind == "c"))
 
 
+def _are_square(*arrays: Lazy) -> bool:
+    return all(len(array.shape) == 2 and len(set(array.shape)) == 1 for array in arrays)
+
+
 class Patched(Lazy):
     """An array with single entries replaced, as a Python loop over the points leaves it."""
 
@@ -102,6 +106,12 @@ class MixingInterpreter(Interpreter):
             args[0] = self._indexable(args[0], eqn.invars[0])
         found = super()._apply(eqn, args)
         size = math.prod(found[0].shape) if found else 0
+        if name == "dot_general" and size <= MOST_IN_REGISTERS and _are_square(*args, *found):
+            return [found[0].settled()]
+        is_matrix = name in ("concatenate", "stack") and _are_square(*found)
+        if is_matrix and size <= MOST_IN_REGISTERS and self.graph.region is self.graph.root:
+            # Else each loop over its entries would be cut into a loop for each.
+            return [self._indexable(found[0], eqn.outvars[0], Node | Ramp)]
         is_expensive = (
             name in _EXPENSIVE
             and name != "strict_product"
@@ -113,12 +123,12 @@ class MixingInterpreter(Interpreter):
             return [self._stored(found[0], eqn.outvars[0])]
         return found
 
-    def _indexable(self, array: Lazy, var: Any) -> Lazy:
+    def _indexable(self, array: Lazy, var: Any, computed: Any = Node) -> Lazy:
         """The array is stored only if it is read at a computed index."""
         stored = self._stored(array, var)
 
         def at(index: Any) -> Any:
-            return (stored if any(isinstance(i, Node) for i in index) else array).at(index)
+            return (stored if any(isinstance(i, computed) for i in index) else array).at(index)
 
         return Lazy(array.shape, at, is_addressed=True)
 

@@ -27,6 +27,8 @@ from jaxlsq.backends.fused.model.points import TOO_LARGE
 T = TypeVar("T")
 MOST_NODES = 60_000
 """Many are addresses, or belong to loops that were given up."""
+MOST_IN_STEP = 16
+"""Inside a loop so many entries are written out, since LLVM is slow over many small loops."""
 
 
 class VariesError(Exception):
@@ -173,7 +175,11 @@ class Memory:
             write(flat, array.at(full_index(flat, array.shape)))
             return []
 
-        if size := math.prod(array.shape):
+        size = math.prod(array.shape)
+        if size <= (MOST_IN_STEP if self.graph.region.depth else 0):
+            for flat in range(size):
+                visit(flat, [])
+        else:
             self.over(Ramp.of(0, [1], (size,)), visit)
 
     def copy(self, array: Lazy, kinds: Sequence[str], margin: int = 0) -> Buffer:
