@@ -90,10 +90,10 @@ def expm(a: Array) -> Array:
 _FORMS: dict[str, tuple[Callable[..., Array], Callable[..., Array], range]] = {
     "solve": (jnp.linalg.solve, solve, range(1, 6)),
     "inv": (jnp.linalg.inv, inv, range(1, 6)),
-    "det": (jnp.linalg.det, det, range(4, 6)),
+    "det": (jnp.linalg.det, det, range(1, 6)),
     "expm": (jax.scipy.linalg.expm, expm, range(1, 5)),
 }
-"""JAX's function, ours, and the orders for ours. JAX itself writes out a smaller determinant."""
+"""JAX's function, ours, and the orders for ours."""
 
 
 def written_out(eqn: Any) -> Any:

@@ -19,6 +19,7 @@ from jax.extend import core
 from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.tracing import convolution, loops, matrices
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
+from jaxlsq.tracing.promotion import promoted
 from jaxlsq.tracing.snapshot import is_library
 
 ELEMENTWISE = NONLINEAR | frozenset(
@@ -202,6 +203,7 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
     args = tuple(declare(var.aval) for var in closed.jaxpr.invars)
     outputs = tuple(inline(closed, args))
     inputs = args[leaves:] + tuple(arrays)
+    ops = [*promoted(ops, types, Literal)]
     program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
     lifted = [np.array(list(floats.values()), dtype), *arrays.values()]
     shorter = loops.rolled(program, lifted, _freeze)

@@ -21,6 +21,6 @@ def test_against_scipy(name):
         return np.ascontiguousarray(model(x, *params)).view(float)
 
     options = {"method": "trf", "jac": "3-point", "xtol": 1e-14, "ftol": 1e-14, "gtol": None}
-    values, cov = curve_fit(real, x, y.view(float), truth, x_scale=truth, **options)
+    values, cov = curve_fit(real, x, y.view(float), truth, x_scale=abs(truth), **options)
     fit = lsq.fit(model, x, y, list(start), backend="fused")
     assert_agrees(fit, (values, np.sqrt(np.diag(cov))), 1e-4)

@@ -60,14 +60,15 @@ def evanescent(w, a, eps, loss=0.0):
 
 def fresnel(angle, n, a):
     s = n * np.sin(angle + 0j)
-    inside = np.sqrt(1 - s * s)
+    inside = (1 - s * s) ** 0.5
     return a * (n * np.cos(angle) - inside) / (n * np.cos(angle) + inside)
 
 
+@pytest.mark.parametrize("backend", ["fused", pytest.param("xla", marks=pytest.mark.long)])
 @pytest.mark.parametrize(("model", "truth"), [(evanescent, [2, 1.7]), (fresnel, [1.5, 1])])
-def test_optics(model, truth):
+def test_optics(model, truth, backend):
     x = np.linspace(0.2, 1.4, 60)
-    fit = lsq.fit(model, x, model(x, *truth), np.add(truth, 0.001), backend="fused")
+    fit = lsq.fit(model, x, model(x, *truth), np.add(truth, 0.001), backend=backend)
     np.testing.assert_allclose(fit.values, truth)
 
 
