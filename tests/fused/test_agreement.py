@@ -120,7 +120,9 @@ def test_every_operation_is_tried():
     inner |= {"one_minus_square", "log2p1", "fma", "fmuladd"} | {
         n for n in ("log2", "polynomial") if not hasattr(lax, n)
     }
-    unreached = {"hypot", "quadrants", "strict_product", "trigamma"}
+    unreached = {"hypot", "quadrants", "strict_product", "trigamma", "incomplete_gamma"}
+    # These are held to SciPy in `test_scipy_forms.py`.
+    unreached |= {"igamma", "igammac", "igamma_grad_a"}
     # These two arise only on a mesh, in `ahead_of_time.py`.
     unreached |= {"reshard", "sharding_constraint"}
     assert PRIMITIVES - used - inner - unreached == set()
