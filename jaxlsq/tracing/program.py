@@ -19,7 +19,7 @@ from jax.extend import core
 from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.tracing import convolution, loops, matrices
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
-from jaxlsq.tracing.promotion import promoted
+from jaxlsq.tracing.signed_zeros import FOR_XLA, promoted
 from jaxlsq.tracing.snapshot import is_library
 
 ELEMENTWISE = NONLINEAR | frozenset(
@@ -135,6 +135,8 @@ class Program:
         primitive = op.primitive
         if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
             return [guarded(primitive, tuple(op.params.items()), *args)]
+        if for_xla and primitive.name in FOR_XLA and self.types[op.outs[0]][1].kind == "c":
+            return [FOR_XLA[primitive.name](*args)]
         is_convolution = for_xla and primitive.name == "conv_general_dilated"
         if is_convolution and convolution.is_of_vectors(op.params, [a.shape for a in args]):
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]

@@ -43,14 +43,15 @@ ON_THE_AXIS = [
     ],
     ids=["sqrt", "log", "power", "angle", "whole curve"],
 )
-def test_the_side_of_a_cut_is_numpys(cut):
+@pytest.mark.parametrize("evaluate", [in_kernel, pytest.param(in_xla, marks=pytest.mark.long)])
+def test_the_side_of_a_cut_is_numpys(cut, evaluate):
     def model(x, one):
         return tuple(cut(jnp, f(jnp, one * x[0], lax.complex(x[1], x[2]))) for f in ON_THE_AXIS)
 
     z = PARTS[1].astype(complex)
     z.imag = PARTS[2]
     expected = np.array([cut(np, f(np, PARTS[0], z)) for f in ON_THE_AXIS])
-    found = in_kernel(model, tuple(PARTS), [1.0])[0].copy().view(complex)
+    found = evaluate(model, tuple(PARTS), [1.0])[0].copy().view(complex)
     np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-13)
 
 

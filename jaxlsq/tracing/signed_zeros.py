@@ -1,18 +1,24 @@
-"""Arithmetic between a real and a complex number, as NumPy does it: the real one is made complex.
-
-Newer versions of JAX work on the two parts instead, so that 1 - (2 + 0j) is -1 - 0j where NumPy has
--1 + 0j. Its square root is then on the other side of the cut.
-"""
+"""Complex arithmetic with NumPy's signs of zero, which choose the side of a branch cut."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
 
 if TYPE_CHECKING:
     from jaxlsq.tracing.program import Op
 
 
 def promoted(ops: Sequence["Op"], types: list[Any], literal: Callable[..., Any]) -> Iterator["Op"]:
-    """The same program's operations. The variables that this adds are appended to its `types`."""
+    """The operations, with a real number made complex before it meets a complex one.
+
+    Newer versions of JAX work on the two parts instead, so that 1 - (2 + 0j) is -1 - 0j where NumPy
+    has -1 + 0j. The variables that this adds are appended to `types`.
+    """
     makers: dict[Any, Op] = {out: op for op in ops for out in op.outs}
 
     def operands(variable: Any, name: str) -> tuple[Any, ...] | None:
@@ -44,3 +50,22 @@ def promoted(ops: Sequence["Op"], types: list[Any], literal: Callable[..., Any])
         types.append((shape, types[op.outs[0]][1]))
         yield op._replace(args=(plain, literal(0.0, dtype)), outs=(made,))
         yield real._replace(args=(made, number) if side else (number, made), outs=op.outs)
+
+
+def _square_root(z: Array) -> Array:
+    """XLA's takes the upper side of the cut for either zero."""
+    root = lax.sqrt(z)
+    return jnp.where((z.real < 0) & jnp.signbit(z.imag) & (root.imag > 0), -root, root)
+
+
+def _sum(a: Array, b: Array) -> Array:
+    """XLA drops a constant 0j, which is there to turn -0j into +0j. So it is computed."""
+    for constant, z in ((a, b), (b, a)):
+        if isinstance(constant, np.ndarray) and not constant.ndim and constant == 0:
+            zero = jnp.minimum(abs(lax.stop_gradient(jnp.imag(z))), 0)
+            return lax.add(z, lax.complex(jnp.zeros_like(zero), zero))
+    return lax.add(a, b)
+
+
+FOR_XLA: dict[str, Callable[..., Array]] = {"sqrt": _square_root, "add": _sum}
+"""What takes the place of these primitives, for complex values."""
