@@ -1,16 +1,17 @@
-"""Models, losses and indexes as plain values, and back. A user's function is not stored."""
+"""Models and options as plain values, and back. A user's function is not stored."""
 
 import dataclasses
-import datetime
+import itertools
 from typing import Any
 
-import numpy as np
-
-from jaxlsq.inference import likelihoods
 from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
+from jaxlsq.noise import likelihoods
+from jaxlsq.noise.base import Gaussian, Noise, Robust
+from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.priors import Priors
 from jaxlsq.problem.expressions import Formula
-from jaxlsq.problem.options import loss_and_sigma
+from jaxlsq.problem.options import Options, loss_and_sigma, noise_of
 
 _READY = {
     "polynomial": curves.Polynomial,
@@ -29,7 +30,6 @@ _READY = {
     "gaussian2d": peaks.Gaussian2d,
 }
 """By their names in a file, which must not change when the classes' do."""
-_CLOCKS = ("datetime", "date", "time")
 _PAIRS = {"sum": base.Sum, "product": base.Product}
 _LIKELIHOODS = {
     "rician": likelihoods.Rician(),
@@ -96,89 +96,45 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
     raise NotGivenError(f"The fit used the function {stored['name']}. Pass it to load, as model.")
 
 
-def describe_loss(loss: Any) -> Any:
-    if isinstance(loss, likelihoods.Mixed):
-        return [[describe_loss(each), size] for each, size in loss.parts]
-    return loss if isinstance(loss, str) else _name_of(loss, _LIKELIHOODS) or "function"
+def _describe_noise(noise: Noise) -> dict[str, Any]:
+    if isinstance(noise, likelihoods.Likelihood):
+        return {"loss": _name_of(noise, _LIKELIHOODS) or "function"}
+    has_scale = isinstance(noise, Robust) and not noise.estimates_scale
+    return {
+        "loss": str(noise),
+        "absolute_sigma": isinstance(noise, Gaussian) and noise.absolute,
+        "has_scale": has_scale,
+    }
 
 
-def loss_of(stored: Any, given: Any) -> Any:
-    if isinstance(stored, list):
-        return likelihoods.Mixed(tuple((loss_of(each, given), size) for each, size in stored))
-    if stored != "function":
-        return _LIKELIHOODS.get(stored, stored)
+def _noise_of(loss: str, given: Any, **rest: bool) -> Noise:
+    if loss != "function":
+        return noise_of(_LIKELIHOODS.get(loss, loss), **rest)
     if given is None:
         raise NotGivenError("The fit's likelihood has a function. Pass it to load again, as loss.")
     return loss_and_sigma(given, None, None)[0]
 
 
-def describe_options(options: Any) -> dict[str, Any]:
+def describe_options(options: Options) -> dict[str, Any]:
     """An optax optimiser is stored by that name alone."""
-    plain = {f.name: getattr(options, f.name) for f in dataclasses.fields(options)}
-    method = options.method if isinstance(options.method, str) else "optax"
-    kept = "priors estimate_scale cov absolute_sigma max_steps gives_up history backend"
-    return {"method": method, "loss": describe_loss(options.loss)} | {
-        k: plain[k] for k in kept.split()
+    blocks, priors = options.blocks, options.blocks.priors
+    return {
+        "method": options.method if isinstance(options.method, str) else "optax",
+        **{k: getattr(options, k) for k in ("cov", "max_steps", "gives_up", "history", "backend")},
+        "noises": [*map(_describe_noise, blocks.noises)],
+        "blocks": {k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise")},
+        "priors": {
+            f.name: getattr(priors, f.name) for f in dataclasses.fields(priors) if f.name != "ties"
+        },
     }
 
 
-def _describe_label(label: Any) -> Any:
-    """One of a kind that is not listed here becomes text."""
-    import pandas as pd
-
-    label = label.item() if isinstance(label, np.generic) else label
-    if isinstance(label, pd.Interval):
-        return {
-            "interval": [_describe_label(label.left), _describe_label(label.right), label.closed]
-        }
-    if isinstance(label, pd.Period):
-        return {"period": [str(label.start_time), label.freqstr]}
-    for kind in _CLOCKS:
-        if isinstance(label, getattr(datetime, kind)):
-            return {kind: [label.isoformat()]}
-    return label if isinstance(label, str | int | float | None) else str(label)
-
-
-def _label_of(stored: Any) -> Any:
-    import pandas as pd
-
-    if not isinstance(stored, dict):
-        return stored
-    ((kind, parts),) = stored.items()
-    makers = {"interval": pd.Interval, "period": pd.Period, "datetime": pd.Timestamp}
-    makers |= {"date": datetime.date.fromisoformat, "time": datetime.time.fromisoformat}
-    return makers[kind](*map(_label_of, parts))
-
-
-def describe_index(index: Any) -> dict[str, Any] | None:
-    """A pandas index."""
-
-    def level(values: Any) -> dict[str, Any]:
-        zone = getattr(values, "tz", None)
-        array = np.asarray(values.tz_convert(None) if zone else values)
-        if not array.dtype.hasobject:
-            return {"values": array, "zone": zone and str(zone)}
-        return {"values": [*map(_describe_label, array)], "zone": None}
-
-    if index is None:
-        return None
-    levels = [level(index.get_level_values(i)) for i in range(index.nlevels)]
-    names = [name if isinstance(name, int | None) else str(name) for name in index.names]
-    return {"levels": levels, "names": names}
-
-
-def index_of(stored: dict[str, Any] | None) -> Any:
-    import pandas as pd
-
-    if stored is None:
-        return None
-    levels = [
-        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(each["zone"])
-        if each["zone"]
-        else pd.Index(
-            [*map(_label_of, each["values"])] if type(each["values"]) is list else each["values"]
-        )
-        for each in stored["levels"]
-    ]
-    whole = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
-    return whole.set_names(stored["names"])
+def options_of(stored: dict[str, Any], loss: Any) -> Options:
+    """`loss` is the likelihood that was a function; or one for each that was, in a list."""
+    plain, losses = dict(stored), iter(loss) if isinstance(loss, list) else itertools.repeat(loss)
+    noises = tuple(
+        _noise_of(**each, given=next(losses, None) if each["loss"] == "function" else None)
+        for each in plain.pop("noises")
+    )
+    plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])
+    return Options(**plain | {"method": "lm" if plain["method"] == "optax" else plain["method"]})
