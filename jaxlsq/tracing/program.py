@@ -18,8 +18,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced, private_copy
-from jaxlsq.tracing import convolution
+from jaxlsq.tracing import convolution, loops, matrices
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
+from jaxlsq.tracing.signed_zeros import FOR_XLA, promoted
 from jaxlsq.tracing.snapshot import is_library
 
 ELEMENTWISE = NONLINEAR | frozenset(
@@ -136,8 +137,10 @@ class Program:
         primitive = op.primitive
         if primitive.name in NONLINEAR and self.types[op.outs[0]][1].kind == "f":
             return [guarded(primitive, tuple(op.params.items()), *args)]
+        if for_xla and primitive.name in FOR_XLA and self.types[op.outs[0]][1].kind == "c":
+            return [FOR_XLA[primitive.name](*args)]
         is_convolution = for_xla and primitive.name == "conv_general_dilated"
-        if is_convolution and convolution.is_long_and_plain(op.params, [a.shape for a in args]):
+        if is_convolution and convolution.is_of_vectors(op.params, [a.shape for a in args]):
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]
@@ -188,7 +191,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             name, where = eqn.primitive.name, source or eqn.source_info.traceback
             used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
             if name == "jit":
-                outs = inline(eqn.params["jaxpr"], used, where)
+                # A solve inside another of JAX's functions is seldom all that a kernel lacks.
+                called = eqn.params["jaxpr"] if source else matrices.written_out(eqn)
+                outs = inline(called, used, where)
             elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
                 expand = partial(eqn.primitive.to_lojax, **eqn.params)
                 outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)
@@ -202,8 +207,11 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
     args = tuple(declare(var.aval) for var in closed.jaxpr.invars)
     outputs = tuple(inline(closed, args))
     inputs = args[leaves:] + tuple(arrays)
+    ops = [*promoted(ops, types, Literal)]
     program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
-    return program, [np.array(list(floats.values()), dtype), *arrays.values()]
+    lifted = [np.array(list(floats.values()), dtype), *arrays.values()]
+    shorter = loops.rolled(program, lifted, _freeze)
+    return (program, lifted) if shorter is None else lift(shorter, leaves, dtype)
 
 
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")

@@ -1,0 +1,71 @@
+"""Complex arithmetic with NumPy's signs of zero, which choose the side of a branch cut."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
+
+if TYPE_CHECKING:
+    from jaxlsq.tracing.program import Op
+
+
+def promoted(ops: Sequence["Op"], types: list[Any], literal: Callable[..., Any]) -> Iterator["Op"]:
+    """The operations, with a real number made complex before it meets a complex one.
+
+    Newer versions of JAX work on the two parts instead, so that 1 - (2 + 0j) is -1 - 0j where NumPy
+    has -1 + 0j. The variables that this adds are appended to `types`.
+    """
+    makers: dict[Any, Op] = {out: op for op in ops for out in op.outs}
+
+    def operands(variable: Any, name: str) -> tuple[Any, ...] | None:
+        op = makers.get(variable)
+        return op.args if op and op.primitive.name == name else None
+
+    def complex_side(real: "Op", imag: Any) -> int | None:
+        """Which operand of the real part's operation comes from a complex number, if one does."""
+        name = real.primitive.name
+        for side, part in enumerate(real.args if name in ("add", "sub", "mul", "div") else ()):
+            if name in ("mul", "div"):
+                pair = [*(operands(imag, name) or (None, None))]
+                is_alike = pair[1 - side] == real.args[1 - side] and (name, side) != ("div", 1)
+                other = pair[side] if is_alike else None
+            else:
+                other = (operands(imag, "neg") or [None])[0] if (name, side) == ("sub", 1) else imag
+            if operands(part, "real") and operands(part, "real") == operands(other, "imag"):
+                return side
+        return None
+
+    for op in ops:
+        real = makers.get(op.args[0]) if op.primitive.name == "complex" else None
+        if real is None or (side := complex_side(real, op.args[1])) is None:
+            yield op
+            continue
+        number, plain = makers[real.args[side]].args[0], real.args[1 - side]
+        shape, dtype = types[plain] if isinstance(plain, int) else ((), plain.dtype)
+        made = len(types)
+        types.append((shape, types[op.outs[0]][1]))
+        yield op._replace(args=(plain, literal(0.0, dtype)), outs=(made,))
+        yield real._replace(args=(made, number) if side else (number, made), outs=op.outs)
+
+
+def _square_root(z: Array) -> Array:
+    """XLA's takes the upper side of the cut for either zero."""
+    root = lax.sqrt(z)
+    return jnp.where((z.real < 0) & jnp.signbit(z.imag) & (root.imag > 0), -root, root)
+
+
+def _sum(a: Array, b: Array) -> Array:
+    """XLA drops a constant 0j, which is there to turn -0j into +0j. So it is computed."""
+    for constant, z in ((a, b), (b, a)):
+        if isinstance(constant, np.ndarray) and not constant.ndim and constant == 0:
+            zero = jnp.minimum(abs(lax.stop_gradient(jnp.imag(z))), 0)
+            return lax.add(z, lax.complex(jnp.zeros_like(zero), zero))
+    return lax.add(a, b)
+
+
+FOR_XLA: dict[str, Callable[..., Array]] = {"sqrt": _square_root, "add": _sum}
+"""What takes the place of these primitives, for complex values."""
