@@ -179,7 +179,7 @@ def fit_groups(
             yield fits, *found
             problem, last, left = found[0].problem, left[0], left[~is_long]
             least = int(np.sum(problem.data.lower < problem.data.upper, axis=-1).min())
-            least -= problem.form.options.blocks.priors.count
+            least -= problem.structure.options.blocks.priors.count
         if len(left):
             # Groups that are too short to fit need only a status, and borrow the last one's x.
             yield left, *setup_of(per_fit_names, left, lengths[last], borrowed=last)

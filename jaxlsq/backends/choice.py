@@ -56,52 +56,57 @@ class Plan(NamedTuple):
         return Backend("fused" if self.reason is None else "xla", self.reason)
 
 
-def _steps(form: Structure, tolerance: float, runner: Any, **how: bool) -> tuple[Any, ...]:
+def _steps(structure: Structure, tolerance: float, runner: Any, **how: bool) -> tuple[Any, ...]:
     """Only XLA takes differences, or QR of many parameters."""
-    takes_qr = runner != "xla" and form.size <= MOST_PARAMETERS["QR"]
+    takes_qr = runner != "xla" and structure.size <= MOST_PARAMETERS["QR"]
     return tuple(
         (stage, runner if stage.algebra != "QR" or (takes_qr and not stage.differences) else "xla")
-        for stage in stages(form, tolerance, fused=takes_qr, **how)
+        for stage in stages(structure, tolerance, fused=takes_qr, **how)
     )
 
 
-def why_handed_over(form: Structure) -> str:
+def why_handed_over(structure: Structure) -> str:
     """Why a kernel leaves a fit to XLA."""
-    if form.size > (most := MOST_PARAMETERS["QR"]):
+    if structure.size > (most := MOST_PARAMETERS["QR"]):
         return f"a fit in doubt needs QR, which a kernel does for up to {most} parameters"
     return "a slope of the model is not finite"
 
 
 def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | None = None) -> Plan:
     """That of an eager batch, or of one fit `alone`. On a card, this checks the first kernel."""
-    form = problem.form
+    structure = problem.structure
     # A kernel takes so many parameters only by the normal equations, as a batch begins.
-    is_wide = MOST_PARAMETERS["QR"] < form.size <= MOST_PARAMETERS["normal equations"]
+    is_wide = MOST_PARAMETERS["QR"] < structure.size <= MOST_PARAMETERS["normal equations"]
     usual = BATCH_TOLERANCE if not alone else MAPPED_TOLERANCE if is_wide else SINGLE_TOLERANCE
-    how = {"is_alone": alone, "is_bulk": not alone or is_wide or form.points >= LONG_CURVE}
-    steps = _steps(form, tolerance := tolerance or usual, "kernel", **how)
+    how = {"is_alone": alone, "is_bulk": not alone or is_wide or structure.points >= LONG_CURVE}
+    steps = _steps(structure, tolerance := tolerance or usual, "kernel", **how)
     if not (
-        reason := _refusal(form, place, how["is_bulk"]) or fault_of(problem, steps[0][0], place)
+        reason := _refusal(structure, place, how["is_bulk"])
+        or fault_of(problem, steps[0][0], place)
     ):
         return Plan(steps)
     if len(place.devices) == 1 and calls_model(problem, place):
         # A few such fits have the time to be exact, and so share the stages of one.
-        return Plan(_steps(form, SINGLE_TOLERANCE, "calling", is_alone=True, is_bulk=False), reason)
-    return Plan(_steps(form, tolerance, "xla", **how), reason)
+        return Plan(
+            _steps(structure, SINGLE_TOLERANCE, "calling", is_alone=True, is_bulk=False), reason
+        )
+    return Plan(_steps(structure, tolerance, "xla", **how), reason)
 
 
 def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True) -> Plan:
-    form, place = problem.form, Place.under_trace(problem)
+    structure, place = problem.structure, Place.under_trace(problem)
     how = {"is_alone": problem.count == 1, "is_bulk": is_bulk, "is_traced": True}
-    steps, elsewhere = (_steps(form, tolerance, runner, **how) for runner in ("kernel", "xla"))
-    reason = _refusal(form, place, is_bulk)
+    steps, elsewhere = (_steps(structure, tolerance, runner, **how) for runner in ("kernel", "xla"))
+    reason = _refusal(structure, place, is_bulk)
     if place.is_host and not (reason or callback.EXISTS):
-        reason = _checked(form, "this version of JAX cannot call a kernel from its own code")
+        reason = _checked(structure, "this version of JAX cannot call a kernel from its own code")
     for stage in (stage for stage, runner in steps if runner == "kernel"):
         reason = reason or fault_of(problem, stage, place)
     # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
     on_card = (
-        (not place.is_host or form.options.backend == "fused") and not reason and is_pointwise(form)
+        (not place.is_host or structure.options.backend == "fused")
+        and not reason
+        and is_pointwise(structure)
     )
     platforms = frozenset(() if reason else ("cpu", "cuda") if on_card else ("cpu",))
     return Plan(elsewhere if reason else steps, reason, platforms, tuple(s for s, _ in elsewhere))
@@ -111,51 +116,51 @@ def plan_of_global(
     problem: Problem, shared: tuple[int, ...], place: Place, reason: str | None = None
 ) -> Plan:
     """A kernel can go through the curves on the CPU. With a `reason`, XLA is to."""
-    form, is_traced = problem.form, place.is_traced
+    structure, is_traced = problem.structure, place.is_traced
     for _, part in () if reason else problem.by_length():
-        reason = reason or _refusal(part.form, place, False)
+        reason = reason or _refusal(part.structure, place, False)
     if not (reason or place.is_host):
-        reason = _checked(form, "it is a global fit on a GPU")
-    if is_traced and not (reason or is_smooth(form.program)):
+        reason = _checked(structure, "it is a global fit on a GPU")
+    if is_traced and not (reason or is_smooth(structure.program)):
         reason = _checked(
-            form, "it is a global fit under a transform, whose slopes may be infinite"
+            structure, "it is a global fit under a transform, whose slopes may be infinite"
         )
     tolerance = (
         BATCH_TOLERANCE if problem.count >= MANY_CURVES and not is_traced else TRACED_TOLERANCE
     )
-    own = form.size - len(shared)
+    own = structure.size - len(shared)
     found = pooled_stages(
-        form, problem.count, own, tolerance, fused=not reason, is_traced=is_traced
+        structure, problem.count, own, tolerance, fused=not reason, is_traced=is_traced
     )
     return Plan(tuple((stage, "xla" if reason else "kernel") for stage in found), reason)
 
 
-def _refusal(form: Structure, place: Place, is_bulk: bool) -> str | None:
-    if form.options.backend == "xla":
+def _refusal(structure: Structure, place: Place, is_bulk: bool) -> str | None:
+    if structure.options.backend == "xla":
         return "backend='xla' was asked for"
-    reason = _of_call(form, is_bulk) or _of_place(form, place) or _of_model(form)
-    if not (reason or place.is_host or is_pointwise(form)):
+    reason = _of_call(structure, is_bulk) or _of_place(structure, place) or _of_model(structure)
+    if not (reason or place.is_host or is_pointwise(structure)):
         reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
-    return _checked(form, reason)
+    return _checked(structure, reason)
 
 
 def fault_of(problem: Problem, stage: Stage, place: Place) -> str | None:
     """What this stage's kernel fails its check by, on one of the cards."""
     for device in () if place.is_host else place.devices:
         if fault := first_use.fault_on(device, problem, stage):
-            return _checked(problem.form, fault)
+            return _checked(problem.structure, fault)
     return None
 
 
-def _checked(form: Structure, reason: str | None) -> str | None:
-    if reason and form.options.backend == "fused":
+def _checked(structure: Structure, reason: str | None) -> str | None:
+    if reason and structure.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
     return reason
 
 
-def is_pointwise(form: Structure) -> bool:
+def is_pointwise(structure: Structure) -> bool:
     """Whether a model that a kernel takes is taken a point at a time."""
-    return not reading_of(form).model.mixes_points
+    return not reading_of(structure).model.mixes_points
 
 
 def calls_model(problem: Problem, place: Place) -> bool:
@@ -163,53 +168,57 @@ def calls_model(problem: Problem, place: Place) -> bool:
 
     One that can be padded to a standard length shares more by staying with XLA's solver.
     """
-    form = problem.form
+    structure = problem.structure
     is_few = (
-        problem.count <= FEW_FITS and form.points < LONG_CURVE and not resident_leaves(problem.data)
+        problem.count <= FEW_FITS
+        and structure.points < LONG_CURVE
+        and not resident_leaves(problem.data)
     )
     if not (
         is_few
         and place.is_host
-        and form.options.backend == "auto"
+        and structure.options.backend == "auto"
         and processor.host().is_supported
     ):
         return False
-    is_exact = not _of_call(form, False) and derivative_mode(form.program) != "differences"
-    return is_exact and not form.is_divisible
+    is_exact = (
+        not _of_call(structure, False) and derivative_mode(structure.program) != "differences"
+    )
+    return is_exact and not structure.is_divisible
 
 
-def can_evaluate(form: Structure, place: Place) -> bool:
+def can_evaluate(structure: Structure, place: Place) -> bool:
     """Whether a kernel on the CPU can give the model's values, however it was fitted."""
-    is_plain = form.size <= SMALL and form.options.backend != "xla"
-    return is_plain and place.is_host and not (_of_place(form, place) or _of_model(form))
+    is_plain = structure.size <= SMALL and structure.options.backend != "xla"
+    return is_plain and place.is_host and not (_of_place(structure, place) or _of_model(structure))
 
 
-def _of_call(form: Structure, is_bulk: bool) -> str | None:
-    if form.options.method not in SECOND_ORDER:
+def _of_call(structure: Structure, is_bulk: bool) -> str | None:
+    if structure.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
-    if form.options.history:
+    if structure.options.history:
         return "it keeps a history"
     most = MOST_PARAMETERS["normal equations" if is_bulk else "QR"]
-    if form.size > most:
-        return f"it has {form.size:,} parameters, and a kernel takes up to {most}"
-    return refusal_of(form.options.blocks, form.dtype)
+    if structure.size > most:
+        return f"it has {structure.size:,} parameters, and a kernel takes up to {most}"
+    return refusal_of(structure.options.blocks, structure.dtype)
 
 
-def _of_place(form: Structure, place: Place) -> str | None:
+def _of_place(structure: Structure, place: Place) -> str | None:
     if place.rows_are_sharded:
         return "the points of the one curve are sharded"
     if place.is_host:
         return None
     if not cuda.is_nvidia(place.devices[0]):
         return f"{place.devices[0].device_kind} is no NVIDIA GPU"
-    if form.points >= LONG_CURVE:
+    if structure.points >= LONG_CURVE:
         return "a GPU's kernel would give a curve this long only 32 threads"
     return None
 
 
-def _of_model(form: Structure) -> str | None:
+def _of_model(structure: Structure) -> str | None:
     try:
-        reading_of(form)
+        reading_of(structure)
     except UnsupportedError as error:
-        return explained(form.program, error)
+        return explained(structure.program, error)
     return processor.refusal(processor.host())

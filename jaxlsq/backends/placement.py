@@ -24,8 +24,8 @@ def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
         return sorted(resident[0].sharding.addressable_devices, key=lambda device: device.id)
     if chosen := jax.default_device.value:
         return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
-    program = problem.form.program
-    small = repeats * problem.count * problem.points * problem.form.size < WORTH_SENDING
+    program = problem.structure.program
+    small = repeats * problem.count * problem.points * problem.structure.size < WORTH_SENDING
     if (small and is_plain(program)) or derivative_mode(program) == "differences":
         has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
         return jax.local_devices(backend="cpu" if has_cpu else None)[:1]
@@ -33,10 +33,10 @@ def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
     return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
 
 
-def _is_short(form: Structure) -> bool:
+def _is_short(structure: Structure) -> bool:
     """Whether one fit is too little work to share between devices."""
-    longest = max(math.prod(shape) for shape, _ in form.program.types)
-    return longest <= LONG_CURVE and form.points < LONG_CURVE
+    longest = max(math.prod(shape) for shape, _ in structure.program.types)
+    return longest <= LONG_CURVE and structure.points < LONG_CURVE
 
 
 class Place(NamedTuple):
@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
     @classmethod
     def under_trace(cls, problem: Problem) -> "Place":
-        is_long = problem.count == 1 and not _is_short(problem.form)
+        is_long = problem.count == 1 and not _is_short(problem.structure)
         first = jax.local_devices(backend=devices.platform())[0]
         return cls((first,), is_long and devices.mesh_of(problem.data) is not None, True)
 
@@ -62,8 +62,10 @@ def sent_ahead(problem: Problem, repeats: int) -> Problem:
     places = choose_devices(problem, repeats)
     if len(places) > 1 or Place(tuple(places)).is_host:
         return problem
-    data = problem.form.map_per_fit(lambda array: jax.device_put(array, places[0]), problem.data)
-    return Problem(problem.form, data, problem.start)
+    data = problem.structure.map_per_fit(
+        lambda array: jax.device_put(array, places[0]), problem.data
+    )
+    return Problem(problem.structure, data, problem.start)
 
 
 class Placement:
@@ -73,18 +75,18 @@ class Placement:
     """
 
     def __init__(self, problem: Problem, *, alone: bool) -> None:
-        form, count, data, self.alone = problem.form, problem.count, problem.data, alone
+        structure, count, data, self.alone = problem.structure, problem.count, problem.data, alone
         self.sharding: Any = None
         """How the fits are sharded, if they came so."""
         if not all(type(leaf) is np.ndarray for leaf in jax.tree.leaves(data)):
             data = devices.settled(data)
-            mesh = None if alone else devices.mesh_of(form.per_fit_arrays(data))
+            mesh = None if alone else devices.mesh_of(structure.per_fit_arrays(data))
             if mesh and (spec := devices.split(mesh, count, 0))[0]:
                 self.sharding = NamedSharding(mesh, spec)
-                data = form.per_fit.map(self._shard, data)
-            elif _is_short(form) if alone else devices.mesh_of(data):
+                data = structure.per_fit.map(self._shard, data)
+            elif _is_short(structure) if alone else devices.mesh_of(data):
                 data = devices.gathered(data)
-            problem = Problem(form, data, problem.start)
+            problem = Problem(structure, data, problem.start)
         self.problem = problem
         if self.sharding:
             held = self.sharding.addressable_devices_indices_map((count,))
@@ -126,8 +128,8 @@ class Placement:
                 return np.asarray(self.parts(array)[which])
             return np.asarray(array)[run] if is_per_fit else np.asarray(array)
 
-        data = problem.form.per_fit.map(view, problem.data)
-        return Problem(problem.form, data, problem.start[run])
+        data = problem.structure.per_fit.map(view, problem.data)
+        return Problem(problem.structure, data, problem.start[run])
 
     def complete(self, table: Any) -> Any:
         """The table with what other processes found for their fits, if there are any."""

@@ -81,7 +81,7 @@ class Scheduler:
         self._widest = math.inf
         """The most fits that a chunk may have, once the devices have run short of memory."""
         repeated = local_sharding(placement.devices, split=False)
-        self.data = problem.form.per_fit.map(
+        self.data = problem.structure.per_fit.map(
             lambda is_per_fit, a: a if is_per_fit else jax.device_put(a, repeated),
             problem.data,
         )
@@ -89,8 +89,8 @@ class Scheduler:
 
     def run(self, pending: list[Fits], report: Callable[[int], Any]) -> list[Fits]:
         """For each device, the fits that are handed over. `report` is told of those that end."""
-        form, devices = self.problem.form, self.placement.devices
-        tilings = self.kind.tilings(form, devices, max(len(fits.index) for fits in pending))
+        structure, devices = self.problem.structure, self.placement.devices
+        tilings = self.kind.tilings(structure, devices, max(len(fits.index) for fits in pending))
         first, later = map(self._kernel, tilings)
         fresh = _Queue(first, WIDE_LEFT if first.tiling.only_first else FIRST_LEFT, pending)
         slow = _Queue(later, LATER_LEFT, [NO_FITS] * len(devices))
@@ -112,7 +112,9 @@ class Scheduler:
         return list(map(Fits.joined, handed_over))
 
     def _kernel(self, tiling: Tiling) -> Kernel:
-        return kernel_for(self.problem.form, self.stage, tiling, self.placement.devices, self.kind)
+        return kernel_for(
+            self.problem.structure, self.stage, tiling, self.placement.devices, self.kind
+        )
 
     def _work(self, job: _Job) -> list[tuple[Fits, np.ndarray]]:
         """As `_attempt`, but in smaller chunks if the devices are short of memory."""
@@ -167,7 +169,7 @@ class Scheduler:
                 return _run_of(shard, fits.index.start - first, size)
             return _take(shard, _padded(fits.index - first, size, size))
 
-        data = self.problem.form.map_per_fit(lambda a: chunk(partial(data_rows, a)), self.data)
+        data = self.problem.structure.map_per_fit(lambda a: chunk(partial(data_rows, a)), self.data)
         states = chunk(lambda which, fits: self._states(job.kernel, which, fits, used))
         return job.kernel(data, states, np.array([[n, job.leave] for n in counts], np.int32))
 
@@ -233,7 +235,7 @@ def _beginnings(start: Array, size: int, as_states: bool) -> Array:
 
 def _in_standard_length(problem: Problem) -> Problem:
     """Most programs keep to one length, and get code for it; later lengths share a few."""
-    model = resized(problem.form.program, 10_007)
+    model = resized(problem.structure.program, 10_007)
     if model is None or problem.count * problem.points >= WORTH_COMPILING:
         return problem
     first = _first_lengths.get(model) or _first_lengths.put(model, problem.points)

@@ -53,8 +53,8 @@ def as_index(fits: Any) -> Any:
 
 def blank_table(problem: Problem, *, masked: bool, basis: bool = False) -> Solution:
     """A row for each fit. If some are `masked`, every row begins as theirs."""
-    count, dtype = problem.count, problem.form.dtype
-    shapes = solution_shapes(problem.form, basis=basis)
+    count, dtype = problem.count, problem.structure.dtype
+    shapes = solution_shapes(problem.structure, basis=basis)
     table = Solution._make(
         None if shape is None else np.empty((count, *shape), INTEGER_TYPES.get(name, dtype))
         for name, shape in zip(Solution._fields, shapes, strict=True)

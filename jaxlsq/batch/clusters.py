@@ -28,9 +28,11 @@ def clustered(
     """
     if solution.cov_root is None:
         raise ValueError("Clustered errors need the Jacobian, which is too large to form.")
-    data, size = problem.data if traced else gathered(problem.data), problem.form.size
+    data, size = problem.data if traced else gathered(problem.data), problem.structure.size
     xp, good = namespace(solution.params), solution.status < Status.NON_FINITE
-    problem = Problem(problem.form, data, xp.where(good[:, None], solution.params, problem.start))
+    problem = Problem(
+        problem.structure, data, xp.where(good[:, None], solution.params, problem.start)
+    )
     own_codes, labels = _renumbered(codes)
     step = problem.count if traced else 16 * CHUNK_ENTRIES // (problem.points * size) + 1
     found = []
@@ -39,7 +41,7 @@ def clustered(
         these = own_codes[rows] if len(codes) > 1 else own_codes
         found.append(_totals(problem.take(rows), some, these, labels.shape[1], traced))
     totals, counts, of_priors = (xp.concatenate(parts) for parts in zip(*found, strict=True))
-    blocks, n_obs, dof = problem.form.options.blocks, solution.n_obs, solution.dof
+    blocks, n_obs, dof = problem.structure.options.blocks, solution.n_obs, solution.dof
     if shared:
         labels, is_shared = np.broadcast_to(labels, counts.shape), np.isin(np.arange(size), shared)
         whole = _summed(
@@ -52,7 +54,7 @@ def clustered(
     clusters = (counts > 0).sum(axis=1) + 0 * solution.n_obs.astype(int)
     inflation = ratio(clusters * (n_obs - 1.0), (clusters - 1) * dof)[:, None, None]
     if shared:
-        priors = problem.form.options.blocks.priors
+        priors = problem.structure.options.blocks.priors
         if priors.count:
             of_priors = (
                 of_priors * priors.shares(good.sum().astype(totals.dtype))[: priors.count, None]
@@ -68,7 +70,7 @@ def clustered(
         meat = gram_root(xp.concatenate([scaled, of_priors], axis=1)) + 0 * inflation
     cov_root = solution.cov_root
     cov_root = xp.concatenate([cov_root[..., :size] @ meat, cov_root[..., size:]], axis=2)
-    return solution._replace(cov_root=cov_root.astype(problem.form.dtype)), xp.maximum(
+    return solution._replace(cov_root=cov_root.astype(problem.structure.dtype)), xp.maximum(
         clusters - 1, 0
     )
 
@@ -97,14 +99,17 @@ def _totals(
 ) -> tuple[Array, Array, Array]:
     """Each cluster's scores `(B, count, p)` and its number of points; and the priors' rows."""
     (values, slopes), data = evaluate(problem, gradients=True, traced=traced), problem.data
-    blocks, xp = problem.form.options.blocks, namespace(values)
-    points, settings = problem.form.widened(data).points(values), blocks.settings(solution.settings)
+    blocks, xp = problem.structure.options.blocks, namespace(values)
+    points, settings = (
+        problem.structure.widened(data).points(values),
+        blocks.settings(solution.settings),
+    )
     is_good = (solution.status < Status.NON_FINITE)[:, None]
     # The classical factor has the noise in it, and the sandwich has it twice.
     settings = settings._replace(level=xp.where(settings.noise > 0, settings.noise, 1))
     scores = blocks.weigh(data.block, points, settings, for_errors=True).score
     scores = xp.asarray(scores) * blocks.along(data.block, settings.gain)
-    cov_root = xp.nan_to_num(solution.cov_root[..., : problem.form.size]) * is_good[..., None]  # type: ignore[index]
+    cov_root = xp.nan_to_num(solution.cov_root[..., : problem.structure.size]) * is_good[..., None]  # type: ignore[index]
     rows = xp.nan_to_num(slopes * scores[..., None], posinf=0, neginf=0) @ cov_root
     rows = xp.concatenate([rows, (points.used & is_good)[..., None]], axis=2)
     cells = np.arange(problem.count)[:, None] * count + codes

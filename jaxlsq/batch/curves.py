@@ -18,14 +18,16 @@ from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import OnCurve
 
 
-def _mapped(form: Structure, function: OnCurve, data: Data, *arrays: Any) -> Any:
-    axes = (form.fit_axes, *[0] * len(arrays))
-    return jax.vmap(lambda data, *rows: function(Objective(form, data), *rows), axes)(data, *arrays)
+def _mapped(structure: Structure, function: OnCurve, data: Data, *arrays: Any) -> Any:
+    axes = (structure.fit_axes, *[0] * len(arrays))
+    return jax.vmap(lambda data, *rows: function(Objective(structure, data), *rows), axes)(
+        data, *arrays
+    )
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _compiled(form: Structure, function: OnCurve) -> Any:
-    return jax.jit(partial(_mapped, form, function))
+def _compiled(structure: Structure, function: OnCurve) -> Any:
+    return jax.jit(partial(_mapped, structure, function))
 
 
 class TracedCurves:
@@ -34,10 +36,10 @@ class TracedCurves:
 
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part = self.parts[number][1]
-        return _compiled(part.form, function)(part.data, *arrays)
+        return _compiled(part.structure, function)(part.data, *arrays)
 
     def each(self, function: OnCurve, *arrays: Any) -> Any:
-        if self.problem.form.ragged is None:
+        if self.problem.structure.ragged is None:
             return self._of_part(0, function, *arrays)
         found = [
             self._of_part(i, function, *jax.tree.map(lambda a, fits=fits: a[fits], arrays))
@@ -53,25 +55,25 @@ class TracedCurves:
         plan = plan_under_trace(
             problem := problem.with_options(backend="xla"), tolerance, is_bulk=False
         )
-        return solve_staged(problem.form, plan, problem.data, problem.start, chosen)
+        return solve_staged(problem.structure, plan, problem.data, problem.start, chosen)
 
 
 class _EagerCurves(TracedCurves):
     """The solver's own arithmetic is NumPy's, so that nothing but sums over points is compiled."""
 
     def values(self, params: Array) -> Array:
-        at = self.problem.with_start(params.astype(self.problem.form.dtype))
+        at = self.problem.with_start(params.astype(self.problem.structure.dtype))
         return evaluate(at, gradients=False, traced=False)[0]
 
     def separately(self, problem: Problem, chosen: Array, tolerance: float) -> Solution:
-        problem = problem.with_start(problem.start.astype(problem.form.dtype))
+        problem = problem.with_start(problem.start.astype(problem.structure.dtype))
         return solve_eagerly(problem, None if chosen.all() else chosen, tolerance=tolerance)[0]
 
 
 class KernelCurves(_EagerCurves):
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part = self.parts[number][1]
-        return each_fit(part.form, part.data, function, *arrays)  # type: ignore[arg-type]
+        return each_fit(part.structure, part.data, function, *arrays)  # type: ignore[arg-type]
 
 
 class CompiledCurves(_EagerCurves):
@@ -86,6 +88,8 @@ class CompiledCurves(_EagerCurves):
 
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part, rows = self.parts[number][1], self.rows[number]
-        arrays = jax.tree.map(lambda array: array[rows].astype(part.form.dtype), arrays)
-        found = jax.block_until_ready(_compiled(part.form, function)(self.data[number], *arrays))
+        arrays = jax.tree.map(lambda array: array[rows].astype(part.structure.dtype), arrays)
+        found = jax.block_until_ready(
+            _compiled(part.structure, function)(self.data[number], *arrays)
+        )
         return jax.tree.map(lambda array: np.asarray(array)[: part.count], found)

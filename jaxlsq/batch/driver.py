@@ -82,7 +82,7 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
     with _model_errors(setup):
         if setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
-            is_all = not (shared or request.starts or problem.form.options.history)
+            is_all = not (shared or request.starts or problem.structure.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
             solution, start = second_guessed(apart, solution)
             if is_all:
@@ -109,7 +109,7 @@ def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, 
     """A global fit has its shared parameters searched for first, and then each curve's own."""
     traced, shared = request.traced, setup.shared
     if traced:
-        problem = Problem(problem.form, *jax.lax.stop_gradient((problem.data, problem.start)))
+        problem = Problem(problem.structure, *jax.lax.stop_gradient((problem.data, problem.start)))
 
     def searched(problem: Problem, shared: tuple[int, ...]) -> tuple[Array, Starts]:
         def solve(problem: Problem, mask: Array | None) -> Solution:
@@ -119,10 +119,10 @@ def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, 
         return search(problem, *given, solve, traced=traced, is_global=bool(shared))
 
     best, starts = searched(problem, shared)
-    is_shared = np.isin(np.arange(problem.form.size), shared)
-    if not shared or (is_shared | problem.form.linear).all():
+    is_shared = np.isin(np.arange(problem.structure.size), shared)
+    if not shared or (is_shared | problem.structure.linear).all():
         return best, starts
-    if problem.form.options.history:
+    if problem.structure.options.history:
         whole = problem.with_start(best).with_options(history=False)
         best = solve_problem(whole, setup.mask, shared, traced=traced)[0].params
     lower, upper = (namespace(best).where(is_shared, best, limit) for limit in problem.data.bounds)
@@ -131,8 +131,8 @@ def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, 
 
 
 def _check_history(problem: Problem) -> None:
-    options = problem.form.options
-    size = problem.count * (options.max_steps + 1) * (problem.form.size + 1)
+    options = problem.structure.options
+    size = problem.count * (options.max_steps + 1) * (problem.structure.size + 1)
     if options.history and size > MOST_HISTORY:
         raise ValueError(
             f"history=True would keep {size:,} numbers, and the limit is {MOST_HISTORY:,}. "
@@ -141,12 +141,12 @@ def _check_history(problem: Problem) -> None:
 
 
 def _check_differences(problem: Problem) -> None:
-    form = problem.form
-    size = form.size * max(form.points, form.size)
-    if size > MOST_DIFFERENCED and derivative_mode(form.program) == "differences":
+    structure = problem.structure
+    size = structure.size * max(structure.points, structure.size)
+    if size > MOST_DIFFERENCED and derivative_mode(structure.program) == "differences":
         raise ValueError(
-            f"Finite differences of {form.size:,} parameters would hold {size:,} numbers, and the "
-            f"limit is {MOST_DIFFERENCED:,}. Write the model so that it can be traced."
+            f"Finite differences of {structure.size:,} parameters would hold {size:,} numbers, "
+            f"and the limit is {MOST_DIFFERENCED:,}. Write the model so that it can be traced."
         )
 
 

@@ -26,10 +26,10 @@ CHUNK_ENTRIES = 2**18
 
 def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array]:
     """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
-    if problem.form.ragged:
+    if problem.structure.ragged:
         return _by_length(problem, gradients, traced)
     if traced:
-        return _compiled(problem.form, gradients, False)(problem.data, problem.start)
+        return _compiled(problem.structure, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
     if found := _without_mapping(placement, gradients):
         slopes: Any
@@ -41,10 +41,10 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
         # Only XLA finds a derivative by differences.
         if np.isfinite(slopes).all() or np.isfinite(slopes[np.isfinite(values)]).all():
             return values, slopes
-    count, points, size = problem.count, problem.points, problem.form.size
+    count, points, size = problem.count, problem.points, problem.structure.size
     if count == 1 and (padded := problem.padded_structure()):
         problem = problem.padded_to(padded)
-    run = _compiled(problem.form, gradients, True)
+    run = _compiled(problem.structure, gradients, True)
     chunk = max(CHUNK_ENTRIES // (points * (size if gradients else 1)), 1)
     chunk = min(chunk, 2 ** (count - 1).bit_length())
     values = np.empty((count, points), problem.start.dtype)
@@ -70,14 +70,14 @@ def _by_length(problem: Problem, gradients: bool, traced: bool) -> tuple[Array, 
 def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Array] | None:
     """The values and their slopes `(B, p, n)` from a kernel, or from code that a fit shares."""
     problem, place = placement.problem, placement.place
-    if can_evaluate(problem.form, place):
+    if can_evaluate(problem.structure, place):
         return fused.evaluate(placement.on_host(0), gradients=gradients)
     # Values alone come this way too, since a band usually follows a prediction.
     if not calls_model(problem, place) or not (
-        gradients or allows(problem.form.program, "forward")
+        gradients or allows(problem.structure.program, "forward")
     ):
         return None
-    shared = linearizer(problem.form.program)
+    shared = linearizer(problem.structure.program)
     with jax.default_device(place.devices[0]):
         found = np.array([shared.of_fit(problem, i)(p) for i, p in enumerate(problem.start)])
     return found[:, 0], found[:, 1:]
@@ -85,11 +85,11 @@ def _without_mapping(placement: Placement, gradients: bool) -> tuple[Array, Arra
 
 def misfit_and_norms(problem: Problem, *, traced: bool) -> tuple[Array, Array]:
     """At the start, the lengths of the weighted residuals `(B,)` and of their slopes `(B, p)`."""
-    if not (traced or problem.form.ragged) and problem.count > 1:
+    if not (traced or problem.structure.ragged) and problem.count > 1:
         placement = Placement(problem, alone=True)
-        if can_evaluate(problem.form, placement.place):
+        if can_evaluate(problem.structure, placement.place):
             data = placement.on_host(0).data
-            squares = each_fit(problem.form, data, _squares, np.asarray(problem.start))
+            squares = each_fit(problem.structure, data, _squares, np.asarray(problem.start))
             return np.sqrt(squares[:, -1]), np.sqrt(squares[:, :-1])
     (values, slopes), data = evaluate(problem, gradients=True, traced=traced), problem.data
     xp = namespace(values)
@@ -108,12 +108,12 @@ def _squares(objective: Objective, params: Array) -> Array:
 
 
 @lru_cache(maxsize=32)
-def _compiled(form: Structure, gradients: bool, differences: bool) -> Callable[..., Any]:
+def _compiled(structure: Structure, gradients: bool, differences: bool) -> Callable[..., Any]:
     def one(data: Any, params: Array) -> tuple[Array, Array | None]:
-        objective = Objective(form, data)
+        objective = Objective(structure, data)
         if not gradients:
             return objective.predict(params), None
         values, columns, _ = objective.differentiate(params, differences=differences)
         return values, columns.T
 
-    return jax.jit(lambda data, params: map_tile(one, (data, params), (form.fit_axes, 0)))
+    return jax.jit(lambda data, params: map_tile(one, (data, params), (structure.fit_axes, 0)))

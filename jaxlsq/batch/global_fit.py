@@ -35,7 +35,7 @@ def solve_global(
 ) -> tuple[Solution, Backend]:
     """Each curve's share of the solution, in an eager call."""
     place = Place(tuple(choose_devices(problem)))
-    problem = Problem(problem.form, gathered(problem.data), problem.start)
+    problem = Problem(problem.structure, gathered(problem.data), problem.start)
     chosen = np.ones(problem.count, bool) if mask is None else mask
     plan = plan_of_global(problem, shared, place)
     with jax.default_device(place.devices[0]):
@@ -52,18 +52,20 @@ def by_plan(
     problem: Problem, shared: tuple[int, ...], plan: Plan, chosen: Array, with_bias: bool
 ) -> Solution:
     """In NumPy or under a trace, with every field as floats."""
-    form, is_fused = problem.form, plan.reason is None
+    structure, is_fused = problem.structure, plan.reason is None
     if is_staging() and is_fused:
-        run = partial(_from_arrays, form, shared, plan, with_bias)
+        run = partial(_from_arrays, structure, shared, plan, with_bias)
         return on_host(run, _blank(problem, plan, with_bias), problem.data, problem.start, chosen)
-    if is_staging() or form.options.method not in SECOND_ORDER:
-        if form.ragged:
+    if is_staging() or structure.options.method not in SECOND_ORDER:
+        if structure.ragged:
             # The lengths decide what is traced, so the data cannot be arguments.
             found = jax.jit(
                 partial(_ended, TracedCurves, problem, shared, plan, chosen, with_bias)
             )()
         else:
-            found = _compiled(form, shared, plan, with_bias)(problem.data, problem.start, chosen)
+            found = _compiled(structure, shared, plan, with_bias)(
+                problem.data, problem.start, chosen
+            )
         return found if is_staging() else jax.tree.map(np.array, jax.block_until_ready(found))
     kind: Any = (
         KernelCurves if is_fused else partial(CompiledCurves, device=jax.default_device.value)
@@ -73,7 +75,7 @@ def by_plan(
 
 
 def _from_arrays(
-    form: Structure,
+    structure: Structure,
     shared: Any,
     plan: Plan,
     with_bias: bool,
@@ -81,7 +83,7 @@ def _from_arrays(
     start: Array,
     chosen: Array,
 ) -> Solution:
-    problem = Problem(form, data, start)
+    problem = Problem(structure, data, start)
     if is_staging():
         return _ended(TracedCurves, problem, shared, plan, chosen, with_bias)
     return by_plan(problem, shared, plan, chosen, with_bias)
@@ -93,13 +95,13 @@ def _compiled(*static: Any) -> Callable[..., Solution]:
 
 
 def _blank(problem: Problem, plan: Plan, with_bias: bool) -> Solution:
-    form = problem.form
-    shapes = solution_shapes(form, basis=plan.steps[0][0].is_traced)
-    shapes = shapes._replace(cov_root=(form.size, form.size + with_bias), pooled_dof=())
+    structure = problem.structure
+    shapes = solution_shapes(structure, basis=plan.steps[0][0].is_traced)
+    shapes = shapes._replace(cov_root=(structure.size, structure.size + with_bias), pooled_dof=())
     if plan.steps[0][0].is_traced:
-        shapes = shapes._replace(basis=(form.size, form.size))
+        shapes = shapes._replace(basis=(structure.size, structure.size))
     return Solution._make(
-        s if s is None else xp.zeros((problem.count, *s), form.dtype) for s in shapes
+        s if s is None else xp.zeros((problem.count, *s), structure.dtype) for s in shapes
     )
 
 
@@ -117,8 +119,8 @@ def _ended(
     that in every curve alike, so more curves shrink their errors but not their bias. It is measured
     by a fit of simulated data, which is a second turn of one loop so that it is compiled once.
     """
-    problem = Problem(problem.form, problem.form.widened(problem.data), problem.start)
-    if not with_bias or len(shared) == problem.form.size or problem.count < FEWEST_PINNED:
+    problem = Problem(problem.structure, problem.structure.widened(problem.data), problem.start)
+    if not with_bias or len(shared) == problem.structure.size or problem.count < FEWEST_PINNED:
         found = _solved(kind(problem), shared, plan, chosen)
         return _biased(found, found, shared) if with_bias else found
     if (prior := problem.data.prior) is not None:
@@ -128,7 +130,7 @@ def _ended(
 
     def turn(last: Any) -> Any:
         observed, start, chosen, first, _, count, _ = last
-        curves = kind(Problem(problem.form, problem.data._replace(**observed), start))
+        curves = kind(Problem(problem.structure, problem.data._replace(**observed), start))
         found = _solved(curves, shared, plan, chosen)
         good = found.status == Status.CONVERGED
         start = xp.where(good[:, None], found.params, start)
@@ -146,7 +148,7 @@ def _ended(
 
 
 def _is_pinned(curves: Curves, found: Solution, shared: tuple[int, ...]) -> Array:
-    blocks, good = curves.problem.form.options.blocks, found.status == Status.CONVERGED
+    blocks, good = curves.problem.structure.options.blocks, found.status == Status.CONVERGED
     is_own = ~np.isin(np.arange(found.params.shape[1]), shared)
     pinned = ((found.roles == Role.AT_BOUND) & is_own).any(axis=1)
     if blocks.has_wall:
@@ -163,12 +165,12 @@ def _is_pinned(curves: Curves, found: Solution, shared: tuple[int, ...]) -> Arra
 
 def _drawn(curves: Curves, found: Solution, start: Array) -> dict[str, Array]:
     """Data about the solution. NumPy draws them, so that they are the same under a transform."""
-    form, data = curves.problem.form, curves.problem.data
+    structure, data = curves.problem.structure, curves.problem.data
     like = {"y": data.y, "prior": data.prior}
-    priors = form.options.blocks.priors
+    priors = structure.options.blocks.priors
 
     def draw(data: Data, start: Array, fitted: Array, found: Solution, residuals: Array) -> Any:
-        problem, rng = Problem(form, data, start), np.random.default_rng(0)
+        problem, rng = Problem(structure, data, start), np.random.default_rng(0)
         drawn = simulated(problem, fitted, residuals, found, 1, rng, is_strict=False).data
         return {name: getattr(drawn, name) for name in like}
 
@@ -196,7 +198,7 @@ def _biased(solution: Solution, again: Solution, shared: tuple[int, ...]) -> Sol
 
 
 def _solved(curves: Curves, shared: tuple[int, ...], plan: Plan, chosen: Array) -> Solution:
-    form, start = curves.problem.form, curves.problem.start
+    structure, start = curves.problem.structure, curves.problem.start
     pooled, n_obs, failure = _screened(curves, shared, chosen)
     active, start = pooled.active, xp.nan_to_num(start)
     first = pooled.join(start, lambda each: xp.nan_to_num(_median(each, active)))
@@ -210,7 +212,7 @@ def _solved(curves: Curves, shared: tuple[int, ...], plan: Plan, chosen: Array) 
         go_on = partial(solve, pooled, stage, state.reopened(), None, found.history)
         found = flow.cond(found.status <= RUNNING, lambda: go_on()[0], lambda: found)  # noqa: B023
 
-    final = pooled.weighed("levels", settings=form.options.blocks.settings(found.settings))
+    final = pooled.weighed("levels", settings=structure.options.blocks.settings(found.settings))
     params, roles = pooled.split(found.params), pooled.split(found.roles)
     _, tally, penalty = final.each(summary, params)
     sse, cost = reported(final, tally, whole_cost(final, tally, penalty))
@@ -236,7 +238,7 @@ def _solved(curves: Curves, shared: tuple[int, ...], plan: Plan, chosen: Array) 
         pooled_dof=found.dof + 0 * n_obs,
         curve_status=None,
     )
-    return jax.tree.map(lambda array: array.astype(form.dtype), each)
+    return jax.tree.map(lambda array: array.astype(structure.dtype), each)
 
 
 def _median(each: Array, active: Array) -> Array:
@@ -258,7 +260,7 @@ def _screened(
     start, data, priors = (
         curves.problem.start,
         curves.problem.data,
-        curves.problem.form.options.blocks.priors,
+        curves.problem.structure.options.blocks.priors,
     )
     given = Pooled(curves, shared, chosen, xp.nan_to_num(start))
     moments, tally, penalty = given.each(summary, start)

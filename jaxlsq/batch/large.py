@@ -39,19 +39,23 @@ def solved_as_sparse(problem: Problem) -> tuple[Solution, Backend] | None:
 
     None if it is no such fit; or if it needs QR after all, to converge or to find its rank.
     """
-    form, options = problem.form, problem.form.options
+    structure, options = problem.structure, problem.structure.options
     is_plain = options.method == "lm" and options.cov == "classical" and not options.history
-    if not (is_plain and FEWEST_SPARSE <= form.size <= form.points) or is_matrix_free(form):
+    if not (is_plain and FEWEST_SPARSE <= structure.size <= structure.points) or is_matrix_free(
+        structure
+    ):
         return None
-    work = sum(math.prod(shape) for shape, _ in form.program.types)
+    work = sum(math.prod(shape) for shape, _ in structure.program.types)
     problem = problem.with_options(matrix_free=True, max_steps=min(options.max_steps, SPARSE_STEPS))
-    if work > SPARSE_WORK * form.size * form.points or not is_matrix_free(problem.form):
+    if work > SPARSE_WORK * structure.size * structure.points or not is_matrix_free(
+        problem.structure
+    ):
         return None
     solution, backend = solve_eagerly(problem, alone=True)
     if solution.status[0] != Status.CONVERGED or (solution.roles == Role.UNDETERMINED).any():
         return None
     # A random combination of the parameters has an error only if they are all determined.
-    mixed = np.random.default_rng(0).normal(size=(1, 1, form.size)).astype(form.dtype)
+    mixed = np.random.default_rng(0).normal(size=(1, 1, structure.size)).astype(structure.dtype)
     at = problem.settled(solution.params, solution.settings)
     is_determined = np.isfinite(errors_along(at, solution.dof, mixed)).all()
     return (solution, backend) if is_determined else None
@@ -64,14 +68,14 @@ def memory_for_covariance() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def bytes_for_covariance(form: Structure) -> int:
-    rows = min(form.points, CPU_BLOCK) if form.is_divisible else form.points
-    return form.dtype.itemsize * form.size * (JACOBIANS * rows + SQUARES * form.size)
+def bytes_for_covariance(structure: Structure) -> int:
+    rows = min(structure.points, CPU_BLOCK) if structure.is_divisible else structure.points
+    return structure.dtype.itemsize * structure.size * (JACOBIANS * rows + SQUARES * structure.size)
 
 
 def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Array) -> Any:
     def one(i: int) -> Any:
-        data = problem.form.map_per_fit(lambda a: a[i], problem.data)
+        data = problem.structure.map_per_fit(lambda a: a[i], problem.data)
         return function(data, problem.start[i], *(a[i] for a in arrays))
 
     return jax.tree.map(lambda *a: np.array(a), *map(one, range(problem.count)))
@@ -79,23 +83,23 @@ def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Array) ->
 
 def with_covariance(problem: Problem) -> Solution:
     """What the dense solver would have concluded of a `settled` problem."""
-    return _each_fit(_compiled(_concluded, problem.form), problem)
+    return _each_fit(_compiled(_concluded, problem.structure), problem)
 
 
 def errors_along(problem: Problem, dof: Array, gradients: Array) -> Array:
     """`(B, k)`: the errors of quantities with gradients `(B, k, p)`, by an iterative solve each."""
-    if problem.form.options.cov != "classical":
+    if problem.structure.options.cov != "classical":
         raise ValueError("HC errors need the whole covariance, which does not fit in memory.")
-    return _each_fit(_compiled(_solved, problem.form), problem, dof, gradients)
+    return _each_fit(_compiled(_solved, problem.structure), problem, dof, gradients)
 
 
 @lru_cache(maxsize=8)
-def _compiled(function: Callable[..., Any], form: Structure) -> Callable[..., Any]:
-    return jax.jit(partial(function, form))
+def _compiled(function: Callable[..., Any], structure: Structure) -> Callable[..., Any]:
+    return jax.jit(partial(function, structure))
 
 
-def _concluded(form: Structure, data: Data, params: Array) -> Solution:
-    objective = (InBlocks if form.is_divisible else Objective)(form, data)
+def _concluded(structure: Structure, data: Data, params: Array) -> Solution:
+    objective = (InBlocks if structure.is_divisible else Objective)(structure, data)
     minimiser = Minimiser(objective, Orthogonal(), LOOSEST_ALONE)
     local, state = minimiser.algebra.evaluate(objective, params), State.first(params)
     state = state._replace(
@@ -104,12 +108,12 @@ def _concluded(form: Structure, data: Data, params: Array) -> Solution:
     return conclude(minimiser, state, local)[0]
 
 
-def _solved(form: Structure, data: Data, params: Array, dof: Array, gradients: Array) -> Array:
-    objective: Any = Objective(form, data)
+def _solved(structure: Structure, data: Data, params: Array, dof: Array, gradients: Array) -> Array:
+    objective: Any = Objective(structure, data)
     objective = for_errors(with_noise(objective, objective.tally(params), dof))
     algebra = Iterative(objective)  # type: ignore[arg-type]
     variance = partial(
         algebra.variance, algebra.evaluate(objective, params), data.lower < data.upper
     )  # type: ignore[arg-type]
-    noise = 1 if form.options.blocks.is_balanced else objective.settings.noise[0]
+    noise = 1 if structure.options.blocks.is_balanced else objective.settings.noise[0]
     return jnp.sqrt(jax.lax.map(variance, gradients)) * noise

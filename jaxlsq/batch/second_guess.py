@@ -108,7 +108,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
 
 def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
     """In variances of the noise."""
-    blocks = problem.form.options.blocks
+    blocks = problem.structure.options.blocks
     first, second = misfits(blocks, jax.tree.map(lambda *a: np.stack(a, axis=1), before, after)).T
     sizes = np.nansum((problem.data.y * 1.0 * problem.data.weight) ** 2, axis=1)
     noise = variance(
@@ -122,7 +122,7 @@ def _residuals(problem: Problem, order: Array) -> Array:
     """`(B, n)`: at the start, weighted and in `order`, with zero for a gap."""
     residuals = evaluate(problem, gradients=False, traced=False)[0]
     with np.errstate(all="ignore"):
-        is_counts = problem.form.options.blocks.has_wall
+        is_counts = problem.structure.options.blocks.has_wall
         weight = problem.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
         residuals -= problem.data.y
         residuals *= weight

@@ -26,7 +26,7 @@ def simulated(
     `dof`, `pooled_dof`, `sse` and `settings`. Unless it `is_strict`, a noise that cannot be drawn
     gets signs too.
     """
-    options, data = problem.form.options, problem.form.widened(problem.data)
+    options, data = problem.structure.options, problem.structure.widened(problem.data)
     blocks, is_pooled = options.blocks, solution.pooled_dof is not None
     dof = np.reshape(solution.pooled_dof if is_pooled else solution.dof, (-1, 1))
     dof = blocks.settings(solution.settings).dof if blocks.is_balanced else dof
@@ -87,7 +87,7 @@ def with_priors_drawn(
     """
     if residuals is None:
         return draws
-    priors, fits = draws.form.options.blocks.priors, len(residuals)
+    priors, fits = draws.structure.options.blocks.priors, len(residuals)
     noise = rng.standard_normal((fits, draws.count // fits, priors.count))
     if is_pooled:
         noise = np.where(priors.is_shared[: priors.count], noise[0], noise)

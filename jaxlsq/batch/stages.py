@@ -46,7 +46,7 @@ def solve_eagerly(
 ) -> tuple[Solution, Backend]:
     """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
     table = blank_table(problem, masked=mask is not None)
-    if problem.form.ragged:
+    if problem.structure.ragged:
         backends = []
         for fits, part in problem.by_length():
             found = solve_eagerly(
@@ -64,7 +64,7 @@ def solve_eagerly(
             break
         fault = runner == "kernel" and fault_of(placement.problem, stage, place)
         if runner == "calling":
-            model_of = partial(linearizer(problem.form.program).of_fit, problem)
+            model_of = partial(linearizer(problem.structure.program).of_fit, problem)
             with jax.default_device(place.devices[0]):
                 pending = [run_calling(problem, stage, pending[0], table, model_of)]
             report(count - len(pending[0].index))
@@ -77,7 +77,7 @@ def solve_eagerly(
             pending = Scheduler(placement, stage, table, CardKernel).run(pending, report)
         else:
             if backend.reason is None:
-                why = fault or why_handed_over(problem.form)
+                why = fault or why_handed_over(problem.structure)
                 some = f"{count:,} of the {chosen:,} fits were finished by XLA: {why}"
                 backend = Backend("xla", why) if count == chosen else Backend("fused", some)
             if alone:
@@ -101,21 +101,27 @@ def _run_fused(
     return left.shifted(run.start)
 
 
-def solve_staged(form: Structure, plan: Plan, data: Data, start: Array, chosen: Array) -> Solution:
+def solve_staged(
+    structure: Structure, plan: Plan, data: Data, start: Array, chosen: Array
+) -> Solution:
     """Solve traced arrays, by a kernel if the code is compiled for one of the plan's platforms."""
     if not plan.platforms:
-        return _through_stages(form, plan, None, data, start, chosen)
-    fields = iter(_solve_p.bind(*jax.tree.leaves(data), start, chosen, form=form, plan=plan))
-    shapes = solution_shapes(form, basis=True)
+        return _through_stages(structure, plan, None, data, start, chosen)
+    fields = iter(
+        _solve_p.bind(*jax.tree.leaves(data), start, chosen, structure=structure, plan=plan)
+    )
+    shapes = solution_shapes(structure, basis=True)
     return Solution._make(None if shape is None else next(fields) for shape in shapes)
 
 
 def _through_stages(
-    form: Structure, plan: Plan, launcher: Any, data: Data, start: Array, chosen: Array
+    structure: Structure, plan: Plan, launcher: Any, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
     for stage, runner in plan.steps if launcher else ((each, "xla") for each in plan.elsewhere):
-        run = partial((kernels if runner == "xla" else launcher).solve_traced, form, stage, data)
+        run = partial(
+            (kernels if runner == "xla" else launcher).solve_traced, structure, stage, data
+        )
         if stage.first:
             found = run(start, chosen)
             continue
@@ -134,24 +140,24 @@ _solve_p = Primitive("jaxlsq_solve")
 _solve_p.multiple_results = True
 
 
-def _lowered(platform: str | None, *args: Array, form: Structure, plan: Plan) -> list[Array]:
-    data = jax.tree.unflatten(jax.tree.structure(form.per_fit.map(bool)), args[:-2])
+def _lowered(platform: str | None, *args: Array, structure: Structure, plan: Plan) -> list[Array]:
+    data = jax.tree.unflatten(jax.tree.structure(structure.per_fit.map(bool)), args[:-2])
     launcher = import_module(KERNELS[platform]) if platform in plan.platforms else None
-    return jax.tree.leaves(_through_stages(form, plan, launcher, data, *args[-2:]))
+    return jax.tree.leaves(_through_stages(structure, plan, launcher, data, *args[-2:]))
 
 
 @_solve_p.def_abstract_eval
-def _shapes(*args: Any, form: Structure, **_: Any) -> list[Any]:
-    shapes = (shape for shape in solution_shapes(form, basis=True) if shape is not None)
-    return [jax.core.ShapedArray((args[-1].size, *shape), form.dtype) for shape in shapes]
+def _shapes(*args: Any, structure: Structure, **_: Any) -> list[Any]:
+    shapes = (shape for shape in solution_shapes(structure, basis=True) if shape is not None)
+    return [jax.core.ShapedArray((args[-1].size, *shape), structure.dtype) for shape in shapes]
 
 
 def _mapped(
-    args: Any, axes: Any, *, form: Structure, **settings: Any
+    args: Any, axes: Any, *, structure: Structure, **settings: Any
 ) -> tuple[list[Array], list[int]]:
     outer = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
     inner = batching.bdim_at_front(args[-1], axes[-1], outer).shape[1]
-    flags, tree = jax.tree.flatten(form.per_fit)
+    flags, tree = jax.tree.flatten(structure.per_fit)
 
     def merged(array: Array, axis: int | None, per_fit: bool) -> Array:
         if axis is None and not per_fit:
@@ -160,10 +166,10 @@ def _mapped(
         return array.reshape(-1, *array.shape[2:]) if per_fit else jnp.repeat(array, inner, axis=0)
 
     now = [flag or axis is not None for flag, axis in zip(flags, axes, strict=False)]
-    form = dataclasses.replace(form, per_fit=jax.tree.unflatten(tree, now))
+    structure = dataclasses.replace(structure, per_fit=jax.tree.unflatten(tree, now))
     arrays = tuple(map(merged, args, axes, [*flags, True, True]))
     mapped = tuple(0 if flag else None for flag in [*now, True, True])
-    found = on_each_shard(partial(_solve_p.bind, form=form, **settings), arrays, mapped)
+    found = on_each_shard(partial(_solve_p.bind, structure=structure, **settings), arrays, mapped)
     return [a.reshape(outer, inner, *a.shape[1:]) for a in found], [0] * len(found)
 
 

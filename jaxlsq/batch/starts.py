@@ -109,7 +109,7 @@ def search(
             tries = tries.with_start(starts.reshape(-1, layout.size))
             solution = solve(tries, None if mask is None else mask[fits].repeat(count))
             attempts = jax.tree.map(lambda a: a.reshape(-1, count, *a.shape[1:]), solution)
-        found.append(_choose(starts, attempts, problem.form.options, is_global))
+        found.append(_choose(starts, attempts, problem.structure.options, is_global))
     best, *rest = (namespace(*parts).concatenate(parts) for parts in zip(*found, strict=True))
     return best, Starts(count, layout, *rest)
 
@@ -138,7 +138,7 @@ def _as_wholes(attempts: Solution) -> Solution:
 
 def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
-    data, size = problem.data, problem.form.size
+    data, size = problem.data, problem.structure.size
     misfit, norms = misfit_and_norms(problem, traced=traced)
     xp, rng = namespace(misfit), np.random.default_rng(seed)
     # SciPy has this too, but importing scipy.stats takes longer than a first fit.
@@ -155,7 +155,7 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
         scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
         around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
         # A linear parameter has no local minima of its own.
-        around = xp.where(problem.form.linear & (start != 0), start, around)
+        around = xp.where(problem.structure.linear & (start != 0), start, around)
         around = xp.where(around < lower, lower + (start - lower) * share, around)
         around = xp.where(around > upper, upper + (start - upper) * share, around)
 

@@ -46,20 +46,20 @@ def solve_traced(
         plan = plan_under_trace(
             problem, MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
         )
-    solver = auto_sharded(_solver(problem.form, plan, shared, with_bias))
+    solver = auto_sharded(_solver(problem.structure, plan, shared, with_bias))
     return solver(problem.data, lax.stop_gradient(problem.start), chosen), plan.backend
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _solver(
-    form: Structure, plan: Plan, shared: tuple[int, ...], with_bias: bool
+    structure: Structure, plan: Plan, shared: tuple[int, ...], with_bias: bool
 ) -> Callable[[Data, Array, Array], Solution]:
     @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:
         if shared:
-            return by_plan(Problem(form, data, start), shared, plan, chosen, with_bias)
-        solve = partial(solve_staged, form, plan)
-        return on_each_shard(solve, (data, start, chosen), (form.fit_axes, 0, 0))
+            return by_plan(Problem(structure, data, start), shared, plan, chosen, with_bias)
+        solve = partial(solve_staged, structure, plan)
+        return on_each_shard(solve, (data, start, chosen), (structure.fit_axes, 0, 0))
 
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
         data, solution = primals[0], solver(*primals)
@@ -69,36 +69,45 @@ def _solver(
         if all(tangent is None for tangent in moving):
             return solution, still
         of_all = partial(_of_global_fit, shared) if shared else _of_separate_fits
-        return solution, still._replace(**of_all(form, data, moving, solution))
+        return solution, still._replace(**of_all(structure, data, moving, solution))
 
     solver.defjvp(derivative, symbolic_zeros=True)
     return jax.jit(solver)
 
 
 def _of_separate_fits(
-    form: Structure, data: Data, moving: Any, solution: Solution
+    structure: Structure, data: Data, moving: Any, solution: Solution
 ) -> dict[str, Array]:
     def sensitivity(data: Data, moving: Any, solution: Solution) -> Sensitivity:
         def stated(data: Data) -> tuple[Whole, Algebra]:
-            objective = Objective(form, data)
-            objective = objective.weighed(settings=_settled(form, data.settings, solution.settings))
+            objective = Objective(structure, data)
+            objective = objective.weighed(
+                settings=_settled(structure, data.settings, solution.settings)
+            )
             return objective, Iterative(objective) if solution.cov_root is None else Orthogonal()
 
-        return Sensitivity(form, stated, data, moving, solution)
+        return Sensitivity(structure, stated, data, moving, solution)
 
     args = (data, moving, solution)
-    axes = (form.fit_axes, [0 if flag else None for flag in jax.tree.leaves(form.per_fit)], 0)
+    axes = (
+        structure.fit_axes,
+        [0 if flag else None for flag in jax.tree.leaves(structure.per_fit)],
+        0,
+    )
     # Two loops, so that the second is dropped whole when only the parameters are used.
-    minimum = map_fits(form, lambda *args: sensitivity(*args).of_minimum(), args, axes)
+    minimum = map_fits(structure, lambda *args: sensitivity(*args).of_minimum(), args, axes)
     rest = map_fits(
-        form, lambda *a: sensitivity(*a[:3]).of_statistics(*a[3:]), (*args, *minimum), (*axes, 0, 0)
+        structure,
+        lambda *a: sensitivity(*a[:3]).of_statistics(*a[3:]),
+        (*args, *minimum),
+        (*axes, 0, 0),
     )
     return rest | {"params": minimum[0]}
 
 
-def _settled(form: Structure, given: Array, found: Array) -> Any:
+def _settled(structure: Structure, given: Array, found: Array) -> Any:
     """The settings that the fit `found`, but with the scales that were `given` as inputs still."""
-    blocks = form.options.blocks
+    blocks = structure.options.blocks
     settings = blocks.settings(found)
     return settings._replace(
         scale=jnp.where(blocks.rescaled, settings.scale, blocks.settings(given).scale)
@@ -106,11 +115,11 @@ def _settled(form: Structure, given: Array, found: Array) -> Any:
 
 
 def _of_global_fit(
-    shared: tuple[int, ...], form: Structure, data: Data, moving: Any, each: Solution
+    shared: tuple[int, ...], structure: Structure, data: Data, moving: Any, each: Solution
 ) -> dict[str, Array]:
     """A curve that was left out becomes a copy of one that was not, which nothing reads."""
     active = each.status <= Status.DIVERGED
-    one, size = jnp.argmax(active), form.size
+    one, size = jnp.argmax(active), structure.size
 
     def stand_in(array: Array) -> Array:
         return jnp.where(active, array.T, array[one].T[..., None]).T
@@ -118,9 +127,9 @@ def _of_global_fit(
     whole = jax.tree.map(stand_in, each)
 
     def stated(data: Data) -> tuple[Pooled, Algebra]:
-        data = form.widened(form.map_per_fit(stand_in, data))
-        data = data._replace(settings=_settled(form, data.settings, whole.settings).packed())
-        per_fit = Problem(form, data, whole.params).with_per_fit(settings=data.settings)
+        data = structure.widened(structure.map_per_fit(stand_in, data))
+        data = data._replace(settings=_settled(structure, data.settings, whole.settings).packed())
+        per_fit = Problem(structure, data, whole.params).with_per_fit(settings=data.settings)
         pooled = Pooled(TracedCurves(per_fit), shared, active, whole.params)
         pooled.moments = pooled.summed(pooled.each(summary, whole.params).moments)
         return pooled, Arrow(pooled)
@@ -136,11 +145,11 @@ def _of_global_fit(
         cov_root=cov_root[..., :size],
         basis=jnp.where(active[:, None, None], whole.basis, 0),
     )
-    sensitivity = Sensitivity(form, stated, data, moving, solution)
+    sensitivity = Sensitivity(structure, stated, data, moving, solution)
     params, growth = sensitivity.of_minimum()
     found = sensitivity.of_statistics(params, growth)
     # The bias comes from one draw of simulated data, and has no derivative.
     total = sum(tangent.sum() for tangent in moving if tangent is not None)
-    bias = product(total, jnp.where(cov_root[..., size:] == 0, 0, jnp.nan).astype(form.dtype))
+    bias = product(total, jnp.where(cov_root[..., size:] == 0, 0, jnp.nan).astype(structure.dtype))
     found["cov_root"] = jnp.concatenate([found["cov_root"], bias], axis=2)
     return found | {"params": jnp.where(active[:, None], pooled.split(params), 0)}

@@ -78,10 +78,10 @@ def changed_sse(
 
     if (values := values_at(params)) is None or status[fit]:
         return ()
-    data, blocks = problem.data, problem.form.options.blocks
+    data, blocks = problem.data, problem.structure.options.blocks
     y, weight = (
         to_host(data.y[fit]),
-        to_host(data.weight[fit] if problem.form.per_fit.weight else data.weight),
+        to_host(data.weight[fit] if problem.structure.per_fit.weight else data.weight),
     )
     weight = blocks.reported_weight(data.block, weight, settings[fit])
     used = (y == y) & (weight != 0)

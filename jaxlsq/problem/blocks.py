@@ -80,7 +80,7 @@ def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
     parts, first = [], 0
     for name in sorted(experiments):
         setup = experiments[name]
-        data, blocks = setup.problem.data, setup.problem.form.options.blocks
+        data, blocks = setup.problem.data, setup.problem.structure.options.blocks
         parts.append(
             Observed(
                 data.y,

@@ -187,7 +187,7 @@ class Structure:
 class Problem:
     """B fits, in a flat row. An array that differs between them has that axis in front."""
 
-    form: Structure
+    structure: Structure
     data: Data
     start: Array
     """`(B, p)`."""
@@ -202,8 +202,8 @@ class Problem:
         ragged: Ragged | None = None,
     ) -> "Problem":
         """The `traced` model, whose inputs take the place of any in the `data`."""
-        form = Structure(traced.program, PerFit.of(data, traced.per_fit), options, ragged)
-        return cls(form, data._replace(inputs=traced.inputs), start)
+        structure = Structure(traced.program, PerFit.of(data, traced.per_fit), options, ragged)
+        return cls(structure, data._replace(inputs=traced.inputs), start)
 
     @property
     def count(self) -> int:
@@ -211,28 +211,30 @@ class Problem:
 
     @property
     def points(self) -> int:
-        return self.form.points
+        return self.structure.points
 
     def take(self, index: Array) -> "Problem":
         """The chosen fits, which may repeat."""
         return Problem(
-            self.form, self.form.map_per_fit(lambda a: a[index], self.data), self.start[index]
+            self.structure,
+            self.structure.map_per_fit(lambda a: a[index], self.data),
+            self.start[index],
         )
 
     def by_length(self) -> Iterator[tuple[Any, "Problem"]]:
         """The fits of each length, and their problem without the padding."""
-        form, data = self.form, self.data
-        if form.ragged is None:
+        structure, data = self.structure, self.data
+        if structure.ragged is None:
             yield slice(None), self
             return
-        lengths = data.inputs[form.ragged.place]
+        lengths = data.inputs[structure.ragged.place]
         for length in np.unique(lengths).tolist():
             some, traced = (
                 self.take(fits := np.flatnonzero(lengths == length)),
-                form.ragged.traced[length],
+                structure.ragged.traced[length],
             )
             inputs = list(traced.inputs)
-            own = itertools.compress(some.data.inputs, form.per_fit.inputs)
+            own = itertools.compress(some.data.inputs, structure.per_fit.inputs)
             for i, array in zip(np.flatnonzero(traced.per_fit), own, strict=True):
                 shape = traced.program.shape(traced.program.inputs[i - 1])
                 inputs[i] = array[(slice(None), *map(slice, shape))]
@@ -241,29 +243,33 @@ class Problem:
             )
             yield (
                 fits,
-                Problem.of(traced._replace(inputs=tuple(inputs)), cut, some.start, form.options),
+                Problem.of(
+                    traced._replace(inputs=tuple(inputs)), cut, some.start, structure.options
+                ),
             )
 
     def with_per_fit(self, **arrays: Array) -> "Problem":
         """Replace fields of the data by arrays that have an axis over the fits."""
         flags: dict[str, Any] = dict.fromkeys(arrays, True)
-        per_fit = self.form.per_fit._replace(**flags)
-        form = dataclasses.replace(self.form, per_fit=per_fit)
-        return Problem(form, self.data._replace(**arrays), self.start)
+        per_fit = self.structure.per_fit._replace(**flags)
+        structure = dataclasses.replace(self.structure, per_fit=per_fit)
+        return Problem(structure, self.data._replace(**arrays), self.start)
 
     def with_start(self, start: Array) -> "Problem":
         return dataclasses.replace(self, start=start)
 
     def with_options(self, options: Options | None = None, **changes: Any) -> "Problem":
-        options = dataclasses.replace(options or self.form.options, **changes)
-        return dataclasses.replace(self, form=dataclasses.replace(self.form, options=options))
+        options = dataclasses.replace(options or self.structure.options, **changes)
+        return dataclasses.replace(
+            self, structure=dataclasses.replace(self.structure, options=options)
+        )
 
     def with_prior_rows(self, rows: Array) -> "Problem":
         """With more linear priors `(B, k, p + 1)`."""
-        options = self.form.options
+        options = self.structure.options
         priors, flat = options.blocks.priors.with_rows(self.data.prior, rows)
         changed = options.with_blocks(priors=priors)
-        return self.with_per_fit(prior=flat.astype(self.form.dtype)).with_options(changed)
+        return self.with_per_fit(prior=flat.astype(self.structure.dtype)).with_options(changed)
 
     def settled(self, params: Array, settings: Array, held: Any = "settings") -> "Problem":
         """At a solution, with what is `held` of its settings."""
@@ -271,7 +277,7 @@ class Problem:
 
     def padded_structure(self) -> Structure | None:
         """The structure for the next standard length, if padding provably changes nothing."""
-        program = self.form.program
+        program = self.structure.program
         if self.data.block is not None or not program.shape(program.outputs[0]):
             return None
         if resident_leaves(self.data):
@@ -280,12 +286,12 @@ class Problem:
         wanted = standard_length(length)
         is_cheap = wanted <= 2 * length or self.points // length * wanted <= FREE_POINTS
         longer = resized(program, wanted) if wanted > length and is_cheap else None
-        return dataclasses.replace(self.form, program=longer) if longer else None
+        return dataclasses.replace(self.structure, program=longer) if longer else None
 
-    def padded_to(self, form: Structure) -> "Problem":
-        """The same fits in the longer `form`: the last x repeats, with no y."""
-        program, data = form.program, form.widened(self.data)
-        old, new = (p.shape(p.outputs[0])[0] for p in (self.form.program, program))
+    def padded_to(self, structure: Structure) -> "Problem":
+        """The same fits in the longer `structure`: the last x repeats, with no y."""
+        program, data = structure.program, structure.widened(self.data)
+        old, new = (p.shape(p.outputs[0])[0] for p in (self.structure.program, program))
         if old == new:
             return self
         points = (self.points // old * new,)
@@ -297,7 +303,7 @@ class Problem:
         y[..., self.points :] = np.nan
         weight = _pad(data.weight, points) if data.weight.shape[-1] > 1 else data.weight
         data = data._replace(y=y, weight=weight, inputs=(data.inputs[0], *inputs))
-        return Problem(form, data, self.start)
+        return Problem(structure, data, self.start)
 
 
 def in_order(fits: Sequence[Any], found: Sequence[Any]) -> Any:

@@ -25,14 +25,14 @@ def fingerprint(
     """Some values of the model at these parameters, and a likelihood's cost at the first."""
     if not len(fits):
         return np.zeros((0, 1)), None
-    some, blocks = problem.take(fits).with_start(params), problem.form.options.blocks
+    some, blocks = problem.take(fits).with_start(params), problem.structure.options.blocks
     values, data = evaluate(some, gradients=False, traced=False)[0], gathered(some.data)
     plain = decorrelated(spec.runs, data.inputs, values, undo=True)
     plain = np.where(np.isnan(data.y), 0, plain) if spec.runs else plain
     sample = plain[:, :: values.shape[1] // CHECKED_POINTS + 1]
     if not blocks.is_scored:
         return sample, None
-    data = problem.form.widened(problem.form.map_per_fit(lambda array: array[0], data))
+    data = problem.structure.widened(problem.structure.map_per_fit(lambda array: array[0], data))
     with np.errstate(all="ignore"):
         terms = blocks.weigh(
             data.block, data.points(values[0]), blocks.settings(data.settings)
@@ -46,11 +46,15 @@ def describe(result: Any) -> dict[str, Any]:
         problem = result._problem()
         # Beside the estimates, a point near them shows a change in the meaning of a parameter.
         fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
-        nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(NUDGE, 2 * NUDGE, problem.form.size)
+        nudge = (
+            np.arange(len(fits))[:, None]
+            % 2
+            * np.linspace(NUDGE, 2 * NUDGE, problem.structure.size)
+        )
         limits = (
             np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data.bounds)
         )
-        params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.form.dtype)
+        params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.structure.dtype)
         values, cost = fingerprint(source, problem, fits, params)
     per_fit = jax.tree.map(
         lambda v: v._asdict() if isinstance(v, Measured) else v,

@@ -256,7 +256,7 @@ class Run:
 
         def values(params: Array) -> Array:
             leaves = residuals.leaves(params)
-            return problem.form.program(leaves, problem.data.inputs)[0][: self.size]
+            return problem.structure.program(leaves, problem.data.inputs)[0][: self.size]
 
         def times(vector: Array, transpose: bool = False) -> Array:
             vector = np.ravel(vector).astype(float)

@@ -157,16 +157,18 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
     Only one curve of a pointwise model can be spared computing the rest.
     """
     is_one = isinstance(objective, Objective)
-    form = objective.form if is_one else objective.curves.problem.form
-    if size >= form.points:
+    structure = objective.structure if is_one else objective.curves.problem.structure
+    if size >= structure.points:
         return objective, 1.0
-    rows, share = jax.random.randint(key, (size,), 0, form.points), size / form.points
-    objective = objective.weighed(prior_share=jnp.asarray(share, form.dtype))
-    if not (is_one and form.is_divisible):
-        return objective.weighed(draws=jnp.zeros(form.points, form.dtype).at[rows].add(1)), share
-    axes = form.point_axes(objective.data, one_fit=True)
+    rows, share = jax.random.randint(key, (size,), 0, structure.points), size / structure.points
+    objective = objective.weighed(prior_share=jnp.asarray(share, structure.dtype))
+    if not (is_one and structure.is_divisible):
+        return objective.weighed(
+            draws=jnp.zeros(structure.points, structure.dtype).at[rows].add(1)
+        ), share
+    axes = structure.point_axes(objective.data, one_fit=True)
     data = map_points(lambda array, axis: jnp.take(array, rows, axis), objective.data, axes)
-    return objective.over(form.resized(size), data), share
+    return objective.over(structure.resized(size), data), share
 
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:

@@ -40,13 +40,17 @@ class Sensitivity:
 
     def __init__(
         self,
-        form: Structure,
+        structure: Structure,
         stated: Callable[[Data], tuple[Whole, Algebra]],
         data: Data,
         tangents: list[Array | None],
         solution: Solution,
     ) -> None:
-        self.form, self.stated, self.mode = form, stated, derivative_mode(form.program)
+        self.structure, self.stated, self.mode = (
+            structure,
+            stated,
+            derivative_mode(structure.program),
+        )
         if self.mode == "differences":
             raise TypeError(
                 "A fit of a black box cannot be differentiated: that needs exact second "
@@ -60,7 +64,7 @@ class Sensitivity:
         self.tangents = [jnp.where(self.good, tangent, 0) for tangent in given.values()]
         failed = jnp.where(self.good, 0, jnp.nan).astype(solution.params.dtype)
         self.poison = product(sum(tangent.sum() for tangent in given.values()), failed)
-        blocks = form.options.blocks
+        blocks = structure.options.blocks
         self.estimates = ["scale"] * bool(blocks.rescaled.any()) + ["level"] * blocks.is_balanced
         """The settings that depend on the fit. They move by shares of their values."""
         self.still = jnp.zeros(len(self.estimates) * len(blocks), solution.params.dtype)
@@ -68,7 +72,9 @@ class Sensitivity:
     def _stated(self, growth: Array, primals: list[Array]) -> tuple[Whole, Algebra]:
         leaves = dict(enumerate(self.leaves)) | dict(zip(self.moving, primals, strict=True))
         objective, algebra = self.stated(jax.tree.unflatten(self.tree, leaves.values()))
-        each = zip(self.estimates, growth.reshape(-1, len(self.form.options.blocks)), strict=True)
+        each = zip(
+            self.estimates, growth.reshape(-1, len(self.structure.options.blocks)), strict=True
+        )
         grown = {k: lax.stop_gradient(getattr(objective.settings, k)) * (1 + by) for k, by in each}
         return objective.weighed("derivative", **grown), algebra
 
@@ -82,7 +88,7 @@ class Sensitivity:
             return function(*self._stated(at["growth"], at["data"]), at["params"])
 
         moved = {name: point[name] for name in tangents}
-        if self.mode == "forward" and allows(self.form.program, "reverse"):
+        if self.mode == "forward" and allows(self.structure.program, "reverse"):
             return jax.jvp(evaluate, (moved,), (tangents,))[1]
         # The caller may need either mode and the model has one. So the Jacobian is formed, and only
         # its product with the tangents is left to be transposed.
@@ -113,7 +119,7 @@ class Sensitivity:
                 solve_hessian(lambda u: transposed(hessian(times(u)))[0], transposed(v)[0])
             )
         basis = basis.T
-        is_small = len(basis) <= UNROLLED and is_plain(self.form.program)
+        is_small = len(basis) <= UNROLLED and is_plain(self.structure.program)
         images = jnp.stack([*map(hessian, basis)]) if is_small else jax.vmap(hessian)(basis)
         matrix = dot(basis[:, None], jnp.where(self.good, images, 0))
         inverse = _inverse(matrix + jnp.eye(len(basis), dtype=basis.dtype) * ~basis.any(axis=1))
@@ -148,7 +154,10 @@ class Sensitivity:
             return moved, self._push(estimates, params=moved, growth=growth)
 
         # A setting that is given, or that of a known noise, follows nothing.
-        blocks, identity = self.form.options.blocks, jnp.eye(len(self.still), dtype=params.dtype)
+        blocks, identity = (
+            self.structure.options.blocks,
+            jnp.eye(len(self.still), dtype=params.dtype),
+        )
         follows = {"scale": blocks.rescaled, "level": ~blocks.known}
         follows = self.good & jnp.concatenate([follows[name] for name in self.estimates])
         moves, feedback = jax.vmap(response)(identity)

@@ -32,20 +32,20 @@ class Objective(Whole):
     of them. A back end overrides these to go through the points in its own way.
     """
 
-    def __init__(self, form: Structure, data: Data) -> None:
-        self.form, self.options, self.linear = form, form.options, form.linear
-        self.mode = analysis.derivative_mode(form.program)
-        self.is_smooth = analysis.is_smooth(form.program)
-        self._take(form.widened(data))
+    def __init__(self, structure: Structure, data: Data) -> None:
+        self.structure, self.options, self.linear = structure, structure.options, structure.linear
+        self.mode = analysis.derivative_mode(structure.program)
+        self.is_smooth = analysis.is_smooth(structure.program)
+        self._take(structure.widened(data))
 
     def _take(self, data: Data) -> None:
         self.data, self.lower, self.upper = data, data.lower, data.upper
         self.blocks = self.options.blocks
         self.weighing = Weighing(self.blocks.settings(data.settings))
 
-    def over(self, form: Structure, data: Data) -> "Objective":
+    def over(self, structure: Structure, data: Data) -> "Objective":
         """Other points, which are weighed as these are."""
-        return Objective(form, data).weighed(self.purpose, **self.weighing._asdict())
+        return Objective(structure, data).weighed(self.purpose, **self.weighing._asdict())
 
     # One curve is its own whole.
 
@@ -94,12 +94,12 @@ class Objective(Whole):
     # The model.
 
     def _leaves(self, params: Array) -> list[Array]:
-        ends = np.cumsum([math.prod(shape) for shape in self.form.shapes])
-        pieces = zip(jnp.split(params, ends[:-1]), self.form.shapes, strict=True)
+        ends = np.cumsum([math.prod(shape) for shape in self.structure.shapes])
+        pieces = zip(jnp.split(params, ends[:-1]), self.structure.shapes, strict=True)
         return [piece.reshape(shape) for piece, shape in pieces]
 
     def _model(self, leaves: Sequence[Array]) -> Array:
-        return flat_real(self.form.program(leaves, self.data.inputs), self.data.y.dtype)
+        return flat_real(self.structure.program(leaves, self.data.inputs), self.data.y.dtype)
 
     def predict(self, params: Array) -> Array:
         """`(n,)`: the model's values, flat and real."""
@@ -110,7 +110,7 @@ class Objective(Whole):
         if self.mode == "reverse":
             values, pull = jax.vjp(self.predict, params)
             return values, jax.vmap(pull, out_axes=1)(jnp.eye(len(values), dtype=values.dtype))[0]
-        if len(params) > SMALL or not analysis.is_plain(self.form.program):
+        if len(params) > SMALL or not analysis.is_plain(self.structure.program):
             return with_columns(self.predict, params)
         # One leaf at a time, so that each column is only the arithmetic that depends on it.
         leaves, columns = self._leaves(params), []
@@ -288,7 +288,7 @@ class Objective(Whole):
             values = self.predict(params)
             return self.whiten(values), values
 
-        if analysis.allows(self.form.program, "reverse"):
+        if analysis.allows(self.structure.program, "reverse"):
             _, pull, values = jax.vjp(whitened, params, has_aux=True)
             gradient = pull((weighted := self.weigh(values)).score)[0]
         else:

@@ -71,27 +71,27 @@ class Pooled(Whole):
     def __init__(
         self, curves: Curves, shared: tuple[int, ...], active: Array, start: Array
     ) -> None:
-        form, data = curves.problem.form, curves.problem.data
+        structure, data = curves.problem.structure, curves.problem.data
         self.curves, self.options, self.active, self.shape = (
             curves,
-            form.options,
+            structure.options,
             active,
             start.shape,
         )
-        self.is_shared = np.isin(np.arange(form.size), shared)
-        self.is_smooth = is_smooth(form.program)
-        self.shared, self.own = len(shared), form.size - len(shared)
+        self.is_shared = np.isin(np.arange(structure.size), shared)
+        self.is_smooth = is_smooth(structure.program)
+        self.shared, self.own = len(shared), structure.size - len(shared)
         self.order = np.argsort(self.is_shared, stable=True)
         """The parameters of a curve, with its own first."""
         self._unordered = np.argsort(self.order)
         self.is_own = np.arange(self.shared + self.own * len(start)) >= self.shared
-        self.linear = self.join(np.broadcast_to(form.linear, self.shape), "all")
+        self.linear = self.join(np.broadcast_to(structure.linear, self.shape), "all")
         is_left_out = ~active[:, None]
         self.lower, self.upper = (
             self.join(xp.where(is_left_out, xp.where(self.is_shared, far, start), limit), how)
             for limit, far, how in zip(data.bounds, (-np.inf, np.inf), ("max", "min"), strict=True)
         )
-        settings = form.options.blocks.settings(
+        settings = structure.options.blocks.settings(
             xp.broadcast_to(data.settings, (len(start), data.settings.shape[-1]))
         )
         # Each curve has its own walls, and may have been given its own scale. The rest is common.
@@ -99,7 +99,7 @@ class Pooled(Whole):
         common = {
             k: v[first] for k, v in settings._asdict().items() if v is not None and k not in own
         }
-        self._scales = None if form.options.blocks.rescaled.any() else settings.scale
+        self._scales = None if structure.options.blocks.rescaled.any() else settings.scale
         count = xp.maximum(xp.sum(active, dtype=start.dtype), 1)
         self.weighing = Weighing(settings._replace(**common), curves=count)
 
@@ -191,7 +191,7 @@ class Pooled(Whole):
         lower, upper = (xp.where(self.is_shared, params, limit) for limit in problem.data.bounds)
         arrays = {"lower": lower, "upper": upper, "settings": self.packed()}
         problem = problem.with_per_fit(
-            **{k: a.astype(problem.form.dtype) for k, a in arrays.items()}
+            **{k: a.astype(problem.structure.dtype) for k, a in arrays.items()}
         )
         problem = problem.with_options(held="settings", cov="classical", history=False)
         return self.curves.separately(

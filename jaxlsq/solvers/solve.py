@@ -65,7 +65,7 @@ class Stage(NamedTuple):
 
 
 def stages(
-    form: Structure,
+    structure: Structure,
     tolerance: float,
     *,
     is_bulk: bool = True,
@@ -78,16 +78,18 @@ def stages(
     A `fused` kernel takes no differences, so a model that may need them has a third stage.
     Under a transform every stage is compiled, needed or not, so XLA then leaves plain QR out.
     """
-    options, is_rough = form.options, not is_smooth(form.program)
+    options, is_rough = structure.options, not is_smooth(structure.program)
     kinds: list[Any] = [
         ("QR", True, is_rough and not fused),
         *[("QR", True, True)] * (is_rough and fused),
     ]
-    is_exact = derivative_mode(form.program) != "differences" and options.method in SECOND_ORDER
-    if is_matrix_free(form):
+    is_exact = (
+        derivative_mode(structure.program) != "differences" and options.method in SECOND_ORDER
+    )
+    if is_matrix_free(structure):
         is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER
         kinds = [("conjugate gradients", probes, False) for probes in (False, True)[1 - is_twice :]]
-    elif not options.history and is_bulk and is_exact and form.size <= SMALL:
+    elif not options.history and is_bulk and is_exact and structure.size <= SMALL:
         kinds.insert(0, ("normal equations", False, False))
     elif not options.history and (fused or not is_traced):
         kinds.insert(0, ("QR", False, is_rough and not fused))
@@ -107,44 +109,44 @@ def stages(
 
 
 def pooled_stages(
-    form: Structure, curves: int, own: int, tolerance: float, *, fused: bool, is_traced: bool
+    structure: Structure, curves: int, own: int, tolerance: float, *, fused: bool, is_traced: bool
 ) -> list[Stage]:
     """All the curves of a global fit together; and then, if need be, each by itself at each step.
 
     A `fused` kernel hands over a fit whose derivatives are not finite, even from the second.
     """
-    is_rough = not is_smooth(form.program)
+    is_rough = not is_smooth(structure.program)
     last = Stage(
         "arrow", tolerance, False, not (fused and is_rough), True, is_rough and not fused, is_traced
     )
-    if form.options.method not in SECOND_ORDER:
+    if structure.options.method not in SECOND_ORDER:
         return [last._replace(first=True)]
     patience = (TOGETHER_MANY if curves >= MANY_CURVES else TOGETHER_FEW) if own else np.inf
     first = last._replace(first=True, last=False, probes=False, patience=patience)
     return [first, last._replace(algebra="nested") if own else last]
 
 
-def is_matrix_free(form: Structure) -> bool:
-    large = form.size > DENSE_PARAMETERS or form.size * form.points > DENSE_ENTRIES
+def is_matrix_free(structure: Structure) -> bool:
+    large = structure.size > DENSE_PARAMETERS or structure.size * structure.points > DENSE_ENTRIES
     return (
-        (large or form.options.matrix_free)
-        and form.size > SMALL
-        and allows(form.program, "reverse")
+        (large or structure.options.matrix_free)
+        and structure.size > SMALL
+        and allows(structure.program, "reverse")
     )
 
 
-def can_pause(form: Structure, stage: Stage) -> bool:
+def can_pause(structure: Structure, stage: Stage) -> bool:
     """Whether a fit that is paused and resumed from its `State` keeps its course."""
-    options = form.options
+    options = structure.options
     return options.method in SECOND_ORDER and not (
         stage.probes or settles(options, firms_wall=False)
     )
 
 
-def solution_shapes(form: Structure, *, basis: bool = False) -> Solution:
+def solution_shapes(structure: Structure, *, basis: bool = False) -> Solution:
     """The shape of each field of one fit's `Solution`, or None for one that it lacks."""
-    size, options = form.size, form.options
-    square = None if is_matrix_free(form) else (size, size)
+    size, options = structure.size, structure.options
+    square = None if is_matrix_free(structure) else (size, size)
     history = (options.max_steps + 1, 1 + size) if options.history else None
     settings, basis_shape = (options.blocks.settings_length,), square if basis else None
     return Solution._make(

@@ -83,12 +83,14 @@ def check_eager_chunks():
     load, mesh = WORKLOADS["spot"], cards(1)
     counts, request = np.ones((FITS, 25), np.uint16), Request(traced=False, loss="poisson")
     problem = curve_problem(load.model, load.x, counts, load.start, request, batched=True).problem
-    form, tiling = problem.form, Tiling(FITS, FITS, 1)
+    structure, tiling = problem.structure, Tiling(FITS, FITS, 1)
     data = jax.tree.map(lambda a: on(mesh, a.shape, a.dtype), problem.data)
-    first, second = stages(form, BATCH_TOLERANCE)
+    first, second = stages(structure, BATCH_TOLERANCE)
     for kind, stage in [(CardKernel, first), (CardKernel, second), (Kernel, second)]:
-        begin = on(mesh, (FITS, form.size if stage.first else State.length(form.size)), float)
-        kernel = kind(form, stage, tiling, tuple(mesh.devices))
+        begin = on(
+            mesh, (FITS, structure.size if stage.first else State.length(structure.size)), float
+        )
+        kernel = kind(structure, stage, tiling, tuple(mesh.devices))
         launches = compiled(kernel._chunk, data, begin, on(mesh, (1, 2), np.int32))[1]
         assert launches == (kind is CardKernel)
 

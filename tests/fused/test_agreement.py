@@ -113,7 +113,7 @@ def test_the_sign_of_zero_chooses_the_side_of_a_cut_as_in_numpy():
 
 
 def test_every_operation_is_tried():
-    programs = (problem_of(random_model(s), POINTS, TRUTH).form.program for s in range(GROUPS))
+    programs = (problem_of(random_model(s), POINTS, TRUTH).structure.program for s in range(GROUPS))
     used = {name for program in programs for op in program.ops for name in primitives_in(op)}
     # These come from derivatives, are the library's own, or are other versions' names.
     inner = {"add_any", "jaxlsq_product", "polygamma", "closed_call", "copy_p", "copy", "jit"}

@@ -86,7 +86,7 @@ def program_of(model, t):
     request = Request(traced=False)
     with request.precision():
         setup = curve_problem(model, t, model(t, 1.5, 0.4), [1.5, 0.4], request, batched=False)
-    return setup.problem.form.program
+    return setup.problem.structure.program
 
 
 LOOPS = (

@@ -96,7 +96,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_values_slopes_and_fits(name):
     model, truth = MODELS[name], (2.0, 0.8)
-    assert reading_of(problem_of(model, X, truth).form).model.mixes_points
+    assert reading_of(problem_of(model, X, truth).structure).model.mixes_points
     for found, expected in zip(in_kernel(model, X, truth), in_xla(model, X, truth), strict=True):
         np.testing.assert_allclose(found, expected, 1e-11, 1e-13)
     truths = truth * RNG.uniform(0.9, 1.1, (11, 2))

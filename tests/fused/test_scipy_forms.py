@@ -270,5 +270,5 @@ def test_a_list_of_arrays_is_traced_as_one_array(name):
     x, request = np.linspace(0, 5, 1000), Request(traced=False)
     with request.precision():
         setup = curve_problem(LISTS[name], x, x, [6, 0.7], request, batched=False)
-    assert len(setup.problem.form.program.ops) < 40
+    assert len(setup.problem.structure.program.ops) < 40
     assert_is_scipys(LISTS[name], x, [6, 0.7])

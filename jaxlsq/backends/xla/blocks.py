@@ -21,10 +21,12 @@ CPU_BLOCK, ACCELERATOR_BLOCK = 2**12, 2**20
 """The first stays in a processor's cache, and the second fills a card."""
 
 
-def objective_of(form: Structure, data: Data) -> Objective:
+def objective_of(structure: Structure, data: Data) -> Objective:
     """That of one fit, in blocks if it is long and its points can be told apart."""
-    is_long = form.points >= solve.LONG_CURVE and form.size < SMALL and form.is_divisible
-    return (InBlocks if is_long else Objective)(form, data)
+    is_long = (
+        structure.points >= solve.LONG_CURVE and structure.size < SMALL and structure.is_divisible
+    )
+    return (InBlocks if is_long else Objective)(structure, data)
 
 
 class InBlocks(Objective):
@@ -44,7 +46,7 @@ class InBlocks(Objective):
 
     def _fold(self, summarise: Callable[[Objective], Any], merge: Callable[[Any, Any], Any]) -> Any:
         """The merged summaries of the blocks, from zeros, with a first axis over the shards."""
-        axes = self.form.point_axes(self.data, one_fit=True)
+        axes = self.structure.point_axes(self.data, one_fit=True)
         most = CPU_BLOCK if platform() == "cpu" else ACCELERATOR_BLOCK
 
         def shard(data: Data) -> Any:
@@ -61,7 +63,7 @@ class InBlocks(Objective):
                 part = part._replace(
                     y=jnp.where(jnp.arange(size) >= first - start, part.y, jnp.nan)
                 )
-                return summarise(self.over(self.form.resized(size), part))
+                return summarise(self.over(self.structure.resized(size), part))
 
             firsts = jnp.arange(0, rows, size)
             zeros = jax.tree.map(jnp.zeros_like, summary.eval_shape(firsts[0]))

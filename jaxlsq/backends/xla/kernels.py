@@ -30,7 +30,7 @@ _library_lock = threading.Lock()
 
 
 def solve_tile(
-    form: Structure,
+    structure: Structure,
     stage: Stage,
     data: Data,
     states: Array,
@@ -49,11 +49,13 @@ def solve_tile(
     def one(data: Data, packed: Array, chosen: Array) -> tuple[Solution, Array]:
         state = State.unpacked(packed)
         state = state._replace(verdict=jnp.where(chosen, state.verdict, Status.MASKED))
-        pauses = leave is not None and len(states) > 1 and can_pause(form, stage)
-        solution, state = solve(objective_of(form, data), stage, state, proceed if pauses else None)
+        pauses = leave is not None and len(states) > 1 and can_pause(structure, stage)
+        solution, state = solve(
+            objective_of(structure, data), stage, state, proceed if pauses else None
+        )
         return solution, state.packed()
 
-    return map_tile(one, (data, states, chosen), (form.fit_axes, 0, 0))
+    return map_tile(one, (data, states, chosen), (structure.fit_axes, 0, 0))
 
 
 def first_states(start: Array) -> Array:
@@ -61,18 +63,18 @@ def first_states(start: Array) -> Array:
 
 
 def solve_traced(
-    form: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
+    structure: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """One stage of a traced batch, from its starts or states. A tile with no work is skipped."""
 
     def tile(data: Data, begin: Array, chosen: Array) -> tuple[Solution, Array]:
         if stage.first:
-            return solve_tile(form, stage, data, first_states(begin), chosen)
-        run = jax.jit(partial(solve_tile, form, stage))
+            return solve_tile(structure, stage, data, first_states(begin), chosen)
+        run = jax.jit(partial(solve_tile, structure, stage))
         blank = jax.tree.map(jnp.zeros_like, run.eval_shape(data, begin, chosen))
         return lax.cond(chosen.any(), run, lambda *_: blank, data, begin, chosen)
 
-    return map_tiles(form, tile, (data, begin, chosen), (form.fit_axes, 0, 0))
+    return map_tiles(structure, tile, (data, begin, chosen), (structure.fit_axes, 0, 0))
 
 
 def local_sharding(devices: tuple[Any, ...], *, split: bool) -> Any:
@@ -93,26 +95,26 @@ class Kernel:
     """Whether it runs a fused kernel. That begins from the starts, and suits any length."""
 
     @staticmethod
-    def tilings(form: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
+    def tilings(structure: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
         """Those in which `count` fits begin, and in which their stragglers go on."""
-        return Tiling.choose(form, devices).narrowed(count)
+        return Tiling.choose(structure, devices).narrowed(count)
 
     def __init__(
-        self, form: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]
+        self, structure: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...]
     ) -> None:
-        self.form, self.stage, self.tiling, self.device = form, stage, tiling, devices[0]
+        self.structure, self.stage, self.tiling, self.device = structure, stage, tiling, devices[0]
         run = self._chunk
         if len(devices) > 1:
             run = jax.shard_map(
                 run,
                 mesh=local_sharding(devices, split=True).mesh,
-                in_specs=(form.per_fit.map(_spec), _spec(True), _spec(True)),
+                in_specs=(structure.per_fit.map(_spec), _spec(True), _spec(True)),
                 out_specs=_spec(True),
                 check_vma=False,
             )
         self._run = jax.jit(run)
         self._lock, self._ready = threading.Lock(), False
-        self._takes_turns = self.device.platform == "cpu" and calls_library(form.program)
+        self._takes_turns = self.device.platform == "cpu" and calls_library(structure.program)
 
     def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
         """The packed solutions and the states, with a row for each fit.
@@ -132,7 +134,7 @@ class Kernel:
     def unpack(self, rows: Any) -> Solution:
         """Views of the packed solutions. On the CPU one buffer moves faster than ten."""
         fields, first = [], 0
-        for shape in solution_shapes(self.form):
+        for shape in solution_shapes(self.structure):
             last = first if shape is None else first + math.prod(shape)
             fields.append(None if shape is None else rows[:, first:last].reshape(len(rows), *shape))
             first = last
@@ -146,8 +148,10 @@ class Kernel:
             def cut(array: Array) -> Array:
                 return array if width == size else lax.dynamic_slice_in_dim(array, first, width)
 
-            part, chosen = self.form.map_per_fit(cut, data), first + jnp.arange(width) < count
-            solution, after = solve_tile(self.form, self.stage, part, cut(states), chosen, leave)
+            part, chosen = self.structure.map_per_fit(cut, data), first + jnp.arange(width) < count
+            solution, after = solve_tile(
+                self.structure, self.stage, part, cut(states), chosen, leave
+            )
             fields = jax.tree.leaves(solution)
             return jnp.hstack([field.reshape(width, -1) for field in fields]), after
 
@@ -171,9 +175,9 @@ _lock = threading.Lock()
 
 
 def kernel_for(
-    form: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
+    structure: Structure, stage: Stage, tiling: Tiling, devices: tuple[Any, ...], kind: Any = Kernel
 ) -> Kernel:
     # XLA's kernels all take states, so they are the same whether or not the stage is the first.
     stage = stage._replace(first=stage.first and kind.is_fused, is_alone=False)
     with _lock:
-        return _cached(kind, form, stage, tiling, devices)
+        return _cached(kind, structure, stage, tiling, devices)

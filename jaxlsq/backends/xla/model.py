@@ -34,7 +34,7 @@ class Linearizer:
         self.function = jax.jit(linearize)
 
     def of_fit(self, problem: Problem, fit: int) -> Callable[[Array], Array]:
-        pairs = zip(problem.data.inputs, problem.form.per_fit.inputs, strict=True)
+        pairs = zip(problem.data.inputs, problem.structure.per_fit.inputs, strict=True)
         inputs = jax.device_put(
             tuple(array[fit] if is_per_fit else array for array, is_per_fit in pairs)
         )

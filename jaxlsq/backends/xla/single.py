@@ -18,9 +18,9 @@ def run_alone(placement: Placement, stage: Stage, fit: Fits, table: Solution) ->
     problem = placement.problem
     if problem.points < WORTH_COMPILING and (padded := problem.padded_structure()):
         problem = problem.padded_to(padded)
-    data = shard_rows(problem.data, problem.form.point_axes(problem.data))
+    data = shard_rows(problem.data, problem.structure.point_axes(problem.data))
     states = State.first(problem.start[0]).packed()[None] if fit.states is None else fit.states
-    kernel = kernel_for(problem.form, stage, ALONE, placement.devices)
+    kernel = kernel_for(problem.structure, stage, ALONE, placement.devices)
     packed, states = kernel(data, states, np.array([[1, 0]], np.int32))
     # Unlike the copy, this wait can be interrupted.
     enter(table, fit.index, kernel.unpack(np.asarray(packed.block_until_ready())))

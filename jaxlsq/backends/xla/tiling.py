@@ -36,21 +36,22 @@ class Tiling(NamedTuple):
     """Whether the fits that this tiling leaves go on in a narrower one."""
 
     @classmethod
-    def choose(cls, form: Structure, devices: Sequence[Any]) -> "Tiling":
+    def choose(cls, structure: Structure, devices: Sequence[Any]) -> "Tiling":
         """For each one of the `devices`."""
-        entries = form.points * (form.size + 1)
-        if form.options.history:
-            entries += form.options.max_steps * (form.size + 1) // 8
-        if derivative_mode(form.program) == "differences":
+        entries = structure.points * (structure.size + 1)
+        if structure.options.history:
+            entries += structure.options.max_steps * (structure.size + 1) // 8
+        if derivative_mode(structure.program) == "differences":
             # A black box holds the interpreter's lock, and need not be safe between threads.
             return cls(1, 16, 1)
         if devices[0].platform != "cpu":
             return cls._for_accelerator(entries, devices)
         # Wide enough to fill the vector units, and small enough that the Jacobians stay in cache.
         # A solver that calls LAPACK is not mapped at all; see `devices.matrix_by_matrix`.
-        most = WIDEST_TILE if is_plain(form.program) else 8
+        most = WIDEST_TILE if is_plain(structure.program) else 8
         tile = _power_of_two(
-            2**16 // max(entries, _convolution_entries(form)), most if form.size < SMALL else 1
+            2**16 // max(entries, _convolution_entries(structure)),
+            most if structure.size < SMALL else 1,
         )
         tiles = _power_of_two(2**20 // (entries * tile), most)
         return cls(tile, tile * tiles, max(cores() // len(devices), 1))
@@ -87,12 +88,12 @@ def room_on(devices: Sequence[Any]) -> int:
     return min(each.get("bytes_limit", 2**32) - each.get("bytes_in_use", 0) for each in stats)
 
 
-def _convolution_entries(form: Structure) -> int:
+def _convolution_entries(structure: Structure) -> int:
     """Those of the matrices that stand for the model's convolutions and their derivatives."""
-    program = form.program
+    program = structure.program
     convolutions = (op for op in program.ops if op.primitive.name == "conv_general_dilated")
     sizes = ([math.prod(program.shape(arg)) for arg in op.args] for op in convolutions)
-    return sum(4 * sum(pair) * math.isqrt(pair[1]) for pair in sizes) * (form.size + 1)
+    return sum(4 * sum(pair) * math.isqrt(pair[1]) for pair in sizes) * (structure.size + 1)
 
 
 def _power_of_two(wanted: int, most: int) -> int:
@@ -128,7 +129,7 @@ def on_each_shard(
 
 
 def map_tiles(
-    form: Structure,
+    structure: Structure,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     axes: tuple[Any, ...],
@@ -137,7 +138,7 @@ def map_tiles(
     """A traced `function` of each tile of a batch, in turn; `axes` are as for `vmap`."""
     flags, (leaves, tree) = _flags(args, axes), jax.tree.flatten(args)
     count = len(leaves[flags.index(True)])
-    width = min(Tiling.choose(form, jax.local_devices(backend=platform())).tile, count)
+    width = min(Tiling.choose(structure, jax.local_devices(backend=platform())).tile, count)
     tiles = -(-count // width)
     if tiles == 1:
         return function(*args)
@@ -160,17 +161,17 @@ def map_tiles(
 
 
 def map_fits(
-    form: Structure, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
+    structure: Structure, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
 ) -> Any:
     """`vmap` of a traced function of one fit, a shard and a tile at a time."""
 
     def shard(*args: Any) -> Any:
         return map_tiles(
-            form,
+            structure,
             lambda *tile: map_tile(function, tile, axes),
             args,
             axes,
-            is_plain(form.program) and not calls_library(form.program),
+            is_plain(structure.program) and not calls_library(structure.program),
         )
 
     return on_each_shard(shard, args, axes)

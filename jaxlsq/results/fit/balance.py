@@ -92,7 +92,9 @@ def welch_dof(result: Any, gradient: Array) -> Array:
 def prior_cost(result: Any) -> Array:
     """`(B,)`. The curves of a global fit have equal shares of that of a shared parameter."""
     blocks, xp = result.source.options.blocks, result._xp
-    priors = result._problem().form.options.blocks.priors if blocks.priors.tied else blocks.priors
+    priors = (
+        result._problem().structure.options.blocks.priors if blocks.priors.tied else blocks.priors
+    )
     squares = priors.residuals(fetched(result.data.prior), result._free_values) ** 2
     if result.source.shared:
         curves = xp.maximum(result.converged.sum(), 1)

@@ -62,7 +62,7 @@ class Deferring(Predicting):
     @property
     def _needed_bytes(self) -> int:
         self._need_eager("The errors of so many parameters")
-        return large.bytes_for_covariance(self._sample._problem().form)
+        return large.bytes_for_covariance(self._sample._problem().structure)
 
     @property
     def _has_room(self) -> bool:

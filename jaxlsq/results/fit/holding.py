@@ -84,16 +84,16 @@ class Holding(Result):
 
     @staticmethod
     def context_of(setup: Setup, is_part: bool = False) -> dict[str, Any]:
-        form, is_curve = setup.problem.form, setup.model.signature is not None
+        structure, is_curve = setup.problem.structure, setup.model.signature is not None
         source = Source(
             **setup.specified(model=setup.model.frozen()),
             # A black box's program calls the user's live function, so it is traced again.
-            form=None if isinstance(setup.model.function, Blackbox) else form,
-            per_fit=form.per_fit,
-            options=form.options,
+            structure=None if isinstance(setup.model.function, Blackbox) else structure,
+            per_fit=structure.per_fit,
+            options=structure.options,
             args=None if is_curve else snapshot(setup.x),
             resident_x=bool(resident_leaves(setup.x)),
-            outline=form.program.outline,
+            outline=structure.program.outline,
             is_part=is_part,
         )
         x = setup.x if is_curve else None

@@ -33,9 +33,9 @@ class JointResult(FitResult):
         numbers = [i for i, block in enumerate(self.source.blocks) if block.path[0] == name]
         with precision_of(self.solution):
             setup = self._setup_of(name, np.array(numbers))
-            figures = self._figures_of(setup.problem.form.options.blocks, np.array(numbers))
+            figures = self._figures_of(setup.problem.structure.options.blocks, np.array(numbers))
         fields = self._arrays() | self._common() | figures | self.context_of(setup)
-        fields |= {"absolute_sigma": setup.problem.form.options.absolute_sigma, "known": None}
+        fields |= {"absolute_sigma": setup.problem.structure.options.absolute_sigma, "known": None}
         return ExperimentResult(**fields, joint=self)
 
     def _setup_of(self, name: str, numbers: Array) -> Setup:

@@ -53,7 +53,7 @@ class Predicting(Holding):
             ends = self._rows((self.status_code, self.sse, self.settings), slice(None))
             if changed_sse(setup, problem.start, *ends):
                 raise RuntimeError(CHANGED)
-        return dataclasses.replace(problem, data=problem.form.widened(problem.data))
+        return dataclasses.replace(problem, data=problem.structure.widened(problem.data))
 
     def _evaluate(self, problem: Problem, *, gradients: bool = False) -> tuple[Array, Any]:
         """Flat values `(*batch, n)`, NaN where the fit failed, and perhaps `(*batch, n, free)`."""

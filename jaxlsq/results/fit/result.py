@@ -64,7 +64,7 @@ class FitResult(Deferring):
 
     @classmethod
     def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> Self:
-        options = setup.problem.form.options
+        options = setup.problem.structure.options
         fields = result_fields(setup, options.blocks, setup.per_fit, outcome.solution)
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]

@@ -41,9 +41,9 @@ CHANGED = (
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Source(Specification):
-    """The part that is not arrays. The form is None after pickling, and is then traced again."""
+    """The part that is not arrays. The structure is None after pickling, and is traced again."""
 
-    form: Structure | None
+    structure: Structure | None
     per_fit: PerFit
     options: Options
     args: tuple[Any, ...] | None
@@ -61,13 +61,13 @@ class Source(Specification):
 
         # Plain pickle refuses lambdas and closures, which is what most models are.
         return _unpickle, (
-            cloudpickle.dumps(vars(self) | {"form": None, "args": fetched(self.args)}),
+            cloudpickle.dumps(vars(self) | {"structure": None, "args": fetched(self.args)}),
         )
 
     def problem(self, data: Data, x: Any, per_fit: dict[str, Any], params: Array) -> Problem:
         """The problem that was solved, starting from `params` `(B, p)`."""
-        if self.form is not None:
-            return Problem(self.form, data, params)
+        if self.structure is not None:
+            return Problem(self.structure, data, params)
         return self.stated(
             self.retrace(data, x, per_fit, params), per_fit, data, params, self.options
         )

@@ -287,7 +287,7 @@ def null_space(result: Any) -> Array:
     if len(fits):
         some = result._problem().take(fits)
         jacobian = evaluate(some, gradients=True, traced=False)[1]
-        if (priors := some.form.options.blocks.priors).count:
+        if (priors := some.structure.options.blocks.priors).count:
             jacobian = np.concatenate(
                 [jacobian, priors.slopes(some.data.prior, some.start)], axis=1
             )

@@ -41,9 +41,9 @@ def _drawn(
     result: Any, problem: Problem, fits: Array, count: int, rng: np.random.Generator
 ) -> Problem:
     """`count` data sets for each of the `fits`."""
-    some, priors = problem.take(fits), problem.form.options.blocks.priors
+    some, priors = problem.take(fits), problem.structure.options.blocks.priors
     fitted = evaluate(some, gradients=False, traced=False)[0]
-    some = Problem(some.form, gathered(some.data), some.start)
+    some = Problem(some.structure, gathered(some.data), some.start)
     residuals = priors.residuals(some.data.prior, some.start) if priors.count else None
     found = {
         "dof": result.dof,
@@ -68,7 +68,9 @@ def _drawn(
     else:
         per_fit["x"], per_fit["measured"], y[:] = _measured_again(result, rows, rng)
     traced = source.model.trace(per_fit, None, draws.start[0], False)
-    return source.stated(traced, per_fit, draws.data._replace(y=y), draws.start, draws.form.options)
+    return source.stated(
+        traced, per_fit, draws.data._replace(y=y), draws.start, draws.structure.options
+    )
 
 
 def _measured_again(result: Any, rows: Array, rng: np.random.Generator) -> tuple[Any, Any, Array]:

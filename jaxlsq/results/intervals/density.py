@@ -52,7 +52,7 @@ class Density:
     ) -> Iterator[tuple[Array, Structure, Data]]:
         for fits, part in self.parts:
             for some, problem in problem_of(part).by_length():
-                yield fits[some], problem.form, gathered(problem.data)
+                yield fits[some], problem.structure, gathered(problem.data)
 
     def _in_precision(self) -> list[tuple[Array, Structure, Data]]:
         """A sampler may work in another precision than the fit did."""
@@ -68,8 +68,8 @@ class Density:
             return source.stated(traced, part.per_fit, gathered(part.data), start, options)
 
         return self._kept.get(float_type()) or [
-            (fits, form, jax.tree.map(jnp.asarray, data))
-            for fits, form, data in self._pieces(problem_of)
+            (fits, structure, jax.tree.map(jnp.asarray, data))
+            for fits, structure, data in self._pieces(problem_of)
         ]
 
     def __call__(self, values: Any) -> Array:
@@ -99,8 +99,8 @@ class Density:
         # A copy, so that JAX does not see one array in two precisions.
         start, loglik = (np.array(a, float_type()) for a in (self.start, self.loglik))
         each = [
-            _compiled(form, tuple(self.moving), curves)(data, rows[fits], start[fits])
-            for fits, form, data in pieces
+            _compiled(structure, tuple(self.moving), curves)(data, rows[fits], start[fits])
+            for fits, structure, data in pieces
         ]
         order = np.argsort(np.concatenate([fits for fits, *_ in pieces]))[self.fits]
         cost, least, count, penalty = (xp.concatenate(a)[order] for a in zip(*each, strict=True))
@@ -138,11 +138,13 @@ def _pooled_loglik(result: Any) -> Array:
 
 
 @lru_cache(maxsize=16)
-def _compiled(form: Structure, moving: tuple[int, ...], curves: int | None) -> Callable[..., Any]:
+def _compiled(
+    structure: Structure, moving: tuple[int, ...], curves: int | None
+) -> Callable[..., Any]:
     """Gives each block's cost at the values and at the estimates, its points, and the penalty."""
 
     def one_fit(data: Data, rows: Array, best: Array) -> Any:
-        objective = Objective(form, data).weighed(
+        objective = Objective(structure, data).weighed(
             "levels", curves=curves and jnp.asarray(curves, best.dtype)
         )
         priors, least = objective.blocks.priors, objective.own_tally(best).cost
@@ -162,4 +164,4 @@ def _compiled(form: Structure, moving: tuple[int, ...], curves: int | None) -> C
         count = objective.moments.count
         return jax.vmap(at)(rows)
 
-    return jax.jit(jax.vmap(one_fit, (form.fit_axes, 0, 0)))
+    return jax.jit(jax.vmap(one_fit, (structure.fit_axes, 0, 0)))

@@ -51,7 +51,7 @@ def _ends(first: Array, critical: Array, refits: Refits, wanted: Array) -> Array
         refits.problem,
         np.where(wanted & (refits.variance > 0)[:, None], first, np.nan),
     )
-    ends, repeats = np.full((2, *first.shape), np.nan), 2 * problem.form.size
+    ends, repeats = np.full((2, *first.shape), np.nan), 2 * problem.structure.size
     block = max(BLOCK_POINTS // (repeats * problem.points), 1)
 
     def refit(

@@ -67,9 +67,9 @@ class Refits:
         return tuple(map(np.array, zip(*each, strict=True)))  # type: ignore[return-value]
 
     def _in_whole(self, fit: int, held: Problem) -> tuple[Array, Array, Array]:
-        whole, priors = self.problem, held.form.options.blocks.priors
-        if more := priors.rows - whole.form.options.blocks.priors.rows:
-            whole = whole.with_prior_rows(np.zeros((whole.count, more, whole.form.size + 1)))
+        whole, priors = self.problem, held.structure.options.blocks.priors
+        if more := priors.rows - whole.structure.options.blocks.priors.rows:
+            whole = whole.with_prior_rows(np.zeros((whole.count, more, whole.structure.size + 1)))
 
         def with_row(every: Array, row: Array) -> Array:
             every = np.array(np.broadcast_to(every, (whole.count, row.shape[-1])))
@@ -102,10 +102,10 @@ def _refits(result: Any) -> Refits:
     if shared:
         cost, dof = (np.full_like(cost, a) for a in (cost[good].sum(), result.pooled_dof))
         # The tightest of the curves' bounds holds a shared parameter.
-        data, is_shared = gathered(problem.data), np.isin(np.arange(problem.form.size), shared)
+        data, is_shared = gathered(problem.data), np.isin(np.arange(problem.structure.size), shared)
         lower, upper = (np.broadcast_to(a, problem.start.shape) for a in data.bounds)
         start = np.where(good[:, None], problem.start, problem.start[np.argmax(good)])
-        problem = Problem(problem.form, data, start).with_per_fit(
+        problem = Problem(problem.structure, data, start).with_per_fit(
             lower=np.where(is_shared, lower.max(0), lower),
             upper=np.where(is_shared, upper.min(0), upper),
         )
@@ -144,7 +144,7 @@ def followed(
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
     """Each curve by itself. What the others say of the shared parameters becomes a prior."""
     problem, shared, good = refits.problem, np.array(refits.shared), refits.good
-    (slopes, residuals), priors = balance.weighed(result), problem.form.options.blocks.priors
+    (slopes, residuals), priors = balance.weighed(result), problem.structure.options.blocks.priors
     system = np.concatenate([slopes, residuals[..., None]], axis=2)
     if priors.count:
         flat, start = problem.data.prior, problem.start
@@ -154,7 +154,7 @@ def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
         system = np.concatenate([system, rows[:, ~np.array(priors.is_shared[: priors.count])]], 1)
     system = np.where(good[:, None, None], system, 0)  # type: ignore[index]
     is_own = (problem.data.lower < problem.data.upper) & ~np.isin(
-        np.arange(problem.form.size), shared
+        np.arange(problem.structure.size), shared
     )
     own, columns = system[..., :-1] * is_own[:, None], system[..., shared]
     own = np.nan_to_num(wald.ratio(own, wald.row_norms(own.mT)[:, None]))
@@ -168,14 +168,14 @@ def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
     spectrum, vectors = np.linalg.eigh(information / unit[:, None] / unit[..., None])
     root = np.sqrt(np.maximum(spectrum, 0))[..., None] * vectors.mT
     residual = np.linalg.pinv(root.mT) @ (gradient / unit)[..., None]
-    rows = np.zeros((problem.count, len(shared), problem.form.size + 1))
+    rows = np.zeros((problem.count, len(shared), problem.structure.size + 1))
     rows[..., shared] = root * unit[:, None]
     rows[..., -1:] = rows[..., :-1] @ problem.start[..., None] - residual
-    blocks = problem.form.options.blocks
+    blocks = problem.structure.options.blocks
     if not (blocks.is_known or blocks.is_balanced):
         # The rows are in the unit of y, as the points are.
         problem = problem.with_options(
-            problem.form.options.with_blocks(noises=(Gaussian(absolute=True),))
+            problem.structure.options.with_blocks(noises=(Gaussian(absolute=True),))
         )
     apart = problem.with_prior_rows(rows)
     return Refits(apart, solve_eagerly(apart, good)[0].cost, refits.variance)

@@ -37,16 +37,16 @@ def _followed(
 
     `refit(lanes, part, values)` is `Refits.solved` for those lanes, with the quantity at `values`.
     """
-    problem = Problem(refits.problem.form, gathered(refits.problem.data), refits.problem.start)
+    problem = Problem(refits.problem.structure, gathered(refits.problem.data), refits.problem.start)
     first = np.where(refits.variance[fits] > 0, first, np.nan)
-    ends, size = np.empty((2, len(fits))), problem.form.size
+    ends, size = np.empty((2, len(fits))), problem.structure.size
     step = max(BLOCK_POINTS // (2 * (size + 1) * problem.points), 1)
     for lanes in (np.arange(len(fits))[i : i + step] for i in range(0, len(fits), step)):
         some = problem.take(fits[lanes])
 
         def run(which: Array, held: Array, _: Array, start: Array, lanes: Array = lanes) -> Any:
             part = problem.take(fits[lanes[which]]).with_start(
-                start[:, :-1].astype(problem.form.dtype)
+                start[:, :-1].astype(problem.structure.dtype)
             )
             cost, params, status = refit(lanes[which], part, held[:, -1])
             return cost, np.c_[params, held[:, -1]], status
@@ -96,7 +96,7 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
     critical = (by_fit(result, wald.critical_value(level, dof)) + 0 * values).ravel()
 
     def follow(refits: Refits, wanted: Array) -> Array:
-        blocks = refits.problem.form.options.blocks
+        blocks = refits.problem.structure.options.blocks
         unit = np.sqrt(refits.variance[fits]) if not blocks.is_balanced else 1.0
         stiffness = STIFFNESS * unit / spread
 

@@ -28,15 +28,17 @@ def run_calling(
     model_of: Callable[[int], Callable[[Array], Array]],
 ) -> Fits:
     """As `run_stage`. `model_of(fit)` gives a function from parameters to values and slopes."""
-    form, host = problem.form, processor.host()
-    model, points = PointModel((), 1, (), (), mixes_points=True), form.points
-    program = Solving.of(form, stage, is_weighted=form.has_weights(problem.data), model=model)
+    structure, host = problem.structure, processor.host()
+    model, points = PointModel((), 1, (), (), mixes_points=True), structure.points
+    program = Solving.of(
+        structure, stage, is_weighted=structure.has_weights(problem.data), model=model
+    )
     kernel = kernel_for(KernelSpec(program, False, points >= SHORTEST_IN_VECTORS, host))
     errors: list[BaseException] = []
 
     def view(address: int, count: int) -> np.ndarray:
-        memory: Any = (ctypes.c_char * (count * form.dtype.itemsize)).from_address(address)
-        return np.frombuffer(memory, form.dtype)
+        memory: Any = (ctypes.c_char * (count * structure.dtype.itemsize)).from_address(address)
+        return np.frombuffer(memory, structure.dtype)
 
     def one(some: Fits) -> Fits:
         linearize = model_of(int(some.index[0]))
@@ -45,16 +47,18 @@ def run_calling(
         def call(words: Array) -> None:
             """An error cannot pass through the kernel. It gets NaN from then on, and soon ends."""
             given = dict(zip(HEADER, words[: len(HEADER)], strict=True))
-            out = view(given["out"], points * (1 + form.size * given["slopes"]))
+            out = view(given["out"], points * (1 + structure.size * given["slopes"]))
             out.fill(np.nan)
             try:
                 if not errors:
-                    out[:] = linearize(view(given["params"], form.size).copy()).ravel()[: len(out)]
+                    out[:] = linearize(view(given["params"], structure.size).copy()).ravel()[
+                        : len(out)
+                    ]
             except BaseException as error:
                 errors.append(error)
 
         def launch(index: Array, begin: Array, outputs: list[Array]) -> None:
-            inputs = solver_operands(form, problem.data, index, begin, rows=1)
+            inputs = solver_operands(structure, problem.data, index, begin, rows=1)
             kernel(1, points, inputs + outputs, ctypes.cast(call, ctypes.c_void_p).value or 0)
 
         left = run_some(problem, stage, some, table, launch)

@@ -19,7 +19,7 @@ FEW_POINTS = 2**12
 """Of all the fits. So few are summed in less time than vector code takes longer to compile."""
 
 
-def each_fit(form: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
+def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
     """`function(objective, *rows)`, for pytrees of NumPy arrays with an axis over the fits.
 
     The function must reach the points through the objective's reductions, and be equal only to
@@ -28,19 +28,21 @@ def each_fit(form: Structure, data: Data, function: Callable[..., Any], *arrays:
     leaves, tree = jax.tree.flatten(arrays)
     count = len(leaves[0])
     task = Reduction(function, tree, tuple(leaf.shape[1:] for leaf in leaves))
-    program, like = _program(form, task, form.has_weights(data))
+    program, like = _program(structure, task, structure.has_weights(data))
     shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
-    rows = np.concatenate([leaf.reshape(count, -1) for leaf in leaves], axis=1, dtype=form.dtype)
+    rows = np.concatenate(
+        [leaf.reshape(count, -1) for leaf in leaves], axis=1, dtype=structure.dtype
+    )
 
-    found, binding = np.empty((count, ends[-1]), form.dtype), Binding(form, data)
-    spec = spec_for(form, program, alone=count * form.points < FEW_POINTS)
+    found, binding = np.empty((count, ends[-1]), structure.dtype), Binding(structure, data)
+    spec = spec_for(structure, program, alone=count * structure.points < FEW_POINTS)
 
     def work(part: slice) -> None:
         arrays = [*binding.of_solver(part, rows[part]), found[part]]
         launch(spec, binding.reading, part.stop - part.start, arrays)
 
-    list(in_chunks(count, form.points * (form.size + 1) // 2, work))
+    list(in_chunks(count, structure.points * (structure.size + 1) // 2, work))
     parts = np.split(found, ends[:-1], axis=1)
     shaped = (part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True))
     return jax.tree.map(
@@ -51,6 +53,6 @@ def each_fit(form: Structure, data: Data, function: Callable[..., Any], *arrays:
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _program(form: Structure, task: Reduction, is_weighted: bool) -> tuple[Solving, Any]:
-    program = Solving.of(form, task, is_weighted=is_weighted)
+def _program(structure: Structure, task: Reduction, is_weighted: bool) -> tuple[Solving, Any]:
+    program = Solving.of(structure, task, is_weighted=is_weighted)
     return program, task.traced(program.solver)[1]

@@ -34,16 +34,16 @@ QR_COST = 8
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _spec_of(form: Structure, stage: Stage, is_weighted: bool, alone: bool) -> KernelSpec:
-    return spec_for(form, Solving.of(form, stage, is_weighted=is_weighted), alone=alone)
+def _spec_of(structure: Structure, stage: Stage, is_weighted: bool, alone: bool) -> KernelSpec:
+    return spec_for(structure, Solving.of(structure, stage, is_weighted=is_weighted), alone=alone)
 
 
-def spec_for(form: Structure, program: Solving, *, alone: bool) -> KernelSpec:
-    reading, host = reading_of(form), processor.host()
+def spec_for(structure: Structure, program: Solving, *, alone: bool) -> KernelSpec:
+    reading, host = reading_of(structure), processor.host()
     points = reading.points
     fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
     if fit_per_lane and reading.curve:
-        width = host.vector_bytes // form.dtype.itemsize
+        width = host.vector_bytes // structure.dtype.itemsize
         fit_per_lane = function_of(reading.curve, width, True).work <= MOST_WORK_IN_LANES
     return KernelSpec(program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, host)
 
@@ -62,11 +62,11 @@ def in_chunks(count: int, entries: int, work: Callable[[slice], Any]) -> Iterato
 
 def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, run: Any) -> Fits:
     """`run(index, begin, outputs)` calls a kernel. The fits that it hands over are returned."""
-    form, index, count = problem.form, as_index(some.index), len(some.index)
+    structure, index, count = problem.structure, as_index(some.index), len(some.index)
     # For a slice these are views of the table, and else copies that go back into it.
     found = Solution._make(None if column is None else column[index] for column in table)
     outputs = [column.reshape(count, -1) for column in found if column is not None]
-    states = np.empty((0 if stage.last else count, State.length(form.size)), form.dtype)
+    states = np.empty((0 if stage.last else count, State.length(structure.size)), structure.dtype)
     outputs += [] if stage.last else [states]
     run(index, problem.start[index] if stage.first else some.states, outputs)
     if not isinstance(index, slice):
@@ -79,9 +79,9 @@ def run_stage(
     problem: Problem, stage: Stage, fits: Fits, table: Solution, report: Callable[[int], Any] = int
 ) -> Fits:
     """Run these fits of a problem in host memory, enter them, and give back those handed over."""
-    form, binding = problem.form, Binding(problem.form, problem.data)
+    structure, binding = problem.structure, Binding(problem.structure, problem.data)
     alone = problem.count == 1 and stage.is_alone
-    spec = _spec_of(form, stage, binding.is_weighted, alone)
+    spec = _spec_of(structure, stage, binding.is_weighted, alone)
 
     def run(index: Any, begin: np.ndarray, outputs: list[np.ndarray]) -> None:
         launch(spec, binding.reading, len(begin), binding.of_solver(index, begin) + outputs)
@@ -89,7 +89,7 @@ def run_stage(
     def work(part: slice) -> tuple[int, Fits]:
         return part.stop - part.start, run_some(problem, stage, fits.cut(part), table, run)
 
-    entries = form.points * (form.size + 1) * (1 if stage.first else QR_COST)
+    entries = structure.points * (structure.size + 1) * (1 if stage.first else QR_COST)
     handed_over = []
     for count, left in in_chunks(len(fits.index), entries, work):
         report(count - len(left.index))
@@ -99,11 +99,18 @@ def run_stage(
 
 def evaluate(problem: Problem, *, gradients: bool) -> tuple[np.ndarray, np.ndarray]:
     """The model's values `(B, n)` at `problem.start`, and their slopes `(B, p or 0, n)`."""
-    form, model = problem.form, Binding(problem.form, problem.data)
-    points, rows, slopes = model.reading.points, model.reading.model.rows, form.size * gradients
-    program, host = Evaluating(model.reading.model, form.dtype, form.size, slopes), processor.host()
-    spec = KernelSpec(program, False, points * form.dtype.itemsize >= host.vector_bytes, host)
-    found = np.empty((problem.count, 1 + slopes, rows, points), form.dtype)
+    structure, model = problem.structure, Binding(problem.structure, problem.data)
+    points, rows, slopes = (
+        model.reading.points,
+        model.reading.model.rows,
+        structure.size * gradients,
+    )
+    program, host = (
+        Evaluating(model.reading.model, structure.dtype, structure.size, slopes),
+        processor.host(),
+    )
+    spec = KernelSpec(program, False, points * structure.dtype.itemsize >= host.vector_bytes, host)
+    found = np.empty((problem.count, 1 + slopes, rows, points), structure.dtype)
 
     def work(part: slice) -> None:
         outputs = found[part].reshape(part.stop - part.start, -1, points).swapaxes(0, 1)

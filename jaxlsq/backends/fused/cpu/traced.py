@@ -16,7 +16,7 @@ from jaxlsq.solvers.state import State
 
 
 def solve_traced(
-    form: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
+    structure: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """As `xla.kernels.solve_traced`, on the CPU."""
 
@@ -28,15 +28,15 @@ def solve_traced(
             index = np.flatnonzero(chosen)
         if len(index):
             fits = Fits(index, None if stage.first else begin[index])
-            left = run_stage(Problem(form, data, begin), stage, fits, table)
+            left = run_stage(Problem(structure, data, begin), stage, fits, table)
             if len(left.index):
                 states[left.index] = left.states
 
     def buffer(name: str, shape: Any) -> Any:
-        dtype = INTEGER_TYPES.get(name, form.dtype)
+        dtype = INTEGER_TYPES.get(name, structure.dtype)
         return None if shape is None else jax.ShapeDtypeStruct((len(begin), *shape), dtype)
 
-    table = Solution(*map(buffer, Solution._fields, solution_shapes(form, basis=True)))
-    out = table, buffer("state", (State.length(form.size),))
+    table = Solution(*map(buffer, Solution._fields, solution_shapes(structure, basis=True)))
+    out = table, buffer("state", (State.length(structure.size),))
     solution, states = callback.on_buffers(call, out)(data, begin, chosen)
-    return jax.tree.map(lambda a: a.astype(form.dtype), solution), states
+    return jax.tree.map(lambda a: a.astype(structure.dtype), solution), states

@@ -30,11 +30,13 @@ class CardKernel(Kernel):
     is_fused = True
 
     @staticmethod
-    def tilings(form: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
-        inputs = zip(form.program.inputs, form.per_fit.inputs[1:], strict=True)
-        numbers = sum(math.prod(form.program.shape(each)) for each, per_fit in inputs if per_fit)
-        numbers += 2 * form.points + 2 * State.length(form.size) + form.size**2
-        room = room_on(devices) // (senders() * COPIES * form.dtype.itemsize)
+    def tilings(structure: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:
+        inputs = zip(structure.program.inputs, structure.per_fit.inputs[1:], strict=True)
+        numbers = sum(
+            math.prod(structure.program.shape(each)) for each, per_fit in inputs if per_fit
+        )
+        numbers += 2 * structure.points + 2 * State.length(structure.size) + structure.size**2
+        room = room_on(devices) // (senders() * COPIES * structure.dtype.itemsize)
         # What is sent to fill up the last chunk is at most three times the batch.
         width = next((width for width in WIDTHS if 4 * width >= count), WIDTHS[-1])
         while width > 1 and width * numbers > min(room, MOST_NUMBERS):
@@ -44,20 +46,20 @@ class CardKernel(Kernel):
     @property
     def _is_triangular(self) -> bool:
         """Whether the covariance's factor is: a sandwich mixes its columns."""
-        return not self.form.options.is_sandwich
+        return not self.structure.options.is_sandwich
 
     def _chunk(self, data: Data, begin: Array, orders: Array) -> tuple[Solution, Array]:
         """Whole numbers go back in their own types, and what the host can infer stays behind."""
-        options, chosen = self.form.options, jnp.arange(len(begin)) < orders[0, 0]
-        found, states = cuda.solve_traced(self.form, self.stage, data, begin, chosen)
+        options, chosen = self.structure.options, jnp.arange(len(begin)) < orders[0, 0]
+        found, states = cuda.solve_traced(self.structure, self.stage, data, begin, chosen)
         is_alike = not (
             settles(options, firms_wall=True)
             or options.blocks.keeps_noise
-            or self.form.per_fit.settings
+            or self.structure.per_fit.settings
         )
         cov_root: Any = found.cov_root
         return found._replace(
-            cov_root=cov_root[:, *np.triu_indices(self.form.size)]
+            cov_root=cov_root[:, *np.triu_indices(self.structure.size)]
             if self._is_triangular
             else cov_root,
             cost=None
@@ -70,7 +72,7 @@ class CardKernel(Kernel):
     def unpack(self, sent: Solution) -> Solution:
         cov_root: Any = sent.cov_root
         if self._is_triangular:
-            size = self.form.size
+            size = self.structure.size
             cov_root = np.zeros((len(cov_root), size, size), cov_root.dtype)
             cov_root[:, *np.triu_indices(size)] = sent.cov_root
         return sent._replace(cov_root=cov_root, cost=sent.sse if sent.cost is None else sent.cost)

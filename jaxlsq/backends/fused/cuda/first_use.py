@@ -38,7 +38,7 @@ _lock = threading.Lock()
 
 def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
     """What is wrong with this stage's kernel on this card, if anything. It is warned of once."""
-    key = device, cuda.spec_for(problem.form, stage, problem.data)
+    key = device, cuda.spec_for(problem.structure, stage, problem.data)
     with _lock:
         if (fault := _faults.get(key)) is None:
             # A new thread is outside any trace that this one is in.
@@ -46,21 +46,21 @@ def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
                 fault = pool.submit(_tried, device, problem, stage).result() or ""
             if "RESOURCE_EXHAUSTED" not in fault:
                 _faults.put(key, fault)
-            if fault and problem.form.options.backend == "auto":
+            if fault and problem.structure.options.backend == "auto":
                 message = f"This model runs on the slower back end, since {fault}."
                 warnings.warn(message, BackendWarning, stacklevel=2)
     return fault or None
 
 
 def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
-    form = problem.form
-    with precision(x64=form.dtype == np.float64), np.errstate(all="ignore"):
+    structure = problem.structure
+    with precision(x64=structure.dtype == np.float64), np.errstate(all="ignore"):
         trial = _simulated(problem)
         begin = np.array([p if stage.first else State.first(p).packed() for p in trial.start])
         expected = blank_table(trial, masked=False, basis=stage.is_traced)
         run.run_stage(trial, stage, Fits(range(FITS), None if stage.first else begin), expected)
         try:
-            launch = jax.jit(partial(cuda.solve_traced, form, stage))
+            launch = jax.jit(partial(cuda.solve_traced, structure, stage))
             arguments = jax.device_put((trial.data, begin, np.ones(FITS, bool)), device)
             found = jax.device_get(launch(*arguments)[0])
         except Exception as error:
@@ -73,7 +73,7 @@ def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
 
 def _simulated(problem: Problem) -> Problem:
     """Fits like the problem's first, with y drawn about the model near the start."""
-    form, rng = problem.form, np.random.default_rng(0)
+    structure, rng = problem.structure, np.random.default_rng(0)
 
     def like_first(per_fit: bool, array: Array, stand_in: Any) -> np.ndarray:
         """A traced array has no values yet, and gets those of `stand_in`."""
@@ -89,17 +89,17 @@ def _simulated(problem: Problem) -> Problem:
     def near_one(shape: tuple[int, ...]) -> np.ndarray:
         return rng.uniform(0.5, 2, shape)
 
-    stand_ins = form.per_fit.map(lambda _: near_one)
+    stand_ins = structure.per_fit.map(lambda _: near_one)
     stand_ins = stand_ins._replace(lower=lambda _: -np.inf, upper=lambda _: np.inf)
-    data = form.per_fit.map(like_first, problem.data, stand_ins)
+    data = structure.per_fit.map(like_first, problem.data, stand_ins)
     start = np.nan_to_num(like_first(True, problem.start, near_one), nan=1.0)
     start = np.clip(start, data.lower, data.upper)
     truth = np.clip(start * rng.normal(1, SPREAD, start.shape), data.lower, data.upper)
-    y = run.evaluate(Problem(form, data, truth.astype(form.dtype)), gradients=False)[0]
+    y = run.evaluate(Problem(structure, data, truth.astype(structure.dtype)), gradients=False)[0]
     y = y * rng.normal(1, NOISE, y.shape)
     # Every third fit lacks a point, so that one fit's data cannot pass for another's.
     y[::3, -1] = np.nan
-    return Problem(form, data._replace(y=y.astype(form.dtype)), start)
+    return Problem(structure, data._replace(y=y.astype(structure.dtype)), start)
 
 
 def _agree(found: Solution, expected: Solution) -> bool:

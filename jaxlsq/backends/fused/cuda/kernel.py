@@ -221,9 +221,9 @@ def _compiled(program: Solving, threads: int) -> CudaKernel:
 _lock = threading.Lock()
 
 
-def spec_for(form: Structure, stage: Stage, data: Data) -> CudaRecipe:
-    program = Solving.of(form, stage, is_weighted=form.has_weights(data))
-    return CudaRecipe(program, threads_for(form.size, reading_of(form).points))
+def spec_for(structure: Structure, stage: Stage, data: Data) -> CudaRecipe:
+    program = Solving.of(structure, stage, is_weighted=structure.has_weights(data))
+    return CudaRecipe(program, threads_for(structure.size, reading_of(structure).points))
 
 
 def kernel_for(spec: CudaRecipe) -> CudaKernel:
@@ -250,11 +250,11 @@ def launch(kernel: CudaKernel, blocks: int, inputs: Sequence[Array], outputs: Se
 
 
 def solve_traced(
-    form: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
+    structure: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """As `xla.kernels.solve_traced`, in one launch."""
-    binding, count = Binding(form, data), len(begin)
-    kernel = kernel_for(spec_for(form, stage, data))
+    binding, count = Binding(structure, data), len(begin)
+    kernel = kernel_for(spec_for(structure, stage, data))
     signature, fits_last = kernel.signature, kernel.threads == 1
     pairs = zip(signature.inputs, binding.of_solver(slice(None), begin), strict=True)
     inputs = [array.T if operand.per_fit and fits_last else array for operand, array in pairs]
@@ -280,11 +280,13 @@ def solve_traced(
         if shape is None:
             return None
         blank = Status.MASKED if name == "status" else 0 if name in INTEGER_TYPES else np.nan
-        return jnp.where(chosen[:, None], found[name].astype(form.dtype), blank).reshape(
+        return jnp.where(chosen[:, None], found[name].astype(structure.dtype), blank).reshape(
             count, *shape
         )
 
     solution = Solution._make(
-        map(field, Solution._fields, solution_shapes(form, basis=stage.is_traced))
+        map(field, Solution._fields, solution_shapes(structure, basis=stage.is_traced))
     )
-    return solution, found.get("state", jnp.zeros((count, State.length(form.size)), form.dtype))
+    return solution, found.get(
+        "state", jnp.zeros((count, State.length(structure.size)), structure.dtype)
+    )

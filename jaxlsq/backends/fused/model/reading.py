@@ -25,9 +25,9 @@ MOST_OPERATIONS, MOST_WITH_ASSIGNMENTS = 4_000, 40_000
 would take far longer over a Python loop that assigns to each point."""
 
 
-def reading_of(form: Structure) -> Reading:
+def reading_of(structure: Structure) -> Reading:
     """Raises `UnsupportedError` if no kernel can be made of the model."""
-    found = _read(form.program, form.per_fit.inputs, form.dtype)
+    found = _read(structure.program, structure.per_fit.inputs, structure.dtype)
     if isinstance(found, Reading):
         return found
     raise UnsupportedError(*found)

@@ -75,38 +75,40 @@ def _model_operands(
 class Binding:
     """Gives the input operands of some of the fits. Those that are common are made only once."""
 
-    def __init__(self, form: Structure, data: Data) -> None:
-        self.form, self.data, self.reading = form, data, reading_of(form)
-        self.is_weighted = form.has_weights(data)
-        self._common = _model_operands(self.reading, data.inputs, form.dtype, per_fit=False)
+    def __init__(self, structure: Structure, data: Data) -> None:
+        self.structure, self.data, self.reading = structure, data, reading_of(structure)
+        self.is_weighted = structure.has_weights(data)
+        self._common = _model_operands(self.reading, data.inputs, structure.dtype, per_fit=False)
 
     def of_model(self, fits: Any) -> list[Array]:
-        flags = self.form.per_fit.inputs
+        flags = self.structure.per_fit.inputs
         if not any(flags):
             return self._common
         inputs = [
             a[fits] if flag else None for a, flag in zip(self.data.inputs, flags, strict=True)
         ]
-        per_fit = _model_operands(self.reading, inputs, self.form.dtype, per_fit=True)
+        per_fit = _model_operands(self.reading, inputs, self.structure.dtype, per_fit=True)
         return [b if a is None else a for a, b in zip(self._common, per_fit, strict=True)]
 
     def of_solver(self, fits: Any, begin: Array) -> list[Array]:
         """All the inputs, with these starts or states."""
-        of_fits = solver_operands(self.form, self.data, fits, begin, rows=self.reading.model.rows)
+        of_fits = solver_operands(
+            self.structure, self.data, fits, begin, rows=self.reading.model.rows
+        )
         return of_fits + self.of_model(fits)
 
 
 def solver_operands(
-    form: Structure, data: Data, fits: Any, begin: Array, *, rows: int
+    structure: Structure, data: Data, fits: Any, begin: Array, *, rows: int
 ) -> list[Array]:
     """The inputs that are not the model's."""
 
     def field(name: str) -> Array:
         array = getattr(data, name)
-        array = array[fits] if getattr(form.per_fit, name) else array
-        return array if array.dtype == form.dtype else array.astype(form.dtype)
+        array = array[fits] if getattr(structure.per_fit, name) else array
+        return array if array.dtype == structure.dtype else array.astype(structure.dtype)
 
-    names = "y", *["weight"] * form.has_weights(data), *["block"] * (data.block is not None)
+    names = "y", *["weight"] * structure.has_weights(data), *["block"] * (data.block is not None)
     return [
         begin,
         field("lower"),

@@ -42,19 +42,24 @@ class Solving(NamedTuple):
     @classmethod
     def of(
         cls,
-        form: Structure,
+        structure: Structure,
         task: Stage | Reduction,
         *,
         is_weighted: bool,
         model: PointModel | None = None,
     ) -> "Solving":
         model, flags, smooth = (
-            model or reading_of(form).model,
-            form.per_fit,
-            is_smooth(form.program),
+            model or reading_of(structure).model,
+            structure.per_fit,
+            is_smooth(structure.program),
         )
         solver = SolverSpec(
-            form.options, form.dtype, tuple(form.linear), model.rows, smooth, is_weighted
+            structure.options,
+            structure.dtype,
+            tuple(structure.linear),
+            model.rows,
+            smooth,
+            is_weighted,
         )
         return cls(
             model,
