@@ -96,9 +96,10 @@ def _with_model(
 
     contexts = [context(part["problem"]) for part in content.get("parts", [content])]
     source = contexts[0]["source"]
+    fields = fields | {"known": _known(content)}
     if source.is_part and source.shared:
-        totals = (content["shared"][name] for name in ("sse", "n_obs", "chi2"))
-        fields = fields | {"known": _known(content, totals=tuple(totals))}
+        totals = tuple(content["shared"][name] for name in ("sse", "n_obs", "chi2"))
+        fields["known"] = _known(content, totals=totals)
     if "parts" not in content:
         is_joint = content["problem"]["model"]["kind"] == "joint"
         return (JointResult if is_joint else FitResult)(**fields, **contexts[0])

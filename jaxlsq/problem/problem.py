@@ -239,7 +239,7 @@ class Problem:
                 shape = traced.program.shape(traced.program.inputs[i - 1])
                 inputs[i] = array[(slice(None), *map(slice, shape))]
             cut = some.data._replace(
-                y=some.data.y[:, :length], weight=some.data.weight[..., :length]
+                y=some.data.y[..., :length], weight=some.data.weight[..., :length]
             )
             yield (
                 fits,

@@ -193,7 +193,7 @@ def reported(objective: Whole, tally: Tally, cost: Array) -> tuple[Array, Array]
     if not blocks.is_balanced:
         return tally.sse.sum(axis=-1), cost
     unit = blocks.unit(settings)
-    return (tally.sse * (unit / settings.level**2)).sum(axis=-1), cost * unit
+    return (tally.sse / settings.level**2).sum(axis=-1) * unit, cost * unit
 
 
 def whole_cost(objective: Whole, tally: Tally, penalty: Array) -> Array:

@@ -147,7 +147,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 def test_format_1_opens_for_good():
     """The file has two groups, y = 3 exp(-x) + 1 and twice that, with ±0.01 added in turn."""
-    groups = lsq.load(Path(__file__).with_name("format-1.lsq"))
+    groups = lsq.load(Path(__file__).with_name("format-1") / "groups.lsq")
     assert [*groups] == ["high", "low"] and groups.converged.all()
     np.testing.assert_allclose(groups.values, [[6, 1, 2], [3, 1, 1]], atol=0.01)
     np.testing.assert_allclose(groups["low"].predict([0.0, 50]), [4, 1], atol=0.01)

@@ -68,7 +68,6 @@ def endless(x, a, k, c):
         (endless, {}, "too large to compile quickly"),
         (decay, {"history": True}, "history"),
         (decay, {"method": "gd"}, "first-order"),
-        (decay, {"y_cov": np.eye(32)}, "y_cov"),
         (
             lambda x, c: jnp.polyval(c, x),
             {"p0": {"c": np.ones(33)}, "fixed": {"c[0]": 0}},

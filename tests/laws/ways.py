@@ -139,18 +139,18 @@ def indexed(p, lengths):
     return lsq.fit(model, np.concatenate([q.x for q in each]), y, p0, **options)
 
 
-@way((*ESTIMATES, "intervals"))
+@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"))
 def as_a_global_fit(p):
     return many(p, shared="k"), indexed(p, (N,) * CURVES)
 
 
-@way((*ESTIMATES, "intervals"))
+@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"))
 def as_a_global_fit_of_groups(p):
     lengths = N - 5, N, N - 8
     return saved(grouped(p, lengths, shared="k"), p), indexed(p, lengths)
 
 
-@way(ESTIMATES, without=["cluster"])
+@way((*ESTIMATES, "sse", "cost"))
 def as_a_global_fit_under_jit(p):
     with jax.enable_x64():
         found = jax.jit(lambda ys: many(p, ys, shared="k"))(p.ys)

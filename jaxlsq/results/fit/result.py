@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
+from jaxlsq.problem.priors import wall_limits
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.devices import spans_processes
@@ -322,9 +323,10 @@ class FitResult(Deferring):
 
     @with_data
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
+        if method == "profile":
+            return self._some_profiles(np.ones(self.layout.size, bool), level, **options)
         self._check_refits(f"method={method!r}")
-        interval = profiles.profile if method == "profile" else bootstrap
-        return interval(self, level, **options)
+        return bootstrap(self, level, **options)
 
     def _some_intervals(self, wanted: Array, level: float, method: str, **options: Any) -> Any:
         if method != "profile":
@@ -334,7 +336,8 @@ class FitResult(Deferring):
     @with_covariance
     @with_data
     def _some_profiles(self, wanted: Array, level: float, **options: Any) -> Any:
-        ends = np.array(self._refit_interval(level, "profile", wanted=wanted, **options))
+        self._check_refits("method='profile'")
+        ends = np.array(profiles.profile(self, level, wanted, **options))
         # A tied parameter is a function of the others.
         for name in self.source.model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
@@ -342,6 +345,12 @@ class FitResult(Deferring):
                     self, level, partial(_entries, self.layout, places)
                 )
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
+        if bounded := self.source.model.bounded:
+            places = np.concatenate([np.ravel(self.layout.places[name]) for name in bounded])
+            flat = ends.reshape(2, -1, self.layout.size)
+            flat[..., places] = np.clip(
+                flat[..., places], *wall_limits(self.source.model, self.per_fit)
+            )
         return tuple(ends)
 
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:

@@ -61,10 +61,43 @@ class Refits:
     def solved(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
         """The costs, parameters and statuses of these `fits`, whose problems are now `held`."""
         if not self.shared:
-            found = solve_eagerly(held)[0]
-            return found.cost, found.params, found.status
+            solution = solve_eagerly(held)[0]
+            return solution.cost, solution.params, solution.status
+        lower, upper = (
+            np.broadcast_to(a, held.start.shape)[:, self.shared] for a in held.data.bounds
+        )
+        priors = (each.structure.options.blocks.priors for each in (held, self.problem))
+        if (
+            (lower == upper).all()
+            and next(priors) == (own := next(priors))
+            and not any(own.is_shared)
+        ):
+            step = max(BLOCK_POINTS // (self.problem.count * held.points), 1)
+            some = (slice(i, i + step) for i in range(0, len(fits), step))
+            found = zip(*(self._apart(fits[i], held.take(i)) for i in some), strict=True)
+            return tuple(map(np.concatenate, found))  # type: ignore[return-value]
         each = (self._in_whole(fit, held.take(np.array([i]))) for i, fit in enumerate(fits))
         return tuple(map(np.array, zip(*each, strict=True)))  # type: ignore[return-value]
+
+    def _apart(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
+        """With every shared parameter held, the curves of all the refits are one batch."""
+        curves, lanes = np.flatnonzero(self.good), np.arange(len(fits))  # type: ignore[arg-type]
+        every, own = self.problem.take(np.tile(curves, len(fits))), np.searchsorted(curves, fits)
+
+        def spread(array: Array, rows: Array) -> Array:
+            rows = np.broadcast_to(rows, held.start.shape)
+            array = np.array(array).reshape(len(fits), len(curves), -1)
+            array[lanes, own], array[..., self.shared] = rows, rows[:, None, self.shared]
+            return array.reshape(every.start.shape)
+
+        lower, upper, start = map(
+            spread, (*every.data.bounds, every.start), (*held.data.bounds, held.start)
+        )
+        found = solve_eagerly(every.with_per_fit(lower=lower, upper=upper).with_start(start))[0]
+        cost, params, status = (
+            a.reshape(len(fits), len(curves), -1) for a in (found.cost, found.params, found.status)
+        )
+        return cost.sum(axis=(1, 2)), params[lanes, own], status.max(axis=(1, 2))
 
     def _in_whole(self, fit: int, held: Problem) -> tuple[Array, Array, Array]:
         whole, priors = self.problem, held.structure.options.blocks.priors

@@ -121,7 +121,7 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
 
     is_common = ~np.delete(own, result.source.shared or [], axis=2).any(axis=(0, 2))
     is_common &= np.fmin.reduce(values) == np.fmax.reduce(values)
-    ends = followed(result, is_common, follow)
+    ends = followed(result, is_common, follow, RELINEARIZATIONS)
     if result._bias is not None:
         bias = critical.reshape(values.shape) * (
             slopes * by_fit(result, result._bias)[:, None]
