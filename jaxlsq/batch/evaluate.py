@@ -26,6 +26,9 @@ CHUNK_ENTRIES = 2**18
 
 def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array, Array]:
     """Values `(B, n)` at `problem.start`, and perhaps their weighted gradients `(B, n, p)`."""
+    if not problem.count:
+        shape, dtype = (0, problem.points, problem.structure.size), problem.start.dtype
+        return np.zeros(shape[:2], dtype), np.zeros(shape, dtype)
     if problem.structure.ragged:
         return _by_length(problem, gradients, traced)
     if traced:

@@ -46,6 +46,9 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         found = blocks.estimable(found, reads & is_charged, is_joint=bool(request.experiments))
         shares = reads.mean(axis=1) if len(found.blocks) > 1 else shares
     noise = Blocks.of(found.noises, priors, keeps_noise=request.cov == "cluster" or bool(shared))
+    if len(noise) > 1 and request.cov.startswith("HC"):
+        # A sandwich needs each block's degrees of freedom, even if its noise is known.
+        noise = dataclasses.replace(noise, is_balanced=True)
     shares = shares if noise.rescaled.any() else np.ones(len(noise))
     noise = dataclasses.replace(noise, reads=tuple(map(float, shares)))
     options = request.options(layout, noise, batched=bool(batch), has_y=has_y)

@@ -13,27 +13,31 @@ from tests.laws.ways import WAYS
 
 SEED = int(os.environ.get("JAXLSQ_LAWS_SEED", 0))
 PAIRS = [pair for pair in itertools.combinations(OPTIONS, 2) if are_distinct(pair)]
+ON_XLA = {"history", "optax"}
+"""These take seconds to compile in each new way, so their pairs keep to one."""
 
 
 def can_state(way, names):
     return are_distinct(names) and not is_refused(names) and not WAYS[way][2] & {*names}
 
 
-def drawn(way, rng):
-    while not can_state(way, names := tuple(rng.choice([*OPTIONS], rng.integers(2, 4), False))):
-        pass
-    return pytest.param(way, names, id=f"{way}: {', '.join(names)}")
-
-
-def with_a_way(names, rng):
-    way = rng.choice([way for way in WAYS if can_state(way, names)])
-    return pytest.param(way, names, id=f"{way}: {', '.join(names)}", marks=pytest.mark.long)
+def case(way, names, *marks):
+    return pytest.param(way, names, id=f"{way}: {', '.join(names)}", marks=marks)
 
 
 def cases():
-    rng = np.random.default_rng(SEED)
-    yield from (drawn(way, rng) for way in WAYS)
-    yield from (with_a_way(pair, rng) for pair in PAIRS if not is_refused(pair))
+    rng, quick = np.random.default_rng(SEED), [name for name in OPTIONS if name not in ON_XLA]
+    for way in WAYS:
+        while not can_state(way, names := tuple(rng.choice(quick, rng.integers(2, 4), False))):
+            pass
+        yield case(way, names, *[pytest.mark.long] * ("jit" in way or "xla" in way))
+    for names in PAIRS:
+        ways = ["in_another_order"] if ON_XLA & {*names} else WAYS
+        if ways := [way for way in ways if can_state(way, names)]:
+            yield case(rng.choice(ways), names, pytest.mark.long)
+    for name in sorted(ON_XLA):
+        for way in rng.choice([way for way in WAYS if can_state(way, [name])], 3, False):
+            yield case(way, [name], pytest.mark.long)
 
 
 def by_name(result, quantity):
@@ -46,8 +50,8 @@ def test_one_problem_has_one_answer(way, names):
     stated, compared, _ = WAYS[way]
     found = stated(problem)
     found, expected = found if type(found) is tuple else (found, problem.fit())
-    # A first-order method ends a little farther from the minimum.
-    tolerance = 1e-2 if "optax" in names else 1e-3
+    # A batch stops at about a thousandth of a classical error, and a sandwich's may be smaller.
+    tolerance = 5e-3
     with jax.enable_x64(isinstance(found.sse, jax.Array)):
         assert np.all(found.converged) and np.all(expected.converged)
         for quantity in compared:

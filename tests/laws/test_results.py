@@ -104,6 +104,8 @@ def test_shares_that_add_up_to_one_stay_positive():
     assert fit.at_bound["c"] and fit.params["c"] == 0
     low, high = fit.conf_int(method="profile", of="c")["c"]
     assert low == 0 < high < 0.05
+    doubled = fit.conf_int(method="profile", of=lambda p: 2 * p["c"])
+    np.testing.assert_allclose(doubled, [0, 2 * high], atol=high / 50)
 
 
 def test_a_prior_on_a_tie_survives_pickling():

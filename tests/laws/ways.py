@@ -108,7 +108,7 @@ def beside_an_unrelated_experiment(p):
     return jointly(p, {"other": lsq.Experiment(lambda x, v: v * x, p.x, y)}, {"v": 1e4})
 
 
-@way(ESTIMATES, without={"priors", "a prior on a tie"} | SANDWICH)
+@way((*ESTIMATES, "intervals"), without={"priors", "a prior on a tie"} | SANDWICH)
 def with_a_prior_as_a_measurement(p):
     point = lsq.Experiment(lambda x, a: a + x, [0.0], [97.0], sigma=2, absolute_sigma=True)
     return jointly(p, {"earlier": point}), p.fit(priors={"a": (97, 2)})

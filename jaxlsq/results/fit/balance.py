@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.noise.base import Points, Tally
 from jaxlsq.noise.blocks import Settings
-from jaxlsq.problem.problem import Data
+from jaxlsq.problem.problem import Data, Problem
 
 
 def settings_of(result: Any) -> Settings:
@@ -45,25 +46,40 @@ def tally(result: Any) -> Tally:
 
 
 @np.errstate(all="ignore")
-def weighed(result: Any, *, for_errors: bool = False) -> tuple[Array, Array]:
-    """The Jacobian `(B, n, p)` and the residuals `(B, n)`, as each block's noise weighs them."""
-    problem, blocks, settings = result._problem(), result.source.options.blocks, settings_of(result)
+def weighed(
+    result: Any, problem: Problem, fits: slice, *, for_errors: bool = False
+) -> tuple[Array, Array]:
+    """The Jacobian `(B, n, p)` and the residuals `(B, n)` of some fits, weighed by their noise."""
+    blocks, problem = result.source.options.blocks, problem.take(fits)
+    settings = jax.tree.map(lambda array: array[fits], settings_of(result))
     values, slopes = evaluate(problem, gradients=True, traced=result._is_traced)
     if for_errors and blocks.is_balanced:
         settings = settings._replace(level=settings.noise)
     data, xp = fetched(problem.data), namespace(values)
     found = blocks.weigh(data.block, points_of(data, values), settings, for_errors=for_errors)
     slopes = slopes * xp.broadcast_to(found.factor, values.shape)[..., None]
-    return tuple(xp.nan_to_num(a, posinf=0, neginf=0) for a in (slopes, found.residual))  # type: ignore[return-value]
+    return xp.nan_to_num(slopes, posinf=0, neginf=0), xp.nan_to_num(
+        found.residual, posinf=0, neginf=0
+    )
 
 
 def shares(result: Any) -> Array:
     """`(B, K, k, k)`: each block's share of the information, in the basis of `cov_root`."""
-    xp, source = result._xp, result.source
+    xp, source, problem = result._xp, result.source, result._problem()
     cov_root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[:, result._free]
-    basis = weighed(result, for_errors=True)[0] @ xp.nan_to_num(cov_root, posinf=0, neginf=0)
-    each = (basis[:, block.first : block.end] for block in source.blocks)
-    found = xp.stack([rows.mT @ rows for rows in each], axis=1)
+    step = (
+        problem.count
+        if result._is_traced
+        else 16 * CHUNK_ENTRIES // (problem.points * cov_root.shape[1]) + 1
+    )
+
+    def of(fits: slice) -> Array:
+        basis = weighed(result, problem, fits, for_errors=True)[0]
+        basis = basis @ xp.nan_to_num(cov_root[fits], posinf=0, neginf=0)
+        each = (basis[:, block.first : block.end] for block in source.blocks)
+        return xp.stack([rows.mT @ rows for rows in each], axis=1)
+
+    found = xp.concatenate([of(slice(i, i + step)) for i in range(0, problem.count, step)])
     if not source.shared:
         return found
     # The columns of the shared parameters stand for the same direction in every curve.
@@ -84,7 +100,9 @@ def welch_dof(result: Any, gradient: Array) -> Array:
     parts = xp.einsum("bqi,beij,bqj->bqe", along, result._rows(result._shares, slice(None)), along)
     if options.is_sandwich:
         parts = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
-    dof = xp.where(options.blocks.known, np.inf, settings_of(result).dof)[:, None]
+    dof = xp.where(
+        options.blocks.known & (not options.is_sandwich), np.inf, settings_of(result).dof
+    )[:, None]
     with np.errstate(divide="ignore"):
         return (1 / (parts**2 / dof).sum(axis=-1)).reshape(gradient.shape[:-1])
 

@@ -38,6 +38,8 @@ class GroupsResult(FitResult):
 
     def __getitem__(self, group: Any) -> Any:
         """The fit of the group with this key."""
+        if isinstance(group, slice | list | np.ndarray):
+            raise TypeError("Groups are indexed by one key at a time; see result.to_frame().")
         if group not in self.groups:
             raise KeyError(f"No group is called {group!r}; see result.groups.")
         return self._one(self.groups.get_loc(group))
@@ -48,11 +50,13 @@ class GroupsResult(FitResult):
             return fit
         part, _, (place,) = holding(self.parts, np.array([position]), len(self))[0]
         rows = self.rows[self.parts.index(part)][place]
-        return (
-            fit
-            if rows.min() >= 0 or fit.status == Status.TOO_FEW_POINTS
-            else _unpadded(fit, int((rows >= 0).sum()))
-        )
+        try:
+            return fit if rows.min() >= 0 else _unpadded(fit, int((rows >= 0).sum()))
+        except (TypeError, ValueError, IndexError):
+            # The model may not even run on a group that was too short to fit.
+            if fit.status == Status.TOO_FEW_POINTS:
+                return fit
+            raise
 
     def __iter__(self) -> Iterator[Any]:
         """The keys, as of a dict."""

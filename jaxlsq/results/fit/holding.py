@@ -191,7 +191,7 @@ class Holding(Result):
             part, _, places = found[0]
             return self._plain(**fields, **_taken(part.load(), places.reshape(np.shape(chosen))))
         if not found:
-            raise IndexError("The index chooses no fit.")
+            return self._plain(**fields, **_taken(self.parts[0].load(), chosen))
         parts = (Part(which, functools.partial(_loaded, p, places)) for p, which, places in found)
         return self._plain(**fields, source=self.source, parts=tuple(parts))
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from jaxlsq.problem.priors import wall_limits
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem import axes
+from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import balance, captions, statistics
@@ -112,7 +112,7 @@ class FitResult(Deferring):
     def _pooled(self) -> Self:
         has_priors = bool(self.source.options.blocks.priors.count)
         return self._knowing(
-            "_totals", *["_prior_cost"] * has_priors, *["_shares"] * self._has_several_noises
+            "_totals", *["_prior_cost"] * has_priors, *["_shares"] * self._has_own_dof
         )
 
     _kept_pooled = functools.cached_property(_pooled)
@@ -160,9 +160,9 @@ class FitResult(Deferring):
         return self._batched(balance.shares(self._dense))
 
     @property
-    def _has_several_noises(self) -> bool:
+    def _has_own_dof(self) -> bool:
         """Whether each quantity has its own degrees of freedom."""
-        if self.stored or self.cluster_dof is not None or len(self.source.blocks) == 1:
+        if self.stored or self.cluster_dof is not None:
             return False
         return self.source.options.blocks.is_balanced and self._has_room
 
@@ -170,7 +170,7 @@ class FitResult(Deferring):
     def _test_dof(self) -> Array:
         if self.known and "test_dof" in self.known:
             return self.known["test_dof"]
-        if self._has_several_noises:
+        if self._has_own_dof:
             return self._parameter_dof.min(axis=-1)
         if self.cluster_dof is not None:
             return self.cluster_dof
@@ -179,7 +179,7 @@ class FitResult(Deferring):
         )
 
     def _dof_of(self, gradient: Array) -> Array:
-        if not self._has_several_noises:
+        if not self._has_own_dof:
             return super()._dof_of(gradient)
         return self._dense._welch_dof(axes.per_fit(gradient))
 
@@ -191,7 +191,7 @@ class FitResult(Deferring):
     def _parameter_dof(self) -> Array:
         if self.known and "parameter_dof" in self.known:
             return self.known["parameter_dof"]
-        return self._each_dof() if self._has_several_noises else super()._parameter_dof
+        return self._each_dof() if self._has_own_dof else super()._parameter_dof
 
     @with_covariance
     @with_data
@@ -339,18 +339,16 @@ class FitResult(Deferring):
         self._check_refits("method='profile'")
         ends = np.array(profiles.profile(self, level, wanted, **options))
         # A tied parameter is a function of the others.
-        for name in self.source.model.tied:
+        model, limits = self.source.model, np.full((2, self.sse.size, self.layout.size), np.inf)
+        limits[0] = -np.inf
+        if model.bounded:
+            walls = np.concatenate([np.ravel(self.layout.places[name]) for name in model.bounded])
+            limits[..., walls] = wall_limits(model, self.per_fit)
+        for name in model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
-                found = regions.function_profile(
-                    self, level, partial(_entries, self.layout, places)
-                )
+                entries = partial(_entries, self.layout, places)
+                found = regions.function_profile(self, level, entries, limits[..., places])
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
-        if bounded := self.source.model.bounded:
-            places = np.concatenate([np.ravel(self.layout.places[name]) for name in bounded])
-            flat = ends.reshape(2, -1, self.layout.size)
-            flat[..., places] = np.clip(
-                flat[..., places], *wall_limits(self.source.model, self.per_fit)
-            )
         return tuple(ends)
 
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:

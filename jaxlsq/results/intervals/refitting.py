@@ -15,6 +15,7 @@ from jaxlsq.inference import wald
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
+from jaxlsq.solvers.solve import TRACED_TOLERANCE
 
 BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
@@ -61,7 +62,9 @@ class Refits:
     def solved(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
         """The costs, parameters and statuses of these `fits`, whose problems are now `held`."""
         if not self.shared:
-            solution = solve_eagerly(held)[0]
+            # A tie must be on its wall to far less than the width by which a function is held.
+            has_walls = held.structure.options.blocks.priors.walls
+            solution = solve_eagerly(held, tolerance=TRACED_TOLERANCE if has_walls else None)[0]
             return solution.cost, solution.params, solution.status
         lower, upper = (
             np.broadcast_to(a, held.start.shape)[:, self.shared] for a in held.data.bounds
@@ -177,7 +180,10 @@ def followed(
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
     """Each curve by itself. What the others say of the shared parameters becomes a prior."""
     problem, shared, good = refits.problem, np.array(refits.shared), refits.good
-    (slopes, residuals), priors = balance.weighed(result), problem.structure.options.blocks.priors
+    (slopes, residuals), priors = (
+        balance.weighed(result, problem, slice(None)),
+        problem.structure.options.blocks.priors,
+    )
     system = np.concatenate([slopes, residuals[..., None]], axis=2)
     if priors.count:
         flat, start = problem.data.prior, problem.start

@@ -62,7 +62,9 @@ def _followed(
     return ends
 
 
-def function_profile(result: Any, level: float, function: Callable[[Any], Any]) -> Array:
+def function_profile(
+    result: Any, level: float, function: Callable[[Any], Any], limits: Any = (-np.inf, np.inf)
+) -> Array:
     """`(2, B, q)`: the profile intervals of the q numbers that the `function` gives."""
     model, fixed = result.source.model, result.per_fit.get("fixed", {})
     values, errors = (by_fit(result, flat_values(result, tree)) for tree in result.derive(function))
@@ -114,10 +116,10 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
                 part = part.with_start(found[1])
             return found
 
-        first, far = np.where(wanted.ravel(), spread * critical, np.nan), np.full(len(fits), np.inf)
-        return _followed(refits, fits, refit, values.ravel(), (-far, far), first, critical).reshape(
-            2, *values.shape
-        )
+        first = np.where(wanted.ravel(), spread * critical, np.nan)
+        room = [np.broadcast_to(limit, values.shape).ravel() for limit in limits]
+        ends = _followed(refits, fits, refit, values.ravel(), room, first, critical)
+        return ends.reshape(2, *values.shape)
 
     is_common = ~np.delete(own, result.source.shared or [], axis=2).any(axis=(0, 2))
     is_common &= np.fmin.reduce(values) == np.fmax.reduce(values)
@@ -127,7 +129,7 @@ def function_profile(result: Any, level: float, function: Callable[[Any], Any]) 
             slopes * by_fit(result, result._bias)[:, None]
         ).sum(-1)
         ends = widened(ends, values, values, bias)
-    return ends
+    return np.clip(ends, *limits)
 
 
 def contour(result: Any, names: tuple[str, str], level: float) -> Array:
