@@ -7,7 +7,7 @@ residuals are divided by a `level`, which is estimated with the fit.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,11 +50,24 @@ class Blocks:
     keeps_noise: bool = False
     """Whether the settings are to hold the noise although the fit does not need it."""
 
-    @classmethod
-    def of(cls, noises: tuple[Noise, ...], priors: Priors, **fields: Any) -> "Blocks":
-        is_known = all(noise.is_known for noise in noises)
-        is_balanced = not is_known and (len(noises) > 1 or priors.count > 0)
-        return cls(noises, priors=priors, is_balanced=is_balanced, **fields)
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of(
+        noises: tuple[Noise, ...],
+        priors: Priors,
+        reads: tuple[float, ...] = (),
+        *,
+        keeps_noise: bool = False,
+        is_sandwich: bool = False,
+    ) -> "Blocks":
+        """A sandwich needs each block's degrees of freedom, even if its noise is known."""
+        is_known, are_several = all(noise.is_known for noise in noises), len(noises) > 1
+        is_balanced = (are_several and is_sandwich) or (
+            not is_known and (are_several or priors.count > 0)
+        )
+        has_scales = any(isinstance(noise, Robust) and noise.estimates_scale for noise in noises)
+        reads = reads if reads and has_scales else (1.0,) * len(noises)
+        return Blocks(noises, reads, priors, is_balanced, keeps_noise)
 
     def __len__(self) -> int:
         return len(self.noises)

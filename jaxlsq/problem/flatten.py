@@ -1,6 +1,5 @@
 """A draft and its data become the flat, checked arrays of a `Problem`."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -38,19 +37,20 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     priors, prior, tied = prior_block(
         request.priors, model, draft.per_fit, batch, shared, chosen, held
     )
-    shares = np.ones(1)
+    shares: tuple[float, ...] = ()
     if len(found.blocks) > 1:
         reads = blocks.parameters_read(found, draft.outputs, draft.traced.program)
         # What a prior or other curves determine takes nothing from a block.
         is_charged = ~np.isin(np.arange(layout.size), [*shared, *priors.places]) & (not priors.rows)
         found = blocks.estimable(found, reads & is_charged, is_joint=bool(request.experiments))
-        shares = reads.mean(axis=1) if len(found.blocks) > 1 else shares
-    noise = Blocks.of(found.noises, priors, keeps_noise=request.cov == "cluster" or bool(shared))
-    if len(noise) > 1 and request.cov.startswith("HC"):
-        # A sandwich needs each block's degrees of freedom, even if its noise is known.
-        noise = dataclasses.replace(noise, is_balanced=True)
-    shares = shares if noise.rescaled.any() else np.ones(len(noise))
-    noise = dataclasses.replace(noise, reads=tuple(map(float, shares)))
+        shares = tuple(reads.mean(axis=1).tolist()) if len(found.blocks) > 1 else shares
+    keeps_noise, is_sandwich = (
+        request.cov == "cluster" or bool(shared),
+        request.cov.startswith("HC"),
+    )
+    noise = Blocks.of(
+        found.noises, priors, shares, keeps_noise=keeps_noise, is_sandwich=is_sandwich
+    )
     options = request.options(layout, noise, batched=bool(batch), has_y=has_y)
 
     limits = parameters.flat_bounds(_bounds_of_free(model, request.bounds), layout, batch)

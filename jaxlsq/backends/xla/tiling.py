@@ -125,7 +125,7 @@ def on_each_shard(
         return function(*args)
     rows = [0 if flag else None for flag in flags]
     shards = by_shards(lambda args: function(*args), args, rows, gather=False)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), shards)
+    return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:]), shards)
 
 
 def map_tiles(
