@@ -21,6 +21,8 @@ from benchmarks.timing import once, show
 from benchmarks.workloads import FIELD, KINETICS, WORKLOADS
 
 RELEASE = "82662f2"
+LONG_WAIT = 8
+"""Seconds. A first call that takes longer is timed once."""
 ROOT = Path(__file__).parents[1]
 
 
@@ -257,9 +259,14 @@ def first(*words, rounds=3):
         with version(folder) as time:
             return time(True, name)
 
+    def turns(name, both):
+        times = [[fresh(folder, name) for folder in both]]
+        more = rounds - 1 if sum(times[0]) < LONG_WAIT else 0
+        return times + [[fresh(folder, name) for folder in both] for _ in range(more)]
+
     with folders() as both:
         names = chosen(FIRST, words) if both else []
-        return [row(n, [[fresh(f, n) for f in both] for _ in range(rounds)]) for n in names]
+        return [row(name, turns(name, both)) for name in names]
 
 
 if __name__ == "__main__":

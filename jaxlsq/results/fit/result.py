@@ -15,15 +15,15 @@ from jaxlsq.batch.driver import Outcome
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.problem import axes
 from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
-from jaxlsq.results.fit import balance, captions, statistics
+from jaxlsq.results.fit import captions, statistics
 from jaxlsq.results.fit.assemble import result_fields
-from jaxlsq.results.fit.covariance import Deferring, with_covariance
+from jaxlsq.results.fit.assessing import Assessing
+from jaxlsq.results.fit.covariance import with_covariance
 from jaxlsq.results.fit.history import History
-from jaxlsq.results.fit.holding import Holding, statistic, with_data
+from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
 from jaxlsq.results.intervals import profiles, regions
 from jaxlsq.results.intervals.bootstrap import bootstrap
@@ -31,7 +31,6 @@ from jaxlsq.results.intervals.density import Density
 from jaxlsq.results.intervals.refitting import shaped_like
 from jaxlsq.results.plots import curve_plots
 from jaxlsq.saving import fits as saving
-from jaxlsq.status import Role
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import unwrap
 
@@ -47,15 +46,10 @@ def _entries(layout: Any, places: Array, params: Any) -> Array:
 
 
 @result_type
-class FitResult(Deferring):
+class FitResult(Assessing):
     """One nonlinear fit or a batch of them. See `Result` for the estimates and statistics."""
 
-    cost: Array = None
-    """What was minimised: `sse`, or the robust loss, or the Poisson deviance."""
     path: Array | None = None
-    global_dof: Array | None = None
-    """Those of a global fit, repeated for each curve."""
-    cluster_dof: Array | None = None
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
     backend: str = dataclasses.field(default="xla", metadata=STATIC)
@@ -84,12 +78,6 @@ class FitResult(Deferring):
             return result._knowing("sst", "_log_weight", "loglik", "f_pvalue")
         return result
 
-    def _knowing(self, *names: str) -> Self:
-        """With these statistics found now, so that they will not need the data."""
-        return dataclasses.replace(
-            self, known=(self.known or {}) | {k.lstrip("_"): getattr(self, k) for k in names}
-        )
-
     @property
     def history(self) -> History:
         """The cost and the free parameters at the start and after each step."""
@@ -102,193 +90,6 @@ class FitResult(Deferring):
             Layout.split(self.stored.content["free"])[0] if self.stored else self.source.model.free
         )
         return History(path[..., 0], free.unflatten(path[..., 1:]), free.names, path[..., 1:])
-
-    def _chosen(self, chosen: Array) -> Self:
-        """A part of a global fit keeps what only all the curves can tell."""
-        if self.global_dof is None or self.stored or self.source.is_part:
-            return super()._chosen(chosen)
-        return Holding._chosen(self._pooled() if self._is_traced else self._kept_pooled, chosen)
-
-    def _pooled(self) -> Self:
-        has_priors = bool(self.source.options.blocks.priors.count)
-        return self._knowing(
-            "_totals", *["_prior_cost"] * has_priors, *["_shares"] * self._has_own_dof
-        )
-
-    _kept_pooled = functools.cached_property(_pooled)
-
-    @property
-    def _totals(self) -> tuple[Array, ...]:
-        """Of a global fit: its sse, n_obs and chi2, repeated for each curve."""
-        if self.known and "totals" in self.known:
-            return self.known["totals"]
-        sums = (
-            self._xp.where(self.converged, a, 0).sum() for a in (self.sse, self.n_obs, self.chi2)
-        )
-        return tuple(self._xp.broadcast_to(total, self.batch_shape) for total in sums)
-
-    # The noise.
-
-    def _by_block(self, values: Array) -> Any:
-        """From `(*batch, K)`: a dict by name, if there are several."""
-        if len(blocks := self._source.blocks) == 1:
-            return values[..., 0][()]
-        return {block.name: values[..., i][()] for i, block in enumerate(blocks)}
-
-    @property
-    def loss_scale(self) -> Any:
-        """The residual at which a robust loss leaves the parabola, as given or as estimated."""
-        if self.stored:
-            return (self.known or {}).get("loss_scale")
-        return self._by_block(self.source.options.blocks.settings(self.settings).scale)
-
-    @statistic
-    def noise(self) -> Any:
-        """That of a point of unit weight, or 1 if it is known; by name if there are several."""
-        return self._by_block(self._if_converged(self._batched(balance.levels(self))))
-
-    @property
-    def pooled_dof(self) -> Array | None:
-        """The degrees of freedom of a global fit as a whole."""
-        if self.global_dof is None:
-            return None
-        outer = 0 if self.stored or self.parts else len(self.batch_shape) - len(self.source.batch)
-        return self.global_dof.reshape(*self.batch_shape[:outer], -1).max(axis=-1)
-
-    @statistic
-    def _shares(self) -> Array:
-        return self._batched(balance.shares(self._dense))
-
-    @property
-    def _has_own_dof(self) -> bool:
-        """Whether each quantity has its own degrees of freedom."""
-        if self.stored or self.cluster_dof is not None:
-            return False
-        return self.source.options.blocks.is_balanced and self._has_room
-
-    @property
-    def _test_dof(self) -> Array:
-        if self.known and "test_dof" in self.known:
-            return self.known["test_dof"]
-        if self._has_own_dof:
-            return self._parameter_dof.min(axis=-1)
-        if self.cluster_dof is not None:
-            return self.cluster_dof
-        return (
-            super()._test_dof if self.global_dof is None or self.absolute_sigma else self.global_dof
-        )
-
-    def _dof_of(self, gradient: Array) -> Array:
-        if not self._has_own_dof:
-            return super()._dof_of(gradient)
-        return self._dense._welch_dof(axes.per_fit(gradient))
-
-    @with_data
-    def _welch_dof(self, gradient: Any) -> Array:
-        return balance.welch_dof(self, gradient.value)
-
-    @property
-    def _parameter_dof(self) -> Array:
-        if self.known and "parameter_dof" in self.known:
-            return self.known["parameter_dof"]
-        return self._each_dof() if self._has_own_dof else super()._parameter_dof
-
-    @with_covariance
-    @with_data
-    def _each_dof(self) -> Array:
-        units = np.eye(self.layout.size, dtype=self.solution.dtype)
-        return balance.welch_dof(self, np.broadcast_to(units, self.batch_shape + units.shape))
-
-    # Statistics.
-
-    @statistic
-    def sst(self) -> Array:
-        """The weighted sum of squares of y about its mean."""
-        return statistics.summed("sst", self) + (0 if self.source.args is None else np.nan)
-
-    @statistic
-    def _log_weight(self) -> Array:
-        return statistics.summed("log_weight", self)
-
-    @statistic
-    def loglik(self) -> Array:
-        """That of the loss; NaN for a robust loss, which is no likelihood."""
-        blocks = self.source.options.blocks
-        if len(blocks) == 1 and not blocks.is_scored:
-            return Result.loglik.fget(self) + (0 if blocks.is_likelihood else np.nan)  # type: ignore[attr-defined]
-        return self._if_converged(statistics.loglik(self))
-
-    @statistic
-    def f_pvalue(self) -> Array:
-        """The p-value against a flat line: by F, or by chi² if the noise is known."""
-        return self._if_converged(statistics.f_pvalue(self))
-
-    @property
-    def _data_cost(self) -> Array:
-        """`cost` without that of the priors."""
-        return (
-            self.cost - self._prior_cost if self._source.options.blocks.priors.count else self.cost
-        )
-
-    @statistic
-    def _prior_cost(self) -> Array:
-        return self._batched(balance.prior_cost(self))
-
-    @property
-    def _misfit(self) -> Array | None:
-        if self.known and "misfit" in self.known:
-            return self.known["misfit"]
-        blocks = self.source.options.blocks
-        if not (blocks.is_known and blocks.has_misfit):
-            return None
-        return self.sse if blocks.is_least_squares else self._data_cost
-
-    @property
-    def _least_squares(self) -> bool:
-        if self.stored:
-            return self.stored.content["statistics"]["is_least_squares"]
-        blocks = self.source.options.blocks
-        return blocks.is_least_squares and (len(blocks) == 1 or blocks.is_known)
-
-    @property
-    def _parameter_count(self) -> Array:
-        """All that are not fixed or tied, determined or not; of a global fit, a curve's own."""
-        if self.stored:
-            return (self.known or {})["parameter_count"]
-        free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
-        free = free[~np.isin(self.names, self.source.model.tied_entries)[free]]
-        return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
-
-    @property
-    def _shared_count(self) -> int:
-        if self.stored:
-            return sum(map(np.size, jax.tree.leaves(self.shared.params)))
-        shared = np.arange(self.layout.size)[self._free][list(self.source.shared)]
-        return int((self.roles.reshape(-1, self.layout.size)[:, shared] != Role.FIXED).all(0).sum())
-
-    @property
-    def shared(self) -> statistics.Shared:
-        """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
-        if self.global_dof is None:
-            raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
-        if self.stored:
-            return statistics.Shared(**self.stored.content["shared"])
-        return statistics.shared(self) if self.parts else with_data(statistics.shared)(self)
-
-    def _null_space(self) -> Array:
-        if self.stored and (found := (self.known or {})["null_space"]) is not None:
-            return found
-        if self.stored or self._is_traced or self.source.shared or spans_processes(self.data):
-            return super()._null_space()
-        return with_data(statistics.null_space)(self)
-
-    @property
-    def _bias(self) -> Array | None:
-        """`(*batch, p)`: the bias of a global fit, which is the last column of `cov_root`."""
-        if not self.source.shared or self.cov_root.shape[-1] == self.source.model.free.size:
-            return None
-        bias = self._xp.nan_to_num(self.cov_root[..., -1])
-        return bias if self._is_traced or bias.any() else None
 
     # Words.
 
