@@ -82,7 +82,7 @@ def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setu
     try:
         if signature.star or signature.any_keyword:
             raise TypeError("In a joint fit a model must name its parameters.")
-        start = {} if p0 or hasattr(model, "guess") else signature.default_start()
+        start = {} if p0 or hasattr(model, "guess") else signature.default_start(is_part=True)
         start |= dict.fromkeys(request.tied, 1.0) | dict(p0 or {}) | request.fixed
         start = {key: value for key, value in start.items() if key in signature.declared}
         # Of the kind of errors, its points need to know only whether it is a sandwich.

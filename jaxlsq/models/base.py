@@ -377,7 +377,7 @@ def wrap(function: Callable[..., Any] | str, p0: Mapping[str, float] | None = No
     if signature.star:
         raise TypeError(f"The function must name its parameters, not take *{signature.star}.")
     check_names("p0", p0, signature.declared)
-    names = signature.default_start() | p0 if signature.declared else {}
+    names = signature.default_start(is_part=True) | p0 if signature.declared else {}
     starts = {name: value for name, value in signature.defaults if name in names} | p0
     ordered = tuple(name for name in signature.declared if name in names)
     return Wrapped(function, ordered, tuple(starts.items()))

@@ -18,7 +18,8 @@ from jaxlsq.devices import matrix_by_matrix
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
 from jaxlsq.tracing.composing import chained, flat_real
-from jaxlsq.tracing.program import Program, lift
+from jaxlsq.tracing.lifting import lift
+from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.trace import Traced
 
 ASYMMETRY = 1e-8

@@ -74,17 +74,18 @@ class Signature:
         optional = dict(self.defaults)
         return [name for name in self.declared if name not in optional]
 
-    def default_start(self) -> dict[str, Any]:
+    def default_start(self, *, is_part: bool = False) -> dict[str, Any]:
         """Without p0: a float default where there is one, else 1. Other defaults are options.
 
-        A whole number may be an order or a count, so it is a start only if nothing else is.
+        A whole number may be an order or a count, so it is a start only if nothing else is, and
+        the function is not a part of a larger model.
         """
         if self.star or not self.declared:
             raise ArgumentError("p0", "is needed to tell how many parameters the model has.")
         usual = {k: v for k, v in self.defaults if k in self.positional and type(v) is not bool}
         floats = {k: v for k, v in usual.items() if isinstance(v, float)}
         whole = {k: float(v) for k, v in usual.items() if isinstance(v, numbers.Real)}
-        return dict.fromkeys(self.required, 1.0) | floats or whole
+        return dict.fromkeys(self.required, 1.0) | floats or ({} if is_part else whole)
 
     def name_values(self, p0: Any, held: Iterable[str]) -> dict[str, Any]:
         """`p0` as a dict. A sequence may leave out the `held` names, which have other values."""

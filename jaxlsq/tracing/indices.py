@@ -13,7 +13,8 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.tracing import numpy_tracer
-from jaxlsq.tracing.program import Op, Program, lift
+from jaxlsq.tracing.lifting import lift
+from jaxlsq.tracing.program import Op, Program
 from jaxlsq.tracing.reach import is_library
 
 _JAX = tuple(jax.__path__)

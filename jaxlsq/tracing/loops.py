@@ -3,9 +3,9 @@
 Left as they are, their time and memory in XLA's compiler grow faster than their number.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jax.extend.source_info_util import user_context
 
 from jaxlsq.arrays import Array
 from jaxlsq.tracing.numpy_tracer import LongLoopError
+from jaxlsq.tracing.program import Op, Program
 from jaxlsq.tracing.repeats import Loop, find_loop
-
-if TYPE_CHECKING:
-    from jaxlsq.tracing.program import Op, Program
 
 LONGEST_CHAIN = 1_000
 """Of operations that each wait for the last, in a program that cannot be rolled up."""
@@ -46,9 +44,9 @@ class _Operands(NamedTuple):
     """The values that stand for those of the steps before the first, oldest first."""
 
 
-def rolled(program: "Program", lifted: Sequence[Array], freeze: Callable[[Any], Hashable]) -> Any:
+def rolled(program: Program, lifted: Sequence[Array]) -> Any:
     """The closed jaxpr that `lift` was given, with one loop rolled up; None if there is none."""
-    if (loop := find_loop(program, freeze)) is None:
+    if (loop := find_loop(program)) is None:
         _refuse_long_chain(program)
         return None
     floats, *arrays = lifted
@@ -66,7 +64,7 @@ def rolled(program: "Program", lifted: Sequence[Array], freeze: Callable[[Any], 
     return jax.make_jaxpr(evaluate)(*(jax.ShapeDtypeStruct(*program.types[v]) for v in args))
 
 
-def _refuse_long_chain(program: "Program") -> None:
+def _refuse_long_chain(program: Program) -> None:
     """One of assignments to an array has its own limit, since a kernel takes it in linear time."""
     if len(program.ops) <= LONGEST_CHAIN or any("scatter" in o.primitive.name for o in program.ops):
         return
@@ -85,7 +83,7 @@ def _refuse_long_chain(program: "Program") -> None:
 class _Run:
     """Traces a program's operations again. Floats are NumPy's scalars, to be lifted once more."""
 
-    def __init__(self, program: "Program", values: dict[Any, Any]) -> None:
+    def __init__(self, program: Program, values: dict[Any, Any]) -> None:
         self.program, self.values = program, values
 
     def read(self, operand: Any) -> Array:
@@ -95,7 +93,7 @@ class _Run:
             return _taken(rows)
         return rows
 
-    def straight(self, ops: Sequence["Op"]) -> None:
+    def straight(self, ops: Sequence[Op]) -> None:
         for op in ops:
             with user_context(op.source):
                 found = self._rearranged(op)
@@ -105,7 +103,7 @@ class _Run:
             outs = found if op.primitive.multiple_results else [found]
             self.values.update(zip(op.outs, outs, strict=True))
 
-    def _rearranged(self, op: "Op") -> Any:
+    def _rearranged(self, op: Op) -> Any:
         """The result, if the operation only puts rows of a loop's results together again."""
         name = op.primitive.name
         parts: list[Any] = [*map(self.values.get, op.args)]
@@ -151,7 +149,7 @@ class _Run:
             value = lax.index_in_dim(np.array([value]), 0, keepdims=False)
         return value, False
 
-    def _operands(self, loop: Loop, steps: list[tuple["Op", ...]]) -> _Operands:
+    def _operands(self, loop: Loop, steps: list[tuple[Op, ...]]) -> _Operands:
         found = _Operands({}, {}, {}, {}, {})
         for j, ops in enumerate(steps):
             if ops[0].primitive.name == "slice":
@@ -199,7 +197,7 @@ class _Run:
             self.values |= {op.outs[which]: _Rows(array, i, None) for i, op in enumerate(steps[j])}
 
 
-def _guarded(program: "Program", op: "Op", args: list[Array]) -> list[Array]:
+def _guarded(program: Program, op: Op, args: list[Array]) -> list[Array]:
     """The operation as a program of its own, which has a program's rules for derivatives."""
     slots = tuple(range(-len(args), 0))
     alone = replace(

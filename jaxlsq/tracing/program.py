@@ -8,7 +8,7 @@ same code, and a changed global changes the answer without compiling again.
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxlsq.arrays import Array, is_traced, private_copy
-from jaxlsq.tracing import convolution, loops, matrices
+from jaxlsq.arrays import Array, is_traced
+from jaxlsq.tracing import convolution
 from jaxlsq.tracing.guarded import NONLINEAR, guarded
-from jaxlsq.tracing.signed_zeros import FOR_XLA, promoted
+from jaxlsq.tracing.signed_zeros import FOR_XLA
 from jaxlsq.tracing.snapshot import is_library
 
 ELEMENTWISE = NONLINEAR | frozenset(
@@ -28,10 +28,6 @@ ELEMENTWISE = NONLINEAR | frozenset(
     xor select_n is_finite convert_element_type copy real imag conj complex stop_gradient igamma
     igammac polygamma zeta nextafter polynomial""".split()  # noqa: SIM905
 )
-QUICK_EXPONENTS = (0.5, *range(-2, 5))
-"""These powers have fast forms, so they stay in the program. Any other exponent is an input."""
-_COMPOSITES = ("SearchSorted", "Einsum")
-"""Newer versions of JAX keep these as one primitive each. They are written out in plain ones."""
 
 
 class Literal(NamedTuple):
@@ -66,7 +62,7 @@ class Program:
 
     @cached_property
     def _operations(self) -> Hashable:
-        return tuple((op.primitive, _freeze(op.params), op.args) for op in self.ops)
+        return tuple((op.primitive, freeze(op.params), op.args) for op in self.ops)
 
     @cached_property
     def _key(self) -> Hashable:
@@ -92,7 +88,7 @@ class Program:
         inputs = [jax.ShapeDtypeStruct((len(self.floats),), dtype), *shapes[1]]
         for derivative in (backward, forward):
             with suppress(Exception), jax.enable_x64(dtype == np.float64):
-                return _freeze(jax.make_jaxpr(derivative)(shapes[0], inputs))
+                return freeze(jax.make_jaxpr(derivative)(shapes[0], inputs))
         return object()
 
     @cached_property
@@ -146,87 +142,19 @@ class Program:
         return out if primitive.multiple_results else [out]
 
 
-def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array]]:
-    """Turn a closed jaxpr whose first `leaves` arguments are parameters into a `Program`.
-
-    Also returns the values that were lifted out: the vector of floats, then the arrays. The
-    program's inputs are the jaxpr's remaining arguments followed by those arrays.
-    """
-    types: list[tuple[tuple[int, ...], np.dtype]] = []
-    ops: list[Op] = []
-    floats: dict[int, float] = {}
-    arrays: dict[int, Array] = {}
-
-    def declare(aval: Any) -> int:
-        types.append((getattr(aval, "shape", ()), getattr(aval, "dtype", np.dtype(object))))
-        return len(types) - 1
-
-    def constant(value: Array, aval: Any) -> int:
-        variable = declare(aval)
-        # A copy, so that JAX forgets the precision in which it saw the caller's array.
-        arrays[variable] = private_copy(value) if isinstance(value, np.ndarray) else value
-        return variable
-
-    def inline(
-        closed: Any, args: Iterable[int | Literal], source: Any = None
-    ) -> list[int | Literal]:
-        jaxpr = closed.jaxpr
-        scope: dict[Any, int | Literal] = dict(zip(jaxpr.invars, args, strict=True))
-        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            scope[var] = constant(value, var.aval)
-
-        def operand(atom: Any, is_exponent: bool = False) -> int | Literal:
-            if not isinstance(atom, core.Literal):
-                return scope[atom]
-            aval: Any = atom.aval
-            if aval.shape or is_traced(atom.val):
-                return constant(atom.val, aval)
-            value = np.asarray(atom.val).item()
-            if (is_exponent and value in QUICK_EXPONENTS) or aval.dtype != dtype:
-                return Literal(value, aval.dtype)
-            floats[declare(atom.aval)] = value
-            return len(types) - 1
-
-        for eqn in jaxpr.eqns:
-            name, where = eqn.primitive.name, source or eqn.source_info.traceback
-            used = [operand(atom, name == "pow" and i == 1) for i, atom in enumerate(eqn.invars)]
-            if name == "jit":
-                # A solve inside another of JAX's functions is seldom all that a kernel lacks.
-                called = eqn.params["jaxpr"] if source else matrices.written_out(eqn)
-                outs = inline(called, used, where)
-            elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
-                expand = partial(eqn.primitive.to_lojax, **eqn.params)
-                outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)
-            else:
-                made = tuple(declare(var.aval) for var in eqn.outvars)
-                ops.append(Op(eqn.primitive, eqn.params, tuple(used), made, where))
-                outs = list(made)
-            scope.update(zip(eqn.outvars, outs, strict=True))
-        return [operand(atom) for atom in jaxpr.outvars]
-
-    args = tuple(declare(var.aval) for var in closed.jaxpr.invars)
-    outputs = tuple(inline(closed, args))
-    inputs = args[leaves:] + tuple(arrays)
-    ops = [*promoted(ops, types, Literal)]
-    program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
-    lifted = [np.array(list(floats.values()), dtype), *arrays.values()]
-    shorter = loops.rolled(program, lifted, _freeze)
-    return (program, lifted) if shorter is None else lift(shorter, leaves, dtype)
-
-
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 """Custom derivative rules are new closures in each trace. JAX's own go by their source."""
 
 
-def _freeze(value: Any) -> Hashable:
+def freeze(value: Any) -> Hashable:
     """A hashable stand-in for a primitive's parameter, equal when they compute the same."""
     if isinstance(value, dict):
         return tuple(
-            (name, _source(item) if name in _RULES else _freeze(item))
+            (name, _source(item) if name in _RULES else freeze(item))
             for name, item in value.items()
         )
     if type(value) in (tuple, list):
-        return tuple(map(_freeze, value))
+        return tuple(map(freeze, value))
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
         return _freeze_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
     if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
@@ -241,7 +169,7 @@ def _freeze(value: Any) -> Hashable:
 
 
 def _plain(frozen: Any) -> Hashable:
-    """Of what `_freeze` gave, the part that is the same in any process and can be pickled."""
+    """Of what `freeze` gave, the part that is the same in any process and can be pickled."""
     if isinstance(frozen, tuple):
         # Names and the places of rules in the source change when a notebook's cell is run again.
         is_label = len(frozen) == 2 and type(frozen[0]) is str and frozen[0] in ("name", *_RULES)
@@ -269,13 +197,13 @@ def _freeze_jaxpr(jaxpr: Any, consts: Sequence[Array]) -> Hashable:
 
     def operands(atoms: Any) -> Hashable:
         return tuple(
-            (a.aval, _freeze(np.asarray(a.val))) if isinstance(a, core.Literal) else numbers[a]
+            (a.aval, freeze(np.asarray(a.val))) if isinstance(a, core.Literal) else numbers[a]
             for a in atoms
         )
 
     eqns = []
     for eqn in jaxpr.eqns:
-        eqns.append((eqn.primitive, _freeze(eqn.params), operands(eqn.invars)))
+        eqns.append((eqn.primitive, freeze(eqn.params), operands(eqn.invars)))
         numbers |= {var: len(numbers) + i for i, var in enumerate(eqn.outvars)}
     avals = tuple(var.aval for var in jaxpr.invars)
-    return avals, tuple(eqns), operands(jaxpr.outvars), _freeze(list(consts))
+    return avals, tuple(eqns), operands(jaxpr.outvars), freeze(list(consts))

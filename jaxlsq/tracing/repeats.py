@@ -1,13 +1,12 @@
 """Finds, in a program's list of operations, the steps that a Python loop has left there."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from jaxlsq.tracing.program import Op, Program
+from jaxlsq.tracing.program import Op, Program, freeze
 
 LEAST_STEPS, LEAST_OPERATIONS = 6, 200
 """A shorter loop compiles quickly as it is."""
@@ -35,11 +34,11 @@ class Loop(NamedTuple):
     def end(self) -> int:
         return self.start + self.period * self.count
 
-    def across(self, program: "Program", operation: int) -> tuple["Op", ...]:
+    def across(self, program: Program, operation: int) -> tuple[Op, ...]:
         """This operation of each step."""
         return program.ops[self.start + operation : self.end : self.period]
 
-    def kept(self, program: "Program") -> dict[tuple[int, int], int]:
+    def kept(self, program: Program) -> dict[tuple[int, int], int]:
         """The results that are read after the loop, and from how many steps."""
         later = {arg for op in program.ops[self.end :] for arg in op.args}.union(program.outputs)
         counts: dict[tuple[int, int], int] = {}
@@ -49,12 +48,12 @@ class Loop(NamedTuple):
         return counts
 
 
-def find_loop(program: "Program", freeze: Callable[[Any], Hashable]) -> Loop | None:
+def find_loop(program: Program) -> Loop | None:
     """The longest that is worth rolling up. `freeze` makes an operation's params comparable."""
     if len(program.ops) < LEAST_OPERATIONS:
         return None
 
-    def kind_of(op: "Op") -> Hashable:
+    def kind_of(op: Op) -> Hashable:
         """Floats may change from step to step, and so may where a slice begins."""
         args = (
             program.types[a] if isinstance(a, int) else ((), a.dtype) if a.dtype.kind in "fc" else a
@@ -85,7 +84,7 @@ def _runs(kinds: np.ndarray) -> Iterator[tuple[int, int, int]]:
             yield int(lengths[i]), period, int(breaks[i])
 
 
-def _linked(program: "Program", makers: dict, start: int, period: int, end: int) -> Loop | None:
+def _linked(program: Program, makers: dict, start: int, period: int, end: int) -> Loop | None:
     """As many steps from `start` as take their operands in the way that the middle one does."""
     ops, count = program.ops, (end - start) // period
 
@@ -109,7 +108,7 @@ def _linked(program: "Program", makers: dict, start: int, period: int, end: int)
     return Loop(start, period, count, links) if count >= LEAST_STEPS else None
 
 
-def _is_worth_rolling(program: "Program", loop: Loop) -> bool:
+def _is_worth_rolling(program: Program, loop: Loop) -> bool:
     size, first = loop.end - loop.start, program.ops[loop.start :]
     rows = [first[j].outs[which] for (j, which), n in loop.kept(program).items() if n > LONGEST_LAG]
     is_over_points = rows and all(math.prod(program.shape(row)) <= LARGEST_ROW for row in rows)

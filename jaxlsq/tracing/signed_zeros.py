@@ -1,7 +1,7 @@
 """Complex arithmetic with NumPy's signs of zero, which choose the side of a branch cut."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,23 +9,20 @@ from jax import lax
 
 from jaxlsq.arrays import Array
 
-if TYPE_CHECKING:
-    from jaxlsq.tracing.program import Op
 
-
-def promoted(ops: Sequence["Op"], types: list[Any], literal: Callable[..., Any]) -> Iterator["Op"]:
+def promoted(ops: Sequence[Any], types: list[Any], literal: Callable[..., Any]) -> Iterator[Any]:
     """The operations, with a real number made complex before it meets a complex one.
 
     Newer versions of JAX work on the two parts instead, so that 1 - (2 + 0j) is -1 - 0j where NumPy
     has -1 + 0j. The variables that this adds are appended to `types`.
     """
-    makers: dict[Any, Op] = {out: op for op in ops for out in op.outs}
+    makers: dict[Any, Any] = {out: op for op in ops for out in op.outs}
 
     def operands(variable: Any, name: str) -> tuple[Any, ...] | None:
         op = makers.get(variable)
         return op.args if op and op.primitive.name == name else None
 
-    def complex_side(real: "Op", imag: Any) -> int | None:
+    def complex_side(real: Any, imag: Any) -> int | None:
         """Which operand of the real part's operation comes from a complex number, if one does."""
         name = real.primitive.name
         for side, part in enumerate(real.args if name in ("add", "sub", "mul", "div") else ()):

@@ -18,8 +18,9 @@ from jaxlsq.devices import gathered, resident_leaves
 from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
 from jaxlsq.tracing.indices import subscripts
 from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.lifting import lift
 from jaxlsq.tracing.numpy_tracer import LongLoopError, UntraceableError, unwrap, wrap
-from jaxlsq.tracing.program import Program, lift
+from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.reach import is_library
 from jaxlsq.tracing.snapshot import Habits, refreshed
 
