@@ -20,12 +20,14 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution, reported, whole_cost
 from jaxlsq.solvers.pooled import Curves, Pooled, summary
-from jaxlsq.solvers.solve import solution_shapes, solve
+from jaxlsq.solvers.solve import Stage, solution_shapes, solve
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.status import Role, Status
 
 FEWEST_PINNED, LEAST_SHARE = 10, 0.02
 """The bias is looked for if so many curves, and such a share of them, end on a bound."""
+MOST_UNSETTLED = 0.02
+"""If a greater share of the curves fail when they are fitted separately, the whole fails."""
 BIAS_FOUND = 2 / 3
 """Data simulated from the estimates show about this share of the bias that the true values have."""
 
@@ -209,16 +211,19 @@ def _solved(curves: Curves, shared: tuple[int, ...], plan: Plan, chosen: Array) 
         pooled.restarts = xp.stack([start, pooled.split(state.params)])
         if stage.algebra == "nested":
             found = found._replace(curve_status=xp.zeros_like(n_obs))
-        go_on = partial(solve, pooled, stage, state.reopened(), None, found.history)
-        found = flow.cond(found.status <= RUNNING, lambda: go_on()[0], lambda: found)  # noqa: B023
+        go_on = partial(_gone_on, pooled, stage, state, found)
+        found = flow.cond(found.status <= RUNNING, go_on, lambda: found)  # noqa: B023
 
     final = pooled.weighed("levels", settings=structure.options.blocks.settings(found.settings))
     params, roles = pooled.split(found.params), pooled.split(found.roles)
     _, tally, penalty = final.each(summary, params)
     sse, cost = reported(final, tally, whole_cost(final, tally, penalty))
-    status = found.status if found.curve_status is None else xp.where(
-        found.status < 0, found.status, xp.maximum(found.status, found.curve_status)
-    )  # fmt: skip
+    status = found.status
+    if found.curve_status is not None:
+        # The shared parameters are no better than the curves that they were fitted with.
+        fails = (active & (found.curve_status > 0)).sum() > MOST_UNSETTLED * active.sum()
+        own = xp.where(fails, found.curve_status.max(), found.curve_status)
+        status = xp.where(status < 0, status, xp.maximum(status, own))
     has_ended = active & (status < Status.NON_FINITE)
     is_fitted = ((roles == Role.FREE) | (roles == Role.AT_BOUND)) & ~pooled.is_shared
     history = found.history
@@ -239,6 +244,19 @@ def _solved(curves: Curves, shared: tuple[int, ...], plan: Plan, chosen: Array) 
         curve_status=None,
     )
     return jax.tree.map(lambda array: array.astype(structure.dtype), each)
+
+
+def _gone_on(pooled: Pooled, stage: Stage, state: State, last: Solution) -> Solution:
+    """The next stage. It begins again if separate fits at the first shared values do better."""
+    state = state.reopened()
+    if stage.algebra == "nested":
+        current = pooled.weighed(settings=pooled.options.blocks.settings(last.settings))
+        apart = current.separately(state.start, pooled.split(state.start), stage.tolerance)
+        is_better = xp.where(pooled.active, apart.cost, 0).sum() < last.cost
+        params = xp.where(pooled.is_own, pooled.join(xp.nan_to_num(apart.params)), state.start)
+        anew = State.first(params)._replace(start=state.start, steps=state.steps)
+        state = select(is_better, anew, state)
+    return solve(pooled, stage, state, None, last.history)[0]
 
 
 def _median(each: Array, active: Array) -> Array:

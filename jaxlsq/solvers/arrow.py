@@ -25,6 +25,8 @@ from jaxlsq.solvers.factors import dot, inverse_sqrt, lengths, safe_inverse
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role, Status
 
+STILL_PULLS = 30
+"""In tolerances of the separate fits: a slope that is more than what they leave."""
 ANOTHER_MINIMUM = 0.1
 """In variances. A smaller gain from another start is the same minimum, found more closely."""
 
@@ -172,6 +174,9 @@ class Nested(Arrow):
     def evaluate(self, objective: Any, params: Array) -> Local:
         local = super().evaluate(objective, params)
         moves = ~self.passive | (objective.lower < params) & (params < objective.upper)
+        # One that still has a slope is at a corner or has run off, and can make up for nothing.
+        gains = (local.gradient * safe_inverse(local.norms)) ** 2 * objective.moments.count.sum()
+        moves &= ~self.passive | (gains <= (STILL_PULLS * self.tolerance) ** 2 * abs(local.cost))
         rest = self._within(local, 0 * params, moves, local.matrix.residual)[1]
         corner = factors.scaled_triangle(rest)
         gradient = self._padded(dot(corner[:-1, :-1], corner[-1, :-1])) * local.norms

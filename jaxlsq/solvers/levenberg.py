@@ -196,8 +196,9 @@ class Minimiser:
         if self.algebra.exact:
             shrinking = xp.sqrt(xp.minimum(abs(found.cost / local.cost), 1))
             collapsed = self._stepped(found.norms < COLLAPSE * shrinking * local.norms).any()
+            # A firm wall makes the columns far longer on its one side than on its other.
+            collapsed &= not self.blocks.priors.walls
             if self.blocks.has_wall:
-                # A firm wall makes the columns far longer on its one side than on its other.
                 collapsed &= self.objective.settings.compliance[0] >= SOFT_WALL
             on_bound = (turn.trial <= self.lower) | (turn.trial >= self.upper)
             valid &= self._stepped(on_bound & (move != 0)).any() | ~collapsed
@@ -298,7 +299,10 @@ class Minimiser:
         return xp.where(judged, stretch, state.stretch)
 
     def _is_hopeless(self, state: State) -> Array:
-        return (state.steps > HOPELESS) & self.options.gives_up
+        """A wall on a tie takes several rounds of steps."""
+        return (
+            state.steps > HOPELESS * (4 if self.blocks.priors.walls else 1)
+        ) & self.options.gives_up
 
     def _least_progress(self, state: State, yardsticks: Yardsticks) -> Array:
         return yardsticks.negligible + xp.where(

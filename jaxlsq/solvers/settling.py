@@ -4,6 +4,7 @@ The fit is run, these `Settings` are found again from its residuals, and that is
 stay. `run(objective, state, history)` minimises the loss as it stands.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,8 +36,11 @@ LEAST_DOF = 0.5
 """A block that the fit passes through is left this much, so that its level is finite."""
 LEAST_LEVEL = 1e-7
 """As a share of the spread of y. A block that is fitted exactly would get all the weight."""
-WALL_WIDTH = 0.1
-"""As a share of the least error that a tied value could have. Each round then gains two digits."""
+WALL_POWER = 0.6
+"""A value is on its wall within eps to this of its terms, even if the fit is exact."""
+FIRST_WIDTH, NARROWING, LAST_WIDTH = 2.0, 0.5, 0.1
+"""That of a wall, as a share of the least error that its value could have. A narrow one holds the
+steps back, but brings the value to its place by two digits a round."""
 
 
 class Settled(NamedTuple):
@@ -101,8 +105,11 @@ def settle(
             )
         if blocks.priors.walls:
             variance = minimiser.yardsticks(state, local).variance
+            share = xp.maximum(
+                FIRST_WIDTH * xp.exp(math.log(NARROWING) * (last.count + 1)), LAST_WIDTH
+            )
             force, width, is_off = _walls(
-                current, algebra, state.params, enough * xp.sqrt(variance)
+                current, algebra, state.params, enough * xp.sqrt(variance), share
             )
             new, moves = new._replace(force=force, width=width), moves | is_off
             # Bounds that cannot all be met leave no minimum.
@@ -136,7 +143,7 @@ def _first(objective: Whole, algebra: Algebra, params: Array) -> Settings:
         level = xp.where(spread > 0, spread, xp.where(size > 0, size, 1))
         objective = objective.weighed(level=xp.where(blocks.known, 1, level), dof=count)
     if blocks.priors.walls:
-        width = _walls(objective, algebra, params, 0.0)[1]
+        width = _walls(objective, algebra, params, 0.0, FIRST_WIDTH)[1]
         objective = objective.weighed(force=0 * width, width=width)
     return objective.settings
 
@@ -189,11 +196,13 @@ def estimated(objective: Whole, algebra: Algebra, params: Array, local: Local | 
     return found._replace(level=xp.where(is_found, level, settings.level), dof=dof)
 
 
-def _walls(objective: Whole, algebra: Algebra, params: Array, enough: Array) -> tuple[Array, ...]:
+def _walls(
+    objective: Whole, algebra: Algebra, params: Array, enough: Array, share: Array
+) -> tuple[Array, ...]:
     """The next forces and widths, and whether a value is over `enough` widths from its place."""
     norms = algebra.evaluate(objective.weighed("levels"), params).norms
     steps = xp.where(objective.lower < objective.upper, safe_inverse(norms), 0)
-    force, width, miss = objective.each(_own_walls, *map(objective.split, (params, steps)))
+    force, width, miss = objective.each(_own_walls, *map(objective.split, (params, share * steps)))
     return force, xp.where(width > 0, width, 1), (miss > enough * width).any()
 
 
@@ -201,7 +210,7 @@ def _own_walls(curve: Objective, params: Array, steps: Array) -> tuple[Array, ..
     priors, flat, (force, width) = curve.blocks.priors, curve.data.prior, curve.settings[-2:]
     overshoot = priors.overshoot(flat, params, force * width**2)
     slopes = priors.tied_slopes(flat, params)[:, priors.tied :]
-    rounding = SCALE_ROUNDINGS * float(np.finfo(params.dtype).eps) * abs(params) @ abs(slopes)
-    following = WALL_WIDTH * lengths((slopes * steps[:, None]).T)
+    rounding = float(np.finfo(params.dtype).eps) ** WALL_POWER * abs(params) @ abs(slopes)
+    following = lengths((slopes * steps[:, None]).T)
     following = xp.where((following > 0) & (following < np.inf), following, width)
     return overshoot / width**2, following, abs(overshoot - force * width**2) - rounding
