@@ -157,7 +157,7 @@ def map_tiles(
     one_tile = jax.jit(one_tile)
     parts = [lax.map(one_tile, jax.tree.map(itemgetter(share), pieces)) for share in shares]
     found = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], found)
+    return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:])[:count], found)
 
 
 def map_fits(
