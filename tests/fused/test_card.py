@@ -61,7 +61,7 @@ def assert_same(found, expected, rtol):
     assert found.backend == expected.backend == "fused"
     for name in ("status", "roles", "n_obs", "dof"):
         np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
-    for name in ("values", "errors", "sse", "cost", "loss_scale"):
+    for name in ("values", "errors", "sse", "cost", "settings"):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol, 1e-12)
     np.testing.assert_allclose(found.corr, expected.corr, atol=10 * rtol)
 
@@ -163,8 +163,8 @@ def test_little_crosses_the_bus(dtype, sent):
         found = lsq.fit_many(decay, X, counts, P0, loss="poisson")
     ((y, solution),) = sent
     assert y.dtype == dtype
-    # The estimates, a triangle, sse and cost; four flags and three counts; and one scale for all.
-    assert sum(a.nbytes for a in jax.tree.leaves(solution)) == 64 * (8 * 11 + 4 + 4 * 3) + 8
+    # The estimates, a triangle, sse and cost; four flags and three counts; and two settings for all.
+    assert sum(a.nbytes for a in jax.tree.leaves(solution)) == 64 * (8 * 11 + 4 + 4 * 3) + 16
     expected = lsq.fit_many(decay, X, counts.astype(float), P0, loss="poisson")
     assert_same(found, expected, 1e-12)
     for name in ("residuals", "r2", "aic"):

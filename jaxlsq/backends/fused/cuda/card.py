@@ -53,7 +53,7 @@ class CardKernel(Kernel):
         options, chosen = self.structure.options, jnp.arange(len(begin)) < orders[0, 0]
         found, states = cuda.solve_traced(self.structure, self.stage, data, begin, chosen)
         is_alike = not (
-            settles(options, firms_wall=True)
+            settles(options, firms_wall=self.stage.probes)
             or options.blocks.keeps_noise
             or self.structure.per_fit.settings
         )
