@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxlsq.status import BackendWarning, ConvergenceError, Status, UndeterminedWarning
+from jaxlsq.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxlsq import likelihoods, models
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from jaxlsq.results.fit.result import FitResult
     from jaxlsq.tracing.blackbox import blackbox
 
-__version__ = "0.2.0"
 __all__ = [
     "BackendWarning",
     "ConvergenceError",

@@ -1,6 +1,5 @@
 """The estimates and statistics of any result, as the tree of plain values that its file holds."""
 
-from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jaxlsq.saving import container
 from jaxlsq.saving.container import NotPlainError
 from jaxlsq.saving.labels import describe_index
 from jaxlsq.status import Role
+from jaxlsq.version import __version__
 
 ESTIMATES = {
     "values": "solution",
@@ -48,7 +48,7 @@ def of_estimates(result: Any) -> dict[str, Any]:
         getattr(result, "starts", None),
     )
     return {
-        "versions": {"jaxlsq": version("jaxlsq"), "jax": jax.__version__, "numpy": np.__version__},
+        "versions": {"jaxlsq": __version__, "jax": jax.__version__, "numpy": np.__version__},
         "names": [*result.names],
         "structure": structure if is_plain(structure) else dict.fromkeys(result.names, 0.0),
         "estimates": {key: getattr(result, name) for key, name in ESTIMATES.items()},
