@@ -163,7 +163,7 @@ def test_little_crosses_the_bus(dtype, sent):
         found = lsq.fit_many(decay, X, counts, P0, loss="poisson")
     ((y, solution),) = sent
     assert y.dtype == dtype
-    # The estimates, a triangle, sse and cost; four flags and three counts; and two settings for all.
+    # The estimates, a triangle, sse and cost; four flags and three counts; two settings for all.
     assert sum(a.nbytes for a in jax.tree.leaves(solution)) == 64 * (8 * 11 + 4 + 4 * 3) + 16
     expected = lsq.fit_many(decay, X, counts.astype(float), P0, loss="poisson")
     assert_same(found, expected, 1e-12)

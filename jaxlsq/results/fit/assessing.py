@@ -92,7 +92,7 @@ class Assessing(Deferring):
     @property
     def _has_own_dof(self) -> bool:
         """Whether each quantity has its own degrees of freedom."""
-        is_one = np.shape((self.known or {}).get("parameter_dof"))[-1:] == (1,)
+        is_one = np.shape((self.known or {}).get("parameter_dof", 0))[-1:] == (1,)
         if is_one or self.stored or self.cluster_dof is not None:
             return False
         return self.source.options.blocks.is_balanced and self._has_room
