@@ -11,6 +11,7 @@ is the augmented Lagrangian method (Nocedal and Wright, chapter 17).
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -23,6 +24,13 @@ from jaxlsq.tracing.program import Program
 
 MOST_PICKED = 32
 """Up to so many parameters are picked one by one, which a kernel can do."""
+
+
+def side_by_side(parts: Sequence[Array]) -> Array:
+    """`(B or 1, ...)` arrays, each flat, as one."""
+    xp, count = namespace(*parts), max(map(len, parts))
+    flat = (part.reshape(len(part), math.prod(part.shape[1:])) for part in parts)
+    return xp.concatenate([xp.broadcast_to(a, (count, a.shape[1])) for a in flat], axis=1)
 
 
 class PriorArrays(NamedTuple):
@@ -41,9 +49,7 @@ class PriorArrays(NamedTuple):
 
     def packed(self) -> Array:
         """`(B or 1, L)`, from arrays that each have an axis over the fits."""
-        xp, count = namespace(*self), max(map(len, self))
-        flat = (array.reshape(len(array), math.prod(array.shape[1:])) for array in self)
-        return xp.concatenate([xp.broadcast_to(a, (count, a.shape[1])) for a in flat], axis=1)
+        return side_by_side(self)
 
 
 @dataclass(frozen=True)
@@ -87,12 +93,7 @@ class Priors:
         return sum(map(math.prod, self._shapes))
 
     def unpacked(self, flat: Array) -> PriorArrays:
-        found, first = [], 0
-        for shape in self._shapes:
-            end = first + math.prod(shape)
-            found.append(flat[..., first:end].reshape(flat.shape[:-1] + shape))
-            first = end
-        return PriorArrays(*found)
+        return PriorArrays._make(_pieces(flat, self._shapes))
 
     def with_rows(self, flat: Array | None, rows: Array) -> tuple["Priors", Array]:
         """With more linear rows `(B, k, p + 1)`, which belong to each fit's own."""
@@ -115,9 +116,9 @@ class Priors:
         assert program is not None
 
         def values(inputs: Array, params: Array) -> Array:
-            leaves = _pieces(params, [program.types[v] for v in program.params])
+            leaves = _typed(params, [program.types[v] for v in program.params])
             types = [((len(program.floats),), params.dtype)]
-            given = _pieces(inputs, types + [program.types[v] for v in program.inputs])
+            given = _typed(inputs, types + [program.types[v] for v in program.inputs])
             return jnp.hstack([out.astype(params.dtype).ravel() for out in program(leaves, given)])
 
         found = jnp.vectorize(values, signature="(i),(p)->(t)")(inputs, params)
@@ -175,10 +176,16 @@ class Priors:
         return namespace(curves).where(np.array(self.is_shared), curves**-0.5, 1)
 
 
-def _pieces(flat: Array, types: list[tuple[tuple[int, ...], np.dtype]]) -> list[Array]:
+def _pieces(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    """The last axis, cut into arrays of these shapes."""
     found, first = [], 0
-    for shape, dtype in types:
+    for shape in shapes:
         end = first + math.prod(shape)
-        found.append(flat[first:end].reshape(shape).astype(dtype))
+        found.append(flat[..., first:end].reshape(flat.shape[:-1] + shape))
         first = end
     return found
+
+
+def _typed(flat: Array, types: list[tuple[tuple[int, ...], np.dtype]]) -> list[Array]:
+    pieces = _pieces(flat, [shape for shape, _ in types])
+    return [piece.astype(dtype) for piece, (_, dtype) in zip(pieces, types, strict=True)]

@@ -13,9 +13,7 @@ from jaxlsq.problem import blocks, parameters
 from jaxlsq.problem.constraints import check_fixed_within
 from jaxlsq.problem.draft import Draft, as_mask
 from jaxlsq.problem.model import BoundModel
-from jaxlsq.problem.observations import (
-    Observations,
-)
+from jaxlsq.problem.observations import Observations
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.priors import prior_block
 from jaxlsq.problem.problem import Data

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
-from jaxlsq.noise.priors import PriorArrays, Priors
+from jaxlsq.noise.priors import PriorArrays, Priors, side_by_side
 from jaxlsq.problem.axes import bare, common, per_fit
 from jaxlsq.problem.data import first_position
 from jaxlsq.problem.model import BoundModel
@@ -109,7 +109,12 @@ def prior_block(
         found = _by_name({k: named[k] for k in tied}, _layout_of(tied, traced), batch, wanted, ())
         low, high = wall_limits(model, per_fit)
         arrays = PriorArrays(
-            _joined([mean, found[1]]), _joined([weight, found[2]]), rows, low, high, _inputs(traced)
+            side_by_side([mean, found[1]]),
+            side_by_side([weight, found[2]]),
+            rows,
+            low,
+            high,
+            _inputs(traced),
         )
         priors = dataclasses.replace(
             priors,
@@ -125,18 +130,11 @@ def prior_block(
     return (priors, arrays.packed(), tied) if priors else (Priors(), None, ())
 
 
-def _joined(parts: Sequence[Array]) -> Array:
-    """`(B or 1, ...)` arrays, flat and side by side."""
-    xp, count = namespace(*parts), max(map(len, parts))
-    flat = (part.reshape(len(part), int(np.prod(part.shape[1:]))) for part in parts)
-    return xp.concatenate([xp.broadcast_to(a, (count, a.shape[1])) for a in flat], axis=1)
-
-
 def _inputs(traced: Traced) -> Array:
     pairs = zip(traced.inputs, traced.per_fit, strict=True)
     if any(array.dtype.kind == "c" for array in traced.inputs):
         raise TypeError("A tie that has bounds or a prior must be made of real numbers.")
-    return _joined([(a if flag else a[None]).astype(float_type()) for a, flag in pairs])
+    return side_by_side([(a if flag else a[None]).astype(float_type()) for a, flag in pairs])
 
 
 def wall_limits(model: BoundModel, per_fit: dict[str, Any]) -> list[Array]:
@@ -144,7 +142,7 @@ def wall_limits(model: BoundModel, per_fit: dict[str, Any]) -> list[Array]:
     limits = {k: np.asarray(v)[None] for k, v in model.fixed.items() if k.endswith(limit_names(""))}
     limits |= per_fit.get("fixed", {})
     sides = ([limits[limit_names(name)[side]] for name in model.bounded] for side in (0, 1))
-    return [_joined([np.zeros((1, 0)), *side]) for side in sides]
+    return [side_by_side([np.zeros((1, 0)), *side]) for side in sides]
 
 
 def _reads_only(traced: Traced, is_shared: Array, free: Layout) -> Array:

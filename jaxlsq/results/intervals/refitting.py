@@ -69,12 +69,9 @@ class Refits:
         lower, upper = (
             np.broadcast_to(a, held.start.shape)[:, self.shared] for a in held.data.bounds
         )
-        priors = (each.structure.options.blocks.priors for each in (held, self.problem))
-        if (
-            (lower == upper).all()
-            and next(priors) == (own := next(priors))
-            and not any(own.is_shared)
-        ):
+        priors = self.problem.structure.options.blocks.priors
+        are_own = held.structure.options.blocks.priors == priors and not any(priors.is_shared)
+        if are_own and (lower == upper).all():
             step = max(BLOCK_POINTS // (self.problem.count * held.points), 1)
             some = (slice(i, i + step) for i in range(0, len(fits), step))
             found = zip(*(self._apart(fits[i], held.take(i)) for i in some), strict=True)
