@@ -25,6 +25,10 @@ def platform() -> str:
     return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
+def is_host(device: Any) -> bool:
+    return device.platform == HOST_PLATFORM
+
+
 def matrix_by_matrix(function: Callable[[Array], Array], matrices: Array) -> Array:
     """A LAPACK `function` of each of `(*batch, m, n)`, in turn if on the CPU.
 

@@ -168,7 +168,7 @@ def fit_many(
             setup.problem.count if setup.mask is None or request.traced else int(np.sum(setup.mask))
         )
         with progress_bar(total, False if request.traced else progress) as report:
-            outcome = solve_setup(setup, request, report)
+            outcome = solve_setup(setup, request, report, may_postpone=True)
         return FitResult.of(setup, outcome, Labels(fits=y.index if is_pandas(y) else None))
 
 

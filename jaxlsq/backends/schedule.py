@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -19,15 +18,22 @@ import numpy as np
 
 from jaxlsq.arrays import Array, precision, workers
 from jaxlsq.backends.placement import Placement
-from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
+from jaxlsq.backends.table import NO_FITS, Fits, as_index
 from jaxlsq.backends.xla import kernels
-from jaxlsq.backends.xla.kernels import CACHED_KERNELS, Kernel, kernel_for, local_sharding
+from jaxlsq.backends.xla.kernels import (
+    CACHED_KERNELS,
+    Kernel,
+    kernel_for,
+    local_sharding,
+    some_rows,
+    take_rows,
+)
 from jaxlsq.backends.xla.tiling import Tiling
 from jaxlsq.caching import Recent
 from jaxlsq.problem.problem import WORTH_COMPILING, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import Stage
-from jaxlsq.solvers.state import HANDED_OVER, RUNNING
+from jaxlsq.solvers.state import HANDED_OVER
 from jaxlsq.tracing.analysis import resized
 
 FIRST_LEFT, LATER_LEFT = 1 / 8, 3 / 8
@@ -144,12 +150,9 @@ class Scheduler:
             packed = self._call(job)
             for which, fits in enumerate(job.fits):
                 sent, states = jax.tree.map(lambda a, i=which: self.placement.parts(a)[i], packed)
-                rows = itemgetter(slice(len(fits.index)))
-                found = job.kernel.unpack(jax.tree.map(rows, jax.device_get(sent)))
-                enter(self.table, fits.index, found)
-                left = np.flatnonzero(found.status <= RUNNING)
-                is_paused = found.status[left] != HANDED_OVER
-                outcome.append((fits.among(left, _some_rows(states, left)), is_paused))
+                left, status = job.kernel.deliver(sent, self.table, fits.index)
+                is_paused = status != HANDED_OVER
+                outcome.append((fits.among(left, some_rows(states, left)), is_paused))
         return outcome
 
     def _call(self, job: _Job) -> tuple[Any, Array]:
@@ -167,7 +170,7 @@ class Scheduler:
             shard, first = self.placement.parts(array)[which], self.placement.runs[which].start
             if isinstance(fits.index, range):
                 return _run_of(shard, fits.index.start - first, size)
-            return _take(shard, _padded(fits.index - first, size, size))
+            return take_rows(shard, _padded(fits.index - first, size, size))
 
         data = self.problem.structure.map_per_fit(lambda a: chunk(partial(data_rows, a)), self.data)
         states = chunk(lambda which, fits: self._states(job.kernel, which, fits, used))
@@ -207,24 +210,9 @@ def _padded(rows: np.ndarray, size: int, used: int) -> np.ndarray:
     return full
 
 
-def _some_rows(array: jax.Array, rows: np.ndarray) -> np.ndarray:
-    """An accelerator picks a few rows out of many itself, and sends no more."""
-    most = len(array) // 16
-    if not len(rows):
-        return np.empty((0, array.shape[1]), array.dtype)
-    if len(rows) > most or next(iter(array.devices())).platform == "cpu":
-        return np.asarray(array)[rows]
-    return np.asarray(_take(array, _padded(rows, most, most)))[: len(rows)]
-
-
-@jax.jit
-def _take(array: Array, index: Array) -> Array:
-    return jnp.take(array, index, 0, mode="clip")
-
-
 @partial(jax.jit, static_argnums=2)
 def _run_of(array: Array, first: Array, size: int) -> Array:
-    return _take(array, first + jnp.arange(size))
+    return take_rows(array, first + jnp.arange(size))
 
 
 @partial(jax.jit, static_argnames=("size", "as_states"))

@@ -51,10 +51,13 @@ def as_index(fits: Any) -> Any:
     return slice(fits.start, fits.stop) if isinstance(fits, range) else fits
 
 
-def blank_table(problem: Problem, *, masked: bool, basis: bool = False) -> Solution:
+def blank_table(
+    problem: Problem, *, masked: bool, basis: bool = False, keeps_factor: bool = True
+) -> Solution:
     """A row for each fit. If some are `masked`, every row begins as theirs."""
     count, dtype = problem.count, problem.structure.dtype
     shapes = solution_shapes(problem.structure, basis=basis)
+    shapes = shapes if keeps_factor else shapes._replace(cov_root=None)
     table = Solution._make(
         None if shape is None else np.empty((count, *shape), INTEGER_TYPES.get(name, dtype))
         for name, shape in zip(Solution._fields, shapes, strict=True)

@@ -70,9 +70,9 @@ def clustered(
         meat = gram_root(xp.concatenate([scaled, of_priors], axis=1)) + 0 * inflation
     cov_root = solution.cov_root
     cov_root = xp.concatenate([cov_root[..., :size] @ meat, cov_root[..., size:]], axis=2)
-    return solution._replace(cov_root=cov_root.astype(problem.structure.dtype)), xp.maximum(
-        clusters - 1, 0
-    )
+    return solution._replace(
+        cov_root=cov_root.astype(problem.structure.dtype), errors=None
+    ), xp.maximum(clusters - 1, 0)
 
 
 def _renumbered(codes: Array) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.large import solved_as_sparse
+from jaxlsq.batch.postponed import can_postpone, with_own_data
 from jaxlsq.batch.second_guess import second_guessed
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
@@ -36,13 +37,23 @@ class Outcome(NamedTuple):
     starts: Starts | None = None
     cluster_dof: Array | None = None
     """`(B,)`: those of the tests, if the errors are clustered."""
+    postponed: Problem | None = None
+    """The problem that was solved, if the solution's covariance has been left for later."""
 
 
-def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = int) -> Outcome:
+def solve_setup(
+    setup: Setup,
+    request: Request,
+    report: Callable[[int], Any] = int,
+    *,
+    may_postpone: bool = False,
+) -> Outcome:
     """Solve; `report` is told of each count of fits that have ended."""
     _check_history(setup.problem)
     _check_differences(setup.problem)
-    outcome = _solve(setup, request, report)
+    # Ties and clusters need the covariance for their errors.
+    may_postpone &= not (request.traced or setup.model.tied) and setup.clusters is None
+    outcome = _solve(setup, request, report, may_postpone and can_postpone(setup.problem))
     if setup.clusters is not None:
         solution, dof = clustered(
             setup.problem, outcome.solution, setup.clusters, setup.shared, traced=request.traced
@@ -71,7 +82,9 @@ def solve_problem(
     return solve_eagerly(problem, mask, **eager)
 
 
-def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outcome:
+def _solve(
+    setup: Setup, request: Request, report: Callable[[int], Any], may_postpone: bool
+) -> Outcome:
     problem, mask, shared, traced, starts = (
         setup.problem,
         setup.mask,
@@ -101,8 +114,10 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             with_bias=True,
             report=report,
             alone=not setup.batch,
+            may_postpone=may_postpone,
         )
-        return Outcome(*found, starts)
+        is_postponed = found[0].cov_root is None and found[0].errors is not None
+        return Outcome(*found, starts, postponed=with_own_data(problem) if is_postponed else None)
 
 
 def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, Starts]:

@@ -99,7 +99,9 @@ def _compiled(*static: Any) -> Callable[..., Solution]:
 def _blank(problem: Problem, plan: Plan, with_bias: bool) -> Solution:
     structure = problem.structure
     shapes = solution_shapes(structure, basis=plan.steps[0][0].is_traced)
-    shapes = shapes._replace(cov_root=(structure.size, structure.size + with_bias), pooled_dof=())
+    shapes = shapes._replace(
+        cov_root=(structure.size, structure.size + with_bias), errors=None, pooled_dof=()
+    )
     if plan.steps[0][0].is_traced:
         shapes = shapes._replace(basis=(structure.size, structure.size))
     return Solution._make(

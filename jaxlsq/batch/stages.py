@@ -43,11 +43,15 @@ def solve_eagerly(
     *,
     alone: bool = False,
     tolerance: float | None = None,
+    may_postpone: bool = False,
 ) -> tuple[Solution, Backend]:
-    """Solve the fits that `mask` chooses; `report` is told how many more have ended."""
-    table = blank_table(problem, masked=mask is not None)
+    """Solve the fits that `mask` chooses; `report` is told how many more have ended.
+
+    If it `may_postpone` the covariance, a kernel's solutions have their errors but no `cov_root`.
+    """
+    blank = partial(blank_table, problem, masked=mask is not None)
     if problem.structure.ragged:
-        backends = []
+        table, backends = blank(), []
         for fits, part in problem.by_length():
             found = solve_eagerly(
                 part, mask if mask is None else mask[fits], report, tolerance=tolerance
@@ -57,6 +61,7 @@ def solve_eagerly(
         return table, max(backends, key=lambda each: (each.name == "xla", bool(each.reason)))
     placement = Placement(problem, alone=alone)
     plan = plan_of(placement.problem, place := placement.place, alone=alone, tolerance=tolerance)
+    table = blank(keeps_factor=not may_postpone or plan.reason is not None)
     pending, backend = placement.chosen(mask), plan.backend
     chosen = sum(len(fits.index) for fits in pending)
     for stage, runner in plan.steps:

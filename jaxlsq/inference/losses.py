@@ -78,22 +78,36 @@ ROBUST = {
 
 def scores(loss: str, residuals: Array, scale: Array) -> tuple[Array, Array]:
     """ψ(r) and ψ'(r) of a robust loss."""
-    robust, z = ROBUST[loss], (residuals / scale) ** 2
+    robust, z = ROBUST[loss], (residuals * (1 / scale)) ** 2
     return residuals * robust.root_weight(z) ** 2, robust.curvature(z)
 
 
 def suited_scale(
-    loss: str, ranked: Callable[[Array], Array], size: Any, count: Array, magnitude: Array
+    loss: str,
+    ranked: Callable[[Array], Array],
+    size: Any,
+    count: Array,
+    magnitude: Array,
+    ties: Any = 0,
 ) -> Array:
     """The scale of a robust loss, from the median size of `count` residuals.
 
     `ranked` gives the sizes at two ranks. A fit of `size` parameters can make that many residuals
-    vanish, so those never count.
+    vanish, so those never count. Nor do `ties` that show no noise, as responses clipped to zero.
+    These are left out by degrees, from a quarter of the points to half; but a lone other point is
+    an outlier.
     """
     middle = xp.floor(xp.stack([count - 1, count]) / 2)
-    ranks = xp.minimum(xp.maximum(middle, size), xp.maximum(count - 1, 0))
+    left_out = xp.where(ties < count, xp.minimum(ties, 2 * ties - count / 2), 0)
+    untied = xp.minimum(xp.floor((count - 1 + left_out) / 2), count - 2)
+    ranks = xp.minimum(xp.maximum(middle, xp.maximum(size, untied)), xp.maximum(count - 1, 0))
     noise = xp.where(count > 0, xp.sum(ranked(ranks)) / (2 * NORMAL_MAD), 1)
     return ROBUST[loss].tuning * xp.maximum(noise, least_noise(count, magnitude))
+
+
+def median_of(loss: str, scale: Array) -> Array:
+    """The median size of the residuals that this scale would suit."""
+    return scale * (NORMAL_MAD / ROBUST[loss].tuning)
 
 
 def least_noise(count: Array, magnitude: Array) -> Array:

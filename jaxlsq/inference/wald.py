@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.status import Role
 
 ESTIMABLE = 1e-6
 """A gradient ignores a null direction when their product cancels to this share of its terms."""
@@ -33,6 +34,14 @@ def row_norms(matrix: Array) -> Array:
     largest = xp.where((largest > 0) & (largest < np.inf), largest, 1)
     squares = xp.sum((matrix / largest[..., None]) ** 2, axis=-1)
     return xp.where(squares == 0, 0.0, largest * xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+
+
+def by_role(errors: Array, roles: Array) -> Array:
+    """The standard errors of parameters, of which only the free have those of the covariance."""
+    xp = namespace(errors, roles)
+    for role, error in (Role.FIXED, 0), (Role.AT_BOUND, np.nan), (Role.UNDETERMINED, np.inf):
+        errors = xp.where(roles == role.value, error, errors)
+    return errors
 
 
 def column_norms(matrix: Array) -> Array:

@@ -203,7 +203,7 @@ class Robust(Gaussian):
 
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         robust, residual = losses.ROBUST[self.loss], points.residual
-        xp, z = namespace(residual), (residual / tuning.scale) ** 2
+        xp, z = namespace(residual), (residual * (1 / tuning.scale)) ** 2
         factor = robust.root_weight(z)
         terms = tuning.scale**2 * xp.where(xp.isfinite(residual), robust.rho(z), np.nan)
         if tuning.for_errors:

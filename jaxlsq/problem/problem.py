@@ -53,11 +53,12 @@ class Data(NamedTuple):
     def points(self, mean: Array) -> Points:
         return Points(mean, self.y, self.weight, (self.y == self.y) & (self.weight != 0))
 
-    def sizes_in(self, block: int, mean: Array) -> Array:
-        """Those of the weighted residuals of a block's points, and infinity for all others."""
+    def sizes_in(self, block: int, mean: Array | None) -> Array:
+        """Those of a block's weighted residuals, or with no `mean` of its y; else infinity."""
         points = self.points(mean)
+        sizes = self.y if mean is None else points.residual
         counts = points.used if self.block is None else points.used & (self.block == block)
-        return namespace(mean, self.y).where(counts, abs(points.residual), np.inf)
+        return namespace(mean, self.y).where(counts, abs(sizes), np.inf)
 
 
 class PerFit(NamedTuple):

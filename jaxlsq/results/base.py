@@ -67,6 +67,8 @@ class Result:
     n_obs: Array
     dof: Array
     """`n_obs` less the rank."""
+    found_errors: Array | None = None
+    """`errors`, if they came with the solution."""
     absolute_sigma: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def __post_init__(self) -> None:
@@ -75,7 +77,7 @@ class Result:
                 value.flags.writeable = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: fetched(value) for name, value in vars(self).items() if name != "log_prob"}
+        return {name: fetched(getattr(self, name)) for name in [*vars(self)] if name != "log_prob"}
 
     # What each kind of result supplies.
 
@@ -193,6 +195,10 @@ class Result:
     # Estimates.
 
     @property
+    def _has_errors(self) -> bool:
+        return vars(self)["cov_root"] is not None
+
+    @property
     def _xp(self) -> Any:
         return namespace(self.solution)
 
@@ -218,6 +224,8 @@ class Result:
     @property
     def errors(self) -> Array:
         """`(*batch, p)`: the standard errors in the order of `names`."""
+        if self.found_errors is not None:
+            return self.found_errors
         return self._errors if self._xp is np else self._standard_errors()
 
     @cached_property
@@ -235,8 +243,7 @@ class Result:
         else:
             errors = wald.row_norms(self.cov_root)
         if self._xp is not np or self.roles.any():
-            special = self._xp.asarray([0.0, 0.0, np.nan, np.inf], errors.dtype)[self.roles]
-            errors = self._xp.where(self.roles == Role.FREE, errors, special)
+            errors = wald.by_role(errors, self.roles)
         return self._if_converged(errors)
 
     @property
@@ -461,7 +468,7 @@ class Result:
         return estimates.of_estimates(self)
 
     def __repr__(self) -> str:
-        if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self):
+        if not isinstance(self.solution, np.ndarray | jax.Array) or is_traced(self.solution):
             return f"<{type(self).__name__} of {self.layout.size} parameters, traced>"
         return str(self.summary())
 

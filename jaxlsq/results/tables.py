@@ -108,7 +108,7 @@ def _single_report(result: Any, level: float) -> Report:
     if status != Status.CONVERGED:
         table = [("", "stopped at"), *zip(names, map(number, result.solution), strict=False)]
         return Report(f"{result._heading()}: FAILED, {status.name}", table, {}, [status.message])
-    if result.cov_root is None:
+    if not result._has_errors:
         table = [("", "estimate"), *zip(names, map(number, result.solution), strict=False)]
         return Report(result._heading(), table, figures, notes)
 

@@ -144,6 +144,8 @@ def _check_agreement(content: dict[str, Any]) -> None:
         _check_shape(key, estimates[key], (*batch, size))
     for key in ("status", "sse", "steps", "n_obs", "dof"):
         _check_shape(key, estimates[key], batch)
+    if (errors := content["further"].get("errors")) is not None:
+        _check_shape("errors", errors, (*batch, size))
     if (root := estimates["cov_root"]) is not None:
         _check_shape("cov_root", root, (*batch, size, *np.shape(root)[-1:]))
     for key in ("sst", "loglik", "chi2"):

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array, has_underflowed
+from jaxlsq.inference.wald import by_role
 from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, scaled_covariance, with_noise
-from jaxlsq.solvers.factors import dot, safe_inverse
+from jaxlsq.solvers.factors import dot, lengths, safe_inverse
 from jaxlsq.solvers.levenberg import FADED, Minimiser
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
@@ -41,7 +42,7 @@ class Solution(NamedTuple):
     params: Array
     """`(p,)`."""
     cov_root: Array | None
-    """`(p, p)`: a factor of the covariance; None if there are too many parameters."""
+    """`(p, p)`: a factor of the covariance; None if it is left until it is asked for."""
     roles: Array
     """`(p,)`."""
     status: Array
@@ -54,6 +55,8 @@ class Solution(NamedTuple):
     """Flat; see `Blocks.settings`."""
     basis: Array | None = None
     """`(p, p)`: the like factor of (JᵀJ)⁻¹, kept only for the derivative of the solution."""
+    errors: Array | None = None
+    """`(p,)`: as the user is to see them. The fits of an eager batch have these."""
     history: Array | None = None
     """`(max_steps + 1, 1 + p)`: the cost and the parameters, NaN after the last step."""
     pooled_dof: Array | None = None
@@ -185,6 +188,11 @@ def conclude(
         objective.packed(), curve_status=local.curves and local.curves.status,
     )  # fmt: skip
     return found, verdict, tally
+
+
+def with_errors(solution: Solution) -> Solution:
+    errors = by_role(lengths(solution.cov_root), solution.roles)
+    return solution._replace(errors=xp.where(solution.status == Status.CONVERGED, errors, np.nan))
 
 
 def reported(objective: Whole, tally: Tally, cost: Array) -> tuple[Array, Array]:

@@ -37,6 +37,8 @@ LEAST_GAIN = 1e-4
 """The least ρ at which a trial is accepted (MINPACK's)."""
 POOR_GAIN, GOOD_GAIN = 0.25, 0.75
 """The usual ρ of trust regions: the linear model is trusted less below, and further above."""
+EXACT_GAIN, EASING = 0.02, 0.1
+"""If ρ is within the first of one, the model is as good as linear, and λ falls by the second."""
 TIMID_GAIN, MOST_STRETCH = 1.5, 10
 """From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
@@ -54,6 +56,8 @@ SLOW = 15
 """A fit that has taken this many steps is in a valley, or converges only linearly."""
 SLOW_TIGHTENING = 0.1
 """A fit that converges linearly is some ten steps from its minimum, so its last must be shorter."""
+ROUNDS_OF_STEPS = 4
+"""A fit whose robust scale is still moving takes so many times the steps, without being slow."""
 CORNER = 100
 """A slope has jumped if it changes by so many times what a smooth model would allow."""
 CORNER_MOVED = 0.01
@@ -284,6 +288,7 @@ class Minimiser:
             )
             return xp.minimum(restored, self.eps**-2), state.growth
         change = xp.where(accepted, 1 - xp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
+        change = xp.where(abs(rho - 1) < EXACT_GAIN, EASING, change)
         damping = _clip(state.damping * change, self.eps**2, self.eps**-2)
         return damping, xp.where(accepted, 2, xp.minimum(2 * state.growth, 1 / self.eps))
 
@@ -374,7 +379,8 @@ class Minimiser:
         """Give the fit its verdict, if it has ended."""
         cost = local.cost
         # Under slow convergence the minimum is many steps away, not one.
-        tolerance = self.tolerance * xp.where(state.steps < SLOW / 2, 1, SLOW_TIGHTENING)
+        usual = SLOW / 2 * (ROUNDS_OF_STEPS if self.blocks.rescaled.any() else 1)
+        tolerance = self.tolerance * xp.where(state.steps < usual, 1, SLOW_TIGHTENING)
         converged = yardsticks.is_converged(undamped_gain, tolerance)
         progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
         progress |= undamped_gain < state.mark_gain / 2

@@ -87,7 +87,7 @@ class Objective(Whole):
         columns, sums = rows(self)
         return scaled_triangle(columns), sums
 
-    def ranked(self, sizes: Callable[["Objective"], Array], ranks: Array) -> Array:
+    def ranked(self, sizes: Callable[["Objective"], Array], ranks: Array, near: Array) -> Array:
         """The entries at two equal or consecutive `ranks` among sizes that are not negative."""
         return jnp.sort(sizes(self))[ranks.astype(int)]
 
@@ -324,8 +324,16 @@ class Objective(Whole):
 
         return self.total(sums)
 
-    def ranked_sizes(self, params: Array, block: int, ranks: Array) -> Array:
-        return self.ranked(lambda part: part.data.sizes_in(block, part.predict(params)), ranks)
+    def _sizes(self, params: Array | None, block: int) -> Array:
+        return self.data.sizes_in(block, None if params is None else self.predict(params))
+
+    def ranked_sizes(self, params: Array | None, block: int, ranks: Array, near: Array) -> Array:
+        return self.ranked(lambda part: part._sizes(params, block), ranks, near)
+
+    def count_sizes(self, params: Array | None, block: int, sizes: Array) -> Array:
+        return self.total(
+            lambda part: jnp.sum(part._sizes(params, block) == sizes[:, None], 1, sizes.dtype)
+        )
 
     def linear_step(self, params: Array) -> tuple[Array, Array]:
         linear = tuple(np.flatnonzero(self.linear))

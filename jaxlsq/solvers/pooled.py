@@ -159,9 +159,16 @@ class Pooled(Whole):
     def tally(self, params: Array, cost: Array | None = None) -> Tally:
         return self.summed(self.each(summary, self.split(params)).tally)
 
-    def ranked_sizes(self, params: Array, block: int, ranks: Array) -> Array:
-        sizes = self.curves.problem.data.sizes_in(block, self.curves.values(self.split(params)))
-        return xp.sort(xp.where(self.active[:, None], sizes, np.inf).ravel())[ranks.astype(int)]
+    def _sizes(self, params: Array | None, block: int) -> Array:
+        mean = None if params is None else self.curves.values(self.split(params))
+        sizes = self.curves.problem.data.sizes_in(block, mean)
+        return xp.where(self.active[:, None], sizes, np.inf).ravel()
+
+    def ranked_sizes(self, params: Array | None, block: int, ranks: Array, near: Array) -> Array:
+        return xp.sort(self._sizes(params, block))[ranks.astype(int)]
+
+    def count_sizes(self, params: Array | None, block: int, sizes: Array) -> Array:
+        return xp.sum(self._sizes(params, block) == sizes[:, None], 1, sizes.dtype)
 
     def linear_step(self, params: Array) -> tuple[Array, Array]:
         local = (algebra := Arrow(self)).evaluate(self, params)

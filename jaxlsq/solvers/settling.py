@@ -1,7 +1,7 @@
 """What changes while a loss is minimised: robust scales, levels of noise, and walls.
 
 The fit is run, these `Settings` are found again from its residuals, and that is repeated until they
-stay. `run(objective, state, history)` minimises the loss as it stands.
+stay. `run(objective, state, history, steps)` minimises the loss as it stands, for so many steps.
 """
 
 import math
@@ -21,15 +21,23 @@ from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import lengths, safe_inverse
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.state import State
+from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Status
 
 MOST_ROUNDS = 60
+SHORT_ROUNDS, SHORT_STEPS = 12, 2
+"""The first rounds end after so many steps: a minimum is not worth finding while the loss moves."""
+PROPORTIONAL = 0.01
+"""Two rounds shrink a setting alike if their ratios differ by under this share of the shrinking."""
+SECANT_FROM, SECANT_SLOPES = 0.3, (-3, 0.8)
+"""A setting that has moved by under this share is extrapolated, with a slope in this range."""
 FIRMING = 3
 """Each round multiplies the compliance by so many times its own root. If the wall is curved, the
 fit then stays behind it and does not lose sight of it: its depth is as the compliance, the bend as
 the square."""
+SETTING_SLACK = 2
+"""A scale or level that changes by a share δ moves a fit by under δ errors over this."""
 SCALE_ROUNDINGS = 1e3
 """A setting cannot settle to fewer roundings than this, whatever the tolerance."""
 LEAST_DOF = 0.5
@@ -48,6 +56,8 @@ class Settled(NamedTuple):
     local: Local
     history: Array | None
     settings: Settings
+    earlier: tuple[Settings, Settings]
+    """Those with which the last round began, and those that it found."""
     again: Array
     count: Array
 
@@ -76,21 +86,27 @@ def settle(
     """
     objective, algebra, blocks = minimiser.objective, minimiser.algebra, minimiser.options.blocks
     enough = max(minimiser.tolerance, SCALE_ROUNDINGS * minimiser.eps)
+    may_be_short = bool(blocks.rescaled.any()) and not (blocks.priors.walls or blocks.has_wall)
+    ties = _ties(objective)
     if blocks.priors.walls:
         # The forces begin at zero, so a fit that rests on a wall has to find it again.
         state = select(state.has_settled, state.reopened(), state)
 
     def refit(last: Settled) -> Settled:
         current, old = objective.weighed(settings=last.settings), last.settings
-        state, local, history = run(current, last.state, last.history)
-        new, moves = estimated(current, algebra, state.params, local), xp.array(False)
+        is_short = (last.count < SHORT_ROUNDS) & may_be_short
+        state, local, history = run(
+            current, last.state, last.history, xp.where(is_short, SHORT_STEPS, np.inf)
+        )
+        found = new = estimated(current, algebra, state.params, local, ties)
+        is_cut, moves = is_short & (state.verdict == RUNNING), xp.array(False)
         for name in ("scale", "level"):
             if (after := getattr(new, name)) is not (before := getattr(old, name)):
-                moves |= (abs(after - before) > enough * before).any()
-                # A median can make the plain iteration cycle, so late changes are halved.
-                late = xp.where(last.count > MOST_ROUNDS // 3, (before + after) / 2, after)
-                new = new._replace(**{name: late})
+                moves |= (abs(after - before) > SETTING_SLACK * enough * before).any()
+                was, gave = (getattr(each, name) for each in last.earlier)
+                new = new._replace(**{name: _extrapolated(was, gave, before, after, last.count)})
         following = state.reopened()
+        following = following._replace(damping=xp.where(is_cut, state.damping, following.damping))
         if blocks.has_wall and firms_wall:
             compliance, firm = old.compliance[0], counts.firm_wall(objective.lower.dtype)
             leans = (compliance > firm) & (current.tally(state.params).negative.sum() > 0)
@@ -116,24 +132,46 @@ def settle(
             fails = is_off & state.has_settled & (last.count >= MOST_ROUNDS)
             state = state._replace(verdict=xp.where(fails, Status.MAX_STEPS, state.verdict))
             local = local._replace(cost=xp.where(fails, np.inf, local.cost))
-        again = state.has_settled & moves & (last.count < MOST_ROUNDS)
+        again = is_cut | state.has_settled & moves & (last.count < MOST_ROUNDS)
         settings = select(again, new, old._replace(dof=new.dof))
         return Settled(
-            select(again, following, state), local, history, settings, again, last.count + 1
+            select(again, following, state),
+            local,
+            history,
+            settings,
+            (old, found),
+            again,
+            last.count + 1,
         )
 
-    blank, first = algebra.blank(state.params), _first(objective, algebra, state.params)
+    blank, first = algebra.blank(state.params), _first(objective, algebra, state.params, ties)
     return flow.while_loop(
         lambda last: last.again,
         refit,
-        Settled(state, blank, history, first, xp.array(True), blank.cost),
+        Settled(state, blank, history, first, (first, first), xp.array(True), blank.cost),
     )
 
 
-def _first(objective: Whole, algebra: Algebra, params: Array) -> Settings:
+def _extrapolated(was: Array, gave: Array, now: Array, gives: Array, count: Array) -> Array:
+    """Towards the setting that gives itself, by the secant through two rounds."""
+    is_near = (abs(now - was) < SECANT_FROM * now) & (abs(gives - now) < SECANT_FROM * now)
+    # With exact data the residuals shrink with the scale, and zero is what gives itself.
+    vanishes = (abs(gives * was - gave * now) < PROPORTIONAL * (now - gives) * was) & (now < was)
+    is_near = (is_near | vanishes) & (now != was)
+    slope = xp.where(is_near, (gives - gave) / xp.where(is_near, now - was, 1), 0)
+    slope = xp.minimum(xp.maximum(slope, SECANT_SLOPES[0]), SECANT_SLOPES[1])
+    # A median can make the iteration cycle, so late changes are halved.
+    slope = xp.where((count > MOST_ROUNDS // 3) & ~vanishes, -1, slope)
+    return xp.maximum(now + (gives - now) / (1 - slope), gives * xp.where(vanishes, 0.1, 0.5))
+
+
+def _first(objective: Whole, algebra: Algebra, params: Array, ties: dict[int, Array]) -> Settings:
     """The spreads of y as levels already make a fit of several blocks free of their units."""
     objective, blocks = soft(objective), objective.options.blocks
-    objective = objective.weighed(scale=_scales(objective, params))
+    # A start may meet most of the equations exactly, as zeros do those of a penalty.
+    zero = xp.zeros_like(params[:1])
+    ties = {i: xp.maximum(n, objective.count_sizes(params, i, zero)[0]) for i, n in ties.items()}
+    objective = objective.weighed(scale=_scales(objective, params, ties))
     if blocks.is_balanced and not objective.options.held:
         count, spread = objective.moments.count, _spreads(objective)
         squares = objective.moments.squares
@@ -156,27 +194,51 @@ def _spreads(objective: Whole) -> Array:
     return xp.sqrt(xp.where(is_resolved, rest, 0) / xp.maximum(count, 1))
 
 
-def _scales(objective: Whole, params: Array) -> Array:
+def _ties(objective: Whole) -> dict[int, Array]:
+    """For each block whose scale is estimated, how many of its y are on a plateau.
+
+    One that has over a quarter of them, at either end, has a quartile.
+    """
+
+    def of_block(i: int) -> Array:
+        count = objective.moments.count[i]
+        if not objective.options.has_y:
+            return 0 * count
+        ranks = (
+            xp.floor(xp.maximum(count - 1, 0) * xp.full(2, q, count.dtype)) for q in (0.25, 0.75)
+        )
+        near = objective.moments.sizes[i] / xp.maximum(count, 1)
+        quartiles = xp.stack([objective.ranked_sizes(None, i, each, near)[0] for each in ranks])
+        ties = objective.count_sizes(None, i, quartiles)
+        ties = xp.where(ties > 1, ties, 0)
+        return xp.where(quartiles[0] == quartiles[1], ties[0], ties.sum())
+
+    return {int(i): of_block(int(i)) for i in np.flatnonzero(objective.options.blocks.rescaled)}
+
+
+def _scales(objective: Whole, params: Array, ties: dict[int, Array]) -> Array:
     blocks, moments, given = objective.options.blocks, objective.moments, objective.settings.scale
-    if not blocks.rescaled.any():
+    if not ties:
         return given
     free, found = xp.sum(objective.lower < objective.upper, dtype=given.dtype), list(given)
-    for i in map(int, np.flatnonzero(blocks.rescaled)):
-        ranked, noise = partial(objective.ranked_sizes, params, i), blocks.noises[i]
-        size = xp.floor(blocks.reads[i] * free + 0.5)
+    for i in ties:
+        loss, size = str(blocks.noises[i]), xp.floor(blocks.reads[i] * free + 0.5)
+        ranked = partial(objective.ranked_sizes, params, i, near=losses.median_of(loss, given[i]))
         found[i] = losses.suited_scale(
-            str(noise), ranked, size, moments.count[i], moments.magnitudes[i]
+            loss, ranked, size, moments.count[i], moments.magnitudes[i], ties[i]
         )
     return xp.stack(found)
 
 
-def estimated(objective: Whole, algebra: Algebra, params: Array, local: Local | None) -> Settings:
+def estimated(
+    objective: Whole, algebra: Algebra, params: Array, local: Local | None, ties: Any = None
+) -> Settings:
     """The scales and levels that suit the residuals at `params`, about which `local` is.
 
     Each block is charged its leverage, so a level is that of restricted maximum likelihood.
     """
     blocks, settings = objective.options.blocks, objective.settings
-    found = settings._replace(scale=_scales(objective, params))
+    found = settings._replace(scale=_scales(objective, params, ties or _ties(objective)))
     if objective.options.held or not blocks.is_balanced:
         return found
     objective, moments = objective.weighed("levels"), objective.moments

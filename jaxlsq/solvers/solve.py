@@ -11,7 +11,7 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
 from jaxlsq.solvers.arrow import Arrow, Nested
-from jaxlsq.solvers.conclusion import Solution, conclude
+from jaxlsq.solvers.conclusion import Solution, conclude, with_errors
 from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
@@ -148,10 +148,11 @@ def solution_shapes(structure: Structure, *, basis: bool = False) -> Solution:
     size, options = structure.size, structure.options
     square = None if is_matrix_free(structure) else (size, size)
     history = (options.max_steps + 1, 1 + size) if options.history else None
-    settings, basis_shape = (options.blocks.settings_length,), square if basis else None
-    return Solution._make(
-        [(size,), square, (size,), *[()] * 6, settings, basis_shape, history, None, None]
-    )
+    return Solution(
+        (size,), square, (size,), (), (), (), (), (), (), (options.blocks.settings_length,),
+        basis=square if basis else None, errors=(size,) if square and not basis else None,
+        history=history,
+    )  # fmt: skip
 
 
 def solve(
@@ -171,12 +172,13 @@ def solve(
             (options.max_steps + 1, 1 + len(state.params)), np.nan, state.params.dtype
         )
 
-    def run(objective: Any, state: State, history: Array | None) -> Any:
-        minimiser, end = _minimiser(objective, stage), state.steps + stage.patience
+    def run(objective: Any, state: State, history: Array | None, steps: Array = None) -> Any:
+        minimiser = _minimiser(objective, stage)
         if options.method not in SECOND_ORDER:
             return descend(minimiser, state, history)
-        if stage.patience == np.inf:
+        if steps is None and stage.patience == np.inf:
             return minimiser.run(state, history, proceed)
+        end = state.steps + (stage.patience if steps is None else xp.minimum(steps, stage.patience))
         return minimiser.run(
             state, history, lambda now: (now.verdict == RUNNING) & (now.steps < end)
         )
@@ -209,7 +211,8 @@ def solve(
     state = state._replace(
         verdict=xp.maximum(solution.status, RUNNING), idle=xp.minimum(state.idle, PATIENCE - 1)
     )
-    return solution, state
+    has_errors = stage.algebra in ("normal equations", "QR") and not stage.is_traced
+    return with_errors(solution) if has_errors else solution, state
 
 
 def _blank(objective: Any, stage: Stage, state: State, history: Array | None) -> Solution:
@@ -218,9 +221,10 @@ def _blank(objective: Any, stage: Stage, state: State, history: Array | None) ->
     cov_root = None if stage.algebra == "conjugate gradients" else objective.blank_root(zeros)
     settings, basis = 0 * objective.packed(), cov_root if stage.is_traced else None
     curves = objective.split(zeros)[:, 0] if stage.algebra == "nested" else None
-    return Solution._make(
-        [zeros, cov_root, zeros, *[zero] * 6, settings, basis, history, None, curves]
-    )
+    return Solution(
+        zeros, cov_root, zeros, zero, zero, zero, zero, zero, zero, settings, basis,
+        history=history, curve_status=curves,
+    )  # fmt: skip
 
 
 def _is_doubtful(found: Attempt, stage: Stage) -> Array:

@@ -94,8 +94,12 @@ class Whole:
         """The reverse, with a shared parameter's entries combined by this reduction."""
         raise NotImplementedError
 
-    def ranked_sizes(self, params: Array, block: int, ranks: Array) -> Array:
-        """Those of a block's weighted residuals at two equal or consecutive `ranks`."""
+    def ranked_sizes(self, params: Array | None, block: int, ranks: Array, near: Array) -> Array:
+        """A block's `Data.sizes_in` at two equal or consecutive `ranks`, perhaps `near` this."""
+        raise NotImplementedError
+
+    def count_sizes(self, params: Array | None, block: int, sizes: Array) -> Array:
+        """`(k,)`: how many of those equal each of these."""
         raise NotImplementedError
 
     def linear_step(self, params: Array) -> tuple[Array, Array]:

@@ -66,6 +66,12 @@ def in_a_batch(p):
 
 
 @way()
+def in_a_large_batch(p):
+    with mock.patch("jaxlsq.batch.postponed.WORTH_POSTPONING", 0):
+        return many(p, p.ys[::-1])[-1]
+
+
+@way()
 def as_a_short_group(p):
     return grouped(p, (N - 5, N, N - 8))[0], p.at(np.arange(N - 5)).fit()
 

@@ -14,8 +14,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.table import enter
 from jaxlsq.backends.xla.blocks import objective_of
 from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
+from jaxlsq.devices import is_host
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
@@ -24,6 +26,8 @@ from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import calls_library
 
 CACHED_KERNELS = 64
+FEW_ROWS = (1024, 16)
+"""Rows are picked by one in so many of an array's, so that few shapes are compiled."""
 
 _library_lock = threading.Lock()
 """Each such call blocks a thread of XLA's pool to wait for the others, so only one may run."""
@@ -88,6 +92,21 @@ def _spec(split: bool) -> PartitionSpec:
     return PartitionSpec("devices") if split else PartitionSpec()
 
 
+def some_rows(array: jax.Array, rows: np.ndarray) -> np.ndarray:
+    """An accelerator picks a few rows out of many itself, and sends no more."""
+    if not len(rows):
+        return np.empty((0, *array.shape[1:]), array.dtype)
+    sizes = (len(array) // share for share in FEW_ROWS if len(rows) <= len(array) // share)
+    if not (size := next(sizes, 0)) or is_host(next(iter(array.devices()))):
+        return np.asarray(array)[rows]
+    return np.asarray(take_rows(array, np.resize(rows, size)))[: len(rows)]
+
+
+@jax.jit
+def take_rows(array: Array, index: Array) -> Array:
+    return jnp.take(array, index, 0, mode="clip")
+
+
 class Kernel:
     """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
 
@@ -131,14 +150,18 @@ class Kernel:
                 out, self._ready = self._run(data, states, orders), True
             return out
 
-    def unpack(self, rows: Any) -> Solution:
-        """Views of the packed solutions. On the CPU one buffer moves faster than ten."""
-        fields, first = [], 0
+    def deliver(self, sent: Any, table: Solution, fits: Any) -> tuple[Array, Array]:
+        """Enter one device's solutions. Gives the places of those that go on, and their status.
+
+        They are packed, since on the CPU one buffer moves faster than ten.
+        """
+        rows, fields, first = np.asarray(sent)[: len(fits)], [], 0
         for shape in solution_shapes(self.structure):
             last = first if shape is None else first + math.prod(shape)
             fields.append(None if shape is None else rows[:, first:last].reshape(len(rows), *shape))
             first = last
-        return Solution(*fields)
+        enter(table, fits, found := Solution(*fields))
+        return (left := np.flatnonzero(found.status <= RUNNING)), found.status[left]
 
     def _chunk(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
         (count, leave), (width, size) = orders[0], self.tiling[:2]

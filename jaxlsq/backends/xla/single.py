@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxlsq.backends.placement import Placement
-from jaxlsq.backends.table import NO_FITS, Fits, enter
+from jaxlsq.backends.table import NO_FITS, Fits
 from jaxlsq.backends.xla.kernels import kernel_for
 from jaxlsq.backends.xla.tiling import ALONE
 from jaxlsq.devices import shard_rows
@@ -23,5 +23,5 @@ def run_alone(placement: Placement, stage: Stage, fit: Fits, table: Solution) ->
     kernel = kernel_for(problem.structure, stage, ALONE, placement.devices)
     packed, states = kernel(data, states, np.array([[1, 0]], np.int32))
     # Unlike the copy, this wait can be interrupted.
-    enter(table, fit.index, kernel.unpack(np.asarray(packed.block_until_ready())))
+    kernel.deliver(packed.block_until_ready(), table, fit.index)
     return Fits(fit.index, np.asarray(states)) if table.status[0] == HANDED_OVER else NO_FITS

@@ -52,6 +52,7 @@ def result_fields(
     arrays = {
         "solution": full.values,
         "cov_root": full.cov_root,
+        "found_errors": _errors(spec.model, layout, solution),
         "roles": full.roles,
         "status_code": solution.status,
         "path": solution.history,
@@ -72,6 +73,18 @@ def free_positions(free: Layout, full: Layout) -> Any:
     numbered = full.unflatten(np.arange(full.size))
     leaves = Layout.split({name: numbered[name] for name in free.keys or ()})[1]
     return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+
+def _errors(model: BoundModel, layout: Layout, solution: Solution) -> Array | None:
+    """Those that the solver found, with zeros for fixed parameters. It knows nothing of ties."""
+    if solution.errors is None or model.tied:
+        return None
+    if model.free == layout:
+        return solution.errors
+    errors = np.zeros((len(solution.errors), layout.size), solution.errors.dtype)
+    errors[solution.status != Status.CONVERGED] = np.nan
+    errors[:, free_positions(model.free, layout)] = solution.errors
+    return errors
 
 
 def _complete(

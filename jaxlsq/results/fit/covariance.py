@@ -1,4 +1,4 @@
-"""The covariance of a fit that never formed its Jacobian waits until it is asked for."""
+"""The covariance of a large batch, or of a fit with no Jacobian, waits until it is asked for."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.batch import large
+from jaxlsq.batch.postponed import Postponed
 from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.base import Result, result_type
@@ -57,7 +58,16 @@ def with_covariance(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @result_type
 class Deferring(Predicting):
-    """Its `cov_root` may be None."""
+    """Its `cov_root` may be `Postponed`; or None, if the rank and the errors are to come too."""
+
+    @property  # type: ignore[misc]
+    def cov_root(self) -> Array:
+        held = vars(self)["cov_root"]
+        return held.formed if isinstance(held, Postponed) else held
+
+    @cov_root.setter
+    def cov_root(self, value: Any) -> None:
+        vars(self)["cov_root"] = value
 
     @property
     def _needed_bytes(self) -> int:
@@ -66,12 +76,12 @@ class Deferring(Predicting):
 
     @property
     def _has_room(self) -> bool:
-        return self.cov_root is not None or self._needed_bytes <= large.memory_for_covariance()
+        return self._has_errors or self._needed_bytes <= large.memory_for_covariance()
 
     @property
     def _dense(self) -> Any:
         """With its covariance, and the rank and roles that go with that."""
-        return self if self.cov_root is not None else self._formed
+        return self if self._has_errors else self._formed
 
     @cached_property
     def _formed(self) -> Any:

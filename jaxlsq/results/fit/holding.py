@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, precision_of
+from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import check_at_hand, is_resident, resident_leaves
 from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Data
@@ -137,9 +138,7 @@ class Holding(Result):
 
     def _arrays(self) -> dict[str, Any]:
         fields = dataclasses.fields(self._plain)
-        return {
-            f.name: getattr(self, f.name) for f in fields if not (f.metadata or f.name in CONTEXT)
-        }
+        return {f.name: vars(self)[f.name] for f in fields if not (f.metadata or f.name in CONTEXT)}
 
     def _common(self) -> dict[str, Any]:
         fields = (f.name for f in dataclasses.fields(self._plain) if f.metadata)
@@ -148,7 +147,13 @@ class Holding(Result):
     def _rows(self, tree: Any, fits: Any) -> Any:
         """Those of these `fits`, from arrays that have the batch axes in front."""
         count, first = math.prod(self.batch_shape), len(self.batch_shape)
-        return jax.tree.map(lambda a: a.reshape(count, *a.shape[first:])[fits], tree)
+
+        def rows(array: Array) -> Array:
+            if isinstance(array, Postponed):
+                return array.rows(fits)
+            return array.reshape(count, *array.shape[first:])[fits]
+
+        return jax.tree.map(rows, tree)
 
     def _batched(self, flat: Array) -> Array:
         return flat.reshape(self.batch_shape + flat.shape[1:])[()]

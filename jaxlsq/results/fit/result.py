@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
+from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
@@ -19,7 +20,7 @@ from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import captions, statistics
-from jaxlsq.results.fit.assemble import result_fields
+from jaxlsq.results.fit.assemble import free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
 from jaxlsq.results.fit.covariance import with_covariance
 from jaxlsq.results.fit.history import History
@@ -61,6 +62,13 @@ class FitResult(Assessing):
     def of(cls, setup: Setup, outcome: Outcome, labels: Labels = NO_LABELS) -> Self:
         options = setup.problem.structure.options
         fields = result_fields(setup, options.blocks, setup.per_fit, outcome.solution)
+        if outcome.postponed:
+            found, layout = outcome.solution, fields["layout"]
+            places = free_positions(setup.model.free, layout)
+            ends = found.params, found.errors, found.status
+            fields["cov_root"] = Postponed(
+                outcome.postponed, *ends, setup.batch, places, layout.size
+            )
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
         result = cls(

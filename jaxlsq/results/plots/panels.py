@@ -50,7 +50,7 @@ class View(NamedTuple):
 
 def shown(result: Any) -> tuple[Any, Any]:
     """The result, or for a failed fit its last attempt; and y in its own shape."""
-    attempt = dataclasses.replace(result, status_code=np.int8(Status.CONVERGED))
+    attempt = dataclasses.replace(result, status_code=np.int8(Status.CONVERGED), found_errors=None)
     y = np.where(observed(result)[1] != 0, result._flat_y, np.nan)[0]
     return attempt, result.source.outputs.unflatten(y)
 

@@ -29,7 +29,7 @@ LEAST_DEPTH = 64
 """The turns in a block of points. A longer curve has as many blocks as they have turns."""
 HASTY_WORK = 2**21
 """Points times the square of the parameters, for which unoptimised code loses what it saved."""
-REFILL_POINTS = 32
+REFILL_POINTS = 16
 """Refilling the lanes takes about as long as the model does at so many points, and so does the
 solver's own share of a turn."""
 _NO_MEMORY = np.empty(0, np.uint8)
@@ -83,6 +83,7 @@ def layout_of(spec: KernelSpec) -> LaneLayout:
     width = spec.processor.vector_bytes // BYTES[signature.type] if spec.vectors else 1
     kind = FitPerLane if spec.fit_per_lane else PointsAcrossLanes
     layout = kind(graph, spec.program.model, signature, ArgumentTable(graph, signature), width)
+    layout.registers = spec.processor.registers
     spec.program.write(layout)
     return layout
 

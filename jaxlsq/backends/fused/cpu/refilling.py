@@ -11,6 +11,14 @@ MOST_COPIES = 32
 """A copy of more numbers than this is a loop."""
 
 
+def _if_active(active: Node, new: Node, old: Node) -> Node:
+    """A value that is a choice already makes this one too. In idle lanes nothing else uses it."""
+    if not (new.op == "select" and new.args[2] is old and new.region is active.region):
+        return select(active, new, old)
+    new.args = (new.args[0] & active, *new.args[1:])
+    return new
+
+
 class FitPerLane(LaneLayout):
     """Each fit's data are copied into its lane of scratch memory, and its results out of it.
 
@@ -159,7 +167,9 @@ class FitPerLane(LaneLayout):
         with graph.loop() as loop:
             carried, idled = list(map(loop.carry, starts)), loop.carry(self.integer(0))
             self.mask = active = loop.carry(first)
-            after = [select(active, *pair) for pair in zip(advance(carried), carried, strict=True)]
+            after = [
+                _if_active(active, *pair) for pair in zip(advance(carried), carried, strict=True)
+            ]
             going = active & holds(after)
             idle = idled + self._bits(~going).then("ctpop")
             loop.update([*carried, active, idled], [*after, going, idle])

@@ -66,6 +66,10 @@ def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, run: A
     # For a slice these are views of the table, and else copies that go back into it.
     found = Solution._make(None if column is None else column[index] for column in table)
     outputs = [column.reshape(count, -1) for column in found if column is not None]
+    if found.cov_root is None:
+        # Each fit writes over the last one's.
+        row = np.empty(structure.size**2, structure.dtype)
+        outputs.insert(1, np.broadcast_to(row, (count, len(row))))
     states = np.empty((0 if stage.last else count, State.length(structure.size)), structure.dtype)
     outputs += [] if stage.last else [states]
     run(index, problem.start[index] if stage.first else some.states, outputs)

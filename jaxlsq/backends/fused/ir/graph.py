@@ -98,6 +98,8 @@ class Node:
     def convert(self, kind: str) -> "Node":
         if self.is_constant() and (kind[0] == "f" or math.isfinite(self.attr)):
             return self.graph.constant(self.attr, kind)
+        if self.type == BOOL and kind[0] == "f":
+            return select(self, self.graph.constant(1, kind), 0)
         return self if kind == self.type else self.graph.pure("convert", kind, (self,))
 
     def bitcast(self, kind: str) -> "Node":

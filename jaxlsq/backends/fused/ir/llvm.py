@@ -122,7 +122,7 @@ class Printer:
         return self._names[node]
 
     def typed(self, node: Node) -> str:
-        return f"{self.type(node)} {self._names[node]}"
+        return f"{self.type(node)} {self.name_of(node)}"
 
     def _constant(self, node: Node) -> str:
         text = str(node.attr).lower()
@@ -234,7 +234,7 @@ class Printer:
         op, args, kind = node.op, node.args, self.type(node)
         if op in _INSTRUCTIONS:
             word = _INSTRUCTIONS[op][args[0].type[0] != "f"]
-            return f"{word} {self.typed(args[0])}, {self._names[args[1]]}"
+            return f"{word} {self.typed(args[0])}, {self.name_of(args[1])}"
         typed = list(map(self.typed, args))
         if op in _INTRINSICS:
             suffix = f"v{self.width}" * self.is_vector(node) + node.type
@@ -303,6 +303,48 @@ class Printer:
             case "mask":
                 return f"bitcast i{width} {step(f'trunc {value} to i{width}')} to {kind}"
         raise NotImplementedError(node.op)
+
+
+class WideMasks(Printer):
+    """For processors with no registers of masks: a vector of flags has all ones or zeros in a lane.
+
+    Given vectors of single bits, LLVM packs and unpacks them around every use.
+    """
+
+    def __init__(self, graph: Graph, width: int, lane: str) -> None:
+        self._lane, self._wide, self._bits = lane, f"<{width} x {lane}>", f"<{width} x i1>"
+        self._narrowed: dict[Node, str] | None = None
+        """While an instruction is printed: its operands that are flags, as bits."""
+        super().__init__(graph, width)
+
+    def _is_mask(self, node: Node) -> bool:
+        return node.type == BOOL and self.is_vector(node)
+
+    def type(self, node: Node, kind: str | None = None) -> str:
+        is_wide = self._narrowed is None and self._is_mask(node)
+        return self._wide if is_wide else super().type(node, kind)
+
+    def name_of(self, node: Node) -> str:
+        return (self._narrowed or {}).get(node) or super().name_of(node)
+
+    def _constant(self, node: Node) -> str:
+        if not self._is_mask(node):
+            return super()._constant(node)
+        return f"splat ({self._lane} {-node.attr})"
+
+    def instruction(self, node: Node, step: Callable[[str], str]) -> str:
+        if self._is_mask(node) and node.op in ("and", "or", "xor"):
+            return super().instruction(node, step)
+        if self._is_mask(node) and node.op == "not":
+            return f"xor {self.typed(node.args[0])}, splat ({self._lane} -1)"
+        self._narrowed = {
+            arg: step(f"icmp slt {self.typed(arg)}, zeroinitializer")
+            for arg in filter(self._is_mask, node.args)
+        }
+        text, self._narrowed = super().instruction(node, step), None
+        if not self._is_mask(node):
+            return text
+        return f"sext {self._bits} {text if text[0] == '%' else step(text)} to {self._wide}"
 
 
 def _conversion(source: str, target: str) -> str:

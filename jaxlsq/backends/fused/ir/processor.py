@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from jaxlsq.backends.fused.ir.graph import Graph
 from jaxlsq.backends.fused.ir.linking import LinkError, check_links
-from jaxlsq.backends.fused.ir.llvm import Printer, parsed
+from jaxlsq.backends.fused.ir.llvm import Printer, WideMasks, parsed
 
 # Subnormal numbers take an x86 processor a hundred times as long, and the tail of any peak has
 # them. So a kernel flushes them to zero, as XLA does, and then restores its thread's setting.
@@ -60,6 +60,11 @@ class Processor(NamedTuple):
         return "-windows" in self.triple
 
     @property
+    def registers(self) -> int:
+        """For vectors."""
+        return 16 if self.architecture == "x86_64" and not self.has("avx512dq") else 32
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512dq") else 32 if self.has("avx2") else 16
 
@@ -97,7 +102,9 @@ def refusal(processor: Processor) -> str | None:
 
 def module_text(graph: Graph, width: int, processor: Processor) -> str:
     """A module whose function `kernel` takes the address of the table of `Arguments`."""
-    printer = Printer(graph, width)
+    has_masks = width == 1 or processor.has("avx512dq")
+    lane = f"i{8 * processor.vector_bytes // width}"
+    printer = Printer(graph, width) if has_masks else WideMasks(graph, width, lane)
     return _module(printer.body, printer.declarations.values(), processor)
 
 

@@ -90,6 +90,11 @@ def minimum(a: Node, b: Node) -> Node:
 
 
 def sqrt(x: Node) -> Node:
+    """That of max(u², 1), which Huber's loss takes at every point, is max(|u|, 1)."""
+    if x.op == "select" and x.args[1].is_constant(1):
+        condition, one, other = x.args
+        if other.op == "mul" and other.args[0] is other.args[1]:
+            return select(condition, one, abs(other.args[0]))
     return x if x.is_constant(0) or x.is_constant(1) else x.then("sqrt")
 
 

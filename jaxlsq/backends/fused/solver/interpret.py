@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from jaxlsq.backends.fused.ir.graph import BYTES, Node, fma, select
 from jaxlsq.backends.fused.lowering.lazy import Lazy, all_entries, indices, regrouped
@@ -16,8 +18,20 @@ MOST_IN_REGISTERS = 6
 """The inner products of more columns than this would not stay in registers beside the model."""
 PANEL_TURNS = 6 * MOST_TOGETHER
 """So many points' columns stay in the first level of the cache."""
-TILE = 4
-"""They are then summed from memory, this many columns by this many at a time."""
+TILES = {16: (3, 3), 32: (4, 4)}
+"""They are then summed from memory, so many columns by so many at a time as the registers hold."""
+GUESSED_PASSES = 5
+"""A selection that has not ended in so many passes goes on by halving the logarithm."""
+
+
+class _Bracket(NamedTuple):
+    low: Node
+    high: Node
+    within: Node
+    above: Node
+    """How many sizes are at most `high`, and the least other."""
+    pivot: Node
+    passes: Node
 
 
 class SolverInterpreter(RollingInterpreter):
@@ -118,7 +132,8 @@ class SolverInterpreter(RollingInterpreter):
                 layout.sweep(write)(first, end, sums[count:]),
                 dict(zip(pairs, sums, strict=False)),
             )
-            for _, group in itertools.groupby(sorted(pairs, key=_tile), _tile):
+            tile = partial(_tile, TILES[layout.registers])
+            for _, group in itertools.groupby(sorted(pairs, key=tile), tile):
                 some = list(group)
 
                 def add_tile(turn: Node, sums: list[Node], some: list[Any] = some) -> list[Node]:
@@ -178,8 +193,11 @@ class SolverInterpreter(RollingInterpreter):
         columns = Lazy((size, size), lambda i: r[i[1]][i[0] - i[1]] if i[1] <= i[0] else zero)
         return [columns, *regrouped(found[count:], shapes)]
 
-    def _ranked(self, eqn: Any, ranks: Lazy, *consts: Lazy) -> list[Lazy]:
-        """Selection by counting: each pass narrows a bracket to two of the sizes themselves."""
+    def _ranked(self, eqn: Any, ranks: Lazy, near: Lazy, *consts: Lazy) -> list[Lazy]:
+        """Selection by counting: each pass narrows a bracket to two of the sizes themselves.
+
+        The first splits the sizes at `near`, and from a good guess it is often the only one.
+        """
         layout, sizes_of, (rank, next_rank) = (
             self.layout,
             self._at_point(eqn, consts),
@@ -188,12 +206,22 @@ class SolverInterpreter(RollingInterpreter):
         (zero,), infinite = self._zeros(1), self.graph.constant(math.inf, layout.type, varying=True)
 
         def merge(a: list[Node], b: list[Node]) -> list[Node]:
-            """Counts, greatest sizes and least sizes."""
-            return [a[0] + b[0], at_least(a[1], b[1]), at_most(a[2], b[2])]
+            """Counts, greatest sizes and least sizes, in turn."""
+            rules = itertools.cycle((operator.add, at_least, at_most))
+            return [rule(*pair) for rule, *pair in zip(rules, a, b, strict=False)]
 
         def computed(point: Point) -> list[Node]:
             return [
                 select(size < math.inf, size, math.inf) for size in sizes_of(point)[0].entries()
+            ]
+
+        def sides(size: Node, pivot: Node) -> list[Node]:
+            """How many sizes are at most `pivot`, the greatest of them, and the least other."""
+            under = size <= pivot
+            return [
+                select(under, size.like(1), 0),
+                select(under, size, 0),
+                select(under, math.inf, size),
             ]
 
         def first_pass(point: Point, found: list[Node]) -> list[Node]:
@@ -201,37 +229,54 @@ class SolverInterpreter(RollingInterpreter):
             if layout.can_keep:
                 layout.keep(point, sizes)
             for size in sizes:
-                finite = size < math.inf
-                found = merge(found, [finite.convert(size.type), select(finite, size, 0), size])
+                finite = sides(size, size.like(1 / FORMATS[size.type].tiny))
+                found = merge(found, [*finite[:2], size, *sides(size, guess)])
             return found
 
-        def split_at(pivot: Node) -> list[Node]:
-            """How many sizes are at most `pivot`, the greatest of them, and the least other."""
+        def narrowed(bracket: _Bracket, count: Node, under: Node, over: Node) -> _Bracket:
+            is_over = count > rank
+            high, within, above = (
+                select(is_over, *pair)
+                for pair in zip((under, count, over), bracket[1:4], strict=True)
+            )
+            # Near their median, the sizes of residuals are spread almost evenly.
+            edge = select(is_over, under, over)
+            pivot = edge * (rank + 1.5) / select(is_over, count, count + 1)
+            return _Bracket(
+                select(is_over, bracket.low, over), high, within, above, pivot, bracket.passes + 1
+            )
+
+        def next_pass(carried: Sequence[Node]) -> list[Node]:
+            bracket = _Bracket(*carried)
+            low, high = bracket[:2]
+            pivot = select(bracket.passes < GUESSED_PASSES, bracket.pivot, sqrt(low) * sqrt(high))
+            pivot = at_most(pivot, high * (1 - 2.0 ** -FORMATS[high.type].fraction))
+            pivot = select((pivot >= low) & (pivot < high), pivot, low)
 
             def add(point: Point, found: list[Node]) -> list[Node]:
                 for size in (layout.kept if layout.can_keep else computed)(point):
-                    under = size <= pivot
-                    sides = select(under, size, 0), select(under, math.inf, size)
-                    found = merge(found, [under.convert(size.type), *sides])
+                    found = merge(found, sides(size, pivot))
                 return found
 
-            return layout.reduce([zero, zero, infinite], layout.sweep(add), merge)
+            return [*narrowed(bracket, *layout.reduce(nothing, layout.sweep(add), merge))]
 
-        def narrow(bracket: Sequence[Node]) -> list[Node]:
-            low, high = bracket
-            middle = sqrt(low) * sqrt(high)
-            count, under, over = split_at(select((middle >= low) & (middle < high), middle, low))
-            return [select(count > rank, low, over), select(count > rank, under, high)]
+        nothing, guess = [zero, zero, infinite], at_most(near.at(()), 1 / FORMATS[layout.type].tiny)
+        finite, high, low, *split = layout.reduce(2 * nothing, layout.sweep(first_pass), merge)
+        first = _Bracket(low, high, finite, low.like(math.inf), low, low.like(0))
+        found = _Bracket(
+            *layout.iterate(
+                narrowed(first, *split),
+                lambda b: (b[0] < b[1]) & (b[2] > rank + 1),
+                next_pass,
+                nested=True,
+            )
+        )
+        pair = (select(found.within > each, found.high, found.above) for each in (rank, next_rank))
+        return [Lazy.of((2,), [*pair])]
 
-        finite, high, low = layout.reduce([zero, zero, infinite], layout.sweep(first_pass), merge)
-        bracket = [select(finite > rank, low, math.inf), high]
-        size = layout.iterate(bracket, lambda b: b[0] < b[1], narrow, nested=True)[0]
-        count, _, over = split_at(size)
-        return [Lazy.of((2,), [size, select(count > next_rank, size, over)])]
 
-
-def _tile(pair: tuple[int, int]) -> tuple[int, int]:
-    return pair[0] // TILE, pair[1] // TILE
+def _tile(shape: tuple[int, int], pair: tuple[int, int]) -> tuple[int, int]:
+    return pair[0] // shape[0], pair[1] // shape[1]
 
 
 def _added(sums: Sequence[Node], terms: Sequence[Node]) -> list[Node]:

@@ -54,6 +54,10 @@ class LaneLayout:
     """Whether the solver's own values are."""
     can_keep = True
     """Whether there is scratch memory along the points."""
+    is_hasty = False
+    """Whether a later stage takes the fits whose slopes overflow, so that none need be tested."""
+    registers = 32
+    """For vectors."""
     most_unrolled: int
     """A scan is written out up to so many steps times entries, and is a loop beyond."""
 

@@ -88,8 +88,8 @@ class PointObjective(Objective):
     def triangle(self, rows: Callable[[Objective], tuple[Array, Any]]) -> tuple[Array, Any]:
         return self._reduced("triangle", rows)
 
-    def ranked(self, sizes: Callable[[Objective], Array], ranks: Array) -> Array:
-        return self._reduced("ranked", sizes, ranks)
+    def ranked(self, sizes: Callable[[Objective], Array], ranks: Array, near: Array) -> Array:
+        return self._reduced("ranked", sizes, ranks, near)
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         rows = self.solver.rows

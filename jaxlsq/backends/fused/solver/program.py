@@ -89,9 +89,11 @@ class Solving(NamedTuple):
         has_state = isinstance(self.task, Stage) and not self.task.last
         avals = closed.out_avals[: -1 if has_state else None]
         whole = {name: I8 if t is np.int8 else I32 for name, t in INTEGER_TYPES.items()}
+        is_traced = isinstance(self.task, Stage) and self.task.is_traced
+        names = (name for name in Solution._fields if name != ("errors" if is_traced else "basis"))
         solution = tuple(
             Operand(name, whole.get(name, kind), True, math.prod(a.shape))
-            for name, a in zip(Solution._fields, avals, strict=False)
+            for name, a in zip(names, avals, strict=False)
         )
         state = Operand("state", kind, True, State.length(size)) if has_state else None
         blocks = tuple(Operand(f"block {i}", kind, False, None) for i in rows)
@@ -109,6 +111,7 @@ class Solving(NamedTuple):
 
     def write(self, layout: LaneLayout) -> None:
         closed, signature = trace_task(self.solver, self.task), layout.signature
+        layout.is_hasty = isinstance(self.task, Stage) and self.task.algebra == "normal equations"
 
         def run() -> list[list[Node]]:
             inputs = [

@@ -17,6 +17,11 @@ _FOLDS: dict[str, tuple[float, Callable[[Node, Node], Node]]] = {
     "max": (-math.inf, maximum),
     "min": (math.inf, minimum),
 }
+_SMOOTH = frozenset(
+    """param tangent scalar column const splat add sub mul div neg fma strict_product exp expm1 sin
+    cos tanh logistic erf erfc atan""".split()  # noqa: SIM905
+)
+_STEPS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not", "select", "abs"})
 Folded = dict[tuple[int, int], Node]
 """By the number of the instruction, and by the parameter whose tangent is one."""
 
@@ -89,7 +94,12 @@ def _replay(
     nodes: list[Any] = [None] * count
     moving, slopes = [False] * count, []
     terms: Folded = {}
-    with graph.contracting(False):
+    steep = _steep(code) if layout.is_hasty else [True] * count
+    # With no step or branch point in the model, nothing rests on how its arithmetic is rounded.
+    is_smooth = layout.is_hasty and all(
+        _is_smooth(op, attr) for op, _, _, attr in code.instructions
+    )
+    with graph.contracting(is_smooth):
         for parameter in range(len(params)):
             for i, (op, kind, operands, attr) in enumerate(code.instructions):
                 if not parameter:
@@ -107,10 +117,28 @@ def _replay(
                 elif op in ("tangent", "const"):
                     value = attr == (parameter,) if op == "tangent" else attr
                     nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
+                elif attr == "strict_product" and not steep[i]:
+                    nodes[i] = args[0] * args[1]
+                elif op == "div" and is_smooth and args[1].region.depth < args[0].region.depth:
+                    nodes[i] = args[0] * (1 / args[1])
                 else:
                     nodes[i] = _applied(op, kind, attr, args)
             slopes += [nodes[i] for i in code.tangents]
     return _Replayed([nodes[i] for i in code.values] + slopes, terms)
+
+
+def _is_smooth(op: str, attr: Any) -> bool:
+    return (attr if op == "call" else op) in _SMOOTH
+
+
+def _steep(code: Code) -> list[bool]:
+    """Which instructions may not be finite at some one point, although nothing has overflowed."""
+    steep, varies = [], []  # type: ignore[var-annotated]
+    for op, _, operands, attr in code.instructions:
+        varies.append(op == "column" or any(varies[j] for j in operands))
+        is_own = varies[operands[1]] if op == "div" else not _is_smooth(op, attr)
+        steep.append((is_own and op not in _STEPS) or any(steep[j] for j in operands))
+    return steep
 
 
 def _applied(op: str, kind: str, attr: Any, args: list[Node]) -> Node:
