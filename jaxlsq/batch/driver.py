@@ -90,6 +90,9 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:
             best, starts = _searched(problem, setup, request)
+            if traced:
+                # An unfinished fit still depends on p0.
+                best += problem.start - jax.lax.stop_gradient(problem.start)
             problem = problem.with_start(best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         found = None if traced or setup.batch else solved_as_sparse(problem)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, Plan, plan_of_global, plan_under_trace
@@ -21,14 +20,13 @@ from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.algebra import Algebra, Orthogonal
 from jaxlsq.solvers.arrow import Arrow
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.implicit import Sensitivity
+from jaxlsq.solvers.implicit import Sensitivity, undefined
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import Pooled, summary
 from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
-from jaxlsq.tracing.guarded import product
 
 
 def solve_traced(
@@ -47,7 +45,7 @@ def solve_traced(
             problem, MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
         )
     solver = auto_sharded(_solver(problem.structure, plan, shared, with_bias))
-    return solver(problem.data, lax.stop_gradient(problem.start), chosen), plan.backend
+    return solver(problem.data, problem.start, chosen), plan.backend
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
@@ -65,14 +63,38 @@ def _solver(
         data, solution = primals[0], solver(*primals)
         zero = jax.custom_derivatives.SymbolicZero
         moving = [None if isinstance(t, zero) else t for t in jax.tree.leaves(tangents[0])]
-        still = jax.tree.map(jnp.zeros_like, solution)
-        if all(tangent is None for tangent in moving):
-            return solution, still
-        of_all = partial(_of_global_fit, shared) if shared else _of_separate_fits
-        return solution, still._replace(**of_all(structure, data, moving, solution))
+        found = jax.tree.map(jnp.zeros_like, solution)
+        if by_data := [tangent for tangent in moving if tangent is not None]:
+            of_all = partial(_of_global_fit, shared) if shared else _of_separate_fits
+            found = found._replace(**of_all(structure, data, moving, solution))
+        by_start = [] if isinstance(tangents[1], zero) else [tangents[1]]
+        if by_start:
+            found = _by_start(solution, found, by_start[0], is_global=bool(shared))
+        if solution.history is not None and (by_data or by_start):
+            # No step is differentiated.
+            steps = undefined(by_data + by_start, jnp.ones(solution.history.shape, bool))
+            found = found._replace(history=steps.astype(structure.dtype))
+        return solution, found
 
     solver.defjvp(derivative, symbolic_zeros=True)
     return jax.jit(solver)
+
+
+def _by_start(solution: Solution, found: Solution, start: Array, *, is_global: bool) -> Solution:
+    """A minimum does not depend on the `start`. What is unfinished or undetermined does."""
+
+    def where(flags: Array) -> Array:
+        if is_global:
+            return undefined([start], (flags.T & (solution.status <= Status.DIVERGED)).T)
+        return jax.vmap(lambda start, flags: undefined([start], flags))(start, flags)
+
+    failed = solution.status != Status.CONVERGED
+    unfinished = where(failed)
+    names = ["sse", "cost", "settings", *["cov_root"] * (solution.cov_root is not None)]
+    return found._replace(
+        params=found.params + where(failed[:, None] | (solution.roles == Role.UNDETERMINED)),
+        **{name: (getattr(found, name).T + unfinished).T for name in names},
+    )
 
 
 def _of_separate_fits(
@@ -88,6 +110,10 @@ def _of_separate_fits(
 
         return Sensitivity(structure, stated, data, moving, solution)
 
+    def of_minimum(*args: Any) -> tuple[Array, ...]:
+        minimum = (each := sensitivity(*args)).of_minimum()
+        return each.of_params(minimum[0]), *minimum
+
     args = (data, moving, solution)
     axes = (
         structure.fit_axes,
@@ -95,14 +121,14 @@ def _of_separate_fits(
         0,
     )
     # Two loops, so that the second is dropped whole when only the parameters are used.
-    minimum = map_fits(structure, lambda *args: sensitivity(*args).of_minimum(), args, axes)
+    params, *minimum = map_fits(structure, of_minimum, args, axes)
     rest = map_fits(
         structure,
         lambda *a: sensitivity(*a[:3]).of_statistics(*a[3:]),
         (*args, *minimum),
         (*axes, 0, 0),
     )
-    return rest | {"params": minimum[0]}
+    return rest | {"params": params}
 
 
 def _settled(structure: Structure, given: Array, found: Array) -> Any:
@@ -149,7 +175,7 @@ def _of_global_fit(
     params, growth = sensitivity.of_minimum()
     found = sensitivity.of_statistics(params, growth)
     # The bias comes from one draw of simulated data, and has no derivative.
-    total = sum(tangent.sum() for tangent in moving if tangent is not None)
-    bias = product(total, jnp.where(cov_root[..., size:] == 0, 0, jnp.nan).astype(structure.dtype))
-    found["cov_root"] = jnp.concatenate([found["cov_root"], bias], axis=2)
+    bias = undefined([t for t in moving if t is not None], cov_root[..., size:] != 0)
+    found["cov_root"] = jnp.concatenate([found["cov_root"], bias.astype(structure.dtype)], axis=2)
+    params = sensitivity.of_params(params)
     return found | {"params": jnp.where(active[:, None], pooled.split(params), 0)}

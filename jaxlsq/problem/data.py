@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import home_of, kept, managed, to_host
+from jaxlsq.noise.weights import with_slope_at_zero
 from jaxlsq.problem.carried import check_same_coordinates, is_pandas, plain
 
 NARROW_TYPES = tuple(map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4", "f2", "f4")))
@@ -126,8 +127,11 @@ def root_weights(
     usable = valid & (values > 0)
     safe = xp.where(usable, values, 1.0)
     root_weight = xp.where(usable, 1 / safe if name == "sigma" else xp.sqrt(safe), 0.0)
+    if not is_traced(values):
+        return root_weight
+    root_weight = with_slope_at_zero(root_weight, values) if name == "weights" else root_weight
     # A traced value cannot be refused, so a bad one fails its own fit instead.
-    return xp.where(valid, root_weight, xp.nan) if is_traced(values) else root_weight
+    return xp.where(valid, root_weight, xp.nan)
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:

@@ -184,7 +184,7 @@ def _in_chunks(traced: Traced, per_fit: Any, prepare: Callable[[Any], Any]) -> A
         return program((traced.inputs[0], *ours, *traced.inputs[1 + len(ours) :]))
 
     if is_traced(per_fit, traced.inputs) or is_staging():
-        return traced.out_tree.unflatten(run(per_fit))
+        return traced.out_tree.unflatten(jax.lax.stop_gradient(run(per_fit)))
     count, points = len(leaves[0]), max(math.prod(leaf.shape[1:]) for leaf in leaves)
     is_large = count * points >= LARGE_CHUNK_POINTS
     on_card = is_for_card(count * points)

@@ -4,8 +4,10 @@ At a minimum the gradient g(θ, d) vanishes in every parameter that no bound hol
 d. So H dθ = -(∂g/∂d) dd, where H is the full Hessian: no step of the solver is differentiated. Each
 scale or level s that is estimated adds one equation, s = m(θ, s, d).
 
-A failed fit has no such condition. Its derivative is NaN, by a product that a zero cancels, and its
-tangents are cut off at their source, so that nothing of it reaches an input that others share.
+A failed fit has no such condition, nor has one that rests on a corner of the cost. Its derivative
+is NaN, by a product that a zero cancels, and its tangents are cut off at their source, so that
+nothing of it reaches an input that others share. The condition does not fix an undetermined
+parameter, whose derivative is NaN too.
 """
 
 from collections.abc import Callable
@@ -18,18 +20,33 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.noise.weights import readmitted, slight_weight
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.algebra import Algebra
 from jaxlsq.solvers.conclusion import Solution, reported, whole_cost
 from jaxlsq.solvers.errors import scaled_covariance, with_noise
-from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, safe_inverse, solve_positive
+from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, lengths, safe_inverse, solve_positive
 from jaxlsq.solvers.iterative import solve_hessian
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.settling import estimated
 from jaxlsq.solvers.whole import VarianceFloor, Whole
 from jaxlsq.status import Role, Status
-from jaxlsq.tracing.analysis import allows, derivative_mode, is_plain
+from jaxlsq.tracing.analysis import allows, derivative_mode, has_corners, is_plain
 from jaxlsq.tracing.guarded import product
+
+LEVEL = 1e-5
+"""A slope of so many variances per standard error is zero, at any tolerance of a traced fit."""
+REACH, FURTHER = 0.03, 4
+"""A corner is looked for within so many standard errors. Over a span that is `FURTHER` times as
+long a smooth slope changes in proportion, and one that jumps does not."""
+JUMP = 1.6
+"""The slope has jumped if it changes by so many times its proportion."""
+
+
+def undefined(tangents: list[Array], where: Array) -> Array:
+    """NaN `where` that is true, if any of the tangents is not zero; else zero. Linear in them."""
+    total = sum(product(tangent, np.nan).sum() for tangent in tangents)
+    return product(total, jnp.where(where, np.nan, 0).astype(jnp.result_type(total)))
 
 
 class Sensitivity:
@@ -61,13 +78,46 @@ class Sensitivity:
         given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
         self.moving = list(given)
         self.primals = [self.leaves[i] for i in given]
-        self.tangents = [jnp.where(self.good, tangent, 0) for tangent in given.values()]
-        failed = jnp.where(self.good, 0, jnp.nan).astype(solution.params.dtype)
-        self.poison = product(sum(tangent.sum() for tangent in given.values()), failed)
+        self.places = jax.tree.unflatten(self.tree, range(len(self.leaves)))
+        """The number of each leaf of the data."""
         blocks = structure.options.blocks
         self.estimates = ["scale"] * bool(blocks.rescaled.any()) + ["level"] * blocks.is_balanced
         """The settings that depend on the fit. They move by shares of their values."""
         self.still = jnp.zeros(len(self.estimates) * len(blocks), solution.params.dtype)
+        is_held, is_custom = False, not all(noise.is_expected for noise in blocks.noises)
+        if solution.basis is not None and (is_custom or has_corners(structure.program)):
+            is_held, is_elsewhere = self._corners()
+            # The corner of a model stays where it is when y moves. That of a loss does not.
+            self.good &= ~is_elsewhere & ~(is_held & is_custom)
+        self.tangents = [jnp.where(self.good, tangent, 0) for tangent in given.values()]
+        self.poison = undefined(list(given.values()), ~self.good)
+        if inputs := [given[i] for i in self.places.inputs if i in given]:
+            self.poison += undefined(inputs, jnp.asarray(is_held))
+
+    def _corners(self) -> tuple[Array, Array]:
+        """Whether a parameter is held at a corner, and whether the others rest on one."""
+        solution, primals = lax.stop_gradient((self.solution, self.primals))
+        objective, params = self._stated(self.still, primals)[0], solution.params
+        blocks, eps = objective.options.blocks, float(jnp.finfo(params.dtype).eps)
+        times = partial(objective.from_basis, solution.basis)
+        cost, gradient = objective.cost_and_gradient(params)
+        is_scaled = blocks.has_misfit and not blocks.is_balanced
+        error = jnp.sqrt(abs(cost) / jnp.maximum(solution.dof, 1)) if is_scaled else 1.0
+        slope = lengths(jax.linear_transpose(times, params)(gradient)[0])
+        is_level = slope <= LEVEL * error + eps**0.75 * objective.sizes.magnitude
+
+        # No corner lies along this direction, unless by chance.
+        direction = times(jnp.sqrt(jnp.arange(2, 2 + len(params), dtype=params.dtype)) % 1 + 0.5)
+        reach = REACH * error * direction / len(params) ** 0.5
+
+        def along(share: Array) -> Array:
+            at = jnp.clip(params + share * reach, objective.lower, objective.upper)
+            return dot(objective.cost_and_gradient(at)[1], reach)
+
+        slopes = lax.map(along, jnp.array([1, -1, FURTHER, -FURTHER], params.dtype))
+        jumps = FURTHER * (slopes[0] - slopes[1]) > JUMP * (slopes[2] - slopes[3])
+        is_held = (solution.roles == Role.FREE) & (direction == 0) & (gradient != 0)
+        return is_held.any(), jumps & ~is_level
 
     def _stated(self, growth: Array, primals: list[Array]) -> tuple[Whole, Algebra]:
         leaves = dict(enumerate(self.leaves)) | dict(zip(self.moving, primals, strict=True))
@@ -80,7 +130,28 @@ class Sensitivity:
 
     def _push(self, function: Callable[[Whole, Algebra, Array], Array], **tangents: Any) -> Array:
         """The tangent `(k,)` of `function(objective, algebra, params)` along `tangents`."""
-        point = {"params": self.solution.params, "growth": self.still, "data": self.primals}
+        if "data" not in tangents or self.places.weight not in self.moving:
+            return self._push_from(self.primals, function, tangents)
+        # A point with no weight is in no sum, but its weight may grow.
+        place = self.moving.index(self.places.weight)
+        weight, objective = self.primals[place], self._stated(self.still, self.primals)[0]
+        is_wild = objective.each(_is_wild, objective.split(self.solution.params))
+        chosen = (weight == 0) & ~is_wild.reshape(-1, *weight.shape).any(axis=0)
+        rest = list(tangents["data"])
+        rest[place] = jnp.where(weight == 0, 0, rest[place])
+        found = self._push_from(self.primals, function, tangents | {"data": rest})
+        primals, only = list(self.primals), [jnp.zeros_like(a) for a in self.primals]
+        primals[place], only[place] = jax.jvp(
+            partial(readmitted, chosen=chosen, slight=slight_weight(weight)),
+            (weight,),
+            (jnp.where(chosen, tangents["data"][place], 0),),
+        )
+        return found + self._push_from(primals, function, {"data": only})
+
+    def _push_from(
+        self, primals: list[Array], function: Callable[..., Array], tangents: dict[str, Any]
+    ) -> Array:
+        point = {"params": self.solution.params, "growth": self.still, "data": primals}
         tangents = {k: v for k, v in tangents.items() if k != "growth" or self.estimates}
 
         def evaluate(moved: dict[str, Any]) -> Array:
@@ -136,8 +207,7 @@ class Sensitivity:
             )
 
         # A parameter on a bound moves with it.
-        moving = jax.tree.unflatten(self.tree, [i in self.moving for i in range(len(self.leaves))])
-        if moving.lower or moving.upper:
+        if self.places.lower in self.moving or self.places.upper in self.moving:
             held = self._push(limits, data=self.tangents)
             params = held - solve(self._push(_gradient, params=held, data=self.tangents))
         else:
@@ -165,6 +235,10 @@ class Sensitivity:
         direct = jnp.where(follows, self._push(estimates, params=params, data=self.tangents), 0)
         growth = dot(_inverse(matrix @ matrix.T), dot(matrix, direct))
         return params + dot(moves.T, growth) + self.poison, growth
+
+    def of_params(self, params: Array) -> Array:
+        """The tangents of the minimum, but for those that depend on the way taken to it."""
+        return params + undefined(self.tangents, self.solution.roles == Role.UNDETERMINED)
 
     def of_statistics(self, params: Array, growth: Array) -> dict[str, Array]:
         """The tangents of the solution's other fields, given those of the minimum."""
@@ -199,6 +273,12 @@ class Sensitivity:
 
 def _misfits(curve: Objective, params: Array) -> tuple[Any, Array]:
     return curve.own_tally(params), curve.penalty(params)
+
+
+def _is_wild(curve: Objective, params: Array) -> Array:
+    """`(n,)`: the points that would make the cost infinite or NaN if they had any weight."""
+    y = curve.data.y
+    return (y == y) & ~jnp.isfinite((curve.predict(params) - y) ** 2)
 
 
 def _inverse(matrix: Array) -> Array:

@@ -32,6 +32,11 @@ _STEEP = frozenset(
     "sqrt cbrt pow asin acos acosh atan2 igamma igammac polygamma zeta rem".split()  # noqa: SIM905
 )
 """Operations that can have a finite value and no finite slope."""
+_CORNERS = frozenset(
+    """abs sign max min clamp select_n sqrt cond floor ceil round rem sort reduce_max reduce_min
+    cummax cummin lt le gt ge""".split()  # noqa: SIM905
+)
+"""Those by which a slope can jump."""
 _LIBRARY = frozenset(
     """fft cholesky lu qr geqrf householder_product svd eig eigh schur hessenberg tridiagonal
     triangular_solve tridiagonal_solve ffi_call""".split()  # noqa: SIM905
@@ -54,6 +59,12 @@ def is_plain(program: Program) -> bool:
     """Whether the program is straight-line array code, which is cheap to trace many times."""
     known = ELEMENTWISE | _MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
     return all(op.primitive.name in known for op in program.ops)
+
+
+@lru_cache(maxsize=32)
+def has_corners(program: Program) -> bool:
+    """Whether its slope may jump."""
+    return any(name in _CORNERS for op in program.ops for name in primitives_in(op))
 
 
 @lru_cache(maxsize=32)

@@ -14,6 +14,7 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
 from jaxlsq.noise.base import Noise, Points
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.weights import sum_of_weightless
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
 from jaxlsq.problem.observations import Outputs, by_output
@@ -113,14 +114,18 @@ def _total_squares(data: Data, shape: _Shape) -> Array:
         shape.blocks.reported_weight(data.block, weight, data.settings),
         _parts(shape.outputs),
     )
-    xp, rest = namespace(y), (whole := y * weight)
+    xp, rest, left_out = namespace(y), (whole := y * weight), 0.0
     for part in np.unique(parts):
         ones = xp.broadcast_to(parts == part, y.shape)
         ones = weight * decorrelated(shape.runs, data.inputs, ones)
         mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
         rest = rest - xp.nan_to_num(mean)[:, None] * ones
+        if is_traced(data.weight):
+            squares = xp.where(parts == part, (data.y - mean[:, None]) ** 2, 0)
+            scale = shape.blocks.reported_weight(data.block, 1.0, data.settings)
+            left_out += sum_of_weightless(data.weight, squares * scale**2)
     sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (ROUNDINGS * np.finfo(y.dtype).eps) ** 2
-    return xp.where(sst > rounding, sst, 0)
+    return xp.where(sst > rounding, sst + left_out, 0)
 
 
 def _log_weight(data: Data, shape: _Shape) -> Array:
