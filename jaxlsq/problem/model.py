@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,7 @@ class BoundModel:
     """If `per_fit` has `"measured"` points and x is a dict, the key of the part that has errors.
 
     In a joint fit the points are a dict by experiment, and these keys are pairs with its name."""
-    gives: Literal["values", "values to differentiate twice", "x"] = "values"
+    gives: orthogonal.Wanted = "values"
     """What is wanted of such points."""
     callbacks: deque[Callback] = field(default_factory=lambda: deque(maxlen=16))
     """Keeps a black box reachable from the programs most recently traced."""
@@ -117,16 +116,11 @@ class BoundModel:
         is_wrapped, key = isinstance(points.y, NumpyTracer), self.uncertain
         points, given = unwrap(points), unwrap(x if key is None else x[key])
 
-        def curve(free: Any, shift: Array) -> Array:
-            free, moved = wrap((free, given + shift)) if is_wrapped else (free, given + shift)
+        def model(free: Any, moved: Array) -> Array:
+            free, moved = wrap((free, moved)) if is_wrapped else (free, moved)
             return unwrap(self._values(free, fixed, moved if key is None else x | {key: moved}))
 
-        free, still = unwrap(free), jax.lax.stop_gradient(unwrap(free))
-        shift = jax.lax.stop_gradient(orthogonal.nearest_shift(partial(curve, still), points))
-        if self.gives == "x":
-            return given + shift
-        twice = self.gives != "values"
-        return orthogonal.equivalent_values(partial(curve, free), points, shift, twice=twice)
+        return orthogonal.values(model, unwrap(free), given, points, self.gives)
 
     def trace_ties(self, names: list[str], per_fit: dict[str, Any]) -> Traced:
         """The program that gives the values of these tied names, or of entries of them."""

@@ -7,26 +7,27 @@ is linear in the points. The estimates and errors are those of the fit of all th
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array, float_type, is_traced, namespace, with_slope
+from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.problem.axes import along_points
 from jaxlsq.problem.data import as_numbers, first_position
+from jaxlsq.problem.nearest import nearest_place, signed_distance
 from jaxlsq.problem.observations import Observations
 
 RESOLVED = 100
 """sigma must be so many roundings of y, which then change the sse by under 0.01%."""
-STEPS = 8
-"""Of Newton's method for a shift. It converges in half as many unless σx spans a bend."""
-FLATTEST = 0.2
-"""No step assumes less than this share of the curvature that a straight model would give."""
-ROUNDINGS = 1e3
-"""A distance has not grown if it has by under so many roundings."""
+NUDGE = 2**-20
+"""A share of each parameter, which is not lost in single precision."""
+
+Wanted = Literal["values", "values to differentiate twice", "x", "moved values"]
+"""Of points with errors in x: values to fit, the true x, or the model at x + `sigma_x`."""
 
 
 class Measured(NamedTuple):
@@ -63,7 +64,7 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
         raise ValueError(f"sigma_x needs one x for each point, and x has shape {x.shape}.")
     sigma_x = as_numbers(along_points("sigma_x", sigma_x, y.shape, batch), "sigma_x")
     xp = namespace(y, x, sigma_x, weight := data.point_weights(batch, chosen))
-    is_sound = (sigma_x > 0) & (sigma_x < np.inf)
+    is_sound = (sigma_x >= 0) & (sigma_x < np.inf)
     if not (is_traced(y, x, sigma_x, weight) or is_sound.all()):
         bad = (
             ~is_sound
@@ -74,7 +75,7 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
         )
         if bad.any():
             raise ValueError(
-                f"sigma_x must be positive and finite, but is "
+                f"sigma_x must be finite and not negative, but is "
                 f"{np.broadcast_to(sigma_x, bad.shape)[bad][0]} at {first_position(bad)}."
             )
 
@@ -84,7 +85,11 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
         return xp.broadcast_to(array, shape).reshape(-1, *shape[len(batch) :])
 
     y = xp.where(y == y, y, 0.0).astype(float, copy=False)
-    sigmas = 1 / xp.where(weight == 0, 1, weight), xp.where(is_sound, sigma_x, np.nan)
+    sigma_x = xp.where(is_sound, sigma_x, np.nan)
+    if is_traced(weight):
+        # As a weight grows from zero, the error of y dwarfs that of x.
+        sigma_x = xp.where(weight == 0, 0, sigma_x)
+    sigmas = 1 / xp.where(weight == 0, 1, weight), sigma_x
     # The distance reaches the solver as a change of y by so many sigmas.
     least = RESOLVED * np.finfo(float_type()).eps * abs(y)
     is_lost = (sigmas[0] < least) & (weight != 0)
@@ -98,42 +103,28 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
     return Measured(*map(by_fit, (y, *sigmas)))
 
 
-def _newton(curve: Callable[[Array], Array], points: Measured, shift: Array) -> tuple[Array, Array]:
-    """The squared distance at a `shift`, times σy², and the step towards its minimum."""
-    (value, slope), (_, bend) = with_slope(lambda shift: with_slope(curve, shift), shift)
-    miss, stiffness = value - points.y, (points.sigma / points.sigma_x) ** 2
-    straight = stiffness + slope**2
-    curvature = jnp.maximum(straight + miss * bend, FLATTEST * straight)
-    return miss**2 + stiffness * shift**2, -(miss * slope + stiffness * shift) / curvature
-
-
-def nearest_shift(curve: Callable[[Array], Array], points: Measured) -> Array:
-    """δ, where `curve(δ)` is the model at x + δ. A step that does not gain is cut to a quarter."""
-
-    def advance(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
-        best, least, step = state
-        distance, following = _newton(curve, points, best + step)
-        # Near the minimum, rounding may hide a gain.
-        gains = distance <= least * (1 + ROUNDINGS * jnp.finfo(least.dtype).eps)
-        found = best + step, distance, jnp.where(jnp.isfinite(following), following, 0)
-        return jax.tree.map(lambda *a: jnp.where(gains, *a), found, (best, least, step / 4)), None
-
-    zeros = jnp.zeros_like(points.y)
-    return lax.scan(advance, (zeros, zeros + np.inf, zeros), length=STEPS)[0][0]
-
-
-def equivalent_values(
-    curve: Callable[[Array], Array], points: Measured, shift: Array, *, twice: bool
+def values(
+    model: Callable[[Any, Array], Array], params: Any, x: Array, points: Measured, gives: Wanted
 ) -> Array:
-    """Those whose weighted residuals are the signed distances to the curve's tangents at `shift`.
+    """The wrapper of `model(params, x)`: those whose weighted residuals are the distances."""
+    if gives == "moved values":
+        return model(params, x + points.sigma_x)
+    still, (y, sigma, sigma_x) = lax.stop_gradient(params), points
+    # Many curves end at x = 0. A power is whole only by chance, so the parameters are nudged.
+    nudged = jax.tree.map(lambda value: value * (1 + NUDGE), still)
+    ends = jnp.isnan(model(nudged, jnp.zeros_like(y) - sigma_x)) & (sigma_x > 0)
+    floor = jnp.where(ends, -x / sigma_x, -np.inf)
 
-    The distance is stationary in the shift and in the tangent's slope. So those need a derivative
-    only if it is to be differentiated `twice`, as a fit under `grad` is.
-    """
-    if twice:
-        step = _newton(curve, points, shift)[1]
-        shift += step - lax.stop_gradient(step)
-    value, slope = with_slope(curve, shift)
-    slope = slope if twice else lax.stop_gradient(slope)
-    share = lax.rsqrt(1 + (slope * points.sigma_x / points.sigma) ** 2)
-    return points.y + (value - points.y - slope * shift) * share
+    def moved(u: Array) -> Array:
+        at = x + sigma_x * u
+        # The rounding of that sum must not miss the end, nor hide the slope there.
+        return at - jnp.where(u <= floor, lax.stop_gradient(at), 0)
+
+    def curve(params: Any, u: Array) -> Array:
+        return (model(params, moved(u)) - y) * (1 / sigma)
+
+    place = lax.stop_gradient(nearest_place(partial(curve, still), floor))
+    if gives == "x":
+        return moved(place.u)
+    twice = gives != "values"
+    return y + sigma * signed_distance(partial(curve, params), place, floor, twice=twice)
