@@ -158,7 +158,7 @@ def fit_groups(
             return None
         found = setup_of(per_fit_names, fits, width, may_be_short=width < lengths.max())
         # Errors in x have already needed the model to be pointwise.
-        is_pointwise = "measured" in found[0].per_fit
+        is_pointwise = found[0].has_errors_in_x
         if len(distinct[0]) == 1 or is_pointwise or _cannot_tell(found[0], *distinct):
             return found
         return (

@@ -106,4 +106,6 @@ def _together(apart: dict[str, Setup], p0: Any, request: Request) -> Setup:
     start = {key: value for key, value in (start | dict(p0 or {})).items() if key not in held}
     y = {name: each.outputs.unflatten(each.problem.data.y[0]) for name, each in apart.items()}
     request = dataclasses.replace(request, experiments=apart)
-    return curve_problem(Joint(tuple(members)), {}, y, start, request, batched=False)
+    setup = curve_problem(Joint(tuple(members)), {}, y, start, request, batched=False)
+    is_default = not p0 and not all(hasattr(s.model.function, "guess") for s in apart.values())
+    return dataclasses.replace(setup, has_default_start=is_default)

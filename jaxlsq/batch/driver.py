@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,11 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
+from jaxlsq.batch.draws import Around, Blind, Draw, Given
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.large import solved_as_sparse
 from jaxlsq.batch.second_guess import second_guessed
+from jaxlsq.batch.second_try import constant, is_doubted, moved_to, tried_again
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -22,6 +25,7 @@ from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import derivative_mode
 
 MOST_HISTORY = 2**28
@@ -49,7 +53,7 @@ def solve_setup(setup: Setup, request: Request, report: Callable[[int], Any] = i
         )
         outcome = outcome._replace(solution=solution, cluster_dof=dof)
     # With errors in x, the model is checked by a prediction.
-    if setup.needs_check and not (request.traced or "measured" in setup.per_fit):
+    if setup.needs_check and not (request.traced or setup.has_errors_in_x):
         verify(setup, outcome.solution)
     return outcome
 
@@ -71,7 +75,9 @@ def solve_problem(
     return solve_eagerly(problem, mask, **eager)
 
 
-def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outcome:
+def _solve(
+    setup: Setup, request: Request, report: Callable[[int], Any], *, with_bias: bool = True
+) -> Outcome:
     problem, mask, shared, traced, starts = (
         setup.problem,
         setup.mask,
@@ -79,8 +85,17 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
         request.traced,
         None,
     )
+    solve = partial(
+        solve_problem, shared=shared, traced=traced, with_bias=with_bias, alone=not setup.batch
+    )
     with _model_errors(setup):
-        if setup.guess:
+        others: Draw | None = None
+        if setup.has_errors_in_x:
+            others = Given(2, constant(problem).start[:, None])
+            problem = moved_to(problem, _start_with_exact_x(setup, request))
+        elif setup.has_default_start and request.max_steps is None:
+            others = Blind.of(setup, request.seed)
+        elif setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
             is_all = not (shared or request.starts or problem.structure.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
@@ -89,37 +104,49 @@ def _solve(setup: Setup, request: Request, report: Callable[[int], Any]) -> Outc
                 return Outcome(solution, backend)
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:
-            best, starts = _searched(problem, setup, request)
-            if traced:
-                # An unfinished fit still depends on p0.
-                best += problem.start - jax.lax.stop_gradient(problem.start)
-            problem = problem.with_start(best)
+            draw = Around(request.starts, request.seed)
+            best, starts = _searched(setup, constant(problem), draw, mask, traced=traced)
+            problem = moved_to(problem, best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
         found = None if traced or setup.batch else solved_as_sparse(problem)
-        found = found or solve_problem(
-            problem,
-            mask,
-            shared,
-            traced=traced,
-            with_bias=True,
-            report=report,
-            alone=not setup.batch,
-        )
-        return Outcome(*found, starts)
+        solution, backend = found or solve(problem, mask, report=report)
+        if others:
+            search = partial(_searched, setup, traced=traced, in_turn=traced)
+            given = problem, solution, others, mask, search
+            solution = tried_again(*given, lambda *a: solve(*a)[0], is_global=bool(shared))
+        return Outcome(solution, backend, starts)
 
 
-def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, Starts]:
+def _start_with_exact_x(setup: Setup, request: Request) -> Array:
+    """The fit that leaves out the errors in x, where it is sound.
+
+    With them any steep curve passes near every point, so a poor start is drawn to the vertical.
+    """
+    exact = setup.with_exact_x(traced=request.traced)
+    exact = replace(exact, problem=constant(exact.problem))
+    found = _solve(exact, replace(request, starts=None), int, with_bias=False).solution
+    is_sound = (found.status == Status.CONVERGED) & ~is_doubted(found)
+    return namespace(found.params).where(is_sound[:, None], found.params, exact.problem.start)
+
+
+def _searched(
+    setup: Setup,
+    problem: Problem,
+    draw: Draw,
+    mask: Array | None,
+    *,
+    traced: bool,
+    in_turn: bool = False,
+) -> tuple[Array, Starts]:
     """A global fit has its shared parameters searched for first, and then each curve's own."""
-    traced, shared = request.traced, setup.shared
-    if traced:
-        problem = Problem(problem.structure, *jax.lax.stop_gradient((problem.data, problem.start)))
+    shared = setup.shared
 
     def searched(problem: Problem, shared: tuple[int, ...]) -> tuple[Array, Starts]:
         def solve(problem: Problem, mask: Array | None) -> Solution:
             return solve_problem(problem, mask, shared, traced=traced)[0]
 
-        given = setup.model.free, request.starts or 1, request.seed, setup.mask
-        return search(problem, *given, solve, traced=traced, is_global=bool(shared))
+        given = problem, setup.model.free, draw, mask, solve
+        return search(*given, traced=traced, is_global=bool(shared), in_turn=in_turn)
 
     best, starts = searched(problem, shared)
     is_shared = np.isin(np.arange(problem.structure.size), shared)
@@ -127,7 +154,7 @@ def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, 
         return best, starts
     if problem.structure.options.history:
         whole = problem.with_start(best).with_options(history=False)
-        best = solve_problem(whole, setup.mask, shared, traced=traced)[0].params
+        best = solve_problem(whole, mask, shared, traced=traced)[0].params
     lower, upper = (namespace(best).where(is_shared, best, limit) for limit in problem.data.bounds)
     own = searched(problem.with_per_fit(lower=lower, upper=upper).with_start(best), ())[0]
     return own, starts

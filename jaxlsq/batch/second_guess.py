@@ -16,6 +16,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter, enter_better
 from jaxlsq.batch.comparing import misfits, variance
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
+from jaxlsq.batch.second_try import is_doubted
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
 from jaxlsq.inference.wald import row_norms
@@ -23,7 +24,7 @@ from jaxlsq.problem import parameters
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.status import Role, Status
+from jaxlsq.status import Status
 
 LEAST_RUN, MOST_RUN = 3.0, 4.5
 """In standard errors of the residuals' autocorrelation. The more curves, the higher chance goes."""
@@ -46,7 +47,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     order, known = guess.matched.order, np.zeros((0, problem.points))
     runs = _runs(problem.with_start(solution.params), order, known)
     chance = np.clip(math.sqrt(2 * math.log(problem.count)), LEAST_RUN, MOST_RUN)
-    doubted = (solution.status != Status.CONVERGED) | (solution.roles == Role.UNDETERMINED).any(1)
+    doubted = is_doubted(solution)
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
         if solution.cov_root is not None:
@@ -121,10 +122,14 @@ def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
 def _residuals(problem: Problem, order: Array) -> Array:
     """`(B, n)`: at the start, weighted and in `order`, with zero for a gap."""
     residuals = evaluate(problem, gradients=False, traced=False)[0]
+    data, blocks = problem.data, problem.structure.options.blocks
+    weight = data.weight
     with np.errstate(all="ignore"):
-        is_counts = problem.structure.options.blocks.has_wall
-        weight = problem.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
-        residuals -= problem.data.y
+        if blocks.is_scored:
+            points = data.points(residuals)
+            deviation = blocks.each(data.block, points, lambda n, p: n.deviation(p.mean, p.sigma))
+            weight = (weight != 0) / deviation
+        residuals -= data.y
         residuals *= weight
     np.copyto(residuals, 0, where=~np.isfinite(residuals))
     return residuals if (np.diff(order) == 1).all() else residuals[:, order]

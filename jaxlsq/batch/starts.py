@@ -1,4 +1,4 @@
-"""Many starts as one batch: drawing them, choosing the best, and noting rival optima."""
+"""Many starts as one batch: choosing the best, and noting rival optima."""
 
 import dataclasses
 import functools
@@ -11,24 +11,18 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch import comparing
-from jaxlsq.batch.evaluate import misfit_and_norms
+from jaxlsq.batch.draws import Draw
 from jaxlsq.devices import resident_leaves, to_host
-from jaxlsq.inference.wald import ratio, row_norms
+from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.layout import Layout
 
-SPREAD = 10.0
-"""Without bounds, a start is up to this factor away from p0."""
-ABSURD = 1e8
-"""Bounds this many times wider than p0 were written to mean no limit."""
 SAME_COST, RIVAL_COST = 0.01, 4.0
 """Costs within these many variances of the best agree with it, or fit about as well (95%)."""
 MOST_RIVALS = 4
 BLOCK_ENTRIES = 2**22
-DECADES = 100
-"""Positive bounds that are this factor apart are sampled in the logarithm."""
 SAME_VALUE = 1e-4
 """Optima within this share of each other are one, even if a perfect fit has no errors."""
 
@@ -80,30 +74,30 @@ class Starts:
 def search(
     problem: Problem,
     layout: Layout,
-    count: int,
-    seed: int,
+    draw: Draw,
     mask: Array | None,
     solve: Callable[[Problem, Array | None], Solution],
     *,
     traced: bool,
     is_global: bool = False,
+    in_turn: bool = False,
 ) -> tuple[Array, Starts]:
-    """The best start `(B, p)` for each fit, from `count` that are solved as one batch.
+    """The best start `(B, p)` for each fit, from several that are solved as one batch.
 
-    If the fits are the curves of one that `is_global`, it is solved from each start in turn.
+    They are solved `in_turn` to save memory, or if the fits are the curves of one that `is_global`.
     """
+    count = draw.count
     block = BLOCK_ENTRIES // (problem.points * max(count, layout.size))
     block, found = problem.count if traced or is_global else max(block, 1), []
     for first in range(0, problem.count, block):
         fits = np.arange(first, min(first + block, problem.count))
         part = problem.take(fits) if traced else sent_ahead(problem.take(fits), count)
         # Data on a card stay there, and only the starts come back.
-        starts = to_host(_draw(part, count, seed, traced or bool(resident_leaves(part.data))))
+        starts = to_host(draw.starts(part, fits, traced or bool(resident_leaves(part.data))))
         part = part.with_options(history=False)
-        if is_global:
-            attempts = _as_wholes(
-                each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
-            )
+        if is_global or in_turn:
+            attempts = each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
+            attempts = _as_wholes(attempts) if is_global else attempts
         else:
             tries = part.take(np.arange(len(fits)).repeat(count))
             tries = tries.with_start(starts.reshape(-1, layout.size))
@@ -134,38 +128,6 @@ def _as_wholes(attempts: Solution) -> Solution:
     )
     sums = {name: total(getattr(attempts, name)) for name in ("sse", "cost", "n_obs")}
     return attempts._replace(**sums, status=status, dof=attempts.pooled_dof)
-
-
-def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
-    """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
-    data, size = problem.data, problem.structure.size
-    misfit, norms = misfit_and_norms(problem, traced=traced)
-    xp, rng = namespace(misfit), np.random.default_rng(seed)
-    # SciPy has this too, but importing scipy.stats takes longer than a first fit.
-    strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
-    share = ((strata + rng.random((count, size))) / count).astype(misfit.dtype)
-    start, lower, upper = (a[..., None, :] for a in (problem.start, data.lower, data.upper))
-    with np.errstate(all="ignore"):
-        # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
-        # takes to move the model as far as the data lie from it, which suits a phase or a centre.
-        shift = ratio(misfit[:, None], norms)[:, None]
-        shift = xp.where(xp.isfinite(shift), shift, xp.where(start == 0, 1, abs(start)))
-        boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(misfit.dtype)
-        shifted = start + shift * (2 * share - 1) * xp.where(start == 0, 1, boldness)
-        scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
-        around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
-        # A linear parameter has no local minima of its own.
-        around = xp.where(problem.structure.linear & (start != 0), start, around)
-        around = xp.where(around < lower, lower + (start - lower) * share, around)
-        around = xp.where(around > upper, upper + (start - upper) * share, around)
-
-        decades = (lower > 0) & (upper > DECADES * lower)
-        within = xp.where(
-            decades, lower * (upper / lower) ** share, lower + (upper - lower) * share
-        )
-        boxed = upper - lower < ABSURD * xp.maximum(abs(start), shift)
-    drawn = xp.clip(xp.where(boxed, within, around), lower, upper)
-    return xp.where(np.arange(count)[:, None] == 0, start, drawn)
 
 
 def _choose(starts: Array, solution: Solution, options: Any, is_global: bool) -> tuple[Array, ...]:

@@ -108,7 +108,9 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         except axes.REJECTIONS as error:
             errors.append(error)
         else:
-            return dataclasses.replace(flattened(draft, data, request), guess=guesses(batch)[2])
+            setup = flattened(draft, data, request)
+            is_default = p0 is None and not hasattr(model, "guess")
+            return dataclasses.replace(setup, guess=guesses(batch)[2], has_default_start=is_default)
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():
         if (shape := getattr(value, "shape", ())) and shape != longest[: len(shape)]:
             errors[0].add_note(

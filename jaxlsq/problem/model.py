@@ -38,7 +38,7 @@ class BoundModel:
     bounded: tuple[str, ...] = ()
     """The tied names that have bounds, which are among the fixed values."""
     uncertain: Any = None
-    """If `per_fit` has `"measured"` points and x is a dict, the key of the part that has errors.
+    """If points have errors in x and x is a dict, the key of the part that has errors.
 
     In a joint fit the points are a dict by experiment, and these keys are pairs with its name."""
     gives: orthogonal.Wanted = "values"
@@ -70,7 +70,8 @@ class BoundModel:
         return [name for name in self.tied if (entry := ties.entry_of(name)) and entry[0] in keys]
 
     def __call__(self, free: Any, per_fit: dict[str, Any], x: Any) -> Any:
-        fixed, x, measured = per_fit.get("fixed", {}), per_fit.get("x", x), per_fit.get("measured")
+        fixed, x = per_fit.get("fixed", {}), per_fit.get("x", x)
+        measured = orthogonal.points_in(per_fit)
         if not isinstance(measured, dict):
             return (
                 self._orthogonal(free, fixed, x, measured)
@@ -80,7 +81,9 @@ class BoundModel:
         joint: Any = self.function
         return {
             name: self.of_experiment(name)(
-                free, {"fixed": fixed, "measured": measured.get(name)}, joint.x_of(name, x, free)
+                free,
+                orthogonal.with_points({"fixed": fixed}, measured.get(name)),
+                joint.x_of(name, x, free),
             )
             for name in (measured if self.gives == "x" else joint.experiments)
         }

@@ -2,9 +2,9 @@
 
 All is in standard deviations, with the point at the origin: the curve is v(u), and the squared
 distance to a place on it is u² + v². That may have several minima, as beside a step. So the curve
-is first drawn as a polygon, and the nearest place on that is refined within a bracket. The steps are
-Newton's, unless they would pass the place where the tangents at the bracket's ends meet. That place
-is then tried instead: it halves the bracket on a smooth curve, and it is the corner on a bent one.
+is first drawn as a polygon, and the nearest place on that is refined within a bracket. The steps
+are Newton's, with bisection to fall back on. If those from both ends of the bracket pass the place
+where their tangents meet, the curve has a corner, and that place is tried instead.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ STEPS = 8
 FLATTEST = 0.2
 """No step assumes less than this share of the curvature that a straight curve would give."""
 TO_SINGULAR = 0.9
-"""Towards an end where the slope is infinite, as at a zero dose, a step goes this share of the way."""
+"""A step goes this share of the way to an end whose slope is infinite, as at a zero dose."""
 CORNER = 1e-3
 """Two slopes differ, and their tangents meet within the bracket, to this share."""
 
@@ -68,8 +68,8 @@ def _meeting(one: _End, other: _End) -> Array:
     return one.u + (other.v - one.v - other.slope * (other.u - one.u)) / (one.slope - other.slope)
 
 
-def _on_polygon(curve: Curve, floor: Array, miss: Array) -> tuple[Array, Array, Array]:
-    """The nearest place on the polygon, and a bracket around it."""
+def _on_polygon(curve: Curve, floor: Array, miss: Array) -> tuple[Array, ...]:
+    """The nearest place on the polygon, a bound on the squared distance, and a bracket."""
     # Nothing further away can be nearer than the place straight above or below.
     first = jnp.maximum(floor, 0)
     far = jnp.sqrt(first**2 + miss**2)
@@ -88,13 +88,14 @@ def _on_polygon(curve: Curve, floor: Array, miss: Array) -> tuple[Array, Array, 
         is_inner = share > 0
         share = jnp.minimum(share, 1)
         near_u, near_v = _select(is_inner, (u + share * du, v + share * dv), (u, v))
-        found = [near_u**2 + near_v**2, near_u, number]
+        bound = jnp.where(v * last_v < 0, jnp.maximum(u**2, last_u**2), jnp.inf)
+        found = [near_u**2 + near_v**2, near_u, bound, number]
         return (number + 1, u, v, *_select(found[0] < best[0], found, best)), None
 
     zeros = jnp.zeros_like(far)
-    start = zeros - SIDES, zeros, zeros + jnp.nan, zeros + jnp.inf, first, zeros
-    *_, u, number = lax.scan(side, start, length=2 * SIDES + 1)[0]
-    return u, vertex(number - 2), vertex(number + 1)
+    start = zeros - SIDES, zeros, zeros + jnp.nan, zeros + jnp.inf, first, zeros + jnp.inf, zeros
+    *_, u, bound, number = lax.scan(side, start, length=2 * SIDES + 1)[0]
+    return u, bound, vertex(number - 2), vertex(number + 1)
 
 
 def _next_trial(best: _End, other: _End, floor: Array) -> tuple[Array, Array]:
@@ -123,7 +124,9 @@ def nearest_place(curve: Curve, floor: Array) -> Place:
     def ends(low: _End, high: _End) -> tuple[_End, _End]:
         """The one with the shorter step first."""
         steps = [low.target - low.u, high.u - high.target]
-        steps = [jnp.where(step < -CORNER * (high.u - low.u), high.u - low.u, step) for step in steps]
+        steps = [
+            jnp.where(step < -CORNER * (high.u - low.u), high.u - low.u, step) for step in steps
+        ]
         both = (steps[0] < jnp.inf) & (steps[1] < jnp.inf)
         is_high = jnp.where(both, steps[1] < steps[0], high.squared < low.squared)
         return _select(is_high, (high, low), (low, high))
@@ -133,13 +136,14 @@ def nearest_place(curve: Curve, floor: Array) -> Place:
         found = _evaluated(curve, trial)
         rise = found.u + found.v * found.slope
         is_high = jnp.where(rise == rise, rise > 0, low.squared < high.squared)
-        # Once the curve has passed the point's height, all that lies beyond is further away.
+        # Where the curve is known to pass the point's height, the nearest place is just before.
+        is_high = jnp.where((found.squared > bound) & (trial**2 < bound), trial < 0, is_high)
         is_high = jnp.where(found.v * miss < 0, trial > 0, is_high)
         low, high = _select(is_high, (low, found), (found, high))
         return (_next_trial(*ends(low, high), floor)[0], low, high), None
 
     miss = curve(jnp.maximum(floor, 0))
-    trial, *bracket = _on_polygon(curve, floor, miss)
+    trial, bound, *bracket = _on_polygon(curve, floor, miss)
     unknown = [_End(u, *[jnp.full_like(u, jnp.nan)] * 3) for u in bracket]
     best, other = ends(*lax.scan(refine, (trial, *unknown), length=STEPS)[0][1:])
     is_corner = _next_trial(best, other, floor)[1]

@@ -1,7 +1,7 @@
 """Errors in x, by orthogonal distance regression.
 
 Each point's true x is its measured one plus the shift δ that minimises the squared distance
-(δ/σx)² + ((f(x + δ) - y)/σy)². That is found within the model, point by point, and the model gives
+(δ/σx)² + ((f(x + δ) - y)/σy)². A wrapper of the model finds that, point by point, and gives
 the value whose weighted residual is that distance. So the solver sees an ordinary fit, and its time
 is linear in the points. The estimates and errors are those of the fit of all the shifts at once.
 """
@@ -21,6 +21,8 @@ from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.nearest import nearest_place, signed_distance
 from jaxlsq.problem.observations import Observations
 
+KEY = "measured"
+"""That of the points, among the values that each fit has of its own."""
 RESOLVED = 100
 """sigma must be so many roundings of y, which then change the sse by under 0.01%."""
 NUDGE = 2**-20
@@ -36,6 +38,17 @@ class Measured(NamedTuple):
     y: Array
     sigma: Array
     sigma_x: Array
+
+
+def points_in(per_fit: dict[str, Any]) -> Any:
+    """Those that have errors in x: by experiment in a joint fit, and None if there are none."""
+    return per_fit.get(KEY)
+
+
+def with_points(per_fit: dict[str, Any], points: Any) -> dict[str, Any]:
+    """With others in their place, or with none."""
+    rest = {key: value for key, value in per_fit.items() if key != KEY}
+    return rest if points is None else rest | {KEY: points}
 
 
 def uncertain_part(x: Any, sigma_x: Any) -> tuple[Any, Any]:
@@ -101,6 +114,21 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
             f"sigma of {10 * np.max(least):.0e} says so just as well."
         )
     return Measured(*map(by_fit, (y, *sigmas)))
+
+
+def of_new_points(points: Measured, given: Any, batch: tuple[int, ...], *, is_new: bool) -> Array:
+    """`(B,)` or `(B, m)`: the `sigma_x` of readings to come. By default it is that of the data."""
+    xp, own = namespace(points.sigma_x, given), points.sigma_x
+    if given is not None:
+        given = xp.asarray(given, own.dtype)
+        return xp.broadcast_to(given, batch + given.shape[-1:]).reshape(-1, *given.shape[-1:])
+    if not is_new or own.ndim == 1:
+        return own
+    most = xp.nan_to_num(own).max(axis=1)
+    is_even = ~(own < most[:, None]).any(axis=1)
+    if not (is_traced(is_even) or is_even.all()):
+        raise ValueError("The errors in x differed, so the band needs sigma_x= for the new points.")
+    return xp.where(is_even, most, np.nan)
 
 
 def values(

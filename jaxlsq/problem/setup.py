@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.problem import correlated
+from jaxlsq.problem import correlated, orthogonal
 from jaxlsq.problem.correlated import Correlated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
@@ -83,7 +83,7 @@ def shortened(per_fit: dict[str, Any], fits: Any, length: int | None) -> dict[st
         return array[fits, :length] if array.ndim > 1 else array[fits]
 
     return {
-        key: jax.tree.map(cut if key in ("x", "measured") else lambda array: array[fits], value)
+        key: jax.tree.map(cut if key in ("x", orthogonal.KEY) else lambda array: array[fits], value)
         for key, value in per_fit.items()
     }
 
@@ -102,5 +102,26 @@ class Setup(Specification):
     needs_check: bool = False
     guess: ReadyGuess | None = None
     """That which found the starts, if it did so for the batch as a whole."""
+    has_default_start: bool = False
+    """Whether there was no p0, and no guess either."""
     clusters: Array | None = None
     """`(B or 1, n)`: the number of each point's cluster, if the errors are to allow for them."""
+
+    @property
+    def has_errors_in_x(self) -> bool:
+        return orthogonal.points_in(self.per_fit) is not None
+
+    def with_exact_x(self, *, traced: bool) -> "Setup":
+        """The same fits of the model without its wrapper. They keep no history."""
+        problem, per_fit = self.problem, orthogonal.with_points(self.per_fit, None)
+        plain = self.model.trace(per_fit, self.x, problem.start[0], traced)
+        dtype, options = problem.structure.dtype, problem.structure.options
+        inputs = tuple(
+            a.astype(dtype) if a.dtype.kind == "f" and a.dtype != dtype else a for a in plain.inputs
+        )
+        problem = self.stated(
+            plain._replace(inputs=inputs), per_fit, problem.data, problem.start, options
+        )
+        return dataclasses.replace(
+            self, problem=problem.with_options(history=False), per_fit=per_fit
+        )

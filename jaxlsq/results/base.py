@@ -413,8 +413,9 @@ class Result:
     ) -> tuple[Array, Array]:
         """`(low, high)` at x: for the curve (`"confidence"`) or a new point (`"prediction"`).
 
-        After a weighted fit, a prediction band needs the `sigma` of the new points. For complex
-        values, the real and imaginary parts of `low` and `high` are the bands of those parts.
+        After a weighted fit, a prediction band needs the `sigma` of the new points, and after
+        uneven errors in x their `sigma_x`. For complex values, the real and imaginary parts of
+        `low` and `high` are the bands of those parts.
         """
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)

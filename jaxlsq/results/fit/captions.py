@@ -84,7 +84,7 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
     else:
         notes = usual
     notes = named + notes
-    if "measured" in (sample := result._sample).per_fit:
+    if (sample := result._sample)._measured:
         notes.append("x has errors too, so the sse is that of the distances to the curve.")
     if priors.count:
         rows = priors.unpacked(np.asarray(sample.data.prior)).rows[..., :-1]

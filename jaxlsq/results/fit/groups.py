@@ -99,9 +99,9 @@ class GroupsResult(FitResult):
         return super().components(_needed(x, "components"))
 
     def band(
-        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", **errors: Any
     ) -> tuple[Array, Array]:
-        return super().band(_needed(x, "band"), level, kind, sigma=sigma)
+        return super().band(_needed(x, "band"), level, kind, **errors)
 
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each group: its key, estimates, errors, intervals, status and statistics."""

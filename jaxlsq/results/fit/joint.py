@@ -10,7 +10,7 @@ import numpy as np
 from jaxlsq.arrays import Array, precision_of
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.noise.priors import Priors
-from jaxlsq.problem import correlated
+from jaxlsq.problem import correlated, orthogonal
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
@@ -45,9 +45,7 @@ class JointResult(FitResult):
         x = next(member.x for member in joint.members if member.name == name)
         y_tree = jax.tree.structure(source.outputs.unflatten(data.y[0])[name])
         model = dataclasses.replace(source.model.of_experiment(name), y_tree=y_tree)
-        per_fit = {k: v for k, v in self.per_fit.items() if k != "measured"}
-        if name in self.per_fit.get("measured", ()):
-            per_fit["measured"] = self.per_fit["measured"][name]
+        per_fit = orthogonal.with_points(self.per_fit, (self._measured or {}).get(name))
         traced = model.trace(per_fit, x, whole.start[0], self._is_traced)
         runs, inputs = correlated.between(source.runs, data.inputs, first, end)
         noise = Blocks.of(tuple(source.options.blocks.noises[i] for i in numbers), Priors())

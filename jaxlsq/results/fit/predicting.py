@@ -11,7 +11,7 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
-from jaxlsq.problem import axes
+from jaxlsq.problem import axes, orthogonal
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.data import check_choice
@@ -20,7 +20,7 @@ from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import Result, result_type
-from jaxlsq.results.fit import statistics
+from jaxlsq.results.fit import balance, statistics
 from jaxlsq.results.fit.assemble import free_positions
 from jaxlsq.results.fit.holding import Holding, with_data
 from jaxlsq.results.fit.source import CHANGED
@@ -42,6 +42,11 @@ class Predicting(Holding):
     def _free_values(self) -> Array:
         """`(B, p)`: where the solver stopped, without fixed and tied parameters."""
         return self.solution.reshape(-1, self.layout.size)[:, self._free]
+
+    @property
+    def _measured(self) -> Any:
+        """The points that have errors in x, if any do."""
+        return orthogonal.points_in(self.per_fit)
 
     def _problem(self) -> Problem:
         data, x, per_fit = fetched((self.data, self.x, self.per_fit))
@@ -69,8 +74,12 @@ class Predicting(Holding):
         model: BoundModel | None = None,
         *,
         gradients: bool = False,
+        points: Any = None,
     ) -> tuple[Array, Any, Outputs]:
-        """As `_evaluate`, at a new x or of another model; and the structure of the values."""
+        """As `_evaluate`, at a new x or of another model; and the structure of the values.
+
+        The model is wrapped for errors in x only if their `points` are given.
+        """
         is_eager = not (self._is_traced or spans_processes(self.x))
         if is_eager and isinstance(self.source.model.function, Blackbox):
             self._problem()
@@ -80,8 +89,6 @@ class Predicting(Holding):
             dict(self.per_fit),
             self.x if self.source.args is None else self.source.args,
         )
-        if model is None or model.gives != "x":
-            per_fit.pop("measured", None)
         if x is not None:
             if self.source.args is not None:
                 raise TypeError("A result of least_squares has no x; call your function on params.")
@@ -91,7 +98,7 @@ class Predicting(Holding):
             if per_fit_x:
                 per_fit["x"], common = flat_x(common, self.batch_shape), None
         (common, per_fit), model, params = (
-            fetched((common, per_fit)),
+            fetched((common, orthogonal.with_points(per_fit, points))),
             model or self.source.model,
             self._free_values,
         )
@@ -100,7 +107,7 @@ class Predicting(Holding):
         if (
             needs_check
             and is_eager
-            and "measured" not in per_fit
+            and points is None
             and not is_traced(common, per_fit)
             and self.converged.any()
         ):
@@ -108,6 +115,39 @@ class Predicting(Holding):
             plain = plain_values(model, outputs, common, per_fit, fit, params[fit])
             verify_values(plain, values.reshape(len(params), -1)[fit])
         return values, slopes, outputs
+
+    def _moved(self, x: Any, sigma_x: Any, by: Array, centre: Array) -> Array:
+        """`(2, *batch, n)`: how the model changes as x moves down and up `by` so many `sigma_x`.
+
+        `by` is `(B, K)`, for each block. There is no change where the curve has ended.
+        """
+        points, blocks = fetched(self._measured), self.source.blocks
+
+        def scaled(points: Any, sigma_x: Any, block: int, side: int) -> Any:
+            sigma_x = orthogonal.of_new_points(
+                points, sigma_x, self.batch_shape, is_new=x is not None
+            )
+            return orthogonal.Measured(*[side * (sigma_x.T * by[:, block]).T] * 3)
+
+        def changes(side: int) -> Array:
+            if isinstance(points, dict):
+                first = {block.path[0]: i for i, block in enumerate(blocks)}
+                given = sigma_x if isinstance(sigma_x, dict) else dict.fromkeys(points, sigma_x)
+                moved = {k: scaled(v, given.get(k), first[k], side) for k, v in points.items()}
+            else:
+                moved = scaled(points, sigma_x, 0, side)
+            model = dataclasses.replace(self.source.model, gives="moved values")
+            change = self._at(x, model, points=moved)[0] - centre
+            return self._xp.where(self._xp.isfinite(change), change, 0)
+
+        return self._xp.stack([changes(-1), changes(1)])
+
+    def _whole_weight(self) -> Array:
+        """`(B, n)`: the root weights of y - f(x), to whose variance the errors in x add."""
+        xp, weight = self._xp, statistics.observed(self)[1]
+        ones = xp.ones((len(weight), len(self.source.blocks)), weight.dtype)
+        moved = self._moved(None, None, ones, self._at(None)[0]).reshape(2, *weight.shape)
+        return weight / xp.sqrt(1 + weight**2 * (moved**2).mean(axis=0))
 
     # Values.
 
@@ -119,7 +159,7 @@ class Predicting(Holding):
 
     @property
     def _flat_fitted(self) -> Array:
-        is_plain = not ("measured" in self.per_fit or self.source.runs)
+        is_plain = not (self._measured or self.source.runs)
         return (self._evaluate(self._problem()) if is_plain else self._at(None))[0]
 
     @property
@@ -132,11 +172,11 @@ class Predicting(Holding):
     @with_data
     def x_fitted(self) -> Array:
         """After a fit with `sigma_x`: the estimate of each point's true x."""
-        if "measured" not in self.per_fit:
+        if not (points := self._measured):
             raise AttributeError("x_fitted needs a fit with sigma_x.")
-        if isinstance(measured := self.per_fit["measured"], dict):
-            return {name: self[name].x_fitted for name in measured}
-        found = self._at(None, model=dataclasses.replace(self.source.model, gives="x"))[0]
+        if isinstance(points, dict):
+            return {name: self[name].x_fitted for name in points}
+        found = self._at(None, dataclasses.replace(self.source.model, gives="x"), points=points)[0]
         return self._xp.where(self._batched(statistics.observed(self)[1]) != 0, found, np.nan)
 
     @property
@@ -173,7 +213,13 @@ class Predicting(Holding):
 
     @with_data
     def band(
-        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
+        self,
+        x: Any = None,
+        level: float = 0.95,
+        kind: str = "confidence",
+        *,
+        sigma: Any = None,
+        sigma_x: Any = None,
     ) -> tuple[Any, Any]:
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)
@@ -184,7 +230,15 @@ class Predicting(Holding):
         if kind == "prediction":
             centre, noise = statistics.new_noise(self, x, sigma, centre, outputs)
             spread = self._xp.hypot(spread, noise)
-        half = wald.critical_value(level, self._dof_of(slopes)) * spread
-        return outputs.unflatten(centre - half), outputs.unflatten(centre + half)
+        xp, critical = self._xp, wald.critical_value(level, self._dof_of(slopes))
+        below = above = critical * spread
+        if kind == "prediction" and self._measured:
+            reach = xp.broadcast_to(critical, centre.shape).reshape(-1, outputs.size)
+            by = balance.levels(self) * xp.nan_to_num(reach).max(axis=1, keepdims=True)
+            moved = self._moved(x, sigma_x, by, centre)
+            below, above = (xp.hypot(below, (side * moved).max(axis=0).clip(0)) for side in (-1, 1))
+        elif sigma_x is not None:
+            raise ValueError("sigma_x is for the prediction band of a fit that had errors in x.")
+        return outputs.unflatten(centre - below), outputs.unflatten(centre + above)
 
     band.__doc__ = Result.band.__doc__

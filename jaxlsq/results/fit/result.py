@@ -72,7 +72,7 @@ class FitResult(Assessing):
             absolute_sigma=options.absolute_sigma,
             starts=outcome.starts,
         )
-        if setup.needs_check and "measured" in setup.per_fit and not result._is_traced:
+        if setup.needs_check and setup.has_errors_in_x and not result._is_traced:
             (result._one(int(np.argmax(result.converged))) if setup.batch else result).predict()
         if spans_processes(result.data):
             return result._knowing("sst", "_log_weight", "loglik", "f_pvalue")

@@ -163,6 +163,8 @@ def summed(name: str, result: Any) -> Array:
     data = result.data._replace(
         inputs=inputs_of(source.runs, result.data.inputs), settings=settings, prior=None
     )
+    if name == "sst" and result._measured:
+        data = fetched(data)._replace(weight=result._whole_weight())
     if not resident_leaves(data):
         return result._batched(SUMS[name](data, shape))
     check_alive(data)
@@ -184,7 +186,7 @@ def loglik(result: Any) -> Array:
 
 def f_pvalue(result: Any) -> Array:
     xp, source, blocks = result._xp, result.source, result.source.options.blocks
-    if "measured" in result.per_fit or (blocks.is_scored and len(blocks) > 1):
+    if result._measured or (blocks.is_scored and len(blocks) > 1):
         return np.nan * result.sse
     if blocks.is_scored:
         gain = summed("flat_cost", result) - result._data_cost

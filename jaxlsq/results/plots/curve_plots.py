@@ -74,11 +74,7 @@ def plot_experiments(results: dict[Any, Any], ax: Any, level: float) -> Any:
 
 def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: float) -> None:
     order, is_one = np.argsort(panel.grid), len(panel.series) == 1
-    sigma_x = (
-        result.per_fit["measured"].sigma_x[0] + 0 * panel.x
-        if "measured" in result.per_fit
-        else None
-    )
+    sigma_x = result._measured.sigma_x[0] + 0 * panel.x if result._measured else None
     for i, series in enumerate(panel.series):
         points(ax, panel.x, series.y, color=f"C{i}")
         if series.bars is not None or sigma_x is not None:
