@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, Plan, plan_of_global, plan_under_trace
@@ -45,22 +46,39 @@ def solve_traced(
             problem, MAPPED_TOLERANCE if problem.count == 1 else TRACED_TOLERANCE
         )
     solver = auto_sharded(_solver(problem.structure, plan, shared, with_bias))
-    return solver(problem.data, problem.start, chosen), plan.backend
+    solution = solver(*lax.stop_gradient((problem.data, problem.start)), chosen)
+    return with_derivative(problem, solution, shared), plan.backend
+
+
+def with_derivative(problem: Problem, solution: Solution, shared: tuple[int, ...]) -> Solution:
+    """The `solution`, however it was found, as a function of the problem's arrays."""
+    follow = auto_sharded(_follower(problem.structure, shared))
+    return follow(problem.data, problem.start, solution)
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _solver(
     structure: Structure, plan: Plan, shared: tuple[int, ...], with_bias: bool
 ) -> Callable[[Data, Array, Array], Solution]:
-    @jax.custom_jvp
     def solver(data: Data, start: Array, chosen: Array) -> Solution:
         if shared:
             return by_plan(Problem(structure, data, start), shared, plan, chosen, with_bias)
         solve = partial(solve_staged, structure, plan)
         return on_each_shard(solve, (data, start, chosen), (structure.fit_axes, 0, 0))
 
+    return jax.jit(solver)
+
+
+@lru_cache(maxsize=CACHED_KERNELS)
+def _follower(
+    structure: Structure, shared: tuple[int, ...]
+) -> Callable[[Data, Array, Solution], Solution]:
+    @jax.custom_jvp
+    def follow(data: Data, start: Array, solution: Solution) -> Solution:
+        return solution
+
     def derivative(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-        data, solution = primals[0], solver(*primals)
+        data, solution = primals[0], follow(*primals)
         zero = jax.custom_derivatives.SymbolicZero
         moving = [None if isinstance(t, zero) else t for t in jax.tree.leaves(tangents[0])]
         found = jax.tree.map(jnp.zeros_like, solution)
@@ -76,8 +94,8 @@ def _solver(
             found = found._replace(history=steps.astype(structure.dtype))
         return solution, found
 
-    solver.defjvp(derivative, symbolic_zeros=True)
-    return jax.jit(solver)
+    follow.defjvp(derivative, symbolic_zeros=True)
+    return jax.jit(follow)
 
 
 def _by_start(solution: Solution, found: Solution, start: Array, *, is_global: bool) -> Solution:

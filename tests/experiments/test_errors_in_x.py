@@ -108,8 +108,8 @@ def test_the_gradient_is_that_of_differences():
     ("model", "change", "words"),
     [
         (numpy_decay, {"sigma": None}, "needs the sigma of y"),
-        (numpy_decay, {"sigma_x": np.where(X > 4.9, 0, 1)}, "positive.*row 31"),
-        (numpy_decay, {"sigma_x": -1.0}, "positive"),
+        (numpy_decay, {"sigma_x": np.where(X > 4.9, np.inf, 1)}, "finite.*row 31"),
+        (numpy_decay, {"sigma_x": -1.0}, "not negative"),
         (lambda x, a, k, c: np.cumsum(numpy_decay(x, a, k, c)), {}, "pointwise"),
         (lambda x, a, k, c: numpy_decay(x - x.mean(), a, k, c), {}, "pointwise"),
     ],
