@@ -12,11 +12,18 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
-from jaxlsq.batch.draws import Around, Blind, Draw, Given
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.large import solved_as_sparse
+from jaxlsq.batch.other_starts import Blind, Given
 from jaxlsq.batch.second_guess import second_guessed
-from jaxlsq.batch.second_try import constant, is_doubted, moved_to, tried_again
+from jaxlsq.batch.second_try import (
+    constant,
+    is_doubted,
+    moved_to,
+    tried_again,
+    tried_as_a_whole,
+    tried_under_trace,
+)
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -85,13 +92,10 @@ def _solve(
         request.traced,
         None,
     )
-    solve = partial(
-        solve_problem, shared=shared, traced=traced, with_bias=with_bias, alone=not setup.batch
-    )
     with _model_errors(setup):
-        others: Draw | None = None
+        others: Given | Blind | None = None
         if setup.has_errors_in_x:
-            others = Given(2, constant(problem).start[:, None])
+            others = Given(constant(problem).start)
             problem = moved_to(problem, _start_with_exact_x(setup, request))
         elif setup.has_default_start and request.max_steps is None:
             others = Blind.of(setup, request.seed)
@@ -104,16 +108,20 @@ def _solve(
                 return Outcome(solution, backend)
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:
-            draw = Around(request.starts, request.seed)
-            best, starts = _searched(setup, constant(problem), draw, mask, traced=traced)
+            best, starts = _searched(constant(problem), setup, request)
             problem = moved_to(problem, best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
+        solve = partial(
+            solve_problem, shared=shared, traced=traced, with_bias=with_bias, alone=not setup.batch
+        )
+        if others and traced:
+            return Outcome(*tried_under_trace(problem, others, mask, solve, shared), starts)
         found = None if traced or setup.batch else solved_as_sparse(problem)
         solution, backend = found or solve(problem, mask, report=report)
-        if others:
-            search = partial(_searched, setup, traced=traced, in_turn=traced)
-            given = problem, solution, others, mask, search
-            solution = tried_again(*given, lambda *a: solve(*a)[0], is_global=bool(shared))
+        if others and shared:
+            solution = tried_as_a_whole(problem, solution, others, mask, solve)
+        elif others:
+            solution = tried_again(problem, solution, others, solve)
         return Outcome(solution, backend, starts)
 
 
@@ -129,24 +137,16 @@ def _start_with_exact_x(setup: Setup, request: Request) -> Array:
     return namespace(found.params).where(is_sound[:, None], found.params, exact.problem.start)
 
 
-def _searched(
-    setup: Setup,
-    problem: Problem,
-    draw: Draw,
-    mask: Array | None,
-    *,
-    traced: bool,
-    in_turn: bool = False,
-) -> tuple[Array, Starts]:
+def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, Starts]:
     """A global fit has its shared parameters searched for first, and then each curve's own."""
-    shared = setup.shared
+    traced, shared = request.traced, setup.shared
 
     def searched(problem: Problem, shared: tuple[int, ...]) -> tuple[Array, Starts]:
         def solve(problem: Problem, mask: Array | None) -> Solution:
             return solve_problem(problem, mask, shared, traced=traced)[0]
 
-        given = problem, setup.model.free, draw, mask, solve
-        return search(*given, traced=traced, is_global=bool(shared), in_turn=in_turn)
+        given = setup.model.free, request.starts or 1, request.seed, setup.mask
+        return search(problem, *given, solve, traced=traced, is_global=bool(shared))
 
     best, starts = searched(problem, shared)
     is_shared = np.isin(np.arange(problem.structure.size), shared)
@@ -154,7 +154,7 @@ def _searched(
         return best, starts
     if problem.structure.options.history:
         whole = problem.with_start(best).with_options(history=False)
-        best = solve_problem(whole, mask, shared, traced=traced)[0].params
+        best = solve_problem(whole, setup.mask, shared, traced=traced)[0].params
     lower, upper = (namespace(best).where(is_shared, best, limit) for limit in problem.data.bounds)
     own = searched(problem.with_per_fit(lower=lower, upper=upper).with_start(best), ())[0]
     return own, starts

@@ -9,14 +9,12 @@ the fits that have no pattern, the search goes on down the list for as long as i
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter, enter_better
-from jaxlsq.batch.comparing import misfits, variance
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
-from jaxlsq.batch.second_try import is_doubted
+from jaxlsq.batch.second_try import is_doubted, judged
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
 from jaxlsq.inference.wald import row_norms
@@ -72,13 +70,10 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         """Which fits were improved, and which of those had been far off."""
         found, begin = again(fits, guess.aligned)
         before = Solution._make(None if column is None else column[fits] for column in solution)
-        gain = _gain(problem.take(fits), before, found)
         has_failed = before.status != Status.CONVERGED
         # Among several terms, one that is absent is to stay where it is, and not chase the noise.
         worthwhile = SIGNIFICANT**2 if len(guess.matched.amplitudes) > 1 else SAME_COST
-        is_better = (found.status == Status.CONVERGED) & (
-            gain > np.where(has_failed, -1, worthwhile)
-        )
+        is_better, gain = judged(problem.take(fits), before, found, worthwhile)
         enter_better(solution, fits, found, is_better)
         waiting[fits] = False
         start[fits[is_better]] = begin[is_better]
@@ -105,18 +100,6 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     while len(left) and improve(left[:size])[0].any():
         left, size = left[size:], size * GROWTH
     return solution, start
-
-
-def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
-    """In variances of the noise."""
-    blocks = problem.structure.options.blocks
-    first, second = misfits(blocks, jax.tree.map(lambda *a: np.stack(a, axis=1), before, after)).T
-    sizes = np.nansum((problem.data.y * 1.0 * problem.data.weight) ** 2, axis=1)
-    noise = variance(
-        blocks, second + (100 * np.finfo(second.dtype).eps) ** 2 * sizes * after.dof, after.dof
-    )
-    with np.errstate(all="ignore"):
-        return np.where(first == np.inf, np.inf, (first - second) / noise)
 
 
 def _residuals(problem: Problem, order: Array) -> Array:

@@ -14,13 +14,19 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
+from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.table import enter
-from jaxlsq.batch.draws import Draw
-from jaxlsq.batch.starts import Starts
+from jaxlsq.batch.comparing import misfits, variance
+from jaxlsq.batch.other_starts import Blind, Given
+from jaxlsq.batch.stages import solve_eagerly
+from jaxlsq.batch.starts import BLOCK_ENTRIES, SAME_COST, as_wholes
+from jaxlsq.batch.traced import with_derivative
 from jaxlsq.devices import gathered
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
+
+Solve = Callable[[Problem, Array | None], tuple[Solution, Backend]]
 
 
 def is_doubted(solution: Solution) -> Array:
@@ -28,6 +34,36 @@ def is_doubted(solution: Solution) -> Array:
     has_failed = solution.status != Status.CONVERGED
     is_open = (solution.roles == Role.UNDETERMINED).any(axis=1)
     return (has_failed | is_open) & (solution.status <= Status.NON_FINITE)
+
+
+@np.errstate(all="ignore")
+def judged(
+    problem: Problem,
+    before: Solution,
+    after: Solution,
+    worthwhile: float = SAME_COST,
+    *,
+    is_global: bool = False,
+) -> tuple[Array, Array]:
+    """`(B,)`: whether the fits `after` are better, and what they gain in variances of the noise."""
+    xp, blocks, data = namespace(after.cost), problem.structure.options.blocks, problem.data
+    both = jax.tree.map(lambda *each: xp.stack(each, axis=1), *map(_figures, (before, after)))
+    both = as_wholes(both) if is_global else both
+    (first, second), (old, new), dof = misfits(blocks, both).T, both.status.T, both.dof[:, 1]
+    sizes = xp.nansum((data.y.astype(second.dtype) * data.weight) ** 2, axis=1)
+    sizes = sizes.sum() if is_global else sizes
+    noise = variance(blocks, second + (100 * np.finfo(second.dtype).eps) ** 2 * sizes * dof, dof)
+    gain = xp.where(first == np.inf, np.inf, (first - second) / noise)
+    least = xp.where(old == Status.CONVERGED, worthwhile, -1)
+    return (new == Status.CONVERGED) & (gain > least), gain
+
+
+def _figures(solution: Solution) -> Solution:
+    return solution._replace(cov_root=None, basis=None, history=None)
+
+
+def _select(chosen: Array, ours: Solution, others: Solution) -> Solution:
+    return jax.tree.map(lambda a, b: namespace(a).where(chosen, a.T, b.T).T, ours, others)
 
 
 def constant(problem: Problem) -> Problem:
@@ -44,48 +80,70 @@ def moved_to(problem: Problem, start: Array) -> Problem:
     return problem.with_start(start)
 
 
-def tried_again(
-    problem: Problem,
-    first: Solution,
-    draw: Draw,
-    mask: Array | None,
-    search: Callable[[Problem, Draw, Array | None], tuple[Array, Starts]],
-    solve: Callable[[Problem, Array | None], Solution],
-    *,
-    is_global: bool,
-) -> Solution:
-    """The `first` solution, but for the doubted fits. Those get the best that the `draw` leads to.
-
-    Their own start is among those drawn, and if none converges they stay as they are.
-    """
-    xp, doubted = namespace(first.params), is_doubted(first)
-    if xp is np and not doubted.any():
-        return first
-    if xp is np and not is_global:
-        some = problem.take(fits := np.flatnonzero(doubted))
+def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve: Solve) -> Solution:
+    """The `table` of separate fits, in which each doubted one has become the best of its tries."""
+    doubted, size, count = np.flatnonzero(is_doubted(table)), problem.structure.size, others.count
+    block = max(BLOCK_ENTRIES // (problem.points * max(count, size)), 1)
+    for fits in (doubted[i : i + block] for i in range(0, len(doubted), block)):
+        some, rows = problem.take(fits), np.arange(len(fits))
         some = replace(some, data=gathered(some.data))
-        best, starts = search(some, draw.take(fits), None)
-        if len(found := np.flatnonzero(starts.agreed > 0)):
-            enter(first, fits[found], solve(some.with_start(best).take(found), None))
-        return first
-    if xp is np:
-        best, starts = search(problem, draw, mask)
-        return solve(problem.with_start(best), mask) if starts.agreed.any() else first
+        starts = others.take(fits).starts(some, np.arange(count))
+        tries = some.take(rows.repeat(count)).with_start(starts.reshape(-1, size))
+        found = _figures(solve_eagerly(tries.with_options(history=False))[0])
+        best, winner = jax.tree.map(lambda a, i=fits: a[i], _figures(table)), np.full(len(fits), -1)
+        for number in range(count):
+            attempt = jax.tree.map(lambda a, i=number: a[i::count], found)
+            is_better = judged(some, best, attempt)[0]
+            best, winner[is_better] = _select(is_better, attempt, best), number
+        # The winners are solved as the call asks: to its tolerance, and with a whole history.
+        start = starts[rows, winner] if problem.structure.options.history else best.params
+        if len(won := np.flatnonzero(winner >= 0)):
+            enter(table, fits[won], solve(some.with_start(start).take(won), None)[0])
+    return table
 
-    still = constant(problem)
-    chosen = doubted.any() & (first.status != Status.MASKED) if is_global else doubted
 
-    def searched(_: object) -> tuple[Array, Array, Array]:
-        best, starts = search(still, draw, chosen)
-        return jnp.array(False), best, chosen & (starts.agreed > 0)
+def tried_as_a_whole(
+    problem: Problem, best: Solution, others: Given | Blind, mask: Array | None, solve: Solve
+) -> Solution:
+    """Likewise for a global fit, which is doubted if any of its curves is."""
+    if not is_doubted(best).any():
+        return best
+    host = replace(problem, data=gathered(problem.data))
+    starts = others.take(np.arange(problem.count)).starts(host, np.arange(others.count))
+    for start in starts.swapaxes(0, 1):
+        attempt = solve(problem.with_start(start), mask)[0]
+        best = attempt if judged(host, best, attempt, is_global=True)[0].all() else best
+    return best
 
-    # A loop of no or one turn, because under vmap a cond would always run both branches.
-    _, best, again = lax.while_loop(
-        lambda state: state[0], searched, (doubted.any(), still.start, jnp.zeros_like(doubted))
-    )
 
-    def with_second() -> Solution:
-        second = solve(moved_to(problem, best), again)
-        return jax.tree.map(lambda new, old: jnp.where(again, new.T, old.T).T, second, first)
+def tried_under_trace(
+    problem: Problem,
+    others: Given | Blind,
+    mask: Array | None,
+    solve: Solve,
+    shared: tuple[int, ...],
+) -> tuple[Solution, Backend]:
+    """The first try and the others are the turns of one loop, so the solver is compiled once."""
+    still, backends = constant(problem), []
+    chosen = jnp.ones(problem.count, bool) if mask is None else jnp.asarray(mask)
 
-    return lax.cond(again.any(), with_second, lambda: first)
+    def attempt(start: Array, chosen: Array) -> Solution:
+        solution, backend = solve(still.with_start(start), chosen)
+        backends.append(backend)
+        return solution
+
+    def turn(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
+        number, pending, best = state
+        other = lax.stop_gradient(others.starts(still, jnp.maximum(number, 0)[None])[:, 0])
+        found = attempt(jnp.where(is_first := number < 0, still.start, other), pending)
+        is_better = pending & judged(still, best, found, is_global=bool(shared))[0]
+        doubted = is_doubted(found).any() & chosen if shared else is_doubted(found)
+        pending = jnp.where(is_first, doubted, pending)
+        return number + 1, pending, _select(is_first | is_better, found, best)
+
+    def goes_on(state: tuple[Array, Array, Solution]) -> Array:
+        return (state[0] < 0) | (state[0] < others.count) & state[1].any()
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, still.start, chosen))
+    best = lax.while_loop(goes_on, turn, (jnp.array(-1), chosen, blank))[2]
+    return with_derivative(problem, best, shared), backends[0]

@@ -1,4 +1,4 @@
-"""Many starts as one batch: choosing the best, and noting rival optima."""
+"""Many starts as one batch: drawing them, choosing the best, and noting rival optima."""
 
 import dataclasses
 import functools
@@ -11,18 +11,24 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch import comparing
-from jaxlsq.batch.draws import Draw
+from jaxlsq.batch.evaluate import misfit_and_norms
 from jaxlsq.devices import resident_leaves, to_host
-from jaxlsq.inference.wald import row_norms
+from jaxlsq.inference.wald import ratio, row_norms
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.layout import Layout
 
+SPREAD = 10.0
+"""Without bounds, a start is up to this factor away from p0."""
+ABSURD = 1e8
+"""Bounds this many times wider than p0 were written to mean no limit."""
 SAME_COST, RIVAL_COST = 0.01, 4.0
 """Costs within these many variances of the best agree with it, or fit about as well (95%)."""
 MOST_RIVALS = 4
 BLOCK_ENTRIES = 2**22
+DECADES = 100
+"""Positive bounds that are this factor apart are sampled in the logarithm."""
 SAME_VALUE = 1e-4
 """Optima within this share of each other are one, even if a perfect fit has no errors."""
 
@@ -74,30 +80,30 @@ class Starts:
 def search(
     problem: Problem,
     layout: Layout,
-    draw: Draw,
+    count: int,
+    seed: int,
     mask: Array | None,
     solve: Callable[[Problem, Array | None], Solution],
     *,
     traced: bool,
     is_global: bool = False,
-    in_turn: bool = False,
 ) -> tuple[Array, Starts]:
-    """The best start `(B, p)` for each fit, from several that are solved as one batch.
+    """The best start `(B, p)` for each fit, from `count` that are solved as one batch.
 
-    They are solved `in_turn` to save memory, or if the fits are the curves of one that `is_global`.
+    If the fits are the curves of one that `is_global`, it is solved from each start in turn.
     """
-    count = draw.count
     block = BLOCK_ENTRIES // (problem.points * max(count, layout.size))
     block, found = problem.count if traced or is_global else max(block, 1), []
     for first in range(0, problem.count, block):
         fits = np.arange(first, min(first + block, problem.count))
         part = problem.take(fits) if traced else sent_ahead(problem.take(fits), count)
         # Data on a card stay there, and only the starts come back.
-        starts = to_host(draw.starts(part, fits, traced or bool(resident_leaves(part.data))))
+        starts = to_host(_draw(part, count, seed, traced or bool(resident_leaves(part.data))))
         part = part.with_options(history=False)
-        if is_global or in_turn:
-            attempts = each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
-            attempts = _as_wholes(attempts) if is_global else attempts
+        if is_global:
+            attempts = as_wholes(
+                each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
+            )
         else:
             tries = part.take(np.arange(len(fits)).repeat(count))
             tries = tries.with_start(starts.reshape(-1, layout.size))
@@ -115,7 +121,7 @@ def each_start(solve: Callable[[Array], Solution], starts: Array) -> Solution:
     return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(solve, starts.swapaxes(0, 1)))
 
 
-def _as_wholes(attempts: Solution) -> Solution:
+def as_wholes(attempts: Solution) -> Solution:
     """With the figures of the whole in every curve. A start that loses a curve has failed."""
     xp = namespace(attempts.cost)
     counts = (attempts.status < Status.NON_FINITE).any(axis=1, keepdims=True)
@@ -128,6 +134,44 @@ def _as_wholes(attempts: Solution) -> Solution:
     )
     sums = {name: total(getattr(attempts, name)) for name in ("sse", "cost", "n_obs")}
     return attempts._replace(**sums, status=status, dof=attempts.pooled_dof)
+
+
+def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
+    """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
+    misfit, norms = misfit_and_norms(problem, traced=traced)
+    xp, rng, start = namespace(misfit), np.random.default_rng(seed), problem.start[:, None]
+    share = hypercube(rng, count, problem)
+    with np.errstate(all="ignore"):
+        # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
+        # takes to move the model as far as the data lie from it, which suits a phase or a centre.
+        shift = ratio(misfit[:, None], norms)[:, None]
+        shift = xp.where(xp.isfinite(shift), shift, xp.where(start == 0, 1, abs(start)))
+        boldness = (SPREAD ** rng.uniform(-0.5, 1, (count, 1))).astype(misfit.dtype)
+        shifted = start + shift * (2 * share - 1) * xp.where(start == 0, 1, boldness)
+        scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
+        around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
+        drawn = within_bounds(problem, around, share, xp.maximum(abs(start), shift))
+    return xp.where(np.arange(count)[:, None] == 0, start, drawn)
+
+
+def hypercube(rng: np.random.Generator, count: int, problem: Problem) -> Array:
+    """`(count, p)` shares. SciPy has this too, but importing it takes longer than a first fit."""
+    size = problem.structure.size
+    strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
+    return ((strata + rng.random((count, size))) / count).astype(problem.structure.dtype)
+
+
+def within_bounds(problem: Problem, drawn: Array, share: Array, typical: Array) -> Array:
+    """Between two bounds that are meant as such, the `share` of the way is taken instead."""
+    start, lower, upper = (a[..., None, :] for a in (problem.start, *problem.data.bounds))
+    xp = namespace(drawn, start, lower, upper)
+    # A linear parameter has no local minima of its own.
+    drawn = xp.where(problem.structure.linear & (start != 0), start, drawn)
+    drawn = xp.where(drawn < lower, lower + (start - lower) * share, drawn)
+    drawn = xp.where(drawn > upper, upper + (start - upper) * share, drawn)
+    decades = (lower > 0) & (upper > DECADES * lower)
+    within = xp.where(decades, lower * (upper / lower) ** share, lower + (upper - lower) * share)
+    return xp.clip(xp.where(upper - lower < ABSURD * typical, within, drawn), lower, upper)
 
 
 def _choose(starts: Array, solution: Solution, options: Any, is_global: bool) -> tuple[Array, ...]:

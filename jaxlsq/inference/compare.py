@@ -108,6 +108,8 @@ def _maps(fits: dict[str, Any]) -> Maps:
         both = fit.converged & first.converged
         ours, theirs = (np.where(both, each.sst, 0) for each in (fit, first))
         weighted_alike = np.isclose(fit._log_weight, first._log_weight, SAME, SAME) & both
+        # Errors in x add to the variance of y by the model's slope, so its sst is its own.
+        weighted_alike &= not any(getattr(each, "_measured", None) for each in (fit, first))
         is_other = (both & (fit.n_obs != first.n_obs)) | weighted_alike & ~np.isclose(
             ours, theirs, SAME_SPREAD, 0, True
         )
