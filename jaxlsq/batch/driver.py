@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,17 @@ from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.large import solved_as_sparse
+from jaxlsq.batch.other_starts import Blind, Given
 from jaxlsq.batch.postponed import can_postpone, with_own_data
 from jaxlsq.batch.second_guess import second_guessed
+from jaxlsq.batch.second_try import (
+    constant,
+    is_doubted,
+    moved_to,
+    tried_again,
+    tried_as_a_whole,
+    tried_under_trace,
+)
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import Starts, search
 from jaxlsq.batch.traced import solve_traced
@@ -23,6 +33,7 @@ from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import derivative_mode
 
 MOST_HISTORY = 2**28
@@ -53,14 +64,16 @@ def solve_setup(
     _check_differences(setup.problem)
     # Ties and clusters need the covariance for their errors.
     may_postpone &= not (request.traced or setup.model.tied) and setup.clusters is None
-    outcome = _solve(setup, request, report, may_postpone and can_postpone(setup.problem))
+    outcome = _solve(
+        setup, request, report, may_postpone=may_postpone and can_postpone(setup.problem)
+    )
     if setup.clusters is not None:
         solution, dof = clustered(
             setup.problem, outcome.solution, setup.clusters, setup.shared, traced=request.traced
         )
         outcome = outcome._replace(solution=solution, cluster_dof=dof)
     # With errors in x, the model is checked by a prediction.
-    if setup.needs_check and not (request.traced or "measured" in setup.per_fit):
+    if setup.needs_check and not (request.traced or setup.has_errors_in_x):
         verify(setup, outcome.solution)
     return outcome
 
@@ -83,7 +96,12 @@ def solve_problem(
 
 
 def _solve(
-    setup: Setup, request: Request, report: Callable[[int], Any], may_postpone: bool
+    setup: Setup,
+    request: Request,
+    report: Callable[[int], Any],
+    *,
+    with_bias: bool = True,
+    may_postpone: bool = False,
 ) -> Outcome:
     problem, mask, shared, traced, starts = (
         setup.problem,
@@ -93,7 +111,13 @@ def _solve(
         None,
     )
     with _model_errors(setup):
-        if setup.guess:
+        others: Given | Blind | None = None
+        if setup.has_errors_in_x:
+            others = Given(constant(problem).start)
+            problem = moved_to(problem, _start_with_exact_x(setup, request))
+        elif setup.has_default_start and request.max_steps is None:
+            others = Blind.of(setup, request.seed)
+        elif setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
             is_all = not (shared or request.starts or problem.structure.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
@@ -102,29 +126,42 @@ def _solve(
                 return Outcome(solution, backend)
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:
-            best, starts = _searched(problem, setup, request)
-            problem = problem.with_start(best)
+            best, starts = _searched(constant(problem), setup, request)
+            problem = moved_to(problem, best)
             starts = jax.tree.map(lambda a: a.reshape(setup.batch + a.shape[1:])[()], starts)
-        found = None if traced or setup.batch else solved_as_sparse(problem)
-        found = found or solve_problem(
-            problem,
-            mask,
-            shared,
-            traced=traced,
-            with_bias=True,
-            report=report,
-            alone=not setup.batch,
-            may_postpone=may_postpone,
+        solve = partial(
+            solve_problem, shared=shared, traced=traced, with_bias=with_bias, alone=not setup.batch
         )
-        is_postponed = found[0].cov_root is None and found[0].errors is not None
-        return Outcome(*found, starts, postponed=with_own_data(problem) if is_postponed else None)
+        if others and traced:
+            return Outcome(*tried_under_trace(problem, others, mask, solve, shared), starts)
+        found = None if traced or setup.batch else solved_as_sparse(problem)
+        solution, backend = found or solve(
+            problem, mask, report=report, may_postpone=may_postpone and not others
+        )
+        if others and shared:
+            solution = tried_as_a_whole(problem, solution, others, mask, solve)
+        elif others:
+            solution = tried_again(problem, solution, others, solve)
+        is_postponed = solution.cov_root is None and solution.errors is not None
+        postponed = with_own_data(problem) if is_postponed else None
+        return Outcome(solution, backend, starts, postponed=postponed)
+
+
+def _start_with_exact_x(setup: Setup, request: Request) -> Array:
+    """The fit that leaves out the errors in x, where it is sound.
+
+    With them any steep curve passes near every point, so a poor start is drawn to the vertical.
+    """
+    exact = setup.with_exact_x(traced=request.traced)
+    exact = replace(exact, problem=constant(exact.problem))
+    found = _solve(exact, replace(request, starts=None), int, with_bias=False).solution
+    is_sound = (found.status == Status.CONVERGED) & ~is_doubted(found)
+    return namespace(found.params).where(is_sound[:, None], found.params, exact.problem.start)
 
 
 def _searched(problem: Problem, setup: Setup, request: Request) -> tuple[Array, Starts]:
     """A global fit has its shared parameters searched for first, and then each curve's own."""
     traced, shared = request.traced, setup.shared
-    if traced:
-        problem = Problem(problem.structure, *jax.lax.stop_gradient((problem.data, problem.start)))
 
     def searched(problem: Problem, shared: tuple[int, ...]) -> tuple[Array, Starts]:
         def solve(problem: Problem, mask: Array | None) -> Solution:

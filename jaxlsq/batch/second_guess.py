@@ -9,13 +9,12 @@ the fits that have no pattern, the search goes on down the list for as long as i
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter, enter_better
-from jaxlsq.batch.comparing import misfits, variance
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
+from jaxlsq.batch.second_try import is_doubted, judged
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
 from jaxlsq.inference.wald import row_norms
@@ -23,7 +22,7 @@ from jaxlsq.problem import parameters
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.status import Role, Status
+from jaxlsq.status import Status
 
 LEAST_RUN, MOST_RUN = 3.0, 4.5
 """In standard errors of the residuals' autocorrelation. The more curves, the higher chance goes."""
@@ -46,7 +45,7 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     order, known = guess.matched.order, np.zeros((0, problem.points))
     runs = _runs(problem.with_start(solution.params), order, known)
     chance = np.clip(math.sqrt(2 * math.log(problem.count)), LEAST_RUN, MOST_RUN)
-    doubted = (solution.status != Status.CONVERGED) | (solution.roles == Role.UNDETERMINED).any(1)
+    doubted = is_doubted(solution)
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
         if solution.cov_root is not None:
@@ -71,13 +70,10 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         """Which fits were improved, and which of those had been far off."""
         found, begin = again(fits, guess.aligned)
         before = Solution._make(None if column is None else column[fits] for column in solution)
-        gain = _gain(problem.take(fits), before, found)
         has_failed = before.status != Status.CONVERGED
         # Among several terms, one that is absent is to stay where it is, and not chase the noise.
         worthwhile = SIGNIFICANT**2 if len(guess.matched.amplitudes) > 1 else SAME_COST
-        is_better = (found.status == Status.CONVERGED) & (
-            gain > np.where(has_failed, -1, worthwhile)
-        )
+        is_better, gain = judged(problem.take(fits), before, found, worthwhile)
         enter_better(solution, fits, found, is_better)
         waiting[fits] = False
         start[fits[is_better]] = begin[is_better]
@@ -106,25 +102,17 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     return solution, start
 
 
-def _gain(problem: Problem, before: Solution, after: Solution) -> Array:
-    """In variances of the noise."""
-    blocks = problem.structure.options.blocks
-    first, second = misfits(blocks, jax.tree.map(lambda *a: np.stack(a, axis=1), before, after)).T
-    sizes = np.nansum((problem.data.y * 1.0 * problem.data.weight) ** 2, axis=1)
-    noise = variance(
-        blocks, second + (100 * np.finfo(second.dtype).eps) ** 2 * sizes * after.dof, after.dof
-    )
-    with np.errstate(all="ignore"):
-        return np.where(first == np.inf, np.inf, (first - second) / noise)
-
-
 def _residuals(problem: Problem, order: Array) -> Array:
     """`(B, n)`: at the start, weighted and in `order`, with zero for a gap."""
     residuals = evaluate(problem, gradients=False, traced=False)[0]
+    data, blocks = problem.data, problem.structure.options.blocks
+    weight = data.weight
     with np.errstate(all="ignore"):
-        is_counts = problem.structure.options.blocks.has_wall
-        weight = problem.data.weight / (np.sqrt(np.maximum(residuals, 1)) if is_counts else 1)
-        residuals -= problem.data.y
+        if blocks.is_scored:
+            points = data.points(residuals)
+            deviation = blocks.each(data.block, points, lambda n, p: n.deviation(p.mean, p.sigma))
+            weight = (weight != 0) / deviation
+        residuals -= data.y
         residuals *= weight
     np.copyto(residuals, 0, where=~np.isfinite(residuals))
     return residuals if (np.diff(order) == 1).all() else residuals[:, order]

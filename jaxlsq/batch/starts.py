@@ -101,7 +101,7 @@ def search(
         starts = to_host(_draw(part, count, seed, traced or bool(resident_leaves(part.data))))
         part = part.with_options(history=False)
         if is_global:
-            attempts = _as_wholes(
+            attempts = as_wholes(
                 each_start(lambda s, part=part: solve(part.with_start(s), mask), starts)  # type: ignore[misc]
             )
         else:
@@ -121,7 +121,7 @@ def each_start(solve: Callable[[Array], Solution], starts: Array) -> Solution:
     return jax.tree.map(lambda a: a.swapaxes(0, 1), jax.lax.map(solve, starts.swapaxes(0, 1)))
 
 
-def _as_wholes(attempts: Solution) -> Solution:
+def as_wholes(attempts: Solution) -> Solution:
     """With the figures of the whole in every curve. A start that loses a curve has failed."""
     xp = namespace(attempts.cost)
     counts = (attempts.status < Status.NON_FINITE).any(axis=1, keepdims=True)
@@ -138,13 +138,9 @@ def _as_wholes(attempts: Solution) -> Solution:
 
 def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
     """`(B, count, p)`: p0 itself, and a Latin hypercube over the bounds or around p0."""
-    data, size = problem.data, problem.structure.size
     misfit, norms = misfit_and_norms(problem, traced=traced)
-    xp, rng = namespace(misfit), np.random.default_rng(seed)
-    # SciPy has this too, but importing scipy.stats takes longer than a first fit.
-    strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
-    share = ((strata + rng.random((count, size))) / count).astype(misfit.dtype)
-    start, lower, upper = (a[..., None, :] for a in (problem.start, data.lower, data.upper))
+    xp, rng, start = namespace(misfit), np.random.default_rng(seed), problem.start[:, None]
+    share = hypercube(rng, count, problem)
     with np.errstate(all="ignore"):
         # Half the starts scale p0, which suits a rate or a width. The others shift it by what it
         # takes to move the model as far as the data lie from it, which suits a phase or a centre.
@@ -154,18 +150,28 @@ def _draw(problem: Problem, count: int, seed: int, traced: bool) -> Array:
         shifted = start + shift * (2 * share - 1) * xp.where(start == 0, 1, boldness)
         scales = (np.arange(count)[:, None] % 2 == 1) & (start != 0)
         around = xp.where(scales, start * SPREAD ** (2 * share - 1), shifted)
-        # A linear parameter has no local minima of its own.
-        around = xp.where(problem.structure.linear & (start != 0), start, around)
-        around = xp.where(around < lower, lower + (start - lower) * share, around)
-        around = xp.where(around > upper, upper + (start - upper) * share, around)
-
-        decades = (lower > 0) & (upper > DECADES * lower)
-        within = xp.where(
-            decades, lower * (upper / lower) ** share, lower + (upper - lower) * share
-        )
-        boxed = upper - lower < ABSURD * xp.maximum(abs(start), shift)
-    drawn = xp.clip(xp.where(boxed, within, around), lower, upper)
+        drawn = within_bounds(problem, around, share, xp.maximum(abs(start), shift))
     return xp.where(np.arange(count)[:, None] == 0, start, drawn)
+
+
+def hypercube(rng: np.random.Generator, count: int, problem: Problem) -> Array:
+    """`(count, p)` shares. SciPy has this too, but importing it takes longer than a first fit."""
+    size = problem.structure.size
+    strata = rng.permuted(np.tile(np.arange(count)[:, None], size), axis=0)
+    return ((strata + rng.random((count, size))) / count).astype(problem.structure.dtype)
+
+
+def within_bounds(problem: Problem, drawn: Array, share: Array, typical: Array) -> Array:
+    """Between two bounds that are meant as such, the `share` of the way is taken instead."""
+    start, lower, upper = (a[..., None, :] for a in (problem.start, *problem.data.bounds))
+    xp = namespace(drawn, start, lower, upper)
+    # A linear parameter has no local minima of its own.
+    drawn = xp.where(problem.structure.linear & (start != 0), start, drawn)
+    drawn = xp.where(drawn < lower, lower + (start - lower) * share, drawn)
+    drawn = xp.where(drawn > upper, upper + (start - upper) * share, drawn)
+    decades = (lower > 0) & (upper > DECADES * lower)
+    within = xp.where(decades, lower * (upper / lower) ** share, lower + (upper - lower) * share)
+    return xp.clip(xp.where(upper - lower < ABSURD * typical, within, drawn), lower, upper)
 
 
 def _choose(starts: Array, solution: Solution, options: Any, is_global: bool) -> tuple[Array, ...]:

@@ -14,6 +14,7 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
 from jaxlsq.noise.base import Noise, Points
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.weights import sum_of_weightless
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
 from jaxlsq.problem.observations import Outputs, by_output
@@ -113,14 +114,18 @@ def _total_squares(data: Data, shape: _Shape) -> Array:
         shape.blocks.reported_weight(data.block, weight, data.settings),
         _parts(shape.outputs),
     )
-    xp, rest = namespace(y), (whole := y * weight)
+    xp, rest, left_out = namespace(y), (whole := y * weight), 0.0
     for part in np.unique(parts):
         ones = xp.broadcast_to(parts == part, y.shape)
         ones = weight * decorrelated(shape.runs, data.inputs, ones)
         mean = ratio((ones * rest).sum(-1), (ones**2).sum(-1))
         rest = rest - xp.nan_to_num(mean)[:, None] * ones
+        if is_traced(data.weight):
+            squares = xp.where(parts == part, (data.y - mean[:, None]) ** 2, 0)
+            scale = shape.blocks.reported_weight(data.block, 1.0, data.settings)
+            left_out += sum_of_weightless(data.weight, squares * scale**2)
     sst, rounding = (rest**2).sum(-1), (whole**2).sum(-1) * (ROUNDINGS * np.finfo(y.dtype).eps) ** 2
-    return xp.where(sst > rounding, sst, 0)
+    return xp.where(sst > rounding, sst + left_out, 0)
 
 
 def _log_weight(data: Data, shape: _Shape) -> Array:
@@ -158,6 +163,8 @@ def summed(name: str, result: Any) -> Array:
     data = result.data._replace(
         inputs=inputs_of(source.runs, result.data.inputs), settings=settings, prior=None
     )
+    if name == "sst" and result._measured:
+        data = fetched(data)._replace(weight=result._whole_weight())
     if not resident_leaves(data):
         return result._batched(SUMS[name](data, shape))
     check_alive(data)
@@ -179,7 +186,7 @@ def loglik(result: Any) -> Array:
 
 def f_pvalue(result: Any) -> Array:
     xp, source, blocks = result._xp, result.source, result.source.options.blocks
-    if "measured" in result.per_fit or (blocks.is_scored and len(blocks) > 1):
+    if result._measured or (blocks.is_scored and len(blocks) > 1):
         return np.nan * result.sse
     if blocks.is_scored:
         gain = summed("flat_cost", result) - result._data_cost
