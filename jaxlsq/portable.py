@@ -75,6 +75,17 @@ xp: Any = _Either(jnp, np)
 flow: Any = _Either(lax, _Python)
 
 
+SOLVER_LOOP = "jaxlsq_solver_loop"
+
+
+def solver_loop(holds: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
+    """A `while_loop` that carries a fit's state. A kernel may pause it, or keep that in memory."""
+    if not is_staging():
+        return _Python.while_loop(holds, body, carry)
+    with jax.named_scope(SOLVER_LOOP):
+        return lax.while_loop(holds, body, carry)
+
+
 def select(condition: Array, yes: Any, no: Any) -> Any:
     """Choose between two pytrees."""
     if not is_staging():

@@ -103,11 +103,7 @@ def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True
     for stage in (stage for stage, runner in steps if runner == "kernel"):
         reason = reason or fault_of(problem, stage, place)
     # Code for a card that is not at hand cannot be checked, so it has a kernel only on request.
-    on_card = (
-        (not place.is_host or structure.options.backend == "fused")
-        and not reason
-        and is_pointwise(structure)
-    )
+    on_card = not place.is_host or structure.options.backend == "fused"
     platforms = frozenset(() if reason else ("cpu", "cuda") if on_card else ("cpu",))
     return Plan(elsewhere if reason else steps, reason, platforms, tuple(s for s, _ in elsewhere))
 
@@ -139,8 +135,6 @@ def _refusal(structure: Structure, place: Place, is_bulk: bool) -> str | None:
     if structure.options.backend == "xla":
         return "backend='xla' was asked for"
     reason = _of_call(structure, is_bulk) or _of_place(structure, place) or _of_model(structure)
-    if not (reason or place.is_host or is_pointwise(structure)):
-        reason = "the model mixes its points, and a GPU's kernel takes them one at a time"
     return _checked(structure, reason)
 
 
@@ -156,11 +150,6 @@ def _checked(structure: Structure, reason: str | None) -> str | None:
     if reason and structure.options.backend == "fused":
         raise ValueError(f"backend='fused' cannot take this fit: {reason}. Leave backend out.")
     return reason
-
-
-def is_pointwise(structure: Structure) -> bool:
-    """Whether a model that a kernel takes is taken a point at a time."""
-    return not reading_of(structure).model.mixes_points
 
 
 def calls_model(problem: Problem, place: Place) -> bool:

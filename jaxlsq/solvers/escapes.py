@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import noise
 from jaxlsq.noise.base import Tally
-from jaxlsq.portable import flow, select, xp
+from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.conclusion import Solution, Verdict
 from jaxlsq.solvers.factors import lengths, safe_inverse
@@ -90,7 +90,7 @@ def with_probes(
 
     zeros = xp.zeros_like(state.params)
     first = _Round(state, blank, zeros, zeros > 0, xp.array(True), xp.zeros_like(state.steps))
-    end = flow.while_loop(lambda each: each.again, one_round, first)
+    end = solver_loop(lambda each: each.again, one_round, first)
     return end.solution, end.state
 
 

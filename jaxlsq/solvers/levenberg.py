@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
-from jaxlsq.portable import flow, select, xp
+from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State, record
@@ -174,7 +174,7 @@ class Minimiser:
         local = self.algebra.blank(state.params)
         zero, no, yes = local.cost, xp.array(False), xp.array(True)
         turn = _Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
-        turn = flow.while_loop(unfinished, advance, turn)
+        turn = solver_loop(unfinished, advance, turn)
         return turn.state, turn.local, turn.history
 
     def _judge(self, turn: _Turn, found: Local) -> _Turn:

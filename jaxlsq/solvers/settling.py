@@ -15,7 +15,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference import losses
 from jaxlsq.noise import counts
 from jaxlsq.noise.blocks import Settings
-from jaxlsq.portable import flow, select, xp
+from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.problem.options import Options
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import lengths, safe_inverse
@@ -123,7 +123,7 @@ def settle(
         )
 
     blank, first = algebra.blank(state.params), _first(objective, algebra, state.params)
-    return flow.while_loop(
+    return solver_loop(
         lambda last: last.again,
         refit,
         Settled(state, blank, history, first, xp.array(True), blank.cost),

@@ -1,6 +1,6 @@
 """Runs the LLVM text of a GPU's kernel on the CPU, with a coroutine for each thread of a warp.
 
-A thread runs alone up to the next shuffle or barrier. So a kernel that counts on its threads being
+A thread runs alone up to the next shuffle, vote or barrier. So a kernel that counts on its threads being
 in step anywhere else gives wrong answers here, and one that leaves its arrays hits a fence.
 """
 
@@ -28,6 +28,8 @@ CONTEXT, STACK = 2**13, 2**18
 RUNTIME = f"""
 @table = internal global ptr null
 @words = internal global [32 x i32] zeroinitializer
+@ballots = internal global [32 x i32] zeroinitializer
+@awaited = internal global [32 x i32] zeroinitializer
 declare i32 @swapcontext(ptr, ptr)
 
 define i64 @word(i64 %i) {{
@@ -70,11 +72,46 @@ define void @next() {{
   store volatile i64 %next, ptr %at
   ret void
 }}
-define void @bar.warp.sync(i32 %mask) {{
-  %ours = call ptr @context()
+define i32 @vote.ballot.sync(i32 %mask, i1 %flag) {{
+  %lane = call i32 @sreg.laneid()
+  %vote = getelementptr i32, ptr @ballots, i32 %lane
+  %ours = getelementptr i32, ptr @awaited, i32 %lane
+  %value = zext i1 %flag to i32
+  store volatile i32 %value, ptr %vote
+  store volatile i32 %mask, ptr %ours
+  %one = insertelement <32 x i32> poison, i32 %mask, i32 0
+  %masks = shufflevector <32 x i32> %one, <32 x i32> poison, <32 x i32> zeroinitializer
+  %awaited = load volatile <32 x i32>, ptr @awaited, align 4
+  %here = icmp eq <32 x i32> %awaited, %masks
+  %arrived = bitcast <32 x i1> %here to i32
+  %is_last = icmp eq i32 %arrived, %mask
+  br i1 %is_last, label %release, label %wait
+release:
+  %votes = load volatile <32 x i32>, ptr @ballots, align 4
+  %flags = icmp ne <32 x i32> %votes, zeroinitializer
+  %all = bitcast <32 x i1> %flags to i32
+  %bits = and i32 %all, %mask
+  %first = insertelement <32 x i32> poison, i32 %bits, i32 0
+  %each = shufflevector <32 x i32> %first, <32 x i32> poison, <32 x i32> zeroinitializer
+  %results = select <32 x i1> %here, <32 x i32> %each, <32 x i32> %votes
+  store volatile <32 x i32> %results, ptr @ballots, align 4
+  %rest = select <32 x i1> %here, <32 x i32> zeroinitializer, <32 x i32> %awaited
+  store volatile <32 x i32> %rest, ptr @awaited, align 4
+  br label %wait
+wait:
+  %from = call ptr @context()
   call void @next()
-  %theirs = call ptr @context()
-  call i32 @swapcontext(ptr %ours, ptr %theirs)
+  %to = call ptr @context()
+  call i32 @swapcontext(ptr %from, ptr %to)
+  %left = load volatile i32, ptr %ours
+  %waits = icmp ne i32 %left, 0
+  br i1 %waits, label %wait, label %done
+done:
+  %found = load volatile i32, ptr %vote
+  ret i32 %found
+}}
+define void @bar.warp.sync(i32 %mask) {{
+  call i32 @vote.ballot.sync(i32 %mask, i1 false)
   ret void
 }}
 define i32 @shfl.sync.idx.i32(i32 %mask, i32 %value, i32 %source, i32 %clamp) {{
@@ -89,15 +126,13 @@ define i32 @shfl.sync.idx.i32(i32 %mask, i32 %value, i32 %source, i32 %clamp) {{
   ret i32 %found
 }}
 define i1 @vote.any.sync(i32 %mask, i1 %flag) {{
-  %lane = call i32 @sreg.laneid()
-  %ours = getelementptr i32, ptr @words, i32 %lane
-  %value = zext i1 %flag to i32
-  store volatile i32 %value, ptr %ours
-  call void @bar.warp.sync(i32 %mask)
-  %all = load volatile i1024, ptr @words, align 4
-  %any = icmp ne i1024 %all, 0
-  call void @bar.warp.sync(i32 %mask)
+  %bits = call i32 @vote.ballot.sync(i32 %mask, i1 %flag)
+  %any = icmp ne i32 %bits, 0
   ret i1 %any
+}}
+define void @finish() {{
+  call void @bar.warp.sync(i32 -1)
+  ret void
 }}
 define void @warp(ptr %table, ptr %caller) {{
   store volatile ptr %table, ptr @table
@@ -110,7 +145,7 @@ define void @warp(ptr %table, ptr %caller) {{
 
 @cache
 def compiled(kernel):
-    numbers = range(2 + len(kernel.signature.operands))
+    numbers = range(3 + len(kernel.signature.operands))
     lines = [
         line
         for line in kernel.text.splitlines()
@@ -122,7 +157,7 @@ def compiled(kernel):
         "define void @thread() {",
         *(f"%a{i} = call i64 @word(i64 {4 + i})" for i in numbers),
         f"call void @kernel({', '.join(f'i64 %a{i}' for i in numbers)})",
-        "call void @next()",
+        "call void @finish()",
         "ret void",
         "}",
     ]
@@ -146,8 +181,8 @@ def run(kernel, blocks, arrays):
     for block, first in np.ndindex(blocks, cuda.BLOCK // cuda.WARP):
         for lane in range(cuda.WARP):
             libc.getcontext(pointer(places[lane]))
-            # `uc_link`, and the three fields of `uc_stack`.
-            _contexts[lane, 1:5] = places[lane + 1], _stacks[lane].ctypes.data, 0, STACK
+            # `uc_link`, and the three fields of `uc_stack`. The first to pass `finish` returns.
+            _contexts[lane, 1:5] = places[-1], _stacks[lane].ctypes.data, 0, STACK
             libc.makecontext(pointer(places[lane]), thread, 0)
         table[:3] = block, first * cuda.WARP, 0
         warp(table.ctypes.data, places[-1])

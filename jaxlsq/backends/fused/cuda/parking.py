@@ -1,55 +1,51 @@
-"""Moves the long-lived values of the solver's loop out of registers and into shared memory.
+"""Moves the long-lived values of the solver's loops out of registers and into memory.
 
-A GPU's thread has at most 255 registers, or 127 doubles, and the rest would spill to memory that is
-far away. A parked value is read where a turn first needs it, and written as soon as it is known.
+A GPU's thread has at most 255 registers, or 127 doubles. A parked value is read where it is first
+needed, and written as soon as it is known.
 """
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
-from jaxlsq.backends.fused.ir.graph import SHARED, Graph, Node, Region
-from jaxlsq.backends.fused.ir.llvm import live_nodes, regions_of
-from jaxlsq.solvers.state import State
+from jaxlsq.backends.fused.ir.graph import Loop, Node, Region
 
-_NUMBER = attrgetter("number")
-
-
-def _is_of_one_fit(node: Node) -> bool:
-    return node.type[0] == "f" and not node.varying and not node.is_constant()
+Slot = tuple[Node, str]
+"""An address, and the kind of memory that it is in."""
 
 
-def _solver_loops(region: Region) -> Iterator[Node]:
-    """The loops that carry a whole `State`, inner ones first."""
-    for statement in region.statements:
-        for inner in regions_of(statement):
-            yield from _solver_loops(inner)
-        carried = statement.attr.carried if statement.op == "loop" else ()
-        if sum(map(_is_of_one_fit, carried)) >= State.length(1):
-            yield statement
+class SolverLoop(NamedTuple):
+    loop: Loop
+    statement: Node
+    """The loop's own, or that of the branch which may skip it."""
+    results: Sequence[Node]
+    """What it carries, after that statement."""
+    paused: Sequence[Node] = ()
+    """The same, as an outer loop carries them to where this one is resumed."""
 
 
-def _store(region: Region, place: Node, value: Node, *earlier: Node) -> Node:
-    """It takes its value's place in the order, and follows the `earlier` reads."""
-    node = place.graph.node("store", value.type, (place, value, *earlier), SHARED, False, region)
-    node.number = value.number
+def _store(region: Region, slot: Slot, number: int, value: Node, *earlier: Node) -> Node:
+    """It has the place in the order that its `number` gives, and follows the `earlier` reads."""
+    node = value.graph.node("store", value.type, (slot[0], value, *earlier), slot[1], False, region)
+    node.number = number
     return node
 
 
-def park(graph: Graph, most: int, address: Callable[[int], Node]) -> int:
-    """Park up to `most` values, each at the `address` of its slot. Gives the number of slots."""
-    statement, live = next(_solver_loops(graph.root)), live_nodes(graph)
-    loop, body = statement.attr, statement.attr.region
-    parked = [node for node in loop.carried if node in live and _is_of_one_fit(node)][:most]
-    before, after = [], []
-    for slot, node in enumerate(parked):
-        place = address(slot)
-        before.append(_store(statement.region, place, node.args[0]))
+def park(solver: SolverLoop, live: set[Node], slots: Iterator[Slot]) -> None:
+    """Give each float that the loop carries the next of the `slots`."""
+    loop, statement, results, paused = solver
+    body, outer = loop.region, statement.region
+    for i, result in enumerate(results):
+        if (node := loop.carried[i]) not in live or node.type[0] != "f":
+            continue
+        slot, copies = next(slots), [node, result, *paused[i : i + 1]]
+        first = _store(outer, slot, statement.number, node.args[0])
+        outer.statements.insert(outer.statements.index(statement), first)
         if (update := loop.updates.pop(node)) is not node:
-            bisect.insort(body.statements, _store(body, place, update, node), key=_NUMBER)
-        after.append(result := loop.results[node])
-        for each in (node, result):
-            each.op, each.args, each.attr = "load", (place,), SHARED
-    at = statement.region.statements.index(statement)
-    statement.region.statements[at : at + 1] = [*before, statement, *after]
-    return len(parked)
+            store = _store(body, slot, update.number, update, node)
+            bisect.insort(body.statements, store, key=attrgetter("number"))
+        if paused:
+            del paused[i].attr.updates[paused[i]]
+        for each in copies:
+            each.op, each.args, each.attr = "load", slot[:1], slot[1]

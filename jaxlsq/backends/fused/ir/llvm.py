@@ -21,6 +21,8 @@ _INSTRUCTIONS = {
     "ne": ("fcmp une", "icmp ne"),
     **{name: (name, name) for name in ("and", "or", "xor", "shl", "lshr", "ashr")},
 }
+_EFFECTS = ("store", "invoke", "sync")
+"""The instructions that have no value."""
 _INTRINSICS = {
     **{name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc", "copysign", "ctpop")},
     "abs": "fabs",
@@ -46,7 +48,7 @@ def live_nodes(graph: Graph) -> set[Node]:
         for statement in region.statements:
             inner = [write for part in regions_of(statement) for write in writes(part)]
             yield from inner
-            if inner or statement.op in ("store", "invoke", "return"):
+            if inner or statement.op in (*_EFFECTS, "return"):
                 yield statement
 
     stack = list(writes(graph.root))
@@ -178,7 +180,7 @@ class Printer:
         if text[0] == "%" or " " not in text:
             self._names[node] = text
         else:
-            lines.append(text if node.op in ("store", "invoke") else f"{name} = {text}")
+            lines.append(text if node.op in _EFFECTS else f"{name} = {text}")
             self._names[node] = name
 
     def _region(self, region: Region, label: str, first: Sequence[Node] = ()) -> list[str]:

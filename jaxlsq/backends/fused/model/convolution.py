@@ -73,7 +73,7 @@ def _correlate(
             graph.store(out.places(first - low)[0] + i * across * out.step, total)
         return []
 
-    def without_margins(i: Node, _: list[Node]) -> list[Node]:
+    def without_margins(i: Node) -> None:
         """A margin's zero times NaN spoils a result that has no such term. It is summed again."""
         begin, end = at_least(before - i, 0), at_most(before + sizes[0] - i, sizes[1])
 
@@ -88,8 +88,7 @@ def _correlate(
         found = out.read(i - low, changes=True)
         first = signal.read(i + begin - before) * kernel.read(begin)
         graph.when(graph.any(found.ne(found) & first.eq(first)), again)
-        return []
 
     graph.count(low, graph.constant(high + 1, I64), [], one_block, block)
-    graph.count(low, graph.constant(high + 1, I64), [], without_margins)
+    memory.in_any_order(high + 1 - low, lambda i: without_margins(i + low))
     return out.written()

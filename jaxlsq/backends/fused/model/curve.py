@@ -127,7 +127,9 @@ class _Pushing(MixingInterpreter):
 
 
 @lru_cache(maxsize=CACHED_READINGS)
-def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
+def function_of(
+    curve: WholeCurve, width: int, fit_per_lane: bool, memory_type: type[Memory] = Memory
+) -> Function:
     """Its `out` is `(1 + p, rows, points)`: the values, and then each parameter's slopes."""
     graph, program, kind = Graph(LIBRARY), curve.program, scalars.type_of(curve.dtype)
     table, sources = graph.pure("argument", I64, (), 0, varying=False), dict(curve.sources())
@@ -135,7 +137,7 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
         graph.load(table + 8 * i, I64, varying=False) for i in range(len(HEADER) + len(sources))
     )
     rows, points = rows_and_points(program)
-    run = _Pushing(memory := Memory(graph, work, width), points)
+    run = _Pushing(memory := memory_type(graph, work, width), points)
     run.before_cuts = before_cuts(_linearized(curve).jaxpr)
     buffers = {
         source: Buffer(address, [kind], fit_per_lane and curve.per_fit[source.input], width)
@@ -154,7 +156,8 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
 
     shapes = list(map(program.shape, program.params))
     firsts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    begin, result = (Buffer(address, [kind], fit_per_lane, width) for address in (params, out))
+    begin = Buffer(params, [kind], fit_per_lane, width)
+    result = Buffer(out, [kind], fit_per_lane, width, memory.spacing)
     leaves = [
         array([begin], s, curve.dtype, first) for s, first in zip(shapes, firsts, strict=False)
     ]
@@ -190,17 +193,18 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
 def curve_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -> list[Node]:
     """As `replay.model_at`. The function is called where the `params` are known, once for each."""
     graph, model, kind = layout.graph, layout.model, layout.type
-    step = BYTES[kind] * (layout.width if layout.is_varying else 1)
+    step = BYTES[kind] * (layout.width if layout.is_varying else layout.spacing)
     count = model.rows * (1 + len(params) * slopes)
 
     def call() -> Node:
-        begin = Buffer(layout.reserve(step * len(params)), [kind], layout.is_varying, layout.width)
+        place = layout.reserve_call(BYTES[kind] * layout.width**layout.is_varying * len(params))
+        begin = Buffer(place, [kind], layout.is_varying, layout.width)
         for i, value in enumerate(params):
             begin.write(i, value)
         out = layout.reserve_curves(count * step)
         words = [layout.integer(slopes), begin.address, out, layout.arguments.work]
         words += map(layout.row, layout.signature.scalars)
-        table = layout.reserve(8 * len(words))
+        table = layout.reserve_call(8 * len(words))
         for i, word in enumerate(words):
             graph.store(table + 8 * i, word)
         graph.statement("invoke", I64, layout.arguments.function, table)

@@ -44,6 +44,8 @@ from jaxlsq.tracing.convolution import is_of_vectors
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _SCATTERS = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
 PRIMITIVES = POINTWISE.union(_RUNNING, _SCATTERS, ["conv_general_dilated", "dynamic_update_slice"])
+SEQUENTIAL = frozenset([*_RUNNING, *_SCATTERS, "dynamic_update_slice", "scan"])
+"""Those whose loops depend on the order of their turns, or write a place more than once."""
 _EXPENSIVE = frozenset([*LIBRARY, "div", "sqrt", "rsqrt", "gather"])
 MOST_WRITTEN_OUT = 8
 """A longer sum is a loop, with this many partial sums so that none waits for another."""

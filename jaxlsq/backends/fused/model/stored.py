@@ -58,15 +58,21 @@ def matched(value: Node, varying: bool) -> Node:
 
 
 class Buffer:
-    """Entries of `kinds`, one for each part of a number. A varying one has a vector for each."""
+    """Entries of `kinds`, one for each part of a number. A varying one has a vector for each.
 
-    def __init__(self, address: Node, kinds: Sequence[str], varying: bool, width: int) -> None:
+    Those of any other are `spacing` apart.
+    """
+
+    def __init__(
+        self, address: Node, kinds: Sequence[str], varying: bool, width: int, spacing: int = 1
+    ) -> None:
         self.address, self.kinds, self.varying, self.width = address, kinds, varying, width
+        self.spacing = spacing
         self.held = I32 if kinds[0] == BOOL else kinds[0]
-        self.step = BYTES[self.held] * (width if varying else 1)
+        self.step = BYTES[self.held] * (width if varying else spacing)
 
     def at(self, address: Node) -> "Buffer":
-        return Buffer(address, self.kinds, self.varying, self.width)
+        return Buffer(address, self.kinds, self.varying, self.width, self.spacing)
 
     def written(self) -> "Buffer":
         """The same memory, to be read from here on."""
@@ -112,13 +118,15 @@ def addressed(shape: Shape, buffer: Callable[[], Buffer | None], zero: Any = Non
 class Memory:
     """Hands out the memory from an address on, and writes loops into a graph."""
 
+    spacing = 1
+
     def __init__(self, graph: Graph, address: Node, width: int) -> None:
         self.graph, self.address, self.width = graph, address, width
         self.size = 0
         """In bytes."""
 
     def buffer(self, count: int, kinds: Sequence[str], varying: bool) -> Buffer:
-        found = Buffer(self.address + self.size, kinds, varying, self.width)
+        found = Buffer(self.address + self.size, kinds, varying, self.width, self.spacing)
         self.size += -(-count * found.step * len(kinds) // CACHE_LINE) * CACHE_LINE
         return found
 
@@ -132,6 +140,15 @@ class Memory:
                 return build(*args)
 
         return built
+
+    def in_any_order(self, count: int, visit: Callable[[Node], object]) -> None:
+        """A loop whose turns do not depend on each other. A GPU's threads may share them."""
+
+        def turn(i: Node, _: list[Node]) -> list[Node]:
+            visit(i)
+            return []
+
+        self.graph.count(0, self.graph.constant(count, I64), [], turn)
 
     def over(
         self,
@@ -153,6 +170,9 @@ class Memory:
             if len(opened) == len(part.grid):
                 steps = (0,) * len(grid) + part.steps
                 return visit(Ramp(part.offset, steps, grid + part.grid, counters + opened), carried)
+            if not carried and len(opened) == part.grid.index(max(part.grid)):
+                self.in_any_order(max(part.grid), lambda i: nest(part, (*opened, i), []))
+                return []
             end = self.graph.constant(part.grid[len(opened)], I64)
             return self.graph.count(0, end, carried, lambda i, c: nest(part, (*opened, i), c))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, is_staging, namespace
 from jaxlsq.backends.fused.lowering.lazy import Ramp
 from jaxlsq.backends.fused.model.points import POSITIONS, InputPart, Reading, as_floats
 from jaxlsq.backends.fused.model.reading import reading_of
@@ -43,7 +43,9 @@ def _model_operands(
 
     def scalars(source: InputPart, at: Any, size: int | None) -> Array:
         found = flat(source)[..., at]
-        return np.require(found, requirements=["C", "A"])[..., :size] if reading.curve else found
+        if reading.curve and not is_staging():
+            return np.require(found, requirements=["C", "A"])[..., :size]
+        return found
 
     def column(slot: int) -> Array:
         reads = {

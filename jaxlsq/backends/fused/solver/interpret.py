@@ -11,6 +11,7 @@ from jaxlsq.backends.fused.math.elementary import FORMATS, at_least, at_most, in
 from jaxlsq.backends.fused.solver.layouts import MOST_TOGETHER, Point
 from jaxlsq.backends.fused.solver.replay import model_at
 from jaxlsq.backends.fused.solver.rolled import RollingInterpreter
+from jaxlsq.portable import SOLVER_LOOP
 
 MOST_IN_REGISTERS = 6
 """The inner products of more columns than this would not stay in registers beside the model."""
@@ -40,7 +41,9 @@ class SolverInterpreter(RollingInterpreter):
             inputs = [*operands[split:end], *regrouped(carried, shapes)]
             return all_entries(self.run(params["body_jaxpr"], inputs))
 
-        return regrouped(self.layout.iterate(all_entries(operands[end:]), holds, advance), shapes)
+        nested = SOLVER_LOOP not in str(eqn.source_info.name_stack)
+        found = self.layout.iterate(all_entries(operands[end:]), holds, advance, nested=nested)
+        return regrouped(found, shapes)
 
     def _cond(self, eqn: Any, which: Lazy, *args: Lazy) -> list[Lazy]:
         """The first branch must be cheap. The second is skipped if no lane wants it."""
@@ -95,11 +98,15 @@ class SolverInterpreter(RollingInterpreter):
                 sums = _added(sums, [entry((i, row)) * entry((j, row)) for i, j in some])
             return sums
 
-        def add(point: Point, sums: list[Node]) -> list[Node]:
-            columns, *terms = rows_of(point)
-            return products(sums[:count], pairs, columns.at) + _added(
-                sums[count:], all_entries(terms)
-            )
+        def one_pass(some: list[Any], others: int) -> list[Node]:
+            """These inner products, and then the `others` unless there are none."""
+
+            def add(point: Point, sums: list[Node]) -> list[Node]:
+                columns, *terms = rows_of(point)
+                found = products(sums[: len(some)], some, columns.at)
+                return found + _added(sums[len(some) :], all_entries(terms)[:others])
+
+            return layout.reduce(self._zeros(len(some) + others), layout.sweep(add), _added)
 
         def one_panel(first: Node, end: Node, sums: list[Node]) -> list[Node]:
             vector = layout.width * BYTES[layout.type]
@@ -142,8 +149,16 @@ class SolverInterpreter(RollingInterpreter):
 
             return graph.count(first, end, sums, next_panel, PANEL_TURNS)
 
-        sweep = by_panels if size > MOST_IN_REGISTERS and layout.has_vectors else layout.sweep(add)
-        found = layout.reduce(self._zeros(count + sum(map(math.prod, shapes))), sweep, _added)
+        totals = sum(map(math.prod, shapes))
+        if size > MOST_IN_REGISTERS and layout.has_vectors:
+            found = layout.reduce(self._zeros(count + totals), by_panels, _added)
+        else:
+            # The first rows need only the first columns, and the rest of the model falls away.
+            passes = max(math.ceil(count / layout.most_sums), 1)
+            ends = [count * i // passes for i in range(passes + 1)]
+            parts = (pairs[first:end] for first, end in itertools.pairwise(ends))
+            keep: Any = layout.set_aside if passes > 1 else list
+            found = [n for some in parts for n in keep(one_pass(some, totals * (pairs[-1] in some)))]
         entries = dict(zip(pairs, found, strict=False))
         gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
         return [gram, *regrouped(found[count:], shapes)]

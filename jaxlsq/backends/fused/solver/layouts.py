@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from jaxlsq.backends.fused.ir.graph import BOOL, BYTES, CACHE_LINE, I64, Graph, Node, select
+from jaxlsq.backends.fused.ir.graph import BOOL, BYTES, CACHE_LINE, I64, SCRATCH, Graph, Node, select
 from jaxlsq.backends.fused.math.elementary import at_most
 from jaxlsq.backends.fused.model.points import PointModel
 from jaxlsq.backends.fused.solver.operands import Arguments, KernelSignature, Operand
@@ -56,6 +57,8 @@ class LaneLayout:
     """Whether there is scratch memory along the points."""
     most_unrolled: int
     """A scan is written out up to so many steps times entries, and is a loop beyond."""
+    spacing = 1
+    """From one of a fit's entries in `reserve_curves` to the next, unless they are vectors."""
 
     def __init__(
         self,
@@ -78,6 +81,11 @@ class LaneLayout:
     def has_vectors(self) -> bool:
         """Whether this is a processor's, with few lanes, a deep pipeline and a cache to work in."""
         return self.width > 1
+
+    @property
+    def most_sums(self) -> float:
+        """More inner products than this take several passes over the points."""
+        return math.inf
 
     def integer(self, value: int) -> Node:
         return self.graph.constant(value, I64)
@@ -132,6 +140,20 @@ class LaneLayout:
         first, self.reserved = self.reserved, self.reserved + -(-size // CACHE_LINE) * CACHE_LINE
         return self.arguments.reserved + first
 
+    def set_aside(self, values: Sequence[Node]) -> list[Node]:
+        """The same uniform values, by way of scratch memory, so that their registers are free."""
+        graph, step = self.graph, BYTES[self.type]
+        first = self.reserve(step * len(values))
+        for i, value in enumerate(values):
+            graph.store(first + i * step, value, space=SCRATCH)
+        first = graph.statement("splat", I64, first)
+        places = (first + i * step for i in range(len(values)))
+        return [graph.pure("load", self.type, (place,), SCRATCH, False) for place in places]
+
+    def reserve_call(self, size: int) -> Node:
+        """The like for what the function of a whole curve is to read."""
+        return self.reserve(size)
+
     def reserve_curves(self, size: int) -> Node:
         """The like for so many bytes for each point."""
         first, self.curves = self.curves, self.curves + size
@@ -140,7 +162,7 @@ class LaneLayout:
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False
     ) -> list[Node]:
-        """A while loop. One that is `nested` is never the solver's main loop."""
+        """A while loop. One that is `nested` is not marked as the solver's, and never pauses."""
         raise NotImplementedError
 
     def _kept_at(self, point: Point, row: int) -> Node:
@@ -174,12 +196,22 @@ class PointsAcrossLanes(LaneLayout):
     def build(self, program: Callable[[], list[list[Node]]]) -> None:
         def one_fit(fit: Node) -> None:
             self.fit = fit
-            for operand, entries in zip(self.signature.outputs, program(), strict=True):
-                for position, entry in enumerate(entries):
-                    address = self.arguments.address(operand, fit, position)
-                    self.graph.store(address, entry.convert(operand.type))
+            self.deliver(program())
 
         self.arguments.for_each_fit(one_fit)
+
+    def deliver(self, outputs: list[list[Node]], has_ended: Node | None = None) -> None:
+        """Write the fit's results. Each is tested by itself, so that few are held at once."""
+        graph = self.graph
+
+        def write(operand: Operand, position: int, entry: Node) -> None:
+            address = self.arguments.address(operand, self.fit, position)
+            graph.store(address, entry.convert(operand.type))
+
+        wanted = graph.constant(True, BOOL) if has_ended is None else has_ended
+        for operand, entries in zip(self.signature.outputs, outputs, strict=True):
+            for position, entry in enumerate(entries):
+                graph.when(wanted, partial(write, operand, position, entry))
 
     def entry(self, operand: Operand, position: int) -> Node:
         address = self.arguments.address(operand, self.fit, position)
