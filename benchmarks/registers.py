@@ -39,7 +39,7 @@ def kernels(name, loss="squared", dtype="float64", *, with_qr=False):
             load.model, load.x, load.simulate(2)[1], load.start, request, batched=True
         ).problem
     for stage in stages(problem.structure, BATCH_TOLERANCE)[: 1 + with_qr]:
-        yield cuda.kernel_for(cuda.spec_for(problem.structure, stage, problem.data))
+        yield cuda.kernel_for(cuda.spec_for(problem.structure, stage, problem.data, load.fits))
 
 
 def assembled(kernel, architecture):

@@ -8,6 +8,7 @@ from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
 from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
+from jaxlsq.backends.fused.solver.objective import Reduction
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.reasons import explained
 from jaxlsq.backends.xla.model import FEW_FITS
@@ -15,6 +16,7 @@ from jaxlsq.devices import resident_leaves
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
+from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import (
     BATCH_TOLERANCE,
     LONG_CURVE,
@@ -47,7 +49,10 @@ class Plan(NamedTuple):
     reason: str | None = None
     """Why no kernel holds the model."""
     platforms: frozenset[str] = frozenset()
-    """Under a transform it is not yet known which the code is compiled for. These get the steps."""
+    """Under a transform it is not yet known which the code is compiled for. These get the steps.
+
+    A global fit has them only on a card, since on the CPU its solver is NumPy's.
+    """
     elsewhere: tuple[Stage, ...] = ()
     """The stages that XLA runs on any other."""
 
@@ -111,16 +116,18 @@ def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True
 def plan_of_global(
     problem: Problem, shared: tuple[int, ...], place: Place, reason: str | None = None
 ) -> Plan:
-    """A kernel can go through the curves on the CPU. With a `reason`, XLA is to."""
+    """A kernel can go through the curves. With a `reason`, XLA is to."""
     structure, is_traced = problem.structure, place.is_traced
     for _, part in () if reason else problem.by_length():
         reason = reason or _refusal(part.structure, place, False)
-    if not (reason or place.is_host):
-        reason = _checked(structure, "it is a global fit on a GPU")
     if is_traced and not (reason or is_smooth(structure.program)):
         reason = _checked(
             structure, "it is a global fit under a transform, whose slopes may be infinite"
         )
+    for _, part in () if reason or place.is_host else problem.by_length():
+        # Each further reduction is checked when it is first needed.
+        cost = Reduction.of(Objective.own_cost, (part.start,))
+        reason = reason or fault_of(part, cost, place)
     tolerance = (
         BATCH_TOLERANCE if problem.count >= MANY_CURVES and not is_traced else TRACED_TOLERANCE
     )
@@ -128,7 +135,8 @@ def plan_of_global(
     found = pooled_stages(
         structure, problem.count, own, tolerance, fused=not reason, is_traced=is_traced
     )
-    return Plan(tuple((stage, "xla" if reason else "kernel") for stage in found), reason)
+    platforms = frozenset(() if reason or place.is_host else ("cpu", "cuda"))
+    return Plan(tuple((stage, "xla" if reason else "kernel") for stage in found), reason, platforms)
 
 
 def _refusal(structure: Structure, place: Place, is_bulk: bool) -> str | None:
@@ -138,10 +146,10 @@ def _refusal(structure: Structure, place: Place, is_bulk: bool) -> str | None:
     return _checked(structure, reason)
 
 
-def fault_of(problem: Problem, stage: Stage, place: Place) -> str | None:
-    """What this stage's kernel fails its check by, on one of the cards."""
+def fault_of(problem: Problem, task: Stage | Reduction, place: Place) -> str | None:
+    """What this task's kernel fails its check by, on one of the cards."""
     for device in () if place.is_host else place.devices:
-        if fault := first_use.fault_on(device, problem, stage):
+        if fault := first_use.fault_on(device, problem, task):
             return _checked(problem.structure, fault)
     return None
 
@@ -202,6 +210,8 @@ def _of_place(structure: Structure, place: Place) -> str | None:
         return f"{place.devices[0].device_kind} is no NVIDIA GPU"
     if structure.points >= LONG_CURVE:
         return "a GPU's kernel would give a curve this long only 32 threads"
+    if not (_of_model(structure) or cuda.has_room(structure)):
+        return "the model's arrays are too large for a GPU's kernel"
     return None
 
 

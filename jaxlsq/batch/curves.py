@@ -10,6 +10,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import plan_under_trace
 from jaxlsq.backends.fused.cpu.reducing import each_fit
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
+from jaxlsq.batch import reducing
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.stages import solve_eagerly, solve_staged
 from jaxlsq.problem.problem import Data, Problem, Structure, in_order, standard_length
@@ -18,7 +19,11 @@ from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import OnCurve
 
 
-def _mapped(structure: Structure, function: OnCurve, data: Data, *arrays: Any) -> Any:
+def _mapped(
+    structure: Structure, function: OnCurve, platforms: Any, data: Data, start: Array, *arrays: Any
+) -> Any:
+    if platforms:
+        return reducing.each_fit(Problem(structure, data, start), platforms, function, *arrays)
     axes = (structure.fit_axes, *[0] * len(arrays))
     return jax.vmap(lambda data, *rows: function(Objective(structure, data), *rows), axes)(
         data, *arrays
@@ -26,17 +31,19 @@ def _mapped(structure: Structure, function: OnCurve, data: Data, *arrays: Any) -
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _compiled(structure: Structure, function: OnCurve) -> Any:
-    return jax.jit(partial(_mapped, structure, function))
+def _compiled(structure: Structure, function: OnCurve, platforms: frozenset[str]) -> Any:
+    return jax.jit(partial(_mapped, structure, function, platforms))
 
 
 class TracedCurves:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.parts = problem, list(problem.by_length())
+    """A kernel sums over each curve's points on the `platforms`, and XLA on any other."""
+
+    def __init__(self, problem: Problem, platforms: frozenset[str] = frozenset()) -> None:
+        self.problem, self.parts, self.platforms = problem, list(problem.by_length()), platforms
 
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part = self.parts[number][1]
-        return _compiled(part.structure, function)(part.data, *arrays)
+        return _compiled(part.structure, function, self.platforms)(part.data, part.start, *arrays)
 
     def each(self, function: OnCurve, *arrays: Any) -> Any:
         if self.problem.structure.ragged is None:
@@ -79,17 +86,18 @@ class KernelCurves(_EagerCurves):
 class CompiledCurves(_EagerCurves):
     """Copies of the last curve let nearby numbers of curves share their code."""
 
-    def __init__(self, problem: Problem, device: Any) -> None:
-        super().__init__(problem)
+    def __init__(self, problem: Problem, platforms: frozenset[str], device: Any) -> None:
+        super().__init__(problem, platforms)
         counts = (part.count for _, part in self.parts)
         self.rows = [np.minimum(np.arange(standard_length(n)), n - 1) for n in counts]
         pairs = zip(self.parts, self.rows, strict=True)
-        self.data = jax.device_put([part.take(rows).data for (_, part), rows in pairs], device)
+        taken = (part.take(rows) for (_, part), rows in pairs)
+        self.data = jax.device_put([(part.data, part.start) for part in taken], device)
 
     def _of_part(self, number: int, function: OnCurve, *arrays: Any) -> Any:
         part, rows = self.parts[number][1], self.rows[number]
         arrays = jax.tree.map(lambda array: array[rows].astype(part.structure.dtype), arrays)
         found = jax.block_until_ready(
-            _compiled(part.structure, function)(self.data[number], *arrays)
+            _compiled(part.structure, function, self.platforms)(*self.data[number], *arrays)
         )
         return jax.tree.map(lambda array: np.asarray(array)[: part.count], found)

@@ -54,24 +54,22 @@ def by_plan(
     problem: Problem, shared: tuple[int, ...], plan: Plan, chosen: Array, with_bias: bool
 ) -> Solution:
     """In NumPy or under a trace, with every field as floats."""
-    structure, is_fused = problem.structure, plan.reason is None
-    if is_staging() and is_fused:
+    structure, on_cpu = problem.structure, not (plan.reason or plan.platforms)
+    if is_staging() and on_cpu:
         run = partial(_from_arrays, structure, shared, plan, with_bias)
         return on_host(run, _blank(problem, plan, with_bias), problem.data, problem.start, chosen)
     if is_staging() or structure.options.method not in SECOND_ORDER:
         if structure.ragged:
             # The lengths decide what is traced, so the data cannot be arguments.
-            found = jax.jit(
-                partial(_ended, TracedCurves, problem, shared, plan, chosen, with_bias)
-            )()
+            traced = partial(TracedCurves, platforms=plan.platforms)
+            found = jax.jit(partial(_ended, traced, problem, shared, plan, chosen, with_bias))()
         else:
             found = _compiled(structure, shared, plan, with_bias)(
                 problem.data, problem.start, chosen
             )
         return found if is_staging() else jax.tree.map(np.array, jax.block_until_ready(found))
-    kind: Any = (
-        KernelCurves if is_fused else partial(CompiledCurves, device=jax.default_device.value)
-    )
+    compiled = partial(CompiledCurves, platforms=plan.platforms, device=jax.default_device.value)
+    kind: Any = KernelCurves if on_cpu else compiled
     with np.errstate(all="ignore"):
         return _ended(kind, problem, shared, plan, chosen, with_bias)
 
@@ -87,7 +85,8 @@ def _from_arrays(
 ) -> Solution:
     problem = Problem(structure, data, start)
     if is_staging():
-        return _ended(TracedCurves, problem, shared, plan, chosen, with_bias)
+        kind = partial(TracedCurves, platforms=plan.platforms)
+        return _ended(kind, problem, shared, plan, chosen, with_bias)
     return by_plan(problem, shared, plan, chosen, with_bias)
 
 

@@ -1,16 +1,12 @@
 """Takes the fits of a problem through their stages, each on the back end that suits it."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.choice import Backend, Plan, fault_of, plan_of, why_handed_over
@@ -23,7 +19,7 @@ from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table, enter
 from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
-from jaxlsq.backends.xla.tiling import on_each_shard
+from jaxlsq.batch.primitives import BatchPrimitive
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import (
@@ -31,9 +27,6 @@ from jaxlsq.solvers.solve import (
     solution_shapes,
 )
 from jaxlsq.solvers.state import HANDED_OVER
-
-KERNELS = {"cpu": "jaxlsq.backends.fused.cpu.traced", "cuda": "jaxlsq.backends.fused.cuda.kernel"}
-"""For each platform, the module whose `solve_traced` calls a kernel from XLA's code."""
 
 
 def solve_eagerly(
@@ -106,16 +99,14 @@ def solve_staged(
 ) -> Solution:
     """Solve traced arrays, by a kernel if the code is compiled for one of the plan's platforms."""
     if not plan.platforms:
-        return _through_stages(structure, plan, None, data, start, chosen)
-    fields = iter(
-        _solve_p.bind(*jax.tree.leaves(data), start, chosen, structure=structure, plan=plan)
-    )
+        return _through_stages(None, structure, plan, data, start, chosen)
+    fields = iter(_solve(plan.platforms, structure, plan, data, start, chosen))
     shapes = solution_shapes(structure, basis=True)
     return Solution._make(None if shape is None else next(fields) for shape in shapes)
 
 
 def _through_stages(
-    structure: Structure, plan: Plan, launcher: Any, data: Data, start: Array, chosen: Array
+    launcher: Any, structure: Structure, plan: Plan, data: Data, start: Array, chosen: Array
 ) -> Solution:
     found: Any = None
     for stage, runner in plan.steps if launcher else ((each, "xla") for each in plan.elsewhere):
@@ -135,46 +126,8 @@ def _through_stages(
     return found[0]
 
 
-# As a primitive, a batch waits to learn its platform, and an outer `vmap` only makes it larger.
-_solve_p = Primitive("jaxlsq_solve")
-_solve_p.multiple_results = True
-
-
-def _lowered(platform: str | None, *args: Array, structure: Structure, plan: Plan) -> list[Array]:
-    data = jax.tree.unflatten(jax.tree.structure(structure.per_fit.map(bool)), args[:-2])
-    launcher = import_module(KERNELS[platform]) if platform in plan.platforms else None
-    return jax.tree.leaves(_through_stages(structure, plan, launcher, data, *args[-2:]))
-
-
-@_solve_p.def_abstract_eval
-def _shapes(*args: Any, structure: Structure, **_: Any) -> list[Any]:
-    shapes = (shape for shape in solution_shapes(structure, basis=True) if shape is not None)
-    return [jax.core.ShapedArray((args[-1].size, *shape), structure.dtype) for shape in shapes]
-
-
-def _mapped(
-    args: Any, axes: Any, *, structure: Structure, **settings: Any
-) -> tuple[list[Array], list[int]]:
-    outer = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
-    inner = batching.bdim_at_front(args[-1], axes[-1], outer).shape[1]
-    flags, tree = jax.tree.flatten(structure.per_fit)
-
-    def merged(array: Array, axis: int | None, per_fit: bool) -> Array:
-        if axis is None and not per_fit:
-            return array
-        array = batching.bdim_at_front(array, axis, outer)
-        return array.reshape(-1, *array.shape[2:]) if per_fit else jnp.repeat(array, inner, axis=0)
-
-    now = [flag or axis is not None for flag, axis in zip(flags, axes, strict=False)]
-    structure = dataclasses.replace(structure, per_fit=jax.tree.unflatten(tree, now))
-    arrays = tuple(map(merged, args, axes, [*flags, True, True]))
-    mapped = tuple(0 if flag else None for flag in [*now, True, True])
-    found = on_each_shard(partial(_solve_p.bind, structure=structure, **settings), arrays, mapped)
-    return [a.reshape(outer, inner, *a.shape[1:]) for a in found], [0] * len(found)
-
-
-_solve_p.def_impl(partial(_lowered, None))
-batching.primitive_batchers[_solve_p] = _mapped
-mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, None)))
-for _platform in KERNELS:
-    mlir.register_lowering(_solve_p, mlir.lower_fun(partial(_lowered, _platform)), _platform)
+_solve = BatchPrimitive(
+    "jaxlsq_solve",
+    lambda *arguments: jax.tree.leaves(_through_stages(*arguments)),
+    lambda structure, _: [s for s in solution_shapes(structure, basis=True) if s is not None],
+)

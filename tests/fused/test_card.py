@@ -1,7 +1,8 @@
 """The GPU's path, held to the CPU's answers. With no card at hand, its kernel is emulated."""
 
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,18 @@ import pytest
 
 import jaxlsq as lsq
 from benchmarks import card as card_report
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIELD, WORKLOADS
 from jaxlsq import devices
 from jaxlsq.backends.fused.cpu import traced
-from jaxlsq.backends.fused.cuda import card, first_use
+from jaxlsq.backends.fused.cuda import card, first_use, launching
 from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import kernels
+from jaxlsq.batch import curves as global_curves
+from jaxlsq.batch import global_fit, reducing
 from jaxlsq.batch import traced as traced_batch
+from jaxlsq.problem.build import curve_problem
+from jaxlsq.problem.options import Request
 from tests.fused import emulator
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
 
@@ -33,6 +38,8 @@ def on_card(launch=None):
     def forget():
         kernels._cached.cache_clear()
         traced_batch._solver.cache_clear()
+        global_fit._compiled.cache_clear()
+        global_curves._compiled.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda, "launch", lambda k, *a: threads.append(k.threads) or launch(k, *a))
@@ -40,6 +47,7 @@ def on_card(launch=None):
             patch.setattr(devices, "HOST_PLATFORM", None)
             patch.setattr(cuda, "is_nvidia", lambda _: True)
             patch.setattr(traced, "solve_traced", cuda.solve_traced)
+            patch.setattr(traced, "reduce_traced", cuda.reduce_traced)
             patch.setattr(first_use, "FITS", 5)
         forget()
         try:
@@ -53,7 +61,7 @@ def on_both(call, threads=1):
         expected = call()
     with on_card() as launched:
         found = call()
-    assert set(launched) == {threads}
+    assert set(launched) == set(np.atleast_1d(threads))
     return found, expected
 
 
@@ -122,6 +130,123 @@ def test_pieces_and_complex_values_in_a_warp():
     ys = [y + rng.normal(0, 0.01, (3, len(y))) for y in map(np.asarray, model(x, np.ones(7), 1.1))]
     p0 = {"c": np.ones(7), "w": 1.0}
     assert_same(*on_both(lambda: lsq.fit_many(model, x, tuple(ys), p0), cuda.WARP), 1e-8)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["peaks", "spectra"])
+def test_a_large_batch_of_many_parameters_has_a_thread_for_each_fit(name, monkeypatch):
+    load = (WORKLOADS | FIELD)[name]
+    monkeypatch.setattr(cuda, "FEW_FITS", 0)
+    monkeypatch.setattr(launching, "RESIDENT_WARPS", 1)
+    ys = load.simulate(70)[1]
+    found, expected = on_both(lambda: lsq.fit_many(load.model, load.x, ys, load.start))
+    assert_same(found, expected, 1e-10)
+    np.testing.assert_array_equal(found.steps, expected.steps)
+
+
+@pytest.mark.parametrize(
+    "loss", ["squared", *(pytest.param(n, marks=pytest.mark.long) for n in ("huber", "poisson"))]
+)
+def test_a_refilled_thread_gives_the_bits_that_any_other_would(loss, monkeypatch):
+    ys, mask = np.round(abs(spoilt(700))), np.arange(700) % 200 > 40
+
+    def fit(order):
+        with on_card():
+            return lsq.fit_many(decay, X, ys[order], P0, loss=loss, mask=mask[order])
+
+    expected, order = fit(slice(None)), np.random.default_rng(0).permutation(700)
+    monkeypatch.setattr(launching, "RESIDENT_WARPS", 2)
+    found = fit(order)
+    assert len(set(found.steps)) > 5
+    for name in ("values", "errors", "status", "steps", "sse", "settings"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name)[order])
+
+
+@pytest.mark.parametrize("most_warps", [2**31, 5000, 7])
+@pytest.mark.parametrize("groups", [1, 1536, 1537, 8192, 131_072])
+def test_the_warps_have_a_place_for_every_fit_and_end_together(groups, most_warps):
+    layers = launching.layers(groups, most_warps)
+    assert layers == sorted(layers, reverse=True) and layers[0] <= most_warps
+    assert groups <= sum(layers) <= groups + max(layers[0] * (layers[0] == most_warps), 120)
+    if most_warps > groups:
+        assert len(layers) <= -(-groups // launching.RESIDENT_WARPS)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["lifetime", "uptake"])
+def test_a_warp_shares_a_model_that_mixes_its_points(name, monkeypatch):
+    load, memory = FIELD[name], []
+    ys, launch = load.simulate(9)[1], cuda.launch if HAS_CARD else emulator.launch
+    ys[1, 40] = np.nan
+    monkeypatch.setattr(launching, "MOST_MEMORY", 2**19)
+    monkeypatch.setattr(
+        cuda if HAS_CARD else emulator,
+        "launch",
+        lambda *args: memory.append(args[-1][-1].size) or launch(*args),
+    )
+
+    def call():
+        return lsq.fit_many(load.model, load.x, ys, load.start, **load.options)
+
+    assert_same(*on_both(call, cuda.WARP), 1e-7)
+    assert 2**17 < max(memory) <= 2**19
+
+
+def recurrence(x, a, k, c):
+    steps = jax.lax.scan(lambda level, dx: (level * jnp.exp(-k * dx),) * 2, a, jnp.diff(x))[1]
+    smooth = jnp.convolve(jnp.append(a, steps), jnp.array([0.05, 0.9, 0.05]), "same")
+    return smooth.at[np.array([3, 3, 7])].add(0.1 * k) + c + 1e-3 * jnp.cumsum(smooth)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_a_recurrence_has_a_thread_for_each_fit(dtype, monkeypatch):
+    x = np.linspace(0, 5, 40) * np.linspace(1, 1.2, 150)[:, None]
+    ys = spoilt(150, x[0])
+    monkeypatch.setattr(launching, "RESIDENT_WARPS", 2)
+    fits = on_both(lambda: lsq.fit_many(recurrence, x, ys, P0, per_fit_x=True, dtype=dtype))
+    assert_same(*fits, 1e-9 if dtype == "float64" else 1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("points", "threads"), [(32, 1), (50, cuda.WARP)])
+def test_a_global_fit(points, threads):
+    x = np.linspace(0, 5, points)
+    ys = curves(12, x=x)
+    ys[::3, 5] = np.nan
+    assert_same(*on_both(lambda: lsq.fit_many(decay, x, ys, P0, shared="k"), (1, threads)), 1e-7)
+
+
+@pytest.mark.long
+def test_a_global_fit_under_jit():
+    def rate(ys):
+        fit = lsq.fit_many(decay, X, ys, P0, shared=("a", "k", "c"))
+        assert fit.backend == "fused"
+        return fit.values, fit.errors
+
+    def call():
+        with jax.enable_x64(True):
+            return jax.device_get(jax.jit(rate)(curves(6)))
+
+    np.testing.assert_allclose(*on_both(call), 1e-7)
+
+
+def sums(objective, params):
+    return objective.normal_equations(params), objective.own_cost(params) > 100
+
+
+@pytest.mark.parametrize("platforms", [(), ("cpu",), ("cpu", "cuda")])
+def test_a_reduction_under_jit_and_vmap(platforms):
+    ys, request = curves(6), Request(traced=False)
+    with request.precision(), on_card() if "cuda" in platforms else nullcontext([]) as launched:
+        problem = curve_problem(decay, X, ys, P0, request, batched=True).problem
+        params = problem.start * np.linspace(0.8, 1.2, 18).reshape(1, 6, 3) * [[[1]], [[1.1]]]
+        each = partial(reducing.each_fit, problem, frozenset(platforms), sums)
+        (gram, cost), is_poor = jax.device_get(jax.jit(jax.vmap(each))(params))
+    expected = ((decay(X, *params.T[..., None]).swapaxes(0, 1) - ys) ** 2).sum(axis=-1)
+    assert bool(launched) == ("cuda" in platforms) and is_poor.dtype == bool
+    np.testing.assert_allclose([cost, gram[..., -1, -1]], [expected] * 2, 1e-6)
+    np.testing.assert_array_equal(is_poor, expected > 100)
 
 
 def test_one_fit():

@@ -1,18 +1,16 @@
 """Any function of one fit's `Objective` that sums over its points, for every fit, in a kernel."""
 
-import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlsq.backends.fused.cpu.kernel import CACHED_KERNELS, launch
+from jaxlsq.backends.fused.cpu.kernel import launch
 from jaxlsq.backends.fused.cpu.run import in_chunks, spec_for
 from jaxlsq.backends.fused.solver.binding import Binding
 from jaxlsq.backends.fused.solver.objective import Reduction
-from jaxlsq.backends.fused.solver.program import Solving
+from jaxlsq.backends.fused.solver.program import reducing
 from jaxlsq.problem.problem import Data, Structure
 
 FEW_POINTS = 2**12
@@ -25,17 +23,16 @@ def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *ar
     The function must reach the points through the objective's reductions, and be equal only to
     one that computes the same.
     """
-    leaves, tree = jax.tree.flatten(arrays)
-    count = len(leaves[0])
-    task = Reduction(function, tree, tuple(leaf.shape[1:] for leaf in leaves))
-    program, like = _program(structure, task, structure.has_weights(data))
-    shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
-    ends = np.cumsum([math.prod(shape) for shape in shapes])
-    rows = np.concatenate(
-        [leaf.reshape(count, -1) for leaf in leaves], axis=1, dtype=structure.dtype
-    )
+    task = Reduction.of(function, arrays)
+    found = run_reduction(structure, task, data, task.packed(arrays, structure.dtype))
+    return task.unpacked(reducing(structure, task, structure.has_weights(data))[1], found)
 
-    found, binding = np.empty((count, ends[-1]), structure.dtype), Binding(structure, data)
+
+def run_reduction(structure: Structure, task: Reduction, data: Data, rows: np.ndarray) -> Any:
+    """A row of results for each row of arguments."""
+    (program, like), count = reducing(structure, task, structure.has_weights(data)), len(rows)
+    size = sum(leaf.size for leaf in jax.tree.leaves(like))
+    found, binding = np.empty((count, size), structure.dtype), Binding(structure, data)
     spec = spec_for(structure, program, alone=count * structure.points < FEW_POINTS)
 
     def work(part: slice) -> None:
@@ -43,16 +40,4 @@ def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *ar
         launch(spec, binding.reading, part.stop - part.start, arrays)
 
     list(in_chunks(count, structure.points * (structure.size + 1) // 2, work))
-    parts = np.split(found, ends[:-1], axis=1)
-    shaped = (part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True))
-    return jax.tree.map(
-        lambda a, b: a.astype(b.dtype, copy=False),
-        jax.tree.unflatten(jax.tree.structure(like), shaped),
-        like,
-    )
-
-
-@lru_cache(maxsize=CACHED_KERNELS)
-def _program(structure: Structure, task: Reduction, is_weighted: bool) -> tuple[Solving, Any]:
-    program = Solving.of(structure, task, is_weighted=is_weighted)
-    return program, task.traced(program.solver)[1]
+    return found

@@ -7,12 +7,27 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.backends.fused.cpu import callback
+from jaxlsq.backends.fused.cpu.reducing import run_reduction
 from jaxlsq.backends.fused.cpu.run import run_stage
+from jaxlsq.backends.fused.solver.objective import Reduction
+from jaxlsq.backends.fused.solver.program import reducing
 from jaxlsq.backends.table import Fits, fill_masked
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage, solution_shapes
 from jaxlsq.solvers.state import State
+
+
+def reduce_traced(structure: Structure, task: Reduction, data: Data, rows: Array) -> Array:
+    """A row of results for each row of arguments."""
+
+    def call(_: Any, out: Any, *args: Any) -> None:
+        np.asarray(out)[...] = run_reduction(structure, task, *jax.tree.map(np.asarray, args))
+
+    like = reducing(structure, task, structure.has_weights(data))[1]
+    size = sum(leaf.size for leaf in jax.tree.leaves(like))
+    out = jax.ShapeDtypeStruct((len(rows), size), structure.dtype)
+    return callback.on_buffers(call, out)(data, rows)
 
 
 def solve_traced(

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -9,24 +10,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, precision
+from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.backends.fused.cpu import run
+from jaxlsq.backends.fused.cpu.reducing import run_reduction
 from jaxlsq.backends.fused.cuda import kernel as cuda
+from jaxlsq.backends.fused.cuda.launching import BLOCK
+from jaxlsq.backends.fused.solver.objective import Reduction
 from jaxlsq.backends.table import Fits, blank_table
 from jaxlsq.caching import Recent
 from jaxlsq.inference.wald import row_norms
-from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.status import BackendWarning, Role, Status
 
-FITS = cuda.BLOCK + 3
-"""More than one block of threads, and not a whole number of them."""
+FITS, WARPS = 2 * BLOCK + 3, 3
+"""More than a block of threads, and not a whole number of them. Some take a second fit."""
 SPREAD, NOISE = 0.02, 0.003
 """Of the true parameters about the start, and of y about the model, as shares of their sizes."""
 SAME_ESTIMATE, SAME_ERROR = 0.1, 0.05
 """In standard errors, and as a share of them."""
+SAME_SUM = 0.01
+"""As a share of its greatest size in any fit."""
 MOST_UNLIKE = 0.1
 """A warp sums in another order than the CPU, which may send this share of fits another way."""
 REMEMBERED = 4 * cuda.CACHED_KERNELS
@@ -36,39 +42,75 @@ _faults = Recent(REMEMBERED)
 _lock = threading.Lock()
 
 
-def fault_on(device: Any, problem: Problem, stage: Stage) -> str | None:
-    """What is wrong with this stage's kernel on this card, if anything. It is warned of once."""
-    key = device, cuda.spec_for(problem.structure, stage, problem.data)
+def fault_on(device: Any, problem: Problem, task: Stage | Reduction) -> str | None:
+    """What is wrong with this task's kernels on this card, if anything. It is warned of once."""
+    # The layout depends on the size of a launch, which `vmap` or the filling of a chunk may raise.
+    counts = 1, 2**31 if is_staging() else 4 * problem.count
+    specs = dict.fromkeys(cuda.spec_for(problem.structure, task, problem.data, n) for n in counts)
+    return next(filter(None, (_fault_of(device, problem, spec) for spec in specs)), None)
+
+
+def _fault_of(device: Any, problem: Problem, spec: cuda.CudaRecipe) -> str:
     with _lock:
-        if (fault := _faults.get(key)) is None:
+        if (fault := _faults.get((device, spec))) is None:
             # A new thread is outside any trace that this one is in.
             with ThreadPoolExecutor(1) as pool:
-                fault = pool.submit(_tried, device, problem, stage).result() or ""
+                fault = pool.submit(_tried, device, problem, spec).result()
             if "RESOURCE_EXHAUSTED" not in fault:
-                _faults.put(key, fault)
+                _faults.put((device, spec), fault)
             if fault and problem.structure.options.backend == "auto":
                 message = f"This model runs on the slower back end, since {fault}."
                 warnings.warn(message, BackendWarning, stacklevel=2)
-    return fault or None
+    return fault
 
 
-def _tried(device: Any, problem: Problem, stage: Stage) -> str | None:
-    structure = problem.structure
+def _tried(device: Any, problem: Problem, spec: cuda.CudaRecipe) -> str:
+    structure, task, chosen = problem.structure, spec.program.task, np.ones(FITS, bool)
+
+    def launch(data: Data, begin: Array, chosen: Array) -> Any:
+        found = cuda.run_task(spec, structure, data, begin, chosen, WARPS)
+        if isinstance(task, Reduction):
+            return next(iter(found.values()))
+        return cuda.concluded(structure, task, chosen, found)[0]
+
     with precision(x64=structure.dtype == np.float64), np.errstate(all="ignore"):
         trial = _simulated(problem)
-        begin = np.array([p if stage.first else State.first(p).packed() for p in trial.start])
-        expected = blank_table(trial, masked=False, basis=stage.is_traced)
-        run.run_stage(trial, stage, Fits(range(FITS), None if stage.first else begin), expected)
+        begin, agrees = (_sums if isinstance(task, Reduction) else _fits)(trial, task)  # type: ignore[operator]
         try:
-            launch = jax.jit(partial(cuda.solve_traced, structure, stage))
-            arguments = jax.device_put((trial.data, begin, np.ones(FITS, bool)), device)
-            found = jax.device_get(launch(*arguments)[0])
+            arguments = jax.device_put((trial.data, begin, chosen), device)
+            found = jax.device_get(jax.jit(launch)(*arguments))
         except Exception as error:
             why = str(error).strip().partition("\n")[0][:200]
             return f"the kernel could not be launched on {device.device_kind} ({why})"
-        if not _agree(found, expected):
+        if not agrees(found):
             return f"the kernel's answers on {device.device_kind} differed from the CPU's"
-    return None
+    return ""
+
+
+def _fits(trial: Problem, stage: Stage) -> tuple[Array, Callable[[Solution], bool]]:
+    """What each fit begins with, and a test of whether solutions are the CPU's."""
+    begin = np.array([p if stage.first else State.first(p).packed() for p in trial.start])
+    expected = blank_table(trial, masked=False, basis=stage.is_traced)
+    run.run_stage(trial, stage, Fits(range(FITS), None if stage.first else begin), expected)
+    return begin, partial(_agree, expected=expected)
+
+
+def _sums(trial: Problem, task: Reduction) -> tuple[Array, Callable[[Array], bool]]:
+    """The like for a reduction. Its arguments are the start if they have its shape, or near one."""
+    structure, rng = trial.structure, np.random.default_rng(0)
+    arrays = [
+        trial.start if shape == (structure.size,) else rng.uniform(0.5, 2, (FITS, *shape))
+        for shape in task.shapes
+    ]
+    rows = task.packed(arrays, structure.dtype)
+    expected = run_reduction(structure, task, trial.data, rows)
+    margin = SAME_SUM * np.where(np.isfinite(expected), abs(expected), 0).max(axis=0)
+
+    def agrees(found: Array) -> bool:
+        unlike = ~(abs(found - expected) <= margin) & np.isfinite(expected)
+        return bool(unlike.sum() <= MOST_UNLIKE * np.isfinite(expected).sum())
+
+    return rows, agrees
 
 
 def _simulated(problem: Problem) -> Problem:

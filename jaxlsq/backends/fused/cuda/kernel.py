@@ -12,7 +12,14 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.fused.cuda import ptx
 from jaxlsq.backends.fused.cuda.curve import MemoryOfThread, MemoryOfWarp
-from jaxlsq.backends.fused.cuda.launching import BLOCK, WARP, Launch, WarpMemory, layers
+from jaxlsq.backends.fused.cuda.launching import (
+    BLOCK,
+    MOST_MEMORY,
+    WARP,
+    Launch,
+    WarpMemory,
+    layers,
+)
 from jaxlsq.backends.fused.cuda.layouts import FitPerThread, FitPerWarp
 from jaxlsq.backends.fused.ir.graph import CACHE_LINE, DTYPES, Graph
 from jaxlsq.backends.fused.math.special import LIBRARY
@@ -32,10 +39,13 @@ from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import primitives_in
 
 CACHED_KERNELS = 64
-MOST_FOR_QR = 6
-"""With more parameters a thread takes too long over QR, for the few fits that come to that."""
+FEW_PARAMETERS, FEW_FITS = 6, 2**12
+"""So few fits of more parameters end sooner in a warp each than in a few warps' threads."""
 LONGEST_IN_A_THREAD = 1024
 """A chunk of longer curves has too few fits to fill a card's threads."""
+MOST_CALLS = 16
+"""No kernel has as many places that call for a whole curve and its slopes."""
+_MEMORY = {1: MemoryOfThread, WARP: MemoryOfWarp}
 
 
 class CudaRecipe(NamedTuple):
@@ -58,14 +68,18 @@ class CudaKernel(NamedTuple):
     ptx: str
 
 
-def _threads_for(structure: Structure, task: Stage | Reduction) -> int:
-    reading = reading_of(structure)
+def _threads_for(structure: Structure, task: Any, count: int) -> int:
+    reading, is_large = reading_of(structure), structure.size > FEW_PARAMETERS
     if reading.curve:
         names = (name for op in structure.program.ops for name in primitives_in(op))
         is_shared = SEQUENTIAL.isdisjoint(names)
+    elif reading.points > LONGEST_IN_A_THREAD:
+        is_shared = True
+    elif isinstance(task, Reduction):
+        is_shared = count <= FEW_FITS
     else:
-        is_qr = isinstance(task, Stage) and task.algebra == "QR"
-        is_shared = reading.points > LONGEST_IN_A_THREAD or (is_qr and structure.size > MOST_FOR_QR)
+        # Few of a launch's fits come to a later stage.
+        is_shared = is_large and (count <= FEW_FITS or not task.first)
     return WARP if is_shared and reading.points > WARP else 1
 
 
@@ -77,12 +91,12 @@ def _compiled(program: Solving, threads: int, curve: WholeCurve | None) -> CudaK
     transposed = frozenset(
         o for o in signature.operands if threads == 1 and o.per_fit and o not in rows
     )
-    kind, memory = (FitPerThread, MemoryOfThread) if threads == 1 else (FitPerWarp, MemoryOfWarp)
+    kind = FitPerThread if threads == 1 else FitPerWarp
     arguments = Launch(graph, signature, threads, transposed)
     program.write(layout := kind(graph, program.model, signature, arguments, threads))
     function, needs = None, WarpMemory()
     if curve:
-        function, work = function_of(curve, threads, False, memory)
+        function, work = function_of(curve, threads, False, _MEMORY[threads])
         curves = layout.curves * rows_and_points(curve.program)[1]
         needs = WarpMemory(layout.calls, -(-curves // CACHE_LINE) * CACHE_LINE, work)
     text = ptx.module_text(layout, function)
@@ -92,14 +106,25 @@ def _compiled(program: Solving, threads: int, curve: WholeCurve | None) -> CudaK
 _lock = threading.Lock()
 
 
-def spec_for(structure: Structure, task: Stage | Reduction, data: Data) -> CudaRecipe:
+def spec_for(structure: Structure, task: Stage | Reduction, data: Data, count: int) -> CudaRecipe:
+    """That for a launch of `count` fits."""
     program = Solving.of(structure, task, is_weighted=structure.has_weights(data))
-    return CudaRecipe(program, _threads_for(structure, task), reading_of(structure).curve)
+    return CudaRecipe(program, _threads_for(structure, task, count), reading_of(structure).curve)
 
 
 def kernel_for(spec: CudaRecipe) -> CudaKernel:
     with _lock:
         return _compiled(*spec)
+
+
+def has_room(structure: Structure) -> bool:
+    """Whether a launch has the memory for a warp of this model, at any stage."""
+    if (reading := reading_of(structure)).curve is None:
+        return True
+    threads = _threads_for(structure, None, 1)
+    entries = structure.points * (structure.size + 1) * (WARP // threads)
+    work = function_of(reading.curve, threads, False, _MEMORY[threads]).work
+    return work + MOST_CALLS * entries * structure.dtype.itemsize <= MOST_MEMORY
 
 
 def is_nvidia(device: Any) -> bool:
@@ -121,8 +146,8 @@ def launch(kernel: CudaKernel, blocks: int, inputs: Sequence[Array], outputs: Se
 
 
 def run_task(
+    spec: CudaRecipe,
     structure: Structure,
-    task: Stage | Reduction,
     data: Data,
     begin: Array,
     chosen: Array,
@@ -130,7 +155,7 @@ def run_task(
 ) -> dict[str, Array]:
     """The kernel's outputs by name, with a row for each fit, in one launch."""
     binding, count = Binding(structure, data), len(begin)
-    kernel = kernel_for(spec_for(structure, task, data))
+    kernel = kernel_for(spec)
     signature, memory = kernel.signature, kernel.memory
 
     def turned(operand: Operand, array: Array) -> Array:
@@ -153,11 +178,25 @@ def run_task(
     return {o.name: turned(o, a) for o, a in zip(signature.outputs, outputs, strict=False)}
 
 
+def reduce_traced(structure: Structure, task: Reduction, data: Data, rows: Array) -> Array:
+    """A row of results for each row of arguments."""
+    spec = spec_for(structure, task, data, len(rows))
+    return next(iter(run_task(spec, structure, data, rows, jnp.ones(len(rows), bool)).values()))
+
+
 def solve_traced(
     structure: Structure, stage: Stage, data: Data, begin: Array, chosen: Array
 ) -> tuple[Solution, Array]:
     """As `xla.kernels.solve_traced`, in one launch."""
-    found, count = run_task(structure, stage, data, begin, chosen), len(begin)
+    spec = spec_for(structure, stage, data, len(begin))
+    return concluded(structure, stage, chosen, run_task(spec, structure, data, begin, chosen))
+
+
+def concluded(
+    structure: Structure, stage: Stage, chosen: Array, found: dict[str, Array]
+) -> tuple[Solution, Array]:
+    """The solutions and states among a stage's outputs."""
+    count = len(chosen)
 
     def field(name: str, shape: Any) -> Array:
         """Nothing is written for a fit that is not chosen."""

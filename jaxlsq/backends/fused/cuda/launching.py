@@ -1,6 +1,5 @@
 """How a launch shares its fits between warps, and what it tells the kernel."""
 
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +36,7 @@ def layers(groups: int, most_warps: int) -> list[int]:
 
 
 class WarpMemory(NamedTuple):
-    """The bytes that a warp needs for a model that mixes its points, in the order of their places."""
+    """The bytes that a warp needs for a model that mixes its points, in their order."""
 
     calls: int = 0
     curves: int = 0

@@ -109,7 +109,7 @@ class FitPerThread(FitPerWarp):
         return self.graph.statement("ballot", I64, self.integer(0) + members, flag)
 
     def _refilled(self, held: Sequence[Node]) -> list[Node]:
-        """The head of the queue, the thread's fit and whether it has one, once all have that can."""
+        """The head of the queue, the thread's fit and whether it has one, after refilling."""
         graph, launch = self.graph, self.arguments
         with graph.loop() as loop:
             head, fit, busy = carried = list(map(loop.carry, held))

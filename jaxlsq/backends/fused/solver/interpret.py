@@ -158,7 +158,9 @@ class SolverInterpreter(RollingInterpreter):
             ends = [count * i // passes for i in range(passes + 1)]
             parts = (pairs[first:end] for first, end in itertools.pairwise(ends))
             keep: Any = layout.set_aside if passes > 1 else list
-            found = [n for some in parts for n in keep(one_pass(some, totals * (pairs[-1] in some)))]
+            found = [
+                n for some in parts for n in keep(one_pass(some, totals * (pairs[-1] in some)))
+            ]
         entries = dict(zip(pairs, found, strict=False))
         gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
         return [gram, *regrouped(found[count:], shapes)]

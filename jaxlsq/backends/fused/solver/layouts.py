@@ -5,7 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from jaxlsq.backends.fused.ir.graph import BOOL, BYTES, CACHE_LINE, I64, SCRATCH, Graph, Node, select
+from jaxlsq.backends.fused.ir.graph import (
+    BOOL,
+    BYTES,
+    CACHE_LINE,
+    I64,
+    SCRATCH,
+    Graph,
+    Node,
+    select,
+)
 from jaxlsq.backends.fused.math.elementary import at_most
 from jaxlsq.backends.fused.model.points import PointModel
 from jaxlsq.backends.fused.solver.operands import Arguments, KernelSignature, Operand

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data
 from jaxlsq.solvers.objective import Objective
@@ -127,18 +127,47 @@ class Reduction(NamedTuple):
     tree: Any
     shapes: tuple[tuple[int, ...], ...]
 
+    @classmethod
+    def of(cls, function: Callable[..., Any], arrays: Any) -> "Reduction":
+        """For a tuple of pytrees of arrays with an axis over the fits."""
+        leaves, tree = jax.tree.flatten(arrays)
+        return cls(function, tree, tuple(leaf.shape[1:] for leaf in leaves))
+
+    @staticmethod
+    def packed(arrays: Any, dtype: np.dtype) -> Array:
+        """Those arrays as one row for each fit."""
+        leaves = jax.tree.leaves(arrays)
+        rows = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in leaves]
+        return namespace(*rows).concatenate(rows, axis=1, dtype=dtype)
+
+    @staticmethod
+    def unpacked(like: Any, rows: Array) -> Any:
+        """Each fit's results, from its row and the shapes and types of what the function gives."""
+        leaves, tree = jax.tree.flatten(like)
+        ends = np.cumsum([leaf.size for leaf in leaves])
+        return tree.unflatten(
+            rows[:, end - a.size : end].reshape(len(rows), *a.shape).astype(a.dtype, copy=False)
+            for a, end in zip(leaves, ends, strict=True)
+        )
+
+    def flat(self, objective: Objective, row: Array) -> tuple[Array, Any]:
+        """One fit's row of results from its row of arguments; and the results as they were."""
+        ends = np.cumsum([*map(math.prod, self.shapes)])
+        arrays = map(jnp.reshape, jnp.split(row, ends[:-1]), self.shapes)
+        found = self.function(objective, *self.tree.unflatten(arrays))
+        return jnp.hstack([a.astype(row.dtype).ravel() for a in jax.tree.leaves(found)]), found
+
     @lru_cache(maxsize=CACHED_TRACES)  # noqa: B019
     def traced(self, solver: SolverSpec) -> tuple[Any, Any]:
         """Its jaxpr, which takes and gives one vector; and the shapes of what it returns."""
-        ends, like = np.cumsum([*map(math.prod, self.shapes)]), []
+        like = []
 
         def run(objective: Objective, vector: Array) -> Array:
-            arrays = map(jnp.reshape, jnp.split(vector, ends[:-1]), self.shapes)
-            found = self.function(objective, *self.tree.unflatten(arrays))
+            row, found = self.flat(objective, vector)
             like.append(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), found))
-            return jnp.hstack([a.astype(vector.dtype).ravel() for a in jax.tree.leaves(found)])
+            return row
 
-        return _jaxpr(solver, run, ends[-1]), like[0]
+        return _jaxpr(solver, run, sum(map(math.prod, self.shapes))), like[0]
 
 
 @lru_cache(maxsize=CACHED_TRACES)

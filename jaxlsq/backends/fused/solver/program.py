@@ -1,7 +1,8 @@
 """The whole scalar program of a kernel: one stage of the solver, or the model's values alone."""
 
 import math
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from jaxlsq.backends.fused.model.points import PointModel
 from jaxlsq.backends.fused.model.reading import reading_of
 from jaxlsq.backends.fused.solver.interpret import SolverInterpreter
 from jaxlsq.backends.fused.solver.layouts import LaneLayout, PointsAcrossLanes
-from jaxlsq.backends.fused.solver.objective import Reduction, SolverSpec, trace_task
+from jaxlsq.backends.fused.solver.objective import CACHED_TRACES, Reduction, SolverSpec, trace_task
 from jaxlsq.backends.fused.solver.operands import KernelSignature, Operand
 from jaxlsq.backends.fused.solver.replay import model_at
 from jaxlsq.problem.problem import Structure
@@ -119,6 +120,13 @@ class Solving(NamedTuple):
                 return [array.entries() for array in SolverInterpreter(layout).run(closed, inputs)]
 
         layout.build(run)
+
+
+@lru_cache(maxsize=CACHED_TRACES)
+def reducing(structure: Structure, task: Reduction, is_weighted: bool) -> tuple[Solving, Any]:
+    """The program of a reduction, and the shapes and types of one fit's results."""
+    program = Solving.of(structure, task, is_weighted=is_weighted)
+    return program, task.traced(program.solver)[1]
 
 
 class Evaluating(NamedTuple):
