@@ -38,7 +38,8 @@ def kernels(name, loss="squared", dtype="float64", *, with_qr=False):
         problem = curve_problem(
             load.model, load.x, load.simulate(2)[1], load.start, request, batched=True
         ).problem
-    for stage in stages(problem.structure, BATCH_TOLERANCE)[: 1 + with_qr]:
+        found = stages(problem.structure, BATCH_TOLERANCE, fused=True)
+    for stage in found[: 1 + with_qr]:
         yield cuda.kernel_for(cuda.spec_for(problem.structure, stage, problem.data, load.fits))
 
 

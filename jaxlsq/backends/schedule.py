@@ -77,7 +77,9 @@ class Scheduler:
     ) -> None:
         self.placement, self.stage, self.table, self.kind = placement, stage, table, kind
         problem = placement.problem
-        self.problem = problem = problem if kind.is_fused else _in_standard_length(problem)
+        # A kernel's layout depends on the points, and is the same up to their standard length.
+        keeps_length = kind.is_fused and not problem.structure.is_divisible
+        self.problem = problem = problem if keeps_length else _in_standard_length(problem)
         self._widest = math.inf
         """The most fits that a chunk may have, once the devices have run short of memory."""
         repeated = local_sharding(placement.devices, split=False)

@@ -23,7 +23,7 @@ LAUNCHERS = {"cpu": "jaxlsq.backends.fused.cpu.traced", "cuda": "jaxlsq.backends
 
 
 class BatchPrimitive:
-    """`run(launcher, structure, task, data, *arrays)` gives a list of floats with a row for each fit.
+    """`run(launcher, structure, task, data, *arrays)` gives floats with a row for each fit.
 
     The `launcher` is None unless the code is compiled for one of the platforms of the call.
     `shapes(structure, task)` has those of one fit's results.

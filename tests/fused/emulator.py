@@ -1,7 +1,8 @@
 """Runs the LLVM text of a GPU's kernel on the CPU, with a coroutine for each thread of a warp.
 
-A thread runs alone up to the next shuffle, vote or barrier. So a kernel that counts on its threads being
-in step anywhere else gives wrong answers here, and one that leaves its arrays hits a fence.
+A thread runs alone up to the next shuffle, vote or barrier. So a kernel that counts on its
+threads being in step anywhere else gives wrong answers here, and one that leaves its arrays hits
+a fence.
 """
 
 import ctypes

@@ -92,7 +92,7 @@ class Kernel:
     """Solves a chunk of fits on each of its devices, under `shard_map` if there are several."""
 
     is_fused = False
-    """Whether it runs a fused kernel. That begins from the starts, and suits any length."""
+    """Whether it runs a fused kernel. That begins from the starts."""
 
     @staticmethod
     def tilings(structure: Structure, devices: Sequence[Any], count: int) -> tuple[Tiling, Tiling]:

@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -53,7 +53,18 @@ class ArgumentTable(Arguments):
     They are its address, and the bytes from one row to the next. A row's entries are contiguous.
     """
 
-    HEADER = ("count", "points", "depth", "lanes", "kept", "reserved", "curves", "work", "function")
+    HEADER = (
+        "count",
+        "points",
+        "depth",
+        "lanes",
+        "kept",
+        "reserved",
+        "curves",
+        "work",
+        "function",
+        "sizes",
+    )
 
     def __init__(self, graph: Graph, signature: KernelSignature) -> None:
         self.graph, self._table = graph, graph.pure("argument", I64, (), 0, varying=False)
@@ -87,12 +98,15 @@ def layout_of(spec: KernelSpec) -> LaneLayout:
     return layout
 
 
+_optimised = lru_cache(maxsize=CACHED_KERNELS)(partial(MachineCode, optimised=True))
+
+
 @lru_cache(maxsize=CACHED_KERNELS)
-def _curve_code(curve: WholeCurve, fit_per_lane: bool, host: Processor) -> tuple[MachineCode, int]:
-    """It serves every stage. The number is the bytes of memory that it needs."""
+def _curve_code(curve: WholeCurve, fit_per_lane: bool, host: Processor) -> tuple[Any, ...]:
+    """It serves every stage and length. With it go this length's bytes of memory, and its sizes."""
     width = host.vector_bytes // curve.dtype.itemsize
-    graph, work = function_of(curve, width, fit_per_lane)
-    return MachineCode(module_text(graph, width, host), host, optimised=True), work
+    graph, *needs = function_of(curve, width, fit_per_lane)
+    return _optimised(module_text(graph, width, host), host), *needs
 
 
 class CpuKernel:
@@ -125,6 +139,7 @@ class CpuKernel:
         arrays: Sequence[np.ndarray],
         function: int = 0,
         work: int = 0,
+        sizes: np.ndarray = _NO_MEMORY,
     ) -> None:
         """Run `count` fits. There is an array for each operand, whose shape is checked here.
 
@@ -144,14 +159,14 @@ class CpuKernel:
             )
         kept = (turns + MOST_TOGETHER) * self.width * size * len(signature.observed[0]) * self.keeps
         # Each part begins on a line of the cache.
-        sizes = [
+        lengths = [
             -(-part // CACHE_LINE) * CACHE_LINE
             for part in (lanes, kept, self.reserved, self.curves * points)
         ]
-        scratch = scratch_memory(sum(sizes) + work)
-        parts = itertools.accumulate(sizes, initial=_address(scratch))
+        scratch = scratch_memory(sum(lengths) + work)
+        parts = itertools.accumulate(lengths, initial=_address(scratch))
         words, held = (
-            [count, points, depth, *parts, function],
+            [count, points, depth, *parts, function, _address(sizes) if function else 0],
             [],
         )
         for i, (operand, array) in enumerate(zip(signature.operands, arrays, strict=True)):
@@ -194,5 +209,5 @@ def launch(spec: KernelSpec, reading: Reading, count: int, arrays: Sequence[np.n
     if reading.curve is None:
         return kernel_for(spec)(count, reading.points, arrays)
     with _lock:
-        code, work = _curve_code(reading.curve, spec.fit_per_lane, spec.processor)
-    return kernel_for(spec)(count, reading.points, arrays, code.address, work)
+        code, *needs = _curve_code(reading.curve, spec.fit_per_lane, spec.processor)
+    return kernel_for(spec)(count, reading.points, arrays, code.address, *needs)

@@ -5,9 +5,11 @@ that fit then stay in the cache. A recurrence has a fit in each thread.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxlsq.backends.fused.cuda.launching import WARP
 from jaxlsq.backends.fused.ir.graph import BYTES, I64, Graph, Node
+from jaxlsq.backends.fused.lowering.lazy import Lazy
 from jaxlsq.backends.fused.math.elementary import at_most
 from jaxlsq.backends.fused.model.stored import Buffer, Memory
 
@@ -27,12 +29,12 @@ class MemoryOfThread(Memory):
 
 
 class MemoryOfWarp(Memory):
-    """Each entry is written once in a call, by one thread or by several alike."""
+    """The threads share the entries of an array, or all write the same. Then they wait for all."""
 
-    def __init__(self, graph: Graph, address: Node, width: int) -> None:
-        super().__init__(graph, address, width)
-        # No thread may still be reading the last call's results.
-        graph.statement("sync", I64)
+    def each(self, array: Lazy, write: Callable[[Any, Any], None]) -> None:
+        self.graph.statement("sync", I64)
+        super().each(array, write)
+        self.graph.statement("sync", I64)
 
     def in_any_order(self, count: int, visit: Callable[[Node], object]) -> None:
         graph = self.graph

@@ -52,12 +52,12 @@ def fault_on(device: Any, problem: Problem, task: Stage | Reduction) -> str | No
 
 def _fault_of(device: Any, problem: Problem, spec: cuda.CudaRecipe) -> str:
     with _lock:
-        if (fault := _faults.get((device, spec))) is None:
+        if (fault := _faults.get(key := (device, cuda.kernel_for(spec).ptx))) is None:
             # A new thread is outside any trace that this one is in.
             with ThreadPoolExecutor(1) as pool:
                 fault = pool.submit(_tried, device, problem, spec).result()
             if "RESOURCE_EXHAUSTED" not in fault:
-                _faults.put((device, spec), fault)
+                _faults.put(key, fault)
             if fault and problem.structure.options.backend == "auto":
                 message = f"This model runs on the slower back end, since {fault}."
                 warnings.warn(message, BackendWarning, stacklevel=2)

@@ -24,7 +24,7 @@ from jaxlsq.backends.fused.cuda.layouts import FitPerThread, FitPerWarp
 from jaxlsq.backends.fused.ir.graph import CACHE_LINE, DTYPES, Graph
 from jaxlsq.backends.fused.math.special import LIBRARY
 from jaxlsq.backends.fused.model.curve import WholeCurve, function_of
-from jaxlsq.backends.fused.model.mixing import SEQUENTIAL
+from jaxlsq.backends.fused.model.mixing import is_sequential
 from jaxlsq.backends.fused.model.points import rows_and_points
 from jaxlsq.backends.fused.model.reading import reading_of
 from jaxlsq.backends.fused.solver.binding import Binding
@@ -36,7 +36,6 @@ from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage, solution_shapes
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
-from jaxlsq.tracing.analysis import primitives_in
 
 CACHED_KERNELS = 64
 FEW_PARAMETERS, FEW_FITS = 6, 2**12
@@ -63,6 +62,8 @@ class CudaKernel(NamedTuple):
     transposed: frozenset[Operand]
     """The operands that have the fits last."""
     memory: WarpMemory
+    sizes: tuple[int, ...]
+    """Those of a whole curve."""
     text: str
     """LLVM's."""
     ptx: str
@@ -71,8 +72,7 @@ class CudaKernel(NamedTuple):
 def _threads_for(structure: Structure, task: Any, count: int) -> int:
     reading, is_large = reading_of(structure), structure.size > FEW_PARAMETERS
     if reading.curve:
-        names = (name for op in structure.program.ops for name in primitives_in(op))
-        is_shared = SEQUENTIAL.isdisjoint(names)
+        is_shared = not any(map(is_sequential, structure.program.ops))
     elif reading.points > LONGEST_IN_A_THREAD:
         is_shared = True
     elif isinstance(task, Reduction):
@@ -84,23 +84,31 @@ def _threads_for(structure: Structure, task: Any, count: int) -> int:
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
-def _compiled(program: Solving, threads: int, curve: WholeCurve | None) -> CudaKernel:
+def _solver(program: Solving, threads: int) -> tuple[Any, ...]:
+    """For any length: the operands, the bytes for calls and for each point, and the text."""
     graph, signature = Graph(LIBRARY), program.signature()
     # The function of a whole curve is given the address of a fit's row.
-    rows = signature.scalars if curve else ()
+    rows = signature.scalars if program.model.mixes_points else ()
     transposed = frozenset(
         o for o in signature.operands if threads == 1 and o.per_fit and o not in rows
     )
     kind = FitPerThread if threads == 1 else FitPerWarp
     arguments = Launch(graph, signature, threads, transposed)
     program.write(layout := kind(graph, program.model, signature, arguments, threads))
-    function, needs = None, WarpMemory()
+    return signature, transposed, layout.calls, layout.curves, ptx.kernel_text(layout)
+
+
+@lru_cache(maxsize=CACHED_KERNELS)
+def _compiled(program: Solving, threads: int, curve: WholeCurve | None) -> CudaKernel:
+    signature, transposed, calls, curves, *parts = _solver(program, threads)
+    memory, sizes = WarpMemory(), ()
     if curve:
-        function, work = function_of(curve, threads, False, _MEMORY[threads])
-        curves = layout.curves * rows_and_points(curve.program)[1]
-        needs = WarpMemory(layout.calls, -(-curves // CACHE_LINE) * CACHE_LINE, work)
-    text = ptx.module_text(layout, function)
-    return CudaKernel(signature, threads, transposed, needs, text, ptx.assembly(text))
+        function = function_of(curve, threads, False, _MEMORY[threads])
+        curves = -(-curves * rows_and_points(curve.program)[1] // CACHE_LINE) * CACHE_LINE
+        memory, sizes = WarpMemory(calls, curves, function.work), tuple(function.sizes)
+        parts.append(ptx.curve_text(function.graph, threads))
+    text = ptx.module_text(*parts)
+    return CudaKernel(signature, threads, transposed, memory, sizes, text, ptx.assembly(text))
 
 
 _lock = threading.Lock()
@@ -166,7 +174,7 @@ def run_task(
         return jax.ShapeDtypeStruct(shape, DTYPES[operand.type])
 
     warps = layers(-(-count * kernel.threads // WARP), min(most_warps, memory.most_warps))
-    table = Launch.table(count, binding.reading.points, memory, warps)
+    table = Launch.table(count, binding.reading.points, memory, warps, kernel.sizes)
     inputs = map(turned, signature.inputs, binding.of_solver(slice(None), begin))
     scratch = jax.ShapeDtypeStruct((max(warps[0] * sum(memory), 1),), np.uint8)
     outputs = launch(

@@ -54,13 +54,15 @@ class Launch(Arguments):
     has the fits last, and with a fit in each warp it has them first.
     """
 
-    HEADER = ("count", "points", *WarpMemory._fields)
-    """The table has these, and then the number of the first group in each of the `layers`."""
+    HEADER = ("count", "points", *WarpMemory._fields, "sizes")
+    """The table has these; the first group of each of the `layers`; and a whole curve's sizes."""
 
     @staticmethod
-    def table(count: int, points: int, memory: WarpMemory, layers: list[int]) -> np.ndarray:
-        """Empty layers end it, for the threads that look beyond the end of their queue."""
-        return np.array([count, points, *memory, *np.cumsum([0, *layers, 0, 0, 0])], np.int32)
+    def table(count: int, points: int, memory: WarpMemory, layers: list[int], sizes: Any) -> Any:
+        """There are empty layers, for the threads that look beyond the end of their queue."""
+        firsts = np.cumsum([0, *layers, 0, 0, 0])
+        header = count, points, *memory, len(Launch.HEADER) + len(firsts)
+        return np.array([*header, *firsts, *sizes], np.int32)
 
     def __init__(
         self, graph: Graph, signature: KernelSignature, threads: int, transposed: frozenset[Operand]
@@ -71,7 +73,9 @@ class Launch(Arguments):
             for i in range(3 + len(signature.operands))
         )
         self._pointers = dict(zip(signature.operands, pointers, strict=True))
-        self.count, self.points, calls, curves, work = map(self._word, range(len(self.HEADER)))
+        words = map(self._word, range(len(self.HEADER)))
+        self.count, self.points, calls, curves, work, sizes = words
+        self.sizes = self._table + 4 * sizes
         block, self.thread, self.lane = map(self._register, ("ctaid.x", "tid.x", "laneid"))
         self.warp = block * BLOCK + self.thread >> WARP.bit_length() - 1
         self.calls = memory + self.warp * (calls + curves + work)

@@ -1,13 +1,15 @@
 """Prints a kernel's graphs for an NVIDIA GPU, as LLVM's text and then as PTX."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
 
 from jaxlsq.backends.fused.cuda.launching import WARP
 from jaxlsq.backends.fused.cuda.layouts import FitPerWarp
 from jaxlsq.backends.fused.ir.graph import BYTES, F32, SCRATCH, SHARED, Graph, Node
 from jaxlsq.backends.fused.ir.llvm import Printer, parsed
 
+CACHED_MODULES = 64
 TRIPLE, ARCHITECTURE = "nvptx64-nvidia-cuda", "sm_70"
 """The oldest that JAX runs on. PTX for it is compiled for any later card."""
 _ATTRIBUTES = 'convergent nounwind "denormal-fp-math-f32"="preserve-sign,preserve-sign"'
@@ -94,11 +96,16 @@ class CurvePrinter(PtxPrinter):
     SPACES: ClassVar[dict[Any, int]] = {None: 1, SCRATCH: 1}
 
 
-def module_text(layout: FitPerWarp, curve: Graph | None) -> str:
-    """The kernel that is written in the `layout`, and the function of any whole `curve`."""
+class Text(NamedTuple):
+    """A function in LLVM's text, and the declarations of what it calls."""
+
+    definition: str
+    declarations: tuple[str, ...]
+
+
+def kernel_text(layout: FitPerWarp) -> Text:
     printer, numbers = PtxPrinter(layout.graph, layout.width), 3 + len(layout.signature.operands)
     lines = [
-        f'target triple = "{TRIPLE}"',
         f"@shared = internal addrspace(3) global [{max(layout.shared, 8)} x i8] undef, align 8",
         f"define ptx_kernel void @kernel({', '.join(f'i64 %argument{i}' for i in range(numbers))})",
         _ATTRIBUTES + " {",
@@ -108,14 +115,21 @@ def module_text(layout: FitPerWarp, curve: Graph | None) -> str:
         printer.body,
         "ret void\n}",
     ]
-    if curve:
-        function = CurvePrinter(curve, layout.width)
-        head = f"define internal void @curve(i64 %argument0) noinline {_ATTRIBUTES} {{"
-        lines += [head, function.body, "ret void\n}"]
-        printer.declarations |= function.declarations
-    return "\n".join([*lines, *printer.declarations.values()])
+    return Text("\n".join(lines), tuple(printer.declarations.values()))
 
 
+def curve_text(graph: Graph, threads: int) -> Text:
+    printer = CurvePrinter(graph, threads)
+    head = f"define internal void @curve(i64 %argument0) noinline {_ATTRIBUTES} {{"
+    return Text(f"{head}\n{printer.body}\nret void\n}}", tuple(printer.declarations.values()))
+
+
+def module_text(*parts: Text) -> str:
+    declarations = dict.fromkeys(line for part in parts for line in part.declarations)
+    return "\n".join([f'target triple = "{TRIPLE}"', *(p.definition for p in parts), *declarations])
+
+
+@lru_cache(maxsize=CACHED_MODULES)
 def assembly(text: str) -> str:
     from llvmlite import binding
 

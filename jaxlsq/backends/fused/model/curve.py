@@ -28,12 +28,13 @@ from jaxlsq.backends.fused.model.points import (
     differentiated,
     rows_and_points,
 )
+from jaxlsq.backends.fused.model.sizes import lift_sizes
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node, from_parts, parts_of
 from jaxlsq.tracing.program import Program
 
 MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""
-HEADER = ("slopes", "params", "out", "work")
+HEADER = ("slopes", "params", "out", "work", "sizes")
 """The function takes a table: whether slopes are wanted, these addresses, and each input's."""
 
 
@@ -61,6 +62,8 @@ class Function(NamedTuple):
     graph: Graph
     work: int
     """The bytes of memory that it needs."""
+    sizes: np.ndarray
+    """What it reads in place of the constants that depend on the length of the curve."""
 
 
 def read_whole(curve: WholeCurve, width: int) -> Reading:
@@ -133,7 +136,7 @@ def function_of(
     """Its `out` is `(1 + p, rows, points)`: the values, and then each parameter's slopes."""
     graph, program, kind = Graph(LIBRARY), curve.program, scalars.type_of(curve.dtype)
     table, sources = graph.pure("argument", I64, (), 0, varying=False), dict(curve.sources())
-    wanted, params, out, work, *addresses = (
+    wanted, params, out, work, sizes, *addresses = (
         graph.load(table + 8 * i, I64, varying=False) for i in range(len(HEADER) + len(sources))
     )
     rows, points = rows_and_points(program)
@@ -187,7 +190,7 @@ def function_of(
             deliver(found[: len(found) // 2], 0)
             graph.statement("return", I64, wanted.eq(0))
         deliver(found[len(found) // 2 :], (1 + number) * rows * points)
-    return Function(graph, memory.size)
+    return Function(graph, memory.size, lift_sizes(graph, sizes))
 
 
 def curve_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -> list[Node]:
@@ -202,7 +205,8 @@ def curve_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -
         for i, value in enumerate(params):
             begin.write(i, value)
         out = layout.reserve_curves(count * step)
-        words = [layout.integer(slopes), begin.address, out, layout.arguments.work]
+        words = [layout.integer(slopes), begin.address, out]
+        words += layout.arguments.work, layout.arguments.sizes
         words += map(layout.row, layout.signature.scalars)
         table = layout.reserve_call(8 * len(words))
         for i, word in enumerate(words):

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.backends.fused.ir.graph import I64, Node, select
 from jaxlsq.backends.fused.lowering import moves, scalars
@@ -44,8 +45,6 @@ from jaxlsq.tracing.convolution import is_of_vectors
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _SCATTERS = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
 PRIMITIVES = POINTWISE.union(_RUNNING, _SCATTERS, ["conv_general_dilated", "dynamic_update_slice"])
-SEQUENTIAL = frozenset([*_RUNNING, *_SCATTERS, "dynamic_update_slice", "scan"])
-"""Those whose loops depend on the order of their turns, or write a place more than once."""
 _EXPENSIVE = frozenset([*LIBRARY, "div", "sqrt", "rsqrt", "gather"])
 MOST_WRITTEN_OUT = 8
 """A longer sum is a loop, with this many partial sums so that none waits for another."""
@@ -59,6 +58,15 @@ LONG_FUNCTION, MOST_KEPT_LONG = 100, 256
 
 def kinds_of(dtype: np.dtype) -> list[str]:
     return [scalars.type_of(dtype)] * (1 + (dtype.kind == "c"))
+
+
+def is_sequential(op: Any) -> bool:
+    """Whether an operation writes in an order, or has a loop that is longer than it is wide."""
+    name, bodies = op.primitive.name, list(jaxprs_in_params(op.params))
+    if name == "scan" and op.params["length"] > max(v.aval.size for v in bodies[0].outvars):
+        return True
+    is_ordered = name in (*_RUNNING, *_SCATTERS, "dynamic_update_slice")
+    return is_ordered or any(is_sequential(eqn) for body in bodies for eqn in body.eqns)
 
 
 def _are_square(*arrays: Lazy) -> bool:
@@ -142,21 +150,28 @@ class MixingInterpreter(Interpreter):
         together = together if len(extent) == 1 and count >= 4 * together else 1
         # Each partial sum begins with a term, so that no rule needs a neutral value.
         sums = [term(full_index(i, extent)) for i in range(together)]
-        turns, parts = count // together - 1, len(parts_of(sums[0]))
+        # The rest of one long sum is a loop of two or more turns, whatever the length.
+        has_tail = together > 1 and outer is None
+        left = (count - 2) % together + 2 if has_tail else count % together
+        turns, parts = (count - left) // together - 1, len(parts_of(sums[0]))
 
         def add(turn: Any, carried: list[Node], varying: bool) -> list[Node]:
-            terms = [term(full_index(turn + i, extent)) for i in range(together)]
+            terms = [term(full_index(turn + i, extent)) for i in range(len(carried) // parts)]
             totals = (from_parts(carried[i : i + parts]) for i in range(0, len(carried), parts))
             with self.graph.contracting(name == "dot_general"):
                 return _flat(map(combine, totals, terms), varying)
 
         def build(varying: bool) -> list[Node]:
             places, visit = Ramp.of(together, [together], (turns,)), partial(add, varying=varying)
-            return self.memory.over(places, visit, _flat(sums, varying), outer)
+            found = self.memory.over(places, visit, _flat(sums, varying), outer)
+            if has_tail:
+                tail = Ramp.of(count - left, [1], (left,))
+                found[:parts] = self.memory.over(tail, visit, found[:parts])
+            return found
 
         found = uniform_if_possible(build)
         sums = [from_parts(found[i : i + parts]) for i in range(0, len(found), parts)]
-        rest = (term(full_index(i, extent)) for i in range(count - count % together, count))
+        rest = (term(full_index(i, extent)) for i in range(count - left * (not has_tail), count))
         return reduce(combine, [*sums, *rest])
 
     def _running(self, eqn: Any, array: Lazy) -> Lazy:

@@ -157,10 +157,8 @@ class SolverInterpreter(RollingInterpreter):
             passes = max(math.ceil(count / layout.most_sums), 1)
             ends = [count * i // passes for i in range(passes + 1)]
             parts = (pairs[first:end] for first, end in itertools.pairwise(ends))
-            keep: Any = layout.set_aside if passes > 1 else list
-            found = [
-                n for some in parts for n in keep(one_pass(some, totals * (pairs[-1] in some)))
-            ]
+            sums = (one_pass(some, totals * (pairs[-1] in some)) for some in parts)
+            found = [n for each in sums for n in (layout.set_aside(each) if passes > 1 else each)]
         entries = dict(zip(pairs, found, strict=False))
         gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
         return [gram, *regrouped(found[count:], shapes)]

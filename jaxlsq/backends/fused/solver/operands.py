@@ -77,7 +77,8 @@ class Arguments:
     curves: Node
     function: Node
     work: Node
-    """Those for `LaneLayout.reserve_curves`, of the code of a `WholeCurve`, and of its memory."""
+    sizes: Node
+    """Those for `LaneLayout.reserve_curves`; and of a `WholeCurve`'s code, memory and sizes."""
 
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
         raise NotImplementedError
