@@ -9,8 +9,14 @@ from jax.sharding import NamedSharding
 
 from jaxlsq import devices
 from jaxlsq.arrays import Array
+from jaxlsq.backends.costs import is_sooner_on_host
+from jaxlsq.backends.fused.cuda.kernel import is_nvidia
+from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
+from jaxlsq.backends.fused.model.reading import reading_of
 from jaxlsq.backends.table import Fits, as_index
+from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
+from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE
 from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
@@ -18,8 +24,8 @@ WORTH_SENDING = 2**22
 """Jacobians of fewer entries in all are done on the CPU before an accelerator has compiled."""
 
 
-def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
-    """Where the data are; else where the caller has said; else what suits the size of the job."""
+def choose_devices(problem: Problem, repeats: int = 1, *, is_global: bool = False) -> list[Any]:
+    """Where the data are; else where the caller has said; else where the job ends sooner."""
     if resident := devices.resident_leaves(problem.data):
         return sorted(resident[0].sharding.addressable_devices, key=lambda device: device.id)
     if chosen := jax.default_device.value:
@@ -27,10 +33,27 @@ def choose_devices(problem: Problem, repeats: int = 1) -> list[Any]:
     program = problem.structure.program
     small = repeats * problem.count * problem.points * problem.structure.size < WORTH_SENDING
     if (small and is_plain(program)) or derivative_mode(program) == "differences":
-        has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
-        return jax.local_devices(backend="cpu" if has_cpu else None)[:1]
+        return _one_host()
     local = jax.local_devices()
+    is_known = is_nvidia(local[0]) and hasattr(local[0], "core_count") and _has_kernel(problem)
+    if is_known and is_sooner_on_host(problem, local, repeats, is_global=is_global):
+        return _one_host()
     return local[:1] if local[0].platform == "cpu" and calls_library(program) else local
+
+
+def _one_host() -> list[Any]:
+    has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
+    return jax.local_devices(backend="cpu" if has_cpu else None)[:1]
+
+
+def _has_kernel(problem: Problem) -> bool:
+    """Whether the host would have one. XLA's code there is far slower."""
+    structure, options = problem.structure, problem.structure.options
+    is_usual = options.backend != "xla" and options.method in SECOND_ORDER and not options.history
+    try:
+        return bool(is_usual and structure.size <= SMALL and reading_of(structure))
+    except UnsupportedError:
+        return False
 
 
 def _is_short(structure: Structure) -> bool:

@@ -36,7 +36,7 @@ def solve_global(
     problem: Problem, shared: tuple[int, ...], mask: Array | None, *, with_bias: bool = False
 ) -> tuple[Solution, Backend]:
     """Each curve's share of the solution, in an eager call."""
-    place = Place(tuple(choose_devices(problem)))
+    place = Place(tuple(choose_devices(problem, is_global=True)))
     problem = Problem(problem.structure, gathered(problem.data), problem.start)
     chosen = np.ones(problem.count, bool) if mask is None else mask
     plan = plan_of_global(problem, shared, place)

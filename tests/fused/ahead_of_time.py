@@ -8,12 +8,14 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxlsq as lsq
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIELD, WORKLOADS
 from jaxlsq.backends.fused.cuda.card import CardKernel
 from jaxlsq.backends.xla.kernels import Kernel
 from jaxlsq.backends.xla.tiling import Tiling
+from jaxlsq.batch.reducing import each_fit
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
+from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
 from jaxlsq.solvers.state import State
 
@@ -56,11 +58,12 @@ def check_traced():
         ("spot", "fused", 1, 2),
         ("peaks", "fused", 1, 2),
         ("decay", "fused", 4, 2),
+        ("lifetime", "fused", 1, 2),
         ("decay", "xla", 1, 0),
         # With no card to check it on, the default is XLA.
         ("decay", "auto", 1, 0),
     ]:
-        load = WORKLOADS[name]
+        load = (WORKLOADS | FIELD)[name]
         fit = partial(lsq.fit_many, load.model, load.x, p0=load.start, backend=backend)
         ys = on(cards(count), (FITS, load.x.shape[-1]), float, "fits")
         text, found = compiled(lambda ys, fit=fit: fit(ys).errors, ys)
@@ -76,6 +79,14 @@ def check_gradient():
 
     text, launches = compiled(jax.vmap(jax.grad(rate)), on(cards(2), (FITS, 32), float, "fits"))
     assert launches == 2 and "all-gather" not in text
+
+
+def check_reduction():
+    load, request = WORKLOADS["decay"], Request(traced=False)
+    ys = np.ones((FITS, 32))
+    problem = curve_problem(load.model, load.x, ys, load.start, request, batched=True).problem
+    each = partial(each_fit, problem, frozenset({"cuda"}), Objective.normal_equations)
+    assert compiled(each, on(cards(1), (FITS, 3), float))[1] == 1
 
 
 def check_eager_chunks():
@@ -97,5 +108,5 @@ def check_eager_chunks():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    for check in (check_traced, check_gradient, check_eager_chunks):
+    for check in (check_traced, check_gradient, check_reduction, check_eager_chunks):
         check()

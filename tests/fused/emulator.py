@@ -7,8 +7,10 @@ a fence.
 
 import ctypes
 import platform
+import re
 import sys
 import threading
+from contextlib import contextmanager
 from functools import cache
 
 import jax
@@ -31,8 +33,28 @@ RUNTIME = f"""
 @words = internal global [32 x i32] zeroinitializer
 @ballots = internal global [32 x i32] zeroinitializer
 @awaited = internal global [32 x i32] zeroinitializer
+@turns = internal global [32 x i32] zeroinitializer
+@counts = global [3 x i64] zeroinitializer
 declare i32 @swapcontext(ptr, ptr)
+declare i32 @llvm.vector.reduce.umax.v32i32(<32 x i32>)
 
+define void @count(i64 %which, i32 %more) {{
+  %at = getelementptr i64, ptr @counts, i64 %which
+  %old = load volatile i64, ptr %at
+  %wide = zext i32 %more to i64
+  %new = add i64 %old, %wide
+  store volatile i64 %new, ptr %at
+  ret void
+}}
+define void @turn() {{
+  %lane = call i32 @sreg.laneid()
+  %ours = getelementptr i32, ptr @turns, i32 %lane
+  %old = load volatile i32, ptr %ours
+  %new = add i32 %old, 1
+  store volatile i32 %new, ptr %ours
+  call void @count(i64 0, i32 1)
+  ret void
+}}
 define i64 @word(i64 %i) {{
   %table = load volatile ptr, ptr @table
   %at = getelementptr i64, ptr %table, i64 %i
@@ -88,6 +110,12 @@ define i32 @vote.ballot.sync(i32 %mask, i1 %flag) {{
   %is_last = icmp eq i32 %arrived, %mask
   br i1 %is_last, label %release, label %wait
 release:
+  %turns = load volatile <32 x i32>, ptr @turns, align 4
+  %taken = select <32 x i1> %here, <32 x i32> %turns, <32 x i32> zeroinitializer
+  %others = sub <32 x i32> %turns, %taken
+  store volatile <32 x i32> %others, ptr @turns, align 4
+  %most = call i32 @llvm.vector.reduce.umax.v32i32(<32 x i32> %taken)
+  call void @count(i64 1, i32 %most)
   %votes = load volatile <32 x i32>, ptr @ballots, align 4
   %flags = icmp ne <32 x i32> %votes, zeroinitializer
   %all = bitcast <32 x i1> %flags to i32
@@ -112,6 +140,7 @@ done:
   ret i32 %found
 }}
 define void @bar.warp.sync(i32 %mask) {{
+  call void @count(i64 2, i32 1)
   call i32 @vote.ballot.sync(i32 %mask, i1 false)
   ret void
 }}
@@ -130,10 +159,6 @@ define i1 @vote.any.sync(i32 %mask, i1 %flag) {{
   %bits = call i32 @vote.ballot.sync(i32 %mask, i1 %flag)
   %any = icmp ne i32 %bits, 0
   ret i1 %any
-}}
-define void @finish() {{
-  call void @bar.warp.sync(i32 -1)
-  ret void
 }}
 define void @warp(ptr %table, ptr %caller) {{
   store volatile ptr %table, ptr @table
@@ -154,11 +179,12 @@ def compiled(kernel):
     ]
     text = "\n".join(lines).replace("ptx_kernel ", "")
     text = text.replace("llvm.nvvm.read.ptx.", "").replace("llvm.nvvm.", "")
+    text = re.sub(r"br i1 \S+ label %steps,", r"call void @turn()\n\g<0>", text)
     thread = [
         "define void @thread() {",
         *(f"%a{i} = call i64 @word(i64 {4 + i})" for i in numbers),
         f"call void @kernel({', '.join(f'i64 %a{i}' for i in numbers)})",
-        "call void @finish()",
+        "call i32 @vote.ballot.sync(i32 -1, i1 false)",
         "ret void",
         "}",
     ]
@@ -167,6 +193,18 @@ def compiled(kernel):
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return engine
+
+
+@contextmanager
+def counting(kernel):
+    """The turns of the solver's loop in all threads; those in all warps; and threads' barriers.
+
+    Between two votes a warp takes as many turns as its slowest thread.
+    """
+    address = compiled(kernel).get_global_value_address("counts")
+    totals = np.frombuffer((ctypes.c_int64 * 3).from_address(address), np.int64)
+    yield (counts := -totals)
+    counts += totals
 
 
 _lock = threading.Lock()
@@ -182,7 +220,7 @@ def run(kernel, blocks, arrays):
     for block, first in np.ndindex(blocks, cuda.BLOCK // cuda.WARP):
         for lane in range(cuda.WARP):
             libc.getcontext(pointer(places[lane]))
-            # `uc_link`, and the three fields of `uc_stack`. The first to pass `finish` returns.
+            # `uc_link`, and the three fields of `uc_stack`. All have ended when one returns.
             _contexts[lane, 1:5] = places[-1], _stacks[lane].ctypes.data, 0, STACK
             libc.makecontext(pointer(places[lane]), thread, 0)
         table[:3] = block, first * cuda.WARP, 0

@@ -11,11 +11,13 @@ import pytest
 
 import jaxlsq as lsq
 from benchmarks import card as card_report
+from benchmarks import warps
 from benchmarks.workloads import FIELD, WORKLOADS
 from jaxlsq import devices
 from jaxlsq.backends.fused.cpu import traced
-from jaxlsq.backends.fused.cuda import card, first_use, launching
+from jaxlsq.backends.fused.cuda import card, first_use, launching, ptx
 from jaxlsq.backends.fused.cuda import kernel as cuda
+from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import kernels
 from jaxlsq.batch import curves as global_curves
@@ -188,6 +190,40 @@ def test_a_warp_shares_a_model_that_mixes_its_points(name, monkeypatch):
 
     assert_same(*on_both(call, cuda.WARP), 1e-7)
     assert 2**17 < max(memory) <= 2**19
+
+
+def smoothed(x, a, k, c):
+    weights = jnp.exp(-(x**2))
+    return jnp.convolve(weights / weights.sum(), a * jnp.exp(-k * x))[: len(x)] + c
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", [decay, smoothed])
+def test_a_new_length_compiles_no_kernel(model, monkeypatch):
+    made, assembly, code = [], ptx.assembly, processor.object_code
+    monkeypatch.setattr(ptx, "assembly", lambda text: made.append(text) or assembly(text))
+    monkeypatch.setattr(processor, "object_code", lambda *a: made.append(a[0]) or code(*a))
+    known, chunks = [], []
+    with on_card():
+        for points in (41, 46, 59):
+            x = np.linspace(0, 5, points)
+            ys = np.asarray(model(x, 100, 1, 5)) + np.random.default_rng(0).normal(size=(3, points))
+            fit = lsq.fit_many(model, x, ys, P0)
+            np.testing.assert_allclose(fit.sse, ((fit.predict(x) - ys) ** 2).sum(axis=1), 1e-9)
+            assert fit.backend == "fused" and fit.converged.all()
+            known.append(len(set(made)))
+            chunks.append(kernels._cached.cache_info().misses)
+    assert known[0] == known[2]
+    assert chunks[1] == chunks[2] or model is smoothed
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not emulator.IS_POSSIBLE, reason="needs glibc")
+def test_slow_fits_do_not_hold_up_their_warps():
+    own, waiting, once = warps.count("dose", "squared", 1e-7, resident=32, groups=32)
+    same, refilled, fillings = warps.count("dose", "squared", 1e-7, resident=1, groups=32)
+    assert own == same and once == 1
+    assert own < refilled < refilled + fillings / 2 < 0.9 * waiting
 
 
 def recurrence(x, a, k, c):

@@ -31,6 +31,8 @@ class MemoryOfThread(Memory):
 class MemoryOfWarp(Memory):
     """The threads share the entries of an array, or all write the same. Then they wait for all."""
 
+    sums, tap_stride = 4, WARP
+
     def each(self, array: Lazy, write: Callable[[Any, Any], None]) -> None:
         self.graph.statement("sync", I64)
         super().each(array, write)

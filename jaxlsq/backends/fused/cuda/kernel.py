@@ -20,12 +20,11 @@ from jaxlsq.backends.fused.cuda.launching import (
     WarpMemory,
     layers,
 )
-from jaxlsq.backends.fused.cuda.layouts import FitPerThread, FitPerWarp
-from jaxlsq.backends.fused.ir.graph import CACHE_LINE, DTYPES, Graph
+from jaxlsq.backends.fused.cuda.layouts import MOST_IDLE_FOR_SANDWICH, FitPerThread, FitPerWarp
+from jaxlsq.backends.fused.ir.graph import DTYPES, Graph
 from jaxlsq.backends.fused.math.special import LIBRARY
 from jaxlsq.backends.fused.model.curve import WholeCurve, function_of
 from jaxlsq.backends.fused.model.mixing import is_sequential
-from jaxlsq.backends.fused.model.points import rows_and_points
 from jaxlsq.backends.fused.model.reading import reading_of
 from jaxlsq.backends.fused.solver.binding import Binding
 from jaxlsq.backends.fused.solver.objective import Reduction
@@ -62,6 +61,7 @@ class CudaKernel(NamedTuple):
     transposed: frozenset[Operand]
     """The operands that have the fits last."""
     memory: WarpMemory
+    """Its `curves` are for one point."""
     sizes: tuple[int, ...]
     """Those of a whole curve."""
     text: str
@@ -94,18 +94,20 @@ def _solver(program: Solving, threads: int) -> tuple[Any, ...]:
     )
     kind = FitPerThread if threads == 1 else FitPerWarp
     arguments = Launch(graph, signature, threads, transposed)
-    program.write(layout := kind(graph, program.model, signature, arguments, threads))
+    layout = kind(graph, program.model, signature, arguments, threads)
+    if isinstance(layout, FitPerThread) and program.solver.options.is_sandwich:
+        layout.most_idle = MOST_IDLE_FOR_SANDWICH
+    program.write(layout)
     return signature, transposed, layout.calls, layout.curves, ptx.kernel_text(layout)
 
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _compiled(program: Solving, threads: int, curve: WholeCurve | None) -> CudaKernel:
     signature, transposed, calls, curves, *parts = _solver(program, threads)
-    memory, sizes = WarpMemory(), ()
+    memory, sizes = WarpMemory(calls, curves), ()
     if curve:
         function = function_of(curve, threads, False, _MEMORY[threads])
-        curves = -(-curves * rows_and_points(curve.program)[1] // CACHE_LINE) * CACHE_LINE
-        memory, sizes = WarpMemory(calls, curves, function.work), tuple(function.sizes)
+        memory, sizes = memory._replace(work=function.work), tuple(function.sizes)
         parts.append(ptx.curve_text(function.graph, threads))
     text = ptx.module_text(*parts)
     return CudaKernel(signature, threads, transposed, memory, sizes, text, ptx.assembly(text))
@@ -164,7 +166,7 @@ def run_task(
     """The kernel's outputs by name, with a row for each fit, in one launch."""
     binding, count = Binding(structure, data), len(begin)
     kernel = kernel_for(spec)
-    signature, memory = kernel.signature, kernel.memory
+    signature, memory = kernel.signature, kernel.memory.for_points(binding.reading.points)
 
     def turned(operand: Operand, array: Array) -> Array:
         return array.T if operand in kernel.transposed else array

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlsq.backends.fused.ir.graph import BYTES, I8, I32, I64, Graph, Node
+from jaxlsq.backends.fused.ir.graph import BYTES, CACHE_LINE, I8, I32, I64, Graph, Node
 from jaxlsq.backends.fused.math.elementary import at_most
 from jaxlsq.backends.fused.solver.operands import Arguments, KernelSignature, Operand
 
@@ -15,7 +15,7 @@ RESIDENT_WARPS = 1536
 MOST_GROUPS = 16
 """For one warp. A longer queue would save few further steps."""
 MOST_MEMORY = 2**29
-"""The bytes that all the warps of a launch have for a model that mixes its points."""
+"""The bytes that all the warps of a launch have as their `WarpMemory`."""
 BLOCK_TURNS = 256
 """A warp adds up so many points in each thread before it adds those sums to its total."""
 
@@ -36,11 +36,14 @@ def layers(groups: int, most_warps: int) -> list[int]:
 
 
 class WarpMemory(NamedTuple):
-    """The bytes that a warp needs for a model that mixes its points, in their order."""
+    """The bytes that a warp needs for a whole curve, and for values that it keeps, in order."""
 
     calls: int = 0
     curves: int = 0
     work: int = 0
+
+    def for_points(self, points: int) -> "WarpMemory":
+        return self._replace(curves=-(-self.curves * points // CACHE_LINE) * CACHE_LINE)
 
     @property
     def most_warps(self) -> int:

@@ -15,24 +15,30 @@ from jaxlsq.backends.fused.ir.graph import (
     select,
 )
 from jaxlsq.backends.fused.ir.llvm import live_nodes
-from jaxlsq.backends.fused.solver.layouts import Carried, PointsAcrossLanes
+from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes
 
 MOST_SHARED = 48 * 2**10
 """The bytes of shared memory that every card gives a block."""
 SUM_BYTES = 560
 """Of a thread's 1,020 bytes of registers, so many hold sums while it goes through the points."""
-REFILL_TURNS = 1.5
-"""Concluding some fits and beginning others takes about as long as so many turns of the solver."""
+MOST_IDLE, MOST_IDLE_FOR_SANDWICH = 8, 24
+"""A warp is refilled when so many of its threads are idle. That costs half a turn of the solver, or
+several if the errors take passes of their own over the points."""
 WHOLE_WARP = 2**WARP - 1
 
 Program = Callable[[], list[list[Node]]]
+
+
+def _loop_in(statement: Node) -> Node:
+    return statement if statement.op == "loop" else statement.attr[0][0].statements[-1]
 
 
 class FitPerWarp(PointsAcrossLanes):
     """A lane is a thread. All the threads that share a fit go the same way, everywhere."""
 
     arguments: Launch
-    can_keep, most_unrolled = False, 3500
+    most_unrolled = 3500
+    _kept: Node | None = None
     shared = calls = 0
     """The bytes of shared memory for a block, and those that `reserve_call` has given a warp."""
 
@@ -44,10 +50,27 @@ class FitPerWarp(PointsAcrossLanes):
     def most_sums(self) -> float:
         return SUM_BYTES // BYTES[self.type]
 
+    @property
+    def steps(self) -> int | None:
+        """The number of the innermost of the solver's loops."""
+        return _loop_in(self._loops[0].statement).number if self._loops else None
+
     def reserve_call(self, size: int) -> Node:
         size = -(-size // CACHE_LINE) * CACHE_LINE
         first, self.calls = self.calls, self.calls + WARP * size
         return self.arguments.calls + self.arguments.lane * size + first
+
+    def _kept_at(self, point: Point, row: int) -> Node:
+        """A warp's last turn reaches past the end, so each row has twice the room."""
+        if self._kept is None:
+            self._kept = self.reserve_curves(
+                self.model.rows * BYTES[self.type] * max(self.spacing, 2)
+            )
+        return self._kept + (point.turn * self.model.rows + row) * (WARP * BYTES[self.type])
+
+    def kept(self, point: Point) -> list[Node]:
+        places = (self._kept_at(point, row) for row in range(self.model.rows))
+        return [self.graph.statement("load", self.type, at, varying=True) for at in places]
 
     def build(self, program: Program) -> None:
         self._loops: list[SolverLoop] = []
@@ -90,19 +113,18 @@ class FitPerWarp(PointsAcrossLanes):
     def _mark(self, found: Sequence[Node], paused: Sequence[Node] = ()) -> None:
         """The statement that was written last is one of the solver's loops, or skips one."""
         statement = self.graph.region.statements[-1]
-        inner = statement if statement.op == "loop" else statement.attr[0][0].statements[-1]
-        self._loops.append(SolverLoop(inner.attr, statement, found, paused))
+        self._loops.append(SolverLoop(_loop_in(statement).attr, statement, found, paused))
 
 
 class FitPerThread(FitPerWarp):
     """The threads of a warp take their fits from its queue, as the lanes of `FitPerLane` do.
 
-    A thread leaves the solver's outermost loop when its fit has ended. The others pause once those
-    have idled for long enough to pay for refilling them. What comes before and after that loop is
-    then run by all. For those that go on it has no effect, so a fit's course is its own.
+    A thread leaves the solver's outermost loop when its fit has ended. The others pause once
+    enough have left, if more fits are waiting. What comes before and after that loop is then run
+    by all. For those that go on it has no effect, so a fit's course is its own.
     """
 
-    spacing = WARP
+    spacing, most_idle = WARP, MOST_IDLE
 
     def _ballot(self, flag: Node, members: Node | int = WHOLE_WARP) -> Node:
         """A bit for each of the `members` in which the flag is set. They wait for each other."""
@@ -149,12 +171,10 @@ class FitPerThread(FitPerWarp):
 
         def repeated() -> list[Node]:
             with graph.loop() as loop:
-                carried = list(map(loop.carry, initial))
-                members, idled = loop.carry(first), loop.carry(self.integer(0))
+                carried, members = list(map(loop.carry, initial)), loop.carry(first)
                 left = self._ballot(going := holds(after := advance(carried)), members)
-                idle = idled + (WARP - left.then("ctpop"))
-                loop.update([*carried, members, idled], [*after, left, idle])
-                loop.again = going & (~self._waiting | (idle <= int(WARP * REFILL_TURNS)))
+                loop.update([*carried, members], [*after, left])
+                loop.again = going & (~self._waiting | (left.then("ctpop") > WARP - self.most_idle))
             return [loop.results[each] for each in carried]
 
         self._mark(found := graph.branch(enters, repeated, lambda: initial), paused)

@@ -1,5 +1,6 @@
 """Prints a kernel's graphs for an NVIDIA GPU, as LLVM's text and then as PTX."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
@@ -104,6 +105,7 @@ class Text(NamedTuple):
 
 
 def kernel_text(layout: FitPerWarp) -> Text:
+    """The loop of the solver's steps is named, for those who count or profile it."""
     printer, numbers = PtxPrinter(layout.graph, layout.width), 3 + len(layout.signature.operands)
     lines = [
         f"@shared = internal addrspace(3) global [{max(layout.shared, 8)} x i8] undef, align 8",
@@ -112,7 +114,7 @@ def kernel_text(layout: FitPerWarp) -> Text:
         f"%memory = alloca [{layout.reserved} x i8], align 8",
         "%local = addrspacecast ptr %memory to ptr addrspace(5)",
         "br label %body",
-        printer.body,
+        re.sub(rf"\bloop{layout.steps}\b", "steps", printer.body),
         "ret void\n}",
     ]
     return Text("\n".join(lines), tuple(printer.declarations.values()))

@@ -11,15 +11,15 @@ from jaxlsq.backends.fused.lowering.lazy import Lazy, Ramp
 from jaxlsq.backends.fused.math.elementary import at_least, at_most
 from jaxlsq.backends.fused.model.stored import Buffer, Memory
 
-SUMS, TAPS = 8, 4
-"""A turn adds so many taps to so many sums, which keeps both multipliers busy with few loads."""
+TAPS = 4
+"""A turn adds so many taps to the memory's `sums`, so that it needs few loads."""
 MOST_RANGES = 3
 """Only the results that are asked for are computed, until so many ranges have been."""
 
 
 def margin(memory: Memory) -> int:
     """The zeros that an operand needs on each side."""
-    return SUMS * memory.width + TAPS
+    return memory.sums * memory.width + TAPS * memory.tap_stride
 
 
 def correlation(
@@ -51,25 +51,28 @@ def _correlate(
     graph, (signal, kernel) = memory.graph, operands()
     varying, kind = signal.varying or kernel.varying, signal.held
     across = 1 if varying else memory.width
-    block = SUMS * across
+    block, stride = memory.sums * across, 1 if varying else memory.tap_stride
     out = memory.buffer(high - low + block, [kind], varying)
 
     def one_block(first: Node, _: list[Node]) -> list[Node]:
         def add_taps(k: Node, sums: list[Node]) -> list[Node]:
             window, taps = signal.places(first + k - before)[0], kernel.at(kernel.places(k)[0])
-            for tap in range(TAPS):
-                places = (window + (i * across + tap) * signal.step for i in range(SUMS))
+            for tap in range(0, TAPS * stride, stride):
+                places = (window + (i * across + tap) * signal.step for i in range(len(sums)))
                 values = [
                     graph.load(p, kind, varying=signal.varying or not varying) for p in places
                 ]
                 sums = [fma(v, taps.read(tap), s) for v, s in zip(values, sums, strict=True)]
             return sums
 
+        def add_run(k: Node, sums: list[Node]) -> list[Node]:
+            return graph.count(k, k + stride, sums, add_taps) if stride > 1 else add_taps(k, sums)
+
         # Other taps meet only the zeros beyond the signal's ends.
         begin = at_least(before - (block - 1) - first, 0)
         end = at_most(before + sizes[0] - first, sizes[1])
-        zeros = [graph.constant(0, kind, varying=True)] * SUMS
-        for i, total in enumerate(graph.count(begin, end, zeros, add_taps, TAPS)):
+        zeros = [graph.constant(0, kind, varying=True)] * memory.sums
+        for i, total in enumerate(graph.count(begin, end, zeros, add_run, TAPS * stride)):
             graph.store(out.places(first - low)[0] + i * across * out.step, total)
         return []
 

@@ -119,6 +119,8 @@ class Memory:
     """Hands out the memory from an address on, and writes loops into a graph."""
 
     spacing = 1
+    sums, tap_stride = 8, 1
+    """Of a convolution's turn. Taps that are a vector apart share their reads of the signal."""
 
     def __init__(self, graph: Graph, address: Node, width: int) -> None:
         self.graph, self.address, self.width = graph, address, width

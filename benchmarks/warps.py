@@ -1,0 +1,72 @@
+"""The steps that a GPU's warps take, counted in the tests' emulator. This needs no card."""
+
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.timing import show
+from benchmarks.workloads import WORKLOADS
+from jaxlsq.backends.fused.cuda import kernel as cuda
+from jaxlsq.backends.fused.cuda import launching
+from jaxlsq.problem.build import curve_problem
+from jaxlsq.problem.options import Request
+from jaxlsq.solvers.solve import BATCH_TOLERANCE, TRACED_TOLERANCE, stages
+from tests.fused import emulator
+
+GROUPS = 128
+"""Of 32 fits each."""
+LAUNCHES = {"eager": (2**18, BATCH_TOLERANCE), "under jit": (2**22, TRACED_TOLERANCE)}
+"""The fits of a chunk and of a large traced batch, and how near the minimum they stop."""
+CASES = [(name, "squared") for name in WORKLOADS] + [("spot", "poisson"), ("decay", "huber")]
+
+
+def simulated(name, loss, count):
+    load = WORKLOADS[name]
+    truth, ys = load.simulate(count)
+    if loss == "poisson":
+        ys = np.random.default_rng(0).poisson(load.build(np)(load.x, *truth.T[..., None])) * 1.0
+    return ys
+
+
+def count(name, loss, tolerance, resident, groups=GROUPS):
+    """For 32 fits: the mean of their own turns, a warp's turns, and how often it is filled."""
+    load, request, fits = WORKLOADS[name], Request(traced=False, loss=loss), launching.WARP * groups
+    with (
+        request.precision(),
+        patch.object(cuda, "launch", emulator.launch),
+        patch.object(launching, "RESIDENT_WARPS", resident),
+    ):
+        ys = simulated(name, loss, fits)
+        problem = curve_problem(load.model, load.x, ys, load.start, request, batched=True).problem
+        structure, data = problem.structure, problem.data
+        spec = cuda.spec_for(structure, stages(structure, tolerance, fused=True)[0], data, 2**18)
+        with emulator.counting(cuda.kernel_for(spec)) as counts:
+            found = cuda.run_task(spec, structure, data, problem.start, np.ones(fits, bool))
+            found["status"].block_until_ready()
+    return counts / [fits, groups, fits]
+
+
+def run():
+    rows = []
+    for name, loss in CASES if emulator.IS_POSSIBLE else ():
+        for call, (fits, tolerance) in LAUNCHES.items():
+            # A smaller launch on a card that is as much smaller has queues of the same lengths.
+            resident = max(launching.RESIDENT_WARPS * GROUPS * launching.WARP // fits, 1)
+            own, waiting, _ = count(name, loss, tolerance, GROUPS)
+            _, refilled, fillings = count(name, loss, tolerance, resident)
+            rows.append(
+                {
+                    "workload": name,
+                    "loss": loss,
+                    "call": call,
+                    "a fit's turns": own,
+                    "a warp's, not refilled": waiting,
+                    "a warp's": refilled,
+                    "fillings": fillings,
+                }
+            )
+    return rows
+
+
+if __name__ == "__main__":
+    print(show(run()))
