@@ -28,12 +28,13 @@ from jaxlsq.backends.fused.model.points import (
     differentiated,
     rows_and_points,
 )
+from jaxlsq.backends.fused.model.sizes import lift_sizes
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node, from_parts, parts_of
 from jaxlsq.tracing.program import Program
 
 MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""
-HEADER = ("slopes", "params", "out", "work")
+HEADER = ("slopes", "params", "out", "work", "sizes")
 """The function takes a table: whether slopes are wanted, these addresses, and each input's."""
 
 
@@ -61,6 +62,8 @@ class Function(NamedTuple):
     graph: Graph
     work: int
     """The bytes of memory that it needs."""
+    sizes: np.ndarray
+    """What it reads in place of the constants that depend on the length of the curve."""
 
 
 def read_whole(curve: WholeCurve, width: int) -> Reading:
@@ -127,15 +130,17 @@ class _Pushing(MixingInterpreter):
 
 
 @lru_cache(maxsize=CACHED_READINGS)
-def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
+def function_of(
+    curve: WholeCurve, width: int, fit_per_lane: bool, memory_type: type[Memory] = Memory
+) -> Function:
     """Its `out` is `(1 + p, rows, points)`: the values, and then each parameter's slopes."""
     graph, program, kind = Graph(LIBRARY), curve.program, scalars.type_of(curve.dtype)
     table, sources = graph.pure("argument", I64, (), 0, varying=False), dict(curve.sources())
-    wanted, params, out, work, *addresses = (
+    wanted, params, out, work, sizes, *addresses = (
         graph.load(table + 8 * i, I64, varying=False) for i in range(len(HEADER) + len(sources))
     )
     rows, points = rows_and_points(program)
-    run = _Pushing(memory := Memory(graph, work, width), points)
+    run = _Pushing(memory := memory_type(graph, work, width), points)
     run.before_cuts = before_cuts(_linearized(curve).jaxpr)
     buffers = {
         source: Buffer(address, [kind], fit_per_lane and curve.per_fit[source.input], width)
@@ -154,7 +159,8 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
 
     shapes = list(map(program.shape, program.params))
     firsts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    begin, result = (Buffer(address, [kind], fit_per_lane, width) for address in (params, out))
+    begin = Buffer(params, [kind], fit_per_lane, width)
+    result = Buffer(out, [kind], fit_per_lane, width, memory.spacing)
     leaves = [
         array([begin], s, curve.dtype, first) for s, first in zip(shapes, firsts, strict=False)
     ]
@@ -184,23 +190,25 @@ def function_of(curve: WholeCurve, width: int, fit_per_lane: bool) -> Function:
             deliver(found[: len(found) // 2], 0)
             graph.statement("return", I64, wanted.eq(0))
         deliver(found[len(found) // 2 :], (1 + number) * rows * points)
-    return Function(graph, memory.size)
+    return Function(graph, memory.size, lift_sizes(graph, sizes))
 
 
 def curve_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -> list[Node]:
     """As `replay.model_at`. The function is called where the `params` are known, once for each."""
     graph, model, kind = layout.graph, layout.model, layout.type
-    step = BYTES[kind] * (layout.width if layout.is_varying else 1)
+    step = BYTES[kind] * (layout.width if layout.is_varying else layout.spacing)
     count = model.rows * (1 + len(params) * slopes)
 
     def call() -> Node:
-        begin = Buffer(layout.reserve(step * len(params)), [kind], layout.is_varying, layout.width)
+        place = layout.reserve_call(BYTES[kind] * layout.width**layout.is_varying * len(params))
+        begin = Buffer(place, [kind], layout.is_varying, layout.width)
         for i, value in enumerate(params):
             begin.write(i, value)
         out = layout.reserve_curves(count * step)
-        words = [layout.integer(slopes), begin.address, out, layout.arguments.work]
+        words = [layout.integer(slopes), begin.address, out]
+        words += layout.arguments.work, layout.arguments.sizes
         words += map(layout.row, layout.signature.scalars)
-        table = layout.reserve(8 * len(words))
+        table = layout.reserve_call(8 * len(words))
         for i, word in enumerate(words):
             graph.store(table + 8 * i, word)
         graph.statement("invoke", I64, layout.arguments.function, table)
