@@ -1,5 +1,6 @@
 """The plan of a call: its stages, which back end takes each, and why, if that is the slower."""
 
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from jaxlsq.backends.fused.cpu import callback
@@ -30,7 +31,7 @@ from jaxlsq.solvers.solve import (
 )
 from jaxlsq.tracing.analysis import derivative_mode, is_smooth
 
-MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16}
+MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16, "Hessian": 12}
 """Beyond these, a kernel takes longer to compile than XLA does."""
 
 
@@ -61,6 +62,7 @@ class Plan(NamedTuple):
         return Backend("fused" if self.reason is None else "xla", self.reason)
 
 
+@lru_cache(maxsize=64)
 def _steps(structure: Structure, tolerance: float, runner: Any, **how: bool) -> tuple[Any, ...]:
     """Only XLA takes differences, or QR of many parameters."""
     takes_qr = runner != "xla" and structure.size <= MOST_PARAMETERS["QR"]
@@ -111,6 +113,18 @@ def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True
     on_card = not place.is_host or structure.options.backend == "fused"
     platforms = frozenset(() if reason else ("cpu", "cuda") if on_card else ("cpu",))
     return Plan(elsewhere if reason else steps, reason, platforms, tuple(s for s, _ in elsewhere))
+
+
+def platforms_for_hessian(problem: Problem) -> frozenset[str]:
+    """Those on which a kernel takes the Hessians of a traced problem that `is_curved`."""
+    structure, blocks = problem.structure, problem.structure.options.blocks
+    is_plain = all(noise.is_expected for noise in blocks.noises) and not blocks.priors.ties
+    place, free = Place.under_trace(problem), structure.options.backend != "xla"
+    if not (is_plain and free and structure.size <= MOST_PARAMETERS["Hessian"] and callback.EXISTS):
+        return frozenset()
+    if _of_call(structure, True) or _of_place(structure, place) or _of_model(structure):
+        return frozenset()
+    return frozenset(("cpu",) if place.is_host else ("cpu", "cuda"))
 
 
 def plan_of_global(

@@ -40,9 +40,12 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
         if not gradients:
             return values, None
         weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)[..., None]
-        slopes = np.where(weight != 0, slopes.mT, 0) * weight
+        slopes = slopes.mT if (weight == 1).all() else np.where(weight != 0, slopes.mT, 0) * weight
         # Only XLA finds a derivative by differences.
-        if np.isfinite(slopes).all() or np.isfinite(slopes[np.isfinite(values)]).all():
+        if (
+            np.isfinite(np.einsum("ijk->", slopes))
+            or np.isfinite(slopes[np.isfinite(values)]).all()
+        ):
             return values, slopes
     count, points, size = problem.count, problem.points, problem.structure.size
     if count == 1 and (padded := problem.padded_structure()):

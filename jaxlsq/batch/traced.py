@@ -1,5 +1,6 @@
 """Solving under `jit`, `vmap` and `grad`, with the implicit derivative."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -9,19 +10,26 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import Backend, Plan, plan_of_global, plan_under_trace
+from jaxlsq.backends.choice import (
+    Backend,
+    Plan,
+    plan_of_global,
+    plan_under_trace,
+    platforms_for_hessian,
+)
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
-from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
+from jaxlsq.backends.xla.tiling import map_fits, map_shards, on_each_shard
 from jaxlsq.batch.curves import TracedCurves
 from jaxlsq.batch.global_fit import by_plan
+from jaxlsq.batch.reducing import each_fit
 from jaxlsq.batch.stages import solve_staged
 from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.algebra import Algebra, Orthogonal
 from jaxlsq.solvers.arrow import Arrow
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.implicit import Sensitivity, undefined
+from jaxlsq.solvers.implicit import Sensitivity, inverse_hessian, undefined
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import Pooled, summary
@@ -118,7 +126,9 @@ def _by_start(solution: Solution, found: Solution, start: Array, *, is_global: b
 def _of_separate_fits(
     structure: Structure, data: Data, moving: Any, solution: Solution
 ) -> dict[str, Array]:
-    def sensitivity(data: Data, moving: Any, solution: Solution) -> Sensitivity:
+    def sensitivity(
+        data: Data, moving: Any, solution: Solution, inverse: Any = None
+    ) -> Sensitivity:
         def stated(data: Data) -> tuple[Whole, Algebra]:
             objective = Objective(structure, data)
             objective = objective.weighed(
@@ -126,7 +136,7 @@ def _of_separate_fits(
             )
             return objective, Iterative(objective) if solution.cov_root is None else Orthogonal()
 
-        return Sensitivity(structure, stated, data, moving, solution)
+        return Sensitivity(structure, stated, data, moving, solution, inverse)
 
     def of_minimum(*args: Any) -> tuple[Array, ...]:
         minimum = (each := sensitivity(*args)).of_minimum()
@@ -139,7 +149,12 @@ def _of_separate_fits(
         0,
     )
     # Two loops, so that the second is dropped whole when only the parameters are used.
-    params, *minimum = map_fits(structure, of_minimum, args, axes)
+    inverses, blocks = _inverse_hessians(structure, data, solution), structure.options.blocks
+    mapped = partial(map_fits, structure)
+    if inverses is not None and not (blocks.rescaled.any() or blocks.is_balanced):
+        # What is left is one pass over the points, which XLA fuses if it is not cut into tiles.
+        mapped = map_shards
+    params, *minimum = mapped(of_minimum, (*args, inverses), (*axes, 0))
     rest = map_fits(
         structure,
         lambda *a: sensitivity(*a[:3]).of_statistics(*a[3:]),
@@ -147,6 +162,33 @@ def _of_separate_fits(
         (*axes, 0, 0),
     )
     return rest | {"params": params}
+
+
+def _inverse_hessians(structure: Structure, data: Data, solution: Solution) -> Array | None:
+    """Each fit's, from a kernel; None if no kernel takes the model's second derivatives."""
+    curved = Problem(dataclasses.replace(structure, is_curved=True), data, solution.params)
+    if solution.basis is None or not (platforms := platforms_for_hessian(curved)):
+        return None
+
+    @jax.custom_jvp
+    def found(data: Data, *rows: Array) -> Array:
+        return each_fit(Problem(curved.structure, data, rows[0]), platforms, inverse_hessian, *rows)
+
+    def by_xla(data: Data, *rows: Array) -> Array:
+        def one(data: Data, *rows: Array) -> Array:
+            return inverse_hessian(Objective(structure, data), *rows)
+
+        return map_fits(structure, one, (data, *rows), (structure.fit_axes, 0, 0, 0))
+
+    found.defjvp(partial(jax.jvp, by_xla))
+    # A failed fit is at a point where the model may not be finite.
+    basis = jnp.where((solution.status == Status.CONVERGED)[:, None, None], solution.basis, 0)
+    settings = jax.vmap(
+        lambda *a: _settled(structure, *a).packed(), (structure.fit_axes.settings, 0)
+    )
+    return found(
+        data, solution.params, lax.stop_gradient(basis), settings(data.settings, solution.settings)
+    )
 
 
 def _settled(structure: Structure, given: Array, found: Array) -> Any:

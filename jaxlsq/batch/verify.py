@@ -104,6 +104,8 @@ def changed_sse(
 
 def verify(setup: Setup, solution: Any) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
+    if setup.memo.is_vouched:
+        return
     if both := changed_sse(
         setup, solution.params, solution.status, solution.sse, solution.settings
     ):
@@ -111,6 +113,7 @@ def verify(setup: Setup, solution: Any) -> None:
             "The model cannot be traced faithfully: called with plain numbers it gives an sse of "
             f"{both[0]:.6g}, and traced {both[1]:.6g}. {_ADVICE}"
         )
+    setup.memo.is_vouched = setup.memo.can_vouch and not solution.status.all()
 
 
 def agree(found: Array, expected: Array, share: float) -> bool:

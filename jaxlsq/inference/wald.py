@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, in_pieces, namespace
 from jaxlsq.status import Role
 
 ESTIMABLE = 1e-6
@@ -120,11 +120,20 @@ def propagate(gradient: Array, cov_root: Array, null_space: Array | None) -> Arr
 
     A quantity that changes along a column of `null_space` `(*batch, p, k)` has an infinite error.
     """
-    xp = namespace(gradient, cov_root)
-    rows = gradient.reshape((*cov_root.shape[:-2], -1, gradient.shape[-1]))
-    with np.errstate(invalid="ignore"):
-        errors = row_norms(rows @ cov_root)
-        if null_space is not None:
-            moves = abs(rows @ null_space) > ESTIMABLE * (abs(rows) @ abs(null_space))
-            errors = xp.where(moves.any(axis=-1), np.inf, errors)
-    return errors.reshape(gradient.shape[:-1])[()]
+    xp, batch = namespace(gradient, cov_root), cov_root.shape[:-2]
+    rows = gradient.reshape((*batch, -1, gradient.shape[-1]))
+
+    @np.errstate(invalid="ignore")
+    def of(fits: Any) -> Array:
+        errors = column_norms(cov_root[fits].mT @ rows[fits].mT)
+        if null_space is None:
+            return errors
+        some, null = rows[fits], null_space[fits]
+        moves = abs(some @ null) > ESTIMABLE * (abs(some) @ abs(null))
+        return xp.where(moves.any(axis=-1), np.inf, errors)
+
+    if xp is not np or not batch or namespace(null_space) is not np:
+        return of(...).reshape(gradient.shape[:-1])[()]
+    errors = np.empty(rows.shape[:-1], np.result_type(rows, cov_root))
+    in_pieces(lambda fits: np.copyto(errors[fits], of(fits)), rows)
+    return errors.reshape(gradient.shape[:-1])

@@ -19,6 +19,7 @@ from jaxlsq.problem.priors import prior_block
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
+from jaxlsq.tracing.trace import Memo
 
 
 def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
@@ -62,8 +63,9 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     start = parameters.within_bounds(draft.start, limits, guessed, layout, batch, chosen)
     if options.has_y and not (request.may_be_short or is_traced(y, weight, limits)):
         points = draft.outputs.size if batch else ((y == y) & (weight != 0)).sum()
-        size = (limits[0] < limits[1]).sum(axis=1).min() - len(shared) - priors.count
-        _check_enough(int(points), int(size), batch)
+        if points < layout.size:
+            size = (limits[0] < limits[1]).sum(axis=1).min() - len(shared) - priors.count
+            _check_enough(int(points), int(size), batch)
 
     lower, upper = (limit if len(limit) > 1 else limit[0] for limit in limits)
     settings = noise.first_settings(found.scale)
@@ -74,18 +76,19 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
     if len(start) != count:
         start = namespace(start).broadcast_to(start, (count, layout.size))
-    spec = Specification(
-        **draft.specified(shared=shared, blocks=found.blocks, runs=found.runs, tied_priors=tied)
+    specified = draft.specified(
+        shared=shared, blocks=found.blocks, runs=found.runs, tied_priors=tied
     )
     traced = draft.traced._replace(inputs=data.inputs[: len(draft.traced.inputs)])
     groups = request.groups
     return Setup(
-        **spec.specified(),
-        problem=spec.stated(traced, draft.per_fit, data, start, options),
+        **specified,
+        problem=Specification(**specified).stated(traced, draft.per_fit, data, start, options),
         x=None if given.per_fit_x else given.x,
         per_fit=draft.per_fit,
         mask=None if mask is None else mask.reshape(-1),
         needs_check=draft.traced.needs_check,
+        memo=draft.traced.memo or Memo(),
         clusters=None if groups is None else blocks.clusters(groups, given.y, draft.outputs, batch),
     )
 

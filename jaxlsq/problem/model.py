@@ -16,7 +16,7 @@ from jaxlsq.tracing.blackbox import Blackbox, Callback, probe_value
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
-from jaxlsq.tracing.trace import Traced, remembered, trace
+from jaxlsq.tracing.trace import Memo, Traced, remembered, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,9 +202,12 @@ class BoundModel:
             return xp.asarray(out) if same else tuple(out)
         return tuple(out)
 
-    def frozen(self) -> "BoundModel":
+    def frozen(self, memo: Memo) -> "BoundModel":
         """The model as it is now, whatever becomes of the user's variables."""
-        function, fixed, tied = snapshot((self.function, self.fixed, self.tied))
+        name = getattr(self.function, "__name__", None)
+        if memo.frozen is None or memo.frozen[0] != name:
+            memo.frozen = name, snapshot((self.function, self.fixed, self.tied))
+        function, fixed, tied = memo.frozen[1]
         return replace(self, function=function, fixed=fixed, tied=tied)
 
     def raise_pending(self) -> None:

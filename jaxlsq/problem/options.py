@@ -101,7 +101,7 @@ def noise_of(loss: Any, *, absolute_sigma: bool = False, has_scale: bool = False
     return Poisson() if loss == "poisson" else Gaussian(absolute_sigma)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """The keyword arguments of a nonlinear fit as they were given; `fit` says what they mean."""
 
@@ -148,9 +148,9 @@ class Request:
             value = getattr(self, name)
             if not isinstance(value, Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, not {value!r:.60}.")
-            object.__setattr__(self, name, dict(value or {}))
+            setattr(self, name, dict(value or {}))
         for name in ("mask", "loss_scale"):
-            object.__setattr__(self, name, bare(getattr(self, name)))
+            setattr(self, name, bare(getattr(self, name)))
         loss, sigma = loss_and_sigma(self.loss, self.sigma, self.weights)
         vars(self).update(loss=loss, sigma=sigma, priors=as_priors(self.priors))
         if isinstance(self.shared, str) or hasattr(self.shared, "__iter__"):

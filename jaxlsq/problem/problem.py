@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -76,10 +76,10 @@ class PerFit(NamedTuple):
     @classmethod
     def of(cls, data: Data, inputs: tuple[bool, ...]) -> "PerFit":
         """Shapes tell it for all but the `inputs`, which may have any number of axes."""
-        arrays = {name: getattr(data, name) for name in AXES_OF_ONE_FIT}
+        arrays = data._asdict()
         flags: Any = {
-            name: None if array is None else np.ndim(array) > AXES_OF_ONE_FIT[name]
-            for name, array in arrays.items()
+            name: None if arrays[name] is None else arrays[name].ndim > axes
+            for name, axes in AXES_OF_ONE_FIT.items()
         }
         return cls(**flags, inputs=inputs)
 
@@ -107,13 +107,28 @@ class Structure:
     options: Options
     ragged: Ragged | None = None
     """If it is given, nothing is compiled for this structure; see `Problem.by_length`."""
+    is_curved: bool = False
+    """Whether a kernel is to have the model's second derivatives."""
+
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of(_: int, *fields: Any) -> "Structure":
+        """One object for one program's `id` and equal fields, so that what it has worked out is kept."""
+        return Structure(*fields)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.program, self.per_fit, self.options, self.ragged, self.is_curved))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """The shape of each parameter leaf."""
         return [self.program.shape(leaf) for leaf in self.program.params]
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         """The precision of the fit."""
         return self.program.types[self.program.params[0]][1]
@@ -203,7 +218,8 @@ class Problem:
         ragged: Ragged | None = None,
     ) -> "Problem":
         """The `traced` model, whose inputs take the place of any in the `data`."""
-        structure = Structure(traced.program, PerFit.of(data, traced.per_fit), options, ragged)
+        kind: Any = Structure if ragged else partial(Structure.of, id(traced.program))
+        structure = kind(traced.program, PerFit.of(data, traced.per_fit), options, ragged)
         return cls(structure, data._replace(inputs=traced.inputs), start)
 
     @property

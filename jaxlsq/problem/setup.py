@@ -1,7 +1,7 @@
 """What a call has become: a problem, and what is needed to read its solution."""
 
 import dataclasses
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data, Problem, Ragged
 from jaxlsq.problem.ready import ReadyGuess
-from jaxlsq.tracing.trace import Traced
+from jaxlsq.tracing.trace import Memo, Traced
 
 
 class Block(NamedTuple):
@@ -49,7 +49,7 @@ class Specification:
 
     def specified(self, **changes: Any) -> dict[str, Any]:
         """These fields alone, for making another kind of specification."""
-        return {field.name: getattr(self, field.name) for field in fields(Specification)} | changes
+        return {name: getattr(self, name) for name in Specification.__dataclass_fields__} | changes
 
     def stated(
         self, traced: Traced, per_fit: dict[str, Any], data: Data, start: Array, options: Options
@@ -100,6 +100,7 @@ class Setup(Specification):
     mask: Array | None = None
     """`(B,)`."""
     needs_check: bool = False
+    memo: Memo = field(default_factory=Memo)
     guess: ReadyGuess | None = None
     """That which found the starts, if it did so for the batch as a whole."""
     has_default_start: bool = False

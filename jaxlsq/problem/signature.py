@@ -5,7 +5,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -40,6 +40,8 @@ class Signature:
         if type(model) is FunctionType and not vars(model):
             # Its code says all but the defaults, and reading it takes a tenth of a small fit.
             bare, code = _of_code(model.__code__), model.__code__
+            if not (model.__defaults__ or model.__kwdefaults__):
+                return bare
             values, last = model.__defaults__ or (), code.co_varnames[: code.co_argcount][:0:-1]
             defaults = [*zip(last, values[::-1], strict=False)][::-1]
             return replace(bare, defaults=(*defaults, *(model.__kwdefaults__ or {}).items()))
@@ -69,7 +71,7 @@ class Signature:
     def declared(self) -> tuple[str, ...]:
         return self.positional + self.keyword_only
 
-    @property
+    @cached_property
     def required(self) -> list[str]:
         optional = dict(self.defaults)
         return [name for name in self.declared if name not in optional]

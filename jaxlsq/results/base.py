@@ -181,7 +181,7 @@ class Result:
 
     def warn_if_undetermined(self, stacklevel: int = 3) -> None:
         """Warn once, by name, if one eager fit has parameters that the data do not determine."""
-        if self.batch_shape or is_traced(self.roles) or not self.converged:
+        if self.batch_shape or is_traced(self.roles) or not (self.roles.any() and self.converged):
             return
         if (blind := self.roles == Role.UNDETERMINED.value).any():
             warnings.warn(

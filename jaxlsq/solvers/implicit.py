@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, with_slope
 from jaxlsq.noise.weights import readmitted, slight_weight
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.algebra import Algebra
@@ -52,7 +52,8 @@ def undefined(tangents: list[Array], where: Array) -> Array:
 class Sensitivity:
     """Tangents of one fit's `solution`; `tangents` has None or an array for each leaf of `data`.
 
-    `stated(data)` gives the fit's objective, with the solution's settings, and its algebra.
+    `stated(data)` gives the fit's objective, with the solution's settings, and its algebra. The
+    `inverse` is that of `inverse_hessian`, if it has been found already.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class Sensitivity:
         data: Data,
         tangents: list[Array | None],
         solution: Solution,
+        inverse: Array | None = None,
     ) -> None:
+        self.inverse = inverse
         self.structure, self.stated, self.mode = (
             structure,
             stated,
@@ -190,10 +193,11 @@ class Sensitivity:
                 solve_hessian(lambda u: transposed(hessian(times(u)))[0], transposed(v)[0])
             )
         basis = basis.T
-        is_small = len(basis) <= UNROLLED and is_plain(self.structure.program)
-        images = jnp.stack([*map(hessian, basis)]) if is_small else jax.vmap(hessian)(basis)
-        matrix = dot(basis[:, None], jnp.where(self.good, images, 0))
-        inverse = _inverse(matrix + jnp.eye(len(basis), dtype=basis.dtype) * ~basis.any(axis=1))
+        if (inverse := self.inverse) is None:
+            is_small = len(basis) <= UNROLLED and is_plain(self.structure.program)
+            images = jnp.stack([*map(hessian, basis)]) if is_small else jax.vmap(hessian)(basis)
+            inverse = _inverse_within(basis, dot(basis[:, None], jnp.where(self.good, images, 0)))
+        inverse = jnp.where(self.good, inverse, 0)
         return lambda v: dot(basis.T, dot(inverse, dot(basis, jnp.where(self.good, v, 0))))
 
     def of_minimum(self) -> tuple[Array, Array]:
@@ -269,6 +273,33 @@ class Sensitivity:
             jnp.where(self.good, flat, 0) + self.poison, np.cumsum([a.size for a in like])
         )
         return {k: part.reshape(a.shape) for k, part, a in zip(names, parts, like, strict=False)}
+
+
+def inverse_hessian(curve: Objective, params: Array, basis: Array, settings: Array) -> Array:
+    """`(p, p)`: that of the cost in a solution's `basis`, by one sum over the points.
+
+    The noise's score must have a derivative, and the priors must be linear.
+    """
+    curve, basis = curve.weighed("derivative", settings=curve.blocks.settings(settings)), basis.T
+
+    def sums(part: Objective) -> tuple[Array, Array]:
+        values, columns, _ = part.differentiate(params)
+        score, slope = with_slope(lambda values: part.weigh(values).score, values)
+        columns, points = dot(basis[:, None], columns.T), part.data.points(values)
+        products = dot(columns[:, None], columns * (slope * points.sigma))
+        return products, part.curvature(params, points.weighted(score))
+
+    matrix, curvature = curve.total(sums)
+    matrix += dot(basis[:, None], dot(basis[:, None], curvature))
+    if curve.blocks.priors:
+        columns = dot(basis[:, None], curve.prior_columns(params)[:-1].T)
+        matrix += dot(columns[:, None], columns)
+    return _inverse_within(basis, matrix)
+
+
+def _inverse_within(basis: Array, matrix: Array) -> Array:
+    """Null vectors of the basis are left out."""
+    return _inverse(matrix + jnp.eye(len(basis), dtype=basis.dtype) * ~(basis != 0).any(axis=1))
 
 
 def _misfits(curve: Objective, params: Array) -> tuple[Any, Array]:

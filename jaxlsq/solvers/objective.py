@@ -19,6 +19,7 @@ from jaxlsq.solvers.factors import SMALL, dot, scaled_triangle
 from jaxlsq.solvers.whole import Moments, Weighing, Whole
 from jaxlsq.tracing import analysis
 from jaxlsq.tracing.composing import flat_real
+from jaxlsq.tracing.guarded import product
 
 RIGID_POWER = 0.2
 """For a derivative, a wall that a value rests on is narrower by eps to this."""
@@ -122,6 +123,10 @@ class Objective(Whole):
             for unit in np.eye(leaf.size, dtype=leaf.dtype):
                 columns.append(jax.jvp(along, (leaf,), (unit.reshape(leaf.shape),))[1])
         return self._model(leaves), jnp.stack(columns)
+
+    def curvature(self, params: Array, weights: Array) -> Array:
+        """`(p, p)`: the second derivatives of the model's values, summed with these weights."""
+        return jax.hessian(lambda params: product(self.predict(params), weights).sum())(params)
 
     def differentiate(
         self, params: Array, *, differences: bool = False, checked: bool = True

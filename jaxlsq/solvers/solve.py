@@ -1,6 +1,7 @@
 """One fit from its start to its `Solution`: the stages that it passes through, and each stage."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -143,6 +144,7 @@ def can_pause(structure: Structure, stage: Stage) -> bool:
     )
 
 
+@lru_cache(maxsize=64)
 def solution_shapes(structure: Structure, *, basis: bool = False) -> Solution:
     """The shape of each field of one fit's `Solution`, or None for one that it lacks."""
     size, options = structure.size, structure.options

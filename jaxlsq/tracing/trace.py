@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,17 @@ from jaxlsq.tracing.reach import is_library
 from jaxlsq.tracing.snapshot import Habits, refreshed
 
 
+@dataclass
+class Memo:
+    """What calls that are sure to have the same trace need to find only once."""
+
+    frozen: Any = None
+    """A snapshot of all that the model reads."""
+    can_vouch: bool = False
+    """Whether a check at some parameters holds for all: nothing is indexed or changed in place."""
+    is_vouched: bool = False
+
+
 class Traced(NamedTuple):
     """A program, the values of its inputs, and the structure of what it returns."""
 
@@ -35,6 +47,7 @@ class Traced(NamedTuple):
     out_tree: Any
     needs_check: bool
     """Whether the function could compute something else when it is called with plain numbers."""
+    memo: Memo | None = None
 
 
 class _Style(NamedTuple):
@@ -123,8 +136,11 @@ def trace(
         clamps = any(op.primitive.name in ("dynamic_slice", "gather") for op in program.ops)
         may_differ = habits.writes_in_place or clamps or not habits.uses_jax
         needs_check = style.numpy or (habits.has_code and may_differ)
-        needs_check = needs_check or bool(subscripts(program.ops))
-        return Traced(program, inputs, flags, jax.tree.structure(out), needs_check)
+        is_indexed = bool(subscripts(program.ops))
+        memo = Memo(can_vouch=not (habits.writes_in_place or clamps or is_indexed))
+        return Traced(
+            program, inputs, flags, jax.tree.structure(out), needs_check or is_indexed, memo
+        )
     if residents:
         return trace(function, layout, per_fit, gathered(common), arrange, code, habits)
     raise _explain(failures[_STYLES[0]], failures[_STYLES[1]])

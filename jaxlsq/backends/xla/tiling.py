@@ -160,6 +160,11 @@ def map_tiles(
     return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:])[:count], found)
 
 
+def map_shards(function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]) -> Any:
+    """`vmap` of a traced function of one fit, a whole shard at a time."""
+    return on_each_shard(lambda *shard: map_tile(function, shard, axes), args, axes)
+
+
 def map_fits(
     structure: Structure, function: Callable[..., Any], args: tuple[Any, ...], axes: tuple[Any, ...]
 ) -> Any:

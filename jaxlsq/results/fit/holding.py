@@ -87,7 +87,7 @@ class Holding(Result):
     def context_of(setup: Setup, is_part: bool = False) -> dict[str, Any]:
         structure, is_curve = setup.problem.structure, setup.model.signature is not None
         source = Source(
-            **setup.specified(model=setup.model.frozen()),
+            **setup.specified(model=setup.model.frozen(setup.memo)),
             # A black box's program calls the user's live function, so it is traced again.
             structure=None if isinstance(setup.model.function, Blackbox) else structure,
             per_fit=structure.per_fit,

@@ -193,6 +193,10 @@ def scratch_memory(size: int) -> np.ndarray:
 
 
 def _address(array: np.ndarray) -> int:
+    """The first way takes a quarter of the time, but only for a whole array that can be written."""
+    flags = array.flags
+    if flags.c_contiguous and flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
     return array.ctypes.data
 
 

@@ -61,6 +61,8 @@ class Code(NamedTuple):
     instructions: tuple[tuple[str, str, tuple[int, ...], Any], ...]
     values: tuple[int, ...]
     tangents: tuple[int, ...]
+    curvatures: tuple[int, ...] = ()
+    """The tangents of those, along a second set of the parameters' tangents."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ def rows_and_points(program: Program) -> tuple[int, int]:
     return rows, sum(math.prod(s) * (1 + (t.kind == "c")) for s, t in types) // rows
 
 
-def differentiated(program: Program, dtype: np.dtype, push: Callable[..., Any]) -> Any:
+def differentiated(
+    program: Program, dtype: np.dtype, push: Callable[..., Any], order: int = 1
+) -> Any:
     """The jaxpr from the parameters, their tangents and the inputs to values and then tangents."""
     params, floats, arrays = (
         [jax.ShapeDtypeStruct(*program.types[variable]) for variable in group]
@@ -120,10 +124,10 @@ def differentiated(program: Program, dtype: np.dtype, push: Callable[..., Any]) 
             outs = program(params, [floats, *arrays], for_xla=False)
             return [out if out.dtype.kind == "c" else out.astype(dtype) for out in outs]
 
-        return push(outputs, params, moves)
+        return push(outputs, params, *moves)
 
     try:
-        return jax.make_jaxpr(tangents)(params, params, floats, arrays)
+        return jax.make_jaxpr(tangents)(params, [params] * order, floats, arrays)
     except (TypeError, NotImplementedError):
         raise UnsupportedError("the model has no derivative in forward mode") from None
 
@@ -145,15 +149,35 @@ def as_floats(array: Any, part: int, dtype: np.dtype) -> Any:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def _once(function: Any, at: Any, move: Any) -> Any:
+    return jax.jvp(function, [at], [move])
+
+
+def _twice(function: Any, at: Any, first: Any, second: Any) -> Any:
+    (values, slopes), (_, curvatures) = _once(lambda at: _once(function, at, first), at, second)
+    return values, slopes, curvatures
+
+
 class PointReader(Interpreter):
-    def __init__(self, program: Program, per_fit: Sequence[bool], dtype: np.dtype) -> None:
+    """It reads the derivatives up to this `order`."""
+
+    def __init__(
+        self, program: Program, per_fit: Sequence[bool], dtype: np.dtype, order: int = 1
+    ) -> None:
         super().__init__(Graph())
+        self.order = order
         self.program, self.per_fit, self.dtype = program, (*per_fit, False), dtype
         self.kind = F64 if dtype == np.float64 else F32
         self.size = sum(math.prod(program.shape(leaf)) for leaf in program.params)
         self.groups: dict[InputPart, dict[int, int]] = {}
         self.columns: list[bool] = []
         self.nodes, (self.rows, self.points) = 0, rows_and_points(program)
+
+    def _apply(self, eqn: Any, args: list[Lazy]) -> list[Lazy]:
+        # A second derivative can be infinite where the first is not, so every product is guarded.
+        if self.order > 1 and eqn.params.get("strict") is False:
+            eqn = eqn.replace(params={"strict": True})
+        return super()._apply(eqn, args)
 
     def _input(self, name: str, *attr: Any) -> Node:
         return self.graph.pure(name, self.kind, (), attr, varying=True)
@@ -199,8 +223,7 @@ class PointReader(Interpreter):
     def _array(self, number: int, shape: tuple[int, ...], dtype: Any, first: int = 0) -> Lazy:
         return Lazy(shape, lambda i: self._entry(number, first + flat_index(i, shape), dtype))
 
-    def _parameters(self, name: str) -> Iterator[Lazy]:
-        first = 0
+    def _parameters(self, name: str, first: int = 0) -> Iterator[Lazy]:
         for shape in map(self.program.shape, self.program.params):
             size = math.prod(shape)
             yield Lazy.of(shape, [self._input(name, first + i) for i in range(size)])
@@ -211,11 +234,11 @@ class PointReader(Interpreter):
         program = self.program
         inputs = [
             *self._parameters("param"),
-            *self._parameters("tangent"),
+            *(a for i in range(self.order) for a in self._parameters("tangent", i * self.size)),
             *(self._array(0, (), self.dtype, i) for i in range(len(program.floats))),
             *(self._array(i, *program.types[v]) for i, v in enumerate(program.inputs, 1)),
         ]
-        closed = differentiated(program, self.dtype, lambda f, at, move: jax.jvp(f, [at], [move]))
+        closed = differentiated(program, self.dtype, (_once, _twice)[self.order - 1], self.order)
         self.before_cuts = before_cuts(closed.jaxpr)
         return self.run(closed, inputs)
 
@@ -238,11 +261,11 @@ class PointReader(Interpreter):
                     place, part = divmod(points := todo.pop(), parts)
                     entries = [a.at(full_index(place, shape)) for a in arrays[number :: len(types)]]
                     found = [[*e] if isinstance(e, Complex) else [e] for e in entries]
-                    values, tangents = (e[plain(part) :][:rows] for e in found)
+                    orders = [e[plain(part) :][:rows] for e in found]
                 except UnevenError as uneven:
                     todo += refined(points, uneven)
                     continue
-                code, columns = self._code(values, tangents)
+                code, columns = self._code(orders)
                 codes.append(code)
                 pieces.append(Piece(first + points, columns))
             first += size
@@ -252,12 +275,10 @@ class PointReader(Interpreter):
         model = PointModel(tuple(codes), rows, groups, (*self.columns, *[False] * (len(codes) > 1)))
         return Reading(model, first, [(s, np.array([*g])) for s, g in self.groups.items()], pieces)
 
-    def _code(self, values: list[Node], tangents: list[Node]) -> tuple[Code, dict[int, Any]]:
+    def _code(self, orders: list[list[Node]]) -> tuple[Code, dict[int, Any]]:
         """What these depend on, with each read given its place among the scalars or the columns."""
-        values, tangents = (
-            [node.convert(self.kind) for node in each] for each in (values, tangents)
-        )
-        needed, stack = set(), [*values, *tangents]
+        orders = [[node.convert(self.kind) for node in each] for each in orders]
+        needed, stack = set(), [node for each in orders for node in each]
         while stack:
             if (node := stack.pop()) not in needed:
                 needed.add(node)
@@ -276,12 +297,16 @@ class PointReader(Interpreter):
             direct: Any = attr if op == "tangent" else ()
             moved_by[node] = set(direct).union(*(moved_by[arg] for arg in node.args))
             is_long = op == "call" and attr != "strict_product"
-            self.nodes += (CALL_NODES if is_long else 1) * max(len(moved_by[node]), 1)
+            first = sum(i < self.size for i in moved_by[node])
+            copies = max(
+                first * (len(moved_by[node]) - first + 1) // 2, first, len(moved_by[node]) - first
+            )
+            self.nodes += (CALL_NODES if is_long else 1) * max(copies, 1)
         # Each piece has its own columns of the Jacobian to merge.
         self.nodes += self.size
         if self.nodes > MOST_NODES:
             raise UnsupportedError(TOO_LARGE)
-        results = (tuple(numbers[node] for node in each) for each in (values, tangents))
+        results = (tuple(numbers[node] for node in each) for each in orders)
         return Code(tuple(instructions), *results), columns
 
     def _placed(self, read: tuple[InputPart, Any], columns: dict[int, Any]) -> tuple[str, Any]:

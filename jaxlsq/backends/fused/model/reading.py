@@ -27,7 +27,9 @@ would take far longer over a Python loop that assigns to each point."""
 
 def reading_of(structure: Structure) -> Reading:
     """Raises `UnsupportedError` if no kernel can be made of the model."""
-    found = _read(structure.program, structure.per_fit.inputs, structure.dtype)
+    found = _read(
+        structure.program, structure.per_fit.inputs, structure.dtype, 1 + structure.is_curved
+    )
     if isinstance(found, Reading):
         return found
     raise UnsupportedError(*found)
@@ -35,7 +37,7 @@ def reading_of(structure: Structure) -> Reading:
 
 @lru_cache(maxsize=CACHED_READINGS)
 def _read(
-    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype
+    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype, order: int
 ) -> Reading | tuple[str, ...]:
     """The reading, or what to refuse the model with."""
     names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
@@ -44,8 +46,12 @@ def _read(
     if len(program.ops) > (MOST_WITH_ASSIGNMENTS if "scatter" in names else MOST_OPERATIONS):
         return (TOO_LARGE,)
     width = processor.host().vector_bytes // dtype.itemsize
-    ways = [lambda: PointReader(program, per_fit, dtype).read()] * (names.keys() <= PRIMITIVES)
-    for way in (*ways, lambda: read_whole(WholeCurve(program, per_fit, dtype), width)):
+    ways = [lambda: PointReader(program, per_fit, dtype, order).read()] * (
+        names.keys() <= PRIMITIVES
+    )
+    ways += [lambda: read_whole(WholeCurve(program, per_fit, dtype), width)] * (order == 1)
+    refusal: tuple[str, ...] = ("a kernel has no second derivatives of a model that mixes points",)
+    for way in ways:
         try:
             with jax.enable_x64(dtype == np.float64):
                 return way()

@@ -21,6 +21,7 @@ from jaxlsq.problem.problem import Data
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import Stage, solve
 from jaxlsq.solvers.state import State
+from jaxlsq.tracing.guarded import product
 
 CACHED_TRACES = 64
 
@@ -97,6 +98,16 @@ class PointObjective(Objective):
         results = (self._aval(rows), self._aval(len(params), rows))
         values, columns = _PRIMITIVES["model"].bind(params, self.data.y, results=results)
         return values, columns
+
+    def curvature(self, params: Array, weights: Array) -> Array:
+        size, rows = len(params), self.solver.rows
+        results = [self._aval(*shape, rows) for shape in ((), (size,), (size * (size + 1) // 2,))]
+        lower = _PRIMITIVES["model"].bind(params, self.data.y, results=tuple(results))[2]
+        sums, order = product(lower, weights).sum(axis=1), np.arange(size)
+        high, low = np.maximum.outer(order, order), np.minimum.outer(order, order)
+        return jnp.stack(
+            [jnp.stack([sums[int(i)] for i in row]) for row in high * (high + 1) // 2 + low]
+        )
 
     def predict(self, params: Array) -> Array:
         results = (self._aval(self.solver.rows),)

@@ -23,7 +23,7 @@ _SMOOTH = frozenset(
 )
 _STEPS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not", "select", "abs"})
 Folded = dict[tuple[int, int], Node]
-"""By the number of the instruction, and by the parameter whose tangent is one."""
+"""By the number of the instruction, and by that of the `_seeds`."""
 
 
 class _Replayed(NamedTuple):
@@ -35,14 +35,18 @@ class _Replayed(NamedTuple):
 def model_at(
     layout: LaneLayout, point: Point, params: Sequence[Node], *, slopes: bool
 ) -> list[Node]:
-    """The values of the point's rows; then each parameter's slopes, at least if wanted."""
+    """The values of the point's rows; then each parameter's slopes, at least if wanted.
+
+    If the model was read with them, the lower triangle of its second derivatives follows.
+    """
     if layout.model.mixes_points:
         return curve_at(layout, point, params, slopes=slopes)
     graph, (first, *others) = layout.graph, layout.model.pieces
     if not others:
         folded = graph.once("folds", tuple(params), partial(_folded, layout, first, params))
         return _replay(layout, first, point, params, folded).entries
-    found = [graph.constant(0, layout.type)] * (layout.model.rows * (1 + len(params)))
+    count = 1 + len(params) + len(_seeds(first, len(params))) * bool(first.curvatures)
+    found = [graph.constant(0, layout.type)] * (layout.model.rows * count)
     piece = layout.column(layout.signature.columns[-1], point)
 
     def merged(code: Code, here: Node, rest: list[Node]) -> list[Node]:
@@ -81,6 +85,13 @@ def _folded(layout: LaneLayout, code: Code, params: Sequence[Node]) -> Folded:
     return known
 
 
+def _seeds(code: Code, size: int) -> list[tuple[int, ...]]:
+    """The tangents that are one, in each run of the code."""
+    if not code.curvatures:
+        return [(i,) for i in range(size)]
+    return [(i, size + j) for i in range(size) for j in range(i + 1)]
+
+
 def _replay(
     layout: LaneLayout, code: Code, point: Point, params: Sequence[Node], folded: Folded
 ) -> _Replayed:
@@ -92,7 +103,7 @@ def _replay(
         "column": lambda slot: layout.column(signature.columns[slot], point),
     }
     nodes: list[Any] = [None] * count
-    moving, slopes = [False] * count, []
+    moving, slopes, curvatures = [False] * count, [], []
     terms: Folded = {}
     steep = _steep(code) if layout.is_hasty else [True] * count
     # With no step or branch point in the model, nothing rests on how its arithmetic is rounded.
@@ -100,9 +111,9 @@ def _replay(
         _is_smooth(op, attr) for op, _, _, attr in code.instructions
     )
     with graph.contracting(is_smooth):
-        for parameter in range(len(params)):
+        for turn, seed in enumerate(_seeds(code, len(params))):
             for i, (op, kind, operands, attr) in enumerate(code.instructions):
-                if not parameter:
+                if not turn:
                     moving[i] = op == "tangent" or any(moving[j] for j in operands)
                 elif not moving[i]:
                     continue
@@ -110,12 +121,12 @@ def _replay(
                 if None in args:
                     nodes[i] = None
                 elif op == "fold":
-                    nodes[i] = folded.get((i, parameter))
-                    terms |= {(i, parameter): args[0]} if nodes[i] is None else {}
+                    nodes[i] = folded.get((i, turn))
+                    terms |= {(i, turn): args[0]} if nodes[i] is None else {}
                 elif op in inputs:
                     nodes[i] = inputs[op](*attr)
                 elif op in ("tangent", "const"):
-                    value = attr == (parameter,) if op == "tangent" else attr
+                    value = attr[0] in seed if op == "tangent" else attr
                     nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
                 elif attr == "strict_product" and not steep[i]:
                     nodes[i] = args[0] * args[1]
@@ -123,8 +134,9 @@ def _replay(
                     nodes[i] = args[0] * (1 / args[1])
                 else:
                     nodes[i] = _applied(op, kind, attr, args)
-            slopes += [nodes[i] for i in code.tangents]
-    return _Replayed([nodes[i] for i in code.values] + slopes, terms)
+            slopes += [nodes[i] for i in code.tangents if seed[1:] in ((), (len(params),))]
+            curvatures += [nodes[i] for i in code.curvatures]
+    return _Replayed([nodes[i] for i in code.values] + slopes + curvatures, terms)
 
 
 def _is_smooth(op: str, attr: Any) -> bool:
