@@ -38,6 +38,11 @@ def real(name):
     return lambda: lsq.fit_many(model, data.x, data.y, data.p0, bounds=data.bounds).errors
 
 
+def nist():
+    problems = [datasets.nist(key) for key in datasets.NIST]
+    return lambda: [lsq.fit(p.model, p.x, p.y, p0).errors for p in problems for p0 in p.starts]
+
+
 def single(name, *, summary=False):
     load = (WORKLOADS | FIELD)[name]
     y, model = load.simulate(1)[1][0], load.build(np if name in WORKLOADS else jnp)
@@ -161,6 +166,7 @@ WARM = {
     **{f"{name}, {load.fits:,} fits": partial(batch, name) for name, load in FIELD.items()},
     "qPCR, 960 real curves": partial(real, "qpcr"),
     "sarcoma, 2,424 real curves": partial(real, "sarcoma"),
+    "NIST, 54 real problems": nist,
     "one decay, 20 times": partial(single, "decay"),
     "one lifetime, 20 times": partial(single, "lifetime"),
     "three peaks, 1,000,000 points": long_curve,

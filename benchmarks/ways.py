@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ import xarray
 import jaxlsq as lsq
 import jaxlsq.xarray
 from benchmarks.timing import race, show
-from benchmarks.workloads import FIELD, KINETICS
+from benchmarks.workloads import FIELD, KINETICS, uptake
 
 X = np.linspace(-5, 5, 41)
 START = {"height": 100.0, "center": 0.0, "gamma": 1.0, "offset": 10.0}
@@ -111,6 +113,8 @@ def scipy_loop(load, ys):
 def field(*words, few=40):
     peaks = sum(lsq.models.lorentzian.prefixed(f"p{i}_") for i in range(6)) + lsq.models.line
     loads = {name: (FIELD[name], None) for name in ("lifetime", "uptake", "spectra")}
+    shorter = replace(FIELD["uptake"], build=partial(uptake, times=90), x=np.linspace(0, 5, 90))
+    loads |= {"uptake, 90 points": (shorter, None)}
     loads |= {"spectra, guessed": (FIELD["spectra"], peaks), "kinetics": (KINETICS, None)}
     rows = []
     for name, (load, ready) in loads.items():

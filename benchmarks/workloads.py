@@ -62,11 +62,11 @@ def lifetime(xp):
     return model
 
 
-def uptake(xp):
+def uptake(xp, times=120):
+    minutes = np.linspace(0, 5, times)
+    blood = 40 * minutes * np.exp(-4 * minutes) + np.tanh(3 * minutes) * np.exp(-minutes / 6)
+
     def model(t, k, ve, vp, lag):
-        blood = 40 * _MINUTES * np.exp(-4 * _MINUTES) + np.tanh(3 * _MINUTES) * np.exp(
-            -_MINUTES / 6
-        )
         c = xp.interp(t - lag, t, blood)
         return vp * c + k * (t[1] - t[0]) * xp.convolve(c, xp.exp(-k / ve * t))[: len(t)]
 

@@ -150,7 +150,7 @@ def _of_separate_fits(
     )
     # Two loops, so that the second is dropped whole when only the parameters are used.
     inverses, blocks = _inverse_hessians(structure, data, solution), structure.options.blocks
-    mapped = partial(map_fits, structure)
+    mapped: Any = partial(map_fits, structure)
     if inverses is not None and not (blocks.rescaled.any() or blocks.is_balanced):
         # What is left is one pass over the points, which XLA fuses if it is not cut into tiles.
         mapped = map_shards

@@ -10,6 +10,7 @@ from jax.extend import core
 
 from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.tracing import loops, matrices
+from jaxlsq.tracing.interpolation import without_search
 from jaxlsq.tracing.program import Literal, Op, Program
 from jaxlsq.tracing.signed_zeros import promoted
 
@@ -66,6 +67,8 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
             if name == "jit":
                 # A solve inside another of JAX's functions is seldom all that a kernel lacks.
                 called = eqn.params["jaxpr"] if source else matrices.written_out(eqn)
+                if eqn.params["name"] == "_interp" and len(used) > 2:
+                    called = without_search(eqn, arrays.get(used[1])) or called  # type: ignore[arg-type]
                 outs = inline(called, used, where)
             elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
                 expand = partial(eqn.primitive.to_lojax, **eqn.params)

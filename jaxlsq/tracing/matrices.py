@@ -96,19 +96,24 @@ _FORMS: dict[str, tuple[Callable[..., Array], Callable[..., Array], range]] = {
 """JAX's function, ours, and the orders for ours."""
 
 
+def is_call_of(eqn: Any, function: Any) -> bool:
+    """The name of a `jit` proves nothing: it may be the user's, and `vmap` and `jvp` keep it."""
+    try:
+        plain = jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars)).eqns[-1]
+    except (TypeError, ValueError, IndexError):
+        return False
+    ours, theirs = eqn.params["jaxpr"], plain.params["jaxpr"]
+    return ours is theirs or str(ours) == str(theirs)
+
+
 def written_out(eqn: Any) -> Any:
     """The closed jaxpr of a `jit`; ours, if it is one of JAX's functions of a small matrix."""
     closed, avals = eqn.params["jaxpr"], [atom.aval for atom in eqn.invars]
     if eqn.params["name"] not in _FORMS:
         return closed
     theirs, ours, orders = _FORMS[eqn.params["name"]]
-    # The name proves nothing: it may be the user's, and `vmap` and `jvp` keep it.
-    try:
-        is_small = avals[0].shape[-1] in orders
-        plain = is_small and jax.make_jaxpr(theirs)(*avals).eqns[-1].params["jaxpr"]
-    except (TypeError, ValueError, IndexError):
-        return closed
-    if not is_small or (plain is not closed and str(plain) != str(closed)):
+    is_small = bool(avals and avals[0].shape) and avals[0].shape[-1] in orders
+    if not (is_small and is_call_of(eqn, theirs)):
         return closed
     dtype = eqn.outvars[0].aval.dtype
     return jax.make_jaxpr(lambda *args: ours(*(a.astype(dtype) for a in args)))(*avals)

@@ -122,8 +122,10 @@ class MixingInterpreter(Interpreter):
         if is_matrix and size <= MOST_IN_REGISTERS and self.graph.region is self.graph.root:
             # Else each loop over its entries would be cut into a loop for each.
             return [self._indexable(found[0], eqn.outvars[0], Node | Ramp)]
+        # A clipped index usually serves several tables.
+        is_index = name == "min" and eqn.outvars[0].aval.dtype.kind == "i"
         is_expensive = (
-            name in _EXPENSIVE
+            (name in _EXPENSIVE or is_index)
             and name != "strict_product"
             and size <= max(MOST_KEPT * self.points, ALWAYS_KEPT)
         )
