@@ -113,7 +113,7 @@ class Structure:
     @staticmethod
     @lru_cache(maxsize=64)
     def of(_: int, *fields: Any) -> "Structure":
-        """One object for one program's `id` and equal fields, so that what it has worked out is kept."""
+        """One object for one program's `id` and equal fields, which keeps what it works out."""
         return Structure(*fields)
 
     @cached_property

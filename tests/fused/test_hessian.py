@@ -1,4 +1,4 @@
-"""The derivative of a fit takes its Hessian from a kernel, and is held to that of XLA."""
+"""The derivative of a fit takes its Hessian from a kernel, and is held to differences."""
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,10 @@ def both(x, a, k):
 
 long = pytest.mark.long
 CASES = [
-    pytest.param(hill, (9.0, 1.5, 2.0), {"sigma": 1 + X}, id="a zero dose"),
-    pytest.param(hill, (9.0, 1.5, 2.0), {"loss": "poisson"}, id="counts", marks=long),
-    pytest.param(hill, (9.0, 1.5, 2.0), {"loss": "cauchy"}, id="a robust scale", marks=long),
-    pytest.param(normalised, (90.0, 0.7), {"priors": {"rate": (0.6, 0.02)}}, id="sum", marks=long),
+    pytest.param(hill, (9.0, 1.5, 2.0), {"sigma": 1 + X}, id="a zero dose", marks=long),
+    pytest.param(normalised, (90.0, 0.7), {"loss": "poisson"}, id="counts", marks=long),
+    pytest.param(normalised, (90.0, 0.7), {"loss": "cauchy"}, id="a robust scale", marks=long),
+    pytest.param(normalised, (90.0, 0.7), {"priors": {"rate": (0.6, 0.02)}}, id="sum"),
     pytest.param(arc, (9.0, 0.7), {"bounds": {"tau": (0.7, 1)}}, id="complex", marks=long),
     pytest.param(both, (9.0, 0.7), {}, id="two outputs", marks=long),
 ]
@@ -52,9 +52,8 @@ def test_it_agrees_with_differences(model, truth, options, monkeypatch):
 
         def values(move):
             moved = jax.tree.map(lambda a, b: a + move * b, y, way)
-            return lsq.fit_many(model, X, moved, truth, **options).values
+            return jnp.sum(lsq.fit_many(model, X, moved, truth, **options).values / np.array(truth))
 
-        with_slope = jax.jit(lambda move: (values(move), jax.jacrev(values)(move)))
-        slope, above, below = with_slope(0.0)[1], with_slope(1e-4)[0], with_slope(-1e-4)[0]
-        np.testing.assert_allclose(slope, (above - below) / 2e-4, 1e-3, 1e-5)
+        at = jax.jit(jax.value_and_grad(values))
+        np.testing.assert_allclose(at(0.0)[1], (at(1e-4)[0] - at(-1e-4)[0]) / 2e-4, 1e-4)
     assert taken
