@@ -108,6 +108,12 @@ SECTIONS = {
         "Simulated well-posed curves in arbitrary units, fitted without `p0`. Each has its own x, "
         "but for the last column, which counts four batches of 250 on one x each.",
     ),
+    "Around a GPU's kernel": (
+        "transfers:run",
+        "For each of 2 million simulated spots, NumPy in and out, errors included: the bytes that "
+        "cross the bus, and the CPU time that the host spends outside the transfers and the "
+        "kernel. This needs no card, and is no measure of a card's speed.",
+    ),
     "Registers on a GPU": (
         "registers:run",
         "What `ptxas` reports for the GPU's kernels: the registers of a thread, plus the bytes of "

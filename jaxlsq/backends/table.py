@@ -62,6 +62,9 @@ def blank_table(
         None if shape is None else np.empty((count, *shape), INTEGER_TYPES.get(name, dtype))
         for name, shape in zip(Solution._fields, shapes, strict=True)
     )
+    blocks = problem.structure.options.blocks
+    if blocks.is_least_squares and len(blocks) == 1 and not blocks.priors:
+        table = table._replace(cost=table.sse)
     if masked:
         fill_masked(table)
     return table

@@ -21,7 +21,7 @@ from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.schedule import Scheduler
 from jaxlsq.backends.xla import kernels
 from jaxlsq.batch import curves as global_curves
-from jaxlsq.batch import global_fit, reducing
+from jaxlsq.batch import global_fit, postponed, reducing
 from jaxlsq.batch import traced as traced_batch
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
@@ -74,6 +74,24 @@ def assert_same(found, expected, rtol):
     for name in ("values", "errors", "sse", "cost", "settings"):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol, 1e-12)
     np.testing.assert_allclose(found.corr, expected.corr, atol=10 * rtol)
+
+
+def test_only_the_usual_bytes_come_back_and_the_covariance_outlives_y(monkeypatch):
+    ys, sizes, get = np.array(curves(300)), [], jax.device_get
+    ys[5, ::3], ys[7] = np.nan, np.nan
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = lsq.fit_many(decay, X, ys, P0)
+    monkeypatch.setattr(postponed, "WORTH_POSTPONING", 0)
+    monkeypatch.setattr(devices, "WORTH_KEEPING", 1000)
+    with on_card(), jax.enable_x64(True):
+        lsq.fit_many(decay, X, held := jnp.array(ys), P0)
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "device_get", lambda tree: sizes.append(tree) or get(tree))
+            found = lsq.fit_many(decay, X, held, P0)
+        held.delete()
+        sent = next(each for each in sizes if isinstance(each, card.Sent))
+        assert sum(a.nbytes for a in jax.tree.leaves(sent)) // len(sent.steps) == 7 * 8 + 1
+        assert_same(found, expected, 1e-12)
 
 
 @pytest.mark.parametrize(("name", "count"), [("spot", 131), ("dose", 1), ("biexp", 1100)])

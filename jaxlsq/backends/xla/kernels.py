@@ -98,8 +98,8 @@ def some_rows(array: jax.Array, rows: np.ndarray) -> np.ndarray:
         return np.empty((0, *array.shape[1:]), array.dtype)
     sizes = (len(array) // share for share in FEW_ROWS if len(rows) <= len(array) // share)
     if not (size := next(sizes, 0)) or is_host(next(iter(array.devices()))):
-        return np.asarray(array)[rows]
-    return np.asarray(take_rows(array, np.resize(rows, size)))[: len(rows)]
+        return jax.device_get(array)[rows]
+    return jax.device_get(take_rows(array, np.resize(rows, size)))[: len(rows)]
 
 
 @jax.jit

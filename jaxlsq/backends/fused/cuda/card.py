@@ -93,7 +93,8 @@ class CardKernel(Kernel):
         count, index, size = len(fits), as_index(fits), self.structure.size
         fetch = sent._replace(rest=None, cov_root=None if table.cov_root is None else sent.cov_root)
         always, steps, usual, _, packed = jax.device_get(fetch)
-        for name, column in ({"cost": always["sse"]} | always).items():
+        also = {} if table.cost is table.sse else {"cost": always["sse"]}
+        for name, column in (also | always).items():
             getattr(table, name)[index] = column[:count]
         if packed is not None and self._is_triangular:
             packed, triangles = np.zeros((count, size, size), packed.dtype), packed
