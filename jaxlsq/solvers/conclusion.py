@@ -10,7 +10,7 @@ from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, scaled_covariance, with_noise
-from jaxlsq.solvers.factors import dot, lengths, safe_inverse
+from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.levenberg import FADED, Minimiser
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
@@ -191,7 +191,9 @@ def conclude(
 
 
 def with_errors(solution: Solution) -> Solution:
-    errors = by_role(lengths(solution.cov_root), solution.roles)
+    largest = abs(solution.cov_root).max(axis=-1)
+    unit = solution.cov_root * safe_inverse(largest)[:, None]
+    errors = by_role(largest * xp.sqrt(dot(unit, unit)), solution.roles)
     return solution._replace(errors=xp.where(solution.status == Status.CONVERGED, errors, np.nan))
 
 

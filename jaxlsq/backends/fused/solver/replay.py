@@ -128,15 +128,37 @@ def _replay(
                 elif op in ("tangent", "const"):
                     value = attr[0] in seed if op == "tangent" else attr
                     nodes[i] = graph.constant(float(value) if kind[0] == "f" else value, kind)
+                elif is_smooth and (op == "mul" or (attr == "strict_product" and not steep[i])):
+                    nodes[i] = _regrouped(*args)
+                elif is_smooth and op == "neg":
+                    nodes[i] = _regrouped(args[0], args[0].like(-1))
                 elif attr == "strict_product" and not steep[i]:
                     nodes[i] = args[0] * args[1]
                 elif op == "div" and is_smooth and args[1].region.depth < args[0].region.depth:
-                    nodes[i] = args[0] * (1 / args[1])
+                    nodes[i] = _regrouped(args[0], 1 / args[1])
                 else:
                     nodes[i] = _applied(op, kind, attr, args)
             slopes += [nodes[i] for i in code.tangents if seed[1:] in ((), (len(params),))]
             curvatures += [nodes[i] for i in code.curvatures]
     return _Replayed([nodes[i] for i in code.values] + slopes + curvatures, terms)
+
+
+def _regrouped(a: Node, b: Node) -> Node:
+    """Their product, in which the factors that are the same at every point are taken together."""
+    depth = max(a.region.depth, b.region.depth)
+
+    def parts(node: Node) -> tuple[Node, Node]:
+        if node.region.depth < depth:
+            return node, node.like(1)
+        if node.op == "neg":
+            return -parts(node.args[0])[0], parts(node.args[0])[1]
+        outer = [arg for arg in node.args if arg.region.depth < depth]
+        if node.op != "mul" or len(outer) != 1:
+            return node.like(1), node
+        return outer[0], node.args[node.args[0] is outer[0]]
+
+    (outer, inner), (other_outer, other_inner) = parts(a), parts(b)
+    return (inner * other_inner) * (outer * other_outer)
 
 
 def _is_smooth(op: str, attr: Any) -> bool:
