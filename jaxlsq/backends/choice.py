@@ -133,7 +133,7 @@ def plan_of_global(
     """A kernel can go through the curves. With a `reason`, XLA is to."""
     structure, is_traced = problem.structure, place.is_traced
     for _, part in () if reason else problem.by_length():
-        reason = reason or _refusal(part.structure, place, False)
+        reason = reason or _refusal(part.structure, place, False, is_global=True)
     if is_traced and not (reason or is_smooth(structure.program)):
         reason = _checked(
             structure, "it is a global fit under a transform, whose slopes may be infinite"
@@ -153,10 +153,14 @@ def plan_of_global(
     return Plan(tuple((stage, "xla" if reason else "kernel") for stage in found), reason, platforms)
 
 
-def _refusal(structure: Structure, place: Place, is_bulk: bool) -> str | None:
+def _refusal(
+    structure: Structure, place: Place, is_bulk: bool, *, is_global: bool = False
+) -> str | None:
     if structure.options.backend == "xla":
         return "backend='xla' was asked for"
     reason = _of_call(structure, is_bulk) or _of_place(structure, place) or _of_model(structure)
+    if structure.options.history and not is_global and (place.is_traced or not place.is_host):
+        reason = reason or "it keeps a history, under a transform or on a GPU"
     return _checked(structure, reason)
 
 
@@ -207,9 +211,9 @@ def can_evaluate(structure: Structure, place: Place) -> bool:
 def _of_call(structure: Structure, is_bulk: bool) -> str | None:
     if structure.options.method not in SECOND_ORDER:
         return "its method is a first-order one"
-    if structure.options.history:
-        return "it keeps a history"
-    most = MOST_PARAMETERS["normal equations" if is_bulk else "QR"]
+    most = MOST_PARAMETERS[
+        "normal equations" if is_bulk and not structure.options.history else "QR"
+    ]
     if structure.size > most:
         return f"it has {structure.size:,} parameters, and a kernel takes up to {most}"
     return refusal_of(structure.options.blocks, structure.dtype)

@@ -60,6 +60,7 @@ def solve_eagerly(
     for stage, runner in plan.steps:
         if not (count := sum(len(fits.index) for fits in pending)):
             break
+        pending = [Fits(fits.index) for fits in pending] if stage.first else pending
         fault = runner == "kernel" and fault_of(placement.problem, stage, place)
         if runner == "calling":
             model_of = partial(linearizer(problem.structure.program).of_fit, problem)

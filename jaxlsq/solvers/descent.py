@@ -20,7 +20,7 @@ from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.levenberg import PATIENCE, Minimiser
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.state import RUNNING, State, record
+from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Status
 from jaxlsq.tracing.layout import StaticLeaf
@@ -178,7 +178,11 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
     first_cost = objective.cost(state.params)
 
     def note(history: Array | None, state: State) -> Array | None:
-        return None if history is None else record(history, state, objective.cost(state.params))
+        return (
+            None
+            if history is None
+            else objective.record(history, state, objective.cost(state.params))
+        )
 
     def step(run: _Run) -> _Run:
         params, memory = method.step(run)

@@ -28,7 +28,7 @@ from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot
-from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State, record
+from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.solvers.whole import is_free
 from jaxlsq.status import Status
 
@@ -329,7 +329,9 @@ class Minimiser:
         return xp.where(jumps & alone & refused, turn.local.cost, state.kinked)
 
     def _record(self, turn: _Turn) -> _Turn:
-        return turn._replace(history=record(turn.history, turn.state, turn.local.cost))
+        return turn._replace(
+            history=self.objective.record(turn.history, turn.state, turn.local.cost)
+        )
 
     def _propose(self, turn: _Turn, found: Local) -> _Turn:
         """Find the next trial, and how much the undamped step could still gain."""

@@ -52,6 +52,7 @@ class Stage(NamedTuple):
     algebra: Literal["normal equations", "QR", "conjugate gradients", "arrow", "nested"]
     tolerance: float
     first: bool
+    """Whether it begins at the start. Each that keeps a history does."""
     last: bool
     probes: bool = False
     """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
@@ -98,7 +99,7 @@ def stages(
         Stage(
             algebra,
             tolerance,
-            i == 0,
+            i == 0 or options.history,
             i == len(kinds) - 1,
             probes,
             differences,
@@ -170,9 +171,7 @@ def solve(
     """
     options = objective.options
     if options.history and history is None:
-        history = xp.full(
-            (options.max_steps + 1, 1 + len(state.params)), np.nan, state.params.dtype
-        )
+        history = objective.blank_history(state.params)
 
     def run(objective: Any, state: State, history: Array | None, steps: Array = None) -> Any:
         minimiser = _minimiser(objective, stage)

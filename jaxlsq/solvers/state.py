@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.portable import with_entries, xp
+from jaxlsq.portable import xp
 from jaxlsq.status import Status
 
 RUNNING, HANDED_OVER = -1, -2
@@ -77,10 +77,3 @@ class State(NamedTuple):
             steps=self.steps,
             damping=xp.minimum(self.damping, FIRST_DAMPING),
         )
-
-
-def record(history: Array | None, state: State, cost: Array) -> Array | None:
-    """Write the cost and the parameters into the row of this step, if a history is kept."""
-    if history is None:
-        return None
-    return with_entries(history, state.steps.astype(int), xp.append(cost, state.params))

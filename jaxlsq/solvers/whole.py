@@ -9,9 +9,10 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.noise.base import Tally
 from jaxlsq.noise.blocks import Settings
-from jaxlsq.portable import xp
+from jaxlsq.portable import with_entries, xp
 from jaxlsq.problem.options import Options
 from jaxlsq.solvers import factors
+from jaxlsq.solvers.state import State
 
 
 class Sizes(NamedTuple):
@@ -122,6 +123,19 @@ class Whole:
         """Zeros in the shape of such a factor."""
         shape = self.split(params).shape
         return xp.zeros_like(params, shape=shape + shape[-1:])
+
+    def blank_history(self, params: Array) -> Array:
+        """A row for each step: the cost, and then the parameters."""
+        return xp.full((self.options.max_steps + 1, 1 + len(params)), np.nan, params.dtype)
+
+    def recorded(self, history: Array, step: Array, row: Array) -> Array:
+        return with_entries(history, step.astype(int), row)
+
+    def record(self, history: Array | None, state: State, cost: Array) -> Array | None:
+        """With the row of this step, if a history is kept."""
+        if history is None:
+            return None
+        return self.recorded(history, state.steps, xp.append(cost, state.params))
 
     def kept(self) -> Settings:
         """Those of the settings that a solution holds."""

@@ -41,7 +41,7 @@ def _spec_of(structure: Structure, stage: Stage, is_weighted: bool, alone: bool)
 def spec_for(structure: Structure, program: Solving, *, alone: bool) -> KernelSpec:
     reading, host = reading_of(structure), processor.host()
     points = reading.points
-    fit_per_lane = not alone and points <= LONGEST_IN_A_LANE
+    fit_per_lane = not (alone or program.keeps_history) and points <= LONGEST_IN_A_LANE
     if fit_per_lane and reading.curve:
         width = host.vector_bytes // structure.dtype.itemsize
         fit_per_lane = function_of(reading.curve, width, True).work <= MOST_WORK_IN_LANES
@@ -66,6 +66,8 @@ def run_some(problem: Problem, stage: Stage, some: Fits, table: Solution, run: A
     # For a slice these are views of the table, and else copies that go back into it.
     found = Solution._make(None if column is None else column[index] for column in table)
     outputs = [column.reshape(count, -1) for column in found if column is not None]
+    if found.history is not None:
+        found.history.fill(np.nan)
     if found.cov_root is None:
         # Each fit writes over the last one's.
         row = np.empty(structure.size**2, structure.dtype)

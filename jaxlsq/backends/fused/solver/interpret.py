@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused.ir.graph import BYTES, Node, fma, select
+from jaxlsq.backends.fused.ir.graph import BYTES, I64, Node, fma, select
 from jaxlsq.backends.fused.lowering.lazy import Lazy, all_entries, indices, regrouped
 from jaxlsq.backends.fused.math.elementary import FORMATS, at_least, at_most, inverse_scale, sqrt
 from jaxlsq.backends.fused.solver.layouts import MOST_TOGETHER, Point
@@ -78,6 +78,14 @@ class SolverInterpreter(RollingInterpreter):
     def _model(self, eqn: Any, params: Lazy, _: Lazy) -> list[Lazy]:
         entries = model_at(self.layout, self.point, params.entries(), slopes=len(eqn.outvars) > 1)
         return regrouped(entries, [var.aval.shape for var in eqn.outvars])
+
+    def _record(self, eqn: Any, history: Lazy, step: Lazy, row: Lazy) -> list[Lazy]:
+        """Only for a layout that takes one fit at a time."""
+        layout: Any = self.layout
+        operand, first = layout.signature.solution[-1], step.at(()).convert(I64) * row.shape[0]
+        for i, entry in enumerate(row.entries()):
+            self.graph.store(layout.arguments.address(operand, layout.fit, first + i), entry)
+        return [history]
 
     def _at_point(self, eqn: Any, consts: Sequence[Lazy]) -> Callable[[Point], list[Lazy]]:
         consts = [array.settled() for array in consts]

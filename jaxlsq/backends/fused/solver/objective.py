@@ -34,7 +34,9 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-_PRIMITIVES = {name: _primitive(name) for name in ("model", "total", "gram", "triangle", "ranked")}
+_PRIMITIVES = {
+    name: _primitive(name) for name in ("model", "total", "gram", "triangle", "ranked", "record")
+}
 
 
 class SolverSpec(NamedTuple):
@@ -91,6 +93,13 @@ class PointObjective(Objective):
 
     def ranked(self, sizes: Callable[[Objective], Array], ranks: Array, near: Array) -> Array:
         return self._reduced("ranked", sizes, ranks, near)
+
+    def blank_history(self, params: Array) -> Array:
+        """Rows go straight to the output, so this only keeps their order."""
+        return jnp.zeros_like(params[0])
+
+    def recorded(self, history: Array, step: Array, row: Array) -> Array:
+        return _PRIMITIVES["record"].bind(history, step, row, results=(self._aval(),))[0]
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         rows = self.solver.rows

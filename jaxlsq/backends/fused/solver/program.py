@@ -73,6 +73,10 @@ class Solving(NamedTuple):
     def size(self) -> int:
         return len(self.solver.linear)
 
+    @property
+    def keeps_history(self) -> bool:
+        return isinstance(self.task, Stage) and self.solver.options.history
+
     def signature(self) -> KernelSignature:
         kind, size = scalars.type_of(self.solver.dtype), self.size
         weight, lower, upper, settings, prior = self.per_fit
@@ -96,6 +100,9 @@ class Solving(NamedTuple):
             Operand(name, whole.get(name, kind), True, math.prod(a.shape))
             for name, a in zip(names, avals, strict=False)
         )
+        if self.keeps_history:
+            steps = self.solver.options.max_steps + 1
+            solution = (*solution[:-1], solution[-1]._replace(size=steps * (1 + size)))
         state = Operand("state", kind, True, State.length(size)) if has_state else None
         blocks = tuple(Operand(f"block {i}", kind, False, None) for i in rows)
         has_blocks = len(self.solver.options.blocks) > 1
@@ -120,7 +127,10 @@ class Solving(NamedTuple):
                 for operand, aval in zip(signature.fit, closed.in_avals, strict=True)
             ]
             with layout.graph.contracting():
-                return [array.entries() for array in SolverInterpreter(layout).run(closed, inputs)]
+                found = zip(
+                    signature.outputs, SolverInterpreter(layout).run(closed, inputs), strict=True
+                )
+                return [[] if each.name == "history" else array.entries() for each, array in found]
 
         layout.build(run)
 
