@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxlsq.status import BackendWarning, ConvergenceError, Status, UndeterminedWarning
+from jaxlsq.status import (
+    BackendWarning,
+    ConvergenceError,
+    MisfitWarning,
+    Status,
+    UndeterminedWarning,
+)
 from jaxlsq.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -26,6 +32,7 @@ __all__ = [
     "ConvergenceError",
     "Experiment",
     "FitResult",
+    "MisfitWarning",
     "Status",
     "UndeterminedWarning",
     "blackbox",

@@ -18,7 +18,7 @@ from jaxlsq.problem.build import curve_problem, named_start
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
 from jaxlsq.problem.options import Request, loss_and_sigma
-from jaxlsq.problem.priors import Earlier
+from jaxlsq.problem.priors import Multivariate, as_priors
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.fit.groups import GroupsResult
@@ -75,12 +75,13 @@ def fit_groups(
     options["loss"], sigma = loss_and_sigma(options.get("loss", "squared"), sigma, weights)
     errors = {"sigma": sigma, "weights": weights}
     by_row = {name: _by_row(table, options.get(name), name) for name in ("sigma_x", "groups")}
-    earlier = getattr(options.get("priors"), "_fit_labels", None)
-    if earlier is not None and not earlier.equals(sizes.index):
+    options["priors"] = as_priors(options.get("priors"))
+    earlier = (getattr(each, "labels", None) for each in options["priors"])
+    if any(each is not None and not each.index.equals(sizes.index) for each in earlier):
         raise ValueError(
             "The fit that is given as priors has other groups than this table, or another order."
         )
-    xs, ys, errors, root_weight = _read(table, x, y, errors, options.get("missing", "omit"))
+    xs, ys, errors, root_weight = _read(table, x, y, errors, options)
     model = as_model(model, xs)
     covariances = _covariances(options.get("y_cov"), sizes)
     if (
@@ -227,14 +228,14 @@ def _is_named_in(model: Any, x: Any) -> bool:
 
 
 def _read(
-    table: Any, x: Any, y: str, errors: dict[str, Any], missing: str
+    table: Any, x: Any, y: str, errors: dict[str, Any], options: dict[str, Any]
 ) -> tuple[Any, Array, dict[str, Any], Array | None]:
     """x, y and the `errors` as numbers, and the root weights. A fault is named by its row."""
 
     def numbers(name: Any, role: str) -> Array:
         return as_numbers(_column(table, name, role), f"Column {name!r}")
 
-    check_choice("missing", missing, ("raise", "omit"))
+    check_choice("missing", missing := options.get("missing", "omit"), ("raise", "omit"))
     xs: Any = {n: numbers(n, "x") for n in x} if isinstance(x, list | tuple) else numbers(x, "x")
     ys = numbers(y, "y")
     gaps = np.isnan(ys) | np.isnan(list(xs.values()) if isinstance(xs, dict) else [xs]).any(axis=0)
@@ -247,7 +248,9 @@ def _read(
             raise TypeError(f"{name} must be the name of a column, or one number.")
     errors = {k: numbers(v, k) if isinstance(v, str) else v for k, v in errors.items()}
     root_weight = root_weights(
-        **errors, unused=gaps if any(map(np.ndim, errors.values())) else False
+        **errors,
+        unused=gaps if any(map(np.ndim, errors.values())) else False,
+        are_trials=getattr(options["loss"], "is_count", False),
     )
     return xs, ys, errors, root_weight
 
@@ -308,8 +311,8 @@ def _pick(value: Any, fits: Array, count: int) -> Any:
     """The share of these `fits` in all that has a value for each of the `count` groups."""
     if isinstance(value, Mapping):
         return {key: _pick(item, fits, count) for key, item in value.items()}
-    if isinstance(value, Earlier):
-        return Earlier(_pick(value.values, fits, count), _pick(value.cov, fits, count))
+    if isinstance(value, Multivariate):
+        return value.mapped(lambda array: _pick(array, fits, count))
     if type(value) in (tuple, list):
         return type(value)(_pick(item, fits, count) for item in value)
     if not axes.could_be_per_fit("A value", value, (count,)):

@@ -25,7 +25,10 @@ def poisson_gaussian(read_noise: Any) -> Scaled:
 
 
 def binomial(trials: Any) -> Scaled:
-    """For the successes in so many `trials`. The model gives their mean: trials × probability."""
+    """For the successes in so many `trials`. The model gives their mean: trials × probability.
+
+    A point with no trials is no observation.
+    """
     return Scaled(_kinds.Binomial(), trials, "trials")
 
 

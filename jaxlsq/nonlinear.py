@@ -1,5 +1,6 @@
 """The entry points of nonlinear fitting: `fit`, `fit_many` and `least_squares`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,10 +15,10 @@ from jaxlsq.problem.build import curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results import tables
+from jaxlsq.results.fit import faults
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.fit.source import NO_LABELS, Labels
-from jaxlsq.status import ConvergenceError, Status
+from jaxlsq.status import ConvergenceError, MisfitWarning
 from jaxlsq.streaming import fit_streamed, is_streamed
 
 Checked = TypeVar("Checked", bound=FitResult)
@@ -72,8 +73,10 @@ def fit(
         bounds: `{name: (low, high)}`, with None for no limit. The model is never called outside.
         fixed: `{name: value}` for parameters that are not fitted. A name may be an entry, `c[0]`.
         tied: `{name: expression or function of the params dict}` for parameters that follow from
-            others. A name in `p0` that only ties use is fitted too.
-        priors: `{name: (mean, sd)}`, or an earlier result.
+            others. A name in `p0` that only ties use is fitted too, and a tie that the model does
+            not use is reported with its error.
+        priors: `{name: (mean, sd)}`, `{names: (means, covariance)}`, an earlier result, or a list
+            of those.
         loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts;
             one of `jaxlsq.likelihoods`; or `f(mean, y)`, the negative log-likelihood of a point.
         loss_scale: The weighted residual at which a robust loss leaves the parabola. By default
@@ -224,22 +227,11 @@ def _solve(setup: Setup, request: Request, labels: Labels = NO_LABELS) -> FitRes
 
 
 def checked(result: Checked, request: Request, stacklevel: int = 4) -> Checked:
-    """One fit, unless it has failed; with a warning if it has undetermined parameters."""
+    """One fit, unless it has failed; with a warning if it is undetermined, or is no answer."""
     if not request.traced:
         if request.check and not result.converged:
-            raise ConvergenceError(_failure(result), result)
+            raise ConvergenceError(faults.failure(result), result)
+        if result.converged and (doubt := faults.doubt(result)):
+            warnings.warn(doubt, MisfitWarning, stacklevel=stacklevel - 1)
         result.warn_if_undetermined(stacklevel)
     return result
-
-
-def _failure(result: FitResult) -> str:
-    status = Status(result.status)
-    shown = zip(result.names[: tables.MOST_NAMES], result.solution, strict=False)
-    where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
-    losses = [noise for noise in result.source.options.blocks.noises if not noise.has_misfit]
-    if status == Status.NON_FINITE and losses:
-        where += f"; the model or the {losses[0]} likelihood is not finite there"
-    return (
-        f"The fit did not converge ({status.name} after {result.steps} steps, at {where}). "
-        f"{status.message} Pass check=False to get the attempt without this error."
-    )

@@ -86,3 +86,7 @@ class BackendWarning(UserWarning):
 
 class UndeterminedWarning(UserWarning):
     """The data do not determine some parameters, whose values are therefore arbitrary."""
+
+
+class MisfitWarning(UserWarning):
+    """The fit converged, but no parameters of this model can describe all of its data."""

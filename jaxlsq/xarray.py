@@ -22,7 +22,7 @@ from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.carried import check_same_unit, packing_of, refuse_unit
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.options import Scaled, loss_and_sigma
-from jaxlsq.problem.priors import Earlier
+from jaxlsq.problem.priors import Multivariate, as_priors
 from jaxlsq.problem.signature import as_value
 from jaxlsq.results.base import Result
 from jaxlsq.tracing.snapshot import snapshot
@@ -44,7 +44,9 @@ _EXTRA: tuple[str, ...] = (
     "bic",
     "x_fitted",
 )
-_EXTRA += ("chi2", "reduced_chi2", "chi2_pvalue")
+_EXTRA += ("chi2", "reduced_chi2", "chi2_pvalue", "prior")
+_PRIOR = ("prior_mean", "prior_cov")
+"""What `extra=["prior"]` adds."""
 _BY_POINT = ("sigma", "weights", "sigma_x", "groups")
 _LABELLED: tuple[str, ...] = (
     "x",
@@ -101,6 +103,7 @@ def fit(
         check_choice("extra", name, _EXTRA)
     if refused := options.keys() & {"per_fit_x", "history"}:
         raise TypeError(f"{min(refused)} is an option of jaxlsq.fit_many only.")
+    extra = [each for name in extra for each in (_PRIOR if name == "prior" else [name])]
     variables = tuple(dict.fromkeys((*_USUAL, *extra)))
     if clash := {PARAM, OTHER, *variables} & {*data.coords, *data.dims}:
         raise ValueError(
@@ -174,15 +177,22 @@ def _dataset(task: "_Task", data: xr.DataArray, names: list[str], values: list[A
     return result
 
 
-def _earlier_fit(earlier: Any) -> Any:
-    """A result as `priors`, in the form that `as_priors` gives it."""
-    if isinstance(earlier, Result):
-        if earlier.batch_shape:
-            raise TypeError("priors must be a Dataset if it differs between fits.")
-        return {earlier.names: Earlier(earlier.values, earlier.cov)}
-    if not {"params", "cov"} <= earlier.data_vars.keys():
-        raise ValueError("A Dataset given as priors must be a result with extra=['cov'].")
-    return {tuple(earlier[PARAM].values): Earlier(earlier["params"], earlier["cov"])}
+def _priors(given: Any) -> Any:
+    """In the form that `as_priors` gives them, with DataArrays for what differs between fits."""
+    if type(given) in (list, tuple):
+        return sum(map(_priors, given), ())
+    if getattr(given, "batch_shape", ()):
+        raise TypeError("priors must be a Dataset if it differs between fits.")
+    if not isinstance(given, xr.Dataset):
+        return as_priors(given)
+    if {*_PRIOR} <= given.data_vars.keys():
+        values, cov = (given[name] for name in _PRIOR)
+    elif {"params", "cov"} <= given.data_vars.keys() and not np.any(given.get("at_bound", False)):
+        # Without a parameter on a bound, these say the same.
+        values, cov = given["params"], given["cov"]
+    else:
+        raise ValueError("A Dataset given as priors must be a result with extra=['prior'].")
+    return (Multivariate(values, cov, tuple(given[PARAM].values)),)
 
 
 def _read_x(x: Any, data: xr.DataArray, core: tuple[Hashable, ...]) -> Any:
@@ -257,8 +267,8 @@ class _Task:
 
         placed = dict(arguments)
         for name in _LABELLED:
-            if name == "priors" and isinstance(arguments.get(name), xr.Dataset | Result):
-                value = _earlier_fit(arguments[name])
+            if name == "priors" and arguments.get(name) is not None:
+                value = _priors(arguments[name])
             elif isinstance(value := arguments.get(name), xr.Dataset):
                 value = dict(value.data_vars)
             elif name == "p0" and isinstance(value, xr.DataArray) and PARAM in value.dims:
@@ -271,7 +281,9 @@ class _Task:
     def dims_of(self, name: str) -> tuple[Hashable, ...]:
         if name in ("fitted", "residuals", "x_fitted"):
             return self.core
-        return (PARAM, OTHER) if name in ("cov", "corr") else (PARAM,) * (name in _BY_NAME)
+        if name in ("cov", "corr", "prior_cov"):
+            return PARAM, OTHER
+        return (PARAM,) * (name in (*_BY_NAME, "prior_mean"))
 
     def run(self, y: Array, *blocks: Array, dry: bool = False) -> tuple[list[str], list[Array]]:
         """The parameters' names and the variables of one block. A `dry` run masks every fit."""
@@ -338,8 +350,8 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Unlike `jax.tree.map`, this keeps a dict's order and takes a list of numbers as one leaf."""
     if isinstance(tree, Mapping):
         return {key: _map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, Earlier):
-        return Earlier._make(_map_leaves(function, value) for value in tree)
+    if isinstance(tree, Multivariate):
+        return tree.mapped(function)
     if type(tree) in (tuple, list) and not isinstance(as_value(tree), np.ndarray):
         return type(tree)(_map_leaves(function, value) for value in tree)
     return None if tree is None else function(tree)
@@ -350,7 +362,7 @@ def _has_slot(tree: Any) -> bool:
 
 
 def _variable(result: Result, name: str) -> Array:
-    value = getattr(result, name)
+    value = result._as_prior[_PRIOR.index(name)] if name in _PRIOR else getattr(result, name)
     if name not in _BY_NAME:
         return value
     leaves = [leaf for key in value for leaf in jax.tree.leaves(value[key])]

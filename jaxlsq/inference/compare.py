@@ -1,4 +1,4 @@
-"""Choosing between models: information criteria and nested F tests."""
+"""Choosing between models: information criteria, and F and likelihood-ratio tests."""
 
 import html
 from dataclasses import dataclass, fields
@@ -11,21 +11,23 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.inference.restrictions import SAME
-from jaxlsq.inference.wald import f_tail, ratio
+from jaxlsq.inference.wald import chi2_tail, f_tail, ratio
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SAME_SPREAD = 1e-4
 """Two fits are of one y if their total squares agree to this, as they do in single precision."""
+NO_WORSE = 1e-4
+"""A larger model may lose so much in twice its log-likelihood, by the solver's tolerance."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
     """Fits side by side; each array has an entry per fit, in the order given.
 
-    `fvalue` and `f_pvalue` test each fit against the one before it, and are NaN where the two
-    are not nested.
+    The tests are of each fit against the one before it, and are NaN where the two are not nested.
+    F is for least squares. `lr` is twice the gain in log-likelihood, for any likelihood.
     """
 
     names: tuple[str, ...]
@@ -36,6 +38,8 @@ class Comparison:
     aic_weight: Array
     fvalue: Array
     f_pvalue: Array
+    lr: Array
+    lr_pvalue: Array
     notes: tuple[str, ...]
 
     @property
@@ -72,6 +76,8 @@ class Maps:
     aic_weight: Array
     fvalue: Array
     f_pvalue: Array
+    lr: Array
+    lr_pvalue: Array
 
     @property
     def winner(self) -> Array:
@@ -118,23 +124,11 @@ def _maps(fits: dict[str, Any]) -> Maps:
                 f"{first_name} and {name} are fits of different y, or of different points."
             )
     aic, bic = (np.array([getattr(fit, name) for fit in fits.values()]) for name in ("aic", "bic"))
-    tests = [np.full((2, *first.batch_shape), np.nan)]
+    tests = [np.full((4, *first.batch_shape), np.nan)]
     with np.errstate(all="ignore"):
         least = np.fmin.reduce(aic, axis=0)
         support = np.where(aic == least, 1.0, np.exp((least - aic) / 2))
-        for one, other in pairwise(fits.values()):
-            sign, dof = np.sign(one.dof - other.dof), np.minimum(one.dof, other.dof)
-            extra, gain = abs(one.dof - other.dof), sign * (one.sse - other.sse)
-            noise = (
-                1.0 if one.absolute_sigma else ratio(np.where(sign > 0, other.sse, one.sse), dof)
-            )
-            is_nested = one.converged & other.converged & (gain >= -SAME * one.sse)
-            is_nested &= np.isclose(one._log_weight, other._log_weight, SAME, SAME)
-            is_nested &= all(fit._least_squares for fit in (one, other))
-            f = np.where(is_nested, ratio(np.maximum(gain, 0), extra) / noise, np.nan)
-            tests.append(
-                np.array([f, f_tail(f, extra, dof + (np.inf if one.absolute_sigma else 0))])
-            )
+        tests += [_tests(*pair) for pair in pairwise(fits.values())]
         weights = support / np.nansum(support, axis=0)
     return Maps(tuple(fits), aic, bic, weights, *np.stack(tests, axis=1))
 
@@ -142,10 +136,10 @@ def _maps(fits: dict[str, Any]) -> Maps:
 def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | Maps:
     """Compare fits of the same data, linear or not: `compare(a, b)` or `compare(line=a, cubic=b)`.
 
-    Gives AIC, BIC and Akaike weights, and the F test of each fit against the one before it.
-    Nesting is checked for regressions; for curves it is the caller's claim. A batch counts as one
-    model of all its curves, so a global fit can be tested against separate ones. With `per_fit`,
-    batches are compared curve by curve instead, which gives maps.
+    Gives AIC, BIC and Akaike weights, and the F test and the likelihood-ratio test of each fit
+    against the one before it. Nesting is checked for regressions; for curves it is the caller's
+    claim. A batch counts as one model of all its curves, so a global fit can be tested against
+    separate ones. With `per_fit`, batches are compared curve by curve instead, which gives maps.
     """
     fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
     if len(fits) < 2:
@@ -156,24 +150,23 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
     first = next(iter(fits))
     for name, fit in fits.items():
         _check(name, fit, first, fits[first])
-    tests = [(np.nan, np.nan, ""), *(_nested(*pair) for pair in pairwise(fits.items()))]
-    aic, bic, sse, n_obs, dof = (
+    tests = [(*[np.nan] * 4, ""), *(_nested(*pair) for pair in pairwise(fits.items()))]
+    aic, bic, sse, rank = (
         np.array([getattr(fit, name) for fit in fits.values()])
-        for name in ("aic", "bic", "sse", "n_obs", "dof")
+        for name in ("aic", "bic", "sse", "_rank")
     )
     with np.errstate(invalid="ignore"):
         support = np.where(aic == aic.min(), 1.0, np.exp((aic.min() - aic) / 2))
-    f, p, notes = zip(*tests, strict=True)
+    *figures, notes = zip(*tests, strict=True)
     return Comparison(
         tuple(fits),
-        n_obs - dof,
+        rank,
         sse,
         aic,
         bic,
         support / support.sum(),
-        np.array(f),
-        np.array(p),
-        tuple(dict.fromkeys(filter(None, notes))),
+        *np.array(figures),
+        notes=tuple(dict.fromkeys(filter(None, notes))),
     )
 
 
@@ -182,18 +175,20 @@ def _as_a_whole(fit: Any) -> Any:
     if not getattr(fit, "batch_shape", ()) or is_traced(fit.sse):
         return fit
     good, plain = np.asarray(fit.converged), fit._least_squares
-    sse, n, dof, log_weight, loglik, count = (
+    names = "sse", "n_obs", "dof", "_log_weight", "loglik", "_parameter_count", "_rank"
+    sse, n, dof, log_weight, loglik, count, rank, prior_cost = (
         np.broadcast_to(getattr(fit, name), good.shape)[good].sum()
-        for name in ("sse", "n_obs", "dof", "_log_weight", "loglik", "_parameter_count")
+        for name in (*names, "_prior_cost")
     )
     if getattr(fit, "pooled_dof", None) is not None:
-        dof, count = fit.pooled_dof, count + fit._shared_count
+        dof, count, rank = fit.pooled_dof, count + fit._shared_count, rank + fit._shared_count
     if plain and not fit.absolute_sigma and n:
         loglik = log_weight - n * (np.log(2 * np.pi * sse / n) + 1) / 2
     return SimpleNamespace(
         batch_shape=(), converged=good.any(), absolute_sigma=fit.absolute_sigma, sse=sse, n_obs=n,
-        dof=dof, loglik=loglik, aic=2 * (count - loglik), _log_weight=log_weight,
-        bic=np.log(max(n, 1)) * count - 2 * loglik, _least_squares=plain,
+        dof=dof, loglik=loglik, aic=2 * (count - loglik), _log_weight=log_weight, _rank=rank,
+        bic=np.log(max(n, 1)) * count - 2 * loglik, _least_squares=plain, _prior_cost=prior_cost,
+        _likelihood=fit._likelihood,
     )  # fmt: skip
 
 
@@ -229,22 +224,44 @@ def _response(fit: Any) -> Array | None:
     return np.sort(np.concatenate([np.ravel(np.asarray(a) + np.asarray(b)) for a, b in pairs]))
 
 
-def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[float, float, str]:
-    """F, its p-value, and any caveat."""
+def _are_alike(one: Any, other: Any) -> Array:
+    """Whether they have one likelihood. The levels of several noises are no part of that."""
+    has_levels = len(one._likelihood) > 1 and not one._least_squares
+    weighted_alike = np.isclose(one._log_weight, other._log_weight, SAME, SAME) | has_levels
+    return weighted_alike & ({*one._likelihood} == {*other._likelihood})
+
+
+@np.errstate(all="ignore")
+def _tests(one: Any, other: Any) -> Array:
+    """`(4, *batch)`: F, the likelihood ratio and their p-values. Priors count as points."""
+    sign, extra = np.sign(one.dof - other.dof), abs(one.dof - other.dof) * 1.0
+    is_nested = one.converged & other.converged & _are_alike(one, other) & (extra > 0)
+    is_plain, dof = one._least_squares and other._least_squares, np.minimum(one.dof, other.dof)
+    costs = [fit.sse + fit._prior_cost for fit in (one, other)]
+    gain = np.where(is_plain and is_nested, sign * (costs[0] - costs[1]), np.nan)
+    noise = 1.0 if one.absolute_sigma else ratio(np.where(sign > 0, other.sse, one.sse), dof)
+    f = ratio(np.where(gain >= -SAME * costs[0], np.maximum(gain, 0), np.nan), extra) / noise
+    # The cost of priors is in the unit of the sse, if that is of one noise which is not known.
+    penalties = [
+        fit._prior_cost / (noise if is_plain and np.any(fit._prior_cost) else 1)
+        for fit in (one, other)
+    ]
+    lr = sign * (2 * (other.loglik - one.loglik) + penalties[0] - penalties[1])
+    lr = np.where(is_nested & (lr >= -NO_WORSE), np.maximum(lr, 0), np.nan)
+    f_pvalue = f_tail(f, extra, dof + (np.inf if one.absolute_sigma else 0))
+    return np.array([f, f_pvalue, lr, chi2_tail(lr, extra)])
+
+
+def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[Any, ...]:
+    """The `_tests`, and any caveat."""
     (small_name, small), (big_name, big) = sorted([one, other], key=lambda pair: -pair[1].dof)
-    pair, extra = f"{small_name} and {big_name}", small.dof - big.dof
+    pair, none = f"{small_name} and {big_name}", [np.nan] * 4
     nested = big._contains(small) if hasattr(big, "_contains") else None
-    plain = all(fit._least_squares for fit in (small, big))
-    weighted_alike = np.isclose(small._log_weight, big._log_weight, rtol=SAME, atol=SAME)
-    if not (extra > 0 and weighted_alike and plain) or nested is False:
-        return np.nan, np.nan, f"No F test for {pair}: they are not nested least-squares fits."
-    if big.sse > small.sse * (1 + SAME):
-        return np.nan, np.nan, f"No F test for {pair}: the larger model fits worse."
-    with np.errstate(divide="ignore", invalid="ignore"):
-        noise = 1.0 if big.absolute_sigma else ratio(big.sse, big.dof)
-        f = np.maximum(small.sse - big.sse, 0) / extra / noise
-    caveat = "" if nested else "F holds only if the smaller model is a case of the larger."
+    if not (small.dof > big.dof and _are_alike(small, big)) or nested is False:
+        return *none, f"No test for {pair}: they are not nested fits with one likelihood."
+    if np.isnan(found := _tests(small, big)).all():
+        return *none, f"No test for {pair}: the larger model fits worse."
+    caveat = "" if nested else "The tests hold only if the smaller model is a case of the larger."
     if getattr(big, "cov_type", "classical") != "classical":
-        caveat += " F assumes even, independent noise; f_test uses a regression's own covariance."
-    p = f_tail(f, extra, np.inf if big.absolute_sigma else big.dof)
-    return float(f), float(p), caveat.strip()
+        caveat += " They assume even, independent noise; f_test uses a regression's own covariance."
+    return *found, caveat.strip()

@@ -8,7 +8,7 @@ import html
 import textwrap
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,24 @@ from jaxlsq.inference import diagnostics_tests as tests
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics_advice import Finding, read_out
 from jaxlsq.inference.diagnostics_tests import EPS, ROUNDING
-from jaxlsq.inference.wald import chi2_tail, ratio
+from jaxlsq.inference.wald import ratio
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class Goodness(NamedTuple):
+    """The tests that need to know the noise, which the fit has made."""
+
+    chi2: float = np.nan
+    dof: float = np.nan
+    pvalue: float = np.nan
+    information: tests.Test = tests.UNDEFINED
+    """For a likelihood of the user's: the variance of its scores, over what it should be."""
+    agreement: tests.Test = tests.UNDEFINED
+    """Whether experiments, outputs and priors want the same parameters."""
+    odd_one: str = ""
+    """That which agrees least."""
 
 
 class Diagnostics:
@@ -38,7 +52,9 @@ class Diagnostics:
         remedies: What the fit does already, so that it is not advised again: its `cov`, and any
             of `"robust"`, `"ridge"` and `"pcr"`.
         leverage: `(n,)`, for a smoother such as ridge whose hat matrix is not a projection.
-        chi2: That of the fit, if its noise is known.
+        refused: Words for what does not go with the fit, so that it is not advised.
+        goodness: The tests that the fit has made.
+        chances: `(n,)`, if the noise is not Gaussian: that of so large a residual in each row.
         notes: Sentences to print after the findings.
     """
 
@@ -55,7 +71,9 @@ class Diagnostics:
         kind: str = "regression",
         remedies: Collection[str] = (),
         leverage: Array | None = None,
-        chi2: float = np.nan,
+        refused: Collection[str] = (),
+        goodness: Goodness | None = None,
+        chances: Array | None = None,
         notes: Sequence[str] = (),
     ) -> None:
         root_weight = np.ones(len(residuals)) if root_weights is None else np.asarray(root_weights)
@@ -67,7 +85,9 @@ class Diagnostics:
         self.names, self.labels, self.kind = tuple(names), labels, kind
         self.remedies, self.notes, self._rank = tuple(remedies), tuple(notes), rank
         self._smoother = None if leverage is None else np.asarray(leverage, float)[used]
-        self.n_obs, self.chi2 = len(self._root_weight), np.float64(chi2)
+        self.refused, self.is_gaussian = tuple(refused), chances is None
+        self.n_obs, self.goodness = len(self._root_weight), goodness or Goodness()
+        self.chi2, self.chances = np.float64(self.goodness.chi2), 0 if chances is None else chances
         size = abs(self._fitted * self._root_weight).max()
         self.exact = bool(abs(self._residuals).max() <= ROUNDING * size or self.dof < 0.5)
         if self.exact:
@@ -188,12 +208,12 @@ class Diagnostics:
 
     @property
     def reduced_chi2(self) -> float:
-        return float(ratio(self.chi2, np.float64(self.dof)))
+        return float(ratio(self.chi2, np.float64(self.goodness.dof)))
 
     @property
     def chi2_pvalue(self) -> float:
         """The chance of so large a `chi2`; NaN unless the noise is known."""
-        return float(chi2_tail(self.chi2, np.float64(self.dof)))
+        return float(self.goodness.pvalue)
 
     @cached_property
     def durbin_watson(self) -> float:
@@ -262,14 +282,21 @@ class Diagnostics:
         return pd.DataFrame({name: getattr(self, name) for name in names}, index=self.labels)
 
     def _parts(self) -> tuple[str, dict[str, str], list[str]]:
-        known = {"χ² (goodness of fit)": tests.Test(self.chi2, self.chi2_pvalue)}
-        figures = ({} if np.isnan(self.chi2) else known) | {
-            "RESET (shape)": self.reset,
-            "Durbin-Watson (order)": tests.Test(self.durbin_watson, self.durbin_watson_pvalue),
+        known = {
+            "χ² (goodness of fit)": tests.Test(self.chi2, self.chi2_pvalue),
+            "information (noise)": self.goodness.information,
+            "agreement of the parts": self.goodness.agreement,
+        }
+        normal = {
             "Breusch-Pagan (spread)": self.breusch_pagan,
             "White (spread)": self.white,
             "Shapiro-Wilk (normality)": self.shapiro_wilk,
             "Jarque-Bera (normality)": self.jarque_bera,
+        }
+        figures = {k: test for k, test in known.items() if not np.isnan(test.pvalue)} | {
+            "RESET (shape)": self.reset,
+            "Durbin-Watson (order)": tests.Test(self.durbin_watson, self.durbin_watson_pvalue),
+            **(normal if self.is_gaussian else {}),
             "largest VIF": f"{max(self.vif.values(), default=np.nan):.4g}",
             "condition number": (
                 f"{self.condition_number:.4g} ({self.scaled_condition_number:.4g} scaled)"

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlsq.inference.diagnostics_tests import first_few, name_rows
+from jaxlsq.inference.diagnostics_tests import Test, first_few, name_rows
 from jaxlsq.inference.sandwich import KINDS
-from jaxlsq.inference.wald import chi2_tail, two_sided_p
+from jaxlsq.inference.wald import two_sided_p
 
 LEVEL = 0.01
 """Five things are tested, so at 1% each about one sound fit in twenty draws a remark."""
@@ -20,55 +20,75 @@ HIGH_COOK = 1.0
 HIGH_LEVERAGE, LEVERAGE_TIMES_MEAN = 0.5, 3
 """Huber's limit, where a row decides half of its own fit; it must also stand out from the rest."""
 
-# For a regression, then for a curve.
-_ADVICE = {
+_MISFIT = (
+    "Either the model lacks something or the noise is larger than stated, and the errors are too "
+    "small."
+)
+_REGRESSION = {
     "shape": (
         "Add curvature, as in lsq.ols('y ~ poly(x, 2)', table), or try lsq.linearized(...) or "
-        "lsq.fit(model, ...). Mend this first: it can cause the other findings.",
-        "Try a model with another term, and rank the two with lsq.compare(old, new). Mend this "
-        "first: it can cause the other findings.",
+        "lsq.fit(model, ...). Mend this first: it can cause the other findings."
     ),
-    "misfit": (
-        "Either the model lacks something or the noise is larger than stated, and the errors are "
-        "too small. If it is the noise, leave out absolute_sigma or use cov='HC3'.",
-    )
-    * 2,
-    "overstated": ("The errors are then too large; check sigma, or leave out absolute_sigma.",) * 2,
+    "misfit": f"{_MISFIT} If it is the noise, leave out absolute_sigma.",
+    "overstated": "The errors are then too large; check sigma, or leave out absolute_sigma.",
     "autocorrelation": (
         "If the rows are in time order, use lsq.ols(..., cov='HAC'); if they come in groups, "
-        "cov='cluster' with groups=.",
-        "The model may be missing a feature of the data. If the noise itself is correlated, give "
-        "its covariance: lsq.fit(..., y_cov=...).",
+        "cov='cluster' with groups=."
     ),
-    "heteroscedasticity": (
-        "Use lsq.ols(..., cov='HC3'), give weights=, or model log(y).",
-        "Give sigma=, use lsq.fit(..., cov='HC3'), or loss='poisson' for counts.",
-    ),
-    "outliers": (
-        "Check those data, and compare with lsq.robust(..., method='mm').",
-        "Check those data, and compare with lsq.fit(..., loss='huber') or loss='tukey'.",
-    ),
-    "leverage": (
-        "Check those data; an error there would not show in the residuals.",
-        "Check those data, or measure more points near them.",
-    ),
+    "heteroscedasticity": "Use lsq.ols(..., cov='HC3'), give weights=, or model log(y).",
+    "outliers": "Check those data, and compare with lsq.robust(..., method='mm').",
+    "leverage": "Check those data; an error there would not show in the residuals.",
     "non-normal": (
         "Prediction bands suffer most. Try conf_int(method='bootstrap'), a transform of y, or "
-        "lsq.robust(...).",
-        "Prediction bands suffer most. Try conf_int(method='bootstrap') or loss='huber'.",
+        "lsq.robust(...)."
     ),
-    "aliased": (
-        "Drop one of them; a formula's C(...) leaves out the redundant dummy.",
-        "Hold one of them with fixed=, or take it out of the model.",
-    ),
+    "aliased": "Drop one of them; a formula's C(...) leaves out the redundant dummy.",
     "collinearity": (
         "Drop or combine some, centre before taking powers, or use lsq.ridge(..., alpha='gcv') or "
-        "lsq.pcr(...).",
-        "Hold one with fixed=, widen the range of x, and use conf_int(method='profile').",
+        "lsq.pcr(...)."
     ),
-    "exact": ("There is no noise to diagnose.",) * 2,
+    "exact": "There is no noise to diagnose.",
 }
-_ADVICE["influence"] = _ADVICE["outliers"]
+# A sentence that names an option is left out if the fit would refuse that option.
+_CURVE = {
+    "shape": [
+        "Try a model with another term, and rank the two with lsq.compare(old, new).",
+        "Mend this first: it can cause the other findings.",
+    ],
+    "misfit": [
+        _MISFIT,
+        "If it is the noise, leave out absolute_sigma.",
+        "If it is the noise, use cov='HC3'.",
+    ],
+    "overstated": [
+        "The errors are then too large.",
+        "Check sigma, or leave out absolute_sigma.",
+        "Use cov='HC3' for errors that follow the residuals.",
+    ],
+    "autocorrelation": [
+        "The model may be missing a feature of the data.",
+        "If the noise itself is correlated, state it by y_cov= alone.",
+        "If it is correlated within groups, use cov='cluster' with groups=.",
+    ],
+    "heteroscedasticity": [
+        "Give a sigma= that follows the noise.",
+        "Errors by cov='HC3' allow for any uneven noise.",
+        "For counts, use loss='poisson'.",
+    ],
+    "outliers": ["Check those data.", "Compare with loss='huber' or loss='tukey'."],
+    "leverage": ["Check those data, or measure more points near them."],
+    "non-normal": [
+        "Prediction bands suffer most.",
+        "Try conf_int(method='bootstrap').",
+        "If the tails are heavy, try loss='huber'.",
+    ],
+    "aliased": ["Hold one of them with fixed=, or take it out of the model."],
+    "collinearity": [
+        "Hold one with fixed=, or widen the range of x.",
+        "Use conf_int(method='profile').",
+    ],
+    "exact": [_REGRESSION["exact"]],
+}
 _REMEDIED_BY = {
     "heteroscedasticity": KINDS,
     "autocorrelation": ("HAC", "cluster"),
@@ -106,25 +126,38 @@ def read_out(d: Any) -> Iterator[Finding]:
 
 
 def _finding(d: Any, problem: str, message: str, rows: Any = (), columns: Any = ()) -> Finding:
-    advice = _ADVICE[problem][d.kind == "curve"]
+    key = "outliers" if problem == "influence" else problem
+    allowed = (each for each in _CURVE[key] if not any(words in each for words in d.refused))
+    advice = " ".join(allowed) if d.kind == "curve" else _REGRESSION[key]
     if used := [name for name in d.remedies if name in _REMEDIED_BY.get(problem, ())]:
         advice = f"This fit allows for that already ({used[0]})."
     return Finding(problem, message, advice, tuple(map(int, rows)), tuple(columns))
 
 
+def contradiction(test: Test, odd_one: str) -> tuple[str, str]:
+    """The message and the advice."""
+    return (
+        f"The parts of this fit contradict each other (p = {test.pvalue:.2g}), so its errors are "
+        f"too small. Alone, {odd_one} would give the common parameters other values.",
+        "Mend the part that is wrong, or give each its own parameters and test that with "
+        "lsq.compare.",
+    )
+
+
 def _goodness_of_fit(d: Any) -> Iterator[Finding]:
-    """The deviance of faint counts does not follow χ², so Pearson's sum must agree with it."""
-    pearson = np.nansum(d.residuals**2)
-    figures = f"χ² = {d.chi2:.4g} on {d.dof:.4g} degrees of freedom"
-    if d.chi2_pvalue < LEVEL and chi2_tail(pearson, np.float64(d.dof)) < LEVEL:
-        message = (
-            f"The misfit is too large for the known noise ({figures}, p = {d.chi2_pvalue:.2g})."
-        )
+    found = d.goodness
+    if found.agreement.pvalue < LEVEL:
+        yield Finding("contradiction", *contradiction(found.agreement, found.odd_one))
+    p, figures = found.pvalue, f"χ² = {found.chi2:.4g} on {found.dof:.4g} degrees of freedom"
+    if np.isnan(p):
+        share, p = found.information
+        figures = f"the scores have {share:.3g} times the variance that the likelihood implies"
+    if p < LEVEL:
+        message = f"The misfit is too large for the known noise ({figures}, p = {p:.2g})."
         yield _finding(d, "misfit", message)
-    elif d.chi2_pvalue > 1 - LEVEL / 10 and np.isclose(pearson, d.chi2):
-        yield _finding(
-            d, "overstated", f"The misfit is too small for the stated noise ({figures})."
-        )
+    elif p > 1 - LEVEL / 10:
+        message = f"The misfit is too small for the stated noise ({figures})."
+        yield _finding(d, "overstated", message)
 
 
 def _worst(measure: Any, flagged: Any) -> Any:
@@ -134,7 +167,8 @@ def _worst(measure: Any, flagged: Any) -> Any:
 
 def _odd_rows(d: Any) -> Iterator[Finding]:
     size, cook, hat = abs(d.studentized), d.cooks_distance, d.leverage
-    if len(rows := _worst(size, two_sided_p(size, d.dof - 1) * d.n_obs < LEVEL)):  # Bonferroni.
+    chance = np.maximum(two_sided_p(size, d.dof - 1), d.chances)
+    if len(rows := _worst(size, chance * d.n_obs < LEVEL)):  # Bonferroni.
         where, top = name_rows(rows, d.labels), size[rows[0]]
         message = f"Far from the fit: {where} (studentized residual up to {top:.3g})."
         yield _finding(d, "outliers", message, rows)
@@ -150,7 +184,8 @@ def _odd_rows(d: Any) -> Iterator[Finding]:
 
 
 def _noise_problems(d: Any, has_outliers: bool) -> Iterator[Finding]:
-    if failed := _failed({"Breusch-Pagan": d.breusch_pagan.pvalue, "White": d.white.pvalue}):
+    spread = {"Breusch-Pagan": d.breusch_pagan.pvalue, "White": d.white.pvalue}
+    if d.is_gaussian and (failed := _failed(spread)):
         message = f"The noise is uneven ({failed}), so classical errors are unreliable."
         yield _finding(d, "heteroscedasticity", message)
     if d.durbin_watson_pvalue < LEVEL:
@@ -164,7 +199,7 @@ def _noise_problems(d: Any, has_outliers: bool) -> Iterator[Finding]:
     shape = {"Shapiro-Wilk": d.shapiro_wilk.pvalue}
     if d.n_obs > JARQUE_BERA_ROWS:
         shape["Jarque-Bera"] = d.jarque_bera.pvalue
-    if not has_outliers and (failed := _failed(shape)):
+    if d.is_gaussian and not has_outliers and (failed := _failed(shape)):
         yield _finding(d, "non-normal", f"The residuals are not normal ({failed}).")
 
 

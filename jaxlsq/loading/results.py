@@ -49,7 +49,8 @@ def load(
             lack = str(error)
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
-        known = _known(content, null_space=content["null_space"])
+        known = {"prior_cost": np.zeros_like(fields["sse"])}
+        known |= _known(content, null_space=content["null_space"])
         return kind(**fields, known=known, stored=Stored(content, lack))
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
@@ -58,6 +59,8 @@ def load(
 def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:
     """The stored statistics, each with the batch axes."""
     known = {STATISTICS.get(k, k).lstrip("_"): v for k, v in content["statistics"].items()} | more
+    # An earlier release left the priors out of the degrees of freedom, and so did its files.
+    known = {"prior_count": 0} | known
     batch, _ = np.shape(content["estimates"]["sse"]), known.pop("least_squares")
     return jax.tree.map(
         lambda a: np.broadcast_to(a, batch) if np.ndim(a) < len(batch) else a, known
@@ -100,6 +103,9 @@ def _with_model(
     if source.is_part and source.shared:
         totals = tuple(content["shared"][name] for name in ("sse", "n_obs", "chi2"))
         fields["known"] = _known(content, totals=totals)
+    if "chi2_pvalue" in (content["shared"] or ()):
+        pvalue = np.broadcast_to(content["shared"]["chi2_pvalue"], np.shape(fields["sse"]))
+        fields["known"] |= {"pooled_pvalue": pvalue}
     if "parts" not in content:
         is_joint = content["problem"]["model"]["kind"] == "joint"
         return (JointResult if is_joint else FitResult)(**fields, **contexts[0])

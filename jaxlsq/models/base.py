@@ -127,7 +127,7 @@ class Model:
 
     def _whole(self, x: Any, values: Values) -> Array:
         out = self._evaluate(x, values)
-        return out if xp.ndim(out) else xp.broadcast_to(out, jax.tree.leaves(x)[0].shape)
+        return out if xp.ndim(out) else xp.broadcast_to(out, np.shape(jax.tree.leaves(x)[0]))
 
     def _evaluate(self, x: Any, values: Values) -> Array:
         """The model's values; a scalar if they do not depend on x."""

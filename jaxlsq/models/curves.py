@@ -122,6 +122,7 @@ class Exponential(Ready):
 class PowerLaw(Ready):
     """An exponential in log x."""
 
+    for_negative_x = "power_law has no value there. For logarithms of x, use models.exponential."
     shape_at = (1,)
 
     def formula(self, x: Any, *values: Any) -> Array:
@@ -297,6 +298,7 @@ class Logistic(Ready):
 class Hill(Logistic):
     """A logistic in log x."""
 
+    for_negative_x = "hill takes doses. For their logarithms, use models.logistic."
     positive_at = (2,)
 
     def rise(self, x: Array, midpoint: Array, rate: Array) -> Array:

@@ -53,6 +53,21 @@ class Joint:
         check_names("x", x, self.experiments, "experiments")
         return {m.name: of(m, self.x_of(m.name, x, values)) for m in self.members}
 
+    def components(self, x: Any, *values: Any) -> dict[str, Any]:
+        """The terms of the one experiment's model; of the whole, by experiment and term."""
+        params, found = dict(zip(self.param_names, values, strict=True)), dict[str, Any]()
+        for name, function, names, _ in self.members:
+            if hasattr(function, "components") and self.only in (None, name):
+                at = x if self.only else self.x_of(name, x, values)
+                terms = function.components(at, **{key: params[key] for key in names})
+                found |= {k if self.only else f"{name} {k}": v for k, v in terms.items()}
+        return found
+
+    @property
+    def has_components(self) -> bool:
+        ours = (each.function for each in self.members if self.only in (None, each.name))
+        return any(hasattr(function, "components") for function in ours)
+
     @property
     def experiments(self) -> list[str]:
         return [member.name for member in self.members]

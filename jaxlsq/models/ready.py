@@ -29,6 +29,8 @@ class Ready(Model):
     positive_at: ClassVar[tuple[int, ...]] = ()
     one_amplitude: ClassVar[bool] = True
     uses_x: ClassVar[bool] = True
+    for_negative_x: ClassVar[str | None] = None
+    """What to tell a user who gives one, if the formula cannot take it."""
     turn: ClassVar[int] = 0
     """Lower turns are sought first: backgrounds, then waves, then peaks."""
     direction: ClassVar[int] = 1

@@ -5,7 +5,9 @@ over its weight: its standard deviation, its read noise or its number of trials.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,9 +15,14 @@ from jax import lax
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
+from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.tracing.guarded import guarded
 
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
+TABLE = np.linspace(-24, 16, 40 * 64 + 1)
+"""The logarithms of the means at which cumulants are tabulated. They are straight between these to
+a few parts in 10⁵, and beyond the ends they are those of no signal, or of Gaussian noise."""
+OUTCOMES = 48
 
 
 def log(value: Array) -> Array:
@@ -23,6 +30,33 @@ def log(value: Array) -> Array:
     if namespace(value) is np:
         return np.log(value)
     return guarded(lax.log_p, (("accuracy", None),), value)
+
+
+def outcomes(mean: Array, sd: Array, most: Array = np.inf) -> Array:
+    """`(..., OUTCOMES)`: whole numbers about a mean count, at equal steps of under its deviation.
+
+    A sum over those is that over all counts, as the trapezoid rule is exact for a smooth peak.
+    """
+    xp = namespace(mean, sd, most)
+    step = xp.maximum(xp.ceil(sd / 3), 1)
+    first = xp.minimum(xp.round(mean) - step * (OUTCOMES // 2), most - step * (OUTCOMES - 1))
+    count = min(np.max(most, initial=0) + 1, OUTCOMES) if xp is np else OUTCOMES
+    return xp.maximum(first, 0)[..., None] + step[..., None] * np.arange(count, dtype=sd.dtype)
+
+
+def tabulated(function: Callable[[Array], Cumulants]) -> Callable[[Array], Cumulants]:
+    """A function of a positive number, which is worked out once for the `TABLE`."""
+    table = cache(lambda: np.array(function(np.exp(TABLE))))
+
+    def looked_up(value: Array) -> Cumulants:
+        xp, ends = namespace(value), np.exp(TABLE[[0, -1]]).tolist()
+        place = xp.log(xp.clip(xp.nan_to_num(value), *ends)) - float(TABLE[0])
+        place = place / float(TABLE[1] - TABLE[0])
+        below = xp.clip(xp.floor(place), 0, len(TABLE) - 2)
+        rows, at, share = xp.asarray(table(), value.dtype), below.astype(int), place - below
+        return Cumulants._make(row[at] + share * xp.diff(row)[at] for row in rows)
+
+    return looked_up
 
 
 class Points(NamedTuple):
@@ -101,6 +135,11 @@ class Noise:
     """Whether a step is Fisher scoring."""
     has_misfit: ClassVar[bool] = True
     """Whether the cost of a perfect fit is zero."""
+    has_test: ClassVar[bool] = True
+    """Whether the distribution of y is known, so that a misfit has a p-value."""
+    is_count: ClassVar[bool] = False
+    remedy: ClassVar[str] = "Start where it is, or leave that point out."
+    """For a point at which the likelihood is not finite."""
     is_likelihood: ClassVar[bool] = True
     """Whether the cost is one, as a profile needs."""
     is_expected: ClassVar[bool] = True
@@ -151,6 +190,15 @@ class Noise:
         """What a residual is divided by in plots and diagnostics."""
         variance = self.variance(mean, sigma)
         return sigma + 0 * mean if variance is None else namespace(variance).sqrt(variance)
+
+    def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:
+        """The terms of χ², if the noise is known: by default Pearson's."""
+        root = 1 / self.deviation(mean, sigma)
+        return Misfit((score := (y - mean) * root) ** 2, score, root)
+
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        """The misfit that the p-value is of, and its cumulants if the mean is the true one."""
+        return self.misfit(mean, y, sigma), Cumulants()
 
     def error_bars(self, points: Points) -> Array | None:
         variance = self.variance(points.mean, points.sigma)

@@ -93,6 +93,11 @@ class Blocks:
         return all(noise.has_misfit for noise in self.noises)
 
     @cached_property
+    def has_test(self) -> bool:
+        """Whether a misfit has a p-value."""
+        return all(noise.is_known and noise.has_test for noise in self.noises)
+
+    @cached_property
     def is_likelihood(self) -> bool:
         return all(noise.is_likelihood for noise in self.noises)
 
@@ -196,10 +201,14 @@ class Blocks:
             found.residual * inverse, found.factor * inverse, found.terms * inverse**2, found.excess
         )
 
+    def tallied(self, number: Array | None, points: Points, settings: Settings) -> Tally:
+        """Each point's part in the `tally`."""
+        tuning = self.tuning(number, settings)
+        return self.each(number, points, lambda noise, points: noise.tally(points, tuning))
+
     def tally(self, number: Array | None, points: Points, settings: Settings) -> Tally:
         """`(..., K)` sums, in which no level divides the residuals."""
-        tuning, like = self.tuning(number, settings), points.mean
-        terms = self.each(number, points, lambda noise, points: noise.tally(points, tuning))
+        terms, like = self.tallied(number, points, settings), points.mean
         xp = namespace(like, *terms)
         return Tally._make(
             self.summed(number, xp.broadcast_to(xp.asarray(each, like.dtype), like.shape))
@@ -209,5 +218,6 @@ class Blocks:
 
 def _chosen(here: Array, ours: Any, others: Any) -> Any:
     if isinstance(ours, tuple):
-        return type(ours)(*(_chosen(here, *pair) for pair in zip(ours, others, strict=True)))
+        each = (_chosen(here, *pair) for pair in zip(ours, others, strict=True))
+        return tuple(each) if type(ours) is tuple else type(ours)(*each)
     return namespace(here, ours, others).where(here, ours, others)

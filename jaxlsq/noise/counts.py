@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.inference.losses import rsqrt
 from jaxlsq.inference.wald import ratio, special_functions
-from jaxlsq.noise.base import Noise, Points, Tally, Tuning, Weighted, log
+from jaxlsq.noise.base import Noise, Points, Tally, Tuning, Weighted, log, outcomes, tabulated
 
 SOFT_WALL = 0.003
 """The first compliance, in counts. It is also the least variance of an empty bin, so that a step
@@ -67,9 +68,28 @@ def _bins(mean: Array, counts: Array, compliance: Array, floor: Array | None = N
     return _Bins(xp.where(counts < 0, np.nan, deviance), slope, variance, is_lost)
 
 
+def _misfit(mean: Array, counts: Array) -> Misfit:
+    xp = namespace(mean, counts)
+    mean = xp.maximum(mean, float(np.finfo(mean.dtype).tiny) ** 0.25)
+    deviance = 2 * (mean - counts + counts * xp.log(xp.where(counts > 0, counts / mean, 1)))
+    # A mean that rests on its wall has no variance, and must not take all of the information.
+    root = xp.maximum(mean, firm_wall(mean.dtype)) ** -0.5
+    return Misfit(deviance, (counts - mean) * root, root)
+
+
+@tabulated
+def _cumulants(mean: Array) -> Cumulants:
+    from scipy.special import gammaln
+
+    counts, mean = outcomes(mean, np.sqrt(mean)), mean[:, None]
+    chance = np.exp(counts * np.log(mean) - mean - gammaln(counts + 1))
+    return Cumulants.of(chance, _misfit(mean, counts))
+
+
 @dataclass(frozen=True)
 class Poisson(Noise):
-    name, is_scored, has_wall = "poisson", True, True
+    name, is_scored, has_wall, is_count = "poisson", True, True, True
+    remedy = "A count needs a positive mean: give the model a background, or start nearer."
 
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         floor, compliance = None, tuning.compliance
@@ -114,6 +134,13 @@ class Poisson(Noise):
 
     def deviation(self, mean: Array, sigma: Array) -> Array:
         return sigma * np.sqrt(np.maximum(mean, SOFT_WALL))
+
+    def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:
+        found = _misfit(mean / sigma**2, y / sigma**2)
+        return found._replace(root=found.root / sigma**2)
+
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        return self.misfit(mean, y, sigma), _cumulants(mean / sigma**2)
 
     def error_bars(self, points: Points) -> Array:
         return points.sigma * np.sqrt(np.maximum(points.y, points.sigma**2))

@@ -9,13 +9,27 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace, with_slope
+from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.inference.wald import special_functions
-from jaxlsq.noise.base import HALF_LOG_TAU, Noise, Points, Tuning, Weighted, log
+from jaxlsq.noise.base import (
+    HALF_LOG_TAU,
+    OUTCOMES,
+    Noise,
+    Points,
+    Tally,
+    Tuning,
+    Weighted,
+    log,
+    outcomes,
+    tabulated,
+)
 from jaxlsq.tracing.guarded import product
 from jaxlsq.tracing.scalar import ScalarFunction
 
 STRONG = 25
 """In sigmas: a Rician signal whose noise is Gaussian."""
+FAINT, REACH = 1e-3, 8
+"""In sigmas: a Rician signal whose noise is that of none, and the farthest that noise goes."""
 STIFFEST_POWER = -0.4
 """At a corner a step assumes up to eps to this of the information, for the errors' sake."""
 WHOLE = 1e-3
@@ -54,6 +68,24 @@ class Likelihood(Noise):
         return jnp.zeros_like(points.y)
 
 
+def _rician_share(signal: Array) -> Array:
+    """Of the information of Gaussian noise. It has no closed form; this is within 0.11% of it."""
+    u = signal**2
+    return u * (1 + u * (0.5366 + 0.2367 * u)) / (1 + u * (1.52 + u * (0.6448 + 0.2367 * u)))
+
+
+@tabulated
+def _rician_cumulants(signal: Array) -> Cumulants:
+    from scipy.special import i0e
+
+    nodes, weights = np.polynomial.legendre.leggauss(OUTCOMES)
+    signal = signal[:, None]
+    low = np.maximum(signal - REACH, 0)
+    seen = low + (signal + REACH - low) * (nodes + 1) / 2
+    chance = weights * seen * np.exp(-((seen - signal) ** 2) / 2) * i0e(seen * signal)
+    return Cumulants.of(chance, Rician().misfit(signal, seen, np.ones(1)))
+
+
 @dataclass(frozen=True)
 class Rician(Likelihood):
     name = "Rician"
@@ -63,11 +95,8 @@ class Rician(Likelihood):
         signal, seen = mean * inverse, y * inverse
         zeroth = lax.bessel_i0e(signal * seen)
         slope = (signal - seen * lax.bessel_i1e(signal * seen) / zeroth) * inverse
-        # The information has no closed form. This is within 0.11% of its integral.
-        u = signal**2
-        share = u * (1 + u * (0.5366 + 0.2367 * u)) / (1 + u * (1.52 + u * (0.6448 + 0.2367 * u)))
         cost = (seen - abs(signal)) ** 2 / 2 - log(zeroth)
-        return Terms(cost, slope, *[share * inverse**2] * 2)
+        return Terms(cost, slope, *[_rician_share(signal) * inverse**2] * 2)
 
     def constant(self, y: Array, sigma: Array) -> Array:
         # A magnitude that was rounded to zero would make the likelihood of every model zero.
@@ -86,6 +115,17 @@ class Rician(Likelihood):
         # Beyond this the difference would cancel, and the variance is scale² to 0.1%.
         near = namespace(mean, sigma).minimum(abs(mean), STRONG * sigma)
         return 2 * sigma**2 + near**2 - self.expected(near, sigma) ** 2
+
+    def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:
+        xp, special = namespace(mean, y, sigma), special_functions(mean, y, sigma)
+        signal, seen = xp.maximum(abs(mean) / sigma, FAINT), y / sigma
+        slope = seen * special.i1e(signal * seen) / special.i0e(signal * seen) - signal
+        root = xp.sqrt(_rician_share(signal))
+        term = (y - self.expected(mean, sigma)) ** 2 / self.variance(mean, sigma)
+        return Misfit(term, slope / root, xp.where(mean < 0, -root, root) / sigma)
+
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        return self.misfit(mean, y, sigma), _rician_cumulants(abs(mean) / sigma)
 
     def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
         return np.hypot(rng.normal(mean, sigma, shape), rng.normal(0, sigma, shape))
@@ -116,18 +156,35 @@ class PoissonGaussian(Likelihood):
     def variance(self, mean: Array, sigma: Array) -> Array:
         return namespace(mean, sigma).maximum(mean, 0) + sigma**2
 
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        # Beyond the second, each cumulant of y is the mean count.
+        xp, found = namespace(mean, sigma), self.misfit(mean, y, sigma)
+        k3, k4, k5, k6 = (xp.maximum(mean, 0) * found.root**n for n in range(3, 7))
+        third, drift = 8 + k6 + 12 * k4 + 10 * k3**2, xp.where(mean > 0, found.root, 0)
+        return found, Cumulants(1.0, 2 + k4, third, k3, 2 + k4, k5 + 8 * k3, k3, drift)
+
     def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
         return rng.poisson(np.maximum(mean, 0), shape) + rng.normal(0, sigma, shape)
 
 
 @dataclass(frozen=True)
 class Binomial(Likelihood):
-    name = "binomial"
+    name, is_count = "binomial", True
+    remedy = (
+        "The mean must be between zero and the trials, and at neither end unless y is: give the "
+        "model a background rate, or start nearer."
+    )
+
+    @staticmethod
+    def _sides(mean: Array, trials: Array) -> tuple[Array, Array]:
+        """The mean successes and failures, but no fewer than can be told from none."""
+        xp, eps = namespace(mean, trials), float(np.finfo(mean.dtype).eps)
+        return xp.maximum(mean, eps**2), xp.maximum(trials - mean, eps * trials)
 
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
         trials, eps = jnp.round(sigma), float(jnp.finfo(mean.dtype).eps)
         is_possible = (mean >= 0) & (mean <= trials * (1 + 4 * eps))
-        sides = jnp.maximum(mean, eps**2), jnp.maximum(trials - mean, eps * trials)
+        sides = self._sides(mean, trials)
         seen = y, trials - y
         inverse = 1 / (sides[0] * sides[1])
         ratios = [each * (other * inverse) for each, other in zip(seen, sides[::-1], strict=True)]
@@ -136,6 +193,41 @@ class Binomial(Likelihood):
         return Terms(
             jnp.where(is_possible, cost, np.nan), ratios[1] - ratios[0], *[information] * 2
         )
+
+    def tally(self, points: Points, tuning: Tuning) -> Tally:
+        mean, y, trials = points.mean, points.y, namespace(points.weight).round(points.sigma)
+        hits, misses = self._sides(mean, trials)
+        is_lost = (y > 0) & (hits > mean) | (y < trials) & (misses > trials - mean)
+        return super().tally(points, tuning)._replace(lost=points.used & is_lost)
+
+    def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:
+        xp = namespace(mean, y, sigma)
+        hits, misses = self._sides(mean, trials := xp.round(sigma))
+        pairs = (y, hits), (trials - y, misses)
+        deviance = 2 * sum(n * xp.log(xp.where(n > 0, n / side, 1)) for n, side in pairs)
+        # A point whose outcome is certain must not take all of the information.
+        root = xp.maximum(hits * misses / trials, float(np.finfo(mean.dtype).eps) ** 0.5) ** -0.5
+        return Misfit(deviance, (y - mean) * root, root)
+
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        xp, special = namespace(mean, y, sigma), special_functions(mean, y, sigma)
+
+        def misfit(mean: Array, y: Array, trials: Array) -> Misfit:
+            # The deviance of single trials is decided by a logistic fit's estimates, and says
+            # nothing of its misfit. Their squared residuals do (Copas, 1989).
+            found = self.misfit(mean, y, trials)
+            return found._replace(term=xp.where(trials == 1, 4 * (y - mean) ** 2, found.term))
+
+        hits, misses = self._sides(mean, trials := xp.round(sigma) + 0 * mean)
+        counts = outcomes(hits, xp.sqrt(hits * misses / trials), trials)
+        hits, misses, each = (array[..., None] for array in (hits, misses, trials))
+        is_possible, counts = counts <= each, xp.minimum(counts, each)
+        chance = sum(
+            n * xp.log(side) - special.gammaln(n + 1)
+            for n, side in ((counts, hits), (each - counts, misses))
+        )
+        chance = xp.exp(chance - chance.max(axis=-1, keepdims=True)) * is_possible
+        return misfit(mean, y, trials), Cumulants.of(chance, misfit(mean[..., None], counts, each))
 
     def constant(self, y: Array, sigma: Array) -> Array:
         special, trials = special_functions(y, sigma), namespace(sigma).round(sigma)
@@ -166,6 +258,7 @@ class ModelledVariance(Likelihood):
     """Its deviation is a function of the mean."""
 
     name = "Gaussian"
+    remedy = "Its sd is not positive there: add a constant to the sd, or leave that point out."
     sd: ScalarFunction
 
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
@@ -180,6 +273,14 @@ class ModelledVariance(Likelihood):
     def variance(self, mean: Array, sigma: Array) -> Array:
         return namespace(mean).asarray(self.sd(mean)) ** 2
 
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        # The score has a part in the square of the residual, by the growth of the deviation.
+        sd, growth = map(namespace(mean).asarray, with_slope(self.sd, jnp.asarray(mean)))
+        u, size = (y - mean) / sd, (1 + 2 * growth**2) ** 0.5
+        found, share = Misfit(u**2, (u + growth * (u**2 - 1)) / size, size / sd), growth / size
+        dzz, zzz = 2 + 4 * share**2, share * (6 - 4 * share**2)
+        return found, Cumulants(1.0, 2.0, 8.0, 2 * share, dzz, 8 * share, zzz, 2 * share)
+
     def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
         return rng.normal(mean, np.sqrt(self.variance(mean, sigma)), shape)
 
@@ -188,7 +289,7 @@ class ModelledVariance(Likelihood):
 class Custom(Likelihood):
     """The user's `function(mean, y)`. Its information is the observed one; weights multiply it."""
 
-    name, is_expected, can_draw = "custom", False, False
+    name, is_expected, can_draw, has_test = "custom", False, False, False
     function: ScalarFunction
 
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:

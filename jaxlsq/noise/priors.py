@@ -110,6 +110,12 @@ class Priors:
             arrays._replace(rows=np.concatenate([before, rows], axis=1)).packed(),
         )
 
+    def in_force(self, flat: Array) -> Array:
+        """`(..., count)`: which say anything. One with no finite deviation does not."""
+        arrays = self.unpacked(flat)
+        each = [arrays.root_weight > 0, (arrays.rows != 0).any(axis=-1)]
+        return namespace(flat).concatenate(each, axis=-1)
+
     def tied_values(self, flat: Array, params: Array) -> Array:
         """`(..., tied + walls)`."""
         program, inputs = self.ties, self.unpacked(flat).inputs

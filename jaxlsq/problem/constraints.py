@@ -77,17 +77,14 @@ def names_of(
 def check_ties(
     model: BoundModel, start: Any, fixed: Any, fixed_per_fit: Any, request: Request
 ) -> None:
-    """A name that the model lacks must be one that a tie uses, or a tie with bounds or a prior."""
+    """A name that the model lacks must be one that a tie uses, or a tie that is only reported."""
     if not (model.helpers or model.tied_entries):
         return
     one = fixed | jax.tree.map(lambda a: np.zeros(a.shape[1:]), fixed_per_fit)
     known = {name: value for name, value in (start | one).items() if name not in model.tied}
     unused = model.helpers - ties.names_used(known, model.tied, model.names or ())
-    named = (
-        name for name in (*(request.tied_bounds or ()), *request.priors) if model.is_tied(name)
-    )
-    unused -= {name.partition("[")[0] for name in named}
-    for argument, names in ("tied", model.tied), ("fixed", request.fixed), ("p0", start):
+    unused -= model.tied.keys()
+    for argument, names in ("fixed", request.fixed), ("p0", start):
         check_names(argument, unused & {*names}, [k for k in model.names or () if k not in unused])
 
 

@@ -5,6 +5,7 @@ solver sees an ordinary weighted fit. The matrices are the last inputs of the mo
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.devices import matrix_by_matrix
+from jaxlsq.inference.covariance import ASYMMETRY
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
 from jaxlsq.tracing.composing import chained, flat_real
@@ -22,8 +24,6 @@ from jaxlsq.tracing.lifting import lift
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.trace import Traced
 
-ASYMMETRY = 1e-8
-"""A covariance may be this far from symmetric, in correlations: the rounding of a product."""
 BLOCK_ENTRIES = 2**22
 
 
@@ -147,17 +147,19 @@ def decorrelated(
         matrix, present = next(left), next(left)
         if undo:
             matrix = xp.linalg.inv(matrix + np.eye(end - first) * (1 - present[..., None]))
-        run = values[..., first:end].reshape(len(values), -1, end - first)
+        run = values[..., first:end].reshape(
+            len(values), math.prod(values.shape[1:-1]), end - first
+        )
         if has_table:
             index, step = next(left), BLOCK_ENTRIES // (end - first) ** 2 + 1
             present = present[index][:, None]
         given = xp.where(present != 0, run, 0)
         if has_table:
             rows = [slice(i, i + step) for i in range(0, len(run), step)] if xp is np else [...]
-            found = xp.concatenate([given[i] @ matrix[index[i]].mT for i in rows])
+            found = xp.concatenate([given[i] @ matrix[index[i]].mT for i in rows or [...]])
         else:
             found = given @ matrix.T
-        found = xp.where(present != 0, found, run).reshape(*values.shape[:-1], -1)
+        found = xp.where(present != 0, found, run).reshape(*values.shape[:-1], end - first)
         parts, done = [*parts, values[..., done:first], found], end
     return xp.concatenate([*parts, values[..., done:]], axis=-1)
 

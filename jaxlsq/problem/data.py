@@ -98,12 +98,12 @@ def first_position(flags: Array) -> str:
 
 
 def root_weights(
-    sigma: Any, weights: Any, *, unused: Array = False, home: Any = None
+    sigma: Any, weights: Any, *, unused: Array = False, home: Any = None, are_trials: bool = False
 ) -> Array | None:
     """What multiplies each residual: 1/sigma or sqrt(weights), in the shape given; else None.
 
-    Zero marks a point that is no observation: a zero weight, an infinite sigma or a masked
-    entry. Where `unused` is true the point is omitted anyway, and its value is not checked.
+    Zero marks a point that is no observation: a zero weight, an infinite sigma, no trials or
+    a masked entry. Where `unused` is true the point is omitted anyway, and its value is not checked.
     """
     if sigma is not None and weights is not None:
         raise ValueError("Give sigma (standard deviations) or weights (1/sigma²), not both.")
@@ -114,7 +114,8 @@ def root_weights(
     if values.dtype.kind == "c":
         raise TypeError(f"{name} must be real; it applies to the real and imaginary parts alike.")
     xp = namespace(values)
-    valid = values > 0 if name == "sigma" else (values >= 0) & xp.isfinite(values)
+    valid = values >= 0 if are_trials or name == "weights" else values > 0
+    valid = valid & xp.isfinite(values) if name == "weights" else valid
     if not is_traced(values, unused):
         bad = ~(valid | masked_entries(given) | unused)
         if bad.any():

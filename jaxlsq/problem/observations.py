@@ -198,6 +198,8 @@ class Observations:
     missing: str
     home: Any = None
     """The device or mesh at which weights may be left."""
+    are_trials: bool = False
+    """Whether that is what `sigma` holds."""
 
     def flatten(
         self, outputs: Outputs, batch: tuple[int, ...], chosen: Array
@@ -272,7 +274,10 @@ class Observations:
             repeated = tuple(axis for axis, size in enumerate(shape) if size == 1)
             unused = (_known_gaps(y) | ~_per_point(chosen, y)).all(axis=repeated, keepdims=True)
             unused = unused.reshape(np.shape(given))
-        return root_weights(sigma, weights, unused=unused, home=self.home).reshape(shape)  # type: ignore[union-attr]
+        found = root_weights(
+            sigma, weights, unused=unused, home=self.home, are_trials=self.are_trials
+        )
+        return found.reshape(shape)  # type: ignore[union-attr]
 
 
 def _are_finite(*arrays: Array) -> bool:

@@ -43,17 +43,26 @@ class Scaled(NamedTuple):
 def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
     """The scale of a ready likelihood goes the way of `sigma`."""
     if not isinstance(loss, Scaled):
-        return Custom(ScalarFunction(loss, 2, "loss")) if callable(loss) else loss, sigma
+        loss = Custom(ScalarFunction(loss, 2, "loss")) if callable(loss) else loss
+        if isinstance(loss, Custom) and sigma is not None:
+            raise ValueError(
+                "A loss function sets the noise itself, so it takes no sigma. Write the scale in "
+                "the function; or give weights, which multiply each point's loss."
+            )
+        return loss, sigma
     if sigma is not None or weights is not None:
         raise ValueError(
             f"The {loss.likelihood} likelihood has {loss.name}; leave sigma and weights out."
         )
     if isinstance(loss.scale, numbers.Real) and not 0 < float(loss.scale) < np.inf:
         raise ValueError(f"{loss.name}={loss.scale!r} must be positive and finite.")
-    if type(loss.scale) in (np.ndarray, list) and (bad := np.less_equal(loss.scale, 0)).any():
-        raise ValueError(
-            f"{loss.name} must be positive, but is not at {first_position(bad)}. Mask that point."
-        )
+    is_count = loss.likelihood.is_count
+    if type(loss.scale) in (np.ndarray, list):
+        if (bad := (np.less if is_count else np.less_equal)(loss.scale, 0)).any():
+            raise ValueError(
+                f"{loss.name} must be positive, but is not at {first_position(bad)}. Mask that "
+                "point."
+            )
     return loss.likelihood, loss.scale
 
 

@@ -1,16 +1,17 @@
 """The user's priors, and bounds on tied names, become the block of `noise/priors.py`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
+from jaxlsq.inference.covariance import ASYMMETRY, LEAST_EIGENVALUE, whitened
 from jaxlsq.noise.priors import PriorArrays, Priors, side_by_side
 from jaxlsq.problem.axes import bare, common, per_fit
-from jaxlsq.problem.data import first_position
+from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.parameters import flat_bounds, flat_values
 from jaxlsq.problem.signature import check_names
@@ -19,33 +20,88 @@ from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.trace import Traced
 
-LEAST_EIGENVALUE = 1e-12
-"""Of an earlier fit's correlations. A direction with less is a tie, and no measurement."""
 
-
-class Earlier(NamedTuple):
-    """An earlier fit, as the priors of another."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Multivariate:
+    """A prior on several parameters together, such as an earlier fit gives."""
 
     values: Any
     cov: Any
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    is_earlier: bool = dataclasses.field(default=True, metadata={"static": True})
+    """Whether it is a fit's, which may have parameters that this one lacks."""
     labels: Any = None
     """As a Series, those of a batch are held to those of y as any other argument's are."""
 
+    def mapped(self, function: Callable[[Any], Any]) -> "Multivariate":
+        values, cov = function(self.values), function(self.cov)
+        return dataclasses.replace(self, values=values, cov=cov, labels=None)
 
-def as_priors(given: Any) -> dict[Any, Any]:
-    """An earlier result becomes one entry: its names, to an `Earlier`."""
-    if not hasattr(given, "cov_root"):
-        if not isinstance(given, Mapping | None):
-            raise TypeError(
-                f"priors must be a dict, such as {{'k': (1.2, 0.1)}}, or an earlier result, not "
-                f"{given!r:.60}."
+
+Stated = tuple[dict[Any, Any] | Multivariate, ...]
+"""Priors that are independent of each other. A dict has pairs (mean, sd) by name."""
+
+
+def as_priors(given: Any) -> Stated:
+    """From a dict, an earlier result, or a list of them."""
+    if given is None or isinstance(given, Multivariate):
+        return (given,) if given else ()
+    if hasattr(given, "cov_root"):
+        if not (given.batch_shape or is_traced(given.sse) or given.converged):
+            raise ValueError("The fit that is given as priors did not converge.")
+        mark, labels = per_fit if given.batch_shape else common, given._fit_labels
+        labels = None if labels is None else labels.to_series()
+        values, cov = map(mark, given._as_prior)
+        return (Multivariate(values, cov, given.names, labels=labels),)
+    if type(given) in (list, tuple) and not any(np.isscalar(each) for each in given):
+        return sum(map(as_priors, given), ())
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"priors must be a dict, such as {{'k': (1.2, 0.1)}}, an earlier result, or a list of "
+            f"those, not {given!r:.60}."
+        )
+    for name, pair in given.items():
+        if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
+            kind = "(means, covariance)" if type(name) is tuple else "(mean, sd)"
+            raise ValueError(f"The prior of {name} must be a pair {kind}, not {pair!r:.60}.")
+    named = {name: pair for name, pair in given.items() if type(name) is not tuple}
+    together = (_multivariate(names, *given[names]) for names in given if names not in named)
+    return (*[named] * bool(named), *together)
+
+
+def _multivariate(names: tuple[str, ...], values: Any, cov: Any) -> Multivariate:
+    values, cov = (as_numbers(bare(each), f"The prior of {names}") for each in (values, cov))
+    if values.shape[-1:] != (size := len(names),) or cov.shape[-2:] != (size, size):
+        raise ValueError(
+            f"The prior of {names} must be {size} means and their {size}×{size} covariance, but "
+            f"has the shapes {values.shape} and {cov.shape}."
+        )
+    if not is_traced(values, cov):
+        values, cov = np.asarray(values), np.asarray(cov)
+        with np.errstate(all="ignore"):
+            sd = np.sqrt(np.diagonal(cov, axis1=-2, axis2=-1))
+            corr = cov / sd[..., None] / sd[..., None, :]
+        is_sound = np.isfinite(values).all() and (abs(corr - corr.mT) <= ASYMMETRY).all()
+        if not (is_sound and (np.linalg.eigvalsh(corr) > LEAST_EIGENVALUE).all()):
+            raise ValueError(
+                f"The prior of {names} needs finite means, and a covariance that is symmetric and "
+                "positive definite. To hold a value, use fixed."
             )
-        return dict(given or {})
-    if not (given.batch_shape or is_traced(given.sse) or given.converged):
-        raise ValueError("The fit that is given as priors did not converge.")
-    mark, labels = per_fit if given.batch_shape else common, given._fit_labels
-    labels = None if labels is None else labels.to_series()
-    return {given.names: Earlier(mark(given.values), mark(given.cov), labels)}
+    marks = (per_fit if array.ndim > axes else common for array, axes in ((values, 1), (cov, 2)))
+    return Multivariate(next(marks)(values), next(marks)(cov), names, is_earlier=False)
+
+
+def marginals(given: Stated) -> dict[Any, tuple[Any, Any]]:
+    """A mean and a deviation for each name that has a prior: the last, if it has several."""
+    found: dict[Any, tuple[Any, Any]] = {}
+    for each in given:
+        if isinstance(each, dict):
+            found |= {name: (bare(mean), bare(sd)) for name, (mean, sd) in each.items()}
+            continue
+        values, cov = bare(each.values), bare(each.cov)
+        found |= {k: (values[..., i], cov[..., i, i] ** 0.5) for i, k in enumerate(each.names)}
+    return found
 
 
 def _layout_of(names: Sequence[str], traced: Traced) -> Layout:
@@ -70,7 +126,7 @@ def with_walls(
 
 
 def prior_block(
-    given: dict[Any, Any],
+    given: Stated,
     model: BoundModel,
     per_fit: dict[str, Any],
     batch: tuple[int, ...],
@@ -86,31 +142,43 @@ def prior_block(
         return Priors(), None, ()
     free, nothing = model.free, np.zeros((1, 0))
     is_shared = np.isin(np.arange(free.size), shared)
-    named = {name: pair for name, pair in given.items() if not isinstance(pair, Earlier)}
-    tied = tuple(name for name in named if model.is_tied(name))
-    for name, pair in named.items():
+    dicts = [each for each in given if isinstance(each, dict)]
+    tied = tuple(name for named in dicts for name in named if model.is_tied(name))
+    for name in (name for named in dicts for name in named):
         if name in held and name not in tied:
             raise ValueError(f"{name} is fixed, so it cannot have a prior.")
         check_names("priors", [name], dict.fromkeys([*(free.keys or ()), *free.names, *tied]))
-        if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
-            raise ValueError(f"The prior of {name} must be a pair (mean, sd), not {pair!r:.60}.")
+
     # A tied entry of an array is only a placeholder among the free parameters.
-    own = {name: pair for name, pair in named.items() if name not in tied}
-    places, mean, weight = _by_name(own, free, batch, wanted, held)
-    rows, shared_rows = np.zeros((1, 0, free.size + 1)), np.zeros(0, bool)
-    for names in given.keys() - named.keys():
-        values, cov = map(bare, given[names][:2])
-        names = tuple("" if name in held else name for name in names)
-        rows, shared_rows = _of_earlier_fit(names, values, cov, free, batch, is_shared)
-    priors = Priors(free.size, tuple(map(int, places)), rows=rows.shape[1])
+    own = [{k: v for k, v in named.items() if k not in tied} for named in dicts or [{}]]
+    found = [_by_name(named, free, batch, wanted, held) for named in own]
+    places = np.concatenate([each[0] for each in found])
+    mean, weight = (side_by_side([each[i] for each in found]) for i in (1, 2))
+    several = [
+        _rows_of(each, model, per_fit, batch, is_shared)
+        for each in given
+        if isinstance(each, Multivariate)
+    ]
+    shared_rows = np.concatenate([np.zeros(0, bool), *(flags for _, flags in several)])
+    rows = side_by_side([nothing, *(rows for rows, _ in several)])
+    priors = Priors(free.size, tuple(map(int, places)), rows=len(shared_rows))
     arrays, by_ties = PriorArrays(mean, weight, rows, nothing, nothing, nothing), np.zeros(0, bool)
     if tied or model.bounded:
         traced = model.trace_ties([*tied, *model.bounded], per_fit)
-        found = _by_name({k: named[k] for k in tied}, _layout_of(tied, traced), batch, wanted, ())
+        shapes = dict(zip(tied, traced.program.output_types, strict=False))
+        found = [
+            _by_name(
+                {name: named[name]}, Layout.split({name: np.zeros(shapes[name][0])})[0],
+                batch, wanted, (),
+            )
+            for named in dicts
+            for name in named
+            if name in tied
+        ]  # fmt: skip
         low, high = wall_limits(model, per_fit)
         arrays = PriorArrays(
-            side_by_side([mean, found[1]]),
-            side_by_side([weight, found[2]]),
+            side_by_side([mean, *(each[1] for each in found)]),
+            side_by_side([weight, *(each[2] for each in found)]),
             rows,
             low,
             high,
@@ -118,7 +186,7 @@ def prior_block(
         )
         priors = dataclasses.replace(
             priors,
-            tied=len(found[0]),
+            tied=sum(len(each[0]) for each in found),
             walls=low.shape[1],
             inputs=arrays.inputs.shape[1],
             ties=traced.program,
@@ -180,48 +248,56 @@ def _by_name(
     return chosen, mean, 1 / xp.where(is_sound, sd, np.nan)
 
 
-def _of_earlier_fit(
-    names: tuple[str, ...],
-    values: Array,
-    cov: Array,
-    free: Layout,
+def _fixed_values(model: BoundModel, per_fit: dict[str, Any]) -> dict[str, Array]:
+    """`(B or 1,)`, by the name of each entry."""
+    each = {k: jax.tree.map(lambda a: np.asarray(a)[None], v) for k, v in model.fixed.items()}
+    found = {}
+    for name, value in (each | per_fit.get("fixed", {})).items():
+        leaves = jax.tree.leaves(value)
+        if leaves and all(leaf.dtype.kind in "iuf" for leaf in leaves):
+            one = jax.tree.map(lambda a: np.zeros(a.shape[1:]), value)
+            found |= zip(Layout.split({name: one})[0].names, side_by_side(leaves).T, strict=True)
+    return found
+
+
+def _rows_of(
+    prior: Multivariate,
+    model: BoundModel,
+    per_fit: dict[str, Any],
     batch: tuple[int, ...],
     is_shared: Array,
 ) -> tuple[Array, Array]:
-    """Rows `(B or 1, k, p + 1)`, and which are of shared parameters alone.
+    """Rows `(B or 1, k, p + 1)`, and which are the same in all the curves of a global fit.
 
-    The others are conditional on those. What that fit held, or could not determine, gives no prior.
+    The others are conditional on those. What is now fixed takes its value in the rows, so that the
+    rest are conditioned on it. What an earlier fit held, or could not determine, gives no prior.
     """
-    theirs = [i for i, name in enumerate(names) if name in free.names]
-    theirs.sort(key=lambda i: not is_shared[free.names.index(names[i])])
-    if not (ours := [free.names.index(names[i]) for i in theirs]):
+    names, free, fixed = prior.names, model.free, _fixed_values(model, per_fit)
+    places = {k: i for i, k in enumerate(free.names) if k not in model.tied}
+    if not prior.is_earlier:
+        check_names("priors", names, [*places, *fixed], "parameters that are not tied")
+    if places.keys().isdisjoint(names):
         raise ValueError(f"The fit given as priors has none of the parameters {free.names[:12]}.")
-    if values.shape[:-1] not in ((), batch):
-        raise ValueError(f"priors is a batch of shape {values.shape[:-1]}, and this is {batch}.")
-    xp, count, at = namespace(values), len(ours), np.array(theirs)
-    values = values[..., at].reshape(-1, count)
+    values, cov = bare(prior.values), bare(prior.cov)
+    for shape in {values.shape[:-1], cov.shape[:-2]} - {(), batch}:
+        raise ValueError(f"priors is a batch of shape {shape}, and this is {batch}.")
+    is_common = {k: len(v) == 1 for k, v in fixed.items()}
+    is_common |= {k: bool(is_shared[i]) for k, i in places.items()}
+    used = sorted((k for k in names if k in is_common), key=lambda k: not is_common[k])
+    at, count, first = np.array([*map(names.index, used)]), len(used), sum(map(is_common.get, used))
+    now = side_by_side([fixed.get(k, np.zeros(1)) for k in used])
+    xp, values = namespace(values, cov, now), values[..., at].reshape(-1, count) - now
     cov = cov[..., at[:, None], at].reshape(-1, count, count)
     variance = xp.diagonal(cov, axis1=1, axis2=2)
     is_known = (variance > 0) & (variance < np.inf)
     inverse = xp.where(is_known, xp.where(is_known, variance, 1) ** -0.5, 0)
     both = is_known[:, None] & is_known[..., None]
     corr = xp.where(both, xp.where(both, cov, 0) * inverse[:, None] * inverse[..., None], 0)
-    identity, first = np.eye(count), int(is_shared[ours].sum())
-    whitened = _whitened(identity[:first], corr)
-    rest = identity[first:] - identity[first:] @ corr @ whitened.mT @ whitened
-    slopes = xp.concatenate([whitened, _whitened(rest, corr)], axis=1) * inverse[:, None]
+    identity = np.eye(count)
+    common_rows = whitened(identity[:first], corr)
+    rest = identity[first:] - identity[first:] @ corr @ common_rows.mT @ common_rows
+    slopes = xp.concatenate([common_rows, whitened(rest, corr)], axis=1) * inverse[:, None]
     side = slopes @ xp.where(is_known, values, 0)[..., None]
-    return xp.concatenate([slopes @ np.eye(free.size)[ours], side], axis=2), is_shared[ours]
-
-
-def _whitened(rows: Array, corr: Array) -> Array:
-    """Combinations of the `rows` that are independent and of unit variance, or else zero."""
-    xp, cov = namespace(rows, corr), rows @ corr @ rows.mT
-    if not cov.shape[-1]:
-        return cov @ rows
-    # Any inverse factor of the covariance will do, so the basis needs no derivative.
-    spectrum, vectors = xp.linalg.eigh(cov if xp is np else jax.lax.stop_gradient(cov))
-    is_kept = (spectrum > LEAST_EIGENVALUE)[..., None]
-    basis = vectors.mT * is_kept
-    factor = xp.linalg.cholesky(basis @ cov @ basis.mT + np.eye(cov.shape[-1]) * ~is_kept)
-    return xp.linalg.solve(factor, basis) @ rows
+    picks = np.arange(free.size) == np.array([places.get(k, -1) for k in used])[:, None]
+    slopes = xp.broadcast_to(slopes @ (picks * 1.0), (len(side), count, free.size))
+    return xp.concatenate([slopes, side], axis=2), np.arange(count) < first

@@ -66,7 +66,7 @@ class Result:
     """The weighted sum of squared residuals."""
     n_obs: Array
     dof: Array
-    """`n_obs` less the rank."""
+    """`n_obs` less the rank; and one more for each prior, if the noise is known."""
     found_errors: Array | None = None
     """`errors`, if they came with the solution."""
     absolute_sigma: bool = dataclasses.field(default=False, metadata=STATIC)
@@ -94,7 +94,30 @@ class Result:
     @property
     def _parameter_count(self) -> Array:
         """What an information criterion charges for."""
-        return self.n_obs - self.dof
+        return self._rank
+
+    @property
+    def _prior_count(self) -> Array:
+        """The priors that `dof` counts as points."""
+        return 0
+
+    @property
+    def _prior_cost(self) -> Array:
+        return 0.0
+
+    @property
+    def _rank(self) -> Array:
+        return self.n_obs + self._prior_count - self.dof
+
+    @property
+    def _likelihood(self) -> tuple[str, ...]:
+        """The name of each block's."""
+        return ("squared",)
+
+    @property
+    def _as_prior(self) -> tuple[Array, Array]:
+        """The mean and the covariance of what the fit says of its parameters."""
+        return self.values, self.cov
 
     @property
     def _misfit(self) -> Array | None:
@@ -105,6 +128,10 @@ class Result:
     def _least_squares(self) -> bool:
         """Whether an F test between nested fits applies."""
         return True
+
+    def _tested(self) -> Any:
+        """The fits of a batch whose χ² its summary tells of; None if they have none."""
+        return None if self._misfit is None else self
 
     def _linearize(self, x: Any) -> tuple[Array, Array]:
         """Predictions `(*batch, *points)` and their gradients `(*batch, *points, p)` at x."""
@@ -314,7 +341,10 @@ class Result:
 
     @property
     def chi2(self) -> Array:
-        """The sse if sigma is absolute, or the deviance of counts; NaN if the noise is unknown."""
+        """The misfit to the data and the priors; NaN if the noise is unknown.
+
+        That of counts is their deviance, and that of other noise is Pearson's sum.
+        """
         return self._if_converged(self.sse * np.nan if self._misfit is None else self._misfit)
 
     @property

@@ -197,8 +197,8 @@ def _batch_report(result: Any) -> Report:
     rows = _row_for_each_fit(result) if is_small else _row_for_each_parameter(result)
     tally = {Status(code): n for code, n in enumerate(np.bincount(codes)) if n}
     figures = {status.name: f"{n:,} ({n / codes.size:.2%})" for status, n in tally.items()}
-    if result._misfit is not None and len(p := np.ravel(result.chi2_pvalue)[codes == 0]):
-        reduced = np.ravel(result.reduced_chi2)[codes == 0]
+    if (tested := result._tested()) is not None and (good := np.ravel(tested.converged)).any():
+        p, reduced = (np.ravel(each)[good] for each in (tested.chi2_pvalue, tested.reduced_chi2))
         figures["median reduced χ²"] = number(np.median(reduced), 4)
         figures["χ² with p < 0.01"] = f"{np.mean(p < 0.01):.2%}"
     advice = [f"{status.name}: {status.message}" for status in tally if status != Status.CONVERGED]

@@ -96,7 +96,7 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
     raise NotGivenError(f"The fit used the function {stored['name']}. Pass it to load, as model.")
 
 
-def _describe_noise(noise: Noise) -> dict[str, Any]:
+def describe_noise(noise: Noise) -> dict[str, Any]:
     if isinstance(noise, likelihoods.Likelihood):
         return {"loss": _name_of(noise, _LIKELIHOODS) or "function"}
     has_scale = isinstance(noise, Robust) and not noise.estimates_scale
@@ -121,7 +121,7 @@ def describe_options(options: Options) -> dict[str, Any]:
     return {
         "method": options.method if isinstance(options.method, str) else "optax",
         **{k: getattr(options, k) for k in ("cov", "max_steps", "gives_up", "history", "backend")},
-        "noises": [*map(_describe_noise, blocks.noises)],
+        "noises": [*map(describe_noise, blocks.noises)],
         "blocks": {k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise")},
         "priors": {
             f.name: getattr(priors, f.name) for f in dataclasses.fields(priors) if f.name != "ties"

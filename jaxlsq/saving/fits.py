@@ -8,13 +8,14 @@ from jaxlsq.saving import descriptions, problems
 from jaxlsq.saving.estimates import is_plain, of_estimates
 from jaxlsq.saving.labels import describe_index
 
-OF_CURVES = ("loss_scale", "noise", "f_pvalue")
+OF_CURVES: tuple[str, ...] = ("loss_scale", "noise", "f_pvalue", "chi2_pvalue")
+OF_CURVES += ("_prior_count", "_prior_cost", "_pull")
 
 
 def _of_curves(result: Any) -> dict[str, Any]:
     content = of_estimates(result)
-    names = (name for name in OF_CURVES if not result.stored or name in result.known)
-    content["statistics"] |= {name: getattr(result, name) for name in names}
+    names = (name for name in OF_CURVES if not result.stored or name.lstrip("_") in result.known)
+    content["statistics"] |= {name.lstrip("_"): getattr(result, name) for name in names}
     return content | {
         "columns": [
             None if name is None else str(name) for name in (result.labels.x, result.labels.y)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlsq.arrays import Array, is_traced
-from jaxlsq.tracing.analysis import primitives_in
+from jaxlsq.tracing.analysis import linear_leaves, primitives_in
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import Traced, remembered, trace
@@ -49,6 +49,11 @@ class ScalarFunction:
         """Whether its slope may jump."""
         names = (name for op in self._traced().program.ops for name in primitives_in(op))
         return not _CORNERS.isdisjoint(names)
+
+    @property
+    def is_linear(self) -> bool:
+        """In its first argument."""
+        return linear_leaves(self._traced().program)[0]
 
     @cached_property
     def _key(self) -> Hashable:

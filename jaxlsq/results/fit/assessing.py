@@ -7,14 +7,19 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
+from jaxlsq.inference import wald
 from jaxlsq.problem import axes
 from jaxlsq.results.base import Result, result_type
-from jaxlsq.results.fit import balance, statistics
+from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring, with_covariance
 from jaxlsq.results.fit.holding import Holding, statistic, with_data
+from jaxlsq.saving.descriptions import describe_noise
 from jaxlsq.status import Role
+
+MOST_TESTED = 2**19
+"""Of the points whose misfits a summary tests."""
 
 
 @result_type
@@ -40,10 +45,8 @@ class Assessing(Deferring):
         return Holding._chosen(self._pooled() if self._is_traced else self._kept_pooled, chosen)
 
     def _pooled(self) -> Self:
-        has_priors = bool(self.source.options.blocks.priors.count)
-        return self._knowing(
-            "_totals", *["_prior_cost"] * has_priors, *["_shares"] * self._has_own_dof
-        )
+        names = ["_totals", "_pooled_pvalue", "_prior_cost", "_pull"]
+        return self._knowing(*names, *["_shares"] * self._has_own_dof)
 
     _kept_pooled = functools.cached_property(_pooled)
 
@@ -163,16 +166,98 @@ class Assessing(Deferring):
 
     @statistic
     def _prior_cost(self) -> Array:
-        return self._batched(balance.prior_cost(self))
+        has_priors = self.source.options.blocks.priors.count
+        return self._batched(balance.prior_cost(self)) if has_priors else 0 * self.cost
+
+    @statistic
+    def _prior_count(self) -> Array:
+        blocks, prior = self.source.options.blocks, self.data.prior
+        return balance.prior_counts(blocks, prior, self.batch_shape)[0][()]
 
     @property
     def _misfit(self) -> Array | None:
         if self.known and "misfit" in self.known:
             return self.known["misfit"]
         blocks = self.source.options.blocks
-        if not (blocks.is_known and blocks.has_misfit):
+        if not blocks.has_test:
             return None
-        return self.sse if blocks.is_least_squares else self._data_cost
+        if not blocks.has_misfit:
+            return self._point_misfit + self._prior_cost
+        return self.sse if blocks.is_least_squares and not blocks.priors else self.cost
+
+    @statistic
+    def _point_misfit(self) -> Array:
+        return self._batched(goodness.chi2(self))
+
+    @property
+    def _follows_chi2(self) -> bool:
+        """Whether the misfit does, if there is one."""
+        if self.stored:
+            return True
+        blocks = self.source.options.blocks
+        return not (blocks.has_test and blocks.is_scored)
+
+    @property
+    def chi2_pvalue(self) -> Array:
+        if self.known and "chi2_pvalue" in self.known:
+            return self.known["chi2_pvalue"]
+        return super().chi2_pvalue if self._follows_chi2 else self._calibrated_pvalue
+
+    chi2_pvalue.__doc__ = Result.chi2_pvalue.__doc__
+
+    def _tested(self) -> Any:
+        if self._follows_chi2 or "chi2_pvalue" in (self.known or ()):
+            return super()._tested()
+        # Each of these p-values takes a Jacobian, so a large batch is judged by a sample.
+        step = int(self.n_obs.sum()) // MOST_TESTED + 1
+        return self if step == 1 else self._chosen(np.arange(0, self.sse.size, step))
+
+    @statistic
+    def _calibrated_pvalue(self) -> Array:
+        found = self._batched(goodness.pvalue(self))
+        return self._if_converged(self._xp.where(self.dof > 0, found, np.nan))[()]
+
+    @statistic
+    def _pooled_pvalue(self) -> Array:
+        """Of a global fit, repeated for each curve."""
+        if self._follows_chi2 or self.source.is_part:
+            return wald.chi2_tail(self._totals[2], self.global_dof)
+        return self._batched(goodness.pvalue(self, is_pooled=True))
+
+    @property
+    def _pull(self) -> Array | None:
+        """`(*batch, p)`: the step that bounds have held back; None if there are none."""
+        if self.stored or "pull" in (self.known or ()):
+            return (self.known or {}).get("pull")
+        if not is_traced(self.roles):
+            has_none = not (self.roles == Role.AT_BOUND).any()
+        else:
+            limits = self.data.bounds
+            has_none = not (is_traced(limits) or self.source.model.bounded)
+            has_none = has_none and not np.isfinite(limits).any()
+        return None if has_none else self._dense._found_pull
+
+    @statistic
+    def _found_pull(self) -> Array:
+        return self._batched(goodness.pull(self))
+
+    @property
+    def _as_prior(self) -> tuple[Array, Array]:
+        """A bound is no part of what the data say, so their Gaussian may have its top beyond it."""
+        if (pull := self._pull) is None:
+            return super()._as_prior
+        dense, xp = self._dense, self._xp
+        roles = xp.where(dense.roles == Role.AT_BOUND, np.int8(Role.FREE), dense.roles)
+        return self.values + pull, dataclasses.replace(dense, roles=roles).cov
+
+    @property
+    def _likelihood(self) -> tuple[str, ...]:
+        if not self.stored:
+            return tuple(describe_noise(each)["loss"] for each in self.source.options.blocks.noises)
+        options = self.stored.content["options"]
+        return tuple(
+            each["loss"] for each in options.get("noises", [{"loss": "squared"} | options])
+        )
 
     @property
     def _least_squares(self) -> bool:
@@ -203,7 +288,9 @@ class Assessing(Deferring):
         if self.global_dof is None:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
         if self.stored:
-            return statistics.Shared(**self.stored.content["shared"])
+            whole = self.stored.content["shared"]
+            tail = wald.chi2_tail(np.asarray(whole["chi2"]), whole["dof"])
+            return statistics.Shared(**{"chi2_pvalue": tail} | whole)
         return statistics.shared(self) if self.parts else with_data(statistics.shared)(self)
 
     def _null_space(self) -> Array:

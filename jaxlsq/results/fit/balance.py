@@ -1,5 +1,6 @@
 """What a result reads off its blocks: their noise, sums and shares of the information."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,8 +11,11 @@ from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.noise.base import Points, Tally
-from jaxlsq.noise.blocks import Settings
+from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.problem.problem import Data, Problem
+from jaxlsq.problem.setup import Specification
+from jaxlsq.results.fit.assemble import free_positions
+from jaxlsq.status import Role, Status
 
 
 def settings_of(result: Any) -> Settings:
@@ -118,3 +122,44 @@ def prior_cost(result: Any) -> Array:
         curves = xp.maximum(result.converged.sum(), 1)
         squares = squares * blocks.priors.shares(curves * 1.0)[: blocks.priors.count] ** 2
     return squares.sum(axis=1) * blocks.unit(settings_of(result))
+
+
+def prior_counts(blocks: Blocks, prior: Array | None, batch: tuple[int, ...]) -> tuple[Array, ...]:
+    """`(*batch,)` twice: the priors that count as points: each fit's own, and the shared ones.
+
+    If the noise is not known, the data's degrees of freedom allow for them in another way.
+    """
+    priors = blocks.priors
+    if not (priors.count and blocks.is_known):
+        return (np.zeros(batch, np.int32),) * 2
+    xp, counts = namespace(prior), priors.in_force(fetched(prior))
+    is_shared = np.array(priors.is_shared[: priors.count] or False)
+    each = ((counts & flags).sum(axis=-1, dtype=np.int32) for flags in (~is_shared, is_shared))
+    return tuple(xp.broadcast_to(a, (math.prod(batch),)).reshape(batch) for a in each)
+
+
+def with_priors_counted(
+    fields: dict[str, Any], spec: Specification, blocks: Blocks, prior: Array | None
+) -> dict[str, Any]:
+    """A result's fields, with a degree of freedom for each prior if the noise is known."""
+    if not (blocks.priors.count and blocks.is_known):
+        return fields
+    (own, shared), n_obs = prior_counts(blocks, prior, spec.batch), fields["n_obs"]
+    xp, free = namespace(own, n_obs), spec.model.free
+    is_fitted = fields["roles"][..., free_positions(free, fields["layout"])] != Role.FIXED
+    is_fitted &= ~np.isin(free.names, spec.model.tied_entries)
+    is_shared = np.isin(np.arange(free.size), spec.shared)
+
+    def counted(dof: Array, n_obs: Array, size: Array, priors: Array) -> Array:
+        # The solver leaves no fewer than none, where the points alone are too few.
+        dof = xp.where(dof > 0, dof, xp.minimum(n_obs - size, 0)).astype(dof.dtype)
+        return xp.maximum(dof + priors, 0).astype(dof.dtype)[()]
+
+    size = (is_fitted & ~is_shared).sum(axis=-1)
+    fields = fields | {"dof": counted(fields["dof"], n_obs, size, own)}
+    if not spec.shared:
+        return fields
+    good = fields["status_code"] == Status.CONVERGED
+    n_obs, size, own = (xp.where(good, each, 0).sum() for each in (n_obs, size, own))
+    size += (is_fitted & is_shared).sum(axis=-1).max()
+    return fields | {"global_dof": counted(fields["global_dof"], n_obs, size, own + shared.max())}

@@ -18,8 +18,8 @@ def statistics(result: Any, usual: dict[str, Any]) -> dict[str, Any]:
     figures, blocks = usual, result.source.options.blocks
     if omitted := result.source.outputs.size - int(result.n_obs):
         figures = {"points": result.n_obs, "omitted": omitted} | figures
-    if blocks.is_scored and result._misfit is not None:
-        figures["deviance"] = result._misfit
+    if blocks.is_scored and blocks.has_misfit and blocks.is_known:
+        figures["deviance"] = result._data_cost
     elif len(blocks) == 1 and blocks.robust.any():
         figures["loss scale"] = result.loss_scale
     if not blocks.has_misfit:

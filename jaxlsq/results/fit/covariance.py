@@ -15,6 +15,7 @@ from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit.assemble import result_fields
+from jaxlsq.results.fit.balance import with_priors_counted
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.predicting import Predicting
 from jaxlsq.results.tables import Summary
@@ -101,6 +102,7 @@ class Deferring(Predicting):
     def _covariance(self) -> dict[str, Any]:
         solution = large.with_covariance(self._settled())
         found = result_fields(self.source, self.source.options.blocks, self.per_fit, solution)
+        found = with_priors_counted(found, self.source, self.source.options.blocks, self.data.prior)
         return {name: found[name] for name in ("cov_root", "roles", "dof")}
 
     def _check_request(self, count: int) -> None:

@@ -201,7 +201,7 @@ class Predicting(Holding):
     def components(self, x: Any = None) -> dict[str, Array]:
         """The terms of a sum of ready models at x, by name."""
         model: Any = self.source.model
-        if not hasattr(model.function, "components"):
+        if not getattr(model.function, "has_components", hasattr(model.function, "components")):
             return {}
 
         def terms(*args: Any) -> Any:

@@ -19,7 +19,7 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
-from jaxlsq.results.fit import captions, statistics
+from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
 from jaxlsq.results.fit.covariance import with_covariance
@@ -69,6 +69,9 @@ class FitResult(Assessing):
             fields["cov_root"] = Postponed(
                 outcome.postponed, *ends, setup.batch, places, layout.size
             )
+        fields = balance.with_priors_counted(
+            fields, setup, options.blocks, setup.problem.data.prior
+        )
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
         result = cls(

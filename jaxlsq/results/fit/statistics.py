@@ -10,8 +10,8 @@ from jaxlsq.arrays import Array, is_traced, namespace, precision
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.covariance import rank_cut
-from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
+from jaxlsq.inference.diagnostics import Diagnostics, Goodness
+from jaxlsq.inference.wald import f_tail, ratio, row_norms
 from jaxlsq.noise.base import Noise, Points
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.weights import sum_of_weightless
@@ -20,7 +20,7 @@ from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
 from jaxlsq.problem.observations import Outputs, by_output
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Block
-from jaxlsq.results.fit import balance
+from jaxlsq.results.fit import balance, goodness
 from jaxlsq.status import Role
 
 ROUNDINGS = 8
@@ -40,14 +40,11 @@ class Shared(NamedTuple):
     n_obs: Array
     dof: Array
     chi2: Array
+    chi2_pvalue: Array
 
     @property
     def reduced_chi2(self) -> Array:
         return ratio(self.chi2, self.dof)
-
-    @property
-    def chi2_pvalue(self) -> Array:
-        return chi2_tail(self.chi2, self.dof)
 
 
 def shared(result: Any) -> Shared:
@@ -68,6 +65,7 @@ def shared(result: Any) -> Shared:
         n_obs,
         result.pooled_dof,
         chi2,
+        result._pooled_pvalue.ravel()[0],
     )
 
 
@@ -193,7 +191,7 @@ def f_pvalue(result: Any) -> Array:
     else:
         gain = result.sst - result.sse
     means = len(np.unique(_parts(source.outputs)))
-    extra = xp.maximum(result.n_obs - result.dof - means + len(source.shared), 1)
+    extra = xp.maximum(result._rank - means + len(source.shared), 1)
     variance = 1.0 if result.absolute_sigma else ratio(result.sse, result.dof)
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = xp.maximum(gain, 0) / extra / variance
@@ -262,20 +260,27 @@ def new_noise(
     return tuple(result._batched(xp.concatenate(a, axis=1)) for a in zip(*found, strict=True))  # type: ignore[return-value]
 
 
+def bar_scales(result: Any) -> Array:
+    """`(K,)`, of one fit: what its errors scale sigma by; one if no residuals can tell."""
+    levels = balance.levels(result)[0]
+    return np.where(levels > 0, levels, 1)
+
+
 def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:
     """For one fit, flat: what it divided each residual by; and error bars, if they are known."""
     source, data = result.source, fetched(result.data)
     y, weight = (a[0] for a in _observed(data))
     deviations, bars, sigma = [], [], _data_sigma(result)[0]
-    levels = balance.levels(result)[0] if len(source.blocks) > 1 else [1.0]
-    for block, noise, level in zip(
-        source.blocks, source.options.blocks.noises, levels, strict=True
+    sizes = bar_scales(result)
+    levels = sizes if len(source.blocks) > 1 else [1.0]
+    for block, noise, level, size in zip(
+        source.blocks, source.options.blocks.noises, levels, sizes, strict=True
     ):
         here = slice(block.first, block.end)
         points = Points(values[here], y[here], weight[here], weight[here] != 0)
         with precision():
             deviations.append(noise.deviation(points.mean, ratio(1.0, points.weight)) * level)
-            own = noise.error_bars(points) if noise.is_scored else sigma[here]
+            own = noise.error_bars(points) if noise.is_scored else sigma[here] * size
         has_bars = own is not None and (block.has_sigma or noise.is_known)
         bars.append(own if has_bars else np.full(len(points.y), np.nan))
     found = np.concatenate(bars)
@@ -312,11 +317,39 @@ def null_space(result: Any) -> Array:
     return result._batched(np.concatenate([null, alone[..., None] * np.eye(size)], axis=2))
 
 
+def _refused(result: Any) -> list[str]:
+    """Words for the options and methods that do not go with this fit."""
+    options, source = result.source.options, result.source
+    blocks, has_x = options.blocks, "measured" in result.per_fit
+    is_weighted = any(block.has_sigma for block in source.blocks)
+    is_weighted |= bool(np.any(fetched(result.data.weight) != 1))
+    is_absolute = any(noise.is_known and not noise.is_scored for noise in blocks.noises)
+    can_draw = all(noise.can_draw for noise in blocks.noises)
+    reasons = {
+        "sigma=": blocks.is_scored or source.runs,
+        "y_cov=": blocks.is_scored or has_x or source.args is not None,
+        "loss='poisson'": blocks.is_scored or is_weighted or source.args is not None,
+        "loss='huber'": blocks.is_scored or is_absolute,
+        "absolute_sigma": not is_absolute,
+        "cov='HC3'": is_absolute,
+        "cov='cluster'": is_absolute,
+        "method='profile'": not blocks.is_likelihood or options.cov != "classical",
+        "method='bootstrap'": options.cov == "cluster" or not can_draw,
+    }
+    return [words for words, is_refused in reasons.items() if is_refused]
+
+
 def diagnose(result: Any) -> Diagnostics:
     """Those of one fit, with its Jacobian as the design."""
     values, jacobian = result._evaluate(result._problem(), gradients=True)
     y, weight = (array[0] for array in observed(result))
-    residual, options = np.where(weight != 0, y - values, 0), result.source.options
+    options, data = result.source.options, fetched(result.data)
+    blocks, points = options.blocks, balance.points_of(data._replace(y=y), values)
+    expected = blocks.each(data.block, points, lambda noise, p: noise.expected(p.mean, p.sigma))
+    residual = np.where(weight != 0, y - expected, 0)
+    tests: dict[str, Any] = {"information": goodness.information_test(result, values, jacobian)}
+    if len(blocks) + bool(blocks.priors.count) > 1 and options.cov != "cluster":
+        tests["agreement"], tests["odd_one"] = goodness.agreement(result)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
@@ -327,8 +360,10 @@ def diagnose(result: Any) -> Diagnostics:
         values,
         list(itertools.compress(result.source.model.free.names, moves)),
         root_weights=weight,
-        rank=round(float(result.n_obs - result.dof)),
+        rank=round(float(result._rank)),
         kind="curve",
-        chi2=result.chi2,
-        remedies=[options.cov, *["robust"] * bool(options.blocks.robust.any())],
+        goodness=Goodness(result.chi2, result.dof, result.chi2_pvalue, **tests),
+        chances=goodness.chances(result, values) if blocks.is_scored else None,
+        remedies=[options.cov, *["robust"] * bool(blocks.robust.any())],
+        refused=_refused(result),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.problem.data import check_choice
+from jaxlsq.results.fit.statistics import bar_scales
 from jaxlsq.results.plots import residual_plots
 from jaxlsq.results.plots.panels import Panel, View, shown, spans_decades, view_of
 from jaxlsq.results.plots.residual_plots import GUIDE, MANY, axes, band, points, subplots
@@ -74,7 +75,8 @@ def plot_experiments(results: dict[Any, Any], ax: Any, level: float) -> Any:
 
 def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: float) -> None:
     order, is_one = np.argsort(panel.grid), len(panel.series) == 1
-    sigma_x = result._measured.sigma_x[0] + 0 * panel.x if result._measured else None
+    measured = result._measured
+    sigma_x = measured.sigma_x[0] * bar_scales(result)[0] + 0 * panel.x if measured else None
     for i, series in enumerate(panel.series):
         points(ax, panel.x, series.y, color=f"C{i}")
         if series.bars is not None or sigma_x is not None:
@@ -137,7 +139,8 @@ def _nyquist(result: Any, ax: Any, level: float) -> Any:
     for i, (real, imag) in enumerate(zip(panel.series[:half], panel.series[half:], strict=True)):
         points(ax, real.y, -imag.y, color=f"C{i}")
         if real.bars is not None:
-            ax.errorbar(real.y, -imag.y, imag.bars, real.bars, "none", f"C{i}", 0.9, alpha=0.6)
+            look = {"fmt": "none", "ecolor": f"C{i}", "elinewidth": 0.9, "alpha": 0.6}
+            ax.errorbar(real.y, -imag.y, imag.bars, real.bars, **look)
         ax.plot(real.line[order], -imag.line[order], color=f"C{i + (half == 1)}")
     ax.set_aspect("equal", "datalim")
     ax.set_title(textwrap.fill(result._heading(), 64), **TITLE)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlsq.arrays import Array, checksum, is_traced, namespace
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import diagnostics_tests, sandwich, wald
-from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.inference.diagnostics import Diagnostics, Goodness
 from jaxlsq.inference.restrictions import FTest, quadratic_form, read_restrictions, spans, wald_test
 from jaxlsq.problem.data import as_numbers, check_same_index
 from jaxlsq.results import tables
@@ -297,7 +297,8 @@ class LinearResult(Result):
 
     def _diagnose(self, rows: Rows, **options: Any) -> Diagnostics:
         design = rows.design(np.zeros(self.origin.shape))
-        options = {"remedies": (self.cov_type,), "chi2": self.chi2} | options
+        goodness = Goodness(self.chi2, self.dof, self.chi2_pvalue)
+        options = {"remedies": (self.cov_type,), "goodness": goodness} | options
         return Diagnostics(
             design,
             rows.weigh(self.residuals),
