@@ -8,15 +8,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from jaxlsq.arrays import is_staging
-from jaxlsq.batch.driver import solve_setup
+import numpy as np
+
+from jaxlsq.arrays import is_staging, is_traced
+from jaxlsq.batch.driver import heeded_start, solve_setup
 from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.priors import marginals
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
+from jaxlsq.problem.ties import Tie
 from jaxlsq.results.fit.joint import JointResult
 
 _OPTIONS = """bounds fixed tied priors cov groups method starts seed max_steps history batch_size
@@ -83,17 +87,43 @@ def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setu
         if signature.star or signature.any_keyword:
             raise TypeError("In a joint fit a model must name its parameters.")
         start = {} if p0 or hasattr(model, "guess") else signature.default_start(is_part=True)
-        start |= dict.fromkeys(request.tied, 1.0) | dict(p0 or {}) | request.fixed
-        start = {key: value for key, value in start.items() if key in signature.declared}
+        # A ready model guesses what is tied too, and heeds what is said of its own parameters.
+        is_ready, ours = (
+            hasattr(model, "prefixed") and hasattr(model, "guess"),
+            {*signature.declared},
+        )
+        start |= (
+            dict.fromkeys(() if is_ready else request.tied, 1.0) | dict(p0 or {}) | request.fixed
+        )
+        start = {key: value for key, value in start.items() if key in ours}
+        if is_ready:
+            given |= _said_of(ours, request)
         # Of the kind of errors, its points need to know only whether it is a sandwich.
         cov = "classical" if request.cov == "classical" else "HC0"
         alone = Request(
             traced=request.traced, dtype=request.dtype, cov=cov, may_be_short=True, **given
         )
-        return curve_problem(model, x, y, start, alone, batched=False)
+        setup = curve_problem(model, x, y, start, alone, batched=False)
+        best = heeded_start(setup, setup.problem.start, traced=request.traced)
+        return dataclasses.replace(setup, problem=setup.problem.with_start(best))
     except (TypeError, ValueError) as error:
         error.add_note(f"This is in the experiment {name!r}.")
         raise
+
+
+def _said_of(names: set[str], request: Request) -> dict[str, Any]:
+    """The ties and the priors that are of these names alone."""
+    tied = {
+        name: tie
+        for name, tie in request.tied.items()
+        if isinstance(tie, Tie) and {name, *tie.formula.variables} <= names
+    }
+    priors = {
+        name: (mean, sd)
+        for name, (mean, sd) in marginals(request.priors).items()
+        if name in names - request.fixed.keys() and not np.ndim(sd) and (is_traced(sd) or sd > 0)
+    }
+    return {"tied": tied, "priors": priors}
 
 
 def _together(apart: dict[str, Setup], p0: Any, request: Request) -> Setup:

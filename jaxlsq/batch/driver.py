@@ -13,6 +13,7 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
+from jaxlsq.batch.heeding import heeded
 from jaxlsq.batch.large import solved_as_sparse
 from jaxlsq.batch.other_starts import Blind, Given
 from jaxlsq.batch.postponed import can_postpone, with_own_data
@@ -95,6 +96,11 @@ def solve_problem(
     return solve_eagerly(problem, mask, **eager)
 
 
+def heeded_start(setup: Setup, start: Array, *, traced: bool) -> Array:
+    """A ready model's guess, or a better one for its ties and priors."""
+    return heeded(setup, start, partial(solve_problem, traced=traced), traced=traced)
+
+
 def _solve(
     setup: Setup,
     request: Request,
@@ -117,12 +123,14 @@ def _solve(
             problem = moved_to(problem, _start_with_exact_x(setup, request))
         elif setup.has_default_start and request.max_steps is None:
             others = Blind.of(setup, request.seed)
+        elif setup.guess and not setup.guess.matched:
+            problem = moved_to(problem, heeded_start(setup, problem.start, traced=traced))
         elif setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
             is_all = not (shared or request.starts or problem.structure.options.history)
             solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
-            solution, start = second_guessed(apart, solution)
-            if is_all:
+            solution, first = second_guessed(apart, solution)
+            if (start := heeded_start(setup, first, traced=False)) is first and is_all:
                 return Outcome(solution, backend)
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:

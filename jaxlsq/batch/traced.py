@@ -194,10 +194,11 @@ def _inverse_hessians(structure: Structure, data: Data, solution: Solution) -> A
 def _settled(structure: Structure, given: Array, found: Array) -> Any:
     """The settings that the fit `found`, but with the scales that were `given` as inputs still."""
     blocks = structure.options.blocks
-    settings = blocks.settings(found)
-    return settings._replace(
-        scale=jnp.where(blocks.rescaled, settings.scale, blocks.settings(given).scale)
-    )
+    settings, stated = blocks.settings(found), blocks.settings(given)
+    scale = jnp.where(blocks.rescaled, settings.scale, stated.scale)
+    if stated.constants is not None:
+        settings = settings._replace(constants=stated.constants + 0 * settings.constants)
+    return settings._replace(scale=scale)
 
 
 def _of_global_fit(

@@ -228,7 +228,7 @@ def _are_alike(one: Any, other: Any) -> Array:
     """Whether they have one likelihood. The levels of several noises are no part of that."""
     has_levels = len(one._likelihood) > 1 and not one._least_squares
     weighted_alike = np.isclose(one._log_weight, other._log_weight, SAME, SAME) | has_levels
-    return weighted_alike & ({*one._likelihood} == {*other._likelihood})
+    return weighted_alike & ({*one._likelihood} == {*other._likelihood} != set())
 
 
 @np.errstate(all="ignore")

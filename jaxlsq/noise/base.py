@@ -155,6 +155,23 @@ class Noise:
         """Whether its size is known. Else it is a multiple of sigma that the residuals give."""
         return True
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the cost is so in the model's values, as it is if they are log densities."""
+        return False
+
+    @property
+    def constants(self) -> int:
+        """How many numbers of a user's function are traced, and so are among the settings."""
+        return 0
+
+    def parted(self) -> tuple["Noise", Array]:
+        """Without those `constants`; and them."""
+        return self, np.zeros(0)
+
+    def given(self, constants: Array) -> "Noise":
+        return self
+
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         raise NotImplementedError
 

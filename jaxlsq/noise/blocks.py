@@ -5,7 +5,7 @@ a block is not known, and there is anything to weigh it against, the fit is *bal
 residuals are divided by a `level`, which is estimated with the fit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -31,6 +31,8 @@ class Settings(NamedTuple):
     """For the errors: the noise of a point of unit weight, and Huber's factor in that."""
     compliance: Array = None
     """`(1,)`: that of the wall under Poisson means."""
+    constants: Array = None
+    """`(K c,)`: those of each block's loss that a transform traces. They are given."""
     force: Array = None
     width: Array = None
     """`(walls,)`; see `priors.py`."""
@@ -121,9 +123,8 @@ class Blocks:
     def lengths(self) -> Settings:
         count, walls = len(self), self.priors.walls
         kept = count * (self.is_balanced or self.keeps_noise)
-        return Settings(
-            count, count * self.is_balanced, kept, kept, kept, +self.has_wall, walls, walls
-        )
+        levels, constants = count * self.is_balanced, count * max(n.constants for n in self.noises)
+        return Settings(count, levels, kept, kept, kept, +self.has_wall, constants, walls, walls)
 
     @property
     def settings_length(self) -> int:
@@ -135,13 +136,31 @@ class Blocks:
         pairs = zip(self.lengths, ends, strict=True)
         return Settings._make(flat[..., end - n : end] if n else None for n, end in pairs)
 
-    def first_settings(self, scale: Array) -> Array:
-        """Flat, for the given `scale` `(..., K)`. The fit finds the others."""
+    def first_settings(self, scale: Array, constants: Sequence[Array]) -> Array:
+        """Flat, for the given `scale` `(..., K)` and `constants`. The fit finds the others."""
         if self.settings_length == len(self):
             return scale
-        xp = namespace(scale)
-        rest = xp.ones((*scale.shape[:-1], self.settings_length - len(self)), scale.dtype)
-        return xp.concatenate([scale, rest], axis=-1)
+        xp, lead = namespace(scale, *constants), scale.shape[:-1]
+        found = Settings._make(xp.ones((*lead, n), scale.dtype) for n in self.lengths)
+        if width := self.lengths.constants // len(self):
+            flat = xp.concatenate([xp.pad(each, (0, width - len(each))) for each in constants])
+            found = found._replace(constants=xp.broadcast_to(flat, (*lead, len(flat))))
+        return found._replace(scale=scale).packed()
+
+    def constants(self, settings: Settings) -> list[Array]:
+        """Each block's own `(..., c)`."""
+        flat, width = settings.constants, self.lengths.constants // len(self)
+        return [
+            flat[..., i * width : i * width + noise.constants] if width else np.zeros(0)
+            for i, noise in enumerate(self.noises)
+        ]
+
+    def given(self, settings: Settings) -> list[Noise]:
+        """The noises with their constants, for points `(..., n)`."""
+        pairs = zip(self.noises, self.constants(settings), strict=True)
+        return [
+            noise.given(own[..., None, :]) if noise.constants else noise for noise, own in pairs
+        ]
 
     def unit(self, settings: Settings) -> Array:
         """A variance, in the unit that costs are reported in: that of y, if there is one block."""
@@ -170,18 +189,28 @@ class Blocks:
         return xp.where(number == each, terms[..., None, :], 0).sum(axis=-1)
 
     def each(
-        self, number: Array | None, points: Points, function: Callable[[Any, Points], Any]
+        self,
+        number: Array | None,
+        points: Points,
+        function: Callable[[Any, Points], Any],
+        settings: Settings | None = None,
     ) -> Any:
-        """`function(noise, points)` by each point's own noise: an array, or a named tuple."""
-        first, *others = kinds = dict.fromkeys(self.noises)
-        if not others:
-            return function(first, points)
+        """`function(noise, points)` by each point's own noise: an array, or a named tuple.
+
+        A function that evaluates a user's likelihood needs the `settings`.
+        """
+        noises = self.noises if settings is None else self.given(settings)
+        kinds: dict[Any, list[int]] = {}
+        for i, noise in enumerate(self.noises):
+            kinds.setdefault(i if noise.constants else noise, []).append(i)
+        if len(kinds) == 1:
+            return function(noises[0], points)
         found: Any = None
-        for noise in kinds:
+        for places in kinds.values():
             here: Array = np.False_
-            for i in (i for i, each in enumerate(self.noises) if each == noise):
+            for i in places:
                 here = here | (number == i)
-            ours = function(noise, points._replace(used=points.used & here))
+            ours = function(noises[places[0]], points._replace(used=points.used & here))
             found = ours if found is None else _chosen(here, ours, found)
         return found
 
@@ -193,7 +222,9 @@ class Blocks:
     ) -> Weighted:
         """`rest` are the further fields of `Tuning`."""
         tuning = self.tuning(number, settings, **rest)
-        found = self.each(number, points, lambda noise, points: noise.weigh(points, tuning))
+        found = self.each(
+            number, points, lambda noise, points: noise.weigh(points, tuning), settings
+        )
         if settings.level is None:
             return found
         inverse = self.along(number, 1 / settings.level)
@@ -204,7 +235,9 @@ class Blocks:
     def tallied(self, number: Array | None, points: Points, settings: Settings) -> Tally:
         """Each point's part in the `tally`."""
         tuning = self.tuning(number, settings)
-        return self.each(number, points, lambda noise, points: noise.tally(points, tuning))
+        return self.each(
+            number, points, lambda noise, points: noise.tally(points, tuning), settings
+        )
 
     def tally(self, number: Array | None, points: Points, settings: Settings) -> Tally:
         """`(..., K)` sums, in which no level divides the residuals."""

@@ -254,15 +254,32 @@ class Binomial(Likelihood):
 
 
 @dataclass(frozen=True)
-class ModelledVariance(Likelihood):
+class Written(Likelihood):
+    """It has a `function` of the user's."""
+
+    function: ScalarFunction
+
+    @property
+    def constants(self) -> int:
+        return self.function.size
+
+    def parted(self) -> tuple[Noise, Array]:
+        function, constants = self.function.parted()
+        return type(self)(function), constants
+
+    def given(self, constants: Array) -> Noise:
+        return type(self)(self.function.given(constants))
+
+
+@dataclass(frozen=True)
+class ModelledVariance(Written):
     """Its deviation is a function of the mean."""
 
     name = "Gaussian"
     remedy = "Its sd is not positive there: add a constant to the sd, or leave that point out."
-    sd: ScalarFunction
 
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
-        sd, growth = with_slope(self.sd, mean)
+        sd, growth = with_slope(self.function, mean)
         z = (mean - y) * (inverse := 1 / sd)
         information = (1 + 2 * growth**2) * inverse**2
         return Terms(log(sd) + z**2 / 2, (z + growth * (1 - z**2)) * inverse, *[information] * 2)
@@ -271,11 +288,11 @@ class ModelledVariance(Likelihood):
         return HALF_LOG_TAU + 0 * y
 
     def variance(self, mean: Array, sigma: Array) -> Array:
-        return namespace(mean).asarray(self.sd(mean)) ** 2
+        return namespace(mean).asarray(self.function(mean)) ** 2
 
     def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
         # The score has a part in the square of the residual, by the growth of the deviation.
-        sd, growth = map(namespace(mean).asarray, with_slope(self.sd, jnp.asarray(mean)))
+        sd, growth = map(namespace(mean).asarray, with_slope(self.function, jnp.asarray(mean)))
         u, size = (y - mean) / sd, (1 + 2 * growth**2) ** 0.5
         found, share = Misfit(u**2, (u + growth * (u**2 - 1)) / size, size / sd), growth / size
         dzz, zzz = 2 + 4 * share**2, share * (6 - 4 * share**2)
@@ -286,11 +303,14 @@ class ModelledVariance(Likelihood):
 
 
 @dataclass(frozen=True)
-class Custom(Likelihood):
+class Custom(Written):
     """The user's `function(mean, y)`. Its information is the observed one; weights multiply it."""
 
     name, is_expected, can_draw, has_test = "custom", False, False, False
-    function: ScalarFunction
+
+    @property
+    def is_linear(self) -> bool:
+        return self.function.is_linear
 
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
         def cost(mean: Array) -> Array:
@@ -301,6 +321,10 @@ class Custom(Likelihood):
         secant = slope / jnp.where(mean == y, 1, mean - y)
         otherwise = jnp.where(secant > 0, secant, jnp.where(bend == 0, slope**2, -bend))
         curvature = jnp.where(bend > 0, bend, otherwise)
+        if self.is_linear:
+            # The model is a log density, and the curvature is all its own. The square of the score
+            # stands in for that in a step, but a factor in the loss counts its point so many times.
+            return Terms(value, slope, *[jnp.minimum(slope**2, abs(slope))] * 2)
         if not self.function.has_corners:
             return Terms(value, slope, curvature, bend)
         # A corner at y, as in |mean - y|, holds information that no second derivative shows. The

@@ -29,6 +29,8 @@ class Observed(NamedTuple):
     noises: tuple[Noise, ...]
     scale: Array
     """`(K,)` or `(B, K)`."""
+    constants: tuple[Array, ...]
+    """Those of each noise."""
     runs: tuple[Correlated, ...] = ()
     run_inputs: tuple[Array, ...] = ()
 
@@ -44,7 +46,7 @@ def observed(
     *, has_y: bool,
 ) -> Observed:  # fmt: skip
     """Without a sigma to say how they compare, named outputs each have a noise of their own."""
-    noise, (y, weight) = request.noise, given.flatten(outputs, batch, chosen)
+    (noise, constants), (y, weight) = request.noise.parted(), given.flatten(outputs, batch, chosen)
     _check_possible(noise, y, weight, outputs, batch, chosen)
     blocks = [Block((), 0, outputs.size, given.sigma is not None or request.y_cov is not None)]
     is_weighted = any(each is not None for each in (given.sigma, given.weights, request.y_cov))
@@ -59,7 +61,9 @@ def observed(
     scale = namespace(scale).repeat(
         scale.reshape(-1, 1) if scale.shape else scale[None], len(blocks), -1
     )
-    found = Observed(y, weight, tuple(blocks), (noise,) * len(blocks), scale)
+    found = Observed(
+        y, weight, tuple(blocks), (noise,) * len(blocks), scale, (constants,) * len(blocks)
+    )
     if request.y_cov is None:
         return found
     is_plain = request.cov == "classical" and noise.is_likelihood
@@ -93,6 +97,7 @@ def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
                 ),
                 blocks.noises,
                 blocks.settings(data.settings).scale,
+                tuple(blocks.constants(blocks.settings(data.settings))),
                 tuple(r._replace(first=first + r.first, end=first + r.end) for r in setup.runs),
                 correlated.inputs_of(setup.runs, data.inputs),
             )

@@ -103,7 +103,7 @@ def root_weights(
     """What multiplies each residual: 1/sigma or sqrt(weights), in the shape given; else None.
 
     Zero marks a point that is no observation: a zero weight, an infinite sigma, no trials or
-    a masked entry. Where `unused` is true the point is omitted anyway, and its value is not checked.
+    a masked entry. Where `unused` is true the point is omitted anyway, and is not checked.
     """
     if sigma is not None and weights is not None:
         raise ValueError("Give sigma (standard deviations) or weights (1/sigma²), not both.")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, private_copy
+from jaxlsq.arrays import Array, is_traced, namespace, private_copy
 from jaxlsq.devices import gathered
 from jaxlsq.problem import axes, constraints, orthogonal, parameters
 from jaxlsq.problem.data import as_numbers, first_position
@@ -22,7 +22,7 @@ from jaxlsq.problem.observations import (
     flat_x,
 )
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.priors import with_walls
+from jaxlsq.problem.priors import marginals, with_walls
 from jaxlsq.problem.ready import ReadyGuess
 from jaxlsq.problem.setup import Specification
 from jaxlsq.problem.signature import Signature, as_value
@@ -57,7 +57,9 @@ def guessed_starts(
     if callable(p0):
         return guess_starts(p0, name, data, batch), True, None
     if not (hasattr(function, "guess") and set(signature.required) - {*start, *held}):
-        return signature.default_start() if p0 is None else {}, False, None
+        return (
+            (*_default_start(signature, request, batch), None) if p0 is None else ({}, False, None)
+        )
     if not hasattr(function, "prefixed"):
         return guess_starts(function.guess, name, data, batch, ready_for=request.loss), True, None
     bounds, mask = (
@@ -70,7 +72,21 @@ def guessed_starts(
         function, data, batch, known, request.loss, np.True_ if mask is None else mask
     )
     ready.names -= {*start, *held}
-    return name(ready.values), True, ready if ready.matched else None
+    ready.heed(marginals(request.priors), request.tied)
+    return name(ready.values), True, ready if ready.matched or ready.is_constrained else None
+
+
+def _default_start(
+    signature: Signature, request: Request, batch: tuple[int, ...]
+) -> tuple[dict[str, Any], bool]:
+    """A parameter that has a prior and no default starts at the prior's mean."""
+    start, priors = signature.default_start(), marginals(request.priors)
+    means = {k: as_value(priors[k][0]) for k in signature.required if k in priors}
+    means = {k: mean for k, mean in means.items() if np.shape(mean) in ((), batch)}
+    if not means:
+        return start, False
+    start |= {k: namespace(mean).where(mean == mean, mean, 1.0) for k, mean in means.items()}
+    return {k: namespace(v).broadcast_to(v, batch) for k, v in start.items()}, True
 
 
 def curve_draft(

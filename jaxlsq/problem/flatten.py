@@ -68,7 +68,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
             _check_enough(int(points), int(size), batch)
 
     lower, upper = (limit if len(limit) > 1 else limit[0] for limit in limits)
-    settings = noise.first_settings(found.scale)
+    settings = noise.first_settings(found.scale, found.constants)
     prior = prior if prior is None or len(prior) > 1 else prior[0]
     inputs = (*draft.traced.inputs, *found.run_inputs)
     data = Data(y, weight, lower, upper, settings, inputs, found.numbers, prior)

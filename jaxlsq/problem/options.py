@@ -56,13 +56,11 @@ def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
         )
     if isinstance(loss.scale, numbers.Real) and not 0 < float(loss.scale) < np.inf:
         raise ValueError(f"{loss.name}={loss.scale!r} must be positive and finite.")
-    is_count = loss.likelihood.is_count
-    if type(loss.scale) in (np.ndarray, list):
-        if (bad := (np.less if is_count else np.less_equal)(loss.scale, 0)).any():
-            raise ValueError(
-                f"{loss.name} must be positive, but is not at {first_position(bad)}. Mask that "
-                "point."
-            )
+    is_bad = np.less if loss.likelihood.is_count else np.less_equal
+    if type(loss.scale) in (np.ndarray, list) and (bad := is_bad(loss.scale, 0)).any():
+        raise ValueError(
+            f"{loss.name} must be positive, but is not at {first_position(bad)}. Mask that point."
+        )
     return loss.likelihood, loss.scale
 
 

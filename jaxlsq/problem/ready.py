@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Collection
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -17,6 +18,8 @@ from jaxlsq.problem.guesses import for_loss, guess_starts, is_for_card
 from jaxlsq.problem.observations import Observations
 
 FEWEST_MATCHED = 2
+NEAR = 3
+"""In deviations of a prior: where a guess is sought, if the first lies beyond that."""
 SEARCHED_POINTS = 2**15
 """NumPy searches about so many at a time: enough to hide its overhead, few enough for a cache."""
 
@@ -39,6 +42,10 @@ class ReadyGuess:
         self.limits, self.windows = _limits_and_windows(model, known, batch)
         self.names = set(model.param_names)
         """Those of the parameters whose starts are guessed."""
+        self.near_priors: Callable[[], ReadyGuess] | None = None
+        self.like_terms: list[list[Any]] = []
+        """Those that ties or priors may tell apart."""
+        self._known, self._chosen = known, chosen
         self.weight = data.point_weights(batch, chosen)
         self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight, self.windows)
         self.matched: Any = None if self.is_traced else self._match(chosen)
@@ -49,6 +56,33 @@ class ReadyGuess:
         else:
             found = self.searched(np.arange(math.prod(batch)))
             self.values = {k: v.reshape(batch + v.shape[1:]) for k, v in found.items()}
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether ties or priors may call for another start."""
+        return bool(self.near_priors or self.like_terms)
+
+    def heed(self, priors: dict[Any, tuple[Any, Any]], tied: Collection[str]) -> None:
+        """Take note of the `marginals` of priors, and of the names that are tied."""
+        if not (priors or tied):
+            return
+        unplaced = self.names | {*tied}
+        placed = {k: (None, None) for k in self.model.param_names if k not in unplaced}
+        self.like_terms = self.model._like_terms(placed)
+        if ours := {name: pair for name, pair in priors.items() if name in unplaced}:
+            self.near_priors = partial(self._near, ours)
+
+    def _near(self, priors: dict[str, tuple[Any, Any]]) -> "ReadyGuess":
+        known = dict(self._known)
+        for name, pair in priors.items():
+            ends = zip(known.get(name, (None, None)), (-np.inf, np.inf), strict=True)
+            given = (*pair, *(far if end is None else bare(end) for end, far in ends))
+            mean, sd, low, high = (gathered(as_numbers(a, f"The prior of {name}")) for a in given)
+            xp = namespace(mean, sd, low, high)
+            # What an earlier fit held has no deviation, and gives no prior.
+            reach = xp.where(sd > 0, NEAR * sd, np.nan)
+            known[name] = tuple(xp.clip(mean + side * reach, low, high) for side in (-1, 1))
+        return ReadyGuess(self.model, self.data, self.batch, known, self.loss, self._chosen)
 
     def _flat(self, array: Array) -> Array:
         """With one axis over the fits."""

@@ -102,7 +102,8 @@ class Setup(Specification):
     needs_check: bool = False
     memo: Memo = field(default_factory=Memo)
     guess: ReadyGuess | None = None
-    """That which found the starts, if it did so for the batch as a whole."""
+    """That which found the starts, if they need checking: it did so for the batch as a whole, or
+    there are ties or priors."""
     has_default_start: bool = False
     """Whether there was no p0, and no guess either."""
     clusters: Array | None = None

@@ -111,7 +111,7 @@ class Result:
 
     @property
     def _likelihood(self) -> tuple[str, ...]:
-        """The name of each block's."""
+        """The name of each block's; none if the estimates are not at its top."""
         return ("squared",)
 
     @property

@@ -11,6 +11,7 @@ from jaxlsq.inference.sandwich import adjusted_for_leverage
 from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import Algebra, Local
+from jaxlsq.solvers.curvature import excess_over_observed
 from jaxlsq.solvers.factors import inverse_sqrt, scaled_triangle
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.settling import LEAST_DOF
@@ -79,7 +80,8 @@ def scaled_covariance(
         cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
     at = objective.split(params), objective.split(fitted.astype(params.dtype))
     if not all(each.is_expected for each in blocks.noises):
-        cov_root = cov_root @ objective.inverse_factor(objective.each(_excess, *at, cov_root))
+        excess = excess_over_observed if any(each.is_linear for each in blocks.noises) else _excess
+        cov_root = cov_root @ objective.inverse_factor(objective.each(excess, *at, cov_root))
     if options.is_sandwich:
         count = objective.moments.count if options.cov == "HC1" else settings.dof
         inflation = settings.gain * xp.where(

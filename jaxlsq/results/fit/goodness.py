@@ -64,7 +64,9 @@ def _prior_system(result: Any, some: Problem, *, is_pooled: bool) -> tuple[Array
     return xp.where(counts[..., None], slopes, 0), xp.where(counts, residuals, 0), counts
 
 
-def _each_point(result: Any, some: Problem, values: Array, method: str) -> tuple[Any, Points]:
+def _each_point(
+    result: Any, some: Problem, values: Array, method: str, fits: slice = slice(None)
+) -> tuple[Any, Points]:
     """What that method of its noise gives for each point, and the points."""
     data, blocks = fetched(some.data), result.source.options.blocks
     points = balance.points_of(data, values)
@@ -73,7 +75,8 @@ def _each_point(result: Any, some: Problem, values: Array, method: str) -> tuple
         mean, y = (namespace(values).where(points.used, each, 1) for each in points[:2])
         return getattr(noise, method)(mean, y, points.sigma)
 
-    return blocks.each(data.block, points, of), points
+    settings = jax.tree.map(lambda array: array[fits], balance.settings_of(result))
+    return blocks.each(data.block, points, of, settings), points
 
 
 def chi2(result: Any) -> Array:
@@ -81,7 +84,7 @@ def chi2(result: Any) -> Array:
 
     def of(problem: Problem, fits: slice) -> Array:
         values = evaluate(some := problem.take(fits), gradients=False, traced=result._is_traced)[0]
-        found, points = _each_point(result, some, values, "misfit")
+        found, points = _each_point(result, some, values, "misfit", fits)
         return namespace(values).where(points.used, found.term, 0).sum(axis=1)
 
     return _by_chunks(result, of)
@@ -93,7 +96,7 @@ def pvalue(result: Any, *, is_pooled: bool = False) -> Array:
     def of(problem: Problem, fits: slice) -> Array:
         some, good = problem.take(fits), result._rows(result.converged, fits)[:, None]
         values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
-        found, points = _each_point(result, some, values, "tested")
+        found, points = _each_point(result, some, values, "tested", fits)
         xp, is_shared = namespace(values), _is_shared(result)
         rows, residuals, counts = _prior_system(result, some, is_pooled=is_pooled)
         used = xp.concatenate([points.used, counts], axis=1) & good
@@ -195,7 +198,7 @@ def chances(result: Any, fit: Array) -> Array:
 
 def _is_users(noise: Noise) -> bool:
     """A loss that is linear in the model is not the density of y, and the test does not hold."""
-    return isinstance(noise, Custom) and not noise.function.is_linear
+    return isinstance(noise, Custom) and not noise.is_linear
 
 
 @np.errstate(all="ignore")

@@ -68,11 +68,14 @@ class JointResult(FitResult):
         return Setup(**spec.specified(), problem=problem, x=x, per_fit=per_fit)
 
     def _settings_of(self, noise: Blocks, numbers: Array) -> Array:
+        def ours(name: str, array: Array, length: int) -> Array:
+            if name == "compliance":
+                return array
+            each = array.reshape(1, len(self.source.blocks), -1)[:, numbers]
+            return each[..., : length // len(numbers)].reshape(1, length)
+
         each = zip(Settings._fields, balance.settings_of(self), noise.lengths, strict=True)
-        return Settings._make(
-            (array if name == "compliance" else array[:, numbers]) if length else None
-            for name, array, length in each
-        ).packed()
+        return Settings._make(ours(*field) if field[2] else None for field in each).packed()
 
     def _figures_of(self, noise: Blocks, numbers: Array) -> dict[str, Array]:
         """As if the experiment were alone, but for its share of the degrees of freedom."""

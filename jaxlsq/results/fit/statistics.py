@@ -241,9 +241,8 @@ def new_noise(
         zip(*(np.cumsum([0, *o.sizes]).tolist() for o in (source.outputs, outputs)), strict=True)
     )
     centre, levels, found = centre.reshape(-1, outputs.size), balance.levels(result), []
-    for i, (block, noise) in enumerate(
-        zip(source.blocks, source.options.blocks.noises, strict=True)
-    ):
+    noises = source.options.blocks.given(balance.settings_of(result))
+    for i, (block, noise) in enumerate(zip(source.blocks, noises, strict=True)):
         here = slice(places[block.first], places[block.end])
         mean, own = (
             centre[:, here],

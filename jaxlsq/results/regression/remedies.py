@@ -26,7 +26,7 @@ class ShrunkResult(LinearResult):
 
     hat_root: Array
     standardize: bool = dataclasses.field(metadata=STATIC)
-    _least_squares = False
+    _least_squares, _likelihood = False, ()
     _remedy: ClassVar[str]
 
     def _diagnose(self, rows: Rows, **options: Any) -> Diagnostics:
