@@ -29,8 +29,8 @@ class Goodness(NamedTuple):
     chi2: float = np.nan
     dof: float = np.nan
     pvalue: float = np.nan
-    information: tests.Test = tests.UNDEFINED
-    """For a likelihood of the user's: the variance of its scores, over what it should be."""
+    noise: tests.Test = tests.UNDEFINED
+    """For a likelihood of the user's: the noise that its scores show, over what it states."""
     agreement: tests.Test = tests.UNDEFINED
     """Whether experiments, outputs and priors want the same parameters."""
     odd_one: str = ""
@@ -284,7 +284,7 @@ class Diagnostics:
     def _parts(self) -> tuple[str, dict[str, str], list[str]]:
         known = {
             "χ² (goodness of fit)": tests.Test(self.chi2, self.chi2_pvalue),
-            "information (noise)": self.goodness.information,
+            "noise seen over stated": self.goodness.noise,
             "agreement of the parts": self.goodness.agreement,
         }
         normal = {

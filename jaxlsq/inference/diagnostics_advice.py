@@ -150,8 +150,8 @@ def _goodness_of_fit(d: Any) -> Iterator[Finding]:
         yield Finding("contradiction", *contradiction(found.agreement, found.odd_one))
     p, figures = found.pvalue, f"χ² = {found.chi2:.4g} on {found.dof:.4g} degrees of freedom"
     if np.isnan(p):
-        share, p = found.information
-        figures = f"the scores have {share:.3g} times the variance that the likelihood implies"
+        share, p = found.noise
+        figures = f"the scores show {share:.3g} times the misfit that the likelihood expects"
     if p < LEVEL:
         message = f"The misfit is too large for the known noise ({figures}, p = {p:.2g})."
         yield _finding(d, "misfit", message)

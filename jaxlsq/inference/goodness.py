@@ -57,60 +57,61 @@ class Cumulants(NamedTuple):
         return cls(mean, *sums, (scored * z).sum(axis=-1), sums[2])
 
 
-def inverse_root(columns: Array, is_shared: Array | None = None) -> tuple[Array, Array]:
-    """`(B, p, p)` twice: combinations of the columns `(B, n, p)` that are orthonormal or zero.
+class Regression(NamedTuple):
+    """Of some targets on the columns of each fit's Jacobian."""
 
-    The first are of each fit's own columns. The second are orthogonal to those, and orthonormal
-    over all the fits together, as the shared parameters of a global fit are.
+    coefficients: Array
+    """`(B, p)`."""
+    root: Array
+    """`(B, p, k)`: the combinations of the columns that are orthonormal, or else zero."""
+
+    @staticmethod
+    def products(columns: Array, targets: Array) -> Array:
+        """`(B, p + 1, p)`: those of the columns `(B, n, p)`, and of the targets `(B, n)`."""
+        xp = namespace(columns, targets)
+        return xp.concatenate([columns.mT @ columns, targets[:, None] @ columns], axis=1)
+
+    @classmethod
+    def of(cls, products: Array, is_shared: Array) -> "Regression":
+        """The columns that are shared `(p,)` have one coefficient for all the fits."""
+        xp, gram, inner = namespace(products), products[:, :-1], products[:, -1:]
+        own = inverse_root(gram, ~is_shared)
+        found = inner @ own @ own.mT
+        if not is_shared.any():
+            return cls(found[:, 0], own)
+        rest = np.eye(len(is_shared), dtype=gram.dtype) - own @ own.mT @ gram
+        common = rest @ inverse_root((rest.mT @ gram @ rest).sum(axis=0, keepdims=True), is_shared)
+        found = found + (inner @ common).sum(axis=0) @ common.mT
+        return cls(found[:, 0], xp.concatenate([own, common], axis=2))
+
+
+def inverse_root(gram: Array, chosen: Array = np.True_) -> Array:
+    """`(B, p, p)`: a factor of a generalised inverse, in the `chosen` rows and columns."""
+    xp = namespace(gram)
+    squares = xp.diagonal(gram, axis1=1, axis2=2) * chosen
+    inverse = xp.where(squares > 0, xp.where(squares > 0, squares, 1) ** -0.5, 0)[:, None]
+    identity = np.eye(gram.shape[-1], dtype=gram.dtype)
+    return (whitened(identity, gram * inverse * inverse.mT) * inverse).mT
+
+
+def misfit_sums(misfit: Misfit, k: Cumulants, columns: Array, drift: Regression) -> Array:
+    """`(B, 4)`, which add up over fits: see `misfit_pvalue`.
+
+    The Jacobian `(B, n, p)` has been multiplied by `misfit.root`, and `k.drift` regressed on it.
     """
-    xp, identity = namespace(columns), np.eye(columns.shape[-1], dtype=columns.dtype)
-
-    def of(gram: Array, mask: Array) -> Array:
-        squares = xp.diagonal(gram, axis1=1, axis2=2) * mask
-        inverse = xp.where(squares > 0, xp.where(squares > 0, squares, 1) ** -0.5, 0)[:, None]
-        return (whitened(identity, gram * inverse * inverse.mT) * inverse).mT
-
-    gram = columns.mT @ columns
-    if is_shared is None or not is_shared.any():
-        return (own := of(gram, np.True_)), own[..., :0]
-    own = of(gram, ~is_shared)
-    rest = identity - own @ own.mT @ gram
-    return own, rest @ of((rest.mT @ gram @ rest).sum(axis=0, keepdims=True), is_shared)
+    xp, basis = namespace(columns, misfit.term), columns @ drift.root
+    leverage = xp.einsum("bnk,bnk->bn", basis, basis)
+    b, left = (columns @ drift.coefficients[..., None])[..., 0], xp.maximum(1 - leverage, 0)
+    # These are of d - b z.
+    excess = misfit.term - b * misfit.score - k.d + leverage * (k.dzz - b * k.zzz) / 2
+    variance = left * (k.dd + b * (b - 2 * k.dz))
+    third = left * (k.ddd - b * (3 * k.ddz - b * (3 * k.dzz - b * k.zzz)))
+    return xp.stack([each.sum(axis=1) for each in (excess, variance, third, k.dd)], axis=1)
 
 
-def regressed(
-    columns: Array, targets: Array, is_shared: Array | None = None
-) -> tuple[Array, Array]:
-    """The coefficients `(B, p)` of the columns for targets `(B, n)`, and the leverages `(B, n)`."""
-    xp, (own, common) = namespace(columns, targets), inverse_root(columns, is_shared)
-    inner = targets[:, None] @ columns
-    found = inner @ own @ own.mT + (inner @ common).sum(axis=0) @ common.mT
-    basis = columns @ xp.concatenate([own, common], axis=2)
-    return found[:, 0], xp.einsum("bnk,bnk->bn", basis, basis)
-
-
-def misfit_pvalue(
-    misfit: Misfit,
-    cumulants: Cumulants,
-    columns: Array,
-    is_shared: Array | None = None,
-) -> Array:
-    """For points `(B, n)`, whose Jacobian `(B, n, p)` has been multiplied by `misfit.root`.
-
-    If some columns are shared, it is that of all the fits together.
-    """
-    xp, k = namespace(columns, misfit.term), cumulants
-
-    def total(terms: Array) -> Array:
-        return terms.sum(axis=-1 if is_shared is None else None)
-
-    coefficients, leverage = regressed(columns, k.drift, is_shared)
-    b, left = (columns @ coefficients[..., None])[..., 0], xp.maximum(1 - leverage, 0)
-    # The cumulants of d - b z.
-    mean = k.d - leverage * (k.dzz - b * k.zzz) / 2
-    variance = total(left * (k.dd + b * (b - 2 * k.dz)))
-    third = total(left * (k.ddd - b * (3 * k.ddz - b * (3 * k.dzz - b * k.zzz))))
-    sd = xp.sqrt(xp.where(variance > DEGENERATE * total(k.dd), variance, np.nan))
-    excess = ratio(total(misfit.term - b * misfit.score - mean), sd)
+def misfit_pvalue(sums: Array) -> Array:
+    """From the misfit less its mean, its next two cumulants, and its variance before the fit."""
+    xp, (excess, variance, third, unfitted) = namespace(sums), sums.T
+    sd = xp.sqrt(xp.where(variance > DEGENERATE * unfitted, variance, np.nan))
     dof = 8 / xp.clip(ratio(third, sd**3), LEAST_SKEW, MOST_SKEW) ** 2
-    return chi2_tail(dof + excess * xp.sqrt(2 * dof), dof)
+    return chi2_tail(dof + ratio(excess, sd) * xp.sqrt(2 * dof), dof)

@@ -103,9 +103,6 @@ def _with_model(
     if source.is_part and source.shared:
         totals = tuple(content["shared"][name] for name in ("sse", "n_obs", "chi2"))
         fields["known"] = _known(content, totals=totals)
-    if "chi2_pvalue" in (content["shared"] or ()):
-        pvalue = np.broadcast_to(content["shared"]["chi2_pvalue"], np.shape(fields["sse"]))
-        fields["known"] |= {"pooled_pvalue": pvalue}
     if "parts" not in content:
         is_joint = content["problem"]["model"]["kind"] == "joint"
         return (JointResult if is_joint else FitResult)(**fields, **contexts[0])

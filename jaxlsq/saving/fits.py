@@ -12,6 +12,10 @@ OF_CURVES: tuple[str, ...] = ("loss_scale", "noise", "f_pvalue", "chi2_pvalue")
 OF_CURVES += ("_prior_count", "_prior_cost", "_pull")
 
 
+def _of_shared(shared: Any) -> dict[str, Any]:
+    return {name: getattr(shared, name) for name in (*shared._fields[:-1], "chi2_pvalue")}
+
+
 def _of_curves(result: Any) -> dict[str, Any]:
     content = of_estimates(result)
     names = (name for name in OF_CURVES if not result.stored or name.lstrip("_") in result.known)
@@ -20,7 +24,7 @@ def _of_curves(result: Any) -> dict[str, Any]:
         "columns": [
             None if name is None else str(name) for name in (result.labels.x, result.labels.y)
         ],
-        "shared": None if result.global_dof is None else result.shared._asdict(),
+        "shared": None if result.global_dof is None else _of_shared(result.shared),
     }
 
 

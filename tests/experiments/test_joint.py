@@ -133,3 +133,13 @@ def test_bad_input_names_its_experiment():
         lsq.fit_joint({"rise": Experiment(rise, T1, T1)}, P0)
     with pytest.raises(ValueError, match=r"'fall' has 1 usable"):
         lsq.fit_joint({"rise": Experiment(rise, T1, T1), "fall": Experiment(fall, [1], [9])}, P0)
+
+
+def test_an_experiment_has_its_components():
+    x, model = np.linspace(0, 10, 100), lsq.models.gaussian + lsq.models.line
+    y = np.random.default_rng(0).normal(model(x, 5, 4, 0.5, 0.1, 1), 0.1, (2, 100))
+    fit = lsq.fit_joint({"a": lsq.Experiment(model, x, y[0]), "b": lsq.Experiment(model, x, y[1])})
+    terms = fit["a"].components(x[:5])
+    assert [*terms] == ["gaussian", "line"]
+    np.testing.assert_allclose(terms["line"], fit.params["slope"] * x[:5] + fit.params["intercept"])
+    np.testing.assert_allclose(sum(fit.components().values()), sum(fit.fitted.values()))

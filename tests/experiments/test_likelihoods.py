@@ -123,6 +123,60 @@ def test_the_gradient_is_that_of_differences(name):
     assert slope == pytest.approx((rate(1e-4) - rate(-1e-4)) / 2e-4, 1e-4)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["sd", "joint"])
+def test_a_loss_may_have_a_traced_constant(way):
+    ys = simulated("gaussian", 2)
+
+    def found(size):
+        def loss(mean, y, size=size):
+            return (size + 1) / 2 * np.log1p((y - mean) ** 2 / size)
+
+        if way == "joint":
+            both = {"u": loss, "v": lambda mean, y: loss(mean, y, 2 * size)}
+            both = {k: lsq.Experiment(model, X, ys[i], loss=both[k]) for i, k in enumerate(both)}
+            fit = lsq.fit_joint(both, TRUTH)
+        else:
+            sd = likelihoods.gaussian(lambda mean: 0.2 + size * mean / 30)
+            fit = lsq.fit(model, X, ys[0], TRUTH, loss=sd)
+        figures = [fit.params["a"], fit.stderr["a"], fit.loglik, *[fit.chi2] * (way == "sd")]
+        return jax.numpy.stack(figures).ravel()
+
+    with jax.enable_x64():
+        value, slope = jax.jit(lambda size: jax.jvp(found, (size,), (1.0,)))(3.0)
+        np.testing.assert_allclose(value, found(3.0), 1e-4)
+        np.testing.assert_allclose(slope, (found(3.01) - found(2.99)) / 0.02, 5e-3)
+
+
+@pytest.mark.parametrize("factor", [1, 0.5, 30])
+def test_a_loss_that_is_linear_in_the_model_has_the_errors_of_its_curvature(factor):
+    """Events that are not Gaussian, so the squares of the scores would give other errors."""
+    events = np.random.default_rng(0).uniform(-3, 3, 64)
+
+    def log_density(x, mu, s):
+        return -(((x - mu) / s) ** 2) / 2 - np.log(s)
+
+    fit = lsq.fit(log_density, events, factor + 0 * events, [1, 1], loss=lambda mean, y: -y * mean)
+    np.testing.assert_allclose(fit.values, [events.mean(), events.std()], 1e-4)
+    np.testing.assert_allclose(
+        fit.errors, events.std() / np.sqrt([64 * factor, 128 * factor]), 1e-4
+    )
+
+
+def test_a_point_with_no_trials_is_no_observation():
+    trials, y = TRIALS * (np.arange(32) % 9 != 2), simulated("binomial")
+    kept = trials > 0
+    fit = lsq.fit(model, X, y * kept, [20, 1], loss=likelihoods.binomial(trials))
+    table = pd.DataFrame({"g": 0, "x": X, "y": y * kept, "n": trials})
+    loss = likelihoods.binomial("n")
+    group = lsq.fit_groups(model, table, [20, 1], x="x", y="y", by="g", loss=loss)[0]
+    less = lsq.fit(model, X[kept], y[kept], [20, 1], loss=likelihoods.binomial(trials[kept]))
+    for name in "values", "errors", "dof", "loglik", "chi2", "chi2_pvalue":
+        np.testing.assert_allclose(
+            [getattr(fit, name), getattr(group, name)], [getattr(less, name)] * 2, 1e-3
+        )
+
+
 def test_a_changed_constant_changes_the_fit():
     def with_noise(sd):
         return lsq.fit(
@@ -138,6 +192,8 @@ def test_a_changed_constant_changes_the_fit():
         ({"loss": likelihoods.rician(0)}, "sigma=0 must be positive"),
         ({"loss": likelihoods.poisson_gaussian(-1)}, "read_noise=-1"),
         ({"loss": likelihoods.rician(1), "sigma": 1}, "leave sigma"),
+        ({"loss": student, "sigma": 2}, "takes no sigma"),
+        ({"loss": likelihoods.gaussian(lambda mean: mean - 1)}, "at row 19.*sd is not positive"),
         ({"loss": likelihoods.binomial(50)}, "whole numbers of successes"),
         ({"loss": lambda mean, y: np.log(mean - y)}, "likelihood is not finite"),
         ({"loss": lambda mean, y: (mean - y) * X}, "one number for one point"),

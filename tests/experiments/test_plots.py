@@ -21,10 +21,12 @@ def half_bars(ax):
     return np.array([np.ptp(segment[:, 1]) / 2 for segment in bars.get_segments()])
 
 
-def test_error_bars_are_sigma_or_the_root_of_the_counts():
+def test_error_bars_are_sigma_as_the_errors_scale_it_or_the_root_of_the_counts():
     sigma, counts = np.linspace(1, 3, len(X)), np.round(curves()).clip(1)
     weighted = lsq.fit(numpy_decay, X, curves(), P0, sigma=sigma)
-    np.testing.assert_allclose(half_bars(np.ravel(weighted.plot())[0]), sigma)
+    np.testing.assert_allclose(half_bars(np.ravel(weighted.plot())[0]), sigma * weighted.rmse)
+    known = lsq.fit(numpy_decay, X, curves(), P0, sigma=sigma, absolute_sigma=True)
+    np.testing.assert_allclose(half_bars(np.ravel(known.plot())[0]), sigma)
     counted = lsq.fit(numpy_decay, X, counts, P0, loss="poisson")
     np.testing.assert_allclose(half_bars(np.ravel(counted.plot())[0]), np.sqrt(counts))
     assert not np.ravel(lsq.fit(numpy_decay, X, curves(), P0).plot())[0].containers

@@ -46,7 +46,8 @@ def test_a_fit_is_iminuits_constrained_one(backend):
     np.testing.assert_allclose(fit.errors, peer.errors, rtol=0.02)
     ends = np.array(fit.conf_int(0.682689, "profile", of="k")["k"]) - fit.params["k"]
     np.testing.assert_allclose(ends, [peer.merrors["k"].lower, peer.merrors["k"].upper], rtol=2e-3)
-    assert (fit.n_obs, fit.chi2) == (32, pytest.approx(np.sum((fit.residuals / 2) ** 2)))
+    assert (fit.n_obs, fit.sse) == (32, pytest.approx(np.sum((fit.residuals / 2) ** 2)))
+    assert (fit.chi2, fit.dof) == (pytest.approx(peer.fval), peer.ndof)
 
 
 @pytest.mark.parametrize("unit", [1, 1e-8])
@@ -64,6 +65,116 @@ def test_two_fits_in_turn_are_one_of_both():
     assert_agrees(
         lsq.fit(model, X[:2], second[:2], priors=earlier, **KNOWN), (both.values, both.errors)
     )
+
+
+def test_a_list_of_priors_is_one_fit_of_everything():
+    model, ys = models.polynomial(2), curves(3)
+    first, second = (lsq.fit(model, X, y, **KNOWN) for y in ys[:2])
+    cov = np.array([[0.04, -0.01], [-0.01, 0.09]])
+    said = [{"c0": (90, 2), ("c2", "c1"): ([6, -45], cov)}, {"c0": (85, 1)}]
+    fit = lsq.fit(model, X, ys[2], priors=[first, *said, second], **KNOWN)
+    root = np.linalg.inv(np.linalg.cholesky(cov))
+
+    def residuals(c):
+        own = (c[0] - 90) / 2, c[0] - 85, root @ (c[[2, 1]] - [6, -45])
+        return np.hstack([((model(X, *c) - ys) / 2).ravel(), *own])
+
+    assert_agrees(fit, expected := by_scipy(residuals, [1.0, 1, 1]))
+    assert fit.chi2 + first.chi2 + second.chi2 == pytest.approx(np.sum(residuals(expected[0]) ** 2))
+    assert fit.dof + first.dof + second.dof == 3 * 32 + 4 - 3
+
+
+def test_an_earlier_fit_is_conditioned_on_what_is_now_fixed():
+    model, ys = models.polynomial(2), curves(2, 2)
+    now = {"fixed": {"c0": np.array([80.0, 85])}, **KNOWN}
+    earlier = lsq.fit_many(model, X, ys[0], **KNOWN)
+    later = lsq.fit_many(model, X, ys[1], priors=earlier, **now)
+    both = lsq.fit_many(model, np.r_[X, X], np.hstack(ys), **now)
+    assert_agrees(later, (both.values, both.errors))
+    np.testing.assert_allclose(later.chi2 + earlier.chi2, both.chi2)
+
+
+@pytest.mark.parametrize("way", ["as it is", "from a file", "on a tie", "global", "xarray"])
+def test_an_earlier_fit_on_a_bound_still_constrains_that_parameter(way, tmp_path):
+    """The first curves want c0 under its bound, and the second far over it."""
+    model, rng = models.polynomial(2), np.random.default_rng(0)
+    ys = rng.normal(np.reshape([-2, 6], (2, 1, 1)) + 3 * X, 2, (2, 2, 32))
+    options = {"bounds": {"c0": (0, None)}, **KNOWN}
+    if way == "on a tie":
+        options |= {"tied": {"twice": "2*c0"}, "bounds": {"twice": (0, None)}}
+    if way == "global":
+        ys, options["shared"] = ys[:, :1], "c1"
+    earlier = lsq.fit_many(model, X, ys[0], **options)
+    assert earlier.at_bound["twice" if way == "on a tie" else "c0"].all()
+    if way == "from a file":
+        earlier.save(tmp_path / "fit.lsq", data=False)
+        earlier = lsq.load(tmp_path / "fit.lsq")
+    both = lsq.fit_many(model, np.r_[X, X], np.hstack(ys), **options)
+    if way == "xarray":
+        cubes = [xarray.DataArray(y, {"t": X}, ("g", "t")) for y in ys]
+        earlier = jaxlsq.xarray.fit(model, cubes[0], "t", extra=["prior"], **options)
+        found = jaxlsq.xarray.fit(model, cubes[1], "t", priors=[earlier], **options).params
+    else:
+        found = lsq.fit_many(model, X, ys[1], priors=earlier, **options).values
+    assert both.params["c0"].min() > 0.1
+    np.testing.assert_allclose(found, both.values, atol=0.002)
+
+
+def test_a_tie_may_only_report_a_quantity():
+    fit = lsq.fit(numpy_decay, X, curves(), P0, tied={"half_life": "log(2)/k"})
+    k, error = fit.params["k"], fit.stderr["k"]
+    found = fit.params["half_life"], fit.stderr["half_life"]
+    assert found == pytest.approx((np.log(2) / k, np.log(2) / k**2 * error))
+    assert "no parameter of the model: half_life" in fit.summary()
+
+
+def guessing(way, model, x, y, **options):
+    if way == "batch":
+        return lsq.fit_many(model, x, [y] * 3, **options)[1]
+    if way == "joint":
+        return lsq.fit_joint({"only": lsq.Experiment(model, x, y)}, **options)
+    if way == "jit":
+        with jax.enable_x64():
+            return jax.device_get(jax.jit(lambda y: lsq.fit(model, x, y, **options))(y))
+    return lsq.fit(model, x, y, **options)
+
+
+WAYS = ["alone", "batch", "joint", pytest.param("jit", marks=pytest.mark.long)]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_guess_heeds_a_prior_unless_the_data_forbid_it(way):
+    y = models.gaussian(X, 5, 1, 0.2) + models.gaussian(X, 4, 4, 0.2)
+    y = y + np.random.default_rng(0).normal(0, 0.05, 32)
+    fit = guessing(way, models.gaussian, X, y, priors={"center": (4, 0.3)})
+    assert fit.params["center"] == pytest.approx(4, abs=0.05)
+    if way != "jit":
+        fit = guessing(way, models.gaussian, X, y * (X < 2.5), priors={"center": (4, 0.3)})
+        assert fit.params["center"] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("way", WAYS[:3])
+def test_the_guess_heeds_the_ties_of_two_doublets(way):
+    x, tied = np.linspace(146, 133, 260), {}
+
+    def spectrum(p):
+        lines = [(w * h, m + d, s) for h, m, s in (p[:3], p[3:6]) for w, d in ((1, 0), (0.75, 4.8))]
+        return sum(models.gaussian(x, *line) for line in lines) + p[6] * x + p[7]
+
+    truth = [400, 136.6, 0.35, 1500, 138.5, 0.45, 10, -1000]
+    y = spectrum(truth) + np.random.default_rng(0).normal(0, 15, 260)
+    for main, partner in "ab", "cd":
+        rules = {"center": "{} + 4.8", "height": "0.75*{}", "sigma": "{}"}
+        tied |= {f"{partner}_{k}": rule.format(f"{main}_{k}") for k, rule in rules.items()}
+    model = sum(models.gaussian.prefixed(f"{name}_") for name in "abcd") + models.line
+    best = optimize.least_squares(lambda p: spectrum(p) - y, truth, x_scale="jac")
+    assert guessing(way, model, x, y, tied=tied).sse == pytest.approx(2 * best.cost, rel=1e-5)
+
+
+def test_with_no_start_a_parameter_begins_at_its_prior():
+    y = np.sin(9 * X) + np.random.default_rng(0).normal(0, 0.1, 32)
+    fit = lsq.fit("a*sin(w*x)", X, y, priors={"w": (9.1, 1)})
+    assert fit.params["w"] == pytest.approx(9, abs=0.05)
 
 
 def test_each_fit_has_its_own_prior_and_the_intervals_cover():
@@ -175,7 +286,10 @@ def test_a_start_outside_its_bounds_for_some_fits_is_moved_inside():
         ({"priors": {"k": (1, -1)}}, "prior of k.*positive"),
         ({"priors": {"kk": (1, 1)}}, "priors names 'kk'.*Did you mean 'k'"),
         ({"priors": {"k": (1, 1)}, "fixed": {"k": 1}}, "k is fixed"),
-        ({"tied": {"cc": "a"}}, "tied names 'cc'"),
+        ({"priors": {("a", "kk"): ([1, 1], np.eye(2))}}, "priors names 'kk'"),
+        ({"priors": {("a", "k"): ([1, 1], [1, 1])}}, "2×2 covariance"),
+        ({"priors": {("a", "k"): ([1, 1], [[1, 2], [2, 1]])}}, "positive definite"),
+        ({"priors": {0: (1, 1), "k": (1, 1)}}, "priors names 0"),
         ({"tied": {"c": "a/ratio"}}, "uses 'ratio'.*start"),
         ({"tied": {"c": "a/20"}, "p0": P0 | {"spare": 1}}, "p0 names 'spare'"),
         ({"tied": {"c": "a", "a": "2*c"}}, "circle"),

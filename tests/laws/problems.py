@@ -18,6 +18,7 @@ MODELS = {
     "peak": lambda x, a, k, c: a * jnp.exp(-k * (x - 2) ** 2) + c,
 }
 CORRELATED = 0.5 ** abs(np.arange(N) - np.arange(N)[:, None]) * SD * SD[:, None]
+TOGETHER = np.array([[0.01, 0.1], [0.1, 9]])
 OPTIONS = {
     "sigma": {"sigma": SD},
     "absolute_sigma": {"sigma": SD, "absolute_sigma": True},
@@ -30,6 +31,7 @@ OPTIONS = {
     "tied": {"tied": {"c": "a / 5"}},
     "bounds on a tie": {"tied": {"c": "a / 5"}, "bounds": {"c": (None, 19.0)}},
     "priors": {"priors": {"k": (1.1, 0.05), "a": (95.0, 4.0)}},
+    "a list of priors": {"priors": [{"k": (1.1, 0.1)}, {("k", "a"): ([1.2, 97], TOGETHER)}]},
     "a prior on a tie": {"tied": {"c": "a / 5"}, "priors": {"c": (19.0, 0.5)}},
     "huber": {"loss": "huber"},
     "loss_scale": {"loss": "cauchy", "loss_scale": 4.0},

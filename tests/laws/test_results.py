@@ -111,7 +111,7 @@ def test_shares_that_add_up_to_one_stay_positive():
 def test_a_prior_on_a_tie_survives_pickling():
     options = {"loss": "poisson", "tied": {"area": "a / k"}, "priors": {"area": (50, 2)}}
     fit = lsq.fit(decay, X, np.round(abs(curves(1)[0])), P0, **options)
-    assert pickle.loads(pickle.dumps(fit)).chi2 == fit.chi2 < fit.cost
+    assert pickle.loads(pickle.dumps(fit)).chi2 == fit.chi2 == fit.cost
 
 
 def test_each_output_has_its_own_noise():

@@ -19,6 +19,7 @@ from tests.laws.problems import COUNTS, CURVES, PER_POINT, SANDWICH, N
 WAYS = {}
 ESTIMATES = ("values", "errors")
 EVERYTHING = (*ESTIMATES, "sse", "cost", "n_obs", "dof", "r2", "chi2", "loglik", "intervals")
+EVERYTHING += ("chi2_pvalue",)
 
 
 def way(compared=EVERYTHING, without=()):
@@ -114,7 +115,10 @@ def beside_an_unrelated_experiment(p):
     return jointly(p, {"other": lsq.Experiment(lambda x, v: v * x, p.x, y)}, {"v": 1e4})
 
 
-@way((*ESTIMATES, "intervals"), without={"priors", "a prior on a tie"} | SANDWICH)
+@way(
+    (*ESTIMATES, "intervals", "chi2", "chi2_pvalue"),
+    without={"priors", "a list of priors", "a prior on a tie"} | SANDWICH,
+)
 def with_a_prior_as_a_measurement(p):
     point = lsq.Experiment(lambda x, a: a + x, [0.0], [97.0], sigma=2, absolute_sigma=True)
     return jointly(p, {"earlier": point}), p.fit(priors={"a": (97, 2)})

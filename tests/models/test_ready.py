@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 from scipy.optimize import least_squares
 
 import jaxlsq as lsq
@@ -165,3 +166,17 @@ def test_mistakes_are_named():
         lsq.fit(models.gaussian2d, x, x)
     with pytest.raises(dataclasses.FrozenInstanceError):
         models.gaussian.names = ()
+
+
+def test_a_ready_model_takes_one_dose_inside_derive():
+    x = np.geomspace(0.1, 100, 12)
+    fit = lsq.fit(models.hill, x, 100 * x / (x + 3) + np.random.default_rng(0).normal(0, 2, 12))
+    value, error = fit.derive(lambda p: models.hill(2.0, **p))
+    assert value == pytest.approx(fit.predict([2.0])[0])
+    assert error == pytest.approx(np.ptp(fit.band([2.0])) / 2 / stats.t.ppf(0.975, 8))
+
+
+def test_hill_of_a_log_dose_points_to_logistic():
+    x = np.linspace(-9, -4, 12)
+    with pytest.raises(lsq.ConvergenceError, match=r"negative at row 0.*models.logistic"):
+        lsq.fit(models.hill, x, 100 / (1 + np.exp(-2.3 * (x + 6.5))))

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
-from jaxlsq.inference import wald
 from jaxlsq.problem import axes
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, goodness, statistics
@@ -45,8 +44,7 @@ class Assessing(Deferring):
         return Holding._chosen(self._pooled() if self._is_traced else self._kept_pooled, chosen)
 
     def _pooled(self) -> Self:
-        names = ["_totals", "_pooled_pvalue", "_prior_cost", "_pull"]
-        return self._knowing(*names, *["_shares"] * self._has_own_dof)
+        return self._knowing("_totals", "_prior_cost", *["_shares"] * self._has_own_dof)
 
     _kept_pooled = functools.cached_property(_pooled)
 
@@ -187,7 +185,7 @@ class Assessing(Deferring):
 
     @statistic
     def _point_misfit(self) -> Array:
-        return self._batched(goodness.chi2(self))
+        return self._batched(goodness.chi2(self)) if self.sse.size else self.sse
 
     @property
     def _follows_chi2(self) -> bool:
@@ -201,7 +199,8 @@ class Assessing(Deferring):
     def chi2_pvalue(self) -> Array:
         if self.known and "chi2_pvalue" in self.known:
             return self.known["chi2_pvalue"]
-        return super().chi2_pvalue if self._follows_chi2 else self._calibrated_pvalue
+        is_plain = self._follows_chi2 or not self.sse.size
+        return super().chi2_pvalue if is_plain else self._calibrated_pvalue
 
     chi2_pvalue.__doc__ = Result.chi2_pvalue.__doc__
 
@@ -217,11 +216,9 @@ class Assessing(Deferring):
         found = self._batched(goodness.pvalue(self))
         return self._if_converged(self._xp.where(self.dof > 0, found, np.nan))[()]
 
-    @statistic
+    @with_data
     def _pooled_pvalue(self) -> Array:
         """Of a global fit, repeated for each curve."""
-        if self._follows_chi2 or self.source.is_part:
-            return wald.chi2_tail(self._totals[2], self.global_dof)
         return self._batched(goodness.pvalue(self, is_pooled=True))
 
     @property
@@ -288,9 +285,8 @@ class Assessing(Deferring):
         if self.global_dof is None:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
         if self.stored:
-            whole = self.stored.content["shared"]
-            tail = wald.chi2_tail(np.asarray(whole["chi2"]), whole["dof"])
-            return statistics.Shared(**{"chi2_pvalue": tail} | whole)
+            whole = dict(self.stored.content["shared"])
+            return statistics.Shared(test=whole.pop("chi2_pvalue", None), **whole)
         return statistics.shared(self) if self.parts else with_data(statistics.shared)(self)
 
     def _null_space(self) -> Array:

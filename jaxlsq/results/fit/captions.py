@@ -94,6 +94,8 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         tied = result.source.tied_priors
         has_prior = np.r_[has_prior, np.ones(len(tied), bool)]
         notes.append(f"With priors on {listed((*free.names, *tied), has_prior)}.")
+    if unused := [name for name in result.source.model.tied if name in result.source.model.helpers]:
+        notes.append(f"Tied, but no parameter of the model: {', '.join(unused)}.")
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
         values, errors = (

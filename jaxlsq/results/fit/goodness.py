@@ -1,5 +1,7 @@
 """Whether a nonlinear fit agrees with its data and its priors, and they with each other."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +11,14 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference.diagnostics_tests import UNDEFINED, Test, orthonormal
-from jaxlsq.inference.goodness import Cumulants, Misfit, inverse_root, misfit_pvalue, regressed
+from jaxlsq.inference.goodness import (
+    Cumulants,
+    Misfit,
+    Regression,
+    inverse_root,
+    misfit_pvalue,
+    misfit_sums,
+)
 from jaxlsq.inference.wald import chi2_tail, row_norms
 from jaxlsq.noise.base import Noise, Points
 from jaxlsq.noise.likelihoods import Custom
@@ -19,24 +28,47 @@ from jaxlsq.status import Role
 
 CHUNK_POINTS = 2**14
 """The many arrays for so many points stay in a processor's cache."""
+SKEWED = 0.1
+"""A share of doubt in a user's noise: the model may give the median of a skewed y, not its mean."""
 FEWEST_LEFT = 1
 """A block whose noise is not known needs so many degrees of freedom to contradict another."""
 
 
-def _by_chunks(result: Any, function: Any, *, is_pooled: bool = False) -> Array:
-    """`function(problem, fits)` for all the fits, a few at a time unless they are pooled."""
+def _by_chunks(result: Any, function: Callable[[Problem, slice], Array]) -> Array:
+    """`function(problem, fits)` for all the fits, a few at a time."""
     problem = result._problem()
-    step = max(problem.count, 1)
-    if not (result._is_traced or is_pooled):
-        step = CHUNK_POINTS // problem.points + 1
-    chunks = (slice(i, i + step) for i in range(0, problem.count, step))
+    step = problem.count if result._is_traced else CHUNK_POINTS // problem.points + 1
     with np.errstate(all="ignore"):
-        found = [function(problem, fits) for fits in chunks]
-    return namespace(*found).concatenate(found) if found else np.zeros(0, result.solution.dtype)
+        found = [function(problem, slice(i, i + step)) for i in range(0, problem.count, step)]
+    return namespace(*found).concatenate(found)
 
 
-def _is_shared(result: Any) -> Array:
-    return np.isin(np.arange(result.source.model.free.size), result.source.shared)
+def _regressed(
+    result: Any,
+    system: Callable[[Problem, slice], tuple[Any, ...]],
+    then: Callable[..., Array],
+    *,
+    is_pooled: bool,
+) -> Array:
+    """`then(fits, regression, *system)`, where a system begins with its columns and targets.
+
+    Unless `is_pooled`, the shared parameters are taken as known.
+    """
+    is_shared = np.isin(np.arange(result.source.model.free.size), result.source.shared)
+    if is_pooled:
+        products = _by_chunks(result, lambda *some: Regression.products(*system(*some)[:2]))
+        whole = Regression.of(products, is_shared)
+
+    def of(problem: Problem, fits: slice) -> Array:
+        columns, *rest = system(problem, fits)
+        if is_pooled:
+            return then(fits, Regression._make(a[fits] for a in whole), columns, *rest)
+        own = Regression.of(
+            Regression.products(columns * ~is_shared, rest[0]), np.zeros_like(is_shared)
+        )
+        return then(fits, own, columns, *rest)
+
+    return _by_chunks(result, of)
 
 
 def _moving(result: Any, fits: slice) -> Array:
@@ -46,7 +78,9 @@ def _moving(result: Any, fits: slice) -> Array:
     return ((roles[:, result._free] != Role.FIXED) & good[:, None] & ~is_tied)[:, None]
 
 
-def _prior_system(result: Any, some: Problem, *, is_pooled: bool) -> tuple[Array, Array, Array]:
+def _prior_system(
+    result: Any, some: Problem, fits: slice, *, is_pooled: bool
+) -> tuple[Array, Array, Array]:
     """The priors' slopes `(B, k, p)` and residuals `(B, k)`, and which of them count.
 
     One that is on shared parameters counts in the first curve of the whole, and in none by itself.
@@ -58,7 +92,7 @@ def _prior_system(result: Any, some: Problem, *, is_pooled: bool) -> tuple[Array
     counts = xp.broadcast_to(priors.in_force(flat), (len(start), priors.count))
     if priors.is_shared:
         good = result.converged.ravel()
-        is_first = (np.arange(len(good)) == xp.argmax(good))[:, None] if is_pooled else np.False_
+        is_first = (np.arange(len(good))[fits] == xp.argmax(good))[:, None] & is_pooled
         counts = counts & (is_first | ~np.array(priors.is_shared[: priors.count]))
     slopes, residuals = priors.slopes(flat, start), priors.residuals(flat, start)
     return xp.where(counts[..., None], slopes, 0), xp.where(counts, residuals, 0), counts
@@ -91,40 +125,43 @@ def chi2(result: Any) -> Array:
 
 
 def pvalue(result: Any, *, is_pooled: bool = False) -> Array:
-    """`(B,)`: that of each fit, with any shared parameters as known; or that of the whole."""
+    """`(B,)`: that of each fit; or that of a global fit as a whole, repeated."""
 
-    def of(problem: Problem, fits: slice) -> Array:
+    def system(problem: Problem, fits: slice) -> tuple[Array, Array, Misfit, Cumulants]:
         some, good = problem.take(fits), result._rows(result.converged, fits)[:, None]
         values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
         found, points = _each_point(result, some, values, "tested", fits)
-        xp, is_shared = namespace(values), _is_shared(result)
-        rows, residuals, counts = _prior_system(result, some, is_pooled=is_pooled)
+        rows, residuals, counts = _prior_system(result, some, fits, is_pooled=is_pooled)
+        xp = namespace(values)
         used = xp.concatenate([points.used, counts], axis=1) & good
 
         def joined(of_points: Array, of_priors: Array) -> Array:
-            both = (
-                xp.broadcast_to(of_points, values.shape),
-                xp.broadcast_to(of_priors, counts.shape),
-            )
-            return xp.where(used, xp.concatenate(both, axis=1), 0).astype(values.dtype)
+            both = zip((of_points, of_priors), (values.shape, counts.shape), strict=True)
+            whole = xp.concatenate([xp.broadcast_to(*pair) for pair in both], axis=1)
+            return xp.where(used, whole, 0).astype(values.dtype)
 
         of_priors = Misfit(residuals**2, -residuals, 1.0), Cumulants()
         misfit, cumulants = jax.tree.map(joined, found, of_priors)
         # The slopes of the points have their weights in them.
         columns = xp.concatenate([slopes * points.sigma[..., None], rows], axis=1)
-        columns = xp.nan_to_num(columns * misfit.root[..., None], posinf=0, neginf=0)
-        columns = columns * (_moving(result, fits) & (is_pooled | ~is_shared))
-        found = misfit_pvalue(misfit, cumulants, columns, is_shared if is_pooled else None)
-        return xp.broadcast_to(found, (len(values),))
+        columns = columns * misfit.root[..., None]
+        columns = xp.where(xp.isfinite(columns) & _moving(result, fits), columns, 0)
+        return columns, cumulants.drift, misfit, cumulants
 
-    return _by_chunks(result, of, is_pooled=is_pooled)
+    def sums(_: slice, drift: Regression, columns: Array, *rest: Any) -> Array:
+        return misfit_sums(*rest[1:], columns, drift)
+
+    found = _regressed(result, system, sums, is_pooled=is_pooled)
+    with np.errstate(all="ignore"):
+        return misfit_pvalue(found.sum(axis=0) + 0 * found if is_pooled else found)
 
 
-def _system(result: Any, problem: Problem, fits: slice) -> tuple[Array, Array]:
+def _system(
+    result: Any, problem: Problem, fits: slice, *, is_pooled: bool = False
+) -> tuple[Array, Array]:
     """The columns and the residuals of the points and then the priors, in units of their noise."""
-    is_pooled = bool(result.source.shared)
     slopes, residuals = balance.weighed(result, problem, fits, for_errors=True)
-    rows, of_priors, _ = _prior_system(result, problem.take(fits), is_pooled=is_pooled)
+    rows, of_priors, _ = _prior_system(result, problem.take(fits), fits, is_pooled=is_pooled)
     xp = namespace(slopes, rows)
     columns = xp.where(_moving(result, fits), xp.concatenate([slopes, rows], axis=1), 0)
     return columns, xp.nan_to_num(xp.concatenate([residuals, of_priors], axis=1))
@@ -132,20 +169,22 @@ def _system(result: Any, problem: Problem, fits: slice) -> tuple[Array, Array]:
 
 def pull(result: Any) -> Array:
     """`(B, all the parameters)`: the step to the minimum that there would be without bounds."""
-    xp, is_pooled, size = result._xp, bool(result.source.shared), result.layout.size
+    xp, size = result._xp, result.layout.size
+    is_pooled = bool(result.source.shared) and not result.source.is_part
 
-    def of(problem: Problem, fits: slice) -> Array:
-        step = -regressed(*_system(result, problem, fits), _is_shared(result))[0]
+    def step(fits: slice, regression: Regression, *_: Array) -> Array:
+        found = -regression.coefficients
         if not result.source.model.tied:
-            return step @ np.eye(size, dtype=step.dtype)[result._free]
+            return found @ np.eye(size, dtype=found.dtype)[result._free]
         # The ties follow as they do in the covariance.
         root = xp.nan_to_num(result._rows(result.cov_root, fits), posinf=0, neginf=0)
         free = root[:, result._free] * _moving(result, fits).mT
-        inverse = inverse_root(free.mT)[0]
-        return (root @ free.mT @ inverse @ inverse.mT @ step[..., None])[..., 0]
+        inverse = inverse_root(free @ free.mT)
+        return (root @ free.mT @ inverse @ inverse.mT @ found[..., None])[..., 0]
 
     is_pinned = (result.roles == Role.AT_BOUND).reshape(-1, size).any(axis=1, keepdims=True)
-    found = _by_chunks(result, of, is_pooled=is_pooled).reshape(-1, size)
+    system = partial(_system, result, is_pooled=is_pooled)
+    found = _regressed(result, system, step, is_pooled=is_pooled)
     return xp.where(is_pinned.any() if is_pooled else is_pinned, found, 0)
 
 
@@ -202,29 +241,33 @@ def _is_users(noise: Noise) -> bool:
 
 
 @np.errstate(all="ignore")
-def information_test(result: Any, fit: Array, jacobian: Array) -> Test:
-    """Of one fit by a user's likelihood: the variance of its scores, over what it should be.
+def noise_test(result: Any, fit: Array, jacobian: Array) -> Test:
+    """Of one fit by a user's likelihood: the noise that its scores show, over what it states.
 
-    For any true likelihood that is the mean curvature (White, 1982). Each point counts by its
-    leverage, so the ratio has no unit.
+    If the loss is least at y, the product of the residual and the score has a mean of one. Else
+    the square of the score has the mean of the curvature (White, 1982), each by its leverage.
+    Neither holds for weights, which may stand for precisions or for repeats.
     """
     blocks, data = result.source.options.blocks, fetched(result.data)
-    if not any(map(_is_users, blocks.noises)):
-        return UNDEFINED
     points = balance.points_of(data._replace(y=data.y[0]), fit)
+    ours = points.used & blocks.each(
+        data.block, points, lambda noise, _: np.array(_is_users(noise))
+    )
+    if not ours.any() or (points.weight[ours] != 1).any():
+        return UNDEFINED
     settings = jax.tree.map(lambda array: array[0], balance.settings_of(result))
     found = jax.tree.map(np.asarray, blocks.weigh(data.block, points, settings))
-    columns = np.nan_to_num(jacobian * np.broadcast_to(found.factor, fit.shape)[:, None])
-    leverage = (orthonormal(columns) ** 2).sum(axis=1)
-    leverage *= blocks.each(data.block, points, lambda noise, _: np.array(_is_users(noise)))
-    # Weights multiply the cost, as repeats of a point would.
-    spread, bend = leverage * (found.residual * points.sigma) ** 2, leverage * (1 - found.excess)
-    if not spread.any():
-        return UNDEFINED
-    if bend.sum() <= 0:
-        return Test(np.inf, 0.0)
-    share = spread.sum() / bend.sum()
+    columns = np.nan_to_num(jacobian * found.factor[:, None])
+    leverage = (orthonormal(columns) ** 2).sum(axis=1)[ours]
+    seen, stated = (found.score * points.residual)[ours], 1 - leverage
+    weights = stated
+    if (seen < 0).any():
+        weights = leverage
+        seen, stated = weights * found.residual[ours] ** 2, weights * (1 - found.excess[ours])
+    if stated.sum() <= 0:
+        return Test(np.inf, 0.0) if result.dof > 0 else UNDEFINED
+    share = seen.sum() / stated.sum()
     # The first is the variance that Gaussian noise would give it, which few points may not show.
-    least = 2 * (leverage**2).sum() / leverage.sum() ** 2
-    variance = max(least, ((spread / spread.sum() - bend / bend.sum()) ** 2).sum())
+    least = 2 * (weights**2).sum() / weights.sum() ** 2
+    variance = max(least, ((seen / seen.sum() - stated / stated.sum()) ** 2).sum()) + SKEWED**2
     return Test(float(share), float(chi2_tail(share * 2 / variance, 2 / variance)))

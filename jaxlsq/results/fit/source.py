@@ -118,6 +118,7 @@ class Source(Specification):
                 "estimates and errors are whole.".format(*self.python)
             )
         traced = isinstance(params, jax.Array)
+        params = params if len(params) else np.ones((1, params.shape[1]), params.dtype)
         first = params[0] if traced else params[np.argmax(np.isfinite(params).all(axis=1))]
         return model.trace(per_fit, x, first, traced)
 

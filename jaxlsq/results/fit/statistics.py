@@ -11,7 +11,7 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics, Goodness
-from jaxlsq.inference.wald import f_tail, ratio, row_norms
+from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
 from jaxlsq.noise.base import Noise, Points
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.weights import sum_of_weightless
@@ -40,7 +40,19 @@ class Shared(NamedTuple):
     n_obs: Array
     dof: Array
     chi2: Array
-    chi2_pvalue: Array
+    test: Any = None
+    """If the misfit does not follow χ²: its p-value, or the result that can work that out."""
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self._fields[:-1])
+        return f"Shared({', '.join(shown)})"
+
+    @property
+    def chi2_pvalue(self) -> Array:
+        if self.test is None:
+            return chi2_tail(namespace(self.chi2).asarray(self.chi2), self.dof)
+        is_result = hasattr(self.test, "_pooled_pvalue")
+        return self.test._pooled_pvalue().ravel()[0] if is_result else self.test
 
     @property
     def reduced_chi2(self) -> Array:
@@ -65,7 +77,7 @@ def shared(result: Any) -> Shared:
         n_obs,
         result.pooled_dof,
         chi2,
-        result._pooled_pvalue.ravel()[0],
+        None if result._follows_chi2 else np.nan if result.source.is_part else result,
     )
 
 
@@ -346,7 +358,7 @@ def diagnose(result: Any) -> Diagnostics:
     blocks, points = options.blocks, balance.points_of(data._replace(y=y), values)
     expected = blocks.each(data.block, points, lambda noise, p: noise.expected(p.mean, p.sigma))
     residual = np.where(weight != 0, y - expected, 0)
-    tests: dict[str, Any] = {"information": goodness.information_test(result, values, jacobian)}
+    tests: dict[str, Any] = {"noise": goodness.noise_test(result, values, jacobian)}
     if len(blocks) + bool(blocks.priors.count) > 1 and options.cov != "cluster":
         tests["agreement"], tests["odd_one"] = goodness.agreement(result)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
