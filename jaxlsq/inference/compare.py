@@ -157,7 +157,7 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
     )
     with np.errstate(invalid="ignore"):
         support = np.where(aic == aic.min(), 1.0, np.exp((aic.min() - aic) / 2))
-    *figures, notes = zip(*tests, strict=True)
+    f, f_pvalue, lr, lr_pvalue, notes = zip(*tests, strict=True)
     return Comparison(
         tuple(fits),
         rank,
@@ -165,8 +165,11 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
         aic,
         bic,
         support / support.sum(),
-        *np.array(figures),
-        notes=tuple(dict.fromkeys(filter(None, notes))),
+        np.array(f),
+        np.array(f_pvalue),
+        np.array(lr),
+        np.array(lr_pvalue),
+        tuple(dict.fromkeys(filter(None, notes))),
     )
 
 

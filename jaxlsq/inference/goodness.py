@@ -53,8 +53,9 @@ class Cumulants(NamedTuple):
         mean = (chance * misfit.term).sum(axis=-1)
         d, z = misfit.term - mean[..., None], misfit.score
         once, twice, scored = chance * d, chance * d * d, chance * z * z
-        sums = [a.sum(axis=-1) for a in (twice, twice * d, once * z, scored * d, twice * z)]
-        return cls(mean, *sums, (scored * z).sum(axis=-1), sums[2])
+        terms = twice, twice * d, once * z, scored * d, twice * z, scored * z
+        sums = [each.sum(axis=-1) for each in terms]
+        return cls._make([mean, *sums, sums[2]])
 
 
 class Regression(NamedTuple):
@@ -94,13 +95,17 @@ def inverse_root(gram: Array, chosen: Array = np.True_) -> Array:
     return (whitened(identity, gram * inverse * inverse.mT) * inverse).mT
 
 
-def misfit_sums(misfit: Misfit, k: Cumulants, columns: Array, drift: Regression) -> Array:
+def misfit_sums(
+    misfit: Misfit, k: Cumulants, columns: Array, drift: Regression, rank: Array = None
+) -> Array:
     """`(B, 4)`, which add up over fits: see `misfit_pvalue`.
 
     The Jacobian `(B, n, p)` has been multiplied by `misfit.root`, and `k.drift` regressed on it.
+    If other data help to determine the parameters, the leverages add up to only this `rank`.
     """
     xp, basis = namespace(columns, misfit.term), columns @ drift.root
     leverage = xp.einsum("bnk,bnk->bn", basis, basis)
+    leverage = leverage if rank is None else leverage * xp.nan_to_num(ratio(rank, leverage.sum()))
     b, left = (columns @ drift.coefficients[..., None])[..., 0], xp.maximum(1 - leverage, 0)
     # These are of d - b z.
     excess = misfit.term - b * misfit.score - k.d + leverage * (k.dzz - b * k.zzz) / 2

@@ -222,7 +222,7 @@ class Binomial(Likelihood):
         counts = outcomes(hits, xp.sqrt(hits * misses / trials), trials)
         hits, misses, each = (array[..., None] for array in (hits, misses, trials))
         is_possible, counts = counts <= each, xp.minimum(counts, each)
-        chance = sum(
+        chance: Array = sum(
             n * xp.log(side) - special.gammaln(n + 1)
             for n, side in ((counts, hits), (each - counts, misses))
         )

@@ -251,7 +251,7 @@ def _by_name(
 def _fixed_values(model: BoundModel, per_fit: dict[str, Any]) -> dict[str, Array]:
     """`(B or 1,)`, by the name of each entry."""
     each = {k: jax.tree.map(lambda a: np.asarray(a)[None], v) for k, v in model.fixed.items()}
-    found = {}
+    found: dict[str, Array] = {}
     for name, value in (each | per_fit.get("fixed", {})).items():
         leaves = jax.tree.leaves(value)
         if leaves and all(leaf.dtype.kind in "iuf" for leaf in leaves):
@@ -284,7 +284,11 @@ def _rows_of(
     is_common = {k: len(v) == 1 for k, v in fixed.items()}
     is_common |= {k: bool(is_shared[i]) for k, i in places.items()}
     used = sorted((k for k in names if k in is_common), key=lambda k: not is_common[k])
-    at, count, first = np.array([*map(names.index, used)]), len(used), sum(map(is_common.get, used))
+    at, count, first = (
+        np.array([*map(names.index, used)]),
+        len(used),
+        sum(is_common[k] for k in used),
+    )
     now = side_by_side([fixed.get(k, np.zeros(1)) for k in used])
     xp, values = namespace(values, cov, now), values[..., at].reshape(-1, count) - now
     cov = cov[..., at[:, None], at].reshape(-1, count, count)

@@ -81,7 +81,7 @@ class ScalarFunction:
         program, inputs = self._traced()[:2]
 
         def one(constants: Array, *args: Array) -> Array:
-            filled, first = [], 0
+            filled, first = list[Array](), 0
             for each in inputs:
                 end = first + (math.prod(each.shape) if (is_gap := isinstance(each, _Gap)) else 0)
                 part = (

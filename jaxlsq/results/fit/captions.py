@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlsq.results.fit import faults
 from jaxlsq.results.tables import listed
 from jaxlsq.status import Role
 
@@ -114,4 +115,6 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         )
     if result.backend_reason and options.backend == "auto" and result.batch_shape:
         notes.append(f"This ran on the slower back end, XLA: {result.backend_reason}.")
+    if not result._is_traced and np.any(result.converged):
+        notes += filter(None, [faults.doubt(result)])
     return notes + ([] if result.starts is None else [str(result.starts)])

@@ -13,6 +13,7 @@ from jaxlsq.models import Model
 from jaxlsq.problem.data import first_position
 from jaxlsq.results import tables
 from jaxlsq.results.fit import balance, goodness
+from jaxlsq.results.fit.holding import with_data
 from jaxlsq.status import Status
 
 CONTRADICTION = 1e-4
@@ -36,17 +37,20 @@ def failure(result: Any) -> str:
 
 
 def doubt(result: Any) -> str | None:
-    """Of a fit that converged. A plain one is not looked at."""
+    """Of a fit that converged, or of the model of a batch. A plain fit is not looked at."""
     options = result.source.options
-    is_far = options.blocks.is_scored and result.cost > FAR_OFF * result.n_obs
-    if not (is_far or len(options.blocks) > 1) or spans_processes(result.data):
+    if (len(options.blocks) == 1 and not options.blocks.is_scored) or spans_processes(result.data):
         return None
-    if is_far and (found := _probabilities(result)):
-        return found
+    is_far = np.ravel(result.cost > FAR_OFF * result.n_obs)
+    if is_far.any() and is_far[np.ravel(result.converged)].all():
+        one = result._one(int(is_far.argmax())) if result.batch_shape else result
+        if found := with_data(_probabilities)(one):
+            return found
     # Points that are correlated in clusters may disagree by any amount.
-    if len(options.blocks) == 1 or result.cov_root is None or options.cov == "cluster":
+    is_testable = result.cov_root is not None and options.cov != "cluster"
+    if len(options.blocks) == 1 or result.batch_shape or not is_testable:
         return None
-    test, odd_one = goodness.agreement(result)
+    test, odd_one = with_data(goodness.agreement)(result)
     return " ".join(contradiction(test, odd_one)) if test.pvalue < CONTRADICTION else None
 
 

@@ -124,8 +124,11 @@ def chi2(result: Any) -> Array:
     return _by_chunks(result, of)
 
 
-def pvalue(result: Any, *, is_pooled: bool = False) -> Array:
-    """`(B,)`: that of each fit; or that of a global fit as a whole, repeated."""
+def pvalue(result: Any, *, is_pooled: bool = False, rank: Array = None) -> Array:
+    """`(B,)`: that of each fit; or that of a global fit as a whole, repeated.
+
+    `rank` is one experiment's share of the parameters of a joint fit.
+    """
 
     def system(problem: Problem, fits: slice) -> tuple[Array, Array, Misfit, Cumulants]:
         some, good = problem.take(fits), result._rows(result.converged, fits)[:, None]
@@ -149,7 +152,7 @@ def pvalue(result: Any, *, is_pooled: bool = False) -> Array:
         return columns, cumulants.drift, misfit, cumulants
 
     def sums(_: slice, drift: Regression, columns: Array, *rest: Any) -> Array:
-        return misfit_sums(*rest[1:], columns, drift)
+        return misfit_sums(rest[1], rest[2], columns, drift, rank)
 
     found = _regressed(result, system, sums, is_pooled=is_pooled)
     with np.errstate(all="ignore"):

@@ -15,7 +15,8 @@ from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.base import result_type
-from jaxlsq.results.fit import balance
+from jaxlsq.results.fit import balance, goodness
+from jaxlsq.results.fit.holding import statistic
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.plots import curve_plots
 
@@ -82,7 +83,7 @@ class JointResult(FitResult):
         settings, tally, data = balance.settings_of(self), balance.tally(self), self._problem().data
         counts = self.source.options.blocks.summed(data.block, data.points(data.y).used)
         unit = settings.level**2 if noise.is_balanced else 1
-        if len(self.source.blocks) == 1:
+        if len(self.source.blocks) == 1 and not (noise.is_known and self.data.prior is not None):
             dof = self.dof.reshape(1, 1)
         elif (dof := settings.dof) is None:
             dof = counts - self._xp.trace(self._shares, axis1=1, axis2=2)[None]
@@ -110,6 +111,10 @@ class ExperimentResult(FitResult):
             return super().rmse
         return self.joint.noise[self.source.model.function.only]
 
+    @statistic
+    def _calibrated_pvalue(self) -> Array:
+        return self._if_converged(goodness.pvalue(self, rank=self._rank)[0])
+
     def _dof_of(self, gradient: Array) -> Array:
         return self.joint._dof_of(gradient)
 
@@ -120,6 +125,10 @@ class ExperimentResult(FitResult):
     @property
     def _test_dof(self) -> Array:
         return self.joint._test_dof
+
+    @property
+    def _pull(self) -> Array | None:
+        return self.joint._pull
 
     def _null_space(self) -> Array:
         return self.joint._null_space()
