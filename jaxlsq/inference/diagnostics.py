@@ -54,7 +54,8 @@ class Diagnostics:
         leverage: `(n,)`, for a smoother such as ridge whose hat matrix is not a projection.
         refused: Words for what does not go with the fit, so that it is not advised.
         goodness: The tests that the fit has made.
-        chances: `(n,)`, if the noise is not Gaussian: that of so large a residual in each row.
+        chances: `(n,)`, if the noise is not Gaussian: that of so large a residual in each row;
+            NaN if the fit is not in the unit of y.
         notes: Sentences to print after the findings.
     """
 

@@ -113,8 +113,10 @@ class Finding(NamedTuple):
 
 def read_out(d: Any) -> Iterator[Finding]:
     """The findings of a `Diagnostics`, in the order in which to mend them."""
-    if d.exact:
+    if d.exact and np.isnan(d.goodness.agreement.pvalue):
         yield _finding(d, "exact", "The fit passes through every point.")
+    elif d.exact or np.isnan(d.chances).any():
+        yield from _goodness_of_fit(d)
     else:
         if (p := d.reset.pvalue) < LEVEL:
             message = f"The residuals bend with the fitted values (RESET p = {p:.2g})."

@@ -19,8 +19,8 @@ from jaxlsq.inference.wald import chi2_tail, ratio
 
 LEAST_SKEW, MOST_SKEW = 1e-3, 20.0
 """With less, the shifted χ² is the normal distribution; with more, its tail is all rounding."""
-DEGENERATE = 1e-9
-"""A misfit that keeps under this share of its variance is decided by the estimates alone."""
+LEAST_VARIANCE = 0.02
+"""That of a hundredth of a degree of freedom. With less, the estimates decide the misfit."""
 
 
 class Misfit(NamedTuple):
@@ -98,7 +98,7 @@ def inverse_root(gram: Array, chosen: Array = np.True_) -> Array:
 def misfit_sums(
     misfit: Misfit, k: Cumulants, columns: Array, drift: Regression, rank: Array = None
 ) -> Array:
-    """`(B, 4)`, which add up over fits: see `misfit_pvalue`.
+    """`(B, 3)`, which add up over fits: see `misfit_pvalue`.
 
     The Jacobian `(B, n, p)` has been multiplied by `misfit.root`, and `k.drift` regressed on it.
     If other data help to determine the parameters, the leverages add up to only this `rank`.
@@ -107,16 +107,17 @@ def misfit_sums(
     leverage = xp.einsum("bnk,bnk->bn", basis, basis)
     leverage = leverage if rank is None else leverage * xp.nan_to_num(ratio(rank, leverage.sum()))
     b, left = (columns @ drift.coefficients[..., None])[..., 0], xp.maximum(1 - leverage, 0)
-    # These are of d - b z.
-    excess = misfit.term - b * misfit.score - k.d + leverage * (k.dzz - b * k.zzz) / 2
+    # These are of d - b z. Its mean is McCullagh's to first order, and zero at a leverage of one.
+    mean = left * (k.d + leverage * (k.d - (k.dzz - b * k.zzz) / 2))
     variance = left * (k.dd + b * (b - 2 * k.dz))
     third = left * (k.ddd - b * (3 * k.ddz - b * (3 * k.dzz - b * k.zzz)))
-    return xp.stack([each.sum(axis=1) for each in (excess, variance, third, k.dd)], axis=1)
+    excess = misfit.term - b * misfit.score - mean
+    return xp.stack([each.sum(axis=1) for each in (excess, variance, third)], axis=1)
 
 
 def misfit_pvalue(sums: Array) -> Array:
-    """From the misfit less its mean, its next two cumulants, and its variance before the fit."""
-    xp, (excess, variance, third, unfitted) = namespace(sums), sums.T
-    sd = xp.sqrt(xp.where(variance > DEGENERATE * unfitted, variance, np.nan))
+    """From the misfit less its mean, and its next two cumulants."""
+    xp, (excess, variance, third) = namespace(sums), sums.T
+    sd = xp.sqrt(xp.where(variance > LEAST_VARIANCE, variance, np.nan))
     dof = 8 / xp.clip(ratio(third, sd**3), LEAST_SKEW, MOST_SKEW) ** 2
     return chi2_tail(dof + ratio(excess, sd) * xp.sqrt(2 * dof), dof)

@@ -54,7 +54,7 @@ def tabulated(function: Callable[[Array], Cumulants]) -> Callable[[Array], Cumul
         place = place / float(TABLE[1] - TABLE[0])
         below = xp.clip(xp.floor(place), 0, len(TABLE) - 2)
         rows, at, share = xp.asarray(table(), value.dtype), below.astype(int), place - below
-        return Cumulants._make(row[at] + share * xp.diff(row)[at] for row in rows)
+        return Cumulants._make(rows.take(at, axis=1) + share * xp.diff(rows).take(at, axis=1))
 
     return looked_up
 

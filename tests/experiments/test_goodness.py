@@ -33,6 +33,11 @@ def test_the_p_value_of_counts_is_calibrated_at_any_mean(a, c):
     assert_calibrated(lsq.fit_many(decay, X, counts, [a, 1, c], loss="poisson"))
 
 
+def test_counts_that_are_fitted_exactly_are_not_rejected():
+    fits = lsq.fit_many(decay, X, [[1], [3]] * (X == 0), [2, 1, 0.1], loss="poisson")
+    assert (fits.chi2 < 1e-3).all() and np.isnan(fits.chi2_pvalue).all()
+
+
 def test_faint_counts_reject_a_false_model():
     """Their deviance is under its degrees of freedom, so χ²'s own tail would accept it."""
     x = np.linspace(0, 5, 2000)
@@ -146,12 +151,13 @@ def test_a_likelihood_of_the_users_is_held_to_its_own_noise():
     assert sum(found[:20]) <= 1 and found[20]
 
 
+@pytest.mark.long
 def test_so_is_one_whose_model_is_not_in_the_unit_of_y():
     rng, mean = np.random.default_rng(0), np.exp(4 - 0.3 * X)
     counts = rng.poisson([mean] * 20 + [mean * rng.gamma(4, 1 / 4, 32)])
     fits = lsq.fit_many("a + b*x", X, counts, [3, 0], loss=lambda eta, y: np.exp(eta) - y * eta)
-    found = ["misfit" in [f.problem for f in fits[i].diagnostics().findings] for i in range(21)]
-    assert sum(found[:20]) <= 1 and found[20]
+    found = [[f.problem for f in fits[i].diagnostics().findings] for i in range(21)]
+    assert sum(map(len, found[:20])) <= 1 and found[20] == ["misfit"]
 
 
 def test_faint_counts_draw_few_findings_and_no_advice_that_is_refused():
@@ -201,6 +207,7 @@ def test_experiments_that_agree_are_seldom_doubted():
     )
 
 
+@pytest.mark.long
 def test_the_likelihood_ratio_test_is_statsmodels():
     rng, text = np.random.default_rng(0), "exp(a + b*x + c*x**2)"
     counts, start = rng.poisson(np.exp(2 - 0.5 * X + 0.05 * X**2), (2, 32)), [1, 0, 0]

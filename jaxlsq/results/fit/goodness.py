@@ -20,7 +20,7 @@ from jaxlsq.inference.goodness import (
     misfit_sums,
 )
 from jaxlsq.inference.wald import chi2_tail, row_norms
-from jaxlsq.noise.base import Noise, Points
+from jaxlsq.noise.base import Noise, Points, Tuning
 from jaxlsq.noise.likelihoods import Custom
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
@@ -140,8 +140,8 @@ def pvalue(result: Any, *, is_pooled: bool = False, rank: Array = None) -> Array
 
         def joined(of_points: Array, of_priors: Array) -> Array:
             both = zip((of_points, of_priors), (values.shape, counts.shape), strict=True)
-            whole = xp.concatenate([xp.broadcast_to(*pair) for pair in both], axis=1)
-            return xp.where(used, whole, 0).astype(values.dtype)
+            whole = xp.concatenate([xp.broadcast_to(*pair) for pair in both], 1, dtype=values.dtype)
+            return whole if xp is np and used.all() else xp.where(used, whole, 0)
 
         of_priors = Misfit(residuals**2, -residuals, 1.0), Cumulants()
         misfit, cumulants = jax.tree.map(joined, found, of_priors)
@@ -227,15 +227,20 @@ def agreement(result: Any) -> tuple[Test, str]:
 def chances(result: Any, fit: Array) -> Array:
     """`(n,)`, of one fit: about that of each residual, by its deviance if it is a count's.
 
-    A user's likelihood has said that its tails are not Gaussian, but not what they are.
+    A user's likelihood has said that its tails are not Gaussian, but not what they are. If it is
+    not least at y, y less the fit is no residual at all, and this is NaN.
     """
     found, points = _each_point(result, result._problem(), fit[None], "misfit")
     tail = chi2_tail(np.asarray(found.term[0]), np.ones(1))
 
-    def of(noise: Noise, _: Points) -> Array:
-        return tail * noise.is_scored if noise.has_test else 1 + 0 * tail
+    def of(noise: Noise, points: Points) -> Array:
+        if noise.has_test:
+            return tail * noise.is_scored
+        is_apart = (noise.weigh(points, Tuning()).score * points.residual < 0).any()
+        return np.full(len(tail), np.nan if is_apart else 1)
 
-    return result.source.options.blocks.each(fetched(result.data.block), points, of)
+    block, settings = fetched(result.data.block), balance.settings_of(result)
+    return result.source.options.blocks.each(block, points, of, settings)
 
 
 def _is_users(noise: Noise) -> bool:
