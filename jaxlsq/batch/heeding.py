@@ -7,20 +7,19 @@ The second start is kept only if its fit is the better, so terms otherwise keep 
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.batch import comparing
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.second_try import Solve, constant, judged
 from jaxlsq.devices import fetched
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.ready import NEAR
 from jaxlsq.problem.setup import Setup
-from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.status import Status
 
 SWEEPS = 2
 """Each tries to exchange every pair of like terms."""
@@ -29,51 +28,49 @@ BETTER = 1.0
 
 
 @np.errstate(all="ignore")
-def heeded(
-    setup: Setup, start: Array, solve: Callable[[Problem, Array], Solution], *, traced: bool
-) -> Array:
+def heeded(setup: Setup, start: Array, solve: Solve, *, traced: bool) -> Array:
     """The starts `(B, p)`; the very same array, if they are all to stay."""
-    guess, problem = setup.guess, setup.problem.with_options(history=False, cov="classical")
-    if guess is None or not guess.is_constrained:
+    if setup.guess is None or not setup.guess.is_constrained:
         return start
-    data, first = jax.lax.stop_gradient((problem.data, start)) if traced else (problem.data, start)
-    problem, count = Problem(problem.structure, data, first), problem.count
+    problem = constant(setup.problem.with_start(start).with_options(history=False))
+    xp, (other, is_tried) = jax.numpy if traced else np, _second_start(setup, problem, traced)
+    is_tried = is_tried & (True if setup.mask is None else setup.mask)
+    if not (traced or is_tried.any()):
+        return start
+    fits = np.arange(problem.count) if traced else np.flatnonzero(is_tried)
+    some = replace(some := problem.take(fits), data=fetched(some.data))
+    both = xp.stack([some.start, other[fits]], axis=1).reshape(2 * len(fits), -1)
+    tries = some.take(np.arange(len(fits)).repeat(2)).with_start(both)
+    found = solve(tries, is_tried[fits].repeat(2))[0]
+    before, after = (jax.tree.map(lambda a, i=i: a[i::2], found) for i in (0, 1))
+    is_better = judged(some, before, after, BETTER)[0]
+    if not traced:
+        is_better = np.isin(np.arange(problem.count), fits[is_better])
+    return xp.where(is_better[:, None], other, start) if traced or is_better.any() else start
+
+
+def _second_start(setup: Setup, problem: Problem, traced: bool) -> tuple[Array, Array]:
+    """`(B, p)`, and the fits `(B,)` for which it is another."""
+    guess, first, names = setup.guess, problem.start, setup.model.free.names
+    assert guess is not None
     xp, priors = jax.numpy if traced else np, problem.structure.options.blocks.priors
-    names = [name for name in setup.model.free.names if name in guess.names]
-    places = np.array([*map(setup.model.free.names.index, names)], int)
+    # A parameter that is an array belongs to a function of the user's, and is not guessed.
+    values = {k: xp.reshape(v, -1) for k, v in guess.values.items() if np.shape(v) == setup.batch}
 
     def flat(values: dict[str, Array]) -> Array:
-        each = dict(zip(places.tolist(), (values[name] for name in names), strict=True))
-        columns = [each.get(i, first[:, i]) for i in range(first.shape[1])]
-        return xp.clip(xp.stack(columns, axis=1), *fetched(data.bounds)).astype(first.dtype)
+        columns = [values[k] if k in guess.names else first[:, i] for i, k in enumerate(names)]
+        return xp.clip(xp.stack(columns, axis=1), *fetched(problem.data.bounds)).astype(first.dtype)
 
-    values, is_far = (
-        {k: xp.reshape(v, (count,)) for k, v in guess.values.items() if np.size(v) == count},
-        np.zeros(count, bool),
-    )
+    is_far = np.zeros(problem.count, bool)
     if priors.count and guess.near_priors:
-        is_far = (abs(priors.residuals(fetched(data.prior), first)) > NEAR).any(axis=1)
+        is_far = (abs(priors.residuals(fetched(problem.data.prior), first)) > NEAR).any(axis=1)
         if traced or is_far.any():
             near = guess.near_priors().values
             values = {k: xp.where(is_far, xp.reshape(near[k], -1), v) for k, v in values.items()}
     values, has_moved = _arranged(
-        values, guess.like_terms, lambda v: _misfit(problem, flat(v), traced)
+        values, guess.like_terms, lambda values: _misfit(problem, flat(values), traced)
     )
-    is_tried = (is_far | has_moved) & (True if setup.mask is None else setup.mask)
-    if not (traced or is_tried.any()):
-        return start
-    fits = np.arange(count) if traced else np.flatnonzero(is_tried)
-    both = xp.stack([first, other := flat(values)], axis=1)[fits].reshape(2 * len(fits), -1)
-    found = solve(problem.take(fits.repeat(2)).with_start(both), is_tried[fits].repeat(2))
-    found = jax.tree.map(lambda a: a.reshape(len(fits), 2, *a.shape[1:]), found)
-    blocks = problem.structure.options.blocks
-    old, new = xp.where(
-        found.status == Status.CONVERGED, comparing.misfits(blocks, found), np.inf
-    ).T
-    is_better = new < old - BETTER * comparing.variance(blocks, new, found.dof[:, 1])
-    if not traced:
-        is_better = np.isin(np.arange(count), fits[is_better])
-    return xp.where(is_better[:, None], other, start) if traced or is_better.any() else start
+    return flat(values), is_far | has_moved
 
 
 def _arranged(

@@ -245,7 +245,7 @@ class Assessing(Deferring):
             return super()._as_prior
         dense, xp = self._dense, self._xp
         roles = xp.where(dense.roles == Role.AT_BOUND, np.int8(Role.FREE), dense.roles)
-        return self.values + pull, dataclasses.replace(dense, roles=roles).cov
+        return self.values + pull, dataclasses.replace(dense, roles=roles, found_errors=None).cov
 
     @property
     def _likelihood(self) -> tuple[str, ...]:

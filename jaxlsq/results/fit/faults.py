@@ -47,7 +47,7 @@ def doubt(result: Any) -> str | None:
         if found := with_data(_probabilities)(one):
             return found
     # Points that are correlated in clusters may disagree by any amount.
-    is_testable = result.cov_root is not None and options.cov != "cluster"
+    is_testable = result._has_errors and options.cov != "cluster"
     if len(options.blocks) == 1 or result.batch_shape or not is_testable:
         return None
     test, odd_one = with_data(goodness.agreement)(result)

@@ -331,7 +331,7 @@ def null_space(result: Any) -> Array:
 def _refused(result: Any) -> list[str]:
     """Words for the options and methods that do not go with this fit."""
     options, source = result.source.options, result.source
-    blocks, has_x = options.blocks, "measured" in result.per_fit
+    blocks, has_x = options.blocks, result._measured
     is_weighted = any(block.has_sigma for block in source.blocks)
     is_weighted |= bool(np.any(fetched(result.data.weight) != 1))
     is_absolute = any(noise.is_known and not noise.is_scored for noise in blocks.noises)
