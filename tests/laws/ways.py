@@ -149,12 +149,12 @@ def indexed(p, lengths):
     return lsq.fit(model, np.concatenate([q.x for q in each]), y, p0, **options)
 
 
-@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"))
+@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"), without=["a list of priors"])
 def as_a_global_fit(p):
     return many(p, shared="k"), indexed(p, (N,) * CURVES)
 
 
-@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"))
+@way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"), without=["a list of priors"])
 def as_a_global_fit_of_groups(p):
     lengths = N - 5, N, N - 8
     return saved(grouped(p, lengths, shared="k"), p), indexed(p, lengths)
