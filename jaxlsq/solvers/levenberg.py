@@ -143,6 +143,9 @@ class Minimiser:
         elif self.blocks.is_scored:
             # Counts have no more, however ill the model fits them.
             variance = xp.minimum(abs(variance), 1)
+        elif self.blocks.rescaled.all():
+            # Outliers add to the cost, and not to the errors.
+            variance = xp.minimum(variance, self.objective.settings.scale[0] ** 2)
         if self.algebra.slack:
             cost_rounding = cost_rounding + self.algebra.slack * variance
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
