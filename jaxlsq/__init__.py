@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxlsq.status import BackendWarning, ConvergenceError, Status, UndeterminedWarning
+from jaxlsq.status import (
+    BackendWarning,
+    BetterMinimumWarning,
+    ConvergenceError,
+    Status,
+    UndeterminedWarning,
+)
 from jaxlsq.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BackendWarning",
+    "BetterMinimumWarning",
     "ConvergenceError",
     "Experiment",
     "FitResult",

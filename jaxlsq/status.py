@@ -84,5 +84,9 @@ class BackendWarning(UserWarning):
     """A kernel failed its check on a GPU, so its fits take the slower back end."""
 
 
+class BetterMinimumWarning(UserWarning):
+    """A profile or a contour has come upon a lower cost than that of the estimates."""
+
+
 class UndeterminedWarning(UserWarning):
     """The data do not determine some parameters, whose values are therefore arbitrary."""

@@ -26,7 +26,7 @@ from jaxlsq.results.fit.covariance import with_covariance
 from jaxlsq.results.fit.history import History
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
-from jaxlsq.results.intervals import profiles, regions
+from jaxlsq.results.intervals import contours, profiles
 from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
 from jaxlsq.results.intervals.refitting import shaped_like
@@ -156,7 +156,7 @@ class FitResult(Assessing):
         for name in model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
                 entries = partial(_entries, self.layout, places)
-                found = regions.function_profile(self, level, entries, limits[..., places])
+                found = profiles.function_profile(self, level, entries, limits[..., places])
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
         return tuple(ends)
 
@@ -169,7 +169,7 @@ class FitResult(Assessing):
     @with_data
     def _refit_function(self, f: Any, level: float, method: str, **options: Any) -> Any:
         self._check_refits(f"method={method!r}")
-        follow: Any = regions.function_profile if method == "profile" else bootstrap
+        follow: Any = profiles.function_profile if method == "profile" else bootstrap
         like = self.derive(f).value
         ends = follow(self, level, function=f, **options)
         return tuple(shaped_like(self, like, end) for end in ends)
@@ -180,7 +180,7 @@ class FitResult(Assessing):
         """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""
         self._check_refits("contour()")
         wald.check_level(level)
-        return regions.contour(self, (a, b), level)
+        return contours.contour(self, (a, b), level)
 
     @functools.cached_property
     def log_prob(self) -> Callable[[Any], Array]:

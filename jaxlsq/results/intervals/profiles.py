@@ -1,21 +1,45 @@
-"""The profile interval of each parameter."""
+"""The profile intervals of the parameters, and of functions of them."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.placement import sent_ahead
-from jaxlsq.batch.refits import profile as search
 from jaxlsq.devices import gathered
 from jaxlsq.inference import wald
-from jaxlsq.problem.problem import Problem
-from jaxlsq.results.intervals.refitting import BLOCK_POINTS, Refits, by_fit, followed, widened
+from jaxlsq.inference.delta import flat_linearizer
+from jaxlsq.results.intervals.extent import Extent, Quantities, extent
+from jaxlsq.results.intervals.refitting import Refits, by_fit, flat_values, followed, widened
+from jaxlsq.results.intervals.walk import Refit
 from jaxlsq.status import Role
 
 FROM_ZERO = 1e-3
-"""The first distance for a parameter that has neither a size nor an error to go by."""
+"""The first distance for a quantity that has neither a size nor an error to go by."""
+STIFFNESS = 1e3
+"""A function is held at a value by a prior that is so many times narrower than its error."""
+MOST_ROWS = 2**9
+MOST_LINEARIZATIONS = 12
+LINEAR_ENOUGH = 0.03
+"""A function is as its linear model says, if it is within this share of that prior's width."""
+
+
+def first_distance(values: Array, errors: Array, critical: Array) -> Array:
+    """Where a profile is expected to end."""
+    blind = np.where(values, abs(values) / 10, FROM_ZERO)
+    return np.where((errors > 0) & (errors < np.inf), errors * critical, blind)
+
+
+def parameters(refits: Refits, fits: Array, bounds: Array, first: Array, which: Any) -> Quantities:
+    """The parameters with these numbers, of some `fits` that have these `bounds` `(2, R, p)`."""
+    which = np.asarray(which)
+
+    def held(rows: Array, quantity: Array, values: Array, start: Array) -> Refit:
+        limits = bounds[:, rows]
+        limits[:, np.arange(len(rows)), which[quantity]] = values
+        return refits.solved(fits[rows], limits, start)
+
+    return Quantities(lambda _, params: params[:, which], held, first, bounds[..., which])
 
 
 def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Array]:
@@ -24,14 +48,19 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
         by_fit(result, a) for a in (result.values, result.errors, result.roles)
     )
     critical = by_fit(result, wald.critical_value(level, result._parameter_dof)) + 0 * values
-    guess = np.where(
-        np.isfinite(errors), errors * critical, np.where(values, abs(values) / 10, FROM_ZERO)
-    )
     known = np.isfinite(values) & (roles != Role.FIXED) & (errors != 0)
     known &= wanted & ~np.isin(result.names, result.source.model.tied_entries)
-    free, size = result._free, result.source.model.free.size
-    follow = partial(_ends, np.where(known, guess, np.nan)[:, free], critical[:, free])
-    is_common = np.isin(np.arange(size), result.source.shared) | ~known[:, free].any(axis=0)
+    free, every = result._free, np.arange(result.source.model.free.size)
+
+    def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:
+        own = critical[fits, free]
+        first = first_distance(values[fits, free], refits.errors, own)
+        first = np.where(wanted & known[fits, free], first, np.nan)
+        each = parameters(refits, np.arange(len(first)), refits.bounds, first, every)
+        found = extent(refits.region(own), each)
+        return found.ends, found
+
+    is_common = np.isin(every, result.source.shared) | ~known[:, free].any(axis=0)
     ends = followed(result, is_common, follow)
     if result._bias is not None:
         bias = (critical * by_fit(result, result._bias))[:, free]
@@ -45,25 +74,91 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
     return low.reshape(result.solution.shape), high.reshape(result.solution.shape)
 
 
-def _ends(first: Array, critical: Array, refits: Refits, wanted: Array) -> Array:
-    """`(2, B, p)`, from the `first` distances."""
-    problem, first = (
-        refits.problem,
-        np.where(wanted & (refits.variance > 0)[:, None], first, np.nan),
+def function_profile(
+    result: Any, level: float, function: Callable[[Any], Any], limits: Any = (-np.inf, np.inf)
+) -> Array:
+    """`(2, B, q)`: the profile intervals of the q numbers that the `function` gives."""
+    model, fixed = result.source.model, result.per_fit.get("fixed", {})
+    values, errors = (by_fit(result, flat_values(result, tree)) for tree in result.derive(function))
+    room, every = (
+        np.array([np.broadcast_to(a, values.shape) for a in limits]),
+        np.arange(len(values)),
     )
-    ends, repeats = np.full((2, *first.shape), np.nan), 2 * problem.structure.size
-    block = max(BLOCK_POINTS // (repeats * problem.points), 1)
 
-    def refit(
-        part: Problem, offset: int, fits: Array, lower: Array, upper: Array, start: Array
-    ) -> Any:
-        held = part.take(fits).with_per_fit(lower=lower, upper=upper).with_start(start)
-        return refits.solved(offset + fits, held)
+    def whole(free: Any, fixed: Any) -> Any:
+        return function(model.complete(free, fixed))
 
-    for fits in (slice(i, i + block) for i in range(0, problem.count, block)):
-        part = problem.take(fits) if refits.shared else sent_ahead(problem.take(fits), repeats)
-        each = (a[fits] for a in (refits.cost, refits.variance, critical, first))
-        ends[:, fits] = search(
-            partial(refit, part, fits.start), part.start, part.data.bounds, *each
-        )
-    return ends
+    linearized = flat_linearizer(whole, model.free, fixed, min(16 * values.size, MOST_ROWS))
+    slopes = np.zeros((*values.shape, result.layout.size))
+    slopes[..., result._free] = own = np.nan_to_num(linearized(every, result._free_values)[1])
+    dof = result._dof_of(slopes.reshape(result.batch_shape + slopes.shape[1:]))
+    critical = by_fit(result, wald.critical_value(level, dof)) + 0 * values
+    first = first_distance(values, errors, critical)
+
+    def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:
+        def at(rows: Array, params: Array) -> list[Array]:
+            return linearized(every[fits][rows], params)
+
+        def held(rows: Array, which: Array, target: Array, start: Array) -> Refit:
+            centre, spread = (a[fits][rows, which] for a in (values, first / critical))
+            spread = np.maximum(spread, abs(target - centre) / 10)
+            return _with_function_held(refits, at, rows, which, target, spread, start)
+
+        distance = np.where(wanted, first[fits], np.nan)
+        each = Quantities(lambda *point: at(*point)[0], held, distance, room[:, fits])
+        found = extent(refits.region(critical[fits]), each)
+        return found.ends, found
+
+    is_common = ~np.delete(own, result.source.shared or [], axis=2).any(axis=(0, 2))
+    is_common &= np.fmin.reduce(values) == np.fmax.reduce(values)
+    ends = followed(result, is_common, follow, lanes=4)
+    if result._bias is not None:
+        bias = critical * (slopes * by_fit(result, result._bias)[:, None]).sum(-1)
+        ends = widened(ends, values, values, bias)
+    return np.clip(ends, *room)
+
+
+def _with_function_held(
+    refits: Refits, linearized: Callable[[Array, Array], list[Array]], fits: Array, which: Array,
+    target: Array, spread: Array, start: Array,
+) -> Refit:  # fmt: skip
+    """Refits with a narrow prior on the function's linear model, until that is true.
+
+    The cost has the penalty on the function itself, so a value that is not reached costs much.
+    """
+
+    def own(todo: Array, params: Array) -> Any:
+        return (a[np.arange(len(todo)), which[todo]] for a in linearized(fits[todo], params))
+
+    todo, variance = np.arange(len(fits)), refits.variance[fits]
+    best = Refit(np.full(len(fits), np.inf), start.copy(), np.zeros(len(fits), int))
+    value, slope = own(todo, start)
+    size = np.fmax(abs(target), abs(value))
+    width = np.where(size > 0, np.minimum(spread, size), spread) / STIFFNESS
+    is_balanced = refits.problem.structure.options.blocks.is_balanced
+    weight = (1.0 if is_balanced else np.sqrt(variance)) / width
+    has_pole = np.zeros(len(fits), bool)
+    for _ in range(MOST_LINEARIZATIONS):
+        goal, unit = target[todo], width[todo]
+        # A ratio overshoots on the way to its pole, where its reciprocal is nearly linear.
+        move = (goal - value) * np.where(has_pole[todo] & (goal / value > 1), value / goal, 1)
+        aim = (slope * start).sum(axis=1) + move
+        rows = (np.c_[slope, aim] * weight[todo, None])[:, None]
+        found = refits.solved(fits[todo], refits.bounds[:, fits[todo]], start, rows)
+        expected = ((slope * found.params).sum(axis=1) - aim) / unit
+        new_value, new_slope = own(todo, found.params)
+        miss = (new_value - goal) / unit
+        found = found._replace(cost=found.cost + variance[todo] * (miss**2 - expected**2).clip(0))
+        is_better = found.cost < best.cost[todo]
+        for array, new in zip(best, found, strict=True):
+            array[todo[is_better]] = new[is_better]
+        is_nearer = abs(miss) < np.maximum(abs(value - goal) / unit, 1)
+        goes_on = ~(abs(miss - expected) <= LINEAR_ENOUGH * np.maximum(abs(expected), 1))
+        goes_on &= is_nearer | ~has_pole[todo] & (goal / value > 1)
+        has_pole[todo] |= ~is_nearer
+        value = np.where(is_nearer, new_value, value)[goes_on]
+        slope = np.where(is_nearer[:, None], new_slope, slope)[goes_on]
+        start = np.where(is_nearer[:, None], found.params, start)[goes_on]
+        if not len(todo := todo[goes_on]):
+            break
+    return best

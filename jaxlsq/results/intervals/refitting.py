@@ -1,13 +1,16 @@
 """The fits that a profile asks for, with something held, whether they are separate or global."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.placement import sent_ahead
 from jaxlsq.batch.driver import solve_problem
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered
@@ -15,12 +18,16 @@ from jaxlsq.inference import wald
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
+from jaxlsq.results.intervals.extent import Extent, Region
+from jaxlsq.results.intervals.walk import Refit
 from jaxlsq.solvers.solve import TRACED_TOLERANCE
+from jaxlsq.status import BetterMinimumWarning, Role
 
 BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
 FEW_CURVES, MOST_EXACT = 4, 32
 """The curves' own quantities are followed by global fits, if there are so few of either."""
+MOST_NAMED = 12
 
 
 def by_fit(result: Any, array: Array) -> Array:
@@ -55,12 +62,61 @@ class Refits:
     cost: Array
     variance: Array
     """`(B,)`: the least cost, and the variance of the noise in its unit."""
+    errors: Array
+    """`(B, p)`: those of the free parameters, on a bound or not."""
+    is_scaled: bool
+    """Whether the variance is in proportion to the least cost."""
+    rivals: Array | None = None
+    """`(B, k, p)`: the other minima that `starts` found."""
     shared: tuple[int, ...] = ()
     good: Array | None = None
     """The curves of a global fit."""
 
-    def solved(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
-        """The costs, parameters and statuses of these `fits`, whose problems are now `held`."""
+    @cached_property
+    def bounds(self) -> Array:
+        """`(2, B, p)`."""
+        shape, each = self.problem.start.shape, gathered(self.problem.data.bounds)
+        return np.array([np.broadcast_to(limit, shape) for limit in each])
+
+    def blocks(self, repeats: int) -> Iterator[tuple[slice, "Refits"]]:
+        """Runs of the fits, each with its own refits, if each fit is to have so many at once."""
+        if self.shared:
+            yield slice(None), self
+            return
+        step = max(BLOCK_POINTS // (repeats * self.problem.points), 1)
+        for fits in (slice(i, i + step) for i in range(0, self.problem.count, step)):
+            each = (a[fits] for a in (self.cost, self.variance, self.errors))
+            rivals = None if self.rivals is None else self.rivals[fits]
+            part = sent_ahead(self.problem.take(fits), repeats)
+            yield fits, Refits(part, *each, self.is_scaled, rivals)  # type: ignore[arg-type, call-arg]
+
+    def region(self, critical: Array) -> Region:
+        """Where the cost is within `critical`² variances `(B, q)` of its least."""
+        height = critical**2 * self.variance[:, None]
+        # A better minimum has less noise, but even a perfect one must leave some room.
+        offset = height * (np.finfo(self.cost.dtype).eps if self.is_scaled else 1)
+        share = np.nan_to_num(wald.ratio(height - offset, self.cost[:, None]))
+        return Region(
+            lambda fits, start: self.solved(fits, self.bounds[:, fits], start),
+            np.asarray(self.problem.start), self.errors, *self.bounds, self.cost,
+            offset=offset, factor=1 + share, rivals=self.rivals,
+        )  # fmt: skip
+
+    def solved(self, fits: Array, bounds: Array, start: Array, rows: Array | None = None) -> Refit:
+        """These `fits` within other `bounds` `(2, N, p)`, and perhaps with more prior `rows`."""
+        lower, upper = bounds.astype(self.problem.structure.dtype)
+        start = np.clip(start, lower, upper).astype(lower.dtype)
+
+        def some(i: slice) -> Any:
+            held = self.problem.take(fits[i]).with_per_fit(lower=lower[i], upper=upper[i])
+            held = held if rows is None else held.with_prior_rows(rows[i])
+            return self._solved(fits[i], held.with_start(start[i]))
+
+        step = max(BLOCK_POINTS // self.problem.points, 1)
+        found = (some(slice(i, i + step)) for i in range(0, len(fits), step))
+        return Refit._make(map(np.concatenate, zip(*found, strict=True)))
+
+    def _solved(self, fits: Array, held: Problem) -> tuple[Array, Array, Array]:
         if not self.shared:
             # A tie must be on its wall to far less than the width by which a function is held.
             has_walls = held.structure.options.blocks.priors.walls
@@ -143,35 +199,70 @@ def _refits(result: Any) -> Refits:
             upper=np.where(is_shared, upper.min(0), upper),
         )
     variance = wald.ratio(cost, dof)
-    if options.blocks.is_known or options.blocks.is_balanced:
+    if not (is_scaled := not (options.blocks.is_known or options.blocks.is_balanced)):
         variance = np.ones_like(cost) * options.blocks.unit(balance.settings_of(result))
     if options.blocks.is_balanced:
         # The levels are settled only to a tolerance, and the least cost must be theirs.
         found = solve_problem(problem, good, shared)[0].cost
         cost = np.full_like(cost, found[good].sum()) if shared else found
-    return Refits(problem, cost, variance, shared, good)
+    errors = np.where(result.roles == Role.UNDETERMINED, np.inf, wald.row_norms(result.cov_root))
+    rivals = result.starts and by_fit(result, result.starts.rival_values)
+    errors = by_fit(result, errors)[:, result._free]
+    return Refits(problem, cost, variance, errors, is_scaled, rivals, shared, good)
 
 
-def followed(
-    result: Any, is_common: Array, follow: Callable[[Refits, Array], Array], lanes: int = 1
-) -> Array:
-    """`(2, B, q, ...)`: the ends that `follow(refits, wanted)` finds of the `wanted` `(B, q)`.
+Follow = Callable[[Refits, slice, Array], tuple[Array, Extent]]
+"""From the refits of a run of the fits, and which quantities `(B, q)` are wanted, to their ends."""
+
+
+def followed(result: Any, is_common: Array, follow: Follow, lanes: int = 1) -> Array:
+    """`(2, B, q, ...)`: the ends that `follow` finds.
 
     A quantity of a global fit `is_common` `(q,)` if it reads only shared parameters, and is then
     followed once. Each takes so many `lanes`.
     """
     refits, good = _refits(result), by_fit(result, result.converged)
+    gain, best = np.zeros(len(good)), np.array(refits.problem.start)
+
+    def in_blocks(refits: Refits, wanted: Array) -> Array:
+        parts = []
+        for fits, part in refits.blocks(2 * lanes * len(is_common)):
+            ends, found = follow(part, fits, wanted[fits] & (part.variance > 0)[:, None])
+            now = wald.ratio(part.cost - found.least, part.variance)
+            best[fits] = np.where((now > gain[fits])[:, None], found.best, best[fits])
+            gain[fits] = np.fmax(gain[fits], now)
+            parts.append(ends)
+        return np.concatenate(parts, axis=1)
+
     if not refits.shared:
-        return follow(refits, good[:, None] & np.ones_like(is_common))
-    own, one = good[:, None] & ~is_common, np.argmax(good)
-    is_few = good.sum() <= FEW_CURVES or own.sum() * lanes <= MOST_EXACT
-    exact = own & is_few
-    exact[one, is_common] = good[one]
-    ends = follow(refits, exact)
-    ends[np.ix_([0, 1], good, is_common)] = ends[:, one, None][:, :, is_common]
-    if not is_few:
-        ends[:, own] = follow(_with_the_others_as_priors(result, refits), own)[:, own]
+        ends = in_blocks(refits, good[:, None] & np.ones_like(is_common))
+    else:
+        own, one = good[:, None] & ~is_common, np.argmax(good)
+        is_few = good.sum() <= FEW_CURVES or own.sum() * lanes <= MOST_EXACT
+        exact = own & is_few
+        exact[one, is_common] = good[one]
+        ends = in_blocks(refits, exact)
+        ends[np.ix_([0, 1], good, is_common)] = ends[:, one, None][:, :, is_common]
+        if not is_few:
+            ends[:, own] = in_blocks(_with_the_others_as_priors(result, refits), own)[:, own]
+    _report_better(result, gain, best)
     return ends
+
+
+def _report_better(result: Any, gain: Array, best: Array) -> None:
+    """Warn if the cost is lower than the estimates' by a variance or more, at the `best`."""
+    if not (count := (gain > 1).sum()):
+        return
+    fit = int(np.argmax(gain))
+    pairs = zip(result.source.model.free.names[:MOST_NAMED], best[fit], strict=False)
+    whose = f" for {count:,} of the fits; for {result._title(fit)}" if result.batch_shape else ":"
+    warnings.warn(
+        f"Profiling found a better minimum than the estimates{whose} the cost is lower by "
+        f"{gain[fit]:.3g} variances at {', '.join(f'{k}={v:.6g}' for k, v in pairs)}. What is "
+        "returned is about the better minimum. Fit again from there, or with starts=.",
+        BetterMinimumWarning,
+        stacklevel=2,
+    )
 
 
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
@@ -214,4 +305,5 @@ def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
             problem.structure.options.with_blocks(noises=(Gaussian(absolute=True),))
         )
     apart = problem.with_prior_rows(rows)
-    return Refits(apart, solve_eagerly(apart, good)[0].cost, refits.variance)
+    cost = solve_eagerly(apart, good)[0].cost
+    return replace(refits, problem=apart, cost=cost, is_scaled=False, shared=(), good=None)
