@@ -1,34 +1,95 @@
-"""The value and gradient of a user's function of the parameters, for the delta method."""
+"""The value and gradient of a user's function of the parameters, for the delta method.
+
+A slope of zero is no proof that a quantity is exact. It may be *folded* in a parameter, as s² is at
+zero. The slope is then taken a little way off, and scaled to that of the chord over one error.
+"""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, namespace, precision
+from jaxlsq.inference import wald
+from jaxlsq.status import Role
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import snapshot
 from jaxlsq.tracing.trace import Traced, trace
 
 FEW_PARAMETERS = 1_000
+NUDGE = 0.01
+"""So many of its errors away, a parameter has left a fold."""
+FOLDED = 0.05
+"""At a fold, the slope is under this share of what it is there."""
+WHOLE = 0.15
+
+
+def nudges(cov_root: Array | None, roles: Array) -> Array | None:
+    """`(*batch, p)`: a small move of each parameter that has an error."""
+    if cov_root is None:
+        return None
+    xp = namespace(cov_root, roles)
+    errors = wald.row_norms(cov_root if xp is np else jax.lax.stop_gradient(cov_root))
+    has_error = (roles == Role.FREE) | (roles == Role.AT_BOUND)
+    return xp.where(has_error & xp.isfinite(errors), NUDGE * errors, 0)
+
+
+@np.errstate(all="ignore")
+def unfolded(at: Callable[[int], Array], nudge: Array, axis: int | None = None) -> Array:
+    """The slopes `at(0)` `(..., p)`, or chords at a fold. `at(k)` are those after k nudges.
+
+    Quantities along an `axis` are folded all together or not at all.
+    """
+    xp = namespace(slopes := at(0), beside := at(1))
+
+    def size(slopes: Array) -> Array:
+        slopes = abs(slopes if xp is np else jax.lax.stop_gradient(slopes))
+        return slopes if axis is None else xp.max(slopes, axis, keepdims=True, initial=0)
+
+    is_folded = (size(slopes) < FOLDED * size(beside)) & (nudge != 0)
+    if xp is np and not is_folded.any():
+        return slopes
+    # The slope must grow as that of a square, a cube or a fourth power, and not as a tail does.
+    power = 1 + xp.log2(size(at(2)) / size(beside))
+    whole = xp.clip(xp.round(xp.nan_to_num(power)), 2, 4)
+    is_folded &= abs(power - whole) < WHOLE
+    return xp.where(is_folded, beside / (whole * NUDGE ** (whole - 1)), slopes)
 
 
 def linearize_function(
-    function: Callable[..., Any], layout: Layout, values: Array, per_fit: Any = None
+    function: Callable[..., Any],
+    layout: Layout,
+    values: Array,
+    per_fit: Any = None,
+    nudge: Array | None = None,
 ) -> tuple[Any, Any]:
     """`function(params)` at flat `(*batch, p)` values, and its gradients with p as a last axis.
 
     If `per_fit` is given, its leaves have a flat axis over the fits and it is a second argument.
+    With a `nudge` like the values, folds are allowed for.
     """
     batch, eager = values.shape[:-1], namespace(values) is np and not is_staging()
     with precision(traced=not eager):
         traced = _traced(function, layout, per_fit)
         flat = values.reshape(-1, layout.size).astype(float)
-        both = _compiled(traced.program, traced.per_fit, layout)(flat, traced.inputs)
-        both = jax.tree.map(np.asarray, both) if eager else both
+        compiled = _compiled(traced.program, traced.per_fit, layout)
+
+        @cache
+        def at(nudges: int) -> Any:
+            moved = flat + nudges * nudge.reshape(flat.shape) if nudges else flat  # type: ignore[union-attr]
+            found = compiled(moved, traced.inputs)
+            return jax.tree.map(np.asarray, found) if eager else found
+
+        def slopes(leaf: int, out: Array) -> Array:
+            if nudge is None:
+                return at(0)[1][leaf]
+            own = nudge.reshape(len(flat), *[1] * (out.ndim - 1), layout.size)
+            return unfolded(lambda nudges: at(nudges)[1][leaf], own)
+
+        both = at(0)[0], [slopes(*each) for each in enumerate(at(0)[0])]
     outs, gradients = jax.tree.map(lambda a: a.reshape(batch + a.shape[1:])[()], both)
     return traced.out_tree.unflatten(outs), traced.out_tree.unflatten(gradients)
 

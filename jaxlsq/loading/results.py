@@ -49,7 +49,9 @@ def load(
             lack = str(error)
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
-        known = _known(content, null_space=content["null_space"])
+        known = _known(
+            content, null_space=content["null_space"], welch_terms=content.get("welch_terms")
+        )
         return kind(**fields, known=known, stored=Stored(content, lack))
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error

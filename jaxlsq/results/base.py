@@ -15,7 +15,7 @@ import numpy as np
 from jaxlsq.arrays import Array, in_pieces, is_traced, namespace
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
-from jaxlsq.inference.delta import linearize_function
+from jaxlsq.inference.delta import linearize_function, nudges
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results import tables
@@ -69,6 +69,8 @@ class Result:
     """`n_obs` less the rank."""
     found_errors: Array | None = None
     """`errors`, if they came with the solution."""
+    bounds: Array | None = None
+    """`(*batch, 2, p)`: the lower and the upper, if there are any."""
     absolute_sigma: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def __post_init__(self) -> None:
@@ -370,7 +372,11 @@ class Result:
         if options:
             raise TypeError(f"Wald intervals take no {', '.join(options)}.")
         half = wald.critical_value(level, self._parameter_dof) * self.errors
-        return self.values - half, self.values + half
+        ends = self.values - half, self.values + half
+        if self.bounds is None:
+            return ends
+        xp, (lower, upper) = self._xp, (self.bounds[..., side, :] for side in (0, 1))
+        return xp.maximum(ends[0], lower), xp.minimum(ends[1], upper)
 
     def conf_int(
         self, level: float = 0.95, method: str = "wald", of: Any = None, **options: Any
@@ -402,12 +408,23 @@ class Result:
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
         if method != "wald" or options:
             raise ValueError("Of a function, this kind of result has only plain Wald intervals.")
-        values, gradients = linearize_function(f, self.layout, self.values)
+        values, gradients = self._linearized(f)
         values = jax.tree.map(self._if_converged, values)
         halves = jax.tree.map(
             lambda g: wald.critical_value(level, self._dof_of(g)) * self._propagate(g), gradients
         )
         return tuple(jax.tree.map(side, values, halves) for side in (operator.sub, operator.add))
+
+    @property
+    def _nudge(self) -> Array | None:
+        """The small move of each parameter, within its bounds, that shows a fold."""
+        nudge = nudges(self.cov_root, self.roles)
+        if nudge is None or self.bounds is None:
+            return nudge
+        return self._xp.where(self.solution + nudge > self.bounds[..., 1, :], -nudge, nudge)
+
+    def _linearized(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
+        return linearize_function(f, self.layout, self.values, nudge=self._nudge)
 
     def _propagate(self, gradient: Array) -> Array:
         """The standard errors `(*batch, *points)` of quantities with these gradients."""
@@ -445,7 +462,7 @@ class Result:
 
     def derive(self, f: Callable[[Any], Any]) -> Derived:
         """The value and standard error of `f(params)`, which may return an array or a dict."""
-        values, gradients = linearize_function(f, self.layout, self.values)
+        values, gradients = self._linearized(f)
         errors = jax.tree.map(self._propagate, gradients)
         return Derived(jax.tree.map(self._if_converged, values), errors)
 

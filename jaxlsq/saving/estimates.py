@@ -29,6 +29,7 @@ STATISTICS = {
 FURTHER = {
     "pooled_dof": "global_dof",
     "errors": "found_errors",
+    "bounds": "bounds",
     **{k: k for k in ("cost", "settings", "cluster_dof", "path", "backend", "backend_reason")},
 }
 """The attributes of a result, by their names in a file."""

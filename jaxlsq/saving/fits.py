@@ -16,6 +16,7 @@ def _of_curves(result: Any) -> dict[str, Any]:
     names = (name for name in OF_CURVES if not result.stored or name in result.known)
     content["statistics"] |= {name: getattr(result, name) for name in names}
     return content | {
+        "welch_terms": None if result.cov_root is None else result._welch_terms,
         "columns": [
             None if name is None else str(name) for name in (result.labels.x, result.labels.y)
         ],

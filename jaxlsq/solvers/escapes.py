@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import noise
+from jaxlsq.inference.delta import NUDGE
 from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Local
@@ -25,8 +26,8 @@ MOST_ESCAPES = 40
 MOST_RETRIES = 3
 NEAR_FOLD = 0.03
 """A column is near a fold if it has shrunk to this share of its peak."""
-NUDGE = 0.01
-"""The column of a folded parameter is taken so many of its errors away."""
+SQUARE = 5.0
+"""A fold is that of a square if the error that follows is within this factor of the probes'."""
 
 
 class Attempt(NamedTuple):
@@ -130,9 +131,10 @@ def _with_widths(found: Attempt, last: _Round) -> Solution:
         if not (minimiser.options.absolute_sigma or minimiser.blocks.is_balanced):
             cov_root = cov_root * noise(solution.dof, dof)
         folds, steps, widths = map(objective.split, (folds, steps, last.widths))
-        cov_root = (
-            cov_root * xp.where(folds, widths * safe_inverse(lengths(cov_root)), 1)[..., None]
-        )
+        # The error of s is the root of that of s², whose slope where the column was taken is known.
+        root = xp.sqrt(2 * NUDGE * widths * (errors := lengths(cov_root)))
+        root = xp.where((root < SQUARE * widths) & (widths < SQUARE * root), root, widths)
+        cov_root = cov_root * xp.where(folds, root * safe_inverse(errors), 1)[..., None]
         is_step = xp.eye(steps.shape[-1], dtype=bool) & steps[..., None]
         cov_root = xp.where(is_step, widths[..., None], cov_root)
     return solution._replace(cov_root=cov_root, roles=roles, dof=dof)

@@ -7,11 +7,13 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.inference.delta import linearize_function
+from jaxlsq.devices import gathered
+from jaxlsq.inference.delta import linearize_function, nudges
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.priors import side_by_side
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.priors import wall_limits
-from jaxlsq.problem.setup import Specification
+from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.settling import LEAST_DOF
 from jaxlsq.status import Role, Status
@@ -66,6 +68,36 @@ def result_fields(
     return {"layout": layout, **{k: a if a is None else shaped(a) for k, a in arrays.items()}}
 
 
+def bounds_of(setup: Setup, layout: Layout, like: Array) -> Array | None:
+    """`(*batch, 2, p)`, for fitted and for tied parameters; None if there are known to be none."""
+    model, bounds = setup.model, setup.problem.data.bounds
+    bounds = bounds if isinstance(like, jax.Array) else gathered(bounds)
+    xp, places = (
+        namespace(*bounds, like),
+        np.arange(layout.size)[free_positions(model.free, layout)],
+    )
+    is_open = all(isinstance(a, np.ndarray) and a.ndim == 1 and np.isinf(a).all() for a in bounds)
+    if is_open and not model.bounded:
+        return None
+    lower, upper = map(xp.atleast_2d, bounds)
+    if setup.shared:
+        is_shared = np.isin(np.arange(len(places)), setup.shared)
+        lower = xp.where(is_shared, lower.max(axis=0), lower)
+        upper = xp.where(is_shared, upper.min(axis=0), upper)
+    # A tied entry of an array is held while the rest is fitted, which is no bound on its value.
+    order = np.zeros(layout.size, int)
+    order[places] = np.where(
+        np.isin(model.free.names, model.tied_entries), 0, 1 + np.arange(len(places))
+    )
+    walls = [place for name in model.bounded for place in np.ravel(layout.places[name])]
+    order[walls] = 1 + len(places) + np.arange(len(walls))
+    sides = zip((-np.inf, np.inf), (lower, upper), wall_limits(model, setup.per_fit), strict=True)
+    ends = [side_by_side([np.full((1, 1), none), *rest])[:, order] for none, *rest in sides]
+    both = xp.stack(xp.broadcast_arrays(*ends), axis=1).astype(like.dtype)
+    both = both[0] if len(both) == 1 else both.reshape(*setup.batch, 2, -1)
+    return xp.broadcast_to(both, (*setup.batch, 2, layout.size))
+
+
 def free_positions(free: Layout, full: Layout) -> Any:
     """Where the fitted parameters stand among all of them."""
     if free == full:
@@ -105,7 +137,8 @@ def _complete(
             )
             return {name: every[name] for name in names}
 
-        tied, slopes = linearize_function(ties, model.free, free.values, fixed)
+        nudge = nudges(free.cov_root, free.roles)
+        tied, slopes = linearize_function(ties, model.free, free.values, fixed, nudge)
         values |= tied
 
     def piece(name: str) -> tuple[Any, list[Estimates]]:

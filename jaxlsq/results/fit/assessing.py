@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import spans_processes
-from jaxlsq.problem import axes
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, statistics
-from jaxlsq.results.fit.covariance import Deferring, with_covariance
+from jaxlsq.results.fit.covariance import Deferring
 from jaxlsq.results.fit.holding import Holding, statistic, with_data
 from jaxlsq.status import Role
 
@@ -110,13 +109,16 @@ class Assessing(Deferring):
         )
 
     def _dof_of(self, gradient: Array) -> Array:
-        if not self._has_own_dof:
+        if (terms := self._welch_terms) is None:
             return super()._dof_of(gradient)
-        return self._dense._welch_dof(axes.per_fit(gradient))
+        return balance.welch_dof(self._dense.cov_root, terms, gradient)
 
-    @with_data
-    def _welch_dof(self, gradient: Any) -> Array:
-        return balance.welch_dof(self, gradient.value)
+    @property
+    def _welch_terms(self) -> dict[str, Array] | None:
+        """What each quantity's own degrees of freedom come from, if it has any."""
+        if self.stored:
+            return (self.known or {}).get("welch_terms")
+        return with_data(balance.welch_terms)(self._dense) if self._has_own_dof else None
 
     @property
     def _parameter_dof(self) -> Array:
@@ -124,11 +126,9 @@ class Assessing(Deferring):
             return self.known["parameter_dof"]
         return self._each_dof() if self._has_own_dof else super()._parameter_dof
 
-    @with_covariance
-    @with_data
     def _each_dof(self) -> Array:
         units = np.eye(self.layout.size, dtype=self.solution.dtype)
-        return balance.welch_dof(self, np.broadcast_to(units, self.batch_shape + units.shape))
+        return self._dof_of(np.broadcast_to(units, self.batch_shape + units.shape))
 
     # Statistics.
 

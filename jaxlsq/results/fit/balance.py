@@ -88,23 +88,31 @@ def shares(result: Any) -> Array:
     return xp.where(np.outer(is_shared, is_shared), total, found)
 
 
-def welch_dof(result: Any, gradient: Array) -> Array:
+def welch_terms(result: Any) -> dict[str, Array]:
+    """With the batch axes: each block's share of the information, and the dof of its noise."""
+    options = result.source.options
+    is_known = options.blocks.known & (not options.is_sandwich)
+    return {
+        "shares": result._shares,
+        "dof": result._batched(result._xp.where(is_known, np.inf, settings_of(result).dof)),
+        "is_sandwich": result._xp.full(result.batch_shape, options.is_sandwich),
+    }
+
+
+def welch_dof(cov_root: Array, terms: dict[str, Array], gradient: Array) -> Array:
     """Those of quantities with the gradients `(*batch, *points, p)`, by Welch and Satterthwaite.
 
     A variance is a sum over the blocks, and is only as sure as their estimates of noise.
     """
-    xp, options, count = result._xp, result.source.options, result.sse.size
-    cov_root = result.cov_root.reshape(count, *result.cov_root.shape[-2:])
-    along = gradient.reshape(count, -1, gradient.shape[-1]) @ cov_root
+    xp = namespace(cov_root, gradient)
+    along = gradient.reshape(*cov_root.shape[:-2], -1, gradient.shape[-1]) @ cov_root
     along = xp.nan_to_num(wald.ratio(along, wald.row_norms(along)[..., None]))
-    parts = xp.einsum("bqi,beij,bqj->bqe", along, result._rows(result._shares, slice(None)), along)
-    if options.is_sandwich:
-        parts = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
-    dof = xp.where(
-        options.blocks.known & (not options.is_sandwich), np.inf, settings_of(result).dof
-    )[:, None]
+    parts = xp.einsum("...qi,...eij,...qj->...qe", along, terms["shares"], along)
+    whole = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
+    parts = xp.where(xp.asarray(terms["is_sandwich"])[..., None, None], whole, parts)
     with np.errstate(divide="ignore"):
-        return (1 / (parts**2 / dof).sum(axis=-1)).reshape(gradient.shape[:-1])
+        found = 1 / (parts**2 / terms["dof"][..., None, :]).sum(axis=-1)
+    return found.reshape(gradient.shape[:-1])
 
 
 def prior_cost(result: Any) -> Array:

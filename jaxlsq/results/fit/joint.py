@@ -107,8 +107,9 @@ class ExperimentResult(FitResult):
             return super().rmse
         return self.joint.noise[self.source.model.function.only]
 
-    def _dof_of(self, gradient: Array) -> Array:
-        return self.joint._dof_of(gradient)
+    @property
+    def _welch_terms(self) -> dict[str, Array] | None:
+        return self.joint._welch_terms
 
     @property
     def _parameter_dof(self) -> Array:

@@ -11,6 +11,7 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
+from jaxlsq.inference.delta import unfolded
 from jaxlsq.problem import axes, orthogonal
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.correlated import decorrelated
@@ -68,6 +69,18 @@ class Predicting(Holding):
             self._batched(values)
         ), slopes if slopes is None else self._batched(slopes)
 
+    def _unfolded(self, problem: Problem, slopes: Array) -> Array:
+        """The model's `slopes` `(*batch, n, free)`, with chords where it is folded."""
+        if (nudge := self._nudge) is None:
+            return slopes
+        nudge = nudge[..., self._free]
+
+        def at(nudges: int) -> Array:
+            moved = problem.with_start(problem.start + nudges * nudge.reshape(problem.start.shape))
+            return self._evaluate(moved, gradients=True)[1] if nudges else slopes
+
+        return unfolded(at, nudge[..., None, :], axis=-2)
+
     def _at(
         self,
         x: Any,
@@ -104,6 +117,7 @@ class Predicting(Holding):
         )
         problem, outputs, needs_check = self.source.prediction(model, common, per_fit, params)
         values, slopes = self._evaluate(problem, gradients=gradients)
+        slopes = self._unfolded(problem, slopes) if gradients else None
         if (
             needs_check
             and is_eager

@@ -16,11 +16,10 @@ from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import captions, statistics
-from jaxlsq.results.fit.assemble import free_positions, result_fields
+from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
 from jaxlsq.results.fit.covariance import with_covariance
 from jaxlsq.results.fit.history import History
@@ -29,7 +28,7 @@ from jaxlsq.results.fit.source import NO_LABELS, Labels
 from jaxlsq.results.intervals import contours, profiles
 from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
-from jaxlsq.results.intervals.refitting import shaped_like
+from jaxlsq.results.intervals.refitting import by_fit, shaped_like
 from jaxlsq.results.plots import curve_plots
 from jaxlsq.saving import fits as saving
 from jaxlsq.tracing.layout import Layout
@@ -74,6 +73,7 @@ class FitResult(Assessing):
         result = cls(
             **fields,
             **cls.context_of(setup),
+            bounds=bounds_of(setup, fields["layout"], fields["solution"]),
             labels=labels,
             backend=outcome.backend.name,
             backend_reason=outcome.backend.reason,
@@ -148,15 +148,13 @@ class FitResult(Assessing):
         self._check_refits("method='profile'")
         ends = np.array(profiles.profile(self, level, wanted, **options))
         # A tied parameter is a function of the others.
-        model, limits = self.source.model, np.full((2, self.sse.size, self.layout.size), np.inf)
-        limits[0] = -np.inf
-        if model.bounded:
-            walls = np.concatenate([np.ravel(self.layout.places[name]) for name in model.bounded])
-            limits[..., walls] = wall_limits(model, self.per_fit)
-        for name in model.tied:
+        limits = np.reshape([-np.inf, np.inf], (2, 1)) if self.bounds is None else self.bounds
+        limits = by_fit(self, np.broadcast_to(limits, (*self.batch_shape, 2, self.layout.size)))
+        for name in self.source.model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
                 entries = partial(_entries, self.layout, places)
-                found = profiles.function_profile(self, level, entries, limits[..., places])
+                room = limits[..., places].swapaxes(0, 1)
+                found = profiles.function_profile(self, level, entries, room)
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
         return tuple(ends)
 

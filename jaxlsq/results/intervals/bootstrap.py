@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.batch.driver import solve_problem
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.simulation import simulated
-from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import gathered
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function
@@ -30,10 +29,10 @@ STAYED = 1e-3
 
 def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
     """`draws` has all the samples of one fit, and then those of the next."""
-    if not result.source.shared:
-        return solve_eagerly(draws)[0]
-    curves = (draws.take(slice(i, None, samples)) for i in range(samples))
-    each = [solve_global(one, result.source.shared, None)[0] for one in curves]
+    shared = result.source.shared
+    # Each sample of a global fit is one problem, and separate fits are one all together.
+    wholes = [draws.take(slice(i, None, samples)) for i in range(samples)] if shared else [draws]
+    each = [solve_problem(whole, None, shared)[0] for whole in wholes]
     return jax.tree.map(lambda *a: np.stack(a, axis=1).reshape(-1, *a[0].shape[1:]), *each)
 
 

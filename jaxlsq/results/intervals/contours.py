@@ -124,7 +124,7 @@ class _Slicer:
 
     def outline(self) -> Array:
         """`(2, B, SLICES + 2, 2)`: its lower and its upper half."""
-        a, b = self.pair
+        a = self.pair[0]
         known = np.concatenate([self.best[:, None], *self.tips], axis=1)
         shares = (1 - np.cos(np.linspace(0, np.pi, FIRST_SLICES))) / 2 + 0 * self.least[:, None]
         rough = self._cut(shares, known, MOST_STARTS // 2)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_staging, precision, precision_of
 from jaxlsq.devices import gathered
-from jaxlsq.problem.problem import Data, Problem, Structure
+from jaxlsq.problem.problem import Data, Problem, Structure, in_order
 from jaxlsq.results.fit import balance
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.status import Role
@@ -102,8 +102,8 @@ class Density:
             _compiled(structure, tuple(self.moving), curves)(data, rows[fits], start[fits])
             for fits, structure, data in pieces
         ]
-        order = np.argsort(np.concatenate([fits for fits, *_ in pieces]))[self.fits]
-        cost, least, count, penalty = (xp.concatenate(a)[order] for a in zip(*each, strict=True))
+        ordered = in_order([fits for fits, *_ in pieces], jax.tree.map(xp.asarray, each))
+        cost, least, count, penalty = (a[self.fits] for a in ordered)
         if curves:
             cost, least, count, penalty = (
                 a.sum(axis=0, keepdims=True) for a in (cost, least, count, penalty)

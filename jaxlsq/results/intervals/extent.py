@@ -28,7 +28,7 @@ BETTER, SAME = 2e-4, 1e-4
 SCATTER, MOST_FOLDS = 6.0, 4.0
 """Other starts are spread over so many errors, or at most so many e-folds of a parameter."""
 RUN_OFF, MOST_LEAP_POWER = 100.0, 0.8
-"""A parameter has run off by this factor. It comes back from at most this power of the largest number."""
+"""A parameter has run off by this factor. Its way back is at most the largest number to this."""
 
 
 class Quantities(NamedTuple):

@@ -20,7 +20,7 @@ MOST_ROUNDS = 200
 GROWTH, RUNNING_GROWTH = 3.0, 10.0
 """The most by which the distance is stretched: at first, and while other parameters run off."""
 CLOSE, PRECISE = 1e-4, 2e-3
-"""An end is found when the rise is this near to one, and the value known to this share of itself."""
+"""At an end the rise is this near to one, and the value is known to this share of itself."""
 SHUT = 1e-6
 """A bracket has closed at this share of its `reach`."""
 COARSE = 0.1
@@ -33,6 +33,8 @@ WIDE = 8.0
 """A bracket is wide if its ends differ by this factor."""
 RUNS_OFF = 0.2
 """A parameter runs off if it goes at least as this power of the distance."""
+NOISE = 1e-6
+"""A refit may miss its least cost by this share of the ceiling's height."""
 FAR = 1e4
 """A valley that is level at so many times the first distance is on its asymptote."""
 HORIZON_POWER = 0.45
@@ -97,7 +99,8 @@ class _Bracket:
     """How many refits in a row were under the ceiling; or, if negative, above it."""
     growth: Array
     level: Array
-    """Over how many strides in a row the cost has been level."""
+    slope: Array
+    """Over how many strides in a row the cost has been level, and its gain for each e-fold."""
     is_moving: Array
     is_running: Array
     """Whether other parameters had to move at all in the last stride, and whether they ran off."""
@@ -122,10 +125,10 @@ def walk(
     zeros, nowhere = np.zeros(count), np.full(count, np.nan)
     at = _Bracket(
         value, lanes.rise(start.cost), nowhere, zeros + np.inf, lanes.centre, zeros, zeros,
-        zeros + GROWTH, zeros, zeros > 0, zeros > 0,
+        zeros + GROWTH, zeros, zeros + np.inf, zeros > 0, zeros > 0,
     )  # fmt: skip
     goes_on = value != lanes.limit
-    for _ in range(MOST_ROUNDS):
+    for left in reversed(range(MOST_ROUNDS)):
         todo, lanes, at = todo[goes_on], lanes.take(goes_on), at.take(goes_on)
         if not len(todo):
             break
@@ -148,9 +151,10 @@ def walk(
         is_open = (at.level > 1) & (at.is_running | is_far & (at.is_moving | ~np.isfinite(rise)))
         is_open |= jumps & is_far & at.is_moving
         is_open |= (at.near == lanes.limit) | (distance > horizon * np.maximum(lanes.first, 1))
-        is_open |= (at.far == lanes.limit) & (width < np.minimum(abs(lanes.centre), 1) / horizon)
-        closes = meets | is_shut & ~is_open
-        end[todo[closes]] = np.where(meets, trial, at.near)[closes]
+        is_zero = width < np.minimum(np.maximum(abs(lanes.centre), lanes.first), 1) / horizon
+        is_open |= is_zero & (at.far == lanes.limit)
+        closes = meets | (is_shut | is_zero | (left == 0) & (width > 0)) & ~is_open
+        end[todo[closes]] = np.where(meets, trial, np.where(is_zero, 0, at.near))[closes]
         is_smooth[todo[closes]] = (meets | ~jumps)[closes]
         goes_on = ~(closes | is_open)
     return Walked(end, is_smooth, last, lowest)
@@ -168,7 +172,8 @@ def _narrowed(
     inwards = np.log((lanes.limit - at.near) / (lanes.limit - trial))
     stride = np.where(np.isnan(at.far), outwards, np.where(at.far == lanes.limit, inwards, 0))
     is_long = inside & (stride > np.log(2)) & (stride < np.inf)
-    is_level = is_long & (abs(rise**2 - at.near_rise**2) * folds < (1 - rise**2) * stride)
+    slope = abs(rise**2 - at.near_rise**2) / stride
+    is_level = is_long & (slope * folds < 1 - rise**2) & (slope < 2 * at.slope + NOISE)
     change = np.log(abs(new / old))
     has_room = np.where(
         change > 0,
@@ -192,6 +197,7 @@ def _narrowed(
             is_running | is_moving & is_level, np.minimum(growth, RUNNING_GROWTH), growth
         ),
         level=np.where(inside, (at.level + 1) * is_level, at.level),
+        slope=np.where(is_long, slope, at.slope),
         is_moving=is_moving,
         is_running=is_running,
     )
@@ -227,12 +233,10 @@ def _within(lanes: Lanes, at: _Bracket) -> Array:
     # A logarithm has no way to the origin, so the way is linear within this length of it.
     least = np.where((near == 0) | (far == 0), abs(near + far), np.minimum(abs(near), abs(far)))
     length = np.maximum(least * 0.25 ** (2 ** np.minimum(abs(at.run), 7) - 1), np.finfo(float).tiny)
-    curved = origin + spaced(near, far, share, length)
+    low, high = np.arcsinh(near / length), np.arcsinh(far / length)
+    curved = origin + length * np.sinh(low + share * (high - low))
     is_between = (curved - at.near) / (at.far - curved) > 0
-    return np.where(is_wide & is_between, curved, at.near + share * (at.far - at.near))
-
-
-def spaced(start: Array, stop: Array, share: Array, length: Array) -> Array:
-    """This `share` of the way, on a scale that is logarithmic beyond a `length` from zero."""
-    low, high = np.arcsinh(start / length), np.arcsinh(stop / length)
-    return length * np.sinh(low + share * (high - low))
+    trial = np.where(is_wide & is_between, curved, at.near + share * (at.far - at.near))
+    # No bracket about zero is narrow for its size, and zero is often where a quantity ends.
+    is_narrow = abs(at.far - at.near) < CLOSE * lanes.first
+    return np.where(is_narrow & (at.far_rise >= STEEP) & (at.far / at.near < 0), 0, trial)
