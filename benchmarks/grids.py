@@ -46,18 +46,25 @@ class Grid:
     def _spanning(low, high):
         return np.stack(np.meshgrid(*np.linspace(low, high, SIDE).T), axis=-1).reshape(-1, 2)
 
-    def region(self, count, level=0.95):
-        """The points in the region of so many parameters, on a second grid that just holds it."""
-        scene = self.scene
+    def height(self, count, level=0.95):
+        """How far the cost rises in the region of so many parameters."""
+        scene, dof = self.scene, len(self.scene.x) - len(self.scene.truth)
         if scene.is_known or isinstance(scene.noise, str):
-            ceiling = self.least + stats.chi2.ppf(level, count)
-        else:
-            dof = len(scene.x) - len(scene.truth)
-            ceiling = self.least * (1 + count * stats.f.ppf(level, count, dof) / dof)
-        rough = np.r_[self.points[self.costs < ceiling], [self.best]]
-        margin = 3 / SIDE + np.ptp(rough, axis=0) / 10
-        points = self._spanning(*np.clip([rough.min(0) - margin, rough.max(0) + margin], 0, 1))
-        return np.r_[rough, points[self.cost(points) < ceiling]]
+            return stats.chi2.ppf(level, count)
+        return self.least * count * stats.f.ppf(level, count, dof) / dof
+
+    def region(self, count):
+        """The points in that region, on a grid that just holds it."""
+        ceiling = self.least + self.height(count)
+        inside, step = np.r_[self.points[self.costs < ceiling], [self.best]], 1 / SIDE
+        for _ in range(2):
+            margin = 3 * step + np.ptp(inside, axis=0) / 20
+            low, high = np.clip([inside.min(0) - margin, inside.max(0) + margin], 0, 1)
+            points, step = self._spanning(low, high), (high - low) / SIDE
+            inside = np.r_[inside, points[self.cost(points) < ceiling]]
+            if (high - low < 1.3 * np.ptp(inside, axis=0)).all():
+                break
+        return inside
 
 
 def miss_of_ends(grid, ends):
@@ -68,14 +75,21 @@ def miss_of_ends(grid, ends):
 
 
 def miss_of_outline(grid, line):
-    """How far the region strays out of the outline, or the outline's corners from the region."""
-    inside = grid.region(2)
-    inside, line = (points / np.ptp(inside, axis=0) for points in (inside, grid.place(line)))
+    """How far the region strays out of the outline, or the outline from the region."""
+    inside, line = grid.region(2), grid.place(line)
+    # A needle may pass between the points of a grid.
+    beside = np.linspace(-1, 1, 21)[:, None, None] * np.diag(np.ptp(inside, axis=0) * AGREES / 2)
+    needles = np.linspace(line[:-1], line[1:], 9).reshape(-1, 1, 2) + beside.reshape(-1, 2)
+    needles = needles.reshape(-1, 2).clip(0, 1)
+    needles = needles[grid.cost(needles) < grid.least + 1.001 * grid.height(2)]
+    inside, line = (points / np.ptp(inside, axis=0) for points in (np.r_[inside, needles], line))
     dense = np.linspace(line[:-1], line[1:], 200).reshape(-1, 2)
     left_out = spatial.KDTree(dense).query(inside[~Path(line).contains_points(inside)])[0]
     # Between islands the outline goes and comes back along one line, which encloses nothing.
-    corners, counts = np.unique(line[:-1], axis=0, return_counts=True)
-    return max(left_out.max(initial=0), spatial.KDTree(inside).query(corners[counts == 1])[0].max())
+    _, which, counts = np.unique(line[:-1], axis=0, return_inverse=True, return_counts=True)
+    is_edge = (counts[which] == 1) & np.roll(counts[which] == 1, -1)
+    edges = np.linspace(line[:-1], line[1:], 3)[:, is_edge].reshape(-1, 2)
+    return max(left_out.max(initial=0), spatial.KDTree(inside).query(edges)[0].max())
 
 
 def misses(scene, curves=CURVES, seed=0):

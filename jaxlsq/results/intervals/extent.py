@@ -71,6 +71,8 @@ class Extent(NamedTuple):
     """`(2, R, q, p)`: the parameters there; or, at an end that is open, on the way to it."""
     best: Array
     least: Array
+    is_bent: Array
+    """`(R,)`: whether any end is far from where it was expected."""
 
 
 class _Points(NamedTuple):
@@ -120,11 +122,12 @@ class _Search:
     def run(self) -> Extent:
         todo, is_new = np.arange(len(self.fit)), np.ones(len(self.best), bool)
         known = _Points(np.arange(len(self.best)), self.least.copy(), self.best.copy())
-        value, start = self.end.copy(), known.take(self.fit)
+        value, start, is_bent = self.end.copy(), known.take(self.fit), ~is_new
         for left in reversed(range(MOST_PASSES)):
             if not len(todo):
                 break
             doubt, reached, lowest = self._walk(todo, value, start)
+            is_bent[self.fit[todo[doubt > 1]]] = True
             if not left:
                 break
             tried = self._other_starts(todo, doubt, lowest, is_new)
@@ -136,7 +139,7 @@ class _Search:
         ends = np.full(self.number.shape, np.nan)
         points = np.full((*ends.shape, self.best.shape[1]), np.nan, self.best.dtype)
         ends[self.number >= 0], points[self.number >= 0] = self.end, self.last
-        return Extent(ends, points, self.best, self.least)
+        return Extent(ends, points, self.best, self.least, is_bent)
 
     def _held(self, lanes: Array, values: Array, starts: Array) -> Refit:
         return self.quantities.held(self.fit[lanes], self.which[lanes], values, starts)
@@ -210,24 +213,25 @@ class _Search:
         return solve(*arguments)[:2] if len(arguments[0]) else (np.zeros(0), arguments[-1])
 
     def _scattered(self, fit: Array, about: Array, turn: Array) -> Array:
-        """Starts some errors away. They come in opposite pairs, and the later go further."""
-        region, size = self.region, about.shape[1]
-        draws = np.random.default_rng(0).choice([-1.0, 1.0], (MOST_STARTS, size))
-        draws = (
-            draws[turn // 4]
-            * np.where(turn // 2 % 2, -1, 1)[:, None]
-            * (turn[:, None] // 4 + 1)
-            / 2
+        """Starts some errors away. They come in opposite pairs, and the later go further.
+
+        A parameter that is hardly known may be a rate or a width, so it is scaled. At odd turns
+        it is shifted, if it has no size to speak of, or put anywhere between two bounds.
+        """
+        lower, upper, errors = (
+            a[fit] for a in (self.region.lower, self.region.upper, self.region.errors)
         )
-        errors = SCATTER * np.nan_to_num(region.errors[fit], nan=np.inf, posinf=np.inf)
-        # A parameter that is hardly known may be a rate or a width, and so is scaled.
+        rng, shape = np.random.default_rng(0), (MOST_STARTS, about.shape[1])
+        signs = rng.choice([-1, 1], shape)[turn // 4] * (-1) ** (turn[:, None] // 2)
+        draws, is_odd = signs * (turn[:, None] // 4 + 1) / 2, turn[:, None] % 2 == 1
+        errors = np.where(errors < np.inf, SCATTER * errors, np.inf)
         scaled = about * np.exp(draws * np.fmin(errors / abs(about), MOST_FOLDS))
         shifted = about + draws * np.where(errors < np.inf, errors, 1)
-        is_tiny = (about == 0) | (errors < np.inf) & (errors > abs(about) / CLOSE**0.5) & (
-            turn[:, None] % 2 == 1
-        )
-        moved = np.clip(np.where(is_tiny, shifted, scaled), region.lower[fit], region.upper[fit])
-        return moved.astype(about.dtype)
+        is_tiny = (errors < np.inf) & (errors > RUN_OFF * abs(about))
+        moved = np.where((about == 0) | is_odd & is_tiny, shifted, scaled)
+        within = (lower + upper) / 2 + signs * (upper - lower) * rng.uniform(0, 0.5, shape)[turn]
+        is_boxed = upper - lower < np.minimum(SCATTER * errors, RUN_OFF * abs(about))
+        return np.where(is_odd & is_boxed, within, moved).clip(lower, upper).astype(about.dtype)
 
     def _is_mirror_image(self, minima: _Points) -> Array:
         fit = minima.fit
