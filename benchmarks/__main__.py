@@ -96,6 +96,23 @@ SECTIONS = {
         "judges 100 of them, with exact derivatives. A point is better if it gains a tenth of a "
         "variance, and nearby if it is within three errors. Coverage is of 95% Wald intervals.",
     ),
+    "Profiles and contours": (
+        "grids:run",
+        "20 simulated curves for each experiment of `benchmarks/scenes.py`. The 95% profile "
+        "intervals of two parameters, and their contour, are held to the cost on a grid of 200 by "
+        "200 that just holds the region. A miss is a share of the region's extent. The last row is "
+        "the ion-channel block of Crumb et al., as Johnstone and Mirams tabulated it, with a Hill "
+        "curve from 0 to 100 whose slope has no bounds. There a miss is a share of the end itself, "
+        "and three curves of zeros are left out.",
+    ),
+    "Coverage, tests and derivatives": (
+        "calibration:run",
+        "The same experiments, fitted from the truth. Coverage is of 95% intervals, over all the "
+        "parameters: Wald's of 10,000 curves, and the profile's of 1,000. The aim is 93% to 97%. "
+        "The test is `chi2_pvalue` with the noise known, and 4% to 6% of true models should fall "
+        "under 0.05. The derivative of 100 fits' estimates along a random change of y is held to "
+        "central differences, within 1%.",
+    ),
     "Features": ("features:run", "The ratio is the first time over the second: under 1 is faster."),
     "Regression": ("linear:run", "Simulated designs. The ratio is the peer's time over ours."),
     "Large jobs": (

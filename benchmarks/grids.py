@@ -4,16 +4,23 @@ import sys
 import warnings
 
 import numpy as np
+import pandas as pd
 from matplotlib.path import Path
 from scipy import optimize, spatial, stats
+from scipy.special import expit
 
+import jaxlsq as lsq
+from benchmarks import datasets
 from benchmarks.scenes import SCENES
 from benchmarks.timing import show
 
-CURVES, SIDE = 12, 200
+CURVES, SIDE = 20, 200
 """For each scene; and the points along each side of a grid."""
 AGREES = 0.02
 """As a share of the region's extent along the axis, on the grid's scale."""
+BLOCK = datasets.DATA / "field" / "doseresponse_crumb_data.csv"
+VAST = 1e130
+"""An ec50 beyond this or its inverse counts as an open end."""
 
 
 class Grid:
@@ -104,16 +111,97 @@ def misses(scene, curves=CURVES, seed=0):
     return map(np.array, zip(*found, strict=True))
 
 
+def _cells(kind, miss):
+    return {
+        f"{kind} within 2%": f"{(miss <= AGREES).sum()} of {miss.size}",
+        f"worst of the {kind}": f"{miss.max():.1%}",
+    }
+
+
 def measure(name, curves=CURVES):
-    row = {"experiment": name}
-    for kind, miss in zip(("ends", "contours"), misses(SCENES[name], curves), strict=True):
-        row[f"{kind} within 2%"] = f"{(miss <= AGREES).sum()} of {miss.size}"
-        row[f"worst of the {kind}"] = f"{miss.max():.1%}"
-    return row
+    ends, outlines = misses(SCENES[name], curves)
+    return {"experiment": name, **_cells("ends", ends), **_cells("contours", outlines)}
+
+
+def hill_profile(dose, y, name, values):
+    """The least sse of a Hill curve from 0 to 100, with its ec50 or its slope at these values."""
+    doses, which, counts = np.unique(np.log(dose), return_inverse=True, return_counts=True)
+    means, held = np.bincount(which, y) / counts, np.asarray(values)[:, None]
+
+    def sse(other):
+        slope, middle = (other, np.log(held)) if name == "ec50" else (held, other)
+        curve = 100 * expit(slope[..., None] * (doses - middle[..., None]))
+        return (curve - means) ** 2 @ counts + np.sum((y - means[which]) ** 2)
+
+    if name == "ec50":
+        grid = np.geomspace(1e-4, 1e5, 150) + 0 * held
+        grid = np.c_[-grid[:, ::-1], grid]
+    else:
+        grid = (doses[:, None] - np.linspace(-12, 12, 40) / held[..., None]).reshape(len(held), -1)
+        grid = np.sort(grid, axis=1).clip(-700, 700)
+    for _ in range(3):
+        least = (costs := sse(grid)).argmin(axis=1)[:, None]
+        around = np.take_along_axis(grid, np.clip(least + np.r_[-1, 1], 0, grid.shape[1] - 1), 1)
+        grid = np.linspace(*around.T, 21, axis=1)
+    return costs.min(axis=1)
+
+
+def hill_ends(dose, y):
+    """By name, with no bounds but that the ec50 is positive. An end off the grid is open."""
+    slopes, doses = np.geomspace(1e-3, 1e4, 200), np.unique(dose)
+    middles = np.r_[np.geomspace(1 / VAST, VAST, 200), np.geomspace(1e-5, 1e7, 300)]
+    grids = {
+        "ec50": np.unique(np.r_[middles, doses * 1.0001, doses / 1.0001]),
+        "slope": np.r_[-slopes[::-1], slopes],
+    }
+    costs = {name: hill_profile(dose, y, name, grid) for name, grid in grids.items()}
+    least, dof, ends = min(each.min() for each in costs.values()), len(y) - 2, {}
+    for name, grid in grids.items():
+        around = grid[np.clip(costs[name].argmin() + np.r_[-1, 1], 0, len(grid) - 1)]
+        least = min(least, hill_profile(dose, y, name, np.linspace(*around, 60)).min())
+    ceiling = least * (1 + stats.f.ppf(0.95, 1, dof) / dof)
+    for name, grid in grids.items():
+        inside, ends[name] = np.flatnonzero(costs[name] < ceiling), []
+        for i, step, edge in (
+            (inside[0], -1, 0 if name == "ec50" else -np.inf),
+            (inside[-1], 1, np.inf),
+        ):
+            if not 0 <= i + step < len(grid):
+                ends[name].append(edge)
+                continue
+            fine = grid[[i, i + step]]
+            for _ in range(2):
+                fine = np.linspace(*fine, 60)
+                last = np.flatnonzero(hill_profile(dose, y, name, fine) < ceiling)[-1]
+                fine = fine[last : last + 2]
+            ends[name].append(fine[0])
+    return ends
+
+
+def miss_of_hill(dose, y, ends):
+    """`(2, 2)`: how far the `ends` by name are from the grid's, as shares of the grid's."""
+    right, ours = (np.array([each["ec50"], each["slope"]]) for each in (hill_ends(dose, y), ends))
+    ours[0] = np.where(ours[0] > VAST, np.inf, ours[0] * (ours[0] > 1 / VAST))
+    with np.errstate(all="ignore"):
+        return np.where(ours == right, 0, np.nan_to_num(abs(ours / right - 1), nan=1).clip(0, 1))
+
+
+def real_misses():
+    """Those of the curves of Crumb et al., but for the few that are all zeros and have no noise."""
+    found = []
+    for _, rows in pd.read_csv(BLOCK).groupby(["Compound", "Channel"]):
+        if (y := rows.Response.to_numpy()).any():
+            with warnings.catch_warnings(action="ignore"):
+                fit = lsq.fit(lsq.models.hill, rows.Dose, y, fixed={"bottom": 0, "top": 100})
+                found.append(miss_of_hill(rows.Dose.to_numpy(), y, fit.conf_int(method="profile")))
+    return np.array(found)
 
 
 def run(names=()):
-    return [measure(name) for name in names or SCENES]
+    rows = [measure(name) for name in names or SCENES]
+    if BLOCK.exists() and not names:
+        rows.append({"experiment": "real Hill curves", **_cells("ends", real_misses())})
+    return rows
 
 
 if __name__ == "__main__":

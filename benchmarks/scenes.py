@@ -87,18 +87,17 @@ class Scene:
             return 1.0 * rng.binomial(100, mean / 100, shape), outside
         return rng.normal(mean, self.noise, shape), outside
 
-    def fit(self, y, outside, **more):
-        """From the truth. `is_known` in `more` overrides the scene's."""
+    def fit(self, y, outside, is_known=False, **more):
+        """From the truth. The noise is given to the fit if either says that it `is_known`."""
         options = {"bounds": dict(zip("uv", self.box, strict=True))}
         if isinstance(self.noise, str):
             options["loss"] = (
                 "poisson" if self.noise == "poisson" else lsq.likelihoods.binomial(100)
             )
-        elif more.get("is_known", self.is_known):
+        elif is_known or self.is_known:
             options |= {"sigma": self.noise, "absolute_sigma": True}
         if self.prior:
             options["priors"] = {"v": (outside, self.prior)}
-        more.pop("is_known", None)
 
         def model(x, **params):
             return self.mean(jnp, x, *(params[name] for name in self.names))

@@ -3,6 +3,8 @@
 Each ready model and each workload is fitted from ordinary starts, at high and at low signal, with
 and without bounds. SciPy's `least_squares` is the judge of the minima. It knows nothing of how they
 were found: it goes on from a point 0.3 standard errors away, and also fits from the same start.
+
+`grids.py` and `calibration.py` go on to judge profiles, contours, tests and derivatives.
 """
 
 import sys

@@ -25,7 +25,7 @@ def _from_first(old: dict[str, Any]) -> dict[str, Any]:
         further["pooled_dof"] = np.broadcast_to(further["pooled_dof"], batch)
     new: dict[str, Any] = old | {
         "statistics": old["statistics"] | {"loss_scale": scale},
-        "further": further | {"settings": None, "bounds": None},
+        "further": further | {"settings": None},
         "columns": problems[0]["labels"] if problems else [None, None],
         "free": problems[0]["free"] if problems else _free(old),
     }

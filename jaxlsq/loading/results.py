@@ -69,7 +69,8 @@ def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:
 def _fields(content: dict[str, Any]) -> dict[str, Any]:
     """Those that need no model."""
     fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
-    fields |= {name: ({"errors": None} | content["further"])[key] for key, name in FURTHER.items()}
+    further = {"errors": None, "bounds": None} | content["further"]
+    fields |= {name: further[key] for key, name in FURTHER.items()}
     fields["layout"] = Layout.split(content["structure"])[0]
     fields["labels"] = Labels(
         content["columns"][0], content["columns"][1], index_of(content["labels"])
