@@ -94,7 +94,8 @@ SECTIONS = {
         "Simulated curves, 800 for each model: at high and low signal, with and without bounds, "
         "from starts that are off by up to 80% of a parameter's range. SciPy's `least_squares` "
         "judges 100 of them, with exact derivatives. A point is better if it gains a tenth of a "
-        "variance, and nearby if it is within three errors. Coverage is of 95% Wald intervals.",
+        "variance, and nearby if it is within three errors. Coverage is of 95% Wald intervals. A "
+        "minimum is worse if a fit from the truth finds a better one.",
     ),
     "Profiles and contours": (
         "grids:run",

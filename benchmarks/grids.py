@@ -186,10 +186,10 @@ def miss_of_hill(dose, y, ends):
         return np.where(ours == right, 0, np.nan_to_num(abs(ours / right - 1), nan=1).clip(0, 1))
 
 
-def real_misses():
+def real_misses(every=1):
     """Those of the curves of Crumb et al., but for the few that are all zeros and have no noise."""
     found = []
-    for _, rows in pd.read_csv(BLOCK).groupby(["Compound", "Channel"]):
+    for _, rows in [*pd.read_csv(BLOCK).groupby(["Compound", "Channel"])][::every]:
         if (y := rows.Response.to_numpy()).any():
             with warnings.catch_warnings(action="ignore"):
                 fit = lsq.fit(lsq.models.hill, rows.Dose, y, fixed={"bottom": 0, "top": 100})

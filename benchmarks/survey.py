@@ -133,21 +133,29 @@ def condition(sample, functions, is_low, is_bounded, rng, judged):
         limits = np.broadcast_to(ends.T[:, None], limits.shape)
     start = np.clip(np.where(truth > 0, np.maximum(start, truth / 3), start), *limits)
     bounds = {name: limits[..., j] for j, name in enumerate(names)} if is_bounded else {}
-    fits = lsq.fit_many(
-        sample.model, sample.x, y, list(start.T), per_fit_x=sample.per_fit_x, loss=sample.loss,
-        bounds={name: tuple(pair) for name, pair in bounds.items()}, progress=False,
+    fits, from_truth = (
+        lsq.fit_many(
+            sample.model, sample.x, y, list(p0.T), per_fit_x=sample.per_fit_x, loss=sample.loss,
+            bounds={name: tuple(pair) for name, pair in bounds.items()}, progress=False,
+        )
+        for p0 in (start, truth)
     )  # fmt: skip
+    variances = np.ones(len(y)) if sample.loss == "poisson" else fits.cost / fits.dof
+    is_stuck = fits.converged & (fits.cost > from_truth.cost + BETTER * variances)
     low, high = np.transpose(list(fits.conf_int().values()), (1, 2, 0))
-    has_interval = ~np.isnan(low)
+    has_interval, covers = ~np.isnan(low), (low <= truth) & (truth <= high)
     tally = Counter(
         fits=len(y),
         converged=fits.converged.sum(),
         intervals=has_interval.sum(),
-        covering=((low <= truth) & (truth <= high)).sum(),
+        covering=covers.sum(),
+        stuck=is_stuck.sum(),
+        other_intervals=has_interval[~is_stuck].sum(),
+        other_covering=covers[~is_stuck].sum(),
     )
     for i in range(judged):
         others = limits[:, i], scale[i], sample.x_of(i), y[i]
-        variance = 1 if sample.loss == "poisson" else fits.cost[i] / fits.dof[i]
+        variance = variances[i]
         theirs, ours = scipy_fit(functions, start[i], *others)[0], fits.cost[i]
         tally["judged"] += 1
         tally["theirs better"] += not theirs >= ours - BETTER * variance
@@ -184,6 +192,8 @@ def measure(name, curves=CURVES, judged=JUDGED, seed=0):
             f"coverage, {signal} signal": f"{total['covering', low] / total['intervals', low]:.1%}"
             for low, signal in enumerate(("high", "low"))
         },
+        "in a worse minimum": f"{total['stuck'] / total['fits']:.1%}",
+        "coverage of the rest": f"{total['other_covering'] / total['other_intervals']:.1%}",
     }
 
 
