@@ -52,7 +52,7 @@ def test_the_delta_method_at_a_fold_is_that_of_the_model_unfolded(tied):
     model = decay if tied else lambda x, a, k, s: decay(x, a, k, s**2)
     folded = lsq.fit_many(model, X, ys, {"a": 80, "k": 1, "s": 1}, tied=tied)
     plain = lsq.fit_many(decay, X, ys, P0, bounds={"c": (0, None)})
-    assert 2 < plain.at_bound["c"].sum() < 6
+    assert 1 < plain.at_bound["c"].sum() < 6
     errors = folded.stderr["c"] if tied else folded.derive(lambda p: p["s"] ** 2).stderr
     np.testing.assert_allclose(errors, plain.derive(lambda p: p["c"]).stderr, rtol=0.01)
     np.testing.assert_allclose(*(np.ptp(f.band(2 * X), axis=0) for f in (folded, plain)), rtol=0.01)

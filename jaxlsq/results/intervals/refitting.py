@@ -1,5 +1,8 @@
 """The fits that a profile asks for, with something held, whether they are separate or global."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -261,8 +264,16 @@ def _report_better(result: Any, gain: Array, best: Array) -> None:
         f"{gain[fit]:.3g} variances at {', '.join(f'{k}={v:.6g}' for k, v in pairs)}. What is "
         "returned is about the better minimum. Fit again from there, or with starts=.",
         BetterMinimumWarning,
-        stacklevel=2,
+        stacklevel=_callers_level(),
     )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    names = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    return 1 + len([*itertools.takewhile(lambda name: name.startswith("jaxlsq."), names)])
 
 
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
