@@ -110,6 +110,12 @@ def test_a_tie_has_the_profile_of_what_it_follows():
     assert ends["c"] == pytest.approx(np.divide(ends["a"], 20), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("error::jaxlsq.BetterMinimumWarning")
+def test_rounding_is_no_better_minimum():
+    ends = lsq.fit(decay, X, curves(noise=0), P0).conf_int(method="profile")
+    np.testing.assert_allclose([*ends.values()], [[100] * 2, [1.2] * 2, [5] * 2])
+
+
 def test_a_profile_goes_to_a_better_minimum():
     def wells(u):
         return jnp.stack([1.2 * (u**2 - 1), 0.8 * (u - 1)])

@@ -202,7 +202,7 @@ class _Slicer:
         least, best, ceiling = both.cost[better], both.params[better], self.ceiling[owners]
         region = Region(
             lambda some, start: refits.solved(owners[some], bounds[:, some], start),
-            best, refits.errors[owners], *bounds, least, ceiling[:, None], 0 * ceiling[:, None],
+            best, refits.errors[owners], bounds, least, ceiling[:, None], 0 * ceiling[:, None],
             np.where(may_fork[rows, None, None], self._known(owners)[:, 1:], np.nan),
         )  # fmt: skip
         left = np.sqrt((ceiling - least) / (ceiling - self.found.least[owners]))

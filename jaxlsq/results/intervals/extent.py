@@ -52,9 +52,9 @@ class Region:
     """From some fits' numbers and starts."""
     best: Array
     errors: Array
-    lower: Array
-    upper: Array
     """`(R, p)`."""
+    bounds: Array
+    """`(2, R, p)`."""
     least: Array
     """`(R,)`: the cost at `best`."""
     offset: Array
@@ -116,7 +116,7 @@ class _Search:
         return Lanes(
             2.0 * self.side - 1, centre, self.quantities.limits[self.side, *own].astype(float),
             self.quantities.first[own], self.least[fit], self.least[fit] + self._heights()[own],
-            region.lower[fit], region.upper[fit],
+            *region.bounds[:, fit],
         )  # fmt: skip
 
     def run(self) -> Extent:
@@ -154,7 +154,7 @@ class _Search:
         surprise = np.nan_to_num(abs(np.log2(abs(found.end - lanes.centre) / expected)))
         is_plain = found.is_smooth & np.isfinite(self.region.errors[fit]).all(axis=1)
         doubt = (self.starts * np.where(is_plain, np.minimum(surprise, 1), 1)).astype(int)
-        return doubt, *(_Points(fit, *each[:2]) for each in (found.last, found.lowest))
+        return doubt, _Points(fit, *found.last[:2]), _Points(fit, *found.lowest[:2])
 
     def _other_starts(self, todo: Array, doubt: Array, lowest: _Points, is_new: Array) -> _Points:
         """Points beyond the ends of these lanes, and minima, but for mirror images.
@@ -203,7 +203,8 @@ class _Search:
             return todo, self.end[todo], last
         value = -2.0 * self.quantities.values(fit, last)[np.arange(len(todo)), self.which[todo]]
         low, high = self.quantities.limits[:, fit, self.which[todo]]
-        is_signed = (self.region.lower[fit] < -last) & (-last < self.region.upper[fit])
+        lower, upper = self.region.bounds[:, fit]
+        is_signed = (lower < -last) & (-last < upper)
         back = np.where(is_signed, -last, best[some] * ratio[some].clip(1 / most, most))
         start = np.where(has_run[some], back, last)
         return tuple(a[(low < value) & (value < high)] for a in (todo, value, start))  # type: ignore[return-value]
@@ -218,9 +219,7 @@ class _Search:
         A parameter that is hardly known may be a rate or a width, so it is scaled. At odd turns
         it is shifted, if it has no size to speak of, or put anywhere between two bounds.
         """
-        lower, upper, errors = (
-            a[fit] for a in (self.region.lower, self.region.upper, self.region.errors)
-        )
+        (lower, upper), errors = self.region.bounds[:, fit], self.region.errors[fit]
         rng, shape = np.random.default_rng(0), (MOST_STARTS, about.shape[1])
         signs = rng.choice([-1, 1], shape)[turn // 4] * (-1) ** (turn[:, None] // 2)
         draws, is_odd = signs * (turn[:, None] // 4 + 1) / 2, turn[:, None] % 2 == 1

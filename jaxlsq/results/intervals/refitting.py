@@ -30,7 +30,7 @@ BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
 FEW_CURVES, MOST_EXACT = 4, 32
 """The curves' own quantities are followed by global fits, if there are so few of either."""
-MOST_NAMED = 12
+MOST_NAMED, ROUNDINGS = 12, 100
 
 
 def by_fit(result: Any, array: Array) -> Array:
@@ -87,7 +87,7 @@ class Refits:
             yield slice(None), self
             return
         step = max(BLOCK_POINTS // (repeats * self.problem.points), 1)
-        for fits in (slice(i, i + step) for i in range(0, self.problem.count, step)):
+        for fits in (slice(i, i + step) for i in range(0, self.problem.count or 1, step)):
             each = (a[fits] for a in (self.cost, self.variance, self.errors))
             rivals = None if self.rivals is None else self.rivals[fits]
             part = sent_ahead(self.problem.take(fits), repeats)
@@ -101,7 +101,7 @@ class Refits:
         share = np.nan_to_num(wald.ratio(height - offset, self.cost[:, None]))
         return Region(
             lambda fits, start: self.solved(fits, self.bounds[:, fits], start),
-            np.asarray(self.problem.start), self.errors, *self.bounds, self.cost,
+            np.asarray(self.problem.start), self.errors, self.bounds, self.cost,
             offset=offset, factor=1 + share, rivals=self.rivals,
         )  # fmt: skip
 
@@ -248,7 +248,9 @@ def followed(result: Any, is_common: Array, follow: Follow, lanes: int = 1) -> A
         ends[np.ix_([0, 1], good, is_common)] = ends[:, one, None][:, :, is_common]
         if not is_few:
             ends[:, own] = in_blocks(_with_the_others_as_priors(result, refits), own)[:, own]
-    _report_better(result, gain, best)
+    # The cost of a perfect fit is all rounding.
+    is_perfect = refits.errors < ROUNDINGS * np.finfo(best.dtype).eps * abs(refits.problem.start)
+    _report_better(result, gain * ~(is_perfect & (refits.errors > 0)).any(axis=1), best)
     return ends
 
 
