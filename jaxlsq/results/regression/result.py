@@ -76,7 +76,7 @@ class LinearResult(Result):
         where = np.unravel_index(np.arange(np.prod(batch)).reshape(batch)[index], batch)
         rows = self._rows_of(where)
         arrays = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata}
-        parts = {k: v[where] for k, v in arrays.items() if k != "rows"}
+        parts = {k: v[where] for k, v in arrays.items() if k != "rows" and v is not None}
         return dataclasses.replace(self, rows=rows, fingerprint=None, **parts)
 
     def _rows_of(self, where: Any) -> Rows:
