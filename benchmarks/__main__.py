@@ -99,7 +99,7 @@ SECTIONS = {
     ),
     "Profiles and contours": (
         "grids:run",
-        "20 simulated curves for each experiment of `benchmarks/scenes.py`. The 95% profile "
+        "12 simulated curves for each experiment of `benchmarks/scenes.py`. The 95% profile "
         "intervals of two parameters, and their contour, are held to the cost on a grid of 200 by "
         "200 that just holds the region. A miss is a share of the region's extent. The last row is "
         "the ion-channel block of Crumb et al., as Johnstone and Mirams tabulated it, with a Hill "

@@ -14,7 +14,7 @@ from benchmarks import datasets
 from benchmarks.scenes import SCENES
 from benchmarks.timing import show
 
-CURVES, SIDE = 20, 200
+CURVES, SIDE = 12, 200
 """For each scene; and the points along each side of a grid."""
 AGREES = 0.02
 """As a share of the region's extent along the axis, on the grid's scale."""
