@@ -104,7 +104,7 @@ SECTIONS = {
         "200 that just holds the region. A miss is a share of the region's extent. The last row is "
         "the ion-channel block of Crumb et al., as Johnstone and Mirams tabulated it, with a Hill "
         "curve from 0 to 100 whose slope has no bounds. There a miss is a share of the end itself, "
-        "and three curves of zeros are left out.",
+        "and four curves of zeros are left out.",
     ),
     "Coverage, tests and derivatives": (
         "calibration:run",
