@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxlsq.status import (
     BackendWarning,
+    BetterMinimumWarning,
     ConvergenceError,
     MisfitWarning,
     Status,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BackendWarning",
+    "BetterMinimumWarning",
     "ConvergenceError",
     "Experiment",
     "FitResult",

@@ -50,7 +50,9 @@ def load(
         if any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
         known = {"prior_cost": np.zeros_like(fields["sse"])}
-        known |= _known(content, null_space=content["null_space"])
+        known |= _known(
+            content, null_space=content["null_space"], welch_terms=content.get("welch_terms")
+        )
         return kind(**fields, known=known, stored=Stored(content, lack))
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
@@ -70,7 +72,8 @@ def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:
 def _fields(content: dict[str, Any]) -> dict[str, Any]:
     """Those that need no model."""
     fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
-    fields |= {name: ({"errors": None} | content["further"])[key] for key, name in FURTHER.items()}
+    further = {"errors": None, "bounds": None} | content["further"]
+    fields |= {name: further[key] for key, name in FURTHER.items()}
     fields["layout"] = Layout.split(content["structure"])[0]
     fields["labels"] = Labels(
         content["columns"][0], content["columns"][1], index_of(content["labels"])

@@ -115,8 +115,9 @@ class ExperimentResult(FitResult):
     def _calibrated_pvalue(self) -> Array:
         return self._if_converged(goodness.pvalue(self, rank=self._rank)[0])
 
-    def _dof_of(self, gradient: Array) -> Array:
-        return self.joint._dof_of(gradient)
+    @property
+    def _welch_terms(self) -> dict[str, Array] | None:
+        return self.joint._welch_terms
 
     @property
     def _parameter_dof(self) -> Array:

@@ -16,20 +16,19 @@ from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
-from jaxlsq.problem.priors import wall_limits
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import balance, captions, statistics
-from jaxlsq.results.fit.assemble import free_positions, result_fields
+from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
 from jaxlsq.results.fit.covariance import with_covariance
 from jaxlsq.results.fit.history import History
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
-from jaxlsq.results.intervals import profiles, regions
+from jaxlsq.results.intervals import contours, profiles
 from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
-from jaxlsq.results.intervals.refitting import shaped_like
+from jaxlsq.results.intervals.refitting import by_fit, shaped_like
 from jaxlsq.results.plots import curve_plots
 from jaxlsq.saving import fits as saving
 from jaxlsq.tracing.layout import Layout
@@ -77,6 +76,7 @@ class FitResult(Assessing):
         result = cls(
             **fields,
             **cls.context_of(setup),
+            bounds=bounds_of(setup, fields["layout"], fields["solution"]),
             labels=labels,
             backend=outcome.backend.name,
             backend_reason=outcome.backend.reason,
@@ -151,15 +151,13 @@ class FitResult(Assessing):
         self._check_refits("method='profile'")
         ends = np.array(profiles.profile(self, level, wanted, **options))
         # A tied parameter is a function of the others.
-        model, limits = self.source.model, np.full((2, self.sse.size, self.layout.size), np.inf)
-        limits[0] = -np.inf
-        if model.bounded:
-            walls = np.concatenate([np.ravel(self.layout.places[name]) for name in model.bounded])
-            limits[..., walls] = wall_limits(model, self.per_fit)
-        for name in model.tied:
+        limits = np.reshape([-np.inf, np.inf], (2, 1)) if self.bounds is None else self.bounds
+        limits = by_fit(self, np.broadcast_to(limits, (*self.batch_shape, 2, self.layout.size)))
+        for name in self.source.model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
                 entries = partial(_entries, self.layout, places)
-                found = regions.function_profile(self, level, entries, limits[..., places])
+                room = limits[..., places].swapaxes(0, 1)
+                found = profiles.function_profile(self, level, entries, room)
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
         return tuple(ends)
 
@@ -172,7 +170,7 @@ class FitResult(Assessing):
     @with_data
     def _refit_function(self, f: Any, level: float, method: str, **options: Any) -> Any:
         self._check_refits(f"method={method!r}")
-        follow: Any = regions.function_profile if method == "profile" else bootstrap
+        follow: Any = profiles.function_profile if method == "profile" else bootstrap
         like = self.derive(f).value
         ends = follow(self, level, function=f, **options)
         return tuple(shaped_like(self, like, end) for end in ends)
@@ -183,7 +181,7 @@ class FitResult(Assessing):
         """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""
         self._check_refits("contour()")
         wald.check_level(level)
-        return regions.contour(self, (a, b), level)
+        return contours.contour(self, (a, b), level)
 
     @functools.cached_property
     def log_prob(self) -> Callable[[Any], Array]:
