@@ -79,6 +79,7 @@ class Postponed:
         with jax.core.eval_context(), precision(x64=self.params.dtype == np.float64):
             yield
 
+    @np.errstate(invalid="ignore")
     def _solved_again(self) -> Array:
         """A fit whose errors depend on the way that it came takes all that way again."""
         problem, good = self.problem, self.status == Status.CONVERGED
@@ -86,9 +87,11 @@ class Postponed:
             return np.full(self.params.shape + self.params.shape[1:], np.nan, self.params.dtype)
         mask = None if good.all() else good
         found: Any = solve_eagerly(problem.with_start(self.params), mask)[0]
-        differs = np.flatnonzero(found.errors != self.errors) // problem.structure.size
-        again = np.unique(differs[good[differs]])
-        is_same = np.isclose(found.errors[again], self.errors[again], 0, 0, equal_nan=True)
-        if len(again := again[~is_same.all(axis=1)]):
+        # A NaN, as for a parameter on a bound, says nothing; nor does an infinity.
+        has_moved = (found.params != self.params) | (abs(found.errors - self.errors) > 0)
+        again = np.unique(
+            np.flatnonzero(has_moved | (self.errors == np.inf)) // self.params.shape[1]
+        )
+        if len(again := again[good[again]]):
             enter(found, again, solve_eagerly(problem.take(again))[0])
         return found.cov_root

@@ -89,17 +89,18 @@ def suited_scale(
     count: Array,
     magnitude: Array,
     ties: Any = 0,
+    outliers: int = 0,
 ) -> Array:
     """The scale of a robust loss, from the median size of `count` residuals.
 
     `ranked` gives the sizes at two ranks. A fit of `size` parameters can make that many residuals
     vanish, so those never count. Nor do `ties` that show no noise, as responses clipped to zero.
-    These are left out by degrees, from a quarter of the points to half; but a lone other point is
-    an outlier.
+    These are left out by degrees, from a quarter of the points to half; but the scale is never
+    that of so many `outliers`.
     """
     middle = xp.floor(xp.stack([count - 1, count]) / 2)
     left_out = xp.where(ties < count, xp.minimum(ties, 2 * ties - count / 2), 0)
-    untied = xp.minimum(xp.floor((count - 1 + left_out) / 2), count - 2)
+    untied = xp.minimum(xp.floor((count - 1 + left_out) / 2), count - 1 - outliers)
     ranks = xp.minimum(xp.maximum(middle, xp.maximum(size, untied)), xp.maximum(count - 1, 0))
     noise = xp.where(count > 0, xp.sum(ranked(ranks)) / (2 * NORMAL_MAD), 1)
     return ROBUST[loss].tuning * xp.maximum(noise, least_noise(count, magnitude))

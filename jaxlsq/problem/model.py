@@ -204,10 +204,8 @@ class BoundModel:
 
     def frozen(self, memo: Memo) -> "BoundModel":
         """The model as it is now, whatever becomes of the user's variables."""
-        name = getattr(self.function, "__name__", None)
-        if memo.frozen is None or memo.frozen[0] != name:
-            memo.frozen = name, snapshot((self.function, self.fixed, self.tied))
-        function, fixed, tied = memo.frozen[1]
+        memo.frozen = memo.frozen or snapshot((self.function, self.fixed, self.tied))
+        function, fixed, tied = memo.frozen
         return replace(self, function=function, fixed=fixed, tied=tied)
 
     def raise_pending(self) -> None:

@@ -191,8 +191,9 @@ def conclude(
 
 
 def with_errors(solution: Solution) -> Solution:
-    largest = abs(solution.cov_root).max(axis=-1)
-    unit = solution.cov_root * safe_inverse(largest)[:, None]
+    cov_root: Array = solution.cov_root
+    largest = abs(cov_root).max(axis=-1)
+    unit = cov_root * safe_inverse(largest)[:, None]
     errors = by_role(largest * xp.sqrt(dot(unit, unit)), solution.roles)
     return solution._replace(errors=xp.where(solution.status == Status.CONVERGED, errors, np.nan))
 

@@ -30,8 +30,9 @@ SHORT_ROUNDS, SHORT_STEPS = 12, 2
 """The first rounds end after so many steps: a minimum is not worth finding while the loss moves."""
 PROPORTIONAL = 0.01
 """Two rounds shrink a setting alike if their ratios differ by under this share of the shrinking."""
-SECANT_FROM, SECANT_SLOPES = 0.3, (-3, 0.8)
-"""A setting that has moved by under this share is extrapolated, with a slope in this range."""
+SECANT_FROM, SECANT_SLOPES, SURE_FROM = 0.3, (-3, 0.8, 0.99), 10
+"""A setting that has moved by under this share is extrapolated. The slope is at least the first of
+these, and at most the second; or the third, if the move was over so many tolerances."""
 FIRMING = 3
 """Each round multiplies the compliance by so many times its own root. If the wall is curved, the
 fit then stays behind it and does not lose sight of it: its depth is as the compliance, the bend as
@@ -102,9 +103,11 @@ def settle(
         is_cut, moves = is_short & (state.verdict == RUNNING), xp.array(False)
         for name in ("scale", "level"):
             if (after := getattr(new, name)) is not (before := getattr(old, name)):
-                moves |= (abs(after - before) > SETTING_SLACK * enough * before).any()
                 was, gave = (getattr(each, name) for each in last.earlier)
-                new = new._replace(**{name: _extrapolated(was, gave, before, after, last.count)})
+                further = _extrapolated(was, gave, before, after, last.count, enough)
+                change = xp.maximum(abs(after - before), abs(further - before))
+                moves |= (change > SETTING_SLACK * enough * before).any()
+                new = new._replace(**{name: further})
         following = state.reopened()
         following = following._replace(damping=xp.where(is_cut, state.damping, following.damping))
         if blocks.has_wall and firms_wall:
@@ -152,17 +155,25 @@ def settle(
     )
 
 
-def _extrapolated(was: Array, gave: Array, now: Array, gives: Array, count: Array) -> Array:
+def _extrapolated(
+    was: Array, gave: Array, now: Array, gives: Array, count: Array, noise: float
+) -> Array:
     """Towards the setting that gives itself, by the secant through two rounds."""
     is_near = (abs(now - was) < SECANT_FROM * now) & (abs(gives - now) < SECANT_FROM * now)
     # With exact data the residuals shrink with the scale, and zero is what gives itself.
     vanishes = (abs(gives * was - gave * now) < PROPORTIONAL * (now - gives) * was) & (now < was)
     is_near = (is_near | vanishes) & (now != was)
     slope = xp.where(is_near, (gives - gave) / xp.where(is_near, now - was, 1), 0)
-    slope = xp.minimum(xp.maximum(slope, SECANT_SLOPES[0]), SECANT_SLOPES[1])
+    # Rounds that end within their `noise` of each other cannot tell a slope that is nearly one.
+    is_sure = abs(now - was) > SURE_FROM * noise * now
+    slope = xp.maximum(slope, SECANT_SLOPES[0])
+    slope = xp.minimum(slope, xp.where(is_sure, SECANT_SLOPES[2], SECANT_SLOPES[1] + 0 * now))
     # A median can make the iteration cycle, so late changes are halved.
     slope = xp.where((count > MOST_ROUNDS // 3) & ~vanishes, -1, slope)
-    return xp.maximum(now + (gives - now) / (1 - slope), gives * xp.where(vanishes, 0.1, 0.5))
+    least = gives * xp.where(vanishes, 0.1, 1 - SECANT_FROM / 2 + 0 * now)
+    return xp.minimum(
+        xp.maximum(now + (gives - now) / (1 - slope), least), gives * (1 + SECANT_FROM / 2)
+    )
 
 
 def _first(objective: Whole, algebra: Algebra, params: Array, ties: dict[int, Array]) -> Settings:
@@ -210,7 +221,7 @@ def _ties(objective: Whole) -> dict[int, Array]:
         near = objective.moments.sizes[i] / xp.maximum(count, 1)
         quartiles = xp.stack([objective.ranked_sizes(None, i, each, near)[0] for each in ranks])
         ties = objective.count_sizes(None, i, quartiles)
-        ties = xp.where(ties > 1, ties, 0)
+        ties = xp.where(ties > 2, ties, 0)
         return xp.where(quartiles[0] == quartiles[1], ties[0], ties.sum())
 
     return {int(i): of_block(int(i)) for i in np.flatnonzero(objective.options.blocks.rescaled)}
@@ -221,11 +232,13 @@ def _scales(objective: Whole, params: Array, ties: dict[int, Array]) -> Array:
     if not ties:
         return given
     free, found = xp.sum(objective.lower < objective.upper, dtype=given.dtype), list(given)
+    # A line can pass through a plateau and miss one point. A curve may only run off towards it.
+    lone = int(objective.linear.all())
     for i in ties:
         loss, size = str(blocks.noises[i]), xp.floor(blocks.reads[i] * free + 0.5)
         ranked = partial(objective.ranked_sizes, params, i, near=losses.median_of(loss, given[i]))
         found[i] = losses.suited_scale(
-            loss, ranked, size, moments.count[i], moments.magnitudes[i], ties[i]
+            loss, ranked, size, moments.count[i], moments.magnitudes[i], ties[i], lone
         )
     return xp.stack(found)
 

@@ -123,7 +123,7 @@ class _Reader:
         except (KeyError, ValueError):
             raise _UnknownError from None
         rest = [cells, function.__defaults__, function.__kwdefaults__, vars(function)]
-        return function.__code__, *reached, self(rest)
+        return function.__code__, function.__name__, *reached, self(rest)
 
     def attributes(self) -> Hashable:
         """What each module has under any name that any of the functions uses."""

@@ -53,3 +53,11 @@ def test_a_start_that_meets_most_equations_exactly_is_left():
     fit, other = (lsq.least_squares(residual, p0, loss="huber") for p0 in (np.zeros(12), y))
     np.testing.assert_allclose(fit.values, other.values, atol=1e-7)
     assert np.std(fit.values - clean) < 0.1
+
+
+def test_one_response_among_zeros_determines_nothing_precisely():
+    ys = np.zeros((2, len(X)))
+    ys[0, 0], ys[0, 2], ys[1, 9] = 110, 50, 7
+    fits = lsq.fit_many(decay, X, ys, P0, loss="huber")
+    assert (fits.loss_scale > 1).all()
+    assert not (fits.stderr["k"] < 0.05 * abs(fits.params["k"])).any()

@@ -17,10 +17,11 @@ def is_waiting(result):
 
 
 def awkward(count=24):
-    """Simulated decays, among them a flat one, an empty one, one of noise and one with gaps."""
+    """Simulated decays, among them a flat one, an empty one, some of noise and one with gaps."""
     ys = np.array(curves(count))
     ys[1], ys[2], ys[4, ::3] = 3.0, np.nan, np.nan
     ys[3] = np.random.default_rng(0).normal(0, 0.1, len(X))
+    ys[12:] = 3 + np.random.default_rng(1).normal(0, 0.1, ys[12:].shape)
     return ys.reshape(4, count // 4, -1)
 
 

@@ -196,7 +196,7 @@ def _address(array: np.ndarray) -> int:
     """The first way takes a quarter of the time, but only for a whole array that can be written."""
     flags = array.flags
     if flags.c_contiguous and flags.writeable and array.size:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, array)))
     return array.ctypes.data
 
 
