@@ -80,7 +80,7 @@ KINDS = {
 
 
 def simulated(kind: Kind, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """x, y and the starts. An x of zero is a blank, which is recorded as zero."""
+    """x, y and the starts. An x of zero is a blank, which is exact."""
     rng, shape = np.random.default_rng(0), (count, len(kind.x))
     x = rng.normal(kind.x, kind.sigma_x * (kind.x != 0), shape)
     y = rng.normal(kind.model(kind.x, *kind.truth), kind.sigma, shape)
@@ -89,7 +89,7 @@ def simulated(kind: Kind, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 def by_odrpack(kind: Kind, x: np.ndarray, y: np.ndarray, start: np.ndarray) -> float:
-    """Its sse; infinite if it fails. It is told that a blank is exact, or it would leave the domain."""
+    """Its sse; infinite if it fails. Unless a blank is held, it leaves the model's domain."""
     with warnings.catch_warnings(action="ignore"):
         found = odrpack.odr_fit(
             lambda x, p: kind.model(x, *p), x, y, start, fix_x=x == 0, maxit=500,
@@ -103,7 +103,8 @@ def compared(kind: Kind, count: int) -> tuple[Any, np.ndarray]:
     x, y, starts = simulated(kind, count)
     names = kind.model.__code__.co_varnames[1 : 1 + len(kind.truth)]
     p0 = {name: lsq.per_fit(each) for name, each in zip(names, starts.T, strict=True)}
-    fits = lsq.fit_many(kind.model, lsq.per_fit(x), y, p0, sigma=kind.sigma, sigma_x=kind.sigma_x)
+    errors = {"sigma": kind.sigma, "sigma_x": kind.sigma_x * (kind.x != 0)}
+    fits = lsq.fit_many(kind.model, lsq.per_fit(x), y, p0, **errors)
     return fits, np.array([by_odrpack(kind, *each) for each in zip(x, y, starts, strict=True)])
 
 

@@ -18,7 +18,7 @@ from jax import lax
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.problem.axes import along_points
 from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.problem.nearest import nearest_place, signed_distance
+from jaxlsq.problem.nearest import Curve, nearest_place, signed_distance
 from jaxlsq.problem.observations import Observations
 
 KEY = "measured"
@@ -137,22 +137,25 @@ def values(
     """The wrapper of `model(params, x)`: those whose weighted residuals are the distances."""
     if gives == "moved values":
         return model(params, x + points.sigma_x)
-    still, (y, sigma, sigma_x) = lax.stop_gradient(params), points
+    still, given = lax.stop_gradient((params, (x, points)))
     # Many curves end at x = 0. A power is whole only by chance, so the parameters are nudged.
     nudged = jax.tree.map(lambda value: value * (1 + NUDGE), still)
-    ends = jnp.isnan(model(nudged, jnp.zeros_like(y) - sigma_x)) & (sigma_x > 0)
-    floor = jnp.where(ends, -x / sigma_x, -np.inf)
+    ends = jnp.isnan(model(nudged, jnp.zeros_like(x) - given[1].sigma_x)) & (points.sigma_x > 0)
 
-    def moved(u: Array) -> Array:
-        at = x + sigma_x * u
+    def floor(x: Array, points: Measured) -> Array:
+        return jnp.where(ends, -x / points.sigma_x, -np.inf)
+
+    def moved(x: Array, points: Measured, lowest: Array, u: Array) -> Array:
+        at = x + points.sigma_x * u
         # The rounding of that sum must not miss the end, nor hide the slope there.
-        return at - jnp.where(u <= floor, lax.stop_gradient(at), 0)
+        return at - jnp.where(u <= lowest, lax.stop_gradient(at), 0)
 
-    def curve(params: Any, u: Array) -> Array:
-        return (model(params, moved(u)) - y) * (1 / sigma)
+    def curve(params: Any, x: Array, points: Measured) -> tuple[Curve, Array]:
+        place, weight = partial(moved, x, points, lowest := floor(x, points)), 1 / points.sigma
+        return lambda u: (model(params, place(u)) - points.y) * weight, lowest
 
-    place = lax.stop_gradient(nearest_place(partial(curve, still), floor))
+    place = lax.stop_gradient(nearest_place(*curve(still, *given)))
     if gives == "x":
-        return moved(place.u)
-    twice = gives != "values"
-    return y + sigma * signed_distance(partial(curve, params), place, floor, twice=twice)
+        return moved(x, points, floor(x, points), place.u)
+    distance = signed_distance(*curve(params, x, points), place, twice=gives != "values")
+    return points.y + points.sigma * distance
