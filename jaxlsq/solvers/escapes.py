@@ -3,6 +3,10 @@
 A parameter with no slope is still determined if a move either way costs enough. It may be the place
 of a step. Or the model may be *folded* in it, as in s² at zero: its column then has a direction but
 no length, and is taken a little way off, so that the others' errors still allow for it.
+
+A fit may also end where columns become dependent, as a skewed peak's do at no skew. The cost may
+fall further along a curved valley, which no move of one parameter finds. So the fit *leaps*: one
+of those parameters is moved to each side in turn, and held there while the others follow it.
 """
 
 from collections.abc import Callable
@@ -15,9 +19,9 @@ from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.conclusion import Solution, Verdict
-from jaxlsq.solvers.factors import lengths, safe_inverse
+from jaxlsq.solvers.factors import dot, lengths, safe_inverse
 from jaxlsq.solvers.levenberg import Minimiser
-from jaxlsq.solvers.probes import Findings, probe
+from jaxlsq.solvers.probes import WORTHWHILE, Findings, probe
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Role, Status
 
@@ -28,6 +32,9 @@ NEAR_FOLD = 0.03
 """A column is near a fold if it has shrunk to this share of its peak."""
 SQUARE = 5.0
 """A fold is that of a square if the error that follows is within this factor of the probes'."""
+LEAP, NEAR_START = 3, 10
+"""A leap alone would change the model by so many misfits. A parameter whose whole way would have
+changed it by the second figure times its size is running off, and there is nothing to leap over."""
 
 
 class Attempt(NamedTuple):
@@ -48,6 +55,15 @@ class _Round(NamedTuple):
     """`(p,)`: what the round that gave them left undetermined."""
     again: Array
     count: Array
+    leap: "_Leap"
+
+
+class _Leap(NamedTuple):
+    origin: State
+    """Where the fit goes back to, if it gains nothing."""
+    move: Array
+    """`(p,)`: that of the leap under way; else zero."""
+    count: Array
 
 
 def with_probes(
@@ -59,7 +75,8 @@ def with_probes(
         is_last = (last.widths > 0).any()
         found = attempt(last.state, last.solution.history, NUDGE * last.widths)
         minimiser, state, local, solution, verdict, _ = found
-        suspects = verdict.suspects & ~is_last
+        is_futile = _is_futile(found, last.leap)
+        suspects = verdict.suspects & ~is_last & ~is_futile
         better, is_better, widths = _findings(found, suspects, is_last)
         status = xp.where(is_better, Status.MAX_STEPS, solution.status)
 
@@ -80,19 +97,65 @@ def with_probes(
         may_go_on = (last.count < MOST_ESCAPES) & (state.steps < minimiser.options.max_steps)
         goes_on = may_go_on & (is_better | retries)
         settled = state._replace(verdict=xp.where(known.any(), status, state.verdict))
-        return _Round(
+        following = _Round(
             select(goes_on, select(is_better, anew, retried), settled),
             _with_widths(found._replace(solution=solution._replace(status=status)), last),
             xp.where(known, widths, 0),
             doubts & known.any(),
             goes_on | known.any(),
             last.count + 1,
+            last.leap._replace(move=0 * last.leap.move),
         )
+        # After a futile leap the fit is as it was, and the other side is tried.
+        following = select(
+            is_futile, last._replace(state=last.leap.origin, again=xp.array(False)), following
+        )
+        is_due = ~following.again & ~is_last & (last.leap.count == 0) & (status == Status.CONVERGED)
+        move = xp.where(is_due & may_go_on, _first_leap(found), 0)
+        move = xp.where(is_futile & (last.leap.count == 1), -last.leap.move, move)
+        leap = _Leap(following.state, move, last.leap.count + 1)
+        leaping = following._replace(state=_leapt(minimiser, leap), again=xp.array(True), leap=leap)
+        return select((move != 0).any(), leaping, following)
 
     zeros = xp.zeros_like(state.params)
-    first = _Round(state, blank, zeros, zeros > 0, xp.array(True), xp.zeros_like(state.steps))
+    leap = _Leap(state, zeros, zero := xp.zeros_like(state.steps))
+    first = _Round(state, blank, zeros, zeros > 0, xp.array(True), zero, leap)
     end = solver_loop(lambda each: each.again, one_round, first)
     return end.solution, end.state
+
+
+def _first_leap(found: Attempt) -> Array:
+    """`(p,)`: a move of one parameter, onwards; zero unless the fit rests where it could help."""
+    minimiser, state, local, solution, verdict, _ = found
+    way, is_open = state.params - state.start, solution.roles == Role.UNDETERMINED
+    size = minimiser.magnitude + dot(state.peak, abs(state.start))
+    is_off = verdict.inert | (state.peak * abs(way) > NEAR_START * size)
+    is_off |= local.norms < NEAR_FOLD * state.peak
+    able = is_open & ~minimiser.objective.linear & ~(is_open & is_off).any()
+    if minimiser.algebra.passive is not None:
+        able &= ~minimiser.algebra.passive
+    # Such a place is most often one of symmetry, where a parameter is zero.
+    effect = xp.where(able, local.norms * abs(state.params), xp.inf)
+    length = xp.maximum(LEAP * xp.sqrt(abs(local.cost)) * safe_inverse(local.norms), abs(way))
+    return xp.where(able & (effect == xp.min(effect)), xp.where(way < 0, -length, length), 0)
+
+
+def _leapt(minimiser: Minimiser, leap: _Leap) -> State:
+    origin = leap.origin
+    params = xp.minimum(xp.maximum(origin.params + leap.move, minimiser.lower), minimiser.upper)
+    held = xp.where(leap.move != 0, xp.inf, 0 * params)
+    return State.first(params)._replace(start=origin.start, kinked=held, steps=origin.steps + 1)
+
+
+def _is_futile(found: Attempt, leap: _Leap) -> Array:
+    """Whether this attempt began with a leap, and has gained nothing by it."""
+    minimiser, state, local = found[:3]
+
+    def gains() -> Array:
+        margin = WORTHWHILE * minimiser.yardsticks(state, local).negligible
+        return local.cost < minimiser.objective.cost(leap.origin.params) - margin
+
+    return flow.cond((leap.move != 0).any(), lambda: ~gains(), lambda: xp.array(False))
 
 
 def _findings(found: Attempt, suspects: Array, is_last: Array) -> Findings:
