@@ -91,6 +91,8 @@ class Tuning(NamedTuple):
     """The standard error of each weighted mean, and a least variance of a count beside that."""
     for_errors: bool = False
     """Whether the points are weighed for the covariance, and not for a step."""
+    is_slow: Array | None = None
+    """Whether scoring has crawled, so that a step is to allow for the curvature observed."""
 
 
 class Weighted(NamedTuple):

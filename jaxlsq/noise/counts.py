@@ -23,6 +23,8 @@ SOFT_WALL = 0.003
 can reach the wall."""
 FIRM_POWER = 0.55
 """The last compliance is eps to this: far under any error, and far over the rounding of a mean."""
+MOST_EXCESS = 100
+"""Newton's step only doubles a mean that is far too small, so no more curvature is assumed."""
 LOST_POWER = -0.5
 """A count at which the model has no positive mean costs eps to this, more than any other can."""
 
@@ -86,6 +88,13 @@ def _cumulants(mean: Array) -> Cumulants:
     return Cumulants.of(chance, _misfit(mean, counts))
 
 
+def _excess(mean: Array, counts: Array) -> Array:
+    """The observed curvature is counts/mean times the expected. This much of that is no chance."""
+    xp = namespace(mean, counts)
+    excess = (counts - 1 - 2 * xp.sqrt(abs(mean))) / xp.where(mean > 0, mean, np.inf)
+    return xp.clip(excess, 1, MOST_EXCESS)
+
+
 @dataclass(frozen=True)
 class Poisson(Noise):
     name, is_scored, has_wall, is_count = "poisson", True, True, True
@@ -99,6 +108,8 @@ class Poisson(Noise):
             floor = lax.stop_gradient(xp.maximum(errors * points.weight, least))
         compliance = firm_wall(points.mean.dtype) if compliance is None else compliance
         deviance, slope, variance, _ = _bins(*_in_counts(points), compliance, floor)
+        if tuning.is_slow is not None:
+            variance /= xp.where(tuning.is_slow, _excess(*_in_counts(points)), 1)
         factor = rsqrt(variance)
         residual = xp.where(points.used, slope * (variance * factor), 0)
         return Weighted(residual, factor * points.weight, deviance)

@@ -21,7 +21,8 @@ resumed without changing its course.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
@@ -58,6 +59,8 @@ SLOW_TIGHTENING = 0.1
 """A fit that converges linearly is some ten steps from its minimum, so its last must be shorter."""
 ROUNDS_OF_STEPS = 4
 """A fit whose robust scale is still moving takes so many times the steps, without being slow."""
+SLOW_SCORING = 30
+"""Counts that are far from their minimum after so many steps have a model that misses some."""
 CORNER = 100
 """A slope has jumped if it changes by so many times what a smooth model would allow."""
 CORNER_MOVED = 0.01
@@ -104,11 +107,22 @@ class _Turn(NamedTuple):
 
 
 class Minimiser:
-    """Runs one fit. If it `hands_over`, it stops at a finite point whose slope is not finite."""
+    """Runs one fit. If it `hands_over`, it stops at a finite point whose slope is not finite.
+
+    Fisher scoring overshoots where there are many more counts than the model gives, and then
+    crawls. `if_slow` says whether such a fit is handed over, or steps by the observed curvature.
+    """
 
     def __init__(
-        self, objective: Any, algebra: Algebra, tolerance: float, *, hands_over: bool = False
+        self,
+        objective: Any,
+        algebra: Algebra,
+        tolerance: float,
+        *,
+        hands_over: bool = False,
+        if_slow: Literal["hand over", "observe"] | None = None,
     ) -> None:
+        self.if_slow = if_slow
         self.objective, self.algebra = objective, algebra
         self.tolerance, self.hands_over = tolerance, hands_over
         self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
@@ -169,7 +183,10 @@ class Minimiser:
             return turn.fresh | (state.verdict == RUNNING if proceed is None else proceed(state))
 
         def advance(turn: _Turn) -> _Turn:
-            found = self.algebra.at_trial(self.objective, turn.trial)
+            objective = self.objective
+            if self.if_slow == "observe":
+                objective = objective.weighed(is_slow=turn.state.steps >= SLOW_SCORING)
+            found = self.algebra.at_trial(objective, turn.trial)
             if found.curves is not None:
                 trial = found.curves.params
                 state = turn.state._replace(params=xp.where(turn.fresh, trial, turn.state.params))
@@ -182,6 +199,11 @@ class Minimiser:
         zero, no, yes = local.cost, xp.array(False), xp.array(True)
         turn = _Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
         turn = solver_loop(unfinished, advance, turn)
+        if self.if_slow == "observe":
+            # The errors need the curvature that is expected.
+            expected = partial(self.algebra.evaluate, self.objective, turn.state.params)
+            is_slow = turn.state.steps >= SLOW_SCORING
+            turn = turn._replace(local=flow.cond(is_slow, expected, lambda: turn.local))
         return turn.state, turn.local, turn.history
 
     def _judge(self, turn: _Turn, found: Local) -> _Turn:
@@ -402,7 +424,14 @@ class Minimiser:
             undamped_gain = xp.where(released.any(), xp.inf, undamped_gain)
             state = state._replace(kinked=xp.where(released, 0, state.kinked))
         idle = xp.where(progress, 0, state.idle)
-        verdict = xp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, state.verdict)
+        verdict = state.verdict
+        if self.if_slow == "hand over":
+            verdict = xp.where(
+                (undamped_gain > yardsticks.negligible) & (state.steps >= SLOW_SCORING),
+                HANDED_OVER,
+                verdict,
+            )
+        verdict = xp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, verdict)
         crawling = self._is_hopeless(state) & (undamped_gain > yardsticks.negligible)
         if self.algebra.decides_rank:
             # The gain that a faded column predicts is no sign of a way down.

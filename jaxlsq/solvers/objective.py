@@ -190,6 +190,7 @@ class Objective(Whole):
             self.data.points(values),
             self.settings,
             floor=floor,
+            is_slow=self.weighing.is_slow,
             for_errors=self.purpose == "errors",
         )
         if (draws := self.weighing.draws) is None:

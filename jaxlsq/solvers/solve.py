@@ -257,4 +257,7 @@ def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Min
         tolerance = max(tolerance, LOOSEST_ALONE)
     is_checked = algebra.exact and algebra.decides_rank
     hands_over = is_checked and not (stage.last or stage.differences or objective.is_smooth)
-    return Minimiser(objective, algebra, tolerance, hands_over=hands_over)
+    if_slow: Any = None
+    if objective.options.blocks.has_wall and stage.algebra in ("normal equations", "QR"):
+        if_slow = "observe" if stage.probes else "hand over"
+    return Minimiser(objective, algebra, tolerance, hands_over=hands_over, if_slow=if_slow)

@@ -63,6 +63,8 @@ class Weighing(NamedTuple):
     """`(n,)`: how often a mini-batch has each point."""
     prior_share: Array | None = None
     """The share of the priors that goes with a mini-batch."""
+    is_slow: Array | None = None
+    """See `Tuning`."""
 
 
 class Whole:

@@ -6,9 +6,12 @@ import odrpack
 import pandas as pd
 import pytest
 import xarray
+from scipy import optimize
 
 import jaxlsq as lsq
 import jaxlsq.xarray
+from benchmarks import errors_in_x as survey
+from benchmarks.errors_in_x import DOSES, hill, line
 from tests.nonlinear.common import BACKENDS, P0, TRUTH, X, assert_agrees, numpy_decay
 
 ERRORS = {"sigma": 1.0, "sigma_x": 0.03}
@@ -124,3 +127,82 @@ def test_a_table_of_values_is_pointwise():
         return a * np.interp(x, X, np.sqrt(X + 1))
 
     assert lsq.fit(model, X, model(X, 3), [1], **ERRORS).values[0] == pytest.approx(3)
+
+
+def falling_line(*batch):
+    rng, true = np.random.default_rng(0), np.linspace(20, 60, 15)
+    return rng.normal(true, 2, (*batch, 15)), rng.normal(200 - 2.5 * true, 1, (*batch, 15))
+
+
+def yorks(x, y, sigma_x):
+    def residual(p):
+        return np.ravel((y - line(x, *p)) / np.hypot(1, sigma_x * p[0]))
+
+    return optimize.least_squares(residual, [-2.5, 200], "3-point", xtol=1e-14, ftol=1e-14).x
+
+
+def test_a_line_from_a_slope_of_the_wrong_sign_and_with_some_x_exact():
+    (x, y), sigma_x = falling_line(), np.where(np.arange(15) % 4, 2.0, 0)
+    fit = lsq.fit(line, x, y, [1, 1], sigma=1, sigma_x=sigma_x)
+    assert fit.values == pytest.approx(yorks(x, y, sigma_x), rel=1e-6)
+    np.testing.assert_array_equal(fit.x_fitted[::4], x[::4])
+
+
+@pytest.mark.long
+def test_from_the_wrong_sign_in_a_global_fit_a_joint_one_and_under_jit():
+    (x, y), errors = falling_line(2), {"sigma": 1, "sigma_x": 2, "absolute_sigma": True}
+    whole = lsq.fit_many(line, lsq.per_fit(x), y, [1, 1], shared=["slope", "intercept"], **errors)
+    joint = lsq.fit_joint({f"run{i}": lsq.Experiment(line, x[i], y[i], **errors) for i in (0, 1)})
+    np.testing.assert_allclose([whole.values[0], joint.values], [yorks(x, y, 2)] * 2, rtol=1e-5)
+    low, high = joint.band(kind="prediction")
+    assert np.all(high["run1"] - low["run1"] > 2 * 1.96 * np.hypot(1, 2 * joint.values[0]))
+    found = jax.jit(lambda y: lsq.fit(line, x[0], y, [1, 1], **errors).values)(y[0])
+    np.testing.assert_allclose(found, yorks(x[0], y[0], 2), rtol=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("blank", [0.0, -0.01])
+def test_a_curve_that_ends_at_a_zero_dose(blank):
+    """The reference fits every true x, and keeps them at or above zero."""
+    rng, truth = np.random.default_rng(1), [5, 0.7, 0.6, 9]
+    x = np.r_[blank, rng.normal(DOSES[1:], 0.02)]
+    y = rng.normal(hill(DOSES, *truth), 0.05)
+
+    def residual(q):
+        return np.r_[(hill(q[4:] ** 2, *q[:4]) - y) / 0.05, (q[4:] ** 2 - x) / 0.02]
+
+    best = optimize.least_squares(residual, np.r_[truth, abs(x) ** 0.5 + 0.01], ftol=1e-14)
+    fit = lsq.fit(hill, x, y, truth, sigma=0.05, sigma_x=0.02)
+    assert fit.sse == pytest.approx(2 * best.cost, abs=1e-3)
+    assert (abs(fit.values - best.x[:4]) < 0.05 * fit.errors).all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["step", "step, from afar", "sine", "hyperbola"])
+def test_as_good_as_odrpack(name):
+    fits, peer = survey.compared(survey.KINDS[name], 30)
+    assert fits.converged.all() and np.sum(fits.sse > peer + survey.SAME_SSE) <= (name == "sine")
+
+
+def test_bands_and_r2_allow_for_the_errors_in_x():
+    """For a line they add (slope * sigma_x)² to the variance of y."""
+    x, y = falling_line()
+    fit = lsq.fit(line, x, y, [1, 1], sigma=1, sigma_x=2, absolute_sigma=True)
+    assert fit.r2 == pytest.approx(1 - np.sum(fit.residuals**2) / np.sum((y - y.mean()) ** 2))
+    for at, given, sigma_x in (
+        (None, {}, 2),
+        (x[:3], {}, 2),
+        (x[:3], {"sigma_x": [0, 1, 5]}, [0, 1, 5]),
+    ):
+        curve, new = (
+            np.subtract(*band) / 2
+            for band in (fit.band(at), fit.band(at, kind="prediction", **given))
+        )
+        variance = (new**2 - curve**2) / 1.959964**2
+        np.testing.assert_allclose(variance, 1 + (fit.values[0] * np.array(sigma_x)) ** 2, 1e-5)
+    flat = lsq.fit(
+        line, x, y, [1, 1], sigma=1, sigma_x=2, absolute_sigma=True, bounds={"slope": (-2, 0)}
+    )
+    assert np.ptp(lsq.compare({"free": fit, "flat": flat}).aic) == pytest.approx(
+        flat.sse - fit.sse, abs=2.01
+    )

@@ -184,6 +184,8 @@ def test_a_corner_that_moves_is_let_go():
     fit = lsq.fit(model, t, counts[window], (5e3, 1, 5e3, 4, 0, 1), loss="poisson")
     polished = scipy.optimize.least_squares(deviances, fit.values, x_scale="jac")
     assert fit.cost == pytest.approx(2 * polished.cost, abs=1e-3)
+    # The model misses the background before the pulse, so scoring alone takes 278 steps.
+    assert fit.steps < 100
 
 
 def test_a_long_curve_is_taken_in_blocks():

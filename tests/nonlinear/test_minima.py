@@ -302,6 +302,19 @@ def test_starts_of_zero(model, truth, start):
     np.testing.assert_allclose(abs(fit.values), truth, rtol=0.1)
 
 
+@pytest.mark.long
+def test_a_skewed_peak_does_not_rest_on_its_inflection():
+    """At no skew the place and the width stand in for it, so the cost is flat to second order."""
+
+    def peak(x, area, place, width, skew):
+        return area * stats.skewnorm.pdf(x, skew, place, width)
+
+    x, truth = np.linspace(-5, 5, 200), [10, 1, 1.5, -3]
+    y = peak(x, *truth) + noise(0.02, 200)
+    best = optimize.least_squares(lambda p: peak(x, *p) - y, truth)
+    assert lsq.fit(peak, x, y, [10, 0, 1, 0.5]).sse == pytest.approx(2 * best.cost, rel=1e-6)
+
+
 def test_places_of_steps_that_make_up_for_each_other_are_undetermined():
     y = step(T, 5, 1, 3) + noise(0.3, 40)
     with pytest.warns(lsq.UndeterminedWarning, match="u, v"):

@@ -1,0 +1,88 @@
+"""With no p0 and no guess, a fit that fails from the defaults has its start searched for."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize
+
+import jaxlsq as lsq
+
+X = np.linspace(300, 1500, 9)
+
+
+def rise(x, middle, rate):
+    return 1 / (1 + np.exp(-rate * (x - middle)))
+
+
+def rational(x, a, b, c):
+    return a / (1 + b * x**c)
+
+
+def peak(x, height, center, width, base):
+    return height * np.exp(-(((x - center) / width) ** 2) / 2) + base
+
+
+def from_the_truth(residual, truth):
+    tight = {"x_scale": "jac", "xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
+    return optimize.least_squares(residual, truth, jac="3-point", **tight).x
+
+
+YS = rise(X, 950, 0.008) + np.random.default_rng(0).normal(0, 0.03, (2, 9))
+APART = np.array([from_the_truth(lambda p, y=y: rise(X, *p) - y, [950, 0.008]) for y in YS])
+
+
+def test_a_sigmoid_in_the_hundreds():
+    assert lsq.fit(rise, X, YS[0]).values == pytest.approx(APART[0], rel=1e-5)
+
+
+def test_a_start_that_is_given_is_kept():
+    fits = lsq.fit_many(rise, X, YS, [1, 1])
+    assert not (fits.converged & fits.identified["middle"] & fits.identified["rate"]).any()
+
+
+def test_in_a_batch_with_a_mask_and_in_groups():
+    fits = lsq.fit_many(rise, X, YS[[0, 0, 1]], mask=np.array([True, False, True]))
+    np.testing.assert_allclose(fits.values[[0, 2]], APART, rtol=1e-3)
+    assert fits.status[1] == lsq.Status.MASKED
+    table = pd.DataFrame({"g": np.repeat([0, 1], 9), "x": np.r_[X, X / 1e6], "y": YS.ravel()})
+    groups = lsq.fit_groups(rise, table, x="x", y="y", by="g")
+    np.testing.assert_allclose(groups.values, APART * [[1, 1], [1e-6, 1e6]], rtol=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("model", "x", "truth"),
+    [
+        (rational, np.arange(25.0), [18, -0.13, 0.45]),
+        (peak, np.linspace(500, 700, 80), [50, 632, 6, 3]),
+    ],
+)
+def test_other_curves(model, x, truth):
+    y = model(x, *truth) + np.random.default_rng(0).normal(0, 0.4, len(x))
+    right = from_the_truth(lambda p: model(x, *p) - y, truth)
+    assert abs(lsq.fit(model, x, y).values) == pytest.approx(abs(right), rel=1e-5)
+
+
+@pytest.mark.long
+def test_in_a_joint_fit_and_a_global_one():
+    right = from_the_truth(lambda p: (rise(X, *p) - YS).ravel(), [950, 0.008])
+    known = {"sigma": 0.03, "absolute_sigma": True}
+    joint = lsq.fit_joint({f"run{i}": lsq.Experiment(rise, X, YS[i], **known) for i in (0, 1)})
+    assert joint.values == pytest.approx(right, rel=1e-5)
+    right = from_the_truth(lambda p: (rise(X, p[:2, None], p[2]) - YS).ravel(), [950, 950, 0.008])
+    fits = lsq.fit_many(rise, X, YS, shared="rate")
+    assert fits.values == pytest.approx(right[[[0, 2], [1, 2]]], rel=1e-5)
+
+
+@pytest.mark.long
+def test_under_transforms():
+    """Moving x moves the middle with it."""
+
+    def middle(shift, y):
+        return lsq.fit(rise, X + shift, y).params["middle"]
+
+    with jax.enable_x64(True):
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(middle), (None, 0)))(0.0, YS)
+    np.testing.assert_allclose(values, APART[:, 0], rtol=1e-6)
+    np.testing.assert_allclose(slopes, 1, rtol=1e-6)
