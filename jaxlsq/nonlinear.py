@@ -64,7 +64,8 @@ def fit(
         x: An array of any shape, or a tuple or dict of them. The model gets it as floats.
         y: Real or complex, in exactly the shape that the model returns.
         p0: The start: a dict by name, a sequence in the model's order, or a function
-            `(x, y) -> dict`. Ready models guess whatever is left out.
+            `(x, y) -> dict`. Ready models guess whatever is left out. With none, a start is
+            searched for if the fit from the defaults fails.
         sigma: The standard deviation of each point.
         sigma_x: Those of x, for a pointwise model. Each point's true x is then estimated too.
         weights: 1/sigma², instead of `sigma`. A zero weight is no observation.

@@ -201,7 +201,7 @@ def test_bands_and_r2_allow_for_the_errors_in_x():
         variance = (new**2 - curve**2) / 1.959964**2
         np.testing.assert_allclose(variance, 1 + (fit.values[0] * np.array(sigma_x)) ** 2, 1e-5)
     flat = lsq.fit(
-        line, x, y, [1, 1], sigma=1, sigma_x=2, absolute_sigma=True, bounds={"slope": (-2, 0)}
+        line, x, y, [-1, 1], sigma=1, sigma_x=2, absolute_sigma=True, bounds={"slope": (-2, 0)}
     )
     assert np.ptp(lsq.compare({"free": fit, "flat": flat}).aic) == pytest.approx(
         flat.sse - fit.sse, abs=2.01
