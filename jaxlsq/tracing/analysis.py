@@ -78,7 +78,15 @@ def is_smooth(program: Program) -> bool:
     """Whether guarded autodiff is sure to be finite wherever the program's value is."""
     known = (ELEMENTWISE | _MOVES | {"iota"}) - _STEEP
     is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
-    return is_real and all(op.primitive.name in known for op in program.ops)
+    # Only those operations count through which a derivative by the parameters passes.
+    moving = set(program.params)
+    for op in program.ops:
+        name = op.primitive.name
+        if name != "stop_gradient" and any(type(a) is int and a in moving for a in op.args):
+            if name not in known:
+                return False
+            moving.update(op.outs)
+    return is_real
 
 
 @lru_cache(maxsize=32)
