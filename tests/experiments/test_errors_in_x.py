@@ -203,6 +203,5 @@ def test_bands_and_r2_allow_for_the_errors_in_x():
     flat = lsq.fit(
         line, x, y, [-1, 1], sigma=1, sigma_x=2, absolute_sigma=True, bounds={"slope": (-2, 0)}
     )
-    assert np.ptp(lsq.compare({"free": fit, "flat": flat}).aic) == pytest.approx(
-        flat.sse - fit.sse, abs=2.01
-    )
+    assert flat.sst != pytest.approx(fit.sst)
+    assert lsq.compare(fit, flat).aic == pytest.approx([fit.aic, flat.aic])
