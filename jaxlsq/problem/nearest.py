@@ -129,7 +129,7 @@ def nearest_place(curve: Curve, floor: Array) -> Place:
         return (jnp.where(is_newton, u + step, otherwise), low, high, is_newton), None
 
     unknown = [_Tangent(u, *[jnp.full_like(u, np.nan)] * 2) for u in bracket]
-    state = trial, *unknown, jnp.zeros_like(trial, bool)
+    state: Any = trial, *unknown, jnp.zeros_like(trial, bool)
     trial, low, high, is_newton = lax.scan(refine, state, length=STEPS)[0]
     is_corner = (
         (low.foot > trial) & (high.foot < trial) & (abs(trial - _meeting(low, high)) < SETTLED)
