@@ -87,7 +87,7 @@ def test_at_the_corner_of_a_model_and_beside_it():
     both = jax.jit(lambda *a: (outcome(*a), jax.jacrev(outcome)(*a)))
     for dip in 0.0, 1.0:
         values, slopes = both(np.zeros(2), dip)
-        differences = np.stack([(both(1e-3 * e, dip)[0] - values) / 1e-3 for e in np.eye(2)], 1)
+        differences = np.stack([(both(0.1 * e, dip)[0] - values) / 0.1 for e in np.eye(2)], 1)
         assert (abs(values[1] - T[8]) < 1e-6) == (dip > 0)
         differences[:, 0] = np.nan if dip else differences[:, 0]
         np.testing.assert_allclose(slopes, differences, rtol=1e-2, atol=1e-5)
