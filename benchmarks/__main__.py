@@ -134,10 +134,18 @@ SECTIONS = {
     ),
     "Registers on a GPU": (
         "registers:run",
-        "What `ptxas` reports for the GPU's kernels: the registers of a thread, plus the bytes of "
-        "spill stores if there are any. Each is the worse of sm_80 and sm_90. The last column is "
-        "the kernel for the few fits that go on to QR. This needs no card, and is no measure of "
-        "speed.",
+        "What `ptxas` reports for the kernels of a large batch: the registers of a thread, plus "
+        "the bytes of spill stores if there are any. In brackets are those of the stores that lie "
+        "in loops over the points; the rest run once in a step. Each is the worse of sm_80 and "
+        "sm_90. The last column is the kernel for the few fits that go on to QR. This needs no "
+        "card, and is no measure of speed.",
+    ),
+    "Steps of a GPU's warp": (
+        "warps:run",
+        "Turns of the solver's loop for 32 fits, counted in an emulator on 3,072 simulated curves; "
+        "counts are true Poisson draws. A warp that is not refilled waits for its slowest fit. It "
+        "has a queue of 96 fits in an eager chunk and of 512 in a launch of 4 million. A filling "
+        "costs about half a turn. This needs no card, and is no measure of speed.",
     ),
 }
 

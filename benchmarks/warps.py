@@ -13,10 +13,10 @@ from jaxlsq.problem.options import Request
 from jaxlsq.solvers.solve import BATCH_TOLERANCE, TRACED_TOLERANCE, stages
 from tests.fused import emulator
 
-GROUPS = 128
+GROUPS = 96
 """Of 32 fits each."""
-LAUNCHES = {"eager": (2**18, BATCH_TOLERANCE), "under jit": (2**22, TRACED_TOLERANCE)}
-"""The fits of a chunk and of a large traced batch, and how near the minimum they stop."""
+CALLS = {"eager": (3, BATCH_TOLERANCE), "under jit": (16, TRACED_TOLERANCE)}
+"""The usual groups in a warp's queue, for a chunk and for 4 million fits; and the tolerance."""
 CASES = [(name, "squared") for name in WORKLOADS] + [("spot", "poisson"), ("decay", "huber")]
 
 
@@ -28,20 +28,17 @@ def simulated(name, loss, count):
     return ys
 
 
-def count(name, loss, tolerance, resident, groups=GROUPS):
+def count(name, loss, tolerance, queue, groups=GROUPS):
     """For 32 fits: the mean of their own turns, a warp's turns, and how often it is filled."""
     load, request, fits = WORKLOADS[name], Request(traced=False, loss=loss), launching.WARP * groups
-    with (
-        request.precision(),
-        patch.object(cuda, "launch", emulator.launch),
-        patch.object(launching, "RESIDENT_WARPS", resident),
-    ):
+    with request.precision(), patch.object(cuda, "launch", emulator.launch):
         ys = simulated(name, loss, fits)
         problem = curve_problem(load.model, load.x, ys, load.start, request, batched=True).problem
         structure, data = problem.structure, problem.data
         spec = cuda.spec_for(structure, stages(structure, tolerance, fused=True)[0], data, 2**18)
         with emulator.counting(cuda.kernel_for(spec)) as counts:
-            found = cuda.run_task(spec, structure, data, problem.start, np.ones(fits, bool))
+            chosen = np.ones(fits, bool)
+            found = cuda.run_task(spec, structure, data, problem.start, chosen, groups // queue)
             found["status"].block_until_ready()
     return counts / [fits, groups, fits]
 
@@ -49,11 +46,9 @@ def count(name, loss, tolerance, resident, groups=GROUPS):
 def run():
     rows = []
     for name, loss in CASES if emulator.IS_POSSIBLE else ():
-        for call, (fits, tolerance) in LAUNCHES.items():
-            # A smaller launch on a card that is as much smaller has queues of the same lengths.
-            resident = max(launching.RESIDENT_WARPS * GROUPS * launching.WARP // fits, 1)
-            own, waiting, _ = count(name, loss, tolerance, GROUPS)
-            _, refilled, fillings = count(name, loss, tolerance, resident)
+        for call, (queue, tolerance) in CALLS.items():
+            own, waiting, _ = count(name, loss, tolerance, 1)
+            _, refilled, fillings = count(name, loss, tolerance, queue)
             rows.append(
                 {
                     "workload": name,

@@ -238,8 +238,8 @@ def test_a_new_length_compiles_no_kernel(model, monkeypatch):
 @pytest.mark.long
 @pytest.mark.skipif(not emulator.IS_POSSIBLE, reason="needs glibc")
 def test_slow_fits_do_not_hold_up_their_warps():
-    own, waiting, once = warps.count("dose", "squared", 1e-7, resident=32, groups=32)
-    same, refilled, fillings = warps.count("dose", "squared", 1e-7, resident=1, groups=32)
+    own, waiting, once = warps.count("dose", "squared", 1e-7, queue=1, groups=32)
+    same, refilled, fillings = warps.count("dose", "squared", 1e-7, queue=16, groups=32)
     assert own == same and once == 1
     assert own < refilled < refilled + fillings / 2 < 0.9 * waiting
 

@@ -16,7 +16,7 @@ from jaxlsq.problem.options import LOSSES
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.skipif(not registers.ptxas(), reason="needs nvidia-cuda-nvcc")
+@pytest.mark.skipif(not registers.HAS_TOOLS, reason="needs ptxas and nvdisasm")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_ptxas_assembles_every_loss_and_the_small_workloads_spill_nothing(name, dtype):
@@ -25,9 +25,10 @@ def test_ptxas_assembles_every_loss_and_the_small_workloads_spill_nothing(name, 
         for kernel in (first, *later):
             # An operation with no rounding mode is one that ptxas may fuse with another.
             assert not re.search(r"\b(add|sub|mul)(\.ftz)?\.f(32|64)", kernel.ptx)
-            used, spilled = registers.worst(kernel)
+            used, spilled, at_a_point = registers.worst(kernel)
             assert 0 < used <= 255
             assert not spilled or name == "peaks" or kernel is not first
+            assert not at_a_point or loss != "squared" or kernel is not first
 
 
 @pytest.mark.skipif(not (registers.TOOLS or find_spec("jax_plugins")), reason="needs jax[cuda]")

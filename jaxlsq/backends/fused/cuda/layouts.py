@@ -8,6 +8,7 @@ from jaxlsq.backends.fused.ir.graph import (
     BOOL,
     BYTES,
     CACHE_LINE,
+    I32,
     I64,
     SCRATCH,
     SHARED,
@@ -15,7 +16,7 @@ from jaxlsq.backends.fused.ir.graph import (
     select,
 )
 from jaxlsq.backends.fused.ir.llvm import live_nodes
-from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes
+from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes, Sweep
 
 MOST_SHARED = 48 * 2**10
 """The bytes of shared memory that every card gives a block."""
@@ -128,14 +129,16 @@ class FitPerThread(FitPerWarp):
 
     def _ballot(self, flag: Node, members: Node | int = WHOLE_WARP) -> Node:
         """A bit for each of the `members` in which the flag is set. They wait for each other."""
-        return self.graph.statement("ballot", I64, self.integer(0) + members, flag)
+        return self.graph.statement("ballot", I32, self.graph.constant(0, I32) + members, flag)
 
     def _refilled(self, held: Sequence[Node]) -> list[Node]:
         """The head of the queue, the thread's fit and whether it has one, after refilling."""
         graph, launch = self.graph, self.arguments
         with graph.loop() as loop:
             head, fit, busy = carried = list(map(loop.carry, held))
-            vacant = select(launch.queued(head)[1], self._ballot(~busy), 0)
+            vacant = select(
+                launch.queued(head)[1], self._ballot(~busy).convert(I64) & WHOLE_WARP, 0
+            )
             ahead = (vacant & (self.integer(1) << launch.lane) - 1).then("ctpop")
             new, _, is_chosen = launch.queued(head + ahead)
             head, fit, busy = head + vacant.then("ctpop"), select(busy, fit, new), busy | is_chosen

@@ -63,10 +63,9 @@ class PtxPrinter(Printer):
             case "sync":
                 return self._sync()
             case "ballot":
-                members = step(f"trunc {self.typed(node.args[0])} to i32")
-                operands = f"i32 {members}", self.typed(node.args[1])
-                bits = step(self.intrinsic("llvm.nvvm.vote.ballot.sync", "i32", *operands))
-                return f"zext i32 {bits} to i64"
+                return self.intrinsic(
+                    "llvm.nvvm.vote.ballot.sync", "i32", *map(self.typed, node.args)
+                )
             case "pair":
                 return self._paired(node, step)
         # Once the lanes are joined each has the total, so the first is as good as its own.
