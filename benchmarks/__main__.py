@@ -153,7 +153,8 @@ GPU_SECTIONS = {
     "Batches": (
         "card:run",
         "The simulated curves of [the CPU's page](benchmarks.md), repeated to 4 million fits, or "
-        "200,000 for `peaks`. NumPy in and out, standard errors included, after compilation. "
+        "200,000 for `peaks`, 20,000 for `uptake` and 10,000 for `lifetime`. NumPy in and out, "
+        "standard errors included, after compilation. "
         "Under `jit` the results stay on the card. `jit(vmap(optimistix.LevenbergMarquardt))` runs "
         "on the same card, on a twentieth of the curves, and returns no errors.",
     ),

@@ -11,7 +11,7 @@ import jaxlsq as lsq
 from benchmarks.batches import fitter
 from benchmarks.peers import optimistix_batch
 from benchmarks.timing import hardware, once, race, show
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIELD, WORKLOADS
 
 REPEATS = 20
 """The CPU's batch of curves is repeated this many times."""
@@ -21,6 +21,8 @@ CASES = {
     "spot": ("spot", {}),
     "peaks": ("peaks", {}),
     "spot, uint16 counts": ("spot", {"loss": "poisson"}),
+    "lifetime": ("lifetime", {}),
+    "uptake": ("uptake", {}),
     "spot, float32": ("spot", {"dtype": "float32"}),
     "decay": ("decay", {}),
     "decay, Huber's loss": ("decay", {"loss": "huber"}),
@@ -40,10 +42,10 @@ def on(device, function):
 def measure(title, fits=None):
     """A row of the report. `fits` is the number of distinct curves."""
     name, options = CASES[title]
-    load, card, cpu = WORKLOADS[name], jax.devices()[0], jax.devices("cpu")[0]
-    distinct = load.simulate(fits)[1].astype(options.get("dtype", float))
-    if options.get("loss") == "poisson":
-        distinct = np.random.default_rng(0).poisson(abs(distinct)).astype(np.uint16)
+    load, card, cpu = (WORKLOADS | FIELD)[name], jax.devices()[0], jax.devices("cpu")[0]
+    options = load.options | options
+    distinct = load.simulate(fits, counts=options.get("loss") == "poisson")[1]
+    distinct = distinct.astype(np.uint16 if "uint16" in title else options.get("dtype", float))
     ys, x64 = np.tile(distinct, (REPEATS, 1)), "dtype" not in options
     fit = partial(fitter, load.model, load.x, p0=load.start, **options)
     first, (found, *_) = once(from_host := on(card, fit(ys)))

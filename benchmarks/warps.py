@@ -20,19 +20,11 @@ CALLS = {"eager": (3, BATCH_TOLERANCE), "under jit": (16, TRACED_TOLERANCE)}
 CASES = [(name, "squared") for name in WORKLOADS] + [("spot", "poisson"), ("decay", "huber")]
 
 
-def simulated(name, loss, count):
-    load = WORKLOADS[name]
-    truth, ys = load.simulate(count)
-    if loss == "poisson":
-        ys = np.random.default_rng(0).poisson(load.build(np)(load.x, *truth.T[..., None])) * 1.0
-    return ys
-
-
 def count(name, loss, tolerance, queue, groups=GROUPS):
     """For 32 fits: the mean of their own turns, a warp's turns, and how often it is filled."""
     load, request, fits = WORKLOADS[name], Request(traced=False, loss=loss), launching.WARP * groups
     with request.precision(), patch.object(cuda, "launch", emulator.launch):
-        ys = simulated(name, loss, fits)
+        ys = load.simulate(fits, counts=loss == "poisson")[1]
         problem = curve_problem(load.model, load.x, ys, load.start, request, batched=True).problem
         structure, data = problem.structure, problem.data
         spec = cuda.spec_for(structure, stages(structure, tolerance, fused=True)[0], data, 2**18)

@@ -124,8 +124,8 @@ class Workload:
     def start(self):
         return np.mean(self.ranges, axis=1)
 
-    def simulate(self, fits=None, seed=0):
-        """True parameters `(fits, p)` and noisy curves `(fits, n)`."""
+    def simulate(self, fits=None, seed=0, *, counts=False):
+        """True parameters `(fits, p)` and noisy curves `(fits, n)`, or Poisson `counts`."""
         rng = np.random.default_rng(seed)
         truth = rng.uniform(*np.transpose(self.ranges), (fits or self.fits, len(self.ranges)))
         model = self.build(np)
@@ -133,7 +133,7 @@ class Workload:
             clean = np.array([model(self.x, *params) for params in truth])
         else:
             clean = model(self.x, *truth.T[..., None])
-        if self.options.get("loss") == "poisson":
+        if counts or self.options.get("loss") == "poisson":
             return truth, rng.poisson(clean) * 1.0
         return truth, clean + rng.normal(0, self.noise, clean.shape)
 

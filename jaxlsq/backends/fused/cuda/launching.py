@@ -95,8 +95,15 @@ class Launch(Arguments):
         return self.graph.load(self._table + 4 * position, I32, varying=False).convert(I64)
 
     def read_count(self) -> None:
-        """Anew in each turn of a loop over fits, or every address would be kept in a register."""
+        """Anew from here on, so that no address that depends on it is kept in a register."""
         self.count = self.graph.statement("load", I32, self._table).convert(I64)
+
+    def read_again(self) -> None:
+        """At the top of a loop over fits: the like for the count, and for all that they share."""
+        self.read_count()
+        for operand, pointer in self._pointers.items():
+            if not operand.per_fit:
+                self._pointers[operand] = self.graph.statement("splat", I64, pointer)
 
     def address(self, operand: Operand, fit: Any, position: Any) -> Node:
         if operand in self._transposed:

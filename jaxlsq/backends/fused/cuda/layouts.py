@@ -16,7 +16,7 @@ from jaxlsq.backends.fused.ir.graph import (
     select,
 )
 from jaxlsq.backends.fused.ir.llvm import live_nodes
-from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes, Sweep
+from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes
 
 MOST_SHARED = 48 * 2**10
 """The bytes of shared memory that every card gives a block."""
@@ -97,7 +97,7 @@ class FitPerWarp(PointsAcrossLanes):
     def _each_fit(self, program: Program) -> None:
         graph, launch = self.graph, self.arguments
         with graph.loop() as loop:
-            launch.read_count()
+            launch.read_again()
             self.fit, _, is_chosen = launch.queued(place := loop.carry(self.integer(0)))
             graph.when(is_chosen, lambda: self.deliver(program()))
             loop.update([place], [place + 1])
@@ -149,12 +149,13 @@ class FitPerThread(FitPerWarp):
     def _each_fit(self, program: Program) -> None:
         graph, launch, no = self.graph, self.arguments, self.graph.constant(False, BOOL)
         with graph.loop() as rounds:
-            launch.read_count()
+            launch.read_again()
             held = list(map(rounds.carry, (self.integer(0), self.integer(0), no)))
             head, self.fit, self.mask = self._refilled(held)
             graph.statement("return", I64, self._ballot(busy := self.mask).eq(0))
             self._rounds, self._was_running, self._running = rounds, held[-1], no
             self._waiting, self._may_pause = launch.queued(head)[1], True
+            head, self._fit_later = self.set_aside([head, self.fit])
             self.deliver(program(), busy & ~self._running)
             rounds.update(held, [head, self.fit, self._running])
             rounds.again = graph.constant(True, BOOL)
@@ -183,6 +184,8 @@ class FitPerThread(FitPerWarp):
         self._mark(found := graph.branch(enters, repeated, lambda: initial), paused)
         # Those that left first wait here, so that the warp concludes its fits together.
         graph.statement("sync", I64)
+        self.fit = self._fit_later
+        self.arguments.read_count()
         self._rounds.update(paused, found)
         self._running = enters & holds(found)
         self.mask = outer & ~self._running

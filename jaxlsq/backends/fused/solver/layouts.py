@@ -154,14 +154,15 @@ class LaneLayout:
         return self.arguments.reserved + first
 
     def set_aside(self, values: Sequence[Node]) -> list[Node]:
-        """The same uniform values, by way of scratch memory, so that their registers are free."""
-        graph, step = self.graph, BYTES[self.type]
+        """Uniform values of one type, by way of scratch memory, so that their registers are free."""
+        graph, kind = self.graph, values[0].type
+        step = BYTES[kind]
         first = self.reserve(step * len(values))
         for i, value in enumerate(values):
             graph.store(first + i * step, value, space=SCRATCH)
         first = graph.statement("splat", I64, first)
         places = (first + i * step for i in range(len(values)))
-        return [graph.pure("load", self.type, (place,), SCRATCH, False) for place in places]
+        return [graph.pure("load", kind, (place,), SCRATCH, False) for place in places]
 
     def reserve_call(self, size: int) -> Node:
         """The like for what the function of a whole curve is to read."""
