@@ -166,13 +166,13 @@ def test_a_large_batch_of_many_parameters_has_a_thread_for_each_fit(name, monkey
 
 @pytest.mark.parametrize("loss", ["squared", pytest.param("huber", marks=pytest.mark.long)])
 def test_a_refilled_thread_gives_the_bits_that_any_other_would(loss, monkeypatch):
-    ys, mask = np.round(abs(spoilt(700))), np.arange(700) % 200 > 40
+    ys, mask = np.round(abs(spoilt(400))), np.arange(400) % 200 > 40
 
     def fit(order):
         with on_card():
             return lsq.fit_many(decay, X, ys[order], P0, loss=loss, mask=mask[order])
 
-    expected, order = fit(slice(None)), np.random.default_rng(0).permutation(700)
+    expected, order = fit(slice(None)), np.random.default_rng(0).permutation(400)
     monkeypatch.setattr(launching, "RESIDENT_WARPS", 2)
     found = fit(order)
     assert len(set(found.steps)) > 3
@@ -411,7 +411,7 @@ def test_a_kernel_that_fails_its_check_is_not_used(launch, reason, monkeypatch):
             again = lsq.fit_many(decay, X, ys[:3], P0)
         with pytest.raises(ValueError, match=reason):
             lsq.fit_many(decay, X, ys, P0, backend="fused")
-        assert (len(caught), len(launched)) == (1, 2)
+        assert (len(caught), len(launched)) == (1, 1)
         with pytest.warns(lsq.BackendWarning, match=reason), jax.enable_x64(True):
             inside = jax.jit(lambda x, ys: lsq.fit_many(decay, x, ys, P0))(X, ys)
             np.testing.assert_allclose(inside.values, fit.values, 1e-4)

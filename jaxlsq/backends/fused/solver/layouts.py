@@ -154,7 +154,7 @@ class LaneLayout:
         return self.arguments.reserved + first
 
     def set_aside(self, values: Sequence[Node]) -> list[Node]:
-        """Uniform values of one type, by way of scratch memory, so that their registers are free."""
+        """Uniform values of one type, by way of scratch memory, which frees their registers."""
         graph, kind = self.graph, values[0].type
         step = BYTES[kind]
         first = self.reserve(step * len(values))
