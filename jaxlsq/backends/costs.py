@@ -38,8 +38,9 @@ PASSES = 10
 
 def _entries(op: Any, args: Sequence[Any], outs: Sequence[Any]) -> float:
     """What an operation on arrays of these shapes computes."""
-    if bodies := list(jaxprs_in_params(op.params)):
-        return op.params.get("length", 1) * sum(
+    bodies: list[Any] = list(jaxprs_in_params(op.params))
+    if bodies:
+        return op.params.get("length", 1) * math.fsum(
             _entries(eqn, *([v.aval.shape for v in each] for each in (eqn.invars, eqn.outvars)))
             for body in bodies
             for eqn in body.eqns

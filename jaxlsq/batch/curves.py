@@ -20,7 +20,7 @@ from jaxlsq.solvers.pooled import OnCurve
 
 
 def _mapped(
-    structure: Structure, function: OnCurve, platforms: Any, data: Data, start: Array, *arrays: Any
+    structure: Structure, function: Any, platforms: Any, data: Data, start: Array, *arrays: Any
 ) -> Any:
     if platforms:
         return reducing.each_fit(Problem(structure, data, start), platforms, function, *arrays)

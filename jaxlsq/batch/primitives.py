@@ -50,7 +50,7 @@ class BatchPrimitive:
     def _lowered(
         self, platform: Any, *args: Array, platforms: Any, structure: Structure, task: Any
     ) -> list[Array]:
-        tree = jax.tree.structure(structure.per_fit.map(bool))
+        tree: Any = jax.tree.structure(structure.per_fit.map(bool))
         data, arrays = tree.unflatten(args[: tree.num_leaves]), args[tree.num_leaves :]
         launcher = import_module(LAUNCHERS[platform]) if platform in platforms else None
         return self._run(launcher, structure, task, data, *arrays)

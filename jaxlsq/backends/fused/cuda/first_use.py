@@ -75,7 +75,7 @@ def _tried(device: Any, problem: Problem, spec: cuda.CudaRecipe) -> str:
 
     with precision(x64=structure.dtype == np.float64), np.errstate(all="ignore"):
         trial = _simulated(problem)
-        begin, agrees = (_sums if isinstance(task, Reduction) else _fits)(trial, task)  # type: ignore[operator]
+        begin, agrees = _sums(trial, task) if isinstance(task, Reduction) else _fits(trial, task)
         try:
             arguments = jax.device_put((trial.data, begin, chosen), device)
             found = jax.device_get(jax.jit(launch)(*arguments))

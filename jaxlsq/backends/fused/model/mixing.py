@@ -62,7 +62,8 @@ def kinds_of(dtype: np.dtype) -> list[str]:
 
 def is_sequential(op: Any) -> bool:
     """Whether an operation writes in an order, or has a loop that is longer than it is wide."""
-    name, bodies = op.primitive.name, list(jaxprs_in_params(op.params))
+    name = op.primitive.name
+    bodies: list[Any] = list(jaxprs_in_params(op.params))
     if name == "scan" and op.params["length"] > max(v.aval.size for v in bodies[0].outvars):
         return True
     is_ordered = name in (*_RUNNING, *_SCATTERS, "dynamic_update_slice")

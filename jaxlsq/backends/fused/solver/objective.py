@@ -165,10 +165,11 @@ class Reduction(NamedTuple):
         """Each fit's results, from its row and the shapes and types of what the function gives."""
         leaves, tree = jax.tree.flatten(like)
         ends = np.cumsum([leaf.size for leaf in leaves])
-        return tree.unflatten(
+        parts = (
             rows[:, end - a.size : end].reshape(len(rows), *a.shape).astype(a.dtype, copy=False)
             for a, end in zip(leaves, ends, strict=True)
         )
+        return jax.tree.unflatten(tree, parts)
 
     def flat(self, objective: Objective, row: Array) -> tuple[Array, Any]:
         """One fit's row of results from its row of arguments; and the results as they were."""
