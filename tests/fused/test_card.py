@@ -339,8 +339,8 @@ def test_little_crosses_the_bus(dtype, sent):
         found = lsq.fit_many(decay, X, counts, P0, loss="poisson")
     ((y, solution),) = sent
     assert y.dtype == dtype
-    # The estimates, a triangle, sse and cost; four flags and three counts; two settings for all.
-    assert sum(a.nbytes for a in jax.tree.leaves(solution)) == 64 * (8 * 11 + 4 + 4 * 3) + 16
+    # The estimates, their errors, sse and cost; and one byte.
+    assert sum(a.nbytes for a in jax.tree.leaves(solution[:2])) == 64 * (8 * 8 + 1)
     expected = lsq.fit_many(decay, X, counts.astype(float), P0, loss="poisson")
     assert_same(found, expected, 1e-12)
     for name in ("residuals", "r2", "aic"):

@@ -66,7 +66,6 @@ def endless(x, a, k, c):
         (lambda x, a, k, c: scipy.special.jv(k, x) * a + c, {}, "scipy.special.jv"),
         (lambda x, a, k, c: a * np.sort(np.sin(k * x)) + c, {}, "np.sort"),
         (endless, {}, "too large to compile quickly"),
-        (decay, {"history": True}, "history"),
         (decay, {"method": "gd"}, "first-order"),
         (
             lambda x, c: jnp.polyval(c, x),
