@@ -208,7 +208,7 @@ def main(chosen):
         hardware(),
     ]
     for title, (measure, method) in sections.items():
-        if chosen and title not in chosen:
+        if chosen and title not in chosen and title in old:
             page += [f"## {title}", old[title]]
             continue
         rows = pkgutil.resolve_name(f"benchmarks.{measure}")()
