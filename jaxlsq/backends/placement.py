@@ -49,7 +49,7 @@ def _one_host() -> list[Any]:
 def _has_kernel(problem: Problem) -> bool:
     """Whether the host would have one. XLA's code there is far slower."""
     structure, options = problem.structure, problem.structure.options
-    is_usual = options.backend != "xla" and options.method in SECOND_ORDER and not options.history
+    is_usual = options.backend != "xla" and options.method in SECOND_ORDER
     try:
         return bool(is_usual and structure.size <= SMALL and reading_of(structure))
     except UnsupportedError:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, precision
-from jaxlsq.backends.table import enter
+from jaxlsq.backends.table import enter_better
 from jaxlsq.backends.xla.tiling import room_on
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.devices import is_resident, mesh_of, resident_leaves
@@ -24,6 +24,8 @@ from jaxlsq.status import Status
 
 WORTH_POSTPONING = 2**19
 """The entries of all the factors. Fewer are written in under a millisecond."""
+SAME_POWER = 0.5
+"""Two solutions are the same within eps to this of their errors."""
 
 
 def can_postpone(problem: Problem) -> bool:
@@ -88,10 +90,13 @@ class Postponed:
         mask = None if good.all() else good
         found: Any = solve_eagerly(problem.with_start(self.params), mask)[0]
         # A NaN, as for a parameter on a bound, says nothing; nor does an infinity.
-        has_moved = (found.params != self.params) | (abs(found.errors - self.errors) > 0)
-        again = np.unique(
-            np.flatnonzero(has_moved | (self.errors == np.inf)) // self.params.shape[1]
-        )
+        margin = np.finfo(self.errors.dtype).eps ** SAME_POWER * self.errors
+        moved = abs(found.params - self.params)
+        differs = (moved > margin) | (abs(found.errors - self.errors) > margin) | (margin == np.inf)
+        again = np.unique(np.flatnonzero(differs) // self.params.shape[1])
         if len(again := again[good[again]]):
-            enter(found, again, solve_eagerly(problem.take(again))[0])
+            # So few may run on another device, and take another way.
+            whole_way = solve_eagerly(problem.take(again))[0]
+            is_further = (abs(whole_way.params - self.params[again]) > moved[again]).all(axis=1)
+            enter_better(found, again, whole_way, ~is_further)
         return found.cov_root

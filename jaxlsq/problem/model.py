@@ -204,7 +204,8 @@ class BoundModel:
 
     def frozen(self, memo: Memo) -> "BoundModel":
         """The model as it is now, whatever becomes of the user's variables."""
-        memo.frozen = memo.frozen or snapshot((self.function, self.fixed, self.tied))
+        reached = self.function, self.fixed, self.tied
+        memo.frozen = memo.frozen or snapshot(reached, is_legible=memo.is_remembered)
         function, fixed, tied = memo.frozen
         return replace(self, function=function, fixed=fixed, tied=tied)
 

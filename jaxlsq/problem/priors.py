@@ -47,7 +47,7 @@ def as_priors(given: Any) -> Stated:
     """From a dict, an earlier result, or a list of them."""
     if given is None or isinstance(given, Multivariate):
         return (given,) if given else ()
-    if hasattr(given, "cov_root"):
+    if hasattr(type(given), "_as_prior"):
         if not (given.batch_shape or is_traced(given.sse) or given.converged):
             raise ValueError("The fit that is given as priors did not converge.")
         mark, labels = per_fit if given.batch_shape else common, given._fit_labels

@@ -28,10 +28,13 @@ LARGEST_SWAPPED = 2**25
 """A big-endian array is of no use without a copy, so the limit for those is a large image."""
 
 
-def snapshot(value: Any) -> Any:
-    """`value` as it is now, whatever becomes of the user's variables, attributes and arrays."""
+def snapshot(value: Any, *, is_legible: bool = False) -> Any:
+    """`value` as it is now, whatever becomes of the user's variables, attributes and arrays.
+
+    Code that `is_legible` reads only the globals that it names, so no others are kept alive.
+    """
     reach = Reach(value, _new_array)
-    return _StandIns(reach, set(reach.open)).of(value)
+    return _StandIns(reach, set(reach.open), is_legible).of(value)
 
 
 def refreshed(value: Any) -> Any:
@@ -88,7 +91,8 @@ def _is_jax(value: Any) -> bool:
 class _StandIns:
     """One for each of the `wanted` objects. They refer to each other as their originals do."""
 
-    def __init__(self, reach: Reach, wanted: set[int]) -> None:
+    def __init__(self, reach: Reach, wanted: set[int], is_legible: bool = False) -> None:
+        self.is_legible = is_legible
         self.wanted = wanted and wanted - reach.pinned()
         self.made = dict(reach.replaced)
         self.scopes: dict[int, dict[str, Any]] = {}
@@ -145,7 +149,12 @@ class _StandIns:
 
     def _function(self, function: Any) -> Any:
         if (scope := self.scopes.get(id(function.__globals__))) is None:
-            scope = self.scopes[id(function.__globals__)] = dict(function.__globals__)
+            scope = dict(function.__globals__)
+            if self.is_legible:
+                scope = {
+                    name: scope[name] for name in ("__builtins__", "__name__") if name in scope
+                }
+            self.scopes[id(function.__globals__)] = scope
         self._fill(scope, globals_of(function))
         cells, defaults = tuple(map(self, function.__closure__ or ())), self(function.__defaults__)
         twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)

@@ -32,6 +32,7 @@ class Memo:
 
     frozen: Any = None
     """A snapshot of all that the model reads."""
+    is_remembered: bool = False
     can_vouch: bool = False
     """Whether a check at some parameters holds for all: nothing is indexed or changed in place."""
     is_vouched: bool = False
@@ -193,6 +194,8 @@ def remembered(
     common = (traced.inputs[0], *traced.inputs[end:])
     # A function that changes what it reaches would not give the same trace twice.
     if sum(array.nbytes for array in common) <= MOST_BYTES and fingerprint(reached) == before:
+        if traced.memo:
+            traced.memo.is_remembered = True
         _traces.put(key, traced._replace(inputs=common))
     return traced
 

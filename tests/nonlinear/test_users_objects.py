@@ -240,3 +240,14 @@ def test_an_index_is_checked_at_a_new_x_unless_it_is_clipped():
         fit.predict(2 * X)
     clipped = lambda x, a, k: decay(x, a, k) * TABLE.at[x.astype(int)].get(mode="clip")  # noqa: E731
     np.testing.assert_allclose(lsq.fit(clipped, X, Y, [5, 0.6]).values, [6, 0.7])
+
+
+def test_a_remembered_model_keeps_no_other_global_alive():
+    scope = {"np": np, "large": np.zeros(10)}
+    exec("def model(x, a, k): return a * np.exp(-k * x) + 0.125", scope)
+    x, watched = np.linspace(0, 3, 9), weakref.ref(scope["large"])
+    fit = lsq.fit(scope["model"], x, 2 * np.exp(-x) + 0.125, (1, 2))
+    np.testing.assert_allclose(fit.predict(np.zeros(1)), 2.125)
+    del fit, scope["large"]
+    gc.collect()
+    assert watched() is None

@@ -154,5 +154,8 @@ def _agree(found: Solution, expected: Solution) -> bool:
     alike = (abs(found.params - expected.params) <= margin) & (
         np.isnan(theirs) | (abs(ours - theirs) <= np.maximum(SAME_ERROR * theirs, rounding))
     )
+    if expected.errors is not None:
+        is_near = np.isclose(found.errors, expected.errors, SAME_ERROR, 0, equal_nan=True)  # type: ignore[arg-type]
+        alike &= is_near | (abs(found.errors - expected.errors) <= rounding)
     unlike = clear & ~(alike.all(axis=1) & (found.status == expected.status))
     return bool((found.n_obs == expected.n_obs).all() and unlike.sum() <= MOST_UNLIKE * clear.sum())

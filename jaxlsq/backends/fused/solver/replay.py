@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from jaxlsq.backends.fused.ir.graph import Node, select
+from jaxlsq.backends.fused.ir.graph import F64, Node, select
 from jaxlsq.backends.fused.math.elementary import maximum, minimum, quotient
 from jaxlsq.backends.fused.model.curve import curve_at
 from jaxlsq.backends.fused.model.points import Code
@@ -145,6 +145,9 @@ def _replay(
 
 def _regrouped(a: Node, b: Node) -> Node:
     """Their product, in which the factors that are the same at every point are taken together."""
+    if a.type != F64:
+        # Single precision has too little range for products in an order that was not written.
+        return a * b
     depth = max(a.region.depth, b.region.depth)
 
     def parts(node: Node) -> tuple[Node, Node]:
