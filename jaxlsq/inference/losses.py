@@ -100,7 +100,8 @@ def suited_scale(
     """
     middle = xp.floor(xp.stack([count - 1, count]) / 2)
     left_out = xp.where(ties < count, xp.minimum(ties, 2 * ties - count / 2), 0)
-    untied = xp.minimum(xp.floor((count - 1 + left_out) / 2), count - 1 - outliers)
+    untied = xp.maximum(xp.floor((count - 1 + left_out) / 2), xp.floor(left_out) + size)
+    untied = xp.where(left_out > 0, xp.minimum(untied, count - 1 - outliers), 0)
     ranks = xp.minimum(xp.maximum(middle, xp.maximum(size, untied)), xp.maximum(count - 1, 0))
     noise = xp.where(count > 0, xp.sum(ranked(ranks)) / (2 * NORMAL_MAD), 1)
     return ROBUST[loss].tuning * xp.maximum(noise, least_noise(count, magnitude))
