@@ -45,7 +45,7 @@ def test_exact_data_with_an_outlier_are_fitted_exactly():
 
 def test_a_start_that_meets_most_equations_exactly_is_left():
     clean = np.sin(np.linspace(0, 3, 12))
-    y = clean + np.random.default_rng(0).normal(0, 0.1, 12)
+    y = clean + np.random.default_rng(1).normal(0, 0.1, 12)
 
     def residual(p):
         return p - y, 3 * jnp.diff(p, 2), 0.01 * p
