@@ -1,12 +1,25 @@
 """Where the tests run."""
 
+import gc
+import itertools
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
 # Test workers and the command line's processes share one card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+MAPS, MOST_MAPS, TESTS = Path("/proc/self/maps"), 30_000, itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def room_for_code():
+    """Each program of XLA's takes hundreds of memory maps, and Linux gives a process 65,530."""
+    if next(TESTS) % 4 == 0 and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_report_header():

@@ -91,12 +91,14 @@ def test_each_noise_is_estimated_so_units_do_not_matter(loss):
 
 
 @pytest.mark.long
-def test_intervals_cover():
+def test_intervals_cover(recwarn):
     rng, hits = np.random.default_rng(0), 0
     for _ in range(400):
         fit = estimated(rng.normal(rise(T1, 2, 0.7), 0.05), rng.normal(fall(T2, 50, 0.7), 2))
         hits += np.prod(np.subtract(fit.conf_int()["k"], 0.7)) < 0
     assert 0.93 <= hits / 400 <= 0.97
+    # By chance, two sound experiments in thousands seem to contradict each other.
+    assert [each.category for each in recwarn] in ([], [lsq.MisfitWarning])
 
 
 def test_ties_priors_bounds_and_guesses():

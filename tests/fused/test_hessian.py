@@ -55,5 +55,6 @@ def test_it_agrees_with_differences(model, truth, options, monkeypatch):
             return jnp.sum(lsq.fit_many(model, X, moved, truth, **options).values / np.array(truth))
 
         at = jax.jit(jax.value_and_grad(values))
-        np.testing.assert_allclose(at(0.0)[1], (at(1e-4)[0] - at(-1e-4)[0]) / 2e-4, 1e-4)
+        # Over a longer step, another residual becomes the median of the robust case.
+        np.testing.assert_allclose(at(0.0)[1], (at(1e-5)[0] - at(-1e-5)[0]) / 2e-5, 1e-4)
     assert taken
