@@ -50,6 +50,7 @@ def name_rows(positions: Array, labels: Sequence[Any] | None) -> str:
 
 def unit_columns(matrix: Array) -> tuple[Array, Array]:
     """`matrix` with columns of length one, or zero, and the lengths that they had."""
+    matrix = np.asarray(matrix, float)
     largest = abs(matrix).max(axis=0, initial=np.finfo(float).tiny)
     scaled = matrix / largest
     length = np.sqrt(np.einsum("ij,ij->j", scaled, scaled))

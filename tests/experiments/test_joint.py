@@ -145,3 +145,10 @@ def test_an_experiment_has_its_components():
     assert [*terms] == ["gaussian", "line"]
     np.testing.assert_allclose(terms["line"], fit.params["slope"] * x[:5] + fit.params["intercept"])
     np.testing.assert_allclose(sum(fit.components().values()), sum(fit.fitted.values()))
+
+
+def test_in_single_precision_the_experiments_are_still_compared():
+    rng = np.random.default_rng(0)
+    ys = rng.normal(rise(T1, 2, 0.7), 0.05), rng.normal(fall(T2, 50, 0.7), 2)
+    single, double = estimated(*ys, dtype="float32"), estimated(*ys)
+    assert (abs(single.values - double.values) < 0.05 * double.errors).all()
