@@ -23,7 +23,7 @@ from jaxlsq.linear.expansion import check_columns, check_terms
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers
 
-_ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
+ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
 """A column as it is, or with its integers as floats, since powers of integers overflow."""
 _DATES = ("date", "datetime", "time", "timedelta", "period")
 MANY_LEVELS = 20
@@ -102,6 +102,8 @@ class FormulaEncoder:
     left_spec: ModelSpec
     columns: tuple[str, ...]
     intercept: bool
+    names: tuple[str, ...]
+    """Of the design's columns, in terms of aliases."""
     context: dict[str, Any]
 
     @property
@@ -114,17 +116,25 @@ class FormulaEncoder:
             data, shape = data.to_dict(), ()
         elif len(variables) == 1 and not isinstance(data, Mapping) and np.ndim(data) <= 1:
             data, shape = {variables[0]: data}, np.shape(data)
-        X = self._apply(self.spec, data)[:, int(self.intercept) :]
+        X, spec = self._apply(self.spec, data)
+        if tuple(spec.column_names) != self.names:
+            raise ValueError("This formulaic makes other columns than the fit had; fit it again.")
+        X = X[:, int(self.intercept) :]
         return X if shape is None else X.reshape(*shape, X.shape[-1])
 
     def response(self, data: Any) -> Array:
         """The left side on new data."""
-        return self._apply(self.left_spec, data)[:, 0]
+        return self._apply(self.left_spec, data)[0][:, 0]
 
-    def _apply(self, spec: ModelSpec, data: Any) -> Array:
+    def describe(self) -> dict[str, Any]:
+        from jaxlsq.linear.stored_formula import describe
+
+        return describe(self)
+
+    def _apply(self, spec: ModelSpec, data: Any) -> tuple[Array, Any]:
         table = as_table(data)
         known = ~_gaps(table, _variables(spec.formula, self.columns)).any(axis=1)
-        return _materialize(spec, table, self.columns, known, self.context)[0]
+        return _materialize(spec, table, self.columns, known, self.context)
 
 
 @dataclass(frozen=True)
@@ -151,7 +161,7 @@ def apply_formula(
 ) -> Parsed:
     """Build the design from the `used` rows. `.` stands for the columns that are not `reserved`."""
     columns, context = tuple(table.columns), {"exp10": exp10, **(context or {})}
-    formula, code = _parse(text, columns, intercept, reserved)
+    formula, code = parse(text, columns, intercept, reserved)
     variables = _variables([*formula.lhs, *formula.rhs], columns)
     gaps = _gaps(table, variables)
     known = used & ~gaps.any(axis=1)
@@ -167,28 +177,28 @@ def apply_formula(
     return Parsed(
         X[:, int(has_intercept) :],
         y[:, 0],
-        tuple(_restore(name, columns) for name in spec.column_names[int(has_intercept) :]),
-        _restore(left_spec.column_names[0], columns),
-        FormulaEncoder(spec, left_spec, columns, has_intercept, context),
+        tuple(unaliased(name, columns) for name in spec.column_names[int(has_intercept) :]),
+        unaliased(left_spec.column_names[0], columns),
+        FormulaEncoder(spec, left_spec, columns, has_intercept, tuple(spec.column_names), context),
         dict(zip(variables, gaps.T, strict=True)),
     )
 
 
-def _parse(
+def parse(
     text: str, columns: tuple[str, ...], intercept: bool, reserved: Collection[str]
 ) -> tuple[Any, str]:
     """The formula in terms of aliases, parsed and as text."""
     aliases = _Aliases(columns)
     try:
         code = " ".join(_rewrite(token, aliases) for token in tokenize(text))
-        left = _ALIAS.findall(code.partition("~")[0])
+        left = ALIAS.findall(code.partition("~")[0])
         taken = {*reserved, *(columns[int(i)] for _, i in left)}
         free = [aliases.alias(name) for name in columns if name not in taken]
         check_terms(list(tokenize(text)), len(free))
         context = {"__formulaic_variables_available__": free}
         formula: Any = Formula(code if intercept else f"{code} - 1", _context=context)
     except (FormulaicError, SyntaxError) as error:
-        cause = _restore(str(error).splitlines()[0], columns)
+        cause = unaliased(str(error).splitlines()[0], columns)
         raise ValueError(f"Cannot read the formula {text!r}: {cause}") from None
     if not hasattr(formula, "lhs") or isinstance(formula.rhs, tuple):
         raise ValueError(f"The formula {text!r} must have the form 'response ~ terms'.")
@@ -203,13 +213,13 @@ def _rewrite(token: Any, aliases: _Aliases) -> str:
     return str(token.token)
 
 
-def _restore(text: str, columns: tuple[str, ...]) -> str:
-    return _ALIAS.sub(lambda match: columns[int(match[2])], text)
+def unaliased(text: str, columns: tuple[str, ...]) -> str:
+    return ALIAS.sub(lambda match: columns[int(match[2])], text)
 
 
 def _aliases_in(terms: Any) -> list[re.Match[str]]:
     factors = [factor.expr for term in terms for factor in term.factors]
-    return list({match[0]: match for match in _ALIAS.finditer(" ".join(factors))}.values())
+    return list({match[0]: match for match in ALIAS.finditer(" ".join(factors))}.values())
 
 
 def _variables(terms: Any, columns: tuple[str, ...]) -> list[str]:
@@ -268,7 +278,7 @@ def _materialize(
         data[match[0]] = values
     if not spec.encoder_state:
         check_columns(
-            spec.formula, data, int(np.count_nonzero(known)), partial(_restore, columns=columns)
+            spec.formula, data, int(np.count_nonzero(known)), partial(unaliased, columns=columns)
         )
     dropped: set[int] = set()
     frame = pd.DataFrame(data, index=pd.RangeIndex(np.count_nonzero(known)))
@@ -283,7 +293,7 @@ def _materialize(
             f"The fit has no coefficient for the categories {levels[0] if levels else warning}."
         ) from None
     except FormulaicError as error:
-        raise ValueError(f"Cannot apply the formula: {_restore(str(error), columns)}") from None
+        raise ValueError(f"Cannot apply the formula: {unaliased(str(error), columns)}") from None
     values = as_numbers(np.asarray(matrix), "The formula's terms")
     full = np.full((len(table), values.shape[1]), np.nan, values.dtype)
     full[np.delete(np.flatnonzero(known), list(dropped))] = values

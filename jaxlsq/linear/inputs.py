@@ -40,6 +40,9 @@ class ArrayEncoder:
             raise ValueError(f"x has shape {x.shape}, but the fit has {q} predictors in each row.")
         return x
 
+    def describe(self) -> dict[str, Any]:
+        return vars(self)
+
 
 def prepare(
     X: Any,

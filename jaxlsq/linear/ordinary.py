@@ -99,7 +99,7 @@ def ols_many(
     errors = Errors(cov, lags, absolute_sigma).check(rows)
     if isinstance(rows.y, jax.Array) or rows.y.ndim == 1:
         return fit_ols(rows, errors)
-    return build(LinearResult, rows, refit=_refit, **errors.fields, **many.fit(rows, errors))
+    return build(LinearResult, rows, refit=refit_ols, **errors.fields, **many.fit(rows, errors))
 
 
 def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
@@ -112,7 +112,7 @@ def fit_ols(rows: Rows, errors: Errors) -> LinearResult:
         else:
             fit, cov_root = _solve(rows, errors)
         fields = estimates(rows, fit, cov_root, len(rows.schema.names))
-    return build(LinearResult, rows, refit=_refit, **errors.fields, **fields)
+    return build(LinearResult, rows, refit=refit_ols, **errors.fields, **fields)
 
 
 def _solve(rows: Rows, errors: Errors) -> tuple[LinearSolution, Array]:
@@ -123,5 +123,5 @@ def _solve(rows: Rows, errors: Errors) -> tuple[LinearSolution, Array]:
 _solve_compiled = jax.jit(_solve, static_argnums=1)
 
 
-def _refit(rows: Rows, _: LinearResult) -> LinearResult:
+def refit_ols(rows: Rows, _: LinearResult) -> LinearResult:
     return fit_ols(rows, Errors())

@@ -235,11 +235,11 @@ def _shrunk(
         **estimates(rows, fit, scaled, 1),
         **errors.fields,
         "hat_root": cov_root,
-        "refit": _refit,
+        "refit": refit_shrunk,
     }
 
 
-def _refit(rows: Rows, like: Any) -> Any:
+def refit_shrunk(rows: Rows, like: Any) -> Any:
     if isinstance(like, RidgeResult):
         return _fit_ridge(rows, like.alpha, like.standardize, Errors())
     return _fit_pcr(rows, int(like.components), like.standardize, Errors())

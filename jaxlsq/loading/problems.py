@@ -23,35 +23,45 @@ from jaxlsq.tracing.layout import Layout
 
 MOST_SLACK = 1e-4
 """In single precision, the share of their size by which a model's values may differ."""
+OTHER_MODEL = "The model is not the one that was fitted"
 
 
-def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict[str, Any]:
-    """The context of a `FitResult`. `given` has the `model`, `tied` and `loss` of `load`."""
-    per_fit, x, check = dict(stored["per_fit"]), stored["x"], stored["check"]
-    function, tied = descriptions.model_of(stored["model"], given["model"], per_fit.get("x", x)), {}
+def slack(dtype: Any) -> float:
+    return min(np.finfo(dtype).eps ** SLACK_POWER, MOST_SLACK)
+
+
+def model_of(stored: dict[str, Any], given: dict[str, Any], x: Any) -> BoundModel:
+    """`given` has the `model`, `tied` and `loss` of `load`."""
+    function, tied = descriptions.model_of(stored["model"], given["model"], x), {}
     for name, text in stored["tied"].items():
         tie = text or (given["tied"] or {}).get(name)
         if tie is None:
             raise NotGivenError(f"{name} was tied by a function. Pass it to load again, in tied.")
         tied[name] = ties.Tie.parse(tie) if isinstance(tie, str) else tie
-    options = descriptions.options_of(stored["options"], given["loss"])
+    return BoundModel(
+        function, Signature.of(function), Layout.split(stored["free"])[0], tuple(stored["names"]),
+        stored["fixed"], tied, jax.tree.structure(stored["y_structure"]),
+        frozenset(stored["helpers"]), tuple(stored["bounded"]), stored["uncertain"],
+    )  # fmt: skip
+
+
+def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict[str, Any]:
+    """The context of a `FitResult`."""
+    per_fit, x, check = dict(stored["per_fit"]), stored["x"], stored["check"]
+    model = model_of(stored, given, per_fit.get("x", x))
+    options = descriptions.options_of(stored["options"], given["loss"], stored["blocks"])
     if measured := per_fit.get("measured"):
         each = stored["model"]["kind"] == "joint"
         per_fit["measured"] = (
             {k: Measured(**v) for k, v in measured.items()} if each else Measured(**measured)
         )
-    model = BoundModel(
-        function, Signature.of(function), Layout.split(stored["free"])[0], tuple(stored["names"]),
-        stored["fixed"], tied, jax.tree.structure(stored["y_structure"]),
-        frozenset(stored["helpers"]), tuple(stored["bounded"]), stored["uncertain"],
-    )  # fmt: skip
     arrays = {k: v if v is None else np.asarray(v) for k, v in stored["data"].items()}
     data, dtype = Data(**arrays, inputs=tuple(stored["whitening"])), check["params"].dtype
     with precision_of(check["params"]):
         try:
             traced = model.trace(per_fit, x, start, False)
         except (TypeError, ValueError, IndexError) as error:
-            raise ValueError(f"The model is not the one that was fitted: {error}") from error
+            raise ValueError(f"{OTHER_MODEL}: {error}") from error
         inputs = tuple(a.astype(dtype) if a.dtype.kind == "f" else a for a in traced.inputs)
         spec = Specification(
             model=model,
@@ -65,9 +75,8 @@ def restore(stored: dict[str, Any], start: Array, given: dict[str, Any]) -> dict
         starts, problem = np.broadcast_to(start, (len(data.y), len(start))), None
         if spec.outputs.size == data.y.shape[1]:
             problem = spec.stated(traced._replace(inputs=inputs), per_fit, data, starts, options)
-        slack = min(np.finfo(dtype).eps ** SLACK_POWER, MOST_SLACK)
-        if problem is None or not agree(*_compared(spec, problem, check), slack):
-            raise ValueError("The model is not the one that was fitted: it gives other values.")
+        if problem is None or not agree(*_compared(spec, problem, check), slack(dtype)):
+            raise ValueError(f"{OTHER_MODEL}: it gives other values.")
     setup = Setup(**spec.specified(), problem=problem, x=x, per_fit=per_fit)
     return FitResult.context_of(setup, stored["is_part"])
 

@@ -1,6 +1,7 @@
 """`load`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxlsq.batch.starts import Starts
-from jaxlsq.loading import problems
+from jaxlsq.loading import problems, regressions
+from jaxlsq.loading.curves import Curve
 from jaxlsq.loading.migration import migrated
 from jaxlsq.results.fit.groups import GroupsResult
 from jaxlsq.results.fit.holding import Stored
@@ -24,36 +26,46 @@ from jaxlsq.tracing.layout import Layout
 
 
 def load(
-    path: str | os.PathLike[str], model: Any = None, *, tied: Any = None, loss: Any = None
-) -> FitResult:
+    path: str | os.PathLike[str],
+    model: Any = None,
+    *,
+    tied: Any = None,
+    loss: Any = None,
+    context: Mapping[str, Any] | None = None,
+) -> Any:
     """A result that `save` wrote. Nothing in the file is run as code.
 
-    A ready model or an expression comes back by itself. Without a function that the fit used, the
-    result has its estimates, errors and statistics, but cannot predict.
+    A ready model, an expression or a regression comes back by itself. Without a function that the
+    fit used, the result has its estimates, errors and statistics, but cannot predict.
 
     Args:
         model: The function that was fitted, which is checked against the stored fit. For a joint
-            fit, a dict of them by experiment.
+            fit, a dict of them by experiment. For a regression, a formula that holds code.
         tied: The ties that were functions.
         loss: The likelihood, if that was a function or `likelihoods.gaussian`. For a joint fit, a
             dict by experiment.
+        context: The functions that such a formula used.
     """
     content, given = container.read(Path(path)), {"model": model, "tied": tied, "loss": loss}
     try:
         content, lack = migrated(content), "The file holds no data."
+        if "regression" in content:
+            return regressions.restore(content["regression"], model, context)
+        curve = None
         fields, kind = _fields(content), GroupsResult if content["is_grouped"] else FitResult
         try:
             if "problem" in content or "parts" in content:
                 return _with_model(content, fields, given)
+            curve = Curve.of(content, given) if "curve" in content else None
         except NotGivenError as error:
             lack = str(error)
-        if any(value is not None for value in given.values()):
+        if not curve and any(value is not None for value in given.values()):
             raise ValueError(f"{path} cannot be loaded with a model. {lack}")
         known = {"prior_cost": np.zeros_like(fields["sse"])}
         known |= _known(
             content, null_space=content["null_space"], welch_terms=content.get("welch_terms")
         )
-        return kind(**fields, known=known, stored=Stored(content, lack))
+        return kind(**fields, known=known, stored=Stored(content, lack, curve))
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
 
@@ -90,15 +102,8 @@ def _with_model(
     one = fields["layout"].unflatten(solution[np.argmax(np.isfinite(solution).all(axis=1))])
 
     def context(problem: dict[str, Any]) -> dict[str, Any]:
-        leaves, loss = Layout.split({name: one[name] for name in problem["free"]})[1], given["loss"]
-        if isinstance(loss, dict):
-            pairs = zip(problem["blocks"], problem["options"]["noises"], strict=True)
-            loss = [
-                loss.get(block["path"][0]) for block, noise in pairs if noise["loss"] == "function"
-            ]
-        return problems.restore(
-            problem, np.concatenate([*map(np.ravel, leaves)]), given | {"loss": loss}
-        )
+        leaves = Layout.split({name: one[name] for name in problem["free"]})[1]
+        return problems.restore(problem, np.concatenate([*map(np.ravel, leaves)]), given)
 
     contexts = [context(part["problem"]) for part in content.get("parts", [content])]
     source = contexts[0]["source"]

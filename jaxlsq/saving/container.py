@@ -153,10 +153,21 @@ def _check_agreement(content: dict[str, Any]) -> None:
             _check_shape(key, value, batch, ())
     for level in content["labels"]["levels"] if content["labels"] else ():
         _check_shape("labels", np.broadcast_to(0, len(level["values"])), (math.prod(batch),))
+    if content.get("regression"):
+        _check_regression(content["regression"], batch, size)
     if content.get("problem"):
         _check_data(content["problem"]["data"], math.prod(batch))
     for part in content.get("parts") or ():
         _check_data(part["problem"]["data"], len(part["fits"]))
+
+
+def _check_regression(stored: dict[str, Any], batch: tuple[int, ...], size: int) -> None:
+    _check_shape("solution", stored["fields"]["solution"], (*batch, size))
+    if data := stored["rows"]["data"]:
+        points, columns = np.shape(data["y"])[-1:], len(stored["rows"]["schema"]["columns"])
+        _check_shape("y", data["y"], batch + points)
+        _check_shape("X", data["X"], (*points, columns), (*batch, *points, columns))
+        _check_shape("root_weight", data["root_weight"], points, batch + points)
 
 
 def _check_data(data: dict[str, Any], count: int) -> None:

@@ -1,7 +1,6 @@
 """Models and options as plain values, and back. A user's function is not stored."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 from jaxlsq.models import as_model, base, curves, peaks
@@ -129,12 +128,12 @@ def describe_options(options: Options) -> dict[str, Any]:
     }
 
 
-def options_of(stored: dict[str, Any], loss: Any) -> Options:
-    """`loss` is the likelihood that was a function; or one for each that was, in a list."""
-    plain, losses = dict(stored), iter(loss) if isinstance(loss, list) else itertools.repeat(loss)
+def options_of(stored: dict[str, Any], loss: Any, blocks: list[dict[str, Any]]) -> Options:
+    """`loss` is the likelihood that was a function; for a joint fit, a dict by experiment."""
+    plain = dict(stored)
     noises = tuple(
-        _noise_of(**each, given=next(losses, None) if each["loss"] == "function" else None)
-        for each in plain.pop("noises")
+        _noise_of(**each, given=loss.get(block["path"][0]) if isinstance(loss, dict) else loss)
+        for each, block in zip(plain.pop("noises"), blocks, strict=True)
     )
     plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])
     plain["method"] = "lm" if plain["method"] == "optax" else plain["method"]

@@ -68,7 +68,7 @@ def of_estimates(result: Any) -> dict[str, Any]:
         "free": None,
         "labels": describe_index(result._fit_labels),
         "columns": [None, None],
-        "is_grouped": hasattr(result, "rows"),
+        "is_grouped": hasattr(type(result), "groups"),
         "shared": None,
         "null_space": result._null_space() if (result.roles == Role.UNDETERMINED).any() else None,
     }

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlsq.saving import descriptions, problems
+from jaxlsq.saving import curves, descriptions, problems
 from jaxlsq.saving.estimates import is_plain, of_estimates
 from jaxlsq.saving.labels import describe_index
 
 OF_CURVES: tuple[str, ...] = ("loss_scale", "noise", "f_pvalue", "chi2_pvalue")
-OF_CURVES += ("_prior_count", "_prior_cost", "_pull")
+OF_CURVES += ("_prior_count", "_prior_cost", "_pull", "_weight_range")
 
 
 def _of_shared(shared: Any) -> dict[str, Any]:
@@ -34,11 +34,12 @@ def of_fit(result: Any, data: bool) -> dict[str, Any]:
     content = _of_curves(result) | {"options": descriptions.describe_options(source.options)}
     free = (layout := source.model.free).unflatten(np.zeros(layout.size))
     content["free"] = free if is_plain(free) else dict.fromkeys(layout.names, 0.0)
-    if not (
-        data
-        and source.args is None
-        and is_plain(result.layout.unflatten(np.zeros(result.layout.size)))
-    ):
+    every = result.layout.unflatten(np.zeros(result.layout.size))
+    if source.args is not None or not is_plain(every):
+        return content
+    if is_plain(curve := curves.describe(result._sample)):
+        content["curve"] = curve
+    if not data:
         return content
     if not result.parts:
         return content | {"problem": problems.describe(result)}
@@ -54,5 +55,5 @@ def of_fit(result: Any, data: bool) -> dict[str, Any]:
 
 def again(result: Any, data: bool) -> dict[str, Any]:
     """Of a result that was loaded without its model. The data that its file had are kept."""
-    kept = ("options", "free", *(("problem", "parts", "rows", "index") if data else ()))
+    kept = ("options", "free", "curve", *(("problem", "parts", "rows", "index") if data else ()))
     return _of_curves(result) | {k: v for k, v in result.stored.content.items() if k in kept}

@@ -9,6 +9,7 @@ from jaxlsq.arrays import Array, precision_of
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import gathered
 from jaxlsq.problem.correlated import decorrelated, inputs_of
+from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.orthogonal import Measured
 from jaxlsq.problem.problem import AXES_OF_ONE_FIT, Problem
 from jaxlsq.problem.setup import Specification
@@ -40,43 +41,46 @@ def fingerprint(
     return sample, float(terms.sum())
 
 
-def describe(result: Any) -> dict[str, Any]:
-    source, model = result.source, result.source.model
-    with precision_of(result.solution):
-        problem = result._problem()
-        # Beside the estimates, a point near them shows a change in the meaning of a parameter.
-        fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
-        nudge = (
-            np.arange(len(fits))[:, None]
-            % 2
-            * np.linspace(NUDGE, 2 * NUDGE, problem.structure.size)
-        )
-        limits = (
-            np.broadcast_to(a, problem.start.shape)[fits] for a in gathered(problem.data.bounds)
-        )
-        params = np.clip(problem.start[fits] * (1 + nudge), *limits).astype(problem.structure.dtype)
-        values, cost = fingerprint(source, problem, fits, params)
-    per_fit = jax.tree.map(
-        lambda v: v._asdict() if isinstance(v, Measured) else v,
-        result.per_fit,
-        is_leaf=lambda v: isinstance(v, Measured),
-    )
+def probes(result: Any) -> tuple[Array, Array]:
+    """Some fits, each twice: at its estimates, and near them to show what each parameter means."""
+    fits = np.flatnonzero(result.converged)[:CHECKED_FITS].repeat(2)
+    start = result._free_values
+    nudge = np.arange(len(fits))[:, None] % 2 * np.linspace(NUDGE, 2 * NUDGE, start.shape[1])
+    limits = (np.broadcast_to(a, start.shape)[fits] for a in gathered(result.data.bounds))
+    return fits, np.clip(start[fits] * (1 + nudge), *limits).astype(start.dtype)
+
+
+def describe_model(model: BoundModel) -> dict[str, Any]:
+    """With its parameters, and which of them are fixed or tied."""
     return {
         "model": descriptions.describe_model(model.function),
-        "options": descriptions.describe_options(source.options),
-        "batch": [*source.batch],
         "names": list(model.names or ()),
         "free": model.free.unflatten(np.zeros(model.free.size)),
         "fixed": model.fixed,
         "tied": {name: getattr(tie, "text", None) for name, tie in model.tied.items()},
         "helpers": sorted(model.helpers),
+        "bounded": [*model.bounded],
+        "uncertain": model.uncertain,
+    }
+
+
+def describe(result: Any) -> dict[str, Any]:
+    source, (fits, params) = result.source, probes(result)
+    with precision_of(result.solution):
+        values, cost = fingerprint(source, result._problem(), fits, params)
+    per_fit = jax.tree.map(
+        lambda v: v._asdict() if isinstance(v, Measured) else v,
+        result.per_fit,
+        is_leaf=lambda v: isinstance(v, Measured),
+    )
+    return describe_model(source.model) | {
+        "options": descriptions.describe_options(source.options),
+        "batch": [*source.batch],
         "shared": [*source.shared],
         "is_part": source.is_part,
         "x": result.x,
         "per_fit": per_fit,
-        "bounded": [*model.bounded],
         "tied_priors": [*source.tied_priors],
-        "uncertain": model.uncertain,
         "y_structure": source.outputs.tree.unflatten([0] * len(source.outputs.shapes)),
         "data": {name: getattr(result.data, name) for name in AXES_OF_ONE_FIT},
         "blocks": [block._asdict() for block in source.blocks],

@@ -1,6 +1,7 @@
 """`save` and `load`. All data are simulated."""
 
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -98,6 +99,15 @@ def test_a_result_comes_back_whole(name, tmp_path):
     )
     fit.save(path, data=False)
     assert_same_estimates(lsq.load(path), fit)
+    lsq.load(path).save(path)
+    bare, x = lsq.load(path, **CASES[name][1]), {"u": X / 2, "v": X} if name == "joint" else x
+    np.testing.assert_equal(bare.predict(x), fit.predict(x))
+    kind = "confidence" if name in ("function", "errors in x") else "prediction"
+    np.testing.assert_equal(bare.band(x, kind=kind), fit.band(x, kind=kind))
+    if name == "map":
+        np.testing.assert_allclose(bare[0, 1].predict(x), fit.predict(x)[0, 1], 1e-6)
+    with pytest.raises(ValueError, match="holds no data"):
+        bare.predict()
 
 
 def test_a_function_is_checked_and_without_it_the_estimates_remain(tmp_path):
@@ -113,6 +123,20 @@ def test_a_function_is_checked_and_without_it_the_estimates_remain(tmp_path):
     for fit in lsq.ols(X, curves()), lsq.least_squares(lambda p: p[0] - curves(), [1.0]):
         fit.save(path)
         np.testing.assert_equal(lsq.load(path).conf_int(), fit.conf_int())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lsq.blackbox])
+def test_a_curve_without_its_data_checks_its_function_and_hides_its_points(wrap, tmp_path):
+    x, sigma, path = X**1.1, np.linspace(1, 2, len(X)), tmp_path / "fit.lsq"
+    fit = lsq.fit(numpy_decay, x, curves(), P0, sigma=sigma)
+    fit.save(path, data=False)
+    assert not any(a[5].tobytes() in path.read_bytes() for a in (x, curves(), 1 / sigma))
+    bare = pickle.loads(pickle.dumps(lsq.load(path, wrap(numpy_decay))))
+    np.testing.assert_allclose(bare.predict(X), numpy_decay(X, *fit.values), 1e-12)
+    with pytest.raises(ValueError, match="not the one that was fitted"):
+        lsq.load(path, wrap(lambda x, a, k, c: a * np.exp(-x / k) + c))
+    with pytest.raises(ValueError, match="needs sigma="):
+        bare.band(X, kind="prediction")
 
 
 def test_a_batch_from_disk(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, precision_of
 from jaxlsq.batch.postponed import Postponed
-from jaxlsq.devices import check_at_hand, is_resident, resident_leaves
+from jaxlsq.devices import check_at_hand, gathered, is_resident, resident_leaves
 from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Setup
@@ -32,13 +33,22 @@ class Stored:
     content: dict[str, Any]
     lack: str
     """A sentence on what is missing."""
+    with_model: Callable[[Any], Any] | None = None
+    """If only the data are missing: from the result, one that can be evaluated at a new x."""
 
 
 def with_data(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Run where the data are at hand: in each part, and inside any axes of an outer `vmap`."""
+    """Run where the data are at hand: in each part, and inside any axes of an outer `vmap`.
+
+    A method whose first argument is `x` needs only the model, if that is given.
+    """
+    takes_x = [*inspect.signature(method).parameters][1:2] == ["x"]
 
     @functools.wraps(method)
     def run(self: "Holding", *args: Any, **kwargs: Any) -> Any:
+        has_x = takes_x and (args[0] if args else kwargs.get("x")) is not None
+        if has_x and self.stored and self.stored.with_model and not self.source:
+            return getattr(self.stored.with_model(self), method.__name__)(*args, **kwargs)
         if self.parts:
             return joined(
                 self.batch_shape, ((p, of_part(self, p, args, kwargs)) for p in self.parts)
@@ -124,6 +134,20 @@ class Holding(Result):
             raise ValueError(f"This needs the model and the data. {self.stored.lack}")
         return self.source
 
+    @statistic
+    def _weight_range(self) -> Array:
+        """`(*batch, K, 2)`: each block's least and greatest, from which new points get theirs."""
+        weight, found = np.atleast_2d(gathered(self.data.weight)), []
+        for block in self.source.blocks:
+            own = weight[:, block.first : block.end] if weight.shape[1] > 1 else weight
+            top = own.max(axis=1, initial=0)
+            low = np.where(own > 0, own, top[:, None]).min(axis=1, initial=np.inf)
+            # Correlated points have no one weight.
+            is_correlated = any(block.first <= run.first < block.end for run in self.source.runs)
+            found.append([top / 2 if is_correlated else low, top])
+        every = np.broadcast_to(np.transpose(found, (2, 0, 1)), (self.sse.size, len(found), 2))
+        return self._batched(every)
+
     @property
     def _plain(self) -> Any:
         """The class of a part of it."""
@@ -188,7 +212,8 @@ class Holding(Result):
         if self.stored:
             content = self.stored.content
             content = {k: v for k, v in content.items() if k not in ("problem", "parts", "rows")}
-            return self._plain(**fields | {"stored": Stored(content, self.stored.lack)})
+            stored = dataclasses.replace(self.stored, content=content)
+            return self._plain(**fields | {"stored": stored})
         if not self.parts:
             return self._plain(**fields, **_taken(self._context(), chosen))
         found = holding(self.parts, np.ravel(chosen), math.prod(self.batch_shape))

@@ -13,7 +13,7 @@ from jaxlsq.problem.correlated import inputs_of, with_decorrelation
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
-from jaxlsq.problem.problem import Data, PerFit, Problem, Structure
+from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.problem.setup import Specification
 from jaxlsq.tracing.blackbox import Blackbox
 
@@ -43,15 +43,16 @@ CHANGED = (
 class Source(Specification):
     """The part that is not arrays. The structure is None after pickling, and is traced again."""
 
-    structure: Structure | None
-    per_fit: PerFit
+    structure: Structure | None = None
+    per_fit: Any = None
+    """Which of the data's arrays have an axis over the fits."""
     options: Options
     args: tuple[Any, ...] | None
     """Those of `least_squares`; None for a curve."""
-    resident_x: bool
+    resident_x: bool = False
     """Whether x was on a device, where the model is traced another way."""
-    outline: Any
-    """That of the program which was fitted."""
+    outline: Any = None
+    """That of the program which was fitted; None if there are no data to trace it on."""
     is_part: bool = False
     """Whether it was indexed out of a batch."""
     python: tuple[int, ...] = sys.version_info[:2]
@@ -74,6 +75,8 @@ class Source(Specification):
 
     def retrace(self, data: Data, x: Any, per_fit: dict[str, Any], params: Array) -> Any:
         """Trace the model again on its data. A snapshot cannot reach everything, so check it."""
+        if self.outline is None:
+            return None
         x = x if self.args is None else self.args
         traced = self._trace(self.model, per_fit, x, params)
         if isinstance(self.model.function, Blackbox) or is_traced(traced.inputs, data):

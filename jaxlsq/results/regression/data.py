@@ -45,7 +45,7 @@ class Rows:
 
     schema: Schema = dataclasses.field(metadata=STATIC)
     X: Array
-    """`(n, q)` or `(*batch, n, q)`, without a column for the intercept."""
+    """`(n, q)` or `(*batch, n, q)`, without a column for the intercept. None if not saved."""
     y: Array
     """`(*batch, n)`."""
     root_weight: Array
@@ -57,6 +57,11 @@ class Rows:
 
     def replace(self, **changes: Any) -> "Rows":
         return dataclasses.replace(self, **changes)
+
+    def checked(self) -> "Rows":
+        if self.y is None:
+            raise ValueError("This needs the data, and the result was saved without them.")
+        return self
 
     def complete(self) -> "Rows":
         """These rows, with zero weight on any that is to be omitted."""

@@ -14,6 +14,7 @@ from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.plots import linear_plots
 from jaxlsq.results.regression.data import Rows
 from jaxlsq.results.regression.result import LinearResult, Score, held_out
+from jaxlsq.saving import regressions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,6 +71,14 @@ class LinearizedResult(Result):
     rows: Rows
     correction: Array
     """Duan's smearing factor, which turns the curve (a geometric mean) into the mean of y."""
+    known: dict[str, Array] | None = None
+    """If it was saved without its data: the statistics that need them."""
+
+    def _of_rows(self) -> dict[str, Array]:
+        return {"log_weight": self._log_weight}
+
+    def _content(self, data: bool) -> dict[str, Any]:
+        return super()._content(data) | {"regression": regressions.describe(self, data)}
 
     @property
     def model(self) -> Callable[[Array, Array, Array], Array]:
@@ -101,7 +110,7 @@ class LinearizedResult(Result):
     @property
     def residuals(self) -> Array:
         """y less the fit, on the original scale."""
-        return self.rows.y - self.fitted
+        return self.rows.checked().y - self.fitted
 
     def score(self, x: Any, y: Any) -> Score:
         """MSE and R² on held-out data, on the original scale."""
@@ -136,6 +145,8 @@ class LinearizedResult(Result):
     @property
     def _log_weight(self) -> Array:
         """With the Jacobian of log(y), so that AIC compares with that of fits to y itself."""
+        if self.known:
+            return self.known["log_weight"]
         line = self.regression.rows
         jacobian = (
             self._xp.where(line.root_weight != 0, line.y, 0.0).sum(-1) * FORMS[self.kind].log_y
@@ -159,7 +170,7 @@ class LinearizedResult(Result):
         """As for `ols`: `"fit"` is on the original scale, and the others are the line's."""
         wald.check_level(level)
         self.regression._need_one("plot()")
-        return linear_plots.plot(self, self.rows, kind, ax, level)
+        return linear_plots.plot(self, self.rows.checked(), kind, ax, level)
 
     def _heading(self) -> str:
         return f"Linearized fit of {FORMS[self.kind].equation}"

@@ -17,6 +17,7 @@ from jaxlsq.results import tables
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.plots import linear_plots
 from jaxlsq.results.regression.data import Rows, times, with_intercept
+from jaxlsq.saving import regressions
 from jaxlsq.status import Role
 
 if TYPE_CHECKING:
@@ -56,6 +57,18 @@ class LinearResult(Result):
     cov_type: str = dataclasses.field(default="classical", metadata=STATIC)
     lags: int | None = dataclasses.field(default=None, metadata=STATIC)
     fingerprint: int | None = dataclasses.field(default=None, metadata=STATIC)
+    known: dict[str, Array] | None = None
+    """If it was saved without its data: the statistics that need them."""
+
+    def _of_rows(self) -> dict[str, Array]:
+        found = {"log_weight": self._log_weight, "fvalue": self.fvalue}
+        found |= {"n_groups": self._n_groups} if self.cov_type == "cluster" else {}
+        return {name: np.broadcast_to(value, self.batch_shape) for name, value in found.items()}
+
+    def _content(self, data: bool) -> dict[str, Any]:
+        if data and not self.known:
+            self._unchanged_rows()
+        return super()._content(data) | {"regression": regressions.describe(self, data)}
 
     @property
     def _rows(self) -> Rows:
@@ -67,16 +80,16 @@ class LinearResult(Result):
                 "X or y has been changed in place since the fit. A result does not copy large "
                 "arrays; pass a copy if you mean to reuse them."
             )
-        return fetched(self.rows)
+        return fetched(self.rows.checked())
 
     def __getitem__(self, index: Any) -> "LinearResult":
         """Part of a batch, such as one fit."""
         if not (batch := self.batch_shape):
             raise TypeError("Only a batch can be indexed; read an estimate as result.params[name].")
         where = np.unravel_index(np.arange(np.prod(batch)).reshape(batch)[index], batch)
-        rows = self._rows_of(where)
+        rows = self.rows if self.known else self._rows_of(where)
         arrays = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata}
-        parts = {k: v[where] for k, v in arrays.items() if k != "rows" and v is not None}
+        parts = jax.tree.map(lambda a: a[where], {k: v for k, v in arrays.items() if k != "rows"})
         return dataclasses.replace(self, rows=rows, fingerprint=None, **parts)
 
     def _rows_of(self, where: Any) -> Rows:
@@ -126,7 +139,7 @@ class LinearResult(Result):
     @property
     def residuals(self) -> Array:
         """y less the fit, unweighted, for every row given; NaN where a value is missing."""
-        return fetched(self.rows.y) - self.fitted
+        return fetched(self.rows.checked().y) - self.fitted
 
     def score(self, X: Any, y: Any = None) -> Score:
         """MSE and R² on held-out data: `score(X, y)`, or `score(table)` after a formula."""
@@ -180,11 +193,15 @@ class LinearResult(Result):
 
     @property
     def _log_weight(self) -> Array:
-        cov_root = (self._rows if self.rows.omit else self.rows).root_weight
-        return self._xp.log(self._xp.where(cov_root > 0, cov_root, 1.0)).sum(-1)
+        if self.known:
+            return self.known["log_weight"]
+        weight = (self._rows if self.rows.omit else self.rows).root_weight
+        return self._xp.log(self._xp.where(weight > 0, weight, 1.0)).sum(-1)
 
     @property
     def _n_groups(self) -> Array:
+        if self.known:
+            return self.known["n_groups"]
         groups, rows = self.rows.groups, self.rows.complete()
         assert groups is not None
         # `vmap` repeats the codes for each fit.
@@ -206,6 +223,8 @@ class LinearResult(Result):
         return self._wald_f()
 
     def _wald_f(self) -> Array:
+        if self.known:
+            return self.known["fvalue"]
         varying = self._varying() * (np.arange(self.layout.size) >= self.rows.schema.intercept)
         form, rank = quadratic_form(times(varying, self.values), varying @ self.cov_root)
         return self._xp.where(rank == self.dof_model, wald.ratio(form, self.dof_model), np.nan)[()]
@@ -337,7 +356,7 @@ class LinearResult(Result):
             "AIC": self.aic,
             "BIC": self.bic,
         }
-        if self.converged and not spans_processes(self.rows):
+        if self.converged and not (self.known or spans_processes(self.rows)):
             rows = self._rows
             residuals = np.asarray(rows.weigh(self.residuals)[rows.root_weight != 0])
             figures["Durbin-Watson"] = diagnostics_tests.durbin_watson(residuals)
@@ -358,6 +377,16 @@ class LinearResult(Result):
     def _row_notes(self) -> list[str]:
         if self.batch_shape:
             return []
+        notes = [] if self.known else self._omissions()
+        if (blind := np.asarray(self.roles == Role.UNDETERMINED)).any():
+            notes.append(
+                f"Aliased, so not separately estimable: {tables.listed(self.names, blind)}."
+            )
+        if not self.centred:
+            notes.append("With no intercept, R² is taken about zero and is not comparable.")
+        return notes
+
+    def _omissions(self) -> list[str]:
         notes, schema = [], self.rows.schema
         unused = np.asarray(self.rows.complete().root_weight == 0)
         gaps = np.isin(np.arange(len(unused)), schema.missing)
@@ -367,12 +396,6 @@ class LinearResult(Result):
             if flags.any():
                 places = diagnostics_tests.name_rows(np.flatnonzero(flags), schema.labels)
                 notes.append(f"Omitted for {why}: {flags.sum():,} of {len(flags):,} ({places}).")
-        if (blind := np.asarray(self.roles == Role.UNDETERMINED)).any():
-            notes.append(
-                f"Aliased, so not separately estimable: {tables.listed(self.names, blind)}."
-            )
-        if not self.centred:
-            notes.append("With no intercept, R² is taken about zero and is not comparable.")
         return notes
 
 

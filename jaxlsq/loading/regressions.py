@@ -1,0 +1,45 @@
+"""A stored regression, as the kind of result that it was."""
+
+from typing import Any
+
+from jaxlsq.linear.inputs import ArrayEncoder
+from jaxlsq.linear.ordinary import refit_ols
+from jaxlsq.linear.robust import Estimator
+from jaxlsq.linear.shrinkage import refit_shrunk
+from jaxlsq.results.regression.data import Rows, Schema
+from jaxlsq.results.regression.linearized import LinearizedResult
+from jaxlsq.results.regression.remedies import PCRResult, RidgeResult, RobustResult
+from jaxlsq.results.regression.result import LinearResult
+from jaxlsq.saving.labels import index_of
+from jaxlsq.tracing.layout import Layout
+
+_SOLVED = {
+    "ols": (LinearResult, refit_ols),
+    "ridge": (RidgeResult, refit_shrunk),
+    "pcr": (PCRResult, refit_shrunk),
+}
+
+
+def _rows_of(stored: dict[str, Any], formula: Any, context: Any) -> Rows:
+    if "terms" in (encoder := stored["encoder"]):
+        from jaxlsq.linear.stored_formula import encoder_of
+
+        encode = encoder_of(encoder, formula, context)
+    elif formula is not None:
+        raise ValueError("A regression of arrays comes back by itself; pass no model.")
+    else:
+        encode = ArrayEncoder(**encoder)
+    schema = Schema(**stored["schema"], encode=encode, labels=index_of(stored.get("labels")))
+    return Rows(schema=schema, **stored["data"] or dict.fromkeys(("X", "y", "root_weight")))
+
+
+def restore(stored: dict[str, Any], formula: Any = None, context: Any = None) -> Any:
+    rows, kind = _rows_of(stored["rows"], formula, context), stored["kind"]
+    fields = stored["fields"] | {"rows": rows}
+    if kind == "linearized":
+        line = restore(stored["line"])
+        return LinearizedResult(**fields, layout=Layout.of_names("ab"), regression=line)
+    cls, refit = (
+        (RobustResult, Estimator(**stored["estimator"])) if kind == "robust" else _SOLVED[kind]
+    )
+    return cls(**fields, layout=Layout.of_names(rows.schema.names), refit=refit)
