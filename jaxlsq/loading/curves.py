@@ -62,10 +62,10 @@ class Curve:
         """`given` has the `model`, `tied` and `loss` of `load`."""
         stored = content["curve"]
         model = problems.model_of(stored, given, stored["check"]["spans"]).frozen(Memo())
-        count = (tree := jax.tree.structure(stored["y_structure"])).num_leaves
+        leaves, tree = jax.tree.flatten(stored["y_structure"])
         source = Source(
             model=model,
-            outputs=Outputs(tree, ((2,),) * count, (False,) * count),
+            outputs=Outputs(tree, ((2,),) * len(leaves), (False,) * len(leaves)),
             shared=tuple(stored["shared"]),
             blocks=tuple(
                 Block(**each | {"first": 2 * each["first"], "end": 2 * each["end"]})
