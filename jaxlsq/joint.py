@@ -17,6 +17,7 @@ from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.patterns import written_out
 from jaxlsq.problem.priors import marginals
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
@@ -70,10 +71,21 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
     if not isinstance(p0, Mapping | None):
         raise TypeError("p0 of a joint fit must be a dict, since parameters are shared by name.")
     request = Request(traced=is_staging(), **options)
+    request = _without_patterns(request, experiments, p0)
     with request.precision():
         apart = {name: _alone(name, each, p0, request) for name, each in experiments.items()}
         setup = _together(apart, p0, request)
         return checked(JointResult.of(setup, solve_setup(setup, request)), request)
+
+
+def _without_patterns(request: Request, experiments: Mapping[str, Experiment], p0: Any) -> Request:
+    start: dict[str, Any] = {}
+    for each in experiments.values():
+        signature = Signature.of(as_model(each.model, each.x))
+        is_default = not p0 and signature.declared and not signature.star
+        start |= signature.default_start(is_part=True) if is_default else {}
+        start |= dict.fromkeys(signature.required, 1.0)
+    return written_out(request, start | dict(p0 or {}))
 
 
 def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setup:

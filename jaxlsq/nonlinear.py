@@ -72,7 +72,8 @@ def fit(
         y_cov: The covariance matrix of y, instead of either.
         absolute_sigma: Take the errors of y as known. By default they are scaled by sse/dof.
         bounds: `{name: (low, high)}`, with None for no limit. The model is never called outside.
-        fixed: `{name: value}` for parameters that are not fitted. A name may be an entry, `c[0]`.
+        fixed: `{name: value}` for parameters that are not fitted. Here and in `bounds` and
+            `priors`, a name may be a slice, `X[:,2]`, or a pattern, `*_height`.
         tied: `{name: expression or function of the params dict}` for parameters that follow from
             others. A name in `p0` that only ties use is fitted too, and a tie that the model does
             not use is reported with its error.

@@ -71,7 +71,7 @@ class Starts:
             )
         text = f"{self.agreed} of {self.count} starts reached this sse."
         if self.has_rival:
-            pairs = zip(self.layout.names[:12], self.rival_values[0], strict=False)
+            pairs = zip(self.layout.first_names(12), self.rival_values[0], strict=False)
             where = ", ".join(f"{name}={value:.5g}" for name, value in pairs)
             text += f" Another optimum fits about as well (sse {self.rival_cost[0]:.6g}): {where}."
         return text

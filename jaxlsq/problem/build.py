@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.devices import WORTH_KEEPING, home_of, mesh_of, resident_leaves
-from jaxlsq.problem import axes, constraints
+from jaxlsq.problem import axes, constraints, patterns
 from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, is_narrow
 from jaxlsq.problem.draft import Draft, curve_draft, guessed_starts, traced_draft
@@ -39,7 +39,8 @@ def named_start(model: Any, p0: Any, request: Request) -> dict[str, Any]:
     """The values in `p0` by name; none if it is a function."""
     if p0 is None or callable(p0):
         return {}
-    start = Signature.of(model).name_values(axes.bare(p0), {**request.fixed, **request.tied})
+    fixed = patterns.for_model(request, model, p0).fixed
+    start = Signature.of(model).name_values(axes.bare(p0), {**fixed, **request.tied})
     is_marked = isinstance(p0, axes.Marked)
     return {k: axes.Marked(v, p0.is_per_fit) if is_marked else v for k, v in start.items()}
 
@@ -48,7 +49,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     if isinstance(x, axes.Marked):
         x, request = x.value, dataclasses.replace(request, per_fit_x=x.is_per_fit and batched)
-    asked, request = request, constraints.with_entries_held(request, Signature.of(model).declared)
+    asked = request = patterns.for_model(request, model, p0)
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(
@@ -61,6 +62,8 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         groups=request.groups,
         **others,
     )
+    whole = [*Signature.of(model).declared, *by_name.get("p0", ())]
+    request = constraints.with_parts_apart(request, whole)
     # What is lazy or on disk is read once.
     x, y = map_arrays(plain, x, "x"), map_arrays(plain, y, "y")
     large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
@@ -141,13 +144,15 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         raise TypeError(f"residual must be a function (p, *args), not {function!r:.60}.")
     if not isinstance(args, tuple):
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
-    # Without names, every key of `fixed` is that of an entry.
+    # Without names, every key of `fixed` is that of a part.
     whole = [*p0] if type(p0) is dict else []
-    request = constraints.with_entries_held(request, whole, fixed=request.fixed.keys() - whole)
+    request = patterns.written_out(request, p0)
+    parts = [name for name in request.fixed if name not in whole]
+    request = constraints.with_parts_apart(request, whole, parts)
     fixed, names = {name: axes.bare(value) for name, value in request.fixed.items()}, None
     if type(p0) is dict:
         p0 = {name: as_value(value) for name, value in p0.items()}
-        tied = (name for name in request.tied if not constraints.is_entry(name, whole))
+        tied = (name for name in request.tied if not constraints.is_part(name, whole))
         names = tuple(dict.fromkeys([*p0, *tied]))
         p0 = {name: p0[name] for name in p0 if name not in fixed and name not in request.tied}
     elif request.tied:
@@ -158,5 +163,5 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
     if not draft.outputs.size:
         raise ValueError("The residual function returns nothing: there is nothing to fit.")
     zeros = draft.outputs.unflatten(np.zeros(draft.outputs.size))
-    data = Observations(None, zeros, None, zeros, request.sigma, request.weights, False, "omit")
+    data = Observations(None, None, None, zeros, request.sigma, request.weights, False, "omit")
     return dataclasses.replace(flattened(draft, data, request), x=args)

@@ -1,6 +1,7 @@
 """Checks of what a call says about its parameters, beyond their starts and bounds."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,44 +13,38 @@ from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.signature import Signature, check_names
+from jaxlsq.problem.signature import Signature, as_value, check_names
 from jaxlsq.tracing.analysis import resized
 from jaxlsq.tracing.blackbox import Blackbox
+from jaxlsq.tracing.layout import split_index
 
 
-def is_entry(name: Any, whole: Collection[Any]) -> bool:
-    """Whether it is the name of one entry of an array, and not one of those that are `whole`."""
-    return name not in whole and ties.entry_of(name) is not None
+def is_part(name: Any, whole: Collection[Any]) -> bool:
+    """Whether it names a part of a parameter, as `c[0]` and `net.bias` do, and not all of one."""
+    if name in whole or not isinstance(name, str):
+        return False
+    return bool(split_index(name)) or re.split(r"[.[]", name)[0] in whole
 
 
-def with_entries_held(request: Request, whole: Collection[Any], fixed: Any = None) -> Request:
-    """One entry cannot be taken out of its array. If it is fixed or tied, equal bounds hold it.
-
-    The user's own bounds on tied names are set apart first.
-    """
+def with_parts_apart(request: Request, whole: Collection[Any], fixed: Any = None) -> Request:
+    """The parts that are fixed or tied are set apart, and so are the bounds on tied names."""
     if isinstance(request.bounds, Mapping) and request.tied:
         on_ties = {k: pair for k, pair in request.bounds.items() if ties.is_among(k, request.tied)}
         rest = {k: pair for k, pair in request.bounds.items() if k not in on_ties}
         request = dataclasses.replace(request, bounds=rest, tied_bounds=on_ties)
-    fixed = [name for name in request.fixed if is_entry(name, whole)] if fixed is None else fixed
+    fixed = [name for name in request.fixed if is_part(name, whole)] if fixed is None else fixed
     held = {name: request.fixed[name] for name in fixed}
-    held |= {name: 0.0 for name in request.tied if is_entry(name, whole)}
+    held |= {name: 0.0 for name in request.tied if is_part(name, whole)}
     if not held:
         return request
-    if request.bounds and not isinstance(request.bounds, Mapping):
-        raise ValueError("To fix or tie single entries, give bounds by name too, as a dict.")
-    bounds = dict(request.bounds or {})
-    for name in bounds.keys() & held.keys():
-        check_fixed_within(name, held[name], bounds[name])
-    return dataclasses.replace(
-        request,
-        fixed={name: value for name, value in request.fixed.items() if name not in held},
-        bounds=bounds | {name: (value, value) for name, value in held.items()},
-    )
+    for name in request.bounds.keys() & held.keys() if isinstance(request.bounds, Mapping) else ():
+        check_fixed_within(name, held[name], request.bounds[name])
+    rest = {name: value for name, value in request.fixed.items() if name not in held}
+    return dataclasses.replace(request, fixed=rest, held_parts=held)
 
 
 def check_fixed_within(name: str, value: Any, bounds: Any) -> None:
-    value, low, high = map(bare, (value, *bounds))
+    value, low, high = (as_value(bare(each)) for each in (value, *bounds))
     if is_traced(value, low, high):
         return
     if (low is not None and np.any(value < low)) or (high is not None and np.any(value > high)):
@@ -60,7 +55,7 @@ def names_of(
     signature: Signature, start: Any, request: Request
 ) -> tuple[list[str], frozenset[str]]:
     """All the parameters in order; and those that the model lacks, which ties may use."""
-    tied = [name for name in request.tied if not is_entry(name, signature.declared)]
+    tied = [name for name in request.tied if not is_part(name, signature.declared)]
     given = {"p0": start, "fixed": request.fixed, "tied": tied}
     is_open = signature.star or signature.any_keyword or not request.tied
     every = dict.fromkeys(name for names in given.values() for name in names)

@@ -32,7 +32,8 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     else:
         found = blocks.observed(given, draft.outputs, request, batch, chosen, has_y=has_y)
     y, weight = found.y, found.weight
-    shared, held = _shared_positions(model, request.shared), {*request.fixed, *request.tied}
+    shared = _shared_positions(model, request.shared)
+    held = {*request.fixed, *request.tied, *request.held_parts}
     priors, prior, tied = prior_block(
         request.priors, model, draft.per_fit, batch, shared, chosen, held
     )
@@ -53,13 +54,8 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     options = request.options(layout, noise, batched=bool(batch), has_y=has_y)
 
     limits = parameters.flat_bounds(_bounds_of_free(model, request.bounds), layout, batch)
-    guessed = np.zeros(layout.size, bool)
-    if draft.guessed:
-        flags = {
-            k: jax.tree.map(lambda a, k=k: np.full(np.shape(a), k in draft.guessed), v)
-            for k, v in layout.unflatten(guessed).items()
-        }
-        guessed = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(flags.values()))])
+    limits = parameters.with_held(limits, request.held_parts, layout, batch)
+    guessed = layout.among(draft.guessed)
     start = parameters.within_bounds(draft.start, limits, guessed, layout, batch, chosen)
     if options.has_y and not (request.may_be_short or is_traced(y, weight, limits)):
         points = draft.outputs.size if batch else ((y == y) & (weight != 0)).sum()

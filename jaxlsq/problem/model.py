@@ -69,6 +69,11 @@ class BoundModel:
         keys = self.free.keys or ()
         return [name for name in self.tied if (entry := ties.entry_of(name)) and entry[0] in keys]
 
+    @property
+    def is_tied_entry(self) -> np.ndarray:
+        """`(p,)`: which of the free parameters are such."""
+        return self.free.among(self.tied_entries)
+
     def __call__(self, free: Any, per_fit: dict[str, Any], x: Any) -> Any:
         fixed, x = per_fit.get("fixed", {}), per_fit.get("x", x)
         measured = orthogonal.points_in(per_fit)

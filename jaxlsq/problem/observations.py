@@ -210,6 +210,8 @@ class Observations:
         """
         count, ys = math.prod(batch), jax.tree.leaves(self.y)
         masks = jax.tree.leaves(map_arrays(lambda leaf, _: masked_entries(leaf), self.given_y, "y"))
+        # Residuals may be nested in any way, and have no mask.
+        masks = [np.False_] * len(ys) if self.given_y is None else masks
         ys = [self._omit(y, mask, batch, chosen) for y, mask in zip(ys, masks, strict=True)]
         flat = outputs.flatten(ys, (count,))
         if isinstance(flat, np.ndarray):

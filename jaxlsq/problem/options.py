@@ -149,6 +149,8 @@ class Request:
     """Of a joint fit: the `Setup` of each by itself, which has its points and their noise."""
     tied_bounds: Any = None
     """Those of the `bounds` that are on tied names, once they have been taken out."""
+    held_parts: dict[str, Any] = field(default_factory=dict)
+    """Likewise the entries and slices that are fixed or tied, which stay in their arrays."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):

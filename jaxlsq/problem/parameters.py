@@ -47,16 +47,15 @@ def _side_by_side(leaves: list[Array], shapes: Any, batch: tuple[int, ...]) -> A
 def flat_bounds(bounds: Any, layout: Layout, batch: tuple[int, ...]) -> tuple[Array, Array]:
     """Lower and upper limits, each `(B, p)` or `(1, p)`.
 
-    A key is a top-level name, whose limits hold for all that is under it, or one flat name such as
-    `w[0]`. A pair `(low, high)` in place of the dict holds for the whole tree.
+    A key is a name, whose limits hold for all that is under it, or a part such as `w[0]` or
+    `X[:,2]`. A pair `(low, high)` in place of the dict holds for the whole tree.
     """
     if not bounds:
         return np.full((1, layout.size), -np.inf), np.full((1, layout.size), np.inf)
     is_whole = not isinstance(bounds, Mapping)
     entries = {None: bounds} if is_whole else bounds
     if not is_whole and not entries.keys() <= set(layout.keys or ()):
-        known = dict.fromkeys([*(layout.keys or ()), *layout.names])
-        check_names("The call" if any("[" in str(k) for k in entries) else "bounds", entries, known)
+        check_names("bounds", entries, layout.places)
     for name, pair in entries.items():
         if isinstance(pair, str | Mapping) or not hasattr(pair, "__len__") or len(pair) != 2:
             raise ValueError(
@@ -72,7 +71,7 @@ def flat_bounds(bounds: Any, layout: Layout, batch: tuple[int, ...]) -> tuple[Ar
     ):
         i, low, high, where = _first(bad, batch, lower, upper)
         raise ValueError(
-            f"The bounds of {layout.names[i]}{where} are ({low}, {high}), but low must not be "
+            f"The bounds of {layout.name(i)}{where} are ({low}, {high}), but low must not be "
             "above high. Use None for no limit."
         )
     return lower, upper
@@ -89,12 +88,50 @@ def flat_values(
         for i, value in _spread(given[name], trees[name], name or "p0"):
             leaves[i] = _fit_limit(value, name or "p0", layout.shapes[i], batch, what)
     flat = _side_by_side(leaves, layout.shapes, batch)
-    for name in given.keys() - trees.keys():
-        if given[name] is not None:
-            value = _fit_limit(given[name], name, (), batch, what).reshape(-1, 1)
-            here = np.arange(layout.size) == layout.names.index(name)
-            flat = namespace(flat, value).where(here, value, flat)
-    return flat
+    parts = {k: value for k, value in given.items() if k not in trees and value is not None}
+    return with_parts(flat, parts, layout, batch, what)
+
+
+def with_parts(
+    flat: Array, parts: Mapping[Any, Any], layout: Layout, batch: tuple[int, ...], what: str
+) -> Array:
+    """`flat` `(B or 1, p)`, with these values in the places that they name.
+
+    Of two names for an entry, the one with fewer entries has its way, whatever their order.
+    """
+    if not parts:
+        return flat
+    named = sorted(((k, layout.places[k]) for k in parts), key=lambda pair: -np.size(pair[1]))
+    values = [_fit_limit(parts[k], k, np.shape(at), batch, what) for k, at in named]
+    sizes = np.array([np.size(at) for _, at in named])
+    given = _side_by_side(values, [np.shape(at) for _, at in named], batch)
+    places = np.concatenate([np.ravel(at) for _, at in named])
+    owner, chosen = np.arange(len(named)).repeat(sizes), np.full(layout.size, -1)
+    np.maximum.at(chosen, places, np.arange(len(places)))
+    rival = chosen[places]
+    even = np.flatnonzero((sizes[owner] == sizes[owner[rival]]) & (owner != owner[rival]))
+    if not is_traced(given) and (bad := (given[:, even] != given[:, rival[even]]).any(0)).any():
+        i = even[np.argmax(bad)]
+        raise ValueError(
+            f"{named[owner[i]][0]} and {named[owner[rival[i]]][0]} each give "
+            f"{layout.name(places[i])} another {what}. Leave it out of one, or name it by itself."
+        )
+    return namespace(flat, given).where(chosen < 0, flat, given[:, chosen])
+
+
+def with_held(
+    limits: tuple[Array, Array], held: Mapping[Any, Any], layout: Layout, batch: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """A part cannot be taken out of its array. If it is fixed or tied, equal bounds hold it."""
+    if not held:
+        return limits
+    check_names("The call", held, layout.places)
+    values = with_parts(np.zeros((1, layout.size)), held, layout, batch, "fixed value")
+    if not is_traced(values) and (bad := ~np.isfinite(values)).any():
+        i, value, where = _first(bad, batch, values)
+        raise ValueError(f"{layout.name(i)}{where} is fixed at {value}, which is not finite.")
+    xp, is_held = namespace(values, *limits), layout.among(held)
+    return xp.where(is_held, values, limits[0]), xp.where(is_held, values, limits[1])
 
 
 def _spread(limit: Any, positions: Any, name: str) -> list[tuple[int, Any]]:
@@ -168,10 +205,10 @@ def within_bounds(
     if outside.any():
         i, value, low, high, where = _first(outside, batch, start, lower, upper)
         raise ArgumentError(
-            "p0", f"of {layout.names[i]}{where} is {value}, outside its bounds ({low}, {high})."
+            "p0", f"of {layout.name(i)}{where} is {value}, outside its bounds ({low}, {high})."
         )
     is_common = not batch or len(start) < math.prod(batch)
     if is_common and (bad := ~np.isfinite(start) & ~guessed).any():
         i, value, _ = _first(bad, batch, start)
-        raise ArgumentError("p0", f"of {layout.names[i]} is {value}; a start must be finite.")
+        raise ArgumentError("p0", f"of {layout.name(i)} is {value}; a start must be finite.")
     return inside

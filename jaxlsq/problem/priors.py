@@ -147,7 +147,7 @@ def prior_block(
     for name in (name for named in dicts for name in named):
         if name in held and name not in tied:
             raise ValueError(f"{name} is fixed, so it cannot have a prior.")
-        check_names("priors", [name], dict.fromkeys([*(free.keys or ()), *free.names, *tied]))
+        check_names("priors", {name} - {*tied}, free.places)
 
     # A tied entry of an array is only a placeholder among the free parameters.
     own = [{k: v for k, v in named.items() if k not in tied} for named in dicts or [{}]]
@@ -161,7 +161,7 @@ def prior_block(
     ]
     shared_rows = np.concatenate([np.zeros(0, bool), *(flags for _, flags in several)])
     rows = side_by_side([nothing, *(rows for rows, _ in several)])
-    priors = Priors(free.size, tuple(map(int, places)), rows=len(shared_rows))
+    priors = Priors(free.size, tuple(places.tolist()), rows=len(shared_rows))
     arrays, by_ties = PriorArrays(mean, weight, rows, nothing, nothing, nothing), np.zeros(0, bool)
     if tied or model.bounded:
         traced = model.trace_ties([*tied, *model.bounded], per_fit)
@@ -233,7 +233,7 @@ def _by_name(
         flat_values({k: value(pair) for k, pair in priors.items()}, layout, batch, 0, "prior")
         for value in (lambda pair: pair[0], lambda pair: pair[1], lambda _: 1.0)
     )
-    chosen = np.flatnonzero((has[0] != 0) & ~np.isin(layout.names, [*held]))
+    chosen = np.flatnonzero((has[0] != 0) & ~layout.among(held))
     xp = namespace(mean, sd)
     mean, sd = xp.broadcast_arrays(mean[:, chosen], sd[:, chosen])
     is_sound = (sd > 0) & xp.isfinite(mean)
@@ -242,7 +242,7 @@ def _by_name(
         fit, i = np.argwhere(is_bad)[0]
         where = f" at {first_position(is_bad[:, i].reshape(batch))}" if len(sd) > 1 else ""
         raise ValueError(
-            f"The prior of {layout.names[chosen[i]]}{where} is {mean[fit, i]} ± {sd[fit, i]}, but "
+            f"The prior of {layout.name(chosen[i])}{where} is {mean[fit, i]} ± {sd[fit, i]}, but "
             "its mean must be finite and its sd positive. To hold a value, use fixed."
         )
     return chosen, mean, 1 / xp.where(is_sound, sd, np.nan)

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from types import CellType, CodeType, FunctionType
@@ -150,11 +150,11 @@ def _of_code(code: CodeType) -> Signature:
 
 
 def check_names(
-    argument: str, names: Iterable[Any], known: Iterable[str], kind: str = "parameters"
+    argument: str, names: Iterable[Any], known: Collection[str], kind: str = "parameters"
 ) -> None:
-    known = list(known)
     for name in names:
         if name not in known:
+            known = list(known)
             close = difflib.get_close_matches(str(name), map(str, known), n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             shown = ", ".join(map(str, known[:20])) + (", ..." if len(known) > 20 else "")

@@ -1,7 +1,10 @@
 """The map between parameters as users hold them and the flat vector that solvers move."""
 
+import bisect
+import itertools
 import math
 import numbers
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +15,49 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+
+_BOUND = r"\s*(?:-?\d+\s*)?"
+_AXIS = rf"(?:\s*-?\d+\s*|\s*\.\.\.\s*|{_BOUND}:{_BOUND}(?::{_BOUND})?)"
+_INDEXED = re.compile(rf"(.+)\[({_AXIS}(?:,{_AXIS})*)\]")
+
+
+def split_index(name: Any) -> tuple[str, tuple[Any, ...]] | None:
+    """The array and the index that a name such as `c[0]` or `X[:,2]` stands for."""
+    if not (found := _INDEXED.fullmatch(name) if isinstance(name, str) else None):
+        return None
+
+    def along(text: str) -> Any:
+        if ":" in text:
+            return slice(*(int(end) if end.strip() else None for end in text.split(":")))
+        return ... if "." in text else int(text)
+
+    return found[1], tuple(map(along, found[2].split(",")))
+
+
+class Places(dict[Any, Any]):
+    """Positions in the flat vector, by name. Those of a slice are worked out when it is named."""
+
+    def __init__(self, named: dict[Any, Any], ragged: set[Any]) -> None:
+        super().__init__(named)
+        self.ragged = ragged
+        """The branches whose leaves make no array, and so have no slices."""
+
+    def __contains__(self, name: Any) -> bool:
+        if super().__contains__(name):
+            return True
+        return bool((part := split_index(name)) and part[0] not in self.ragged and part[0] in self)
+
+    def __missing__(self, name: Any) -> Any:
+        if name not in self or not (part := split_index(name)):
+            raise KeyError(name)
+        whole = np.asarray(self[part[0]])
+        try:
+            found = whole[part[1]]
+        except (IndexError, ValueError):
+            found = np.zeros(0)
+        if not found.size:
+            raise ValueError(f"The call names {name!r}, but {part[0]} has the shape {whole.shape}.")
+        return found
 
 
 @dataclass(frozen=True)
@@ -69,26 +115,66 @@ class Layout:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """A name for each entry of the flat vector, such as `k`, `w[0,1]` or `net.bias[2]`."""
-        paths = jax.tree.flatten_with_path(self.treedef.unflatten(range(len(self.slots))))[0]
-        return tuple(
-            self._leaf_name(path) + (f"[{','.join(map(str, index))}]" if index else "")
-            for (path, _), slot in zip(paths, self.slots, strict=True)
-            if not isinstance(slot, StaticLeaf)
-            for index in np.ndindex(slot)
-        )
+        """A name for each entry of the flat vector, such as `k`, `w[0,1]` or `net.bias[2]`.
+
+        There may be millions, so `name` and `places` do without them.
+        """
+        pairs = zip(self.leaf_names, self.shapes, strict=True)
+        return tuple(_entry(leaf, index) for leaf, shape in pairs for index in np.ndindex(shape))
+
+    def name(self, place: Any) -> str:
+        """That of one entry."""
+        leaf = bisect.bisect_right(self._firsts, place) - 1
+        index = np.unravel_index(place - self._firsts[leaf], self.shapes[leaf])
+        return _entry(self.leaf_names[leaf], index)
+
+    def first_names(self, count: int) -> tuple[str, ...]:
+        return tuple(map(self.name, range(min(count, self.size))))
 
     @cached_property
-    def places(self) -> dict[Any, Any]:
-        """For each top-level name and each flat one, its positions in the flat vector."""
-        whole = self.unflatten(np.arange(self.size)) if self.keys else {}
-        leaves = {key: Layout.split(tree)[1] for key, tree in whole.items()}
-        whole = {
-            k: v[0] if len(v) == 1 else np.hstack([*map(np.ravel, v)])
-            for k, v in leaves.items()
-            if v
-        }
-        return whole | {name: i for i, name in enumerate(self.names)}
+    def leaf_names(self) -> tuple[str, ...]:
+        return tuple(map(self._leaf_name, self._paths))
+
+    @cached_property
+    def places(self) -> Places:
+        """The positions of each branch, leaf, entry and slice, in its shape if it has one."""
+        under: dict[Any, list[tuple[Any, Array]]] = {}
+        for path, leaf in zip(self._paths, self.leaves(np.arange(self.size)), strict=True):
+            for depth in range(self.keys is not None, len(path) + 1):
+                is_key = self.keys is not None and depth == 1
+                name = self.keys[path[0].idx] if is_key else self._leaf_name(path[:depth])  # type: ignore[index]
+                under.setdefault(name, []).append((path[depth:], leaf))
+        named, ragged = {}, set()
+        for name, found in under.items():
+            paths, leaves = zip(*found, strict=True)
+            if paths == ((),):
+                named[name] = leaves[0]
+                continue
+            is_list = paths == tuple((jax.tree_util.SequenceKey(i),) for i in range(len(paths)))
+            if is_list and len(set(map(np.shape, leaves))) == 1:
+                named[name] = np.stack(leaves)
+            else:
+                named[name] = np.hstack([*map(np.ravel, leaves)])
+                ragged.add(name)
+        return Places(named, ragged)
+
+    def among(self, names: Iterable[Any]) -> np.ndarray:
+        """`(size,)`: whether each entry is under one of these names. Others are passed over."""
+        flags = np.zeros(self.size, bool)
+        for name in names:
+            if name in self.places:
+                flags[self.places[name]] = True
+        return flags
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [*itertools.accumulate(map(math.prod, self.shapes), initial=0)]
+
+    @cached_property
+    def _paths(self) -> list[tuple[Any, ...]]:
+        paths = jax.tree.flatten_with_path(self.treedef.unflatten(range(len(self.slots))))[0]
+        pairs = zip(paths, self.slots, strict=True)
+        return [path for (path, _), slot in pairs if not isinstance(slot, StaticLeaf)]
 
     def _leaf_name(self, path: tuple[Any, ...]) -> str:
         head, rest = ("p", path) if self.keys is None else (self.keys[path[0].idx], path[1:])
@@ -121,6 +207,10 @@ class Layout:
     def unflatten(self, flat: Array) -> Any:
         """The user's structure from `(*batch, size)`."""
         return self.build(self.leaves(flat))
+
+
+def _entry(leaf: str, index: tuple[Any, ...]) -> str:
+    return f"{leaf}[{','.join(map(str, index))}]" if index else leaf
 
 
 def _fitted_leaves(tree: Any) -> Iterator[bool]:

@@ -86,9 +86,7 @@ def bounds_of(setup: Setup, layout: Layout, like: Array) -> Array | None:
         upper = xp.where(is_shared, upper.min(axis=0), upper)
     # A tied entry of an array is held while the rest is fitted, which is no bound on its value.
     order = np.zeros(layout.size, int)
-    order[places] = np.where(
-        np.isin(model.free.names, model.tied_entries), 0, 1 + np.arange(len(places))
-    )
+    order[places] = np.where(model.is_tied_entry, 0, 1 + np.arange(len(places)))
     walls = [place for name in model.bounded for place in np.ravel(layout.places[name])]
     order[walls] = 1 + len(places) + np.arange(len(walls))
     sides = zip((-np.inf, np.inf), (lower, upper), wall_limits(model, setup.per_fit), strict=True)
@@ -156,7 +154,7 @@ def _complete(
             # The entries that are not tied keep their own roles.
             fitted = jax.tree.map(lambda a: a[:, np.ravel(numbered[name])], free)
             tied = _tied(flats[0], slopes[name], free)
-            is_tied = np.isin(model.free.names, model.tied_entries)[np.ravel(numbered[name])]
+            is_tied = model.is_tied_entry[np.ravel(numbered[name])]
             return one, [tied._replace(roles=xp.where(is_tied, tied.roles, fitted.roles))]
         if name in slopes:
             return one, [

@@ -269,7 +269,7 @@ class Assessing(Deferring):
         if self.stored:
             return (self.known or {})["parameter_count"]
         free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
-        free = free[~np.isin(self.names, self.source.model.tied_entries)[free]]
+        free = free[~self.layout.among(self.source.model.tied_entries)[free]]
         return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
 
     @property

@@ -155,7 +155,7 @@ def with_priors_counted(
     (own, shared), n_obs = prior_counts(blocks, prior, spec.batch), fields["n_obs"]
     xp, free = namespace(own, n_obs), spec.model.free
     is_fitted = fields["roles"][..., free_positions(free, fields["layout"])] != Role.FIXED
-    is_fitted &= ~np.isin(free.names, spec.model.tied_entries)
+    is_fitted &= ~spec.model.is_tied_entry
     is_shared = np.isin(np.arange(free.size), spec.shared)
 
     def counted(dof: Array, n_obs: Array, size: Array, priors: Array) -> Array:

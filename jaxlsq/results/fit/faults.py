@@ -24,7 +24,7 @@ FAR_OFF = 2
 
 def failure(result: Any) -> str:
     status = Status(result.status)
-    shown = zip(result.names[: tables.MOST_NAMES], result.solution, strict=False)
+    shown = zip(result.layout.first_names(tables.MOST_NAMES), result.solution, strict=False)
     where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
     cause = _outside_domain(result) if status == Status.NON_FINITE else None
     if not cause and result.source.options.blocks.is_scored and not spans_processes(result.data):

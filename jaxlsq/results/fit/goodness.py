@@ -74,7 +74,7 @@ def _regressed(
 def _moving(result: Any, fits: slice) -> Array:
     """`(B, 1, p)`: the parameters that were fitted, in the fits that converged."""
     roles, good = result._rows((result.roles, result.converged), fits)
-    is_tied = np.isin(result.source.model.free.names, result.source.model.tied_entries)
+    is_tied = result.source.model.is_tied_entry
     return ((roles[:, result._free] != Role.FIXED) & good[:, None] & ~is_tied)[:, None]
 
 

@@ -30,7 +30,7 @@ class JointResult(FitResult):
 
     def __getitem__(self, name: Any) -> Any:
         """One experiment's view: all the parameters, with its own curve, residuals and noise."""
-        check_names("The index", [name], self, "experiments")
+        check_names("The index", [name], [*self], "experiments")
         numbers = [i for i, block in enumerate(self.source.blocks) if block.path[0] == name]
         with precision_of(self.solution):
             setup = self._setup_of(name, np.array(numbers))

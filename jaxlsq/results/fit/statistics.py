@@ -364,7 +364,7 @@ def diagnose(result: Any) -> Diagnostics:
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
-    moves &= ~np.isin(result.source.model.free.names, result.source.model.tied_entries)
+    moves &= ~result.source.model.is_tied_entry
     return Diagnostics(
         jacobian[:, moves],
         residual * weight,

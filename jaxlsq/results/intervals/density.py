@@ -27,7 +27,7 @@ class Density:
         self.result, self.size = result, result.layout.size
         self.free = np.arange(self.size)[result._free]
         is_held = (np.reshape(result.roles, (-1, self.size)) == Role.FIXED).all(axis=0)
-        is_held |= np.isin(result.names, result.source.model.tied_entries)
+        is_held |= result.layout.among(result.source.model.tied_entries)
         self.moving = np.flatnonzero(~is_held[self.free])
         """Where those that a sampler moves stand among the free parameters."""
         parts = [(np.r_[part.fits], result._part(part)) for part in result.parts]

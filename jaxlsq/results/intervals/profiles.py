@@ -49,7 +49,7 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
     )
     critical = by_fit(result, wald.critical_value(level, result._parameter_dof)) + 0 * values
     known = np.isfinite(values) & (roles != Role.FIXED) & (errors != 0)
-    known &= wanted & ~np.isin(result.names, result.source.model.tied_entries)
+    known &= wanted & ~result.layout.among(result.source.model.tied_entries)
     free, every = result._free, np.arange(result.source.model.free.size)
 
     def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:

@@ -259,7 +259,7 @@ def _report_better(result: Any, gain: Array, best: Array) -> None:
     if not (count := (gain > 1).sum()):
         return
     fit = int(np.argmax(gain))
-    pairs = zip(result.source.model.free.names[:MOST_NAMED], best[fit], strict=False)
+    pairs = zip(result.source.model.free.first_names(MOST_NAMED), best[fit], strict=False)
     whose = f" for {count:,} of the fits; for {result._title(fit)}" if result.batch_shape else ":"
     warnings.warn(
         f"Profiling found a better minimum than the estimates{whose} the cost is lower by "

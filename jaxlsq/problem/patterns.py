@@ -1,0 +1,101 @@
+"""Patterns such as `*_height`, in `fixed`, `bounds` and `priors`, become the names they match."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import is_traced
+from jaxlsq.problem.axes import bare
+from jaxlsq.problem.options import Request
+from jaxlsq.problem.signature import Signature, as_value, check_names
+from jaxlsq.tracing.layout import Layout, split_index
+
+
+def for_model(request: Request, model: Any, p0: Any) -> Request:
+    """The request without patterns, for the parameters that this model and start would fit."""
+    if not _has_patterns(request):
+        return request
+    signature, p0 = Signature.of(model), bare(p0)
+    start: dict[str, Any] = dict.fromkeys(signature.required, 0.0)
+    if p0 is None and not hasattr(model, "guess"):
+        start |= signature.default_start()
+    elif p0 is not None and not callable(p0):
+        held = [k for k in start for key in (*request.fixed, *request.tied) if _matches(key, k)]
+        start |= signature.name_values(p0, held)
+    return written_out(request, start)
+
+
+def written_out(request: Request, start: Any) -> Request:
+    """The request without patterns, for parameters like the `start`."""
+    if not _has_patterns(request):
+        return request
+    if type(start) is dict:
+        names = {
+            k: Layout.split({k: as_value(bare(v))})[0].leaf_names
+            for k, v in start.items()
+            if k not in request.tied
+        }
+    else:
+        names = dict.fromkeys(Layout.split(start)[0].leaf_names, ())
+    fixed = _expanded("fixed", request.fixed, names)
+    names = {k: leaves for k, leaves in names.items() if k not in fixed}
+    priors = [_expanded("priors", each, names, fixed) for each in request.priors]
+    bounds = _expanded("bounds", request.bounds, names, fixed)
+    return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors)
+
+
+def _has_patterns(request: Request) -> bool:
+    given = request.fixed, request.bounds, *request.priors
+    return any(_is_pattern(key) for each in given if isinstance(each, Mapping) for key in each)
+
+
+def _is_pattern(key: Any) -> bool:
+    return isinstance(key, str) and "*" in key
+
+
+def _matches(pattern: Any, name: Any) -> bool:
+    return bool(re.fullmatch(".*".join(map(re.escape, str(pattern).split("*"))), str(name)))
+
+
+def _matched(pattern: str, names: Mapping[Any, tuple[str, ...]]) -> list[Any]:
+    """The parameters, or else their leaves, or else this slice of each."""
+    found: list[Any] = []
+    for name, leaves in names.items():
+        found += [name] if _matches(pattern, name) else [k for k in leaves if _matches(pattern, k)]
+    if not found and (part := split_index(pattern)):
+        return [f"{name}{pattern.removeprefix(part[0])}" for name in _matched(part[0], names)]
+    return found
+
+
+def _expanded(
+    argument: str, given: Any, names: Mapping[Any, tuple[str, ...]], fixed: Collection[Any] = ()
+) -> Any:
+    """A name has its way before a pattern, and a pattern before one that matches more names."""
+    if not isinstance(given, Mapping):
+        return given
+    matched = {k: _matched(k, names) for k in given if _is_pattern(k) and k not in names}
+    check_names(argument, [k for k in matched if not matched[k]], names, "parameters to fit")
+    found = {k: value for k, value in given.items() if k not in matched}
+    owners: dict[Any, str] = {}
+    for pattern in sorted(matched, key=lambda k: len(matched[k])):
+        for name in (k for k in matched[pattern] if k not in given and k not in fixed):
+            first = owners.setdefault(name, pattern)
+            found[name] = given[first]
+            is_even = len(matched[first]) == len(matched[pattern])
+            if is_even and not _are_equal(given[first], given[pattern]):
+                raise ValueError(
+                    f"In {argument}, {first!r} and {pattern!r} both match {name}. Name it too."
+                )
+    return found
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    (ours, tree), (theirs, other_tree) = map(jax.tree.flatten, (one, other))
+    return tree == other_tree and all(
+        a is b or (not is_traced(a, b) and np.array_equal(a, b))
+        for a, b in zip(ours, theirs, strict=True)
+    )
