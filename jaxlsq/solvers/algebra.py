@@ -93,7 +93,8 @@ class Algebra:
 
 
 def _prior_leverage(curve: Objective, *at: Array) -> Array:
-    return xp.sum(curve.prior_basis(*at) ** 2)[None]
+    # One axis at a time: a kernel writes a sum out, and takes only so many terms.
+    return xp.sum(curve.prior_basis(*at) ** 2, axis=0).sum()[None]
 
 
 def _leverages(curve: Objective, *at: Array) -> Array:
