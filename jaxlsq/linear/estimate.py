@@ -156,8 +156,9 @@ def deliver(result: R, check: bool) -> R:
         raise ConvergenceError(advice[result.status], result)
     if result.converged and (blind := result.roles == Role.UNDETERMINED).any():
         warnings.warn(
-            f"The data do not determine {listed(result.names, blind)}: these columns are aliased, "
-            "so their coefficients are arbitrary and their errors infinite. Drop one of them.",
+            f"The data do not determine {listed(result.layout.name, blind)}: these columns are "
+            "aliased, so their coefficients are arbitrary and their errors infinite. Drop one of "
+            "them.",
             UndeterminedWarning,
             stacklevel=4,
         )

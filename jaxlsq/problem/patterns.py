@@ -94,8 +94,7 @@ def _expanded(
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    (ours, tree), (theirs, other_tree) = map(jax.tree.flatten, (one, other))
-    return tree == other_tree and all(
-        a is b or (not is_traced(a, b) and np.array_equal(a, b))
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    if len(jax.tree.leaves(one)) != len(jax.tree.leaves(other)):
+        return False
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return all(a is b or (not is_traced(a, b) and np.array_equal(a, b)) for a, b in pairs)

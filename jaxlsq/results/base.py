@@ -214,7 +214,7 @@ class Result:
             return
         if (blind := self.roles == Role.UNDETERMINED.value).any():
             warnings.warn(
-                f"The data do not determine {tables.listed(self.names, blind)}: here the fit "
+                f"The data do not determine {tables.listed(self.layout.name, blind)}: here the fit "
                 "does not respond to a change, so the errors are infinite. Fix or remove what is "
                 "redundant; if the model is flat or a step there, start elsewhere or use starts=.",
                 UndeterminedWarning,

@@ -1,7 +1,7 @@
 """Results as tables: the printed summary, its HTML twin, and the tidy DataFrame."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -84,9 +84,9 @@ def number(value: Any, digits: int = 6) -> str:
     return f"{int(value):,}" if np.asarray(value).dtype.kind in "iu" else f"{value:.{digits}g}"
 
 
-def listed(names: Sequence[str], chosen: Array) -> str:
+def listed(name: Callable[[Any], str], chosen: Array) -> str:
     """The chosen names, for a sentence."""
-    return first_few(np.flatnonzero(chosen), MOST_NAMES, names.__getitem__)
+    return first_few(np.flatnonzero(chosen), MOST_NAMES, name)
 
 
 def summarize(result: Any, level: float) -> Summary:
@@ -98,7 +98,7 @@ def summarize(result: Any, level: float) -> Summary:
 
 def _single_report(result: Any, level: float) -> Report:
     status = Status(int(result.status_code))
-    names, notes = result.names[:MOST_ROWS], result._notes()
+    names, notes = result.layout.first_names(MOST_ROWS), result._notes()
     if result.layout.size > MOST_ROWS:
         notes = [f"The first {MOST_ROWS} of {result.layout.size:,} parameters are shown.", *notes]
     figures = {label: number(value) for label, value in result._statistics().items()}
@@ -131,8 +131,8 @@ def _single_report(result: Any, level: float) -> Report:
 def _on_bounds(result: Any) -> list[str]:
     pinned = _by_fit(result, (result.roles == Role.AT_BOUND) & result.converged[..., None]).any(0)
     note = (
-        f"On a bound: {listed(result.names, pinned)}. There a parameter has no standard error, "
-        "though it is in the others'; conf_int(method='profile') gives its interval."
+        f"On a bound: {listed(result.layout.name, pinned)}. There a parameter has no standard "
+        "error, though it is in the others'; conf_int(method='profile') gives its interval."
     )
     return [note] if pinned.any() else []
 
@@ -181,7 +181,7 @@ def _row_for_each_parameter(result: Any) -> list[list[str]]:
         _by_fit(result, array)[good] for array in (result.values, result.errors, result.roles)
     )
     rows = [["", "median", "5%", "95%", "median stderr", "at bound", "undetermined"]]
-    for i, name in enumerate(result.names[:MOST_ROWS]):
+    for i, name in enumerate(result.layout.first_names(MOST_ROWS)):
         known = values[roles[:, i] != Role.UNDETERMINED, i]
         finite = errors[np.isfinite(errors[:, i]), i]
         spread = np.percentile(known, [50, 5, 95]) if known.size else np.full(3, np.nan)

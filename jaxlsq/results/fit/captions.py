@@ -92,9 +92,10 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         has_prior = np.isin(np.arange(free.size), priors.places) | rows.reshape(-1, free.size).any(
             axis=0
         )
-        tied = result.source.tied_priors
-        has_prior = np.r_[has_prior, np.ones(len(tied), bool)]
-        notes.append(f"With priors on {listed((*free.names, *tied), has_prior)}.")
+        named = [listed(free.name, has_prior)] * bool(has_prior.any()) + [
+            *result.source.tied_priors
+        ]
+        notes.append(f"With priors on {', '.join(named)}.")
     if unused := [name for name in result.source.model.tied if name in result.source.model.helpers]:
         notes.append(f"Tied, but no parameter of the model: {', '.join(unused)}.")
     if result.source.shared:
@@ -108,7 +109,7 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
     if result._bias is not None:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
         sometimes = pinned.any(axis=0) & ~pinned.all(axis=0)
-        which = listed(result.names, sometimes) if sometimes.any() else "the background"
+        which = listed(result.layout.name, sometimes) if sometimes.any() else "the background"
         notes.append(
             f"Many curves have {which} on a bound, which biases the shared parameters. Their "
             f"errors carry that bias. Sharing {which} too, if that is true of the data, removes it."

@@ -380,7 +380,7 @@ class LinearResult(Result):
         notes = [] if self.known else self._omissions()
         if (blind := np.asarray(self.roles == Role.UNDETERMINED)).any():
             notes.append(
-                f"Aliased, so not separately estimable: {tables.listed(self.names, blind)}."
+                f"Aliased, so not separately estimable: {tables.listed(self.layout.name, blind)}."
             )
         if not self.centred:
             notes.append("With no intercept, R² is taken about zero and is not comparable.")
