@@ -1,4 +1,4 @@
-"""Signed zeros at branch cuts, and NaN in a convolution, against NumPy."""
+"""Signed zeros at branch cuts, NaN in a convolution and overflow, against NumPy and SciPy."""
 
 import itertools
 from functools import partial
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy.optimize import curve_fit
 
 import jaxlsq as lsq
 from tests.fused.common import in_kernel, in_xla
@@ -101,3 +102,27 @@ def test_nan_in_the_unused_tail_of_a_batch():
     truths = np.random.default_rng(0).uniform(0.5, 2, (19, 2))
     fits = lsq.fit_many(model, t, [model(t, *p) for p in truths], [1, 1], backend="fused")
     np.testing.assert_allclose(fits.values, truths)
+
+
+@pytest.mark.parametrize(
+    "tamed",
+    [
+        lambda z: np.exp(-np.exp(z)),
+        pytest.param(lambda z: np.tanh(np.exp(z)), marks=pytest.mark.long),
+        pytest.param(lambda z: np.arctan(np.expm1(z)), marks=pytest.mark.long),
+        pytest.param(lambda z: 1 / (1 + np.exp(z)), marks=pytest.mark.long),
+    ],
+)
+def test_a_batch_steps_freely_where_an_exponential_overflows(tamed):
+    """At the first point of these simulated curves it does so at the minimum, not at the start."""
+
+    def model(x, a, k, m):
+        return a * tamed(k * (m - x))
+
+    x = np.r_[0, np.linspace(892, 912, 40)]
+    with np.errstate(over="ignore"):
+        ys = model(x, 100, 1, 900) + np.random.default_rng(0).normal(0, 1, (8, len(x)))
+        peer = np.array([curve_fit(model, x, y, [100, 1, 900])[0] for y in ys])
+    fits = lsq.fit_many(model, x, ys, [90, 0.3, 900])
+    assert fits.steps.max() < 15
+    assert (abs(fits.values - peer) < 0.01 * fits.errors).all()

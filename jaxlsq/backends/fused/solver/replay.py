@@ -21,6 +21,8 @@ _SMOOTH = frozenset(
     """param tangent scalar column const splat add sub mul div neg fma strict_product exp expm1 sin
     cos tanh logistic erf erfc atan""".split()  # noqa: SIM905
 )
+_SATURATING = frozenset({"div", "exp", "expm1", "tanh", "logistic", "erf", "erfc", "atan"})
+"""These can be finite where their last operand is not."""
 _STEPS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not", "select", "abs"})
 Folded = dict[tuple[int, int], Node]
 """By the number of the instruction, and by that of the `_seeds`."""
@@ -134,7 +136,7 @@ def _replay(
                     nodes[i] = _regrouped(args[0], args[0].like(-1))
                 elif attr == "strict_product" and not steep[i]:
                     nodes[i] = args[0] * args[1]
-                elif op == "div" and is_smooth and args[1].region.depth < args[0].region.depth:
+                elif op == "div" and is_smooth and _takes_reciprocal(*args):
                     nodes[i] = _regrouped(args[0], 1 / args[1])
                 else:
                     nodes[i] = _applied(op, kind, attr, args)
@@ -164,17 +166,33 @@ def _regrouped(a: Node, b: Node) -> Node:
     return (inner * other_inner) * (outer * other_outer)
 
 
+def _takes_reciprocal(top: Node, bottom: Node) -> bool:
+    """A quotient's slopes need it anyway. Single precision risks its range only to spare a loop."""
+    return top.type == F64 or bottom.region.depth < top.region.depth
+
+
 def _is_smooth(op: str, attr: Any) -> bool:
     return (attr if op == "call" else op) in _SMOOTH
 
 
 def _steep(code: Code) -> list[bool]:
-    """Which instructions may not be finite at some one point, although nothing has overflowed."""
-    steep, varies = [], []  # type: ignore[var-annotated]
+    """Which instructions may meet zero times infinity where the model's value is finite.
+
+    That is at a branch point, and where a pole or an overflow is made finite again, as in
+    1/(1 + k/x) or exp(-exp(x)).
+    """
+    steep, varies, soars = [], [], []  # type: ignore[var-annotated]
     for op, _, operands, attr in code.instructions:
+        name = attr if op == "call" else op
         varies.append(op == "column" or any(varies[j] for j in operands))
-        is_own = varies[operands[1]] if op == "div" else not _is_smooth(op, attr)
-        steep.append((is_own and op not in _STEPS) or any(steep[j] for j in operands))
+        has_pole = op == "div" and varies[operands[1]]
+        can_overflow = name in ("exp", "expm1") and varies[-1]
+        soars.append(has_pole or can_overflow or any(soars[j] for j in operands))
+        if name in _SATURATING:
+            is_own = soars[operands[-1]]
+        else:
+            is_own = name not in _SMOOTH and op not in _STEPS
+        steep.append(is_own or any(steep[j] for j in operands))
     return steep
 
 
