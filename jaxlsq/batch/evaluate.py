@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, in_pieces, namespace
 from jaxlsq.backends.choice import calls_model, can_evaluate
 from jaxlsq.backends.fused.cpu import run as fused
 from jaxlsq.backends.fused.cpu.reducing import each_fit
@@ -35,18 +35,12 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
         return _compiled(problem.structure, gradients, False)(problem.data, problem.start)
     placement = Placement(problem, alone=True)
     if found := _without_mapping(placement, gradients):
-        slopes: Any
         values, slopes = found
         if not gradients:
             return values, None
-        weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)[..., None]
-        slopes = slopes.mT if (weight == 1).all() else np.where(weight != 0, slopes.mT, 0) * weight
         # Only XLA finds a derivative by differences.
-        if (
-            np.isfinite(np.einsum("ijk->", slopes))
-            or np.isfinite(slopes[np.isfinite(values)]).all()
-        ):
-            return values, slopes
+        if _weighed_in_place(problem, values, slopes):
+            return values, slopes.mT
     count, points, size = problem.count, problem.points, problem.structure.size
     if count == 1 and (padded := problem.padded_structure()):
         problem = problem.padded_to(padded)
@@ -61,6 +55,26 @@ def evaluate(problem: Problem, *, gradients: bool, traced: bool) -> tuple[Array,
             if whole is not None:
                 whole[first : first + chunk] = np.asarray(found)[: count - first, :points]
     return values, slopes
+
+
+def _weighed_in_place(problem: Problem, values: Array, slopes: Array) -> bool:
+    """Weigh the `slopes` `(B, p, n)`. Whether they are then finite wherever the values are."""
+    weight = np.where(np.isnan(problem.data.y), 0, problem.data.weight)
+    weights = None if (weight == 1).all() else np.broadcast_to(weight, values.shape)[:, None]
+    is_sound = []
+
+    @np.errstate(all="ignore")
+    def weigh(fits: slice) -> None:
+        some = slopes[fits]
+        if weights is not None:
+            some[...] = np.where(weights[fits] != 0, some, 0) * weights[fits]
+        is_sound.append(
+            np.isfinite(np.einsum("ijk->", some))
+            or np.isfinite(some.mT[np.isfinite(values[fits])]).all()
+        )
+
+    in_pieces(weigh, slopes)
+    return all(is_sound)
 
 
 def _by_length(problem: Problem, gradients: bool, traced: bool) -> tuple[Array, Array]:

@@ -126,3 +126,12 @@ def test_a_batch_steps_freely_where_an_exponential_overflows(tamed):
     fits = lsq.fit_many(model, x, ys, [90, 0.3, 900])
     assert fits.steps.max() < 15
     assert (abs(fits.values - peer) < 0.01 * fits.errors).all()
+
+
+def test_a_quotient_of_two_numbers_close_to_overflow_keeps_its_value():
+    def model(x, a, c):
+        return a * np.exp(x) / (1 + np.exp(x)) + c
+
+    x = np.r_[np.linspace(-3, 3, 7), 709]
+    fits = lsq.fit_many(model, x, np.tile(model(x, 0.5, 1), (2, 1)), [0.4, 0], fixed={"a": 0.5})
+    np.testing.assert_allclose(fits.params["c"], 1)

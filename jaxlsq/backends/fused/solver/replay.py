@@ -136,7 +136,7 @@ def _replay(
                     nodes[i] = _regrouped(args[0], args[0].like(-1))
                 elif attr == "strict_product" and not steep[i]:
                     nodes[i] = args[0] * args[1]
-                elif op == "div" and is_smooth and _takes_reciprocal(*args):
+                elif op == "div" and is_smooth and _takes_reciprocal(*args, is_steep=steep[i]):
                     nodes[i] = _regrouped(args[0], 1 / args[1])
                 else:
                     nodes[i] = _applied(op, kind, attr, args)
@@ -166,9 +166,9 @@ def _regrouped(a: Node, b: Node) -> Node:
     return (inner * other_inner) * (outer * other_outer)
 
 
-def _takes_reciprocal(top: Node, bottom: Node) -> bool:
-    """A quotient's slopes need it anyway. Single precision risks its range only to spare a loop."""
-    return top.type == F64 or bottom.region.depth < top.region.depth
+def _takes_reciprocal(top: Node, bottom: Node, *, is_steep: bool) -> bool:
+    """A quotient's slopes need it anyway. But it is zero if the divisor is close to overflow."""
+    return bottom.region.depth < top.region.depth or (top.type == F64 and not is_steep)
 
 
 def _is_smooth(op: str, attr: Any) -> bool:
