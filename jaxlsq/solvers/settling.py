@@ -182,7 +182,9 @@ def _first(objective: Whole, algebra: Algebra, params: Array, ties: dict[int, Ar
     # A start may meet most of the equations exactly, as zeros do those of a penalty.
     zero = xp.zeros_like(params[:1])
     ties = {i: xp.maximum(n, objective.count_sizes(params, i, zero)[0]) for i, n in ties.items()}
-    objective = objective.weighed(scale=_scales(objective, params, ties))
+    objective = objective.weighed(
+        scale=_scales(objective, params, ties, _magnitudes(objective, params))
+    )
     if blocks.is_balanced and not objective.options.held:
         count, spread = objective.moments.count, _spreads(objective)
         squares = objective.moments.squares
@@ -227,7 +229,30 @@ def _ties(objective: Whole) -> dict[int, Array]:
     return {int(i): of_block(int(i)) for i in np.flatnonzero(objective.options.blocks.rescaled)}
 
 
-def _scales(objective: Whole, params: Array, ties: dict[int, Array]) -> Array:
+def _magnitudes(objective: Whole, params: Array) -> Array:
+    """`(K,)`: the lengths of the weighted y, without what outliers add to those of robust blocks.
+
+    Else one wild value, such as a file's fill value, would pass off all the noise as rounding.
+    """
+    options, whole = objective.options, objective.moments.magnitudes
+    if not (options.has_y and options.blocks.robust.any()):
+        return whole
+    squares = objective.summed(objective.each(_own_squares, objective.split(params)))
+    return xp.where(options.blocks.robust, xp.sqrt(squares), whole)
+
+
+def _own_squares(curve: Objective, params: Array) -> Array:
+    """`(K,)`: those of y, or of the model's values where these are smaller."""
+
+    def sums(part: Objective) -> Array:
+        points = part.points_at(params)
+        sizes = points.weighted(xp.minimum(abs(points.y), abs(points.mean)))
+        return curve.blocks.summed(part.data.block, sizes**2)
+
+    return curve.total(sums)
+
+
+def _scales(objective: Whole, params: Array, ties: dict[int, Array], magnitudes: Array) -> Array:
     blocks, moments, given = objective.options.blocks, objective.moments, objective.settings.scale
     if not ties:
         return given
@@ -238,7 +263,7 @@ def _scales(objective: Whole, params: Array, ties: dict[int, Array]) -> Array:
         loss, size = str(blocks.noises[i]), xp.floor(blocks.reads[i] * free + 0.5)
         ranked = partial(objective.ranked_sizes, params, i, near=losses.median_of(loss, given[i]))
         found[i] = losses.suited_scale(
-            loss, ranked, size, moments.count[i], moments.magnitudes[i], ties[i], lone
+            loss, ranked, size, moments.count[i], magnitudes[i], ties[i], lone
         )
     return xp.stack(found)
 
@@ -251,7 +276,10 @@ def estimated(
     Each block is charged its leverage, so a level is that of restricted maximum likelihood.
     """
     blocks, settings = objective.options.blocks, objective.settings
-    found = settings._replace(scale=_scales(objective, params, ties or _ties(objective)))
+    magnitudes = _magnitudes(objective, params)
+    found = settings._replace(
+        scale=_scales(objective, params, ties or _ties(objective), magnitudes)
+    )
     if objective.options.held or not blocks.is_balanced:
         return found
     objective, moments = objective.weighed("levels"), objective.moments
@@ -264,8 +292,8 @@ def estimated(
     # The best weight of a robust loss is the mean of ψ' over that of ψ².
     slope = xp.where(blocks.robust, tally.smooth_slopes / xp.maximum(moments.count, 1), 1)
     variance = tally.scores * safe_inverse(dof * slope)
-    least = losses.least_noise(moments.count, moments.magnitudes)
-    least = xp.maximum(LEAST_LEVEL * _spreads(objective), least)
+    spreads = xp.minimum(_spreads(objective), magnitudes / xp.sqrt(xp.maximum(moments.count, 1)))
+    least = xp.maximum(LEAST_LEVEL * spreads, losses.least_noise(moments.count, magnitudes))
     level = xp.sqrt(xp.maximum(variance, least**2))
     is_found = ~blocks.known & (moments.count > 0) & (slope > 0) & (variance < np.inf)
     return found._replace(level=xp.where(is_found, level, settings.level), dof=dof)
