@@ -11,12 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
-from jaxlsq.tracing.analysis import linear_leaves, primitives_in
+from jaxlsq.tracing.analysis import has_corners, linear_leaves
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.snapshot import for_tracing, snapshot
 from jaxlsq.tracing.trace import Traced, remembered, trace
-
-_CORNERS = frozenset({"abs", "sign", "max", "min", "clamp", "select_n", "sqrt", "cond"})
 
 
 class _Gap(NamedTuple):
@@ -99,8 +97,7 @@ class ScalarFunction:
     @property
     def has_corners(self) -> bool:
         """Whether its slope may jump."""
-        names = (name for op in self._traced().program.ops for name in primitives_in(op))
-        return not _CORNERS.isdisjoint(names)
+        return has_corners(self._traced().program)
 
     @property
     def is_linear(self) -> bool:
