@@ -40,6 +40,7 @@ OPTIONS = {
     "HC1": {"cov": "HC1"},
     "HC3": {"cov": "HC3"},
     "cluster": {"cov": "cluster", "groups": np.arange(N) % 8},
+    "no p0": {},
     "starts": {"starts": 4},
     "gauss-newton": {"method": "gauss-newton"},
     "optax": {"method": optax.lbfgs()},
@@ -79,7 +80,7 @@ class Problem:
     x: np.ndarray
     ys: np.ndarray
     """Several curves. Most laws are about the first."""
-    p0: dict
+    p0: dict | None
     options: dict
 
     @classmethod
@@ -90,9 +91,14 @@ class Problem:
         if "gaps" in names:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}
-        held = {*options.get("fixed", ()), *options.get("tied", ())}
-        p0 = {k: v for k, v in {"a": 90.0, "k": 1.0, "c": 15.0}.items() if k not in held}
-        return cls(model, X, ys, p0, options)
+        problem = cls(model, X, ys, None, options)
+        return problem if "no p0" in names else replace(problem, p0=problem.start)
+
+    @property
+    def start(self):
+        """A good one, of the free parameters."""
+        held = {*self.options.get("fixed", ()), *self.options.get("tied", ())}
+        return {k: v for k, v in {"a": 90.0, "k": 1.0, "c": 15.0}.items() if k not in held}
 
     def fit(self, **more):
         return lsq.fit(self.model, self.x, self.ys[0], self.p0, **self.options | more)

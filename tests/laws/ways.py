@@ -50,7 +50,7 @@ def jointly(p, others, start=()):
     if "groups" in options:
         options["groups"] = {"ours": options["groups"]}
     ours = lsq.Experiment(p.model, p.x, p.ys[0], **{k: p.options[k] for k in own & {*p.options}})
-    return lsq.fit_joint({"ours": ours} | others, p.p0 | dict(start), **options)
+    return lsq.fit_joint({"ours": ours} | others, p.p0 and p.p0 | dict(start), **options)
 
 
 def saved(result, p):
@@ -127,10 +127,10 @@ def with_a_prior_as_a_measurement(p):
 @way((*ESTIMATES, "intervals"))
 def as_curves_that_share_everything(p):
     if "y_cov" in p.options:
-        return many(p, p.ys[:1], shared=[*p.p0])[0]
+        return many(p, p.ys[:1], shared=[*p.start])[0]
     halves = {k: v.reshape(2, -1) if k in PER_POINT else v for k, v in p.options.items()}
     x, y = lsq.per_fit(p.x.reshape(2, -1)), p.ys[0].reshape(2, -1)
-    return lsq.fit_many(p.model, x, y, p.p0, shared=[*p.p0], **halves)[1]
+    return lsq.fit_many(p.model, x, y, p.p0, shared=[*p.start], **halves)[1]
 
 
 def indexed(p, lengths):
@@ -144,7 +144,7 @@ def indexed(p, lengths):
     def model(x, a, k, c):
         return p.model(x, a[curve], k, c[curve] if np.ndim(c) else c)
 
-    p0 = {k: v if k == "k" else np.full(CURVES, v) for k, v in p.p0.items()}
+    p0 = {k: v if k == "k" else np.full(CURVES, v) for k, v in p.start.items()}
     y = np.concatenate([q.ys[i] for i, q in enumerate(each)])
     return lsq.fit(model, np.concatenate([q.x for q in each]), y, p0, **options)
 
@@ -169,7 +169,7 @@ def as_a_global_fit_under_jit(p):
 
 @way(without={"fixed", "tied", "bounds on a tie", "a prior on a tie"})
 def with_a_tie_written_into_the_model(p):
-    p = dataclasses.replace(p, p0={"a": 90.0, "k": 1.0})
+    p = dataclasses.replace(p, p0=p.p0 and {"a": 90.0, "k": 1.0})
     rewritten = dataclasses.replace(p, model=lambda x, a, k: p.model(x, a, k, a / 5))
     return p.fit(tied={"c": "a / 5"}), rewritten.fit()
 
@@ -214,9 +214,14 @@ def in_other_units(p):
 
 @way((*ESTIMATES, "sse", "intervals"), without=COUNTS | {"gaps", "sigma_x", "y_cov"})
 def as_residuals(p):
-    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p.p0, **p.options)
+    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p.start, **p.options)
 
 
 @way()
 def saved_and_loaded_twice(p):
     return saved(saved(p.fit(), p), p)
+
+
+@way()
+def from_a_good_start(p):
+    return dataclasses.replace(p, p0=None).fit(), dataclasses.replace(p, p0=p.start).fit()
