@@ -144,6 +144,8 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
     fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits.")
+    for pair in pairwise(fits.items()):
+        _check_errors_in_x(*pair)
     if per_fit:
         return _maps(fits)
     fits = {name: _as_a_whole(fit) for name, fit in fits.items()}
@@ -171,6 +173,33 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
         np.array(lr_pvalue),
         tuple(dict.fromkeys(filter(None, notes))),
     )
+
+
+def _check_errors_in_x(one: tuple[str, Any], other: tuple[str, Any]) -> None:
+    """The likelihood has each true x fitted, so it only gains as the errors in x are widened."""
+    ours, theirs = (_ratios_of_errors(fit) for _, fit in (one, other))
+    if ours is None or theirs is None or not (len(ours) or len(theirs)):
+        return
+    # The fit with more of them may have omitted the points that the other was never given.
+    few, many = sorted((ours, theirs), key=len)
+    nearest = many[np.searchsorted(many, few * (1 - SAME_SPREAD)).clip(max=len(many) - 1)]
+    if not (len(few) and np.allclose(few, nearest, SAME_SPREAD, 0)):
+        raise ValueError(
+            f"{one[0]} and {other[0]} have different errors in x, so their likelihoods do not "
+            "compare. Give both the same sigma_x and sigma."
+        )
+
+
+def _ratios_of_errors(fit: Any) -> Array | None:
+    """The distinct positive values of sigma_x/sigma; None if the data are not at hand."""
+    if getattr(fit, "stored", None) or getattr(fit, "parts", None):
+        return None
+    if is_traced(points := getattr(fit, "_measured", None) or {}):
+        return None
+    each = points.values() if isinstance(points, dict) else [points]
+    ratios = [np.ravel(np.asarray(p.sigma_x).T / np.asarray(p.sigma).T) for p in each]
+    found = np.unique(np.concatenate([np.zeros(0), *ratios]))
+    return found[found > 0]
 
 
 def _as_a_whole(fit: Any) -> Any:

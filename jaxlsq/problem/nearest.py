@@ -23,6 +23,8 @@ SIDES, FIRST_SIDE, REACH = 7, 0.5, 6.0
 """The polygon has so many sides each way. They grow from this length, and span this u in all."""
 LENGTHENING = 0.35
 """No side is longer than the first by more than this share of its u."""
+POLE = 0.5
+"""The neighbours of a side that spans the pole of 1/u rise by over 2/3 as much as it falls."""
 STEPS = 8
 """Of the refinement. It converges in half as many unless the curve bends within a side."""
 FLATTEST = 0.2
@@ -83,18 +85,23 @@ def _on_polygon(curve: Curve, floor: Array, far: Array) -> tuple[Array, ...]:
     scale, numbers = jnp.minimum(far * (1 / REACH), 1), np.arange(-SIDES, SIDES + 1)
     vertices = numbers * (FIRST_SIDE + (REACH / SIDES - FIRST_SIDE) * (numbers / SIDES) ** 2)
 
-    def side(state: tuple[Array, ...], vertex: Array) -> tuple[tuple[Array, ...], None]:
-        last_u, last_v, *best = state
+    def side(state: tuple[Any, ...], vertex: Array) -> tuple[tuple[Any, ...], None]:
+        last_u, last_v, last_dv, before, earlier, best = state
         v = curve(u := _at_least(scale * vertex, floor))
         du, dv = last_u - u, last_v - v
         share = _at_least(-(u * du + v * dv) / (du**2 + dv**2), 0)
         near_u, near_v = _select(share < 1, (u + share * du, v + share * dv), (last_u, last_v))
         found = [near_u**2 + near_v**2, near_u, v * last_v]
-        return (u, v, *_select(found[0] < best[0], found, best)), None
+        # A side that runs against both its neighbours, and beside a steep one, spans a pole.
+        turns = dv * last_dv < 0
+        best = _select(turns & (abs(dv) + before > POLE * abs(last_dv)), earlier, best)
+        before = jnp.where(turns, abs(last_dv), -np.inf)
+        return (u, v, dv, before, best, _select(found[0] < best[0], found, best)), None
 
     zeros = jnp.zeros_like(far)
-    start = zeros, zeros + np.nan, zeros + np.inf, _at_least(zeros, floor), zeros
-    *_, u, signs = lax.scan(side, start, vertices.astype(far.dtype))[0]
+    none = [zeros + np.inf, _at_least(zeros, floor), zeros]
+    start = zeros, zeros + np.nan, zeros, zeros, none, none
+    _, u, signs = lax.scan(side, start, vertices.astype(far.dtype))[0][-1]
     # This is no shorter than the side on which it lies.
     length = scale * FIRST_SIDE + LENGTHENING * abs(u)
     bound = jnp.where(signs < 0, (abs(u) + length) ** 2, np.inf)

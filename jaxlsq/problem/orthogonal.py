@@ -6,8 +6,9 @@ the value whose weighted residual is that distance. So the solver sees an ordina
 is linear in the points. The estimates and errors are those of the fit of all the shifts at once.
 """
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -20,6 +21,9 @@ from jaxlsq.problem.axes import along_points
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.nearest import Curve, nearest_place, signed_distance
 from jaxlsq.problem.observations import Observations
+from jaxlsq.tracing.lifting import lift
+from jaxlsq.tracing.program import freeze
+from jaxlsq.tracing.trace import REMEMBERED
 
 KEY = "measured"
 """That of the points, among the values that each fit has of its own."""
@@ -74,7 +78,8 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
     if not hasattr(y, "shape") or y.dtype.kind == "c" or y.ndim != len(batch) + 1:
         raise ValueError("sigma_x needs a y that is one real vector for each fit.")
     if x.shape[len(batch) * data.per_fit_x :] != y.shape[-1:]:
-        raise ValueError(f"sigma_x needs one x for each point, and x has shape {x.shape}.")
+        hint = " If each fit has its own, pass per_fit_x=True." * (x.shape == y.shape)
+        raise ValueError(f"sigma_x needs one x for each point, and x has shape {x.shape}.{hint}")
     sigma_x = as_numbers(along_points("sigma_x", sigma_x, y.shape, batch), "sigma_x")
     xp = namespace(y, x, sigma_x, weight := data.point_weights(batch, chosen))
     is_sound = (sigma_x >= 0) & (sigma_x < np.inf)
@@ -137,6 +142,41 @@ def values(
     """The wrapper of `model(params, x)`: those whose weighted residuals are the distances."""
     if gives == "moved values":
         return model(params, x + points.sigma_x)
+    x = x.astype(float_type())
+    closed = jax.make_jaxpr(model)(params, x)
+    leaves = jax.tree.leaves(params)
+    # The program tells the user's own rules of differentiation apart, and the rest its numbers.
+    key = lift(closed, len(leaves), float_type())[0], freeze(closed.jaxpr)[:-1]
+    arguments = list(closed.consts), leaves, x, points
+    flat, tree = jax.tree.flatten(arguments)
+    wrapper = _wrapper(_Model(key, closed.jaxpr), tree, tuple(map(jax.typeof, flat)), gives)
+    return jax.core.eval_jaxpr(wrapper.jaxpr, wrapper.consts, *flat)[0]
+
+
+@dataclass(frozen=True)
+class _Model:
+    """A jaxpr that compares by what it computes."""
+
+    key: Hashable
+    jaxpr: Any = field(compare=False)
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _wrapper(model: _Model, tree: Any, types: tuple[Any, ...], gives: Wanted) -> Any:
+    """Its jaxpr, which takes a hundred times longer to trace than a small model does."""
+
+    def wrapped(consts: list[Array], *arguments: Any) -> Array:
+        def called(params: list[Array], x: Array) -> Array:
+            return jax.core.eval_jaxpr(model.jaxpr, consts, *params, x)[0]
+
+        return _wrapped(called, gives, *arguments)
+
+    return jax.make_jaxpr(wrapped)(*tree.unflatten(types))
+
+
+def _wrapped(
+    model: Callable[[Any, Array], Array], gives: Wanted, params: Any, x: Array, points: Measured
+) -> Array:
     still, given = lax.stop_gradient((params, (x, points)))
     # Many curves end at x = 0. A power is whole only by chance, so the parameters are nudged.
     nudged = jax.tree.map(lambda value: value * (1 + NUDGE), still)

@@ -205,3 +205,39 @@ def test_bands_and_r2_allow_for_the_errors_in_x():
     )
     assert flat.sst != pytest.approx(fit.sst)
     assert lsq.compare(fit, flat).aic == pytest.approx([fit.aic, flat.aic])
+
+
+def test_fits_with_other_errors_in_x_are_not_compared():
+    x, y = simulated()
+
+    def fit(keep=slice(None), y=y, **options):
+        return lsq.fit(numpy_decay, x[keep], y[keep], P0, **ERRORS | options)
+
+    for sigma_x in (None, 0.3):
+        with pytest.raises(ValueError, match="different errors in x"):
+            lsq.compare(fit(), fit(sigma_x=sigma_x))
+    omitted = fit(y=np.where(np.arange(32) == 0, np.nan, y), missing="omit")
+    aic = lsq.compare(omitted, fit(slice(1, None), sigma=2.0, sigma_x=0.06)).aic
+    assert aic[0] == pytest.approx(aic[1])
+
+
+def test_a_pole_is_no_place_on_the_curve():
+    """The first points lie within a few sigma_x of it."""
+    kind = survey.Kind(lambda x, a, b: a / x + b, (1, 2), np.linspace(0.2, 3, 15), 0.1, 0.05)
+    fits, peer = survey.compared(kind, 30)
+    assert fits.converged.all()
+    np.testing.assert_allclose(fits.sse, peer, atol=survey.SAME_SSE)
+
+
+def test_models_that_differ_only_in_their_numbers_are_told_apart():
+    x, y = simulated()
+
+    def fit(factor, offset):
+        def model(x, a, k, c):
+            return numpy_decay(x, factor * a, k, c) + (offset * c).sum()
+
+        return lsq.fit(model, x, y, P0, **ERRORS).values
+
+    first = fit(1.0, np.zeros(2))
+    np.testing.assert_allclose(fit(1.0, np.ones(2)), first / [1, 1, 3], 1e-6)
+    np.testing.assert_allclose(fit(2.0, np.zeros(2)), first / [2, 1, 1], 1e-6)
