@@ -40,7 +40,6 @@ OPTIONS = {
     "HC1": {"cov": "HC1"},
     "HC3": {"cov": "HC3"},
     "cluster": {"cov": "cluster", "groups": np.arange(N) % 8},
-    "no p0": {},
     "starts": {"starts": 4},
     "gauss-newton": {"method": "gauss-newton"},
     "optax": {"method": optax.lbfgs()},
@@ -92,7 +91,7 @@ class Problem:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}
         problem = cls(model, X, ys, None, options)
-        return problem if "no p0" in names else replace(problem, p0=problem.start)
+        return replace(problem, p0=problem.start)
 
     @property
     def start(self):

@@ -1,5 +1,6 @@
 """One problem has one answer, however it is stated, and any two options go together."""
 
+import dataclasses
 import itertools
 import os
 from pathlib import Path
@@ -44,11 +45,29 @@ def by_name(result, quantity):
     return {"values": result.params, "errors": result.stderr}.get(quantity) or result.conf_int()
 
 
+def cases_with_no_start():
+    """Each eager way, with an option or none."""
+    rng, quick = np.random.default_rng(SEED), [name for name in OPTIONS if name not in ON_XLA]
+    for way in WAYS:
+        names = rng.choice([name for name in quick if can_state(way, [name])], rng.integers(2))
+        if "jit" not in way:
+            yield case(way, tuple(names), *[pytest.mark.long] * (way != "in_a_batch"))
+
+
 @pytest.mark.parametrize(("way", "names"), [*cases()])
 def test_one_problem_has_one_answer(way, names):
+    assert_one_answer(way, names)
+
+
+@pytest.mark.parametrize(("way", "names"), [*cases_with_no_start()])
+def test_with_no_p0_the_answer_is_that_from_a_good_start(way, names):
+    assert_one_answer(way, names, p0=None)
+
+
+def assert_one_answer(way, names, **changes):
     problem = Problem.drawn(names, np.random.default_rng([SEED, *map(ord, way + "".join(names))]))
     stated, compared, _ = WAYS[way]
-    found = stated(problem)
+    found = stated(dataclasses.replace(problem, **changes))
     found, expected = found if type(found) is tuple else (found, problem.fit())
     # A batch stops at about a thousandth of a classical error, and a sandwich's may be smaller.
     tolerance = 5e-3

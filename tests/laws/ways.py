@@ -220,8 +220,3 @@ def as_residuals(p):
 @way()
 def saved_and_loaded_twice(p):
     return saved(saved(p.fit(), p), p)
-
-
-@way()
-def from_a_good_start(p):
-    return dataclasses.replace(p, p0=None).fit(), dataclasses.replace(p, p0=p.start).fit()
