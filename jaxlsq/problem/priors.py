@@ -15,7 +15,7 @@ from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.parameters import flat_bounds, flat_values
 from jaxlsq.problem.signature import check_names
-from jaxlsq.problem.ties import limit_names
+from jaxlsq.problem.ties import is_among, limit_names
 from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.trace import Traced
@@ -33,6 +33,17 @@ class Multivariate:
     """Whether it is a fit's, which may have parameters that this one lacks."""
     labels: Any = None
     """As a Series, those of a batch are held to those of y as any other argument's are."""
+    shared: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    """Of an earlier batch, the names that its curves shared, if it says so."""
+
+    def is_apart(self, name: str) -> bool:
+        """Whether each curve of an earlier batch has measured this parameter by itself."""
+        values = bare(self.values)[..., self.names.index(name)]
+        if not (self.is_earlier and values.ndim):
+            return False
+        if self.shared is not None:
+            return not is_among(name, dict.fromkeys(self.shared))
+        return bool(np.fmin.reduce(values, None) < np.fmax.reduce(values, None))
 
     def mapped(self, function: Callable[[Any], Any]) -> "Multivariate":
         values, cov = function(self.values), function(self.cov)
@@ -53,7 +64,8 @@ def as_priors(given: Any) -> Stated:
         mark, labels = per_fit if given.batch_shape else common, given._fit_labels
         labels = None if labels is None else labels.to_series()
         values, cov = map(mark, given._as_prior)
-        return (Multivariate(values, cov, given.names, labels=labels),)
+        shared = () if getattr(given, "global_dof", None) is None else (*given.shared.params,)
+        return (Multivariate(values, cov, given.names, labels=labels, shared=shared),)
     if type(given) in (list, tuple) and not any(np.isscalar(each) for each in given):
         return sum(map(as_priors, given), ())
     if not isinstance(given, Mapping):
@@ -283,6 +295,8 @@ def _rows_of(
         raise ValueError(f"priors is a batch of shape {shape}, and this is {batch}.")
     is_common = {k: len(v) == 1 for k, v in fixed.items()}
     is_common |= {k: bool(is_shared[i]) for k, i in places.items()}
+    if is_shared.any():
+        is_common = {k: is_common[k] and not prior.is_apart(k) for k in names if k in is_common}
     used = sorted((k for k in names if k in is_common), key=lambda k: not is_common[k])
     at, count, first = (
         np.array([*map(names.index, used)]),

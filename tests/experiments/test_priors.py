@@ -303,3 +303,28 @@ def test_a_start_outside_its_bounds_for_some_fits_is_moved_inside():
 def test_bad_input_names_its_cause(options, words):
     with pytest.raises(ValueError, match=words):
         lsq.fit(**{"model": numpy_decay, "x": X, "y": curves(), "p0": P0} | options)
+
+
+@pytest.mark.parametrize("earlier", [None, "b"])
+@pytest.mark.parametrize("way", ["batch", "xarray", "loaded"])
+def test_earlier_curves_each_count_for_a_parameter_that_is_now_shared(way, earlier, tmp_path):
+    def fit(x, ys, **options):
+        p0, options = {"a": 1, "b": 1}, KNOWN | options
+        if way != "xarray":
+            return lsq.fit_many("a + b*x", x, ys, p0, **options)
+        data = xarray.DataArray(ys, dims=("curve", "x"), coords={"x": x})
+        return lsq.xarray.fit("a + b*x", data, "x", p0, extra=["prior"], **options)
+
+    ys = np.random.default_rng(0).normal(3 * X, 2, (2, 3, len(X)))
+    first = fit(X, ys[0], shared=earlier)
+    if way == "loaded":
+        first.save(tmp_path / "fit.lsq")
+        first = lsq.load(tmp_path / "fit.lsq")
+    found, whole = (
+        fit(X, ys[1], shared="b", priors=first),
+        fit(np.r_[X, X], np.hstack(ys), shared="b"),
+    )
+    for name in ("params", "stderr"):
+        pair = (getattr(each, name) for each in (found, whole))
+        pair = (each.values if way == "xarray" else [*each.values()] for each in pair)
+        np.testing.assert_allclose(*pair, atol=1e-5)
