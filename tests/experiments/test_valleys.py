@@ -143,3 +143,17 @@ def test_terms_that_change_places_are_not_another_answer():
     assert free.starts.has_rival.all()
     for name, ends in free.conf_int(method="profile").items():
         np.testing.assert_allclose(ends, apart.conf_int(method="profile")[name], rtol=2e-3)
+
+
+def test_lines_that_may_be_parallel_may_cross_on_either_side():
+    x, other = np.tile(np.linspace(0, 1, 10), 2), np.arange(20) >= 10
+
+    def lines(x, a, b, c, d):
+        return np.where(other, a + b * x, c + d * x)
+
+    for gap in (0.1, 0.2, 0.3):
+        y = lines(x, 1, 2 + gap, 2, 2)
+        fit = lsq.fit(lines, x, y, (1, 1, 1, 1), sigma=0.12, absolute_sigma=True)
+        assert fit.derive(lambda p: p["b"] - p["d"])[1] * 1.96 > gap
+        ends = fit.conf_int(method="profile", of=lambda p: (p["c"] - p["a"]) / (p["b"] - p["d"]))
+        assert ends == (-np.inf, np.inf)

@@ -23,6 +23,8 @@ MOST_STARTS = 8
 """So many are tried for an end that is twice or half as far as expected, and fewer if nearer."""
 BEYOND = 4e-3
 """They are tried this share of its reach beyond the end."""
+PAST_POLE = 0.05
+"""A quantity that runs off is looked at again this share of the parameters' way further on."""
 BETTER, SAME = 2e-4, 1e-4
 """As shares of the ceiling's height: the gain of a better minimum, and the most of an equal one."""
 SCATTER, MOST_FOLDS = 6.0, 4.0
@@ -184,7 +186,8 @@ class _Search:
         value = self.end[near] + lanes.sign * BEYOND * lanes.reach(self.end[near])
         value = lanes.sign * np.minimum(lanes.sign * value, lanes.sign * lanes.limit)
         about = np.where(turn[:, None] % 2 == 1, self.best[fit], self.last[near])
-        tries = (near, value, self._scattered(fit, about, turn)), self._leaps(todo[doubt > 0])
+        tries = [(near, value, self._scattered(fit, about, turn))]
+        tries += self._leaps(todo[doubt > 0]), self._past_poles(todo)
         lane, value, start = map(np.concatenate, zip(*tries, strict=True))
         found = _Points(self.fit[lane], *self._unless_empty(self._held, lane, value, start))
         return found.take(found.cost < self.lanes.ceiling[lane])
@@ -208,6 +211,18 @@ class _Search:
         back = np.where(is_signed, -last, best[some] * ratio[some].clip(1 / most, most))
         start = np.where(has_run[some], back, last)
         return tuple(a[(low < value) & (value < high)] for a in (todo, value, start))  # type: ignore[return-value]
+
+    def _past_poles(self, todo: Array) -> tuple[Array, Array, Array]:
+        """Likewise if only the quantity runs off, as a crossing does when lines turn parallel."""
+        todo = todo[np.isinf(self.end[todo])]
+        if not len(todo):
+            return todo, self.end[todo], self.last[todo]
+        last, fit, own = self.last[todo], self.fit[todo], (np.arange(len(todo)), self.which[todo])
+        start = (last + PAST_POLE * (last - self.best[fit])).clip(*self.region.bounds[:, fit])
+        start = start.astype(last.dtype)
+        value = self.quantities.values(fit, start)[own].astype(float)
+        has_crossed = self.lanes.sign[todo] * (value - self.lanes.centre[todo]) < 0
+        return tuple(a[has_crossed & np.isfinite(value)] for a in (todo, value, start))  # type: ignore[return-value]
 
     @staticmethod
     def _unless_empty(solve: Callable[..., Refit], *arguments: Array) -> tuple[Array, Array]:
