@@ -2,7 +2,7 @@
 
 import html
 from dataclasses import dataclass, fields
-from itertools import pairwise
+from itertools import combinations, pairwise
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,7 @@ class Maps:
 
 
 def _maps(fits: dict[str, Any]) -> Maps:
-    (first_name, first), *others = fits.items()
+    first = next(iter(fits.values()))
     for name, fit in fits.items():
         if (
             not getattr(fit, "batch_shape", ())
@@ -109,19 +109,6 @@ def _maps(fits: dict[str, Any]) -> Maps:
         if np.isnan(fit.loglik[fit.converged]).any():
             raise ValueError(
                 f"{name} has no likelihood, so no AIC; a robust fit, for one, has none."
-            )
-    for name, fit in others:
-        both = fit.converged & first.converged
-        ours, theirs = (np.where(both, each.sst, 0) for each in (fit, first))
-        weighted_alike = np.isclose(fit._log_weight, first._log_weight, SAME, SAME) & both
-        # Errors in x add to the variance of y by the model's slope, so its sst is its own.
-        weighted_alike &= not any(getattr(each, "_measured", None) for each in (fit, first))
-        is_other = (both & (fit.n_obs != first.n_obs)) | weighted_alike & ~np.isclose(
-            ours, theirs, SAME_SPREAD, 0, True
-        )
-        if is_other.any():
-            raise ValueError(
-                f"{first_name} and {name} are fits of different y, or of different points."
             )
     aic, bic = (np.array([getattr(fit, name) for fit in fits.values()]) for name in ("aic", "bic"))
     tests = [np.full((4, *first.batch_shape), np.nan)]
@@ -144,8 +131,9 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
     fits = {f"fit {i + 1}": fit for i, fit in enumerate(results)} | named
     if len(fits) < 2:
         raise ValueError("compare needs at least two fits.")
-    for pair in pairwise(fits.items()):
+    for pair in combinations(fits.items(), 2):
         _check_errors_in_x(*pair)
+        _check_curves(*pair, per_fit=per_fit)
     if per_fit:
         return _maps(fits)
     fits = {name: _as_a_whole(fit) for name, fit in fits.items()}
@@ -173,6 +161,29 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
         np.array(lr_pvalue),
         tuple(dict.fromkeys(filter(None, notes))),
     )
+
+
+def _check_curves(one: tuple[str, Any], other: tuple[str, Any], *, per_fit: bool) -> None:
+    """Two batches of one shape must be of the same curves."""
+    first, fit = pair = one[1], other[1]
+    shapes = {getattr(each, "batch_shape", ()) for each in pair}
+    if len(shapes) > 1 or () in shapes or is_traced(first.sse, fit.sse):
+        return
+    if not per_fit and (differ := first.converged != fit.converged).any():
+        raise ValueError(
+            f"{differ.sum():,} curves converged in only one of {one[0]} and {other[0]}. Leave "
+            "them out of both by mask=, or compare with per_fit=True."
+        )
+    both = fit.converged & first.converged
+    ours, theirs = (np.where(both, each.sst, 0) for each in pair)
+    weighted_alike = np.isclose(fit._log_weight, first._log_weight, SAME, SAME) & both
+    # Errors in x add to the variance of y by the model's slope, so its sst is its own.
+    weighted_alike &= not any(getattr(each, "_measured", None) for each in pair)
+    is_other = weighted_alike & ~np.isclose(ours, theirs, SAME_SPREAD, 0, True)
+    if (is_other | both & (fit.n_obs != first.n_obs)).any():
+        raise ValueError(
+            f"{one[0]} and {other[0]} are fits of different y, or of different points."
+        )
 
 
 def _check_errors_in_x(one: tuple[str, Any], other: tuple[str, Any]) -> None:

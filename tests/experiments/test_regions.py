@@ -131,3 +131,8 @@ def test_models_are_compared_voxel_by_voxel():
         np.testing.assert_allclose(getattr(maps, name)[:, 1, 0], getattr(one, name))
     with pytest.raises(ValueError, match="different y"):
         lsq.compare(small, lsq.fit_many(numpy_decay, X, 2 * ys, P0), per_fit=True)
+    with pytest.raises(ValueError, match="different y"):
+        lsq.compare(*(lsq.fit_many(numpy_decay, X, y, P0) for y in (ys, 2 * ys)))
+    masks = np.arange(ys[..., 0].size).reshape(ys.shape[:-1]) != np.reshape([1, 2], (2, 1, 1))
+    with pytest.raises(ValueError, match="in only one"):
+        lsq.compare(*(lsq.fit_many(numpy_decay, X, ys, P0, mask=mask) for mask in masks))
