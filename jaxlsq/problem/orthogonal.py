@@ -145,8 +145,10 @@ def values(
     x = x.astype(float_type())
     closed = jax.make_jaxpr(model)(params, x)
     leaves = jax.tree.leaves(params)
-    # The program tells the user's own rules of differentiation apart, and the rest its numbers.
-    key = lift(closed, len(leaves), float_type())[0], freeze(closed.jaxpr)[:-1]
+    # The program tells the user's own rules of differentiation apart, and the jaxpr the literals.
+    # Its constants come last, and are arguments here.
+    frozen: Any = freeze(closed.jaxpr)
+    key = lift(closed, len(leaves), float_type())[0], frozen[:-1]
     arguments = list(closed.consts), leaves, x, points
     flat, tree = jax.tree.flatten(arguments)
     wrapper = _wrapper(_Model(key, closed.jaxpr), tree, tuple(map(jax.typeof, flat)), gives)

@@ -15,7 +15,7 @@ from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.parameters import flat_bounds, flat_values
 from jaxlsq.problem.signature import check_names
-from jaxlsq.problem.ties import is_among, limit_names
+from jaxlsq.problem.ties import entry_of, limit_names
 from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.trace import Traced
@@ -42,7 +42,7 @@ class Multivariate:
         if not (self.is_earlier and values.ndim):
             return False
         if self.shared is not None:
-            return not is_among(name, dict.fromkeys(self.shared))
+            return name not in self.shared and (entry_of(name) or [name])[0] not in self.shared
         return bool(np.fmin.reduce(values, None) < np.fmax.reduce(values, None))
 
     def mapped(self, function: Callable[[Any], Any]) -> "Multivariate":
