@@ -223,8 +223,10 @@ def test_fits_with_other_errors_in_x_are_not_compared():
 
 def test_a_pole_is_no_place_on_the_curve():
     """The first points lie within a few sigma_x of it."""
-    kind = survey.Kind(lambda x, a, b: a / x + b, (1, 2), np.linspace(0.2, 3, 15), 0.1, 0.05)
-    fits, peer = survey.compared(kind, 30)
+    kind = survey.Kind(
+        lambda x, a, b: a / x + b, (1, 2), np.linspace(0.15, 3, 15), 0.1, 0.05, (1, 1)
+    )
+    fits, peer = survey.compared(kind, 60)
     assert fits.converged.all()
     np.testing.assert_allclose(fits.sse, peer, atol=survey.SAME_SSE)
 
