@@ -1,16 +1,55 @@
-"""The limits that an environment sets on the number of threads."""
+"""The limits that an environment sets on the number of threads, and on memory."""
 
 import math
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 VARIABLES = ("PYTHON_CPU_COUNT", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "LOKY_MAX_CPU_COUNT")
 """Dask and joblib set `OMP_NUM_THREADS` in their workers."""
 OVERRIDE = "JAXLSQ_NUM_THREADS"
 """It takes the place of those, which are often set for the sake of another library."""
+UNKNOWN_MEMORY = 2**33
+
+
+def memory_for_matrices() -> int:
+    """Half of the machine's, in bytes."""
+    if not hasattr(os, "sysconf"):
+        return UNKNOWN_MEMORY // 2
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+_limiting = threading.Lock()
+_holders: list[Any] = [0, None]
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  Its BLAS is not NumPy's.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For many small calls of BLAS, whose threads would spend many times as long in waiting.
+
+    The limit is the whole process's, so the last thread to leave puts back what the first found.
+    """
+    with _limiting:
+        _holders[:] = _holders[0] + 1, _holders[1] or _blas().limit(limits=1)
+    try:
+        yield
+    finally:
+        with _limiting:
+            _holders[0] -= 1
+            if not _holders[0]:
+                _holders[1] = _holders[1].restore_original_limits()
 
 
 def thread_limits() -> list[int]:

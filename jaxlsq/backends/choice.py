@@ -45,8 +45,9 @@ class Backend(NamedTuple):
 
 
 class Plan(NamedTuple):
-    steps: tuple[tuple[Stage, Literal["kernel", "calling", "xla"]], ...]
-    """Each stage and what runs it. A `"calling"` kernel has the solver, and XLA has the model."""
+    steps: tuple[tuple[Stage, Literal["kernel", "calling", "stepwise", "xla"]], ...]
+    """Each stage and what runs it. XLA has only the model if the solver is a `"calling"` kernel's,
+    or runs `"stepwise"` in NumPy."""
     reason: str | None = None
     """Why no kernel holds the model."""
     platforms: frozenset[str] = frozenset()
@@ -97,7 +98,11 @@ def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | N
         return Plan(
             _steps(structure, SINGLE_TOLERANCE, "calling", is_alone=True, is_bulk=False), reason
         )
-    return Plan(_steps(structure, tolerance, "xla", **how), reason)
+    steps = _steps(structure, tolerance, "xla", **how)
+    is_stepwise = structure.options.method in SECOND_ORDER and len(place.devices) == 1
+    if is_stepwise and steps[0][0].algebra == "sparse":
+        steps = ((steps[0][0], "stepwise"),)
+    return Plan(steps, reason)
 
 
 def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True) -> Plan:

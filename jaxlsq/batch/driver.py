@@ -14,7 +14,6 @@ from jaxlsq.backends.choice import Backend
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.heeding import heeded
-from jaxlsq.batch.large import solved_as_sparse
 from jaxlsq.batch.other_starts import Blind, Given
 from jaxlsq.batch.postponed import can_postpone, with_own_data
 from jaxlsq.batch.second_guess import second_guessed
@@ -142,8 +141,7 @@ def _solve(
         )
         if others and traced:
             return Outcome(*tried_under_trace(problem, others, mask, solve, shared), starts)
-        found = None if traced or setup.batch else solved_as_sparse(problem)
-        solution, backend = found or solve(
+        solution, backend = solve(
             problem, mask, report=report, may_postpone=may_postpone and not others
         )
         if others and shared:

@@ -19,6 +19,7 @@ from jaxlsq.backends.table import NO_FITS, Fits, as_index, blank_table, enter
 from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
+from jaxlsq.backends.xla.stepwise import run_stepwise
 from jaxlsq.batch.primitives import BatchPrimitive
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
@@ -67,6 +68,9 @@ def solve_eagerly(
             with jax.default_device(place.devices[0]):
                 pending = [run_calling(problem, stage, pending[0], table, model_of)]
             report(count - len(pending[0].index))
+        elif runner == "stepwise":
+            with jax.default_device(place.devices[0]):
+                pending = [run_stepwise(problem, stage, pending[0], table, report)]
         elif runner == "kernel" and place.is_host:
             pending = [
                 _run_fused(placement, i, stage, fits, table, report)

@@ -30,10 +30,9 @@ from jaxlsq.solvers.algebra import Algebra, Orthogonal
 from jaxlsq.solvers.arrow import Arrow
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.implicit import Sensitivity, inverse_hessian, undefined
-from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import Pooled, summary
-from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE
+from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE, WITHOUT_FACTOR, algebra_of
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
 
@@ -134,7 +133,8 @@ def _of_separate_fits(
             objective = objective.weighed(
                 settings=_settled(structure, data.settings, solution.settings)
             )
-            return objective, Iterative(objective) if solution.cov_root is None else Orthogonal()
+            kind = WITHOUT_FACTOR.get(algebra_of(structure))
+            return objective, kind(objective) if kind else Orthogonal()
 
         return Sensitivity(structure, stated, data, moving, solution, inverse)
 

@@ -8,15 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced
 from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import Signature, as_value, check_names
-from jaxlsq.tracing.analysis import resized
+from jaxlsq.tracing.analysis import allows, resized
 from jaxlsq.tracing.blackbox import Blackbox
+from jaxlsq.tracing.composing import flat_real
 from jaxlsq.tracing.layout import split_index
+from jaxlsq.tracing.sparsity.reads import is_diagonal
 
 
 def is_part(name: Any, whole: Collection[Any]) -> bool:
@@ -94,16 +96,23 @@ def check_pointwise(
     given = per_fit["x"] if model.uncertain is None else per_fit["x"][model.uncertain]
     if resized(found.program, given.shape[1] + 1):
         return
+
+    def at(x: Array) -> Array:
+        pairs = zip(found.inputs, found.per_fit, strict=True)
+        inputs = [x if a is given else a[0] if flag else a for a, flag in pairs]
+        return flat_real(found.program(model.free.leaves(start + 0.1), inputs), x.dtype)
+
+    like = jax.ShapeDtypeStruct(given.shape[1:], jax.dtypes.canonicalize_dtype(given.dtype))
+    if traced and allows(found.program, "forward") and is_diagonal(at, like):
+        return
     if not traced:
         # It cannot be proved, so it is tried: moving some points must leave the others' values.
         moved = np.random.default_rng(0).permutation(given.shape[1]) % 2 == 0
+        compiled = jax.jit(at)
 
         def values(share: float) -> Array:
-            pairs = zip(found.inputs, found.per_fit, strict=True)
             nudge = share * moved * (np.nanmean(given[0]) - given[0] + np.nanstd(given[0]) / 7)
-            inputs = [a[0] + nudge if a is given else a[0] if flag else a for a, flag in pairs]
-            outputs = jax.jit(found.program.__call__)(model.free.leaves(start + 0.1), inputs)
-            return namespace(given).concatenate([np.ravel(out) for out in outputs])
+            return np.asarray(compiled(given[0] + nudge))
 
         before, after = values(0.0), values(0.01)
         if before.shape == moved.shape and np.array_equal(before[~moved], after[~moved], True):

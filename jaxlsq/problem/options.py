@@ -80,8 +80,8 @@ class Options:
     batch_size: int | None = None
     seed: int = 0
     backend: str = "auto"
-    matrix_free: bool = False
-    """Whether the Jacobian is not to be formed, although its size would allow it."""
+    is_dense: bool = False
+    """Whether the solution must have a dense factor of its covariance, whatever that costs."""
     layout: Layout | None = None
     """The user's structure of the parameters, which an optax optimiser may go by."""
 
@@ -89,6 +89,11 @@ class Options:
     def is_sandwich(self) -> bool:
         """Whether the solver gives HC errors. Clustered ones are made from its classical ones."""
         return self.cov.startswith("HC")
+
+    @property
+    def has_plain_errors(self) -> bool:
+        """Whether the covariance is a multiple of the inverse of some JᵀJ."""
+        return self.cov == "classical" and all(noise.is_expected for noise in self.blocks.noises)
 
     @property
     def absolute_sigma(self) -> bool:

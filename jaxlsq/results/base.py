@@ -228,6 +228,11 @@ class Result:
         return vars(self)["cov_root"] is not None
 
     @property
+    def _shows_errors(self) -> bool:
+        """Whether they are soon enough found for a summary."""
+        return self._has_errors
+
+    @property
     def _xp(self) -> Any:
         return namespace(self.solution)
 
@@ -294,10 +299,13 @@ class Result:
     def cov(self) -> Array:
         """`(*batch, p, p)`, with `stderr`² on the diagonal, and NaN beside any not finite."""
         xp, errors = self._xp, self.errors
-        cov_root = xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
         known = xp.isfinite(errors)
-        cov = xp.where(known[..., :, None] & known[..., None, :], cov_root @ cov_root.mT, np.nan)
+        cov = xp.where(known[..., :, None] & known[..., None, :], self._products(), np.nan)
         return xp.where(np.eye(self.layout.size, dtype=bool), errors[..., None] ** 2, cov)
+
+    def _products(self) -> Array:
+        cov_root = self._xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
+        return cov_root @ cov_root.mT
 
     @property
     def corr(self) -> Array:

@@ -108,7 +108,7 @@ def _single_report(result: Any, level: float) -> Report:
     if status != Status.CONVERGED:
         table = [("", "stopped at"), *zip(names, map(number, result.solution), strict=False)]
         return Report(f"{result._heading()}: FAILED, {status.name}", table, {}, [status.message])
-    if not result._has_errors:
+    if not result._shows_errors:
         table = [("", "estimate"), *zip(names, map(number, result.solution), strict=False)]
         return Report(result._heading(), table, figures, notes)
 
@@ -139,6 +139,8 @@ def _on_bounds(result: Any) -> list[str]:
 
 def _strong_correlations(result: Any) -> list[str]:
     """Among the parameters that the summary shows."""
+    if not result._has_errors:
+        return []
     cov_root, roles = np.asarray(result.cov_root)[:MOST_ROWS], np.asarray(result.roles)[:MOST_ROWS]
     unit = ratio(cov_root, row_norms(cov_root)[:, None] * (roles == Role.FREE)[:, None])
     corr = np.triu(np.nan_to_num(unit @ unit.T), 1)

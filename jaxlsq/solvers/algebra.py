@@ -57,6 +57,10 @@ class Algebra:
     """False if another algebra will take over the fits that do not end cleanly."""
     exact = True
     """False if the lengths of the columns are only estimates."""
+    has_factor = True
+    """False if it gives no dense factor of the covariance, which is then found on request."""
+    first_damping: float | None = None
+    """If it is given, a fit begins with this, and is damped only once a trial shows the need."""
     passive: Any = None
     """`(p,)`: the parameters that `at_trial` moves by itself, and that no step does."""
     slack = 0.0
@@ -76,12 +80,22 @@ class Algebra:
         """The s, zero where not `free`, that minimises |r + J (shift + s)|² + |ridge * s|²."""
         raise NotImplementedError
 
+    def checked_step(
+        self, local: Local, ridge: Array, free: Array, shift: Array | None, is_decisive: Any
+    ) -> Array:
+        """If it `is_decisive` of convergence, one that an iteration has not reached is NaN."""
+        return self.step(local, ridge, free, shift)
+
     def image(self, local: Local, step: Array) -> Array:
         """|J step|²."""
         raise NotImplementedError
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         raise NotImplementedError
+
+    def floor_root(self, objective: Any, local: Local, free: Array) -> Array:
+        """What a `VarianceFloor` needs of the covariance."""
+        return self.covariance(local, free).cov_root
 
     def leverages(self, objective: Any, params: Array, local: Local, fitted: Array) -> Array:
         """`(K,)`: how much of the rank rests on each block's points, and not on the priors."""

@@ -12,6 +12,7 @@ from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, scaled_covariance, with_noise
 from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.levenberg import FADED, Minimiser
+from jaxlsq.solvers.probes import MOST_SUSPECTS
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
@@ -140,6 +141,9 @@ def assess(
     roles = xp.where(undetermined, Role.UNDETERMINED, xp.full_like(params, Role.FREE))
     roles = xp.where(pinned & (is_final | ~undetermined), Role.AT_BOUND, roles)
     roles = xp.where(fixed, Role.FIXED, roles)
+    if not algebra.has_factor:
+        # So many that are dependent are a free gauge, which no probe or leap could improve on.
+        undetermined &= inert | (xp.sum(undetermined) <= MOST_SUSPECTS)
     is_silent = undetermined | faded | (state.kinked != 0)
     suspects = (status == Status.CONVERGED) & is_silent | (status == Status.STALLED)
     suspects &= ~fixed & ~minimiser.objective.linear
@@ -227,7 +231,7 @@ def _information(
     if nudge is not None:
         at = xp.where(params + nudge > objective.upper, params - nudge, params + nudge)
         at, is_anew = xp.maximum(at, objective.lower), is_anew | (nudge != 0).any()
-    if blocks.has_wall and algebra.exact:
+    if blocks.has_wall and algebra.has_factor:
         rounds = xp.where(
             is_anew | (tally.faint.sum() > 0), FLOOR_ROUNDS, xp.zeros_like(local.cost)
         )
@@ -255,13 +259,13 @@ def _examine_stall(
     """
     yardsticks, params = minimiser.yardsticks(state, local), state.params
     movable = minimiser.is_free(params, local) & (state.kinked == 0)
-    step = minimiser.algebra.step(local, xp.zeros_like(params), movable, None)
+    step = minimiser.algebra.checked_step(local, xp.zeros_like(params), movable, None, True)
     gain = abs(dot(local.gradient, step))
     settled = (gain <= yardsticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
     level = abs(local.gradient) <= LEVEL * state.peak * xp.sqrt(yardsticks.variance)
     at_minimum = settled | (~movable | level).all()
     if covariance.errors is None:
-        return at_minimum, xp.zeros_like(free)
+        return at_minimum & (gain <= NEARLY * yardsticks.variance) | settled, xp.zeros_like(free)
     # The correlation of each parameter with the direction of the step.
     share = abs(step) * safe_inverse(covariance.errors * xp.sqrt(gain))
     loose = (share >= ALONG_STEP * xp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (

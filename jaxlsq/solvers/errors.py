@@ -22,7 +22,7 @@ FLOOR_ROUNDS = 3
 
 
 def floored(
-    objective: Whole, algebra: Algebra, params: Array, local: Local, rounds: Array
+    objective: Any, algebra: Algebra, params: Array, local: Local, rounds: Array
 ) -> tuple[Whole, Local]:
     """With the `VarianceFloor` that is consistent with the covariance which it leads to.
 
@@ -33,10 +33,13 @@ def floored(
         _, following, _, count = carry
         found = algebra.evaluate(objective.weighed(floor=following), params)
         fitted = (objective.lower < objective.upper) & (found.norms > 0)
-        floor = VarianceFloor(algebra.covariance(found, fitted).cov_root, 0 * count)
+        floor = VarianceFloor(algebra.floor_root(objective, found, fitted), 0 * count)
         return following, floor, found._replace(cost=local.cost, curves=local.curves), count + 1
 
-    zero, nothing = xp.zeros_like(rounds), objective.blank_root(params)
+    zero = xp.zeros_like(rounds)
+    nothing = (
+        objective.blank_root(params) if algebra.has_factor else xp.zeros_like(objective.data.y)
+    )
     first = VarianceFloor(nothing, zero), VarianceFloor(nothing, zero + 1), local, zero
     floor, _, local, _ = flow.while_loop(lambda carry: carry[3] < rounds, once_more, first)
     return objective.weighed(floor=floor), local

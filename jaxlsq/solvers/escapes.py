@@ -131,7 +131,7 @@ def _first_leap(found: Attempt) -> Array:
     size = minimiser.magnitude + dot(state.peak, abs(state.start))
     is_off = verdict.inert | (state.peak * abs(way) > NEAR_START * size)
     is_off |= local.norms < NEAR_FOLD * state.peak
-    able = is_open & ~minimiser.objective.linear & ~(is_open & is_off).any()
+    able = is_open & verdict.suspects & ~(is_open & is_off).any()
     if minimiser.algebra.passive is not None:
         able &= ~minimiser.algebra.passive
     # Such a place is most often one of symmetry, where a parameter is zero.

@@ -25,7 +25,7 @@ from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.algebra import Algebra
 from jaxlsq.solvers.conclusion import Solution, reported, whole_cost
 from jaxlsq.solvers.errors import scaled_covariance, with_noise
-from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, lengths, safe_inverse, solve_positive
+from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, lengths, solve_positive
 from jaxlsq.solvers.iterative import solve_hessian
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.settling import estimated
@@ -180,9 +180,13 @@ class Sensitivity:
             return self._push(_gradient, params=direction)
 
         if solution.basis is None:
-            norms = lax.stop_gradient(algebra.evaluate(objective, solution.params).norms)
-            scale = jnp.where(solution.roles == Role.FREE, safe_inverse(norms), 0)
-            return lambda v: scale * solve_hessian(lambda u: scale * hessian(scale * u), scale * v)
+            local = lax.stop_gradient(algebra.evaluate(objective, solution.params))
+            moves = self.good & (solution.roles != Role.FIXED) & (solution.roles != Role.AT_BOUND)
+            nearly = algebra.preconditioner(local, moves)  # type: ignore[attr-defined]
+            within = partial(jnp.where, moves)
+            return lambda v: solve_hessian(
+                lambda u: within(hessian(within(u, 0)), 0), within(v, 0), nearly
+            )
 
         # In this basis JᵀJ is the identity, so H is well conditioned; null vectors are left out.
         basis = lax.stop_gradient(jnp.where(self.good, solution.basis, 0))

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import Algebra, Covariance, Local
 from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.objective import Objective
 
 PROBES = 8
 """Random products that estimate the columns' lengths, to about 25%: enough to scale by."""
-MOST_ITERATIONS = 500
+MOST_TO_STEP, MOST_TO_SOLVE = 500, 20_000
+"""Turns. A step need only go downhill, but an answer must be solved for."""
 DAMPED_ACCURACY = 1e-3
 UNDAMPED_ACCURACY = 1e-6
 """How far the gradient of the linear problem must fall. The undamped step decides convergence."""
@@ -32,37 +34,49 @@ class _Descent(NamedTuple):
 
 
 def conjugate_gradients(
-    matrix: Callable[[Array], Array], rhs: Array, accuracy: Array, most: int
-) -> Array:
-    """Solve a positive definite system to this relative `accuracy`."""
-    first = jnp.sum(rhs**2)
+    matrix: Callable[[Array], Array],
+    rhs: Array,
+    accuracy: Array,
+    most: Any,
+    precondition: Callable[[Array], Array] = lambda residual: residual,
+    noise: float = 0.0,
+) -> tuple[Array, Array]:
+    """Solve a positive definite system, and say whether that took under the `most` turns.
 
-    def unsolved(cg: _Descent) -> Array:
-        return (cg.size > accuracy**2 * first) & (cg.count < most)
+    The residual must fall by this `accuracy`, or its square to the `noise`, both as the
+    preconditioner weighs it.
+    """
+    direction = precondition(rhs)
+    enough = accuracy**2 * (first := xp.sum(rhs * direction)) + noise
 
     def iterate(cg: _Descent) -> _Descent:
         image = matrix(cg.direction)
-        length = cg.size * safe_inverse(jnp.sum(cg.direction * image))
+        length = cg.size * safe_inverse(xp.sum(cg.direction * image))
         residual = cg.residual - length * image
-        size = jnp.sum(residual**2)
-        direction = residual + size * safe_inverse(cg.size) * cg.direction
+        size = xp.sum(residual * (downhill := precondition(residual)))
+        direction = downhill + size * safe_inverse(cg.size) * cg.direction
         return _Descent(cg.step + length * cg.direction, residual, direction, size, cg.count + 1)
 
-    start = _Descent(jnp.zeros_like(rhs), rhs, rhs, first, jnp.array(0))
-    return lax.while_loop(unsolved, iterate, start).step
+    start = _Descent(xp.zeros_like(rhs), rhs, direction, first, xp.array(0))
+    end = flow.while_loop(lambda cg: (cg.size > enough) & (cg.count < most), iterate, start)
+    return end.step, (end.size <= enough) | ~rhs.any()
 
 
-def solve_hessian(hessian: Callable[[Array], Array], rhs: Array) -> Array:
-    """H⁻¹ rhs to nearly full precision, as an operation that can be transposed."""
+def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *precondition: Any) -> Array:
+    """H⁻¹ rhs to nearly full precision or else NaN, as an operation that can be transposed."""
     accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.6
-    solve = partial(conjugate_gradients, accuracy=accuracy, most=10 * MOST_ITERATIONS)
+
+    def solve(hessian: Callable[[Array], Array], rhs: Array) -> Array:
+        found, is_solved = conjugate_gradients(hessian, rhs, accuracy, MOST_TO_SOLVE, *precondition)
+        return jnp.where(is_solved, found, jnp.nan)
+
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
 class Iterative(Algebra):
     """Holds only the point, and linearises the model there when it needs a product."""
 
-    exact = False
+    exact = has_factor = False
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
@@ -101,6 +115,11 @@ class Iterative(Algebra):
         return Local(cost, gradient, jnp.sqrt(squares / PROBES), params)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
+        return self.checked_step(local, ridge, free, shift, False)
+
+    def checked_step(
+        self, local: Local, ridge: Array, free: Array, shift: Array | None, is_decisive: Any
+    ) -> Array:
         times, transpose = self._products(local.matrix)
         gradient = local.gradient if shift is None else local.gradient + transpose(times(shift))
         scale = jnp.where(free, safe_inverse(jnp.hypot(local.norms, ridge)), 0)
@@ -110,9 +129,17 @@ class Iterative(Algebra):
             move = scale * direction
             return scale * (transpose(times(move)) + ridge**2 * move)
 
-        return scale * conjugate_gradients(normal, -scale * gradient, accuracy, MOST_ITERATIONS)
+        most = jnp.where(is_decisive, MOST_TO_SOLVE, MOST_TO_STEP)
+        found, is_solved = conjugate_gradients(normal, -scale * gradient, accuracy, most)
+        return jnp.where(is_decisive & ~is_solved, jnp.nan, scale * found)
 
-    def variance(self, local: Local, free: Array, gradient: Array) -> Array:
+    def preconditioner(self, local: Local, free: Array) -> Callable[[Array], Array]:
+        return partial(jnp.multiply, jnp.where(free, safe_inverse(local.norms) ** 2, 0))
+
+    def variances(self, local: Local, free: Array, gradients: Array) -> Array:
+        return lax.map(partial(self._variance, local, free), gradients)
+
+    def _variance(self, local: Local, free: Array, gradient: Array) -> Array:
         """gᵀ(JᵀJ)⁻¹g; infinite if no solution is found, as for what the data do not determine."""
         times, transpose = self._products(local.matrix)
         scale = jnp.where(free, safe_inverse(local.norms), 0)
@@ -128,17 +155,23 @@ class Iterative(Algebra):
 
     def leverages(self, objective: Any, params: Array, local: Local, fitted: Array) -> Array:
         """By Hutchinson's estimate of a trace; but exactly for a few priors."""
-        blocks, params = objective.blocks, lax.stop_gradient(params)
+        blocks, norms = objective.blocks, lax.stop_gradient(local.norms)
         times, transpose = self._products(params, objective)
-        scale, rows = jnp.where(fitted, safe_inverse(local.norms), 0), _rows(objective)
+        scale, rows = jnp.where(fitted, safe_inverse(norms), 0), _rows(objective)
         points, count = len(objective.data.y), blocks.priors.count
 
         def quadratic(probe: Array) -> Array:
             def normal(direction: Array) -> Array:
                 return lax.stop_gradient(scale * transpose(times(scale * direction)))
 
-            side = lax.stop_gradient(scale * transpose(probe))
-            return side @ conjugate_gradients(normal, side, TRACE_ACCURACY, MOST_ITERATIONS)
+            side = scale * transpose(probe)
+            found, is_solved = conjugate_gradients(
+                normal, lax.stop_gradient(side), TRACE_ACCURACY, MOST_TO_SOLVE
+            )
+            # This is stationary in what was found, so it has the right derivative too.
+            return jnp.where(
+                is_solved, 2 * side @ found - jnp.sum(times(scale * found) ** 2), jnp.nan
+            )
 
         def trace(is_in: Array) -> Array:
             signs = jax.random.rademacher(jax.random.key(0), (PROBES, rows), params.dtype)

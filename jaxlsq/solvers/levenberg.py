@@ -28,7 +28,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Algebra, Local
-from jaxlsq.solvers.factors import dot
+from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.solvers.whole import is_free
 from jaxlsq.status import Status
@@ -40,6 +40,8 @@ POOR_GAIN, GOOD_GAIN = 0.25, 0.75
 """The usual ρ of trust regions: the linear model is trusted less below, and further above."""
 EXACT_GAIN, EASING = 0.02, 0.1
 """If ρ is within the first of one, the model is as good as linear, and λ falls by the second."""
+FELT = 1e-6
+"""A fit that began undamped meets a poor trial with so many times the curvature along it."""
 TIMID_GAIN, MOST_STRETCH = 1.5, 10
 """From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
@@ -195,6 +197,8 @@ class Minimiser:
 
         too_few = (state.verdict == RUNNING) & self.has_too_few
         state = state._replace(verdict=xp.where(too_few, Status.TOO_FEW_POINTS, state.verdict))
+        if (first := self.algebra.first_damping) and self.options.method == "lm":
+            state = state._replace(damping=xp.where(state.steps == 0, first, state.damping))
         local = self.algebra.blank(state.params)
         zero, no, yes = local.cost, xp.array(False), xp.array(True)
         turn = _Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
@@ -247,6 +251,14 @@ class Minimiser:
         accepted = judged & (rho > LEAST_GAIN)
 
         damping, growth = self._adapt(state, rho, accepted)
+        if self.algebra.first_damping and self.options.method == "lm":
+            # Less damping than the curvature along the move would leave the next trial the same.
+            felt = predicted * safe_inverse(xp.sum((state.scale * move) ** 2))
+            damping = xp.where(rho > GOOD_GAIN, EASING * state.damping, damping)
+            damping = xp.where(
+                rho < POOR_GAIN, xp.maximum(damping, xp.where(accepted, FELT, 1) * felt), damping
+            )
+            damping = _clip(damping, self.eps**2, self.eps**-2)
         # A stretched step says nothing of the damping.
         adapts = judged & (state.stretch == 1) if self.blocks.is_scored else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
@@ -386,7 +398,8 @@ class Minimiser:
 
         def solve_again() -> Array:
             shift = xp.where(stopped, (trial - origin) / length, 0)
-            return self.algebra.step(local, xp.where(probing, 0, ridge), free & ~stopped, shift)
+            damped = xp.where(probing, 0, ridge)
+            return self.algebra.checked_step(local, damped, free & ~stopped, shift, probing)
 
         second = flow.cond(probing | stopped.any(), solve_again, lambda: full)
         along = _clip(origin + length * second, self.lower, self.upper)

@@ -1,6 +1,5 @@
 """The residuals of one fit and their Jacobian, with weights, gaps, noise and priors applied."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, with_columns
 from jaxlsq.noise.base import Points, Tally, Weighted
+from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.differences import difference_columns
@@ -90,21 +90,16 @@ class Objective(Whole):
 
     def ranked(self, sizes: Callable[["Objective"], Array], ranks: Array, near: Array) -> Array:
         """The entries at two equal or consecutive `ranks` among sizes that are not negative."""
-        return jnp.sort(sizes(self))[ranks.astype(int)]
+        return xp.sort(sizes(self))[ranks.astype(int)]
 
     # The model.
-
-    def _leaves(self, params: Array) -> list[Array]:
-        ends = np.cumsum([math.prod(shape) for shape in self.structure.shapes])
-        pieces = zip(jnp.split(params, ends[:-1]), self.structure.shapes, strict=True)
-        return [piece.reshape(shape) for piece, shape in pieces]
 
     def _model(self, leaves: Sequence[Array]) -> Array:
         return flat_real(self.structure.program(leaves, self.data.inputs), self.data.y.dtype)
 
     def predict(self, params: Array) -> Array:
         """`(n,)`: the model's values, flat and real."""
-        return self._model(self._leaves(params))
+        return self._model(self.structure.program.leaves(params))
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         """The model's values, and the columns `(p, n)` of their Jacobian, by autodiff."""
@@ -114,7 +109,7 @@ class Objective(Whole):
         if len(params) > SMALL or not analysis.is_plain(self.structure.program):
             return with_columns(self.predict, params)
         # One leaf at a time, so that each column is only the arithmetic that depends on it.
-        leaves, columns = self._leaves(params), []
+        leaves, columns = self.structure.program.leaves(params), []
         for i, leaf in enumerate(leaves):
 
             def along(leaf: Array, i: int = i) -> Array:
@@ -181,7 +176,7 @@ class Objective(Whole):
     def weigh(self, values: Array, columns: Array | None = None) -> Weighted:
         """Apply the noise to the model's `values`. A `floor` needs their weighted `columns`."""
         floor: Any = self.weighing.floor
-        if floor is not None:
+        if floor is not None and floor.cov_root.ndim > 1:
             is_given = columns is not None
             errors = jnp.sqrt(jnp.sum((floor.cov_root.T @ columns) ** 2, axis=0)) if is_given else 0
             floor = (errors, floor.least) if is_given else None
@@ -313,8 +308,8 @@ class Objective(Whole):
         if cost is None or len(self.blocks) > 1 or not self.blocks.is_least_squares:
             return self.own_tally(params)
         if self.blocks.priors:
-            cost = jnp.maximum(cost - self.penalty(params), 0) * self.blocks.unit(self.settings)
-        return Tally(*[cost[None]] * 3, *[jnp.zeros(1, cost.dtype)] * 6)
+            cost = xp.maximum(cost - self.penalty(params), 0) * self.blocks.unit(self.settings)
+        return Tally(*[cost[None]] * 3, *[xp.zeros(1, cost.dtype)] * 6)
 
     @cached_property
     def moments(self) -> Moments:  # type: ignore[override]
@@ -338,7 +333,7 @@ class Objective(Whole):
 
     def count_sizes(self, params: Array | None, block: int, sizes: Array) -> Array:
         return self.total(
-            lambda part: jnp.sum(part._sizes(params, block) == sizes[:, None], 1, sizes.dtype)
+            lambda part: xp.sum(part._sizes(params, block) == sizes[:, None], 1, sizes.dtype)
         )
 
     def linear_step(self, params: Array) -> tuple[Array, Array]:

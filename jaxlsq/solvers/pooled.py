@@ -200,7 +200,9 @@ class Pooled(Whole):
         problem = problem.with_per_fit(
             **{k: a.astype(problem.structure.dtype) for k, a in arrays.items()}
         )
-        problem = problem.with_options(held="settings", cov="classical", history=False)
+        problem = problem.with_options(
+            held="settings", cov="classical", history=False, is_dense=True
+        )
         return self.curves.separately(
             problem.with_start(xp.clip(start, lower, upper)), self.active, tolerance
         )

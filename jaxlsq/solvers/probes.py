@@ -140,7 +140,7 @@ def _with_linear_solved(minimiser: Minimiser, params: Array) -> tuple[Array, Arr
     """The better of this point and the one with its linear parameters solved for, and its cost."""
     objective, lower, upper = minimiser.objective, minimiser.lower, minimiser.upper
     linear = int(objective.split(objective.linear).sum(axis=-1).max())
-    if not (0 < linear <= factors.SMALL and minimiser.algebra.exact):
+    if not (0 < linear <= factors.SMALL and minimiser.algebra.has_factor):
         return params, objective.cost(params)
     step, cost = objective.linear_step(params)
     solved = xp.minimum(xp.maximum(params + step, lower), upper)

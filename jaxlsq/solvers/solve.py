@@ -19,9 +19,11 @@ from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
 from jaxlsq.solvers.settling import settle, settles, soft
+from jaxlsq.solvers.sparse.algebra import Sparse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
+from jaxlsq.tracing.sparsity.slopes import sparsity_of
 
 # How near the minimum a fit must be, in standard errors.
 SINGLE_TOLERANCE = 1e-10
@@ -35,7 +37,10 @@ LOOSEST_ALONE = 1e-7
 
 DENSE_PARAMETERS = 2_000
 DENSE_ENTRIES = 50_000_000
-"""Past either size, a problem of more than `SMALL` parameters never forms its Jacobian."""
+"""Past either size, a problem of more than `SMALL` parameters never forms a dense Jacobian."""
+FEWEST_SPARSE = 200
+"""From so many parameters on, a program is read for its sparsity."""
+WITHOUT_FACTOR = {"sparse": Sparse, "conjugate gradients": Iterative}
 LONG_CURVE = 2**16
 """From this many points, even one fit is worth trying by the normal equations."""
 MANY_CURVES = 256
@@ -49,7 +54,7 @@ NESTED_SLACK = 10
 class Stage(NamedTuple):
     """One attempt at a fit. Each but the last hands over the fits that it cannot vouch for."""
 
-    algebra: Literal["normal equations", "QR", "conjugate gradients", "arrow", "nested"]
+    algebra: Literal["normal equations", "QR", "sparse", "conjugate gradients", "arrow", "nested"]
     tolerance: float
     first: bool
     """Whether it begins at the start. Each that keeps a history does."""
@@ -88,9 +93,13 @@ def stages(
     is_exact = (
         derivative_mode(structure.program) != "differences" and options.method in SECOND_ORDER
     )
-    if is_matrix_free(structure):
+    if (algebra := algebra_of(structure)) == "sparse":
+        # The tolerance is of the whole step, which is the longer the more parameters it has.
+        loosest = LOOSEST_ALONE * (1 if is_traced else structure.size**0.5)
+        kinds, tolerance = [(algebra, True, False)], max(tolerance, loosest)
+    elif algebra != "dense":
         is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER
-        kinds = [("conjugate gradients", probes, False) for probes in (False, True)[1 - is_twice :]]
+        kinds = [(algebra, probes, False) for probes in (False, True)[1 - is_twice :]]
     elif not options.history and is_bulk and is_exact and structure.size <= SMALL:
         kinds.insert(0, ("normal equations", False, False))
     elif not options.history and (fused or not is_traced):
@@ -128,13 +137,22 @@ def pooled_stages(
     return [first, last._replace(algebra="nested") if own else last]
 
 
-def is_matrix_free(structure: Structure) -> bool:
-    large = structure.size > DENSE_PARAMETERS or structure.size * structure.points > DENSE_ENTRIES
-    return (
-        (large or structure.options.matrix_free)
-        and structure.size > SMALL
-        and allows(structure.program, "reverse")
-    )
+def algebra_of(structure: Structure) -> Literal["dense", "sparse", "conjugate gradients"]:
+    """Only a dense one gives a factor of the covariance."""
+    program, options, size = structure.program, structure.options, structure.size
+    if size <= SMALL < FEWEST_SPARSE or options.is_dense:
+        return "dense"
+    is_large = size > DENSE_PARAMETERS or size * structure.points > DENSE_ENTRIES
+    may_be_sparse = size >= FEWEST_SPARSE and (is_large or options.has_plain_errors)
+    # A model whose points can be told apart has all its parameters in each.
+    if (
+        may_be_sparse
+        and not structure.is_divisible
+        and derivative_mode(program) == "forward"
+        and sparsity_of(program)
+    ):
+        return "sparse"
+    return "conjugate gradients" if is_large and allows(program, "reverse") else "dense"
 
 
 def can_pause(structure: Structure, stage: Stage) -> bool:
@@ -149,7 +167,7 @@ def can_pause(structure: Structure, stage: Stage) -> bool:
 def solution_shapes(structure: Structure, *, basis: bool = False) -> Solution:
     """The shape of each field of one fit's `Solution`, or None for one that it lacks."""
     size, options = structure.size, structure.options
-    square = None if is_matrix_free(structure) else (size, size)
+    square = (size, size) if algebra_of(structure) == "dense" else None
     history = (options.max_steps + 1, 1 + size) if options.history else None
     return Solution(
         (size,), square, (size,), (), (), (), (), (), (), (options.blocks.settings_length,),
@@ -194,7 +212,7 @@ def solve(
             state, local, history = run(current := soft(objective), state, history)
         minimiser = _minimiser(current, stage, concluding=True)
         solution, verdict, tally = conclude(minimiser, state, local, nudge, is_final=stage.probes)
-        if stage.is_traced:
+        if stage.is_traced and minimiser.algebra.has_factor:
             moving = verdict.free & (state.kinked == 0)
             solution = solution._replace(basis=minimiser.algebra.covariance(local, moving).cov_root)
         return Attempt(minimiser, state, local, solution._replace(history=history), verdict, tally)
@@ -219,7 +237,7 @@ def solve(
 def _blank(objective: Any, stage: Stage, state: State, history: Array | None) -> Solution:
     """Zeros in the shape of the stage's solution, with its history."""
     zeros, zero = xp.zeros_like(state.params), xp.zeros_like(state.steps)
-    cov_root = None if stage.algebra == "conjugate gradients" else objective.blank_root(zeros)
+    cov_root = None if stage.algebra in WITHOUT_FACTOR else objective.blank_root(zeros)
     settings, basis = 0 * objective.packed(), cov_root if stage.is_traced else None
     curves = objective.split(zeros)[:, 0] if stage.algebra == "nested" else None
     return Solution(
@@ -246,18 +264,18 @@ def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Min
     differences, tolerance = stage.differences and not concluding, stage.tolerance
     if stage.algebra == "QR":
         algebra = Orthogonal(differences=differences)
-    elif stage.algebra == "conjugate gradients":
-        algebra = Iterative(objective)
+    elif stage.algebra in WITHOUT_FACTOR:
+        algebra = WITHOUT_FACTOR[stage.algebra](objective)
     elif stage.algebra == "arrow":
         algebra = Arrow(objective, differences=stage.differences)
     elif stage.algebra == "nested":
         algebra = Nested(objective, tolerance, differences=stage.differences)
         tolerance *= NESTED_SLACK
-    if not algebra.exact or objective.options.method not in SECOND_ORDER:
+    if not algebra.has_factor or objective.options.method not in SECOND_ORDER:
         tolerance = max(tolerance, LOOSEST_ALONE)
     is_checked = algebra.exact and algebra.decides_rank
     hands_over = is_checked and not (stage.last or stage.differences or objective.is_smooth)
     if_slow: Any = None
-    if objective.options.blocks.has_wall and stage.algebra in ("normal equations", "QR"):
+    if objective.options.blocks.has_wall and stage.algebra in ("normal equations", "QR", "sparse"):
         if_slow = "observe" if stage.probes else "hand over"
     return Minimiser(objective, algebra, tolerance, hands_over=hands_over, if_slow=if_slow)

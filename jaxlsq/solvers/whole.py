@@ -47,7 +47,7 @@ class VarianceFloor(NamedTuple):
     """
 
     cov_root: Array
-    """A factor of the covariance."""
+    """A factor of the covariance; or `(n,)`, the errors of the weighted means themselves."""
     least: Array
     """A floor in counts that holds beside that."""
 

@@ -5,6 +5,7 @@ float that the function closed over is lifted out into an input. So an equal fre
 same code, and a changed global changes the answer without compiling again.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -113,6 +114,12 @@ class Program:
     def output_types(self) -> list[tuple[tuple[int, ...], np.dtype]]:
         return [self.types[o] if isinstance(o, int) else ((), o.dtype) for o in self.outputs]
 
+    def leaves(self, params: Array) -> list[Array]:
+        """Those of the parameters, from one vector of them all."""
+        shapes = [*map(self.shape, self.params)]
+        pieces = jnp.split(params, np.cumsum([*map(math.prod, shapes)])[:-1])
+        return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
     def __call__(
         self, params: Iterable[Array], inputs: Sequence[Array], *, for_xla: bool = True
     ) -> list[Array]:
@@ -140,6 +147,35 @@ class Program:
             return [convolution.correlate(args[0], args[1], op.params["padding"][0])]
         out = primitive.bind(*args, **primitive.get_bind_params(op.params))
         return out if primitive.multiple_results else [out]
+
+
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+"""The primitives that only call a jaxpr, and the parameter that holds it."""
+
+
+def called_by(eqn: Any) -> tuple[Any, list[int]] | None:
+    """The closed jaxpr that gives an equation's results, if one does; and the operands it takes."""
+    name, params, operands = eqn.primitive.name, eqn.params, [*range(len(eqn.invars))]
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        first = lengths.matvec + lengths.vecmat
+        taken = operands[first : first + lengths.solve] + operands[sum(lengths) :]
+        return params["jaxprs"].solve, taken
+    if name == "remat2":
+        inner = params["jaxpr"]
+        return inner if hasattr(inner, "consts") else core.ClosedJaxpr(inner, ()), operands
+    return (params[CALLS[name]], operands) if name in CALLS else None
+
+
+def scan_operands(eqn: Any, args: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+    """The constants, the carry, and what is scanned: that has one more axis than the body sees."""
+
+    def unscanned(outer: Any, inner: Any) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    body = eqn.params["jaxpr"].jaxpr
+    carried, whole = unscanned(eqn.outvars, body.outvars), unscanned(eqn.invars, body.invars)
+    return args[: whole - carried], args[whole - carried : whole], args[whole:]
 
 
 _RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")

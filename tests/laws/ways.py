@@ -14,12 +14,15 @@ import xarray as xr
 from scipy.linalg import block_diag
 
 import jaxlsq as lsq
+from jaxlsq.solvers.solve import FEWEST_SPARSE
 from tests.laws.problems import COUNTS, CURVES, PER_POINT, SANDWICH, N
 
 WAYS = {}
 ESTIMATES = ("values", "errors")
 EVERYTHING = (*ESTIMATES, "sse", "cost", "n_obs", "dof", "r2", "chi2", "loglik", "intervals")
 EVERYTHING += ("chi2_pvalue",)
+NEVER_SPARSE = {"a list of priors", "y_cov"} | SANDWICH
+"""Their Jacobian is dense, or their errors need it to be held so."""
 
 
 def way(compared=EVERYTHING, without=()):
@@ -135,7 +138,7 @@ def as_curves_that_share_everything(p):
 
 def indexed(p, lengths):
     """One fit of all the curves, whose own parameters are arrays."""
-    each, curve = [p.at(np.arange(n)) for n in lengths], np.arange(CURVES).repeat(lengths)
+    each, curve = [p.at(np.arange(n)) for n in lengths], np.arange(len(lengths)).repeat(lengths)
     options = dict(p.options)
     for key in {*PER_POINT, "y_cov"} & {*options}:
         parts = [q.options[key] for q in each]
@@ -144,8 +147,8 @@ def indexed(p, lengths):
     def model(x, a, k, c):
         return p.model(x, a[curve], k, c[curve] if np.ndim(c) else c)
 
-    p0 = {k: v if k == "k" else np.full(CURVES, v) for k, v in p.start.items()}
-    y = np.concatenate([q.ys[i] for i, q in enumerate(each)])
+    p0 = {k: v if k == "k" else np.full(len(lengths), v) for k, v in p.start.items()}
+    y = p.ys[np.arange(N) < np.array(lengths)[:, None]]
     return lsq.fit(model, np.concatenate([q.x for q in each]), y, p0, **options)
 
 
@@ -158,6 +161,32 @@ def as_a_global_fit(p):
 def as_a_global_fit_of_groups(p):
     lengths = N - 5, N, N - 8
     return saved(grouped(p, lengths, shared="k"), p), indexed(p, lengths)
+
+
+def crowd(p):
+    """So many curves that one fit of them all is sparse."""
+    rng, count = np.random.default_rng(0), FEWEST_SPARSE
+    return dataclasses.replace(p, ys=p.ys[rng.integers(0, CURVES, count)]), (N,) * count
+
+
+@way(
+    (*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"),
+    without=NEVER_SPARSE | {"bounds on a tie"},
+)
+def as_a_sparse_fit(p):
+    """With so many curves on a bound, only the global fit would have a bias in its errors."""
+    p, lengths = crowd(p)
+    found = indexed(p, lengths)
+    assert found.cov_root is None
+    return found, many(p, shared="k")
+
+
+@way((*ESTIMATES, "sse", "cost"), without=NEVER_SPARSE)
+def as_a_sparse_fit_under_jit(p):
+    p, lengths = crowd(p)
+    with jax.enable_x64():
+        found = jax.jit(lambda ys: indexed(dataclasses.replace(p, ys=ys), lengths))(p.ys)
+        return found, indexed(p, lengths)
 
 
 @way((*ESTIMATES, "sse", "cost"))

@@ -6,7 +6,6 @@ from scipy import optimize, stats
 
 import jaxlsq as lsq
 import jaxlsq.scipy
-from jaxlsq.batch import large
 from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, decay_jacobian, numpy_decay
 
 Y = curves()
@@ -132,7 +131,7 @@ def test_the_covariance_of_a_matrix_free_fit_is_formed_on_request(errors_in_x):
 
 
 def test_beyond_memory_the_errors_asked_for_are_solved_for(errors_in_x, monkeypatch):
-    monkeypatch.setattr(large, "memory_for_covariance", lambda: 1000)
+    monkeypatch.setattr("jaxlsq.results.fit.covariance.memory_for_matrices", lambda: 1000)
     fit, expected = errors_in_x
     np.testing.assert_allclose([fit.stderr["a"], fit.stderr["k"]], expected, rtol=1e-6)
     assert fit.stderr["c"] == 0 and fit.stderr["x"].shape == (70,)

@@ -117,6 +117,17 @@ def _errors(model: BoundModel, layout: Layout, solution: Solution) -> Array | No
     return errors
 
 
+def linearized_ties(model: BoundModel, fixed: Any, values: Array, nudge: Any = None) -> Any:
+    """The tied values by name, and their slopes by the free `values` `(B, p)`."""
+
+    def ties(params: Any, fixed: Any) -> dict[str, Any]:
+        every = model.complete(params, fixed)
+        names = (k.partition("[")[0] if k in model.tied_entries else k for k in model.tied)
+        return {name: every[name] for name in names}
+
+    return linearize_function(ties, model.free, values, fixed, nudge)
+
+
 def _complete(
     model: BoundModel, fixed: dict[str, Any], free: Estimates
 ) -> tuple[Layout, Estimates]:
@@ -126,17 +137,7 @@ def _complete(
     values = {**model.free.unflatten(free.values), **fixed}
     slopes: dict[str, Any] = {}
     if model.tied:
-
-        def ties(params: Any, fixed: Any) -> dict[str, Any]:
-            every = model.complete(params, fixed)
-            names = (
-                name.partition("[")[0] if name in model.tied_entries else name
-                for name in model.tied
-            )
-            return {name: every[name] for name in names}
-
-        nudge = nudges(free.cov_root, free.roles)
-        tied, slopes = linearize_function(ties, model.free, free.values, fixed, nudge)
+        tied, slopes = linearized_ties(model, fixed, free.values, nudges(free.cov_root, free.roles))
         values |= tied
 
     def piece(name: str) -> tuple[Any, list[Estimates]]:

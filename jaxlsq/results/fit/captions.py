@@ -68,7 +68,7 @@ def _noises(result: Any) -> list[str]:
 def footnotes(result: Any, usual: list[str]) -> list[str]:
     options, free, named = result.source.options, result.source.model.free, _noises(result)
     noise, priors = options.blocks.noises[0], options.blocks.priors
-    if not result._has_errors:
+    if not result._shows_errors:
         notes = ["The errors of so many parameters are worked out when you ask for stderr."]
     elif result.cluster_dof is not None:
         notes = ["Errors are clustered: they allow for any correlation within a group."]

@@ -21,7 +21,7 @@ from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
-from jaxlsq.results.fit.covariance import with_covariance
+from jaxlsq.results.fit.covariance import with_covariance, with_errors
 from jaxlsq.results.fit.history import History
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
@@ -120,7 +120,10 @@ class FitResult(Assessing):
     def _content(self, data: bool) -> dict[str, Any]:
         if self.stored:
             return saving.again(self, data)
-        return saving.of_fit(self._dense if self._has_room else self, data)
+        whole = self._dense if self._has_room else self
+        if whole._is_factored:
+            whole = dataclasses.replace(self, found_errors=self.errors)
+        return saving.of_fit(whole, data)
 
     # What needs the model to be fitted again.
 
@@ -221,7 +224,7 @@ class FitResult(Assessing):
             return curve_plots.plot_batch(self, kind, ax)
         return curve_plots.plot_one(self, kind, ax, level)
 
-    @with_covariance
+    @with_errors
     def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
         """A tidy table: a row per parameter for one fit, a row per fit for a batch."""
         frame = Result.to_frame(self, level)

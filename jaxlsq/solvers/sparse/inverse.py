@@ -1,0 +1,188 @@
+"""A generalised inverse of a sparse JᵀJ: its rank, its null vectors, and the variances it gives.
+
+JᵀJ has the square of J's rounding, so its factor cannot tell a free gauge from a direction that is
+only soft. The *weak* columns, whose pivots are mostly ridge, are left out of the factor. Each is
+moved by one while the others follow, and J itself then says which such moves cost nothing.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.inference.covariance import rank_cut
+from jaxlsq.inference.wald import ESTIMABLE
+from jaxlsq.quota import memory_for_matrices
+from jaxlsq.solvers.iterative import MOST_TO_SOLVE, conjugate_gradients
+from jaxlsq.solvers.sparse.cholesky import Frontal
+from jaxlsq.solvers.sparse.jacobian import LEAST_RIDGE, Jacobian, Solver
+
+SOUND = 100
+"""No column is weak if the least eigenvalue seems to be over so many times the ridge."""
+MOST_ROUNDS = 10
+MOST_WEAK, MIXTURES = 400, 4
+"""More weak columns are all taken to be dependent, and a few random null vectors stand for all."""
+REFINEMENTS = 2
+"""Each gains the four digits that `LEAST_RIDGE` is above rounding."""
+NULL_POWER = 0.45
+"""A share of a unit null vector under eps to this is rounding."""
+SOLVED = 1e-10
+"""Without a factor, the residual of a solve must fall by this."""
+
+
+class Inverse:
+    """Over the `free` parameters. Its methods take and give the parameters' own units."""
+
+    def __init__(self, jacobian: Jacobian, free: Array) -> None:
+        self.jacobian, self.asked, self.scale = jacobian, free, jacobian.inverse_norms
+        self.free, self._rng = free & (jacobian.norms > 0), np.random.default_rng(0)
+        self.kept, self.rank = self.free, int(self.free.sum())
+        self.soft = self.null = np.zeros((len(free), 0))
+        """`(p, k)`: what the weak columns add to a factor of the inverse; and the null vectors."""
+        self.is_finite = bool(np.isfinite(jacobian.norms.sum()))
+        if self.is_finite and jacobian.pattern.elimination and not self._is_sound(self.free):
+            self.kept = self._strong()
+            self._examine(np.flatnonzero(self.free & ~self.kept))
+
+    @classmethod
+    def of(cls, jacobian: Jacobian, free: Array) -> "Inverse":
+        if not ((last := jacobian.inverse) and np.array_equal(last.asked, free)):
+            jacobian.inverse = last = cls(jacobian, free)
+        return last
+
+    def _ridged(self, free: Array, ridge: float = LEAST_RIDGE) -> Any:
+        return self.jacobian.solver(np.full(len(free), ridge), free).factor
+
+    def _is_sound(self, free: Array) -> bool:
+        """By one turn of inverse iteration, after which a null vector would outweigh the rest."""
+        lent = self.jacobian.lent
+        is_lent = lent and np.array_equal(lent.free, free)
+        solve = (lent.factor if lent and is_lent else self._ridged(free)).solve
+        first = solve(self._rng.normal(size=len(free)) * free)
+        return bool(SOUND * LEAST_RIDGE * abs(first @ solve(first)) <= first @ first)
+
+    def _strong(self) -> Array:
+        """The determinant grows in proportion to the ridge for each eigenvalue far under that."""
+        kept = self.free.copy()
+        for _ in range(MOST_ROUNDS):
+            pivots = [self._ridged(kept, LEAST_RIDGE * by).pivots for by in (1, 4)]
+            growth = np.log(pivots[1] / pivots[0]) / np.log(4)
+            if not (count := round(growth.sum())):
+                break
+            kept[np.argsort(-growth)[:count]] = False
+            if self._is_sound(kept):
+                break
+        return kept
+
+    def _examine(self, weak: Array) -> None:
+        jacobian, count = self.jacobian, len(weak)
+        if not count:
+            return
+        has_room = 32 * count * sum(jacobian.matrix.shape) <= memory_for_matrices()
+        mixture = np.eye(count) if count <= MOST_WEAK and has_room else None
+        moves = np.zeros((len(self.free), MIXTURES if mixture is None else count))
+        moves[weak] = self._rng.normal(size=moves[weak].shape) if mixture is None else mixture
+        for _ in range(1 + REFINEMENTS):
+            moves -= self._solver(jacobian.normal(moves))
+        if mixture is None:
+            self.rank, self.null = self.rank - count, moves
+            return
+        moves = np.linalg.qr(moves)[0]
+        images = np.linalg.qr(np.pad(jacobian.matrix @ moves, ((0, count), (0, 0))), "r")
+        _, singular, right = np.linalg.svd(images)
+        moves, is_null = moves @ right.T, singular < rank_cut(jacobian.terms.residual.dtype)
+        self.soft, self.null = moves[:, ~is_null] / singular[~is_null], moves[:, is_null]
+        self.rank -= int(is_null.sum())
+
+    @cached_property
+    def _solver(self) -> Solver:
+        return Solver(self.jacobian, np.zeros(len(self.free)), self.kept)
+
+    @cached_property
+    def undetermined(self) -> Array:
+        return abs(self.null).max(axis=1, initial=0) > self.jacobian.eps**NULL_POWER
+
+    def _unit_times(self, sides: Array) -> Array:
+        if not self.is_finite:
+            return np.nan * sides
+        if self.jacobian.pattern.elimination:
+            return self._solver(sides) + self.soft @ (self.soft.T @ sides)
+        if sides.ndim > 1:
+            return np.stack([*map(self._unit_times, sides.T)], axis=1)
+        found, is_solved = conjugate_gradients(
+            lambda v: self.free * self.jacobian.normal(v), sides * self.free, SOLVED, MOST_TO_SOLVE
+        )
+        return found if is_solved else np.nan * found
+
+    def times(self, sides: Array) -> Array:
+        """For a vector `(p,)`, or the columns of a matrix."""
+        return (self._unit_times((sides.T * self.scale).T).T * self.scale).T
+
+    def variances_along(self, gradients: Array) -> Array:
+        """`(k,)`, for gradients `(k, p)`. One that changes along a null vector has no end."""
+        found = np.einsum("kp,pk->k", unit := gradients * self.scale, self._unit_times(unit.T))
+        null = np.where(self.undetermined[:, None], self.null, 0)
+        moves = np.linalg.norm(unit @ null, axis=1) > ESTIMABLE * np.linalg.norm(
+            abs(unit) @ abs(null), axis=1
+        )
+        is_blind = ((gradients != 0) & self.asked & ~self.free).any(axis=1)
+        return np.where(moves | is_blind, np.inf, np.maximum(found, 0))
+
+    @cached_property
+    def _selected(self) -> tuple[Array, Array]:
+        """The factor's inverse where JᵀJ has entries, and what the long rows take from that."""
+        if (elimination := self.jacobian.pattern.elimination) is None:
+            raise MemoryError(
+                "All the errors need a factor of JᵀJ, which does not fit in memory. Ask for some "
+                "of them, as derive(lambda p: p['name'][:10])."
+            )
+        if not self.is_finite:
+            return np.full(len(elimination.rows), np.nan), self.soft
+        if elimination.is_thin:
+            solver = Solver(self.jacobian, np.zeros(len(self.free)), self.kept, Frontal)
+        else:
+            solver = self._solver
+        is_kept = self.kept[elimination.rows] & self.kept[elimination.columns]
+        factor: Any = solver.factor
+        return factor.inverse_entries() * is_kept, solver.less
+
+    @property
+    def variances(self) -> Array:
+        """`(p,)`."""
+        (entries, less), elimination = self._selected, self.jacobian.pattern.elimination
+        assert elimination is not None
+        found = (
+            entries[elimination.diagonal] + np.sum(self.soft**2, axis=1) - np.sum(less**2, axis=1)
+        )
+        return np.where(self.undetermined | self.asked & ~self.free, np.inf, found * self.scale**2)
+
+    def beside_rows(self) -> Array:
+        """J times the inverse, with unit columns, wherever J has an entry."""
+        (entries, less), matrix = self._selected, self.jacobian.matrix
+        pattern = self.jacobian.pattern
+        assert pattern.elimination is not None
+        rows, columns, found = pattern.rows, pattern.columns, np.zeros(matrix.nnz)
+        here = there = np.flatnonzero(is_short := ~np.isin(rows, pattern.long_rows))
+        ends = matrix.indptr[1:][rows]
+        while len(here):
+            inverse = entries[pattern.elimination.places(columns[here], columns[there])]
+            found[here] += matrix.data[there] * inverse
+            found[there] += matrix.data[here] * inverse * (there is not here)
+            goes_on = there + 1 < ends[here]
+            here, there = here[goes_on], there[goes_on] + 1
+        for sign, vectors in (1, self.soft), (-1, less):
+            for vector in vectors.T:
+                found += sign * (matrix @ vector)[rows] * vector[columns]
+        if len(pattern.long_rows):
+            solved = self._unit_times(matrix[pattern.long_rows].toarray().T)
+            found[~is_short] = solved[
+                columns[~is_short], np.searchsorted(pattern.long_rows, rows[~is_short])
+            ]
+        return found
+
+    @property
+    def leverages(self) -> Array:
+        """Each row's."""
+        pattern, entries = self.jacobian.pattern, self.jacobian.matrix.data
+        return np.bincount(pattern.rows, entries * self.beside_rows(), len(pattern.counts))

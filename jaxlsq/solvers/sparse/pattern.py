@@ -1,0 +1,181 @@
+"""Where a Jacobian's entries are, and how they follow from the slopes of its `Sparsity`.
+
+This is worked out once for the indices that a program has, and serves every step that has those.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxlsq.arrays import Array
+from jaxlsq.quota import memory_for_matrices
+from jaxlsq.solvers.sparse.ordering import Elimination
+from jaxlsq.tracing.sparsity.slopes import Sparsity
+
+BYTES_OF_TERM = 80
+"""What an entry of J or of JᵀJ takes while its pattern is found."""
+FEW_PAIRS = 32
+"""The products that make JᵀJ are listed, if a row has about so many entries or fewer."""
+LONG_ROW, MOST_LONG_ROWS = 64, 100
+"""A row is long from this many entries, if their pairs also outnumber all the entries of J."""
+
+
+class _Link(NamedTuple):
+    """Terms of the chain rule. Each is a slope times an earlier entry, and adds to a new entry."""
+
+    slope: np.ndarray
+    earlier: np.ndarray | None
+    """None if they are all ones."""
+    entry: np.ndarray | None
+    """None if each term is an entry of its own."""
+
+
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """So many consecutive numbers from each of the `firsts`."""
+    if (total := int(counts.sum())) * BYTES_OF_TERM > memory_for_matrices():
+        raise MemoryError(f"With these indices the Jacobian has {total:,} terms, too many to hold.")
+    return np.arange(total) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+
+
+class Pattern:
+    """Of the model's rows, then one for each of the `named` parameters, and then the `rest`.
+
+    Those are the priors' other rows `(m, p)`, as flags.
+    """
+
+    def __init__(self, sparsity: Sparsity, indices: Array, named: Any, rest: np.ndarray) -> None:
+        self.sparsity, self.size, self.rest = sparsity, sparsity.size, rest
+        self.links: list[_Link] = []
+        # The entries of every column of the sparsity, by the parameters; and then those of J.
+        self._columns, self._counts = np.arange(self.size), np.ones(self.size, int)
+        first = sparsity.points
+        for is_sum, operands, results in sparsity.cuts:
+            own, indices = np.split(indices, [operands if is_sum else results])
+            places = np.flatnonzero(own >= 0)
+            result, operand = (own[places], places) if is_sum else (places, own[places])
+            self._link(result, first + operand, results)
+            first += operands
+        skipped, self.earlier = len(self._counts), len(self._columns)
+        self._link(points := np.arange(sparsity.points), points, sparsity.points)
+        self.counts = np.r_[self._counts[skipped:], np.ones(len(named), int), rest.sum(axis=1)]
+        columns = np.r_[self._columns[self.earlier :], np.array(named, int), np.nonzero(rest)[1]]
+        self.columns, self.rows = columns, np.repeat(np.arange(len(self.counts)), self.counts)
+        self._numbered = sparse.csr_array(
+            (np.arange(len(columns)), (self.rows, columns)), (len(self.counts), self.size)
+        )
+        del self._columns, self._counts
+
+    def _link(self, results: np.ndarray, rows: np.ndarray, count: int) -> None:
+        """Append `count` rows. Each of the sparsity's `rows` adds to one of these `results`."""
+        table, known = self.sparsity.pattern, self._counts
+        places = ranges(table.indptr[rows], lengths := np.diff(table.indptr)[rows])
+        column = table.indices[places]
+        slope = self.sparsity.colours[column].astype(int) * table.shape[0] + np.repeat(
+            rows, lengths
+        )
+        earlier = ranges((np.cumsum(known) - known)[column], each := known[column])
+        keys = np.repeat(np.repeat(results.astype(int), lengths), each) * self.size
+        keys += self._columns[earlier]
+        order = np.argsort(keys, kind="stable")
+        is_first = np.diff(keys := keys[order], prepend=-1) > 0
+        self.links.append(
+            _Link(
+                np.repeat(slope, each)[order],
+                earlier[order] if earlier.max(initial=0) >= self.size else None,
+                None if is_first.all() else np.cumsum(is_first) - 1,
+            )
+        )
+        result, column = np.divmod(keys[is_first], self.size)
+        self._columns = np.r_[self._columns, column]
+        self._counts = np.r_[known, np.bincount(result, minlength=count)]
+
+    def chained(self, slopes: Array) -> tuple[Array, Array]:
+        """The entries of the cuts, and those of the model's rows. Zero cancels even a NaN."""
+        known: Array = np.zeros(0)
+        found: Array = np.ones(self.size)
+        for slope, earlier, entry in self.links:
+            known, found = (
+                np.concatenate([known, found]),
+                slopes.take(slope).astype(float, copy=False),
+            )
+            if earlier is not None:
+                found = times(found, known.take(earlier))
+            found = found if entry is None else np.bincount(entry, found)
+        return known, found
+
+    def pulled(self, slopes: Array, cotangent: Array) -> Array:
+        """A gradient by the `slopes`, from one by the entries of the model's rows."""
+        known, gradient = self.chained(slopes)[0], np.zeros(slopes.size)
+        rest = np.r_[np.zeros_like(known), cotangent]
+        for slope, earlier, entry in self.links[::-1]:
+            rest, own = np.split(
+                rest, [len(rest) - len(slope if entry is None else np.unique(entry))]
+            )
+            own = own if entry is None else own[entry]
+            if earlier is not None:
+                rest = rest + np.bincount(earlier, times(own, slopes.take(slope)), len(rest))
+                own = times(own, known[earlier])
+            gradient += np.bincount(slope, own, slopes.size)
+        return gradient.reshape(slopes.shape)
+
+    def matrix(self, entries: Array) -> Any:
+        return _like(self._numbered, entries)
+
+    @cached_property
+    def long_rows(self) -> np.ndarray:
+        """Those that would fill JᵀJ, as a constraint on a mean does. They are kept out of it."""
+        rows = np.flatnonzero((self.counts > LONG_ROW) & (self.counts**2 > len(self.columns)))
+        return rows if len(rows) <= MOST_LONG_ROWS else rows[:0]
+
+    @cached_property
+    def _short(self) -> Any:
+        """The other rows, with each entry's number in place of its value."""
+        return self._numbered[np.delete(np.arange(len(self.counts)), self.long_rows)]
+
+    @cached_property
+    def elimination(self) -> Elimination | None:
+        """That of JᵀJ; None if that, or its factor, would not fit in memory."""
+        pairs = np.sum(np.diff(self._short.indptr).astype(float) ** 2)
+        if min(pairs, self.size**2) * BYTES_OF_TERM / 2 > memory_for_matrices():
+            return None
+        flags = _like(self._short, np.ones(self._short.nnz, bool))
+        found = Elimination(flags.T.tocsr() @ flags + sparse.eye_array(self.size, dtype=bool))
+        return found if found.bytes <= memory_for_matrices() else None
+
+    @cached_property
+    def gram(self) -> Callable[[Array], Array]:
+        """From the entries of J to those of JᵀJ, in the order of the `elimination`."""
+        assert self.elimination is not None
+        counts = np.diff(self._short.indptr)
+        most = min(FEW_PAIRS * self._short.nnz, memory_for_matrices() / BYTES_OF_TERM)
+        if counts.astype(float) @ counts > most:
+            return partial(_sampled, self._short, self.elimination)
+        rows = self._short
+        first = np.repeat(
+            np.arange(rows.nnz), later := np.repeat(rows.indptr[1:], counts) - np.arange(rows.nnz)
+        )
+        second = ranges(np.arange(rows.nnz), later)
+        entry = self.elimination.places(rows.indices[first], rows.indices[second])
+        shape = len(self.elimination.rows), len(self.columns)
+        pairs = sparse.csr_array((rows.data[first], (entry, rows.data[second])), shape)
+        return lambda entries: _like(pairs, entries.take(pairs.data)) @ entries
+
+
+def _like(matrix: Any, entries: Array) -> Any:
+    return sparse.csr_array((entries, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def _sampled(numbered: Any, elimination: Elimination, entries: Array) -> Array:
+    """SciPy's product leaves out the sums that are zero."""
+    rows = _like(numbered, entries.take(numbered.data))
+    product = (rows.T.tocsr() @ rows).sorted_indices()
+    return product[elimination.columns, elimination.rows]
+
+
+def times(a: Array, b: Array) -> Array:
+    """Their product, which is zero wherever one of them is."""
+    found = a * b
+    return found if np.isfinite(found.sum()) else np.where((a == 0) | (b == 0), 0, found)

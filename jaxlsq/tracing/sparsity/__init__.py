@@ -1,0 +1,1 @@
+"""The sparse Jacobian of a traced program, found by reading it."""

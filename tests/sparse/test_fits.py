@@ -1,0 +1,206 @@
+"""Sparse fits against closed forms, dense algebra and differences. The data are simulated."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize
+
+import jaxlsq as lsq
+from benchmarks import graphs
+from tests.reference import DATA, needs_data
+
+P = 240
+RNG = np.random.default_rng(0)
+Y = np.sin(np.arange(P) / 20) + 2 + RNG.normal(0, 0.1, P)
+FIRST, SECOND = np.r_[0 : P - 1, RNG.integers(0, P, 200)], np.r_[1:P, RNG.integers(0, P, 200)]
+RISES = Y[SECOND] - Y[FIRST] + RNG.normal(0, 0.1, len(FIRST))
+
+
+def jacobian(residual, at):
+    with jax.enable_x64(True):
+        return np.asarray(jax.jit(jax.jacfwd(residual))(at))
+
+
+def smoother(p, y, stiffness):
+    return jnp.r_[jnp.exp(p["z"]) - y, stiffness * jnp.diff(p["z"], 2)]
+
+
+def smoothed(y=Y, stiffness=30.0, **options):
+    return lsq.least_squares(smoother, {"z": np.zeros(P)}, (y, stiffness), **options)
+
+
+def levelling(height, rises=RISES, first=FIRST, second=SECOND):
+    return height[second] - height[first] - rises
+
+
+def test_a_smoother_has_the_errors_of_its_dense_jacobian(tmp_path):
+    fit = smoothed()
+    slopes = jacobian(lambda z: smoother({"z": z}, Y, 30.0), fit.values)
+    cov = np.linalg.inv(slopes.T @ slopes) * fit.sse / (P - 2)
+    assert fit.cov_root is None and fit.dof == P - 2
+    np.testing.assert_allclose(slopes.T @ fit.residuals, 0, atol=1e-6)
+    np.testing.assert_allclose(fit.errors, np.sqrt(np.diag(cov)), rtol=1e-8)
+    np.testing.assert_allclose(fit.cov, cov, atol=1e-12)
+    np.testing.assert_allclose(fit.derive(lambda p: p["z"].sum()).stderr, cov.sum() ** 0.5)
+    assert "stderr" in str(fit.summary()) and len(fit.to_frame()) == P
+    fit.save(tmp_path / "fit.lsq")
+    np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").errors, fit.errors)
+
+
+@pytest.mark.parametrize("stiffness", [1e2, 1e5, 1e8])
+def test_a_stiff_linear_smoother_of_many_points(stiffness, tmp_path):
+    t = np.linspace(-1, 1, 3000)
+    y = np.random.default_rng(1).normal(np.sin(3 * t), 0.1)
+    fit = lsq.least_squares(lambda z: jnp.r_[z - y, stiffness * jnp.diff(z, 2)], 0 * y)
+    # Smooth functions hold all but a negligible part of the solution, and are well conditioned.
+    basis = np.c_[np.cos(np.outer(t + 1, np.arange(400) * np.pi / 2)), np.vander(t, 8)[:, :-1]]
+    basis = np.linalg.qr(basis)[0]
+    q, r = np.linalg.qr(np.r_[basis, stiffness * np.diff(basis, 2, axis=0)])
+    errors = np.linalg.norm(basis @ np.linalg.inv(r), axis=1) * fit.rmse
+    assert fit.dof == 2998 and fit.steps < 8
+    assert (abs(fit.values - basis @ np.linalg.solve(r, q[:3000].T @ y)) < 0.02 * errors).all()
+    np.testing.assert_allclose(fit.errors, errors, rtol=3e-3)
+    fit.save(tmp_path / "fit.lsq")
+    loaded = lsq.load(tmp_path / "fit.lsq")
+    np.testing.assert_array_equal(loaded.conf_int(), fit.conf_int())
+    assert str(loaded) == str(fit)
+
+
+def test_a_free_gauge_is_found_and_what_it_leaves_has_its_error():
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.least_squares(levelling, np.zeros(P))
+    slopes = jacobian(levelling, fit.values)
+    assert fit.dof == len(RISES) - P + 1 and np.isinf(fit.errors).all()
+    inverse = np.linalg.pinv(slopes.T @ slopes) * fit.sse / fit.dof
+    errors = fit.derive(lambda h: jnp.r_[h[7] - h[99], h[7] + h[99]]).stderr
+    np.testing.assert_allclose(
+        errors**2, [inverse[7, 7] + inverse[99, 99] - 2 * inverse[7, 99], np.inf]
+    )
+
+
+def test_a_constraint_on_the_mean_holds_the_gauge():
+    def residual(height):
+        return jnp.r_[levelling(height), 10 * height.mean()]
+
+    fit = lsq.least_squares(residual, np.ones(P), sigma=0.1, absolute_sigma=True)
+    inverse = np.linalg.pinv(jacobian(residual, fit.values))
+    assert fit.cov_root is None
+    np.testing.assert_allclose(fit.values, inverse[:, :-1] @ RISES, atol=1e-7)
+    np.testing.assert_allclose(fit.errors, 0.1 * np.linalg.norm(inverse, axis=1), rtol=1e-7)
+
+
+def test_a_bundle_has_seven_free_directions():
+    problem = graphs.bundle(6, 70)
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = problem.fit()
+    flat = jacobian(
+        lambda v: graphs.reprojection(fit.layout.unflatten(v), *problem.args).ravel(), fit.values
+    )
+    lengths = np.linalg.norm(flat, axis=0)
+    errors = np.linalg.norm(np.linalg.pinv(flat / lengths, 1e-10), axis=1) / lengths * fit.rmse
+    assert fit.dof == 700 - (6 * 9 + 210 - 7)
+    assert fit.identified["camera"][:, 6:].all() and np.sum(np.isfinite(fit.errors)) == 18
+    np.testing.assert_allclose(fit.stderr["camera"][:, 6:], errors[:54].reshape(6, 9)[:, 6:], 1e-5)
+
+
+def test_more_dependent_pairs_than_can_be_examined():
+    pixel = np.r_[0:1000, 500:1000]
+    x, y = np.r_[np.ones(1000), np.zeros(500)], RNG.normal(size=1500)
+    start = {"a": np.zeros(1000), "b": np.zeros(1000)}
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.least_squares(
+            lambda p: p["a"][pixel] * x + p["b"][pixel] - y, start, sigma=1, absolute_sigma=True
+        )
+    assert fit.dof == 0
+    np.testing.assert_allclose(fit.stderr["a"], np.repeat([np.inf, 2**0.5], 500))
+
+
+def test_bounds_and_a_slope_that_is_infinite_on_one():
+    def residual(p):
+        return jnp.r_[jnp.sqrt(p["z"]) - Y, 2 * jnp.diff(p["z"])]
+
+    fit = lsq.least_squares(residual, {"z": np.zeros(P)}, bounds={"z": (0, 7)})
+    with jax.enable_x64(True):
+        flat = jax.jit(lambda z: residual({"z": z}))
+        peer = optimize.least_squares(
+            flat, np.ones(P), jax.jit(jax.jacfwd(flat)), (0, 7), ftol=1e-13
+        )
+    assert fit.at_bound["z"].sum() > 5
+    np.testing.assert_allclose(fit.sse, 2 * peer.cost, rtol=1e-7)
+
+
+def test_faint_counts_have_the_errors_of_the_dense_algebra():
+    t, pixel = np.tile(np.arange(6.0), P), np.arange(P).repeat(6)
+    counts = np.random.default_rng(0).poisson(20 * np.exp(-t))
+    start = {"a": np.full(P, 10.0), "k": 0.5}
+    fit = lsq.fit(lambda t, a, k: a[pixel] * np.exp(-k * t), t, counts, start, loss="poisson")
+    np.testing.assert_allclose(fit.errors, fit._dense.errors, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"bounds": {"z": (None, 1)}, "loss": "soft_l1"}, marks=pytest.mark.long),
+        pytest.param({"priors": {"z": (0.7, 0.05)}}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+@jax.enable_x64(True)
+def test_the_gradient_is_that_of_differences(options):
+    weights, way = np.random.default_rng(2).normal(size=(2, P))
+
+    def score(move):
+        fit = smoothed(Y + move[0] * way, 30 + move[1], **options)
+        return weights @ fit.values + fit.sse
+
+    expected = [(score(h) - score(-h)) / (2 * h.sum()) for h in np.diag([1e-4, 1e-2])]
+    np.testing.assert_allclose(jax.jit(jax.grad(score))(np.zeros(2)), expected, rtol=2e-4)
+
+
+@jax.enable_x64(True)
+def test_indices_may_be_traced():
+    def heights(first, second):
+        fit = lsq.least_squares(
+            partial(levelling, first=first, second=second), np.zeros(P), fixed={"p[0]": 0}
+        )
+        return fit.values
+
+    compiled = jax.jit(heights)
+    for second in SECOND, np.r_[SECOND[:-50], SECOND[:50]]:
+        slopes = np.eye(P)[second] - np.eye(P)[FIRST]
+        expected = np.linalg.lstsq(slopes[:, 1:], RISES)[0]
+        np.testing.assert_allclose(compiled(FIRST, second)[1:], expected, atol=1e-9)
+
+
+def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatch):
+    monkeypatch.setattr("jaxlsq.solvers.sparse.pattern.Pattern.elimination", None)
+    fit = smoothed()
+    error = fit._solved_errors(lsq.per_fit(np.eye(P)[9]))
+    with pytest.raises(MemoryError, match="some of them"):
+        _ = fit.errors
+    monkeypatch.undo()
+    np.testing.assert_allclose(fit.values, (factored := smoothed()).values, atol=1e-7)
+    np.testing.assert_allclose(error, factored.errors[9], rtol=1e-6)
+
+
+def test_a_batch_in_single_precision():
+    def model(x, z):
+        return jnp.exp(z)[FIRST] + z[SECOND] * x
+
+    x = RNG.normal(size=len(FIRST))
+    ys = RNG.normal(np.exp(Y)[FIRST] + Y[SECOND] * x, 0.1, (2, len(x)))
+    fits = lsq.fit_many(model, x, ys, {"z": np.ones(P)}, dtype="float32")
+    alone = lsq.fit(model, x, ys[1], {"z": np.ones(P)})
+    assert (abs(fits.values[1] - alone.values) < 0.02 * alone.errors).all()
+    np.testing.assert_allclose(fits.errors[1], alone.errors, rtol=1e-3)
+
+
+@needs_data
+def test_the_manhattan_graph_has_its_published_minimum_and_errors():
+    fit = graphs.graph(*graphs.read_g2o(DATA / "graphs" / "input_M3500_g2o.g2o")).fit()
+    np.testing.assert_allclose(fit.sse, 137.91295, atol=1e-5)
+    np.testing.assert_allclose(fit.stderr["pose"][-1], [2.1714, 1.2560, 0.10044], 1e-4)
