@@ -7,14 +7,11 @@ from jaxlsq.backends.fused.cpu import callback
 from jaxlsq.backends.fused.cuda import first_use
 from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.fused.ir import processor
-from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
-from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
 from jaxlsq.backends.fused.solver.objective import Reduction
 from jaxlsq.backends.placement import Place
-from jaxlsq.backends.reasons import explained
+from jaxlsq.backends.reasons import MOST_PARAMETERS, refusal_of_call, refusal_of_model
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
-from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.objective import Objective
@@ -30,9 +27,6 @@ from jaxlsq.solvers.solve import (
     stages,
 )
 from jaxlsq.tracing.analysis import derivative_mode, is_smooth
-
-MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16, "Hessian": 12}
-"""Beyond these, a kernel takes longer to compile than XLA does."""
 
 
 class Backend(NamedTuple):
@@ -127,7 +121,11 @@ def platforms_for_hessian(problem: Problem) -> frozenset[str]:
     place, free = Place.under_trace(problem), structure.options.backend != "xla"
     if not (is_plain and free and structure.size <= MOST_PARAMETERS["Hessian"] and callback.EXISTS):
         return frozenset()
-    if _of_call(structure, True) or _of_place(structure, place) or _of_model(structure):
+    if (
+        refusal_of_call(structure, True)
+        or _of_place(structure, place)
+        or refusal_of_model(structure)
+    ):
         return frozenset()
     return frozenset(("cpu",) if place.is_host else ("cpu", "cuda"))
 
@@ -163,7 +161,11 @@ def _refusal(
 ) -> str | None:
     if structure.options.backend == "xla":
         return "backend='xla' was asked for"
-    reason = _of_call(structure, is_bulk) or _of_place(structure, place) or _of_model(structure)
+    reason = (
+        refusal_of_call(structure, is_bulk)
+        or _of_place(structure, place)
+        or refusal_of_model(structure)
+    )
     if structure.options.history and not is_global and (place.is_traced or not place.is_host):
         reason = reason or "it keeps a history, under a transform or on a GPU"
     return _checked(structure, reason)
@@ -202,7 +204,8 @@ def calls_model(problem: Problem, place: Place) -> bool:
     ):
         return False
     is_exact = (
-        not _of_call(structure, False) and derivative_mode(structure.program) != "differences"
+        not refusal_of_call(structure, False)
+        and derivative_mode(structure.program) != "differences"
     )
     return is_exact and not structure.is_divisible
 
@@ -210,18 +213,11 @@ def calls_model(problem: Problem, place: Place) -> bool:
 def can_evaluate(structure: Structure, place: Place) -> bool:
     """Whether a kernel on the CPU can give the model's values, however it was fitted."""
     is_plain = structure.size <= SMALL and structure.options.backend != "xla"
-    return is_plain and place.is_host and not (_of_place(structure, place) or _of_model(structure))
-
-
-def _of_call(structure: Structure, is_bulk: bool) -> str | None:
-    if structure.options.method not in SECOND_ORDER:
-        return "its method is a first-order one"
-    most = MOST_PARAMETERS[
-        "normal equations" if is_bulk and not structure.options.history else "QR"
-    ]
-    if structure.size > most:
-        return f"it has {structure.size:,} parameters, and a kernel takes up to {most}"
-    return refusal_of(structure.options.blocks, structure.dtype)
+    return (
+        is_plain
+        and place.is_host
+        and not (_of_place(structure, place) or refusal_of_model(structure))
+    )
 
 
 def _of_place(structure: Structure, place: Place) -> str | None:
@@ -233,14 +229,6 @@ def _of_place(structure: Structure, place: Place) -> str | None:
         return f"{place.devices[0].device_kind} is no NVIDIA GPU"
     if structure.points >= LONG_CURVE:
         return "a GPU's kernel would give a curve this long only 32 threads"
-    if not (_of_model(structure) or cuda.has_room(structure)):
+    if not (refusal_of_model(structure) or cuda.has_room(structure)):
         return "the model's arrays are too large for a GPU's kernel"
     return None
-
-
-def _of_model(structure: Structure) -> str | None:
-    try:
-        reading_of(structure)
-    except UnsupportedError as error:
-        return explained(structure.program, error)
-    return processor.refusal(processor.host())

@@ -11,12 +11,9 @@ from jaxlsq import devices
 from jaxlsq.arrays import Array
 from jaxlsq.backends.costs import is_sooner_on_host
 from jaxlsq.backends.fused.cuda.kernel import is_nvidia
-from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
-from jaxlsq.backends.fused.model.reading import reading_of
+from jaxlsq.backends.reasons import refusal_of_call, refusal_of_model
 from jaxlsq.backends.table import Fits, as_index
-from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
-from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import LONG_CURVE
 from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
@@ -48,12 +45,9 @@ def _one_host() -> list[Any]:
 
 def _has_kernel(problem: Problem) -> bool:
     """Whether the host would have one. XLA's code there is far slower."""
-    structure, options = problem.structure, problem.structure.options
-    is_usual = options.backend != "xla" and options.method in SECOND_ORDER
-    try:
-        return bool(is_usual and structure.size <= SMALL and reading_of(structure))
-    except UnsupportedError:
-        return False
+    structure = problem.structure
+    is_free = structure.options.backend != "xla"
+    return is_free and not (refusal_of_call(structure, True) or refusal_of_model(structure))
 
 
 def _is_short(structure: Structure) -> bool:

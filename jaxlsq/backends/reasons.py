@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
+from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
+from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
+from jaxlsq.problem.options import SECOND_ORDER
+from jaxlsq.problem.problem import Structure
+from jaxlsq.solvers.factors import SMALL
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 from jaxlsq.tracing.trace import trace
 
+MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16, "Hessian": 12}
+"""Beyond these, a kernel takes longer to compile than XLA does."""
 _SPOKEN = {
     "while": "a loop",
     "pure_callback": "a call back into Python",
@@ -96,3 +103,22 @@ def explained(program: Program, error: UnsupportedError) -> str:
     site = _largest_use(program, name)
     what = f"calls {site.callee}" if site and site.callee else f"uses {_SPOKEN.get(name, name)}"
     return f"the model {what}{f' at {site}' if site else ''}, and {error.why}"
+
+
+def refusal_of_call(structure: Structure, is_bulk: bool) -> str | None:
+    if structure.options.method not in SECOND_ORDER:
+        return "its method is a first-order one"
+    most = MOST_PARAMETERS[
+        "normal equations" if is_bulk and not structure.options.history else "QR"
+    ]
+    if structure.size > most:
+        return f"it has {structure.size:,} parameters, and a kernel takes up to {most}"
+    return refusal_of(structure.options.blocks, structure.dtype)
+
+
+def refusal_of_model(structure: Structure) -> str | None:
+    try:
+        reading_of(structure)
+    except UnsupportedError as error:
+        return explained(structure.program, error)
+    return processor.refusal(processor.host())
