@@ -127,10 +127,14 @@ def _solve(
         elif setup.guess:
             apart = replace(setup, problem=problem.with_options(history=False))
             is_all = not (shared or request.starts or problem.structure.options.history)
-            solution, backend = solve_eagerly(apart.problem, mask, report if is_all else int)
+            solution, backend = solve_eagerly(
+                apart.problem, mask, report if is_all else int, may_postpone=may_postpone
+            )
             solution, first = second_guessed(apart, solution)
             if (start := heeded_start(setup, first, traced=False)) is first and is_all:
-                return Outcome(solution, backend)
+                return Outcome(
+                    solution, backend, postponed=_left(problem.with_start(first), solution)
+                )
             problem = problem.with_start(start)
         if request.starts and request.starts > 1:
             best, starts = _searched(constant(problem), setup, request)
@@ -142,15 +146,19 @@ def _solve(
         if others and traced:
             return Outcome(*tried_under_trace(problem, others, mask, solve, shared), starts)
         solution, backend = solve(
-            problem, mask, report=report, may_postpone=may_postpone and not others
+            problem, mask, report=report, may_postpone=may_postpone and not setup.has_errors_in_x
         )
         if others and shared:
             solution = tried_as_a_whole(problem, solution, others, mask, solve)
         elif others:
-            solution = tried_again(problem, solution, others, solve)
-        is_postponed = solution.cov_root is None and solution.errors is not None
-        postponed = with_own_data(problem) if is_postponed else None
-        return Outcome(solution, backend, starts, postponed=postponed)
+            problem = tried_again(problem, solution, others, solve)
+        return Outcome(solution, backend, starts, postponed=_left(problem, solution))
+
+
+def _left(problem: Problem, solution: Solution) -> Problem | None:
+    """What the covariance will need, if it has been left for later."""
+    is_postponed = solution.cov_root is None and solution.errors is not None
+    return with_own_data(problem) if is_postponed else None
 
 
 def _start_with_exact_x(setup: Setup, request: Request) -> Array:

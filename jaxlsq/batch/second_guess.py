@@ -48,10 +48,8 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     doubted = is_doubted(solution)
     names = setup.model.free.names
     for i in (names.index(name) for name in guess.matched.amplitudes if name in names):
-        if solution.cov_root is not None:
-            doubted |= ~(
-                abs(solution.params[:, i]) / SIGNIFICANT > row_norms(solution.cov_root[:, i])
-            )
+        if solution.errors is not None:
+            doubted |= ~(abs(solution.params[:, i]) / SIGNIFICANT > solution.errors[:, i])
 
     def worst_first(flags: Array) -> Array:
         fits = np.flatnonzero(flags)

@@ -80,10 +80,11 @@ def moved_to(problem: Problem, start: Array) -> Problem:
     return problem.with_start(start)
 
 
-def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve: Solve) -> Solution:
-    """The `table` of separate fits, in which each doubted one has become the best of its tries."""
+def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve: Solve) -> Problem:
+    """Each doubted fit in the `table` becomes the best of its tries. Gives the starts of all."""
     doubted, size, count = np.flatnonzero(is_doubted(table)), problem.structure.size, others.count
     block = max(BLOCK_ENTRIES // (problem.points * max(count, size)), 1)
+    begun = np.array(problem.start) if len(doubted) else problem.start
     for fits in (doubted[i : i + block] for i in range(0, len(doubted), block)):
         some, rows = problem.take(fits), np.arange(len(fits))
         some = replace(some, data=gathered(some.data))
@@ -99,7 +100,8 @@ def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve:
         start = starts[rows, winner] if problem.structure.options.history else best.params
         if len(won := np.flatnonzero(winner >= 0)):
             enter(table, fits[won], solve(some.with_start(start).take(won), None)[0])
-    return table
+            begun[fits[won]] = start[won]
+    return problem.with_start(begun)
 
 
 def tried_as_a_whole(

@@ -58,3 +58,14 @@ def test_it_is_found_for_a_pickle_a_file_and_a_trace(both, tmp_path):
     assert is_waiting(later)
     np.testing.assert_allclose(jax.jit(lambda: later[3].cov * 1.0)(), kept[3].cov, 1e-6)
     assert later[:0].cov.shape == (0, 6, 3, 3)
+
+
+@pytest.mark.parametrize("model", [decay, lsq.models.exponential + lsq.models.constant])
+def test_it_waits_when_there_is_no_start_too(model, monkeypatch):
+    """The awkward curves are tried again, from other starts."""
+    kept = lsq.fit_many(model, X, awkward())
+    monkeypatch.setattr(postponed, "WORTH_POSTPONING", 0)
+    later = lsq.fit_many(model, X, awkward())
+    assert is_waiting(later)
+    np.testing.assert_array_equal(later.errors, kept.errors)
+    np.testing.assert_allclose(later.cov, kept.cov, 1e-6)
