@@ -12,6 +12,7 @@ from jaxlsq.backends.choice import Backend, Plan, plan_of_global
 from jaxlsq.backends.placement import Place, choose_devices
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.batch.curves import CompiledCurves, KernelCurves, TracedCurves
+from jaxlsq.batch.reducing import as_run
 from jaxlsq.batch.simulation import simulated
 from jaxlsq.devices import gathered
 from jaxlsq.inference.wald import row_norms
@@ -47,7 +48,7 @@ def solve_global(
             found = by_plan(problem, shared, plan, chosen, with_bias)
     return found._replace(
         **{k: getattr(found, k).astype(t) for k, t in INTEGER_TYPES.items()}
-    ), plan.backend
+    ), as_run(problem, plan.backend) if plan.platforms else plan.backend
 
 
 def by_plan(

@@ -8,14 +8,27 @@ import jax
 import jax.numpy as jnp
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.choice import fault_of
+from jaxlsq.backends.choice import Backend, fault_of
 from jaxlsq.backends.fused.solver.objective import Reduction
 from jaxlsq.backends.fused.solver.program import reducing
 from jaxlsq.backends.placement import Place
+from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, on_each_shard
 from jaxlsq.batch.primitives import BatchPrimitive
+from jaxlsq.caching import Recent
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.objective import Objective
+
+_faults = Recent(CACHED_KERNELS)
+"""By structure: why a card's kernel was left out of code that has been traced."""
+
+
+def as_run(problem: Problem, backend: Backend) -> Backend:
+    """That of a global fit's plan, or with a reason if XLA has taken over any of its sums."""
+    for _, part in () if backend.reason else problem.by_length():
+        if fault := _faults.get(part.structure):
+            return backend._replace(reason=f"some sums over the points were left to XLA: {fault}")
+    return backend
 
 
 def each_fit(
@@ -26,7 +39,8 @@ def each_fit(
     A kernel runs it if the code is compiled for one of the `platforms`, which are a plan's.
     """
     structure, data, task = problem.structure, problem.data, Reduction.of(function, arrays)
-    if "cuda" in platforms and fault_of(problem, task, Place.under_trace(problem)):
+    if "cuda" in platforms and (fault := fault_of(problem, task, Place.under_trace(problem))):
+        _faults.put(structure, fault)
         platforms = frozenset()
     like = reducing(structure, task, structure.has_weights(data))[1]
     size = sum(leaf.size for leaf in jax.tree.leaves(like))

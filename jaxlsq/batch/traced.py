@@ -22,7 +22,7 @@ from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, map_shards, on_each_shard
 from jaxlsq.batch.curves import TracedCurves
 from jaxlsq.batch.global_fit import by_plan
-from jaxlsq.batch.reducing import each_fit
+from jaxlsq.batch.reducing import as_run, each_fit
 from jaxlsq.batch.stages import solve_staged
 from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Problem, Structure
@@ -54,7 +54,8 @@ def solve_traced(
         )
     solver = auto_sharded(_solver(problem.structure, plan, shared, with_bias))
     solution = solver(*lax.stop_gradient((problem.data, problem.start)), chosen)
-    return with_derivative(problem, solution, shared), plan.backend
+    backend = as_run(problem, plan.backend) if shared and plan.platforms else plan.backend
+    return with_derivative(problem, solution, shared), backend
 
 
 def with_derivative(problem: Problem, solution: Solution, shared: tuple[int, ...]) -> Solution:

@@ -436,3 +436,12 @@ def test_the_report_on_a_card():
     with on_card():
         row = card_report.measure("spot, uint16 counts", fits=4)
     assert (row["back end"], row["as on the CPU"], row["sound"]) == ("fused", "100.00%", True)
+
+
+def test_a_global_fit_says_which_sums_a_card_has_failed(monkeypatch):
+    monkeypatch.setattr(reducing, "_faults", type(reducing._faults)(8))
+    monkeypatch.setattr(reducing, "fault_of", lambda *_: "the kernel could not be launched")
+    with on_card():
+        fit = lsq.fit_many(decay, X, curves(4), P0, shared="k")
+    assert fit.converged.all()
+    assert fit.backend_reason.endswith("left to XLA: the kernel could not be launched")
