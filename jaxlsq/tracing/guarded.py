@@ -51,7 +51,7 @@ ad.defbilinear(
 NONLINEAR = frozenset(
     """mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic tanh sinh
     cosh asinh acosh atanh sin cos tan asin acos atan atan2 erf erfc erf_inv lgamma digamma
-    bessel_i0e bessel_i1e log2 log2p1 one_minus_square""".split()  # noqa: SIM905
+    bessel_i0e bessel_i1e log2 log2p1 one_minus_square max min""".split()  # noqa: SIM905
 )
 """The primitives that are guarded: those with a slope that can be zero or infinite."""
 

@@ -111,6 +111,7 @@ def test_nan_in_the_unused_tail_of_a_batch():
         pytest.param(lambda z: np.tanh(np.exp(z)), marks=pytest.mark.long),
         pytest.param(lambda z: np.arctan(np.expm1(z)), marks=pytest.mark.long),
         pytest.param(lambda z: 1 / (1 + np.exp(z)), marks=pytest.mark.long),
+        pytest.param(lambda z: np.minimum(np.exp(z), 1.5), marks=pytest.mark.long),
     ],
 )
 def test_a_batch_steps_freely_where_an_exponential_overflows(tamed):
