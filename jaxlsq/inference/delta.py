@@ -46,8 +46,10 @@ def unfolded(at: Callable[[int], Array], nudge: Array, axis: int | None = None) 
     xp = namespace(slopes := at(0), beside := at(1))
 
     def size(slopes: Array) -> Array:
-        slopes = abs(slopes if xp is np else jax.lax.stop_gradient(slopes))
-        return slopes if axis is None else xp.max(slopes, axis, keepdims=True, initial=0)
+        slopes = slopes if xp is np else jax.lax.stop_gradient(slopes)
+        if axis is None:
+            return abs(slopes)
+        return xp.expand_dims(wald.row_norms(xp.moveaxis(slopes, axis, -1)), axis)
 
     is_folded = (size(slopes) < FOLDED * size(beside)) & (nudge != 0)
     if xp is np and not is_folded.any():
