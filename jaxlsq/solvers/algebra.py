@@ -220,7 +220,8 @@ class Orthogonal(Algebra):
         null = xp.where(
             ~basis.kept[:, None] & (shares > NULL_ROUNDING * tolerance) & free, shares, 0
         )
-        undetermined = (null > IN_NULL_VECTOR).any(axis=0)
+        # A dropped column has no error to give, however small its share of its own null vector.
+        undetermined = (null > IN_NULL_VECTOR).any(axis=0) | (~basis.kept & free)
         cov_root = cov_root.T * safe_inverse(local.norms)[:, None]
         rank = xp.sum(basis.kept, dtype=cov_root.dtype)
         return Covariance(cov_root, undetermined, rank, lengths(cov_root), null)

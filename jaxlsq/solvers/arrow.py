@@ -134,7 +134,7 @@ class Arrow(Algebra):
         null = (abs(weights) > IN_NULL_VECTOR * overall[:, None]) & ~kept[:, None]
         rank = xp.sum(each.kept, dtype=zero.dtype) + xp.sum(together.kept[:-1], dtype=zero.dtype)
         errors = pooled.flat(lengths(xp.moveaxis(cov_root, 0, -1)), "max")
-        undetermined = pooled.flat(null.any(axis=0), "any") & free
+        undetermined = pooled.flat(null.any(axis=0) | ~kept, "any") & free
         return Covariance(pooled.unordered(cov_root.T), undetermined, rank, errors)
 
 

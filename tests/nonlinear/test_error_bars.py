@@ -192,3 +192,16 @@ def test_refitted_intervals_of_many_curves_are_near_walds():
             wald = np.diff(fit.conf_int()[name], axis=0)[0]
             np.testing.assert_allclose(np.median(high - low), np.median(wald), rtol)
             assert ((low < fit.params[name]) & (fit.params[name] < high)).all()
+
+
+def test_a_sigmoid_that_runs_off_has_no_error_of_zero():
+    """Simulated shallow curves. In some, two columns are all but dependent and a third is."""
+
+    def sigmoid(x, low, high, middle, slope):
+        return low + (high - low) / (1 + np.exp(slope * (middle - x)))
+
+    x = np.linspace(-4, 4, 10)
+    ys = sigmoid(x, 0, 1, 0, 0.2) + np.random.default_rng(0).normal(0, 0.05, (1000, 10))
+    fits = lsq.fit_many(sigmoid, x, ys, [0, 1, 0, 1])
+    assert np.isinf(fits.errors).any()
+    assert not (fits.errors == 0).any()
