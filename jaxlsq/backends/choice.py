@@ -12,6 +12,7 @@ from jaxlsq.backends.placement import Place
 from jaxlsq.backends.reasons import MOST_PARAMETERS, refusal_of_call, refusal_of_model
 from jaxlsq.backends.xla.model import FEW_FITS
 from jaxlsq.devices import resident_leaves
+from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.objective import Objective
