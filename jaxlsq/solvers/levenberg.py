@@ -69,6 +69,8 @@ CORNER_MOVED = 0.01
 """A parameter held at a corner is released if the others have gained this share of negligible."""
 NEGLIGIBLE = 1e-4
 """A gain of this many variances is a move of 0.01 standard errors."""
+MOST_NOISE = 30
+"""In robust scales that were given. What the cost has beyond that is taken for outliers."""
 PATIENCE = 10
 """A fit is stalled after this many poor steps whose total gain is negligible."""
 HOPELESS, CRAWL = 100, 0.03
@@ -162,6 +164,8 @@ class Minimiser:
         elif self.blocks.rescaled.all():
             # Outliers add to the cost, and not to the errors.
             variance = xp.minimum(variance, self.objective.settings.scale[0] ** 2)
+        elif self.blocks.robust.all():
+            variance = xp.minimum(variance, (MOST_NOISE * self.objective.settings.scale[0]) ** 2)
         if self.algebra.slack:
             cost_rounding = cost_rounding + self.algebra.slack * variance
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)

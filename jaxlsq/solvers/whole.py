@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.losses import LEAST_SCALE
 from jaxlsq.noise.base import Tally
 from jaxlsq.noise.blocks import Settings
 from jaxlsq.portable import with_entries, xp
@@ -163,6 +164,10 @@ class Whole:
     @property
     def sizes(self) -> Sizes:
         count, magnitudes, level = self.moments.count, self.moments.magnitudes, self.settings.level
+        if (robust := self.options.blocks.robust).any():
+            # Outliers lengthen the data, but the other points' rounding is far under the scale.
+            most = self.settings.scale / (LEAST_SCALE * float(np.finfo(count.dtype).eps))
+            magnitudes = xp.where(robust, xp.minimum(magnitudes, most), magnitudes)
         magnitudes = magnitudes if level is None else magnitudes / level
         return Sizes(count.sum(), magnitudes[0] if len(count) == 1 else factors.lengths(magnitudes))
 

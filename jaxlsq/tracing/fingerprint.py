@@ -100,7 +100,7 @@ class _Reader:
             return kind, self(value.func), self(value.args), self(value.keywords), self(vars(value))
         if kind is types.SimpleNamespace:
             return kind, self(vars(value))
-        if kind.__module__.startswith("jaxlsq.models") and hasattr(kind, "__dataclass_fields__"):
+        if kind.__module__.startswith("jaxlsq.models") and hasattr(kind, "__match_args__"):
             return kind, *(self(getattr(value, name)) for name in kind.__match_args__)
         if _is_pure(value):
             return value

@@ -63,10 +63,10 @@ def test_one_response_among_zeros_determines_nothing_precisely():
     assert not (fits.stderr["k"] < 0.05 * abs(fits.params["k"])).any()
 
 
-@pytest.mark.parametrize("options", [{}, {"priors": {"c": (4, 1)}}], ids=["alone", "with a prior"])
+@pytest.mark.parametrize("options", [{}, {"priors": {"c": (4, 1)}}, {"loss_scale": 0.3}])
 def test_huber_does_not_heed_how_far_off_an_outlier_is(options):
     ys = np.array(curves(1)).repeat(2, axis=0)
-    ys[:, 9] = 1e3, 1e13
+    ys[:, 9] = 1e3, 9.97e36
     ys[:, np.arange(len(X)) != 9] /= 10
     fits = lsq.fit_many(decay, X, ys, P0, loss="huber", **options)
     np.testing.assert_allclose(*fits.loss_scale, rtol=0.02)
