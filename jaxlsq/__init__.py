@@ -7,6 +7,7 @@ from jaxlsq.status import (
     BackendWarning,
     BetterMinimumWarning,
     ConvergenceError,
+    IntegrationError,
     MisfitWarning,
     Status,
     UndeterminedWarning,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from jaxlsq.linear.shrinkage import pcr, ridge
     from jaxlsq.loading.results import load
     from jaxlsq.nonlinear import fit, fit_many, least_squares
+    from jaxlsq.ode.solve import solve_ode
     from jaxlsq.problem.axes import common, per_fit
     from jaxlsq.results.fit.result import FitResult
     from jaxlsq.tracing.blackbox import blackbox
@@ -34,6 +36,7 @@ __all__ = [
     "ConvergenceError",
     "Experiment",
     "FitResult",
+    "IntegrationError",
     "MisfitWarning",
     "Status",
     "UndeterminedWarning",
@@ -55,6 +58,7 @@ __all__ = [
     "per_fit",
     "ridge",
     "robust",
+    "solve_ode",
 ]
 
 # Each name is imported on first use, so that a regression does not load the nonlinear solvers.
@@ -68,6 +72,7 @@ _HOMES = {
     "linear.robust": ("robust",),
     "linear.shrinkage": ("pcr", "ridge"),
     "nonlinear": ("fit", "fit_many", "least_squares"),
+    "ode.solve": ("solve_ode",),
     "problem.axes": ("common", "per_fit"),
     "tracing.blackbox": ("blackbox",),
     "results.fit.result": ("FitResult",),

@@ -94,3 +94,7 @@ class UndeterminedWarning(UserWarning):
 
 class MisfitWarning(UserWarning):
     """The fit converged, but no parameters of this model can describe all of its data."""
+
+
+class IntegrationError(RuntimeError):
+    """A differential equation could not be solved up to the last of its times."""

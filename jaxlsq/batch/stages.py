@@ -20,6 +20,7 @@ from jaxlsq.backends.xla import kernels
 from jaxlsq.backends.xla.model import linearizer
 from jaxlsq.backends.xla.single import run_alone
 from jaxlsq.backends.xla.stepwise import run_stepwise
+from jaxlsq.batch.accuracy import as_finely_as_needed
 from jaxlsq.batch.primitives import BatchPrimitive
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
@@ -43,9 +44,8 @@ def solve_eagerly(
 
     If it `may_postpone` the covariance, a kernel's solutions have their errors but no `cov_root`.
     """
-    blank = partial(blank_table, problem, masked=mask is not None)
     if problem.structure.ragged:
-        table, backends = blank(), []
+        table, backends = blank_table(problem, masked=mask is not None), []
         for fits, part in problem.by_length():
             found = solve_eagerly(
                 part, mask if mask is None else mask[fits], report, tolerance=tolerance
@@ -53,6 +53,24 @@ def solve_eagerly(
             enter(table, fits, found[0])
             backends.append(found[1])
         return table, max(backends, key=lambda each: (each.name == "xla", bool(each.reason)))
+
+    def solve(
+        problem: Problem, mask: Array | None, again: bool = False
+    ) -> tuple[Solution, Backend]:
+        return _in_stages(problem, mask, int if again else report, alone, tolerance, may_postpone)
+
+    return as_finely_as_needed(problem, mask, solve)
+
+
+def _in_stages(
+    problem: Problem,
+    mask: Array | None,
+    report: Callable[[int], Any],
+    alone: bool,
+    tolerance: float | None,
+    may_postpone: bool,
+) -> tuple[Solution, Backend]:
+    blank = partial(blank_table, problem, masked=mask is not None)
     placement = Placement(problem, alone=alone)
     plan = plan_of(placement.problem, place := placement.place, alone=alone, tolerance=tolerance)
     table = blank(keeps_factor=not may_postpone or plan.reason is not None)

@@ -5,6 +5,7 @@ would clamp, and so be fitted as something else in silence.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, shortened
+from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.indices import check_subscripts
 from jaxlsq.tracing.numpy_tracer import UntraceableError
-from jaxlsq.tracing.snapshot import refreshed
+from jaxlsq.tracing.snapshot import for_tracing, refreshed
 
 SAME_MISFIT = 0.02
 """Rounding alone can change the misfit by this share, in a model whose terms cancel."""
@@ -56,6 +58,11 @@ def plain_values(
     return outputs.flatten(
         leaves if length is None else [np.pad(leaves[0], (0, outputs.shapes[0][0] - length))], ()
     )
+
+
+def with_own_integrator(model: BoundModel) -> BoundModel:
+    """SciPy's integrators may be far off at their tolerances, which is no fault of the trace."""
+    return replace(model, function=for_tracing(model.function)[0])
 
 
 def _check_subscripts(model: BoundModel, x: Any, per_fit: dict[str, Any], params: Array) -> None:
@@ -106,9 +113,10 @@ def verify(setup: Setup, solution: Any) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
     if setup.memo.is_vouched:
         return
-    if both := changed_sse(
-        setup, solution.params, solution.status, solution.sse, solution.settings
-    ):
+    ends = solution.params, solution.status, solution.sse, solution.settings
+    if (both := changed_sse(setup, *ends)) and integrates(setup.problem.structure.program):
+        both = changed_sse(replace(setup, model=with_own_integrator(setup.model)), *ends)
+    if both:
         raise UntraceableError(
             "The model cannot be traced faithfully: called with plain numbers it gives an sse of "
             f"{both[0]:.6g}, and traced {both[1]:.6g}. {_ADVICE}"

@@ -133,6 +133,11 @@ class Models:
 
         return self._with_loss(values)
 
+    def with_twins(self, params: Array) -> Array:
+        """As `plain`, by the function that is traced."""
+        with precision():
+            return np.asarray(self.traced()(None, *self.residuals.leaves(params)))
+
     def black_box(self) -> Blackbox:
         return Blackbox(lambda _, *leaves: self.plain(np.hstack(leaves)))
 

@@ -24,11 +24,14 @@ from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
 from jaxlsq.scipy.settings import Settings
 from jaxlsq.solvers.solve import DENSE_ENTRIES, DENSE_PARAMETERS
 from jaxlsq.status import Status
+from jaxlsq.tracing.analysis import integrates
 
 NUDGE = 1e-3
 """The relative move by which a trace is tested for having lost its hold on a parameter."""
 AGREEMENT = 1e-9
 """How closely a trace must match NumPy, relative to the largest value, nudged or not."""
+INTEGRATED_AGREEMENT = 1e-5
+"""The like for a model that solves a differential equation."""
 HISTORY_ENTRIES = 10**7
 """The most numbers that a large `max_nfev` may reserve for the steps that a callback sees."""
 
@@ -69,7 +72,7 @@ class Run:
         with precision():
             self._solve()
         self._conclude()
-        self.fun = residuals(self.x)
+        self.fun = self._last_residuals()
         if settings.verbose:
             print(
                 f"{self.message}\nFunction evaluations {self.nfev}, initial cost "
@@ -200,6 +203,15 @@ class Run:
         self._fit(setup)
         return self.fit.status != Status.NON_FINITE and self._agrees(setup, self.fit.solution)
 
+    def _last_residuals(self) -> Array:
+        """Those that were minimised: the error of SciPy's integrator would pass for noise."""
+        problem = self.setup.problem.with_start(self.x[None])
+        if not (self.loss.built_in and integrates(problem.structure.program)):
+            return self.residuals(self.x)
+        with precision():
+            values = evaluate(problem, gradients=False, traced=False)[0]
+        return values[0, : self.size] - self.residuals.target
+
     def _nudged(self, params: Array) -> Array:
         uneven = np.random.default_rng(0).uniform(NUDGE / 2, NUDGE, params.size)
         move = uneven * np.where(params == 0, 1, abs(params))
@@ -212,7 +224,13 @@ class Run:
         traced = np.vstack([evaluate(p, gradients=False, traced=False)[0] for p in problems])
         # As one row, since the residuals at a solution may be all rounding.
         plain = np.broadcast_to(plain.reshape(2, -1), traced.shape)
-        return agree(traced.ravel(), plain.ravel(), AGREEMENT)
+        if not integrates(setup.problem.structure.program):
+            return agree(traced.ravel(), plain.ravel(), AGREEMENT)
+        if agree(traced.ravel(), plain.ravel(), INTEGRATED_AGREEMENT):
+            return True
+        # SciPy's integrators may be far off at their tolerances, so ours has the last word.
+        own = [self._or_nan(self.models.with_twins, point) for point in points]
+        return agree(traced.ravel(), np.ravel(np.broadcast_arrays(*own)), INTEGRATED_AGREEMENT)
 
     def _replay(self) -> None:
         """Show each step that was taken to the callback, and end at the one where it stops."""

@@ -73,6 +73,8 @@ MOST_NOISE = 30
 """In robust scales that were given. What the cost has beyond that is taken for outliers."""
 PATIENCE = 10
 """A fit is stalled after this many poor steps whose total gain is negligible."""
+ROUGHNESS = 1e-6
+"""The values of a differential equation jump by up to this share, as its steps change."""
 HOPELESS, CRAWL = 100, 0.03
 """After this many steps a batch gives up a fit that gains under this many variances in as long."""
 
@@ -226,7 +228,10 @@ class Minimiser:
 
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
         gain = local.cost - found.cost
-        unranked = (predicted <= yardsticks.cost_rounding) & (abs(gain) <= yardsticks.cost_rounding)
+        blur = yardsticks.cost_rounding
+        if self.objective.is_integrated:
+            blur += ROUGHNESS * self.magnitude * xp.sqrt(abs(yardsticks.variance))
+        unranked = (predicted <= blur) & (abs(gain) <= blur)
         gain = xp.where(unranked, -dot(local.gradient + found.gradient, move), gain)
         finite = xp.isfinite(found.cost + found.norms.sum())
         valid = finite & (predicted > 0)

@@ -37,6 +37,7 @@ class Objective(Whole):
         self.structure, self.options, self.linear = structure, structure.options, structure.linear
         self.mode = analysis.derivative_mode(structure.program)
         self.is_smooth = analysis.is_smooth(structure.program)
+        self.is_integrated = analysis.integrates(structure.program)
         self._take(structure.widened(data))
 
     def _take(self, data: Data) -> None:

@@ -20,7 +20,7 @@ from jaxlsq.solvers.arrow import Arrow
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.whole import Moments, Weighing, Whole, is_free
-from jaxlsq.tracing.analysis import is_smooth
+from jaxlsq.tracing.analysis import integrates, is_smooth
 
 
 class OnCurve(NamedTuple):
@@ -80,6 +80,7 @@ class Pooled(Whole):
         )
         self.is_shared = np.isin(np.arange(structure.size), shared)
         self.is_smooth = is_smooth(structure.program)
+        self.is_integrated = integrates(structure.program)
         self.shared, self.own = len(shared), structure.size - len(shared)
         self.order = np.argsort(self.is_shared, stable=True)
         """The parameters of a curve, with its own first."""

@@ -34,6 +34,8 @@ TRACED_TOLERANCE = 1e-7
 BATCH_TOLERANCE = 1e-3
 LOOSEST_ALONE = 1e-7
 """First-order and matrix-free methods pay dearly for each further digit, and stop here."""
+INTEGRATED_TOLERANCE = 1e-5
+"""The solution of a differential equation has no further digits, at any common level of noise."""
 
 DENSE_PARAMETERS = 2_000
 DENSE_ENTRIES = 50_000_000
@@ -273,6 +275,8 @@ def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Min
         tolerance *= NESTED_SLACK
     if not algebra.has_factor or objective.options.method not in SECOND_ORDER:
         tolerance = max(tolerance, LOOSEST_ALONE)
+    if objective.is_integrated and not stage.is_traced:
+        tolerance = max(tolerance, INTEGRATED_TOLERANCE)
     is_checked = algebra.exact and algebra.decides_rank
     hands_over = is_checked and not (stage.last or stage.differences or objective.is_smooth)
     if_slow: Any = None

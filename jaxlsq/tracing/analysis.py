@@ -42,6 +42,8 @@ _LIBRARY = frozenset(
     triangular_solve tridiagonal_solve ffi_call""".split()  # noqa: SIM905
 )
 _SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
+ODE = "jaxlsq_ode"
+"""The primitive of `solve_ode`."""
 MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
 
@@ -68,6 +70,12 @@ def has_corners(program: Program) -> bool:
 
 
 @lru_cache(maxsize=32)
+def integrates(program: Program) -> bool:
+    """Whether it solves a differential equation."""
+    return any(ODE in primitives_in(op) for op in program.ops)
+
+
+@lru_cache(maxsize=32)
 def calls_library(program: Program) -> bool:
     """Whether it has an FFT or a factorisation, which on the CPU wait for XLA's thread pool."""
     return any(name in _LIBRARY for op in program.ops for name in primitives_in(op))
@@ -83,7 +91,8 @@ def is_smooth(program: Program) -> bool:
     for op in program.ops:
         name = op.primitive.name
         if name != "stop_gradient" and any(type(a) is int and a in moving for a in op.args):
-            if name not in known:
+            inner = op.params["system"].program.ops if name == ODE else [op]
+            if any(each.primitive.name not in known for each in inner):
                 return False
             moving.update(op.outs)
     return is_real

@@ -27,7 +27,7 @@ _PURE_BUILTINS = {
 }
 _PURE_MODULES = """numpy jax.numpy scipy.special math cmath numpy.fft numpy.linalg scipy
     scipy.constants jax jax.lax jax.nn jax.numpy.fft jax.numpy.linalg jax.scipy
-    jax.scipy.special""".split()  # noqa: SIM905
+    jax.scipy.special scipy.integrate jaxlsq.ode.solve""".split()  # noqa: SIM905
 _IMPURE = frozenset(
     """load loadtxt genfromtxt fromfile fromregex memmap empty empty_like ndarray datetime64 geterr
     pure_callback ctypes""".split()  # noqa: SIM905
@@ -137,6 +137,12 @@ class _Reader:
             for module, name in todo:
                 found[module, name] = self(vars(module)[name])
         for module in self.modules:
-            if module.__name__ not in _PURE_MODULES and "__getattr__" in vars(module):
+            # This package's own only imports, and then keeps what it has found.
+            is_ours = module.__name__ == "jaxlsq" and self.names & {*dir(module)} <= {*vars(module)}
+            if (
+                module.__name__ not in _PURE_MODULES
+                and "__getattr__" in vars(module)
+                and not is_ours
+            ):
                 raise _UnknownError
         return tuple(found.items())

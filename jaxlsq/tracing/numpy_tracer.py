@@ -4,7 +4,9 @@ import opcode
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import partialmethod
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, partialmethod
 from typing import Any
 
 import jax
@@ -33,6 +35,30 @@ _REDUCTIONS: dict[str, Any] = {
     "maximum": jnp.max,
     "minimum": jnp.min,
 }
+
+
+_chooser: ContextVar[Callable[["NumpyTracer"], bool] | None] = ContextVar("chooser", default=None)
+_is_wrapping = ContextVar("is_wrapping", default=False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+choosing = partial(_setting, _chooser)
+"""Within this, a function of a traced condition says which way a branch on it is to go."""
+wrapping = partial(_setting, _is_wrapping)
+"""Says whether the function that is being traced was given `NumpyTracer`s."""
+
+
+def in_present_style(array: Array) -> Any:
+    """A result for the function that is being traced, which may use NumPy on it."""
+    return wrap(array) if _is_wrapping.get() else array
 
 
 def _counterpart(function: Any) -> Callable[..., Array]:
@@ -234,7 +260,10 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
     def _concrete(self, convert: Callable[[Any], Any]) -> Any:
         return convert(self.value)
 
-    __bool__ = partialmethod(_concrete, bool)
+    def __bool__(self) -> bool:
+        choose = _chooser.get()
+        return choose(self) if choose and self.size == 1 and is_traced(self) else bool(self.value)
+
     __float__ = partialmethod(_concrete, float)
     __int__ = partialmethod(_concrete, int)
     __complex__ = partialmethod(_concrete, complex)

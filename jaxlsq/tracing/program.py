@@ -210,6 +210,8 @@ def _plain(frozen: Any) -> Hashable:
         # Names and the places of rules in the source change when a notebook's cell is run again.
         is_label = len(frozen) == 2 and type(frozen[0]) is str and frozen[0] in ("name", *_RULES)
         return None if is_label else tuple(map(_plain, frozen))
+    if hasattr(frozen, "outline"):
+        return frozen.outline
     is_plain = isinstance(frozen, Number | np.generic | np.dtype | str | core.Primitive)
     return str(frozen) if is_plain else frozen if isinstance(frozen, bytes) else None
 

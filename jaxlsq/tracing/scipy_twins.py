@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -176,23 +177,28 @@ _MODULES = {"numpy", "numpy.linalg", "numpy.fft", "scipy"} | {
 }
 
 
-class _Module:
-    def __init__(self, module: types.ModuleType) -> None:
-        self._module = module
+class Module:
+    """Stands for the `original`, with a `twin` for each of its attributes."""
+
+    def __init__(self, original: types.ModuleType, twin: Callable[[Any], Any]) -> None:
+        self.original, self._twin = original, twin
 
     def __getattr__(self, name: str) -> Any:
-        return twin_of(getattr(self._module, name))
+        return self._twin(getattr(self.original, name))
 
 
 def twin_of(value: Any) -> Any:
     """What stands for one of these modules, functions or objects; else the value."""
     if isinstance(value, types.ModuleType):
-        return _Module(value) if value.__name__ in _MODULES else value
+        return Module(value, twin_of) if value.__name__ in _MODULES else value
     is_function = isinstance(value, types.FunctionType)
     package, _, inner = str((value if is_function else type(value)).__module__).partition(".")
     if package != "scipy":
         return lists.twin_of_function(value)
     home = inner.partition(".")[0]
+    if is_function and home == "integrate" and value.__name__ in ("odeint", "solve_ivp"):
+        # These trace the rates in their turn, so they import this module.
+        return getattr(import_module("jaxlsq.ode.scipy_forms"), value.__name__)
     if is_function and (twin := _FUNCTIONS.get(f"{home}.{value.__name__}")):
         return partial(either, value, twin)
     return _OBJECTS[home](sys.modules[f"scipy.{home}"], value) if home in _OBJECTS else value

@@ -50,11 +50,12 @@ class Habits(NamedTuple):
     writes_in_place: bool = False
 
 
-def for_tracing(value: Any) -> tuple[Any, Habits]:
+def for_tracing(value: Any, twin: Callable[[Any], Any] = twin_of) -> tuple[Any, Habits]:
     """`refreshed`, with twins in place of the functions of SciPy's that have them."""
-    reach = Reach(value, lambda each: twin_of(_new_array(each)))
+    reach = Reach(value, lambda each: twin(_new_array(each)))
     codes = [reading(function.__code__) for function in reach.functions]
     uses_jax = any(map(_is_jax, reach.seen.values()))
+    uses_jax |= any("solve_ode" in code.names for code in codes)
     habits = Habits(bool(codes), uses_jax, any(code.writes_in_place for code in codes))
     return _with_replacements(reach, value), habits
 

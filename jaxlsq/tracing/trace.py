@@ -20,7 +20,7 @@ from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
 from jaxlsq.tracing.indices import subscripts
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.lifting import lift
-from jaxlsq.tracing.numpy_tracer import LongLoopError, UntraceableError, unwrap, wrap
+from jaxlsq.tracing.numpy_tracer import LongLoopError, UntraceableError, unwrap, wrap, wrapping
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.reach import is_library
 from jaxlsq.tracing.snapshot import Habits, refreshed
@@ -121,7 +121,7 @@ def trace(
     for style in dict.fromkeys([_last_styles.get(code, styles[0]), *styles]):
         try:
             # A warning from data alone, such as log(0), would come again with each style.
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), wrapping(style.numpy):
                 closed, out = _present_jaxpr(partial(call, style), code, params, rows, far)
         except LongLoopError:
             raise

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, precision
 from jaxlsq.batch.evaluate import evaluate
+from jaxlsq.batch.verify import with_own_integrator
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference.diagnostics_advice import contradiction
 from jaxlsq.models import Model
@@ -14,7 +15,8 @@ from jaxlsq.problem.data import first_position
 from jaxlsq.results import tables
 from jaxlsq.results.fit import balance, goodness
 from jaxlsq.results.fit.holding import with_data
-from jaxlsq.status import Status
+from jaxlsq.status import IntegrationError, Status
+from jaxlsq.tracing.analysis import integrates
 
 CONTRADICTION = 1e-4
 """The p-value under which experiments draw a warning; that is four standard errors."""
@@ -26,7 +28,8 @@ def failure(result: Any) -> str:
     status = Status(result.status)
     shown = zip(result.layout.first_names(tables.MOST_NAMES), result.solution, strict=False)
     where = ", ".join(f"{name}={value:.6g}" for name, value in shown)
-    cause = _outside_domain(result) if status == Status.NON_FINITE else None
+    is_lost = status == Status.NON_FINITE
+    cause = _outside_domain(result) or _failed_integration(result) if is_lost else None
     if not cause and result.source.options.blocks.is_scored and not spans_processes(result.data):
         cause = _probabilities(result)
         cause = cause or (_impossible_point(result) if status == Status.NON_FINITE else None)
@@ -62,6 +65,23 @@ def _outside_domain(result: Any) -> str | None:
             advice = getattr(part, "for_negative_x", None)
             if advice and (bad := np.asarray(jax.tree.leaves(fetched(x))[0]) < 0).any():
                 return f"x is negative at {first_position(bad)}, but {advice}"
+    return None
+
+
+def _failed_integration(result: Any) -> str | None:
+    """With plain numbers, an integration says where it ended."""
+    if spans_processes(result.data) or not integrates(result._problem().structure.program):
+        return None
+    x, per_fit = fetched((result.x, result.per_fit))
+    model, common = with_own_integrator(result.source.model), result.source.args if x is None else x
+    try:
+        with np.errstate(all="ignore"), precision():
+            free = model.free.unflatten(np.ravel(result._free_values))
+            model(free, jax.tree.map(lambda array: array[0], per_fit), common)
+    except IntegrationError as error:
+        return str(error)
+    except Exception:
+        pass  # The model needs JAX's arrays.
     return None
 
 

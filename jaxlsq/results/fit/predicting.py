@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.verify import changed_sse, plain_values, verify_values
+from jaxlsq.batch.verify import changed_sse, plain_values, verify_values, with_own_integrator
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import unfolded
@@ -25,6 +25,7 @@ from jaxlsq.results.fit import balance, statistics
 from jaxlsq.results.fit.assemble import free_positions
 from jaxlsq.results.fit.holding import Holding, with_data
 from jaxlsq.results.fit.source import CHANGED
+from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.blackbox import Blackbox
 
 
@@ -126,6 +127,7 @@ class Predicting(Holding):
             and self.converged.any()
         ):
             fit = int(np.argmax(self.converged))
+            model = with_own_integrator(model) if integrates(problem.structure.program) else model
             plain = plain_values(model, outputs, common, per_fit, fit, params[fit])
             verify_values(plain, values.reshape(len(params), -1)[fit])
         return values, slopes, outputs

@@ -7,6 +7,7 @@ parameters, and then reads them there as it goes through the points.
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,9 @@ from jaxlsq.backends.fused.lowering import scalars
 from jaxlsq.backends.fused.lowering.cuts import before_cuts
 from jaxlsq.backends.fused.lowering.interpret import CALLS
 from jaxlsq.backends.fused.lowering.lazy import Lazy, UnsupportedError, flat_index
+from jaxlsq.backends.fused.lowering.moves import REARRANGEMENTS
 from jaxlsq.backends.fused.math.special import LIBRARY
+from jaxlsq.backends.fused.model import odes
 from jaxlsq.backends.fused.model.mixing import MixingInterpreter
 from jaxlsq.backends.fused.model.points import (
     CACHED_READINGS,
@@ -30,6 +33,7 @@ from jaxlsq.backends.fused.model.points import (
 )
 from jaxlsq.backends.fused.model.sizes import lift_sizes
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node, from_parts, parts_of
+from jaxlsq.ode.primitives import tangents_p
 from jaxlsq.tracing.program import Program
 
 MOST_BYTES = 2**29
@@ -94,8 +98,10 @@ def _linearized(curve: WholeCurve) -> Any:
 class _Pushing(MixingInterpreter):
     """Runs one jaxpr for each parameter's tangent. It shares the values, and skips the zeros."""
 
-    def __init__(self, memory: Memory, points: int) -> None:
+    def __init__(self, memory: Memory, points: int, *, varying: bool) -> None:
         super().__init__(memory, points)
+        self.varying = varying
+        self._solved: dict[Any, list[Lazy]] = {}
         self.is_zero: dict[Lazy, bool] = {}
         """For the arrays that are tangents."""
         self._known: dict[Any, Any] = {}
@@ -128,6 +134,74 @@ class _Pushing(MixingInterpreter):
             self._known[key] = found, eqn
         return self._known[key][0]
 
+    # Differential equations.
+
+    def integrate_together(self, closed: Any, pushes: Sequence[Sequence[Lazy]]) -> None:
+        """One integration gives an equation's solution and its tangents for all these arguments."""
+        for eqn in (eqn for eqn in closed.jaxpr.eqns if eqn.primitive is tangents_p):
+            before = _leading_to(closed, eqn)
+            each = [self.run(before, args) for args in pushes]
+            for args, found in zip(each, self._tangents(eqn, each), strict=True):
+                self.is_zero[found] = False
+                self._known[id(eqn), self.graph.region, *args] = [found], eqn
+
+    def _integrated(self, eqn: Any, args: Sequence[Lazy]) -> list[Lazy]:
+        params, dtypes = eqn.params, (var.aval.dtype for var in eqn.invars)
+        how = params["system"], params.get("moving", ()), params["mapped"]
+        pairs = list(zip(args, dtypes, strict=True))
+        return odes.integrated(
+            self.memory, *how, pairs, varying=self.varying, writes_out=self.varying
+        )
+
+    def _tangents(self, eqn: Any, each: Sequence[Sequence[Lazy]]) -> list[Lazy]:
+        """For each set of arguments. They differ only in the operands' tangents."""
+        system, mapped, shape = (
+            eqn.params["system"],
+            eqn.params["mapped"],
+            eqn.outvars[0].aval.shape,
+        )
+        first, count = system.tree.num_leaves, shape[-3]
+
+        def joined(i: int) -> Lazy:
+            axis, arrays = sum(flags[i] for flags in mapped), [args[i] for args in each]
+            sizes = [n * len(each) if a == axis else n for a, n in enumerate(arrays[0].shape)]
+            return Lazy(tuple(sizes), REARRANGEMENTS["concatenate"](None, *arrays, dimension=axis))
+
+        operands = each[0][:first]
+        found = self._integrated(eqn, [*operands, *map(joined, range(first, len(each[0])))])
+        self._solved[system, self.graph.region, *operands] = found
+
+        def columns(start: int) -> Lazy:
+            return Lazy(shape, lambda i: found[0].at((*i[:-3], i[-2], i[-3] + start, i[-1])))
+
+        return [columns(1 + number * count) for number in range(len(each))]
+
+    def _jaxlsq_ode_tangents(self, eqn: Any, *args: Lazy) -> list[Lazy]:
+        return self._tangents(eqn, [args])
+
+    def _jaxlsq_ode(self, eqn: Any, *args: Lazy) -> list[Lazy]:
+        key = eqn.params["system"], self.graph.region, *args
+        found, progress = self._solved.get(key) or self._integrated(eqn, args)
+        shape = eqn.outvars[0].aval.shape
+        return [Lazy(shape, lambda index: found.at((*index[:-1], 0, index[-1]))), progress]
+
+    def _jaxlsq_order(self, eqn: Any, keys: Lazy) -> list[Lazy]:
+        return [odes.ordered(self.memory, keys, eqn.invars[0].aval.dtype)]
+
+
+def _leading_to(closed: Any, last: Any) -> Any:
+    """The part of a closed jaxpr that computes the operands of one of its equations."""
+    needed, eqns = set(map(id, last.invars)), []
+    for eqn in reversed(closed.jaxpr.eqns):
+        if not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            eqns.append(eqn)
+    jaxpr = closed.jaxpr
+    part = SimpleNamespace(
+        constvars=jaxpr.constvars, invars=jaxpr.invars, eqns=eqns[::-1], outvars=last.invars
+    )
+    return SimpleNamespace(jaxpr=part, consts=closed.consts)
+
 
 @lru_cache(maxsize=CACHED_READINGS)
 def function_of(
@@ -140,7 +214,7 @@ def function_of(
         graph.load(table + 8 * i, I64, varying=False) for i in range(len(HEADER) + len(sources))
     )
     rows, points = rows_and_points(program)
-    run = _Pushing(memory := memory_type(graph, work, width), points)
+    run = _Pushing(memory := memory_type(graph, work, width), points, varying=fit_per_lane)
     run.before_cuts = before_cuts(_linearized(curve).jaxpr)
     buffers = {
         source: Buffer(address, [kind], fit_per_lane and curve.per_fit[source.input], width)
@@ -180,12 +254,17 @@ def function_of(
             memory.each(output, write)
             first += math.prod(shape) * parts
 
-    for number in range(curve.size):
+    def arguments(number: int) -> list[Lazy]:
         moves = [
             run.tangent(zero.shape, curve.dtype, number - first) if first <= number < end else zero
             for zero, first, end in zip(zeros, firsts, firsts[1:], strict=False)
         ]
-        found = run.run(_linearized(curve), [*leaves, *moves, *inputs])
+        return [*leaves, *moves, *inputs]
+
+    pushes = list(map(arguments, range(curve.size)))
+    run.integrate_together(_linearized(curve), pushes)
+    for number, args in enumerate(pushes):
+        found = run.run(_linearized(curve), args)
         if not number:
             deliver(found[: len(found) // 2], 0)
             graph.statement("return", I64, wanted.eq(0))

@@ -44,7 +44,8 @@ from jaxlsq.tracing.convolution import is_of_vectors
 
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _SCATTERS = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
-PRIMITIVES = POINTWISE.union(_RUNNING, _SCATTERS, ["conv_general_dilated", "dynamic_update_slice"])
+_ORDERED = (*_RUNNING, *_SCATTERS, "dynamic_update_slice", "jaxlsq_ode", "jaxlsq_order")
+PRIMITIVES = POINTWISE.union(_ORDERED, ["conv_general_dilated"])
 _EXPENSIVE = frozenset([*LIBRARY, "div", "sqrt", "rsqrt", "gather"])
 MOST_WRITTEN_OUT = 8
 """A longer sum is a loop, with this many partial sums so that none waits for another."""
@@ -66,8 +67,7 @@ def is_sequential(op: Any) -> bool:
     bodies: list[Any] = list(jaxprs_in_params(op.params))
     if name == "scan" and op.params["length"] > max(v.aval.size for v in bodies[0].outvars):
         return True
-    is_ordered = name in (*_RUNNING, *_SCATTERS, "dynamic_update_slice")
-    return is_ordered or any(is_sequential(eqn) for body in bodies for eqn in body.eqns)
+    return name in _ORDERED or any(is_sequential(eqn) for body in bodies for eqn in body.eqns)
 
 
 def _are_square(*arrays: Lazy) -> bool:

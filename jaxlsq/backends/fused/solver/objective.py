@@ -48,6 +48,7 @@ class SolverSpec(NamedTuple):
     rows: int
     is_smooth: bool
     is_weighted: bool
+    is_integrated: bool = False
 
 
 class PointObjective(Objective):
@@ -57,7 +58,7 @@ class PointObjective(Objective):
         self, solver: SolverSpec, lower: Array, upper: Array, settings: Array, prior: Array = None
     ) -> None:
         self.solver, self.options, self.is_smooth = solver, solver.options, solver.is_smooth
-        self.linear = np.array(solver.linear)
+        self.linear, self.is_integrated = np.array(solver.linear), solver.is_integrated
         self._take(Data(None, None, lower, upper, settings, (), None, prior))
 
     def _aval(self, *shape: int) -> Any:

@@ -20,7 +20,7 @@ from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
 from jaxlsq.solvers.solve import Stage
 from jaxlsq.solvers.state import State
-from jaxlsq.tracing.analysis import is_smooth
+from jaxlsq.tracing.analysis import integrates, is_smooth
 
 
 def _scalars(model: PointModel, kind: str) -> tuple[Operand, ...]:
@@ -61,6 +61,7 @@ class Solving(NamedTuple):
             model.rows,
             smooth,
             is_weighted,
+            integrates(structure.program),
         )
         return cls(
             model,

@@ -1,0 +1,138 @@
+"""Integrates a model's differential equations only as finely as its data need.
+
+Most of a fit's steps only approach the minimum, and a loose tolerance serves for those. So a few
+fits are solved loosely, and then go on at a fine tolerance; and at the finest, if even that may
+have moved an estimate.
+
+In a large batch that is done for a sample. How far it moves their estimates gives the tolerance of
+the whole batch. A fit whose errors turn out to be too small for that goes on likewise.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.backends.table import enter
+from jaxlsq.devices import resident_leaves
+from jaxlsq.problem.problem import Problem
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Role, Status
+from jaxlsq.tracing.analysis import ODE
+from jaxlsq.tracing.program import Program
+
+LEAST_FITS, SAMPLE = 128, 16
+LOOSE, FINE, FINEST = 1e-4, 1e-8, 1e-12
+AMPLIFICATION = 3
+"""Of the tolerance in an estimate's relative error, unless more is seen."""
+AIM, MOST_SHIFT = 1e-3, 3e-3
+"""In standard errors: for the worst of the sample, and for any fit as far as that tells."""
+Solve = Callable[..., tuple[Solution, Any]]
+"""`solve(problem, mask)`. With `again=True`, its work does not count as progress."""
+
+
+@lru_cache(maxsize=32)
+def _places(program: Program) -> list[int]:
+    """Among its floats, those of each `rtol` that the user left to be chosen."""
+    found = [
+        op.params["system"].tree.unflatten(op.args).control.rtol
+        for op in program.ops
+        if op.primitive.name == ODE and op.params["system"].has_default_accuracy
+    ]
+    return [place for place, variable in enumerate(program.floats) if variable in found]
+
+
+def _at(problem: Problem, rtol: float) -> Problem:
+    floats, *others = problem.data.inputs
+    floats = np.array(floats)
+    floats[_places(problem.structure.program)] = rtol
+    return replace(problem, data=problem.data._replace(inputs=(floats, *others)))
+
+
+def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> Any:
+    """What `solve` gives."""
+    structure = problem.structure
+    is_fixed = not _places(structure.program) or structure.per_fit.inputs[0]
+    if is_fixed or structure.options.history:
+        return solve(problem, mask)
+    if any(not leaf.is_fully_addressable for leaf in resident_leaves(problem.data)):
+        return solve(problem, mask)
+    chosen = np.arange(problem.count) if mask is None else np.flatnonzero(mask)
+    # A refit begins near its minimum, and its cost is compared with the first fit's.
+    rtol, error = (FINE, AMPLIFICATION * FINE) if structure.options.held else (LOOSE, np.inf)
+    if len(chosen) >= LEAST_FITS and not structure.options.held:
+        sample = problem.take(chosen[np.linspace(0, len(chosen) - 1, SAMPLE).astype(int)])
+        rtol, error = _calibrated(sample, solve)
+    found, backend = solve(_at(problem, rtol), mask)
+    is_enough = (found.status == Status.CONVERGED) & (error <= MOST_SHIFT * _precision(found))
+    # A fit that has used up its steps would only do so again, and more slowly.
+    is_enough |= (found.status == Status.MAX_STEPS) & (len(chosen) >= LEAST_FITS)
+    if rtol == FINE:
+        is_enough |= (found.status != Status.CONVERGED) | np.isnan(_precision(found))
+    if len(fits := chosen[~is_enough[chosen]]):
+        backend = _refine(problem, found, fits, solve, rtol) or backend
+    return found, backend
+
+
+def _calibrated(sample: Problem, solve: Solve) -> tuple[float, float]:
+    """The batch's tolerance, and the relative error that it leaves in an estimate."""
+    fine = solve(_at(sample, LOOSE), None, again=True)[0]
+    loose = fine.params.copy()
+    _refine(sample, fine, np.arange(sample.count), solve, LOOSE)
+    if fine.errors is None or not (good := fine.status == Status.CONVERGED).any():
+        return LOOSE, np.inf
+    with np.errstate(all="ignore"):
+        precisions = _precision(fine)[good]
+        error = np.max(_shifts(loose, fine)[good] * precisions)
+        share = np.minimum(AIM * precisions.min() / error, 1)
+    # At nearly the fine tolerance it is quicker to approach loosely.
+    return (LOOSE * share, error * share) if LOOSE * share > 10 * FINE else (LOOSE, np.inf)
+
+
+def _refine(problem: Problem, table: Solution, fits: Array, solve: Solve, rtol: float) -> Any:
+    """Enter these fits at a finer tolerance than `rtol`. It gives the back end if that has changed.
+
+    Only a plain minimum can be gone on from. Any other verdict rests on the way that led to it.
+    """
+    finer, before, backend = FINE if rtol > FINE else FINEST, table.params[fits], None
+
+    def is_plain() -> Array:
+        is_open = (table.roles[fits] == Role.UNDETERMINED).any(axis=1)
+        return (table.status[fits] == Status.CONVERGED) & ~is_open
+
+    def part(fits: Array) -> Problem:
+        return _at(problem if len(fits) == problem.count else problem.take(fits), finer)
+
+    if len(near := fits[is_plain()]):
+        found = solve(part(near).with_start(table.params[near]), None, again=True)[0]
+        enter(table, near, found._replace(steps=found.steps + table.steps[near]))
+    if len(rest := fits[~is_plain()]):
+        found, backend = solve(part(rest), None, again=True)
+        enter(table, rest, found)
+    if finer == FINE and table.errors is not None:
+        found = Solution._make(None if column is None else column[fits] for column in table)
+        is_short = _shifts(before, found) * (FINE / rtol) > AIM
+        is_short |= MOST_SHIFT * _precision(found) < AMPLIFICATION * FINE
+        if len(short := fits[is_short & is_plain()]):
+            _refine(problem, table, short, solve, FINE)
+    return backend if len(rest) == problem.count else None
+
+
+@np.errstate(all="ignore")
+def _shifts(params: Array, solution: Solution) -> Array:
+    """`(B,)`: how far these are from the estimates, in standard errors."""
+    errors: Any = solution.errors
+    return np.fmax.reduce(np.where(errors > 0, abs(params - solution.params) / errors, 0), axis=1)
+
+
+@np.errstate(all="ignore")
+def _precision(solution: Solution) -> Array:
+    """`(B,)`: the least relative error of any of a fit's estimates; NaN if they have none."""
+    if solution.errors is None:
+        return np.full(len(solution.sse), np.nan)
+    ratios = np.where(solution.errors > 0, solution.errors / abs(solution.params), np.inf)
+    least = np.fmin.reduce(ratios, axis=1)
+    return np.where(solution.sse > 0, np.where(least < np.inf, least, np.nan), 0)

@@ -1,0 +1,1 @@
+"""Ordinary differential equations, and the sensitivities of their solutions."""

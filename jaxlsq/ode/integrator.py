@@ -1,0 +1,371 @@
+"""The integrator: it steps from each time, dose or switch to the next, and chooses its steps.
+
+*Accuracy.* The error of a step is held under `rtol` of each state's own size, so that no unit
+matters. A state that has decayed is measured against a share of its peak. Each column of the
+sensitivities is measured against its own peak, in units of the states' peaks.
+
+*Stiffness.* Steps are explicit at first. If many are needed to reach the next time, a stiff one is
+tried, and such steps go on for as long as an explicit one of their length would be unstable.
+
+*Failure.* The integration ends if the rates are not finite, if the step is lost in the rounding of
+the time, or after `max_steps`. Every later value is NaN.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.ode.loops import at_least, at_most, blank, get, put, repeat, where
+from jaxlsq.ode.steps import Point, Stepper, Trial
+from jaxlsq.ode.system import Operands, System, tangent_of
+
+SAFETY, MOST_GROWTH, MOST_SHRINKING = 0.85, 6.0, 0.1
+"""Of the next step, beside the one that would just meet the tolerance and the last."""
+COLUMN_SLACK = 10
+"""Estimates move only by the slopes' error times the residuals, so that may be so much larger."""
+FAINT = 1e-6
+"""A column is negligible, and may be only rounding, if doubling its parameter moves so little."""
+FIRST_TRY, LONGEST_WAIT = 8, 64
+"""A stiff step is tried after so many others towards one time, and then ever more rarely."""
+STABLE = 2.0
+"""Explicit steps are stable up to 3.3 over the largest eigenvalue, and cost a third as much."""
+STRUGGLING, USUALLY_REFUSED = 200, 0.1
+"""If so many steps are refused beyond this share, a state may be only the others' rounding."""
+MOST_MISSES = 120
+"""After so many steps that have run into a switch, ever longer ones may cross it."""
+ROUNDING = 50
+"""In units of eps: no tolerance is finer."""
+
+
+class _State(NamedTuple):
+    point: Point
+    h: Array
+    """The length of the next step, if nothing is in its way."""
+    peak: Array
+    peak_columns: Array | None
+    is_stiff: Array
+    is_sound: Array
+    steps: Array
+    refused: Array
+    """Those whose error was too large, less the usual share."""
+    event: Array
+    """The number of the next."""
+
+
+class _Leg(NamedTuple):
+    """The way to one stop."""
+
+    state: _State
+    steps: Array
+    next_try: Array
+    limit: Array
+    """The distance to a switch that the last step ran into."""
+    misses: Array
+    """The steps that have run into one, since one was last crossed."""
+
+
+def integrate(
+    system: System, operands: Operands, moves: Operands | None = None, count: int = 0
+) -> tuple[Array, Array]:
+    """`(m, 1 + count, n)`: the states, and their tangents for each of so many `moves`; and `(2,)`:
+    the time reached, and the steps taken. Neither the times nor `t0` move."""
+    return _Integrator(system, operands, moves, count).run()
+
+
+class _Integrator(Stepper):
+    def __init__(self, system: System, operands: Operands, moves: Any, count: int) -> None:
+        super().__init__(system, operands, moves, count)
+        self.operands, self.events, self.eps = operands, operands.events, np.finfo(self.dtype).eps
+        control: Any = lax.stop_gradient(operands.control)
+        self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
+        self.zero, self.zeros = np.zeros((), self.dtype), lax.full_like(operands.y0, 0)
+        self.faint = self._faint() if count else None
+
+    def _number(self, value: float) -> Array:
+        return np.asarray(value, self.dtype)
+
+    def _faint(self) -> Array:
+        """`(c,)`: the size under which each column is negligible."""
+        pairs = [
+            (self.operands.y0, self.moves.y0),
+            *zip(self.inputs, self.moves.inputs, strict=True),
+        ]
+
+        def of_column(j: Array, found: Array) -> Array:
+            least = self._number(np.inf)
+            for value, move in pairs:
+                if move is not None:
+                    ratio = abs(get(move, j) / value)
+                    least = at_most(least, where(ratio > 0, ratio, np.inf).min())
+            return put(found, where(least < np.inf, FAINT * least, 0), j)
+
+        return lax.stop_gradient(repeat(self.count, of_column, blank(self.zero, self.count)))
+
+    # From time to time.
+
+    def _started(self, state: _State) -> _State:
+        """At `t0`, in the same memory."""
+
+        def fill(j: Array, arrays: Any) -> Any:
+            start = self.zeros if self.moves.y0 is None else get(self.moves.y0, j)
+            columns, peaks, inflows = arrays
+            inflows = None if inflows is None else put(inflows, self.zeros, j)
+            return put(columns, start, j), put(peaks, abs(start), j), inflows
+
+        point, y0 = state.point, self.operands.y0
+        arrays = point.columns, state.peak_columns, point.inflow_columns
+        columns, peaks, inflows = repeat(self.count, fill, arrays)
+        return state._replace(
+            point=Point(self.operands.t0, y0, columns, point.inflow, inflows),
+            h=self._number(np.inf),
+            peak=abs(y0),
+            peak_columns=peaks,
+            is_stiff=np.False_,
+        )
+
+    def run(self) -> tuple[Array, Array]:
+        times, y0, t0 = self.operands[:3]
+
+        def room(is_needed: bool = True) -> Array | None:
+            return blank(y0, self.count) if self.count and is_needed else None
+
+        def visit(i: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            (state, out), target = carry, get(times, i)
+            if self.system.has_past:
+                turns = (state.point.t < t0) & (target >= t0)
+                state = lax.cond(turns, self._started, lambda state: state, state)
+            is_given = lax.is_finite(target)
+            state = self._reached(state, where(is_given, target, state.point.t))
+            is_known, point = state.is_sound & is_given, state.point
+
+            def write(j: Array, out: Array) -> Array:
+                return put(out, where(is_known, get(point.columns, j), np.nan), i, j + 1)
+
+            out = put(out, where(is_known, point.y, np.nan), i, 0)
+            return state, repeat(self.count, write, out)
+
+        has_inflow = self.events is not None and self.events.inflows is not None
+        inflows = room(has_inflow and self.count > 0 and self.moves.events.inflows is not None)
+        point = Point(t0, y0, room(), self.zeros if has_inflow else None, inflows)
+        is_sound = lax.is_finite(t0)
+        if self.events is not None:
+            is_sound &= get(self.events.times, 0) >= t0
+        state = _State(point, None, None, room(), None, is_sound, *[self.zero] * 3)
+        out = blank(y0, len(times), 1 + self.count)
+        state, out = repeat(len(times), visit, (self._started(state), out))
+        return out, jnp.stack([state.point.t, state.steps])
+
+    def _reached(self, state: _State, target: Array) -> _State:
+        """With the events up to the `target`, and at it."""
+        if (events := self.events) is None:
+            return self._advanced(state, target)
+
+        def onward(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            state, last = carry[0], len(events.times) - 1
+            number = at_most(state.event, last).astype(np.int32)
+            time = get(events.times, number)
+            is_due = (state.event <= last) & (time <= target)
+            state = self._advanced(state, where(is_due, time, target))
+            state = lax.cond(is_due, lambda s: self._dosed(s, number), lambda s: s, state)
+            return state, is_due & state.is_sound
+
+        return lax.while_loop(lambda carry: carry[1], onward, (state, np.True_))[0]
+
+    def _dosed(self, state: _State, number: Array) -> _State:
+        events: Any = self.events
+        before = state.point
+        after = before._replace(y=before.y + get(events.jumps, number))
+        if events.inflows is not None:
+            inflow = before.inflow + (change := get(events.inflows, number))
+            # What is left when infusions that overlapped have ended is rounding.
+            is_over = abs(inflow) < ROUNDING * self.eps * abs(change)
+            after = after._replace(inflow=inflow - lax.stop_gradient(where(is_over, inflow, 0)))
+
+        def move(j: Array, point: Point) -> Point:
+            moves, column = self.moves.events, get(point.columns, j)
+            if moves.jumps is not None:
+                column += get(moves.jumps, j, number)
+            if moves.times is not None:
+                fall = self.rates(before, before.t, before.y) - self.rates(after, after.t, after.y)
+                column += get(moves.times, j, number) * fall
+            if moves.inflows is not None:
+                inflow = get(point.inflow_columns, j) + get(moves.inflows, j, number)
+                point = point._replace(inflow_columns=put(point.inflow_columns, inflow, j))
+            return point._replace(columns=put(point.columns, column, j))
+
+        return state._replace(
+            point=repeat(self.count, move, after),
+            peak=at_least(abs(after.y), state.peak),
+            event=state.event + 1,
+        )
+
+    def _advanced(self, state: _State, stop: Array) -> _State:
+        leg = _Leg(state, self.zero, self._number(FIRST_TRY), self._number(np.inf), self.zero)
+        return lax.while_loop(
+            lambda leg: leg.state.is_sound & (leg.state.point.t != stop),
+            lambda leg: self._attempt(leg, stop),
+            leg,
+        ).state
+
+    # One step.
+
+    def _attempt(self, leg: _Leg, stop: Array) -> _Leg:
+        state, point, control = leg.state, leg.state.point, self.control
+        way = where(stop < point.t, -1, self._number(1)) if self.system.has_past else 1
+        left, shortest = abs(stop - point.t), ROUNDING / 10 * self.eps * abs(point.t)
+        length = state.h if control.max_step is None else at_most(state.h, control.max_step)
+        crossing = _Crossing(self, leg, way, length, stop) if self.system.switches else None
+        length = lax.stop_gradient(crossing.length if crossing else length)
+        end = where(length < left, point.t + way * length, stop)
+        h = end - point.t
+
+        is_try = leg.steps == leg.next_try
+        is_stiff = state.is_stiff | (is_try & (left > FIRST_TRY * state.h))
+        room = blank(point.y, 2, self.count) if self.count else None
+        trial = lax.cond(is_stiff, self.stiff, self.explicit, point, h, room)
+        error = lax.stop_gradient(self._error(state, trial, abs(point.t / h)))
+
+        is_good, jump = error <= 1, None
+        # The power is 1/4 where theory has 1/5, which is near enough and needs only roots.
+        change = at_least(
+            self._number(MOST_SHRINKING), SAFETY / jnp.sqrt(jnp.sqrt(jnp.sqrt(error)))
+        )
+        proposed = abs(lax.stop_gradient(h)) * at_most(change, MOST_GROWTH)
+        # A step that was cut short says little of a longer one.
+        keeps = (abs(h) < state.h) & (change >= 1) & (state.h < np.inf)
+        proposed = where(keeps, at_least(proposed, state.h), proposed)
+        refused = where(is_good, -self._number(USUALLY_REFUSED), 1)
+        if crossing:
+            is_good, is_blameless, limit, jump = crossing.judged(trial, end, is_good)
+            proposed = where(is_blameless, at_most(state.h, left), proposed)
+            refused = where(is_blameless, 0, refused)
+            misses = where(is_blameless, where(is_good, 0, leg.misses + 1), leg.misses)
+            leg = leg._replace(limit=limit, misses=misses)
+        state = self._accepted(state, trial, end, is_good, jump)
+        state = state._replace(
+            h=proposed,
+            is_stiff=proposed * trial.reach > STABLE,
+            is_sound=lax.is_finite(trial.first).all() | is_stiff,
+            steps=state.steps + 1,
+            refused=state.refused + refused,
+        )
+        can_go_on = (is_good | (proposed > shortest)) & (state.steps < control.max_steps)
+        return leg._replace(
+            state=state._replace(is_sound=state.is_sound & can_go_on),
+            steps=leg.steps + 1,
+            next_try=where(is_try, leg.steps + at_most(leg.steps, LONGEST_WAIT), leg.next_try),
+        )
+
+    def _error(self, state: _State, trial: Trial, lateness: Array) -> Array:
+        """The square of the step's error, as a share of what is allowed. `lateness` is t/h."""
+        rtol, atol = self.rtol, self.control.atol
+        size = at_least(abs(trial.y), abs(state.point.y))
+        peak = at_least(size, state.peak)
+        finest = ROUNDING * self.eps
+        floor = peak * at_least(rtol * jnp.sqrt(rtol), finest)
+        allowed = at_least(rtol * size, floor if atol is None else at_most(floor, atol))
+        # A state that rises from zero as a high power has no correct digit at first, whatever the
+        # step. While it grows so fast, it is measured against a trace of the largest state.
+        largest, struggles = peak.max(), state.refused > STRUGGLING
+        growth = lax.square(lax.square(peak / state.peak))
+        trace = largest * where(struggles, finest, rtol * rtol)
+        allowed = at_least(allowed, where(struggles, trace, at_most(allowed * growth, trace)))
+        # Nor can it be better than the rounding of the time. A stiff step might then leap a pole.
+        blur = where(trial.reach == 0, finest * lateness, 0)
+        allowed = at_least(allowed, blur * abs(trial.y - state.point.y))
+        found = jnp.sum(lax.square(where(trial.error == 0, 0, trial.error / allowed))) + 0 * largest
+        if not self.count:
+            return found
+        unit = at_least(rtol * peak, allowed)
+        weight = 1 / where(unit > 0, unit, rtol * where(largest > 0, largest, 1))
+        weight *= rtol
+
+        def worst(j: Array, found: Array) -> Array:
+            """A column that is not finite is left so, since the states may be sound."""
+            peak = at_least(abs(get(trial.columns, 0, j)), get(state.peak_columns, j))
+            size = at_least(jnp.sum(peak * weight), get(self.faint, j))
+            error = jnp.sum(abs(get(trial.columns, 1, j)) * weight) / (COLUMN_SLACK * rtol * size)
+            return at_least(found, where(error < np.inf, lax.square(error), 0))
+
+        return repeat(self.count, worst, found)
+
+    def _accepted(
+        self, state: _State, trial: Trial, end: Array, is_good: Array, jump: Any
+    ) -> _State:
+        def take(j: Array, arrays: tuple[Array, Array]) -> tuple[Array, Array]:
+            (columns, peaks), new = arrays, get(trial.columns, 0, j)
+            old = get(columns, j)
+            new = where(is_good, new if jump is None else new + jump(j, old), old)
+            return put(columns, new, j), put(peaks, at_least(get(peaks, j), abs(new)), j)
+
+        point, y = state.point, where(is_good, trial.y, state.point.y)
+        columns, peaks = repeat(self.count, take, (point.columns, state.peak_columns))
+        return state._replace(
+            point=point._replace(t=where(is_good, end, point.t), y=y, columns=columns),
+            peak=at_least(abs(y), state.peak),
+            peak_columns=peaks,
+        )
+
+
+class _Crossing:
+    """A step may cross a switch only if it is so short that what happens within it is negligible.
+
+    The distance to a switch is found by Newton's method, or else by halving.
+    """
+
+    def __init__(
+        self, integrator: _Integrator, leg: _Leg, way: Any, length: Array, stop: Array
+    ) -> None:
+        self.integrator, self.point, self.way = integrator, (point := leg.state.point), way
+        self.switches, self.inputs = integrator.system.switches, integrator.inputs
+        self.limit = leg.limit
+        self.before = integrator.rates(point, point.t, point.y)
+        self.reading, slopes = jax.jvp(
+            lambda t, y: self.switches.read(t, y, self.inputs),
+            (point.t, point.y),
+            (jnp.ones_like(point.t), self.before),
+        )
+        self.slope, self.rises = slopes.ahead, way * slopes.ahead > 0
+        distance = -way * self._gap(self.reading) / self.slope
+        scale = at_most(length, abs(stop - integrator.operands.t0))
+        rounding = ROUNDING * integrator.eps * abs(point.t)
+        narrow = at_least(integrator.rtol * jnp.sqrt(integrator.rtol) * scale, rounding)
+        # Rounding may keep so short a step from moving the states at all.
+        self.narrow = lax.stop_gradient(narrow * (1 + (leg.misses / MOST_MISSES) ** 32))
+        self.distance = where(distance >= 0, distance, np.inf)
+        # One that is exactly here has either been passed, or will be met by the next step.
+        foreseen = where(self.switches.is_timed & (distance > 0), self.distance, np.inf).min()
+        aim = at_most(foreseen, leg.limit)
+        self.length = at_most(length, where(aim < self.narrow, self.narrow, aim - self.narrow / 2))
+
+    def _gap(self, reading: Any) -> Array:
+        return where(self.rises, reading.ahead, reading.behind)
+
+    def judged(self, trial: Trial, end: Array, is_good: Array) -> tuple[Any, ...]:
+        """Whether the step is taken; whether a switch decided that; the next limit; and the jump
+        of a column."""
+        point, h = self.point, lax.stop_gradient(abs(end - self.point.t))
+        crossed = self.switches.read(end, trial.y, self.inputs).side != self.reading.side
+        is_crossing = crossed.any() & lax.is_finite(trial.y).all()
+        is_narrow = h < 1.5 * self.narrow
+        nearest = where(crossed, self.distance, np.inf).min()
+        limit = where(is_narrow, np.inf, where(nearest < h, nearest, h / 2))
+        limit = where(is_crossing, limit, 2 * self.limit)
+        first = crossed & (self.distance == nearest) & (nearest < np.inf) & is_narrow
+        fall = self.before - self.integrator.rates(point, end, trial.y)
+
+        def jump(j: Array, column: Array) -> Array:
+            moved = tangent_of(
+                lambda y, inputs: self._gap(self.switches.read(point.t, y, inputs)),
+                (point.y, self.inputs),
+                (column, self.integrator.moves_of(j)),
+            )
+            count = jnp.sum(first.astype(h.dtype))
+            delay = -jnp.sum(where(first, moved / self.slope, 0)) / at_least(count, 1)
+            return where(delay != 0, self.way * delay * fall, 0)
+
+        return (is_crossing & is_narrow) | (~is_crossing & is_good), is_crossing, limit, jump

@@ -1,0 +1,144 @@
+"""The places at which the rates may jump or have a corner, read from their program.
+
+A comparison switches where its two sides are equal, `floor` and its like at whole numbers, and a
+table at its knots. The integrator steps up to each, so that it passes over no short pulse, and
+gives the sensitivities the jump that comes of moving the switch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array
+from jaxlsq.tracing.program import Op, Program
+
+_COMPARISONS = ("lt", "le", "gt", "ge")
+_ROUNDINGS = ("floor", "ceil", "round", "rem")
+_LOOKUPS = ("gather", "dynamic_slice")
+_VIEWS = ("squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "copy")
+
+
+class _Switch(NamedTuple):
+    kind: Literal["comparison", "sign", "floor", "ceil", "round", "rem", "knot", "index"]
+    operands: tuple[Any, ...]
+    size: int
+    is_timed: bool
+    """Whether it does not depend on the states, so that it can be foreseen."""
+
+
+class Reading(NamedTuple):
+    """`(q,)` each."""
+
+    side: Array
+    """It changes at a switch."""
+    ahead: Array
+    behind: Array
+    """Smooth functions that are zero at the next switch, as they rise and as they fall."""
+
+
+class Switches:
+    def __init__(self, program: Program) -> None:
+        self._found = list(dict.fromkeys(_Finder(program).switches()))
+        operands = tuple(v for switch in self._found for v in switch.operands)
+        self._program = replace(program, outputs=operands)
+        self.is_timed = np.repeat([s.is_timed for s in self._found], [s.size for s in self._found])
+        self.read = jax.jit(self._read)
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def _read(self, t: Array, y: Array, inputs: Any) -> Reading:
+        values = iter(self._program((t, y), inputs, for_xla=False))
+        each = [_reading(s.kind, *(next(values) for _ in s.operands)) for s in self._found]
+        return Reading._make(
+            jnp.concatenate([part.astype(y.dtype).ravel() for part in parts])
+            for parts in zip(*(jnp.broadcast_arrays(*one) for one in each), strict=True)
+        )
+
+
+def _reading(kind: str, x: Array, *others: Array) -> tuple[Array, Array, Array]:
+    if kind in ("comparison", "sign"):
+        gap = x - others[0] if kind == "comparison" else x
+        return others[-1], gap, gap
+    if kind == "index":
+        return x, np.nan, np.nan
+    if kind == "knot":
+        table, index = others[0], others[1].reshape(x.shape)
+        return index, x - table.at[index + 1].get(mode="clip"), x - table.at[index].get(mode="clip")
+    x = x / others[0] if kind == "rem" else {"floor": x, "ceil": -x, "round": x + 0.5}[kind]
+    side = lax.stop_gradient(jnp.floor(x))
+    return side, x - side - 1, x - side
+
+
+class _Finder:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.makers: dict[Any, Op] = {v: op for op in program.ops for v in op.outs}
+        self.moving, self.of_states = self._after(*program.params), self._after(program.params[1])
+
+    def _after(self, *variables: int) -> set[Any]:
+        found: set[Any] = set(variables)
+        for op in self.program.ops:
+            if not found.isdisjoint(op.args):
+                found.update(op.outs)
+        return found
+
+    def _before(self, variable: Any) -> set[Any]:
+        found = {variable}
+        for op in reversed(self.program.ops):
+            if not found.isdisjoint(op.outs):
+                found.update(self.moving.intersection(op.args))
+        return found
+
+    def _is_real(self, variable: Any) -> bool:
+        return type(variable) is int and self.program.types[variable][1].kind == "f"
+
+    def _knots(self, op: Op) -> tuple[Any, ...] | None:
+        """If it is `x - table[i]`, as in any interpolation: x, the table and i."""
+        lookup = self.makers.get(op.args[1]) if op.primitive.name == "sub" else None
+        while lookup and lookup.primitive.name in _VIEWS:
+            lookup = self.makers.get(lookup.args[0])
+        if not (lookup and lookup.primitive.name in _LOOKUPS and len(lookup.args) == 2):
+            return None
+        x, (table, index), shape = op.args[0], lookup.args, self.program.shape
+        is_table = len(shape(table)) == 1 and table not in self.moving and self._is_real(table)
+        is_found = x in self.moving and x in self._before(index)
+        is_one_each = np.prod(shape(index)) == np.prod(shape(x))
+        return (x, table, index) if is_table and is_found and is_one_each else None
+
+    def switches(self) -> Iterator[_Switch]:
+        ops = [op for op in self.program.ops if not self.moving.isdisjoint(op.args)]
+        known: set[Any] = set()
+        """The steps of a search for a knot, and other whole numbers that are accounted for."""
+        for x, table, index in filter(None, map(self._knots, ops)):
+            known |= self._before(index) - self._before(x)
+            yield self._switch("knot", x, table, index)
+        for op in ops:
+            name, first, out = op.primitive.name, op.args[0], op.outs[0]
+            if out in known:
+                continue
+            is_cast = name == "convert_element_type" and op.params["new_dtype"].kind in "iu"
+            if name in _COMPARISONS and any(map(self._is_real, op.args)):
+                yield self._switch("comparison", *op.args, out)
+            elif name == "sign" and self._is_real(first):
+                yield self._switch("sign", first, out)
+            elif (name in _ROUNDINGS or is_cast) and self._is_real(out if name == "rem" else first):
+                yield self._switch("floor" if is_cast else name, *op.args)
+            elif name in _LOOKUPS:
+                for index in sorted(self.moving.intersection(op.args[1:])):
+                    if known.isdisjoint(self._before(index)):
+                        yield self._switch("index", index)
+                continue
+            else:
+                continue
+            known.add(out)
+
+    def _switch(self, kind: Any, *operands: Any) -> _Switch:
+        shapes = map(self.program.shape, operands[:1] if kind == "knot" else operands)
+        size = int(np.prod(np.broadcast_shapes(*shapes)))
+        return _Switch(kind, operands, size, self.of_states.isdisjoint(operands))

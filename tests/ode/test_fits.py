@@ -1,0 +1,223 @@
+"""Fits of differential equations, against the same fits of their closed forms."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.integrate
+from numpy.testing import assert_allclose
+from scipy.integrate import odeint, solve_ivp
+
+import jaxlsq as lsq
+from jaxlsq.scipy import curve_fit
+from tests.ode.systems import HOURS, absorbed, bateman, by_scipy, predation
+
+TRUTH, P0 = (10, 1.2, 0.2), {"dose": 8.0, "ka": 2.0, "ke": 0.1}
+
+
+def exactly(t, dose, ka, ke):
+    return dose * bateman(t, ka, ke, jnp)
+
+
+def oral(t, dose, ka, ke):
+    return lsq.solve_ode(absorbed, [dose, 0], t, (ka, ke))[:, 1]
+
+
+def simulated(noise, *count, t=HOURS):
+    clean = TRUTH[0] * bateman(t, *TRUTH[1:])
+    return clean + noise * np.random.default_rng(0).normal(size=(*count, len(t)))
+
+
+def assert_same(found, expected, errors=1e-3):
+    """To a hundredth of a standard error."""
+    assert np.all(found.converged)
+    for name, value in expected.params.items():
+        assert np.all(abs(found.params[name] - value) <= 0.01 * expected.stderr[name]), name
+        assert_allclose(found.stderr[name], expected.stderr[name], errors)
+
+
+@pytest.mark.parametrize("noise", [1e-1, 1e-5])
+def test_one_fit(noise):
+    y = simulated(noise)
+    fit, expected = (lsq.fit(model, HOURS, y, P0) for model in (oral, exactly))
+    assert fit.backend == "fused"
+    assert_same(fit, expected)
+    new = np.array([30, 0.1, 0.1, 3])
+    assert_allclose(fit.predict(new), expected.predict(new), 1e-5)
+
+
+def test_exact_data():
+    assert_allclose(lsq.fit(oral, HOURS, simulated(0), P0).solution, TRUTH, 1e-7)
+
+
+@pytest.mark.parametrize("noise", [0.1, 1e-4, np.where(np.arange(300) == 7, 1e-5, 0.1)[:, None]])
+def test_a_batch_is_as_fine_as_its_data_need(noise):
+    ys = simulated(noise, 300)
+    ys[3] = np.nan
+    found, expected = (lsq.fit_many(m, HOURS, ys, P0, missing="omit") for m in (oral, exactly))
+    assert found.backend == "fused"
+    assert found.status[3] == lsq.Status.TOO_FEW_POINTS
+    others = np.arange(300) != 3
+    assert_same(found[others], expected[others])
+
+
+def test_stiff_fits_beside_others():
+    """No fit depends on what the other lanes do."""
+    rates, t = np.array([1.2, 300, 2, 1e5, 40] * 2), np.r_[np.logspace(-5.5, -1, 6), 1, 2, 6, 12]
+    ys = 10 * bateman(t, rates[:, None], 0.2) + np.random.default_rng(0).normal(0, 0.01, (10, 10))
+    starts = {"dose": 9.0, "ka": 1.5 * rates, "ke": 0.1}
+    found = lsq.fit_many(oral, t, ys, starts)
+    assert_same(found, lsq.fit_many(exactly, t, ys, starts))
+    other_way = lsq.fit_many(oral, t, ys[::-1], starts | {"ka": 1.5 * rates[::-1]})
+    assert (other_way.solution[::-1] == found.solution).all()
+
+
+@pytest.mark.long
+def test_a_batch_of_oscillators():
+    t, truth = np.linspace(1, 40, 30), np.array([1.1, 0.4, 0.1, 0.4])
+    ys = by_scipy(predation, [10, 5], t, truth)[:, 0]
+    ys = ys + np.random.default_rng(0).normal(0, 0.02, (200, 30))
+
+    def model(t, a, b, c, d, rtol=None):
+        return lsq.solve_ode(predation, [10, 5], t, (a, b, c, d), rtol=rtol)[:, 0]
+
+    def finely(t, a, b, c, d):
+        return model(t, a, b, c, d, 1e-12)
+
+    start = dict(zip("abcd", 1.01 * truth, strict=True))
+    assert_same(
+        lsq.fit_many(lambda t, a, b, c, d: model(t, a, b, c, d), t, ys, start),
+        lsq.fit_many(finely, t, ys, start),
+    )
+
+
+def test_subjects_with_their_own_times_and_doses():
+    rng, rows = np.random.default_rng(0), []
+    for subject in range(5):
+        t = rng.permutation(np.r_[rng.uniform(0.2, 30, 9), 0, rng.uniform(8, 12)])
+        amount = np.where(t == 0, 1, np.nan)
+        amount[np.argmin(abs(t - 10))] = 1 + subject
+        c = sum(
+            10 * a * bateman(t - at, 1.2, 0.2) for a, at in zip(amount, t, strict=True) if a > 0
+        )
+        rows.append(pd.DataFrame({"id": subject, "t": t, "amount": amount, "c": c}))
+    table = pd.concat(rows, ignore_index=True)
+    table["c"] += rng.normal(0, 0.02, len(table))
+
+    def model(x, dose, ka, ke):
+        doses = {"time": x["t"], "amount": x["amount"]}
+        return dose * lsq.solve_ode(absorbed, [0, 0], x["t"], (ka, ke), doses=doses)[:, 1]
+
+    def by_sums(x, dose, ka, ke):
+        return exactly(x["t"][:, None] - x["t"], dose, ka, ke) @ jnp.nan_to_num(x["amount"])
+
+    columns = {"x": ["t", "amount"], "y": "c", "by": "id"}
+    table["amount"] = table["amount"].fillna(0)
+    for shared in (None, "ka"):
+        found, expected = (
+            lsq.fit_groups(m, table, P0, **columns, shared=shared) for m in (model, by_sums)
+        )
+        assert found.backend == "fused"
+        assert_same(found, expected)
+
+
+def test_species_with_their_own_noise_and_a_profile():
+    def both(t, dose, ka, ke):
+        gut, plasma = lsq.solve_ode(absorbed, [dose, 0], t, (ka, ke)).T
+        return {"gut": gut, "plasma": plasma}
+
+    def both_exactly(t, dose, ka, ke):
+        return {"gut": dose * jnp.exp(-ka * t), "plasma": exactly(t, dose, ka, ke)}
+
+    gut = 10 * np.exp(-1.2 * HOURS) + np.random.default_rng(1).normal(0, 0.5, len(HOURS))
+    y = {"gut": gut, "plasma": simulated(0.05)}
+    found, expected = (lsq.fit(model, HOURS, y, P0) for model in (both, both_exactly))
+    assert_same(found, expected)
+    ends = (fit.conf_int(method="profile")["ke"] for fit in (found, expected))
+    assert_allclose(*ends, atol=0.01 * expected.stderr["ke"])
+
+
+def for_odeint(y, t, ka, ke):
+    change = np.zeros(2)
+    change[0] = -ka * y[0]
+    change[1] = ka * y[0] - ke * y[1] * math.exp(0 * t)
+    return change
+
+
+def by_odeint(t, dose, ka, ke):
+    return odeint(for_odeint, [dose, 0], np.r_[0, t], args=(ka, ke))[1:, 1]
+
+
+def by_solve_ivp(t, dose, ka, ke):
+    found = solve_ivp(absorbed, (0, t[-1]), [dose, 0], t_eval=t, args=(ka, ke))
+    return found.y[1] if found.success else np.full(len(t), np.inf)
+
+
+def in_tiny_units(t, dose, ka, ke):
+    """SciPy's own absolute tolerance makes nonsense of this."""
+    rates = lambda t, y: np.array([[-ka, 0], [ka, -ke]]) @ y  # noqa: E731
+    found = scipy.integrate.solve_ivp(rates, (0, 24), [1e-12 * dose, 0], "BDF", dense_output=True)
+    return 1e12 * np.abs(found.sol(t)[1])
+
+
+def in_two_legs(t, dose, ka, ke):
+    first = solve_ivp(absorbed, (0, 0.1), [dose, 0], args=(ka, ke), rtol=1e-10, atol=1e-12)
+    times = np.r_[0.1, t]
+    return odeint(absorbed, first.y[:, -1], times, (ka, ke), tfirst=True, tcrit=[50.0])[1:, 1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        by_odeint,
+        by_solve_ivp,
+        pytest.param(in_tiny_units, marks=pytest.mark.long),
+        pytest.param(in_two_legs, marks=pytest.mark.long),
+    ],
+)
+def test_models_for_scipy_work_as_they_are(model):
+    y = simulated(0.001)
+    fit, expected = lsq.fit(model, HOURS, y, P0), lsq.fit(exactly, HOURS, y, P0)
+    assert fit.backend == "fused"
+    assert_same(fit, expected)
+    assert_allclose(fit.predict(HOURS), expected.predict(HOURS), 1e-5)
+
+
+@pytest.mark.parametrize("model", [by_solve_ivp, pytest.param(by_odeint, marks=pytest.mark.long)])
+def test_curve_fit(model):
+    y = simulated(0.001)
+    expected = lsq.fit(exactly, HOURS, y, P0)
+    found, covariance = curve_fit(model, HOURS, y, [*P0.values()])
+    assert (abs(found - expected.solution) < 0.01 * np.sqrt(np.diag(covariance))).all()
+    assert_allclose(np.sqrt(np.diag(covariance)), [*expected.stderr.values()], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda f, t: solve_ivp(f, (0, 24), [1], t_eval=t, events=lambda t, y: y[0]).y, "events"),
+        (lambda f, t: solve_ivp(f, (0, 24), [1], t_eval=t, nonsense=1).y, "nonsense"),
+        (lambda f, t: solve_ivp(f, (0, 24), [1]).y[0] * t, "t_eval"),
+        (lambda f, t: solve_ivp(f, (0, 24), [1]).t, "t_eval"),
+        (lambda f, t: odeint(f, [1], t, full_output=True, tfirst=True)[0], "full_output"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(call, name):
+    with pytest.raises(TypeError, match=name):
+        lsq.fit(lambda t, k: call(lambda t, y: -k * y, t), HOURS, np.exp(-HOURS), [1.0])
+
+
+def test_an_integration_that_blows_up():
+    def growth(t, k):
+        return lsq.solve_ode(lambda t, y: k * y**2, 1, t)[:, 0]
+
+    # The first steps from the start are far too long.
+    y = 1 / (1 - 0.0415 * HOURS) + np.random.default_rng(0).normal(0, 0.01, len(HOURS))
+    expected = lsq.fit(lambda t, k: 1 / (1 - k * t), HOURS, y, [0.0415])
+    assert_same(lsq.fit(growth, HOURS, y, [0.01]), expected)
+    with pytest.raises(lsq.ConvergenceError, match="integration stopped at t=5, short of t=6"):
+        lsq.fit(growth, HOURS, y, [0.2])
+    batch = lsq.fit_many(growth, HOURS, np.stack([y, y]), {"k": np.array([0.2, 0.01])})
+    assert batch.status.tolist() == [lsq.Status.NON_FINITE, lsq.Status.CONVERGED]
