@@ -2,22 +2,30 @@
 
 The size of a parameter says little about the scale on which the model bends (think of a peak at a
 Unix time), so each step is adapted until rounding and truncation errors balance.
+A black box's calls are dear, so it first takes one forward step for each parameter, and keeps the
+columns that are shown to be good enough.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.solvers.factors import lengths
+from jaxlsq.solvers.factors import SMALL, inverse_factor, lengths, safe_inverse
+from jaxlsq.tracing.analysis import primitives_in
 
 MOST_TRIES = 8
 LARGEST_CHANGE = 1e4
 """The most by which one try stretches or shrinks the step."""
 ONE_SIDED = 1e-3
 """The truncation error assumed for a step of which one side is not finite."""
+FORWARD_STEP = 2e-6
+"""Relative. It is a hundred times the usual, since a solver inside the model is noisier than rounding."""
+FORWARD_ERROR = 1e-3
+"""The most by which a forward column's error may change a standard error, as a share of it."""
 
 
 class _StepSearch(NamedTuple):
@@ -26,6 +34,36 @@ class _StepSearch(NamedTuple):
     done: Array
     error: Array
     slope: Array
+
+
+def _forward(
+    predict: Callable[[Array], Array], params: Array, centre: Array, lower: Array, upper: Array
+) -> tuple[Array, Array]:
+    """Columns `(p, n)` and their relative errors `(p,)`, from p + 1 evaluations."""
+    step = FORWARD_STEP * jnp.where(params == 0, 1, abs(params))
+    step = jnp.where(upper - params >= jnp.minimum(step, params - lower), step, -step)
+    moved = jnp.clip(params + step, lower, upper)
+    alone = jnp.where(jnp.eye(len(params), dtype=bool), moved, params)
+    halfway = params + (moved - params) / 2
+    changes = jax.vmap(predict)(jnp.vstack([alone, halfway])) - centre
+    step = jnp.where(moved == params, 1, moved - params)
+    columns = changes[:-1] / step[:, None]
+    # Halfway along all the steps at once, a parabola is off its chord by a quarter of their error.
+    missed = 4 * lengths(changes[-1] - (halfway - params) @ columns)
+    errors = (missed + jnp.finfo(params.dtype).eps * lengths(centre)) / lengths(changes[:-1])
+    return columns, jnp.where(lower >= upper, 0, jnp.nan_to_num(errors, nan=jnp.inf))
+
+
+def _inflation(columns: Array) -> Array:
+    """`(p,)`: by how much the other columns magnify an error in each."""
+    columns = jnp.where(jnp.isfinite(columns), columns, 0)
+    unit = columns * safe_inverse(lengths(columns))[:, None]
+    gram = jnp.where(jnp.eye(len(unit), dtype=bool), 1, unit @ unit.T)
+    return jnp.sqrt(jnp.sum(inverse_factor(gram) ** 2, axis=1))
+
+
+def _calls_back(predict: Callable[[Array], Array], params: Array) -> bool:
+    return any("pure_callback" in primitives_in(op) for op in jax.make_jaxpr(predict)(params).eqns)
 
 
 def difference_columns(
@@ -39,7 +77,7 @@ def difference_columns(
     # The usual central step, and ten times the error that it has on a well-scaled model.
     first_step, good_enough = eps ** (1 / 3), 10 * eps ** (2 / 3)
 
-    def column(i: Array) -> tuple[Array, Array]:
+    def column(i: Array, is_skipped: Array, enough: Array) -> tuple[Array, Array]:
         value, above, below = params[i], upper[i] - params[i], params[i] - lower[i]
 
         def secant(offset: Array) -> tuple[Array, Array]:
@@ -69,20 +107,41 @@ def difference_columns(
                 unfelt, LARGEST_CHANGE, jnp.nan_to_num(change, nan=1 / LARGEST_CHANGE)
             )
             better = (error < search.error) | (search.tries == 0)
-            settled = (error < good_enough) | (abs(jnp.log2(change)) < 1) | (step == 0)
+            settled = (error < enough) | (abs(jnp.log2(change)) < 1) | (step == 0)
             step = jnp.maximum(step * change, 16 * eps * abs(value))
             best = jnp.where(better, error, search.error), jnp.where(better, slope, search.slope)
             return _StepSearch(step, search.tries + 1, settled, *best)
 
         step = first_step * jnp.where(value == 0, 1, abs(value))
-        start = _StepSearch(
-            step, jnp.array(0), jnp.array(False), jnp.full_like(value, jnp.inf), centre
-        )
+        start = _StepSearch(step, jnp.array(0), is_skipped, jnp.full_like(value, jnp.inf), centre)
         found = lax.while_loop(lambda s: ~s.done & (s.tries < MOST_TRIES), attempt, start)
         # A slope that rounding swamps is no slope.
         known = found.error < 1
         noise = jnp.isfinite(found.slope) & ~known
         return jnp.where(noise, 0, found.slope), jnp.where(known, found.error, 0)
 
-    columns, errors = lax.map(column, jnp.arange(len(params)))
-    return columns, errors.max()
+    def searched(is_skipped: Array, enough: Array = good_enough) -> tuple[Array, Array]:
+        return lax.map(lambda at: column(*at, enough), (jnp.arange(len(params)), is_skipped))
+
+    none = jnp.zeros(len(params), bool)
+    if params.dtype != jnp.float64 or len(params) > SMALL or not _calls_back(predict, params):
+        columns, errors = searched(none)
+        return columns, errors.max()
+
+    def doubtful(found: tuple[Array, Array, Array]) -> Array:
+        columns, errors, is_final = found
+        return ~is_final & ~(errors * _inflation(columns) <= FORWARD_ERROR)
+
+    def mend(found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """A column that is mended may turn out to be like another, which is then in doubt."""
+        again = doubtful(found)
+        # Seeking more than the fit needs would mistake a solver's noise for a bend.
+        enough = jnp.fmax(FORWARD_ERROR / _inflation(found[0]).max() ** 2, good_enough)
+        columns, errors = searched(~again, enough)
+        columns = jnp.where(again[:, None], columns, found[0])
+        return columns, jnp.where(again, errors, found[1]), found[2] | again
+
+    first = *_forward(predict, params, centre, lower, upper), none
+    columns, errors, is_central = lax.while_loop(lambda found: doubtful(found).any(), mend, first)
+    # A forward column that is kept is far from all the others, so it has no bearing on the rank.
+    return columns, jnp.where(is_central, errors, 0).max()

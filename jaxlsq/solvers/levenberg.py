@@ -77,6 +77,9 @@ ROUGHNESS = 1e-6
 """The values of a differential equation jump by up to this share, as its steps change."""
 HOPELESS, CRAWL = 100, 0.03
 """After this many steps a batch gives up a fit that gains under this many variances in as long."""
+DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 2e-4, 1e-5
+"""A black box's own noise, such as an ODE solver's, is taken to hide a step of so many standard
+errors, and a gain of so many variances."""
 
 
 class Yardsticks(NamedTuple):
@@ -130,6 +133,7 @@ class Minimiser:
     ) -> None:
         self.if_slow = if_slow
         self.objective, self.algebra = objective, algebra
+        self.is_differenced = getattr(objective, "mode", None) == "differences"
         self.tolerance, self.hands_over = tolerance, hands_over
         self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
         self.blocks, (self.count, self.magnitude) = self.options.blocks, objective.sizes
@@ -168,8 +172,8 @@ class Minimiser:
             variance = xp.minimum(variance, self.objective.settings.scale[0] ** 2)
         elif self.blocks.robust.all():
             variance = xp.minimum(variance, (MOST_NOISE * self.objective.settings.scale[0]) ** 2)
-        if self.algebra.slack:
-            cost_rounding = cost_rounding + self.algebra.slack * variance
+        if slack := self.algebra.slack or DIFFERENCED_SLACK * self.is_differenced:
+            cost_rounding = cost_rounding + slack * variance
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
 
     def is_free(self, params: Array, local: Local) -> Array:
@@ -430,6 +434,8 @@ class Minimiser:
         # Under slow convergence the minimum is many steps away, not one.
         usual = SLOW / 2 * (ROUNDS_OF_STEPS if self.blocks.rescaled.any() else 1)
         tolerance = self.tolerance * xp.where(state.steps < usual, 1, SLOW_TIGHTENING)
+        if self.is_differenced:
+            tolerance = xp.maximum(tolerance, DIFFERENCED_TOLERANCE)
         converged = yardsticks.is_converged(undamped_gain, tolerance)
         progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
         progress |= undamped_gain < state.mark_gain / 2

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from jaxlsq.arrays import Array, is_traced, precision
-from jaxlsq.tracing.guarded import without_derivative
+from jaxlsq import buffers
+from jaxlsq.arrays import Array, float_type, is_traced, on_host, precision
 
 
 class Blackbox:
@@ -54,67 +54,96 @@ class Callback:
 
     def __init__(self, function: Callable[..., list], probe: list[Array], traced: bool) -> None:
         self.function, self.traced = function, traced
-        self.shapes = list(map(np.shape, probe))
         self.error: BaseException | None = None
         with jax.core.eval_context(), np.errstate(all="ignore"):
-            self.like = [np.asarray(out) for out in function(*probe)]
+            outs = [np.asarray(out) for out in function(*probe)]
+        self.like = tuple((out.shape, np.iscomplexobj(out)) for out in outs)
         self.number = next(_numbers) % 2**31
         _live[self.number] = self
 
     def __call__(self, *args: Array) -> list[Array]:
-        dtype = jnp.result_type(float)
-        size = sum(out.size * (1 + np.iscomplexobj(out)) for out in self.like)
-        # JAX's cost for a call is mostly that of each argument, so they travel as one.
-        packed = jnp.concatenate([jnp.ravel(jnp.asarray(a, dtype)) for a in args])
-        # Without this refusal, autodiff would take the bits below to be constant, with zero slope.
-        packed = without_derivative("A black box has no derivative.", packed)
-        # JAX would round float64 on its way through a thread that is in 32-bit mode: send bits.
-        bits = lax.bitcast_convert_type(packed, jnp.uint32).ravel()
-        words = dtype.itemsize // 4
-        message = jnp.concatenate([np.array([self.number, words], np.uint32), bits])
-        shape = jax.ShapeDtypeStruct((size, words), jnp.uint32)
-        callback = functools.partial(_dispatch, keep=self) if self.traced else _dispatch
-        out = jax.pure_callback(callback, shape, message, vmap_method="sequential")
-        flat = lax.bitcast_convert_type(out, dtype).reshape(size)
-        outs = []
-        for like in self.like:
-            part, flat = jnp.split(flat, [like.size * (1 + np.iscomplexobj(like))])
-            part = lax.complex(part[::2], part[1::2]) if np.iscomplexobj(like) else part
-            outs.append(part.reshape(like.shape))
-        return outs
+        number, keep = np.array([self.number], np.int32), self if self.traced else None
+        args = tuple(map(jnp.asarray, args))
+        return _call.bind(number, *args, like=self.like, real=float_type(), batch=(), keep=keep)
 
-    def evaluate(self, packed: np.ndarray) -> np.ndarray:
-        pieces = np.split(packed, np.cumsum([*map(math.prod, self.shapes[:-1])], dtype=int))
-        args = [piece.reshape(shape)[()] for piece, shape in zip(pieces, self.shapes, strict=True)]
+    def fill(self, outs: list[np.ndarray], args: list[np.ndarray], batch: tuple[int, ...]) -> None:
+        """Every array has the `batch` axes in front."""
+        with precision(), np.errstate(all="ignore"):
+            for at in itertools.product(*map(range, batch)):
+                found = self._values([arg[at] for arg in args])
+                for i, (out, (shape, is_complex)) in enumerate(zip(outs, self.like, strict=True)):
+                    values = np.asarray(np.nan) if found is None else np.reshape(found[i], shape)
+                    if values.dtype.kind == "c" and not is_complex:
+                        # Python's power turns complex where NumPy's gives NaN.
+                        values = np.where(values.imag == 0, values.real, np.nan)
+                    out[at] = values
+
+    def _values(self, args: list[Array]) -> list[Array] | None:
         try:
-            with precision(), np.errstate(all="ignore"):
-                outs = None if self.error else self.function(*args)
+            return None if self.error else self.function(*args)
         except (ArithmeticError, ValueError):
-            outs = None
+            return None
         except BaseException as error:
             # Raising through compiled code would bury it; the caller raises it afterwards.
             if self.traced:
                 raise
-            outs, self.error = None, error
-        parts = [
-            _real_parts(np.full(like.shape, np.nan) if outs is None else outs[i], like)
-            for i, like in enumerate(self.like)
-        ]
-        return np.concatenate(parts).astype(packed.dtype)[:, None].view(np.uint32)
+            self.error = error
+            return None
 
 
-def _real_parts(out: Any, like: np.ndarray) -> np.ndarray:
-    out = np.ravel(out)
-    if np.iscomplexobj(like):
-        return out.astype(complex).view(float)
-    # Python's power turns complex where NumPy's gives NaN.
-    return np.where(out.imag == 0, out.real, np.nan)
+def _outputs(*_: Any, like: Any, real: np.dtype, batch: tuple[int, ...], keep: Any) -> list[Any]:
+    """`like` has each one's shape, and whether it is complex."""
+    kinds = real, np.result_type(real, np.complex64)
+    return [jax.core.ShapedArray(batch + shape, kinds[is_complex]) for shape, is_complex in like]
 
 
-def _dispatch(message: Array, keep: Callback | None = None) -> np.ndarray:
-    """The `message` has the callback's number, the words in a float, and the arguments' bits."""
-    (number, words), bits = np.split(np.asarray(message), [2])
-    return _live[int(number)].evaluate(bits.copy().view(f"f{4 * words}"))
+def _fill(outs: list[np.ndarray], number: Any, args: Any, form: dict[str, Any]) -> None:
+    copies = [np.asarray(arg).astype(form["real"]) for arg in args]
+    _live[np.asarray(number).item(0)].fill(outs, copies, form["batch"])
+
+
+def _in_place(*args: Array, **form: Any) -> list[Array]:
+    """On the CPU's own buffers, which spares the copies that take longer than a small model."""
+
+    def call(_: Any, outs: list[Any], number: Any, *args: Any) -> None:
+        _fill([*map(np.asarray, outs)], number, args, form)
+
+    return buffers.on_buffers(call, _outputs(**form))(*args)
+
+
+def _by_copies(*args: Array, **form: Any) -> list[Array]:
+    types, real = _outputs(**form), form["real"]
+
+    def call(number: Array, *args: Array) -> list[Array]:
+        _fill(outs := [np.empty(each.shape, each.dtype) for each in types], number, args, form)
+        return [out.reshape(-1).view(real) for out in outs]
+
+    sizes = (each.size * each.dtype.itemsize // real.itemsize for each in types)
+    found = on_host(call, [jax.ShapeDtypeStruct((size,), real) for size in sizes], *args)
+    return [a.view(each.dtype).reshape(each.shape) for a, each in zip(found, types, strict=True)]
+
+
+def _mapped(args: Any, axes: Any, *, batch: tuple[int, ...], **form: Any) -> Any:
+    count = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
+    rows = [batching.bdim_at_front(a, axis, count) for a, axis in zip(args, axes, strict=True)]
+    outs = _call.bind(*rows, batch=(count, *batch), **form)
+    return outs, [0] * len(outs)
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    raise TypeError("A black box has no derivative.")
+
+
+# To the back ends it is what JAX's primitive of this name is. `keep` holds a callback alive.
+_call = Primitive("pure_callback")
+_call.multiple_results = True
+_call.def_abstract_eval(_outputs)
+_call.def_impl(_by_copies)
+ad.primitive_jvps[_call] = _refuse
+batching.primitive_batchers[_call] = _mapped
+mlir.register_lowering(_call, mlir.lower_fun(_by_copies))
+if buffers.EXISTS:
+    mlir.register_lowering(_call, mlir.lower_fun(_in_place), "cpu")
 
 
 def probe_value(value: Array) -> Array:

@@ -130,14 +130,3 @@ def with_slopes(function: Callable[..., Array], *slopes: Callable[..., Array]) -
 
     ruled.defjvp(jvp, symbolic_zeros=True)
     return ruled
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def without_derivative(reason: str, value: Array) -> Array:
-    """`value`, but differentiating it raises a `TypeError` that gives the `reason`."""
-    return value
-
-
-@without_derivative.defjvp
-def _refuse(reason: str, primals: Any, tangents: Any) -> Any:
-    raise TypeError(reason)

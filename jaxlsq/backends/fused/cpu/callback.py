@@ -1,8 +1,5 @@
-"""How XLA's code calls a kernel on the CPU. JAX has it as experimental, so it may go."""
+"""How XLA's code calls a kernel on the CPU."""
 
-try:
-    from jax.experimental.buffer_callback import buffer_callback
+from jaxlsq.buffers import EXISTS, on_buffers
 
-    on_buffers, EXISTS = buffer_callback, True
-except ImportError:
-    EXISTS = False
+__all__ = ["EXISTS", "on_buffers"]
