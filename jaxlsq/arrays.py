@@ -87,6 +87,11 @@ def precision(*, traced: bool = False, x64: bool = True) -> Iterator[None]:
                 yield
 
 
+def in_native_order(array: np.ndarray) -> np.ndarray:
+    """FITS and many instruments' files are big-endian, which JAX refuses."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def swapped(tree: Any, old: list[Any], new: Iterable[Any]) -> Any:
     """`tree` with `new` leaves in place of the `old`. Unlike JAX, this keeps a dict's order."""
     twins = dict(zip(map(id, old), new, strict=True))

@@ -22,8 +22,8 @@ LARGEST_CHANGE = 1e4
 """The most by which one try stretches or shrinks the step."""
 ONE_SIDED = 1e-3
 """The truncation error assumed for a step of which one side is not finite."""
-FORWARD_STEP = 2e-6
-"""Relative. It is a hundred times the usual, since a solver inside the model is noisier than rounding."""
+FORWARD_STEP = 5e-7
+"""Relative. It is longer than usual, since a solver in the model is noisier than rounding."""
 FORWARD_ERROR = 1e-3
 """The most by which a forward column's error may change a standard error, as a share of it."""
 

@@ -80,6 +80,8 @@ HOPELESS, CRAWL = 100, 0.03
 DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 2e-4, 1e-5
 """A black box's own noise, such as an ODE solver's, is taken to hide a step of so many standard
 errors, and a gain of so many variances."""
+UNTRIED = 1e-4
+"""A black box's last step is taken untried if it changes no parameter by more than this share."""
 
 
 class Yardsticks(NamedTuple):
@@ -419,7 +421,14 @@ class Minimiser:
         trial = xp.where(stopped.any() & ~stopped, along, trial)
         undamped_gain = xp.where(probing, abs(dot(local.gradient, second)), xp.inf)
 
+        was_running = state.verdict == RUNNING
         state = self._stop(state, turn.local, undamped_gain, turn.yardsticks)
+        if self.is_differenced:
+            # The last step is too short to need a trial, so its digits cost no call.
+            is_last = was_running & (state.verdict == Status.CONVERGED) & probing
+            is_last &= (abs(second) <= UNTRIED * abs(origin)).all()
+            last = _clip(origin + second, self.lower, self.upper)
+            state = state._replace(params=xp.where(is_last, last, state.params))
         trial = xp.where(xp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
         predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch

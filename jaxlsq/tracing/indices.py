@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 from jaxlsq.arrays import Array
 from jaxlsq.tracing import numpy_tracer
@@ -18,41 +19,63 @@ from jaxlsq.tracing.program import Op, Program
 from jaxlsq.tracing.reach import is_library
 
 _JAX = tuple(jax.__path__)
+_INDEXING = ("dynamic_slice", "dynamic_update_slice", "gather", "scatter")
+_BODIES = ("jaxpr", "call_jaxpr", "cond_jaxpr", "body_jaxpr", "branches")
+_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "closed_call")
+_Found = tuple[list[Array], list[Array]]
+"""The outputs, and the `_overrun` of each of the `subscripts`."""
 
 
 def _is_subscript(op: Op) -> bool:
-    """Whether it is the user's own `array[index]`. A library may count on the clamping."""
-    if op.primitive.name not in ("dynamic_slice", "gather") or not op.source:
+    """Whether it is the user's own `array[index]`, or `array.at[index]` with no `mode`.
+
+    A library may count on the clamping.
+    """
+    if not (op.primitive.name.startswith(_INDEXING) and op.source):
         return False
-    frames = op.source.frames
-    inner = list(takewhile(lambda frame: frame.file_name.startswith(_JAX), frames))
-    if len(inner) == len(frames) or not any("getitem" in f.function_name for f in inner[-2:]):
+    codes = op.source.raw_frames()[0]
+    inner = list(takewhile(lambda code: code.co_filename.startswith(_JAX), codes))
+    if len(inner) == len(codes):
         return False
-    caller = frames[len(inner)].file_name
-    return caller == numpy_tracer.__file__ or not is_library(caller)
+    caller, entries = codes[len(inner)], [code.co_qualname for code in inner[-2:]]
+    if any("IndexUpdateRef" in name for name in entries):
+        # A scatter does not record whether its mode was asked for, but the caller's code does.
+        has_mode = any(type(names) is tuple and "mode" in names for names in caller.co_consts)
+        return not (has_mode or is_library(caller.co_filename))
+    is_ours = caller.co_filename == numpy_tracer.__file__
+    return any("getitem" in name for name in entries) and (
+        is_ours or not is_library(caller.co_filename)
+    )
 
 
-def _body(scan: Op) -> tuple[Program, list[Array]]:
-    """With all its arguments as parameters, and no float lifted out."""
-    closed = scan.params["jaxpr"]
-    return lift(closed, len(closed.in_avals), np.dtype(object))
+def _bodies(op: Op) -> list[tuple[Program, list[Array]]]:
+    """Those that are followed, with all their arguments as parameters and no float lifted out."""
+    if op.primitive.name not in ("scan", "while", "cond", *_CALLS):
+        return []
+    each = jax.tree.leaves([op.params[name] for name in _BODIES if name in op.params])
+    closed = (body if hasattr(body, "consts") else ClosedJaxpr(body, ()) for body in each)
+    return [lift(body, len(body.in_avals), np.dtype(object)) for body in closed]
 
 
 def subscripts(ops: Sequence[Op]) -> list[Op]:
-    """Those that the user wrote, in order, with those inside each `scan`."""
+    """Those that the user wrote, in order, with those inside loops, branches and calls."""
     found = []
     for op in ops:
-        is_scan = op.primitive.name == "scan"
-        found += subscripts(_body(op)[0].ops) if is_scan else [op] * _is_subscript(op)
+        found += [op] * _is_subscript(op)
+        for body, _ in _bodies(op):
+            found += subscripts(body.ops)
     return found
 
 
 def _overrun(op: Op, array: Array, *indices: Array) -> Array:
     """`(2,)`: the length of an axis and an index that is outside it; else zeros."""
     axes: Sequence[int] = range(array.ndim)
-    if op.primitive.name == "gather":
-        axes = op.params["dimension_numbers"].start_index_map
+    if numbers := op.params.get("dimension_numbers"):
+        is_gather = op.primitive.name == "gather"
+        axes = numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims
         indices = tuple(indices[0][..., i] for i in range(len(axes)))
+    elif op.primitive.name == "dynamic_update_slice":
+        indices = indices[1:]
     found = jnp.zeros(2, int)
     for axis, index in zip(axes, indices, strict=True):
         index, length = jnp.ravel(index).astype(int), array.shape[axis]
@@ -71,19 +94,18 @@ class _Watched(Program):
 
     overruns: list[Array] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, program: Program) -> "_Watched":
-        return cls(*(getattr(program, each.name) for each in fields(Program)))
-
     def _apply(self, op: Op, for_xla: bool, *args: Array) -> list[Array]:
-        if op.primitive.name == "scan" and subscripts([op]):
-            return self._scan(op, args)
         if _is_subscript(op):
             self.overruns.append(_overrun(op, *args))
+        elif subscripts([op]):
+            ways = {"scan": self._scan, "while": _while, "cond": _cond}
+            outs, overruns = ways.get(op.primitive.name, _call)(op, args)
+            self.overruns.extend(overruns)
+            return outs
         return super()._apply(op, for_xla, *args)
 
-    def _scan(self, op: Op, args: Sequence[Array]) -> list[Array]:
-        body, inputs = _body(op)
+    def _scan(self, op: Op, args: Sequence[Array]) -> _Found:
+        ((body, inputs),) = _bodies(op)
 
         def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             return sum(self.shape(a) == body.shape(b) for a, b in zip(outer, inner, strict=True))
@@ -91,28 +113,60 @@ class _Watched(Program):
         carried, whole = unscanned(op.outs, body.outputs), unscanned(op.args, body.params)
 
         def step(carry: list[Array], row: Sequence[Array]) -> Any:
-            watched = _Watched.of(body)
-            outs = watched([*args[: whole - carried], *carry, *row], inputs)
-            return outs[:carried], (outs[carried:], watched.overruns)
+            outs, overruns = _watch(body, inputs, [*args[: whole - carried], *carry, *row])
+            return outs[:carried], (outs[carried:], overruns)
 
         first, course = list(args[whole - carried : whole]), op.params
         last, (outs, overruns) = lax.scan(
             step, first, args[whole:], course["length"], course["reverse"]
         )
-        self.overruns.extend(each[jnp.argmax(each[:, 0] > 0)] for each in overruns)
-        return [*last, *outs]
+        return [*last, *outs], [each[jnp.argmax(each[:, 0] > 0)] for each in overruns]
+
+
+def _watch(program: Program, inputs: list[Array], params: Sequence[Array]) -> _Found:
+    watched = _Watched(*(getattr(program, each.name) for each in fields(Program)))
+    return watched(params, inputs), watched.overruns
+
+
+def _none(program: Program) -> list[Array]:
+    return [jnp.zeros(2, int)] * len(subscripts(program.ops))
+
+
+def _call(op: Op, args: Sequence[Array]) -> _Found:
+    return _watch(*_bodies(op)[0], args)
+
+
+def _cond(op: Op, args: Sequence[Array]) -> _Found:
+    bodies = _bodies(op)
+
+    def branch(taken: int) -> _Found:
+        outs, own = _watch(*bodies[taken], args[1:])
+        each = (own if i == taken else _none(body) for i, (body, _) in enumerate(bodies))
+        return outs, [overrun for overruns in each for overrun in overruns]
+
+    return lax.switch(args[0], [partial(branch, i) for i in range(len(bodies))])
+
+
+def _while(op: Op, args: Sequence[Array]) -> _Found:
+    """The last test is not watched: `(i < n) & (a[i] > 0)` cannot stop short, as `and` does."""
+    test, body = _bodies(op)
+    first, second = op.params["cond_nconsts"], op.params["cond_nconsts"] + op.params["body_nconsts"]
+
+    def step(state: _Found) -> _Found:
+        outs, own = _watch(*body, [*args[first:second], *state[0]])
+        now = _watch(*test, [*args[:first], *state[0]])[1] + own
+        return outs, [jnp.where(a[0] > 0, a, b) for a, b in zip(state[1], now, strict=True)]
+
+    def goes_on(state: _Found) -> Array:
+        return test[0]([*args[:first], *state[0]], test[1])[0]
+
+    return lax.while_loop(goes_on, step, (list(args[second:]), _none(test[0]) + _none(body[0])))
 
 
 @lru_cache(maxsize=32)
 def _overruns(program: Program, _: int) -> Callable[..., list[Array]]:
     """Equal programs may differ in which subscripts are the user's, so their number is a key."""
-
-    def run(params: list[Array], inputs: list[Array]) -> list[Array]:
-        watched = _Watched.of(program)
-        watched(params, inputs)
-        return watched.overruns
-
-    return jax.jit(run)
+    return jax.jit(lambda params, inputs: _watch(program, inputs, params)[1])
 
 
 def check_subscripts(program: Program, params: list[Array], inputs: list[Array]) -> None:
@@ -126,5 +180,5 @@ def check_subscripts(program: Program, params: list[Array], inputs: list[Array])
             where = f", at {frame.file_name}, line {frame.line_num}" if frame else ""
             raise IndexError(
                 f"index {index} is out of bounds for an axis with size {length}{where}. JAX would "
-                "take the nearest entry; if that is meant, clip the index."
+                "take the nearest entry, or drop a write; if that is meant, clip the index."
             )

@@ -12,6 +12,7 @@ from jaxlsq.arrays import Array, is_traced, private_copy
 from jaxlsq.tracing import loops, matrices
 from jaxlsq.tracing.interpolation import without_search
 from jaxlsq.tracing.program import Literal, Op, Program
+from jaxlsq.tracing.reach import is_library
 from jaxlsq.tracing.signed_zeros import promoted
 
 QUICK_EXPONENTS = (0.5, *range(-2, 5))
@@ -69,7 +70,9 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
                 called = eqn.params["jaxpr"] if source else matrices.written_out(eqn)
                 if eqn.params["name"] == "_interp" and len(used) > 2:
                     called = without_search(eqn, arrays.get(used[1])) or called  # type: ignore[arg-type]
-                outs = inline(called, used, where)
+                # The user's own lines keep their places, and a library's take that of its call.
+                home = eqn.params["jaxpr"].jaxpr.debug_info.func_filename
+                outs = inline(called, used, None if home and not is_library(home) else where)
             elif type(eqn.params.get("_prim")).__name__ in _COMPOSITES:
                 expand = partial(eqn.primitive.to_lojax, **eqn.params)
                 outs = inline(jax.make_jaxpr(expand)(*(a.aval for a in eqn.invars)), used, where)

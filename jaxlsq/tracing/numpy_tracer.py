@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced
+from jaxlsq.arrays import Array, in_native_order, is_traced
 from jaxlsq.tracing import special
 from jaxlsq.tracing.assignments import Assignments, places_of
 
@@ -290,7 +290,9 @@ def _with_tracers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
 
 
 def _natively(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return wrap(function(*unwrap(args), **unwrap(kwargs)), plain=True)
+    # It may write into an argument, so none is copied.
+    args, kwargs = _unwrapped((args, kwargs))
+    return wrap(function(*args, **kwargs), plain=True)
 
 
 def either(
@@ -315,7 +317,14 @@ def wrap(tree: Any, *, plain: bool = False) -> Any:
 
 
 def unwrap(tree: Any) -> Any:
-    """The JAX arrays inside each `NumpyTracer`, or array of them."""
+    """The JAX arrays inside each `NumpyTracer`, or array of them; and others as JAX takes them."""
+    return jax.tree.map(
+        lambda leaf: in_native_order(leaf) if isinstance(leaf, np.ndarray) else leaf,
+        _unwrapped(tree),
+    )
+
+
+def _unwrapped(tree: Any) -> Any:
     return jax.tree.map(_unwrap_leaf, tree, is_leaf=lambda x: isinstance(x, NumpyTracer))
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlsq.arrays import in_native_order
 from jaxlsq.tracing.reach import JITTED, Reach, globals_of, is_library, reading
 from jaxlsq.tracing.scipy_twins import twin_of
 
@@ -64,11 +65,6 @@ def _with_replacements(reach: Reach, value: Any) -> Any:
     # Without its jit, a helper is given the data as they are, and may use NumPy on them.
     jitted = (i for i, each in reach.open.items() if type(each) is JITTED)
     return _StandIns(reach, reach.holding([*reach.replaced, *jitted])).of(value)
-
-
-def in_native_order(array: np.ndarray) -> np.ndarray:
-    """FITS and many instruments' files are big-endian, which JAX refuses."""
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _new_array(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Starts and data as tables and files hold them."""
 
+import types
 from decimal import Decimal
 
 import numpy as np
@@ -50,9 +51,20 @@ def test_whole_defaults_are_a_start_only_if_nothing_else_is():
 def test_big_endian_arrays():
     ones, y = np.ones(40, ">f8"), Y.astype(">f8")
     records = np.ones(40, [("gain", ">f4"), ("name", "S2")])
+    table = types.ModuleType("table")
+    table.gain, table.order = ones, np.arange(40, dtype=">i4")
+
+    class Detector:
+        gain = ones
+
+        def __call__(self, x, a, k):
+            return np.where(x < 9, self.gain * decay(x, a, k), self.gain)
+
     for fit in (
         lsq.fit(lambda x, a, k: decay(x, a, k) * ones, X.astype(">f8"), y, [5, 0.6]),
         lsq.fit(lambda x, a, k: decay(x, a, k) * records["gain"], X, Y, [5, 0.6]),
+        lsq.fit(lambda x, a, k: decay(x, a, k)[table.order] * table.gain, X, Y, [5, 0.6]),
+        lsq.fit(Detector(), X, Y, [5, 0.6]),
         lsq.least_squares(lambda p, y: decay(X, *p) - y, [5, 0.6], (y,)),
         lsq.fit_many(decay, X, np.stack([y] * 3), {"k": 0.6}, fixed={"a": 6 * ones[:3]})[0],
         lsq.fit_many(decay, X, np.stack([y] * 3), {"k": 0.6}, fixed={"a": np.full(3, 6, ">i2")})[0],

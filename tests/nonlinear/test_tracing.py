@@ -187,6 +187,19 @@ def test_black_box_adapts_its_steps_and_serves_batches():
         np.testing.assert_allclose(fit.errors, exact.errors, rtol=1e-3)
 
 
+def test_a_noisy_black_box_is_not_chased_and_a_redundant_one_is_seen():
+    calls = []
+
+    def noisy(x, a, k, c):
+        calls.append(a)
+        return numpy_decay(x, a, k, c) * (1 + 1e-13 * np.sin(1e12 * k + x))
+
+    assert_agrees(fit := lsq.fit(lsq.blackbox(noisy), X, Y, P0), scipy_fit(Y))
+    assert fit.steps < 10 and len(calls) < 7 * (fit.steps + 1)
+    with pytest.warns(lsq.UndeterminedWarning, match="a, c"):
+        lsq.fit(lsq.blackbox(lambda x, a, k, c: numpy_decay(x, a * c, k, 0)), X, Y, [80, 1, 1])
+
+
 def test_a_bug_in_the_model_comes_out_as_it_is():
     def late(x, a, k, c):
         return numpy_decay(x, a, k, c) if a == 80 else {}["oops"]

@@ -215,6 +215,17 @@ scaled = jax.jit(lambda y: SCALE * y)
 TABLE = jnp.ones(5)
 
 
+def summed(count):
+    def step(state):
+        return state[0] + 1, state[1] + TABLE[state[0]]
+
+    return jax.lax.while_loop(lambda s: (s[0] < count) & (TABLE[s[0]] < 1e9), step, (0, 0.0))[1]
+
+
+def entry_if(is_wanted, index):
+    return jax.lax.cond(is_wanted, lambda i: 1.0 * TABLE[i], lambda i: 1 + 0 * TABLE[0], index)
+
+
 @pytest.mark.parametrize(
     ("index", "model"),
     [
@@ -226,11 +237,25 @@ TABLE = jnp.ones(5)
         ),
         (5, lambda x, a, k: decay(x, a, k) * TABLE[x.astype(int)]),
         (5, lambda x, a, k: decay(x, a, k) * jax.lax.map(lambda i: TABLE[i], x.astype(int))),
+        (5, lambda x, a, k: decay(x, a, k) * jax.jit(lambda i: TABLE[i])(x.astype(int))),
+        (5, lambda x, a, k: decay(x, a, k) * jax.checkpoint(lambda i: TABLE[i])(x.astype(int))),
+        (5, lambda x, a, k: decay(x, a, k) * TABLE.at[x.astype(int)].get()),
+        (7, lambda x, a, k: decay(x, TABLE.at[7].add(1).sum() * a, k)),
+        (5, lambda x, a, k: decay(x, a, k) * summed(jnp.array(7))),
+        (9, lambda x, a, k: decay(x, a, k) * entry_if(a > 0, 9)),
     ],
 )
 def test_an_index_past_the_end_of_a_jax_array(index, model):
     with pytest.raises(IndexError, match=f"index {index} is out of bounds.*test_users_objects"):
         lsq.fit(model, X, Y, [5, 0.6])
+
+
+def test_an_index_that_is_guarded_or_has_a_mode_is_no_error():
+    def model(x, a, k):
+        same = TABLE.at[9].set(2, mode="drop")[0] / TABLE[0]
+        return decay(x, a, k) * entry_if(a < 0, 9) * same * summed(jnp.array(5)) / TABLE.sum()
+
+    np.testing.assert_allclose(lsq.fit(model, X, Y, [5, 0.6]).values, [6, 0.7], 1e-6)
 
 
 @pytest.mark.long
