@@ -77,7 +77,7 @@ ROUGHNESS = 1e-6
 """The values of a differential equation jump by up to this share, as its steps change."""
 HOPELESS, CRAWL = 100, 0.03
 """After this many steps a batch gives up a fit that gains under this many variances in as long."""
-DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 2e-4, 1e-5
+DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 5e-5, 1e-5
 """A black box's own noise, such as an ODE solver's, is taken to hide a step of so many standard
 errors, and a gain of so many variances."""
 UNTRIED = 1e-4

@@ -15,9 +15,11 @@ import pytest
 import scipy.special
 
 import jaxlsq as lsq
+from jaxlsq.arrays import precision
 from jaxlsq.backends.fused.cpu import kernel as cpu
 from jaxlsq.backends.xla import kernels
 from jaxlsq.inference.delta import linearize_function
+from jaxlsq.tracing import blackbox
 from jaxlsq.tracing.layout import Layout
 from tests.nonlinear.common import (
     BACKENDS,
@@ -198,6 +200,16 @@ def test_a_noisy_black_box_is_not_chased_and_a_redundant_one_is_seen():
     assert fit.steps < 10 and len(calls) < 7 * (fit.steps + 1)
     with pytest.warns(lsq.UndeterminedWarning, match="a, c"):
         lsq.fit(lsq.blackbox(lambda x, a, k, c: numpy_decay(x, a * c, k, 0)), X, Y, [80, 1, 1])
+
+
+def test_a_black_box_off_the_cpu_keeps_its_digits():
+    """Other platforms lower it to this."""
+    with precision():
+        callback = blackbox.Callback(lambda a: [a + 1j / 3, a.sum() / 3], [np.ones(2)], False)
+        form = {"like": callback.like, "real": np.dtype(float), "batch": (3,), "keep": None}
+        number, rows = np.full((3, 1), callback.number, np.int32), X[:6].reshape(3, 2)
+        found = jax.jit(lambda *args: blackbox._by_copies(*args, **form))(number, rows)
+    np.testing.assert_equal([*map(np.asarray, found)], [rows + 1j / 3, rows.sum(1) / 3])
 
 
 def test_a_bug_in_the_model_comes_out_as_it_is():
