@@ -121,7 +121,9 @@ def difference_columns(
         return jnp.where(noise, 0, found.slope), jnp.where(known, found.error, 0)
 
     def searched(is_skipped: Array, enough: Array = good_enough) -> tuple[Array, Array]:
-        return lax.map(lambda at: column(*at, enough), (jnp.arange(len(params)), is_skipped))
+        return lax.map(
+            lambda at: column(at[0], at[1], enough), (jnp.arange(len(params)), is_skipped)
+        )
 
     none = jnp.zeros(len(params), bool)
     if params.dtype != jnp.float64 or len(params) > SMALL or not _calls_back(predict, params):

@@ -80,6 +80,8 @@ HOPELESS, CRAWL = 100, 0.03
 DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 5e-5, 1e-5
 """A black box's own noise, such as an ODE solver's, is taken to hide a step of so many standard
 errors, and a gain of so many variances."""
+LINEAR_RATE = 0.05
+"""A fit converges only linearly if a step is over this share of the one before."""
 UNTRIED = 1e-4
 """A black box's last step is taken untried if it changes no parameter by more than this share."""
 
@@ -444,7 +446,10 @@ class Minimiser:
         usual = SLOW / 2 * (ROUNDS_OF_STEPS if self.blocks.rescaled.any() else 1)
         tolerance = self.tolerance * xp.where(state.steps < usual, 1, SLOW_TIGHTENING)
         if self.is_differenced:
-            tolerance = xp.maximum(tolerance, DIFFERENCED_TOLERANCE)
+            # A fit that is still closing in, but only linearly, has not yet met the noise.
+            shrunk = undamped_gain / state.mark_gain
+            share = xp.where((shrunk > LINEAR_RATE**2) & (shrunk < 1 / 2), SLOW_TIGHTENING, 1)
+            tolerance = xp.maximum(tolerance, share * DIFFERENCED_TOLERANCE)
         converged = yardsticks.is_converged(undamped_gain, tolerance)
         progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
         progress |= undamped_gain < state.mark_gain / 2
