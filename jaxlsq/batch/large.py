@@ -1,18 +1,23 @@
 """The errors of fits that have no dense Jacobian, which are worked out when they are asked for."""
 
+import math
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from jaxlsq.arrays import Array, is_staging
 from jaxlsq.backends.xla.blocks import CPU_BLOCK, InBlocks
 from jaxlsq.backends.xla.stepwise import of_fit
+from jaxlsq.inference.delta import unfolded
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Problem, Structure
+from jaxlsq.quota import memory_for_matrices
 from jaxlsq.solvers.algebra import Local, Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, for_errors, with_noise
@@ -20,8 +25,14 @@ from jaxlsq.solvers.implicit import undefined
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import LOOSEST_ALONE, WITHOUT_FACTOR, algebra_of
+from jaxlsq.solvers.sparse.algebra import sparse_jacobian
+from jaxlsq.solvers.sparse.inverse import FEW_SOLVES
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
+from jaxlsq.tracing.analysis import allows
+from jaxlsq.tracing.composing import flat_real
+from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.sparsity.slopes import sparsity_of
 
 JACOBIANS, SQUARES = 4, 10
 """How many copies of the Jacobian, and of a p×p matrix, are held at once to form a covariance."""
@@ -60,25 +71,38 @@ def with_covariance(problem: Problem) -> Solution:
     return _each_fit(_concluded, problem)
 
 
-def errors_along(
-    problem: Problem, dof: Array, gradients: Any, *, is_crossed: bool = False
-) -> Array:
-    """`(B, k)`: the errors of quantities with gradients `(B, k, p)`.
+class Quantities(NamedTuple):
+    """Functions of the fitted parameters: the flat outputs of a program."""
 
-    A sparse fit also takes None, for those of all its parameters; and if it `is_crossed` gives
-    their covariance `(B, k, k)` instead. The derivative of any is NaN.
+    program: Program
+    inputs: tuple[Array, ...]
+    per_fit: tuple[bool, ...]
+
+
+def errors_of(
+    problem: Problem,
+    dof: Array,
+    quantities: Quantities | None = None,
+    nudge: Array | None = None,
+    *,
+    is_crossed: bool = False,
+) -> Array:
+    """`(B, k)`: the errors of these, or of a sparse fit's parameters. Their derivative is NaN.
+
+    A `nudge` `(B, p)` shows folds. If it `is_crossed`, a sparse fit gives the covariance instead.
     """
     if not problem.structure.options.has_plain_errors:
         raise ValueError(
             "HC errors, and those of this likelihood, need the whole covariance, which does not "
             "fit in memory."
         )
+    inputs, function = [], _Errors(quantities and quantities.program, is_crossed)
+    for array, is_own in zip(*quantities[1:], strict=True) if quantities else ():
+        inputs.append(array if is_own else xp.broadcast_to(array, (problem.count, *array.shape)))
 
     @jax.custom_jvp
     def errors(data: Data, start: Array, *rows: Any) -> Array:
-        return _each_fit(
-            _products if is_crossed else _errors, Problem(problem.structure, data, start), *rows
-        )
+        return _each_fit(function, Problem(problem.structure, data, start), *rows)
 
     @errors.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -86,7 +110,7 @@ def errors_along(
         moving = [t for t in jax.tree.leaves(tangents) if t.dtype == found.dtype]
         return found, undefined(moving, jnp.ones(found.shape, bool))
 
-    return (errors if is_staging() else errors.fun)(problem.data, problem.start, dof, gradients)
+    return (errors if is_staging() else errors.fun)(problem.data, problem.start, dof, inputs, nudge)
 
 
 def _concluded(objective: Objective, params: Array) -> Solution:
@@ -112,12 +136,51 @@ def _informed(objective: Any, params: Array, dof: Array) -> tuple[Any, Local, Ar
     return algebra, local, 1 if blocks.is_balanced else objective.settings.noise[0]
 
 
-def _errors(objective: Any, params: Array, dof: Array, gradients: Any) -> Array:
-    algebra, local, noise = _informed(objective, params, dof)
-    return xp.sqrt(algebra.variances(local, objective.lower < objective.upper, gradients)) * noise
+@dataclass(frozen=True)
+class _Errors:
+    program: Program | None
+    is_crossed: bool
+
+    def __call__(self, objective: Any, params: Array, dof: Array, inputs: Any, nudge: Any) -> Array:
+        rows: Any = self.program and _slopes(self.program, params, inputs, nudge)
+        algebra, local, noise = _informed(objective, params, dof)
+        free = objective.lower < objective.upper
+        if not self.is_crossed:
+            return xp.sqrt(algebra.variances(local, free, rows)) * noise
+        sides = rows.T.toarray() if sparse.issparse(rows) else rows.T
+        return rows @ algebra.preconditioner(local, free)(sides) * noise**2
 
 
-def _products(objective: Any, params: Array, dof: Array, gradients: Array) -> Array:
-    algebra, local, noise = _informed(objective, params, dof)
-    times = algebra.preconditioner(local, objective.lower < objective.upper)
-    return gradients @ times(gradients.T) * noise**2
+def _slopes(program: Program, params: Array, inputs: Any, nudge: Array | None) -> Any:
+    """`(k, p)`, with chords at folds. Outside a trace, many are a sparse matrix if they can be."""
+    count = sum(math.prod(shape) * (1 + (kind.kind == "c")) for shape, kind in program.output_types)
+    may_be_sparse = count > FEW_SOLVES and not is_staging() and allows(program, "forward")
+    sparsity = sparsity_of(program) if may_be_sparse else None
+    if not sparsity and JACOBIANS * params.itemsize * count * len(params) > memory_for_matrices():
+        raise ValueError(
+            f"The slopes of {count:,} values by {len(params):,} parameters do not fit in memory. "
+            "Ask for fewer at a time."
+        )
+
+    @cache
+    def at(nudges: int) -> Any:
+        moved = params + nudges * nudge if nudges else params  # type: ignore[operator]
+        if sparsity:
+            return sparse_jacobian(sparsity, moved, inputs)
+        return xp.asarray(_jacobian(program, count < len(params))(moved, inputs))
+
+    if nudge is None or not sparsity:
+        return at(0) if nudge is None else unfolded(at, nudge)
+    found = at(0).copy()
+    places = found.tocoo().coords
+    found.data = unfolded(lambda nudges: at(nudges)[places], nudge[found.indices])
+    return found
+
+
+@lru_cache(maxsize=8)
+def _jacobian(program: Program, is_wide: bool) -> Callable[..., Array]:
+    def values(params: Array, inputs: Any) -> Array:
+        return flat_real(program(program.leaves(params), inputs), params.dtype)
+
+    goes_back = allows(program, "reverse") and (is_wide or not allows(program, "forward"))
+    return jax.jit((jax.jacrev if goes_back else jax.jacfwd)(values))

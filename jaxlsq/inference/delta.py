@@ -67,22 +67,24 @@ def linearize_function(
     values: Array,
     per_fit: Any = None,
     nudge: Array | None = None,
+    along: Array | None = None,
 ) -> tuple[Any, Any]:
     """`function(params)` at flat `(*batch, p)` values, and its gradients with p as a last axis.
 
     If `per_fit` is given, its leaves have a flat axis over the fits and it is a second argument.
-    With a `nudge` like the values, folds are allowed for.
+    With a `nudge` like the values, folds are allowed for. With moves to go `along` `(B, m, p)`, the
+    last axis has the slopes along those instead.
     """
     batch, eager = values.shape[:-1], namespace(values) is np and not is_staging()
     with precision(traced=not eager):
-        traced = _traced(function, layout, per_fit)
+        traced = traced_function(function, layout, per_fit)
         flat = values.reshape(-1, layout.size).astype(float)
         compiled = _compiled(traced.program, traced.per_fit, layout)
 
         @cache
         def at(nudges: int) -> Any:
             moved = flat + nudges * nudge.reshape(flat.shape) if nudges else flat  # type: ignore[union-attr]
-            found = compiled(moved, traced.inputs)
+            found = compiled(moved, traced.inputs, along)
             return jax.tree.map(np.asarray, found) if eager else found
 
         def slopes(leaf: int, out: Array) -> Array:
@@ -104,7 +106,7 @@ def flat_linearizer(
     It is traced once, and takes so many `rows` at a time, so that it is compiled once.
     """
     with precision(traced=False):
-        traced = _traced(function, layout, per_fit)
+        traced = traced_function(function, layout, per_fit)
     compiled = _compiled(traced.program, traced.per_fit, layout)
 
     def run(fits: Array, values: Array) -> list[Array]:
@@ -114,7 +116,7 @@ def flat_linearizer(
             pairs = zip(traced.inputs, traced.per_fit, strict=True)
             inputs = tuple(a[fits[some]] if is_own else a for a, is_own in pairs)
             with precision(traced=False):
-                outs, slopes = compiled(values[some].astype(float), inputs)
+                outs, slopes = compiled(values[some].astype(float), inputs, None)
             outs = np.hstack([np.asarray(a).reshape(rows, -1) for a in outs])
             slopes = np.hstack([np.asarray(a).reshape(rows, -1, layout.size) for a in slopes])
             parts.append((outs, slopes))
@@ -123,7 +125,7 @@ def flat_linearizer(
     return run
 
 
-def _traced(function: Callable[..., Any], layout: Layout, per_fit: Any) -> Traced:
+def traced_function(function: Callable[..., Any], layout: Layout, per_fit: Any) -> Traced:
     function = snapshot(function)
     traced = trace(
         lambda p, per_fit, _: function(p) if per_fit is None else function(p, per_fit),
@@ -137,13 +139,16 @@ def _traced(function: Callable[..., Any], layout: Layout, per_fit: Any) -> Trace
 
 @lru_cache(maxsize=32)
 def _compiled(program: Program, per_fit: tuple[bool, ...], layout: Layout) -> Callable[..., Any]:
-    def one(flat: Array, inputs: Any) -> Any:
+    def one(flat: Array, inputs: Any, along: Array | None) -> Any:
         def outputs(flat: Array) -> list[Array]:
             return [out.astype(flat.dtype) for out in program(layout.leaves(flat), inputs)]
 
-        # A few quantities of very many parameters would need a vast identity matrix going forward.
         values = outputs(flat)
+        if along is not None:
+            push = jax.vmap(lambda move: jax.jvp(outputs, (flat,), (move,))[1], out_axes=-1)
+            return values, push(along.astype(flat.dtype))
+        # A few quantities of very many parameters would need a vast identity matrix going forward.
         is_wide = sum(value.size for value in values) < layout.size > FEW_PARAMETERS
         return values, (jax.jacrev if is_wide else jax.jacfwd)(outputs)(flat)
 
-    return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if flag else None for flag in per_fit))))
+    return jax.jit(jax.vmap(one, in_axes=(0, tuple(0 if flag else None for flag in per_fit), 0)))

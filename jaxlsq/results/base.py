@@ -456,7 +456,9 @@ class Result:
     @property
     def _nudge(self) -> Array | None:
         """The small move of each parameter, within its bounds, that shows a fold."""
-        nudge = nudges(self.cov_root, self.roles)
+        return self._within(nudges(self.cov_root, self.roles))
+
+    def _within(self, nudge: Array | None) -> Array | None:
         if nudge is None or self.bounds is None:
             return nudge
         return self._xp.where(self.solution + nudge > self.bounds[..., 1, :], -nudge, nudge)

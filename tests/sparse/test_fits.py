@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import optimize, stats
 
 import jaxlsq as lsq
 from benchmarks import graphs
@@ -67,6 +67,32 @@ def test_a_stiff_linear_smoother_of_many_points(stiffness, tmp_path):
     loaded = lsq.load(tmp_path / "fit.lsq")
     np.testing.assert_array_equal(loaded.conf_int(), fit.conf_int())
     assert str(loaded) == str(fit)
+
+
+@pytest.mark.parametrize("limit", [P, P - 1], ids=["with room", "without"])
+def test_many_derived_errors_bands_and_ties(limit, monkeypatch):
+    monkeypatch.setattr("jaxlsq.results.fit.covariance.DENSE_PARAMETERS", limit)
+    x, y = np.r_[0 : P - 1 : 0.4], np.random.default_rng(0).normal(5, 0.1, 598)
+
+    def model(x, z, scale):
+        return scale * jnp.interp(x, np.arange(P), z)
+
+    fit = lsq.fit(model, x, y, {"z": np.ones(P)}, fixed={"scale": 2}, tied={"w": "1 / z"})
+    slopes, z = jacobian(lambda z: model(x, z, 2), fit.params["z"]), fit.params["z"]
+    cov = np.linalg.inv(slopes.T @ slopes) * fit.sse / fit.dof
+    errors = np.sqrt(np.diag(cov))
+    np.testing.assert_allclose(fit.errors, np.r_[errors, 0, errors / z**2])
+    np.testing.assert_allclose(fit.cov[:P, -P:], -cov / z**2, atol=1e-14)
+    found = fit.derive(lambda p: {"near": np.diff(p["z"]), "far": p["z"][:-9] * p["w"][9:]}).stderr
+    far = np.eye(P)[:-9] / z[9:, None] - np.eye(P)[9:] * (z[:-9] / z[9:] ** 2)[:, None]
+    for name, rows in ("near", np.diff(np.eye(P), axis=0)), ("far", far):
+        np.testing.assert_allclose(found[name] ** 2, np.sum(rows @ cov * rows, axis=1))
+    (low, high), half = fit.band(), stats.t.isf(0.025, fit.dof)
+    np.testing.assert_allclose(((high - low) / 2 / half) ** 2, np.sum(slopes @ cov * slopes, 1))
+    folded = fit.derive(lambda p: (p["z"] - z) ** 2).stderr
+    np.testing.assert_allclose(folded, errors**2, rtol=1e-6)
+    ends = fit.conf_int(method="profile", of="z[7]")["z[7]"]
+    np.testing.assert_allclose(np.diff(ends), 2 * half * errors[7], rtol=2e-3)
 
 
 def test_a_free_gauge_is_found_and_what_it_leaves_has_its_error():
@@ -179,7 +205,7 @@ def test_indices_may_be_traced():
 def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatch):
     monkeypatch.setattr("jaxlsq.solvers.sparse.pattern.Pattern.elimination", None)
     fit = smoothed()
-    error = fit._solved_errors(lsq.per_fit(np.eye(P)[9]))
+    error = fit.derive(lambda p: p["z"][9]).stderr
     with pytest.raises(MemoryError, match="some of them"):
         _ = fit.errors
     monkeypatch.undo()

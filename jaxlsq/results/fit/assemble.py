@@ -19,6 +19,8 @@ from jaxlsq.solvers.settling import LEAST_DOF
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.layout import Layout
 
+BY_DOUBT = Role.AT_BOUND, Role.FREE, Role.UNDETERMINED
+
 
 class Estimates(NamedTuple):
     """`(B, p)` values and roles, and the `(B, p, k)` factor of their covariance."""
@@ -117,17 +119,6 @@ def _errors(model: BoundModel, layout: Layout, solution: Solution) -> Array | No
     return errors
 
 
-def linearized_ties(model: BoundModel, fixed: Any, values: Array, nudge: Any = None) -> Any:
-    """The tied values by name, and their slopes by the free `values` `(B, p)`."""
-
-    def ties(params: Any, fixed: Any) -> dict[str, Any]:
-        every = model.complete(params, fixed)
-        names = (k.partition("[")[0] if k in model.tied_entries else k for k in model.tied)
-        return {name: every[name] for name in names}
-
-    return linearize_function(ties, model.free, values, fixed, nudge)
-
-
 def _complete(
     model: BoundModel, fixed: dict[str, Any], free: Estimates
 ) -> tuple[Layout, Estimates]:
@@ -137,7 +128,18 @@ def _complete(
     values = {**model.free.unflatten(free.values), **fixed}
     slopes: dict[str, Any] = {}
     if model.tied:
-        tied, slopes = linearized_ties(model, fixed, free.values, nudges(free.cov_root, free.roles))
+
+        def ties(params: Any, fixed: Any) -> dict[str, Any]:
+            every = model.complete(params, fixed)
+            names = (k.partition("[")[0] if k in model.tied_entries else k for k in model.tied)
+            return {name: every[name] for name in names}
+
+        nudge, along = nudges(free.cov_root, free.roles), None
+        if free.cov_root is None:
+            # Only the roles are wanted, which a random move of the parameters in each shows.
+            moves = np.random.default_rng(0).uniform(1, 2, model.free.size)
+            along = (free.roles[:, None] == np.array(BY_DOUBT)[:, None]) * moves
+        tied, slopes = linearize_function(ties, model.free, free.values, fixed, nudge, along)
         values |= tied
 
     def piece(name: str) -> tuple[Any, list[Estimates]]:
@@ -208,8 +210,9 @@ def _tied(values: Array, slopes: Array, free: Estimates) -> Estimates:
     xp = namespace(free.values)
     slopes = slopes.reshape(*values.shape, -1).astype(free.values.dtype)
     roles = xp.full(values.shape, Role.FIXED, np.int8)
-    for role in (Role.AT_BOUND, Role.FREE, Role.UNDETERMINED):
-        uses = ((slopes != 0) & (free.roles == role)[:, None]).any(axis=-1)
+    moved = np.array([BY_DOUBT]) if free.cov_root is None else free.roles
+    for role in BY_DOUBT:
+        uses = ((slopes != 0) & (moved == role)[:, None]).any(axis=-1)
         roles = xp.where(uses, np.int8(role), roles)
     with np.errstate(invalid="ignore"):
         cov_root = None if free.cov_root is None else slopes @ free.cov_root

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,18 +14,19 @@ from jaxlsq.arrays import Array, precision_of
 from jaxlsq.batch import large
 from jaxlsq.batch.postponed import Postponed
 from jaxlsq.inference import wald
+from jaxlsq.inference.delta import linearize_function, nudges, traced_function
 from jaxlsq.portable import with_entries
-from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.quota import memory_for_matrices
 from jaxlsq.results.base import Result, result_type
-from jaxlsq.results.fit.assemble import linearized_ties, result_fields
+from jaxlsq.results.fit.assemble import result_fields
 from jaxlsq.results.fit.balance import with_priors_counted
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.predicting import Predicting
 from jaxlsq.results.tables import Summary
 from jaxlsq.solvers.solve import DENSE_PARAMETERS, algebra_of
 from jaxlsq.status import Role
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 QUICK_PARAMETERS = 4_000
 """A summary waits for the covariance of up to so many, which takes some seconds."""
@@ -32,6 +34,17 @@ FOR_PRODUCTS = 48
 """The bytes that an entry of the covariance takes while a sparse factor gives it."""
 MOST_SOLVES = 1_000
 """The most errors that are found at one request, if each takes a solve of its own."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Solved:
+    """Stands for gradients `(*batch, *points, p)` whose `errors` have been found without them."""
+
+    errors: Array
+
+    @property
+    def ndim(self) -> int:
+        return self.errors.ndim + 1
 
 
 class ErrorsByName(Mapping[str, Any]):
@@ -42,9 +55,7 @@ class ErrorsByName(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Array:
         result, places = self._result, np.asarray(self._places[name])
-        result._check_request(places.size)
-        units = (places[..., None] == np.arange(result.layout.size)).astype(result.solution.dtype)
-        errors = result._propagate(np.broadcast_to(units, result.batch_shape + units.shape))
+        errors = result.derive(lambda params: params[name]).stderr
         return np.where(result.roles[..., places] == Role.AT_BOUND, np.nan, errors)[()]
 
     def __iter__(self) -> Iterator[str]:
@@ -69,7 +80,7 @@ def with_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def run(self: "Deferring", *args: Any, **kwargs: Any) -> Any:
-        is_known = self._by_factor or self.found_errors is not None
+        is_known = self._by_factor or self.stored
         return method(self if is_known else self._dense, *args, **kwargs)
 
     return run
@@ -103,9 +114,8 @@ class Deferring(Predicting):
     @property
     def _by_factor(self) -> bool:
         """Whether it is to. Only the dense covariance has a derivative, or shows a tie's fold."""
-        return self._is_factored and not (
-            self._has_room and (self._is_traced or self.source.model.tied)
-        )
+        is_tied = bool(self._is_factored and self.source.model.tied)
+        return self._is_factored and not (self._has_room and (self._is_traced or is_tied))
 
     @property
     def _has_room(self) -> bool:
@@ -152,66 +162,103 @@ class Deferring(Predicting):
         # The sparse algebra has decided the rank already, and has probed.
         return {"cov_root": kept["cov_root"]} if self._is_factored else kept
 
-    def _check_request(self, count: int) -> None:
+    @property
+    def _solves(self) -> bool:
+        """Whether the errors of quantities are solved for, with no dense covariance."""
+        if self.stored or not self._has_room:
+            return not self.stored
+        # The degrees of freedom of a balanced fit's quantities need their gradients.
+        return self._by_factor and not self.source.options.blocks.is_balanced
+
+    @property
+    def _nudge(self) -> Array | None:
+        if not self._solves:
+            return Result._nudge.fget(self if self.stored else self._dense)  # type: ignore[attr-defined]
+        is_known = self._is_factored and not self._is_traced
+        return self._within(nudges(self._spreads[..., None], self.roles)) if is_known else None
+
+    def _errors_of(self, quantities: large.Quantities, **how: bool) -> Array:
+        """`(*batch, k)`."""
+        count = sum(math.prod(shape) for shape, _ in quantities.program.output_types)
         if count > MOST_SOLVES and not self._is_factored:
             raise ValueError(
                 f"Each of these {count:,} errors takes a solve of its own, and the limit is "
                 f"{MOST_SOLVES:,}. Ask for some of them, as derive(lambda p: p['name'][:10])."
             )
+        nudge = None if how else self._nudge
+        nudge = nudge if nudge is None else nudge.reshape(-1, self.layout.size)[:, self._free]
+        found = large.errors_of(self._settled(), self.dof.ravel(), quantities, nudge, **how)
+        return self._if_converged(self._batched(found))
 
-    def _propagate(self, gradient: Array) -> Array:
-        if self._has_room:
-            return Result._propagate(self._dense, gradient)
-        return self._solved_errors(axes.per_fit(gradient))
+    def _quantities(self, f: Callable[[Any], Any]) -> large.Quantities:
+        model = self.source.model
+        traced = traced_function(
+            lambda free, fixed: f(model.complete(free, fixed)),
+            model.free,
+            self.per_fit.get("fixed", {}),
+        )
+        return large.Quantities(traced.program, traced.inputs, traced.per_fit)
+
+    def _flat_params(self, params: Any) -> list[Array]:
+        parts = [params[key] for key in self.layout.keys] if self.layout.keys else params
+        return self.layout.split(unwrap(parts))[1]
+
+    def _linearized(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
+        if not self._solves:
+            return super()._linearized(f)
+        values, errors = self._solved_function(f)
+        return values, jax.tree.map(Solved, errors)
 
     @with_data
-    def _solved_errors(self, marked: Any) -> Array:
-        rows = marked.value.reshape(self.sse.size, -1, self.layout.size)
-        self._check_request(rows.shape[1])
-        errors = large.errors_along(self._settled(), self.dof.ravel(), self._by_free(rows))
-        return self._if_converged(errors.reshape(marked.value.shape[:-1]))[()]
-
-    def _by_free(self, rows: Array) -> Array:
-        """Gradients `(B, k, p)` by the fitted parameters alone, which the tied ones follow."""
-        if not self.source.model.tied:
-            return rows[..., self._free]
-        places, slopes = self._tied_slopes()
-        rows, tied = with_entries(rows, (..., places), 0), rows[..., places]
-        return rows[..., self._free] + tied @ slopes
-
-    def _tied_slopes(self) -> tuple[np.ndarray, Array]:
-        """The places of the tied values, and their slopes `(B, t, free)`."""
-        model, values = self.source.model, self._free_values
-        slopes = linearized_ties(model, self.per_fit.get("fixed", {}), values)[1]
-        places = np.concatenate([np.ravel(self.layout.places[name]) for name in slopes])
-        each = (
-            a.reshape(len(values), -1, values.shape[1]) for a in jax.tree.leaves([*slopes.values()])
+    def _solved_function(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
+        nowhere = np.zeros((self.sse.size, 0, self.layout.size))
+        values = linearize_function(f, self.layout, self.values, along=nowhere)[0]
+        (leaves, tree), errors = jax.tree.flatten(values), self._errors_of(self._quantities(f))
+        ends = np.cumsum([leaf.size // self.sse.size for leaf in leaves])
+        parts = zip(self._xp.split(errors, ends[:-1], axis=-1), leaves, strict=True)
+        return values, jax.tree.unflatten(
+            tree, (part.reshape(leaf.shape)[()] for part, leaf in parts)
         )
-        return places, self._xp.concatenate([*each], axis=1)
+
+    def _slopes_at(self, problem: Problem) -> tuple[Array, Any]:
+        if not self._solves:
+            return super()._slopes_at(problem)
+        structure = problem.structure
+        model = large.Quantities(structure.program, problem.data.inputs, structure.per_fit.inputs)
+        return self._evaluate(problem)[0], Solved(self._errors_of(model))
+
+    def _propagate(self, gradient: Any) -> Array:
+        if isinstance(gradient, Solved):
+            return gradient.errors
+        return Result._propagate(self if self.stored else self._dense, gradient)
 
     @with_data
     def _marginal_errors(self) -> Array:
         """`(*batch, p)`, whatever the roles."""
-        found = partial(large.errors_along, self._settled(), self.dof.ravel())
-        errors = self._xp.zeros((self.sse.size, self.layout.size), self.solution.dtype)
-        errors = with_entries(errors, (..., self._free), found(None))
-        if self.source.model.tied:
-            places, slopes = self._tied_slopes()
-            errors = with_entries(errors, (..., places), found(slopes))
-        return self._batched(errors)
+        tied = self.source.model.tied and self._quantities(self._flat_params)
+        found = large.errors_of(self._settled(), self.dof.ravel(), tied or None)
+        if not tied:
+            blank = self._xp.zeros((len(found), self.layout.size), found.dtype)
+            found = with_entries(blank, (..., self._free), found)
+        return self._batched(found)
 
     @property
     def _spreads(self) -> Array:
         """The errors, with those that parameters on a bound have as well."""
-        spreads = (
-            self._marginal_errors() if self._by_factor else wald.row_norms(self._dense.cov_root)
-        )
-        return self._xp.where(self.roles == Role.UNDETERMINED, np.inf, spreads)
+        return self._spreads_anew() if self._is_traced else self._kept_spreads
+
+    @cached_property
+    def _kept_spreads(self) -> Array:
+        return self._spreads_anew()
+
+    def _spreads_anew(self) -> Array:
+        found = self._marginal_errors() if self._by_factor else wald.row_norms(self._dense.cov_root)
+        return self._xp.where(self.roles == Role.UNDETERMINED, np.inf, found)
 
     def _standard_errors(self) -> Array:
         if not self._by_factor:
             return Result._standard_errors(self._dense)
-        return self._if_converged(wald.by_role(self._marginal_errors(), self.roles))
+        return self._if_converged(wald.by_role(self._spreads, self.roles))
 
     @property
     def stderr(self) -> Any:
@@ -232,10 +279,7 @@ class Deferring(Predicting):
 
     @with_data
     def _solved_products(self) -> Array:
-        units = np.eye(self.layout.size, dtype=self.solution.dtype)
-        rows = self._by_free(self._xp.broadcast_to(units, (self.sse.size, *units.shape)))
-        found = large.errors_along(self._settled(), self.dof.ravel(), rows, is_crossed=True)
-        return self._batched(found)
+        return self._errors_of(self._quantities(self._flat_params), is_crossed=True)
 
     def summary(self, level: float = 0.95) -> Summary:
         is_quick = self.layout.size <= QUICK_PARAMETERS and not (self._is_traced or self.stored)

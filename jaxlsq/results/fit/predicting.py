@@ -70,17 +70,20 @@ class Predicting(Holding):
             self._batched(values)
         ), slopes if slopes is None else self._batched(slopes)
 
-    def _unfolded(self, problem: Problem, slopes: Array) -> Array:
-        """The model's `slopes` `(*batch, n, free)`, with chords where it is folded."""
-        if (nudge := self._nudge) is None:
-            return slopes
-        nudge = nudge[..., self._free]
+    def _slopes_at(self, problem: Problem) -> tuple[Array, Any]:
+        """The model's values, and its slopes `(*batch, n, p)` with chords where it is folded."""
+        values, slopes = self._evaluate(problem, gradients=True)
+        nudge = self._nudge
 
         def at(nudges: int) -> Array:
-            moved = problem.with_start(problem.start + nudges * nudge.reshape(problem.start.shape))
+            moved = problem.with_start(problem.start + nudges * own.reshape(problem.start.shape))
             return self._evaluate(moved, gradients=True)[1] if nudges else slopes
 
-        return unfolded(at, nudge[..., None, :], axis=-2)
+        if nudge is not None:
+            slopes = unfolded(at, (own := nudge[..., self._free])[..., None, :], axis=-2)
+        if self.source.model.free != self.layout:
+            slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
+        return values, slopes
 
     def _at(
         self,
@@ -117,8 +120,7 @@ class Predicting(Holding):
             self._free_values,
         )
         problem, outputs, needs_check = self.source.prediction(model, common, per_fit, params)
-        values, slopes = self._evaluate(problem, gradients=gradients)
-        slopes = self._unfolded(problem, slopes) if gradients else None
+        values, slopes = self._slopes_at(problem) if gradients else self._evaluate(problem)
         if (
             needs_check
             and is_eager
@@ -240,8 +242,6 @@ class Predicting(Holding):
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)
         centre, slopes, outputs = self._at(x, gradients=True)
-        if self.source.model.free != self.layout:
-            slopes = slopes @ np.eye(self.layout.size, dtype=slopes.dtype)[self._free]
         spread = self._propagate(slopes)
         if kind == "prediction":
             centre, noise = statistics.new_noise(self, x, sigma, centre, outputs)

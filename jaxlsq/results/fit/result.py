@@ -148,7 +148,7 @@ class FitResult(Assessing):
             return self._interval(level, method, **options)
         return self._some_profiles(wanted, level, **options)
 
-    @with_covariance
+    @with_errors
     @with_data
     def _some_profiles(self, wanted: Array, level: float, **options: Any) -> Any:
         self._check_refits("method='profile'")
@@ -169,7 +169,7 @@ class FitResult(Assessing):
             return super()._function_interval(f, level, method, **options)
         return self._refit_function(f, level, method, **options)
 
-    @with_covariance
+    @with_errors
     @with_data
     def _refit_function(self, f: Any, level: float, method: str, **options: Any) -> Any:
         self._check_refits(f"method={method!r}")
@@ -178,7 +178,7 @@ class FitResult(Assessing):
         ends = follow(self, level, function=f, **options)
         return tuple(shaped_like(self, like, end) for end in ends)
 
-    @with_covariance
+    @with_errors
     @with_data
     def contour(self, a: str, b: str, level: float = 0.95) -> Array:
         """`(*batch, points, 2)`: a closed line around two parameters' joint profile region."""

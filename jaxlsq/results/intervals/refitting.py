@@ -24,7 +24,7 @@ from jaxlsq.results.fit import balance
 from jaxlsq.results.intervals.extent import Extent, Region
 from jaxlsq.results.intervals.walk import Refit
 from jaxlsq.solvers.solve import TRACED_TOLERANCE
-from jaxlsq.status import BetterMinimumWarning, Role
+from jaxlsq.status import BetterMinimumWarning
 
 BLOCK_POINTS = 2**23
 """A batch is refitted about this many points at a time."""
@@ -208,9 +208,8 @@ def _refits(result: Any) -> Refits:
         # The levels are settled only to a tolerance, and the least cost must be theirs.
         found = solve_problem(problem, good, shared)[0].cost
         cost = np.full_like(cost, found[good].sum()) if shared else found
-    errors = np.where(result.roles == Role.UNDETERMINED, np.inf, wald.row_norms(result.cov_root))
     rivals = result.starts and by_fit(result, result.starts.rival_values)
-    errors = by_fit(result, errors)[:, result._free]
+    errors = by_fit(result, result._spreads)[:, result._free]
     return Refits(problem, cost, variance, errors, is_scaled, rivals, shared, good)
 
 

@@ -26,7 +26,7 @@ NUDGE_POWER = 0.5
 REWEIGHING = 1e-4
 """The step of a central difference in the weight of a block."""
 
-_patterns, _jacobians = Recent(4), Recent(2)
+_patterns, _jacobians = Recent(6), Recent(2)
 
 
 def _terms(curve: Objective, params: Array, beside: Array | None = None) -> tuple[Terms, Array]:
@@ -50,13 +50,20 @@ def _terms(curve: Objective, params: Array, beside: Array | None = None) -> tupl
     return Terms(slopes, indices, factor, rest, residual), cost
 
 
+def _pattern(sparsity: Sparsity, indices: Array, named: tuple[int, ...], rest: Array) -> Pattern:
+    key = sparsity, named, indices.tobytes(), (flags := rest != 0).tobytes()
+    return _patterns.get(key) or _patterns.put(key, Pattern(sparsity, indices, named, flags))
+
+
 def _jacobian(sparsity: Sparsity, named: tuple[int, ...], terms: Terms) -> Jacobian:
-    flags = terms.rest != 0
-    key = sparsity, named, terms.indices.tobytes(), flags.tobytes()
-    pattern = _patterns.get(key) or _patterns.put(
-        key, Pattern(sparsity, terms.indices, named, flags)
-    )
-    return Jacobian(pattern, terms)
+    return Jacobian(_pattern(sparsity, terms.indices, named, terms.rest), terms)
+
+
+def sparse_jacobian(sparsity: Sparsity, params: Array, inputs: Any) -> Any:
+    """That of any program with this `sparsity`, as one of SciPy's matrices."""
+    slopes, indices = map(np.asarray, sparsity.compiled(params, inputs)[1:])
+    pattern = _pattern(sparsity, indices, (), np.zeros((0, len(params))))
+    return pattern.matrix(pattern.chained(slopes)[1])
 
 
 class Sparse(Algebra):
@@ -151,14 +158,13 @@ class Sparse(Algebra):
             return self._of_inverse(
                 local.matrix, free, lambda inverse: inverse.variances, local.norms
             )
-        return self._of_inverse(
-            local.matrix, free, Inverse.variances_along, gradients[:, 0], gradients
-        )
+        like = np.zeros(gradients.shape[0], local.norms.dtype)
+        return self._of_inverse(local.matrix, free, Inverse.variances_along, like, gradients)
 
     def floor_root(self, objective: Any, local: Local, free: Array) -> Array:
         def errors(inverse: Inverse, weight: Array) -> Array:
             factor = inverse.jacobian.terms.factor[: objective.structure.points]
-            shares = np.maximum(inverse.leverages[: len(factor)], 0)
+            shares = np.maximum(inverse.quadratic(inverse.jacobian.matrix)[: len(factor)], 0)
             return np.where(factor != 0, np.sqrt(shares) * abs(weight / factor), 0)
 
         return self._of_inverse(local.matrix, free, errors, objective.data.y, objective.data.weight)
@@ -169,7 +175,9 @@ class Sparse(Algebra):
         number = xp.zeros(objective.structure.points) if number is None else number
 
         def summed(inverse: Inverse, number: Array) -> Array:
-            return np.bincount(number.astype(int), inverse.leverages[: len(number)], count)
+            return np.bincount(
+                number.astype(int), inverse.quadratic(inverse.jacobian.matrix)[: len(number)], count
+            )
 
         @jax.custom_jvp
         def found(terms: Terms, fitted: Array, number: Array) -> Array:
@@ -204,7 +212,7 @@ def _leverage_slopes(inverse: Inverse, chosen: Array) -> list[Array]:
     def at(weight: float) -> Array:
         root = np.where(chosen, weight**0.5, 1)
         moved = Jacobian(pattern, terms._replace(factor=terms.factor * root[: len(terms.factor)]))
-        beside = Inverse(moved, inverse.asked).beside_rows()
+        beside = Inverse(moved, inverse.asked).beside(moved.matrix)
         return 2 * root[pattern.rows] * beside * moved.inverse_norms[pattern.columns]
 
     by_entry = (at(1 + REWEIGHING) - at(1 - REWEIGHING)) / (2 * REWEIGHING)

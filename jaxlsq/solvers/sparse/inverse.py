@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import rank_cut
@@ -17,6 +18,7 @@ from jaxlsq.quota import memory_for_matrices
 from jaxlsq.solvers.iterative import MOST_TO_SOLVE, conjugate_gradients
 from jaxlsq.solvers.sparse.cholesky import Frontal
 from jaxlsq.solvers.sparse.jacobian import LEAST_RIDGE, Jacobian, Solver
+from jaxlsq.solvers.sparse.pattern import ranges
 
 SOUND = 100
 """No column is weak if the least eigenvalue seems to be over so many times the ridge."""
@@ -27,6 +29,8 @@ REFINEMENTS = 2
 """Each gains the four digits that `LEAST_RIDGE` is above rounding."""
 NULL_POWER = 0.45
 """A share of a unit null vector under eps to this is rounding."""
+FEW_SOLVES = 32
+"""So many are made at a time, and cost less than all the entries of the inverse do."""
 SOLVED = 1e-10
 """Without a factor, the residual of a solve must fall by this."""
 
@@ -119,15 +123,14 @@ class Inverse:
         """For a vector `(p,)`, or the columns of a matrix."""
         return (self._unit_times((sides.T * self.scale).T).T * self.scale).T
 
-    def variances_along(self, gradients: Array) -> Array:
+    def variances_along(self, gradients: Any) -> Array:
         """`(k,)`, for gradients `(k, p)`. One that changes along a null vector has no end."""
-        found = np.einsum("kp,pk->k", unit := gradients * self.scale, self._unit_times(unit.T))
+        unit = (gradients := sparse.csr_array(gradients)).astype(float).sorted_indices()
+        unit.data *= self.scale[unit.indices]
         null = np.where(self.undetermined[:, None], self.null, 0)
-        moves = np.linalg.norm(unit @ null, axis=1) > ESTIMABLE * np.linalg.norm(
-            abs(unit) @ abs(null), axis=1
-        )
-        is_blind = ((gradients != 0) & self.asked & ~self.free).any(axis=1)
-        return np.where(moves | is_blind, np.inf, np.maximum(found, 0))
+        moved, terms = (np.linalg.norm(a, axis=1) for a in (unit @ null, abs(unit) @ abs(null)))
+        is_blind = (moved > ESTIMABLE * terms) | (abs(gradients) @ (self.asked & ~self.free) > 0)
+        return np.where(is_blind, np.inf, np.maximum(self.quadratic(unit), 0))
 
     @cached_property
     def _selected(self) -> tuple[Array, Array]:
@@ -157,32 +160,35 @@ class Inverse:
         )
         return np.where(self.undetermined | self.asked & ~self.free, np.inf, found * self.scale**2)
 
-    def beside_rows(self) -> Array:
-        """J times the inverse, with unit columns, wherever J has an entry."""
-        (entries, less), matrix = self._selected, self.jacobian.matrix
-        pattern = self.jacobian.pattern
-        assert pattern.elimination is not None
-        rows, columns, found = pattern.rows, pattern.columns, np.zeros(matrix.nnz)
-        here = there = np.flatnonzero(is_short := ~np.isin(rows, pattern.long_rows))
-        ends = matrix.indptr[1:][rows]
-        while len(here):
-            inverse = entries[pattern.elimination.places(columns[here], columns[there])]
-            found[here] += matrix.data[there] * inverse
-            found[there] += matrix.data[here] * inverse * (there is not here)
-            goes_on = there + 1 < ends[here]
-            here, there = here[goes_on], there[goes_on] + 1
-        for sign, vectors in (1, self.soft), (-1, less):
-            for vector in vectors.T:
-                found += sign * (matrix @ vector)[rows] * vector[columns]
-        if len(pattern.long_rows):
-            solved = self._unit_times(matrix[pattern.long_rows].toarray().T)
-            found[~is_short] = solved[
-                columns[~is_short], np.searchsorted(pattern.long_rows, rows[~is_short])
-            ]
+    def beside(self, matrix: Any) -> Array:
+        """A sparse `matrix` of unit columns times the inverse, wherever it has an entry.
+
+        A row is read off the factor's inverse if JᵀJ has all its pairs, and is solved for if not.
+        """
+        elimination, counts = self.jacobian.pattern.elimination, np.diff(matrix.indptr)
+        rows, columns = np.repeat(np.arange(len(counts)), counts), matrix.indices
+        found, is_solved = np.zeros(matrix.nnz), counts > 0
+        if elimination and len(counts) > FEW_SOLVES:
+            (entries, less), is_solved = self._selected, counts**2 > len(elimination.rows) * 2
+            here = there = np.flatnonzero(~is_solved[rows])
+            while len(here):
+                places = elimination.places(columns[here], columns[there])
+                is_solved[rows[here[elimination.rows[places] != columns[here]]]] = True
+                found[here] += matrix.data[there] * entries[places]
+                found[there] += matrix.data[here] * entries[places] * (there is not here)
+                goes_on = (there + 1 < matrix.indptr[1:][rows[here]]) & ~is_solved[rows[here]]
+                here, there = here[goes_on], there[goes_on] + 1
+            for sign, vectors in (1, self.soft), (-1, less):
+                for vector in vectors.T:
+                    found += sign * (matrix @ vector)[rows] * vector[columns]
+        left = np.flatnonzero(is_solved)
+        for some in (left[i : i + FEW_SOLVES] for i in range(0, len(left), FEW_SOLVES)):
+            solved = self._unit_times(matrix[some].toarray().T)
+            places = ranges(matrix.indptr[some], counts[some])
+            found[places] = solved[columns[places], np.repeat(np.arange(len(some)), counts[some])]
         return found
 
-    @property
-    def leverages(self) -> Array:
-        """Each row's."""
-        pattern, entries = self.jacobian.pattern, self.jacobian.matrix.data
-        return np.bincount(pattern.rows, entries * self.beside_rows(), len(pattern.counts))
+    def quadratic(self, matrix: Any) -> Array:
+        """Each row of such a matrix, times the inverse, times itself. For J those are leverages."""
+        terms = (matrix.data * self.beside(matrix), matrix.indices, matrix.indptr)
+        return sparse.csr_array(terms, matrix.shape).sum(axis=1)

@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +79,10 @@ class Sparsity:
         each = jnp.arange(self.colours.max() + 1, dtype=colours.dtype)
         values, slopes, indices = jax.vmap(along)(each)
         return values[0], slopes, indices[0]
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        return jax.jit(self.slopes)
 
 
 def _bind(eqn: Any, *args: Array) -> list[Array]:
