@@ -43,6 +43,7 @@ class Experiment:
     absolute_sigma: bool = False
     loss: Any = "squared"
     loss_scale: Any = None
+    loss_axis: Any = None
     missing: str = "raise"
 
 

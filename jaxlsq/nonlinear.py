@@ -43,6 +43,7 @@ def fit(
     priors: Any = None,
     loss: Any = "squared",
     loss_scale: Any = None,
+    loss_axis: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",
@@ -81,8 +82,10 @@ def fit(
             of those.
         loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts;
             one of `jaxlsq.likelihoods`; or `f(mean, y)`, the negative log-likelihood of a point.
+            For several outputs it may be a dict, in which those left out are `"squared"`.
         loss_scale: The weighted residual at which a robust loss leaves the parabola. By default
-            it is estimated from the residuals.
+            it is estimated from the residuals. It may be a dict by output, as may `loss_axis`.
+        loss_axis: A robust loss acts on the length of the residuals along this axis of the output.
         cov: `"classical"`; `"HC0"` to `"HC3"` for uneven noise; or `"cluster"`.
         groups: For clustered errors, a label for each point.
         method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
@@ -134,6 +137,7 @@ def fit_many(
     shared: Sequence[str] | str | None = None,
     loss: Any = "squared",
     loss_scale: Any = None,
+    loss_axis: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",
@@ -192,6 +196,7 @@ def least_squares(
     priors: Any = None,
     loss: Any = "squared",
     loss_scale: Any = None,
+    loss_axis: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",

@@ -83,6 +83,7 @@ def fit(
         extra: More variables to return, such as `"cov"`, `"fitted"` or `"aic"`.
         options: Those of `fit_many`. Whatever differs between fits (in `x`, `p0`, `fixed`,
             `bounds`, `sigma`, `weights`, `mask` or `loss_scale`) is a DataArray, matched by name.
+            `loss_axis` may be the name of one of `dim`.
 
     Returns:
         `params`, `stderr`, `identified` and `at_bound`, which have a dimension `param`; and
@@ -114,6 +115,11 @@ def fit(
     if "loss" in options:
         given = (options.get(name) for name in ("loss", "sigma", "weights"))
         options["loss"], options["sigma"] = loss_and_sigma(*given)
+    if (axis := options.get("loss_axis")) is not None:
+        axes = axis if type(axis) is tuple else (axis,)
+        for name in (name for name in axes if isinstance(name, str)):
+            check_choice("loss_axis", name, core)
+        options["loss_axis"] = tuple(core.index(i) if i in core else i for i in axes)
     arguments = {"x": _read_x(x, data, core), "p0": p0, **options}
     task, arrays = _Task.of(model, data, core, arguments, variables)
     arrays = [data.transpose(..., *core), *arrays]

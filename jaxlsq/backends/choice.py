@@ -119,6 +119,8 @@ def platforms_for_hessian(problem: Problem) -> frozenset[str]:
     """Those on which a kernel takes the Hessians of a traced problem that `is_curved`."""
     structure, blocks = problem.structure, problem.structure.options.blocks
     is_plain = all(noise.is_expected for noise in blocks.noises) and not blocks.priors.ties
+    # It takes each score to depend on its own residual alone.
+    is_plain &= blocks.rows == 1
     place, free = Place.under_trace(problem), structure.options.backend != "xla"
     if not (is_plain and free and structure.size <= MOST_PARAMETERS["Hessian"] and callback.EXISTS):
         return frozenset()
@@ -208,7 +210,8 @@ def calls_model(problem: Problem, place: Place) -> bool:
         not refusal_of_call(structure, False)
         and derivative_mode(structure.program) != "differences"
     )
-    return is_exact and not structure.is_divisible
+    rows = structure.options.blocks.rows
+    return is_exact and not (structure.is_divisible or rows is None or structure.points % rows)
 
 
 def can_evaluate(structure: Structure, place: Place) -> bool:

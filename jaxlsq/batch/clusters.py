@@ -49,8 +49,8 @@ def clustered(
         )
         totals, counts = xp.where(is_shared, whole[labels, :-1], totals), whole[None, :, -1]
         n_obs, dof = xp.where(good, n_obs, 0).sum(), solution.pooled_dof
-    if blocks.is_balanced and len(blocks) == 1:
-        dof = blocks.settings(solution.settings).dof[:, 0]
+    if blocks.is_balanced and blocks.has_one_level:
+        dof = blocks.settings(solution.settings).dof.sum(axis=1)
     clusters = (counts > 0).sum(axis=1) + 0 * solution.n_obs.astype(int)
     inflation = ratio(clusters * (n_obs - 1.0), (clusters - 1) * dof)[:, None, None]
     if shared:

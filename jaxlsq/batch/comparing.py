@@ -19,6 +19,8 @@ def misfits(blocks: Blocks, attempts: Any) -> Array:
         dof = xp.where(is_sound, settings.dof, 0).sum(axis=1) / xp.maximum(is_sound.sum(axis=1), 1)
         sizes = xp.where(blocks.rescaled, settings.scale, settings.level)
         found = found / blocks.unit(settings) + 2 * (dof[:, None] * xp.log(sizes)).sum(axis=-1)
+    elif blocks.rescaled.any() and blocks.levels:
+        found = (settings.dof * settings.noise**2 / settings.gain).sum(axis=-1) + 0 * found
     elif blocks.rescaled.any():
         # Costs under different scales cannot be compared, but the scales themselves can.
         found = settings.scale[..., 0] ** 2 * attempts.n_obs + 0 * found

@@ -29,7 +29,7 @@ def simulated(
     options, data = problem.structure.options, problem.structure.widened(problem.data)
     blocks, is_pooled = options.blocks, solution.pooled_dof is not None
     dof = np.reshape(solution.pooled_dof if is_pooled else solution.dof, (-1, 1))
-    dof = blocks.settings(solution.settings).dof if blocks.is_balanced else dof
+    dof = blocks.settings(solution.settings).dof if blocks.is_balanced or blocks.levels else dof
     every = [np.broadcast_to(each, data.y.shape) for each in data.points(fitted)]
     every[-1] = every[-1] & np.isfinite(fitted) & np.isfinite(solution.sse)[:, None]
     y = np.empty((problem.count, samples, problem.points), data.y.dtype)
@@ -68,7 +68,8 @@ def _of_block(
     count = np.maximum(used.sum(axis=-1, keepdims=True), 1)
     # Fitting shrinks the residuals by this much on average.
     residual = -points.residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
-    if has_signs or noise.is_known:
+    # Signs leave the length of each vector as it is.
+    if has_signs or noise.is_known or noise.vectors:
         drawn = residual * rng.choice([-1.0, 1.0], shape)
     else:
         if noise.is_likelihood:

@@ -76,12 +76,6 @@ ROBUST = {
 """Their functions take NumPy's arrays or JAX's."""
 
 
-def scores(loss: str, residuals: Array, scale: Array) -> tuple[Array, Array]:
-    """ψ(r) and ψ'(r) of a robust loss."""
-    robust, z = ROBUST[loss], (residuals * (1 / scale)) ** 2
-    return residuals * robust.root_weight(z) ** 2, robust.curvature(z)
-
-
 def suited_scale(
     loss: str,
     ranked: Callable[[Array], Array],

@@ -1,12 +1,13 @@
 """The noise of one block of points. It weighs them, draws them and gives their likelihood.
 
-Every method acts on each point alone, and takes NumPy's arrays or JAX's. A point's `sigma` is one
-over its weight: its standard deviation, its read noise or its number of trials.
+Every method acts on each point alone, or on each of its `vectors`, and takes NumPy's arrays or
+JAX's. A point's `sigma` is one over its weight: its standard deviation, its read noise or its
+number of trials.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +17,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
 from jaxlsq.inference.goodness import Cumulants, Misfit
+from jaxlsq.noise.vectors import Vectors, by_length, medians, tunings
 from jaxlsq.tracing.guarded import guarded
 
 HALF_LOG_TAU = math.log(2 * math.pi) / 2
@@ -148,9 +150,20 @@ class Noise:
     """Whether the curvature of a step is the information, so that the errors need nothing more."""
     has_wall: ClassVar[bool] = False
     can_draw: ClassVar[bool] = True
+    vectors: Vectors | None = field(default=None, kw_only=True)
+    """Which residuals a robust loss takes together."""
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def length(self) -> int:
+        """That of its vectors."""
+        return self.vectors.length if self.vectors else 1
+
+    def moved(self, by: int) -> "Noise":
+        """For the same points, so much further along the flat residuals."""
+        return replace(self, vectors=self.vectors.moved(by)) if self.vectors else self
 
     @property
     def is_known(self) -> bool:
@@ -180,6 +193,10 @@ class Noise:
     def tally(self, points: Points, tuning: Tuning) -> Tally:
         weighted = self.weigh(points, tuning)
         return Tally(points.residual**2, weighted.terms, weighted.residual**2)
+
+    def ranking(self, points: Points, values: Array) -> Array:
+        """The sizes of residuals, whose median gives the scale as `losses.suited_scale` says."""
+        return abs(values)
 
     def size(self, points: Points) -> Array:
         """That of each weighted y, which sets the rounding error of its residual."""
@@ -259,7 +276,10 @@ class Gaussian(Noise):
 
 @dataclass(frozen=True, kw_only=True)
 class Robust(Gaussian):
-    """Gaussian but for outliers, which one of `losses.ROBUST` discounts."""
+    """Gaussian but for outliers, which one of `losses.ROBUST` discounts.
+
+    The residuals of a vector have one weight, that of its length, and equal parts of its cost.
+    """
 
     is_likelihood = False
     loss: str
@@ -268,19 +288,52 @@ class Robust(Gaussian):
     def __str__(self) -> str:
         return self.loss
 
+    def _counts(self, points: Points, like: Array) -> Array:
+        """How many observations each point's vector has; at least one."""
+        assert self.vectors
+        xp = namespace(like)
+        used = xp.broadcast_to(points.used, like.shape).astype(like.dtype)
+        return xp.maximum(self.vectors.total(used), 1)
+
+    def _squares(self, points: Points, scale: Array) -> tuple[Array, Array, Array]:
+        """The squared lengths over their scales; those scales; and the `_counts`."""
+        residual = points.residual
+        if not self.vectors:
+            return (residual * (1 / scale)) ** 2, scale, 1
+        counts = self._counts(points, residual)
+        if self.estimates_scale:
+            table = tunings(self.loss, self.vectors.length)
+            scale = scale * by_length(table / table[-1], counts)
+        return self.vectors.total((residual * (1 / scale)) ** 2), scale, counts
+
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         robust, residual = losses.ROBUST[self.loss], points.residual
-        xp, z = namespace(residual), (residual * (1 / tuning.scale)) ** 2
+        xp, (z, scale, counts) = namespace(residual), self._squares(points, tuning.scale)
         factor = robust.root_weight(z)
-        terms = tuning.scale**2 * xp.where(xp.isfinite(residual), robust.rho(z), np.nan)
+        terms = scale**2 * xp.where(xp.isfinite(residual), robust.rho(z), np.nan)
+        terms = xp.where(points.used, terms / counts, 0) if self.vectors else terms
         if tuning.for_errors:
             # Huber's errors take the Jacobian as it is, and the noise from the scores.
             return Weighted(residual * factor**2, 1.0, terms)
         return Weighted(residual * factor, factor, terms)
 
     def tally(self, points: Points, tuning: Tuning) -> Tally:
-        residual = points.residual
-        scores, slopes = losses.scores(self.loss, residual, tuning.scale)
+        residual, (z, _, counts) = points.residual, self._squares(points, tuning.scale)
         _, factor, terms, _ = self.weigh(points, tuning._replace(for_errors=False))
-        slopes, smooth = (namespace(slopes).where(points.used, a, 0) for a in (slopes, factor**6))
-        return Tally(residual**2, terms, scores**2, slopes, slopes**2, smooth)
+        along, across = losses.ROBUST[self.loss].curvature(z), factor**2
+        slopes = [along, along**2, across**3]
+        if self.vectors:
+            # ψ' is a matrix, with one eigenvalue along the vector and the others across it.
+            pairs = zip(slopes, (across, across**2, across), strict=True)
+            slopes = [other + (one - other) / counts for one, other in pairs]
+        slopes = [namespace(each).where(points.used, each, 0) for each in slopes]
+        return Tally(residual**2, terms, (residual * across) ** 2, *slopes)
+
+    def ranking(self, points: Points, values: Array) -> Array:
+        if not self.vectors:
+            return abs(values)
+        xp, length = namespace(values), self.vectors.length
+        squares = self.vectors.total(xp.where(points.used, values, 0) ** 2)
+        lengths = xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))
+        suited = losses.median_of(self.loss, tunings(self.loss, length)[-1]) / medians(length)
+        return lengths * by_length(suited, self._counts(points, values))

@@ -2,7 +2,8 @@
 
 A curve is one block. Named outputs and the experiments of a joint fit are several. If the noise of
 a block is not known, and there is anything to weigh it against, the fit is *balanced*: the block's
-residuals are divided by a `level`, which is estimated with the fit.
+residuals are divided by a `level`, which is estimated with the fit. Outputs that are
+weighted as written are blocks only for their losses, and share one level.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.noise.base import Gaussian, Noise, Points, Robust, Tally, Tuning, Weighted
 from jaxlsq.noise.priors import Priors
+from jaxlsq.noise.vectors import MOST_UNROLLED, Vectors
 
 
 class Settings(NamedTuple):
@@ -51,6 +53,8 @@ class Blocks:
     is_balanced: bool = False
     keeps_noise: bool = False
     """Whether the settings are to hold the noise although the fit does not need it."""
+    levels: tuple[int, ...] = ()
+    """If any blocks share a level: for each block, the first that has its level."""
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -58,21 +62,33 @@ class Blocks:
         noises: tuple[Noise, ...],
         priors: Priors,
         reads: tuple[float, ...] = (),
+        levels: tuple[int, ...] = (),
         *,
         keeps_noise: bool = False,
         is_sandwich: bool = False,
     ) -> "Blocks":
         """A sandwich needs each block's degrees of freedom, even if its noise is known."""
         is_known, are_several = all(noise.is_known for noise in noises), len(noises) > 1
-        is_balanced = (are_several and is_sandwich) or (
-            not is_known and (are_several or priors.count > 0)
-        )
+        levels = levels if len({*levels}) < len(noises) else ()
+        has_rivals = len({*levels} or noises) > 1 or priors.count > 0
+        is_balanced = (are_several and is_sandwich) or (not is_known and has_rivals)
         has_scales = any(isinstance(noise, Robust) and noise.estimates_scale for noise in noises)
         reads = reads if reads and has_scales else (1.0,) * len(noises)
-        return Blocks(noises, reads, priors, is_balanced, keeps_noise)
+        return Blocks(noises, reads, priors, is_balanced, keeps_noise or bool(levels), levels)
 
     def __len__(self) -> int:
         return len(self.noises)
+
+    @cached_property
+    def has_one_level(self) -> bool:
+        return len({*self.levels} or self.noises) == 1
+
+    @cached_property
+    def rows(self) -> int | None:
+        """How many residuals in a row make whole vectors; None if no small number does."""
+        kinds = {noise.vectors for noise in self.noises if noise.vectors}
+        length = max((each.length for each in kinds), default=1)
+        return length if kinds <= {Vectors((length,), (-1,))} and length <= MOST_UNROLLED else None
 
     @cached_property
     def is_known(self) -> bool:
@@ -163,8 +179,16 @@ class Blocks:
         ]
 
     def unit(self, settings: Settings) -> Array:
-        """A variance, in the unit that costs are reported in: that of y, if there is one block."""
-        return settings.level[..., 0] ** 2 if settings.level is not None and len(self) == 1 else 1.0
+        """A variance, in the unit that costs are reported in: that of y, if there is one level."""
+        is_level = settings.level is not None and self.has_one_level
+        return settings.level[..., 0] ** 2 if is_level else 1.0
+
+    def pooled(self, values: Array) -> Array:
+        """`(..., K)`: for each block, the sum over those that have its level."""
+        if not self.levels:
+            return values
+        shares = np.equal.outer(self.levels, self.levels)
+        return namespace(values).where(shares, values[..., None, :], 0).sum(axis=-1)
 
     # Point by point. `number` says which block each is in, and is None if there is one.
 
@@ -176,8 +200,8 @@ class Blocks:
         return found
 
     def reported_weight(self, number: Array | None, weight: Array, flat: Array) -> Array:
-        """The weights of the reported sse. Several blocks are each in units of their noise."""
-        if len(self) == 1 or not self.is_balanced:
+        """The weights of the reported sse. With several levels, each is a block's unit."""
+        if self.has_one_level or not self.is_balanced:
             return weight
         return weight / self.along(number, self.settings(flat).level)
 

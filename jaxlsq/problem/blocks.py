@@ -1,5 +1,7 @@
 """A call's data as blocks of points: one curve, its named outputs, or several experiments."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,12 +11,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import resident_leaves
-from jaxlsq.noise.base import Noise
+from jaxlsq.noise.base import Noise, Robust
 from jaxlsq.problem import axes, correlated
 from jaxlsq.problem.correlated import Correlated
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.observations import Observations, Outputs, by_output
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.outputs import Output, outputs_of
 from jaxlsq.problem.setup import Block, Setup
 from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.program import Program
@@ -31,6 +34,8 @@ class Observed(NamedTuple):
     """`(K,)` or `(B, K)`."""
     constants: tuple[Array, ...]
     """Those of each noise."""
+    levels: tuple[int, ...]
+    """For each block, the first that has its level of noise."""
     runs: tuple[Correlated, ...] = ()
     run_inputs: tuple[Array, ...] = ()
 
@@ -46,27 +51,33 @@ def observed(
     *, has_y: bool,
 ) -> Observed:  # fmt: skip
     """Without a sigma to say how they compare, named outputs each have a noise of their own."""
-    (noise, constants), (y, weight) = request.noise.parted(), given.flatten(outputs, batch, chosen)
-    _check_possible(noise, y, weight, outputs, batch, chosen)
-    blocks = [Block((), 0, outputs.size, given.sigma is not None or request.y_cov is not None)]
-    is_weighted = any(each is not None for each in (given.sigma, given.weights, request.y_cov))
-    if has_y and len(outputs.sizes) > 1 and not (noise.is_known or is_weighted):
-        ends = np.cumsum(outputs.sizes).tolist()
-        paths = (path for path, _ in jax.tree.leaves_with_path(given.y))
-        blocks = [
-            Block(tuple(map(_key_of, path)), end - size, end, False)
-            for path, size, end in zip(paths, outputs.sizes, ends, strict=True)
-        ]
-    scale = _loss_scale(request.loss_scale, batch)
-    scale = namespace(scale).repeat(
-        scale.reshape(-1, 1) if scale.shape else scale[None], len(blocks), -1
-    )
-    found = Observed(
-        y, weight, tuple(blocks), (noise,) * len(blocks), scale, (constants,) * len(blocks)
-    )
+    each = outputs_of(request, given.y, outputs)
+    errors = [
+        dataclasses.replace(
+            given, y=leaf, sigma=own.sigma, weights=own.weights, are_trials=noise.is_count
+        )
+        for leaf, (_, _, own, noise) in zip(jax.tree.leaves(given.y), each, strict=True)
+        if own is not request
+    ]
+    y, weight = given.flatten(outputs, batch, chosen, errors)
+    blocks, firsts = _blocks_of(each, outputs, has_y=has_y)
+    noises, constants = zip(*(first.noise.parted() for first in firsts), strict=True)
+    for block, noise in zip(blocks, noises, strict=True):
+        _check_possible(noise, block, y, weight, outputs, batch, chosen)
+        is_lone = block.end - block.first <= noise.length > 1 and not request.shared
+        if is_lone and (len(blocks) == 1 or getattr(noise, "estimates_scale", False)):
+            raise ValueError(
+                f"Along loss_axis the residuals{_of(block)} are one vector, so none can stand out."
+            )
+    scales = [_loss_scale(first.request.loss_scale, batch) for first in firsts]
+    xp = namespace(*scales)
+    scale = xp.stack(xp.broadcast_arrays(*(s.ravel() if s.shape else s for s in scales)), axis=-1)
+    is_written = [not (f.noise.is_known or _is_apart(f, has_y=has_y)) for f in firsts]
+    levels = tuple(is_written.index(True) if flag else i for i, flag in enumerate(is_written))
+    found = Observed(y, weight, blocks, noises, scale, constants, levels)
     if request.y_cov is None:
         return found
-    is_plain = request.cov == "classical" and noise.is_likelihood
+    is_plain = request.cov == "classical" and all(noise.is_likelihood for noise in noises)
     order = _order_as_written(given.y, outputs)
     run, inputs, weight = correlated.decorrelation(
         request.y_cov, y := y * 1.0, order, batch, symmetric=not is_plain
@@ -79,9 +90,43 @@ def observed(
     return found._replace(y=y, weight=weight, runs=(run,), run_inputs=inputs)
 
 
+def _of(block: Block) -> str:
+    return f" of {block.name!r}" * bool(block.path)
+
+
+def _is_apart(output: Output, *, has_y: bool) -> bool:
+    """Whether it has a level of noise of its own."""
+    given = output.request.sigma, output.request.weights, output.request.y_cov
+    return has_y and not output.noise.is_known and all(each is None for each in given)
+
+
+def _blocks_of(
+    each: list[Output], outputs: Outputs, *, has_y: bool
+) -> tuple[tuple[Block, ...], list[Output]]:
+    """The blocks, and the first output of each. Outputs that nothing tells apart are one."""
+
+    def kind(i: int) -> Any:
+        request, noise = each[i].request, each[i].noise
+        return i if _is_apart(each[i], has_y=has_y) else (noise, id(request.loss_scale))
+
+    numbers, ends = range(len(each)), [0, *itertools.accumulate(outputs.sizes)]
+    runs: list[tuple[Any, list[int]]] = []
+    whole = [((), numbers)] if all(kind(i) == kind(0) for i in numbers) else None
+    for named, members in whole or itertools.groupby(numbers, lambda i: each[i].named):
+        run = [*members]
+        is_one = all(kind(i) == kind(run[0]) for i in run)
+        runs += [(named, run)] if is_one else [(each[i].path, [i]) for i in run]
+    blocks = []
+    for path, run in runs:
+        request = each[run[0]].request
+        has_sigma = request.sigma is not None or request.y_cov is not None
+        blocks.append(Block(path, ends[run[0]], ends[run[-1] + 1], has_sigma))
+    return tuple(blocks), [each[run[0]] for _, run in runs]
+
+
 def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
     """Side by side, in the order of their names, in which JAX puts the outputs."""
-    parts, first = [], 0
+    parts, first, count = [], 0, 0
     for name in sorted(experiments):
         setup = experiments[name]
         data, blocks = setup.problem.data, setup.problem.structure.options.blocks
@@ -95,14 +140,15 @@ def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
                     )
                     for block in setup.blocks
                 ),
-                blocks.noises,
+                tuple(noise.moved(first) for noise in blocks.noises),
                 blocks.settings(data.settings).scale,
                 tuple(blocks.constants(blocks.settings(data.settings))),
+                tuple(count + level for level in blocks.levels or range(len(blocks))),
                 tuple(r._replace(first=first + r.first, end=first + r.end) for r in setup.runs),
                 correlated.inputs_of(setup.runs, data.inputs),
             )
         )
-        first += setup.outputs.size
+        first, count = first + setup.outputs.size, count + len(blocks)
     return Observed._make(
         sum(each, ()) if isinstance(each[0], tuple) else namespace(*each).concatenate(each, -1)
         for each in zip(*parts, strict=True)
@@ -119,25 +165,50 @@ def parameters_read(found: Observed, outputs: Outputs, program: Program) -> Arra
     return reads.repeat(sizes, axis=1)
 
 
-def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
-    """A block needs more points than its equal share of the parameters, to show its noise.
+def shares_read(found: Observed, reads: Array) -> tuple[float, ...]:
+    """Of all the parameters, for each block. Those of one level divide theirs by their points."""
+    sizes = np.array([block.end - block.first for block in found.blocks])[:, None] * reads
+    pooled = np.equal.outer(found.levels, found.levels) @ sizes
+    return tuple((sizes / np.maximum(pooled, 1)).mean(axis=1).tolist())
 
-    If a named output is shorter than that, all the outputs have one noise.
+
+def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
+    """A level needs more points than its equal share of the parameters, to show its noise.
+
+    If a named output is shorter than that, all the outputs have one level.
     """
+    members = np.equal.outer(firsts := np.unique(found.levels), found.levels)
+    reads = members @ reads
     shares = (reads / np.maximum(reads.sum(axis=0), 1)).sum(axis=1)
-    for block, noise, share in zip(found.blocks, found.noises, shares, strict=True):
-        count = block.end - block.first
-        if not is_joint and count <= share:
-            whole = Block((), 0, found.blocks[-1].end, False)
-            return found._replace(blocks=(whole,), noises=(noise,), scale=found.scale[..., :1])
-        if is_joint and not is_traced(found.y, found.weight):
-            count = ((found.y == found.y) & (found.weight != 0))[0, block.first : block.end].sum()
+    counts = [block.end - block.first for block in found.blocks]
+    if is_joint and not is_traced(found.y, found.weight):
+        used = ((found.y == found.y) & (found.weight != 0))[0]
+        counts = [int(used[block.first : block.end].sum()) for block in found.blocks]
+    for i, count, share in zip(firsts, members @ counts, shares, strict=True):
+        block, noise = found.blocks[i], found.noises[i]
+        if not (is_joint or noise.is_known) and count <= share:
+            return _with_one_level(found)
         if not noise.is_known and 0 < count <= share:
             raise ValueError(
                 f"The experiment {block.name!r} has {count} usable points, too few to estimate "
                 "its noise. Give its sigma, with absolute_sigma=True."
             )
     return found
+
+
+def _with_one_level(found: Observed) -> Observed:
+    noise, scale = found.noises[0], found.scale
+    are_alike = len({*found.noises}) == 1 and (
+        not isinstance(noise, Robust)
+        or noise.estimates_scale
+        or (not is_traced(scale) and (scale == scale[..., :1]).all())
+    )
+    if are_alike:
+        whole = Block((), 0, found.blocks[-1].end, False)
+        return found._replace(blocks=(whole,), noises=(noise,), scale=scale[..., :1], levels=(0,))
+    known = [noise.is_known for noise in found.noises]
+    levels = (i if is_known else known.index(False) for i, is_known in enumerate(known))
+    return found._replace(levels=tuple(levels))
 
 
 def clusters(groups: Any, y: Any, outputs: Outputs, batch: tuple[int, ...]) -> Array:
@@ -162,10 +233,6 @@ def clusters(groups: Any, y: Any, outputs: Outputs, batch: tuple[int, ...]) -> A
         raise ValueError("Clustered errors need at least two groups.")
     whole = [np.broadcast_to(part, lead + shape) for part, shape in pairs]
     return outputs.flatten(whole, (math.prod(lead),))
-
-
-def _key_of(key: Any) -> Any:
-    return next(getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name))
 
 
 def _order_as_written(y: Any, outputs: Outputs) -> Array:
@@ -193,19 +260,23 @@ def _loss_scale(given: Any, batch: tuple[int, ...]) -> Array:
 
 
 def _check_possible(
-    noise: Noise, y: Array, weight: Array, outputs: Outputs, batch: tuple[int, ...], chosen: Array
-) -> None:
+    noise: Noise, block: Block, y: Array, weight: Array, outputs: Outputs, batch: tuple[int, ...],
+    chosen: Array,
+) -> None:  # fmt: skip
     if not noise.is_scored:
         return
-    if any(outputs.is_complex):
+    firsts = itertools.accumulate(outputs.sizes, initial=0)
+    if any(block.first <= i < block.end for i in itertools.compress(firsts, outputs.is_complex)):
         raise ValueError(f"The {noise} likelihood is for real counts or values, not a complex y.")
     # A negative count fails only its own fit of a batch.
     if is_traced(y, weight, chosen) or resident_leaves((y, weight)) or (batch and noise.has_wall):
         return
+    here = slice(block.first, block.end)
+    y, weight = y[:, here], weight if weight.shape == (1,) else weight[..., here]
     bad, rule = noise.fault(y, 1 / np.where(weight != 0, weight, 1))
     if np.any(bad) and (bad := bad & (weight != 0) & np.reshape(chosen, (-1, 1))).any():
         value = "negative" if noise.has_wall else y[bad][0]
         raise ValueError(
             f"The {noise} likelihood is for {rule}, but y is {value} at "
-            f"{first_position(bad.reshape(*batch, -1))}."
+            f"{first_position(bad.reshape(*batch, -1))}{_of(block)}."
         )

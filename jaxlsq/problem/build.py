@@ -80,7 +80,8 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         raise ValueError("The curves in y differ in length. Pad them with NaN, or use fit_groups.")
     data = Observations(
         x, y, as_x(x, per_fit=request.per_fit_x, home=home), numbers, request.sigma,
-        request.weights, request.per_fit_x, request.missing, home, request.noise.is_count,
+        request.weights, request.per_fit_x, request.missing, home,
+        getattr(request.loss, "is_count", False),
     )  # fmt: skip
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)

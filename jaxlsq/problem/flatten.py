@@ -43,13 +43,13 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         # What a prior or other curves determine takes nothing from a block.
         is_charged = ~np.isin(np.arange(layout.size), [*shared, *priors.places]) & (not priors.rows)
         found = blocks.estimable(found, reads & is_charged, is_joint=bool(request.experiments))
-        shares = tuple(reads.mean(axis=1).tolist()) if len(found.blocks) > 1 else shares
+        shares = blocks.shares_read(found, reads) if len(found.blocks) > 1 else shares
     keeps_noise, is_sandwich = (
         request.cov == "cluster" or bool(shared),
         request.cov.startswith("HC"),
     )
     noise = Blocks.of(
-        found.noises, priors, shares, keeps_noise=keeps_noise, is_sandwich=is_sandwich
+        found.noises, priors, shares, found.levels, keeps_noise=keeps_noise, is_sandwich=is_sandwich
     )
     options = request.options(layout, noise, batched=bool(batch), has_y=has_y)
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -202,11 +202,15 @@ class Observations:
     """Whether that is what `sigma` holds."""
 
     def flatten(
-        self, outputs: Outputs, batch: tuple[int, ...], chosen: Array
+        self,
+        outputs: Outputs,
+        batch: tuple[int, ...],
+        chosen: Array,
+        each: Sequence["Observations"] = (),
     ) -> tuple[Array, Array]:
         """y as `(B, n)` with NaN where omitted, and the root weights as `Data` has them.
 
-        Only the fits that are `chosen` are checked.
+        Only the fits that are `chosen` are checked. The leaves of y may `each` have their errors.
         """
         count, ys = math.prod(batch), jax.tree.leaves(self.y)
         masks = jax.tree.leaves(map_arrays(lambda leaf, _: masked_entries(leaf), self.given_y, "y"))
@@ -217,9 +221,12 @@ class Observations:
         if isinstance(flat, np.ndarray):
             # The result keeps y for its residuals, and the caller may reuse the array.
             flat = private_copy(flat)
-        if self.sigma is None and self.weights is None:
+        if all(one.sigma is None and one.weights is None for one in each or [self]):
             return flat, np.ones(1)
-        by_leaf = [self._weigh(y, i, batch, chosen) for i, y in enumerate(ys)]
+        by_leaf = [
+            (each[i] if each else self)._weigh(y, 0 if each else i, batch, chosen)
+            for i, y in enumerate(ys)
+        ]
         is_per_fit = any(math.prod(r.shape[: len(batch)]) > 1 for r in by_leaf)
         lead = batch if is_per_fit else (1,) * len(batch)
         full = [
@@ -265,6 +272,8 @@ class Observations:
     def _weigh(self, y: Array, leaf: int, batch: tuple[int, ...], chosen: Array) -> Array:
         """The root weights of one leaf of y, with as many axes as it has."""
         name, given = ("weights", self.weights) if self.sigma is None else ("sigma", self.sigma)
+        if given is None:
+            return np.ones((1,) * y.ndim)
         if self.sigma is not None and self.weights is not None:
             root_weights(self.sigma, self.weights)
         given = along_points(name, by_output(name, given, self.y)[leaf], y.shape, batch)

@@ -132,6 +132,7 @@ class Request:
     groups: Any = None
     loss: Any = "squared"
     loss_scale: Any = None
+    loss_axis: Any = None
     cov: str = "classical"
     method: Any = "lm"
     missing: str = "omit"
@@ -184,18 +185,27 @@ class Request:
                 f"method={self.method!r} is not 'lm', 'gauss-newton', 'gd' or an optax optimiser, "
                 "such as optax.adam(0.01)."
             )
-        if not isinstance(self.loss, Likelihood):
-            check_choice("loss", self.loss, LOSSES)
         check_choice("backend", self.backend, BACKENDS)
         check_choice("cov", self.cov, COVARIANCES)
         check_choice("missing", self.missing, ("raise", "omit"))
         check_choice("dtype", self._dtype_name, ("float64", "float32"))
-        if self.loss_scale is not None and self.loss not in ROBUST_LOSSES:
-            raise ValueError(
-                f"loss_scale has no meaning for loss='{self.loss}'; choose a robust loss."
-            )
         if self.batch_size is not None and not self._is_optax:
             raise ValueError("batch_size needs an optax optimiser as method, such as optax.adam.")
+        for name in ("max_steps", "batch_size", "starts"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        # Else each output is checked by itself, once the outputs are known.
+        if not _has_entries(self.loss):
+            self._check_loss()
+
+    def _check_loss(self) -> None:
+        if not isinstance(self.loss, Likelihood):
+            check_choice("loss", self.loss, LOSSES)
+        for name in ("loss_scale", "loss_axis"):
+            if getattr(self, name) is not None and self.loss not in ROBUST_LOSSES:
+                raise ValueError(
+                    f"{name} has no meaning for loss='{self.loss}'; choose a robust loss."
+                )
         if self.absolute_sigma and not self.noise.is_scored:
             if all(given is None for given in (self.sigma, self.weights, self.y_cov)):
                 raise ValueError(
@@ -207,9 +217,6 @@ class Request:
                     "absolute_sigma=True does not go with a robust loss or HC errors or clustered "
                     "ones, which take the noise from the residuals."
                 )
-        for name in ("max_steps", "batch_size", "starts"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
         for is_wrong, message in self._conflicts():
             if is_wrong:
                 raise ValueError(message)
@@ -239,6 +246,12 @@ class Request:
             ),
             (has_cov and is_weighted, "Give y_cov, sigma or weights, but only one of them."),
         ]
+
+    @property
+    def is_by_output(self) -> bool:
+        """Whether the outputs may differ in their loss."""
+        given = self.loss_scale, self.loss_axis
+        return _has_entries(self.loss) or any(isinstance(each, Mapping) for each in given)
 
     @property
     def noise(self) -> Noise:
@@ -281,6 +294,10 @@ class Request:
             backend=self.backend,
             layout=layout if self._is_optax else None,
         )
+
+
+def _has_entries(loss: Any) -> bool:
+    return isinstance(loss, Mapping) or type(loss) in (tuple, list)
 
 
 def check_count(name: str, value: Any) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Points
+from jaxlsq.noise.blocks import Blocks
 from jaxlsq.problem.options import Options
 from jaxlsq.tracing.analysis import linear_leaves, resized
 from jaxlsq.tracing.program import Program
@@ -53,12 +54,13 @@ class Data(NamedTuple):
     def points(self, mean: Array) -> Points:
         return Points(mean, self.y, self.weight, (self.y == self.y) & (self.weight != 0))
 
-    def sizes_in(self, block: int, mean: Array | None) -> Array:
+    def sizes_in(self, blocks: Blocks, block: int, mean: Array | None) -> Array:
         """Those of a block's weighted residuals, or with no `mean` of its y; else infinity."""
         points = self.points(mean)
-        sizes = self.y if mean is None else points.residual
+        values = self.y if mean is None else points.residual
         counts = points.used if self.block is None else points.used & (self.block == block)
-        return namespace(mean, self.y).where(counts, abs(sizes), np.inf)
+        sizes = blocks.noises[block].ranking(points._replace(used=counts), values)
+        return namespace(mean, self.y).where(counts, sizes, np.inf)
 
 
 class PerFit(NamedTuple):
@@ -158,7 +160,7 @@ class Structure:
     def is_divisible(self) -> bool:
         """Whether each residual can be computed without the others."""
         is_row = self.program.shape(self.program.outputs[0]) == (self.points,)
-        return is_row and bool(resized(self.program, self.points))
+        return is_row and self.options.blocks.rows == 1 and bool(resized(self.program, self.points))
 
     def resized(self, points: int) -> "Structure":
         """The structure of some of the points, if it `is_divisible`."""

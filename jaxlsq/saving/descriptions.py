@@ -9,6 +9,7 @@ from jaxlsq.noise import likelihoods
 from jaxlsq.noise.base import Gaussian, Noise, Robust
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.priors import Priors
+from jaxlsq.noise.vectors import Vectors
 from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.options import Options, loss_and_sigma, noise_of
 
@@ -103,10 +104,15 @@ def describe_noise(noise: Noise) -> dict[str, Any]:
         "loss": str(noise),
         "absolute_sigma": isinstance(noise, Gaussian) and noise.absolute,
         "has_scale": has_scale,
+        "vectors": noise.vectors and [*noise.vectors],
     }
 
 
-def _noise_of(loss: str, given: Any, **rest: bool) -> Noise:
+def _noise_of(loss: str, given: Any, vectors: Any = None, **rest: bool) -> Noise:
+    if vectors:
+        shape, axes, offset = vectors
+        found = Vectors(tuple(shape), tuple(axes), offset)
+        return dataclasses.replace(noise_of(loss, **rest), vectors=found)
     if loss != "function":
         return noise_of(_LIKELIHOODS.get(loss, loss), **rest)
     if given is None:
@@ -121,7 +127,9 @@ def describe_options(options: Options) -> dict[str, Any]:
         "method": options.method if isinstance(options.method, str) else "optax",
         **{k: getattr(options, k) for k in ("cov", "max_steps", "gives_up", "history", "backend")},
         "noises": [*map(describe_noise, blocks.noises)],
-        "blocks": {k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise")},
+        "blocks": {
+            k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise", "levels")
+        },
         "priors": {
             f.name: getattr(priors, f.name) for f in dataclasses.fields(priors) if f.name != "ties"
         },
@@ -129,10 +137,18 @@ def describe_options(options: Options) -> dict[str, Any]:
 
 
 def options_of(stored: dict[str, Any], loss: Any, blocks: list[dict[str, Any]]) -> Options:
-    """`loss` is the likelihood that was a function; for a joint fit, a dict by experiment."""
+    """`loss` is the likelihood that was a function; or a dict by experiment or by output."""
+
+    def loss_of(path: Any) -> Any:
+        found = loss
+        for key in path:
+            found = dict(enumerate(found)) if type(found) in (tuple, list) else found
+            found = found.get(key) if isinstance(found, dict) else found
+        return found
+
     plain = dict(stored)
     noises = tuple(
-        _noise_of(**each, given=loss.get(block["path"][0]) if isinstance(loss, dict) else loss)
+        _noise_of(**each, given=loss_of(block["path"]))
         for each, block in zip(plain.pop("noises"), blocks, strict=True)
     )
     plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])

@@ -19,6 +19,8 @@ from jaxlsq.solvers.whole import VarianceFloor, Whole
 
 FLOOR_ROUNDS = 3
 """Each takes the square root of the factor by which the floor is still too high."""
+MOST_GAIN = 1e6
+"""That of an output whose points are all outliers, and so add no curvature."""
 
 
 def floored(
@@ -48,7 +50,8 @@ def floored(
 def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
     """With each block's `noise`, `gain` and `dof` in its settings. `dof` is that of the whole."""
     blocks, settings, count = objective.options.blocks, objective.settings, objective.moments.count
-    dof = settings.dof if blocks.is_balanced else dof + 0 * count
+    share = count / xp.maximum(count.sum(), 1) if blocks.levels else 1 + 0 * count
+    dof = settings.dof if blocks.is_balanced else dof * share
     gain = xp.ones_like(count)
     if blocks.robust.any():
         has_slopes = blocks.robust & (count > 0)
@@ -57,15 +60,25 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
         )
         gain = xp.where(has_slopes, huber_factor(slopes, squares, points, dof), 1)
     found = gain * noise(tally.scores, dof)
+    if blocks.levels:
+        # Their weights are as written, so each adds to the curvature by its mean slope, 1/gain.
+        gain = xp.where((gain > 0) & (gain < MOST_GAIN), gain, MOST_GAIN)
+        found = xp.sqrt(gain) * noise(blocks.pooled(tally.scores), blocks.pooled(dof / gain))
     if blocks.is_balanced:
-        found = xp.where(blocks.robust & (found > 0), found, settings.level)
+        is_robust = blocks.pooled(blocks.robust) > 0
+        found = xp.where(is_robust & (found > 0), found, settings.level)
     return objective.weighed(noise=xp.where(blocks.known, 1, found), gain=gain, dof=dof)
 
 
 def for_errors(objective: Whole) -> Whole:
     """As it is weighed for the covariance, once it is `with_noise`."""
-    is_balanced = objective.options.blocks.is_balanced
-    return objective.weighed("errors", **{"level": objective.settings.noise} if is_balanced else {})
+    blocks, settings = objective.options.blocks, objective.settings
+    if blocks.is_balanced:
+        return objective.weighed("errors", level=settings.noise)
+    if blocks.levels:
+        # The covariance is then multiplied by the noise of the first block.
+        return objective.weighed("errors", level=xp.sqrt(settings.gain / settings.gain[0]))
+    return objective.weighed("errors")
 
 
 def scaled_covariance(
@@ -86,11 +99,10 @@ def scaled_covariance(
         excess = excess_over_observed if any(each.is_linear for each in blocks.noises) else _excess
         cov_root = cov_root @ objective.inverse_factor(objective.each(excess, *at, cov_root))
     if options.is_sandwich:
-        count = objective.moments.count if options.cov == "HC1" else settings.dof
-        inflation = settings.gain * xp.where(
-            objective.moments.count > 0, noise(count, settings.dof), 1
-        )
-        pooled = tally.scores / xp.maximum(settings.dof, 1)
+        count, dof = blocks.pooled(objective.moments.count), blocks.pooled(settings.dof)
+        inflation = noise(count if options.cov == "HC1" else dof, dof)
+        inflation = settings.gain * xp.where(count > 0, inflation, 1)
+        pooled = blocks.pooled(tally.scores) / xp.maximum(dof, 1)
         pooled = pooled / settings.noise**2 if blocks.is_balanced else pooled
         scores = objective.weighed(gain=inflation, noise=pooled).each(_scores, *at, cov_root)
         return cov_root @ objective.meat(scores)

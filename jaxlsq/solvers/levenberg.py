@@ -171,11 +171,13 @@ class Minimiser:
         elif self.blocks.is_scored:
             # Counts have no more, however ill the model fits them.
             variance = xp.minimum(abs(variance), 1)
-        elif self.blocks.rescaled.all():
+        elif self.blocks.rescaled.any():
             # Outliers add to the cost, and not to the errors.
-            variance = xp.minimum(variance, self.objective.settings.scale[0] ** 2)
-        elif self.blocks.robust.all():
-            variance = xp.minimum(variance, (MOST_NOISE * self.objective.settings.scale[0]) ** 2)
+            scale = self.objective.settings.scale[int(self.blocks.rescaled.argmax())]
+            variance = xp.minimum(variance, scale**2)
+        elif self.blocks.robust.any():
+            scale = self.objective.settings.scale[int(self.blocks.robust.argmax())]
+            variance = xp.minimum(variance, (MOST_NOISE * scale) ** 2)
         if slack := self.algebra.slack or DIFFERENCED_SLACK * self.is_differenced:
             cost_rounding = cost_rounding + slack * variance
         return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)

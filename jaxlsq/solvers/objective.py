@@ -327,7 +327,8 @@ class Objective(Whole):
         return self.total(sums)
 
     def _sizes(self, params: Array | None, block: int) -> Array:
-        return self.data.sizes_in(block, None if params is None else self.predict(params))
+        mean = None if params is None else self.predict(params)
+        return self.data.sizes_in(self.blocks, block, mean)
 
     def ranked_sizes(self, params: Array | None, block: int, ranks: Array, near: Array) -> Array:
         return self.ranked(lambda part: part._sizes(params, block), ranks, near)

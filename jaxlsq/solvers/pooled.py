@@ -162,7 +162,7 @@ class Pooled(Whole):
 
     def _sizes(self, params: Array | None, block: int) -> Array:
         mean = None if params is None else self.curves.values(self.split(params))
-        sizes = self.curves.problem.data.sizes_in(block, mean)
+        sizes = self.curves.problem.data.sizes_in(self.options.blocks, block, mean)
         return xp.where(self.active[:, None], sizes, np.inf).ravel()
 
     def ranked_sizes(self, params: Array | None, block: int, ranks: Array, near: Array) -> Array:

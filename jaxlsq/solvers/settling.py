@@ -190,7 +190,7 @@ def _first(objective: Whole, algebra: Algebra, params: Array, ties: dict[int, Ar
         squares = objective.moments.squares
         if not objective.options.has_y:
             squares = objective.tally(params).sse
-        size = xp.sqrt(squares / xp.maximum(count, 1))
+        size = xp.sqrt(blocks.pooled(squares) / xp.maximum(blocks.pooled(count), 1))
         level = xp.where(spread > 0, spread, xp.where(size > 0, size, 1))
         objective = objective.weighed(level=xp.where(blocks.known, 1, level), dof=count)
     if blocks.priors.walls:
@@ -204,7 +204,8 @@ def _spreads(objective: Whole) -> Array:
     count, squares, _, weights, values = flow.stop_gradient(objective.moments)
     rest = squares - values * (values * safe_inverse(weights))
     is_resolved = rest > SCALE_ROUNDINGS * float(np.finfo(rest.dtype).eps) * squares
-    return xp.sqrt(xp.where(is_resolved, rest, 0) / xp.maximum(count, 1))
+    pooled = objective.options.blocks.pooled
+    return xp.sqrt(pooled(xp.where(is_resolved, rest, 0)) / xp.maximum(pooled(count), 1))
 
 
 def _ties(objective: Whole) -> dict[int, Array]:
@@ -223,7 +224,7 @@ def _ties(objective: Whole) -> dict[int, Array]:
         near = objective.moments.sizes[i] / xp.maximum(count, 1)
         quartiles = xp.stack([objective.ranked_sizes(None, i, each, near)[0] for each in ranks])
         ties = objective.count_sizes(None, i, quartiles)
-        ties = xp.where(ties > 2, ties, 0)
+        ties = xp.where(ties > 2 * objective.options.blocks.noises[i].length, ties, 0)
         return xp.where(quartiles[0] == quartiles[1], ties[0], ties.sum())
 
     return {int(i): of_block(int(i)) for i in np.flatnonzero(objective.options.blocks.rescaled)}
@@ -262,8 +263,9 @@ def _scales(objective: Whole, params: Array, ties: dict[int, Array], magnitudes:
     for i in ties:
         loss, size = str(blocks.noises[i]), xp.floor(blocks.reads[i] * free + 0.5)
         ranked = partial(objective.ranked_sizes, params, i, near=losses.median_of(loss, given[i]))
+        length = blocks.noises[i].length
         found[i] = losses.suited_scale(
-            loss, ranked, size, moments.count[i], magnitudes[i], ties[i], lone
+            loss, ranked, size, moments.count[i], magnitudes[i], ties[i], lone * length
         )
     return xp.stack(found)
 
@@ -291,11 +293,13 @@ def estimated(
     tally = objective.tally(params, local.cost)
     # The best weight of a robust loss is the mean of ψ' over that of ψ².
     slope = xp.where(blocks.robust, tally.smooth_slopes / xp.maximum(moments.count, 1), 1)
-    variance = tally.scores * safe_inverse(dof * slope)
+    count, slope = blocks.pooled(moments.count), blocks.pooled(dof * slope)
+    variance = blocks.pooled(tally.scores) * safe_inverse(slope)
     spreads = xp.minimum(_spreads(objective), magnitudes / xp.sqrt(xp.maximum(moments.count, 1)))
     least = xp.maximum(LEAST_LEVEL * spreads, losses.least_noise(moments.count, magnitudes))
+    least = blocks.pooled(least)
     level = xp.sqrt(xp.maximum(variance, least**2))
-    is_found = ~blocks.known & (moments.count > 0) & (slope > 0) & (variance < np.inf)
+    is_found = ~blocks.known & (count > 0) & (slope > 0) & (variance < np.inf)
     return found._replace(level=xp.where(is_found, level, settings.level), dof=dof)
 
 

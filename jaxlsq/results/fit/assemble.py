@@ -45,9 +45,9 @@ def result_fields(
     if spec.model.bounded:
         force = blocks.settings(solution.settings).force
         full = _on_walls(spec.model, per_fit, layout, full, force)
-    if blocks.is_balanced and len(blocks) == 1:
+    if blocks.is_balanced and blocks.has_one_level and (len(blocks) == 1 or blocks.priors.count):
         # What the priors determine costs the data no degrees of freedom.
-        dof = blocks.settings(solution.settings).dof[:, 0]
+        dof = blocks.settings(solution.settings).dof.sum(axis=1)
         dof = namespace(dof).where(
             (dof > LEAST_DOF) & (solution.status < Status.NON_FINITE), dof, 0
         )

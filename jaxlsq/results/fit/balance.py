@@ -96,9 +96,14 @@ def welch_terms(result: Any) -> dict[str, Array]:
     """With the batch axes: each block's share of the information, and the dof of its noise."""
     options = result.source.options
     is_known = options.blocks.known & (not options.is_sandwich)
+    shares, dof = result._shares, options.blocks.pooled(settings_of(result).dof)
+    if levels := options.blocks.levels:
+        # Blocks that share a level have one estimate of noise, so the first stands for them all.
+        members = np.equal.outer(np.arange(len(levels)), levels).astype(shares.dtype)
+        shares = result._xp.einsum("ab,...bij->...aij", members, shares)
     return {
-        "shares": result._shares,
-        "dof": result._batched(result._xp.where(is_known, np.inf, settings_of(result).dof)),
+        "shares": shares,
+        "dof": result._batched(result._xp.where(is_known, np.inf, dof)),
         "is_sandwich": result._xp.full(result.batch_shape, options.is_sandwich),
     }
 

@@ -35,12 +35,13 @@ def heading(result: Any) -> str:
     function, options = result.source.model.function, result.source.options
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     method = _METHOD_NAMES[options.method] if isinstance(options.method, str) else "optax"
-    loss = _loss(options.blocks.noises[0]) if len({*map(str, options.blocks.noises)}) == 1 else ""
+    loss = _loss(options.blocks.noises[0]) if len({*map(_loss, options.blocks.noises)}) == 1 else ""
     return f"Fit{'' if name == '<lambda>' else ' of ' + name} by {method}{loss}"
 
 
 def _loss(noise: Any) -> str:
-    return "" if str(noise) == "squared" else f", {noise} loss"
+    vectors = f" on vectors of {noise.length}" * bool(noise.vectors)
+    return "" if str(noise) == "squared" else f", {noise} loss{vectors}"
 
 
 def _noises(result: Any) -> list[str]:
@@ -49,7 +50,9 @@ def _noises(result: Any) -> list[str]:
     if not source.blocks[0].path:
         return []
     if result.batch_shape:
-        return ["Each output has a noise of its own."]
+        return [
+            f"Each output has a {'loss' if source.options.blocks.levels else 'noise'} of its own."
+        ]
     levels, found = [*found.values()] if isinstance(found := result.noise, dict) else [found], []
     for block, noise, level in zip(
         source.blocks, source.options.blocks.noises, levels, strict=True

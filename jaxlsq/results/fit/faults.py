@@ -51,7 +51,7 @@ def doubt(result: Any) -> str | None:
             return found
     # Points that are correlated in clusters may disagree by any amount.
     is_testable = result._has_errors and options.cov != "cluster"
-    if len(options.blocks) == 1 or result.batch_shape or not is_testable:
+    if options.blocks.has_one_level or result.batch_shape or not is_testable:
         return None
     test, odd_one = with_data(goodness.agreement)(result)
     return " ".join(contradiction(test, odd_one)) if test.pvalue < CONTRADICTION else None

@@ -49,7 +49,9 @@ class JointResult(FitResult):
         per_fit = orthogonal.with_points(self.per_fit, (self._measured or {}).get(name))
         traced = model.trace(per_fit, x, whole.start[0], self._is_traced)
         runs, inputs = correlated.between(source.runs, data.inputs, first, end)
-        noise = Blocks.of(tuple(source.options.blocks.noises[i] for i in numbers), Priors())
+        ours, every = slice(numbers[0], numbers[-1] + 1), source.options.blocks
+        levels = tuple(int(level - numbers[0]) for level in every.levels[ours])
+        noise = Blocks.of(tuple(n.moved(-first) for n in every.noises[ours]), Priors(), (), levels)
         data = data._replace(
             y=data.y[:, first:end],
             weight=data.weight[..., first:end],
@@ -82,7 +84,7 @@ class JointResult(FitResult):
         """As if the experiment were alone, but for its share of the degrees of freedom."""
         settings, tally, data = balance.settings_of(self), balance.tally(self), self._problem().data
         counts = self.source.options.blocks.summed(data.block, data.points(data.y).used)
-        unit = settings.level**2 if noise.is_balanced else 1
+        unit = settings.level**2 if noise.is_balanced and not noise.has_one_level else 1
         if len(self.source.blocks) == 1 and not (noise.is_known and self.data.prior is not None):
             dof = self.dof.reshape(1, 1)
         elif (dof := settings.dof) is None:

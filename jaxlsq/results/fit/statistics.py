@@ -283,7 +283,7 @@ def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:
     y, weight = (a[0] for a in _observed(data))
     deviations, bars, sigma = [], [], _data_sigma(result)[0]
     sizes = bar_scales(result)
-    levels = sizes if len(source.blocks) > 1 else [1.0]
+    levels = [1.0] * len(sizes) if source.options.blocks.has_one_level else sizes
     for block, noise, level, size in zip(
         source.blocks, source.options.blocks.noises, levels, sizes, strict=True
     ):
@@ -359,7 +359,7 @@ def diagnose(result: Any) -> Diagnostics:
     expected = blocks.each(data.block, points, lambda noise, p: noise.expected(p.mean, p.sigma))
     residual = np.where(weight != 0, y - expected, 0)
     tests: dict[str, Any] = {"noise": goodness.noise_test(result, values, jacobian)}
-    if len(blocks) + bool(blocks.priors.count) > 1 and options.cov != "cluster":
+    if (blocks.priors.count or not blocks.has_one_level) and options.cov != "cluster":
         tests["agreement"], tests["odd_one"] = goodness.agreement(result)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]

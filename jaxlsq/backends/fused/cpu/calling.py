@@ -29,7 +29,8 @@ def run_calling(
 ) -> Fits:
     """As `run_stage`. `model_of(fit)` gives a function from parameters to values and slopes."""
     structure, host = problem.structure, processor.host()
-    model, points = PointModel((), 1, (), (), mixes_points=True), structure.points
+    rows = structure.options.blocks.rows or 1
+    model, points = PointModel((), rows, (), (), mixes_points=True), structure.points // rows
     program = Solving.of(
         structure, stage, is_weighted=structure.has_weights(problem.data), model=model
     )
@@ -47,18 +48,17 @@ def run_calling(
         def call(words: Array) -> None:
             """An error cannot pass through the kernel. It gets NaN from then on, and soon ends."""
             given = dict(zip(HEADER, words[: len(HEADER)], strict=True))
-            out = view(given["out"], points * (1 + structure.size * given["slopes"]))
+            out = view(given["out"], structure.points * (1 + structure.size * given["slopes"]))
             out.fill(np.nan)
             try:
                 if not errors:
-                    out[:] = linearize(view(given["params"], structure.size).copy()).ravel()[
-                        : len(out)
-                    ]
+                    found = linearize(view(given["params"], structure.size).copy())
+                    out[:] = found.reshape(-1, points, rows).mT.ravel()[: len(out)]
             except BaseException as error:
                 errors.append(error)
 
         def launch(index: Array, begin: Array, outputs: list[Array]) -> None:
-            inputs = solver_operands(structure, problem.data, index, begin, rows=1)
+            inputs = solver_operands(structure, problem.data, index, begin, rows=rows)
             kernel(1, points, inputs + outputs, ctypes.cast(call, ctypes.c_void_p).value or 0)
 
         left = run_some(problem, stage, some, table, launch)

@@ -71,7 +71,7 @@ class PointModel:
 
     pieces: tuple[Code, ...]
     rows: int
-    """The residuals of a point: two if the model is complex."""
+    """The residuals of a point: those of a vector, or two if the model is complex."""
     scalars: tuple[tuple[bool, int | None], ...]
     """For each group: whether it differs between fits, and its size."""
     columns: tuple[bool, ...]
@@ -104,10 +104,13 @@ class Reading(NamedTuple):
     """The `WholeCurve` of a model that mixes its points."""
 
 
-def rows_and_points(program: Program) -> tuple[int, int]:
+def rows_and_points(program: Program, rows: int = 1) -> tuple[int, int]:
     types = program.output_types
-    rows = 1 + all(dtype.kind == "c" for _, dtype in types)
-    return rows, sum(math.prod(s) * (1 + (t.kind == "c")) for s, t in types) // rows
+    rows = max(rows, 1 + all(dtype.kind == "c" for _, dtype in types))
+    sizes = [math.prod(shape) * (1 + (dtype.kind == "c")) for shape, dtype in types]
+    if any(size % rows for size in sizes):
+        raise UnsupportedError("an output is no whole number of the loss's vectors")
+    return rows, sum(sizes) // rows
 
 
 def differentiated(
@@ -149,6 +152,11 @@ def as_floats(array: Any, part: int, dtype: np.dtype) -> Any:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def _part(array: Lazy, place: Any, part: Any) -> Node:
+    entry = array.at(full_index(place, array.shape))
+    return [*entry][plain(part)] if isinstance(entry, Complex) else entry
+
+
 def _once(function: Any, at: Any, move: Any) -> Any:
     return jax.jvp(function, [at], [move])
 
@@ -159,10 +167,15 @@ def _twice(function: Any, at: Any, first: Any, second: Any) -> Any:
 
 
 class PointReader(Interpreter):
-    """It reads the derivatives up to this `order`."""
+    """It reads the derivatives up to this `order`. A point has at least so many `rows`."""
 
     def __init__(
-        self, program: Program, per_fit: Sequence[bool], dtype: np.dtype, order: int = 1
+        self,
+        program: Program,
+        per_fit: Sequence[bool],
+        dtype: np.dtype,
+        order: int = 1,
+        rows: int = 1,
     ) -> None:
         super().__init__(Graph())
         self.order = order
@@ -171,7 +184,7 @@ class PointReader(Interpreter):
         self.size = sum(math.prod(program.shape(leaf)) for leaf in program.params)
         self.groups: dict[InputPart, dict[int, int]] = {}
         self.columns: list[bool] = []
-        self.nodes, (self.rows, self.points) = 0, rows_and_points(program)
+        self.nodes, (self.rows, self.points) = 0, rows_and_points(program, rows)
 
     def _apply(self, eqn: Any, args: list[Lazy]) -> list[Lazy]:
         # A second derivative can be infinite where the first is not, so every product is guarded.
@@ -249,8 +262,8 @@ class PointReader(Interpreter):
         first = 0
         for number, (shape, dtype) in enumerate(types):
             # Beside real outputs, each part of a complex number is a point of its own.
-            parts = (1 + (dtype.kind == "c")) // rows
-            size = math.prod(shape) * parts
+            parts = 1 + (dtype.kind == "c")
+            size = math.prod(shape) * parts // rows
             todo = [Ramp.of(0, [1], (size,))] if size else []
             while todo:
                 if len(pieces) + len(todo) > MOST_PIECES:
@@ -258,10 +271,9 @@ class PointReader(Interpreter):
                         "the model's points are computed in too many different ways"
                     )
                 try:
-                    place, part = divmod(points := todo.pop(), parts)
-                    entries = [a.at(full_index(place, shape)) for a in arrays[number :: len(types)]]
-                    found = [[*e] if isinstance(e, Complex) else [e] for e in entries]
-                    orders = [e[plain(part) :][:rows] for e in found]
+                    points, own = todo.pop(), arrays[number :: len(types)]
+                    at = [divmod(points * rows + row, parts) for row in range(rows)]
+                    orders = [[_part(array, *each) for each in at] for array in own]
                 except UnevenError as uneven:
                     todo += refined(points, uneven)
                     continue

@@ -27,8 +27,10 @@ would take far longer over a Python loop that assigns to each point."""
 
 def reading_of(structure: Structure) -> Reading:
     """Raises `UnsupportedError` if no kernel can be made of the model."""
+    if (rows := structure.options.blocks.rows) is None:
+        raise UnsupportedError("the loss's vectors are long, unalike or not along the last axis")
     found = _read(
-        structure.program, structure.per_fit.inputs, structure.dtype, 1 + structure.is_curved
+        structure.program, structure.per_fit.inputs, structure.dtype, 1 + structure.is_curved, rows
     )
     if isinstance(found, Reading):
         return found
@@ -37,7 +39,7 @@ def reading_of(structure: Structure) -> Reading:
 
 @lru_cache(maxsize=CACHED_READINGS)
 def _read(
-    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype, order: int
+    program: Program, per_fit: tuple[bool, ...], dtype: np.dtype, order: int, rows: int
 ) -> Reading | tuple[str, ...]:
     """The reading, or what to refuse the model with."""
     names = dict.fromkeys(name for op in program.ops for name in primitives_in(op))
@@ -46,11 +48,14 @@ def _read(
     if len(program.ops) > (MOST_WITH_ASSIGNMENTS if "scatter" in names else MOST_OPERATIONS):
         return (TOO_LARGE,)
     width = processor.host().vector_bytes // dtype.itemsize
-    ways = [lambda: PointReader(program, per_fit, dtype, order).read()] * (
+    ways = [lambda: PointReader(program, per_fit, dtype, order, rows).read()] * (
         names.keys() <= PRIMITIVES
     )
-    ways += [lambda: read_whole(WholeCurve(program, per_fit, dtype), width)] * (order == 1)
-    refusal: tuple[str, ...] = ("a kernel has no second derivatives of a model that mixes points",)
+    ways += [lambda: read_whole(WholeCurve(program, per_fit, dtype), width)] * (order == rows == 1)
+    refusal: tuple[str, ...] = (
+        f"a kernel has no {'second derivatives' if rows == 1 else 'vectors'} of a model that mixes "
+        "points",
+    )
     for way in ways:
         try:
             with jax.enable_x64(dtype == np.float64):
