@@ -17,6 +17,7 @@ from jaxlsq.problem import axes
 from jaxlsq.problem.build import curve_problem, named_start
 from jaxlsq.problem.carried import as_frame
 from jaxlsq.problem.data import as_numbers, check_choice, first_position, is_pandas, root_weights
+from jaxlsq.problem.integers import kept_whole
 from jaxlsq.problem.options import Request, loss_and_sigma
 from jaxlsq.problem.priors import Multivariate, as_priors
 from jaxlsq.problem.setup import Setup
@@ -236,8 +237,11 @@ def _read(
     def numbers(name: Any, role: str) -> Array:
         return as_numbers(_column(table, name, role), f"Column {name!r}")
 
+    def of_x(name: Any) -> Array:
+        return kept_whole(_column(table, name, "x"), numbers(name, "x"))
+
     check_choice("missing", missing := options.get("missing", "omit"), ("raise", "omit"))
-    xs: Any = {n: numbers(n, "x") for n in x} if isinstance(x, list | tuple) else numbers(x, "x")
+    xs: Any = {n: of_x(n) for n in x} if isinstance(x, list | tuple) else of_x(x)
     ys = numbers(y, "y")
     gaps = np.isnan(ys) | np.isnan(list(xs.values()) if isinstance(xs, dict) else [xs]).any(axis=0)
     if missing == "raise" and gaps.any():

@@ -16,6 +16,7 @@ from jaxlsq.models.search import search
 from jaxlsq.portable import xp
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.expressions import Formula
+from jaxlsq.problem.integers import with_indices
 from jaxlsq.problem.observations import as_x
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.tracing import numpy_tracer
@@ -26,7 +27,8 @@ def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
     """`function(x, *args)` in float64 NumPy if eager, else in the kind of tracer that it got."""
     if not (is_traced(x, args) or is_staging()):
         with precision(), np.errstate(all="ignore"):
-            return jax.tree.map(lambda a: np.array(a)[()], function(as_x(x), *args))
+            found = with_indices(lambda x: function(x, *args), x, as_x(x))
+            return jax.tree.map(lambda a: np.array(a)[()], found)
     leaves = jax.tree.leaves((x, args), is_leaf=lambda a: isinstance(a, numpy_tracer.NumpyTracer))
     out = function(x, *args)
     wrapped = any(isinstance(leaf, numpy_tracer.NumpyTracer) for leaf in leaves)

@@ -15,6 +15,7 @@ from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, is_narrow
 from jaxlsq.problem.draft import Draft, curve_draft, guessed_starts, traced_draft
 from jaxlsq.problem.flatten import flattened
+from jaxlsq.problem.integers import with_indices
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import (
     Observations,
@@ -83,6 +84,22 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         request.weights, request.per_fit_x, request.missing, home,
         getattr(request.loss, "is_count", False),
     )  # fmt: skip
+
+    def read(floats: Any) -> Setup:
+        own = data if floats is data.x else dataclasses.replace(data, x=floats)
+        return _first_reading(model, own, p0, request, batched=batched)
+
+    try:
+        return with_indices(read, x, data.x, model)
+    except _RowsOfOneArrayError:
+        return curve_problem(model, x, list(y), p0, asked, batched=batched)
+
+
+def _first_reading(
+    model: Any, data: Observations, p0: Any, request: Request, *, batched: bool
+) -> Setup:
+    """The problem, by the likeliest shape of the batch that the model takes."""
+    y, numbers = data.given_y, data.y
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
     start = named_start(model, p0, request)
@@ -105,8 +122,6 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
             draft = axes.decide(
                 start, request.fixed, batch, size // math.prod(batch), partial(attempt, batch)
             )
-        except _RowsOfOneArrayError:
-            return curve_problem(model, x, list(y), p0, asked, batched=batched)
         except axes.AmbiguousError:
             raise
         except axes.REJECTIONS as error:

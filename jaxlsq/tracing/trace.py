@@ -215,7 +215,7 @@ def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     """The model's own error if it has a bug; else a short one about what cannot be traced."""
     if _cause(as_jax) is None and not _mentions_tracers(as_jax):
         if "Indexer must have integer" in str(as_jax):
-            return TypeError(f"{as_jax} x reaches the model as floats; index by its .astype(int).")
+            return TypeError(f"{as_jax} Give x as integers, or index by its .astype(int).")
         return as_jax
     uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)
     error = as_numpy if uses_numpy else as_jax

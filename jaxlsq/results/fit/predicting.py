@@ -16,6 +16,7 @@ from jaxlsq.problem import axes, orthogonal
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.data import check_choice
+from jaxlsq.problem.integers import kept_whole, with_indices
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.problem import Problem
@@ -102,24 +103,23 @@ class Predicting(Holding):
             self._problem()
         elif is_eager:
             self.source.retrace(self.data, self.x, self.per_fit, self._free_values)
-        per_fit, common = (
-            dict(self.per_fit),
-            self.x if self.source.args is None else self.source.args,
-        )
-        if x is not None:
-            if self.source.args is not None:
-                raise TypeError("A result of least_squares has no x; call your function on params.")
-            per_fit = {"fixed": per_fit.get("fixed", {})}
-            per_fit_x = isinstance(x, Marked) and x.is_per_fit
-            common = as_x(bare(x), per_fit=per_fit_x)
+        model, params = model or self.source.model, self._free_values
+        per_fit_x = isinstance(x, Marked) and x.is_per_fit
+
+        def stated(new: Any) -> tuple[Any, ...]:
+            per_fit = dict(self.per_fit) if x is None else {"fixed": self.per_fit.get("fixed", {})}
             if per_fit_x:
-                per_fit["x"], common = flat_x(common, self.batch_shape), None
-        (common, per_fit), model, params = (
-            fetched((common, orthogonal.with_points(per_fit, points))),
-            model or self.source.model,
-            self._free_values,
-        )
-        problem, outputs, needs_check = self.source.prediction(model, common, per_fit, params)
+                per_fit["x"], new = flat_x(new, self.batch_shape), None
+            common, per_fit = fetched((new, orthogonal.with_points(per_fit, points)))
+            return common, per_fit, *self.source.prediction(model, common, per_fit, params)
+
+        if x is None:
+            found = stated(self.x if self.source.args is None else self.source.args)
+        elif self.source.args is not None:
+            raise TypeError("A result of least_squares has no x; call your function on params.")
+        else:
+            found = with_indices(stated, bare(x), as_x(bare(x), per_fit=per_fit_x), model.function)
+        common, per_fit, problem, outputs, needs_check = found
         values, slopes = self._slopes_at(problem) if gradients else self._evaluate(problem)
         if (
             needs_check
@@ -207,8 +207,9 @@ class Predicting(Holding):
 
     def predict(self, x: Any = None, *, per_fit_x: bool = False) -> Any:
         """The model at x, with the batch axes in front; by default at the data's own x."""
-        is_unmarked = per_fit_x and not isinstance(x, Marked | None)
-        return self._predict(axes.per_fit(as_x(x, per_fit=True)) if is_unmarked else x)
+        if per_fit_x and not isinstance(x, Marked | None):
+            x = axes.per_fit(kept_whole(x, as_x(x, per_fit=True)))
+        return self._predict(x)
 
     @with_data
     def _predict(self, x: Any) -> Any:
