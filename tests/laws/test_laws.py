@@ -66,8 +66,12 @@ def test_with_no_p0_the_answer_is_that_from_a_good_start(way, names):
 
 def assert_one_answer(way, names, **changes):
     problem = Problem.drawn(names, np.random.default_rng([SEED, *map(ord, way + "".join(names))]))
-    stated, compared, _ = WAYS[way]
-    found = stated(dataclasses.replace(problem, **changes))
+    assert_agree(dataclasses.replace(problem, **changes), *WAYS[way][:2], reference=problem)
+
+
+def assert_agree(problem, stated, compared, reference=None):
+    """`stated(problem)` gives two results, or one to hold to the fit of the `reference`."""
+    found, problem = stated(problem), reference or problem
     found, expected = found if type(found) is tuple else (found, problem.fit())
     # A batch stops at about a thousandth of a classical error, and a sandwich's may be smaller.
     tolerance = 5e-3
