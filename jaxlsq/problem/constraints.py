@@ -36,7 +36,10 @@ def with_parts_apart(request: Request, whole: Collection[Any], fixed: Any = None
         request = dataclasses.replace(request, bounds=rest, tied_bounds=on_ties)
     fixed = [name for name in request.fixed if is_part(name, whole)] if fixed is None else fixed
     held = {name: request.fixed[name] for name in fixed}
-    held |= {name: 0.0 for name in request.tied if is_part(name, whole)}
+    for name in (name for name in request.tied if is_part(name, whole)):
+        if not ties.entry_of(name):
+            raise ValueError(f"tied names {name}, but a tie is a parameter or a slice of an array.")
+        held[name] = 0.0
     if not held:
         return request
     for name in request.bounds.keys() & held.keys() if isinstance(request.bounds, Mapping) else ():

@@ -1,6 +1,7 @@
 """The user's priors, and bounds on tied names, become the block of `noise/priors.py`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -84,11 +85,8 @@ def as_priors(given: Any) -> Stated:
 
 def _multivariate(names: tuple[str, ...], values: Any, cov: Any) -> Multivariate:
     values, cov = (as_numbers(bare(each), f"The prior of {names}") for each in (values, cov))
-    if values.shape[-1:] != (size := len(names),) or cov.shape[-2:] != (size, size):
-        raise ValueError(
-            f"The prior of {names} must be {size} means and their {size}×{size} covariance, but "
-            f"has the shapes {values.shape} and {cov.shape}."
-        )
+    # A name may be that of an array or a slice, whose size is not yet known.
+    _check_shapes(names, values, cov, max([len(names), *values.shape[-1:]]))
     if not is_traced(values, cov):
         values, cov = np.asarray(values), np.asarray(cov)
         with np.errstate(all="ignore"):
@@ -104,6 +102,14 @@ def _multivariate(names: tuple[str, ...], values: Any, cov: Any) -> Multivariate
     return Multivariate(next(marks)(values), next(marks)(cov), names, is_earlier=False)
 
 
+def _check_shapes(names: tuple[str, ...], values: Array, cov: Array, size: int) -> None:
+    if values.shape[-1:] != (size,) or cov.shape[-2:] != (size, size):
+        raise ValueError(
+            f"The prior of {names} must be {size} means and their {size}×{size} covariance, but "
+            f"has the shapes {values.shape} and {cov.shape}."
+        )
+
+
 def marginals(given: Stated) -> dict[Any, tuple[Any, Any]]:
     """A mean and a deviation for each name that has a prior: the last, if it has several."""
     found: dict[Any, tuple[Any, Any]] = {}
@@ -112,7 +118,8 @@ def marginals(given: Stated) -> dict[Any, tuple[Any, Any]]:
             found |= {name: (bare(mean), bare(sd)) for name, (mean, sd) in each.items()}
             continue
         values, cov = bare(each.values), bare(each.cov)
-        found |= {k: (values[..., i], cov[..., i, i] ** 0.5) for i, k in enumerate(each.names)}
+        if len(each.names) == values.shape[-1]:
+            found |= {k: (values[..., i], cov[..., i, i] ** 0.5) for i, k in enumerate(each.names)}
     return found
 
 
@@ -285,12 +292,23 @@ def _rows_of(
     rest are conditioned on it. What an earlier fit held, or could not determine, gives no prior.
     """
     names, free, fixed = prior.names, model.free, _fixed_values(model, per_fit)
-    places = {k: i for i, k in enumerate(free.names) if k not in model.tied}
+    values, cov, is_tied = bare(prior.values), bare(prior.cov), model.is_tied_entry
     if not prior.is_earlier:
-        check_names("priors", names, [*places, *fixed], "parameters that are not tied")
-    if places.keys().isdisjoint(names):
-        raise ValueError(f"The fit given as priors has none of the parameters {free.names[:12]}.")
-    values, cov = bare(prior.values), bare(prior.cov)
+        each = (
+            map(free.name, np.ravel(free.places[k])) if k in free.places else [k] for k in names
+        )
+        names = tuple(itertools.chain(*each))
+        _check_shapes(prior.names, values, cov, len(names))
+    places = {k: i for k in names if (i := free.place(k)) is not None and not is_tied[i]}
+    if not prior.is_earlier:
+        known = dict.fromkeys([*(free.keys or ()), *places, *fixed])
+        check_names("priors", names, known, "parameters that are not tied")
+        if len({*names}) < len(names):
+            raise ValueError(f"The prior of {prior.names} names an entry twice.")
+    if not places:
+        raise ValueError(
+            f"The fit given as priors has none of the parameters {free.first_names(12)}."
+        )
     for shape in {values.shape[:-1], cov.shape[:-2]} - {(), batch}:
         raise ValueError(f"priors is a batch of shape {shape}, and this is {batch}.")
     is_common = {k: len(v) == 1 for k, v in fixed.items()}

@@ -1,5 +1,6 @@
-"""Parameters that follow from others: by a function or an expression, whole or a single entry."""
+"""Parameters that follow from others: by a function or an expression, whole or in a slice."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,16 +11,16 @@ import numpy as np
 
 from jaxlsq.arrays import namespace
 from jaxlsq.problem.expressions import Formula, names_in
+from jaxlsq.tracing.layout import INDEX, split_index
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
 
 Ties = Mapping[str, Callable[[dict[str, Any]], Any]]
-_ENTRY = re.compile(r"([^\W\d]\w*)\[(\d+(?:,\d+)*)\]")
+_ENTRY = re.compile(rf"[^\W\d]\w*\[{INDEX}\]")
 
 
-def entry_of(name: Any) -> tuple[str, tuple[int, ...]] | None:
-    """The array and the index that a name such as `c[0]` stands for."""
-    found = _ENTRY.fullmatch(name) if isinstance(name, str) else None
-    return found and (found[1], tuple(map(int, found[2].split(","))))  # type: ignore[return-value]
+def entry_of(name: Any) -> tuple[str, tuple[Any, ...]] | None:
+    """The array and the index that a name such as `c[0]` or `c[1:]` stands for."""
+    return split_index(name) if isinstance(name, str) and _ENTRY.fullmatch(name) else None
 
 
 def is_among(name: Any, tied: Ties) -> bool:
@@ -106,16 +107,24 @@ class _Resolver(dict):
         return self[name]
 
 
-def _check_entry(name: str, array: Any, index: tuple[int, ...]) -> None:
+def _check_entry(name: str, array: Any, index: tuple[Any, ...]) -> None:
     shape = np.shape(unwrap(array))
-    if len(index) != len(shape) or any(i >= size for i, size in zip(index, shape, strict=True)):
-        raise ValueError(f"tied names {name}, but that parameter has the shape {shape}.")
+    with contextlib.suppress(IndexError, ValueError):
+        if np.broadcast_to(False, shape)[index].size:
+            return
+    raise ValueError(f"tied names {name}, but that parameter has the shape {shape}.")
 
 
-def _with_entry(array: Any, index: tuple[int, ...], value: Any) -> Any:
+def _with_entry(array: Any, index: tuple[Any, ...], value: Any) -> Any:
     here = np.zeros(np.shape(unwrap(array)), bool)
-    here[index], plain = True, unwrap((value, array))
-    return _like((array, value), namespace(*plain).where(here, *plain))
+    here[index], (new, old) = True, unwrap((value, array))
+    if shape := np.shape(new):
+        if shape != here[index].shape:
+            raise ValueError(f"A tie has the shape {shape}, and its slice {here[index].shape}.")
+        order = np.zeros(here.shape, int)
+        order[index] = np.arange(np.size(new)).reshape(shape)
+        new = new.ravel()[order]
+    return _like((array, value), namespace(new, old).where(here, new, old))
 
 
 def resolved(
@@ -148,6 +157,6 @@ def names_used(known: dict[str, Any], tied: Ties, names: Iterable[Any]) -> set[s
             known[base] = _with_entry(known[base], index, np.nan)
         second = resolved(known, tied, names) if entries else first
     for name, (base, index) in entries.items():
-        if np.isnan(second[base][index]) > np.isnan(first[base][index]):
+        if (np.isnan(second[base][index]) > np.isnan(first[base][index])).any():
             raise ValueError(f"tied goes in a circle through {name}.")
     return used

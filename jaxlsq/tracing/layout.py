@@ -18,7 +18,8 @@ from jaxlsq.arrays import Array
 
 _BOUND = r"\s*(?:-?\d+\s*)?"
 _AXIS = rf"(?:\s*-?\d+\s*|\s*\.\.\.\s*|{_BOUND}:{_BOUND}(?::{_BOUND})?)"
-_INDEXED = re.compile(rf"(.+)\[({_AXIS}(?:,{_AXIS})*)\]")
+INDEX = rf"{_AXIS}(?:,{_AXIS})*"
+_INDEXED = re.compile(rf"(.+)\[({INDEX})\]")
 
 
 def split_index(name: Any) -> tuple[str, tuple[Any, ...]] | None:
@@ -127,6 +128,14 @@ class Layout:
         leaf = bisect.bisect_right(self._firsts, place) - 1
         index = np.unravel_index(place - self._firsts[leaf], self.shapes[leaf])
         return _entry(self.leaf_names[leaf], index)
+
+    def place(self, name: Any) -> int | None:
+        """That of the entry with this name, if there is one."""
+        try:
+            found = self.places[name]
+        except (KeyError, ValueError):
+            return None
+        return None if np.ndim(found) else int(found)
 
     def first_names(self, count: int) -> tuple[str, ...]:
         return tuple(map(self.name, range(min(count, self.size))))

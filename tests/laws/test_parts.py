@@ -65,9 +65,7 @@ ENTRY_POINTS["as_residuals"] = (residuals, *WAYS["as_residuals"][1:])
 
 
 @pytest.mark.parametrize("spelling", [by_patterns, by_slices])
-@pytest.mark.parametrize(
-    ("way", "name"), [*cases(ENTRY_POINTS, {*USUAL} - HOLDING)]
-)
+@pytest.mark.parametrize(("way", "name"), [*cases(ENTRY_POINTS, {*USUAL} - HOLDING)])
 def test_a_key_may_be_spelt_in_any_way(spelling, way, name):
     def stated(p):
         found = ENTRY_POINTS[way][0](spelling(p))
@@ -206,6 +204,4 @@ def test_a_loss_that_discounts_nothing_is_least_squares(way, name):
     def stated(p):
         return fit_in_two(robust(p), loss_scale={"late": 1e4})
 
-    assert_agree(
-        drawn(way, name), stated, (*ESTIMATES, "sse", "cost", "dof", "intervals")
-    )
+    assert_agree(drawn(way, name), stated, (*ESTIMATES, "sse", "cost", "dof", "intervals"))

@@ -102,3 +102,18 @@ def test_no_entry_is_named_unless_that_is_asked_for():
     with mock.patch.object(Layout, "names", property(lambda _: pytest.fail("all were named"))):
         fit = nearest(fixed={"X[0]": 0.0}, bounds={"*[:,2]": (0, 9)}, priors={"X[1:]": (0, 9)})
         assert fit.params["X"][3, 2] == 9 and fit.stderr["X"][1, 1] > 0
+
+
+@pytest.mark.long
+def test_a_slice_is_tied_and_has_a_prior_with_a_covariance():
+    options = {"sigma": 2**0.5, "absolute_sigma": True}
+    cov = np.eye(3) + 0.5
+    fit = nearest(tied={"X[1]": "2 * X[0,::-1]"}, priors={("X[3]",): (np.zeros(3), cov)}, **options)
+    first = (TARGET[0] + 2 * TARGET[1, ::-1]) / 5
+    last = np.linalg.solve(np.eye(3) + np.linalg.inv(cov), TARGET[3])
+    np.testing.assert_allclose(fit.params["X"], [first, 2 * first[::-1], TARGET[2], last])
+    np.testing.assert_allclose(fit.stderr["X"][:2], np.outer([1, 2], np.full(3, 5**-0.5)))
+    with pytest.raises(ValueError, match="must be 3 means"):
+        nearest(priors={("X[3]",): (np.zeros(2), cov[:2, :2])})
+    with pytest.raises(ValueError, match="goes in a circle"):
+        nearest(tied={"X[1:]": "X[:-1]"})
