@@ -5,7 +5,9 @@ would then go wrong. Only calling the model can tell which are which.
 """
 
 import contextlib
-from collections.abc import Callable
+import itertools
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -13,11 +15,12 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.caching import Recent
+from jaxlsq.problem.axes import REJECTIONS
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.observations import map_arrays
 
 T = TypeVar("T")
-_WRONG_TYPE = (TypeError, IndexError)
+MOST_ATTEMPTS = 64
 _needed = Recent(64)
 """By a model's code, the arrays that it last needed. Failed attempts take longer than a fit."""
 
@@ -59,19 +62,43 @@ def with_indices(attempt: Callable[[Any], T], given: Any, floats: Any, model: An
 
     if (last := _needed.get(code)) and last[0] == tree:
         wholes = jax.tree.leaves(kept_whole(given, floats))
-        with contextlib.suppress(*_WRONG_TYPE):
+        with contextlib.suppress(*REJECTIONS):
             return keeping(last[1])
     try:
         return attempt(floats)
-    except _WRONG_TYPE:
-        wholes = jax.tree.leaves(kept_whole(given, floats))
-        if not (places := {i for i, leaf in enumerate(leaves) if wholes[i] is not leaf}):
+    except REJECTIONS as error:
+        if not _is_about_types(error):
             raise
-    found = keeping(places)
+        wholes = jax.tree.leaves(kept_whole(given, floats))
+        if not (every := {i for i, leaf in enumerate(leaves) if wholes[i] is not leaf}):
+            raise
+    errors = []
+    for places in itertools.islice(_subsets(every), MOST_ATTEMPTS):
+        try:
+            found = keeping(places)
+            break
+        except REJECTIONS as error:
+            errors.append(error)
+    else:
+        raise next((error for error in errors if not _is_about_types(error)), errors[0])
     for i in sorted(places):
         if len(places) > 1:
-            with contextlib.suppress(*_WRONG_TYPE):
+            with contextlib.suppress(*REJECTIONS):
                 found, places = keeping(places - {i}), places - {i}
     if code:
         _needed.put(code, (tree, places))
     return found
+
+
+def _is_about_types(error: Exception) -> bool:
+    """As NumPy, JAX and Python word it, of floats as an index or in a logical operation."""
+    return bool(re.search("(?i)integer|dtype|ufunc", str(error)))
+
+
+def _subsets(every: set[int]) -> Iterator[set[int]]:
+    """All of them first; then those that lack few, in turn with those that have few."""
+    for count in range(len(every) // 2 + 1):
+        for few in map(set, itertools.combinations(sorted(every), count)):
+            yield every - few
+            if 0 < 2 * count < len(every):
+                yield few

@@ -55,7 +55,8 @@ def by_slices(p):
 
 
 def residuals(p):
-    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p.p0, **p.options)
+    p0 = {k: v for k, v in p.options.get("fixed", {}).items() if k.isalpha()} | p.p0
+    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p0, **p.options)
 
 
 HOLDING = {name for name in USUAL if {"fixed", "bounds", "priors"} & OPTIONS[name].keys()}

@@ -243,7 +243,8 @@ def in_other_units(p):
 
 @way((*ESTIMATES, "sse", "intervals"), without=COUNTS | {"gaps", "sigma_x", "y_cov"})
 def as_residuals(p):
-    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p.start, **p.options)
+    p0 = p.start | p.options.get("fixed", {})
+    return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p0, **p.options)
 
 
 @way()

@@ -61,7 +61,7 @@ def test_an_index_in_every_entry_point():
     np.testing.assert_allclose(own.predict(each, per_fit_x=True), BEST @ DESIGN.T, rtol=1e-5)
     np.testing.assert_allclose(joint.predict({"one": X})["one"], DESIGN @ BEST[0])
     np.testing.assert_allclose(lsq.fit(lsq.blackbox(model), X, Y[0], START).values, BEST[0], 1e-5)
-    with_line = lsq.models.as_model(lambda x, level: level[x]) + lsq.models.constant
+    with_line = lsq.models.constant + (lambda x, level: level[x])
     fit = lsq.fit(with_line, RUN, Y[0], {"level": np.zeros(3)}, fixed={"offset": 1.0})
     np.testing.assert_allclose(fit.params["level"] + 1, Y[0].reshape(-1, 3).mean(axis=0))
     assert fit.plot() is not None
