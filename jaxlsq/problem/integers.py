@@ -56,9 +56,8 @@ def with_indices(attempt: Callable[[Any], T], given: Any, floats: Any, model: An
     wholes: list[Array] = []
 
     def keeping(places: set[int]) -> T:
-        return attempt(
-            tree.unflatten(wholes[i] if i in places else a for i, a in enumerate(leaves))
-        )
+        chosen = (wholes[i] if i in places else leaf for i, leaf in enumerate(leaves))
+        return attempt(jax.tree.unflatten(tree, chosen))
 
     if (last := _needed.get(code)) and last[0] == tree:
         wholes = jax.tree.leaves(kept_whole(given, floats))
