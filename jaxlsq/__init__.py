@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+# Importing this adds to the key of JAX's caches. Inside a user's `jit` it would compile that twice.
+import jax.extend  # noqa: F401
+
 from jaxlsq.status import (
     BackendWarning,
     BetterMinimumWarning,

@@ -113,6 +113,11 @@ def verify(setup: Setup, solution: Any) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
     if setup.memo.is_vouched:
         return
+    if setup.memo.is_faithful and not (structure := setup.problem.structure).ragged:
+        if np.isfinite(params := solution.params[fit := int(solution.status.argmin())]).all():
+            data = structure.map_per_fit(lambda array: to_host(array[fit]), setup.problem.data)
+            check_subscripts(structure.program, setup.model.free.leaves(params), data.inputs)
+        return
     ends = solution.params, solution.status, solution.sse, solution.settings
     if (both := changed_sse(setup, *ends)) and integrates(setup.problem.structure.program):
         both = changed_sse(replace(setup, model=with_own_integrator(setup.model)), *ends)

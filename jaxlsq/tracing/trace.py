@@ -36,6 +36,8 @@ class Memo:
     can_vouch: bool = False
     """Whether a check at some parameters holds for all: nothing is indexed or changed in place."""
     is_vouched: bool = False
+    is_faithful: bool = False
+    """Whether only an index past the end could make the trace differ from a plain call."""
 
 
 class Traced(NamedTuple):
@@ -135,12 +137,14 @@ def trace(
         inputs = (floats, *per_fit_leaves, *residents, *arrays)
         # JAX's own functions mean the same traced or not, and are slow to call with plain numbers.
         clamps = any(op.primitive.name in ("dynamic_slice", "gather") for op in program.ops)
-        may_differ = habits.writes_in_place or clamps or not habits.uses_jax
-        needs_check = style.numpy or (habits.has_code and may_differ)
+        may_differ = style.numpy or (
+            habits.has_code and (habits.writes_in_place or not habits.uses_jax)
+        )
         is_indexed = bool(subscripts(program.ops))
-        memo = Memo(can_vouch=not (habits.writes_in_place or clamps or is_indexed))
+        can_vouch = not (habits.writes_in_place or clamps or is_indexed)
+        memo = Memo(can_vouch=can_vouch, is_faithful=not may_differ)
         return Traced(
-            program, inputs, flags, jax.tree.structure(out), needs_check or is_indexed, memo
+            program, inputs, flags, jax.tree.structure(out), may_differ or is_indexed, memo
         )
     if residents:
         return trace(function, layout, per_fit, gathered(common), arrange, code, habits)

@@ -71,7 +71,7 @@ class Jacobian:
             self.unweighted, np.repeat(terms.factor, pattern.counts[: len(terms.factor)])
         )
         entries = np.r_[entries, terms.rest[pattern.rest]] if len(terms.rest) else entries
-        self.norms = np.sqrt(np.bincount(pattern.columns, entries**2, pattern.size))
+        self.norms = np.sqrt(pattern.matrix(entries**2).T @ np.ones(len(pattern.counts)))
         self.inverse_norms = safe_inverse(self.norms)
         self.matrix = pattern.matrix(entries * self.inverse_norms.take(pattern.columns))
         self.transpose = self.matrix.T

@@ -26,11 +26,17 @@ LONG_ROW, MOST_LONG_ROWS = 64, 100
 class _Link(NamedTuple):
     """Terms of the chain rule. Each is a slope times an earlier entry, and adds to a new entry."""
 
-    slope: np.ndarray
+    count: int
+    """Of the new entries."""
+    slope: np.ndarray | None
     earlier: np.ndarray | None
-    """None if they are all ones."""
+    """Either is None if they are all ones."""
     entry: np.ndarray | None
     """None if each term is an entry of its own."""
+
+    @property
+    def is_ones(self) -> bool:
+        return self.slope is None and self.earlier is None and self.entry is None
 
 
 def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -51,74 +57,82 @@ class Pattern:
         self.links: list[_Link] = []
         # The entries of every column of the sparsity, by the parameters; and then those of J.
         self._columns, self._counts = np.arange(self.size), np.ones(self.size, int)
-        first = sparsity.points
-        for is_sum, operands, results in sparsity.cuts:
+        self._is_one, first, left_out = np.ones(self.size, bool), sparsity.points, 0
+        self._width = first + sum(cut.operands for cut in sparsity.cuts if not cut.is_plain)
+        for is_sum, operands, results, is_plain in sparsity.cuts:
             own, indices = np.split(indices, [operands if is_sum else results])
             places = np.flatnonzero(own >= 0)
             result, operand = (own[places], places) if is_sum else (places, own[places])
-            self._link(result, first + operand, results)
-            first += operands
-        skipped, self.earlier = len(self._counts), len(self._columns)
-        self._link(points := np.arange(sparsity.points), points, sparsity.points)
+            self._link(result, first + operand, results, None if is_plain else left_out)
+            first, left_out = first + operands, left_out + operands * is_plain
+        skipped, before = len(self._counts), len(self._columns)
+        self._link(points := np.arange(sparsity.points), points, sparsity.points, 0)
         self.counts = np.r_[self._counts[skipped:], np.ones(len(named), int), rest.sum(axis=1)]
-        columns = np.r_[self._columns[self.earlier :], np.array(named, int), np.nonzero(rest)[1]]
+        columns = np.r_[self._columns[before:], np.array(named, int), np.nonzero(rest)[1]]
         self.columns, self.rows = columns, np.repeat(np.arange(len(self.counts)), self.counts)
         self._numbered = sparse.csr_array(
             (np.arange(len(columns)), (self.rows, columns)), (len(self.counts), self.size)
         )
-        del self._columns, self._counts
+        del self._columns, self._counts, self._is_one
 
-    def _link(self, results: np.ndarray, rows: np.ndarray, count: int) -> None:
-        """Append `count` rows. Each of the sparsity's `rows` adds to one of these `results`."""
+    def _link(self, results: np.ndarray, rows: np.ndarray, count: int, left_out: Any) -> None:
+        """Append `count` rows. Each of the sparsity's `rows` adds to one of these `results`.
+
+        The slopes lack so many rows before these, which are `left_out`; or None, if they lack these.
+        """
         table, known = self.sparsity.pattern, self._counts
         places = ranges(table.indptr[rows], lengths := np.diff(table.indptr)[rows])
         column = table.indices[places]
-        slope = self.sparsity.colours[column].astype(int) * table.shape[0] + np.repeat(
-            rows, lengths
-        )
+        slope = self.sparsity.colours[column].astype(int) * self._width + np.repeat(rows, lengths)
         earlier = ranges((np.cumsum(known) - known)[column], each := known[column])
         keys = np.repeat(np.repeat(results.astype(int), lengths), each) * self.size
         keys += self._columns[earlier]
         order = np.argsort(keys, kind="stable")
         is_first = np.diff(keys := keys[order], prepend=-1) > 0
-        self.links.append(
-            _Link(
-                np.repeat(slope, each)[order],
-                earlier[order] if earlier.max(initial=0) >= self.size else None,
-                None if is_first.all() else np.cumsum(is_first) - 1,
-            )
+        link = _Link(
+            int(is_first.sum()),
+            None if left_out is None else np.repeat(slope - left_out, each)[order],
+            None if self._is_one[earlier].all() else earlier[order],
+            None if is_first.all() else np.cumsum(is_first) - 1,
         )
+        self.links.append(link)
+        self._is_one = np.r_[self._is_one, np.full(link.count, link.is_ones)]
         result, column = np.divmod(keys[is_first], self.size)
         self._columns = np.r_[self._columns, column]
         self._counts = np.r_[known, np.bincount(result, minlength=count)]
 
     def chained(self, slopes: Array) -> tuple[Array, Array]:
         """The entries of the cuts, and those of the model's rows. Zero cancels even a NaN."""
-        known: Array = np.zeros(0)
-        found: Array = np.ones(self.size)
-        for slope, earlier, entry in self.links:
-            known, found = (
-                np.concatenate([known, found]),
-                slopes.take(slope).astype(float, copy=False),
-            )
-            if earlier is not None:
-                found = times(found, known.take(earlier))
-            found = found if entry is None else np.bincount(entry, found)
+        known, first = np.ones(self.size + sum(link.count for link in self.links[:-1])), self.size
+        for link in self.links:
+            if link.is_ones and link is not self.links[-1]:
+                first += link.count
+                continue
+            factors = (slopes, link.slope), (known, link.earlier)
+            terms = [array.take(places) for array, places in factors if places is not None]
+            found: Any = times(*terms) if len(terms) > 1 else terms[0] if terms else None
+            if link.entry is not None:
+                found = np.bincount(link.entry, found)
+            found = np.ones(link.count) if found is None else found.astype(float, copy=False)
+            if link is not self.links[-1]:
+                known[first : (first := first + link.count)] = found
         return known, found
 
     def pulled(self, slopes: Array, cotangent: Array) -> Array:
         """A gradient by the `slopes`, from one by the entries of the model's rows."""
         known, gradient = self.chained(slopes)[0], np.zeros(slopes.size)
         rest = np.r_[np.zeros_like(known), cotangent]
-        for slope, earlier, entry in self.links[::-1]:
-            rest, own = np.split(
-                rest, [len(rest) - len(slope if entry is None else np.unique(entry))]
-            )
+        for count, slope, earlier, entry in self.links[::-1]:
+            rest, own = np.split(rest, [len(rest) - count])
             own = own if entry is None else own[entry]
             if earlier is not None:
-                rest = rest + np.bincount(earlier, times(own, slopes.take(slope)), len(rest))
-                own = times(own, known[earlier])
-            gradient += np.bincount(slope, own, slopes.size)
+                through = own if slope is None else times(own, slopes.take(slope))
+                rest, own = (
+                    rest + np.bincount(earlier, through, len(rest)),
+                    times(own, known[earlier]),
+                )
+            if slope is not None:
+                gradient += np.bincount(slope, own, slopes.size)
         return gradient.reshape(slopes.shape)
 
     def matrix(self, entries: Array) -> Any:

@@ -146,6 +146,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
     "pad": _padded,
 }
+REARRANGES = {*_MOVES, "broadcast_in_dim"}
 _EACH_ALONE = ELEMENTWISE | {"jaxlsq_product", "sharding_constraint", "reshard", "name"}
 
 

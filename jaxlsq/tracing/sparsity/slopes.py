@@ -25,7 +25,7 @@ from jax.extend import core
 from jaxlsq.arrays import Array
 from jaxlsq.tracing.composing import flat_real
 from jaxlsq.tracing.program import Program, called_by
-from jaxlsq.tracing.sparsity.reads import DenseError, Reads, in_one_table, through
+from jaxlsq.tracing.sparsity.reads import REARRANGES, DenseError, Reads, in_one_table, through
 
 SHARE = 1 / 4
 """A Jacobian is sparse if it has under this share of its entries, and of its columns as colours."""
@@ -42,6 +42,8 @@ class Cut(NamedTuple):
     operands: int
     results: int
     """How many entries they have."""
+    is_plain: bool
+    """Whether the operands are columns themselves, only rearranged, so that their slopes are one."""
 
 
 class _Step(NamedTuple):
@@ -69,7 +71,7 @@ class Sparsity:
     def slopes(self, params: Array, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:
         """The values `(n,)`, each row's slope `(colours, rows)`, and the indices of the cuts.
 
-        A cut has one for each result, or a sum for each term. It is -1 where there is none.
+        The rows of plain cuts are left out. A cut has an index for each result, or a sum for each term. It is -1 where there is none.
         """
         colours = lax.optimization_barrier(jnp.asarray(self.colours))
 
@@ -113,7 +115,7 @@ class _Reader:
 
         flat = jax.ShapeDtypeStruct((size,), self.dtype)
         self.args = [next(self._numbers) for _ in range(2 + len(inputs))]
-        self.reads[self.args[1]] = Reads.own((size,), 0)
+        self.reads[self.args[1]], self._plain = Reads.own((size,), 0), {self.args[1]}
         self.outs = self._inline(jax.make_jaxpr(derivative)(flat, flat, *inputs), self.args)
 
     def _constant(self, value: Array) -> int:
@@ -151,9 +153,12 @@ class _Reader:
         if is_cut and (simpler := _simpler(eqn, moving)):
             return self._inline(jax.make_jaxpr(simpler)(*(var.aval for var in eqn.invars)), args)
         step = _Step(eqn, args, [next(self._numbers) for _ in eqn.outvars], moving)
+        is_plain = bool(moving) and self._plain.issuperset(args[i] for i in moving)
+        if is_cut or (is_plain and name in REARRANGES):
+            self._plain.update(step.outs)
         if is_cut:
             found = [own := Reads.own(eqn.outvars[0].aval.shape, len(self.weights))]
-            step = step._replace(cut=self._cut(name not in _PICKS, reads, own.rows.size))
+            step = step._replace(cut=self._cut(name not in _PICKS, reads, own.rows.size, is_plain))
         elif moving and any(
             r and r.table.nnz > SHARE * self.size * r.table.shape[0] for r in found
         ):
@@ -167,9 +172,9 @@ class _Reader:
         each = reads.table @ self.weights[: reads.table.shape[1]]
         return float(np.minimum(each, self.size)[reads.rows].sum())
 
-    def _cut(self, is_sum: bool, reads: list[Reads | None], results: int) -> Cut:
+    def _cut(self, is_sum: bool, reads: list[Reads | None], results: int, is_plain: bool) -> Cut:
         self.operands += (operands := [each for each in reads if each])
-        cut = Cut(is_sum, sum(each.rows.size for each in operands), results)
+        cut = Cut(is_sum, sum(each.rows.size for each in operands), results, is_plain)
         # The indices are found by running the operation on numbers, which must stay exact.
         if max(cut.operands, results) * np.finfo(self.dtype).eps > 1:
             raise DenseError
@@ -188,7 +193,7 @@ class _Reader:
             if cut is None:
                 values.update(zip(outs, _bind(eqn, *args), strict=True))
                 continue
-            rows += [args[i].ravel().astype(self.dtype) for i in moving]
+            rows += [args[i].ravel().astype(self.dtype) for i in moving if not cut.is_plain]
             indices.append(_indices(eqn, args, moving, cut))
             out = eqn.outvars[0].aval
             values[outs[0]] = (
