@@ -55,6 +55,15 @@ SECTIONS = {
         "them, and is given the start even where jaxlsq guesses. It gets deviance residuals for "
         "`lifetime`, and `odeint` for `kinetics`.",
     ),
+    "Sparse problems": (
+        "sparse:run",
+        "From `benchmarks/graphs.py`, each in a process of its own. M3500 and sphere2500 are the "
+        "public pose graphs, and the rest are simulated. The peer of a graph is GTSAM's "
+        "Levenberg-Marquardt at its defaults, and that of its errors is GTSAM's marginals. GTSAM "
+        "measures a pose's error by the logarithm of its group, so its least sse differs a little. "
+        "The peer of the bundle is a plain loop on SuperLU, with compiled slopes. Each call of "
+        "jaxlsq traces the model and finds the rank; the errors are timed apart.",
+    ),
     "Priors and likelihoods": (
         "experiments:run",
         "50,000 simulated decays of 32 points, after compilation. Each time is set beside that of "

@@ -45,7 +45,9 @@ def by_gtsam(name):
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "graph.g2o")).open("w") as file:
             for tag, rows, ends in ("VERTEX", nodes, 1), ("EDGE", edges, 2):
-                form = " ".join([f"{tag}_{kind}"] + ["%d"] * ends + ["%.17g"] * (rows.shape[1] - ends))
+                form = " ".join(
+                    [f"{tag}_{kind}"] + ["%d"] * ends + ["%.17g"] * (rows.shape[1] - ends)
+                )
                 np.savetxt(file, rows, form)
         graph, start = gtsam.readG2o(str(path), is_spatial)
     if is_spatial:
@@ -74,7 +76,9 @@ def by_superlu(problem):
     def one(own):
         return graphs.projected(own[:9], own[9:])
 
-    both = jax.jit(lambda flat: (jax.vmap(one)(flat[columns]), jax.vmap(jax.jacfwd(one))(flat[columns])))
+    both = jax.jit(
+        lambda flat: (jax.vmap(one)(flat[columns]), jax.vmap(jax.jacfwd(one))(flat[columns]))
+    )
     pattern = columns.repeat(2, axis=0).ravel(), np.arange(0, 24 * len(camera) + 1, 12)
 
     def linearized(flat):

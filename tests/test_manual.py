@@ -47,6 +47,9 @@ CLAIMS = {
     "straight_line": lambda v: all(np.isclose(*pair, rtol=1e-12) for pair in v["pairs"].values()),
     "regression_diagnostics": lambda v: v["low"] < 1.5 < v["high"],
     "sklearn_train_test": lambda v: min(v["errors"], key=v["errors"].get) == "robust (MM)",
+    "pose_graph": lambda v: (abs(v["pose"] - v["truth"]) <= 4 * v["fit"].stderr["pose"]).all(),
+    "bundle": lambda v: near(v["fit"], focal=800),
+    "smooth_map": lambda v: np.median(abs(v["smooth"].params["k"] - v["rate"][..., 0])) < 0.02,
     "network": lambda v: min(v["ax"].lines[0].get_ydata()) < 0.025,
 }
 

@@ -116,7 +116,7 @@ def verify(setup: Setup, solution: Any) -> None:
     if setup.memo.is_faithful and not (structure := setup.problem.structure).ragged:
         if np.isfinite(params := solution.params[fit := int(solution.status.argmin())]).all():
             data = structure.map_per_fit(lambda array: to_host(array[fit]), setup.problem.data)
-            check_subscripts(structure.program, setup.model.free.leaves(params), data.inputs)
+            check_subscripts(structure.program, setup.model.free.leaves(params), [*data.inputs])
         return
     ends = solution.params, solution.status, solution.sse, solution.settings
     if (both := changed_sse(setup, *ends)) and integrates(setup.problem.structure.program):

@@ -517,7 +517,7 @@ class Result:
         return tables.to_frame(self, level)
 
     def save(self, path: str | os.PathLike[str], *, data: bool = True) -> None:
-        """Write one file that `jaxlsq.load` opens. Without `data`, it predicts only at a given x."""
+        """Write one file that `jaxlsq.load` opens. Without `data` it predicts only at a new x."""
         if is_traced(self) or not isinstance(self.solution, np.ndarray):
             raise TypeError("save needs a fit that was made outside jit, vmap and grad.")
         container.write(Path(path), self._content(data))

@@ -26,8 +26,8 @@ LONG_ROW, MOST_LONG_ROWS = 64, 100
 class _Link(NamedTuple):
     """Terms of the chain rule. Each is a slope times an earlier entry, and adds to a new entry."""
 
-    count: int
-    """Of the new entries."""
+    size: int
+    """How many new entries there are."""
     slope: np.ndarray | None
     earlier: np.ndarray | None
     """Either is None if they are all ones."""
@@ -78,7 +78,7 @@ class Pattern:
     def _link(self, results: np.ndarray, rows: np.ndarray, count: int, left_out: Any) -> None:
         """Append `count` rows. Each of the sparsity's `rows` adds to one of these `results`.
 
-        The slopes lack so many rows before these, which are `left_out`; or None, if they lack these.
+        So many rows before these are `left_out` of the slopes. It is None if these are too.
         """
         table, known = self.sparsity.pattern, self._counts
         places = ranges(table.indptr[rows], lengths := np.diff(table.indptr)[rows])
@@ -96,26 +96,26 @@ class Pattern:
             None if is_first.all() else np.cumsum(is_first) - 1,
         )
         self.links.append(link)
-        self._is_one = np.r_[self._is_one, np.full(link.count, link.is_ones)]
+        self._is_one = np.r_[self._is_one, np.full(link.size, link.is_ones)]
         result, column = np.divmod(keys[is_first], self.size)
         self._columns = np.r_[self._columns, column]
         self._counts = np.r_[known, np.bincount(result, minlength=count)]
 
     def chained(self, slopes: Array) -> tuple[Array, Array]:
         """The entries of the cuts, and those of the model's rows. Zero cancels even a NaN."""
-        known, first = np.ones(self.size + sum(link.count for link in self.links[:-1])), self.size
+        known, first = np.ones(self.size + sum(link.size for link in self.links[:-1])), self.size
         for link in self.links:
             if link.is_ones and link is not self.links[-1]:
-                first += link.count
+                first += link.size
                 continue
             factors = (slopes, link.slope), (known, link.earlier)
             terms = [array.take(places) for array, places in factors if places is not None]
             found: Any = times(*terms) if len(terms) > 1 else terms[0] if terms else None
             if link.entry is not None:
                 found = np.bincount(link.entry, found)
-            found = np.ones(link.count) if found is None else found.astype(float, copy=False)
+            found = np.ones(link.size) if found is None else found.astype(float, copy=False)
             if link is not self.links[-1]:
-                known[first : (first := first + link.count)] = found
+                known[first : (first := first + link.size)] = found
         return known, found
 
     def pulled(self, slopes: Array, cotangent: Array) -> Array:

@@ -43,7 +43,7 @@ class Cut(NamedTuple):
     results: int
     """How many entries they have."""
     is_plain: bool
-    """Whether the operands are columns themselves, only rearranged, so that their slopes are one."""
+    """Whether the operands are only columns rearranged, so that their slopes are one."""
 
 
 class _Step(NamedTuple):
@@ -71,7 +71,8 @@ class Sparsity:
     def slopes(self, params: Array, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:
         """The values `(n,)`, each row's slope `(colours, rows)`, and the indices of the cuts.
 
-        The rows of plain cuts are left out. A cut has an index for each result, or a sum for each term. It is -1 where there is none.
+        The rows of plain cuts are left out. A cut has an index for each result, or a sum for each
+        term. It is -1 where there is none.
         """
         colours = lax.optimization_barrier(jnp.asarray(self.colours))
 

@@ -19,23 +19,11 @@ from jaxlsq.backends.fused.lowering.lazy import (
     plain,
 )
 from jaxlsq.backends.fused.math.complexes import choose
+from jaxlsq.tracing.program import CALLS, scan_operands
 
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-"""Primitives that only hold a jaxpr, and the param that it is in."""
 _OTHERS = ("select_n", "iota", "dot_general", "scan", "cond", "argmax", "argmin")
 PRIMITIVES = scalars.ELEMENTWISE.union(moves.REARRANGEMENTS, moves.REDUCTIONS, CALLS, _OTHERS)
 """Those that a model may use."""
-
-
-def scan_operands(eqn: Any, args: Sequence[Lazy]) -> tuple[Sequence[Lazy], ...]:
-    """The constants, the carry, and what is scanned: that has one more axis than the body sees."""
-
-    def unscanned(outer: Any, inner: Any) -> int:
-        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
-
-    body = eqn.params["jaxpr"].jaxpr
-    carried, whole = unscanned(eqn.outvars, body.outvars), unscanned(eqn.invars, body.invars)
-    return args[: whole - carried], args[whole - carried : whole], args[whole:]
 
 
 class Interpreter:

@@ -16,7 +16,6 @@ import numpy as np
 from jaxlsq.backends.fused.ir.graph import BYTES, I64, Graph, Node
 from jaxlsq.backends.fused.lowering import scalars
 from jaxlsq.backends.fused.lowering.cuts import before_cuts
-from jaxlsq.backends.fused.lowering.interpret import CALLS
 from jaxlsq.backends.fused.lowering.lazy import Lazy, UnsupportedError, flat_index
 from jaxlsq.backends.fused.lowering.moves import REARRANGEMENTS
 from jaxlsq.backends.fused.math.special import LIBRARY
@@ -34,7 +33,7 @@ from jaxlsq.backends.fused.model.points import (
 from jaxlsq.backends.fused.model.sizes import lift_sizes
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node, from_parts, parts_of
 from jaxlsq.ode.primitives import tangents_p
-from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.program import CALLS, Program
 
 MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""

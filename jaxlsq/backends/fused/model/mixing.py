@@ -14,8 +14,8 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.backends.fused.ir.graph import I64, Node, select
 from jaxlsq.backends.fused.lowering import moves, scalars
-from jaxlsq.backends.fused.lowering.interpret import CALLS, Interpreter, scan_operands
 from jaxlsq.backends.fused.lowering.interpret import PRIMITIVES as POINTWISE
+from jaxlsq.backends.fused.lowering.interpret import Interpreter
 from jaxlsq.backends.fused.lowering.lazy import (
     Lazy,
     Ramp,
@@ -41,6 +41,7 @@ from jaxlsq.backends.fused.model.stored import (
 )
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.convolution import is_of_vectors
+from jaxlsq.tracing.program import CALLS, scan_operands
 
 _RUNNING = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 _SCATTERS = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}

@@ -11,9 +11,10 @@ from typing import Any
 
 from jaxlsq.backends.fused.ir.graph import BOOL, BYTES, I64, SCRATCH, Node
 from jaxlsq.backends.fused.lowering import scalars
-from jaxlsq.backends.fused.lowering.interpret import Interpreter, scan_operands
+from jaxlsq.backends.fused.lowering.interpret import Interpreter
 from jaxlsq.backends.fused.lowering.lazy import Lazy, Shape, flat_index, indices
 from jaxlsq.backends.fused.solver.layouts import LaneLayout
+from jaxlsq.tracing.program import scan_operands
 
 
 class ScratchArray:
