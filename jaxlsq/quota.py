@@ -17,10 +17,10 @@ UNKNOWN_MEMORY = 2**33
 
 
 def memory_for_matrices() -> int:
-    """Half of the machine's, in bytes."""
+    """Half of the machine's or the container's, in bytes."""
     if not hasattr(os, "sysconf"):
         return UNKNOWN_MEMORY // 2
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *memory_quotas()]) // 2
 
 
 _limiting = threading.Lock()
@@ -65,25 +65,30 @@ def _counts(*names: str) -> list[int]:
 @cache
 def cpu_quotas(root: str = "/") -> tuple[int, ...]:
     """In whole cores, those of this process's control group on Linux and of the groups above it."""
-    quotas = []
-    for folder, names in _control_groups(Path(root)):
-        # With no limit the quota is "max" in version 2, and -1 in version 1.
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
-            if quota > 0:
-                quotas.append(math.ceil(quota / period))
-    return tuple(quotas)
+    found = _limits(Path(root), "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return tuple(math.ceil(quota / period) for quota, period in found if quota > 0)
 
 
-def _control_groups(root: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """Each folder, and the files in it that give a quota and its period."""
+@cache
+def memory_quotas(root: str = "/") -> tuple[int, ...]:
+    """The like in bytes."""
+    found = _limits(Path(root), "memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return tuple(each[0] for each in found)
+
+
+def _limits(root: Path, controller: str, new: list[str], old: list[str]) -> Iterator[list[int]]:
+    """The numbers in each group's files: the `new` ones in version 2, and the `old` in 1."""
     mount = root / "sys/fs/cgroup"
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            top, names = (mount / controller, old) if controllers else (mount, new)
             group = PurePosixPath(path.lstrip("/"))
             for each in (group, *group.parents):
-                if not controllers:
-                    yield mount / each, ("cpu.max",)
-                elif "cpu" in controllers.split(","):
-                    yield mount / "cpu" / each, ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+                # With no limit the number is "max" in version 2.
+                with suppress(OSError, ValueError):
+                    yield [
+                        int(n) for name in names for n in (top / each / name).read_text().split()
+                    ]

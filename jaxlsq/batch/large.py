@@ -25,7 +25,7 @@ from jaxlsq.solvers.implicit import undefined
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.solve import LOOSEST_ALONE, WITHOUT_FACTOR, algebra_of
-from jaxlsq.solvers.sparse.algebra import sparse_jacobian
+from jaxlsq.solvers.sparse.algebra import Sparse, sparse_jacobian
 from jaxlsq.solvers.sparse.inverse import FEW_SOLVES
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
@@ -111,6 +111,20 @@ def errors_of(
         return found, undefined(moving, jnp.ones(found.shape, bool))
 
     return (errors if is_staging() else errors.fun)(problem.data, problem.start, dof, inputs, nudge)
+
+
+def projected(problem: Problem, root: Array, targets: Array) -> tuple[Array, Array]:
+    """`(B, n + k)`: for a sparse fit's points and priors, the leverages and the fit to `targets`.
+
+    The model's slopes are multiplied by the `root`, in place of their weights.
+    """
+    return _each_fit(_projected, problem, root, targets)
+
+
+def _projected(objective: Any, params: Array, root: Array, targets: Array) -> tuple[Array, Array]:
+    algebra = Sparse(objective := objective.weighed("levels"))
+    local, free = algebra.evaluate(objective, params), objective.lower < objective.upper
+    return algebra.projected(local, free, root[: objective.structure.points], targets)
 
 
 def _concluded(objective: Objective, params: Array) -> Solution:

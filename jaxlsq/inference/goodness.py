@@ -72,6 +72,12 @@ class Regression(NamedTuple):
         xp = namespace(columns, targets)
         return xp.concatenate([columns.mT @ columns, targets[:, None] @ columns], axis=1)
 
+    def projected(self, columns: Array) -> tuple[Array, Array]:
+        """`(B, n)`: each point's leverage, and the fit to its target."""
+        basis = columns @ self.root
+        leverage = namespace(basis).einsum("bnk,bnk->bn", basis, basis)
+        return leverage, (columns @ self.coefficients[..., None])[..., 0]
+
     @classmethod
     def of(cls, products: Array, is_shared: Array) -> "Regression":
         """The columns that are shared `(p,)` have one coefficient for all the fits."""
@@ -96,17 +102,16 @@ def inverse_root(gram: Array, chosen: Array = np.True_) -> Array:
 
 
 def misfit_sums(
-    misfit: Misfit, k: Cumulants, columns: Array, drift: Regression, rank: Array = None
+    misfit: Misfit, k: Cumulants, leverage: Array, b: Array, rank: Array = None
 ) -> Array:
     """`(B, 3)`, which add up over fits: see `misfit_pvalue`.
 
-    The Jacobian `(B, n, p)` has been multiplied by `misfit.root`, and `k.drift` regressed on it.
+    The `leverage` and the fit `b` are those of `k.drift` on the Jacobian times `misfit.root`.
     If other data help to determine the parameters, the leverages add up to only this `rank`.
     """
-    xp, basis = namespace(columns, misfit.term), columns @ drift.root
-    leverage = xp.einsum("bnk,bnk->bn", basis, basis)
+    xp = namespace(leverage, misfit.term)
     leverage = leverage if rank is None else leverage * xp.nan_to_num(ratio(rank, leverage.sum()))
-    b, left = (columns @ drift.coefficients[..., None])[..., 0], xp.maximum(1 - leverage, 0)
+    left = xp.maximum(1 - leverage, 0)
     # These are of d - b z. Its mean is McCullagh's to first order, and zero at a leverage of one.
     mean = left * (k.d + leverage * (k.d - (k.dzz - b * k.zzz) / 2))
     variance = left * (k.dd + b * (b - 2 * k.dz))

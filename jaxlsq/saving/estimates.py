@@ -43,6 +43,14 @@ def is_plain(value: Any) -> bool:
     return True
 
 
+def _null_space(result: Any) -> Any:
+    """Without its empty columns. It is of no use without the covariance."""
+    if result.cov_root is None or not (result.roles == Role.UNDETERMINED).any():
+        return None
+    found = result._null_space()
+    return found[..., found.reshape(-1, found.shape[-1]).any(axis=0)]
+
+
 def of_estimates(result: Any) -> dict[str, Any]:
     """What every kind of result has."""
     structure, starts = (
@@ -70,5 +78,5 @@ def of_estimates(result: Any) -> dict[str, Any]:
         "columns": [None, None],
         "is_grouped": hasattr(type(result), "groups"),
         "shared": None,
-        "null_space": result._null_space() if (result.roles == Role.UNDETERMINED).any() else None,
+        "null_space": _null_space(result),
     }

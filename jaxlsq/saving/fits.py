@@ -19,6 +19,7 @@ def _of_shared(shared: Any) -> dict[str, Any]:
 def _of_curves(result: Any) -> dict[str, Any]:
     content = of_estimates(result)
     names = (name for name in OF_CURVES if not result.stored or name.lstrip("_") in result.known)
+    names = (name for name in names if name != "_pull" or result.cov_root is not None)
     content["statistics"] |= {name.lstrip("_"): getattr(result, name) for name in names}
     return content | {
         "welch_terms": None if result.cov_root is None else result._welch_terms,

@@ -1,9 +1,11 @@
 """Finding an index past the end of an array, for which JAX would take the nearest entry."""
 
+import dis
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache, partial
 from itertools import takewhile
+from types import CodeType
 from typing import Any
 
 import jax
@@ -33,19 +35,27 @@ def _is_subscript(op: Op) -> bool:
     """
     if not (op.primitive.name.startswith(_INDEXING) and op.source):
         return False
-    codes = op.source.raw_frames()[0]
+    codes, offsets = op.source.raw_frames()
     inner = list(takewhile(lambda code: code.co_filename.startswith(_JAX), codes))
     if len(inner) == len(codes):
         return False
     caller, entries = codes[len(inner)], [code.co_qualname for code in inner[-2:]]
     if any("IndexUpdateRef" in name for name in entries):
         # A scatter does not record whether its mode was asked for, but the caller's code does.
-        has_mode = any(type(names) is tuple and "mode" in names for names in caller.co_consts)
-        return not (has_mode or is_library(caller.co_filename))
+        return not (is_library(caller.co_filename) or _names_mode(caller, offsets[len(inner)]))
     is_ours = caller.co_filename == numpy_tracer.__file__
     return any("getitem" in name for name in entries) and (
         is_ours or not is_library(caller.co_filename)
     )
+
+
+@lru_cache(maxsize=64)
+def _names_mode(code: CodeType, offset: int) -> bool:
+    """Whether the call at this offset has that keyword. Python loads the names just before it."""
+    before = [each for each in dis.get_instructions(code) if each.offset <= offset]
+    last = next(each for each in reversed(before) if "CALL" not in each.opname)
+    is_keywords = last.opname == "KW_NAMES" or before[-1].opname == "CALL_KW"
+    return is_keywords and "mode" in code.co_consts[last.arg or 0]
 
 
 def _bodies(op: Op) -> list[tuple[Program, list[Array]]]:

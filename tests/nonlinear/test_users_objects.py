@@ -276,3 +276,12 @@ def test_a_remembered_model_keeps_no_other_global_alive():
     del fit, scope["large"]
     gc.collect()
     assert watched() is None
+
+
+def test_the_mode_of_another_call_does_not_excuse_an_index():
+    def model(x, a, k):
+        blurred = jnp.convolve(a * jnp.exp(-k * x), jnp.ones(3), mode="same")
+        return blurred.at[99].set(0.0)
+
+    with pytest.raises(IndexError, match="index 99"):
+        lsq.fit(model, np.arange(9.0), np.exp(-np.arange(9.0)), [1, 1])

@@ -144,6 +144,27 @@ def test_more_dependent_pairs_than_can_be_examined():
     np.testing.assert_allclose(fit.stderr["a"], np.repeat([np.inf, 2**0.5], 500))
 
 
+def test_many_soft_directions_are_not_taken_for_null():
+    t, line = np.tile(1.8e9 + np.linspace(0, 600, 6), 410), np.arange(410).repeat(6)
+    y, start = RNG.normal(size=len(t)), {"a": np.zeros(410), "b": np.zeros(410)}
+    fit = lsq.least_squares(lambda p: p["a"][line] + p["b"][line] * t - y, start)
+    assert fit.dof == 410 * 4
+    np.testing.assert_allclose(fit.stderr["b"], fit.rmse / np.std(t) / 6**0.5, rtol=1e-5)
+
+
+def test_a_large_fit_with_a_gauge_and_a_bound_is_saved_small(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxlsq.results.fit.covariance.DENSE_PARAMETERS", P - 1)
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.least_squares(
+            lambda p: jnp.r_[levelling(p["h"]), p["c"] - 1],
+            {"h": np.zeros(P), "c": 0.0},
+            bounds={"c": (-1, 0.5)},
+        )
+    fit.save(path := tmp_path / "fit.lsq")
+    assert path.stat().st_size < 8 * P**2 / 10
+    np.testing.assert_array_equal(lsq.load(path).errors, fit.errors)
+
+
 def test_bounds_and_a_slope_that_is_infinite_on_one():
     def residual(p):
         return jnp.r_[jnp.sqrt(p["z"]) - Y, 2 * jnp.diff(p["z"])]
@@ -164,6 +185,7 @@ def test_faint_counts_have_the_errors_of_the_dense_algebra():
     start = {"a": np.full(P, 10.0), "k": 0.5}
     fit = lsq.fit(lambda t, a, k: a[pixel] * np.exp(-k * t), t, counts, start, loss="poisson")
     np.testing.assert_allclose(fit.errors, fit._dense.errors, rtol=1e-6)
+    np.testing.assert_allclose(fit.chi2_pvalue, fit._dense.chi2_pvalue, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +230,8 @@ def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatc
     error = fit.derive(lambda p: p["z"][9]).stderr
     with pytest.raises(MemoryError, match="some of them"):
         _ = fit.errors
+    with pytest.warns(lsq.UndeterminedWarning):
+        assert not lsq.least_squares(levelling, np.zeros(P)).identified.any()
     monkeypatch.undo()
     np.testing.assert_allclose(fit.values, (factored := smoothed()).values, atol=1e-7)
     np.testing.assert_allclose(error, factored.errors[9], rtol=1e-6)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.batch import large
 from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference.diagnostics_tests import UNDEFINED, Test, orthonormal
@@ -78,24 +79,31 @@ def _moving(result: Any, fits: slice) -> Array:
     return ((roles[:, result._free] != Role.FIXED) & good[:, None] & ~is_tied)[:, None]
 
 
-def _prior_system(
+def _prior_residuals(
     result: Any, some: Problem, fits: slice, *, is_pooled: bool
-) -> tuple[Array, Array, Array]:
-    """The priors' slopes `(B, k, p)` and residuals `(B, k)`, and which of them count.
+) -> tuple[Array, Array]:
+    """The priors' `(B, k)`, and which of them count.
 
     One that is on shared parameters counts in the first curve of the whole, and in none by itself.
     """
     priors, flat, start = some.structure.options.blocks.priors, fetched(some.data.prior), some.start
     xp = namespace(start, flat)
     if not priors.count:
-        return start[:, None][:, :0], start[:, :0], start[:, :0] > 0
+        return start[:, :0], start[:, :0] > 0
     counts = xp.broadcast_to(priors.in_force(flat), (len(start), priors.count))
     if priors.is_shared:
         good = result.converged.ravel()
         is_first = (np.arange(len(good))[fits] == xp.argmax(good))[:, None] & is_pooled
         counts = counts & (is_first | ~np.array(priors.is_shared[: priors.count]))
-    slopes, residuals = priors.slopes(flat, start), priors.residuals(flat, start)
-    return xp.where(counts[..., None], slopes, 0), xp.where(counts, residuals, 0), counts
+    return xp.where(counts, priors.residuals(flat, start), 0), counts
+
+
+def _prior_slopes(some: Problem, counts: Array) -> Array:
+    """`(B, k, p)`."""
+    if not counts.size:
+        return some.start[:, None][:, :0]
+    slopes = some.structure.options.blocks.priors.slopes(fetched(some.data.prior), some.start)
+    return namespace(slopes, counts).where(counts[..., None], slopes, 0)
 
 
 def _each_point(
@@ -130,11 +138,13 @@ def pvalue(result: Any, *, is_pooled: bool = False, rank: Array = None) -> Array
     `rank` is one experiment's share of the parameters of a joint fit.
     """
 
+    is_sparse = getattr(result, "_is_factored", False) and not result._is_traced
+
     def system(problem: Problem, fits: slice) -> tuple[Array, Array, Misfit, Cumulants]:
         some, good = problem.take(fits), result._rows(result.converged, fits)[:, None]
-        values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
+        values, slopes = evaluate(some, gradients=not is_sparse, traced=result._is_traced)
         found, points = _each_point(result, some, values, "tested", fits)
-        rows, residuals, counts = _prior_system(result, some, fits, is_pooled=is_pooled)
+        residuals, counts = _prior_residuals(result, some, fits, is_pooled=is_pooled)
         xp = namespace(values)
         used = xp.concatenate([points.used, counts], axis=1) & good
 
@@ -145,6 +155,9 @@ def pvalue(result: Any, *, is_pooled: bool = False, rank: Array = None) -> Array
 
         of_priors = Misfit(residuals**2, -residuals, 1.0), Cumulants()
         misfit, cumulants = jax.tree.map(joined, found, of_priors)
+        if is_sparse:
+            return some, cumulants.drift, misfit, cumulants
+        rows = _prior_slopes(some, counts)
         # The slopes of the points have their weights in them.
         columns = xp.concatenate([slopes * points.sigma[..., None], rows], axis=1)
         columns = columns * misfit.root[..., None]
@@ -152,9 +165,16 @@ def pvalue(result: Any, *, is_pooled: bool = False, rank: Array = None) -> Array
         return columns, cumulants.drift, misfit, cumulants
 
     def sums(_: slice, drift: Regression, columns: Array, *rest: Any) -> Array:
-        return misfit_sums(rest[1], rest[2], columns, drift, rank)
+        return misfit_sums(rest[1], rest[2], *drift.projected(columns), rank)
 
-    found = _regressed(result, system, sums, is_pooled=is_pooled)
+    def sparse_sums(problem: Problem, fits: slice) -> Array:
+        some, drift, misfit, cumulants = system(problem, fits)
+        return misfit_sums(misfit, cumulants, *large.projected(some, misfit.root, drift), rank)
+
+    if is_sparse:
+        found = _by_chunks(result, sparse_sums)
+    else:
+        found = _regressed(result, system, sums, is_pooled=is_pooled)
     with np.errstate(all="ignore"):
         return misfit_pvalue(found.sum(axis=0) + 0 * found if is_pooled else found)
 
@@ -164,7 +184,10 @@ def _system(
 ) -> tuple[Array, Array]:
     """The columns and the residuals of the points and then the priors, in units of their noise."""
     slopes, residuals = balance.weighed(result, problem, fits, for_errors=True)
-    rows, of_priors, _ = _prior_system(result, problem.take(fits), fits, is_pooled=is_pooled)
+    of_priors, counts = _prior_residuals(
+        result, some := problem.take(fits), fits, is_pooled=is_pooled
+    )
+    rows = _prior_slopes(some, counts)
     xp = namespace(slopes, rows)
     columns = xp.where(_moving(result, fits), xp.concatenate([slopes, rows], axis=1), 0)
     return columns, xp.nan_to_num(xp.concatenate([residuals, of_priors], axis=1))

@@ -50,23 +50,24 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
     critical = by_fit(result, wald.critical_value(level, result._parameter_dof)) + 0 * values
     known = np.isfinite(values) & (roles != Role.FIXED) & (errors != 0)
     known &= wanted & ~result.layout.among(result.source.model.tied_entries)
-    free, every = result._free, np.arange(result.source.model.free.size)
+    every = np.flatnonzero(known[:, result._free].any(axis=0))
+    free = np.arange(result.layout.size)[result._free][every]
 
     def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:
         own = critical[fits, free]
-        first = first_distance(values[fits, free], refits.errors, own)
+        first = first_distance(values[fits, free], refits.errors[:, every], own)
         first = np.where(wanted & known[fits, free], first, np.nan)
         each = parameters(refits, np.arange(len(first)), refits.bounds, first, every)
         found = extent(refits.region(own), each)
         return found.ends, found
 
-    is_common = np.isin(every, result.source.shared) | ~known[:, free].any(axis=0)
-    ends = followed(result, is_common, follow)
+    ends = np.zeros((2, len(values), 0))
+    if len(every):
+        ends = followed(result, np.isin(every, result.source.shared), follow)
     if result._bias is not None:
         bias = (critical * by_fit(result, result._bias))[:, free]
-        ends = np.clip(
-            widened(ends, values[:, free], values[:, free], bias), *gathered(result.data.bounds)
-        )
+        limits = (each[..., every] for each in gathered(result.data.bounds))
+        ends = np.clip(widened(ends, values[:, free], values[:, free], bias), *limits)
     # A fixed parameter has no spread, and a tied one cannot be held by itself.
     low, high = (np.where(errors == 0, values, np.nan) for _ in ends)
     for full, own in zip((low, high), ends, strict=True):

@@ -161,6 +161,19 @@ class Sparse(Algebra):
         like = np.zeros(gradients.shape[0], local.norms.dtype)
         return self._of_inverse(local.matrix, free, Inverse.variances_along, like, gradients)
 
+    @one_thread()
+    def projected(
+        self, local: Local, free: Array, root: Array, targets: Array
+    ) -> tuple[Array, Array]:
+        """Eagerly, with the model's rows times `root`: the leverages, and a fit to `targets`."""
+        terms, rows = local.matrix.terms, len(targets)
+        residual = np.pad(targets, (0, len(terms.residual) - rows))
+        factor = np.r_[root, terms.factor[len(root) :]]
+        jacobian = Jacobian(local.matrix.pattern, terms._replace(factor=factor, residual=residual))
+        inverse = Inverse(jacobian, free)
+        fit = jacobian.matrix @ (inverse.times(jacobian.gradient * jacobian.norms) * jacobian.norms)
+        return inverse.quadratic(jacobian.matrix)[:rows], fit[:rows]
+
     def floor_root(self, objective: Any, local: Local, free: Array) -> Array:
         def errors(inverse: Inverse, weight: Array) -> Array:
             factor = inverse.jacobian.terms.factor[: objective.structure.points]

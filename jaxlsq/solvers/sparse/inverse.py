@@ -5,6 +5,7 @@ only soft. The *weak* columns, whose pivots are mostly ridge, are left out of th
 moved by one while the others follow, and J itself then says which such moves cost nothing.
 """
 
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -23,14 +24,18 @@ from jaxlsq.solvers.sparse.pattern import ranges
 SOUND = 100
 """No column is weak if the least eigenvalue seems to be over so many times the ridge."""
 MOST_ROUNDS = 10
-MOST_WEAK, MIXTURES = 400, 4
-"""More weak columns are all taken to be dependent, and a few random null vectors stand for all."""
+FEW_WEAK, MIXTURES = 100, 4
+"""More weak columns are first moved together, in so many ways. If that costs nothing they are all
+dependent, and those null vectors stand for the rest."""
+BYTES_OF_MOVE = 32
 REFINEMENTS = 2
 """Each gains the four digits that `LEAST_RIDGE` is above rounding."""
 NULL_POWER = 0.45
 """A share of a unit null vector under eps to this is rounding."""
 FEW_SOLVES = 32
 """So many are made at a time, and cost less than all the entries of the inverse do."""
+LEAST_LOST = 1e-3
+"""The mean square of a random vector's share in one null vector is one, and seldom under this."""
 SOLVED = 1e-10
 """Without a factor, the residual of a solve must fall by this."""
 
@@ -39,13 +44,16 @@ class Inverse:
     """Over the `free` parameters. Its methods take and give the parameters' own units."""
 
     def __init__(self, jacobian: Jacobian, free: Array) -> None:
-        self.jacobian, self.asked, self.scale = jacobian, free, jacobian.inverse_norms
+        self.jacobian: Jacobian = weakref.proxy(jacobian)
+        self.asked, self.scale = free, jacobian.inverse_norms
         self.free, self._rng = free & (jacobian.norms > 0), np.random.default_rng(0)
         self.kept, self.rank = self.free, int(self.free.sum())
         self.soft = self.null = np.zeros((len(free), 0))
         """`(p, k)`: what the weak columns add to a factor of the inverse; and the null vectors."""
         self.is_finite = bool(np.isfinite(jacobian.norms.sum()))
-        if self.is_finite and jacobian.pattern.elimination and not self._is_sound(self.free):
+        if self.is_finite and not jacobian.pattern.elimination:
+            self._probe()
+        elif self.is_finite and not self._is_sound(self.free):
             self.kept = self._strong()
             self._examine(np.flatnonzero(self.free & ~self.kept))
 
@@ -83,21 +91,39 @@ class Inverse:
         jacobian, count = self.jacobian, len(weak)
         if not count:
             return
-        has_room = 32 * count * sum(jacobian.matrix.shape) <= memory_for_matrices()
-        mixture = np.eye(count) if count <= MOST_WEAK and has_room else None
-        moves = np.zeros((len(self.free), MIXTURES if mixture is None else count))
-        moves[weak] = self._rng.normal(size=moves[weak].shape) if mixture is None else mixture
-        for _ in range(1 + REFINEMENTS):
-            moves -= self._solver(jacobian.normal(moves))
-        if mixture is None:
-            self.rank, self.null = self.rank - count, moves
-            return
+        cut, room = rank_cut(jacobian.terms.residual.dtype), memory_for_matrices()
+        has_room = BYTES_OF_MOVE * count * sum(jacobian.matrix.shape) <= room
+        if count > FEW_WEAK or not has_room:
+            mixed = self._followed(weak, self._rng.normal(size=(count, MIXTURES)))
+            if not has_room or np.linalg.norm(jacobian.matrix @ mixed) < cut * np.linalg.norm(
+                mixed
+            ):
+                self.rank, self.null = self.rank - count, mixed
+                return
+        moves = self._followed(weak, np.eye(count))
         moves = np.linalg.qr(moves)[0]
         images = np.linalg.qr(np.pad(jacobian.matrix @ moves, ((0, count), (0, 0))), "r")
         _, singular, right = np.linalg.svd(images)
-        moves, is_null = moves @ right.T, singular < rank_cut(jacobian.terms.residual.dtype)
+        moves, is_null = moves @ right.T, singular < cut
         self.soft, self.null = moves[:, ~is_null] / singular[~is_null], moves[:, is_null]
         self.rank -= int(is_null.sum())
+
+    def _followed(self, weak: Array, by: Array) -> Array:
+        """`(p, k)`: these moves of the weak columns, with the others making up for them."""
+        moves = np.zeros((len(self.free), by.shape[1]))
+        moves[weak] = by
+        for _ in range(1 + REFINEMENTS):
+            moves -= self._solver(self.jacobian.normal(moves))
+        return moves
+
+    def _probe(self) -> None:
+        """With no factor, what a solve cannot bring back of a random vector is a null vector."""
+        probes = self._rng.normal(size=(len(self.free), MIXTURES)) * self.free[:, None]
+        lost = np.nan_to_num(probes - self._unit_times(self.jacobian.normal(probes)))
+        if (nullity := np.sum(lost**2) / MIXTURES) > LEAST_LOST:
+            for _ in range(REFINEMENTS):
+                lost -= np.nan_to_num(self._unit_times(self.jacobian.normal(lost)))
+            self.null, self.rank = lost, self.rank - max(round(nullity), 1)
 
     @cached_property
     def _solver(self) -> Solver:

@@ -160,6 +160,9 @@ class _Reader:
         if is_cut:
             found = [own := Reads.own(eqn.outvars[0].aval.shape, len(self.weights))]
             step = step._replace(cut=self._cut(name not in _PICKS, reads, own.rows.size, is_plain))
+            # The indices are found by running the operation on numbers, which must stay exact.
+            if max(step.cut[1:3]) * jnp.finfo(eqn.outvars[0].aval.dtype).eps > 1:  # type: ignore[index]
+                raise DenseError
         elif moving and any(
             r and r.table.nnz > SHARE * self.size * r.table.shape[0] for r in found
         ):
@@ -176,9 +179,6 @@ class _Reader:
     def _cut(self, is_sum: bool, reads: list[Reads | None], results: int, is_plain: bool) -> Cut:
         self.operands += (operands := [each for each in reads if each])
         cut = Cut(is_sum, sum(each.rows.size for each in operands), results, is_plain)
-        # The indices are found by running the operation on numbers, which must stay exact.
-        if max(cut.operands, results) * np.finfo(self.dtype).eps > 1:
-            raise DenseError
         weight = sum(map(self.weight, operands)) / max(results if is_sum else cut.operands, 1)
         self.weights = np.r_[self.weights, np.full(results, weight)]
         return cut
