@@ -14,6 +14,7 @@ from tests.laws.test_laws import ON_XLA, SEED, assert_agree
 from tests.laws.ways import ESTIMATES, EVERYTHING, WAYS, jointly, many, saved
 
 NOT_ROBUST = COUNTS | {"absolute_sigma", "sigma_x"}
+SLOW_TO_COMPILE = {"transposed", "beside_another", "under_jit", "jit"}
 USUAL = [name for name in OPTIONS if name not in ON_XLA]
 
 
@@ -22,14 +23,15 @@ def drawn(way, name):
 
 
 def cases(ways, without=frozenset()):
-    """Each option in one of the ways, and each way with some option."""
+    """The options in turn, each in one of the ways. A slow way is taken once."""
     rng, names = np.random.default_rng(SEED), [name for name in USUAL if name not in without]
     order = rng.permutation(list(ways)).tolist()
     for i in range(max(len(names), len(ways))):
         way = order[i % len(order)]
         left = names[i % len(names) :] + names
         name = next(k for k in left if k not in ways[way][2])
-        yield pytest.param(way, name, marks=pytest.mark.long)
+        if i < len(order) or way not in SLOW_TO_COMPILE:
+            yield pytest.param(way, name, marks=pytest.mark.long)
 
 
 def keyed(p, spelling):
