@@ -18,13 +18,15 @@ def simulated(
     rng: np.random.Generator,
     *,
     is_strict: bool = True,
+    shrinkage: Array | None = None,
 ) -> Problem:
     """For each fit, `samples` data sets about its `fitted` values, where the `problem` starts.
 
     A noise that is known is drawn. Else the residuals get random signs, for a sandwich; or they are
     drawn with replacement, from all the curves if those are a global fit's. The `solution` has
     `dof`, `pooled_dof`, `sse` and `settings`. Unless it `is_strict`, a noise that cannot be drawn
-    gets signs too.
+    gets signs too. The fit has left this `shrinkage` `(B, n)` of each residual; by default, the
+    same of each.
     """
     options, data = problem.structure.options, problem.structure.widened(problem.data)
     blocks, is_pooled = options.blocks, solution.pooled_dof is not None
@@ -39,8 +41,11 @@ def simulated(
         points = Points._make(each[:, here].reshape(rows, 1, -1) for each in every)
         free = dof[:, min(i, dof.shape[1] - 1)]
         free = np.nanmax(free, keepdims=True) if is_pooled else free
+        count = np.maximum(points.used.sum(axis=-1, keepdims=True), 1)
+        left = np.sqrt(np.maximum(free, 1)[:, None, None] / count)
+        left = left if shrinkage is None else shrinkage[:, here].reshape(rows, 1, -1)
         is_drawn = noise.is_known and (is_strict or noise.can_draw)
-        drawn = _of_block(noise, points, free, samples, rng, is_drawn, options.cov != "classical")
+        drawn = _of_block(noise, points, left, samples, rng, is_drawn, options.cov != "classical")
         y[..., here] = (
             drawn.reshape(rows, samples, problem.count // rows, -1)
             .swapaxes(1, 2)
@@ -52,7 +57,7 @@ def simulated(
 
 
 def _of_block(
-    noise: Noise, points: Points, dof: Array, samples: int, rng: np.random.Generator,
+    noise: Noise, points: Points, shrinkage: Array, samples: int, rng: np.random.Generator,
     is_drawn: bool, has_signs: bool,
 ) -> Array:  # fmt: skip
     """`(B, samples, n)`, for points `(B, 1, n)`."""
@@ -66,8 +71,7 @@ def _of_block(
             np.nan,
         )
     count = np.maximum(used.sum(axis=-1, keepdims=True), 1)
-    # Fitting shrinks the residuals by this much on average.
-    residual = -points.residual * np.sqrt(count / np.maximum(dof, 1)[:, None, None])
+    residual = -points.residual / shrinkage
     # Signs leave the length of each vector as it is.
     if has_signs or noise.is_known or noise.vectors:
         drawn = residual * rng.choice([-1.0, 1.0], shape)

@@ -93,7 +93,7 @@ _REMEDIED_BY = {
     "heteroscedasticity": KINDS,
     "autocorrelation": ("HAC", "cluster"),
     "collinearity": ("ridge", "pcr"),
-    "aliased": ("ridge", "pcr"),
+    "aliased": ("ridge", "pcr", "priors", "the other data"),
     "outliers": ("robust",),
     "non-normal": ("robust",),
 }

@@ -222,6 +222,10 @@ class Noise:
         """That of y; None if it cannot be told."""
         return None
 
+    def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        """The third cumulant of y over its variance; and the least and the most that y can be."""
+        return 0.0, -np.inf, np.inf
+
     def deviation(self, mean: Array, sigma: Array) -> Array:
         """What a residual is divided by in plots and diagnostics."""
         variance = self.variance(mean, sigma)

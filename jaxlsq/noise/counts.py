@@ -143,6 +143,9 @@ class Poisson(Noise):
     def variance(self, mean: Array, sigma: Array) -> Array:
         return namespace(mean, sigma).maximum(mean, 0) * sigma**2
 
+    def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        return sigma**2, 0.0, np.inf
+
     def deviation(self, mean: Array, sigma: Array) -> Array:
         return sigma * np.sqrt(np.maximum(mean, SOFT_WALL))
 

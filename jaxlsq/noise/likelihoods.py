@@ -30,6 +30,8 @@ STRONG = 25
 """In sigmas: a Rician signal whose noise is Gaussian."""
 FAINT, REACH = 1e-3, 8
 """In sigmas: a Rician signal whose noise is that of none, and the farthest that noise goes."""
+RAYLEIGH_LEAN = math.sqrt(math.pi / 2) * (math.pi - 3) / (2 - math.pi / 2)
+"""In sigmas: the third cumulant over the variance, with no signal."""
 STIFFEST_POWER = -0.4
 """At a corner a step assumes up to eps to this of the information, for the errors' sake."""
 WHOLE = 1e-3
@@ -116,6 +118,10 @@ class Rician(Likelihood):
         near = namespace(mean, sigma).minimum(abs(mean), STRONG * sigma)
         return 2 * sigma**2 + near**2 - self.expected(near, sigma) ** 2
 
+    def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        # Rayleigh's skew fades as the signal grows; this follows it to within 0.03 sigma.
+        return RAYLEIGH_LEAN * sigma / (1 + (mean / sigma / 1.75) ** 4), 0.0, np.inf
+
     def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:
         xp, special = namespace(mean, y, sigma), special_functions(mean, y, sigma)
         signal, seen = xp.maximum(abs(mean) / sigma, FAINT), y / sigma
@@ -155,6 +161,9 @@ class PoissonGaussian(Likelihood):
 
     def variance(self, mean: Array, sigma: Array) -> Array:
         return namespace(mean, sigma).maximum(mean, 0) + sigma**2
+
+    def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        return 1 - sigma**2 / self.variance(mean, sigma), -np.inf, np.inf
 
     def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
         # Beyond the second, each cumulant of y is the mean count.
@@ -248,6 +257,9 @@ class Binomial(Likelihood):
 
     def variance(self, mean: Array, sigma: Array) -> Array:
         return mean * (1 - mean / sigma)
+
+    def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
+        return 1 - 2 * mean / sigma, 0.0, namespace(sigma).round(sigma)
 
     def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
         return rng.binomial(np.round(sigma).astype(int), np.clip(mean / sigma, 0, 1), shape)

@@ -112,7 +112,7 @@ class Result:
         return self.n_obs + self._prior_count - self.dof
 
     @property
-    def _likelihood(self) -> tuple[str, ...]:
+    def _likelihood(self) -> tuple[Any, ...]:
         """The name of each block's; none if the estimates are not at its top."""
         return ("squared",)
 

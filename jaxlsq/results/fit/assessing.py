@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
+from jaxlsq.noise.likelihoods import Written
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring
@@ -76,6 +77,13 @@ class Assessing(Deferring):
     def noise(self) -> Any:
         """That of a point of unit weight, or 1 if it is known; by name if there are several."""
         return self._by_block(self._if_converged(self._batched(balance.levels(self))))
+
+    @statistic
+    def _level(self) -> Array:
+        """The noise of a fit of one block, if that is not known."""
+        if not (self.source.options.blocks.robust.any() and self.sse.size):
+            return self.rmse
+        return self._if_converged(self._batched(balance.robust_level(self)))
 
     @property
     def pooled_dof(self) -> Array | None:
@@ -248,13 +256,16 @@ class Assessing(Deferring):
         return self.values + pull, dataclasses.replace(dense, roles=roles, found_errors=None).cov
 
     @property
-    def _likelihood(self) -> tuple[str, ...]:
+    def _likelihood(self) -> tuple[Any, ...]:
+        """A user's function has no name to go by. One that was not loaded is like no other."""
         if not self.stored:
-            return tuple(describe_noise(each)["loss"] for each in self.source.options.blocks.noises)
+            return tuple(
+                each if isinstance(each, Written) else describe_noise(each)["loss"]
+                for each in self.source.options.blocks.noises
+            )
         options = self.stored.content["options"]
-        return tuple(
-            each["loss"] for each in options.get("noises", [{"loss": "squared"} | options])
-        )
+        names = (each["loss"] for each in options.get("noises", [{"loss": "squared"} | options]))
+        return tuple(object() if name == "function" else name for name in names)
 
     @property
     def _least_squares(self) -> bool:

@@ -10,12 +10,16 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
+from jaxlsq.inference.covariance import huber_factor, noise, rank_cut
 from jaxlsq.noise.base import Points, Tally
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.setup import Specification
 from jaxlsq.results.fit.assemble import free_positions
 from jaxlsq.status import Role, Status
+
+LEAST_FREE = 1e-8
+"""A residual with less freedom than this is rounding."""
 
 
 def settings_of(result: Any) -> Settings:
@@ -31,7 +35,15 @@ def levels(result: Any) -> Array:
         return result._xp.ones_like(settings.scale)
     if len(blocks) > 1 or result.source.shared:
         return settings.noise
-    return result._xp.reshape(result.rmse, (-1, 1))
+    return result._xp.reshape(result._level, (-1, 1))
+
+
+@np.errstate(all="ignore")
+def robust_level(result: Any) -> Array:
+    """`(B,)`: the noise that Huber's errors of one block assume, in which no outlier counts much."""
+    found, dof, count = tally(result), result.dof.reshape(-1, 1), result.n_obs.reshape(-1, 1)
+    gain = huber_factor(found.slopes, found.square_slopes, count, dof)
+    return (gain * noise(found.scores, dof))[:, 0]
 
 
 def points_of(data: Data, values: Array) -> Points:
@@ -51,7 +63,7 @@ def tally(result: Any) -> Tally:
 
 @np.errstate(all="ignore")
 def weighed(
-    result: Any, problem: Problem, fits: slice, *, for_errors: bool = False
+    result: Any, problem: Problem, fits: slice | Array, *, for_errors: bool = False
 ) -> tuple[Array, Array]:
     """The Jacobian `(B, n, p)` and the residuals `(B, n)` of some fits, weighed by their noise."""
     blocks, problem = result.source.options.blocks, problem.take(fits)
@@ -65,6 +77,30 @@ def weighed(
     return xp.nan_to_num(slopes, posinf=0, neginf=0), xp.nan_to_num(
         found.residual, posinf=0, neginf=0
     )
+
+
+def leverages(result: Any, problem: Problem, fits: Array) -> Array:
+    """`(B, n)`: those of the points of some fits, short of one. A global fit needs all its curves."""
+    slopes = weighed(result, problem, fits, for_errors=True)[0]
+    blocks, some = problem.structure.options.blocks, problem.take(fits)
+    shared, data = list(result.source.shared), fetched(some.data)
+    if (priors := blocks.priors).count:
+        rows = priors.slopes(data.prior, some.start)
+        rows = rows * priors.shares(np.float64(len(fits)))[: priors.count, None] if shared else rows
+        slopes = np.concatenate([slopes, rows], axis=1)
+    slopes = slopes * (data.lower < data.upper)[..., None, :]
+
+    def basis(columns: Array) -> Array:
+        unit = np.nan_to_num(wald.ratio(columns, wald.row_norms(columns.mT)[..., None, :]))
+        vectors, singular, _ = np.linalg.svd(unit, full_matrices=False)
+        return vectors * (singular > rank_cut(unit.dtype))[..., None, :]
+
+    own = basis(np.delete(slopes, shared, axis=2))
+    found = (own**2).sum(axis=2)
+    if shared:
+        rest = slopes[..., shared] - own @ (own.mT @ slopes[..., shared])
+        found += (basis(rest.reshape(-1, len(shared))) ** 2).sum(axis=1).reshape(found.shape)
+    return np.minimum(found[:, : problem.points], 1 - LEAST_FREE)
 
 
 def shares(result: Any) -> Array:

@@ -109,9 +109,15 @@ class ExperimentResult(FitResult):
     def rmse(self) -> Array:
         """The estimate of this experiment's noise, which for a robust loss leaves outliers out."""
         blocks, joint = self.source.options.blocks, self.joint.source
-        if len(blocks) > 1 or len(joint.blocks) == 1 or not blocks.robust.any():
-            return super().rmse
-        return self.joint.noise[self.source.model.function.only]
+        is_own = len(blocks) > 1 or len(joint.blocks) == 1 or not blocks.robust.any()
+        return super().rmse if is_own else self._level
+
+    @property
+    def _level(self) -> Array:
+        if not self.source.options.blocks.robust.any():
+            return self.rmse
+        noise = self.joint.noise
+        return noise[self.source.model.function.only] if isinstance(noise, dict) else noise
 
     @statistic
     def _calibrated_pvalue(self) -> Array:

@@ -244,11 +244,11 @@ class Predicting(Holding):
         wald.check_level(level)
         centre, slopes, outputs = self._at(x, gradients=True)
         spread = self._propagate(slopes)
-        if kind == "prediction":
-            centre, noise = statistics.new_noise(self, x, sigma, centre, outputs)
-            spread = self._xp.hypot(spread, noise)
         xp, critical = self._xp, wald.critical_value(level, self._dof_of(slopes))
         below = above = critical * spread
+        if kind == "prediction":
+            reading = statistics.new_noise(self, x, sigma, centre, outputs)
+            centre, (below, above) = reading.mean, reading.reach(spread, critical)
         if kind == "prediction" and self._measured:
             reach = xp.broadcast_to(critical, centre.shape).reshape(-1, outputs.size)
             by = balance.levels(self) * xp.nan_to_num(reach).max(axis=1, keepdims=True)

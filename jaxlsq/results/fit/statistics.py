@@ -234,10 +234,31 @@ def _even_sigma(result: Any, block: Block, noise: Noise) -> Array:
     return xp.where(even, ratio(1.0, top), 1 if noise.has_wall else np.nan)
 
 
-def new_noise(
-    result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs
-) -> tuple[Array, Array]:
-    """`(*batch, n)`: the mean of a new observation on the curve, and its standard deviation."""
+class Reading(NamedTuple):
+    """The distribution of a new observation on the curve; `(*batch, n)` each."""
+
+    mean: Array
+    sd: Array
+    lean: Array
+    """The third cumulant over the variance."""
+    least: Array
+    most: Array
+
+    def reach(self, spread: Array, critical: Array) -> tuple[Array, Array]:
+        """From the mean down and up to the quantiles, if the curve is uncertain by `spread`.
+
+        The skew enters by Cornish and Fisher's first term. That turns back on the short side of
+        a faint count, so it may take no more than half of that side.
+        """
+        xp = namespace(self.mean, spread, critical)
+        even = critical * xp.hypot(spread, self.sd)
+        shift = xp.where(self.lean == 0, 0, self.lean * (critical**2 - 1) / 6)
+        below, above = (xp.maximum(even + side * shift, even / 2) for side in (-1, 1))
+        down, up = self.mean - self.least, self.most - self.mean
+        return xp.clip(below, -up, down), xp.clip(above, -down, up)
+
+
+def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) -> Reading:
     xp, source, batch = result._xp, result.source, result.batch_shape
     if sigma is not None:
         each = by_output("sigma", bare(sigma), outputs.tree.unflatten(outputs.sizes))
@@ -260,15 +281,17 @@ def new_noise(
             centre[:, here],
             _even_sigma(result, block, noise) if sigma is None else sigma[:, here],
         )
+        shape = [xp.zeros_like(mean) + each for each in noise.skew_and_range(mean, own)]
         if not noise.is_scored:
-            found.append((mean, own * levels[:, i, None] + 0 * mean))
+            found.append((mean, own * levels[:, i, None] + 0 * mean, *shape))
         elif (variance := noise.variance(mean, own)) is None:
             raise ValueError(
                 f"The noise of a {noise} likelihood is not known, so it has no such band."
             )
         else:
-            found.append((noise.expected(mean, own), xp.sqrt(variance)))
-    return tuple(result._batched(xp.concatenate(a, axis=1)) for a in zip(*found, strict=True))  # type: ignore[return-value]
+            found.append((noise.expected(mean, own), xp.sqrt(variance), *shape))
+    each = zip(*found, strict=True)
+    return Reading._make(result._batched(xp.concatenate(a, axis=1)) for a in each)
 
 
 def bar_scales(result: Any) -> Array:
@@ -365,6 +388,13 @@ def diagnose(result: Any) -> Diagnostics:
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
     moves &= ~result.source.model.is_tied_entry
+    remedies = [options.cov, *["robust"] * bool(blocks.robust.any())]
+    is_open = result.roles[result._free] == Role.UNDETERMINED
+    if is_view := hasattr(result, "joint"):
+        moves &= is_open | np.nan_to_num(jacobian).any(axis=0)
+    if not is_open.any():
+        others = {"priors": blocks.priors.count, "the other data": is_view or result.source.shared}
+        remedies += [name for name, has in others.items() if has]
     return Diagnostics(
         jacobian[:, moves],
         residual * weight,
@@ -375,6 +405,6 @@ def diagnose(result: Any) -> Diagnostics:
         kind="curve",
         goodness=Goodness(result.chi2, result.dof, result.chi2_pvalue, **tests),
         chances=goodness.chances(result, values) if blocks.is_scored else None,
-        remedies=[options.cov, *["robust"] * bool(blocks.robust.any())],
+        remedies=remedies,
         refused=_refused(result),
     )

@@ -25,6 +25,8 @@ from jaxlsq.status import Role, Status
 
 STAYED = 1e-3
 """An interval under this share of Wald's is taken to have no width."""
+LEVERAGE_POWERS = {"HC2": 0.5, "HC3": 1.0}
+"""These errors divide each residual by one less its leverage, to this power."""
 
 
 def _refitted(result: Any, draws: Problem, samples: int) -> Solution:
@@ -50,9 +52,10 @@ def _drawn(
         "settings": result.settings,
         "sse": result.sse,
     }
-    draws = simulated(
-        some, fitted, residuals, SimpleNamespace(**result._rows(found, fits)), count, rng
-    )
+    solution, shrinkage = SimpleNamespace(**result._rows(found, fits)), None
+    if power := LEVERAGE_POWERS.get(problem.structure.options.cov):
+        shrinkage = (1 - balance.leverages(result, problem, fits)) ** power
+    draws = simulated(some, fitted, residuals, solution, count, rng, shrinkage=shrinkage)
     if (measured := result.per_fit.get("measured")) is None:
         return draws
     source, rows, y = result.source, fits.repeat(count), draws.data.y.copy()
@@ -112,7 +115,7 @@ def bootstrap(
     tail = ndtr(-by_fit(result, wald.critical_value(level, test_dof)))
     good = np.flatnonzero(by_fit(result, result.converged) & np.isfinite(tail).all(axis=1))
     if function:
-        values = by_fit(result, flat_values(result, result.derive(function).value))
+        values, errors = (by_fit(result, flat_values(result, a)) for a in result.derive(function))
     low, high = np.full(values.shape, np.nan), np.full(values.shape, np.nan)
     middle, source = values.copy(), result.source
     # The curves of a global fit go together, and it is their samples that come in blocks.
@@ -143,7 +146,9 @@ def bootstrap(
             ordered = np.sort(np.where(failed | loose & outward, -np.inf, sign * found), axis=1)
             end[fits] = sign * np.take_along_axis(ordered, rank, axis=1)[:, 0]
     if function:
-        return low, high
+        # Refits stay where they start along any direction that the data do not see.
+        is_open = np.isinf(errors)
+        return np.where(is_open, -np.inf, low), np.where(is_open, np.inf, high)
     if result._bias is not None:
         # Every refit has the bias once more, which is not to be taken for a shift of the truth.
         critical = by_fit(result, wald.critical_value(level, result._test_dof))[:, None]

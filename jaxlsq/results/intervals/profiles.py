@@ -22,6 +22,9 @@ MOST_ROWS = 2**9
 MOST_LINEARIZATIONS = 12
 LINEAR_ENOUGH = 0.03
 """A function is as its linear model says, if it is within this share of that prior's width."""
+MOST_BENDS = 3
+RESTRAINED = 1e-4
+"""In variances: a refit that pays more than this for the function's bends has further to go."""
 
 
 def first_distance(values: Array, errors: Array, critical: Array) -> Array:
@@ -103,7 +106,8 @@ def function_profile(
         def held(rows: Array, which: Array, target: Array, start: Array) -> Refit:
             centre, spread = (a[fits][rows, which] for a in (values, first / critical))
             spread = np.maximum(spread, abs(target - centre) / 10)
-            return _with_function_held(refits, at, rows, which, target, spread, start)
+            offset = (target - centre) / spread
+            return _with_function_held(refits, at, rows, which, target, spread, offset, start)
 
         distance = np.where(wanted, first[fits], np.nan)
         each = Quantities(lambda *point: at(*point)[0], held, distance, room[:, fits])
@@ -121,11 +125,15 @@ def function_profile(
 
 def _with_function_held(
     refits: Refits, linearized: Callable[[Array, Array], list[Array]], fits: Array, which: Array,
-    target: Array, spread: Array, start: Array,
+    target: Array, spread: Array, offset: Array, start: Array,
 ) -> Refit:  # fmt: skip
     """Refits with a narrow prior on the function's linear model, until that is true.
 
     The cost has the penalty on the function itself, so a value that is not reached costs much.
+    If the function bends more than the cost does, as a product of two loose factors, a refit slides
+    back along the linear model. Further priors then stand for the bend that was met, as in
+    sequential quadratic programming with updates of rank one. The `offset` of each target from the
+    estimate, in errors, gives their strength.
     """
 
     def own(todo: Array, params: Array) -> Any:
@@ -137,26 +145,41 @@ def _with_function_held(
     size = np.fmax(abs(target), abs(value))
     width = np.where(size > 0, np.minimum(spread, size), spread) / STIFFNESS
     is_balanced = refits.problem.structure.options.blocks.is_balanced
-    weight = (1.0 if is_balanced else np.sqrt(variance)) / width
-    has_pole = np.zeros(len(fits), bool)
+    noise = np.ones_like(variance) if is_balanced else np.sqrt(variance)
+    has_pole, slides = np.zeros(len(fits), bool), np.zeros(len(fits), int)
+    bends = np.zeros((len(fits), MOST_BENDS, start.shape[1]))
     for _ in range(MOST_LINEARIZATIONS):
         goal, unit = target[todo], width[todo]
         # A ratio overshoots on the way to its pole, where its reciprocal is nearly linear.
         move = (goal - value) * np.where(has_pole[todo] & (goal / value > 1), value / goal, 1)
         aim = (slope * start).sum(axis=1) + move
-        rows = (np.c_[slope, aim] * weight[todo, None])[:, None]
+        rows, bent = (np.c_[slope, aim] / unit[:, None])[:, None], bends[todo]
+        if bent.any():
+            rows = np.hstack([rows, np.dstack([bent, bent @ start[..., None]])])
+        rows = rows * noise[todo, None, None]
         found = refits.solved(fits[todo], refits.bounds[:, fits[todo]], start, rows)
+        step = found.params - start
+        restraint = (np.einsum("nkp,np->nk", bent, step) ** 2).sum(axis=1)
         expected = ((slope * found.params).sum(axis=1) - aim) / unit
         new_value, new_slope = own(todo, found.params)
         miss = (new_value - goal) / unit
-        found = found._replace(cost=found.cost + variance[todo] * (miss**2 - expected**2).clip(0))
+        penalty = (miss**2 - expected**2).clip(0) - restraint
+        found = found._replace(cost=found.cost + variance[todo] * penalty)
         is_better = found.cost < best.cost[todo]
         for array, new in zip(best, found, strict=True):
             array[todo[is_better]] = new[is_better]
         is_nearer = abs(miss) < np.maximum(abs(value - goal) / unit, 1)
         goes_on = ~(abs(miss - expected) <= LINEAR_ENOUGH * np.maximum(abs(expected), 1))
-        goes_on &= is_nearer | ~has_pole[todo] & (goal / value > 1)
-        has_pole[todo] |= ~is_nearer
+        pull, turn = offset[todo] / spread[todo], new_slope - slope
+        lag = -np.sign(pull) * (miss - expected) * unit
+        has_slid = goes_on & (lag > abs(value - goal) / 4) & (lag < 2 * abs(offset * spread)[todo])
+        has_slid &= (curvature := -pull * (turn * step).sum(axis=1)) > 0
+        slid = todo[has_slid]
+        row = turn * (abs(pull) / np.sqrt(curvature))[:, None]
+        bends[slid, slides[slid] % MOST_BENDS], slides[slid] = row[has_slid], slides[slid] + 1
+        goes_on &= is_nearer | has_slid | ~has_pole[todo] & (goal / value > 1)
+        goes_on |= is_nearer & (restraint > RESTRAINED)
+        has_pole[todo] |= ~(is_nearer | has_slid)
         value = np.where(is_nearer, new_value, value)[goes_on]
         slope = np.where(is_nearer[:, None], new_slope, slope)[goes_on]
         start = np.where(is_nearer[:, None], found.params, start)[goes_on]
