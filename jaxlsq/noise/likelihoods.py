@@ -119,7 +119,7 @@ class Rician(Likelihood):
         return 2 * sigma**2 + near**2 - self.expected(near, sigma) ** 2
 
     def skew_and_range(self, mean: Array, sigma: Array) -> tuple[Array, Array, Array]:
-        # Rayleigh's skew fades as the signal grows; this follows it to within 0.03 sigma.
+        # Rayleigh's skew fades as the signal grows; this follows it to within 0.04 sigma.
         return RAYLEIGH_LEAN * sigma / (1 + (mean / sigma / 1.75) ** 4), 0.0, np.inf
 
     def misfit(self, mean: Array, y: Array, sigma: Array) -> Misfit:

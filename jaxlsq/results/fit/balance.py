@@ -40,7 +40,7 @@ def levels(result: Any) -> Array:
 
 @np.errstate(all="ignore")
 def robust_level(result: Any) -> Array:
-    """`(B,)`: the noise that Huber's errors of one block assume, in which no outlier counts much."""
+    """`(B,)`: the noise that Huber's errors of one block assume, which discounts outliers."""
     found, dof, count = tally(result), result.dof.reshape(-1, 1), result.n_obs.reshape(-1, 1)
     gain = huber_factor(found.slopes, found.square_slopes, count, dof)
     return (gain * noise(found.scores, dof))[:, 0]
@@ -80,7 +80,7 @@ def weighed(
 
 
 def leverages(result: Any, problem: Problem, fits: Array) -> Array:
-    """`(B, n)`: those of the points of some fits, short of one. A global fit needs all its curves."""
+    """`(B, n)`: those of some fits' points, short of one. A global fit needs all its curves."""
     slopes = weighed(result, problem, fits, for_errors=True)[0]
     blocks, some = problem.structure.options.blocks, problem.take(fits)
     shared, data = list(result.source.shared), fetched(some.data)
