@@ -7,13 +7,20 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.starts import hypercube, within_bounds
 from jaxlsq.devices import gathered
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
+from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.status import Status
 
 NEGATIVE = 0.3
 """This share of the rates and pure numbers are drawn below zero."""
+UNEXPLAINED = 0.1
+"""A fit that leaves less than this share of the variance of y has found its main features."""
+LEAST_RUN = 3.0
+"""In standard errors: a lesser correlation of neighbouring residuals may be chance."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,10 @@ class Given:
 
     def take(self, fits: Array) -> Self:
         return replace(self, start=self.start[fits])
+
+    def doubts(self, problem: Problem, solution: Solution, *, traced: bool) -> Array:
+        """`(B,)`: the sound minima that are worth these starts too."""
+        return np.zeros(problem.count, bool)
 
     def starts(self, problem: Problem, numbers: Array) -> Array:
         """`(B, T, p)`: those with these `numbers` `(T,)`."""
@@ -51,14 +62,49 @@ class Blind:
         return replace(self, common=gathered(self.common), own=gathered(own))
 
     @np.errstate(all="ignore")
+    def doubts(self, problem: Problem, solution: Solution, *, traced: bool) -> Array:
+        """`(B,)`: the minima that are plainly no fit, as one is that has missed its peak.
+
+        They leave much of y unexplained, and what they leave is more pattern than noise.
+        """
+        data, blocks = problem.structure.widened(problem.data), problem.structure.options.blocks
+        data = data if traced else gathered(data)
+        xp, used = namespace(data.y, solution.sse), data.points(data.y).used
+        weight = blocks.reported_weight(data.block, data.weight, solution.settings)
+        y, weight = (xp.where(used, each, 0) for each in (data.y, weight))
+        means = blocks.summed(data.block, y * weight**2) / blocks.summed(data.block, weight**2)
+        total = xp.nansum(((y - blocks.along(data.block, means)) * weight) ** 2, axis=1)
+        is_poor = (solution.status == Status.CONVERGED) & (solution.sse > UNEXPLAINED * total)
+        if not (traced or is_poor.any()):
+            return is_poor
+        values = evaluate(problem.with_start(solution.params), gradients=False, traced=traced)[0]
+        residuals = xp.where(used, values - y, 0) * weight
+        places = xp.where(used, self._places(problem.points, traced=traced), np.inf)
+        residuals = xp.take_along_axis(residuals, xp.argsort(places, axis=1, stable=True), axis=1)
+        # The parts of complex points alternate.
+        runs = xp.maximum(*((residuals[:, i:] * residuals[:, :-i]).sum(axis=1) for i in (1, 2)))
+        least = xp.maximum(LEAST_RUN / xp.sqrt(used.sum(axis=1)), 0.5)
+        return is_poor & (runs > least * (residuals**2).sum(axis=1))
+
+    def _places(self, points: int, *, traced: bool) -> Array:
+        """`(B or 1, n)`: x, if that puts the points in an order; else their numbers."""
+        arrays = self._variables()
+        if len(arrays) != 1 or arrays[0].shape[1:] != (points,):
+            return np.arange(points)[None]
+        return (arrays[0] if traced else gathered(arrays[0])).real
+
+    def _variables(self) -> list[Array]:
+        return [x[None] for x in jax.tree.leaves(self.common)] + jax.tree.leaves(self.own)
+
+    @np.errstate(all="ignore")
     def starts(self, problem: Problem, numbers: Array) -> Array:
         rng, data = np.random.default_rng(self.seed), problem.structure.widened(problem.data)
         xp, used = namespace(numbers), data.points(data.y).used
         share, kind, side, variable = (
             xp.asarray(hypercube(rng, self.count, problem))[numbers] for _ in range(4)
         )
-        arrays = [x[None] for x in jax.tree.leaves(self.common)] + jax.tree.leaves(self.own)
-        ranges = xp.asarray([_range(x, used) for x in arrays or [np.array([[0.0, 1.0]])]])
+        arrays = self._variables() or [np.array([[0.0, 1.0]])]
+        ranges = xp.asarray([_range(x, used) for x in arrays])
         low, high = xp.moveaxis(ranges[(variable * len(ranges)).astype(int)], (0, 1), (2, 3))
         span, sign = high - low, xp.where(side < NEGATIVE, -1, 1)
         level = _range(abs(data.y), used)[1][:, None, None]

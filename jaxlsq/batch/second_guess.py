@@ -14,6 +14,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter, enter_better
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
+from jaxlsq.batch.other_starts import LEAST_RUN
 from jaxlsq.batch.second_try import is_doubted, judged
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import SAME_COST
@@ -24,7 +25,7 @@ from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Status
 
-LEAST_RUN, MOST_RUN = 3.0, 4.5
+MOST_RUN = 4.5
 """In standard errors of the residuals' autocorrelation. The more curves, the higher chance goes."""
 SIGNIFICANT = 5.0
 """In standard errors. Noise has peaks nearly this high, so a lesser gain shows no mistake."""

@@ -1,8 +1,9 @@
 """Refit the doubtful from other starts, and keep the better.
 
 A fit is doubted if it has failed or has an undetermined parameter. It is tried again only if its
-start was not the user's: if that was the defaults, or a fit that left out the errors in x. A ready
-model adds doubts of its own, and knows where else to start; see `second_guess.py`.
+start was not the user's: if that was the defaults, or a fit that left out the errors in x. A fit
+from the defaults is also doubted if it is plainly poor. A ready model adds doubts of its own, and
+knows where else to start; see `second_guess.py`.
 """
 
 from collections.abc import Callable
@@ -82,7 +83,8 @@ def moved_to(problem: Problem, start: Array) -> Problem:
 
 def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve: Solve) -> Problem:
     """Each doubted fit in the `table` becomes the best of its tries. Gives the starts of all."""
-    doubted, size, count = np.flatnonzero(is_doubted(table)), problem.structure.size, others.count
+    doubted = np.flatnonzero(is_doubted(table) | others.doubts(problem, table, traced=False))
+    size, count = problem.structure.size, others.count
     block = max(BLOCK_ENTRIES // (problem.points * max(count, size)), 1)
     begun = np.array(problem.start) if len(doubted) else problem.start
     for fits in (doubted[i : i + block] for i in range(0, len(doubted), block)):
@@ -104,11 +106,18 @@ def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve:
     return problem.with_start(begun)
 
 
+def _is_doubted_whole(solution: Solution, doubts: Array) -> Array:
+    """If any curve is. But an odd curve or two that fit poorly cast no doubt on what is shared."""
+    return is_doubted(solution).any() | (
+        2 * doubts.sum() > (solution.status == Status.CONVERGED).sum()
+    )
+
+
 def tried_as_a_whole(
     problem: Problem, best: Solution, others: Given | Blind, mask: Array | None, solve: Solve
 ) -> Solution:
-    """Likewise for a global fit, which is doubted if any of its curves is."""
-    if not is_doubted(best).any():
+    """Likewise for a global fit."""
+    if not _is_doubted_whole(best, others.doubts(problem, best, traced=False)):
         return best
     host = replace(problem, data=gathered(problem.data))
     starts = others.take(np.arange(problem.count)).starts(host, np.arange(others.count))
@@ -139,7 +148,10 @@ def tried_under_trace(
         other = lax.stop_gradient(others.starts(still, jnp.maximum(number, 0)[None])[:, 0])
         found = attempt(jnp.where(is_first := number < 0, still.start, other), pending)
         is_better = pending & judged(still, best, found, is_global=bool(shared))[0]
-        doubted = is_doubted(found).any() & chosen if shared else is_doubted(found)
+        doubts = others.doubts(still, found, traced=True)
+        doubted = (
+            _is_doubted_whole(found, doubts) & chosen if shared else is_doubted(found) | doubts
+        )
         pending = jnp.where(is_first, doubted, pending)
         return number + 1, pending, _select(is_first | is_better, found, best)
 

@@ -37,6 +37,7 @@ def test_the_profile_of_a_product_of_undetermined_factors_is_that_of_one_paramet
     np.testing.assert_allclose(redundant.conf_int(method="profile", of=product), expected, 2e-4)
 
 
+@pytest.mark.long
 def test_the_profile_of_a_product_of_loose_factors_is_that_of_the_model_rewritten():
     options = {"sigma": 2, "absolute_sigma": True, "priors": {"b": (10, 4)}}
     loose = lsq.fit(factored, T, Y, START | {"a": 5, "b": 10}, **options)
@@ -54,7 +55,7 @@ def test_a_bootstrap_leaves_an_undetermined_function_open(redundant):
     np.testing.assert_allclose([low[0], high[0]], redundant.conf_int(of=product), 0.01)
 
 
-@pytest.mark.parametrize("shared", [None, ["k"]])
+@pytest.mark.parametrize("shared", [None, pytest.param(["k"], marks=pytest.mark.long)])
 def test_a_bootstrap_allows_for_leverage_as_its_errors_do(shared):
     y = MEAN * np.random.default_rng(1).normal(1, 0.05, (2, T.size))
     fit = lsq.fit_many(decay, T, y, START, cov="HC3", shared=shared)

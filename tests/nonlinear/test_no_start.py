@@ -86,3 +86,33 @@ def test_under_transforms():
         values, slopes = jax.jit(jax.vmap(jax.value_and_grad(middle), (None, 0)))(0.0, YS)
     np.testing.assert_allclose(values, APART[:, 0], rtol=1e-6)
     np.testing.assert_allclose(slopes, 1, rtol=1e-6)
+
+
+def wave(x, size, frequency, phase):
+    return size * np.sin(frequency * x + phase)
+
+
+def dip(x, base, depth, center, width):
+    return base - depth / (1 + ((x - center) / width) ** 2)
+
+
+def simulated(model, truth):
+    """The points are in no order."""
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.linspace(0, 10, 120))
+    y = model(x, *truth) + rng.normal(0, 0.1, x.size)
+    return x, y, ((model(x, *from_the_truth(lambda p: model(x, *p) - y, truth)) - y) ** 2).sum()
+
+
+@pytest.mark.parametrize(("model", "truth"), [(wave, [3, 2.9, 0.5]), (dip, [5, 3, 7.3, 0.2])])
+def test_a_minimum_that_is_plainly_no_fit_is_searched_past(model, truth):
+    x, y, least = simulated(model, truth)
+    assert lsq.fit(model, x, y).sse == pytest.approx(least, 1e-6)
+
+
+@pytest.mark.long
+def test_so_it_is_in_a_global_fit_and_under_jit():
+    x, y, least = simulated(wave, [3, 2.9, 0.5])
+    assert lsq.fit(wave, x, y, [1, 1, 1]).sse > 100 * least
+    assert lsq.fit_many(wave, x, [y, y], shared="frequency").sse == pytest.approx(least, 1e-4)
+    assert jax.jit(lambda y: lsq.fit(wave, x, y).sse)(y) == pytest.approx(least, 1e-3)

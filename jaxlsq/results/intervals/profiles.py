@@ -172,7 +172,9 @@ def _with_function_held(
         goes_on = ~(abs(miss - expected) <= LINEAR_ENOUGH * np.maximum(abs(expected), 1))
         pull, turn = offset[todo] / spread[todo], new_slope - slope
         lag = -np.sign(pull) * (miss - expected) * unit
-        has_slid = goes_on & (lag > abs(value - goal) / 4) & (lag < 2 * abs(offset * spread)[todo])
+        # A slide ends at the estimate's value at the latest. What lags more has crossed a pole.
+        has_slid = (lag > abs(value - goal) / 4) & (lag < 1.01 * abs(offset * spread)[todo])
+        has_slid &= goes_on & ~has_pole[todo]
         has_slid &= (curvature := -pull * (turn * step).sum(axis=1)) > 0
         slid = todo[has_slid]
         row = turn * (abs(pull) / np.sqrt(curvature))[:, None]
