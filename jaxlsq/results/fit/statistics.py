@@ -290,8 +290,8 @@ def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) 
             )
         else:
             found.append((noise.expected(mean, own), xp.sqrt(variance), *shape))
-    each = zip(*found, strict=True)
-    return Reading._make(result._batched(xp.concatenate(a, axis=1)) for a in each)
+    columns = zip(*found, strict=True)
+    return Reading._make(result._batched(xp.concatenate(a, axis=1)) for a in columns)
 
 
 def bar_scales(result: Any) -> Array:
