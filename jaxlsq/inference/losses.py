@@ -18,6 +18,9 @@ NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
 LEAST_SCALE = 1e3
 """In roundings of y. Below it, exact data would have their rounding taken for outliers."""
+JUMP = 1 + 1e-5
+"""The z at which Huber's ψ' falls to zero. Whole numbers can put a residual exactly on the
+threshold, and rounding must not decide its side."""
 
 
 class Robust(NamedTuple):
@@ -51,7 +54,7 @@ ROBUST = {
     "huber": Robust(
         _huber,
         lambda z: rsqrt(_root(_at_least(z, 1))),
-        lambda z: (z <= 1).astype(z.dtype),
+        lambda z: (z <= JUMP).astype(z.dtype),
         1.345,
     ),
     "soft_l1": Robust(

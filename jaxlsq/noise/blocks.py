@@ -133,6 +133,11 @@ class Blocks:
         """Those whose robust loss takes its scale from the residuals."""
         return np.array([isinstance(n, Robust) and n.estimates_scale for n in self.noises])
 
+    @cached_property
+    def jumping(self) -> np.ndarray:
+        """Those whose errors jump as a residual crosses the scale."""
+        return np.array([isinstance(n, Robust) and n.loss == "huber" for n in self.noises])
+
     # The settings travel as one flat array.
 
     @cached_property

@@ -30,6 +30,7 @@ from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
+from jaxlsq.solvers.threshold import may_cross
 from jaxlsq.solvers.whole import is_free
 from jaxlsq.status import Status
 
@@ -124,6 +125,7 @@ class Minimiser:
 
     Fisher scoring overshoots where there are many more counts than the model gives, and then
     crawls. `if_slow` says whether such a fit is handed over, or steps by the observed curvature.
+    If it `minds_threshold`, it does not stop while a residual may cross that of Huber's loss.
     """
 
     def __init__(
@@ -134,8 +136,9 @@ class Minimiser:
         *,
         hands_over: bool = False,
         if_slow: Literal["hand over", "observe"] | None = None,
+        minds_threshold: bool = False,
     ) -> None:
-        self.if_slow = if_slow
+        self.if_slow, self.minds_threshold = if_slow, minds_threshold
         self.objective, self.algebra = objective, algebra
         self.is_differenced = getattr(objective, "mode", None) == "differences"
         self.tolerance, self.hands_over = tolerance, hands_over
@@ -453,6 +456,11 @@ class Minimiser:
             share = xp.where((shrunk > LINEAR_RATE**2) & (shrunk < 1 / 2), SLOW_TIGHTENING, 1)
             tolerance = xp.maximum(tolerance, share * DIFFERENCED_TOLERANCE)
         converged = yardsticks.is_converged(undamped_gain, tolerance)
+        if self.minds_threshold:
+            scale, level = self.objective.settings[:2]
+            move = (undamped_gain - yardsticks.rounding) / scale**2
+            move = move if level is None else move * level**2
+            converged &= ~may_cross(self.objective, state.params, move, converged)
         progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
         progress |= undamped_gain < state.mark_gain / 2
         if self.algebra.decides_rank:

@@ -22,6 +22,7 @@ from jaxlsq.solvers.factors import lengths, safe_inverse
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State
+from jaxlsq.solvers.threshold import may_cross
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Status
 
@@ -108,6 +109,10 @@ def settle(
                 change = xp.maximum(abs(after - before), abs(further - before))
                 moves |= (change > SETTING_SLACK * enough * before).any()
                 new = new._replace(**{name: further})
+        if minimiser.minds_threshold and blocks.rescaled.any():
+            change = xp.maximum(abs(found.scale - old.scale), abs(new.scale - old.scale))
+            change = xp.maximum(change / old.scale - SCALE_ROUNDINGS * minimiser.eps, 0)
+            moves |= may_cross(current, state.params, change**2, state.has_settled & ~moves)
         following = state.reopened()
         following = following._replace(damping=xp.where(is_cut, state.damping, following.damping))
         if blocks.has_wall and firms_wall:

@@ -21,6 +21,7 @@ from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
 from jaxlsq.solvers.settling import settle, settles, soft
 from jaxlsq.solvers.sparse.algebra import Sparse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
+from jaxlsq.solvers.threshold import LEAST_GAP
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 from jaxlsq.tracing.sparsity.slopes import sparsity_of
@@ -282,4 +283,12 @@ def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Min
     if_slow: Any = None
     if objective.options.blocks.has_wall and stage.algebra in ("normal equations", "QR", "sparse"):
         if_slow = "observe" if stage.probes else "hand over"
-    return Minimiser(objective, algebra, tolerance, hands_over=hands_over, if_slow=if_slow)
+    is_short = tolerance > LEAST_GAP and stage.algebra in ("normal equations", "QR")
+    return Minimiser(
+        objective,
+        algebra,
+        tolerance,
+        hands_over=hands_over,
+        if_slow=if_slow,
+        minds_threshold=is_short and bool(objective.options.blocks.jumping.any()),
+    )

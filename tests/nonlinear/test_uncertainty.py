@@ -48,6 +48,25 @@ def test_an_estimated_scale_and_its_errors_are_statsmodels(loss, norm):
         np.testing.assert_allclose(batch.values[1], [1, 2], rtol=1e-9)
 
 
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_a_batch_finds_the_side_of_hubers_threshold_that_each_residual_is_on(scale):
+    y = 1 + 2 * X + np.random.default_rng(0).standard_t(3, (3000, 32))
+    batch = lsq.fit_many(line, X, y, (0, 0), loss="huber", loss_scale=scale)
+    gaps = abs(abs(batch.residuals) / batch.loss_scale[:, None] - 1).min(axis=1)
+    for i in np.argsort(gaps)[:30]:
+        alone = lsq.fit(line, X, y[i], (0, 0), loss="huber", loss_scale=scale)
+        np.testing.assert_allclose(batch[i].cov, alone.cov, rtol=1e-2)
+
+
+def test_a_residual_exactly_on_hubers_threshold_is_within_it_in_any_units():
+    # The line is y = 0, and a quarter of the residuals are one scale long.
+    y = np.resize([1, -1, -1, 1, 0.5, -0.5, -0.5, 0.5, *[0] * 8], 32)
+    plain = lsq.fit(line, X, y, (1, 1)).cov
+    for unit in 0.1, 0.7, 3:
+        fit = lsq.fit(line, X, unit * (y + 5), (1, 1), loss="huber", loss_scale=unit)
+        np.testing.assert_allclose(fit.cov, unit**2 * plain, rtol=1e-6)
+
+
 def test_poisson_counts_match_a_glm():
     counts = np.random.default_rng(0).poisson(np.exp(3 - X), (2, 32))
     theirs = sm.GLM(counts[1], DESIGN, sm.families.Poisson()).fit(tol=1e-14)
