@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.goodness import Cumulants, Misfit
@@ -105,7 +104,7 @@ class Poisson(Noise):
         xp = namespace(points.mean, points.y)
         if tuning.floor is not None:
             errors, least = tuning.floor
-            floor = lax.stop_gradient(xp.maximum(errors * points.weight, least))
+            floor = xp.maximum(points.weighted(errors), least)
         compliance = firm_wall(points.mean.dtype) if compliance is None else compliance
         deviance, slope, variance, _ = _bins(*_in_counts(points), compliance, floor)
         if tuning.is_slow is not None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import huber_factor, noise
@@ -33,18 +34,41 @@ def floored(
 
     def once_more(carry: Any) -> Any:
         _, following, _, count = carry
-        found = algebra.evaluate(objective.weighed(floor=following), params)
-        fitted = (objective.lower < objective.upper) & (found.norms > 0)
-        floor = VarianceFloor(algebra.floor_root(objective, found, fitted), 0 * count)
+        floor, found = _next_floor(objective, algebra, params, following)
         return following, floor, found._replace(cost=local.cost, curves=local.curves), count + 1
 
-    zero = xp.zeros_like(rounds)
+    zero, floor = xp.zeros_like(rounds), _first_floor(objective, algebra, params)
+    first = floor._replace(least=zero), floor, local, zero
+    floor, _, local, _ = flow.while_loop(lambda carry: carry[3] < rounds, once_more, first)
+    return objective.weighed(floor=floor), local
+
+
+def last_floor(objective: Whole, algebra: Algebra, params: Array) -> VarianceFloor:
+    """That of `floored`, by a loop that can be differentiated in either mode.
+
+    It is too low to matter in a fit that has no faint bin, and so needs no rounds.
+    """
+    return lax.fori_loop(
+        1,
+        FLOOR_ROUNDS,
+        lambda _, floor: _next_floor(objective, algebra, params, floor)[0],
+        _first_floor(objective, algebra, params),
+    )
+
+
+def _first_floor(objective: Any, algebra: Algebra, params: Array) -> VarianceFloor:
     nothing = (
         objective.blank_root(params) if algebra.has_factor else xp.zeros_like(objective.data.y)
     )
-    first = VarianceFloor(nothing, zero), VarianceFloor(nothing, zero + 1), local, zero
-    floor, _, local, _ = flow.while_loop(lambda carry: carry[3] < rounds, once_more, first)
-    return objective.weighed(floor=floor), local
+    return VarianceFloor(nothing, xp.ones_like(params[0]))
+
+
+def _next_floor(
+    objective: Any, algebra: Algebra, params: Array, floor: VarianceFloor
+) -> tuple[VarianceFloor, Local]:
+    found = algebra.evaluate(objective.weighed(floor=floor), params)
+    fitted = (objective.lower < objective.upper) & (found.norms > 0)
+    return VarianceFloor(algebra.floor_root(objective, found, fitted), 0 * floor.least), found
 
 
 def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:

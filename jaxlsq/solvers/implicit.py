@@ -24,12 +24,12 @@ from jaxlsq.noise.weights import readmitted, slight_weight
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.algebra import Algebra
 from jaxlsq.solvers.conclusion import Solution, reported, whole_cost
-from jaxlsq.solvers.errors import scaled_covariance, with_noise
+from jaxlsq.solvers.errors import last_floor, scaled_covariance, with_noise
 from jaxlsq.solvers.factors import SMALL, UNROLLED, dot, lengths, solve_positive
 from jaxlsq.solvers.iterative import solve_hessian
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.settling import estimated
-from jaxlsq.solvers.whole import VarianceFloor, Whole
+from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, has_corners, is_plain
 from jaxlsq.tracing.guarded import product
@@ -263,8 +263,8 @@ class Sensitivity:
                 objective, tally := objective.summed(each), jnp.maximum(solution.dof, 1)
             )
             if solution.cov_root is not None:
-                known = lax.stop_gradient(jnp.where(self.good, solution.cov_root, 0))
-                objective = objective.weighed(floor=VarianceFloor(known, jnp.zeros_like(params[0])))
+                if objective.options.blocks.has_wall:
+                    objective = objective.weighed(floor=last_floor(objective, algebra, params))
                 cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
                 cov_root = scaled_covariance(objective, algebra, params, tally, cov_root, fitted)
             found = sse, cost, objective.packed(), cov_root

@@ -177,10 +177,12 @@ class Objective(Whole):
     def weigh(self, values: Array, columns: Array | None = None) -> Weighted:
         """Apply the noise to the model's `values`. A `floor` needs their weighted `columns`."""
         floor: Any = self.weighing.floor
-        if floor is not None and floor.cov_root.ndim > 1:
-            is_given = columns is not None
-            errors = jnp.sqrt(jnp.sum((floor.cov_root.T @ columns) ** 2, axis=0)) if is_given else 0
-            floor = (errors, floor.least) if is_given else None
+        if floor is not None and floor.cov_root.ndim > 1 and columns is None:
+            floor = None
+        elif floor is not None and floor.cov_root.ndim > 1:
+            squares = jnp.sum((floor.cov_root.T @ columns) ** 2, axis=0)
+            errors = jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+            floor = errors, floor.least
         found = self.blocks.weigh(
             self.data.block,
             self.data.points(values),

@@ -30,9 +30,10 @@ _PURE_MODULES = """numpy jax.numpy scipy.special math cmath numpy.fft numpy.lina
     jax.scipy.special scipy.integrate jaxlsq.ode.solve""".split()  # noqa: SIM905
 _IMPURE = frozenset(
     """load loadtxt genfromtxt fromfile fromregex memmap empty empty_like ndarray datetime64 geterr
-    pure_callback ctypes""".split()  # noqa: SIM905
+    pure_callback ctypes format format_map""".split()  # noqa: SIM905
 )
-"""What those modules have whose result depends on more than its arguments."""
+"""What those modules have whose result depends on more than its arguments; and the methods of
+text that read attributes by names which are not in the code."""
 
 
 class _UnknownError(Exception):

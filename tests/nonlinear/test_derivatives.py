@@ -55,6 +55,21 @@ def test_by_a_weight_that_is_zero(kind):
 
 
 @pytest.mark.long
+def test_of_the_errors_of_counts_whose_means_are_under_their_own_errors():
+    counts = np.random.default_rng(0).poisson(20 * np.exp(-1.5 * T), (3, 20)) + 0.05
+
+    def sloping(t, a, k, c):
+        return decay(t, a, k) + c
+
+    def errors(more):
+        start = {"a": 20.0, "k": 1.0, "c": 1.0}
+        return lsq.fit_many(sloping, T, counts + more, start, loss="poisson").stderr["c"]
+
+    slope, difference = slope_and_difference(errors, 0.0, 1e-5)
+    np.testing.assert_allclose(slope, difference, rtol=1e-2)
+
+
+@pytest.mark.long
 def test_a_zero_weight_still_hides_a_wild_point():
     y, mask = np.where(T == T[3], 1e300, Y), T != T[3]
 

@@ -267,6 +267,16 @@ def test_an_index_is_checked_at_a_new_x_unless_it_is_clipped():
     np.testing.assert_allclose(lsq.fit(clipped, X, Y, [5, 0.6]).values, [6, 0.7])
 
 
+def test_an_attribute_that_is_named_only_in_text_is_read_again():
+    settings = types.ModuleType("settings")
+
+    def model(x, a, k):
+        return decay(x, a, k) * float("{0.gain}".format(settings))  # noqa: UP030, UP032
+
+    for settings.gain in 2.0, 2.0, 3.0:
+        assert lsq.fit(model, X, Y, [5, 0.6]).values[0] == pytest.approx(6 / settings.gain)
+
+
 def test_a_remembered_model_keeps_no_other_global_alive():
     scope = {"np": np, "large": np.zeros(10)}
     exec("def model(x, a, k): return a * np.exp(-k * x) + 0.125", scope)
