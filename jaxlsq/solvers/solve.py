@@ -48,6 +48,8 @@ LONG_CURVE = 2**16
 """From this many points, even one fit is worth trying by the normal equations."""
 MANY_CURVES = 256
 """From so many curves on, an eager global fit stops as a batch does."""
+MANY_PARAMETERS = 5_000
+"""So does a sparse fit from so many parameters on."""
 TOGETHER_FEW, TOGETHER_MANY = 40, 8
 """A global fit that has not converged in so many steps is held back by some of its curves."""
 NESTED_SLACK = 10
@@ -99,6 +101,8 @@ def stages(
     if (algebra := algebra_of(structure)) == "sparse":
         # The tolerance is of the whole step, which is the longer the more parameters it has.
         loosest = LOOSEST_ALONE * (1 if is_traced else structure.size**0.5)
+        if structure.size >= MANY_PARAMETERS and not is_traced:
+            loosest = BATCH_TOLERANCE
         kinds, tolerance = [(algebra, True, False)], max(tolerance, loosest)
     elif algebra != "dense":
         is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlsq.tracing.reach import JITTED, is_library, reading
 
-MOST_BYTES = 2**18
+MOST_BYTES = 2**22
 """Of arrays. Beside a fit of more data, tracing costs little."""
 MOST_VALUES = 2_000
 
@@ -43,9 +43,14 @@ class _UnknownError(Exception):
 def fingerprint(value: Any) -> Hashable | None:
     reader = _Reader()
     try:
-        return reader(value), reader.attributes()
+        return reader(value), reader.attributes(), reader.bytes
     except (_UnknownError, RecursionError):
         return None
+
+
+def held(key: Any) -> int:
+    """The bytes of the arrays in a fingerprint."""
+    return key[-1]
 
 
 @lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxlsq.arrays import Array, is_traced, swapped
 from jaxlsq.caching import Recent
 from jaxlsq.devices import gathered, resident_leaves
-from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint
+from jaxlsq.tracing.fingerprint import MOST_BYTES, fingerprint, held
 from jaxlsq.tracing.indices import subscripts
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.lifting import lift
@@ -197,10 +197,11 @@ def remembered(
     traced = make()
     common = (traced.inputs[0], *traced.inputs[end:])
     # A function that changes what it reaches would not give the same trace twice.
-    if sum(array.nbytes for array in common) <= MOST_BYTES and fingerprint(reached) == before:
+    size = sum(array.nbytes for array in common)
+    if size <= MOST_BYTES and fingerprint(reached) == before:
         if traced.memo:
             traced.memo.is_remembered = True
-        _traces.put(key, traced._replace(inputs=common))
+        _traces.put(key, traced._replace(inputs=common), 1 + 16 * max(size, held(before)) // MOST_BYTES)
     return traced
 
 

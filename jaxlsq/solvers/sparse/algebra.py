@@ -25,6 +25,8 @@ NUDGE_POWER = 0.5
 """A slope that is not finite is taken eps to this away, as a share of the parameter."""
 REWEIGHING = 1e-4
 """The step of a central difference in the weight of a block."""
+LARGE_PATTERN = 2**20
+"""So many entries take some hundreds of megabytes with their factor, so fewer patterns are kept."""
 
 _patterns, _jacobians = Recent(6), Recent(2)
 
@@ -52,7 +54,8 @@ def _terms(curve: Objective, params: Array, beside: Array | None = None) -> tupl
 
 def _pattern(sparsity: Sparsity, indices: Array, named: tuple[int, ...], rest: Array) -> Pattern:
     key = sparsity, named, indices.tobytes(), (flags := rest != 0).tobytes()
-    return _patterns.get(key) or _patterns.put(key, Pattern(sparsity, indices, named, flags))
+    size = 1 + sparsity.pattern.nnz // LARGE_PATTERN
+    return _patterns.get(key) or _patterns.put(key, Pattern(sparsity, indices, named, flags), size)
 
 
 def _jacobian(sparsity: Sparsity, named: tuple[int, ...], terms: Terms) -> Jacobian:

@@ -1,7 +1,8 @@
 """Factors of a sparse positive definite matrix, whose entries are in an `Elimination`'s order."""
 
 import weakref
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import qdldl
@@ -9,7 +10,10 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from jaxlsq.arrays import Array
-from jaxlsq.solvers.sparse.ordering import Elimination
+from jaxlsq.solvers.sparse.ordering import Elimination, Front
+
+MOST_KEPT = 2**25
+"""The places of updates with up to so many entries are kept from one factor to the next."""
 
 
 class Thin:
@@ -40,6 +44,44 @@ class Thin:
         return diagonal[np.argsort(order)]
 
 
+class _Places(NamedTuple):
+    """Where a front's numbers go. It has two buffers, in which each block is held by columns.
+
+    Its *panel* is the triangle of its pivots and then what is below that. The rest is its *update*.
+    """
+
+    entries: np.ndarray
+    """Those of the matrix, in the panel."""
+    lower: np.ndarray
+    """The lower triangle of the update."""
+    in_panel: np.ndarray
+    in_update: np.ndarray
+    """Where its first entries, and the others, are added in the parent."""
+
+    @classmethod
+    def of(cls, front: Front, parent: Front) -> "_Places":
+        column, row = np.triu_indices(size := len(front.later))
+        lower, row, column = column * size + row, front.inside[row], front.inside[column]
+        first, count = np.searchsorted(column, parent.pivots), parent.pivots
+        in_update = (column[first:] - count) * len(parent.later) + row[first:] - count
+        in_panel = _in_panel(parent, row[:first], column[:first])
+        return cls(_in_panel(front, front.row, front.column), lower, in_panel, in_update)
+
+
+def _in_panel(front: Front, row: np.ndarray, column: np.ndarray) -> np.ndarray:
+    count = front.pivots
+    below = count * count + column * len(front.later) + row - count
+    return np.where(row < count, column * count + row, below)
+
+
+def _places(elimination: Elimination) -> Iterable[_Places]:
+    fronts = elimination.fronts
+    found = (_Places.of(front, fronts[front.parent]) for front in fronts)
+    if not elimination.kept and sum(len(front.later) ** 2 for front in fronts) <= MOST_KEPT:
+        elimination.kept = [*found]
+    return elimination.kept or found
+
+
 class Frontal:
     """The multifrontal method (Duff and Reid, 1983), where LAPACK factorises each front."""
 
@@ -47,21 +89,23 @@ class Frontal:
         self.elimination = elimination
         self.blocks: list[tuple[Array, Array]] = []
         """Each front's columns of L: their triangle, and what is below that."""
-        updates: dict[int, list[tuple[Array, Array]]] = {}
-        for i, (_, later, count, parent, inside, source, target) in enumerate(elimination.fronts):
-            flat = np.zeros((size := count + len(later)) ** 2)
-            flat[target] = entries.take(source)
-            for places, update in updates.pop(i, ()):
-                np.add.at(flat, (size * places[:, None] + places).ravel(), update.T.ravel())
-            front = flat.reshape(size, size).T
-            corner, failed = lapack.dpotrf(front[:count, :count], lower=True, clean=False)
-            if failed:
+        passed: dict[int, list[tuple[_Places, Array]]] = {}
+        for i, places in enumerate(_places(elimination)):
+            _, later, count, parent, _, source, *_ = elimination.fronts[i]
+            panel, update = np.zeros(count * (count + (size := len(later)))), np.zeros(size * size)
+            panel[places.entries] = entries.take(source)
+            for child, terms in passed.pop(i, ()):
+                np.add.at(panel, child.in_panel, terms[: len(child.in_panel)])
+                np.add.at(update, child.in_update, terms[len(child.in_panel) :])
+            corner = panel[: count * count].reshape(count, count).T
+            below = panel[count * count :].reshape(count, size).T
+            # SciPy works in place on arrays that are held by columns.
+            if lapack.dpotrf(corner, lower=True, clean=False, overwrite_a=True)[1]:
                 raise np.linalg.LinAlgError("The matrix is not positive definite.")
-            below = np.zeros((0, count))
-            if parent >= 0:
-                below = blas.dtrsm(1, corner, front[count:, :count], 1, lower=True, trans_a=True)
-                update = blas.dsyrk(-1, below, 1, front[count:, count:], lower=True)
-                updates.setdefault(parent, []).append((inside, update))
+            if size:
+                blas.dtrsm(1, corner, below, side=1, lower=True, trans_a=True, overwrite_b=True)
+                blas.dsyrk(-1, below, 1, update.reshape(size, size).T, lower=True, overwrite_c=True)
+                passed.setdefault(parent, []).append((places, update.take(places.lower)))
             self.blocks.append((corner, below))
 
     def solve(self, sides: Array) -> Array:
@@ -89,7 +133,7 @@ class Frontal:
         found, fronts = np.empty(len(self.elimination.rows)), self.elimination.fronts
         above: list[tuple[int, Any]] = []
         for i, (corner, below) in [*enumerate(self.blocks)][::-1]:
-            _, later, count, parent, inside, source, target = fronts[i]
+            _, later, count, parent, inside, source, row, column = fronts[i]
             while above and above[-1][0] != parent:
                 above.pop()
             root, inverse = (
@@ -102,6 +146,6 @@ class Frontal:
             inverse[count:, :count] = cross = inverse[count:, count:] @ follows
             inverse[:count, count:] = cross.T
             inverse[:count, :count] = root.T @ root + follows.T @ cross
-            found[source] = inverse.take(target)
+            found[source] = inverse[row, column]
             above.append((i, inverse))
         return found

@@ -34,8 +34,9 @@ class Front(NamedTuple):
     inside: np.ndarray
     """Where those later ones stand among the parent's members."""
     source: np.ndarray
-    target: np.ndarray
-    """The matrix's entries that it takes, and their places in its lower triangle."""
+    row: np.ndarray
+    column: np.ndarray
+    """The matrix's entries that it takes, and their places among its members."""
 
 
 class Elimination:
@@ -60,6 +61,8 @@ class Elimination:
         """Whether a factorisation entry by entry is the faster."""
         self.idle: list[Any] = []
         """Such factors that are no longer in use, whose analysis can serve again."""
+        self.kept: list[Any] = []
+        """The like for the factor by fronts."""
 
     def places(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Those of entries on or above the diagonal."""
@@ -94,11 +97,11 @@ class Elimination:
         for i, (all_, source) in enumerate(zip(members, sources, strict=True)):
             later = all_[(count := int(ends[i + 1] - ends[i])) :]
             parent = int(owner[later[0]]) if len(later) else -1
-            target = (column[source] - ends[i]) * len(all_) + np.searchsorted(all_, row[source])
+            places = np.searchsorted(all_, row[source]), column[source] - ends[i]
             inside = np.searchsorted(members[parent], later)
             found.append(
                 Front(
-                    slice(*ends[i : i + 2].tolist()), later, count, parent, inside, source, target
+                    slice(*ends[i : i + 2].tolist()), later, count, parent, inside, source, *places
                 )
             )
         return found
