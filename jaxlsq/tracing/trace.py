@@ -201,7 +201,9 @@ def remembered(
     if size <= MOST_BYTES and fingerprint(reached) == before:
         if traced.memo:
             traced.memo.is_remembered = True
-        _traces.put(key, traced._replace(inputs=common), 1 + 16 * max(size, held(before)) // MOST_BYTES)
+        _traces.put(
+            key, traced._replace(inputs=common), 1 + 16 * max(size, held(before)) // MOST_BYTES
+        )
     return traced
 
 
