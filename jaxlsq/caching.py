@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Recent:
-    """A mapping that keeps the `most` entries that were used last. A large one counts as several."""
+    """A mapping that keeps the `most` entries that were used last. A large one counts as more."""
 
     def __init__(self, most: int) -> None:
         self.most, self._lock = most, threading.RLock()
