@@ -29,7 +29,7 @@ class Given:
     start: Array
     """`(B, p)`."""
 
-    def take(self, fits: Array) -> Self:
+    def take(self, fits: Array | slice) -> Self:
         return replace(self, start=self.start[fits])
 
     def doubts(self, problem: Problem, solution: Solution, *, traced: bool) -> Array:
@@ -57,7 +57,7 @@ class Blind:
         experiments = [member.x for member in getattr(setup.model.function, "members", ())]
         return cls(seed, [setup.x, experiments], setup.per_fit.get("x"))
 
-    def take(self, fits: Array) -> Self:
+    def take(self, fits: Array | slice) -> Self:
         own = jax.tree.map(lambda array: array[fits], self.own)
         return replace(self, common=gathered(self.common), own=gathered(own))
 
@@ -71,9 +71,13 @@ class Blind:
         data = data if traced else gathered(data)
         xp, used = namespace(data.y, solution.sse), data.points(data.y).used
         weight = blocks.reported_weight(data.block, data.weight, solution.settings)
-        y, weight = (xp.where(used, each, 0) for each in (data.y, weight))
-        means = blocks.summed(data.block, y * weight**2) / blocks.summed(data.block, weight**2)
-        total = xp.nansum(((y - blocks.along(data.block, means)) * weight) ** 2, axis=1)
+        y = data.y
+        if traced or not used.all():
+            y, weight = (xp.where(used, each, 0) for each in (y, weight))
+        squares = weight**2 * xp.ones(problem.points, y.dtype)
+        means = blocks.summed(data.block, y * squares) / blocks.summed(data.block, squares)
+        rest = (y - blocks.along(data.block, xp.nan_to_num(means))) * weight
+        total = xp.einsum("bi,bi->b", rest, rest)
         is_poor = (solution.status == Status.CONVERGED) & (solution.sse > UNEXPLAINED * total)
         if not (traced or is_poor.any()):
             return is_poor

@@ -18,6 +18,7 @@ from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.backends.table import enter
 from jaxlsq.batch.comparing import misfits, variance
+from jaxlsq.batch.evaluate import CHUNK_ENTRIES
 from jaxlsq.batch.other_starts import Blind, Given
 from jaxlsq.batch.stages import solve_eagerly
 from jaxlsq.batch.starts import BLOCK_ENTRIES, SAME_COST, as_wholes
@@ -81,9 +82,18 @@ def moved_to(problem: Problem, start: Array) -> Problem:
     return problem.with_start(start)
 
 
+def _doubts(problem: Problem, table: Solution, others: Given | Blind) -> Array:
+    """Those of the `others`, found a chunk at a time."""
+    found, step = np.zeros(problem.count, bool), CHUNK_ENTRIES // problem.points + 1
+    for fits in (slice(i, i + step) for i in range(0, problem.count, step)):
+        some = jax.tree.map(lambda a, i=fits: a[i], _figures(table))
+        found[fits] = others.take(fits).doubts(problem.take(fits), some, traced=False)
+    return found
+
+
 def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve: Solve) -> Problem:
     """Each doubted fit in the `table` becomes the best of its tries. Gives the starts of all."""
-    doubted = np.flatnonzero(is_doubted(table) | others.doubts(problem, table, traced=False))
+    doubted = np.flatnonzero(is_doubted(table) | _doubts(problem, table, others))
     size, count = problem.structure.size, others.count
     block = max(BLOCK_ENTRIES // (problem.points * max(count, size)), 1)
     begun = np.array(problem.start) if len(doubted) else problem.start
@@ -117,7 +127,7 @@ def tried_as_a_whole(
     problem: Problem, best: Solution, others: Given | Blind, mask: Array | None, solve: Solve
 ) -> Solution:
     """Likewise for a global fit."""
-    if not _is_doubted_whole(best, others.doubts(problem, best, traced=False)):
+    if not _is_doubted_whole(best, _doubts(problem, best, others)):
         return best
     host = replace(problem, data=gathered(problem.data))
     starts = others.take(np.arange(problem.count)).starts(host, np.arange(others.count))
