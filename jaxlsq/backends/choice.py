@@ -24,6 +24,7 @@ from jaxlsq.solvers.solve import (
     SINGLE_TOLERANCE,
     TRACED_TOLERANCE,
     Stage,
+    algebra_of,
     pooled_stages,
     stages,
 )
@@ -61,6 +62,8 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=64)
 def _steps(structure: Structure, tolerance: float, runner: Any, **how: bool) -> tuple[Any, ...]:
     """Only XLA takes differences, or QR of many parameters."""
+    if runner == "stepwise":
+        return tuple((s, runner) for s in stages(structure, tolerance, is_stepwise=True, **how))
     takes_qr = runner != "xla" and structure.size <= MOST_PARAMETERS["QR"]
     return tuple(
         (stage, runner if stage.algebra != "QR" or (takes_qr and not stage.differences) else "xla")
@@ -93,11 +96,20 @@ def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | N
         return Plan(
             _steps(structure, SINGLE_TOLERANCE, "calling", is_alone=True, is_bulk=False), reason
         )
-    steps = _steps(structure, tolerance, "xla", **how)
-    is_stepwise = structure.options.method in SECOND_ORDER and len(place.devices) == 1
-    if is_stepwise and steps[0][0].algebra == "sparse":
-        steps = ((steps[0][0], "stepwise"),)
-    return Plan(steps, reason)
+    runner = "stepwise" if _is_stepwise(problem, place) else "xla"
+    return Plan(_steps(structure, tolerance, runner, **how), reason)
+
+
+def _is_stepwise(problem: Problem, place: Place) -> bool:
+    """Whether a step is so much work that Python may as well take it, and spare the compiling."""
+    structure = problem.structure
+    if structure.size <= SMALL or len(place.devices) > 1:
+        return False
+    if (algebra := algebra_of(structure)) == "sparse":
+        return structure.options.method in SECOND_ORDER
+    is_few = problem.count <= FEW_FITS and not resident_leaves(problem.data)
+    is_exact = derivative_mode(structure.program) != "differences"
+    return algebra == "dense" and place.is_host and is_few and is_exact
 
 
 def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True) -> Plan:

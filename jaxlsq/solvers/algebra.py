@@ -6,10 +6,7 @@ decides the rank. A batch tries the first and passes each fit that it cannot ser
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from jax.scipy.linalg import solve_triangular
-
-from jaxlsq.arrays import Array, is_staging
+from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.portable import flow, xp
 from jaxlsq.solvers import factors
@@ -129,7 +126,10 @@ class NormalEquations(Algebra):
     def evaluate(self, objective: Objective, params: Array) -> Local:
         gram, cost = objective.normal_equations(params, checked=False)
         matrix = gram[:-1, :-1]
-        squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
+        if len(params) > factors.SMALL:
+            squares = xp.diagonal(matrix)
+        else:
+            squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
         return Local(cost, gram[-1, :-1], xp.sqrt(squares), matrix)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
@@ -142,10 +142,12 @@ class NormalEquations(Algebra):
     def image(self, local: Local, step: Array) -> Array:
         return dot(step, dot(_symmetric(local.matrix), step))
 
+    def inverse_root(self, local: Local, free: Array) -> Array:
+        return factors.inverse_factor(xp.where(free & free[:, None], local.matrix, _identity(free)))
+
     def covariance(self, local: Local, free: Array) -> Covariance:
         """Calls undetermined whatever is too collinear for errors good to seven digits."""
-        matrix = xp.where(free & free[:, None], local.matrix, _identity(free))
-        cov_root = xp.where(free[:, None], factors.inverse_factor(matrix), 0)
+        cov_root = xp.where(free[:, None], self.inverse_root(local, free), 0)
         inflation = xp.sum(cov_root**2, axis=1) * local.norms**2
         sound = inflation < float(xp.finfo(cov_root.dtype).eps) ** MOST_INFLATION_POWER
         return Covariance(cov_root, ~sound, xp.sum(free, dtype=cov_root.dtype))
@@ -190,8 +192,8 @@ class Orthogonal(Algebra):
         damped = xp.hstack([_columns(local, free), xp.where(_identity(ridge), ridge, 0)])
         system = xp.vstack([damped, xp.concatenate([residual, xp.zeros_like(residual)])])
         if large:
-            r = factors.triangularize(system).T
-            return -_solve_upper(r[:-1, :-1], r[:-1, -1]) * inverse
+            r = factors.triangularize(system)
+            return -factors.solve_lower(r[:-1, :-1], r[-1, :-1], transposed=True) * inverse
         return factors.orthogonalize(system, tolerance, len(ridge)).weights[-1, :-1] * inverse
 
     def image(self, local: Local, step: Array) -> Array:
@@ -202,8 +204,9 @@ class Orthogonal(Algebra):
             return self._by_elimination(local, free)
         # LAPACK inverts a large triangle far sooner, but cannot find its rank.
         held = xp.where(_identity(free), ~free, 0).astype(local.cost.dtype)
-        r = factors.triangularize(xp.hstack([_columns(local, free), held])).T
-        unit = xp.where(free[:, None], solve_triangular(r, xp.eye(len(r), dtype=r.dtype)), 0)
+        r = factors.triangularize(xp.hstack([_columns(local, free), held]))
+        unit = factors.solve_lower(r, xp.eye(len(r), dtype=r.dtype), transposed=True)
+        unit = xp.where(free[:, None], unit, 0)
         cov_root = unit * safe_inverse(local.norms)[:, None]
         rank = xp.sum(free, dtype=cov_root.dtype)
         full = Covariance(
@@ -235,10 +238,6 @@ def rank_tolerance(error: Array) -> Array:
 def unit_ridge(ridge: Array, inverse_norms: Array) -> Array:
     """The ridge for unit columns, kept small enough to be squared twice."""
     return xp.minimum(ridge * inverse_norms, float(xp.finfo(ridge.dtype).max) ** 0.25)
-
-
-def _solve_upper(r: Array, side: Array) -> Array:
-    return solve_triangular(r, side) if is_staging() else np.linalg.solve(r, side)
 
 
 def _columns(local: Local, free: Array) -> Array:

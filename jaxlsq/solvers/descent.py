@@ -2,6 +2,7 @@
 
 Small steps say nothing about the distance left to go, so these methods share the stopping rule of
 Levenberg-Marquardt: every `ROUND` steps, the Gauss-Newton step is measured in standard errors.
+With many parameters that would cost far more than the steps, so a fit is screened first.
 """
 
 import dataclasses
@@ -13,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array
-from jaxlsq.portable import select
+from jaxlsq.arrays import Array, is_staging
+from jaxlsq.portable import flow, select, xp
 from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
-from jaxlsq.solvers.levenberg import PATIENCE, Minimiser
+from jaxlsq.solvers.iterative import Iterative, conjugate_gradients
+from jaxlsq.solvers.levenberg import PATIENCE, Minimiser, Yardsticks
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.whole import Whole
+from jaxlsq.solvers.wide import Screened
 from jaxlsq.status import Status
+from jaxlsq.tracing.analysis import allows
 from jaxlsq.tracing.layout import StaticLeaf
 
 ROUND = 25
@@ -32,43 +36,55 @@ EXACT_FIT = 1e-10
 """Data without noise have no standard errors to go by: stop at this relative step instead."""
 MINI_BATCH_SLACK = 100
 """Mini-batches jitter about the minimum, so for them 0.1 standard errors is negligible."""
+SURELY = 4
+"""A bound on the gain must pass the threshold by this factor, since both are rough."""
+MORE_TURNS, MOST_TURNS = 6, 36
+"""A bound that falls short is tried again with so many times the turns, up to the second."""
+LATENESS = 0.25
+"""A costly check lengthens the next round, up to this share of the steps so far."""
 
 
 class _Run(NamedTuple):
     state: State
-    local: Local
-    """The model at the start of the round."""
     memory: Any
     """The method's own state."""
     history: Array | None
+    seen: Local
+    """What the last screening saw, which has no matrix."""
+    first_cost: Array
+    ceiling: Array
+    """The cost at the start of the round, with its rounding."""
+    length: Array
+    """The steps of the next round."""
+    is_far: Array
+    """Whether the last screening showed that the fit has not converged."""
 
 
 class _Gradient:
     """Descent along the gradient scaled by the columns, with Barzilai and Borwein's step length."""
 
-    def __init__(self, minimiser: Minimiser) -> None:
-        self.minimiser = minimiser
+    def __init__(self, objective: Whole) -> None:
+        self.objective = objective
 
     def first(self, params: Array) -> Any:
         return params, jnp.zeros_like(params)
 
     def step(self, run: _Run) -> tuple[Array, Any]:
-        minimiser, params, (last, last_gradient) = self.minimiser, run.state.params, run.memory
-        objective, scale = minimiser.objective, run.state.scale
+        objective, params, (last, last_gradient) = self.objective, run.state.params, run.memory
+        scale, eps = run.state.scale, float(jnp.finfo(params.dtype).eps)
         gradient = objective.cost_and_gradient(params)[1]
         move = params - last
         length = jnp.sum((scale * move) ** 2) / jnp.sum(move * (gradient - last_gradient))
         # With unit columns no curvature exceeds p.
         length = jnp.where((length > 0) & (length < jnp.inf), length, 1 / len(params))
         direction = gradient * safe_inverse(scale) ** 2
-        # The method needs leave to go uphill, but never above where the round began.
-        ceiling = run.local.cost + minimiser.yardsticks(run.state, run.local).cost_rounding
 
         def trial(length: Array) -> Array:
             return jnp.clip(params - length * direction, objective.lower, objective.upper)
 
         def too_far(length: Array) -> Array:
-            return ~(objective.cost(trial(length)) <= ceiling) & (length > minimiser.eps)
+            # The method needs leave to go uphill, but never above where the round began.
+            return ~(objective.cost(trial(length)) <= run.ceiling) & (length > eps)
 
         return trial(lax.while_loop(too_far, lambda length: length / 4, length)), (params, gradient)
 
@@ -76,10 +92,10 @@ class _Gradient:
 class _Optax:
     """Any optax optimiser on the mean cost, given the parameters in the user's own structure."""
 
-    def __init__(self, minimiser: Minimiser) -> None:
+    def __init__(self, objective: Any) -> None:
         import optax
 
-        self.objective, self.options = minimiser.objective, minimiser.options
+        self.objective, self.options = objective, objective.options
         self.optimiser = optax.with_extra_args_support(self.options.method)
         layout = self.options.layout
         slots = tuple(StaticLeaf(None) if isinstance(s, StaticLeaf) else s for s in layout.slots)
@@ -173,16 +189,60 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
 
 def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
     """Run the fit to its end, as `Minimiser.run` would."""
-    objective, options, algebra = minimiser.objective, minimiser.options, minimiser.algebra
-    method = _Gradient(minimiser) if options.method == "gd" else _Optax(minimiser)
-    first_cost = objective.cost(state.params)
+    objective, algebra = minimiser.objective, minimiser.algebra
+    is_screened = isinstance(algebra, Screened | Iterative) and allows(
+        objective.structure.program, "reverse"
+    )
 
-    def note(history: Array | None, state: State) -> Array | None:
-        return (
-            None
-            if history is None
-            else objective.record(history, state, objective.cost(state.params))
-        )
+    def compiled(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+        if is_staging():
+            return function(objective, *arrays, **static)
+        return objective.each(function, *arrays, **static)
+
+    def one_round(carry: tuple[_Run, Local, Array]) -> tuple[_Run, Local, Array]:
+        run = compiled(_train, carry[0], is_screened=is_screened)
+
+        def examined() -> tuple[_Run, Local]:
+            local = algebra.evaluate(objective, run.state.params)
+            return _examine(minimiser, run, local, is_screened=is_screened), local
+
+        def spared() -> tuple[_Run, Local]:
+            return run, run.seen._replace(matrix=blank.matrix)
+
+        found = flow.cond(run.is_far, spared, examined) if is_screened else examined()
+        return *found, xp.array(False)
+
+    blank = algebra.blank(state.params)
+    run, local, _ = flow.while_loop(
+        lambda carry: carry[2] | (carry[0].state.verdict == RUNNING),
+        one_round,
+        (compiled(_begin, state, history), blank, xp.array(True)),
+    )
+    return run.state, local, run.history
+
+
+def _method(objective: Any) -> _Gradient | _Optax:
+    return _Gradient(objective) if objective.options.method == "gd" else _Optax(objective)
+
+
+def _noted(objective: Whole, history: Array | None, state: State) -> Array | None:
+    if history is None:
+        return None
+    return objective.record(history, state, objective.cost(state.params))
+
+
+def _begin(objective: Whole, state: State, history: Array | None) -> _Run:
+    """The first round has no steps."""
+    cost, zeros = objective.cost(state.params), jnp.zeros_like(state.params)
+    memory, history = _method(objective).first(state.params), _noted(objective, history, state)
+    seen = Local(cost, zeros, zeros, None)
+    return _Run(state, memory, history, seen, cost, cost, zeros[0], jnp.array(False))
+
+
+def _train(objective: Any, run: _Run, *, is_screened: bool) -> _Run:
+    """A round of steps; and if it `is_screened`, more for as long as the minimum is surely far."""
+    method, most = _method(objective), objective.options.max_steps
+    _ = objective.moments
 
     def step(run: _Run) -> _Run:
         params, memory = method.step(run)
@@ -191,58 +251,128 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         state = select(
             blown_up, run.state._replace(verdict=run.state.verdict * 0 + Status.DIVERGED), moved
         )
-        return _Run(state, run.local, memory, note(run.history, state))
-
-    def examine(run: _Run) -> _Run:
-        state, local = run.state, algebra.evaluate(objective, run.state.params)
-        yardsticks = minimiser.yardsticks(state, local)
-        free = minimiser.is_free(state.params, local)
-        newton = algebra.step(local, jnp.zeros_like(state.params), free, None)
-        gain = abs(local.gradient @ newton)
-        near = gain <= yardsticks.negligible * (MINI_BATCH_SLACK if options.batch_size else 1)
-        progress = gain < state.mark_gain / 2
-        idle = jnp.where(progress | ~near, 0, state.idle + 1)
-        spent = state.steps >= options.max_steps
-        converged = yardsticks.is_converged(gain, minimiser.tolerance)
-        converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
-        converged |= near & (spent | (idle >= PATIENCE))
-        finite = jnp.isfinite(local.cost + local.norms.sum())
-        verdict = jnp.select(
-            [
-                state.verdict != RUNNING,
-                minimiser.has_too_few,
-                ~finite & (state.steps == 0),
-                ~finite | (local.cost > BLOWN_UP * first_cost),
-                converged,
-                spent,
-            ],
-            [
-                state.verdict,
-                Status.TOO_FEW_POINTS,
-                Status.NON_FINITE,
-                Status.DIVERGED,
-                Status.CONVERGED,
-                Status.MAX_STEPS,
-            ],
-            RUNNING,
-        )
-        state = state._replace(
-            scale=jnp.maximum(state.scale / 2, local.norms),
-            idle=idle,
-            mark_gain=jnp.where(progress, gain, state.mark_gain),
-            verdict=verdict.astype(idle.dtype),
-        )
-        return run._replace(state=state, local=local)
+        history = _noted(objective, run.history, state)
+        return run._replace(state=state, memory=memory, history=history)
 
     def is_running(run: _Run) -> Array:
         return run.state.verdict == RUNNING
 
-    def one_round(carry: tuple[_Run, Array]) -> tuple[_Run, Array]:
-        run, fresh = carry
-        end = jnp.minimum(run.state.steps + jnp.where(fresh, 0, ROUND), options.max_steps)
-        run = lax.while_loop(lambda run: is_running(run) & (run.state.steps < end), step, run)
-        return examine(run), jnp.array(False)
+    def one_round(run: _Run) -> _Run:
+        end = jnp.minimum(run.state.steps + run.length, most)
+        return lax.while_loop(lambda run: is_running(run) & (run.state.steps < end), step, run)
 
-    run = _Run(state, algebra.blank(state.params), method.first(state.params), note(history, state))
-    run, _ = lax.while_loop(lambda c: c[1] | is_running(c[0]), one_round, (run, jnp.array(True)))
-    return run.state, run.local, run.history
+    if not is_screened:
+        return one_round(run)
+    return lax.while_loop(
+        lambda carry: carry[1] | carry[0].is_far & is_running(carry[0]),
+        lambda carry: (_screen(objective, one_round(carry[0])), jnp.array(False)),
+        (run, jnp.array(True)),
+    )[0]
+
+
+def _near(minimiser: Minimiser, yardsticks: Yardsticks) -> Array:
+    """The greatest gain of the Gauss-Newton step at which a fit may be called converged."""
+    return yardsticks.negligible * (MINI_BATCH_SLACK if minimiser.options.batch_size else 1)
+
+
+def _round_length(objective: Objective, steps: Array, passes: Array) -> Array:
+    """After a check of so many `passes` over the points, which is to be a small part of the work."""
+    size, points = objective.options.batch_size, objective.structure.points
+    least = ROUND * max(points // size if size and objective.structure.is_divisible else 1, 1)
+    return xp.maximum(least, xp.minimum(least * passes, xp.floor(LATENESS * steps)))
+
+
+def _screen(objective: Objective, run: _Run) -> _Run:
+    """Whether `_examine` is sure to find the fit unfinished, without the Jacobian.
+
+    No step gains more in the linear model than that of Gauss-Newton. So a few turns of conjugate
+    gradients bound its gain from below, and one nearly always does.
+    """
+    state, params, algebra = run.state, run.state.params, Iterative(objective)
+    if objective.options.method == "gd":
+        local = algebra.evaluate(objective, params)._replace(matrix=None)
+        scale = safe_inverse(local.norms)
+    else:
+        # No column is shorter than this.
+        cost, gradient = objective.cost_and_gradient(params)
+        local = Local(cost, gradient, abs(gradient) * safe_inverse(jnp.sqrt(abs(cost))), None)
+        scale = jnp.ones_like(params)
+    minimiser = Minimiser(objective, algebra, 0.0)
+    yardsticks = minimiser.yardsticks(state, local)
+    scale = jnp.where(minimiser.is_free(params, local), scale, 0)
+    exact_fit = EXACT_FIT * jnp.sum(abs(local.gradient * params))
+    needed = SURELY * jnp.maximum(_near(minimiser, yardsticks), exact_fit)
+    (times, transpose), side = algebra._products(params), scale * local.gradient
+
+    def normal(direction: Array) -> Array:
+        return scale * transpose(times(scale * direction))
+
+    def further(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        turns = jnp.maximum(MORE_TURNS * last[1], 1)
+        return side @ conjugate_gradients(normal, side, EXACT_FIT, turns)[0], turns
+
+    zero = jnp.zeros_like(local.cost)
+    gain, turns = lax.while_loop(
+        lambda last: (last[0] <= needed) & (last[1] < MOST_TURNS), further, (zero, zero)
+    )
+    is_far = (gain > needed) & (gain < jnp.inf) & (local.cost <= BLOWN_UP * run.first_cost)
+    is_far &= (state.verdict == RUNNING) & ~minimiser.has_too_few
+    spent = state.steps >= objective.options.max_steps
+    far = state._replace(
+        scale=jnp.maximum(state.scale / 2, local.norms),
+        idle=0 * state.idle,
+        verdict=jnp.where(spent, Status.MAX_STEPS, state.verdict),
+    )
+    return run._replace(
+        state=select(is_far, far, state),
+        seen=local,
+        ceiling=local.cost + yardsticks.cost_rounding,
+        length=_round_length(objective, state.steps, turns),
+        is_far=is_far,
+    )
+
+
+def _examine(minimiser: Minimiser, run: _Run, local: Local, *, is_screened: bool) -> _Run:
+    """Measure the Gauss-Newton step, and give the fit its verdict if it has ended."""
+    state, yardsticks = run.state, minimiser.yardsticks(run.state, local)
+    free = minimiser.is_free(state.params, local)
+    newton = minimiser.algebra.step(local, xp.zeros_like(state.params), free, None)
+    gain = abs(local.gradient @ newton)
+    near = gain <= _near(minimiser, yardsticks)
+    progress = gain < state.mark_gain / 2
+    idle = xp.where(progress | ~near, 0, state.idle + 1)
+    spent = state.steps >= minimiser.options.max_steps
+    converged = yardsticks.is_converged(gain, minimiser.tolerance)
+    converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
+    converged |= near & (spent | (idle >= PATIENCE))
+    finite = xp.isfinite(local.cost + local.norms.sum())
+    verdict = xp.select(
+        [
+            state.verdict != RUNNING,
+            minimiser.has_too_few,
+            ~finite & (state.steps == 0),
+            ~finite | (local.cost > BLOWN_UP * run.first_cost),
+            converged,
+            spent,
+        ],
+        [
+            state.verdict,
+            Status.TOO_FEW_POINTS,
+            Status.NON_FINITE,
+            Status.DIVERGED,
+            Status.CONVERGED,
+            Status.MAX_STEPS,
+        ],
+        RUNNING,
+    )
+    state = state._replace(
+        scale=xp.maximum(state.scale / 2, local.norms),
+        idle=idle,
+        mark_gain=xp.where(progress, gain, state.mark_gain),
+        verdict=verdict.astype(idle.dtype),
+    )
+    length = xp.full_like(run.length, ROUND)
+    if is_screened:
+        longer = _round_length(minimiser.objective, state.steps, len(free))
+        length = xp.where(near, length, longer)
+    return run._replace(state=state, ceiling=local.cost + yardsticks.cost_rounding, length=length)

@@ -6,7 +6,11 @@ triangle as an array. `orthogonalize` also takes many matrices, along further ax
 
 from typing import NamedTuple
 
-from jaxlsq.arrays import Array
+import numpy as np
+import scipy.linalg
+from jax import lax
+
+from jaxlsq.arrays import Array, is_staging
 from jaxlsq.inference.covariance import RANK_EPSILONS
 from jaxlsq.portable import flow, xp
 
@@ -115,9 +119,56 @@ def orthogonalize(columns: Array, tolerance: Array, first: int | None = None) ->
     count, rows, *many = columns.shape
     identity = _over_matrices(xp.eye(count, dtype=columns.dtype), columns)
     work = xp.concatenate([columns, xp.broadcast_to(identity, (count, count, *many))], axis=1)
-    work, dots, kept = _gram_schmidt(work, rows, tolerance, count if first is None else first)
+    if count > SMALL and first is None and not (many or is_staging()):
+        squares, kept = _in_panels(work, rows, tolerance)
+    else:
+        work, dots, kept = _gram_schmidt(work, rows, tolerance, count if first is None else first)
+        squares = _diagonal(dots)
     weights = work[:, rows:] if many else xp.tril(work[:, rows:])
-    return Basis(weights, _diagonal(dots), kept, work[:, :rows])
+    return Basis(weights, squares, kept, work[:, :rows])
+
+
+def _in_panels(work: np.ndarray, rows: int, tolerance: Array) -> tuple[Array, Array]:
+    """`_gram_schmidt` in place, by matrix products. Gives the pivots' squares, and which were kept.
+
+    The triangular solve takes a panel's pivots out of the later columns one after another, as the
+    modified method does (Björck, 1994).
+    """
+    found = []
+    for first in range(0, len(work), SMALL):
+        panel, later = work[first : first + SMALL], work[first + SMALL :]
+        panel[:], dots, kept = _gram_schmidt(panel, rows, tolerance, len(panel))
+        found.append((_diagonal(dots), kept))
+        if len(later) and len(pivots := panel[kept]):
+            measured = pivots[:, :rows]
+            later -= solve_lower(measured @ measured.T, measured @ later[:, :rows].T).T @ pivots
+    squares, kept = map(np.concatenate, zip(*found, strict=True))
+    return squares, kept
+
+
+def cholesky(matrix: Array) -> Array:
+    """L of a large symmetric matrix, which is used up; NaN unless that is positive definite.
+
+    What lies above the diagonal means nothing.
+    """
+    if is_staging():
+        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+    potrf = scipy.linalg.get_lapack_funcs("potrf", (matrix,))
+    lower, failed = potrf(matrix.T, lower=True, overwrite_a=True, clean=False)
+    return np.full_like(lower, np.nan) if failed else lower
+
+
+def solve_lower(lower: Array, sides: Array, *, transposed: bool = False) -> Array:
+    """L⁻¹ or L⁻ᵀ times `(p,)` or `(p, k)`, for the lower triangle of a large matrix."""
+    columns = sides.reshape(len(sides), -1)
+    if is_staging():
+        found = lax.linalg.triangular_solve(
+            lower, columns, left_side=True, lower=True, transpose_a=transposed
+        )
+    else:
+        trsm = scipy.linalg.get_blas_funcs("trsm", (lower, columns))
+        found = trsm(1, lower, columns, lower=True, trans_a=transposed)
+    return found.reshape(sides.shape)
 
 
 def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
 from jaxlsq.solvers.differences import difference_columns
+from jaxlsq.solvers.examples import by_examples, of_one_example
 from jaxlsq.solvers.factors import SMALL, dot, scaled_triangle
 from jaxlsq.solvers.whole import Moments, Weighing, Whole
 from jaxlsq.tracing import analysis
@@ -67,7 +68,10 @@ class Objective(Whole):
         return roots
 
     def inverse_factor(self, excess: Array) -> Array:
-        return factors.inverse_factor(jnp.eye(len(excess), dtype=excess.dtype) - excess)
+        identity = xp.eye(len(excess), dtype=excess.dtype)
+        if len(excess) > SMALL:
+            return factors.solve_lower(factors.cholesky(identity - excess), identity).T
+        return factors.inverse_factor(identity - excess)
 
     # Reductions over the points.
 
@@ -104,6 +108,8 @@ class Objective(Whole):
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         """The model's values, and the columns `(p, n)` of their Jacobian, by autodiff."""
+        if len(params) > SMALL and of_one_example(self.structure.program):
+            return by_examples(self.structure.program, params, self.data.inputs)
         if self.mode == "reverse":
             values, pull = jax.vjp(self.predict, params)
             return values, jax.vmap(pull, out_axes=1)(jnp.eye(len(values), dtype=values.dtype))[0]
@@ -262,7 +268,9 @@ class Objective(Whole):
         if not self.blocks.priors:
             return gram, cost
         columns = _picked(self.prior_columns(params), chosen)
-        return gram + dot(columns[:, None], columns), cost + dot(columns[-1], columns[-1])
+        is_wide = len(columns) > SMALL + 1
+        more = columns @ columns.T if is_wide else dot(columns[:, None], columns)
+        return gram + more, cost + dot(columns[-1], columns[-1])
 
     def factorized(
         self, params: Array, order: Any = None, differences: bool = False
@@ -278,7 +286,7 @@ class Objective(Whole):
             return r, cost, error
         columns = _picked(self.prior_columns(params), order)
         return (
-            scaled_triangle(jnp.hstack([r, columns])),
+            scaled_triangle(xp.hstack([r, columns])),
             cost + dot(columns[-1], columns[-1]),
             error,
         )
@@ -355,7 +363,7 @@ def _picked(array: Array, places: Any) -> Array:
     if places is None:
         return array
     return (
-        jnp.stack([array[int(i)] for i in places])
+        xp.stack([array[int(i)] for i in places])
         if len(places) <= SMALL + 1
         else array[np.array(places)]
     )

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.portable import xp
+from jaxlsq.portable import flow, xp
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Structure
-from jaxlsq.solvers.algebra import Algebra, NormalEquations, Orthogonal
+from jaxlsq.solvers.algebra import Algebra, Local, NormalEquations, Orthogonal
 from jaxlsq.solvers.arrow import Arrow, Nested
 from jaxlsq.solvers.conclusion import Solution, conclude, with_errors
 from jaxlsq.solvers.descent import descend
@@ -22,6 +22,7 @@ from jaxlsq.solvers.settling import settle, settles, soft
 from jaxlsq.solvers.sparse.algebra import Sparse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.solvers.threshold import LEAST_GAP
+from jaxlsq.solvers.wide import Cholesky, Screened, Unranked
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import allows, derivative_mode, is_smooth
 from jaxlsq.tracing.sparsity.slopes import sparsity_of
@@ -62,7 +63,7 @@ class Stage(NamedTuple):
     algebra: Literal["normal equations", "QR", "sparse", "conjugate gradients", "arrow", "nested"]
     tolerance: float
     first: bool
-    """Whether it begins at the start. Each that keeps a history does."""
+    """Whether it begins at the start."""
     last: bool
     probes: bool = False
     """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
@@ -84,11 +85,13 @@ def stages(
     is_alone: bool = False,
     fused: bool = False,
     is_traced: bool = False,
+    is_stepwise: bool = False,
 ) -> list[Stage]:
-    """A plain stage, by the normal equations if the work `is_bulk`, and then one by QR that probes.
+    """A plain stage, by the normal equations if the work `is_bulk` or wide, then QR with probes.
 
     A `fused` kernel takes no differences, so a model that may need them has a third stage.
     Under a transform every stage is compiled, needed or not, so XLA then leaves plain QR out.
+    Only a solver that `is_stepwise` can take a history from one stage to the next.
     """
     options, is_rough = structure.options, not is_smooth(structure.program)
     kinds: list[Any] = [
@@ -107,7 +110,10 @@ def stages(
     elif algebra != "dense":
         is_twice = not (options.history or is_traced) and options.method in SECOND_ORDER
         kinds = [(algebra, probes, False) for probes in (False, True)[1 - is_twice :]]
-    elif not options.history and is_bulk and is_exact and structure.size <= SMALL:
+    elif structure.size > SMALL:
+        if is_exact and (is_stepwise or not options.history):
+            kinds.insert(0, ("normal equations", False, False))
+    elif not options.history and is_bulk and is_exact:
         kinds.insert(0, ("normal equations", False, False))
     elif not options.history and (fused or not is_traced):
         kinds.insert(0, ("QR", False, is_rough and not fused))
@@ -115,7 +121,7 @@ def stages(
         Stage(
             algebra,
             tolerance,
-            i == 0 or options.history,
+            i == 0,
             i == len(kinds) - 1,
             probes,
             differences,
@@ -218,10 +224,7 @@ def solve(
         else:
             state, local, history = run(current := soft(objective), state, history)
         minimiser = _minimiser(current, stage, concluding=True)
-        solution, verdict, tally = conclude(minimiser, state, local, nudge, is_final=stage.probes)
-        if stage.is_traced and minimiser.algebra.has_factor:
-            moving = verdict.free & (state.kinked == 0)
-            solution = solution._replace(basis=minimiser.algebra.covariance(local, moving).cov_root)
+        solution, verdict, tally = _concluded(minimiser, stage, state, local, nudge)
         return Attempt(minimiser, state, local, solution._replace(history=history), verdict, tally)
 
     _ = objective.moments
@@ -238,7 +241,39 @@ def solve(
         verdict=xp.maximum(solution.status, RUNNING), idle=xp.minimum(state.idle, PATIENCE - 1)
     )
     has_errors = stage.algebra in ("normal equations", "QR") and not stage.is_traced
+    if has_errors and _is_wide(objective, stage):
+        failed = solution._replace(errors=solution.params * np.nan)
+        is_good = solution.status == Status.CONVERGED
+        return flow.cond(is_good, lambda: with_errors(solution), lambda: failed), state
     return with_errors(solution) if has_errors else solution, state
+
+
+def _is_wide(objective: Any, stage: Stage) -> bool:
+    return stage.algebra in ("normal equations", "QR") and len(objective.linear) > SMALL
+
+
+def _concluded(
+    minimiser: Minimiser, stage: Stage, state: State, local: Local, nudge: Array | None
+) -> Any:
+    """As `conclude`. A wide fit that has failed has no errors, and does not pay for its rank."""
+
+    def in_full() -> Any:
+        solution, verdict, tally = conclude(minimiser, state, local, nudge, is_final=stage.probes)
+        if stage.is_traced and minimiser.algebra.has_factor:
+            moving = verdict.free & (state.kinked == 0)
+            solution = solution._replace(basis=minimiser.algebra.covariance(local, moving).cov_root)
+        return solution, verdict._replace(covariance=None), tally
+
+    def as_failed() -> Any:
+        unranked = Minimiser(minimiser.objective, Unranked(local), minimiser.tolerance)
+        solution, verdict, tally = conclude(unranked, state, local, is_final=False)
+        unknown = xp.broadcast_to(state.params * np.nan, state.params.shape * 2)
+        solution = solution._replace(cov_root=unknown, basis=unknown if stage.is_traced else None)
+        return solution, verdict._replace(covariance=None), tally
+
+    if not _is_wide(minimiser.objective, stage):
+        return in_full()
+    return flow.cond(state.has_settled, in_full, as_failed)
 
 
 def _blank(objective: Any, stage: Stage, state: State, history: Array | None) -> Solution:
@@ -257,7 +292,10 @@ def _is_doubtful(found: Attempt, stage: Stage) -> Array:
     """Whether a plain stage must hand the fit over."""
     status, tally = found.solution.status, found.tally
     doubtful = found.verdict.suspects.any() | (status == Status.STALLED)
-    doubtful |= (status == Status.MAX_STEPS) & (found.local.norms < FADED * found.state.peak).any()
+    has_faded = (status == Status.MAX_STEPS) & (found.local.norms < FADED * found.state.peak).any()
+    if _is_wide(found.minimiser.objective, stage):
+        has_faded &= found.state.steps < found.minimiser.options.max_steps
+    doubtful |= has_faded
     leans = (
         tally.lost if found.minimiser.options.held == "settings" else tally.negative + tally.lost
     )
@@ -267,10 +305,12 @@ def _is_doubtful(found: Attempt, stage: Stage) -> Array:
 
 
 def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Minimiser:
-    algebra: Algebra = NormalEquations()
+    is_wide = _is_wide(objective, stage)
+    algebra: Algebra = Cholesky() if is_wide else NormalEquations()
     differences, tolerance = stage.differences and not concluding, stage.tolerance
     if stage.algebra == "QR":
-        algebra = Orthogonal(differences=differences)
+        is_screened = is_wide and objective.options.method not in SECOND_ORDER
+        algebra = (Screened if is_screened else Orthogonal)(differences=differences)
     elif stage.algebra in WITHOUT_FACTOR:
         algebra = WITHOUT_FACTOR[stage.algebra](objective)
     elif stage.algebra == "arrow":
