@@ -82,12 +82,12 @@ def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | N
     """That of an eager batch, or of one fit `alone`. On a card, this checks the first kernel."""
     structure = problem.structure
     # A kernel takes so many parameters only by the normal equations, as a batch begins.
-    is_wide = MOST_PARAMETERS["QR"] < structure.size <= MOST_PARAMETERS["normal equations"]
+    is_wide = MOST_PARAMETERS["QR"] < structure.size <= SMALL
     usual = BATCH_TOLERANCE if not alone else MAPPED_TOLERANCE if is_wide else SINGLE_TOLERANCE
     how = {"is_alone": alone, "is_bulk": not alone or is_wide or structure.points >= LONG_CURVE}
     steps = _steps(structure, tolerance := tolerance or usual, "kernel", **how)
     if not (
-        reason := _refusal(structure, place, how["is_bulk"])
+        reason := _refusal(problem, place, how["is_bulk"])
         or fault_of(problem, steps[0][0], place)
     ):
         return Plan(steps)
@@ -116,7 +116,7 @@ def plan_under_trace(problem: Problem, tolerance: float, *, is_bulk: bool = True
     structure, place = problem.structure, Place.under_trace(problem)
     how = {"is_alone": problem.count == 1, "is_bulk": is_bulk, "is_traced": True}
     steps, elsewhere = (_steps(structure, tolerance, runner, **how) for runner in ("kernel", "xla"))
-    reason = _refusal(structure, place, is_bulk)
+    reason = _refusal(problem, place, is_bulk)
     if place.is_host and not (reason or callback.EXISTS):
         reason = _checked(structure, "this version of JAX cannot call a kernel from its own code")
     for stage in (stage for stage, runner in steps if runner == "kernel"):
@@ -151,7 +151,7 @@ def plan_of_global(
     """A kernel can go through the curves. With a `reason`, XLA is to."""
     structure, is_traced = problem.structure, place.is_traced
     for _, part in () if reason else problem.by_length():
-        reason = reason or _refusal(part.structure, place, False, is_global=True)
+        reason = reason or _refusal(part, place, False, is_global=True)
     if is_traced and not (reason or is_smooth(structure.program)):
         reason = _checked(
             structure, "it is a global fit under a transform, whose slopes may be infinite"
@@ -172,18 +172,33 @@ def plan_of_global(
 
 
 def _refusal(
-    structure: Structure, place: Place, is_bulk: bool, *, is_global: bool = False
+    problem: Problem, place: Place, is_bulk: bool, *, is_global: bool = False
 ) -> str | None:
+    structure = problem.structure
     if structure.options.backend == "xla":
         return "backend='xla' was asked for"
     reason = (
-        refusal_of_call(structure, is_bulk)
+        _of_width(problem, place)
+        or refusal_of_call(structure, is_bulk)
         or _of_place(structure, place)
         or refusal_of_model(structure)
     )
     if structure.options.history and not is_global and (place.is_traced or not place.is_host):
         reason = reason or "it keeps a history, under a transform or on a GPU"
     return _checked(structure, reason)
+
+
+def _of_width(problem: Problem, place: Place) -> str | None:
+    """A kernel for more than `SMALL` parameters takes seconds to compile, which few fits repay."""
+    structure, most = problem.structure, MOST_PARAMETERS["normal equations"]
+    is_repaid = problem.count > FEW_FITS or structure.options.backend == "fused"
+    is_served = place.is_host and is_repaid and structure.options.has_plain_errors
+    if structure.size <= SMALL or (is_served and structure.size <= most):
+        return None
+    return (
+        f"it has {structure.size:,} parameters, and a kernel takes up to {SMALL}, or {most} in a "
+        f"batch of over {FEW_FITS} fits with classical errors on the CPU"
+    )
 
 
 def fault_of(problem: Problem, task: Stage | Reduction, place: Place) -> str | None:

@@ -12,14 +12,13 @@ from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
 from jaxlsq.backends.fused.model.reading import reading_of, refusal_of
 from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Structure
-from jaxlsq.solvers.factors import SMALL
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 from jaxlsq.tracing.trace import trace
 
-MOST_PARAMETERS = {"normal equations": SMALL, "QR": 16, "Hessian": 12}
-"""Beyond these, a kernel takes longer to compile than XLA does."""
+MOST_PARAMETERS = {"normal equations": 48, "QR": 16, "Hessian": 12}
+"""Beyond these, a kernel takes too long to compile."""
 _SPOKEN = {
     "while": "a loop",
     "pure_callback": "a call back into Python",

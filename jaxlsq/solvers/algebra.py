@@ -126,11 +126,10 @@ class NormalEquations(Algebra):
     def evaluate(self, objective: Objective, params: Array) -> Local:
         gram, cost = objective.normal_equations(params, checked=False)
         matrix = gram[:-1, :-1]
-        if len(params) > factors.SMALL:
-            squares = xp.diagonal(matrix)
-        else:
-            squares = xp.sum(xp.where(_identity(params), matrix, 0), axis=1)
-        return Local(cost, gram[-1, :-1], xp.sqrt(squares), matrix)
+        return Local(cost, gram[-1, :-1], xp.sqrt(self.diagonal(matrix)), matrix)
+
+    def diagonal(self, matrix: Array) -> Array:
+        return xp.sum(xp.where(_identity(matrix), matrix, 0), axis=1)
 
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient

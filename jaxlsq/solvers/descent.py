@@ -7,6 +7,7 @@ With many parameters that would cost far more than the steps, so a fit is screen
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,8 +39,8 @@ MINI_BATCH_SLACK = 100
 """Mini-batches jitter about the minimum, so for them 0.1 standard errors is negligible."""
 SURELY = 4
 """A bound on the gain must pass the threshold by this factor, since both are rough."""
-MORE_TURNS, MOST_TURNS = 6, 36
-"""A bound that falls short is tried again with so many times the turns, up to the second."""
+MOST_TURNS = 30
+"""Those of conjugate gradients, for a bound where that along the gradient falls short."""
 LATENESS = 0.25
 """A costly check lengthens the next round, up to this share of the steps so far."""
 
@@ -209,8 +210,11 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         def spared() -> tuple[_Run, Local]:
             return run, run.seen._replace(matrix=blank.matrix)
 
-        found = flow.cond(run.is_far, spared, examined) if is_screened else examined()
-        return *found, xp.array(False)
+        if not is_screened:
+            return *examined(), xp.array(False)
+        again = partial(compiled, _screen, run, turns=MOST_TURNS)
+        run = flow.cond(run.is_far, lambda: run, again)
+        return *flow.cond(run.is_far, spared, examined), xp.array(False)
 
     blank = algebra.blank(state.params)
     run, local, _ = flow.while_loop(
@@ -282,11 +286,11 @@ def _round_length(objective: Objective, steps: Array, passes: Array) -> Array:
     return xp.maximum(least, xp.minimum(least * passes, xp.floor(LATENESS * steps)))
 
 
-def _screen(objective: Objective, run: _Run) -> _Run:
+def _screen(objective: Objective, run: _Run, turns: int = 1) -> _Run:
     """Whether `_examine` is sure to find the fit unfinished, without the Jacobian.
 
-    No step gains more in the linear model than that of Gauss-Newton. So a few turns of conjugate
-    gradients bound its gain from below, and one nearly always does.
+    No step gains more in the linear model than that of Gauss-Newton. So a few `turns` of
+    conjugate gradients bound its gain from below, and one nearly always serves.
     """
     state, params, algebra = run.state, run.state.params, Iterative(objective)
     if objective.options.method == "gd":
@@ -307,14 +311,8 @@ def _screen(objective: Objective, run: _Run) -> _Run:
     def normal(direction: Array) -> Array:
         return scale * transpose(times(scale * direction))
 
-    def further(last: tuple[Array, Array]) -> tuple[Array, Array]:
-        turns = jnp.maximum(MORE_TURNS * last[1], 1)
-        return side @ conjugate_gradients(normal, side, EXACT_FIT, turns)[0], turns
-
-    zero = jnp.zeros_like(local.cost)
-    gain, turns = lax.while_loop(
-        lambda last: (last[0] <= needed) & (last[1] < MOST_TURNS), further, (zero, zero)
-    )
+    step = side if turns == 1 else conjugate_gradients(normal, side, minimiser.eps**0.5, turns)[0]
+    gain = (side @ step) ** 2 / jnp.sum(times(scale * step) ** 2)
     is_far = (gain > needed) & (gain < jnp.inf) & (local.cost <= BLOWN_UP * run.first_cost)
     is_far &= (state.verdict == RUNNING) & ~minimiser.has_too_few
     spent = state.steps >= objective.options.max_steps

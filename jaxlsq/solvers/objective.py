@@ -34,7 +34,11 @@ class Objective(Whole):
     of them. A back end overrides these to go through the points in its own way.
     """
 
+    is_wide = False
+    """Whether its matrices are LAPACK's to factorise. A kernel has its own loops at any size."""
+
     def __init__(self, structure: Structure, data: Data) -> None:
+        self.is_wide = structure.size > SMALL
         self.structure, self.options, self.linear = structure, structure.options, structure.linear
         self.mode = analysis.derivative_mode(structure.program)
         self.is_smooth = analysis.is_smooth(structure.program)
@@ -69,7 +73,7 @@ class Objective(Whole):
 
     def inverse_factor(self, excess: Array) -> Array:
         identity = xp.eye(len(excess), dtype=excess.dtype)
-        if len(excess) > SMALL:
+        if self.is_wide:
             return factors.solve_lower(factors.cholesky(identity - excess), identity).T
         return factors.inverse_factor(identity - excess)
 
@@ -268,8 +272,7 @@ class Objective(Whole):
         if not self.blocks.priors:
             return gram, cost
         columns = _picked(self.prior_columns(params), chosen)
-        is_wide = len(columns) > SMALL + 1
-        more = columns @ columns.T if is_wide else dot(columns[:, None], columns)
+        more = columns @ columns.T if self.is_wide else dot(columns[:, None], columns)
         return gram + more, cost + dot(columns[-1], columns[-1])
 
     def factorized(

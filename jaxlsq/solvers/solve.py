@@ -249,7 +249,7 @@ def solve(
 
 
 def _is_wide(objective: Any, stage: Stage) -> bool:
-    return stage.algebra in ("normal equations", "QR") and len(objective.linear) > SMALL
+    return stage.algebra in ("normal equations", "QR") and objective.is_wide
 
 
 def _concluded(

@@ -17,6 +17,9 @@ back has errors that these equations cannot give, so it goes on to QR."""
 class Cholesky(NormalEquations):
     """The normal equations, by LAPACK. It holds both triangles of JᵀJ."""
 
+    def diagonal(self, matrix: Array) -> Array:
+        return xp.diagonal(matrix)
+
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient if shift is None else local.gradient + local.matrix @ shift
         least = LEAST_RIDGE * len(free) ** 0.5 * float(xp.finfo(ridge.dtype).eps)
