@@ -87,8 +87,7 @@ def plan_of(problem: Problem, place: Place, *, alone: bool, tolerance: float | N
     how = {"is_alone": alone, "is_bulk": not alone or is_wide or structure.points >= LONG_CURVE}
     steps = _steps(structure, tolerance := tolerance or usual, "kernel", **how)
     if not (
-        reason := _refusal(problem, place, how["is_bulk"])
-        or fault_of(problem, steps[0][0], place)
+        reason := _refusal(problem, place, how["is_bulk"]) or fault_of(problem, steps[0][0], place)
     ):
         return Plan(steps)
     if len(place.devices) == 1 and calls_model(problem, place):

@@ -38,7 +38,9 @@ class Cholesky(NormalEquations):
 def _factor(local: Local, added: Array, free: Array) -> Array:
     """That of JᵀJ with this `added` to its diagonal, and the identity where it is not `free`."""
     matrix, order = local.matrix, np.arange(len(free))
-    matrix = flow.cond(free.all(), lambda: matrix, lambda: xp.where(free & free[:, None], matrix, 0))
+    matrix = flow.cond(
+        free.all(), lambda: matrix, lambda: xp.where(free & free[:, None], matrix, 0)
+    )
     diagonal = xp.where(free, xp.diagonal(local.matrix) + added, 1)
     return cholesky(with_entries(matrix, (order, order), diagonal))
 

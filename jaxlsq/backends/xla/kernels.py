@@ -19,7 +19,9 @@ from jaxlsq.backends.xla.blocks import objective_of
 from jaxlsq.backends.xla.tiling import FITS, Tiling, map_tile, map_tiles
 from jaxlsq.devices import is_host
 from jaxlsq.problem.problem import Data, Structure
+from jaxlsq.quota import one_thread
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.status import Status
@@ -134,6 +136,9 @@ class Kernel:
         self._run = jax.jit(run)
         self._lock, self._ready = threading.Lock(), False
         self._takes_turns = self.device.platform == "cpu" and calls_library(structure.program)
+        # Each core has fits of its own, so LAPACK's threads would only wait for them.
+        is_wide = structure.size > SMALL and tiling.workers > 1
+        self._shares_blas = self.device.platform == "cpu" and is_wide
 
     def __call__(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
         """The packed solutions and the states, with a row for each fit.
@@ -141,6 +146,12 @@ class Kernel:
         `orders` has a row for each device: how many fits it has, and how many of them each tile
         may leave running.
         """
+        if not self._shares_blas:
+            return self._called(data, states, orders)
+        with one_thread():
+            return jax.block_until_ready(self._called(data, states, orders))
+
+    def _called(self, data: Data, states: Array, orders: Array) -> tuple[Any, Array]:
         with jax.default_device(self.device):
             if self._takes_turns:
                 with _library_lock:
