@@ -280,7 +280,7 @@ def _near(minimiser: Minimiser, yardsticks: Yardsticks) -> Array:
 
 
 def _round_length(objective: Objective, steps: Array, passes: Array) -> Array:
-    """After a check of so many `passes` over the points, which is to be a small part of the work."""
+    """After a check of so many `passes` over the points, which must be little of the work."""
     size, points = objective.options.batch_size, objective.structure.points
     least = ROUND * max(points // size if size and objective.structure.is_divisible else 1, 1)
     return xp.maximum(least, xp.minimum(least * passes, xp.floor(LATENESS * steps)))

@@ -1,4 +1,4 @@
-"""The algebras for a dense Jacobian of more than `SMALL` columns, where a factor is most of the cost."""
+"""The algebras of a dense Jacobian of over `SMALL` columns, whose factor is most of the work."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def _factor(local: Local, added: Array, free: Array) -> Array:
 
 
 class Unranked(Algebra):
-    """For a fit that has failed, and so has no errors. Every free parameter counts as determined."""
+    """For a fit that has failed, and so has no errors. Each free parameter counts in the rank."""
 
     has_factor = False
 

@@ -74,7 +74,7 @@ def test_dependent_columns_are_undetermined(method):
     assert [*np.flatnonzero(np.isinf(fit.stderr["w"]))] == [2, 35, 37]
 
 
-@pytest.mark.parametrize("method", [ADAM, "gd"])
+@pytest.mark.parametrize("method", [ADAM, pytest.param("gd", marks=pytest.mark.long)])
 def test_a_first_order_method_is_examined_only_near_its_minimum(method, factorised):
     fit, (values, errors) = lsq.fit(unit, X, Y, START, method=method), by_scipy()
     assert (abs(np.array(factorised) - values) < 0.1 * errors).all()
@@ -96,9 +96,8 @@ def test_training_on_a_budget_is_a_plain_loop_and_takes_no_factor(factorised):
 
 def test_slopes_for_each_example_are_those_of_forward_mode(monkeypatch):
     def layers(x, first, second):
-        return jnp.where(x[:, :1] > 0, jnp.sqrt(x[:, :1] * second[0] ** 2), 0) + (
-            jnp.tanh(x @ first) @ second
-        )
+        root = jnp.where(x[:, :1] > 0, jnp.sqrt(x[:, :1] * second[0] ** 2), 0)
+        return root + jax.nn.softplus(jax.nn.relu(x @ first) @ second)
 
     start = {"first": RNG.normal(size=(8, 5)) / 3, "second": RNG.normal(size=(5, 2))}
     x, found = X[:, :8], []
