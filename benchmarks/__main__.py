@@ -130,6 +130,14 @@ SECTIONS = {
         "Simulated data. The times of the first two include compiling. Peak memory is that of "
         "the whole process, without the pages of the mapped file.",
     ),
+    "Networks and wide batches": (
+        "wide:run",
+        "Simulated data, in float64. The network has two hidden layers of 24 tanh units, and 4,000 "
+        "points. Adam takes 5,000 steps of 128 points, as does a jitted optax loop. "
+        "Levenberg-Marquardt takes 50 steps; a jitted loop, with a gradient for each example and "
+        "Cholesky, runs until its sse is as low. The batches are 2,000 spectra of 400 points, with "
+        "12 Gaussians and with 10, errors included. The aim is the most that the ratio should be.",
+    ),
     "Ready models": (
         "guesses:run",
         "Simulated well-posed curves in arbitrary units, fitted without `p0`. Each has its own x, "

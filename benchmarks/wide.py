@@ -55,9 +55,10 @@ def plain_lm(x, y, layers, goal, most):
 
     def step(carry):
         at, damping, sse, steps = carry
-        slopes = jax.vmap(lambda one: ravel_pytree(jax.grad(network, 1)(one, unravel(at)))[0])(x)
-        matrix = slopes.T @ slopes + damping * jnp.eye(len(at))
-        trial = at - cho_solve(cho_factor(matrix), (network(x, unravel(at)) - y) @ slopes)
+        each = jax.vmap(jax.grad(network, 1), (0, None))(x, unravel(at))
+        slopes = jnp.vstack([leaf.reshape(len(x), -1).T for leaf in jax.tree.leaves(each)])
+        matrix = slopes @ slopes.T + damping * jnp.eye(len(at))
+        trial = at - cho_solve(cho_factor(matrix), slopes @ (network(x, unravel(at)) - y))
         found = jnp.sum((network(x, unravel(trial)) - y) ** 2)
         gains = found < sse
         damping *= jnp.where(gains, 1 / 3, 4)

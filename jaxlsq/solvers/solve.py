@@ -63,7 +63,7 @@ class Stage(NamedTuple):
     algebra: Literal["normal equations", "QR", "sparse", "conjugate gradients", "arrow", "nested"]
     tolerance: float
     first: bool
-    """Whether it begins at the start."""
+    """Whether it begins at the start. Each that cannot take over a history does."""
     last: bool
     probes: bool = False
     """Whether it probes where the slope is silent, and makes the wall under Poisson means firm."""
@@ -121,7 +121,7 @@ def stages(
         Stage(
             algebra,
             tolerance,
-            i == 0,
+            i == 0 or (options.history and not is_stepwise),
             i == len(kinds) - 1,
             probes,
             differences,
