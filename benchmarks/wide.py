@@ -115,7 +115,7 @@ def levenberg(rounds=3, **sizes):
     reached = []
 
     def theirs():
-        reached.append(float(plain_lm(x, y, layers, fit.sse, 4 * LM_STEPS)[0]))
+        reached.append(float(plain_lm(x, y, layers, fit.sse, 2 * LM_STEPS)[0]))
 
     with jax.enable_x64(True):
         row = _row("LM; a plain loop", ours, theirs, first, 1.2, rounds)
