@@ -7,7 +7,6 @@ With many parameters that would cost far more than the steps, so a fit is screen
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +23,7 @@ from jaxlsq.solvers.iterative import Iterative, conjugate_gradients
 from jaxlsq.solvers.levenberg import PATIENCE, Minimiser, Yardsticks
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State
-from jaxlsq.solvers.whole import Whole
+from jaxlsq.solvers.whole import Whole, is_free
 from jaxlsq.solvers.wide import Screened
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import allows
@@ -42,7 +41,7 @@ SURELY = 4
 MOST_TURNS = 30
 """Those of conjugate gradients, for a bound where that along the gradient falls short."""
 LATENESS = 0.25
-"""A costly check lengthens the next round, up to this share of the steps so far."""
+"""Far from the minimum, a round is at least this share of the steps so far."""
 
 
 class _Run(NamedTuple):
@@ -50,15 +49,11 @@ class _Run(NamedTuple):
     memory: Any
     """The method's own state."""
     history: Array | None
-    seen: Local
-    """What the last screening saw, which has no matrix."""
     first_cost: Array
     ceiling: Array
     """The cost at the start of the round, with its rounding."""
     length: Array
     """The steps of the next round."""
-    is_far: Array
-    """Whether the last screening showed that the fit has not converged."""
 
 
 class _Gradient:
@@ -195,34 +190,37 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         objective.structure.program, "reverse"
     )
 
-    def compiled(function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
-        if is_staging():
-            return function(objective, *arrays, **static)
-        return objective.each(function, *arrays, **static)
-
     def one_round(carry: tuple[_Run, Local, Array]) -> tuple[_Run, Local, Array]:
-        run = compiled(_train, carry[0], is_screened=is_screened)
+        run = _compiled(objective, _train, carry[0])
 
         def examined() -> tuple[_Run, Local]:
             local = algebra.evaluate(objective, run.state.params)
             return _examine(minimiser, run, local, is_screened=is_screened), local
 
-        def spared() -> tuple[_Run, Local]:
-            return run, run.seen._replace(matrix=blank.matrix)
-
         if not is_screened:
             return *examined(), xp.array(False)
-        again = partial(compiled, _screen, run, turns=MOST_TURNS)
-        run = flow.cond(run.is_far, lambda: run, again)
-        return *flow.cond(run.is_far, spared, examined), xp.array(False)
+        first = _screen(minimiser, run, 1)
+        far, seen, is_far = flow.cond(
+            first[2], lambda: first, lambda: _screen(minimiser, run, MOST_TURNS)
+        )
+        spared = far, seen._replace(matrix=blank.matrix)
+        return *flow.cond(is_far, lambda: spared, examined), xp.array(False)
 
-    blank = algebra.blank(state.params)
+    blank, zero = algebra.blank(state.params), xp.zeros_like(state.steps)
+    memory, history, cost = _compiled(objective, _begin, state, history)
     run, local, _ = flow.while_loop(
         lambda carry: carry[2] | (carry[0].state.verdict == RUNNING),
         one_round,
-        (compiled(_begin, state, history), blank, xp.array(True)),
+        (_Run(state, memory, history, cost, cost, zero), blank, xp.array(True)),
     )
     return run.state, local, run.history
+
+
+def _compiled(objective: Whole, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+    """`function(objective, ...)`, which is JAX's even if the solver is NumPy's."""
+    if is_staging():
+        return function(objective, *arrays, **static)
+    return objective.each(function, *arrays, **static)
 
 
 def _method(objective: Any) -> _Gradient | _Optax:
@@ -235,18 +233,14 @@ def _noted(objective: Whole, history: Array | None, state: State) -> Array | Non
     return objective.record(history, state, objective.cost(state.params))
 
 
-def _begin(objective: Whole, state: State, history: Array | None) -> _Run:
-    """The first round has no steps."""
-    cost, zeros = objective.cost(state.params), jnp.zeros_like(state.params)
-    memory, history = _method(objective).first(state.params), _noted(objective, history, state)
-    seen = Local(cost, zeros, zeros, None)
-    return _Run(state, memory, history, seen, cost, cost, zeros[0], jnp.array(False))
+def _begin(objective: Whole, state: State, history: Array | None) -> tuple[Any, Any, Array]:
+    memory = _method(objective).first(state.params)
+    return memory, _noted(objective, history, state), objective.cost(state.params)
 
 
-def _train(objective: Any, run: _Run, *, is_screened: bool) -> _Run:
-    """A round of steps; and if it `is_screened`, more for as long as the minimum is surely far."""
+def _train(objective: Any, run: _Run) -> _Run:
+    """One round of steps."""
     method, most = _method(objective), objective.options.max_steps
-    _ = objective.moments
 
     def step(run: _Run) -> _Run:
         params, memory = method.step(run)
@@ -258,20 +252,10 @@ def _train(objective: Any, run: _Run, *, is_screened: bool) -> _Run:
         history = _noted(objective, run.history, state)
         return run._replace(state=state, memory=memory, history=history)
 
-    def is_running(run: _Run) -> Array:
-        return run.state.verdict == RUNNING
-
-    def one_round(run: _Run) -> _Run:
-        end = jnp.minimum(run.state.steps + run.length, most)
-        return lax.while_loop(lambda run: is_running(run) & (run.state.steps < end), step, run)
-
-    if not is_screened:
-        return one_round(run)
+    end = jnp.minimum(run.state.steps + run.length, most)
     return lax.while_loop(
-        lambda carry: carry[1] | carry[0].is_far & is_running(carry[0]),
-        lambda carry: (_screen(objective, one_round(carry[0])), jnp.array(False)),
-        (run, jnp.array(True)),
-    )[0]
+        lambda run: (run.state.verdict == RUNNING) & (run.state.steps < end), step, run
+    )
 
 
 def _near(minimiser: Minimiser, yardsticks: Yardsticks) -> Array:
@@ -279,20 +263,20 @@ def _near(minimiser: Minimiser, yardsticks: Yardsticks) -> Array:
     return yardsticks.negligible * (MINI_BATCH_SLACK if minimiser.options.batch_size else 1)
 
 
-def _round_length(objective: Objective, steps: Array, passes: Array) -> Array:
-    """After a check of so many `passes` over the points, which must be little of the work."""
+def _long_round(objective: Objective, steps: Array) -> Array:
+    """The steps until the next check of a fit that is far from its minimum."""
     size, points = objective.options.batch_size, objective.structure.points
-    least = ROUND * max(points // size if size and objective.structure.is_divisible else 1, 1)
-    return xp.maximum(least, xp.minimum(least * passes, xp.floor(LATENESS * steps)))
+    epoch = max(points // size, 1) if size and objective.structure.is_divisible else 1
+    return xp.maximum(ROUND * epoch, xp.floor(LATENESS * steps))
 
 
-def _screen(objective: Objective, run: _Run, turns: int = 1) -> _Run:
-    """Whether `_examine` is sure to find the fit unfinished, without the Jacobian.
+def _least_gain(objective: Objective, params: Array, turns: int) -> tuple[Local, Array]:
+    """The model with rough norms and no matrix, and a lower bound on its Gauss-Newton gain.
 
-    No step gains more in the linear model than that of Gauss-Newton. So a few `turns` of
-    conjugate gradients bound its gain from below, and one nearly always serves.
+    No step gains more in the linear model than that one. So any number of `turns` of conjugate
+    gradients give a bound, and one nearly always serves.
     """
-    state, params, algebra = run.state, run.state.params, Iterative(objective)
+    algebra, eps = Iterative(objective), float(jnp.finfo(params.dtype).eps)
     if objective.options.method == "gd":
         local = algebra.evaluate(objective, params)._replace(matrix=None)
         scale = safe_inverse(local.norms)
@@ -301,33 +285,33 @@ def _screen(objective: Objective, run: _Run, turns: int = 1) -> _Run:
         cost, gradient = objective.cost_and_gradient(params)
         local = Local(cost, gradient, abs(gradient) * safe_inverse(jnp.sqrt(abs(cost))), None)
         scale = jnp.ones_like(params)
-    minimiser = Minimiser(objective, algebra, 0.0)
-    yardsticks = minimiser.yardsticks(state, local)
-    scale = jnp.where(minimiser.is_free(params, local), scale, 0)
-    exact_fit = EXACT_FIT * jnp.sum(abs(local.gradient * params))
-    needed = SURELY * jnp.maximum(_near(minimiser, yardsticks), exact_fit)
+    scale = jnp.where(is_free(params, local, objective.lower, objective.upper), scale, 0)
     (times, transpose), side = algebra._products(params), scale * local.gradient
 
     def normal(direction: Array) -> Array:
         return scale * transpose(times(scale * direction))
 
-    step = side if turns == 1 else conjugate_gradients(normal, side, minimiser.eps**0.5, turns)[0]
-    gain = (side @ step) ** 2 / jnp.sum(times(scale * step) ** 2)
-    is_far = (gain > needed) & (gain < jnp.inf) & (local.cost <= BLOWN_UP * run.first_cost)
-    is_far &= (state.verdict == RUNNING) & ~minimiser.has_too_few
-    spent = state.steps >= objective.options.max_steps
-    far = state._replace(
-        scale=jnp.maximum(state.scale / 2, local.norms),
+    step = side if turns == 1 else conjugate_gradients(normal, side, eps**0.5, turns)[0]
+    return local, (side @ step) ** 2 / ((image := times(scale * step)) @ image)
+
+
+def _screen(minimiser: Minimiser, run: _Run, turns: int) -> tuple[_Run, Local, Array]:
+    """The run as it goes on if `_examine` is sure to find it unfinished; and whether that is so."""
+    state, objective = run.state, minimiser.objective
+    local, gain = _compiled(objective, _least_gain, state.params, turns=turns)
+    yardsticks = minimiser.yardsticks(state, local)
+    exact_fit = EXACT_FIT * xp.sum(abs(local.gradient * state.params))
+    is_far = (gain > SURELY * xp.maximum(_near(minimiser, yardsticks), exact_fit)) & (gain < xp.inf)
+    is_far &= (local.cost <= BLOWN_UP * run.first_cost) & (state.verdict == RUNNING)
+    spent = state.steps >= minimiser.options.max_steps
+    state = state._replace(
+        scale=xp.maximum(state.scale / 2, local.norms),
         idle=0 * state.idle,
-        verdict=jnp.where(spent, Status.MAX_STEPS, state.verdict),
+        verdict=xp.where(spent, Status.MAX_STEPS, state.verdict),
     )
-    return run._replace(
-        state=select(is_far, far, state),
-        seen=local,
-        ceiling=local.cost + yardsticks.cost_rounding,
-        length=_round_length(objective, state.steps, turns),
-        is_far=is_far,
-    )
+    ceiling, length = local.cost + yardsticks.cost_rounding, _long_round(objective, state.steps)
+    run = run._replace(state=state, ceiling=ceiling, length=length)
+    return run, local, is_far & ~minimiser.has_too_few
 
 
 def _examine(minimiser: Minimiser, run: _Run, local: Local, *, is_screened: bool) -> _Run:
@@ -371,6 +355,5 @@ def _examine(minimiser: Minimiser, run: _Run, local: Local, *, is_screened: bool
     )
     length = xp.full_like(run.length, ROUND)
     if is_screened:
-        longer = _round_length(minimiser.objective, state.steps, len(free))
-        length = xp.where(near, length, longer)
+        length = xp.where(near, length, _long_round(minimiser.objective, state.steps))
     return run._replace(state=state, ceiling=local.cost + yardsticks.cost_rounding, length=length)
