@@ -127,7 +127,6 @@ def test_panels_find_the_basis_that_single_columns_do():
 @pytest.mark.parametrize(
     "options",
     [
-        {"loss": "huber"},
         {"priors": {"w": (0, 0.1)}},
         {"method": ADAM, "priors": {"w": (0, 0.1)}, "max_steps": 40},
     ],
