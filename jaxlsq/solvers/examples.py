@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from jaxlsq.arrays import Array
 from jaxlsq.tracing.analysis import allows, resized
@@ -28,7 +27,8 @@ class _Resizable(Program):
     @classmethod
     def of(cls, program: Program) -> "_Resizable":
         fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
-        return cls(**fields | {"ops": tuple(_for_any_shape(program, op) for op in program.ops)})
+        fields["ops"] = tuple(_for_any_shape(program, op) for op in program.ops)
+        return cls(**fields)
 
     def _apply(self, op: Op, for_xla: bool, *args: Array) -> list[Array]:
         if op.primitive is lax.copy_p and op.params:
@@ -75,7 +75,7 @@ def _evaluated(closed: Any, shape: tuple[int, ...], args: Sequence[Array]) -> li
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
 
     def read(var: Any) -> Array:
-        return jnp.asarray(var.val, var.aval.dtype) if type(var) is core.Literal else values[var]
+        return jnp.asarray(var.val, var.aval.dtype) if hasattr(var, "val") else values[var]
 
     for eqn in jaxpr.eqns:
         given = [*map(read, eqn.invars)]

@@ -256,20 +256,22 @@ def _concluded(
     minimiser: Minimiser, stage: Stage, state: State, local: Local, nudge: Array | None
 ) -> Any:
     """As `conclude`. A wide fit that has failed has no errors, and does not pay for its rank."""
+    # The two branches must have one shape, and nothing later reads the covariance.
+    dropped: Any = None
 
     def in_full() -> Any:
         solution, verdict, tally = conclude(minimiser, state, local, nudge, is_final=stage.probes)
         if stage.is_traced and minimiser.algebra.has_factor:
             moving = verdict.free & (state.kinked == 0)
             solution = solution._replace(basis=minimiser.algebra.covariance(local, moving).cov_root)
-        return solution, verdict._replace(covariance=None), tally
+        return solution, verdict._replace(covariance=dropped), tally
 
     def as_failed() -> Any:
         unranked = Minimiser(minimiser.objective, Unranked(local), minimiser.tolerance)
         solution, verdict, tally = conclude(unranked, state, local, is_final=False)
         unknown = xp.broadcast_to(state.params * np.nan, state.params.shape * 2)
         solution = solution._replace(cov_root=unknown, basis=unknown if stage.is_traced else None)
-        return solution, verdict._replace(covariance=None), tally
+        return solution, verdict._replace(covariance=dropped), tally
 
     if not _is_wide(minimiser.objective, stage):
         return in_full()
