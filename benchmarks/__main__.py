@@ -134,8 +134,8 @@ SECTIONS = {
         "wide:run",
         "Simulated data, in float64. The network has two hidden layers of 24 tanh units, and 4,000 "
         "points. Adam takes 5,000 steps of 128 points, as does a jitted optax loop. "
-        "Levenberg-Marquardt takes 50 steps; a jitted loop, with a gradient for each example and "
-        "Cholesky, runs until its sse is as low, or for 100 steps. "
+        "Levenberg-Marquardt takes 20 steps; a jitted loop, with a gradient for each example and "
+        "Cholesky, runs until its sse is as low, or for 40 steps. "
         "The batches are 2,000 spectra of 400 points, with "
         "12 Gaussians and with 10, errors included. The aim is the most that the ratio should be.",
     ),

@@ -7,11 +7,12 @@ import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_factor, cho_solve
+from threadpoolctl import threadpool_limits
 
 import jaxlsq as lsq
 from benchmarks.timing import once, race
 
-ADAM_STEPS, BATCH_SIZE, LM_STEPS = 5_000, 128, 50
+ADAM_STEPS, BATCH_SIZE, LM_STEPS = 5_000, 128, 20
 
 
 def network(x, layers):
@@ -115,7 +116,9 @@ def levenberg(rounds=3, **sizes):
     reached = []
 
     def theirs():
-        reached.append(float(plain_lm(x, y, layers, fit.sse, 2 * LM_STEPS)[0]))
+        # LAPACK's idle threads would spin on XLA's cores, and slow the loop several times.
+        with threadpool_limits(1):
+            reached.append(float(plain_lm(x, y, layers, fit.sse, 2 * LM_STEPS)[0]))
 
     with jax.enable_x64(True):
         row = _row("LM; a plain loop", ours, theirs, first, 1.2, rounds)
