@@ -28,7 +28,7 @@ LEAST_FITS, SAMPLE = 128, 16
 LOOSE, FINE, FINEST = 1e-4, 1e-8, 1e-12
 AMPLIFICATION = 3
 """Of the tolerance in an estimate's relative error, unless more is seen."""
-AIM, MOST_SHIFT = 1e-3, 3e-3
+AIM, MOST_SHIFT = 2e-3, 4e-3
 """In standard errors: for the worst of the sample, and for any fit as far as that tells."""
 Solve = Callable[..., tuple[Solution, Any]]
 """`solve(problem, mask)`. With `again=True`, its work does not count as progress."""

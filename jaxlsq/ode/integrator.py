@@ -25,6 +25,8 @@ from jaxlsq.ode.system import Operands, System, tangent_of
 
 SAFETY, MOST_GROWTH, MOST_SHRINKING = 0.85, 6.0, 0.1
 """Of the next step, beside the one that would just meet the tolerance and the last."""
+TAIL = 100
+"""A state has decayed when it is under so many times `rtol`^(3/4) of its peak."""
 COLUMN_SLACK = 10
 """Estimates move only by the slopes' error times the residuals, so that may be so much larger."""
 FAINT = 1e-6
@@ -82,6 +84,8 @@ class _Integrator(Stepper):
         self.operands, self.events, self.eps = operands, operands.events, np.finfo(self.dtype).eps
         control: Any = lax.stop_gradient(operands.control)
         self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
+        tail = at_most(TAIL * jnp.sqrt(self.rtol * jnp.sqrt(self.rtol)), 1)
+        self.floor = at_least(self.rtol * tail, ROUNDING * self.eps)
         self.zero, self.zeros = np.zeros((), self.dtype), lax.full_like(operands.y0, 0)
         self.faint = self._faint() if count else None
 
@@ -230,10 +234,9 @@ class _Integrator(Stepper):
         error = lax.stop_gradient(self._error(state, trial, abs(point.t / h)))
 
         is_good, jump = error <= 1, None
-        # The power is 1/4 where theory has 1/5, which is near enough and needs only roots.
-        change = at_least(
-            self._number(MOST_SHRINKING), SAFETY / jnp.sqrt(jnp.sqrt(jnp.sqrt(error)))
-        )
+        # The power is 1/4 where theory has 1/5, which needs only roots. So growth is held back.
+        change = SAFETY / jnp.sqrt(jnp.sqrt(jnp.sqrt(error)))
+        change = at_least(self._number(MOST_SHRINKING), at_most(change, (1 + change) / 2))
         proposed = abs(lax.stop_gradient(h)) * at_most(change, MOST_GROWTH)
         # A step that was cut short says little of a longer one.
         keeps = (abs(h) < state.h) & (change >= 1) & (state.h < np.inf)
@@ -266,7 +269,7 @@ class _Integrator(Stepper):
         size = at_least(abs(trial.y), abs(state.point.y))
         peak = at_least(size, state.peak)
         finest = ROUNDING * self.eps
-        floor = peak * at_least(rtol * jnp.sqrt(rtol), finest)
+        floor = peak * self.floor
         allowed = at_least(rtol * size, floor if atol is None else at_most(floor, atol))
         # A state that rises from zero as a high power has no correct digit at first, whatever the
         # step. While it grows so fast, it is measured against a trace of the largest state.

@@ -27,8 +27,8 @@ from jaxlsq.ode.tableaus import (
     Tableau,
 )
 
-MOST_WRITTEN_OUT = 40
-"""An explicit step of so many numbers, states and sensitivities, is still quick to compile."""
+MOST_WRITTEN_OUT = 600
+"""An explicit step is quick to compile if a stage of the states and columns has so many operations."""
 SECOND_SHARE = 0.1
 """Of the stiff method's second estimate, which still exceeds the true error."""
 
@@ -77,9 +77,17 @@ class Stepper:
         return found if point.inflow_columns is None else found + get(point.inflow_columns, column)
 
     def _stages(
-        self, point: Point, tableau: Tableau, stage: Callable[..., Any], room: Array | None
+        self,
+        point: Point,
+        tableau: Tableau,
+        unit: Any,
+        stage: Callable[..., Any],
+        room: Array | None,
     ) -> tuple[Trial, Array]:
-        """`stage(i, stages)` gives stage i of the states, and a function for each column's."""
+        """`stage(i, stages)` gives stage i of the states, and a function for each column's.
+
+        Times the `unit`, they are changes of the states.
+        """
 
         def one(i: Array, stages: Array) -> Array:
             found, of_column = stage(i, stages)
@@ -91,7 +99,7 @@ class Stepper:
 
         size = len(tableau.nodes)
         stages = repeat(size, one, blank(point.y, 1 + self.count, size))
-        weights = self._table(tableau.solution), self._table(tableau.error)
+        weights = unit * self._table(tableau.solution), unit * self._table(tableau.error)
 
         def finish(j: Array, room: Array) -> Array:
             new, error = _combined(stages, j + 1, size, weights, get(point.columns, j))
@@ -108,18 +116,19 @@ class Stepper:
         """The columns are written into the `room`."""
 
         def stage(i: Array, stages: Array) -> Any:
-            weights = (get(self._table(EXPLICIT.weights), i),)
+            weights = (h * get(self._table(EXPLICIT.weights), i),)
             t = point.t + h * get(self._table(EXPLICIT.nodes), i)
             (y,) = _combined(stages, 0, i, weights, point.y)
 
             def of_column(j: Array, stages: Array) -> Array:
                 (dy,) = _combined(stages, j + 1, i, weights, get(point.columns, j))
-                return h * self._slope(point, j, t, y, dy)
+                return self._slope(point, j, t, y, dy)
 
-            return h * self.rates(point, t, y), of_column
+            return self.rates(point, t, y), of_column
 
-        with written_out(len(point.y) * (1 + self.count) <= MOST_WRITTEN_OUT):
-            return self._stages(point, EXPLICIT, stage, room)[0]
+        size = self.system.operations + len(EXPLICIT.nodes) * len(point.y)
+        with written_out(size * (1 + self.count) <= MOST_WRITTEN_OUT):
+            return self._stages(point, EXPLICIT, h, stage, room)[0]
 
     def stiff(self, point: Point, h: Array, room: Array | None) -> Trial:
         """Stage i solves (1/(γ h) - J) k = f(tᵢ, yᵢ) + Σ cᵢⱼ kⱼ / h + dᵢ h ∂f/∂t."""
@@ -157,7 +166,7 @@ class Stepper:
 
             return found, of_column
 
-        trial, stages = self._stages(point, ROSENBROCK, stage, room)
+        trial, stages = self._stages(point, ROSENBROCK, 1, stage, room)
         # The second estimate is far too large for fast states, which the matrix filters out.
         weights = (self._table(SECOND_SHARE / GAMMA * SECOND_ERROR),)
         (second,) = _combined(stages, 0, len(SECOND_ERROR), weights, jnp.zeros_like(point.y))

@@ -1,17 +1,23 @@
 """An initial value problem as the integrator takes it: a program, and the arrays that it reads."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.arrays import Array
 from jaxlsq.ode.switches import Switches
+from jaxlsq.tracing.analysis import MOVES, STEEP
+from jaxlsq.tracing.guarded import NONLINEAR
 from jaxlsq.tracing.program import Program
 
 CACHED_SYSTEMS = 64
+_PASSING = MOVES | {"add", "sub", "neg", "mul", "square", "dot_general", "convert_element_type"}
+"""What is not finite does not become so by these."""
 
 
 class Events(NamedTuple):
@@ -78,6 +84,31 @@ class System:
     def slope(self) -> Any:
         """`slope(t, y, inputs, dt, dy, moves)`: the tangent of the rates."""
         return jax.jit(lambda *args: tangent_of(self.rates, args[:3], args[3:]))
+
+    @property
+    def operations(self) -> int:
+        """Roughly, those of the rates on single numbers."""
+        program = self.program
+        computing = (op for op in program.ops if op.primitive.name not in ("slice", "squeeze"))
+        return sum(
+            max(math.prod(program.shape(v)) for v in (*op.args, *op.outs)) for op in computing
+        )
+
+    @cached_property
+    def needs_guards(self) -> bool:
+        """Whether a slope within the rates may be infinite although they are finite."""
+        unbounded: set[Any] = set()
+        for op in self.program.ops:
+            name = op.primitive.name
+            if name in STEEP or [*jaxprs_in_params(op.params)]:
+                return True
+            passes = name in _PASSING or (name == "integer_pow" and op.params["y"] > 0)
+            absorbed = () if passes else op.args[1:] if name == "div" else op.args
+            if not unbounded.isdisjoint(absorbed):
+                return True
+            if not unbounded.isdisjoint(op.args) or (name in NONLINEAR and not passes):
+                unbounded.update(op.outs)
+        return False
 
     @property
     def outline(self) -> Any:

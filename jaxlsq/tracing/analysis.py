@@ -11,11 +11,11 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.tracing.program import ELEMENTWISE, Op, Program
 
-_MOVES = frozenset(
+MOVES = frozenset(
     """broadcast_in_dim squeeze reshape transpose slice concatenate stack unstack split rev pad
     tile reduce_sum cumsum""".split()  # noqa: SIM905
 )
-_AFFINE = _MOVES | {
+_AFFINE = MOVES | {
     "add",
     "add_any",
     "sub",
@@ -28,7 +28,8 @@ _AFFINE = _MOVES | {
     "complex",
 }
 _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
-_STEEP = frozenset(
+_PLAIN = ELEMENTWISE | MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
+STEEP = frozenset(
     "sqrt cbrt pow asin acos acosh atan2 igamma igammac polygamma zeta rem".split()  # noqa: SIM905
 )
 """Operations that can have a finite value and no finite slope."""
@@ -44,6 +45,7 @@ _LIBRARY = frozenset(
 _SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
 ODE = "jaxlsq_ode"
 """The primitive of `solve_ode`."""
+_DIFFERENTIABLE = frozenset({"dynamic_slice", "dynamic_update_slice", "jaxlsq_order"})
 MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
 
@@ -59,8 +61,7 @@ def primitives_in(op: Any) -> Iterator[str]:
 @lru_cache(maxsize=32)
 def is_plain(program: Program) -> bool:
     """Whether the program is straight-line array code, which is cheap to trace many times."""
-    known = ELEMENTWISE | _MOVES | _BILINEAR | {"iota", "custom_jvp_call", "gather", "fft"}
-    return all(op.primitive.name in known for op in program.ops)
+    return all(op.primitive.name in _PLAIN for op in program.ops)
 
 
 @lru_cache(maxsize=32)
@@ -84,7 +85,7 @@ def calls_library(program: Program) -> bool:
 @lru_cache(maxsize=32)
 def is_smooth(program: Program) -> bool:
     """Whether guarded autodiff is sure to be finite wherever the program's value is."""
-    known = (ELEMENTWISE | _MOVES | {"iota"}) - _STEEP
+    known = (ELEMENTWISE | MOVES | {"iota"}) - STEEP
     is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
     # Only those operations count through which a derivative by the parameters passes.
     moving = set(program.params)
@@ -101,8 +102,10 @@ def is_smooth(program: Program) -> bool:
 @lru_cache(maxsize=32)
 def allows(program: Program, mode: Literal["forward", "reverse"]) -> bool:
     """Whether autodiff works in this mode: a `custom_vjp` refuses one, a `while_loop` the other."""
-    if is_plain(program):
-        return True
+    others = [op for op in program.ops if op.primitive.name not in _PLAIN | _DIFFERENTIABLE]
+    if all(op.primitive.name == ODE for op in others):
+        # Both modes integrate the sensitivities forward.
+        return all(allows(op.params["system"].program, "forward") for op in others)
     params, inputs = (
         [jax.ShapeDtypeStruct(*program.types[v]) for v in group]
         for group in (program.params, program.inputs)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxlsq.arrays import cores, workers
 from jaxlsq.backends.fused.cpu.kernel import CACHED_KERNELS, KernelSpec, launch
 from jaxlsq.backends.fused.ir import processor
+from jaxlsq.backends.fused.lowering.lazy import UnsupportedError
 from jaxlsq.backends.fused.model.curve import function_of
 from jaxlsq.backends.fused.model.reading import reading_of
 from jaxlsq.backends.fused.solver.binding import Binding
@@ -44,7 +45,10 @@ def spec_for(structure: Structure, program: Solving, *, alone: bool) -> KernelSp
     fit_per_lane = not (alone or program.keeps_history) and points <= LONGEST_IN_A_LANE
     if fit_per_lane and reading.curve:
         width = host.vector_bytes // structure.dtype.itemsize
-        fit_per_lane = function_of(reading.curve, width, True).work <= MOST_WORK_IN_LANES
+        try:
+            fit_per_lane = function_of(reading.curve, width, True).work <= MOST_WORK_IN_LANES
+        except UnsupportedError:
+            fit_per_lane = False
     return KernelSpec(program, fit_per_lane, fit_per_lane or points >= SHORTEST_IN_VECTORS, host)
 
 

@@ -33,6 +33,7 @@ from jaxlsq.backends.fused.model.points import (
 from jaxlsq.backends.fused.model.sizes import lift_sizes
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node, from_parts, parts_of
 from jaxlsq.ode.primitives import tangents_p
+from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.program import CALLS, Program
 
 MOST_BYTES = 2**29
@@ -71,8 +72,10 @@ class Function(NamedTuple):
 
 def read_whole(curve: WholeCurve, width: int) -> Reading:
     """Raises `UnsupportedError` if no function can be made of the model."""
-    # Whatever can be done with a fit in each lane can be done for one fit.
-    if function_of(curve, width, True).work > MOST_BYTES * width:
+    # Whatever can be done with a fit in each lane can be done for one fit. But an integrator
+    # takes far longer to write that way, and a batch may never come.
+    in_lanes = not integrates(curve.program)
+    if function_of(curve, width, in_lanes).work > MOST_BYTES * width**in_lanes:
         raise UnsupportedError("the model's arrays are too large for a kernel")
     (rows, points), sources = rows_and_points(curve.program), list(curve.sources())
     # The solver's kernel serves any length. It only passes on the address of what is common.
@@ -148,9 +151,9 @@ class _Pushing(MixingInterpreter):
         params, dtypes = eqn.params, (var.aval.dtype for var in eqn.invars)
         how = params["system"], params.get("moving", ()), params["mapped"]
         pairs = list(zip(args, dtypes, strict=True))
-        return odes.integrated(
-            self.memory, *how, pairs, varying=self.varying, writes_out=self.varying
-        )
+        # Code for one fit on a CPU is better small. A GPU's threads have their arrays in turn.
+        is_batch = self.varying or self.memory.spacing > 1
+        return odes.integrated(self.memory, *how, pairs, varying=self.varying, writes_out=is_batch)
 
     def _tangents(self, eqn: Any, each: Sequence[Sequence[Lazy]]) -> list[Lazy]:
         """For each set of arguments. They differ only in the operands' tangents."""

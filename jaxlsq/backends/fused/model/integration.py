@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlsq.backends.fused.ir.graph import I64, Node, select
+from jaxlsq.backends.fused.ir.graph import I64, SCRATCH, Node, select
 from jaxlsq.backends.fused.lowering import moves, scalars
 from jaxlsq.backends.fused.lowering.interpret import Interpreter
 from jaxlsq.backends.fused.lowering.lazy import (
@@ -27,7 +27,7 @@ from jaxlsq.backends.fused.lowering.lazy import (
 )
 from jaxlsq.backends.fused.model.mixing import MixingInterpreter, kinds_of
 from jaxlsq.backends.fused.model.points import TOO_LARGE
-from jaxlsq.backends.fused.model.stored import MOST_NODES, Buffer, Memory, as_node
+from jaxlsq.backends.fused.model.stored import MOST_NODES, Buffer, Memory, as_node, matched
 from jaxlsq.ode.loops import BLANK, WRITTEN_OUT
 
 MOST_ROWS_WRITTEN_OUT = 4
@@ -45,11 +45,23 @@ class _InMemory(Lazy):
 
     def __init__(self, shape: Shape, buffer: Buffer, mask: Node) -> None:
         self.buffer, self.mask = buffer, mask
+        graph, kind, varying = buffer.address.graph, buffer.held, buffer.varying
+        super().__init__(
+            shape, lambda i: graph.load(self._place(i), kind, varying=varying, changes=True), True
+        )
 
-        def at(index: Any) -> Node:
-            return buffer.read(flat_index([*map(as_node, index)], shape), changes=True)
+    def _place(self, index: Any) -> Node:
+        """What is known of an address comes last, where an instruction adds it for nothing."""
+        address, known, stride = self.buffer.address, 0, self.buffer.step * math.prod(self.shape)
+        for i, size in zip(map(as_node, index), self.shape, strict=True):
+            stride //= size
+            address, known = (
+                (address + i * stride, known) if type(i) is Node else (address, known + i * stride)
+            )
+        return address + known
 
-        super().__init__(shape, at, is_addressed=True)
+    def write(self, index: Any, entry: Node) -> None:
+        entry.graph.store(self._place(index), matched(entry, self.buffer.varying), space=SCRATCH)
 
 
 class _InRegisters(Lazy):
@@ -67,11 +79,14 @@ def _is_changed_in_place(array: Lazy) -> bool:
 
 
 class IntegratorInterpreter(MixingInterpreter):
-    """If it is `varying`, the fits differ. With `writes_out`, speed matters more than size."""
+    """If it is `varying`, the fits differ. With `writes_out`, speed matters more than size.
 
-    def __init__(self, memory: Memory, *, varying: bool, writes_out: bool) -> None:
+    Without `guards`, no product is tested for zero times infinity.
+    """
+
+    def __init__(self, memory: Memory, *, varying: bool, writes_out: bool, guards: bool) -> None:
         super().__init__(memory, 1)
-        self.varying, self.writes_out = varying, writes_out
+        self.varying, self.writes_out, self.guards = varying, writes_out, guards
         self.mask = self.graph.constant(True, "i1")
         self._is_unrolling = False
         self._tables: dict[Any, Lazy] = {}
@@ -116,6 +131,8 @@ class IntegratorInterpreter(MixingInterpreter):
         return buffer.written()
 
     def _apply(self, eqn: Any, args: list[Lazy]) -> list[Lazy]:
+        if not self.guards and eqn.params.get("strict"):
+            eqn = eqn.replace(params={"strict": False})
         kind = MixingInterpreter if eqn.primitive.name in _FOR_MIXING else Interpreter
         return kind._apply(self, eqn, args)
 
@@ -181,7 +198,7 @@ class IntegratorInterpreter(MixingInterpreter):
             elif isinstance(array, _InMemory):
                 if self.mask is not array.mask:
                     entry = select(self.mask, entry, array.at(place))
-                array.buffer.write(flat_index(place, array.shape), entry)
+                array.write(place, entry)
         return [array]
 
     def _dot_general(self, eqn: Any, *args: Lazy) -> list[Lazy]:

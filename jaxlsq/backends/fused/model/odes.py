@@ -44,7 +44,9 @@ def integrated(
     levels = [[level for level, flags in enumerate(mapped) if flags[i]] for i in range(len(args))]
     types = tuple((a.shape[len(own) :], t) for (a, t), own in zip(args, levels, strict=True))
     closed, kinds = _jaxpr(system, moving, types), [scalars.type_of(args[0][1])]
-    run = IntegratorInterpreter(memory, varying=varying, writes_out=writes_out)
+    run = IntegratorInterpreter(
+        memory, varying=varying, writes_out=writes_out, guards=system.needs_guards
+    )
     arrays = [
         run.indexable(array, dtype) if array.shape else array.settled() for array, dtype in args
     ]

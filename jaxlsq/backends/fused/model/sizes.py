@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from jaxlsq.backends.fused.ir.graph import I32, I64, Graph, Node
+from jaxlsq.backends.fused.ir.graph import I32, I64, SCRATCH, Graph, Node
 from jaxlsq.backends.fused.ir.llvm import live_nodes
 
 MOST_STEP = 8
@@ -25,7 +25,8 @@ def lift_sizes(graph: Graph, address: Node) -> np.ndarray:
     """Gives the numbers that the graph now reads at this `address`, one for each use."""
     nodes = sorted((n for n in live_nodes(graph) if not n.is_constant()), key=attrgetter("number"))
     # In a loop, the last term of an address is a tap's, which an instruction adds for nothing.
-    places = {n.args[0] for n in nodes if n.op in ("load", "store") and n.args[0].region.depth}
+    accesses = (n for n in nodes if n.op in ("load", "store"))
+    places = {n.args[0] for n in accesses if (n if n.attr == SCRATCH else n.args[0]).region.depth}
     sizes: list[int] = []
 
     def lifted(arg: Node, op: str) -> Node:
