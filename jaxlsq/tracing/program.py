@@ -6,6 +6,7 @@ same code, and a changed global changes the answer without compiling again.
 """
 
 import math
+import inspect
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -201,7 +202,20 @@ def freeze(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return object()
-    return value
+    return _of_equinox(value) or value
+
+
+def _of_equinox(value: Any) -> Hashable:
+    """Two things that Equinox, and so diffrax, makes anew in each trace; else None."""
+    if (type(value).__module__, type(value).__name__) == ("equinox.internal._primitive", "Flatten"):
+        # It only notes the structure of a result.
+        return type(value)
+    function: Any = getattr(value, "callback_func", None)
+    if getattr(function, "__module__", None) == "equinox._errors":
+        # It reports one of these errors.
+        messages = inspect.getclosurevars(function).nonlocals.get("msgs")
+        return messages and (function.__code__, *messages)
+    return None
 
 
 def _plain(frozen: Any) -> Hashable:

@@ -250,6 +250,26 @@ def recurrence(x, a, k, c):
     return smooth.at[np.array([3, 3, 7])].add(0.1 * k) + c + 1e-3 * jnp.cumsum(smooth)
 
 
+def dosed(t, ka, ke, lag):
+    def rates(t, y):
+        return -ka * y[0], ka * y[0] - ke * y[1] * jnp.where(t < 5, 1, 0.5)
+
+    return lsq.solve_ode(rates, [0, 0], t, doses=([lag, 3], [10, 5], [0, 1]))[:, 1]
+
+
+@pytest.mark.long
+def test_a_differential_equation_has_a_thread_for_each_fit():
+    rng = np.random.default_rng(0)
+    t = rng.permuted(np.tile(np.r_[0.101, 0.103, np.geomspace(0.2, 12, 10)], (40, 1)), axis=1)
+    # Every other fit is stiff.
+    ka = np.tile([1.5, 500], 20)
+    ys = np.array([dosed(*each, 0.3, 0.1) for each in zip(t, ka, strict=True)])
+    ys, start = ys + rng.normal(0, 0.01, ys.shape), {"ka": 1.1 * ka, "ke": 0.4, "lag": 0.0999}
+    found, expected = on_both(lambda: lsq.fit_many(dosed, t, ys, start, per_fit_x=True))
+    assert expected.converged.all()
+    assert_same(found, expected, 1e-6)
+
+
 @pytest.mark.long
 def test_a_recurrence_has_a_thread_for_each_fit(monkeypatch):
     x = np.linspace(0, 5, 40) * np.linspace(1, 1.2, 150)[:, None]

@@ -40,6 +40,7 @@ OPTIONS = {
     "HC1": {"cov": "HC1"},
     "HC3": {"cov": "HC3"},
     "cluster": {"cov": "cluster", "groups": np.arange(N) % 8},
+    "an ODE": {},
     "starts": {"starts": 4},
     "gauss-newton": {"method": "gauss-newton"},
     "optax": {"method": optax.lbfgs()},
@@ -59,6 +60,10 @@ REFUSED = {
     "Noise that is known is not estimated": [({"absolute_sigma"}, ROBUST | SANDWICH)],
 }
 """The manual's reasons, and the pairs of options that each forbids."""
+
+
+def integrated(x, a, k, c):
+    return lsq.solve_ode(lambda t, y: k * (c - y), a + c, x)[..., 0]
 
 
 def is_refused(names):
@@ -85,12 +90,13 @@ class Problem:
     @classmethod
     def drawn(cls, names, rng):
         model = MODELS[rng.choice([*MODELS])]
+        model = MODELS["decay"] if "an ODE" in names else model
         mean = np.asarray(model(X, rng.normal(100, 1, (CURVES, 1)), 1.2, 20), float)
         ys = np.round(rng.normal(mean, SD))
         if "gaps" in names:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}
-        problem = cls(model, X, ys, None, options)
+        problem = cls(integrated if "an ODE" in names else model, X, ys, None, options)
         return replace(problem, p0=problem.start)
 
     @property

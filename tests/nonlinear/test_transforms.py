@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlsq as lsq
+from tests.fused.common import problem_of
 from tests.nonlinear.common import P0, X, assert_agrees, curves, decay, scipy_fit
 
 Y = curves(noise=15)
@@ -145,6 +146,22 @@ def test_an_ode_with_default_settings():
     assert_agrees(fit, scipy_fit(y))
     with pytest.raises(RuntimeError, match=r"(?s)maximum number of solver steps.*throw=False"):
         lsq.fit(ode_model(max_steps=3, adjoint=diffrax.ForwardMode()), X, y, P0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("solver", [diffrax.Tsit5, diffrax.Kvaerno3])
+def test_a_diffrax_model_is_one_program_however_often_it_is_traced(solver):
+    def program(order=1):
+        def model(t, a, k):
+            term = diffrax.ODETerm(lambda t, y, args: -k * y**order)
+            steps, save = diffrax.PIDController(1e-6, 1e-8), diffrax.SaveAt(ts=t)
+            return diffrax.diffeqsolve(
+                term, solver(), 0, t[-1], 0.05, a, saveat=save, stepsize_controller=steps
+            ).ys
+
+        return problem_of(model, X, [1.0, 1.0], "auto").structure.program
+
+    assert program() == program() != program(2)
 
 
 @jax.custom_vjp

@@ -221,3 +221,26 @@ def test_an_integration_that_blows_up():
         lsq.fit(growth, HOURS, y, [0.2])
     batch = lsq.fit_many(growth, HOURS, np.stack([y, y]), {"k": np.array([0.2, 0.01])})
     assert batch.status.tolist() == [lsq.Status.NON_FINITE, lsq.Status.CONVERGED]
+
+
+@pytest.mark.long
+def test_fifty_stiff_states():
+    """Diffusion with a loss, on a grid. Each of its modes decays by itself."""
+    places, t = np.arange(1, 51), np.geomspace(0.01, 2, 12)
+    modes = np.sqrt(2 / 51) * np.sin(np.pi * np.outer(places, places) / 51)
+    speeds, start = 4 * np.sin(np.pi * places / 102) ** 2, 1.0 * (places < 20)
+
+    def rates(t, y, spread, loss):
+        padded = np.concatenate([np.zeros(1), y, np.zeros(1)])
+        return spread * (padded[2:] - 2 * y + padded[:-2]) - loss * y
+
+    def model(t, spread, loss):
+        return lsq.solve_ode(rates, start, t, (spread, loss))[:, ::10]
+
+    def by_modes(t, spread, loss):
+        return (modes @ start * jnp.exp(-(spread * speeds + loss) * t[:, None]) @ modes)[:, ::10]
+
+    y = model(t, 500.0, 0.5) + np.random.default_rng(0).normal(0, 0.002, (12, 5))
+    found, expected = (lsq.fit(each, t, y, [300.0, 1.0]) for each in (model, by_modes))
+    assert found.backend == "fused"
+    assert_same(found, expected)
