@@ -53,7 +53,15 @@ SECTIONS = {
         "ways:field",
         "2,000 simulated curves each, after compilation. SciPy's `least_squares` is timed on 40 of "
         "them, and is given the start even where jaxlsq guesses. It gets deviance residuals for "
-        "`lifetime`, and `odeint` for `kinetics`.",
+        "`lifetime`, and `odeint` for `kinetics`, which jaxlsq gets in diffrax.",
+    ),
+    "Differential equations": (
+        "odes:run",
+        "Both tools get the same function, which calls `odeint` at its default tolerances. The "
+        "data are simulated, but for STAT5's (Boehm et al., 2014); the single fits are stiff. "
+        "`curve_fit` is timed on 12 curves of a batch, and takes differences of 1e-5, without "
+        'which it stops early. "Off by" is the greatest distance, in standard errors, from '
+        "`curve_fit` around `odeint` at 1e-12. The first call is in a new process.",
     ),
     "Sparse problems": (
         "sparse:run",

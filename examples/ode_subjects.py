@@ -1,52 +1,37 @@
-"""Simulated subjects, each sampled at their own times and fitted with an ODE. They share km.
+"""Simulated subjects, each with their own times and doses, fitted with an ODE. They share km."""
 
-This needs diffrax: pip install diffrax
-"""
-
-import diffrax
-import jax
 import numpy as np
 import pandas as pd
 
 import jaxlsq as lsq
 
 
-def change(t, state, rates):
-    (gut, plasma), (ka, vmax, km) = state, rates
+def rates(t, y, ka, vmax, km):
+    gut, plasma = y
     return -ka * gut, ka * gut - vmax * plasma / (km + plasma)
 
 
-def concentration(t, ka, vmax, km):
-    return diffrax.diffeqsolve(
-        diffrax.ODETerm(change),
-        diffrax.Tsit5(),
-        t0=0.0,
-        t1=t[-1],
-        dt0=0.1,
-        y0=(10.0, 0.0),
-        args=(ka, vmax, km),
-        saveat=diffrax.SaveAt(ts=t),
-        stepsize_controller=diffrax.PIDController(rtol=1e-7, atol=1e-9),
-        adjoint=diffrax.ForwardMode(),
-        throw=False,
-    ).ys[1]
+def concentration(t, ka, vmax, km, dose):
+    """A second dose, half as large, is taken after 8 hours."""
+    doses = {"time": [0, 8], "amount": [dose, dose / 2]}
+    return lsq.solve_ode(rates, [0, 0], t, (ka, vmax, km), doses=doses)[:, 1]
 
 
-rng, count = np.random.default_rng(0), 6
-times = np.array([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 16]) * rng.uniform(0.9, 1.1, (count, 10))
-ka, vmax = rng.uniform(1, 2, count), rng.uniform(1.5, 2.5, count)
-clean = jax.vmap(concentration, (0, 0, 0, None))(times, ka, vmax, 4.0)
-table = pd.DataFrame(
-    {
-        "subject": np.arange(1, count + 1).repeat(10),
-        "hours": times.ravel(),
-        "mg/L": np.ravel(clean) + rng.normal(0, 0.1, times.size),
-    }
-)
+rng, doses, parts = np.random.default_rng(0), np.array([5.0, 5, 10, 10, 15, 15]), []
+for subject, dose in enumerate(doses, 1):
+    hours = np.array([0.25, 0.5, 1, 2, 4, 7, 9, 10, 12, 16, 20]) * rng.uniform(0.9, 1.1, 11)
+    clean = concentration(hours, rng.uniform(1, 2), rng.uniform(1.5, 2.5), 4, dose)
+    parts.append(pd.DataFrame({"subject": subject, "hours": hours, "mg/L": rng.normal(clean, 0.1)}))
 
-start = {"ka": 1, "vmax": 1, "km": 2}
 subjects = lsq.fit_groups(
-    concentration, table, start, x="hours", y="mg/L", by="subject", shared="km"
+    concentration,
+    pd.concat(parts),
+    {"ka": 1, "vmax": 1, "km": 2},
+    x="hours",
+    y="mg/L",
+    by="subject",
+    shared="km",
+    fixed={"dose": doses},
 )
 print(subjects.summary())
 subjects.plot()[0].figure.savefig("ode_subjects.png")

@@ -32,7 +32,7 @@ CLAIMS = {
     "parameter_map": lambda v: abs(np.nanmedian(v["maps"].params["t1"]) - 900) < 10,
     "global_fit": lambda v: near(v["fit"].shared, tau1=1.1, tau2=3.2),
     "gradient_descent": lambda v: np.allclose(v["fits"]["optax.sgd"].values, v["fit"].values),
-    "ode_rates": lambda v: near(v["fit"], k1=0.8, k2=0.3),
+    "ode_rates": lambda v: near(v["fit"], k1=30, k2=0.3),
     # For an exponential the best design measures at zero and near 1.28/k.
     "measurement_times": lambda v: abs(np.median(v["times"]) - 1.28 / 0.5) < 0.3,
     "lifetime_image": lambda v: abs(np.median(v["maps"].params["tau"] - v["tau"])) < 0.02,

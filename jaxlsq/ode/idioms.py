@@ -66,7 +66,8 @@ def along_every_way(function: Callable[[], Array]) -> Array:
             with choosing(choose):
                 found = function()
         except (ArithmeticError, AssertionError, UnboundLocalError, ValueError) as error:
-            if not conditions:
+            # NumPy hides an error about a traced value behind one of its own.
+            if not conditions or error.__cause__:
                 raise
             errors.append(error)
             found = None

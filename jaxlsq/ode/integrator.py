@@ -223,7 +223,8 @@ class _Integrator(Stepper):
         left, shortest = abs(stop - point.t), ROUNDING / 10 * self.eps * abs(point.t)
         length = state.h if control.max_step is None else at_most(state.h, control.max_step)
         crossing = _Crossing(self, leg, way, length, stop) if self.system.switches else None
-        length = lax.stop_gradient(crossing.length if crossing else length)
+        # A step that ends at a switch moves with it, which gives second derivatives their share.
+        length = crossing.length if crossing else length
         end = where(length < left, point.t + way * length, stop)
         h = end - point.t
 
@@ -244,7 +245,7 @@ class _Integrator(Stepper):
         refused = where(is_good, -self._number(USUALLY_REFUSED), 1)
         if crossing:
             is_good, is_blameless, limit, jump = crossing.judged(trial, end, is_good)
-            proposed = where(is_blameless, at_most(state.h, left), proposed)
+            proposed = where(is_blameless, at_most(state.h, lax.stop_gradient(left)), proposed)
             refused = where(is_blameless, 0, refused)
             misses = where(is_blameless, where(is_good, 0, leg.misses + 1), leg.misses)
             leg = leg._replace(limit=limit, misses=misses)

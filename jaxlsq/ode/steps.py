@@ -28,7 +28,7 @@ from jaxlsq.ode.tableaus import (
 )
 
 MOST_WRITTEN_OUT = 600
-"""An explicit step is quick to compile if a stage of the states and columns has so many operations."""
+"""An explicit step compiles quickly if a stage, with its columns, has so many operations."""
 SECOND_SHARE = 0.1
 """Of the stiff method's second estimate, which still exceeds the true error."""
 

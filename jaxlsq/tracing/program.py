@@ -5,8 +5,8 @@ float that the function closed over is lifted out into an input. So an equal fre
 same code, and a changed global changes the answer without compiling again.
 """
 
-import math
 import inspect
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -127,8 +127,9 @@ def branching(t, y):
     change = np.zeros(1)
     change[0] = -0.2 * math.exp(0 * t) * max(y[0], 0)
     if 4.5 <= t < 4.51:
-        change[0] += 100
-    return change
+        return change + 100
+    if t < 4.5 or t >= 4.51:
+        return change
 
 
 def pulse_at(knots):
@@ -187,6 +188,7 @@ def test_a_failure_gives_the_time_reached(rates, y0, options, message):
         ({"rates": lambda t, y, *_: y[0]}, "must be 2 numbers"),
         ({"rates": lambda t, y, *_: None}, "return statement"),
         ({"y0": [1, [2, 3]]}, "y0 must be an array"),
+        ({"rates": lambda t, y, *_: (y[0], y[2])}, "index 2"),
         ({"y0": []}, "at least one state"),
         ({"t": ["a"]}, "t must be real"),
         ({"rtol": 0}, "rtol must be positive"),
@@ -201,5 +203,5 @@ def test_a_failure_gives_the_time_reached(rates, y0, options, message):
 )
 def test_bad_arguments(changes, message):
     given = {"rates": absorbed, "y0": [1, 0], "t": T, "args": (1.0, 0.2)} | changes
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
         lsq.solve_ode(**given)

@@ -70,7 +70,7 @@ def _outside_domain(result: Any) -> str | None:
 
 def _failed_integration(result: Any) -> str | None:
     """With plain numbers, an integration says where it ended."""
-    if spans_processes(result.data) or not integrates(result._problem().structure.program):
+    if spans_processes(result.data) or not integrates(result.source.structure.program):
         return None
     x, per_fit = fetched((result.x, result.per_fit))
     model, common = with_own_integrator(result.source.model), result.source.args if x is None else x
