@@ -110,19 +110,19 @@ class Case:
 
     def model(self, **tolerances):
         equations, solve = self.equations, partial(odeint, mxstep=50_000, **tolerances)
-        return lambda t, *p: equations(t, p, solve)
+        return lambda t, p: equations(t, p, solve)
 
     def curves(self):
         if self.measured is not None:
             return self.measured[None]
         rng, model = np.random.default_rng(0), self.model()
         each = self.truth * rng.uniform(0.9, 1.1, (100, len(self.truth)))
-        clean = np.array([model(self.t, *p) for p in (each if self.fits > 1 else [self.truth])])
+        clean = np.array([model(self.t, p) for p in (each if self.fits > 1 else [self.truth])])
         return rng.normal(np.resize(clean, (self.fits, clean.shape[1])), self.noise)
 
     def ours(self, model, ys):
-        start = list(self.start or self.truth)
-        options = {"sigma": self.noise, "bounds": self.bounds}
+        start = {"p": np.array(self.start or self.truth, float)}
+        options = {"sigma": self.noise, "bounds": {"p": self.bounds}}
         if self.fits == 1:
             return lsq.fit(model, self.t, ys[0], start, **options)
         return lsq.fit_many(model, self.t, ys, start, progress=False, **options)
@@ -132,7 +132,7 @@ class Case:
         start = self.start or self.truth if start is None else start
         sigma = np.broadcast_to(self.noise, y.shape)
         return scipy.optimize.curve_fit(
-            model, self.t, y, start, sigma, bounds=self.bounds, **options
+            lambda t, *p: model(t, p), self.t, y, start, sigma, bounds=self.bounds, **options
         )[0]
 
 
