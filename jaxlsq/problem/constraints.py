@@ -14,11 +14,14 @@ from jaxlsq.problem.axes import bare
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import Signature, as_value, check_names
-from jaxlsq.tracing.analysis import allows, resized
+from jaxlsq.tracing.analysis import allows, integrates, resized
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.composing import flat_real
 from jaxlsq.tracing.layout import split_index
 from jaxlsq.tracing.sparsity.reads import is_diagonal
+
+INTEGRATED_SLACK = 1e-5
+"""Of a model's largest value, which allows for single precision."""
 
 
 def is_part(name: Any, whole: Collection[Any]) -> bool:
@@ -118,7 +121,11 @@ def check_pointwise(
             return np.asarray(compiled(given[0] + nudge))
 
         before, after = values(0.0), values(0.01)
-        if before.shape == moved.shape and np.array_equal(before[~moved], after[~moved], True):
+        # An integrator's steps, and so its last digits, depend on all the times.
+        slack = INTEGRATED_SLACK * np.nanmax(abs(before)) if integrates(found.program) else 0
+        if before.shape == moved.shape and np.allclose(
+            before[~moved], after[~moved], 0, slack, True
+        ):
             return
     raise ValueError(
         "sigma_x needs a pointwise model, in which each value depends on the x of its own point "

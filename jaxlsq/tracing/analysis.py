@@ -86,6 +86,8 @@ def calls_library(program: Program) -> bool:
 def is_smooth(program: Program) -> bool:
     """Whether guarded autodiff is sure to be finite wherever the program's value is."""
     known = (ELEMENTWISE | MOVES | {"iota"}) - STEEP
+    # The times of a differential equation are sorted by these.
+    known |= {"gather"} if integrates(program) else set()
     is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
     # Only those operations count through which a derivative by the parameters passes.
     moving = set(program.params)

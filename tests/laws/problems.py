@@ -63,6 +63,9 @@ REFUSED = {
 
 
 def integrated(x, a, k, c):
+    """The decay. If each point has parameters of its own, they cannot be those of one equation."""
+    if np.ndim(a) or np.ndim(k) or np.ndim(c):
+        return a * lsq.solve_ode(lambda t, y: -y, 1, k * x)[..., 0] + c
     return lsq.solve_ode(lambda t, y: k * (c - y), a + c, x)[..., 0]
 
 
