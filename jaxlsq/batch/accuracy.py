@@ -20,6 +20,7 @@ from jaxlsq.backends.table import enter
 from jaxlsq.devices import resident_leaves
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
+from jaxlsq.solvers.solve import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import ODE
 from jaxlsq.tracing.program import Program
@@ -87,6 +88,8 @@ def _calibrated(sample: Problem, solve: Solve) -> tuple[float, float]:
     with np.errstate(all="ignore"):
         precisions = _precision(fine)[good]
         error = np.max(_shifts(loose, fine)[good] * precisions)
+        # A move within the batch's own tolerance is not made, and so is not seen.
+        error = np.maximum(error, BATCH_TOLERANCE * precisions.min())
         share = np.minimum(AIM * precisions.min() / error, 1)
     # At nearly the fine tolerance it is quicker to approach loosely.
     return (LOOSE * share, error * share) if LOOSE * share > 10 * FINE else (LOOSE, np.inf)
