@@ -209,7 +209,7 @@ def _of_equinox(value: Any) -> Hashable:
     """Two things that Equinox, and so diffrax, makes anew in each trace; else None."""
     if (type(value).__module__, type(value).__name__) == ("equinox.internal._primitive", "Flatten"):
         # It only notes the structure of a result.
-        return type(value)
+        return type(value).__name__
     function: Any = getattr(value, "callback_func", None)
     if getattr(function, "__module__", None) == "equinox._errors":
         # It reports one of these errors.
