@@ -128,7 +128,9 @@ class Sensitivity:
         each = zip(
             self.estimates, growth.reshape(-1, len(self.structure.options.blocks)), strict=True
         )
-        grown = {k: lax.stop_gradient(getattr(objective.settings, k)) * (1 + by) for k, by in each}
+        # They are the solution's and not the data's, so a second derivative sees them move.
+        settled = self.structure.options.blocks.settings(jnp.atleast_2d(self.solution.settings)[0])
+        grown = {k: getattr(settled, k) * (1 + by) for k, by in each}
         return objective.weighed("derivative", **grown), algebra
 
     def _push(self, function: Callable[[Whole, Algebra, Array], Array], **tangents: Any) -> Array:

@@ -1,5 +1,6 @@
 """What is said of a fit beside its estimates, held to an equivalent fit or to a distribution."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -118,3 +119,15 @@ def test_two_loss_functions_have_no_likelihood_ratio():
     same, other = (lsq.fit(decay, T, Y, START, loss=loss(width)) for width in (2.0, 4.0))
     assert lsq.compare(small, same).lr[1] == pytest.approx((small.sse - same.sse) / 4, 1e-5)
     assert np.isnan(lsq.compare(small, other).lr_pvalue[1])
+
+
+@pytest.mark.long
+def test_a_second_derivative_follows_the_noise_that_is_estimated():
+    change = np.random.default_rng(1).normal(0, 2, T.size)
+
+    def rate(by):
+        return lsq.fit(decay, T, Y + by * change, START, priors={"k": (1.25, 0.02)}).params["k"]
+
+    with jax.enable_x64(True):
+        found = jax.jit(jax.jacfwd(jax.jacfwd(rate)))(0.0)
+    assert found == pytest.approx((rate(0.02) - 2 * rate(0) + rate(-0.02)) / 0.02**2, 0.01)
