@@ -172,7 +172,8 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
     structure = objective.structure if is_one else objective.curves.problem.structure
     if size >= structure.points:
         return objective, 1.0
-    rows, share = jax.random.randint(key, (size,), 0, structure.points), size / structure.points
+    # `randint` hashes three times, which for a small network is a third of the step.
+    rows, share = jax.random.bits(key, (size,)) % structure.points, size / structure.points
     objective = objective.weighed(prior_share=jnp.asarray(share, structure.dtype))
     if not (is_one and structure.is_divisible):
         return objective.weighed(
