@@ -24,16 +24,24 @@ def row_norms(matrix: Array) -> Array:
     """Norms along the last axis, in any units; the derivative at a zero row is zero."""
     xp = namespace(matrix)
     if xp is np:
-        with np.errstate(all="ignore"):
-            norms = np.asarray(np.sqrt(np.einsum("...k,...k->...", matrix, matrix)))
-            extreme = (norms < np.finfo(norms.dtype).tiny ** 0.4) | (norms == np.inf)
-            if extreme.any():
-                norms[extreme] = np.hypot.reduce(matrix[extreme], axis=-1, initial=0)
-        return norms[()]
+        if matrix.ndim < 3:
+            return _norms(matrix)
+        norms = np.empty(matrix.shape[:-1], np.result_type(matrix, 1.0))
+        in_pieces(lambda rows: np.copyto(norms[rows], _norms(matrix[rows])), matrix)
+        return norms
     largest = jax.lax.stop_gradient(xp.max(abs(matrix), axis=-1, initial=0))
     largest = xp.where((largest > 0) & (largest < np.inf), largest, 1)
     squares = xp.sum((matrix / largest[..., None]) ** 2, axis=-1)
     return xp.where(squares == 0, 0.0, largest * xp.sqrt(xp.where(squares == 0, 1.0, squares)))
+
+
+@np.errstate(all="ignore")
+def _norms(matrix: np.ndarray) -> Array:
+    norms = np.asarray(np.sqrt(np.einsum("...k,...k->...", matrix, matrix)))
+    extreme = (norms < np.finfo(norms.dtype).tiny ** 0.4) | (norms == np.inf)
+    if extreme.any():
+        norms[extreme] = np.hypot.reduce(matrix[extreme], axis=-1, initial=0)
+    return norms[()]
 
 
 def by_role(errors: Array, roles: Array) -> Array:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, in_pieces, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function, nudges
@@ -269,13 +269,7 @@ class Result:
         return errors
 
     def _standard_errors(self) -> Array:
-        if self._xp is np and self.batch_shape:
-            errors = np.empty_like(self.solution)
-            in_pieces(
-                lambda i: np.copyto(errors[i], wald.row_norms(self.cov_root[i])), self.cov_root
-            )
-        else:
-            errors = wald.row_norms(self.cov_root)
+        errors = wald.row_norms(self.cov_root)
         if self._xp is not np or self.roles.any():
             errors = wald.by_role(errors, self.roles)
         return self._if_converged(errors)
