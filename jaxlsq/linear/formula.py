@@ -28,6 +28,7 @@ ALIAS = re.compile(r"_jaxlsq_(raw|num)(\d+)_")
 _DATES = ("date", "datetime", "time", "timedelta", "period")
 MANY_LEVELS = 20
 """More distinct numbers than this in a text column are likelier measurements than categories."""
+PROBE_ROWS = 7
 
 
 def exp10(x: Array) -> Array:
@@ -105,6 +106,8 @@ class FormulaEncoder:
     names: tuple[str, ...]
     """Of the design's columns, in terms of aliases."""
     context: dict[str, Any]
+    probe: pd.DataFrame | None = None
+    """If the user gave a context, made-up rows on which its functions can be recognised."""
 
     @property
     def variables(self) -> list[str]:
@@ -174,14 +177,31 @@ def apply_formula(
     if y.shape[1] != 1 or left_spec.factor_contrasts:
         raise TypeError(f"The left side of {text!r} must be one column of numbers.")
     has_intercept = spec.column_names[:1] == ("Intercept",)
+    probe = (
+        _probe(table.loc[known, variables])
+        if any(f is not exp10 for f in context.values())
+        else None
+    )
+    names = tuple(spec.column_names)
     return Parsed(
         X[:, int(has_intercept) :],
         y[:, 0],
-        tuple(unaliased(name, columns) for name in spec.column_names[int(has_intercept) :]),
+        tuple(unaliased(name, columns) for name in names[int(has_intercept) :]),
         unaliased(left_spec.column_names[0], columns),
-        FormulaEncoder(spec, left_spec, columns, has_intercept, tuple(spec.column_names), context),
+        FormulaEncoder(spec, left_spec, columns, has_intercept, names, context, probe),
         dict(zip(variables, gaps.T, strict=True)),
     )
+
+
+def _probe(table: pd.DataFrame) -> pd.DataFrame:
+    """Values from all over each column's range. They are sorted apart, so they are no one's row."""
+
+    def spread(values: pd.Series) -> pd.Series:
+        places = np.linspace(0, len(values) - 1, PROBE_ROWS).astype(int)
+        ordered = values.sort_values() if values.dtype.kind in "biufmM" else values
+        return ordered.iloc[places].reset_index(drop=True)
+
+    return pd.DataFrame({name: spread(values) for name, values in table.items()})
 
 
 def parse(

@@ -34,6 +34,8 @@ _SYNTAX = (ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.List
 _OPERATORS = (ast.operator, ast.unaryop, ast.cmpop, ast.Load)
 _QUOTING = frozenset('"\\`')
 """formulaic pastes a term between quotes into more code, which these could break out of."""
+SAME_WITHIN = 1e-6
+"""Of a column's largest value. It allows for a function in float32, on another machine."""
 
 
 def _is_arithmetic(code: str, constants: Collection[str]) -> bool:
@@ -94,17 +96,34 @@ def _spec_of(terms: Any, state: dict[str, Any]) -> ModelSpec:
     return ModelSpec(formula, transform_state=state["transforms"], encoder_state=encodings)
 
 
+def _on_probe(encoder: FormulaEncoder) -> np.ndarray | None:
+    """Both sides of the formula; None if it does not apply to these rows."""
+    try:
+        return np.column_stack([encoder.response(encoder.probe), encoder(encoder.probe)])
+    except ValueError:
+        return None
+
+
+def _check(encoder: FormulaEncoder) -> dict[str, Any] | None:
+    if encoder.probe is None or (values := _on_probe(encoder)) is None:
+        return None
+    columns = {name: describe_index(pd.Index(each)) for name, each in encoder.probe.items()}
+    return {"probe": columns, "values": values}
+
+
 def describe(encoder: FormulaEncoder) -> dict[str, Any]:
     specs = encoder.left_spec, encoder.spec
     terms, states = [_terms(spec.formula) for spec in specs], [*map(_describe_state, specs)]
     nodes = (node for code in _code(terms) for node in ast.walk(ast.parse(code)))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     own = {k: v for k, v in encoder.context.items() if k in used and v is not exp10}
+    functions = [name for name, value in own.items() if not is_plain(value)]
     return {
         "terms": terms,
         "states": states if is_plain(states) else None,
         "constants": {name: value for name, value in own.items() if is_plain(value)},
-        "functions": [name for name, value in own.items() if not is_plain(value)],
+        "functions": functions,
+        "check": _check(encoder) if functions else None,
         **{name: getattr(encoder, name) for name in ("columns", "intercept", "names")},
     }
 
@@ -148,4 +167,19 @@ def encoder_of(stored: dict[str, Any], formula: Any, context: Mapping[str, Any] 
         return _Unusable(stored, f"{code} is code. Pass the formula to load again, as model.")
     left, right = map(_spec_of, stored["terms"], stored["states"])
     context = {"exp10": exp10, **(context if formula and context else {}), **constants}
-    return FormulaEncoder(right, left, columns, stored["intercept"], stored["names"], context)
+    check = stored.get("check")
+    probe = check and pd.DataFrame({name: index_of(each) for name, each in check["probe"].items()})
+    made = FormulaEncoder(
+        right, left, columns, stored["intercept"], stored["names"], context, probe
+    )
+    if check and not _agree(_on_probe(made), check["values"]):
+        raise ValueError(
+            f"The context is not the one that was fitted: {' or '.join(stored['functions'])} gives "
+            "other values."
+        )
+    return made
+
+
+def _agree(now: np.ndarray | None, then: np.ndarray) -> bool:
+    size = abs(np.where(np.isfinite(then), then, 0)).max(axis=0)
+    return now is not None and np.allclose(now, then, 0, SAME_WITHIN * size, equal_nan=True)

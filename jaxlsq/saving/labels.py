@@ -87,6 +87,12 @@ def describe_index(index: Any) -> dict[str, Any] | None:
     """A pandas index."""
 
     def level(values: Any) -> dict[str, Any]:
+        if hasattr(values, "categories"):
+            return {
+                "values": values.codes,
+                "categories": level(values.categories),
+                "ordered": values.ordered,
+            }
         # Times in a zone that has no name become labels, each with its own offset.
         zone = _describe_zone(values) if getattr(values, "tz", None) else None
         array = np.asarray(values.tz_convert(None) if zone else values)
@@ -106,13 +112,16 @@ def index_of(stored: dict[str, Any] | None) -> Any:
 
     if stored is None:
         return None
-    levels = [
-        pd.DatetimeIndex(each["values"], tz="UTC").tz_convert(_zone_of(each["zone"]))
-        if each["zone"]
-        else pd.Index(
-            [*map(_label_of, each["values"])] if type(each["values"]) is list else each["values"]
-        )
-        for each in stored["levels"]
-    ]
+
+    def level(each: dict[str, Any]) -> Any:
+        values = each["values"]
+        if "categories" in each:
+            kind = pd.CategoricalDtype(level(each["categories"]), each["ordered"])
+            return pd.CategoricalIndex(pd.Categorical.from_codes(values, dtype=kind))
+        if each["zone"]:
+            return pd.DatetimeIndex(values, tz="UTC").tz_convert(_zone_of(each["zone"]))
+        return pd.Index([*map(_label_of, values)] if type(values) is list else values)
+
+    levels = [*map(level, stored["levels"])]
     whole = pd.MultiIndex.from_arrays(levels) if len(levels) > 1 else levels[0]
     return whole.set_names(stored["names"])

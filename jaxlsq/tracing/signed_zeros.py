@@ -1,6 +1,7 @@
 """Complex arithmetic with NumPy's signs of zero, which choose the side of a branch cut."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -64,5 +65,51 @@ def _sum(a: Array, b: Array) -> Array:
     return lax.add(a, b)
 
 
-FOR_XLA: dict[str, Callable[..., Array]] = {"sqrt": _square_root, "add": _sum}
+def _roots_about_one(z: Array) -> tuple[Array, Array]:
+    """√(1 - z) and √(1 + z). In terms of these, the inverse functions have the right side of their
+    cuts in their slopes too (Kahan, "Branch cuts for complex elementary functions", 1987)."""
+    x, y = z.real, z.imag
+    return _square_root(lax.complex(1 - x, -y)), _square_root(lax.complex(1 + x, y))
+
+
+def _arcsine(z: Array) -> Array:
+    a, b = _roots_about_one(z)
+    return lax.complex(lax.atan2(z.real, (a * b).real), lax.asinh((a.conj() * b).imag))
+
+
+def _arccosine(z: Array) -> Array:
+    a, b = _roots_about_one(z)
+    return lax.complex(2 * lax.atan2(a.real, b.real), lax.asinh((b.conj() * a).imag))
+
+
+def _area_cosine(z: Array) -> Array:
+    w = _arccosine(z)
+    sign = jnp.where(jnp.signbit(z.imag), -1, 1)
+    return lax.complex(-sign * w.imag, sign * w.real)
+
+
+def _area_tangent(z: Array) -> Array:
+    """It is odd, and its real part cancels on the left."""
+    sign = jnp.where(z.real < 0, -1, 1)
+    x, y = sign * z.real, z.imag
+    real = sign * lax.log1p(4 * x / ((1 - x) ** 2 + y**2)) / 4
+    return lax.complex(real, lax.atan2(2 * y, (1 - x) * (1 + x) - y**2) / 2)
+
+
+def _turned(function: Callable[[Array], Array], z: Array) -> Array:
+    """-i f(iz)."""
+    w = function(lax.complex(-z.imag, z.real))
+    return lax.complex(w.imag, -w.real)
+
+
+FOR_XLA: dict[str, Callable[..., Array]] = {
+    "sqrt": _square_root,
+    "add": _sum,
+    "asin": _arcsine,
+    "acos": _arccosine,
+    "acosh": _area_cosine,
+    "atanh": _area_tangent,
+    "asinh": partial(_turned, _arcsine),
+    "atan": partial(_turned, _area_tangent),
+}
 """What takes the place of these primitives, for complex values."""

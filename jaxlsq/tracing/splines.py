@@ -21,7 +21,7 @@ def _piecewise(
     derivative: Callable[[Array, int], Array], knots: Array, degree: int, x: Array, nu: int
 ) -> Array:
     """The `nu`th derivative, with the axes of x first. The pieces at the ends go on for ever."""
-    breaks = np.unique(knots)
+    breaks = np.unique(knots).astype(float)
     starts = breaks[:-1]
     piece = (
         jnp.searchsorted(starts[1:], x, side="right") if len(starts) > 1 else jnp.zeros_like(x, int)
@@ -80,7 +80,8 @@ def splev(x: Array, tck: Any, der: int = 0, ext: int = 0) -> Array:
     def derivative(at: Array, order: int) -> Array:
         return np.transpose(interpolate.splev(at, tck, order))
 
-    at = jnp.clip(x, knots[0], knots[-1]) if ends == "const" else x
+    # FITPACK extrapolates a derivative that is asked to be constant.
+    at = jnp.clip(x, knots[0], knots[-1]) if ends == "const" and not der else x
     values = _piecewise(derivative, knots, degree, at, der)
     if ends in ("zeros", "raise"):
         values = _filled(values, x, knots, *[0 if ends == "zeros" else np.nan] * 2)

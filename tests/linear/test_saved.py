@@ -93,6 +93,20 @@ def test_a_formula_with_code_must_be_passed_again(text, context, tmp_path):
         lsq.load(path, "y ~ x")
 
 
+@pytest.mark.parametrize("text", ["y ~ f(x) + site", "f(y) ~ x"])
+def test_another_function_in_the_context_is_refused(text, tmp_path):
+    fit, path, same = (
+        lsq.ols(text, TABLE, context={"f": np.sqrt}),
+        tmp_path / "fit",
+        {"f": lambda x: x**0.5},
+    )
+    fit.save(path, data=False)
+    lsq.load(path, text, context=same).save(path)
+    np.testing.assert_allclose(lsq.load(path, text, context=same).predict(NEW), fit.predict(NEW))
+    with pytest.raises(ValueError, match="f gives other values"):
+        lsq.load(path, text, context={"f": np.cbrt})
+
+
 @pytest.mark.parametrize(
     "code", ["print(1)", "np.save('a', 1)", "np.log.__doc__", "center('\"')", "[a for a in (1,)]"]
 )
