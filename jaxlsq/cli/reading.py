@@ -26,16 +26,31 @@ def read(data: bytes, how: ReadOptions, wanted: Collection[str] = ()) -> Table:
         return _parquet(data, how)
     if data.startswith(_WORKBOOKS):
         return _workbook(data, how, wanted)
-    text, encoding = _decode(data, how.encoding)
+    # DOS ends a file with Ctrl-Z, and loggers fill its last block. In UTF-16 a zero is no padding.
+    bare = data.rstrip(b"\0\x1a")
+    text, encoding = _decode(data if b"\0" in bare else bare, how.encoding)
     # Not splitlines, which would also break at form feeds and the like inside a cell.
     lines = io.StringIO(text.strip("\ufeff\x1a"), newline=None).readlines()
     lines = lines[: how.last_line]
     delimiter = how.delimiter or find_delimiter(lines, how)
     rows = list(split(without_row_names(lines, delimiter), delimiter))
     table = find_table(rows, how, wanted, delimiter)
+    if not (how.last_line or delimiter == " " or lines[-1].endswith("\n")):
+        _refuse_cut_row(lines, table.columns[0].index, delimiter)
     if not how.encoding and "1252" in encoding:
         table.note(f"The text is read as {encoding}; if names look wrong, pass --encoding.")
     return table
+
+
+def _refuse_cut_row(lines: list[str], used: pd.Index, delimiter: str) -> None:
+    """A file that breaks off within a row may have lost digits of its last number too."""
+    last, count = len(lines), lines[-1].count(delimiter)
+    others = (lines[line - 1].count(delimiter) for line in used[:-1])
+    if len(used) > 1 and used[-1] == last and all(count < each for each in others):
+        raise ValueError(
+            f"Line {last} has fewer cells than the others and no end, so the file may be cut off. "
+            f"Pass --last-line {last - 1} to leave it out, or --last-line {last} to keep it."
+        )
 
 
 def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:

@@ -48,6 +48,12 @@ def unwound(seconds: pd.Series, period: int, given: str | None) -> tuple[pd.Seri
     if not back.any():
         return seconds, False
     if not given and not _passes_midnight_once(times[::way], period):
+        if period == DAY and _passes_one_oclock(times[::way]):
+            raise CellError(
+                seconds.index[1:][back][0],
+                "so the time runs backwards, as on a clock of twelve hours. Add AM and PM, or pass "
+                "--times hours to take the times as they are",
+            )
         if abs(steps).max() <= period / 2 and times.min() < LATEST_START * period:
             return seconds, False
         unit, turn = ("hours", "midnight") if period == DAY else ("minutes", "the hour")
@@ -65,3 +71,16 @@ def _passes_midnight_once(times: np.ndarray, period: int) -> bool:
     steps = np.diff(times)
     is_steady = steps.min() + period <= 2 * steps.max()
     return bool((steps < 0).sum() == 1 and is_steady and times[0] > max(times[-1], period / 2))
+
+
+def _passes_one_oclock(times: np.ndarray) -> bool:
+    """Whether they keep their pace on a dial that runs from 1:00 to 12:59."""
+    steps, dial = np.diff(times), times - HOUR
+    is_on_dial = dial.min() >= 0 and dial.max() < DAY / 2
+    is_steady = (steps[steps < 0] + DAY / 2 <= 2 * steps.max()).all()
+    return bool(is_on_dial and is_steady and not _repeats(times))
+
+
+def _repeats(times: np.ndarray) -> bool:
+    """As the durations of a schedule do, which several subjects follow."""
+    return 2 * len(np.unique(times)) <= len(times)

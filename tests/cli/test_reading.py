@@ -374,3 +374,17 @@ def test_times_are_seconds_and_do_not_run_backwards(cells, how, minutes):
 def test_times_in_a_given_format_pass_midnight_too():
     assert times("18h|21h|00h|03h", date_format="%Hh") == [0, 1 / 8, 2 / 8, 3 / 8]
     assert table("dilution,y\n1:10,1\n1:20,2\n").either(0).tolist() == ["1:10", "1:20"]
+
+
+def test_a_clock_of_twelve_hours_does_not_run_backwards():
+    with pytest.raises(ValueError, match=r"Line 4 .*AM and PM"):
+        times("12:58:00|12:59:00|01:00:00|01:01:00")
+    assert times("01:00:00|12:00:00|01:00:00|12:00:00") == [3600, 43200] * 2
+
+
+def test_a_file_that_is_cut_off_or_padded():
+    whole = "x,y,z\n1,10,0\n2,20,0\n"
+    with pytest.raises(ValueError, match=r"Line 4 .*cut off"):
+        table(whole + "3,3")
+    assert numbers(whole + "3,3", "y", last_line=4) == numbers(whole + "3,3,", "y") == [10, 20, 3]
+    assert numbers(whole + "\x1a", "y") == numbers(whole + "\0" * 40, "y") == [10, 20]

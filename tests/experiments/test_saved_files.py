@@ -88,7 +88,7 @@ def test_labels_keep_their_instant_and_their_wall_clock(zone):
     for index in (times, times.astype(object), pd.CategoricalIndex(times)):
         found = index_of(describe_index(index))
         assert [t.isoformat() for t in found] == [t.isoformat() for t in times]
-        assert found.dtype.kind == "M"
+        assert getattr(found, "categories", found).dtype.kind == "M"
     spans = index_of(describe_index(pd.IntervalIndex.from_breaks(times)))
     assert [t.isoformat() for t in spans.right] == [t.isoformat() for t in times[1:]]
 
@@ -109,3 +109,9 @@ def test_zones_as_they_were_once_written_still_open(zone, hour):
     level = {"values": np.array(["2024-07-01T12:00"], "M8[s]"), "zone": zone}
     (found,) = index_of({"levels": [level], "names": [None]})
     assert (found, found.hour) == (pd.Timestamp("2024-07-01T12:00Z"), hour)
+
+
+def test_categorical_labels_keep_their_order():
+    doses = pd.CategoricalIndex(["low", None, "high"], ["low", "mid", "high"], ordered=True)
+    for index in doses, pd.MultiIndex.from_arrays([doses, [1, 2, 3]]):
+        pd.testing.assert_index_equal(index_of(describe_index(index)), index)

@@ -56,6 +56,23 @@ def test_the_side_of_a_cut_is_numpys(cut, evaluate):
     np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-13)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh"])
+def test_inverse_functions_have_numpys_side_in_their_values_and_slopes(name):
+    def model(x, one):
+        return getattr(jnp, name)(lax.complex(one * x[0], one * x[1]))
+
+    parts = np.reshape(np.meshgrid(*[[-3, -0.5, -0.0, 0.0, 0.5, 3]] * 2), (2, -1))
+    z, below, above = (
+        getattr(np, name)((one * parts).T.copy().view(complex)[:, 0])
+        for one in (1, 1 - 1e-6, 1 + 1e-6)
+    )
+    values, slopes = in_xla(model, tuple(parts), [1.0])[:2]
+    np.testing.assert_allclose(values.copy().view(complex).ravel(), z, atol=1e-14)
+    found = slopes.ravel().copy().view(complex)
+    np.testing.assert_allclose(found, (above - below) / 2e-6, atol=1e-8)
+
+
 def evanescent(w, a, eps, loss=0.0):
     return a * abs(np.exp(1j * np.sqrt(w**2 - (eps + 1j * loss))))
 

@@ -164,6 +164,8 @@ INTERPOLANTS = {
     "extended": interpolate.interp1d(KNOTS[::-1], TABLE, fill_value="extrapolate"),
     "table": interpolate.interp1d(KNOTS, TABLE, "cubic", bounds_error=False),
     "splev": lambda x: interpolate.splev(x, TCK) + interpolate.splev(x, TCK, der=2),
+    "held slope": lambda x: interpolate.splev(x, TCK, der=1, ext=3),
+    "big-endian": interpolate.interp1d(KNOTS.astype(">f8"), TABLE, bounds_error=False),
     "slope": lambda x, f=interpolate.CubicSpline(KNOTS, TABLE): f(x, 1) + f.antiderivative()(x),  # noqa: B008
 }
 
