@@ -7,6 +7,7 @@ columns that are shown to be good enough.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -26,21 +27,60 @@ FORWARD_STEP = 5e-7
 """Relative. It is longer than usual, since a solver in the model is noisier than rounding."""
 FORWARD_ERROR = 1e-3
 """The most by which a forward column's error may change a standard error, as a share of it."""
+STRETCH, MOST_STRETCHES = 8, 6
+"""By how much, and how often, a black box's step is lengthened to get clear of its noise."""
+
+
+class _Slope(NamedTuple):
+    """From two secants. They are a relative `gap` apart, which is a bend or else noise."""
+
+    step: Array
+    slope: Array
+    gap: Array
+    error: Array
 
 
 class _StepSearch(NamedTuple):
     step: Array
     tries: Array
     done: Array
-    error: Array
-    slope: Array
+    best: _Slope
+
+
+def _chosen(condition: Array, yes: _Slope, no: _Slope) -> _Slope:
+    return jax.tree.map(partial(jnp.where, condition), yes, no)
+
+
+def _forward_step(params: Array) -> Array:
+    return FORWARD_STEP * jnp.where(params == 0, 1, abs(params))
+
+
+def _clear_of_noise(
+    measure: Callable[[Array], _Slope], found: _Slope, is_skipped: Array, enough: Array
+) -> _Slope:
+    """A bend's gap grows with the step, and only its square is an error. Noise is an error as it
+    is, and shrinks. A model has it if it rounds its parameters or its values, or runs a solver."""
+
+    def stretch(search: _StepSearch) -> _StepSearch:
+        new, old = measure(search.step), search.best
+        is_better = (new.gap < STRETCH / 2 * old.gap) & (new.gap**2 < jnp.minimum(old.gap, 1) / 2)
+        noise = old.gap * old.step / new.step
+        new = new._replace(gap=jnp.maximum(new.gap, noise), error=noise + new.gap**2)
+        best = _chosen(is_better, new, old)
+        # While noise is all there is, a longer step need not show any gain.
+        done = jnp.where(is_better, best.gap < enough, old.gap < 0.5)
+        return _StepSearch(search.step * STRETCH, search.tries + 1, done, best)
+
+    done = is_skipped | ~(found.gap >= enough)
+    start = _StepSearch(found.step * STRETCH, jnp.array(0), done, found)
+    return lax.while_loop(lambda s: ~s.done & (s.tries < MOST_STRETCHES), stretch, start).best
 
 
 def _forward(
     predict: Callable[[Array], Array], params: Array, centre: Array, lower: Array, upper: Array
 ) -> tuple[Array, Array]:
     """Columns `(p, n)` and their relative errors `(p,)`, from p + 1 evaluations."""
-    step = FORWARD_STEP * jnp.where(params == 0, 1, abs(params))
+    step = _forward_step(params)
     step = jnp.where(upper - params >= jnp.minimum(step, params - lower), step, -step)
     moved = jnp.clip(params + step, lower, upper)
     alone = jnp.where(jnp.eye(len(params), dtype=bool), moved, params)
@@ -77,7 +117,7 @@ def difference_columns(
     # The usual central step, and ten times the error that it has on a well-scaled model.
     first_step, good_enough = eps ** (1 / 3), 10 * eps ** (2 / 3)
 
-    def column(i: Array, is_skipped: Array, enough: Array) -> tuple[Array, Array]:
+    def column(i: Array, is_skipped: Array, forward: Array, enough: Array) -> tuple[Array, Array]:
         value, above, below = params[i], upper[i] - params[i], params[i] - lower[i]
 
         def secant(offset: Array) -> tuple[Array, Array]:
@@ -85,8 +125,9 @@ def difference_columns(
             offset = jnp.where(moved == value, 1, moved - value)
             return offset, (predict(params.at[i].set(moved)) - centre) / offset
 
-        def attempt(search: _StepSearch) -> _StepSearch:
-            step = jnp.minimum(search.step, jnp.maximum(above, below) / 2)
+        def measure(step: Array) -> tuple[_Slope, Array]:
+            """Also gives the factor on the step that would balance its errors."""
+            step = jnp.minimum(step, jnp.maximum(above, below) / 2)
             inward = jnp.where(above >= below, step, -step)
             central = jnp.minimum(above, below) >= step
             (h1, h2), (s1, s2) = lax.map(
@@ -96,9 +137,9 @@ def difference_columns(
             parabola = (h2 * s1 - h1 * s2) / jnp.where(h1 == h2, 1, h2 - h1)
             slope = jnp.where(both, parabola, jnp.where(jnp.isfinite(s1), s1, s2))
             size = lengths(slope)
-            rounding = eps * (lengths(centre) / (size * step) + 1)
+            rounding, gap = eps * (lengths(centre) / (size * step) + 1), lengths(s1 - s2) / size
             # A side outside the model's domain asks for a shorter step, as a sharp bend does.
-            truncation = jnp.where(both.all(), (lengths(s1 - s2) / size) ** 2, ONE_SIDED)
+            truncation = jnp.where(both.all(), gap**2, ONE_SIDED)
             error = jnp.where(size > 0, rounding + truncation, jnp.inf)
             change = jnp.clip(jnp.cbrt(rounding / truncation), 1 / LARGEST_CHANGE, LARGEST_CHANGE)
             # A step that clears a peak on both sides also finds no slope, but is too long.
@@ -106,24 +147,39 @@ def difference_columns(
             change = jnp.where(
                 unfelt, LARGEST_CHANGE, jnp.nan_to_num(change, nan=1 / LARGEST_CHANGE)
             )
-            better = (error < search.error) | (search.tries == 0)
-            settled = (error < enough) | (abs(jnp.log2(change)) < 1) | (step == 0)
-            step = jnp.maximum(step * change, 16 * eps * abs(value))
-            best = jnp.where(better, error, search.error), jnp.where(better, slope, search.slope)
-            return _StepSearch(step, search.tries + 1, settled, *best)
+            return _Slope(step, slope, gap, error), change
 
-        step = first_step * jnp.where(value == 0, 1, abs(value))
-        start = _StepSearch(step, jnp.array(0), is_skipped, jnp.full_like(value, jnp.inf), centre)
-        found = lax.while_loop(lambda s: ~s.done & (s.tries < MOST_TRIES), attempt, start)
+        def attempt(search: _StepSearch) -> _StepSearch:
+            new, change = measure(search.step)
+            better = (new.error < search.best.error) | (search.tries == 0)
+            settled = (new.error < enough) | (abs(jnp.log2(change)) < 1) | (new.step == 0)
+            step = jnp.maximum(new.step * change, 16 * eps * abs(value))
+            return _StepSearch(step, search.tries + 1, settled, _chosen(better, new, search.best))
+
+        step, unknown = (
+            first_step * jnp.where(value == 0, 1, abs(value)),
+            jnp.full_like(value, jnp.inf),
+        )
+        start = _StepSearch(step, jnp.array(0), is_skipped, _Slope(step, centre, unknown, unknown))
+        found = lax.while_loop(lambda s: ~s.done & (s.tries < MOST_TRIES), attempt, start).best
+        if forward is not None:
+            # Two secants can be rounded alike. A shorter forward step then shows the noise.
+            share = _forward_step(value) / found.step
+            shown = share * lengths(forward - found.slope) / lengths(found.slope)
+            found = found._replace(
+                gap=jnp.where((share < 1) & (shown > found.gap), shown, found.gap)
+            )
+            found = _clear_of_noise(lambda step: measure(step)[0], found, is_skipped, enough)
         # A slope that rounding swamps is no slope.
         known = found.error < 1
         noise = jnp.isfinite(found.slope) & ~known
         return jnp.where(noise, 0, found.slope), jnp.where(known, found.error, 0)
 
-    def searched(is_skipped: Array, enough: Array = good_enough) -> tuple[Array, Array]:
-        return lax.map(
-            lambda at: column(at[0], at[1], enough), (jnp.arange(len(params)), is_skipped)
-        )
+    def searched(
+        is_skipped: Array, forward: Array = None, enough: Array = good_enough
+    ) -> tuple[Array, Array]:
+        each = jnp.arange(len(params)), is_skipped, forward
+        return lax.map(lambda at: column(at[0], at[1], at[2], enough), each)
 
     none = jnp.zeros(len(params), bool)
     if params.dtype != jnp.float64 or len(params) > SMALL or not _calls_back(predict, params):
@@ -139,7 +195,7 @@ def difference_columns(
         again = doubtful(found)
         # Seeking more than the fit needs would mistake a solver's noise for a bend.
         enough = jnp.fmax(FORWARD_ERROR / _inflation(found[0]).max() ** 2, good_enough)
-        columns, errors = searched(~again, enough)
+        columns, errors = searched(~again, found[0], enough)
         columns = jnp.where(again[:, None], columns, found[0])
         return columns, jnp.where(again, errors, found[1]), found[2] | again
 

@@ -347,3 +347,22 @@ def test_a_model_that_counts_its_points():
 def test_a_black_box_whose_jacobian_cannot_be_held_is_refused():
     with pytest.raises(ValueError, match="Finite differences of 100,000 parameters"):
         lsq.least_squares(lsq.blackbox(lambda p: p - 1), np.zeros(100_000))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flaw", ["rounds its values", "prints its parameters", "centred on zero"])
+def test_a_black_boxs_noise_is_not_taken_for_a_bend(flaw):
+    def peak(x, a, m, s):
+        return a * np.exp(-0.5 * ((x - m) / s) ** 2)
+
+    def box(x, a, m, s):
+        if flaw == "prints its parameters":
+            return peak(x, *(float(f"{each:g}") for each in (a, m, s)))
+        return np.round(peak(x, a, m, s), 4 if flaw == "rounds its values" else 20)
+
+    x = np.linspace(-3, 3, 40)
+    centre, noise = (0, 1e-9) if flaw == "centred on zero" else (0.4, 0.05)
+    y = peak(x, 3, centre, 0.7) + np.random.default_rng(0).normal(0, noise, 40)
+    exact, found = (lsq.fit(f, x, y, [2, 0.2, 1]) for f in (peak, lsq.blackbox(box)))
+    assert (abs(found.values - exact.values) < 0.02 * exact.errors).all()
+    np.testing.assert_allclose(found.errors, exact.errors, 5e-3)
