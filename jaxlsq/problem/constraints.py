@@ -111,14 +111,15 @@ def check_pointwise(
     like = jax.ShapeDtypeStruct(given.shape[1:], jax.dtypes.canonicalize_dtype(given.dtype))
     if traced and allows(found.program, "forward") and is_diagonal(at, like):
         return
-    if not traced:
+    if not traced or (integrates(found.program) and not is_traced(found.inputs, start)):
         # It cannot be proved, so it is tried: moving some points must leave the others' values.
         moved = np.random.default_rng(0).permutation(given.shape[1]) % 2 == 0
         compiled = jax.jit(at)
 
         def values(share: float) -> Array:
             nudge = share * moved * (np.nanmean(given[0]) - given[0] + np.nanstd(given[0]) / 7)
-            return np.asarray(compiled(given[0] + nudge))
+            with jax.core.eval_context():
+                return np.asarray(compiled(given[0] + nudge))
 
         before, after = values(0.0), values(0.01)
         # An integrator's steps, and so its last digits, depend on all the times.

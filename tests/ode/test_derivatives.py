@@ -138,6 +138,14 @@ def test_forward_mode_under_vmap_and_second_derivatives():
         assert_allclose(found, expected, 1e-5, 1e-6)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["switches", "doses"])
+def test_second_derivatives_by_times_and_thresholds(name):
+    model, exactly, p = CASES[name]
+    found, expected = (jax.jit(jax.hessian(f, 1))(HOURS, p) for f in (model, exactly))
+    assert_allclose(found, expected, atol=1e-5 * abs(expected).max())
+
+
 def test_single_precision():
     with jax.enable_x64(False):
         found = jax.jit(oral)(HOURS, P)

@@ -9,8 +9,10 @@ import pytest
 import scipy.integrate
 from numpy.testing import assert_allclose
 from scipy.integrate import odeint, solve_ivp
+from scipy.optimize import least_squares
 
 import jaxlsq as lsq
+from benchmarks import odes
 from jaxlsq.scipy import curve_fit
 from tests.ode.systems import HOURS, absorbed, bateman, by_scipy, predation
 
@@ -244,3 +246,34 @@ def test_fifty_stiff_states():
     found, expected = (lsq.fit(each, t, y, [300.0, 1.0]) for each in (model, by_modes))
     assert found.backend == "fused"
     assert_same(found, expected)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not odes.STAT5.exists(), reason="needs the reference data")
+def test_stat5_as_published():
+    """The estimates are those of R's deSolve. SciPy refits at the ends of a profile."""
+    case = odes.cases()["STAT5, 8 states"]
+    model, start, bounds = case.model(), {"p": np.array(case.start, float)}, {"p": case.bounds}
+
+    def each(t, p):
+        return dict(zip("abc", model(t, p).reshape(3, -1), strict=True))
+
+    y = dict(zip("abc", case.measured.reshape(3, -1), strict=True))
+    fit = lsq.fit(each, case.t, y, start, bounds=bounds)
+    assert fit.backend == "fused"
+    assert (abs(fit.solution - [-1.5691, -5, -2.2099, -1.7858, 5, 4.1977]) < 0.02).all()
+    known = lsq.fit(
+        model, case.t, case.measured, start, bounds=bounds, sigma=case.noise, absolute_sigma=True
+    )
+    # That is about a hundredth of the least standard error.
+    assert_allclose(known.solution, [-1.5691, -5, -2.2099, -1.7858, 5, 4.1977], atol=4e-4)
+    assert_allclose(known.loglik, -138.222, atol=1e-3)
+    fine = case.model(rtol=1e-10, atol=1e-12)
+
+    def residuals(rest, first):
+        return (fine(case.t, np.r_[first, rest]) - case.measured) / case.noise
+
+    for end in known.conf_int(method="profile")["p"]:
+        start, how = 0.999 * known.solution[1:], {"diff_step": 1e-5, "max_nfev": 40}
+        refit = least_squares(residuals, start, bounds=case.bounds, args=(end[0],), **how)
+        assert_allclose(2 * refit.cost - known.chi2, 3.8415, atol=2e-3)
