@@ -18,6 +18,8 @@ NORMAL_MAD = 0.6744897501960817
 """The median of |z| for a standard normal z."""
 LEAST_SCALE = 1e3
 """In roundings of y. Below it, exact data would have their rounding taken for outliers."""
+FEW_SPARE = 10
+"""So many residuals beyond the number of parameters may all be needed to outvote outliers."""
 JUMP = 1 + 1e-5
 """The z at which Huber's ψ' falls to zero. Whole numbers can put a residual exactly on the
 threshold, and rounding must not decide its side."""
@@ -91,7 +93,8 @@ def suited_scale(
     """The scale of a robust loss, from the median size of `count` residuals.
 
     `ranked` gives the sizes at two ranks. A fit of `size` parameters can make that many residuals
-    vanish, so those never count. Nor do `ties` that show no noise, as responses clipped to zero.
+    vanish, so those never count; and it shrinks the others, so the rank is at least a third of the
+    way through them. Nor do `ties` count that show no noise, as responses clipped to zero.
     These are left out by degrees, from a quarter of the points to half; but the scale is never
     that of so many `outliers`.
     """
@@ -99,7 +102,8 @@ def suited_scale(
     left_out = xp.where(ties < count, xp.minimum(ties, 2 * ties - count / 2), 0)
     untied = xp.maximum(xp.floor((count - 1 + left_out) / 2), xp.floor(left_out) + size)
     untied = xp.where(left_out > 0, xp.minimum(untied, count - 1 - outliers), 0)
-    ranks = xp.minimum(xp.maximum(middle, xp.maximum(size, untied)), xp.maximum(count - 1, 0))
+    felt = size + xp.floor(xp.maximum(count - size - FEW_SPARE, 0) / 3)
+    ranks = xp.minimum(xp.maximum(middle, xp.maximum(felt, untied)), xp.maximum(count - 1, 0))
     noise = xp.where(count > 0, xp.sum(ranked(ranks)) / (2 * NORMAL_MAD), 1)
     return ROBUST[loss].tuning * xp.maximum(noise, least_noise(count, magnitude))
 
