@@ -60,6 +60,8 @@ class Algebra:
     """If it is given, a fit begins with this, and is damped only once a trial shows the need."""
     passive: Any = None
     """`(p,)`: the parameters that `at_trial` moves by itself, and that no step does."""
+    within: Any = None
+    """If it is given, this improves a trial that bounds have cut short; see `Jacobian.within`."""
     slack = 0.0
     """By so many variances that may leave the cost above its least."""
 

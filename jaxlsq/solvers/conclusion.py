@@ -35,6 +35,9 @@ SWAMPED, EXACT_POWER = 100, 0.75
 ALONG_STEP, FAR_ALONG_STEP, RUNS_OFF = 0.7, 0.3, 10
 """A parameter runs off if its correlation with the step is that share of the greatest; or if
 the correlation is the second figure, and the step is so many times the parameter's size."""
+HOLDING_ROUNDS, FEW_LOOSE = 4, 0.02
+"""A large fit may be singular in several places. A step that is carried by over this share of its
+parameters is along a soft direction instead, and has yet to be taken."""
 
 
 class Solution(NamedTuple):
@@ -264,8 +267,19 @@ def _examine_stall(
     settled = (gain <= yardsticks.negligible) | (abs(step) <= SETTLED * abs(params)).all()
     level = abs(local.gradient) <= LEVEL * state.peak * xp.sqrt(yardsticks.variance)
     at_minimum = settled | (~movable | level).all()
-    if covariance.errors is None:
+    if not minimiser.algebra.exact:
         return at_minimum & (gain <= NEARLY * yardsticks.variance) | settled, xp.zeros_like(free)
+    if covariance.errors is None:
+        # With no errors to go by, the few that carry the step are held, and the rest must be done.
+        loose = (abs(step) > abs(params)) & (local.norms < LEVEL * state.peak)
+        for _ in range(HOLDING_ROUNDS):
+            rest = movable & ~loose
+            step = minimiser.algebra.checked_step(local, xp.zeros_like(params), rest, None, True)
+            is_near = abs(dot(local.gradient, step)) <= NEARLY * yardsticks.variance
+            share = abs(step) * local.norms
+            carries = share > LARGE_CHANGE * xp.max(share)
+            loose |= carries & ~is_near & (xp.sum(carries) <= FEW_LOOSE * len(params))
+        return at_minimum & is_near | settled, loose & free & ~settled
     # The correlation of each parameter with the direction of the step.
     share = abs(step) * safe_inverse(covariance.errors * xp.sqrt(gain))
     loose = (share >= ALONG_STEP * xp.max(share)) | (abs(step) > RUNS_OFF * abs(params)) & (

@@ -426,6 +426,10 @@ class Minimiser:
         second = flow.cond(probing | stopped.any(), solve_again, lambda: full)
         along = _clip(origin + length * second, self.lower, self.upper)
         trial = xp.where(stopped.any() & ~stopped, along, trial)
+        if self.algebra.within is not None:
+            path = origin, trial, length, self.lower, self.upper
+            search = partial(self.algebra.within, local, ridge, free, *path)
+            trial = flow.cond(crossed.any(), search, lambda: path[1])
         undamped_gain = xp.where(probing, abs(dot(local.gradient, second)), xp.inf)
 
         was_running = state.verdict == RUNNING

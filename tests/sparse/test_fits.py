@@ -249,6 +249,64 @@ def test_a_batch_in_single_precision():
     np.testing.assert_allclose(fits.errors[1], alone.errors, rtol=1e-3)
 
 
+def test_a_deconvolution_that_mostly_rests_on_its_bound():
+    rng, kernel = np.random.default_rng(0), stats.norm.pdf(np.arange(-6, 7), 0, 1.5)
+    blur = np.array([np.convolve(row, kernel, "same") for row in np.eye(P)])
+    for _ in range(4):
+        y = rng.normal(blur @ (rng.uniform(20, 100, P) * (rng.random(P) < 0.05)), 0.1)
+        fit = lsq.least_squares(
+            lambda s, y: jnp.convolve(s, kernel, "same") - y, np.ones(P), (y,), bounds=(0, np.inf)
+        )
+        assert fit.steps < 12
+        np.testing.assert_allclose(fit.values, optimize.nnls(blur, y)[0], atol=1e-6)
+
+
+def test_the_errors_of_a_chain_with_many_soft_directions():
+    bends = np.random.default_rng(0).normal(size=(2, count := 12_000))
+    fit = lsq.least_squares(lambda u: jnp.diff(u, 2, prepend=jnp.zeros(2)) - bends, np.zeros(count))
+    errors = fit.rmse * np.sqrt(np.cumsum(np.arange(1.0, count + 1) ** 2) / 2)
+    np.testing.assert_allclose(fit.errors, errors, rtol=1e-5)
+
+
+def test_a_robust_scale_stays_near_the_noise_with_few_spare_residuals():
+    rng = np.random.default_rng(0)
+    first = np.r_[0:1999, rng.integers(0, 1970, 1000)]
+    second = first + np.r_[np.ones(1999, int), rng.integers(2, 30, 1000)]
+    rises = rng.normal(0, 0.1, len(first))
+    fit = lsq.least_squares(
+        levelling, np.zeros(2000), (rises, first, second), fixed={"p[0]": 0}, loss="cauchy"
+    )
+    assert fit.steps < 200 and fit.loss_scale == pytest.approx(0.2385, rel=0.2)
+
+
+def test_one_group_whose_rate_runs_off_leaves_the_others_their_answer():
+    t, rng = np.linspace(0, 4, 8), np.random.default_rng(0)
+    y = rng.normal(4 * np.exp(-t), 0.1, (P // 2, 8))
+    y[0] = [4, -0.2, 0, 0, 0, 0, 0, 0]
+    with pytest.warns(lsq.UndeterminedWarning, match=r"k\[0\]"):
+        fit = lsq.least_squares(
+            lambda p: p["a"][:, None] * jnp.exp(-p["k"][:, None] * t) - y,
+            {"a": np.full(len(y), 2.0), "k": np.ones(len(y))},
+        )
+    assert np.flatnonzero(np.isinf(fit.stderr["k"])).tolist() == [0]
+    for i in (1, 50):
+        alone = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, y[i])[0]
+        np.testing.assert_allclose([fit.params["a"][i], fit.params["k"][i]], alone, 1e-4)
+
+
+def test_a_point_whose_ranges_do_not_meet_lies_between_them():
+    def residual(p):
+        ranges = jnp.linalg.norm(p["at"] - np.array([[0, 0], [2, 2]]), axis=1) - 1.3
+        return jnp.r_[ranges, levelling(p["h"]), p["h"][0]]
+
+    with pytest.warns(lsq.UndeterminedWarning, match=r"at\[0\], at\[1\]"):
+        fit = lsq.least_squares(residual, {"at": np.array([0.5, 1.2]), "h": np.zeros(P)})
+    slopes = jacobian(lambda h: jnp.r_[levelling(h), h[0]], np.zeros(P))
+    np.testing.assert_allclose(fit.params["at"], 1, atol=0.01)
+    heights = np.linalg.lstsq(slopes, np.r_[RISES, 0])[0]
+    np.testing.assert_allclose(fit.params["h"], heights, atol=1e-3)
+
+
 @needs_data
 def test_the_manhattan_graph_has_its_published_minimum_and_errors():
     fit = graphs.graph(*graphs.read_g2o(DATA / "graphs" / "input_M3500_g2o.g2o")).fit()

@@ -135,6 +135,9 @@ class Sparse(Algebra):
     ) -> Array:
         return self._with(local.matrix, Jacobian.step, ridge, ridge, free, shift, is_decisive)
 
+    def within(self, local: Local, ridge: Array, *rest: Any) -> Array:
+        return self._with(local.matrix, Jacobian.within, ridge, ridge, *rest)
+
     def image(self, local: Local, step: Array) -> Array:
         return self._with(local.matrix, Jacobian.image, local.cost, step)
 

@@ -23,7 +23,7 @@ from jaxlsq.solvers.sparse.pattern import ranges
 
 SOUND = 100
 """No column is weak if the least eigenvalue seems to be over so many times the ridge."""
-MOST_ROUNDS = 10
+MOST_ROUNDS, MOSTLY_RIDGE = 10, 0.5
 FEW_WEAK, MIXTURES = 100, 4
 """More weak columns are first moved together, in so many ways. If that costs nothing they are all
 dependent, and those null vectors stand for the rest."""
@@ -82,7 +82,13 @@ class Inverse:
             growth = np.log(pivots[1] / pivots[0]) / np.log(4)
             if not (count := round(growth.sum())):
                 break
-            kept[np.argsort(-growth)[:count]] = False
+            # Along a soft chain all pivots grow a little, and the weak ones must be spread over it.
+            kept &= ~(is_weak := growth > MOSTLY_RIDGE)
+            total = np.cumsum(np.where(kept, np.maximum(growth, 0), 0))
+            count = max(count - int(is_weak.sum()), 0)
+            kept[np.searchsorted(total, (np.arange(count) + 0.5) * total[-1] / max(count, 1))] = (
+                False
+            )
             if self._is_sound(kept):
                 break
         return kept

@@ -20,6 +20,9 @@ FEW_TURNS, LENT_TURNS = 200, 4
 """The most of conjugate gradients: with this point's factor, and with that of the last."""
 NEAR = 1e-3
 """After a step that gains under this share of the cost, the same factor is likely to serve."""
+BOX_ROUNDS, BOX_HALVINGS, BOX_GAIN = 8, 30, 0.05
+"""A search within bounds takes so many factors, and halves each step so often. It ends on a round
+that brings under this share of its gain."""
 
 
 class Terms(NamedTuple):
@@ -135,6 +138,40 @@ class Jacobian:
         is_near = side @ step <= NEAR * cost and (floored == least).all()
         self.to_lend = self.lent or self._solver if is_near else None
         return step * self.inverse_norms * (1 if is_solved or not is_decisive else np.nan)
+
+    def within(
+        self, ridge: Array, free: Array, origin: Array, trial: Array, length: Array, *box: Array
+    ) -> Array:
+        """A better `trial` in the `box`, by projected Newton steps on the damped linear model.
+
+        Among many parameters some always meet a bound, and cutting their step short can lose all
+        its gain. The move from the `origin` is `length` times the step.
+        """
+
+        def loss(point: Array) -> float:
+            step = (point - origin).astype(float) / length
+            penalty = np.sum(np.where(step != 0, ridge * step, 0) ** 2)
+            return 2 * self.gradient @ (step * self.norms) + self.image(step) + penalty
+
+        if not (free & ((trial <= box[0]) | (trial >= box[1]))).any():
+            return trial
+        best, least = (trial, found) if (found := loss(trial)) < 0 else (origin, 0.0)
+        for _ in range(BOX_ROUNDS):
+            step = (best - origin).astype(float) / length
+            slope = (self.gradient + self.normal(step * self.norms)) * self.norms + ridge**2 * step
+            moves = free & ((best > box[0]) | (slope < 0)) & ((best < box[1]) | (slope > 0))
+            shift = np.where(moves, 0, step)
+            aim = origin + length * (shift + self.step(ridge, moves, shift, False))
+            for share in 0.5 ** np.arange(BOX_HALVINGS):
+                point = np.where(moves, np.clip(best + share * (aim - best), *box), best)
+                if (found := loss(point := point.astype(best.dtype))) < least:
+                    break
+            else:
+                break
+            best, least, gain = point, found, least - found
+            if gain < BOX_GAIN * -least or np.array_equal(aim, np.clip(aim, *box)):
+                break
+        return best
 
     def image(self, step: Array) -> Array:
         return np.sum((self.matrix @ (step * self.norms)) ** 2)
