@@ -1,5 +1,6 @@
 """The covariance of a large batch, or of a fit with no Jacobian, waits until it is asked for."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -174,8 +175,11 @@ class Deferring(Predicting):
     def _nudge(self) -> Array | None:
         if not self._solves:
             return Result._nudge.fget(self if self.stored else self._dense)  # type: ignore[attr-defined]
-        is_known = self._is_factored and not self._is_traced
-        return self._within(nudges(self._spreads[..., None], self.roles)) if is_known else None
+        if self._is_factored and not self._is_traced:
+            # A factor that does not fit leaves the parameters' own errors unknown.
+            with contextlib.suppress(MemoryError):
+                return self._within(nudges(self._spreads[..., None], self.roles))
+        return None
 
     def _errors_of(self, quantities: large.Quantities, **how: bool) -> Array:
         """`(*batch, k)`."""
