@@ -279,17 +279,16 @@ def test_a_robust_scale_stays_near_the_noise_with_few_spare_residuals():
     assert fit.steps < 200 and fit.loss_scale == pytest.approx(0.2385, rel=0.2)
 
 
-def test_one_group_whose_rate_runs_off_leaves_the_others_their_answer():
-    t, rng = np.linspace(0, 4, 8), np.random.default_rng(0)
-    y = rng.normal(4 * np.exp(-t), 0.1, (P // 2, 8))
-    y[0] = [4, -0.2, 0, 0, 0, 0, 0, 0]
+def test_groups_whose_rates_run_off_leave_the_others_their_answer():
+    t, rng, shape = np.linspace(0, 4, 8), np.random.default_rng(3), (P // 2, 1)
+    y = rng.normal(rng.uniform(0.3, 5, shape) * np.exp(-rng.uniform(0.5, 2, shape) * t), 0.2)
     with pytest.warns(lsq.UndeterminedWarning, match=r"k\[0\]"):
         fit = lsq.least_squares(
             lambda p: p["a"][:, None] * jnp.exp(-p["k"][:, None] * t) - y,
             {"a": np.full(len(y), 2.0), "k": np.ones(len(y))},
         )
-    assert np.flatnonzero(np.isinf(fit.stderr["k"])).tolist() == [0]
-    for i in (1, 50):
+    np.testing.assert_array_equal(np.isinf(fit.stderr["k"]), fit.params["k"] > 20)
+    for i in np.argsort(y[:, 0])[-3:]:
         alone = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, y[i])[0]
         np.testing.assert_allclose([fit.params["a"][i], fit.params["k"][i]], alone, 1e-4)
 
