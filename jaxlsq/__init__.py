@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from jaxlsq.linear.shrinkage import pcr, ridge
     from jaxlsq.loading.results import load
     from jaxlsq.nonlinear import fit, fit_many, least_squares
-    from jaxlsq.ode.solve import solve_ode
+    from jaxlsq.odes import solve_ode
     from jaxlsq.problem.axes import common, per_fit
     from jaxlsq.results.fit.result import FitResult
     from jaxlsq.tracing.blackbox import blackbox
@@ -75,7 +75,7 @@ _HOMES = {
     "linear.robust": ("robust",),
     "linear.shrinkage": ("pcr", "ridge"),
     "nonlinear": ("fit", "fit_many", "least_squares"),
-    "ode.solve": ("solve_ode",),
+    "odes": ("solve_ode",),
     "problem.axes": ("common", "per_fit"),
     "tracing.blackbox": ("blackbox",),
     "results.fit.result": ("FitResult",),

@@ -1,4 +1,4 @@
-"""`solve_ode`."""
+"""From the arguments of `solve_ode` to the integrator's operands, and back."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,7 @@ from jaxlsq.ode.doses import events_of, numbers, order_of, reordered
 from jaxlsq.ode.primitives import solution_p
 from jaxlsq.ode.rates import as_complex, as_real, traced_rates
 from jaxlsq.ode.system import Control, Operands, System
-from jaxlsq.status import IntegrationError
-from jaxlsq.tracing.numpy_tracer import in_present_style, unwrap
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 RTOL = 1e-9
 MAX_STEPS = 100_000
@@ -21,46 +20,9 @@ STEPS_FOR_A_STOP = 10
 """The default allows so many more for each time and dose."""
 
 
-def solve_ode(
-    rates: Callable[..., Any],
-    y0: Any,
-    t: Any,
-    args: Any = (),
-    *,
-    t0: Any = 0,
-    doses: Any = None,
-    rtol: float | None = None,
-    atol: Any = None,
-    max_step: float | None = None,
-    max_steps: int | None = None,
-) -> Array:
-    """The solution of dy/dt = `rates(t, y, *args)` at the times `t`, as `(len(t), len(y0))`.
-
-    It chooses its own steps, and notices if the equations are stiff. Within a model, `jit` or
-    `grad`, any of the numbers may be traced, and a failed integration gives NaN from there on.
-
-    Args:
-        rates: Written with NumPy or JAX. It returns a rate for each state.
-        y0: The states at `t0`.
-        t: In any order. They may repeat, and may be before `t0`.
-        args: Further arguments of `rates`.
-        t0: The time of `y0`.
-        doses: A dict or table of `time` and `amount`. `state` says which state gets each, by
-            default the first, and a `duration` makes it an infusion. A dose counts from its own
-            time on.
-        rtol: The error allowed in a step, as a share of each state. By default it is 1e-9, or
-            whatever a fit's data need.
-        atol: A state that has decayed may err by a small share of its own peak, so that units do
-            not matter. This limits that error, for all states or for each.
-        max_step: The longest step, for a smooth pulse that could pass between two of the times.
-        max_steps: The integration fails after so many. By default, 100,000 and 10 for each time.
-
-    Raises:
-        IntegrationError: If it fails, outside a model or a transform. It gives the time reached.
-    """
-    args = args if isinstance(args, tuple) else (args,)
-    limits = {"rtol": rtol, "atol": atol, "max_step": max_step, "max_steps": max_steps}
-    return in_present_style(solution(rates, y0, t, args, t0=t0, doses=doses, **limits))
+def staged(system: System, operands: Operands) -> Array:
+    """The states as one operation of the program that is being traced."""
+    return solution_p.bind(*jax.tree.leaves(operands), system=system, mapped=())[0]
 
 
 def solution(
@@ -76,6 +38,7 @@ def solution(
     max_step: Any,
     max_steps: Any = None,
     is_time_first: bool = True,
+    solve: Callable[[System, Operands], Array] = staged,
 ) -> Array:
     """As `solve_ode`, for rates that may take the states first."""
     if not callable(rates):
@@ -109,7 +72,7 @@ def solution(
         has_past = is_traced(times, t0) or bool((times < t0).any())
         system = System.of(traced.program, jax.tree.structure(operands), has_past, rtol is None)
         back = None if order is None else order_of(order.astype(t0.dtype))
-        states = reordered(_states(system, operands), back)
+        states = reordered(solve(system, operands), back)
         return (as_complex(states) if is_complex else states).reshape(t.shape + shape)
 
 
@@ -133,26 +96,3 @@ def _distances(times: Array, t0: Array) -> Array:
     since = times - t0
     with np.errstate(all="ignore"):
         return xp.where(since < 0, 1 / since, xp.where(since >= 0, since, np.inf))
-
-
-def _states(system: System, operands: Operands) -> Array:
-    leaves = jax.tree.leaves(operands)
-    if is_staging():
-        return solution_p.bind(*leaves, system=system, mapped=())[0]
-    # A back end is needed only here, and itself imports the integrator.
-    from jaxlsq.backends.fused.cpu.integrating import solved_at_once
-
-    states, (reached, steps) = solved_at_once(system, [np.asarray(leaf) for leaf in leaves])
-    is_lost = ~np.isfinite(states).all(axis=1) & np.isfinite(operands.times)
-    if not is_lost.any():
-        return states
-    control: Any = operands.control
-    cause = (
-        f"It has taken {steps:,.0f} steps. Raise max_steps, or check the size of the rates."
-        if steps >= control.max_steps
-        else "The solution grows without limit there, or it or the rates are not finite."
-    )
-    raise IntegrationError(
-        f"The integration stopped at t={reached:.6g}, short of "
-        f"t={operands.times[is_lost][0]:.6g}. {cause}"
-    )

@@ -27,7 +27,7 @@ _PURE_BUILTINS = {
 }
 _PURE_MODULES = """numpy jax.numpy scipy.special math cmath numpy.fft numpy.linalg scipy
     scipy.constants jax jax.lax jax.nn jax.numpy.fft jax.numpy.linalg jax.scipy
-    jax.scipy.special scipy.integrate jaxlsq.ode.solve""".split()  # noqa: SIM905
+    jax.scipy.special scipy.integrate jaxlsq.odes""".split()  # noqa: SIM905
 _IMPURE = frozenset(
     """load loadtxt genfromtxt fromfile fromregex memmap empty empty_like ndarray datetime64 geterr
     pure_callback ctypes format format_map""".split()  # noqa: SIM905
