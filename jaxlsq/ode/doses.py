@@ -77,9 +77,13 @@ def events_of(doses: Any, size: int, t0: Array) -> Events | None:
     (count,) = lengths.pop() if lengths else (1,)
     if not count:
         return None
+    amount = xp.where(amount == amount, amount, 0)
     if amount.ndim < 2:
-        amount = xp.where(state[..., None] == np.arange(size), amount[..., None], 0)
-    amount = xp.broadcast_to(xp.where(amount == amount, amount, 0), (count, size))
+        is_chosen, amount = state[..., None] == np.arange(size), amount[..., None]
+        # A state that is traced cannot be checked, but its dose must not vanish.
+        is_lost = ~is_chosen.any(axis=-1, keepdims=True) & (amount != 0)
+        amount = xp.where(is_chosen, amount, xp.where(is_lost, np.nan, 0))
+    amount = xp.broadcast_to(amount, (count, size))
     time, duration = xp.broadcast_to(fields["time"], count), fields.get("duration", np.zeros(()))
     if not is_traced(duration) and (duration < 0).any():
         raise ValueError("The duration of a dose cannot be negative.")
@@ -87,6 +91,8 @@ def events_of(doses: Any, size: int, t0: Array) -> Events | None:
     # A dose of nothing may still have a slope, unless it cannot be given at all.
     is_given &= (time >= t0) | (amount != 0).any(axis=1)
     time = (jnp if is_traced(is_given) else np).where(is_given, time, np.inf)
+    if not is_traced(time, amount) and np.isnan(amount[time < np.inf]).any():
+        raise ValueError("The state of a dose is NaN, although it has a time and an amount.")
     if not is_traced(time, t0) and (time < t0).any():
         raise ValueError(f"A dose is given at {time.min():g}, before the start at t0={t0:g}.")
     events = Events(time, amount, None)

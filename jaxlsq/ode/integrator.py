@@ -359,6 +359,9 @@ class _Crossing:
         nearest = where(crossed, self.distance, np.inf).min()
         limit = where(is_narrow, np.inf, where(nearest < h, nearest, h / 2))
         limit = where(is_crossing, limit, 2 * self.limit)
+        if not (may_jump := self.switches.may_jump).all():
+            crossed &= may_jump
+            nearest = where(crossed, self.distance, np.inf).min()
         first = crossed & (self.distance == nearest) & (nearest < np.inf) & is_narrow
         fall = self.before - self.integrator.rates(point, end, trial.y)
 

@@ -3,6 +3,9 @@
 A comparison switches where its two sides are equal, `floor` and its like at whole numbers, and a
 table at its knots. The integrator steps up to each, so that it passes over no short pulse, and
 gives the sensitivities the jump that comes of moving the switch.
+
+A pulse may also be made of the corners of `min`, `max` and `abs`. They count only where they do not
+depend on the states, which the steps follow anyway.
 """
 
 from collections.abc import Iterator
@@ -19,12 +22,13 @@ from jaxlsq.tracing.program import Op, Program
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _ROUNDINGS = ("floor", "ceil", "round", "rem")
+_CORNERS = ("min", "max", "abs")
 _LOOKUPS = ("gather", "dynamic_slice")
 _VIEWS = ("squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "copy")
 
 
 class _Switch(NamedTuple):
-    kind: Literal["comparison", "sign", "floor", "ceil", "round", "rem", "knot", "index"]
+    kind: Literal["comparison", "sign", "corner", "floor", "ceil", "round", "rem", "knot", "index"]
     operands: tuple[Any, ...]
     size: int
     is_timed: bool
@@ -46,7 +50,9 @@ class Switches:
         self._found = list(dict.fromkeys(_Finder(program).switches()))
         operands = tuple(v for switch in self._found for v in switch.operands)
         self._program = replace(program, outputs=operands)
-        self.is_timed = np.repeat([s.is_timed for s in self._found], [s.size for s in self._found])
+        sizes = [s.size for s in self._found]
+        self.is_timed = np.repeat([s.is_timed for s in self._found], sizes)
+        self.may_jump = np.repeat([s.kind != "corner" for s in self._found], sizes)
         self.read = jax.jit(self._read)
 
     def __bool__(self) -> bool:
@@ -65,6 +71,9 @@ def _reading(kind: str, x: Array, *others: Array) -> tuple[Array, Array, Array]:
     if kind in ("comparison", "sign"):
         gap = x - others[0] if kind == "comparison" else x
         return others[-1], gap, gap
+    if kind == "corner":
+        gap = x - others[0] if others else x
+        return gap > 0, gap, gap
     if kind == "index":
         return x, np.nan, np.nan
     if kind == "knot":
@@ -121,6 +130,9 @@ class _Finder:
         for op in ops:
             name, first, out = op.primitive.name, op.args[0], op.outs[0]
             if out in known:
+                continue
+            if name in _CORNERS and self._is_real(first) and out not in self.of_states:
+                yield self._switch("corner", *op.args)
                 continue
             is_cast = name == "convert_element_type" and op.params["new_dtype"].kind in "iu"
             if name in _COMPARISONS and any(map(self._is_real, op.args)):

@@ -147,8 +147,10 @@ def pulse_at(knots):
         (lambda t, y: jnp.array([0, 1.0, 0])[jnp.searchsorted(jnp.array([1, 1.1]), t)], 0.1),
         (lambda t, y: np.where(y < 1, 0.25, 0.5), 23),
         (lambda t, y: np.maximum(t - 1, 0) ** 1.5, 47**2.5 / 2.5),
+        (lambda t, y: np.maximum(0, 1 - abs(t - 30) / 0.1), 0.1),
+        (lambda t, y: np.clip(t - 30, 0, 0.1) - np.clip(t - 30.2, 0, 0.1), 0.02),
     ],
-    ids=["if", "table", "even table", "periodic", "held", "of a state", "corner"],
+    ids=["if", "table", "even table", "periodic", "held", "of a state", "corner", "peak", "ramps"],
 )
 def test_no_pulse_or_switch_is_passed_over(rates, last):
     assert_allclose(lsq.solve_ode(rates, 0, [48])[0], last, 1e-6)
@@ -198,6 +200,7 @@ def test_a_failure_gives_the_time_reached(rates, y0, options, message):
         ({"doses": {"time": [0, 1], "amount": [1, 2, 3]}}, "one for each dose"),
         ({"doses": {"time": -1, "amount": 1}}, "before the start"),
         ({"doses": {"time": 0, "amount": 1, "state": 2}}, "from 0 to 1"),
+        ({"doses": {"time": 0, "amount": 1, "state": np.nan}}, "state of a dose is NaN"),
         ({"doses": {"time": 0, "amount": 1, "duration": -1}}, "cannot be negative"),
     ],
 )
