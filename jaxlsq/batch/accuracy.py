@@ -6,6 +6,9 @@ have moved an estimate.
 
 In a large batch that is done for a sample. How far it moves their estimates gives the tolerance of
 the whole batch. A fit whose errors turn out to be too small for that goes on likewise.
+
+A sample says nothing of another fit whose states decay further. So where a small value may count as
+much as a large one, a large batch follows its states as far down as rounding allows.
 """
 
 from collections.abc import Callable
@@ -18,11 +21,12 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.backends.table import enter
 from jaxlsq.devices import resident_leaves
+from jaxlsq.noise.base import Gaussian
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.solve import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
-from jaxlsq.tracing.analysis import ODE
+from jaxlsq.tracing.analysis import MOVES, ODE
 from jaxlsq.tracing.program import Program
 
 LEAST_FITS, SAMPLE = 128, 16
@@ -31,26 +35,48 @@ AMPLIFICATION = 3
 """Of the tolerance in an estimate's relative error, unless more is seen."""
 AIM, MOST_SHIFT = 2e-3, 4e-3
 """In standard errors: for the worst of the sample, and for any fit as far as that tells."""
+_HARMLESS = MOVES | {ODE, "add", "sub", "neg", "mul", "dot_general", "abs", "max", "min"}
+_HARMLESS |= {"gather", "dynamic_slice", "select_n", "convert_element_type", "copy"}
+"""These do not magnify the error of a small value."""
 Solve = Callable[..., tuple[Solution, Any]]
 """`solve(problem, mask)`. With `again=True`, its work does not count as progress."""
 
 
 @lru_cache(maxsize=32)
-def _places(program: Program) -> list[int]:
-    """Among its floats, those of each `rtol` that the user left to be chosen."""
+def _places(program: Program, name: str = "rtol") -> list[int]:
+    """Among its floats, those of this part of each `Control` that the user left to be chosen."""
     found = [
-        op.params["system"].tree.unflatten(op.args).control.rtol
+        getattr(op.params["system"].tree.unflatten(op.args).control, name)
         for op in program.ops
         if op.primitive.name == ODE and op.params["system"].has_default_accuracy
     ]
     return [place for place, variable in enumerate(program.floats) if variable in found]
 
 
-def _at(problem: Problem, rtol: float) -> Problem:
+def _at(problem: Problem, value: float, name: str = "rtol") -> Problem:
     floats, *others = problem.data.inputs
     floats = np.array(floats)
-    floats[_places(problem.structure.program)] = rtol
+    floats[_places(problem.structure.program, name)] = value
     return replace(problem, data=problem.data._replace(inputs=(floats, *others)))
+
+
+@lru_cache(maxsize=32)
+def _magnifies(program: Program) -> bool:
+    """Whether it does more with a solution than to add up multiples, as by taking a logarithm."""
+    solved: set[Any] = set()
+    for op in program.ops:
+        name = op.primitive.name
+        if name == ODE or not solved.isdisjoint(op.args):
+            solved.update(op.outs)
+            if name not in _HARMLESS and (name != "div" or op.args[1] in solved):
+                return True
+    return False
+
+
+def _weighs_tails(problem: Problem) -> bool:
+    structure = problem.structure
+    is_gaussian = all(isinstance(noise, Gaussian) for noise in structure.options.blocks.noises)
+    return not is_gaussian or problem.data.weight.shape[-1] > 1 or _magnifies(structure.program)
 
 
 def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> Any:
@@ -65,6 +91,7 @@ def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> A
     # A refit begins near its minimum, and its cost is compared with the first fit's.
     rtol, error = (FINE, AMPLIFICATION * FINE) if structure.options.held else (LOOSE, np.inf)
     if len(chosen) >= LEAST_FITS and not structure.options.held:
+        problem = _at(problem, 0, "floor") if _weighs_tails(problem) else problem
         sample = problem.take(chosen[np.linspace(0, len(chosen) - 1, SAMPLE).astype(int)])
         rtol, error = _calibrated(sample, solve)
     found, backend = solve(_at(problem, rtol), mask)

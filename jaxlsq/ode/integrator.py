@@ -85,7 +85,7 @@ class _Integrator(Stepper):
         control: Any = lax.stop_gradient(operands.control)
         self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
         tail = at_most(TAIL * jnp.sqrt(self.rtol * jnp.sqrt(self.rtol)), 1)
-        self.floor = at_least(self.rtol * tail, ROUNDING * self.eps)
+        self.floor = at_least(at_most(self.rtol * tail, control.floor), ROUNDING * self.eps)
         self.zero, self.zeros = np.zeros((), self.dtype), lax.full_like(operands.y0, 0)
         self.faint = self._faint() if count else None
 

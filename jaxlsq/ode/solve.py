@@ -62,6 +62,7 @@ def solution(
             atol = _positive(atol, "atol", shape, or_zero=True).ravel()
         control = Control(
             _positive(RTOL if rtol is None else rtol, "rtol", ()),
+            np.ones((), t0.dtype),
             as_real(atol + 1j * atol) if is_complex and atol is not None else atol,
             None if max_step is None else _positive(max_step, "max_step", ()),
             _positive(max_steps, "max_steps", ()),

@@ -33,6 +33,8 @@ class Events(NamedTuple):
 
 class Control(NamedTuple):
     rtol: Array
+    floor: Array
+    """A limit on the error that a state is allowed, as a share of its peak. A fit may lower it."""
     atol: Array | None
     """`(n,)`: a limit on the error that a state is allowed on account of its peak."""
     max_step: Array | None

@@ -63,6 +63,20 @@ def switched_exactly(t, p):
     return infused(t, 0, p[1], p[0], jnp) + 0.1 * jnp.minimum(t, p[2] + p[0] * (t - p[2]))
 
 
+def ramped(t, p):
+    """One of the corners is at the time of the jump, but does not move with it."""
+
+    def rates(t, y):
+        return jnp.clip(t - 1.5, 0, p[0]) + jnp.where(t > p[1], 1, 0)
+
+    return lsq.solve_ode(rates, 0, t)[:, 0]
+
+
+def ramped_exactly(t, p):
+    ramp = jnp.maximum(t - 1.5, 0) ** 2 - jnp.maximum(t - 1.5 - p[0], 0) ** 2
+    return ramp / 2 + jnp.maximum(t - p[1], 0)
+
+
 def at_rest(t, p):
     """The state never moves, so only the sensitivities can choose the steps."""
     return lsq.solve_ode(lambda t, y: p[1] * (p[0] - y), 1, t)[:, 0]
@@ -89,6 +103,7 @@ CASES = {
     "doses": (dosed, dosed_exactly, np.array([1.2, 0.2, 0.3, 2, 3])),
     "times": (shifted, shifted_exactly, np.array([0.5, 0.2, 0.3])),
     "switches": (switched, switched_exactly, np.array([0.3, 1.5, 5])),
+    "corners": (ramped, ramped_exactly, np.array([3.3, 1.5])),
     "at rest": (at_rest, at_rest_exactly, np.array([1, 3.0])),
     "conditions": (conditions, conditions_exactly, P),
 }

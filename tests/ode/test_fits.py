@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -63,6 +64,30 @@ def test_a_batch_is_as_fine_as_its_data_need(noise):
     assert found.status[3] == lsq.Status.TOO_FEW_POINTS
     others = np.arange(300) != 3
     assert_same(found[others], expected[others])
+
+
+@pytest.mark.parametrize("in_logs", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_batch_follows_the_tails_that_count(in_logs):
+    """A few curves, which are not in the sample, fall by up to eight decades."""
+    rates, scale = np.full(200, 0.1), jnp.log if in_logs else lambda y: y
+    rates[3:7] = 0.35, 0.5, 0.6, 0.8
+    logs = np.random.default_rng(0).normal(2 - rates[:, None] * HOURS, 0.1)
+    ys, sigma = (logs, None) if in_logs else (np.exp(logs), 0.1 * np.exp(logs))
+    models = (
+        lambda t, y0, k: scale(lsq.solve_ode(lambda t, y: -k * y, y0, t)[:, 0]),
+        lambda t, y0, k: scale(y0 * jnp.exp(-k * t)),
+    )
+    start = {"y0": 7.0, "k": 1.05 * rates}
+    assert_same(*(lsq.fit_many(model, HOURS, ys, start, sigma=sigma) for model in models))
+
+
+def test_a_traced_dose_to_no_state_is_not_dropped():
+    def model(x, ka):
+        doses = {"time": x["t"], "amount": x["amount"], "state": x["state"]}
+        return lsq.solve_ode(absorbed, [1, 0], x["t"], (ka, 0.2), doses=doses)[:, 1]
+
+    x = {"t": np.arange(1.0, 5), "amount": np.eye(4)[2], "state": np.full(4, 2.0)}
+    assert np.isnan(jax.jit(model)(x, 1.0)).tolist() == [False, False, True, True]
 
 
 def test_stiff_fits_beside_others():
