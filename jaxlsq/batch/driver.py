@@ -143,13 +143,14 @@ def _solve(
         solve = partial(
             solve_problem, shared=shared, traced=traced, with_bias=with_bias, alone=not setup.batch
         )
+        each = partial(solve_problem, traced=traced)
         if others and traced:
-            return Outcome(*tried_under_trace(problem, others, mask, solve, shared), starts)
+            return Outcome(*tried_under_trace(problem, others, mask, solve, each, shared), starts)
         solution, backend = solve(
             problem, mask, report=report, may_postpone=may_postpone and not setup.has_errors_in_x
         )
         if others and shared:
-            solution = tried_as_a_whole(problem, solution, others, mask, solve)
+            solution = tried_as_a_whole(problem, solution, others, mask, solve, each, shared)
         elif others:
             problem = tried_again(problem, solution, others, solve)
         return Outcome(solution, backend, starts, postponed=_left(problem, solution))

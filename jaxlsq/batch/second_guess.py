@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.backends.table import enter, enter_better
+from jaxlsq.backends.table import enter_better
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.batch.other_starts import LEAST_RUN
 from jaxlsq.batch.second_try import is_doubted, judged
@@ -52,6 +52,12 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
         if solution.errors is not None:
             doubted |= ~(abs(solution.params[:, i]) / SIGNIFICANT > solution.errors[:, i])
 
+    # Among several terms, one that is absent is to stay where it is, and not chase the noise.
+    worthwhile = SIGNIFICANT**2 if len(guess.matched.amplitudes) > 1 else SAME_COST
+
+    def present(fits: Array) -> Solution:
+        return Solution._make(None if column is None else column[fits] for column in solution)
+
     def worst_first(flags: Array) -> Array:
         fits = np.flatnonzero(flags)
         return fits[np.argsort(-np.nan_to_num(runs[fits]), stable=True)]
@@ -68,10 +74,8 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     def improve(fits: Array) -> tuple[Array, Array]:
         """Which fits were improved, and which of those had been far off."""
         found, begin = again(fits, guess.aligned)
-        before = Solution._make(None if column is None else column[fits] for column in solution)
+        before = present(fits)
         has_failed = before.status != Status.CONVERGED
-        # Among several terms, one that is absent is to stay where it is, and not chase the noise.
-        worthwhile = SIGNIFICANT**2 if len(guess.matched.amplitudes) > 1 else SAME_COST
         is_better, gain = judged(problem.take(fits), before, found, worthwhile)
         enter_better(solution, fits, found, is_better)
         waiting[fits] = False
@@ -84,8 +88,14 @@ def second_guessed(setup: Setup, solution: Solution) -> tuple[Solution, Array]:
     if len(left) > UNALIKE * tried.sum():
         sample = left[np.unique(np.linspace(0, len(left) - 1, FIRST_TRIED + 2)[1:-1].astype(int))]
         if improve(sample)[1].mean() * len(left) > UNALIKE * tried.sum():
-            found, start[tried] = again(np.flatnonzero(tried), guess.searched)
-            enter(solution, np.flatnonzero(tried), found)
+            found, begin = again(fits := np.flatnonzero(tried), guess.searched)
+            # Of two fits that are as good, the searched one has its terms in order.
+            is_taken = ~judged(problem.take(fits), found, present(fits), worthwhile)[0]
+            is_taken &= (found.status == Status.CONVERGED) | (
+                solution.status[fits] != Status.CONVERGED
+            )
+            enter_better(solution, fits, found, is_taken)
+            start[fits[is_taken]] = begin[is_taken]
             return solution, start
     size = FIRST_TRIED
     while len(left := worst_first(waiting & (runs > chance))):

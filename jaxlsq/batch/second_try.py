@@ -8,6 +8,7 @@ knows where else to start; see `second_guess.py`.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -116,25 +117,71 @@ def tried_again(problem: Problem, table: Solution, others: Given | Blind, solve:
     return problem.with_start(begun)
 
 
-def _is_doubted_whole(solution: Solution, doubts: Array) -> Array:
-    """If any curve is. But an odd curve or two that fit poorly cast no doubt on what is shared."""
-    return is_doubted(solution).any() | (
-        2 * doubts.sum() > (solution.status == Status.CONVERGED).sum()
-    )
+def _is_doubted_whole(problem: Problem, solution: Solution, doubted: Array) -> Array:
+    """If most of the curves are, or one has failed for which its data are not to blame."""
+    xp, data = namespace(doubted), problem.data
+    counts = (xp.isfinite(data.y) | (data.weight == 0)).all(axis=1)
+    counts &= solution.status <= Status.NON_FINITE
+    has_failed = counts & (solution.status != Status.CONVERGED)
+    return has_failed.any() | (2 * (doubted & counts).sum() > counts.sum())
+
+
+def _has_own_optima(problem: Problem, shared: tuple[int, ...]) -> bool:
+    """Whether a curve can be in a wrong minimum while what is shared is right."""
+    return not (np.isin(np.arange(problem.structure.size), shared) | problem.structure.linear).all()
+
+
+def _with_shared_held(
+    problem: Problem, whole: Solution, doubted: Array, shared: tuple[int, ...]
+) -> Problem:
+    """The curves of a global fit as separate fits, which start where it has ended."""
+    xp, is_shared = namespace(whole.params), np.isin(np.arange(problem.structure.size), shared)
+    start = xp.where(is_shared, whole.params[whole.status.argmin()], whole.params)
+    # The other starts take over the linear parameters, and a missed peak's may have the wrong sign.
+    is_reset = doubted[:, None] & problem.structure.linear & ~is_shared
+    start = xp.where(xp.isfinite(start) & ~is_reset, start, problem.start).astype(problem.start.dtype)
+    lower, upper = (xp.where(is_shared, start, limit) for limit in problem.data.bounds)
+    held = problem.with_per_fit(lower=lower, upper=upper)
+    return held.with_start(start).with_options(history=False)
+
+
+def _ends(held: Problem, own: Solution) -> Array:
+    """`(B, p)`: the start, but for the curves that have converged by themselves."""
+    is_found = (own.status == Status.CONVERGED)[:, None]
+    return namespace(own.params).where(is_found, own.params, held.start).astype(held.start.dtype)
 
 
 def tried_as_a_whole(
-    problem: Problem, best: Solution, others: Given | Blind, mask: Array | None, solve: Solve
+    problem: Problem,
+    best: Solution,
+    others: Given | Blind,
+    mask: Array | None,
+    solve: Solve,
+    apart: Solve,
+    shared: tuple[int, ...],
 ) -> Solution:
-    """Likewise for a global fit."""
-    if not _is_doubted_whole(best, _doubts(problem, best, others)):
+    """Likewise for a global fit: first the whole, and then each curve, which `apart` solves.
+
+    Among many curves, no one start suits them all.
+    """
+    if not (doubted := is_doubted(best) | _doubts(problem, best, others)).any():
         return best
     host = replace(problem, data=gathered(problem.data))
-    starts = others.take(np.arange(problem.count)).starts(host, np.arange(others.count))
-    for start in starts.swapaxes(0, 1):
+
+    def better(best: Solution, start: Array) -> Solution:
         attempt = solve(problem.with_start(start), mask)[0]
-        best = attempt if judged(host, best, attempt, is_global=True)[0].all() else best
-    return best
+        return attempt if judged(host, best, attempt, is_global=True)[0].all() else best
+
+    if _is_doubted_whole(host, best, doubted):
+        starts = others.take(np.arange(problem.count)).starts(host, np.arange(others.count))
+        best = reduce(better, starts.swapaxes(0, 1), best)
+        doubted = is_doubted(best) | _doubts(problem, best, others)
+    if not (doubted.any() and _has_own_optima(problem, shared)):
+        return best
+    held = _with_shared_held(host, best, doubted, shared)
+    own = apart(held, doubted)[0]
+    tried_again(held, own, others, apart)
+    return better(best, _ends(held, own))
 
 
 def tried_under_trace(
@@ -142,32 +189,58 @@ def tried_under_trace(
     others: Given | Blind,
     mask: Array | None,
     solve: Solve,
+    apart: Solve,
     shared: tuple[int, ...],
 ) -> tuple[Solution, Backend]:
-    """The first try and the others are the turns of one loop, so the solver is compiled once."""
-    still, backends = constant(problem), []
+    """The same tries as those of `tried_again` and `tried_as_a_whole`."""
     chosen = jnp.ones(problem.count, bool) if mask is None else jnp.asarray(mask)
+    best, backend = _in_turns(constant(problem), others, chosen, solve, apart, shared)
+    return with_derivative(problem, best, shared), backend
+
+
+def _in_turns(
+    problem: Problem,
+    others: Given | Blind,
+    chosen: Array,
+    solve: Solve,
+    apart: Solve,
+    shared: tuple[int, ...],
+) -> tuple[Solution, Backend]:
+    """The first try and the others are the turns of one loop, so the solver is compiled once.
+
+    A global fit has one more turn, from the best that its doubted curves find by themselves.
+    """
+    backends, has_own = [], bool(shared) and _has_own_optima(problem, shared)
 
     def attempt(start: Array, chosen: Array) -> Solution:
-        solution, backend = solve(still.with_start(start), chosen)
+        solution, backend = solve(problem.with_start(start), chosen)
         backends.append(backend)
         return solution
 
+    def own_start(doubted: Array, best: Solution) -> Array:
+        held = _with_shared_held(problem, best, doubted, shared)
+        return _ends(held, _in_turns(held, others, doubted, apart, apart, ())[0])
+
     def turn(state: tuple[Array, Array, Solution]) -> tuple[Array, Array, Solution]:
-        number, pending, best = state
-        other = lax.stop_gradient(others.starts(still, jnp.maximum(number, 0)[None])[:, 0])
-        found = attempt(jnp.where(is_first := number < 0, still.start, other), pending)
-        is_better = pending & judged(still, best, found, is_global=bool(shared))[0]
-        doubts = others.doubts(still, found, traced=True)
-        doubted = (
-            _is_doubted_whole(found, doubts) & chosen if shared else is_doubted(found) | doubts
-        )
-        pending = jnp.where(is_first, doubted, pending)
-        return number + 1, pending, _select(is_first | is_better, found, best)
+        number, doubted, best = state
+        other = others.starts(problem, jnp.clip(number, 0, others.count - 1)[None])[:, 0]
+        start = jnp.where(is_first := number < 0, problem.start, lax.stop_gradient(other))
+        if has_own:
+            is_last, drawn = number == others.count, start.astype(problem.start.dtype)
+            start = lax.cond(is_last, lambda: own_start(doubted & is_last, best), lambda: drawn)
+        found = attempt(start, pending := chosen if shared else doubted)
+        is_kept = is_first | pending & judged(problem, best, found, is_global=bool(shared))[0]
+        doubts = is_doubted(found) | others.doubts(problem, found, traced=True)
+        if shared:
+            is_sound = is_first & ~_is_doubted_whole(problem, found, doubts)
+            number = jnp.where(is_sound, others.count - 1, number)
+        doubted = jnp.where(is_kept if shared else is_first, doubts, doubted)
+        return number + 1, doubted, _select(is_kept, found, best)
 
     def goes_on(state: tuple[Array, Array, Solution]) -> Array:
-        return (state[0] < 0) | (state[0] < others.count) & state[1].any()
+        number, is_open = state[0], state[1].any()
+        is_searching = (number < others.count) & (bool(shared) | is_open)
+        return (number < 0) | is_searching | has_own & (number == others.count) & is_open
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, still.start, chosen))
-    best = lax.while_loop(goes_on, turn, (jnp.array(-1), chosen, blank))[2]
-    return with_derivative(problem, best, shared), backends[0]
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, problem.start, chosen))
+    return lax.while_loop(goes_on, turn, (jnp.array(-1), chosen, blank))[2], backends[0]

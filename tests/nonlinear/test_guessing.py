@@ -9,6 +9,7 @@ import jaxlsq as lsq
 from benchmarks import guesses
 from jaxlsq import models
 from jaxlsq.problem.guesses import for_loss
+from jaxlsq.problem.ready import ReadyGuess
 
 X = np.linspace(900, 1800, 450)
 BANDS = sum(models.lorentzian.prefixed(p) for p in ("a_", "b_", "c_")) + models.line
@@ -34,6 +35,23 @@ def test_curves_that_are_unalike_find_their_own_peaks_in_order():
     centres = np.sort(np.random.default_rng(1).permuted(np.tile(X[20::60], (12, 1)), axis=1)[:, :3])
     fits = lsq.fit_many(BANDS, X, spectra(*((90, c[:, None], 9) for c in centres.T)))
     np.testing.assert_allclose(fits.values[:, 1:9:3], centres, atol=2)
+
+
+def test_a_search_that_goes_astray_spoils_no_fit(monkeypatch):
+    """Half of the curves are alike, and are right before the search."""
+    centres = np.sort(np.random.default_rng(1).permuted(np.tile(X[20::60], (24, 1)), axis=1)[:, :3])
+    centres[:12] = centres[0]
+    calls, search = [], ReadyGuess.searched
+
+    def astray(self, fits):
+        calls.append(fits)
+        found = search(self, fits)
+        return found | {"a_center": np.full(24, np.nan)} if len(fits) == 24 else found
+
+    monkeypatch.setattr(ReadyGuess, "searched", astray)
+    fits = lsq.fit_many(BANDS, X, spectra(*((90, c[:, None], 9) for c in centres.T)))
+    assert 24 in map(len, calls)
+    np.testing.assert_allclose(np.sort(fits.values[:12, 1:9:3]), centres[:12], atol=2)
 
 
 @pytest.mark.parametrize("name", ["hill", "lorentzian + line", "exponential + constant"])

@@ -7,6 +7,7 @@ import pytest
 from scipy import optimize
 
 import jaxlsq as lsq
+from jaxlsq.batch import driver
 
 X = np.linspace(300, 1500, 9)
 
@@ -116,3 +117,34 @@ def test_so_it_is_in_a_global_fit_and_under_jit():
     assert lsq.fit(wave, x, y, [1, 1, 1]).sse > 100 * least
     assert lsq.fit_many(wave, x, [y, y], shared="frequency").sse == pytest.approx(least, 1e-4)
     assert jax.jit(lambda y: lsq.fit(wave, x, y).sse)(y) == pytest.approx(least, 1e-3)
+
+
+def scattered_peaks(count):
+    """With one width. From the defaults, a global fit misses a few of them."""
+    rng, x = np.random.default_rng(0), np.arange(1.0, 51)
+    centers = rng.uniform(8, 42, count)
+    return x, peak(x, 5, centers[:, None], 2, 1) + rng.normal(0, 0.1, (count, 50)), centers
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_each_curve_of_a_global_fit_finds_its_own_peak(count):
+    x, y, centers = scattered_peaks(count)
+    fits = lsq.fit_many(peak, x, y, shared="width")
+    assert fits.params["center"] == pytest.approx(centers, abs=0.1)
+
+
+def test_a_curve_with_no_data_does_not_have_the_whole_searched(monkeypatch):
+    x, y, centers = scattered_peaks(40)
+    y[0], calls, solve = np.nan, [], driver.solve_global
+    monkeypatch.setattr(driver, "solve_global", lambda *a, **k: calls.append(0) or solve(*a, **k))
+    fits = lsq.fit_many(peak, x, y, shared="width")
+    assert fits.params["center"][1:] == pytest.approx(centers[1:], abs=0.1)
+    assert len(calls) == 2
+
+
+@pytest.mark.long
+def test_each_curve_finds_its_own_peak_under_jit():
+    x, y, centers = scattered_peaks(40)
+    with jax.enable_x64(True):
+        found = jax.jit(lambda y: lsq.fit_many(peak, x, y, shared="width").params["center"])(y)
+    assert np.asarray(found) == pytest.approx(centers, abs=0.1)
