@@ -137,9 +137,10 @@ def _with_shared_held(
     """The curves of a global fit as separate fits, which start where it has ended."""
     xp, is_shared = namespace(whole.params), np.isin(np.arange(problem.structure.size), shared)
     start = xp.where(is_shared, whole.params[whole.status.argmin()], whole.params)
-    # The other starts take over the linear parameters, and a missed peak's may have the wrong sign.
+    # Other starts keep the linear parameters, and a missed peak's may have the wrong sign.
     is_reset = doubted[:, None] & problem.structure.linear & ~is_shared
-    start = xp.where(xp.isfinite(start) & ~is_reset, start, problem.start).astype(problem.start.dtype)
+    start = xp.where(xp.isfinite(start) & ~is_reset, start, problem.start)
+    start = start.astype(problem.start.dtype)
     lower, upper = (xp.where(is_shared, start, limit) for limit in problem.data.bounds)
     held = problem.with_per_fit(lower=lower, upper=upper)
     return held.with_start(start).with_options(history=False)
