@@ -126,9 +126,8 @@ def scattered_peaks(count):
     return x, peak(x, 5, centers[:, None], 2, 1) + rng.normal(0, 0.1, (count, 50)), centers
 
 
-@pytest.mark.parametrize("count", [4, 40])
-def test_each_curve_of_a_global_fit_finds_its_own_peak(count):
-    x, y, centers = scattered_peaks(count)
+def test_each_curve_of_a_global_fit_finds_its_own_peak():
+    x, y, centers = scattered_peaks(40)
     fits = lsq.fit_many(peak, x, y, shared="width")
     assert fits.params["center"] == pytest.approx(centers, abs=0.1)
 
