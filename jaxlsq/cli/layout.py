@@ -70,6 +70,10 @@ class _Shape:
         values, words = self.count(cells)
         return values > 0 and not words and len(cells) > 1
 
+    def is_keyed(self, cells: list[str]) -> bool:
+        """Whether it has a word where rows begin with a number, as a setting `Speed,100` has."""
+        return 0 in self.numeric and cells[0][:1].isalpha() and self.count(cells[:1]) == (0, 1)
+
 
 def find_table(
     rows: list[Row], how: ReadOptions, wanted: Collection[str], delimiter: str | None
@@ -161,8 +165,10 @@ def _trimmed(body: list[Row], shape: _Shape, has_header: bool) -> tuple[list[Row
         notes.append(f"Line {body[0].line} is taken for units and skipped.")
         body = body[1:]
     end = len(body)
-    while end and _is_remark(body[end - 1].cells):
+    while end and (_is_remark(body[end - 1].cells) or shape.is_keyed(body[end - 1].cells)):
         end -= 1
+    # Settings are a footer only below a line of text. Above it they may be rows with a slip.
+    end = next((i for i in range(end, len(body)) if _is_remark(body[i].cells)), len(body))
     if end < len(body):
         notes.append(f"The text from line {body[end].line} on is taken for a footer and skipped.")
     return body[:end], notes
@@ -235,9 +241,16 @@ def _header(
         asked = len(names & {short_name(cell).casefold() for cell in row.cells})
         return asked, row.line not in comments, not shape.count(row.cells)[0], row.line
 
+    # Among settings that a line of text closes, as `XYDATA` does, `TITLE,a` is one more.
+    is_closed = bool(above) and _is_remark(above[-1].cells)
+    settings = (r.line for r in above if shape.is_keyed(r.cells) and shape.count(r.cells)[0])
+    last_setting = max(settings, default=0) if is_closed else 0
+
     def could_be(row: Row) -> bool:
         values, words = shape.count(row.cells)
         if len(row.cells) < shape.width or not words:
+            return False
+        if row.line < last_setting and not merit(row)[0]:
             return False
         # A comment may by chance have as many words as the table has columns, and words among
         # numbers may be typing errors in the first row: either needs a wanted name to count.

@@ -129,11 +129,6 @@ class FormulaEncoder:
         """The left side on new data."""
         return self._apply(self.left_spec, data)[0][:, 0]
 
-    def describe(self) -> dict[str, Any]:
-        from jaxlsq.linear.stored_formula import describe
-
-        return describe(self)
-
     def _apply(self, spec: ModelSpec, data: Any) -> tuple[Array, Any]:
         table = as_table(data)
         known = ~_gaps(table, _variables(spec.formula, self.columns)).any(axis=1)

@@ -41,7 +41,7 @@ class ArrayEncoder:
         return x
 
     def describe(self) -> dict[str, Any]:
-        return vars(self)
+        return {"columns": self.columns, "named": self.named}
 
 
 def prepare(

@@ -5,7 +5,7 @@ arithmetic on the columns with the functions listed here, or if the user has pas
 """
 
 import ast
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from formulaic.formula import SimpleFormula
 from formulaic.parser.types import Factor, Term
 
 from jaxlsq.linear.formula import ALIAS, FormulaEncoder, exp10, parse, unaliased
+from jaxlsq.linear.stored_cost import check_width, is_modest
 from jaxlsq.saving.estimates import is_plain
 from jaxlsq.saving.labels import describe_index, index_of
 
@@ -38,7 +39,7 @@ SAME_WITHIN = 1e-6
 """Of a column's largest value. It allows for a function in float32, on another machine."""
 
 
-def _is_arithmetic(code: str, constants: Collection[str]) -> bool:
+def _is_arithmetic(code: str, constants: Mapping[str, Any]) -> bool:
     def is_allowed(node: ast.AST) -> bool:
         if isinstance(node, ast.Name | ast.Attribute):
             name = ast.unparse(node)
@@ -51,7 +52,8 @@ def _is_arithmetic(code: str, constants: Collection[str]) -> bool:
 
     try:
         tree = ast.parse(code, mode="eval").body
-        return _QUOTING.isdisjoint(code + ast.unparse(tree)) and is_allowed(tree)
+        is_text_safe = _QUOTING.isdisjoint(code + ast.unparse(tree))
+        return is_text_safe and is_allowed(tree) and is_modest(tree, constants)
     except (SyntaxError, RecursionError):
         return False
 
@@ -111,7 +113,9 @@ def _check(encoder: FormulaEncoder) -> dict[str, Any] | None:
     return {"probe": columns, "values": values}
 
 
-def describe(encoder: FormulaEncoder) -> dict[str, Any]:
+def describe(encoder: "FormulaEncoder | _Unusable") -> dict[str, Any]:
+    if isinstance(encoder, _Unusable):
+        return encoder.stored
     specs = encoder.left_spec, encoder.spec
     terms, states = [_terms(spec.formula) for spec in specs], [*map(_describe_state, specs)]
     nodes = (node for code in _code(terms) for node in ast.walk(ast.parse(code)))
@@ -140,9 +144,6 @@ class _Unusable:
 
     response = __call__
 
-    def describe(self) -> dict[str, Any]:
-        return self.stored
-
 
 def _is_same(formula: str, stored: dict[str, Any]) -> bool:
     """Whether it has every stored term. A dot, or its intercept, may have stood for fewer."""
@@ -165,6 +166,8 @@ def encoder_of(stored: dict[str, Any], formula: Any, context: Mapping[str, Any] 
     if foreign and formula is None:
         code = unaliased(foreign[0], columns)
         return _Unusable(stored, f"{code} is code. Pass the formula to load again, as model.")
+    if formula is None:
+        check_width(stored)
     left, right = map(_spec_of, stored["terms"], stored["states"])
     context = {"exp10": exp10, **(context if formula and context else {}), **constants}
     check = stored.get("check")

@@ -75,6 +75,13 @@ class Curve:
             args=None,
         )
         curve = cls(source, stored["check"])
+        values, has_fits = curve.check["values"], len(curve.check["params"])
+        is_blind = values is None or not np.isfinite(values).any()
+        if is_blind and has_fits and (given["model"] is not None or given["tied"] is not None):
+            raise ValueError(
+                "The model gave no values on an even grid of x, so without the data nothing shows "
+                "that this is the one that was fitted. Save the fit with its data."
+            )
         try:
             is_same = curve._is_unchanged()
         except (TypeError, ValueError, IndexError) as error:

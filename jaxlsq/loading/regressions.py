@@ -11,6 +11,7 @@ from jaxlsq.results.regression.linearized import LinearizedResult
 from jaxlsq.results.regression.remedies import PCRResult, RidgeResult, RobustResult
 from jaxlsq.results.regression.result import LinearResult
 from jaxlsq.saving.labels import index_of
+from jaxlsq.saving.regressions import FIELDS
 from jaxlsq.tracing.layout import Layout
 
 _SOLVED = {
@@ -35,7 +36,7 @@ def _rows_of(stored: dict[str, Any], formula: Any, context: Any) -> Rows:
 
 def restore(stored: dict[str, Any], formula: Any = None, context: Any = None) -> Any:
     rows, kind = _rows_of(stored["rows"], formula, context), stored["kind"]
-    fields = stored["fields"] | {"rows": rows}
+    fields = {FIELDS[key]: value for key, value in stored["fields"].items()} | {"rows": rows}
     if kind == "linearized":
         line = restore(stored["line"])
         return LinearizedResult(**fields, layout=Layout.of_names("ab"), regression=line)

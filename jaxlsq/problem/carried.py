@@ -1,6 +1,7 @@
 """What an array carries beside its numbers: a unit, a mask, packing or coordinates."""
 
 import base64
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +13,8 @@ import numpy as np
 
 _GAPS, _PACKING = ("_FillValue", "missing_value"), ("scale_factor", "add_offset")
 _VALID = ("valid_min", "valid_max", "valid_range")
+VAST = 1e19
+"""CMIP marks gaps with 1e20, and NetCDF with 1e37."""
 
 
 def _is_a(value: Any, module: str, *names: str) -> bool:
@@ -64,20 +67,32 @@ def packing_of(value: Any) -> dict[str, Any]:
         # In format 3, xarray writes that of floats as the bytes of a double.
         with suppress(ValueError):
             packing["_FillValue"] = np.frombuffer(base64.b64decode(text, validate=True), "<f8")
-    elif (fill := _own_fill(value)) is not None:
-        packing.setdefault("_FillValue", fill)
+    elif "_FillValue" not in packing:
+        packing |= _own_fill(value)
     return packing
 
 
-def _own_fill(array: Any) -> Any:
-    """What a Zarr or HDF5 array holds where nothing was written, if that can be told from data."""
+def _own_fill(array: Any) -> dict[str, Any]:
+    """What a Zarr or HDF5 array holds where nothing was written: a `_FillValue`, or in doubt."""
     name = "fill_value" if _is_a(array, "zarr", "Array") else "fillvalue"
-    fill = getattr(array, name, None) if not is_xarray(array) else None
-    if np.asarray(fill).dtype.kind not in "iuf" or np.isnan(fill):  # type: ignore[arg-type]
-        return None
-    # It is zero unless someone chose it. But in Zarr's format 2, which has this attribute, xarray
-    # sets it only to keep a `_FillValue`.
-    return fill if fill != 0 or "_ARRAY_DIMENSIONS" in array.attrs else None
+    fill: Any = getattr(array, name, None) if not is_xarray(array) else None
+    if np.asarray(fill).dtype.kind not in "iuf" or np.isnan(fill):
+        return {}
+    # In Zarr's format 2, which has this attribute, xarray sets it only to keep a `_FillValue`.
+    if "_ARRAY_DIMENSIONS" in array.attrs:
+        return {"_FillValue": fill}
+    if fill in (0, 1):  # `zeros` and `ones` make these, to be written over.
+        return {}
+    return {"_FillValue" if _is_marker(fill, array.dtype) else "fill_value": fill}
+
+
+def _is_marker(fill: Any, dtype: np.dtype) -> bool:
+    """Whether custom keeps it for gaps: -999 and its like, or a number at the end of its type."""
+    if re.fullmatch(r"-9{3,}(\.0)?", str(fill)):
+        return True
+    if dtype.kind == "f":
+        return abs(float(fill)) > VAST
+    return not np.iinfo(dtype).min + 2 < int(fill) < np.iinfo(dtype).max - 1 and abs(int(fill)) > 2
 
 
 def unpacked(array: np.ndarray, packing: dict[str, Any], name: str) -> np.ndarray:
@@ -89,11 +104,17 @@ def unpacked(array: np.ndarray, packing: dict[str, Any], name: str) -> np.ndarra
             )
     scale, offset = packing.get("scale_factor", 1), packing.get("add_offset", 0)
     values = np.ma.asarray(array, float) * np.ravel(scale)[0] + np.ravel(offset)[0]
-    if not packing.keys() & {*_GAPS, *_VALID}:
+    if not packing.keys() & {*_GAPS, *_VALID, "fill_value"}:
         return values
     marks = [np.asarray(packing[key], array.dtype).ravel() for key in _GAPS if key in packing]
     gaps = np.isin(array, np.concatenate(marks)) if marks else np.False_
-    return np.ma.masked_where(gaps | _is_invalid(array, values.data, packing), values)
+    gaps = gaps | _is_invalid(array, values.data, packing)
+    if (fill := packing.get("fill_value")) is not None and ((array == fill) & ~gaps).any():
+        raise ValueError(
+            f"{name} holds its fill value {fill}, which may be data or a place never written. Pass "
+            f"{name}[...] if it is data, or set {name}.attrs['missing_value'] = {fill} if not."
+        )
+    return np.ma.masked_where(gaps, values)
 
 
 def _is_invalid(stored: np.ndarray, values: np.ndarray, packing: dict[str, Any]) -> np.ndarray:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxlsq.linear.inputs import ArrayEncoder
 from jaxlsq.saving.labels import describe_index
 
 KINDS = {
@@ -13,7 +14,49 @@ KINDS = {
     "LinearizedResult": "linearized",
 }
 """Their names in a file, which must not change when the classes' do."""
-_APART = ("layout", "rows", "refit", "regression", "fingerprint")
+FIELDS = {
+    "solution": "solution",
+    "cov_root": "cov_root",
+    "roles": "roles",
+    "status": "status_code",
+    "steps": "steps",
+    "sse": "sse",
+    "n_obs": "n_obs",
+    "dof": "dof",
+    "errors": "found_errors",
+    "bounds": "bounds",
+    "absolute_sigma": "absolute_sigma",
+    "statistics": "known",
+    "total": "total",
+    "centred": "centred",
+    "origin": "origin",
+    "level": "level",
+    "null_space": "null",
+    "cov_type": "cov_type",
+    "lags": "lags",
+    "hat_root": "hat_root",
+    "standardize": "standardize",
+    "alpha": "alpha",
+    "components": "components",
+    "explained_variance": "explained_variance",
+    "loadings": "loadings",
+    "method": "method",
+    "scale": "scale",
+    "robust_weights": "robust_weights",
+    "distances": "distances",
+    "form": "kind",
+    "correction": "correction",
+}
+"""Each name in a file, and the field that it fills in the kinds of result that have it."""
+ESTIMATOR = ("method", "tuning", "coverage", "subsets", "seed", "max_steps")
+
+
+def _describe_encoder(encode: Any) -> dict[str, Any]:
+    if isinstance(encode, ArrayEncoder):
+        return encode.describe()
+    from jaxlsq.linear import stored_formula  # formulaic is slow to import.
+
+    return stored_formula.describe(encode)
 
 
 def _describe_rows(rows: Any, data: bool) -> dict[str, Any]:
@@ -21,7 +64,7 @@ def _describe_rows(rows: Any, data: bool) -> dict[str, Any]:
     plain = {
         name: getattr(schema, name) for name in ("columns", "intercept", "response", "weighted")
     }
-    found = {"schema": plain, "encoder": schema.encode.describe(), "data": None}
+    found = {"schema": plain, "encoder": _describe_encoder(schema.encode), "data": None}
     if not data or rows.y is None:
         return found
     arrays = {name: getattr(rows, name) for name in ("X", "y", "root_weight", "groups", "omit")}
@@ -30,15 +73,16 @@ def _describe_rows(rows: Any, data: bool) -> dict[str, Any]:
 
 
 def describe(result: Any, data: bool) -> dict[str, Any]:
-    names = (each.name for each in dataclasses.fields(result) if each.name not in _APART)
-    fields = {name: getattr(result, name) for name in names}
+    own = {each.name for each in dataclasses.fields(result)}
+    fields = {key: getattr(result, name) for key, name in FIELDS.items() if name in own}
     if not data:
-        fields["known"] = result.known or result._of_rows()
+        fields["statistics"] = result.known or result._of_rows()
     line, refit = getattr(result, "regression", None), getattr(result, "refit", None)
+    kind = KINDS[type(result).__name__]
     return {
-        "kind": KINDS[type(result).__name__],
+        "kind": kind,
         "fields": fields,
         "rows": _describe_rows(result.rows, data),
-        "estimator": vars(refit) if dataclasses.is_dataclass(refit) else None,
+        "estimator": {key: getattr(refit, key) for key in ESTIMATOR} if kind == "robust" else None,
         "line": line and describe(line, data),
     }

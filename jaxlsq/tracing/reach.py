@@ -3,6 +3,7 @@
 import dis
 import enum
 import gc
+import re
 import sys
 import sysconfig
 import types
@@ -22,6 +23,8 @@ MOST_SEARCHED, DEEPEST_SEARCH = 5_000, 4
 
 JITTED = type(jax.jit(abs))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+"""Any environment's: the user's own, the system's, or one that this is layered on."""
 _ATOMS = (int, float, complex, str, bytes, types.NoneType, np.generic)
 _BY_VALUE = (tuple, list, dict, types.CellType, types.MethodType)
 """Programs tell these apart by what they hold, and everything else by which object it is."""
@@ -59,7 +62,8 @@ def globals_of(function: Any) -> dict[str, Any]:
 
 def is_library(filename: str) -> bool:
     """Whether code in this file is an installed package's, or this package's."""
-    return filename.startswith((*_LIBRARIES, __file__.rpartition("tracing")[0], "<frozen"))
+    homes = (*_LIBRARIES, __file__.rpartition("tracing")[0], "<frozen")
+    return filename.startswith(homes) or bool(_INSTALLED.search(filename))
 
 
 def is_users_function(value: Any) -> bool:

@@ -388,3 +388,18 @@ def test_a_file_that_is_cut_off_or_padded():
         table(whole + "3,3")
     assert numbers(whole + "3,3", "y", last_line=4) == numbers(whole + "3,3,", "y") == [10, 20, 3]
     assert numbers(whole + "\x1a", "y") == numbers(whole + "\0" * 40, "y") == [10, 20]
+
+
+@pytest.mark.parametrize(
+    ("head", "foot"),
+    [
+        ("TITLE,a\nFIRSTX,1\nYUNITS,ABS\nNPOINTS,8\nXYDATA\n", "\n## More\n[Notes]\nBand,2\n"),
+        ("S1,,\nx,y,\n", "\nS1,\nTime: 1/2/2020\nScan Rate,600\nMode,Abs\nInterval,1\n"),
+    ],
+    ids=["JASCO", "Cary"],
+)
+def test_blocks_of_settings_around_a_table_are_skipped(head, foot):
+    text = head + "".join(f"{i},{i}.5\n" for i in range(8))
+    np.testing.assert_equal(np.array(numbers(text + foot, "col2")), np.arange(8) + 0.5)
+    with pytest.raises(ValueError, match="'l0'"):
+        numbers(text + "l0,10.5\n" + foot, "col1")

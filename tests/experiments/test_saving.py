@@ -11,6 +11,7 @@ import pytest
 
 import jaxlsq as lsq
 from jaxlsq import likelihoods, models
+from jaxlsq.saving import container
 from tests.nonlinear.common import P0, X, curves, numpy_decay
 
 READY, TEXT = models.exponential + models.constant, "a*exp(-k*x) + c"
@@ -177,3 +178,24 @@ def test_format_1_opens_for_good():
     np.testing.assert_allclose(groups["low"].predict([0.0, 50]), [4, 1], atol=0.01)
     low, high = groups.conf_int(method="profile")["rate"]
     np.testing.assert_allclose([low, high], groups.conf_int()["rate"], atol=1e-3)
+
+
+def test_a_model_of_an_index_is_checked_without_the_data(tmp_path):
+    path, group = tmp_path / "fit.lsq", np.arange(30) % 3
+    fit = lsq.fit(
+        lambda x, m: m[x], group, group + np.cos(np.arange(30)), {"m": np.ones(3)}
+    )
+    fit.save(path, data=False)
+    np.testing.assert_allclose(lsq.load(path, lambda x, m: m[x]).predict(group), fit.fitted)
+    with pytest.raises(ValueError, match="other values"):
+        lsq.load(path, lambda x, m: 100 * m[x])
+    content = container.read(path)
+    check = content["curve"]["check"]
+    check["spans"][2] = 1e13
+    container.write(path, content)
+    with pytest.raises(ValueError, match="other values"):
+        lsq.load(path, lambda x, m: m[x])
+    check["values"] = None
+    container.write(path, content)
+    with pytest.raises(ValueError, match="Save the fit with its data"):
+        lsq.load(path, lambda x, m: m[x])

@@ -1,5 +1,6 @@
 """Regressions that are saved and loaded. All data are simulated."""
 
+import dataclasses
 import json
 import zipfile
 
@@ -9,6 +10,8 @@ import pytest
 import statsmodels.formula.api as smf
 
 import jaxlsq as lsq
+from jaxlsq.saving import container
+from jaxlsq.saving.regressions import FIELDS
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -119,3 +122,29 @@ def test_code_in_a_file_is_not_run(code, tmp_path):
             new.writestr(name, old.read(name).replace(*edit).replace(*named))
     with pytest.raises(ValueError, match="is code"):
         lsq.load(tmp_path / "new").predict(NEW)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("I(9**9**9**9)", "I([0]*10**11)", "I('a'*10**11)", "I(1<<10**12)", "I(I([0])*10**11)"),
+        *("I(abs(9)**10**11)", "poly(X, 10**9)", "bs(X, df=np.power(10, 9))"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_vast_work(code, tmp_path):
+    path = tmp_path / "fit.lsq"
+    fit = lsq.ols("y ~ I(10**-3 * 2**10 * x**(1/3))", TABLE)
+    fit.save(path)
+    np.testing.assert_allclose(lsq.load(path).predict(NEW), fit.predict(NEW))
+    content = container.read(path)
+    terms = content["regression"]["rows"]["encoder"]["terms"]
+    terms[1][1] = [(code.replace("X", "_jaxlsq_num0_"), "python")]
+    container.write(path, content)
+    with pytest.raises(ValueError, match=r"is code|would make 1000000002 columns"):
+        lsq.load(path).predict(NEW)
+
+
+@pytest.mark.parametrize("name", ["arrays", "ridge", "pcr", "robust", "linearized"])
+def test_every_field_has_a_name_in_the_file(name):
+    fields = {each.name for each in dataclasses.fields(CASES[name]())}
+    assert fields - set(FIELDS.values()) <= {"layout", "rows", "refit", "regression", "fingerprint"}

@@ -97,8 +97,8 @@ def test_what_was_never_written_is_a_gap_but_zeros_are_data(tmp_path):
     h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for stored in (
-            zarr.full((2, 40), -1.0),
-            file.create_dataset("v", (2, 40), float, fillvalue=-1),
+            zarr.full((2, 40), -9999.0),
+            file.create_dataset("v", (2, 40), float, fillvalue=1e20),
         ):
             stored[:, :30] = [Y[:30]] * 2
             assert_left_out(stored, 10)
@@ -122,3 +122,20 @@ def test_values_outside_the_valid_range_are_gaps(limits, tmp_path):
         stored = file.create_dataset("v", data=packed)
         stored.attrs.update(scale_factor=0.001, **limits)
         assert_left_out(stored, 2)
+
+
+@pytest.mark.parametrize(
+    ("fill", "dtype", "meaning"),
+    [
+        *[(1, "f8", "data"), (1, "u1", "data"), (2, "u1", "doubt"), (-1, "i2", "doubt")],
+        *[(-999, "f4", "gap"), (-32767, "i2", "gap"), (255, "u1", "gap"), (9.97e36, "f4", "gap")],
+    ],
+)
+def test_only_a_marker_is_left_out_unasked(fill, dtype, meaning):
+    stored = pytest.importorskip("zarr").full(40, fill, dtype=dtype)
+    stored[:30] = np.arange(10, 40)
+    if meaning == "doubt":
+        with pytest.raises(ValueError, match="may be data or a place never written"):
+            lsq.ols(X, stored)
+        stored.attrs["missing_value"] = fill
+    assert lsq.ols(X, stored, missing="omit").n_obs == (40 if meaning == "data" else 30)

@@ -21,6 +21,7 @@ from jaxlsq.backends.xla import kernels
 from jaxlsq.inference.delta import linearize_function
 from jaxlsq.tracing import blackbox
 from jaxlsq.tracing.layout import Layout
+from jaxlsq.tracing.reach import is_library
 from tests.nonlinear.common import (
     BACKENDS,
     P0,
@@ -366,3 +367,10 @@ def test_a_black_boxs_noise_is_not_taken_for_a_bend(flaw):
     exact, found = (lsq.fit(f, x, y, [2, 0.2, 1]) for f in (peak, lsq.blackbox(box)))
     assert (abs(found.values - exact.values) < 0.02 * exact.errors).all()
     np.testing.assert_allclose(found.errors, exact.errors, 5e-3)
+
+
+def test_packages_of_any_environment_are_libraries():
+    assert is_library("/home/a/.local/lib/python3.11/site-packages/jax/core.py")
+    assert is_library("/usr/lib/python3/dist-packages/scipy/stats.py")
+    assert is_library(r"C:\Users\a\AppData\Roaming\Python\site-packages\jax\core.py")
+    assert not is_library("/home/a/my-site-packages/model.py")
