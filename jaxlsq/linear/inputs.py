@@ -265,6 +265,7 @@ def _codes(groups: Any, root_weight: Array) -> Array | None:
     codes = pd.factorize(
         groups if data.is_pandas(groups) else pd.Series(np.asarray(to_host(groups)))
     )[0]
+    codes = np.where(np.ma.getmask(groups), -1, codes) if np.ma.isMA(groups) else codes
     if (unknown := (codes < 0) & (True if is_traced(root_weight) else root_weight != 0)).any():
         raise ValueError(f"groups is missing at {data.first_position(unknown)}.")
     return np.maximum(codes, 0)

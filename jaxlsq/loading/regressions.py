@@ -36,7 +36,8 @@ def _rows_of(stored: dict[str, Any], formula: Any, context: Any) -> Rows:
 
 def restore(stored: dict[str, Any], formula: Any = None, context: Any = None) -> Any:
     rows, kind = _rows_of(stored["rows"], formula, context), stored["kind"]
-    fields = {FIELDS[key]: value for key, value in stored["fields"].items()} | {"rows": rows}
+    fields = {FIELDS[key]: value for key, value in stored["fields"].items()}
+    fields["rows"] = rows
     if kind == "linearized":
         line = restore(stored["line"])
         return LinearizedResult(**fields, layout=Layout.of_names("ab"), regression=line)

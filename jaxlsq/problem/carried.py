@@ -135,8 +135,30 @@ def _is_invalid(stored: np.ndarray, values: np.ndarray, packing: dict[str, Any])
     return invalid
 
 
+def _masked_objects(array: np.ndarray) -> np.ndarray:
+    """NumPy's `masked` and pandas' `NA` are gaps among objects, which `float` does not know."""
+    marks = {id(np.ma.masked), id(getattr(sys.modules.get("pandas"), "NA", np.ma.masked))}
+    gaps = np.array([id(each) in marks for each in array.flat], bool).reshape(array.shape)
+    return np.ma.array(np.where(gaps, np.nan, array), mask=gaps) if gaps.any() else array
+
+
+def _read(array: Any, index: Any) -> Any:
+    """netCDF4 decodes what it reads, unless that has been switched off."""
+    if not _is_a(array, "netCDF4", "Variable") or (array.mask and array.scale):
+        return array[index]
+    mask, scale = array.mask, array.scale
+    array.set_auto_maskandscale(True)
+    try:
+        return array[index]
+    finally:
+        array.set_auto_mask(mask)
+        array.set_auto_scale(scale)
+
+
 def plain(value: Any, name: str) -> Any:
     """`value`, or NumPy's masked array if it has a mask of another kind or is packed."""
+    if type(value) is np.ndarray and value.dtype == object:
+        return _masked_objects(value)
     if type(value) in (np.ndarray, float, int) or isinstance(value, jax.Array):
         return value
     refuse_unit(value, name)
@@ -150,7 +172,7 @@ def plain(value: Any, name: str) -> Any:
     if _is_a(value, "dask.array", "Array"):
         return plain(value.compute(), name)
     if _is_a(value, "netCDF4", "Variable"):
-        return value[...]
+        return _read(value, ...)
     mask = None if is_xarray(value) else getattr(value, "mask", None)
     if mask is None or callable(mask):
         return value
@@ -160,7 +182,7 @@ def plain(value: Any, name: str) -> Any:
 def rows_of(array: Any, index: Any, name: str) -> Any:
     """`plain` of a part of an array that may be on disk."""
     refuse_unit(array, name)
-    part, packing = array[index], packing_of(array)
+    part, packing = _read(array, index), packing_of(array)
     is_decoded = not packing or packing_of(part)
     return np.asanyarray(plain(part, name) if is_decoded else unpacked(part, packing, name))
 
@@ -207,6 +229,8 @@ def as_frame(table: Any) -> Any:
 
     if is_pandas(table):
         return table
+    if type(table) is np.ma.MaskedArray and table.dtype.names:
+        table = {name: table[name] for name in table.dtype.names}
     columns = table if isinstance(table, Mapping) else getattr(table, "columns", None)
     if isinstance(columns, Mapping):
         check_same_coordinates(columns)

@@ -49,7 +49,7 @@ def values_on_grid(source: Any, model: BoundModel, check: dict[str, Any]) -> Arr
     spans, tree = jax.tree.flatten(check["spans"])
     parts = zip(spans, _shapes(spans), check["kinds"], strict=True)
     with precision_of(params):
-        x = tree.unflatten([_grid(*part, params.dtype) for part in parts])
+        x = jax.tree.unflatten(tree, [_grid(*part, params.dtype) for part in parts])
         problem = source.prediction(model, x, {"fixed": check["fixed"]}, params)[0]
         values = evaluate(problem, gradients=False, traced=False)[0]
     model.raise_pending()

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from jaxlsq.linear.inputs import ArrayEncoder
 from jaxlsq.saving.labels import describe_index
 
 KINDS = {
@@ -52,7 +51,7 @@ ESTIMATOR = ("method", "tuning", "coverage", "subsets", "seed", "max_steps")
 
 
 def _describe_encoder(encode: Any) -> dict[str, Any]:
-    if isinstance(encode, ArrayEncoder):
+    if hasattr(encode, "describe"):
         return encode.describe()
     from jaxlsq.linear import stored_formula  # formulaic is slow to import.
 

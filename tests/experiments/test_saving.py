@@ -182,9 +182,7 @@ def test_format_1_opens_for_good():
 
 def test_a_model_of_an_index_is_checked_without_the_data(tmp_path):
     path, group = tmp_path / "fit.lsq", np.arange(30) % 3
-    fit = lsq.fit(
-        lambda x, m: m[x], group, group + np.cos(np.arange(30)), {"m": np.ones(3)}
-    )
+    fit = lsq.fit(lambda x, m: m[x], group, group + np.cos(np.arange(30)), {"m": np.ones(3)})
     fit.save(path, data=False)
     np.testing.assert_allclose(lsq.load(path, lambda x, m: m[x]).predict(group), fit.fitted)
     with pytest.raises(ValueError, match="other values"):

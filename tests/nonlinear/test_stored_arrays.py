@@ -139,3 +139,31 @@ def test_only_a_marker_is_left_out_unasked(fill, dtype, meaning):
             lsq.ols(X, stored)
         stored.attrs["missing_value"] = fill
     assert lsq.ols(X, stored, missing="omit").n_obs == (40 if meaning == "data" else 30)
+
+
+@pytest.mark.parametrize("gap", [np.ma.masked, pd.NA], ids=["masked", "NA"])
+def test_gaps_among_objects(gap):
+    ys = np.array([Y, Y], object)
+    ys[0, 3] = ys[1, 7] = gap
+    assert_left_out(ys, 1)
+
+
+def test_masks_of_records_and_of_clusters():
+    table = np.ma.array(np.array([*zip(X, 2 * X, strict=True)], [("x", float), ("y", float)]))
+    table[3] = (1, 99)
+    table["y"][3] = np.ma.masked
+    fit = lsq.ols("y ~ x", table, missing="omit")
+    np.testing.assert_allclose(fit.values, [0, 2], atol=1e-12)
+    with pytest.raises(ValueError, match="groups is missing"):
+        lsq.ols(X, Y, cov="cluster", groups=np.ma.masked_equal(np.arange(40) % 5, 4))
+
+
+def test_netcdf_is_decoded_whatever_its_switches(tmp_path):
+    with pytest.importorskip("netCDF4").Dataset(tmp_path / "a.nc", "w") as file:
+        axes = file.createDimension("i", 2), file.createDimension("t", 40)
+        stored = file.createVariable("v", "i4", axes, fill_value=-1)
+        stored.scale_factor = 1e-6
+        stored[:, :30] = [Y[:30]] * 2
+        stored.set_auto_maskandscale(False)
+        assert_left_out(stored, 10)
+        assert stored[0, -1] == -1
