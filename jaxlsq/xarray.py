@@ -19,7 +19,7 @@ except ImportError as error:
 import jaxlsq as lsq
 from jaxlsq.arrays import Array
 from jaxlsq.problem.axes import Marked, bare
-from jaxlsq.problem.carried import check_same_unit, packing_of, refuse_unit
+from jaxlsq.problem.carried import check_same_unit, never_written, packing_of, refuse_unit
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.options import Scaled, loss_and_sigma
 from jaxlsq.problem.priors import Multivariate, as_priors
@@ -349,6 +349,8 @@ def _flat(block: Array, shape: tuple[int, ...], axes: int) -> Array:
     core_shape = block.shape[block.ndim - axes :]
     if not (count := math.prod(shape)):
         return np.ones((1, *core_shape), block.dtype)
+    if (gaps := never_written(block)).any():
+        block = np.where(gaps, np.nan, block)
     return np.broadcast_to(block, shape + core_shape).reshape(count, *core_shape)
 
 

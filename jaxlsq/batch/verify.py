@@ -17,6 +17,7 @@ from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, shortened
+from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.indices import check_subscripts
 from jaxlsq.tracing.numpy_tracer import UntraceableError
@@ -27,9 +28,9 @@ SAME_MISFIT = 0.02
 SLACK_POWER = 0.4
 """It can change the values by eps to this, as a share of their size."""
 _ADVICE = (
-    "It may change an array through another name for it, or draw random numbers.\nBuild new arrays "
-    "instead of changing them; or wrap the model in lsq.blackbox(model) to fit it by finite "
-    "differences."
+    "It may change an array through another name for it, draw random numbers, or catch the error "
+    "that tracing raises.\nBuild new arrays instead of changing them; or wrap the model in "
+    "lsq.blackbox(model) to fit it by finite differences."
 )
 
 
@@ -118,7 +119,11 @@ def verify(setup: Setup, solution: Any) -> None:
             data = structure.map_per_fit(lambda array: to_host(array[fit]), setup.problem.data)
             check_subscripts(structure.program, setup.model.free.leaves(params), [*data.inputs])
         return
-    ends = solution.params, solution.status, solution.sse, solution.settings
+    status = solution.status
+    if status.all():
+        # A trace that fell into an `except` of the model's is flat, so no fit leaves its start.
+        status = np.where((status == Status.STALLED) & (solution.steps == 0), 0, status)
+    ends = solution.params, status, solution.sse, solution.settings
     if (both := changed_sse(setup, *ends)) and integrates(setup.problem.structure.program):
         both = changed_sse(replace(setup, model=with_own_integrator(setup.model)), *ends)
     if both:

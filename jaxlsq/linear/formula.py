@@ -40,7 +40,9 @@ def as_table(table: Any) -> pd.DataFrame:
     """A DataFrame from one, a dict of columns, a record array, or a table with `to_pandas`."""
     is_record = getattr(table, "dtype", np.dtype(float)).names
     if isinstance(table, Mapping):
-        table = {k: [v] if np.ndim(v) == 0 else v for k, v in table.items()}
+        table = {
+            k: v if isinstance(v, list | tuple) or np.ndim(v) else [v] for k, v in table.items()
+        }
     elif not (isinstance(table, pd.DataFrame) or hasattr(table, "to_pandas") or is_record):
         raise TypeError(
             f"A formula needs a DataFrame or a dict of columns, not a {type(table).__name__}."

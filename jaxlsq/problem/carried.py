@@ -15,6 +15,8 @@ _GAPS, _PACKING = ("_FillValue", "missing_value"), ("scale_factor", "add_offset"
 _VALID = ("valid_min", "valid_max", "valid_range")
 VAST = 1e19
 """CMIP marks gaps with 1e20, and NetCDF with 1e37."""
+NEVER_WRITTEN = 15 * 2.0**119
+"""NetCDF's own fill for floats of either width. No attribute names it, so xarray shows it."""
 
 
 def _is_a(value: Any, module: str, *names: str) -> bool:
@@ -34,6 +36,15 @@ def is_pandas_array(value: Any) -> bool:
 
 def is_xarray(value: Any) -> bool:
     return _is_a(value, "xarray", "DataArray", "Variable")
+
+
+def _is_scipys_netcdf(value: Any) -> bool:
+    return _is_a(value, "scipy.io", "netcdf_variable")
+
+
+def never_written(values: Any) -> Any:
+    """Where values from xarray hold that fill."""
+    return values == NEVER_WRITTEN if values.dtype.char in "fd" else np.False_
 
 
 def refuse_unit(value: Any, name: str) -> None:
@@ -58,6 +69,10 @@ def refuse_unit(value: Any, name: str) -> None:
 def packing_of(value: Any) -> dict[str, Any]:
     """The attributes of an HDF5, Zarr or NetCDF array that say how to decode it, by CF's rules."""
     attrs = None if is_pandas(value) else getattr(value, "attrs", None)
+    if _is_scipys_netcdf(value):
+        dtype = value.data.dtype
+        fill = -np.iinfo(dtype).max if dtype.char in "hi" else NEVER_WRITTEN
+        attrs = ({"_FillValue": fill} if dtype.char in "hifd" else {}) | vars(value)
     if not isinstance(attrs, Mapping):
         return {}
     # xarray leaves the valid range on an array that it has unpacked, in the units of the file.
@@ -143,7 +158,9 @@ def _masked_objects(array: np.ndarray) -> np.ndarray:
 
 
 def _read(array: Any, index: Any) -> Any:
-    """netCDF4 decodes what it reads, unless that has been switched off."""
+    """netCDF4 decodes what it reads, unless that has been switched off. SciPy's is read raw."""
+    if _is_scipys_netcdf(array):
+        return np.array(array.data[index])
     if not _is_a(array, "netCDF4", "Variable") or (array.mask and array.scale):
         return array[index]
     mask, scale = array.mask, array.scale
@@ -167,13 +184,18 @@ def plain(value: Any, name: str) -> Any:
         return [plain(row, name) for row in value] if has_arrays else value
     if is_pandas(value) or isinstance(value, np.ma.MaskedArray):
         return value
-    if packing := packing_of(value):
+    packing = packing_of(value)
+    value = _read(value, ...) if _is_scipys_netcdf(value) else value
+    if packing:
         return unpacked(np.asarray(value), packing, name)
     if _is_a(value, "dask.array", "Array"):
         return plain(value.compute(), name)
     if _is_a(value, "netCDF4", "Variable"):
         return _read(value, ...)
-    mask = None if is_xarray(value) else getattr(value, "mask", None)
+    if is_xarray(value):
+        gaps = never_written(values := value.values)
+        return np.ma.array(values, mask=gaps) if gaps.any() else values
+    mask = getattr(value, "mask", None)
     if mask is None or callable(mask):
         return value
     return np.ma.array(np.asarray(getattr(value, "unmasked", value)), mask=mask)
@@ -223,6 +245,13 @@ def check_same_unit(y: Any, errors: Any, name: str) -> None:
         )
 
 
+def _column(column: Any, name: str) -> Any:
+    """A list that was made from a masked array holds `masked` itself."""
+    if isinstance(column := plain(column, name), list | tuple):
+        return [np.nan if each is np.ma.masked else each for each in column]
+    return column
+
+
 def as_frame(table: Any) -> Any:
     """A DataFrame of a table of any library's. Its masks become NaN, and its units are refused."""
     import pandas as pd
@@ -234,7 +263,7 @@ def as_frame(table: Any) -> Any:
     columns = table if isinstance(table, Mapping) else getattr(table, "columns", None)
     if isinstance(columns, Mapping):
         check_same_coordinates(columns)
-        columns = {key: plain(column, f"Column {key!r}") for key, column in columns.items()}
+        columns = {key: _column(column, f"Column {key!r}") for key, column in columns.items()}
     if hasattr(table, "to_pandas"):
         return table.to_pandas()
     return pd.DataFrame(columns if isinstance(table, Mapping) else table)

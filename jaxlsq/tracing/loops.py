@@ -20,6 +20,8 @@ from jaxlsq.tracing.repeats import Loop, find_loop
 
 LONGEST_CHAIN = 1_000
 """Of operations that each wait for the last, in a program that cannot be rolled up."""
+MOST_WINDOWS = 150
+"""Sums of different lengths. Each is compiled on its own, in a time that grows with the others."""
 
 
 class _Rows(NamedTuple):
@@ -48,6 +50,7 @@ def rolled(program: Program, lifted: Sequence[Array]) -> Any:
     """The closed jaxpr that `lift` was given, with one loop rolled up; None if there is none."""
     if (loop := find_loop(program)) is None:
         _refuse_long_chain(program)
+        _refuse_growing_sums(program)
         return None
     floats, *arrays = lifted
     args = (*program.params, *program.inputs[: len(program.inputs) - len(arrays)])
@@ -77,6 +80,18 @@ def _refuse_long_chain(program: Program) -> None:
             "all alike, which would take minutes and gigabytes to compile. Write the loop with "
             "jax.lax.scan, or make its steps alike with np.where in place of if; or wrap the model "
             "in lsq.blackbox(model)."
+        )
+
+
+def _refuse_growing_sums(program: Program) -> None:
+    """As an integral up to each point has, or a convolution that is written out."""
+    sums = (op for op in program.ops if op.primitive.name in ("reduce_sum", "dot_general"))
+    count = len({program.shape(op.args[0]) for op in sums if isinstance(op.args[0], int)})
+    if count > MOST_WINDOWS:
+        raise LongLoopError(
+            f"The model has a Python loop of sums of {count:,} different lengths, which would take "
+            "minutes to compile. Use np.cumsum, np.convolve or scipy.integrate."
+            "cumulative_trapezoid; or wrap the model in lsq.blackbox(model)."
         )
 
 

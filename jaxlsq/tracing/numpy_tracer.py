@@ -271,6 +271,8 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 _VIEWS = frozenset({"T", "reshape", "ravel", "transpose", "squeeze", "real", "imag"})
+_ARRAYS = frozenset({"weights", "x", "xp", "fp", "v", "prepend", "append", "to_begin", "to_end"})
+"""The keywords by which NumPy's functions are given arrays."""
 
 
 def _forward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -279,8 +281,10 @@ def _forward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return wrap(function(*args, **kwargs))
     except TypeError:
         # NumPy takes a list wherever it takes an array; JAX does not.
-        if not any(isinstance(arg, list | tuple) for arg in args):
+        named = {k: v for k, v in kwargs.items() if k in _ARRAYS and isinstance(v, list | tuple)}
+        if not (named or any(isinstance(arg, list | tuple) for arg in args)):
             raise
+        kwargs |= {name: jnp.asarray(value) for name, value in named.items()}
         arrays = [jnp.asarray(arg) if isinstance(arg, list | tuple) else arg for arg in args]
         return wrap(function(*arrays, **kwargs))
 

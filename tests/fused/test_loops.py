@@ -177,3 +177,12 @@ def test_steps_that_are_not_alike_are_refused_with_the_remedy():
 
     with pytest.raises(ValueError, match=r"not all alike.*jax\.lax\.scan"):
         lsq.fit(model, np.arange(400.0), np.ones(400), [1, 1])
+
+
+def test_sums_up_to_each_point_are_refused_with_the_remedy():
+    def model(t, b, g):
+        rate = b * np.exp(-g * t)
+        return np.array([rate[: i + 1].sum() for i in range(len(t))])
+
+    with pytest.raises(ValueError, match=r"different lengths.*np\.cumsum"):
+        lsq.fit(model, np.arange(160.0), np.ones(160), [1, 1])

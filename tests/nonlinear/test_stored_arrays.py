@@ -6,6 +6,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.io import netcdf_file
 
 import jaxlsq as lsq
 
@@ -167,3 +168,35 @@ def test_netcdf_is_decoded_whatever_its_switches(tmp_path):
         stored.set_auto_maskandscale(False)
         assert_left_out(stored, 10)
         assert stored[0, -1] == -1
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_what_netcdf_never_wrote_is_a_gap_in_xarray_too(dtype):
+    xr, by_name = pytest.importorskip("xarray"), pytest.importorskip("jaxlsq.xarray")
+    # As `open_dataset` shows a variable that has no `_FillValue`.
+    ys = np.where(X < X[30], [Y, Y], 9.969209968386869e36).astype(dtype)
+    opened = xr.DataArray(ys, dims=("i", "t"))
+    assert_left_out(opened, 10)
+    assert lsq.fit(decay, X, opened[0], [5, 0.6]).n_obs == 30
+    assert (by_name.fit(decay, opened, "t", [5, 0.6], x=X).n_obs == 30).all()
+
+
+@pytest.mark.parametrize("decodes", [False, True])
+def test_scipys_netcdf_is_decoded(tmp_path, decodes):
+    with netcdf_file(tmp_path / "a.nc", "w") as file:
+        file.createDimension("i", 2), file.createDimension("t", 40)
+        packed, bare = (file.createVariable(kind, kind, ("i", "t")) for kind in "id")
+        packed.scale_factor, packed._FillValue = 1e-6, -1
+        packed[:] = np.where(X < X[30], np.round(Y * 1e6), -1)
+        bare[:] = np.where(X < X[30], Y, 9.969209968386869e36)
+        file.createVariable("t", "d", ("t",))[:] = X
+    with netcdf_file(tmp_path / "a.nc", mmap=False, maskandscale=decodes) as file:
+        assert_left_out(file.variables["i"], 10)
+        assert_left_out(file.variables["d"], 10)
+        np.testing.assert_allclose(lsq.fit(decay, file.variables["t"], Y).values, [6, 0.7])
+
+
+def test_a_column_may_be_a_list_from_a_masked_array():
+    y = np.ma.array(np.where(X < 4, 2 * X, 0), mask=X >= 4)
+    fit = lsq.ols("y ~ x", {"y": list(y), "x": X}, missing="omit")
+    np.testing.assert_allclose(fit.values, [0, 2], atol=1e-12)

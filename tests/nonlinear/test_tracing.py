@@ -374,3 +374,23 @@ def test_packages_of_any_environment_are_libraries():
     assert is_library("/usr/lib/python3/dist-packages/scipy/stats.py")
     assert is_library(r"C:\Users\a\AppData\Roaming\Python\site-packages\jax\core.py")
     assert not is_library("/home/a/my-site-packages/model.py")
+
+
+def test_a_model_that_catches_the_tracers_error_is_told_so():
+    def model(t, a, k):
+        try:
+            return float(a) * np.exp(-k * t)
+        except Exception:
+            return 0 * t
+
+    t = np.linspace(0, 4, 30)
+    with pytest.raises(TypeError, match="catch the error"):
+        lsq.fit(model, t, 3 * np.exp(-t), [1, 1])
+
+
+def test_a_list_may_be_given_to_numpy_by_keyword():
+    def model(t, a, k):
+        return np.average([a * np.exp(-k * t), t], axis=0, weights=[9, 1])
+
+    t = np.linspace(0, 4, 30)
+    np.testing.assert_allclose(lsq.fit(model, t, model(t, 3, 2), [1, 1]).values, [3, 2])
