@@ -7,8 +7,8 @@ have moved an estimate.
 In a large batch that is done for a sample. How far it moves their estimates gives the tolerance of
 the whole batch. A fit whose errors turn out to be too small for that goes on likewise.
 
-A sample says nothing of another fit whose states decay further. So where a small value may count as
-much as a large one, a large batch follows its states as far down as rounding allows.
+Unless a small value may count as much as a large one, the tails of decays are not followed at
+first. They are in any fit that then goes astray, or moves far at the fine tolerance.
 """
 
 from collections.abc import Callable
@@ -90,8 +90,9 @@ def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> A
     chosen = np.arange(problem.count) if mask is None else np.flatnonzero(mask)
     # A refit begins near its minimum, and its cost is compared with the first fit's.
     rtol, error = (FINE, AMPLIFICATION * FINE) if structure.options.held else (LOOSE, np.inf)
+    if not (structure.options.held or _weighs_tails(problem)):
+        problem = _at(problem, 0, "tails")
     if len(chosen) >= LEAST_FITS and not structure.options.held:
-        problem = _at(problem, 0, "floor") if _weighs_tails(problem) else problem
         sample = problem.take(chosen[np.linspace(0, len(chosen) - 1, SAMPLE).astype(int)])
         rtol, error = _calibrated(sample, solve)
     found, backend = solve(_at(problem, rtol), mask)
@@ -133,14 +134,16 @@ def _refine(problem: Problem, table: Solution, fits: Array, solve: Solve, rtol: 
         is_open = (table.roles[fits] == Role.UNDETERMINED).any(axis=1)
         return (table.status[fits] == Status.CONVERGED) & ~is_open
 
-    def part(fits: Array) -> Problem:
-        return _at(problem if len(fits) == problem.count else problem.take(fits), finer)
+    def part(fits: Array, *, with_tails: bool) -> Problem:
+        some = _at(problem if len(fits) == problem.count else problem.take(fits), finer)
+        return _at(some, 1, "tails") if with_tails else some
 
     if len(near := fits[is_plain()]):
-        found = solve(part(near).with_start(table.params[near]), None, again=True)[0]
+        onward = part(near, with_tails=finer == FINEST).with_start(table.params[near])
+        found = solve(onward, None, again=True)[0]
         enter(table, near, found._replace(steps=found.steps + table.steps[near]))
     if len(rest := fits[~is_plain()]):
-        found, backend = solve(part(rest), None, again=True)
+        found, backend = solve(part(rest, with_tails=True), None, again=True)
         enter(table, rest, found)
     if finer == FINE and table.errors is not None:
         found = Solution._make(None if column is None else column[fits] for column in table)

@@ -1,7 +1,7 @@
 """The integrator: it steps from each time, dose or switch to the next, and chooses its steps.
 
 *Accuracy.* The error of a step is held under `rtol` of each state's own size, so that no unit
-matters. A state that has decayed is measured against a share of its peak. Each column of the
+matters. `tails` has the exceptions, for states that have decayed. Each column of the
 sensitivities is measured against its own peak, in units of the states' peaks.
 
 *Stiffness.* Steps are explicit at first. If many are needed to reach the next time, a stiff one is
@@ -22,11 +22,12 @@ from jaxlsq.arrays import Array
 from jaxlsq.ode.loops import at_least, at_most, blank, get, put, repeat, where
 from jaxlsq.ode.steps import Point, Stepper, Trial
 from jaxlsq.ode.system import Operands, System, tangent_of
+from jaxlsq.ode.tails import Floors, Tails
 
 SAFETY, MOST_GROWTH, MOST_SHRINKING = 0.85, 6.0, 0.1
 """Of the next step, beside the one that would just meet the tolerance and the last."""
-TAIL = 100
-"""A state has decayed when it is under so many times `rtol`^(3/4) of its peak."""
+HOLDS_BACK = 0.01
+"""A state's error decides the next step from about here, as the square of its share."""
 COLUMN_SLACK = 10
 """Estimates move only by the slopes' error times the residuals, so that may be so much larger."""
 FAINT = 1e-6
@@ -49,9 +50,14 @@ class _State(NamedTuple):
     """The length of the next step, if nothing is in its way."""
     peak: Array
     peak_columns: Array | None
+    tails: Tails
+    follows: Array
+    """Whether tails are followed."""
+    has_regrown: Array
     is_stiff: Array
     is_sound: Array
     steps: Array
+    """Those that a tail held back have their own budget, and do not count."""
     refused: Array
     """Those whose error was too large, less the usual share."""
     event: Array
@@ -62,6 +68,7 @@ class _Leg(NamedTuple):
     """The way to one stop."""
 
     state: _State
+    span: Array
     steps: Array
     next_try: Array
     limit: Array
@@ -84,8 +91,7 @@ class _Integrator(Stepper):
         self.operands, self.events, self.eps = operands, operands.events, np.finfo(self.dtype).eps
         control: Any = lax.stop_gradient(operands.control)
         self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
-        tail = at_most(TAIL * jnp.sqrt(self.rtol * jnp.sqrt(self.rtol)), 1)
-        self.floor = at_least(at_most(self.rtol * tail, control.floor), ROUNDING * self.eps)
+        self.floors = Floors(self.rtol, ROUNDING * self.eps, control.atol)
         self.zero, self.zeros = np.zeros((), self.dtype), lax.full_like(operands.y0, 0)
         self.faint = self._faint() if count else None
 
@@ -128,10 +134,21 @@ class _Integrator(Stepper):
             h=self._number(np.inf),
             peak=abs(y0),
             peak_columns=peaks,
+            tails=Tails.fresh(y0, state.follows),
             is_stiff=np.False_,
         )
 
     def run(self) -> tuple[Array, Array]:
+        def again(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            state, out = self._through(*carry[1:3])
+            return state.has_regrown, np.True_, out, jnp.stack([state.point.t, state.steps])
+
+        out = blank(self.operands.y0, len(self.operands.times), 1 + self.count)
+        first = np.True_, self.control.tails > 0, out, jnp.zeros(2, self.dtype)
+        return lax.while_loop(lambda carry: carry[0], again, first)[2:]
+
+    def _through(self, follows: Array, out: Array) -> tuple[_State, Array]:
+        """All the times, unless it fails or a state grows again."""
         times, y0, t0 = self.operands[:3]
 
         def room(is_needed: bool = True) -> Array | None:
@@ -158,10 +175,9 @@ class _Integrator(Stepper):
         is_sound = lax.is_finite(t0)
         if self.events is not None:
             is_sound &= get(self.events.times, 0) >= t0
-        state = _State(point, None, None, room(), None, is_sound, *[self.zero] * 3)
-        out = blank(y0, len(times), 1 + self.count)
-        state, out = repeat(len(times), visit, (self._started(state), out))
-        return out, jnp.stack([state.point.t, state.steps])
+        flags = follows, np.False_, None, is_sound
+        state = _State(point, None, None, room(), None, *flags, *[self.zero] * 3)
+        return repeat(len(times), visit, (self._started(state), out))
 
     def _reached(self, state: _State, target: Array) -> _State:
         """With the events up to the `target`, and at it."""
@@ -204,11 +220,13 @@ class _Integrator(Stepper):
         return state._replace(
             point=repeat(self.count, move, after),
             peak=at_least(abs(after.y), state.peak),
+            tails=state.tails.dosed(before.y, after.y),
             event=state.event + 1,
         )
 
     def _advanced(self, state: _State, stop: Array) -> _State:
-        leg = _Leg(state, self.zero, self._number(FIRST_TRY), self._number(np.inf), self.zero)
+        span, next_try = lax.stop_gradient(stop - state.point.t), self._number(FIRST_TRY)
+        leg = _Leg(state, span, self.zero, next_try, self._number(np.inf), self.zero)
         return lax.while_loop(
             lambda leg: leg.state.is_sound & (leg.state.point.t != stop),
             lambda leg: self._attempt(leg, stop),
@@ -232,7 +250,7 @@ class _Integrator(Stepper):
         is_stiff = state.is_stiff | (is_try & (left > FIRST_TRY * state.h))
         room = blank(point.y, 2, self.count) if self.count else None
         trial = lax.cond(is_stiff, self.stiff, self.explicit, point, h, room)
-        error = lax.stop_gradient(self._error(state, trial, abs(point.t / h)))
+        error, tails, is_tail = lax.stop_gradient(self._error(leg, trial, abs(point.t / h)))
 
         is_good, jump = error <= 1, None
         # The power is 1/4 where theory has 1/5, which needs only roots. So growth is held back.
@@ -250,12 +268,16 @@ class _Integrator(Stepper):
             misses = where(is_blameless, where(is_good, 0, leg.misses + 1), leg.misses)
             leg = leg._replace(limit=limit, misses=misses)
         state = self._accepted(state, trial, end, is_good, jump)
+        sizes = lax.stop_gradient((point.y, at_least(abs(trial.y), abs(point.y)), state.peak))
+        tails, has_regrown = self.floors.watched(tails, *sizes, is_good & ~state.follows)
         state = state._replace(
+            tails=tails,
+            has_regrown=has_regrown,
             h=proposed,
             is_stiff=proposed * trial.reach > STABLE,
-            is_sound=lax.is_finite(trial.first).all() | is_stiff,
-            steps=state.steps + 1,
-            refused=state.refused + refused,
+            is_sound=lax.is_finite(trial.first).all() & ~has_regrown,
+            steps=where(is_tail, state.steps, state.steps + 1),
+            refused=where(is_tail, state.refused, state.refused + refused),
         )
         can_go_on = (is_good | (proposed > shortest)) & (state.steps < control.max_steps)
         return leg._replace(
@@ -264,14 +286,16 @@ class _Integrator(Stepper):
             next_try=where(is_try, leg.steps + at_most(leg.steps, LONGEST_WAIT), leg.next_try),
         )
 
-    def _error(self, state: _State, trial: Trial, lateness: Array) -> Array:
-        """The square of the step's error, as a share of what is allowed. `lateness` is t/h."""
-        rtol, atol = self.rtol, self.control.atol
+    def _error(self, leg: _Leg, trial: Trial, lateness: Array) -> tuple[Array, Tails, Array]:
+        """The square of the step's error, as a share of what is allowed; the tails after it; and
+        whether one of them held it back. `lateness` is t/h."""
+        state, rtol, floors = leg.state, self.rtol, self.floors
         size = at_least(abs(trial.y), abs(state.point.y))
         peak = at_least(size, state.peak)
         finest = ROUNDING * self.eps
-        floor = peak * self.floor
-        allowed = at_least(rtol * size, floor if atol is None else at_most(floor, atol))
+        floor, change = floors.of_peak(peak), abs(trial.y - state.point.y)
+        least = floors.followed(state.tails, floor, state.point.y, leg.span * trial.first)
+        allowed = at_least(rtol * size, least)
         # A state that rises from zero as a high power has no correct digit at first, whatever the
         # step. While it grows so fast, it is measured against a trace of the largest state.
         largest, struggles = peak.max(), state.refused > STRUGGLING
@@ -280,10 +304,13 @@ class _Integrator(Stepper):
         allowed = at_least(allowed, where(struggles, trace, at_most(allowed * growth, trace)))
         # Nor can it be better than the rounding of the time. A stiff step might then leap a pole.
         blur = where(trial.reach == 0, finest * lateness, 0)
-        allowed = at_least(allowed, blur * abs(trial.y - state.point.y))
-        found = jnp.sum(lax.square(where(trial.error == 0, 0, trial.error / allowed))) + 0 * largest
+        allowed = at_least(allowed, blur * change)
+        shares = lax.square(where(trial.error == 0, 0, trial.error / allowed))
+        holds_back = (allowed < floor) & (shares > HOLDS_BACK)
+        tails = floors.spent(state.tails, holds_back, size, change)
+        found = jnp.sum(shares) + 0 * largest
         if not self.count:
-            return found
+            return found, tails, holds_back.any()
         unit = at_least(rtol * peak, allowed)
         weight = 1 / where(unit > 0, unit, rtol * where(largest > 0, largest, 1))
         weight *= rtol
@@ -295,7 +322,7 @@ class _Integrator(Stepper):
             error = jnp.sum(abs(get(trial.columns, 1, j)) * weight) / (COLUMN_SLACK * rtol * size)
             return at_least(found, where(error < np.inf, lax.square(error), 0))
 
-        return repeat(self.count, worst, found)
+        return repeat(self.count, worst, found), tails, holds_back.any()
 
     def _accepted(
         self, state: _State, trial: Trial, end: Array, is_good: Array, jump: Any

@@ -53,7 +53,7 @@ class Trial(NamedTuple):
     columns: Array | None
     """`(2, c, n)`: the same two."""
     first: Array
-    """The first stage, which is finite if the rates are at the start."""
+    """The rates at the start."""
     reach: Array
     """A stiff step's bound on the size of the Jacobian's eigenvalues."""
 
@@ -171,7 +171,7 @@ class Stepper:
         weights = (self._table(SECOND_SHARE / GAMMA * SECOND_ERROR),)
         (second,) = _combined(stages, 0, len(SECOND_ERROR), weights, jnp.zeros_like(point.y))
         error = trial.error + abs(_times(second * per_step, inverse))
-        return trial._replace(error=error, reach=reach)
+        return trial._replace(error=error, first=self.rates(point, point.t, point.y), reach=reach)
 
 
 def _combined(
