@@ -22,12 +22,10 @@ from jaxlsq.arrays import Array
 from jaxlsq.ode.loops import at_least, at_most, blank, get, put, repeat, where
 from jaxlsq.ode.steps import Point, Stepper, Trial
 from jaxlsq.ode.system import Operands, System, tangent_of
-from jaxlsq.ode.tails import Floors, Tails
+from jaxlsq.ode.tails import Tails
 
 SAFETY, MOST_GROWTH, MOST_SHRINKING = 0.85, 6.0, 0.1
 """Of the next step, beside the one that would just meet the tolerance and the last."""
-HOLDS_BACK = 0.01
-"""A state's error decides the next step from about here, as the square of its share."""
 COLUMN_SLACK = 10
 """Estimates move only by the slopes' error times the residuals, so that may be so much larger."""
 FAINT = 1e-6
@@ -50,7 +48,8 @@ class _State(NamedTuple):
     """The length of the next step, if nothing is in its way."""
     peak: Array
     peak_columns: Array | None
-    tails: Tails
+    record: Array
+    """Of the `Tails`."""
     follows: Array
     """Whether tails are followed."""
     has_regrown: Array
@@ -91,7 +90,7 @@ class _Integrator(Stepper):
         self.operands, self.events, self.eps = operands, operands.events, np.finfo(self.dtype).eps
         control: Any = lax.stop_gradient(operands.control)
         self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
-        self.floors = Floors(self.rtol, ROUNDING * self.eps, control.atol)
+        self.tails = Tails(self.rtol, ROUNDING * self.eps, control.atol)
         self.zero, self.zeros = np.zeros((), self.dtype), lax.full_like(operands.y0, 0)
         self.faint = self._faint() if count else None
 
@@ -134,7 +133,7 @@ class _Integrator(Stepper):
             h=self._number(np.inf),
             peak=abs(y0),
             peak_columns=peaks,
-            tails=Tails.fresh(y0, state.follows),
+            record=self.tails.started(state.record),
             is_stiff=np.False_,
         )
 
@@ -176,7 +175,7 @@ class _Integrator(Stepper):
         if self.events is not None:
             is_sound &= get(self.events.times, 0) >= t0
         flags = follows, np.False_, None, is_sound
-        state = _State(point, None, None, room(), None, *flags, *[self.zero] * 3)
+        state = _State(point, None, None, room(), blank(y0, 2), *flags, *[self.zero] * 3)
         return repeat(len(times), visit, (self._started(state), out))
 
     def _reached(self, state: _State, target: Array) -> _State:
@@ -220,7 +219,7 @@ class _Integrator(Stepper):
         return state._replace(
             point=repeat(self.count, move, after),
             peak=at_least(abs(after.y), state.peak),
-            tails=state.tails.dosed(before.y, after.y),
+            record=self.tails.dosed(state.record, before.y, after.y),
             event=state.event + 1,
         )
 
@@ -250,7 +249,8 @@ class _Integrator(Stepper):
         is_stiff = state.is_stiff | (is_try & (left > FIRST_TRY * state.h))
         room = blank(point.y, 2, self.count) if self.count else None
         trial = lax.cond(is_stiff, self.stiff, self.explicit, point, h, room)
-        error, tails, is_tail = lax.stop_gradient(self._error(leg, trial, abs(point.t / h)))
+        error, record, is_tail = self._error(leg, trial, abs(point.t / h))
+        error = lax.stop_gradient(error)
 
         is_good, jump = error <= 1, None
         # The power is 1/4 where theory has 1/5, which needs only roots. So growth is held back.
@@ -269,9 +269,14 @@ class _Integrator(Stepper):
             leg = leg._replace(limit=limit, misses=misses)
         state = self._accepted(state, trial, end, is_good, jump)
         sizes = lax.stop_gradient((point.y, at_least(abs(trial.y), abs(point.y)), state.peak))
-        tails, has_regrown = self.floors.watched(tails, *sizes, is_good & ~state.follows)
+        record, has_regrown = lax.cond(
+            is_good & ~state.follows,
+            lambda record: self.tails.watched(record, *sizes),
+            lambda record: (record, np.False_),
+            record,
+        )
         state = state._replace(
-            tails=tails,
+            record=record,
             has_regrown=has_regrown,
             h=proposed,
             is_stiff=proposed * trial.reach > STABLE,
@@ -286,16 +291,14 @@ class _Integrator(Stepper):
             next_try=where(is_try, leg.steps + at_most(leg.steps, LONGEST_WAIT), leg.next_try),
         )
 
-    def _error(self, leg: _Leg, trial: Trial, lateness: Array) -> tuple[Array, Tails, Array]:
-        """The square of the step's error, as a share of what is allowed; the tails after it; and
-        whether one of them held it back. `lateness` is t/h."""
-        state, rtol, floors = leg.state, self.rtol, self.floors
+    def _error(self, leg: _Leg, trial: Trial, lateness: Array) -> tuple[Array, Array, Array]:
+        """The square of the step's error, as a share of what is allowed; the record of the tails;
+        and whether one of them holds it back. `lateness` is t/h."""
+        state, rtol = leg.state, self.rtol
         size = at_least(abs(trial.y), abs(state.point.y))
         peak = at_least(size, state.peak)
         finest = ROUNDING * self.eps
-        floor, change = floors.of_peak(peak), abs(trial.y - state.point.y)
-        least = floors.followed(state.tails, floor, state.point.y, leg.span * trial.first)
-        allowed = at_least(rtol * size, least)
+        allowed, floor = rtol * size, self.tails.floor(peak)
         # A state that rises from zero as a high power has no correct digit at first, whatever the
         # step. While it grows so fast, it is measured against a trace of the largest state.
         largest, struggles = peak.max(), state.refused > STRUGGLING
@@ -304,13 +307,18 @@ class _Integrator(Stepper):
         allowed = at_least(allowed, where(struggles, trace, at_most(allowed * growth, trace)))
         # Nor can it be better than the rounding of the time. A stiff step might then leap a pole.
         blur = where(trial.reach == 0, finest * lateness, 0)
-        allowed = at_least(allowed, blur * change)
-        shares = lax.square(where(trial.error == 0, 0, trial.error / allowed))
-        holds_back = (allowed < floor) & (shares > HOLDS_BACK)
-        tails = floors.spent(state.tails, holds_back, size, change)
-        found = jnp.sum(shares) + 0 * largest
+        allowed = at_least(allowed, blur * abs(trial.y - state.point.y))
+        allowed, record, is_tail = lax.cond(
+            state.follows,
+            lambda record: self.tails.followed(
+                record, state.point.y, trial, leg.span, allowed, floor
+            ),
+            lambda record: (at_least(allowed, floor), record, np.False_),
+            state.record,
+        )
+        found = jnp.sum(lax.square(where(trial.error == 0, 0, trial.error / allowed))) + 0 * largest
         if not self.count:
-            return found, tails, holds_back.any()
+            return found, record, is_tail
         unit = at_least(rtol * peak, allowed)
         weight = 1 / where(unit > 0, unit, rtol * where(largest > 0, largest, 1))
         weight *= rtol
@@ -322,7 +330,7 @@ class _Integrator(Stepper):
             error = jnp.sum(abs(get(trial.columns, 1, j)) * weight) / (COLUMN_SLACK * rtol * size)
             return at_least(found, where(error < np.inf, lax.square(error), 0))
 
-        return repeat(self.count, worst, found), tails, holds_back.any()
+        return repeat(self.count, worst, found), record, is_tail
 
     def _accepted(
         self, state: _State, trial: Trial, end: Array, is_good: Array, jump: Any

@@ -7,14 +7,13 @@ the integration must begin anew and *follow* the tails: hold each to `rtol` of i
 Even then, the floor serves for a state that is only rounding, or will underflow by the next stop.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.ode.loops import at_least, at_most, where
+from jaxlsq.ode.loops import at_least, at_most, get, put, where
+from jaxlsq.ode.steps import Trial
 
 TAIL = 100
 """A state has decayed when it is under so many times `rtol`^(3/4) of its peak."""
@@ -27,27 +26,17 @@ VANISHING = 3000
 BUDGET, IDLE_COST = 100_000, 500
 """The steps that one state's tails may take. A true tail moves in each step that it holds back.
 Rounding hardly does, and such a step counts as so many."""
+HOLDS_BACK = 0.1
+"""From about this share of what is allowed, a state's error decides the next step."""
+_BUDGET, _TROUGH = 0, 1
 
 
-class Tails(NamedTuple):
-    """Each is `(n,)`."""
+class Tails:
+    """The rules, for one tolerance. No floor is under the `finest` share of a peak.
 
-    budget: Array
-    """The steps that are left for following it."""
-    trough: Array
-    """Its least size, if it has sunk unfollowed; or else infinity."""
-
-    @staticmethod
-    def fresh(like: Array, follows: Array) -> "Tails":
-        zeros = lax.full_like(like, 0)
-        return Tails(where(follows, zeros + BUDGET, zeros), zeros + np.inf)
-
-    def dosed(self, before: Array, after: Array) -> "Tails":
-        return self._replace(trough=where(abs(after) > LEAP * abs(before), np.inf, self.trough))
-
-
-class Floors:
-    """For one tolerance. None is under the `finest` share of a peak."""
+    What they remember is in a `record` of two rows. One has the steps that are left for following
+    each state. The other has its least size if it has sunk unfollowed, or else infinity.
+    """
 
     def __init__(self, rtol: Array, finest: float, atol: Array | None) -> None:
         root, limits = jnp.sqrt(jnp.sqrt(rtol)), np.finfo(rtol.dtype)
@@ -55,28 +44,38 @@ class Floors:
         self.sunk, self.idle = self.share / (SUNK * rtol), root / 2
         self.atol, self.underflow = atol, limits.tiny / limits.eps
 
-    def of_peak(self, peak: Array) -> Array:
+    def started(self, record: Array) -> Array:
+        budget, trough = (lax.full(record.shape[1:], x, record.dtype) for x in (BUDGET, np.inf))
+        return put(put(record, budget, _BUDGET), trough, _TROUGH)
+
+    def dosed(self, record: Array, before: Array, after: Array) -> Array:
+        is_fed = abs(after) > LEAP * abs(before)
+        return put(record, where(is_fed, np.inf, get(record, _TROUGH)), _TROUGH)
+
+    def floor(self, peak: Array) -> Array:
         floor = peak * self.share
         return floor if self.atol is None else at_most(floor, self.atol)
 
-    def followed(self, tails: Tails, floor: Array, y: Array, drift: Array) -> Array:
-        """What is left of the `floor`. At their present rates, the states `drift` so far between
-        one stop and the next."""
+    def followed(
+        self, record: Array, y: Array, trial: Trial, span: Array, own: Array, floor: Array
+    ) -> tuple[Array, Array, Array]:
+        """The error that is allowed in a step from `y`, where `own` is that without any floor; the
+        record; and whether a tail holds the step back. The stops are a `span` apart."""
+        budget, drift = get(record, _BUDGET), span * trial.first
         vanishes = where(y < 0, drift, -drift) > VANISHING * abs(y)
-        return where((tails.budget > 0) & ~vanishes, at_most(floor, self.underflow), floor)
+        least = where((budget > 0) & ~vanishes, at_most(floor, self.underflow), floor)
+        allowed = at_least(own, least)
+        holds_back = (allowed < floor) & (trial.error > HOLDS_BACK * allowed)
+        is_idle = abs(trial.y - y) < self.idle * abs(y)
+        budget = where(holds_back, where(is_idle, budget - IDLE_COST, budget - 1), budget)
+        return allowed, put(record, budget, _BUDGET), holds_back.any()
 
-    def spent(self, tails: Tails, holds_back: Array, size: Array, change: Array) -> Tails:
-        """After a step that the tails of some states held back."""
-        cost = where(change < self.idle * size, lax.full_like(size, IDLE_COST), 1)
-        return tails._replace(budget=tails.budget - where(holds_back, cost, 0))
-
-    def watched(
-        self, tails: Tails, before: Array, size: Array, peak: Array, counts: Array
-    ) -> tuple[Tails, Array]:
-        """After a step, if it `counts`; and whether a state has grown again."""
-        has_risen = counts & (size > REGROWTH * tails.trough)
-        trough = where(has_risen, np.inf, tails.trough)
+    def watched(self, record: Array, y: Array, size: Array, peak: Array) -> tuple[Array, Array]:
+        """The record after a step from `y`, and whether a state has grown again."""
+        trough = get(record, _TROUGH)
+        has_risen = size > REGROWTH * trough
+        trough = where(has_risen, np.inf, trough)
         # Under its floor, a state may rise and fall by its error alone.
         lower = at_most(trough, at_least(size, self.share * peak))
-        trough = where(counts & (size < self.sunk * peak), lower, trough)
-        return tails._replace(trough=trough), (has_risen & (size < LEAP * abs(before))).any()
+        trough = where(size < self.sunk * peak, lower, trough)
+        return put(record, trough, _TROUGH), (has_risen & (size < LEAP * abs(y))).any()
