@@ -43,8 +43,8 @@ def solve_ode(
             time on.
         rtol: The error allowed in a step, as a share of each state. By default it is 1e-9, or
             whatever a fit's data need.
-        atol: A state that has decayed may err by a small share of its own peak, so that units do
-            not matter. This limits that error, for all states or for each.
+        atol: Seldom needed. Where the tail of a decay is not followed, a state may err by a small
+            share of its own peak. This limits that error, for all states or for each.
         max_step: The longest step, for a smooth pulse that could pass between two of the times.
         max_steps: The integration fails after so many. By default, 100,000 and 10 for each time.
 

@@ -35,6 +35,8 @@ AMPLIFICATION = 3
 """Of the tolerance in an estimate's relative error, unless more is seen."""
 AIM, MOST_SHIFT = 2e-3, 4e-3
 """In standard errors: for the worst of the sample, and for any fit as far as that tells."""
+EVEN = 3
+"""Weights within this factor of one another give a tail no special say."""
 _HARMLESS = MOVES | {ODE, "add", "sub", "neg", "mul", "dot_general", "abs", "max", "min"}
 _HARMLESS |= {"gather", "dynamic_slice", "select_n", "convert_element_type", "copy"}
 """These do not magnify the error of a small value."""
@@ -74,9 +76,11 @@ def _magnifies(program: Program) -> bool:
 
 
 def _weighs_tails(problem: Problem) -> bool:
-    structure = problem.structure
-    is_gaussian = all(isinstance(noise, Gaussian) for noise in structure.options.blocks.noises)
-    return not is_gaussian or problem.data.weight.shape[-1] > 1 or _magnifies(structure.program)
+    structure, weight = problem.structure, np.asarray(problem.data.weight)
+    noises = structure.options.blocks.noises
+    is_plain = all(isinstance(noise, Gaussian) and noise.vectors is None for noise in noises)
+    is_uneven = (weight > 0) & (EVEN * weight < weight.max(axis=-1, keepdims=True))
+    return not is_plain or bool(is_uneven.any()) or _magnifies(structure.program)
 
 
 def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> Any:

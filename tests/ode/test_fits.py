@@ -68,9 +68,9 @@ def test_a_batch_is_as_fine_as_its_data_need(noise):
 
 @pytest.mark.parametrize("in_logs", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_batch_follows_the_tails_that_count(in_logs):
-    """A few curves, which are not in the sample, fall by up to eight decades."""
+    """A few curves, which are not in the sample, fall by up to fifty decades."""
     rates, scale = np.full(200, 0.1), jnp.log if in_logs else lambda y: y
-    rates[3:7] = 0.35, 0.5, 0.6, 0.8
+    rates[3:7] = 0.35, 0.8, 1.6, 5
     logs = np.random.default_rng(0).normal(2 - rates[:, None] * HOURS, 0.1)
     ys, sigma = (logs, None) if in_logs else (np.exp(logs), 0.1 * np.exp(logs))
     models = (
@@ -79,6 +79,33 @@ def test_a_batch_follows_the_tails_that_count(in_logs):
     )
     start = {"y0": 7.0, "k": 1.05 * rates}
     assert_same(*(lsq.fit_many(model, HOURS, ys, start, sigma=sigma) for model in models))
+
+
+def rebound(t, y0, k, turn):
+    return lsq.solve_ode(lambda t, y: k * y * (t - turn), y0, t)[:, 0]
+
+
+def rebound_exactly(t, y0, k, turn):
+    return y0 * jnp.exp(k * t * (t / 2 - turn))
+
+
+def test_states_that_grow_again_in_a_batch():
+    """Only a few, which are not in the sample, fall far: by up to 40 decades."""
+    k, t = np.full(200, 0.02), np.r_[0:1:5j, 19:20:5j]
+    k[3:7] = 0.1, 0.2, 0.6, 2
+    ys = np.random.default_rng(0).normal(np.exp(k[:, None] * t * (t / 2 - 10)), 0.01)
+    start = {"y0": 1.1, "k": 1.05 * k, "turn": 10.0}
+    assert_same(*(lsq.fit_many(m, t, ys, start) for m in (rebound, rebound_exactly)))
+
+
+def test_data_that_are_all_in_a_tail():
+    t = np.linspace(40, 44, 10)
+    y = np.random.default_rng(0).normal(np.exp(-t), 1e-20)
+    models = (
+        lambda t, k: lsq.solve_ode(lambda t, y: -k * y, 1, t)[:, 0],
+        lambda t, k: jnp.exp(-k * t),
+    )
+    assert_same(*(lsq.fit(model, t, y, [1.01]) for model in models))
 
 
 def test_a_traced_dose_to_no_state_is_not_dropped():
