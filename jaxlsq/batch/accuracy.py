@@ -94,8 +94,8 @@ def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> A
     chosen = np.arange(problem.count) if mask is None else np.flatnonzero(mask)
     # A refit begins near its minimum, and its cost is compared with the first fit's.
     rtol, error = (FINE, AMPLIFICATION * FINE) if structure.options.held else (LOOSE, np.inf)
-    if not (structure.options.held or _weighs_tails(problem)):
-        problem = _at(problem, 0, "tails")
+    if (weighs_tails := _weighs_tails(problem)) or not structure.options.held:
+        problem = _at(problem, 0 if weighs_tails else 1, "depth")
     if len(chosen) >= LEAST_FITS and not structure.options.held:
         sample = problem.take(chosen[np.linspace(0, len(chosen) - 1, SAMPLE).astype(int)])
         rtol, error = _calibrated(sample, solve)
@@ -140,7 +140,7 @@ def _refine(problem: Problem, table: Solution, fits: Array, solve: Solve, rtol: 
 
     def part(fits: Array, *, with_tails: bool) -> Problem:
         some = _at(problem if len(fits) == problem.count else problem.take(fits), finer)
-        return _at(some, 1, "tails") if with_tails else some
+        return _at(some, 0, "depth") if with_tails else some
 
     if len(near := fits[is_plain()]):
         onward = part(near, with_tails=finer == FINEST).with_start(table.params[near])

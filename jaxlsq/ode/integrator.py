@@ -50,8 +50,7 @@ class _State(NamedTuple):
     peak_columns: Array | None
     record: Array
     """Of the `Tails`."""
-    follows: Array
-    """Whether tails are followed."""
+    depth: Array
     has_regrown: Array
     is_stiff: Array
     is_sound: Array
@@ -140,13 +139,13 @@ class _Integrator(Stepper):
     def run(self) -> tuple[Array, Array]:
         def again(carry: tuple[Array, ...]) -> tuple[Array, ...]:
             state, out = self._through(*carry[1:3])
-            return state.has_regrown, np.True_, out, jnp.stack([state.point.t, state.steps])
+            return state.has_regrown, self.zero, out, jnp.stack([state.point.t, state.steps])
 
         out = blank(self.operands.y0, len(self.operands.times), 1 + self.count)
-        first = np.True_, self.control.tails > 0, out, jnp.zeros(2, self.dtype)
+        first = np.True_, self.control.depth, out, jnp.zeros(2, self.dtype)
         return lax.while_loop(lambda carry: carry[0], again, first)[2:]
 
-    def _through(self, follows: Array, out: Array) -> tuple[_State, Array]:
+    def _through(self, depth: Array, out: Array) -> tuple[_State, Array]:
         """All the times, unless it fails or a state grows again."""
         times, y0, t0 = self.operands[:3]
 
@@ -174,7 +173,7 @@ class _Integrator(Stepper):
         is_sound = lax.is_finite(t0)
         if self.events is not None:
             is_sound &= get(self.events.times, 0) >= t0
-        flags = follows, np.False_, None, is_sound
+        flags = depth, np.False_, None, is_sound
         state = _State(point, None, None, room(), blank(y0, 2), *flags, *[self.zero] * 3)
         return repeat(len(times), visit, (self._started(state), out))
 
@@ -270,8 +269,8 @@ class _Integrator(Stepper):
         state = self._accepted(state, trial, end, is_good, jump)
         sizes = lax.stop_gradient((point.y, at_least(abs(trial.y), abs(point.y)), state.peak))
         record, has_regrown = lax.cond(
-            is_good & ~state.follows,
-            lambda record: self.tails.watched(record, *sizes),
+            is_good & (state.depth > 0),
+            lambda record: self.tails.watched(record, *sizes, state.depth),
             lambda record: (record, np.False_),
             record,
         )
@@ -309,9 +308,9 @@ class _Integrator(Stepper):
         blur = where(trial.reach == 0, finest * lateness, 0)
         allowed = at_least(allowed, blur * abs(trial.y - state.point.y))
         allowed, record, is_tail = lax.cond(
-            state.follows,
+            state.depth < 1,
             lambda record: self.tails.followed(
-                record, state.point.y, trial, leg.span, allowed, floor
+                record, state.point.y, trial, leg.span, allowed, (floor, rtol * state.depth * peak)
             ),
             lambda record: (at_least(allowed, floor), record, np.False_),
             state.record,

@@ -15,6 +15,8 @@ from jaxlsq.ode.system import Control, Operands, System
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 RTOL = 1e-9
+DEPTH = 1e-40
+"""Beyond what is measured. To underflow, a stiff system would take several times the steps."""
 MAX_STEPS = 100_000
 STEPS_FOR_A_STOP = 10
 """The default allows so many more for each time and dose."""
@@ -62,7 +64,7 @@ def solution(
             atol = _positive(atol, "atol", shape, or_zero=True).ravel()
         control = Control(
             _positive(RTOL if rtol is None else rtol, "rtol", ()),
-            np.ones((), t0.dtype),
+            np.asarray(DEPTH, t0.dtype),
             as_real(atol + 1j * atol) if is_complex and atol is not None else atol,
             None if max_step is None else _positive(max_step, "max_step", ()),
             _positive(max_steps, "max_steps", ()),

@@ -33,8 +33,8 @@ class Events(NamedTuple):
 
 class Control(NamedTuple):
     rtol: Array
-    tails: Array
-    """1 if small values count as much as large ones. A fit in which they do not makes it 0."""
+    depth: Array
+    """Tails are followed down to this share of their peaks, and not at all if it is 1."""
     atol: Array | None
     """`(n,)`: a limit on the error that a state is allowed on account of its peak."""
     max_step: Array | None

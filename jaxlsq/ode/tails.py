@@ -1,10 +1,11 @@
 """The error that is allowed in a state which has decayed.
 
-Each decade of a decay takes as many steps as the first. So where only large values count, a state
-may err by a share of its peak, its *floor*. If it then grows again, that error grows with it, and
-the integration must begin anew and *follow* the tails: hold each to `rtol` of its own size.
+Each decade of a decay takes as many steps as the first. So a tail is *followed*, or held to `rtol`
+of its own size, only down to some `depth`. If a state sinks further and grows again, its error
+grows with it, and the integration begins anew with no such limit.
 
-Even then, the floor serves for a state that is only rounding, or will underflow by the next stop.
+A state that is not followed may err by a share of its peak, its *floor*. That also serves for one
+that is only rounding, or will underflow by the next stop.
 """
 
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ class Tails:
     def __init__(self, rtol: Array, finest: float, atol: Array | None) -> None:
         root, limits = jnp.sqrt(jnp.sqrt(rtol)), np.finfo(rtol.dtype)
         self.share = at_least(rtol * at_most(TAIL * rtol / root, 1), finest)
-        self.sunk, self.idle = self.share / (SUNK * rtol), root / 2
+        self.rtol, self.idle = rtol, root / 2
         self.atol, self.underflow = atol, limits.tiny / limits.eps
 
     def started(self, record: Array) -> Array:
@@ -57,25 +58,37 @@ class Tails:
         return floor if self.atol is None else at_most(floor, self.atol)
 
     def followed(
-        self, record: Array, y: Array, trial: Trial, span: Array, own: Array, floor: Array
+        self,
+        record: Array,
+        y: Array,
+        trial: Trial,
+        span: Array,
+        own: Array,
+        floors: tuple[Array, Array],
     ) -> tuple[Array, Array, Array]:
         """The error that is allowed in a step from `y`, where `own` is that without any floor; the
-        record; and whether a tail holds the step back. The stops are a `span` apart."""
+        record; and whether a tail holds the step back. The stops are a `span` apart. The `floors`
+        are the usual one, and that at the depth."""
+        floor, deep = floors
         budget, drift = get(record, _BUDGET), span * trial.first
         vanishes = where(y < 0, drift, -drift) > VANISHING * abs(y)
-        least = where((budget > 0) & ~vanishes, at_most(floor, self.underflow), floor)
+        least = where(
+            (budget > 0) & ~vanishes, at_most(floor, at_least(deep, self.underflow)), floor
+        )
         allowed = at_least(own, least)
         holds_back = (allowed < floor) & (trial.error > HOLDS_BACK * allowed)
         is_idle = abs(trial.y - y) < self.idle * abs(y)
         budget = where(holds_back, where(is_idle, budget - IDLE_COST, budget - 1), budget)
         return allowed, put(record, budget, _BUDGET), holds_back.any()
 
-    def watched(self, record: Array, y: Array, size: Array, peak: Array) -> tuple[Array, Array]:
+    def watched(
+        self, record: Array, y: Array, size: Array, peak: Array, depth: Array
+    ) -> tuple[Array, Array]:
         """The record after a step from `y`, and whether a state has grown again."""
-        trough = get(record, _TROUGH)
+        trough, floor = get(record, _TROUGH), peak * at_most(self.share, self.rtol * depth)
         has_risen = size > REGROWTH * trough
         trough = where(has_risen, np.inf, trough)
         # Under its floor, a state may rise and fall by its error alone.
-        lower = at_most(trough, at_least(size, self.share * peak))
-        trough = where(size < self.sunk * peak, lower, trough)
+        lower = at_most(trough, at_least(size, floor))
+        trough = where(SUNK * self.rtol * size < floor, lower, trough)
         return put(record, trough, _TROUGH), (has_risen & (size < LEAP * abs(y))).any()
