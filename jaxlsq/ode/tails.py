@@ -22,6 +22,8 @@ SUNK, REGROWTH = 30, 30
 """Its error matters if it has fallen so many times further, and has then risen so many times."""
 LEAP = 10
 """A state that rises so many times in one step is fed from outside, which magnifies no error."""
+ROUGH = 0.01
+"""The tolerance below the depth. With none, a stiff step could leap over a state's new growth."""
 VANISHING = 3000
 """So many e-folds before the next stop leave nothing of a state, even if its decay slows."""
 BUDGET, IDLE_COST = 100_000, 500
@@ -69,7 +71,7 @@ class Tails:
         """The error that is allowed in a step from `y`, where `own` is that without any floor; the
         record; and whether a tail holds the step back. The stops are a `span` apart. The `floors`
         are the usual one, and that at the depth."""
-        floor, deep = floors
+        floor, deep = floors[0], at_most(floors[1], ROUGH * abs(y))
         budget, drift = get(record, _BUDGET), span * trial.first
         vanishes = where(y < 0, drift, -drift) > VANISHING * abs(y)
         least = where(
