@@ -1,6 +1,7 @@
 """Sparse fits beside GTSAM, and beside a plain Levenberg-Marquardt loop on SuperLU."""
 
 import multiprocessing
+import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -17,7 +18,7 @@ from benchmarks.datasets import DATA
 from benchmarks.timing import once, race
 
 FILES = {"M3500": "input_M3500_g2o.g2o", "sphere2500": "sphere2500.g2o"}
-LATTICES = {"a lattice of 1,000 poses": 10, "a lattice of 4,096 poses": 16}
+LATTICES = {"a lattice of 1,000 poses": 10}
 OTHERS = {
     "bundle": graphs.bundle,
     "bundle × 10": partial(graphs.bundle, 200, 20_000),
@@ -102,7 +103,6 @@ def by_superlu(problem):
 
 
 def row(name):
-    """In a process of its own, for the first call."""
     warnings.simplefilter("ignore")
     from jaxlsq import least_squares  # noqa: F401
 
@@ -112,9 +112,9 @@ def row(name):
         peer, marginals = by_gtsam(name)
     elif name == "bundle":
         peer = by_superlu(problem)
-    ours, *theirs = race(problem.fit, *filter(None, [peer]), rounds=5 if first < 10 else 1)
+    ours, *theirs = race(problem.fit, *filter(None, [peer]), rounds=4 if first < 5 else 1)
     _ = fit.errors
-    errors = min(once(partial(getattr, problem.fit(), "errors"))[0] for _ in range(2))
+    errors = once(partial(getattr, problem.fit(), "errors"))[0]
     found = {"problem": name, "parameters": fit.layout.size, "steps": int(fit.steps)}
     found |= {"first call, s": first, "warm, s": ours, "all errors, s": errors}
     if peer:
@@ -125,8 +125,12 @@ def row(name):
     return found
 
 
+def in_a_new_process(name):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print(found := pool.submit(row, name).result(), file=sys.stderr, flush=True)
+    return found
+
+
 def run():
     names = [*(FILES if (DATA / "graphs").is_dir() else ()), *LATTICES, *OTHERS]
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        return [*pool.map(row, names)]
+    return [*map(in_a_new_process, names)]
