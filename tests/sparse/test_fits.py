@@ -10,6 +10,7 @@ from scipy import optimize, stats
 
 import jaxlsq as lsq
 from benchmarks import graphs
+from jaxlsq.caching import Recent
 from tests.reference import DATA, needs_data
 
 P = 240
@@ -225,6 +226,8 @@ def test_indices_may_be_traced():
 
 
 def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatch):
+    # A pattern that an earlier test has left would have its factor already.
+    monkeypatch.setattr("jaxlsq.solvers.sparse.algebra._patterns", Recent(2))
     monkeypatch.setattr("jaxlsq.solvers.sparse.pattern.Pattern.elimination", None)
     fit = smoothed()
     error = fit.derive(lambda p: p["z"][9]).stderr
