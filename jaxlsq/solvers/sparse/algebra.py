@@ -178,12 +178,12 @@ class Sparse(Algebra):
         jacobian = Jacobian(local.matrix.pattern, terms._replace(factor=factor, residual=residual))
         inverse = Inverse(jacobian, free)
         fit = jacobian.matrix @ (inverse.times(jacobian.gradient * jacobian.norms) * jacobian.norms)
-        return inverse.quadratic(jacobian.matrix)[:rows], fit[:rows]
+        return inverse.leverages()[:rows], fit[:rows]
 
     def floor_root(self, objective: Any, local: Local, free: Array) -> Array:
         def errors(inverse: Inverse, weight: Array) -> Array:
             factor = inverse.jacobian.terms.factor[: objective.structure.points]
-            shares = np.maximum(inverse.quadratic(inverse.jacobian.matrix)[: len(factor)], 0)
+            shares = np.maximum(inverse.leverages()[: len(factor)], 0)
             return np.where(factor != 0, np.sqrt(shares) * abs(weight / factor), 0)
 
         return self._of_inverse(local.matrix, free, errors, objective.data.y, objective.data.weight)
@@ -194,9 +194,7 @@ class Sparse(Algebra):
         number = xp.zeros(objective.structure.points) if number is None else number
 
         def summed(inverse: Inverse, number: Array) -> Array:
-            return np.bincount(
-                number.astype(int), inverse.quadratic(inverse.jacobian.matrix)[: len(number)], count
-            )
+            return np.bincount(number.astype(int), inverse.leverages()[: len(number)], count)
 
         @jax.custom_jvp
         def found(terms: Terms, fitted: Array, number: Array) -> Array:

@@ -220,7 +220,11 @@ class Inverse:
             found[places] = solved[columns[places], np.repeat(np.arange(len(some)), counts[some])]
         return found
 
+    def leverages(self) -> Array:
+        """Those of the rows of J."""
+        return self.quadratic(self.jacobian.matrix)
+
     def quadratic(self, matrix: Any) -> Array:
-        """Each row of such a matrix, times the inverse, times itself. For J those are leverages."""
+        """Each row of such a matrix, times the inverse, times itself."""
         terms = (matrix.data * self.beside(matrix), matrix.indices, matrix.indptr)
         return sparse.csr_array(terms, matrix.shape).sum(axis=1)
