@@ -100,7 +100,7 @@ def fit_groups(
     given: dict[str, Any] = (
         {"p0": start}
         | {k: getattr(request, k) for k in ("fixed", "bounds", "loss_scale", "priors")}
-        | {"mask": options.get("mask")}
+        | {"mask": options.get("mask"), "x_range": request.x_range}
     )
     given |= {
         k: np.asarray(given[k]) for k in ("mask", "loss_scale") if type(given[k]) in (list, tuple)

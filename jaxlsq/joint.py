@@ -45,6 +45,7 @@ class Experiment:
     loss_scale: Any = None
     loss_axis: Any = None
     missing: str = "raise"
+    x_range: Any = None
 
 
 def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: Any) -> JointResult:

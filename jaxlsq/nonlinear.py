@@ -48,6 +48,7 @@ def fit(
     groups: Any = None,
     method: Any = "lm",
     missing: str = "raise",
+    x_range: Any = None,
     starts: int | None = None,
     seed: int = 0,
     max_steps: int | None = None,
@@ -90,6 +91,8 @@ def fit(
         groups: For clustered errors, a label for each point.
         method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
         missing: `"raise"` or `"omit"` points whose x or y is NaN. Masked ones are always omitted.
+        x_range: `(low, high)` or a list of them; a dict of those if x has several parts. Points
+            outside are left out of the fit, but the model still gets all of x.
         starts: Try this many starts, drawn from the bounds or around `p0`, and keep the best.
         seed: For `starts` and mini-batches.
         max_steps: By default 2,000, or 20,000 for first-order methods.
@@ -142,6 +145,7 @@ def fit_many(
     groups: Any = None,
     method: Any = "lm",
     missing: str = "omit",
+    x_range: Any = None,
     starts: int | None = None,
     seed: int = 0,
     max_steps: int | None = None,

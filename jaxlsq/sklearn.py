@@ -178,8 +178,10 @@ class CurveRegressor(_Regressor):
         starts: int | None = None,
         max_steps: int | None = None,
         random_state: int = 0,
+        x_range: Any = None,
     ) -> None:
         self.model = model
+        self.x_range = x_range
         self.p0 = p0
         self.bounds = bounds
         self.fixed = fixed

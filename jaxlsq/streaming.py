@@ -34,6 +34,7 @@ _ARRAYS = (
     "bounds",
     "loss_scale",
     "mask",
+    "x_range",
     "priors",
     "sigma_x",
     "groups",
@@ -169,6 +170,7 @@ def _read(
         priors=jax.tree.map(cut, request.priors),
         fixed=by_name(request.fixed),
         bounds=jax.tree.map(cut, request.bounds),
+        x_range=jax.tree.map(cut, request.x_range),
         loss_scale=cut(request.loss_scale),
         mask=np.ones(len(block), bool) if request.mask is None else cut(np.asarray(request.mask)),
     )

@@ -56,6 +56,7 @@ _LABELLED: tuple[str, ...] = (
     "sigma",
     "weights",
     "mask",
+    "x_range",
     "loss_scale",
 )
 _LABELLED += ("priors", "sigma_x", "groups", "y_cov")

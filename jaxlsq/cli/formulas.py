@@ -60,6 +60,23 @@ def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
     return found
 
 
+def ranges(texts: Iterable[str], variables: Collection[str]) -> Any:
+    """`400:600,800:`; with several variables, each range has its name, as in `time=0:10`."""
+    found: dict[str, list[tuple[float | None, ...]]] = {}
+    # The coordinates of an image have a number before their names.
+    keys = {re.sub(r"^\d: ", "", key): key for key in variables}
+    for item in (item for text in texts for item in text.split(",")):
+        name, _, limits = item.rpartition("=")
+        name = name.strip(" `") or (next(iter(keys)) if len(keys) == 1 else "")
+        if len(sides := limits.split(":")) != 2:
+            raise ValueError(f"--range takes LOW:HIGH, such as 400:600 or 400:, not {item!r}.")
+        if name not in keys:
+            raise ValueError(f"--range must be NAME=LOW:HIGH for one of {', '.join(keys)}.")
+        pair = tuple(_number("--range", name, side) if side.strip() else None for side in sides)
+        found.setdefault(keys[name], []).append(pair)
+    return (found if len(keys) > 1 else next(iter(found.values()))) if found else None
+
+
 def priors(texts: Iterable[str]) -> dict[str, tuple[float, ...]]:
     """`k=1.2:0.1`, or with ± or +- between the mean and its standard deviation."""
     found = {}

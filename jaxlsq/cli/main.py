@@ -83,6 +83,7 @@ def command() -> None:
 @option("--x", multiple=True, metavar="COLUMN", help="The x of --model, or of a formula in x.")
 @option("--y", metavar="COLUMN", help="The response, unless the formula has it before ~.")
 @option("--by", multiple=True, metavar="COLUMN", help="Fit each group on its own. May be repeated.")
+@option("--range", multiple=True, metavar="LOW:HIGH", help="The x to fit. May be repeated.")
 @option("--start", multiple=True, metavar="a=1,k=2", help="Starting values.")
 @option("--bounds", multiple=True, metavar="k=0:10,c=0:", help="Limits; an empty side has none.")
 @option("--fix", "--fixed", multiple=True, metavar="c=0", help="Values that are not fitted.")
@@ -155,6 +156,7 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             start[name] = float(np.clip(priors[name][0], low, high)) if name in priors else usual
     options = {key: given[key] for key in _PASSED_ON}
     options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
+    options["x_range"] = formulas.ranges(given["range"], used)
     if given["shared"]:
         options["shared"] = [
             name.strip(" `") for text in given["shared"] for name in text.split(",")

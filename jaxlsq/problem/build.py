@@ -24,12 +24,13 @@ from jaxlsq.problem.observations import (
     map_arrays,
 )
 from jaxlsq.problem.options import Request
+from jaxlsq.problem.ranges import within_range
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature, as_value
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.layout import Layout
 
-_BY_FIT = ("mask", "fixed", "bounds", "loss_scale", "priors")
+_BY_FIT = ("mask", "fixed", "bounds", "loss_scale", "priors", "x_range")
 
 
 class _RowsOfOneArrayError(Exception):
@@ -103,10 +104,11 @@ def _first_reading(
     errors: list[Exception] = []
     longest = max((leaf.shape for leaf in jax.tree.leaves(numbers)), key=len)
     start = named_start(model, p0, request)
-    guesses = cache(partial(guessed_starts, model, data, p0, start, request))
+    ranged = cache(partial(within_range, data, request.x_range))
+    guesses = cache(lambda batch: guessed_starts(model, ranged(batch), p0, start, request, batch))
 
     def attempt(batch: tuple[int, ...], names: frozenset[str]) -> Draft:
-        draft = curve_draft(model, data, start, guesses(batch)[:2], request, batch, names)
+        draft = curve_draft(model, ranged(batch), start, guesses(batch)[:2], request, batch, names)
         if not (wrong := draft.outputs.mismatch(numbers, len(batch))):
             return draft
         is_one_array = jax.tree_util.treedef_is_leaf(draft.outputs.tree)
@@ -127,7 +129,7 @@ def _first_reading(
         except axes.REJECTIONS as error:
             errors.append(error)
         else:
-            setup = flattened(draft, data, request)
+            setup = flattened(draft, ranged(batch), request)
             is_default = p0 is None and not hasattr(model, "guess")
             return dataclasses.replace(setup, guess=guesses(batch)[2], has_default_start=is_default)
     for name, value in p0.items() if batched and isinstance(p0, Mapping) else ():

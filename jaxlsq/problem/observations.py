@@ -200,6 +200,8 @@ class Observations:
     """The device or mesh at which weights may be left."""
     are_trials: bool = False
     """Whether that is what `sigma` holds."""
+    outside: tuple[Array, ...] = ()
+    """For each leaf of y, the gaps that `x_range` made."""
 
     def flatten(
         self,
@@ -216,6 +218,8 @@ class Observations:
         masks = jax.tree.leaves(map_arrays(lambda leaf, _: masked_entries(leaf), self.given_y, "y"))
         # Residuals may be nested in any way, and have no mask.
         masks = [np.False_] * len(ys) if self.given_y is None else masks
+        pairs = zip(masks, self.outside, strict=False)
+        masks = [mask | outside for mask, outside in pairs] or masks
         ys = [self._omit(y, mask, batch, chosen) for y, mask in zip(ys, masks, strict=True)]
         flat = outputs.flatten(ys, (count,))
         if isinstance(flat, np.ndarray):
@@ -251,8 +255,9 @@ class Observations:
             given = self.given_x
             given = None if is_pandas(given) else given
             masked = masked | missing_x(given, shape, axes, masked_entries)
+            known = np.False_ if is_traced(masked) else masked
             for name, gaps in (("x", no_x), ("y", _known_gaps(y))):
-                if (gaps := gaps & ~masked & _per_point(chosen, y)).any():
+                if (gaps := gaps & ~known & _per_point(chosen, y)).any():
                     raise ValueError(
                         f"{name} is NaN at {first_position(gaps)}. Pass missing='omit' to leave "
                         "such points out."
@@ -267,7 +272,7 @@ class Observations:
             )
         if y.dtype.kind == "c":
             return xp.where(no_x | xp.isnan(y), complex(np.nan, np.nan), y)
-        return xp.where(no_x, np.nan, y) if np.any(no_x) else y
+        return xp.where(no_x, np.nan, y) if is_traced(no_x) or np.any(no_x) else y
 
     def _weigh(self, y: Array, leaf: int, batch: tuple[int, ...], chosen: Array) -> Array:
         """The root weights of one leaf of y, with as many axes as it has."""

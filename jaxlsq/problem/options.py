@@ -17,6 +17,7 @@ from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import check_choice, first_position
 from jaxlsq.problem.priors import as_priors
+from jaxlsq.problem.ranges import as_ranges
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.scalar import ScalarFunction
 
@@ -136,6 +137,7 @@ class Request:
     cov: str = "classical"
     method: Any = "lm"
     missing: str = "omit"
+    x_range: Any = None
     mask: Any = None
     per_fit_x: bool = False
     starts: int | None = None
@@ -164,6 +166,7 @@ class Request:
             if not isinstance(value, Mapping | None):
                 raise TypeError(f"{name} must be a dict by parameter name, not {value!r:.60}.")
             setattr(self, name, dict(value or {}))
+        self.x_range = as_ranges(self.x_range)
         for name in ("mask", "loss_scale"):
             setattr(self, name, bare(getattr(self, name)))
         loss, sigma = loss_and_sigma(self.loss, self.sigma, self.weights)

@@ -24,6 +24,7 @@ OPTIONS = {
     "absolute_sigma": {"sigma": SD, "absolute_sigma": True},
     "zero weights": {"weights": SD**-2 * (np.arange(N) % 7 != 3)},
     "gaps": {"missing": "omit"},
+    "x_range": {"x_range": [(0.3, 1.5), (1.8, 3.9)]},
     "y_cov": {"y_cov": CORRELATED},
     "sigma_x": {"sigma": SD, "sigma_x": SD / 100},
     "bounds": {"bounds": {"k": (0.1, 1.05), "a": (0, None)}},

@@ -210,6 +210,11 @@ def without_its_missing_points(p):
     return dataclasses.replace(p, ys=ys).fit(missing="omit"), p.at(kept).fit()
 
 
+@way(without=["x_range"])
+def within_a_range_of_x(p):
+    return p.fit(x_range=(p.x[2], p.x[-4])), p.at(np.arange(2, N - 3)).fit()
+
+
 @way()
 def under_jit(p):
     with jax.enable_x64():
@@ -232,6 +237,8 @@ def in_other_units(p):
     is_weighted = bool(powers.keys() & p.options.keys())
     powers["loss_scale"] = 1 if is_weighted else 1e-6
     options = {k: v * powers[k] if k in powers else v for k, v in p.options.items()}
+    if "x_range" in options:
+        options["x_range"] = 1e5 * np.array(options["x_range"])
     return lsq.fit(
         lambda x, a, k, c: 1e-6 * p.model(x / 1e5, a, k, c),
         p.x * 1e5,
@@ -241,7 +248,7 @@ def in_other_units(p):
     )
 
 
-@way((*ESTIMATES, "sse", "intervals"), without=COUNTS | {"gaps", "sigma_x", "y_cov"})
+@way((*ESTIMATES, "sse", "intervals"), without=COUNTS | {"gaps", "x_range", "sigma_x", "y_cov"})
 def as_residuals(p):
     p0 = p.start | p.options.get("fixed", {})
     return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p0, **p.options)
