@@ -58,7 +58,7 @@ def within_range(data: Observations, ranges: Any, batch: tuple[int, ...]) -> Obs
 
 def _limited(x: Any, ranges: Any) -> Iterator[tuple[Any, Array, Any]]:
     """The key, the array and the ranges of each part of x that has any."""
-    parts = dict(enumerate(x)) if isinstance(x, tuple) else x if isinstance(x, dict) else {}
+    parts: Any = dict(enumerate(x)) if isinstance(x, tuple) else x if isinstance(x, dict) else {}
     if isinstance(ranges, dict) and parts:
         check_names("x_range", ranges, parts, "parts of x")
         for key, pairs in ranges.items():
