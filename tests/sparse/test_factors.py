@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 from jaxlsq.solvers.sparse.cholesky import Frontal, Thin
+from jaxlsq.solvers.sparse.gram import gram_of
 from jaxlsq.solvers.sparse.ordering import Elimination
 
 
@@ -25,3 +26,22 @@ def test_solves_pivots_and_entries_of_the_inverse(seed):
         np.testing.assert_allclose(factor.solve(sides[:, 0]), inverse @ sides[:, 0], atol=1e-12)
         np.testing.assert_allclose(np.log(factor.pivots).sum(), np.linalg.slogdet(matrix)[1])
     np.testing.assert_allclose(factor.inverse_entries(), inverse[places], atol=1e-12)
+
+
+@pytest.mark.parametrize("most", [0, np.inf])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gram_matrix_of_rows_that_come_in_blocks(seed, most):
+    rng, size = np.random.default_rng(seed), 90
+    kinds = [(200, 3, 4), (70, 1, 4), (5, 7, 2), (3, 2, 0), (100, 2, 1)][seed % 3 :]
+    flags = np.vstack([
+        np.repeat(rng.random((blocks, size)).argsort() < columns, rows, axis=0)
+        for blocks, rows, columns in kinds
+    ])  # fmt: skip
+    flags = rng.permutation(flags)
+    jacobian, numbered = flags * rng.normal(size=flags.shape), sparse.csr_array(flags, dtype=int)
+    numbered.data = rng.permutation(numbered.nnz)
+    entries = np.empty(numbered.nnz)
+    entries[numbered.data] = jacobian[flags]
+    elimination = Elimination(sparse.csr_array(flags.T @ flags | np.eye(size, dtype=bool)))
+    expected = (jacobian.T @ jacobian)[elimination.rows, elimination.columns]
+    np.testing.assert_allclose(gram_of(numbered, elimination, most)(entries), expected, atol=1e-12)

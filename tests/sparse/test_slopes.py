@@ -45,6 +45,9 @@ SPARSE = {
     "pooling": lambda x: lax.reduce_window(x**2, 0.0, lax.add, (4,), (2,), "SAME"),
     "complex": lambda x: jnp.exp(1j * x)[FIRST] * jnp.fft.fft(x.reshape(-1, 4)).ravel()[SECOND],
     "products": by_rows(lambda v: v.reshape(2, 3).T @ v[:2] + jnp.cumsum(v)[3:] * v.max()),
+    "batched products": lambda x: jnp.einsum(
+        "kaeij,ejbk->ebia", x.reshape(2, 2, 10, 2, 3), jnp.sin(x).reshape(10, 3, 4, 2)
+    ),
     "solves": by_rows(lambda v: jnp.linalg.solve(v[:4].reshape(2, 2) + 5 * np.eye(2), v[4:])),
     "a map": lambda x: lax.map(lambda v: v[1:] * v[0] * x[0], x.reshape(-1, 6)),
     "steps": lambda x: lax.scan(lambda c, w: (c * jnp.roll(c, 1) + w, c), x, W[:3])[1],

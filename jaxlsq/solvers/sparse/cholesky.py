@@ -82,6 +82,13 @@ def _places(elimination: Elimination) -> Iterable[_Places]:
     return elimination.kept or found
 
 
+def _divided(corner: Array, part: Array, transposed: int) -> Array:
+    """In place, by a lower triangle. SciPy reads arguments faster by their places than by name."""
+    if part.ndim == 1:
+        return blas.dtrsv(corner, part, 1, 0, 1, transposed, 0, 1)
+    return blas.dtrsm(1, corner, part.T, 1, 1, 1 - transposed, 0, 1).T if part.size else part
+
+
 class Frontal:
     """The multifrontal method (Duff and Reid, 1983), where LAPACK factorises each front."""
 
@@ -109,14 +116,14 @@ class Frontal:
             self.blocks.append((corner, below))
 
     def solve(self, sides: Array) -> Array:
-        found = sides[self.elimination.order]
+        found = np.ascontiguousarray(sides[self.elimination.order], float)
         pairs = [*zip(self.elimination.fronts, self.blocks, strict=True)]
         for (own, later, *_), (corner, below) in pairs:
-            found[own] = part = lapack.dtrtrs(corner, found[own], lower=True)[0]
-            found[later] -= below @ part
+            found[later] -= below.dot(_divided(corner, found[own], 0))
         for (own, later, *_), (corner, below) in pairs[::-1]:
-            part = found[own] - below.T @ found[later]
-            found[own] = lapack.dtrtrs(corner, part, lower=True, trans=1)[0]
+            part = found[own]
+            part -= below.T.dot(found.take(later, 0))
+            _divided(corner, part, 1)
         return self._in_place(found)
 
     def _in_place(self, ordered: Array) -> Array:

@@ -20,6 +20,8 @@ FEW_TURNS, LENT_TURNS = 200, 4
 """The most of conjugate gradients: with this point's factor, and with that of the last."""
 NEAR = 1e-3
 """After a step that gains under this share of the cost, the same factor is likely to serve."""
+LIGHT = 10
+"""What is found with up to so many times the least ridge may serve an undamped step."""
 BOX_ROUNDS, BOX_HALVINGS, BOX_GAIN = 8, 30, 0.05
 """A search within bounds takes so many factors, and halves each step so often. It ends on a round
 that brings under this share of its gain."""
@@ -84,6 +86,8 @@ class Jacobian:
         self.lent: Solver | None = None
         self.to_lend: Solver | None = None
         """The solver of a point nearby, which spares a factor; and one for the next point."""
+        self._step: tuple[Array, Array, Array] | None = None
+        """What the lent solver was last asked; that step, and its ridge."""
         self.inverse: Any = None
         """The last `Inverse` that was asked for."""
 
@@ -125,17 +129,24 @@ class Jacobian:
 
             return conjugate_gradients(damped, side, *how)
 
+        def serves(step: Array, found_with: Array) -> bool:
+            return abs(found_with - ridge) @ step**2 <= accuracy**2 * (side @ step)
+
         is_solved: Any = False
-        if self.lent and np.array_equal(self.lent.free, free):
+        is_light = (floored <= LIGHT * least).all()
+        if self._step and np.array_equal(self._step[0], np.r_[side, free]):
+            is_solved = serves(step := self._step[1], self._step[2])
+        if not is_solved and self.lent and np.array_equal(self.lent.free, free):
             step, is_solved = iterated(DECISIVE, LENT_TURNS, self.lent, noise)
+            self._step = (np.r_[side, free], step, ridge) if is_solved and is_light else None
         if not self.pattern.elimination:
             step, is_solved = iterated(accuracy / 10, MOST_TO_SOLVE, (free / (1 + ridge)).__mul__)
         elif not is_solved:
             self.lent, step = None, (solver := self.solver(floored, free))(side)
-            is_solved = (floored - ridge) @ step**2 <= accuracy**2 * (side @ step)
+            is_solved = serves(step, floored)
             if not is_solved or len(self.pattern.long_rows):
                 step, is_solved = iterated(accuracy / 10, FEW_TURNS, solver, noise)
-        is_near = side @ step <= NEAR * cost and (floored == least).all()
+        is_near = side @ step <= NEAR * cost and is_light
         self.to_lend = self.lent or self._solver if is_near else None
         return step * self.inverse_norms * (1 if is_solved or not is_decisive else np.nan)
 

@@ -4,26 +4,27 @@ This is worked out once for the indices that a program has, and serves every ste
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from jaxlsq.arrays import Array
 from jaxlsq.quota import memory_for_matrices
+from jaxlsq.solvers.sparse.gram import gram_of
 from jaxlsq.solvers.sparse.ordering import Elimination
 from jaxlsq.tracing.sparsity.slopes import Sparsity
 
 BYTES_OF_TERM = 80
 """What an entry of J or of JᵀJ takes while its pattern is found."""
-FEW_PAIRS = 32
-"""The products that make JᵀJ are listed, if a row has about so many entries or fewer."""
 LONG_ROW, MOST_LONG_ROWS = 64, 100
 """A row is long from this many entries, if their pairs also outnumber all the entries of J."""
 
 
-class _Link(NamedTuple):
+@dataclass
+class _Link:
     """Terms of the chain rule. Each is a slope times an earlier entry, and adds to a new entry."""
 
     size: int
@@ -37,6 +38,27 @@ class _Link(NamedTuple):
     @property
     def is_ones(self) -> bool:
         return self.slope is None and self.earlier is None and self.entry is None
+
+    @cached_property
+    def _sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """The terms as a sparse matrix: its columns, and where each of its rows begins."""
+        assert self.earlier is not None and self.entry is not None
+        starts = np.searchsorted(self.entry, np.arange(self.size + 1))
+        kind = np.int32 if max(starts[-1], self.earlier.max(initial=0)) < 2**31 else int
+        return self.earlier.astype(kind), starts.astype(kind)
+
+    def applied(self, slopes: Array, known: Array) -> Array:
+        """The new entries, from those that are `known`."""
+        terms = [] if self.slope is None else [slopes.take(self.slope)]
+        if terms and self.earlier is not None and self.entry is not None:
+            found = sparse.csr_array((terms[0], *self._sums), (self.size, len(known))) @ known
+            if np.isfinite(found.sum()):
+                return found
+        terms += [] if self.earlier is None else [known.take(self.earlier)]
+        found = times(*terms) if len(terms) > 1 else terms[0] if terms else None
+        if self.entry is not None:
+            found = np.bincount(self.entry, found)
+        return np.ones(self.size) if found is None else found.astype(float, copy=False)
 
 
 def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -108,12 +130,7 @@ class Pattern:
             if link.is_ones and link is not self.links[-1]:
                 first += link.size
                 continue
-            factors = (slopes, link.slope), (known, link.earlier)
-            terms = [array.take(places) for array, places in factors if places is not None]
-            found: Any = times(*terms) if len(terms) > 1 else terms[0] if terms else None
-            if link.entry is not None:
-                found = np.bincount(link.entry, found)
-            found = np.ones(link.size) if found is None else found.astype(float, copy=False)
+            found = link.applied(slopes, known)
             if link is not self.links[-1]:
                 known[first : (first := first + link.size)] = found
         return known, found
@@ -122,9 +139,9 @@ class Pattern:
         """A gradient by the `slopes`, from one by the entries of the model's rows."""
         known, gradient = self.chained(slopes)[0], np.zeros(slopes.size)
         rest = np.r_[np.zeros_like(known), cotangent]
-        for count, slope, earlier, entry in self.links[::-1]:
-            rest, own = np.split(rest, [len(rest) - count])
-            own = own if entry is None else own[entry]
+        for link in self.links[::-1]:
+            (rest, own), slope = np.split(rest, [len(rest) - link.size]), link.slope
+            own, earlier = own if link.entry is None else own[link.entry], link.earlier
             if earlier is not None:
                 through = own if slope is None else times(own, slopes.take(slope))
                 rest, own = (
@@ -163,30 +180,11 @@ class Pattern:
     def gram(self) -> Callable[[Array], Array]:
         """From the entries of J to those of JᵀJ, in the order of the `elimination`."""
         assert self.elimination is not None
-        counts = np.diff(self._short.indptr)
-        most = min(FEW_PAIRS * self._short.nnz, memory_for_matrices() / BYTES_OF_TERM)
-        if counts.astype(float) @ counts > most:
-            return partial(_sampled, self._short, self.elimination)
-        rows = self._short
-        first = np.repeat(
-            np.arange(rows.nnz), later := np.repeat(rows.indptr[1:], counts) - np.arange(rows.nnz)
-        )
-        second = ranges(np.arange(rows.nnz), later)
-        entry = self.elimination.places(rows.indices[first], rows.indices[second])
-        shape = len(self.elimination.rows), len(self.columns)
-        pairs = sparse.csr_array((rows.data[first], (entry, rows.data[second])), shape)
-        return lambda entries: _like(pairs, entries.take(pairs.data)) @ entries
+        return gram_of(self._short, self.elimination, memory_for_matrices() / BYTES_OF_TERM)
 
 
 def _like(matrix: Any, entries: Array) -> Any:
     return sparse.csr_array((entries, matrix.indices, matrix.indptr), matrix.shape)
-
-
-def _sampled(numbered: Any, elimination: Elimination, entries: Array) -> Array:
-    """SciPy's product leaves out the sums that are zero."""
-    rows = _like(numbered, entries.take(numbered.data))
-    product = (rows.T.tocsr() @ rows).sorted_indices()
-    return product[elimination.columns, elimination.rows]
 
 
 def times(a: Array, b: Array) -> Array:

@@ -11,9 +11,10 @@ A node with a thousand neighbours then needs no more colours than one with two.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,8 @@ SHARE = 1 / 4
 """A Jacobian is sparse if it has under this share of its entries, and of its columns as colours."""
 LONG_SUM = 64
 """A sum of more columns is cut, if it has fewer results than terms in each."""
+SHORT_SUM = 8
+"""Batched products with up to so many terms are written out."""
 _PICKS = ("gather", "dynamic_slice", "dynamic_update_slice", "scatter")
 _SUMS = ("scatter-add", "scatter_add", "scatter-sub", "scatter_sub")
 
@@ -151,7 +154,7 @@ class _Reader:
             counts = found[0].counts
             is_vector = name == "reduce_sum" or all(var.aval.ndim == 1 for var in eqn.invars)
             is_cut = is_vector and counts.max(initial=0) > max(LONG_SUM, counts.size)
-        if is_cut and (simpler := _simpler(eqn, moving)):
+        if simpler := _simpler(eqn, moving) if is_cut else _written_out(eqn):
             return self._inline(jax.make_jaxpr(simpler)(*(var.aval for var in eqn.invars)), args)
         step = _Step(eqn, args, [next(self._numbers) for _ in eqn.outvars], moving)
         is_plain = bool(moving) and self._plain.issuperset(args[i] for i in moving)
@@ -203,6 +206,28 @@ class _Reader:
             first += cut.results
         model, slopes = (values[number] for number in self.outs)
         return model, jnp.concatenate([slopes, *rows]), jnp.concatenate(indices)
+
+
+def _written_out(eqn: Any) -> Callable[..., Array] | None:
+    """A batch of small products as a sum of terms, since XLA would make a call for each."""
+    if eqn.primitive.name != "dot_general":
+        return None
+    (summed, batched), left = eqn.params["dimension_numbers"], eqn.invars[0].aval
+    terms, out = math.prod(left.shape[i] for i in summed[0]), eqn.outvars[0].aval
+    if not (batched[0] and 0 < terms <= SHORT_SUM and out.size and out.dtype.kind in "fc"):
+        return None
+
+    def product(*args: Array) -> Array:
+        lead, sides = out.shape[: len(batched[0])], []
+        for array, inner, outer in zip(args, summed, batched, strict=True):
+            front = jnp.moveaxis(
+                array.astype(out.dtype), (*inner, *outer), range(len(inner + outer))
+            )
+            sides.append(front.reshape(terms, *lead, -1))
+        each = (a[..., None] * b[..., None, :] for a, b in zip(*sides, strict=True))
+        return reduce(operator.add, each).reshape(out.shape)
+
+    return product
 
 
 def _simpler(eqn: Any, moving: list[int]) -> Callable[..., Array] | None:
