@@ -104,7 +104,7 @@ class Yardsticks(NamedTuple):
         return undamped_gain <= tolerance**2 * self.variance + self.rounding
 
 
-class _Turn(NamedTuple):
+class Turn(NamedTuple):
     state: State
     local: Local
     """The model about `state.params`."""
@@ -118,6 +118,13 @@ class _Turn(NamedTuple):
     fresh: Array
     """Whether this is the first turn, which only rebuilds `local`."""
     history: Array | None
+    own_damping: Array | None = None
+    """`(p,)`: that of each parameter's group, or zero if it has the fit's; see `groupwise.py`."""
+
+    @property
+    def dampings(self) -> Array:
+        own, common = self.own_damping, self.state.damping
+        return common if own is None else xp.where(own > 0, own, common)
 
 
 class Minimiser:
@@ -199,19 +206,15 @@ class Minimiser:
         `history`, if given, is `(max_steps + 1, 1 + p)` and gets each step's cost and params.
         """
 
-        def unfinished(turn: _Turn) -> Array:
+        def unfinished(turn: Turn) -> Array:
             state = turn.state
             return turn.fresh | (state.verdict == RUNNING if proceed is None else proceed(state))
 
-        def advance(turn: _Turn) -> _Turn:
+        def advance(turn: Turn) -> Turn:
             objective = self.objective
             if self.if_slow == "observe":
                 objective = objective.weighed(is_slow=turn.state.steps >= SLOW_SCORING)
-            found = self.algebra.at_trial(objective, turn.trial)
-            if found.curves is not None:
-                trial = found.curves.params
-                state = turn.state._replace(params=xp.where(turn.fresh, trial, turn.state.params))
-                turn = turn._replace(state=state, trial=trial)
+            turn, found = self._tried(objective, turn)
             return self._propose(self._record(self._judge(turn, found)), found)
 
         too_few = (state.verdict == RUNNING) & self.has_too_few
@@ -220,7 +223,8 @@ class Minimiser:
             state = state._replace(damping=xp.where(state.steps == 0, first, state.damping))
         local = self.algebra.blank(state.params)
         zero, no, yes = local.cost, xp.array(False), xp.array(True)
-        turn = _Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
+        turn = Turn(state, local, Yardsticks(*[zero] * 4), state.params, zero, no, yes, history)
+        turn = turn._replace(own_damping=self._first_dampings(state.params))
         turn = solver_loop(unfinished, advance, turn)
         if self.if_slow == "observe":
             # The errors need the curvature that is expected.
@@ -229,7 +233,19 @@ class Minimiser:
             turn = turn._replace(local=flow.cond(is_slow, expected, lambda: turn.local))
         return turn.state, turn.local, turn.history
 
-    def _judge(self, turn: _Turn, found: Local) -> _Turn:
+    def _first_dampings(self, params: Array) -> Array | None:
+        return None
+
+    def _tried(self, objective: Any, turn: Turn) -> tuple[Turn, Local]:
+        """The model at the trial, and the turn with any parameters that the algebra has moved."""
+        found = self.algebra.at_trial(objective, turn.trial)
+        if found.curves is not None:
+            trial = found.curves.params
+            state = turn.state._replace(params=xp.where(turn.fresh, trial, turn.state.params))
+            turn = turn._replace(state=state, trial=trial)
+        return turn, found
+
+    def _judge(self, turn: Turn, found: Local) -> Turn:
         """Accept the trial, refuse it, or give it a second chance; then adapt the damping."""
         state, local, yardsticks, predicted = (
             turn.state,
@@ -249,12 +265,7 @@ class Minimiser:
         finite = xp.isfinite(found.cost + found.norms.sum())
         valid = finite & (predicted > 0)
         if self.algebra.exact:
-            shrinking = xp.sqrt(xp.minimum(abs(found.cost / local.cost), 1))
-            collapsed = self._stepped(found.norms < COLLAPSE * shrinking * local.norms).any()
-            # A firm wall makes the columns far longer on its one side than on its other.
-            collapsed &= not self.blocks.priors.walls
-            if self.blocks.has_wall:
-                collapsed &= self.objective.settings.compliance[0] >= SOFT_WALL
+            collapsed = self._stepped(self._has_collapsed(local, found)).any()
             on_bound = (turn.trial <= self.lower) | (turn.trial >= self.upper)
             valid &= self._stepped(on_bound & (move != 0)).any() | ~collapsed
         overshot = self._stepped(self._has_overshot(local, found, move)) & valid & (gain > 0)
@@ -269,6 +280,8 @@ class Minimiser:
         if self._has_corrector:
             correcting = judged & valid & ~turn.correcting & ~unranked & (rho < GOOD_GAIN)
             correcting &= (state.steps >= SLOW) & (state.damping < 1)
+            if turn.own_damping is not None:
+                correcting &= ~turn.own_damping.any()
             judged &= ~correcting
         accepted = judged & (rho > LEAST_GAIN)
 
@@ -285,7 +298,7 @@ class Minimiser:
         adapts = judged & (state.stretch == 1) if self.blocks.is_scored else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
         quiet = ~(predicted > self._least_progress(state, yardsticks))
-        fade = xp.where(accepted & (state.damping < LIGHT_DAMPING), FADE, 1)
+        fade = xp.where(accepted & (turn.dampings < LIGHT_DAMPING), FADE, 1)
         taken = accepted | turn.fresh
         norms = xp.where(finite & taken, found.norms, 0)
         state = state._replace(
@@ -312,6 +325,17 @@ class Minimiser:
     def _stepped(self, flags: Array) -> Array:
         """Those of the parameters that steps move."""
         return flags if self.algebra.passive is None else flags & ~self.algebra.passive
+
+    def _has_collapsed(self, local: Local, found: Local) -> Array:
+        """`(p,)`: which parameters the model has all but stopped responding to."""
+        shrinking = xp.sqrt(xp.minimum(abs(found.cost / local.cost), 1))
+        collapsed = found.norms < COLLAPSE * shrinking * local.norms
+        # A firm wall makes the columns far longer on its one side than on its other.
+        if self.blocks.priors.walls:
+            return xp.zeros_like(collapsed)
+        if self.blocks.has_wall:
+            collapsed &= self.objective.settings.compliance[0] >= SOFT_WALL
+        return collapsed
 
     def _has_overshot(self, local: Local, found: Local, move: Array) -> Array:
         """`(p,)`: which parameters followed a column that was nothing but rounding."""
@@ -373,7 +397,7 @@ class Minimiser:
             self._is_hopeless(state), CRAWL * yardsticks.variance, 0
         )
 
-    def _find_kink(self, turn: _Turn, found: Local, refused: Array) -> Array:
+    def _find_kink(self, turn: Turn, found: Local, refused: Array) -> Array:
         """Hold a parameter if its slope alone jumps from downhill to uphill, as at a corner."""
         state, before, after = turn.state, turn.local.gradient, found.gradient
         if not self.algebra.decides_rank:
@@ -387,12 +411,12 @@ class Minimiser:
         alone = xp.sum(jumps, dtype=move.dtype) == 1
         return xp.where(jumps & alone & refused, turn.local.cost, state.kinked)
 
-    def _record(self, turn: _Turn) -> _Turn:
+    def _record(self, turn: Turn) -> Turn:
         return turn._replace(
             history=self.objective.record(turn.history, turn.state, turn.local.cost)
         )
 
-    def _propose(self, turn: _Turn, found: Local) -> _Turn:
+    def _propose(self, turn: Turn, found: Local) -> Turn:
         """Find the next trial, and how much the undamped step could still gain."""
         state, correcting = turn.state, turn.correcting
         origin, local, only_linear = state.params, turn.local, correcting
@@ -402,7 +426,7 @@ class Minimiser:
         free = self.is_free(origin, local) & (state.kinked == 0)
         free &= ~only_linear | self.objective.linear
         bends = ~only_linear & (self.options.method == "lm")
-        ridge = xp.where(bends, xp.sqrt(state.damping) * state.scale, 0)
+        ridge = xp.where(bends, xp.sqrt(turn.dampings) * state.scale, 0)
         length = 1 if self.options.method == "lm" else 1 / (1 + state.damping)
         stretch = xp.where(only_linear, 1, state.stretch) if self.blocks.is_scored else 1
         length *= stretch

@@ -16,6 +16,7 @@ from jaxlsq.solvers.conclusion import Solution, conclude, with_errors
 from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
+from jaxlsq.solvers.groupwise import Groupwise
 from jaxlsq.solvers.iterative import Iterative
 from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
 from jaxlsq.solvers.settling import settle, settles, soft
@@ -330,7 +331,8 @@ def _minimiser(objective: Any, stage: Stage, *, concluding: bool = False) -> Min
     if objective.options.blocks.has_wall and stage.algebra in ("normal equations", "QR", "sparse"):
         if_slow = "observe" if stage.probes else "hand over"
     is_short = tolerance > LEAST_GAP and stage.algebra in ("normal equations", "QR")
-    return Minimiser(
+    may_split = stage.algebra == "sparse" and objective.options.method == "lm"
+    return (Groupwise if may_split and not objective.linear.all() else Minimiser)(
         objective,
         algebra,
         tolerance,

@@ -15,6 +15,7 @@ from jaxlsq.portable import xp
 from jaxlsq.quota import one_thread
 from jaxlsq.solvers.algebra import Algebra, Covariance, Local
 from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.sparse.groups import shortfalls
 from jaxlsq.solvers.sparse.inverse import Inverse
 from jaxlsq.solvers.sparse.jacobian import Jacobian, Terms
 from jaxlsq.solvers.sparse.pattern import Pattern
@@ -42,14 +43,14 @@ def _terms(curve: Objective, params: Array, beside: Array | None = None) -> tupl
         )
     weighted, rest = curve.weigh(values), jnp.zeros((0, len(params)), params.dtype)
     factor = curve.whiten(jnp.ones_like(values)) * weighted.factor
-    residual, cost = weighted.residual, weighted.terms.sum()
+    residual, costs = weighted.residual, weighted.terms
     if priors:
         named, (own, unit) = len(priors.places), with_slope(curve.prior_residuals, params)
         factor, residual = jnp.r_[factor, unit[:named]], jnp.r_[residual, own]
         if len(own) > named:
             rest = jax.jacrev(lambda params: curve.prior_residuals(params)[named:])(params)
-        cost += own @ own
-    return Terms(slopes, indices, factor, rest, residual), cost
+        costs = jnp.r_[costs, own**2]
+    return Terms(slopes, indices, factor, rest, residual, costs), costs.sum()
 
 
 def _pattern(sparsity: Sparsity, indices: Array, named: tuple[int, ...], rest: Array) -> Pattern:
@@ -140,6 +141,16 @@ class Sparse(Algebra):
 
     def image(self, local: Local, step: Array) -> Array:
         return self._with(local.matrix, Jacobian.image, local.cost, step)
+
+    def groups(self, local: Local) -> Array:
+        """`(p,)`: see `Groups`."""
+        numbers = self._with(local.matrix, lambda it: it.pattern.groups.of_columns, local.norms)
+        return numbers.astype(int)
+
+    def shortfalls(self, local: Local, found: Local, aim: Array, move: Array) -> Array:
+        """See `groups.shortfalls`."""
+        costs = (found.matrix if is_staging() else found.matrix.terms).costs
+        return self._with(local.matrix, shortfalls, (aim,) * 3, aim, move, costs, found.gradient)
 
     def _of_inverse(self, matrix: Any, free: Array, function: Any, like: Any, *args: Any) -> Any:
         """`function(inverse, *args)`, for the `Inverse` over the `free` parameters."""

@@ -38,7 +38,8 @@ class Terms(NamedTuple):
     rest: Array
     """`(m, p)`: the other priors' rows."""
     residual: Array
-    """`(n + k + m,)`."""
+    costs: Array
+    """`(n + k + m,)`. The second sum to the cost."""
 
 
 class Solver:

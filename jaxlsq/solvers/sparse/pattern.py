@@ -14,6 +14,7 @@ from scipy import sparse
 from jaxlsq.arrays import Array
 from jaxlsq.quota import memory_for_matrices
 from jaxlsq.solvers.sparse.gram import gram_of
+from jaxlsq.solvers.sparse.groups import Groups
 from jaxlsq.solvers.sparse.ordering import Elimination
 from jaxlsq.tracing.sparsity.slopes import Sparsity
 
@@ -154,6 +155,10 @@ class Pattern:
 
     def matrix(self, entries: Array) -> Any:
         return _like(self._numbered, entries)
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups.of(self.rows, self.columns, (len(self.counts), self.size))
 
     @cached_property
     def long_rows(self) -> np.ndarray:
