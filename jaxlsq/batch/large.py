@@ -1,9 +1,10 @@
 """The errors of fits that have no dense Jacobian, which are worked out when they are asked for."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,10 @@ def bytes_for_covariance(structure: Structure) -> int:
     return structure.dtype.itemsize * structure.size * (JACOBIANS * rows + SQUARES * structure.size)
 
 
+def _is_stepwise(structure: Structure) -> bool:
+    return algebra_of(structure) == "sparse" and not is_staging()
+
+
 def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Any) -> Any:
     """`function(objective, params, *rows)` of every fit, one at a time."""
     structure, rows = problem.structure, (problem.start, *arrays)
@@ -50,7 +55,7 @@ def _each_fit(function: Callable[..., Any], problem: Problem, *arrays: Any) -> A
 
     def one(i: Any) -> Any:
         own = jax.tree.map(lambda array: xp.asarray(array)[i], rows)
-        if function is not _concluded and algebra_of(structure) == "sparse" and not is_staging():
+        if function is not _concluded and _is_stepwise(structure):
             return function(of_fit(problem, i), *own)
         return compiled(structure.map_per_fit(lambda a: xp.asarray(a)[i], problem.data), *own)
 
@@ -79,38 +84,53 @@ class Quantities(NamedTuple):
     per_fit: tuple[bool, ...]
 
 
-def errors_of(
-    problem: Problem,
-    dof: Array,
-    quantities: Quantities | None = None,
-    nudge: Array | None = None,
-    *,
-    is_crossed: bool = False,
-) -> Array:
-    """`(B, k)`: the errors of these, or of a sparse fit's parameters. Their derivative is NaN.
+class Information:
+    """What the errors of a `settled` problem come from. One sparse fit keeps its factor."""
 
-    A `nudge` `(B, p)` shows folds. If it `is_crossed`, a sparse fit gives the covariance instead.
-    """
-    if not problem.structure.options.has_plain_errors:
-        raise ValueError(
-            "HC errors, and those of this likelihood, need the whole covariance, which does not "
-            "fit in memory."
-        )
-    inputs, function = [], _Errors(quantities and quantities.program, is_crossed)
-    for array, is_own in zip(*quantities[1:], strict=True) if quantities else ():
-        inputs.append(array if is_own else xp.broadcast_to(array, (problem.count, *array.shape)))
+    def __init__(self, problem: Problem, dof: Array) -> None:
+        if not problem.structure.options.has_plain_errors:
+            raise ValueError(
+                "HC errors, and those of this likelihood, need the whole covariance, which does "
+                "not fit in memory."
+            )
+        self.problem, self.dof, self._lock = problem, dof, threading.Lock()
 
-    @jax.custom_jvp
-    def errors(data: Data, start: Array, *rows: Any) -> Array:
-        return _each_fit(function, Problem(problem.structure, data, start), *rows)
+    @cached_property
+    def _of_first(self) -> tuple[Any, Local, Array]:
+        return _informed(of_fit(self.problem, 0), np.asarray(self.problem.start)[0], self.dof[0])
 
-    @errors.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        found = errors(*primals)
-        moving = [t for t in jax.tree.leaves(tangents) if t.dtype == found.dtype]
-        return found, undefined(moving, jnp.ones(found.shape, bool))
+    def errors(
+        self,
+        quantities: Quantities | None = None,
+        nudge: Array | None = None,
+        *,
+        is_crossed: bool = False,
+    ) -> Array:
+        """`(B, k)`: those of these, or of a sparse fit's parameters. Their derivative is NaN.
 
-    return (errors if is_staging() else errors.fun)(problem.data, problem.start, dof, inputs, nudge)
+        A `nudge` `(B, p)` shows folds. If it `is_crossed`, a sparse fit gives the covariance.
+        """
+        problem, count = self.problem, self.problem.count
+        inputs, function = [], _Errors(quantities and quantities.program, is_crossed)
+        for array, is_own in zip(*quantities[1:], strict=True) if quantities else ():
+            inputs.append(array if is_own else xp.broadcast_to(array, (count, *array.shape)))
+        if count == 1 and _is_stepwise(problem.structure):
+            own = jax.tree.map(lambda array: np.asarray(array)[0], (problem.start, inputs, nudge))
+            with self._lock, np.errstate(all="ignore"):
+                return function.given(self._of_first, *own)[None]
+
+        @jax.custom_jvp
+        def errors(data: Data, start: Array, *rows: Any) -> Array:
+            return _each_fit(function, Problem(problem.structure, data, start), *rows)
+
+        @errors.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+            found = errors(*primals)
+            moving = [t for t in jax.tree.leaves(tangents) if t.dtype == found.dtype]
+            return found, undefined(moving, jnp.ones(found.shape, bool))
+
+        given = problem.data, problem.start, self.dof, inputs, nudge
+        return (errors if is_staging() else errors.fun)(*given)
 
 
 def projected(problem: Problem, root: Array, targets: Array) -> tuple[Array, Array]:
@@ -156,9 +176,12 @@ class _Errors:
     is_crossed: bool
 
     def __call__(self, objective: Any, params: Array, dof: Array, inputs: Any, nudge: Any) -> Array:
+        return self.given(_informed(objective, params, dof), params, inputs, nudge)
+
+    def given(self, informed: Any, params: Array, inputs: Any, nudge: Any) -> Array:
         rows: Any = self.program and _slopes(self.program, params, inputs, nudge)
-        algebra, local, noise = _informed(objective, params, dof)
-        free = objective.lower < objective.upper
+        algebra, local, noise = informed
+        free = algebra.objective.lower < algebra.objective.upper
         if not self.is_crossed:
             return xp.sqrt(algebra.variances(local, free, rows)) * noise
         sides = rows.T.toarray() if sparse.issparse(rows) else rows.T

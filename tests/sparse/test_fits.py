@@ -1,5 +1,6 @@
 """Sparse fits against closed forms, dense algebra and differences. The data are simulated."""
 
+import pickle
 from functools import partial
 
 import jax
@@ -11,6 +12,7 @@ from scipy import optimize, stats
 import jaxlsq as lsq
 from benchmarks import graphs
 from jaxlsq.caching import Recent
+from jaxlsq.solvers.sparse.jacobian import Jacobian
 from tests.reference import DATA, needs_data
 
 P = 240
@@ -294,6 +296,47 @@ def test_groups_whose_rates_run_off_leave_the_others_their_answer():
     for i in np.argsort(y[:, 0])[-3:]:
         alone = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, y[i])[0]
         np.testing.assert_allclose([fit.params["a"][i], fit.params["k"][i]], alone, 1e-4)
+
+
+def indexed_decays(y, t):
+    def model(x, a, k, c):
+        return a[x["curve"]] * jnp.exp(-k[x["curve"]] * x["t"]) + c
+
+    x = {"curve": np.arange(len(y)).repeat(len(t)), "t": np.tile(t, len(y))}
+    start = {"a": np.full(len(y), 2.0), "k": np.ones(len(y)), "c": 0.0}
+    return lsq.fit(model, x, y.ravel(), start, check=False)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.long)])
+@pytest.mark.filterwarnings("ignore::jaxlsq.UndeterminedWarning")
+def test_groups_with_no_signal_do_not_hold_back_the_others(transform):
+    t, rng, shape = np.linspace(0, 4, 8), np.random.default_rng(0), (1500, 1)
+    a = rng.uniform(0, 5, shape)
+    y = rng.normal(a * np.exp(-rng.uniform(0.5, 2, shape) * t) + 0.3, 0.2)
+
+    def ends(y):
+        fit = indexed_decays(y, t)
+        return fit.status_code, fit.steps, fit.params
+
+    with jax.enable_x64(True):
+        status, steps, p = jax.tree.map(np.asarray, transform(ends)(y))
+    assert status == lsq.Status.CONVERGED and steps < 200
+    residuals = p["a"][:, None] * np.exp(-p["k"][:, None] * t) + p["c"] - y
+    assert abs(residuals.sum()) < 0.01 * 0.2 * y.size**0.5
+    for i in np.flatnonzero(a > 2)[:20]:
+        alone = optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, y[i] - p["c"])[0]
+        np.testing.assert_allclose([p["a"][i], p["k"][i]], alone, 1e-4)
+
+
+def test_one_factor_serves_every_request_and_a_pickle_makes_its_own(monkeypatch):
+    fit = smoothed()
+    before, errors = pickle.dumps(fit), fit.errors
+    with monkeypatch.context() as patch:
+        patch.setattr(Jacobian, "__init__", None)
+        first = fit.derive(lambda p: p["z"]).stderr
+    np.testing.assert_allclose(first, errors)
+    for state in before, pickle.dumps(fit):
+        np.testing.assert_allclose(pickle.loads(state).derive(lambda p: p["z"]).stderr, errors)
 
 
 def test_a_point_whose_ranges_do_not_meet_lies_between_them():

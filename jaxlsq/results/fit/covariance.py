@@ -1,11 +1,14 @@
-"""The covariance of a large batch, or of a fit with no Jacobian, waits until it is asked for."""
+"""The covariance of a large batch, or of a fit with no Jacobian, waits until it is asked for.
+
+Its `Route` says where a result's errors come from. What is found on the way is kept, unless traced.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from enum import Enum, auto
 from typing import Any
 
 import jax
@@ -35,6 +38,32 @@ FOR_PRODUCTS = 48
 """The bytes that an entry of the covariance takes while a sparse factor gives it."""
 MOST_SOLVES = 1_000
 """The most errors that are found at one request, if each takes a solve of its own."""
+
+
+class Route(Enum):
+    """The way to a result's errors."""
+
+    FILE = auto()
+    """It was loaded without its data, and has what was saved."""
+    COVARIANCE = auto()
+    """From the dense covariance, which it holds or forms."""
+    FACTOR = auto()
+    """All at once, from the factor of a sparse JᵀJ."""
+    SOLVES = auto()
+    """Those that are asked for, each by conjugate gradients."""
+
+
+DENSE = Route.FILE, Route.COVARIANCE
+"""These take dense gradients to `cov_root`."""
+
+
+def kept(method: Callable[[Any], Any]) -> Any:
+    """A property that is found once; but each time under a transform, since tracers expire."""
+    once = functools.cached_property(method)
+    once.__set_name__(object, f"_kept{method.__name__}")
+    return property(
+        lambda self: method(self) if self._is_traced else once.__get__(self), doc=method.__doc__
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +110,7 @@ def with_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def run(self: "Deferring", *args: Any, **kwargs: Any) -> Any:
-        is_known = self._by_factor or self.stored
+        is_known = self._route in (Route.FACTOR, Route.FILE)
         return method(self if is_known else self._dense, *args, **kwargs)
 
     return run
@@ -100,9 +129,18 @@ class Deferring(Predicting):
     def cov_root(self, value: Any) -> None:
         vars(self)["cov_root"] = value
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A factor is large, and soon made again.
+        return {k: v for k, v in super().__getstate__().items() if k != "_kept_information"}
+
     @property
     def _structure(self) -> Structure:
-        return self._source.structure or self._sample._problem().structure
+        return self._source.structure or self._retraced
+
+    @kept
+    def _retraced(self) -> Structure:
+        with precision_of(self.solution):
+            return self._sample._problem().structure
 
     @property
     def _is_factored(self) -> bool:
@@ -111,12 +149,6 @@ class Deferring(Predicting):
             return False
         with precision_of(self.solution):
             return self.source.options.has_plain_errors and algebra_of(self._structure) == "sparse"
-
-    @property
-    def _by_factor(self) -> bool:
-        """Whether it is to. Only the dense covariance has a derivative, or shows a tie's fold."""
-        is_tied = bool(self._is_factored and self.source.model.tied)
-        return self._is_factored and not (self._has_room and (self._is_traced or is_tied))
 
     @property
     def _has_room(self) -> bool:
@@ -128,17 +160,29 @@ class Deferring(Predicting):
         return large.bytes_for_covariance(self._structure) <= memory_for_matrices()
 
     @property
+    def _route(self) -> Route:
+        if self.stored:
+            return Route.FILE
+        if not self._is_factored:
+            return Route.COVARIANCE if self._has_room else Route.SOLVES
+        # Only the dense covariance has a derivative, or shows a tie's fold.
+        needs_dense = self._is_traced or self.source.model.tied
+        return Route.COVARIANCE if needs_dense and self._has_room else Route.FACTOR
+
+    @property
+    def _quantities_route(self) -> Route:
+        """The degrees of freedom of a balanced fit's quantities need their dense gradients."""
+        route = self._route
+        needs_dense = route is Route.FACTOR and self.source.options.blocks.is_balanced
+        return Route.COVARIANCE if needs_dense and self._has_room else route
+
+    @property
     def _dense(self) -> Any:
         """With its covariance, and the rank and roles that go with that."""
-        if self._has_errors:
-            return self
-        return self._formed_anew() if self._is_traced else self._formed
+        return self if self._has_errors else self._formed
 
-    @cached_property
+    @kept
     def _formed(self) -> Any:
-        return self._formed_anew()
-
-    def _formed_anew(self) -> Any:
         self._check_room(large.bytes_for_covariance(self._structure))
         return dataclasses.replace(self, **self._covariance())
 
@@ -159,23 +203,19 @@ class Deferring(Predicting):
         solution = large.with_covariance(self._settled())
         found = result_fields(self.source, self.source.options.blocks, self.per_fit, solution)
         found = with_priors_counted(found, self.source, self.source.options.blocks, self.data.prior)
-        kept = {name: found[name] for name in ("cov_root", "roles", "dof")}
         # The sparse algebra has decided the rank already, and has probed.
-        return {"cov_root": kept["cov_root"]} if self._is_factored else kept
+        names = ["cov_root"] if self._is_factored else ["cov_root", "roles", "dof"]
+        return {name: found[name] for name in names}
 
-    @property
-    def _solves(self) -> bool:
-        """Whether the errors of quantities are solved for, with no dense covariance."""
-        if self.stored or not self._has_room:
-            return not self.stored
-        # The degrees of freedom of a balanced fit's quantities need their gradients.
-        return self._by_factor and not self.source.options.blocks.is_balanced
+    @kept
+    def _information(self) -> large.Information:
+        return large.Information(self._settled(), self.dof.ravel())
 
     @property
     def _nudge(self) -> Array | None:
-        if not self._solves:
+        if (route := self._quantities_route) in DENSE:
             return Result._nudge.fget(self if self.stored else self._dense)  # type: ignore[attr-defined]
-        if self._is_factored and not self._is_traced:
+        if route is Route.FACTOR and not self._is_traced:
             # A factor that does not fit leaves the parameters' own errors unknown.
             with contextlib.suppress(MemoryError):
                 return self._within(nudges(self._spreads[..., None], self.roles))
@@ -184,14 +224,14 @@ class Deferring(Predicting):
     def _errors_of(self, quantities: large.Quantities, **how: bool) -> Array:
         """`(*batch, k)`."""
         count = sum(math.prod(shape) for shape, _ in quantities.program.output_types)
-        if count > MOST_SOLVES and not self._is_factored:
+        if count > MOST_SOLVES and self._route is Route.SOLVES:
             raise ValueError(
                 f"Each of these {count:,} errors takes a solve of its own, and the limit is "
                 f"{MOST_SOLVES:,}. Ask for some of them, as derive(lambda p: p['name'][:10])."
             )
         nudge = None if how else self._nudge
         nudge = nudge if nudge is None else nudge.reshape(-1, self.layout.size)[:, self._free]
-        found = large.errors_of(self._settled(), self.dof.ravel(), quantities, nudge, **how)
+        found = self._information.errors(quantities, nudge, **how)
         return self._if_converged(self._batched(found))
 
     def _quantities(self, f: Callable[[Any], Any]) -> large.Quantities:
@@ -208,7 +248,7 @@ class Deferring(Predicting):
         return self.layout.split(unwrap(parts))[1]
 
     def _linearized(self, f: Callable[[Any], Any]) -> tuple[Any, Any]:
-        if not self._solves:
+        if self._quantities_route in DENSE:
             return super()._linearized(f)
         values, errors = self._solved_function(f)
         return values, jax.tree.map(Solved, errors)
@@ -225,7 +265,7 @@ class Deferring(Predicting):
         )
 
     def _slopes_at(self, problem: Problem) -> tuple[Array, Any]:
-        if not self._solves:
+        if self._quantities_route in DENSE:
             return super()._slopes_at(problem)
         structure = problem.structure
         model = large.Quantities(structure.program, problem.data.inputs, structure.per_fit.inputs)
@@ -240,34 +280,27 @@ class Deferring(Predicting):
     def _marginal_errors(self) -> Array:
         """`(*batch, p)`, whatever the roles."""
         tied = self.source.model.tied and self._quantities(self._flat_params)
-        found = large.errors_of(self._settled(), self.dof.ravel(), tied or None)
+        found = self._information.errors(tied or None)
         if not tied:
             blank = self._xp.zeros((len(found), self.layout.size), found.dtype)
             found = with_entries(blank, (..., self._free), found)
         return self._batched(found)
 
-    @property
+    @kept
     def _spreads(self) -> Array:
         """The errors, with those that parameters on a bound have as well."""
-        return self._spreads_anew() if self._is_traced else self._kept_spreads
-
-    @cached_property
-    def _kept_spreads(self) -> Array:
-        return self._spreads_anew()
-
-    def _spreads_anew(self) -> Array:
-        found = self._marginal_errors() if self._by_factor else wald.row_norms(self._dense.cov_root)
+        is_factor = self._route is Route.FACTOR
+        found = self._marginal_errors() if is_factor else wald.row_norms(self._dense.cov_root)
         return self._xp.where(self.roles == Role.UNDETERMINED, np.inf, found)
 
     def _standard_errors(self) -> Array:
-        if not self._by_factor:
+        if self._route is not Route.FACTOR:
             return Result._standard_errors(self._dense)
         return self._if_converged(wald.by_role(self._spreads, self.roles))
 
     @property
     def stderr(self) -> Any:
-        is_solved = not (self._has_room or self._is_factored or self.stored)
-        if self.layout.keys is not None and is_solved:
+        if self.layout.keys is not None and self._route is Route.SOLVES:
             return ErrorsByName(self)
         return self.layout.unflatten(self.errors)
 
@@ -276,7 +309,7 @@ class Deferring(Predicting):
     identified = property(with_errors(Result.identified.fget))  # type: ignore[attr-defined]
 
     def _products(self) -> Array:
-        if self._has_room or not self._by_factor:
+        if self._has_room or self._route is not Route.FACTOR:
             return Result._products(self._dense)
         self._check_room(FOR_PRODUCTS * self.sse.size * self.layout.size**2)
         return self._solved_products()
@@ -288,7 +321,7 @@ class Deferring(Predicting):
     def summary(self, level: float = 0.95) -> Summary:
         is_quick = self.layout.size <= QUICK_PARAMETERS and not (self._is_traced or self.stored)
         is_wanted = self.batch_shape or (is_quick and self.converged.any() and self._has_room)
-        is_wanted = is_wanted and not (self._by_factor or self.found_errors is not None)
+        is_wanted = is_wanted and self.found_errors is None and self._route is not Route.FACTOR
         return Result.summary(self._dense if is_wanted else self, level)
 
     summary.__doc__ = Result.summary.__doc__
