@@ -233,9 +233,13 @@ def _model_errors(setup: Setup) -> Iterator[None]:
         _, marker, rest = str(error).rpartition("EquinoxRuntimeError: ")
         if not marker:
             raise
-        raise RuntimeError(
-            f"The model raised an error at a trial point: {rest.splitlines()[0]}\n"
-            "If it uses diffrax, pass throw=False to diffeqsolve: a failed integration then "
-            "returns inf, and the fit refuses that step and goes on."
-        ) from None
+        message = rest.splitlines()[0]
+        if message.startswith("saveat.ts"):
+            message += "\nSort the rows by time; or use lsq.solve_ode, which takes any times."
+        elif "must " not in message.lower():
+            message += (
+                "\nIf it uses diffrax, pass throw=False to diffeqsolve: a failed integration then "
+                "returns inf, and the fit refuses that step and goes on."
+            )
+        raise RuntimeError(f"The model raised an error at a trial point: {message}") from None
     setup.model.raise_pending()

@@ -13,15 +13,16 @@ the time, or after `max_steps`. Every later value is NaN.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.ode.crossing import Crossing
 from jaxlsq.ode.loops import at_least, at_most, blank, get, put, repeat, where
+from jaxlsq.ode.pulses import NARROWEST
 from jaxlsq.ode.steps import Point, Stepper, Trial
-from jaxlsq.ode.system import Operands, System, tangent_of
+from jaxlsq.ode.system import Operands, System
 from jaxlsq.ode.tails import Tails
 
 SAFETY, MOST_GROWTH, MOST_SHRINKING = 0.85, 6.0, 0.1
@@ -36,8 +37,6 @@ STABLE = 2.0
 """Explicit steps are stable up to 3.3 over the largest eigenvalue, and cost a third as much."""
 STRUGGLING, USUALLY_REFUSED = 200, 0.1
 """If so many steps are refused beyond this share, a state may be only the others' rounding."""
-MOST_MISSES = 120
-"""After so many steps that have run into a switch, ever longer ones may cross it."""
 ROUNDING = 50
 """In units of eps: no tolerance is finer."""
 
@@ -233,14 +232,33 @@ class _Integrator(Stepper):
 
     # One step.
 
+    def _length(self, leg: _Leg, way: Any, stop: Array) -> tuple[Array, Crossing | None]:
+        """That of the next step, short of any switch or pulse; it may be past the `stop`."""
+        point, length, system, crossing = leg.state.point, leg.state.h, self.system, None
+        if self.control.max_step is not None:
+            length = at_most(length, self.control.max_step)
+        if system.switches or system.pulses:
+            least = ROUNDING * self.eps * abs(point.t)
+        if system.switches:
+            scale = at_most(length, abs(stop - self.operands.t0))
+            narrow = at_least(self.rtol * jnp.sqrt(self.rtol) * scale, least)
+            crossing = Crossing(
+                self, point, way, length, narrow=narrow, limit=leg.limit, misses=leg.misses
+            )
+            # A step that ends at a switch moves with it, for the sake of second derivatives.
+            length, least = crossing.length, crossing.narrow
+        if system.pulses:
+            least = at_least(NARROWEST * abs(leg.span), least)
+            reach = at_most(length, abs(stop - point.t))
+            given = point.t, self.inputs, jnp.asarray(way, self.dtype), reach, least
+            length = at_most(length, system.pulses.longest(*lax.stop_gradient(given)))
+        return length, crossing
+
     def _attempt(self, leg: _Leg, stop: Array) -> _Leg:
         state, point, control = leg.state, leg.state.point, self.control
         way = where(stop < point.t, -1, self._number(1)) if self.system.has_past else 1
         left, shortest = abs(stop - point.t), ROUNDING / 10 * self.eps * abs(point.t)
-        length = state.h if control.max_step is None else at_most(state.h, control.max_step)
-        crossing = _Crossing(self, leg, way, length, stop) if self.system.switches else None
-        # A step that ends at a switch moves with it, which gives second derivatives their share.
-        length = crossing.length if crossing else length
+        length, crossing = self._length(leg, way, stop)
         end = where(length < left, point.t + way * length, stop)
         h = end - point.t
 
@@ -248,7 +266,7 @@ class _Integrator(Stepper):
         is_stiff = state.is_stiff | (is_try & (left > FIRST_TRY * state.h))
         room = blank(point.y, 2, self.count) if self.count else None
         trial = lax.cond(is_stiff, self.stiff, self.explicit, point, h, room)
-        error, record, is_tail = self._error(leg, trial, abs(point.t / h))
+        error, record, is_tail = self._error(leg, trial, h)
         error = lax.stop_gradient(error)
 
         is_good, jump = error <= 1, None
@@ -290,9 +308,9 @@ class _Integrator(Stepper):
             next_try=where(is_try, leg.steps + at_most(leg.steps, LONGEST_WAIT), leg.next_try),
         )
 
-    def _error(self, leg: _Leg, trial: Trial, lateness: Array) -> tuple[Array, Array, Array]:
+    def _error(self, leg: _Leg, trial: Trial, h: Array) -> tuple[Array, Array, Array]:
         """The square of the step's error, as a share of what is allowed; the record of the tails;
-        and whether one of them holds it back. `lateness` is t/h."""
+        and whether one of them holds it back."""
         state, rtol = leg.state, self.rtol
         size = at_least(abs(trial.y), abs(state.point.y))
         peak = at_least(size, state.peak)
@@ -302,10 +320,14 @@ class _Integrator(Stepper):
         # step. While it grows so fast, it is measured against a trace of the largest state.
         largest, struggles = peak.max(), state.refused > STRUGGLING
         growth = lax.square(lax.square(peak / state.peak))
-        trace = largest * where(struggles, finest, rtol * rtol)
+        # If all rise from zero, the first step is taken once it is negligibly short.
+        share = at_least(
+            rtol * rtol, where(state.peak.max() > 0, 0, self.eps**2 * abs(leg.span / h))
+        )
+        trace = largest * where(struggles, finest, share)
         allowed = at_least(allowed, where(struggles, trace, at_most(allowed * growth, trace)))
         # Nor can it be better than the rounding of the time. A stiff step might then leap a pole.
-        blur = where(trial.reach == 0, finest * lateness, 0)
+        blur = where(trial.reach == 0, finest * abs(state.point.t / h), 0)
         allowed = at_least(allowed, blur * abs(trial.y - state.point.y))
         allowed, record, is_tail = lax.cond(
             state.depth < 1,
@@ -347,66 +369,3 @@ class _Integrator(Stepper):
             peak=at_least(abs(y), state.peak),
             peak_columns=peaks,
         )
-
-
-class _Crossing:
-    """A step may cross a switch only if it is so short that what happens within it is negligible.
-
-    The distance to a switch is found by Newton's method, or else by halving.
-    """
-
-    def __init__(
-        self, integrator: _Integrator, leg: _Leg, way: Any, length: Array, stop: Array
-    ) -> None:
-        self.integrator, self.point, self.way = integrator, (point := leg.state.point), way
-        self.switches, self.inputs = integrator.system.switches, integrator.inputs
-        self.limit = leg.limit
-        self.before = integrator.rates(point, point.t, point.y)
-        self.reading, slopes = jax.jvp(
-            lambda t, y: self.switches.read(t, y, self.inputs),
-            (point.t, point.y),
-            (jnp.ones_like(point.t), self.before),
-        )
-        self.slope, self.rises = slopes.ahead, way * slopes.ahead > 0
-        distance = -way * self._gap(self.reading) / self.slope
-        scale = at_most(length, abs(stop - integrator.operands.t0))
-        rounding = ROUNDING * integrator.eps * abs(point.t)
-        narrow = at_least(integrator.rtol * jnp.sqrt(integrator.rtol) * scale, rounding)
-        # Rounding may keep so short a step from moving the states at all.
-        self.narrow = lax.stop_gradient(narrow * (1 + (leg.misses / MOST_MISSES) ** 32))
-        self.distance = where(distance >= 0, distance, np.inf)
-        # One that is exactly here has either been passed, or will be met by the next step.
-        foreseen = where(self.switches.is_timed & (distance > 0), self.distance, np.inf).min()
-        aim = at_most(foreseen, leg.limit)
-        self.length = at_most(length, where(aim < self.narrow, self.narrow, aim - self.narrow / 2))
-
-    def _gap(self, reading: Any) -> Array:
-        return where(self.rises, reading.ahead, reading.behind)
-
-    def judged(self, trial: Trial, end: Array, is_good: Array) -> tuple[Any, ...]:
-        """Whether the step is taken; whether a switch decided that; the next limit; and the jump
-        of a column."""
-        point, h = self.point, lax.stop_gradient(abs(end - self.point.t))
-        crossed = self.switches.read(end, trial.y, self.inputs).side != self.reading.side
-        is_crossing = crossed.any() & lax.is_finite(trial.y).all()
-        is_narrow = h < 1.5 * self.narrow
-        nearest = where(crossed, self.distance, np.inf).min()
-        limit = where(is_narrow, np.inf, where(nearest < h, nearest, h / 2))
-        limit = where(is_crossing, limit, 2 * self.limit)
-        if not (may_jump := self.switches.may_jump).all():
-            crossed &= may_jump
-            nearest = where(crossed, self.distance, np.inf).min()
-        first = crossed & (self.distance == nearest) & (nearest < np.inf) & is_narrow
-        fall = self.before - self.integrator.rates(point, end, trial.y)
-
-        def jump(j: Array, column: Array) -> Array:
-            moved = tangent_of(
-                lambda y, inputs: self._gap(self.switches.read(point.t, y, inputs)),
-                (point.y, self.inputs),
-                (column, self.integrator.moves_of(j)),
-            )
-            count = jnp.sum(first.astype(h.dtype))
-            delay = -jnp.sum(where(first, moved / self.slope, 0)) / at_least(count, 1)
-            return where(delay != 0, self.way * delay * fall, 0)
-
-        return (is_crossing & is_narrow) | (~is_crossing & is_good), is_crossing, limit, jump

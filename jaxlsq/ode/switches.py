@@ -10,6 +10,7 @@ depend on the states, which the steps follow anyway.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.ode.dependence import after, before, is_real
 from jaxlsq.tracing.program import Op, Program
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -88,24 +90,12 @@ class _Finder:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.makers: dict[Any, Op] = {v: op for op in program.ops for v in op.outs}
-        self.moving, self.of_states = self._after(*program.params), self._after(program.params[1])
-
-    def _after(self, *variables: int) -> set[Any]:
-        found: set[Any] = set(variables)
-        for op in self.program.ops:
-            if not found.isdisjoint(op.args):
-                found.update(op.outs)
-        return found
+        self.moving = after(program, program.params)
+        self.of_states = after(program, program.params[1:])
+        self._is_real = partial(is_real, program)
 
     def _before(self, variable: Any) -> set[Any]:
-        found = {variable}
-        for op in reversed(self.program.ops):
-            if not found.isdisjoint(op.outs):
-                found.update(self.moving.intersection(op.args))
-        return found
-
-    def _is_real(self, variable: Any) -> bool:
-        return type(variable) is int and self.program.types[variable][1].kind == "f"
+        return before(self.program, [variable]) & (self.moving | {variable})
 
     def _knots(self, op: Op) -> tuple[Any, ...] | None:
         """If it is `x - table[i]`, as in any interpolation: x, the table and i."""

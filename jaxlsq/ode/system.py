@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.arrays import Array
+from jaxlsq.ode.pulses import Pulses
 from jaxlsq.ode.switches import Switches
 from jaxlsq.tracing.analysis import MOVES, STEEP
 from jaxlsq.tracing.guarded import NONLINEAR
@@ -120,6 +121,10 @@ class System:
     @cached_property
     def switches(self) -> Switches:
         return Switches(self.program)
+
+    @cached_property
+    def pulses(self) -> Pulses:
+        return Pulses(self.program)
 
 
 def tangent_of(function: Any, primals: Any, tangents: Any) -> Any:

@@ -34,6 +34,8 @@ _IMPURE = frozenset(
 )
 """What those modules have whose result depends on more than its arguments; and the methods of
 text that read attributes by names which are not in the code."""
+_SOLVERS = ("diffrax", "lineax", "optimistix")
+"""Packages whose functions are pure, and whose objects are frozen. They take seconds to trace."""
 
 
 class _UnknownError(Exception):
@@ -98,6 +100,12 @@ class _Reader:
         if kind is types.ModuleType:
             self.modules[value] = None
             return value
+        if (home := str(getattr(value, "__module__", ""))).partition(".")[0] in _SOLVERS:
+            name = getattr(value, "__name__", "")
+            if getattr(sys.modules.get(home), name, None) is value:
+                return home, name
+            if kind.__module__ == home and hasattr(value, "__dict__"):
+                return kind, self(vars(value))
         if kind is types.FunctionType and not (
             is_library(value.__code__.co_filename) and _is_pure(value)
         ):

@@ -96,6 +96,15 @@ def _smoothing(spline: Any, x: Array, nu: int = 0, ext: Any = None) -> Array:
     return splev(x, tck, nu, _FITPACK_ENDS.index(ext) if isinstance(ext, str) else ext)
 
 
+def _steps(kind: str, knots: Array, y: Array, x: Array) -> Array:
+    """A piece holds its own start, so the kinds whose pieces hold their ends are mirrored."""
+    way, is_nearest = -1 if kind in ("next", "nearest") else 1, kind.startswith("nearest")
+    knots, y, x = way * knots[::way].astype(float), y[::way], way * x
+    breaks = np.r_[knots[0], (knots[:-1] + knots[1:]) / 2 if is_nearest else knots[1:], np.inf]
+    values = _piecewise(lambda *_: y[np.diff(breaks) > 0], breaks, 0, x, 0)
+    return values if is_nearest else _filled(values, x, breaks, np.nan, np.nan)
+
+
 def _table(table: Any, x: Array) -> Array:
     """An `interp1d`, which keeps its kind to itself."""
     x, y = jnp.asarray(x, float), np.moveaxis(table.y, table.axis, 0)
@@ -107,7 +116,7 @@ def _table(table: Any, x: Array) -> Array:
         terms = y[:-1][kept], (np.diff(y, axis=0)[kept].T / np.diff(table.x)[kept]).T
         values = _piecewise(lambda _, order: terms[order], table.x, 1, x, 0)
     else:
-        raise UntraceableError(f"an interp1d of kind {table._kind!r} has no slope")
+        values = _steps(table._kind, table.x, y, x)
     fill = np.nan if table.bounds_error else table.fill_value
     if not isinstance(fill, str):
         pair: Any = fill if isinstance(fill, tuple) and len(fill) == 2 else (fill, fill)

@@ -163,6 +163,10 @@ INTERPOLANTS = {
     "linear": interpolate.interp1d(KNOTS, ROWS, bounds_error=False, fill_value=(-1, [2, 3])),
     "extended": interpolate.interp1d(KNOTS[::-1], TABLE, fill_value="extrapolate"),
     "table": interpolate.interp1d(KNOTS, TABLE, "cubic", bounds_error=False),
+    **{
+        kind: interpolate.interp1d(KNOTS, ROWS, kind, fill_value="extrapolate")
+        for kind in ("previous", "next", "nearest")
+    },
     "splev": lambda x: interpolate.splev(x, TCK) + interpolate.splev(x, TCK, der=2),
     "held slope": lambda x: interpolate.splev(x, TCK, der=1, ext=3),
     "big-endian": interpolate.interp1d(KNOTS.astype(">f8"), TABLE, bounds_error=False),

@@ -1,5 +1,7 @@
 """Fits inside jit, vmap and grad; derivatives are checked against differences of eager fits."""
 
+import enum
+
 import diffrax
 import equinox as eqx
 import jax
@@ -146,14 +148,18 @@ def test_an_ode_with_default_settings():
     assert_agrees(fit, scipy_fit(y))
     with pytest.raises(RuntimeError, match=r"(?s)maximum number of solver steps.*throw=False"):
         lsq.fit(ode_model(max_steps=3, adjoint=diffrax.ForwardMode()), X, y, P0)
+    with pytest.raises(RuntimeError, match=r"increasing or decreasing.\nSort the rows"):
+        lsq.fit(ode_model(max_steps=3, adjoint=diffrax.ForwardMode()), np.roll(X, 3), y, P0)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("solver", [diffrax.Tsit5, diffrax.Kvaerno3])
 def test_a_diffrax_model_is_one_program_however_often_it_is_traced(solver):
+    Order = enum.IntEnum("Order", ["FIRST"])
+
     def program(order=1):
         def model(t, a, k):
-            term = diffrax.ODETerm(lambda t, y, args: -k * y**order)
+            term = diffrax.ODETerm(lambda t, y, args: -k * y ** int(order))
             steps, save = diffrax.PIDController(1e-6, 1e-8), diffrax.SaveAt(ts=t)
             return diffrax.diffeqsolve(
                 term, solver(), 0, t[-1], 0.05, a, saveat=save, stepsize_controller=steps
@@ -161,7 +167,9 @@ def test_a_diffrax_model_is_one_program_however_often_it_is_traced(solver):
 
         return problem_of(model, X, [1.0, 1.0], "auto").structure.program
 
-    assert program() == program() != program(2)
+    assert program() is program() != program(2)
+    # An order that has no fingerprint is traced anew.
+    assert program(Order.FIRST) == program(Order.FIRST)
 
 
 @jax.custom_vjp

@@ -329,3 +329,17 @@ def test_stat5_as_published():
         start, how = 0.999 * known.solution[1:], {"diff_step": 1e-5, "max_nfev": 40}
         refit = least_squares(residuals, start, bounds=case.bounds, args=(end[0],), **how)
         assert_allclose(2 * refit.cost - known.chi2, 3.8415, atol=2e-3)
+
+
+def test_a_state_that_rises_from_zero_as_a_fractional_power():
+    def avrami(t, k, n):
+        return odeint(lambda y, t: n * k * (k * t) ** (n - 1) * (1 - y), 0, t)[:, 0]
+
+    def closed(t, k, n):
+        return 1 - np.exp(-((k * t) ** n))
+
+    t = np.linspace(0, 10, 21)
+    y = np.random.default_rng(0).normal(closed(t, 0.3, 1.5), 0.005)
+    fit, expected = (lsq.fit(model, t, y, {"k": 0.2, "n": 1.8}) for model in (avrami, closed))
+    assert fit.backend == "fused"
+    assert_same(fit, expected)

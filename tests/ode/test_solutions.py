@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.interpolate import interp1d
+from scipy.special import i0e
 from scipy.stats import poisson
 
 import jaxlsq as lsq
@@ -24,7 +26,8 @@ from tests.ode.systems import (
     van_der_pol,
 )
 
-T = np.linspace(0, 48, 25)
+T, long = np.linspace(0, 48, 25), pytest.mark.long
+HELD = interp1d([0, 30, 30.1, 50], [0, 1, 0, 0], "previous")
 
 
 def decay(t, y, k):
@@ -160,16 +163,67 @@ def pulse_at(knots):
         (lambda t, y: np.maximum(t - 1, 0) ** 1.5, 47**2.5 / 2.5),
         (lambda t, y: np.maximum(0, 1 - abs(t - 30) / 0.1), 0.1),
         (lambda t, y: np.clip(t - 30, 0, 0.1) - np.clip(t - 30.2, 0, 0.1), 0.02),
+        (lambda t, y: HELD(t), 0.1),
     ],
-    ids=["if", "table", "even table", "periodic", "held", "of a state", "corner", "peak", "ramps"],
+    ids="if,table,even table,periodic,held,of a state,corner,peak,ramps,steps".split(","),  # noqa: SIM905
 )
 def test_no_pulse_or_switch_is_passed_over(rates, last):
     assert_allclose(lsq.solve_ode(rates, 0, [48])[0], last, 1e-6)
 
 
-def test_max_step_finds_a_smooth_pulse():
-    found = lsq.solve_ode(lambda t, y: np.exp(-(((t - 31) / 0.05) ** 2)), 0, [48], max_step=0.1)
-    assert_allclose(found, 0.05 * np.sqrt(np.pi), 1e-6)
+def test_max_step_finds_a_pulse_that_is_timed_by_a_state():
+    def rates(t, y):
+        return 1, np.exp(-(((y[0] - 31) / 0.05) ** 2))
+
+    found = lsq.solve_ode(rates, [0, 0], [48], max_step=0.1)
+    assert_allclose(found[0, 1], 0.05 * np.sqrt(np.pi), 1e-6)
+
+
+PULSES = {
+    # Each is of a time, a place and a width, and has an area of 1.
+    "gaussian": lambda t, c, w: np.exp(-(t - c) * (t - c) / (2 * w * w)) / (w * np.sqrt(2 * np.pi)),
+    "edges": lambda t, c, w: (np.tanh((t - c) / w) - np.tanh((t - c) / w - 20)) / (40 * w),
+    "alpha": lambda t, c, w: t / w**2 * np.exp(-t / w),
+    "logistic": lambda t, c, w: (
+        1 / (1 + np.exp((c - t) / w)) / (1 + np.exp((t - c) / w - 30)) / (30 * w)
+    ),
+    "sech": lambda t, c, w: 0.5 / w / np.cosh((t - c) / w) ** 2,
+    "flat top": lambda t, c, w: (
+        20 * np.sin(np.pi / 20) / (2 * np.pi * w) / (1 + ((t - c) / w) ** 20)
+    ),
+    "weibull": lambda t, c, w: 3 * t**2 / w**3 * np.exp(-((t / w) ** 3)),
+    "late": lambda t, c, w: np.maximum(t - c, 0) / w**2 * np.exp(-np.maximum(t - c, 0) / w),
+    "lognormal": lambda t, c, w: (
+        np.exp(-0.5 * (np.log(t / c) * c / w) ** 2 - 0.5 * (w / c) ** 2) / (w * np.sqrt(2 * np.pi))
+    ),
+    "gamma": lambda t, c, w: (
+        (t / w * np.exp(1 - t / w)) ** 100.0 / (w * np.exp(100) * math.gamma(101) / 100.0**101)
+    ),
+    "of ten": lambda t, c, w: 10 ** -(((t - c) / w) ** 2) / (w * np.sqrt(np.pi / np.log(10))),
+    "daily": lambda t, c, w: np.exp(-(((t % 24 - c / 2) / w) ** 2)) / (2 * w * np.sqrt(np.pi)),
+    "crests": lambda t, c, w: (np.sin(np.pi * (t - c) / 2) > np.cos(w)) * np.pi / (48 * w),
+    "von Mises": lambda t, c, w: np.exp((np.cos(np.pi * (t - c) / 2) - 1) / w) / (48 * i0e(1 / w)),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if i < 3 or n == "crests" else pytest.param(n, marks=long) for i, n in enumerate(PULSES)],
+)
+def test_no_smooth_pulse_is_passed_over(name):
+    def rates(t, y, place, width):
+        return 1 + PULSES[name](t, place, width)
+
+    rng = np.random.default_rng(0)
+    for place, width in zip(rng.uniform(5, 40, 20), 10 ** rng.uniform(-4, -1, 20), strict=True):
+        for rtol, within in (1e-9, 1e-5), (1e-5, 0.03):
+            found = lsq.solve_ode(rates, 0, [48], (place, width), rtol=rtol, max_steps=3000)
+            assert_allclose(found - 48, 1, within, err_msg=f"{place} {width} {rtol}")
+
+
+def test_a_pulse_is_found_backward_too():
+    found = lsq.solve_ode(lambda t, y: PULSES["gaussian"](t, -31, 1e-3), 1, [-48, 48])
+    assert_allclose(found[:, 0], [0, 1], atol=1e-7)
 
 
 def test_a_state_that_is_only_rounding():
