@@ -10,10 +10,11 @@ from scipy import sparse
 from scipy.linalg import blas, lapack
 
 from jaxlsq.arrays import Array
+from jaxlsq.quota import memory_for_matrices
 from jaxlsq.solvers.sparse.ordering import Elimination, Front
 
-MOST_KEPT = 2**25
-"""The places of updates with up to so many entries are kept from one factor to the next."""
+KEPT_SHARE = 1 / 4
+"""The places of updates are kept from one factor to the next, in up to this share of the memory."""
 
 
 class Thin:
@@ -77,7 +78,8 @@ def _in_panel(front: Front, row: np.ndarray, column: np.ndarray) -> np.ndarray:
 def _places(elimination: Elimination) -> Iterable[_Places]:
     fronts = elimination.fronts
     found = (_Places.of(front, fronts[front.parent]) for front in fronts)
-    if not elimination.kept and sum(len(front.later) ** 2 for front in fronts) <= MOST_KEPT:
+    room = KEPT_SHARE * memory_for_matrices() / np.intp().nbytes
+    if not elimination.kept and sum(len(front.later) ** 2 for front in fronts) <= room:
         elimination.kept = [*found]
     return elimination.kept or found
 
