@@ -140,6 +140,15 @@ def with_slope(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any]:
     return jax.jvp(function, (at,), (jnp.ones_like(at),))
 
 
+def along(function: Callable[..., Array], i: int) -> Callable[..., Array]:
+    """The derivative of such a function of several arrays, by the one with this number."""
+
+    def slope(*at: Array) -> Array:
+        return with_slope(lambda value: function(*at[:i], value, *at[i + 1 :]), at[i])[1]
+
+    return slope
+
+
 def with_columns(function: Callable[[Array], Array], at: Array) -> tuple[Array, Array]:
     """The values `(n,)` of a function of a vector, and the columns `(p, n)` of their Jacobian."""
     push = partial(jax.jvp, function, (at,))

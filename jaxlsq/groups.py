@@ -31,7 +31,7 @@ from jaxlsq.tracing.analysis import resized
 FREE_POINTS = 2**16
 """Groups are padded to one length if that at most doubles their points, or gives so few."""
 _NOT_FOR_GROUPS = """per_fit_x check traced lengths may_be_short experiments tied_bounds
-    held_parts""".split()  # noqa: SIM905
+    held_parts own prefix""".split()  # noqa: SIM905
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 

@@ -16,8 +16,10 @@ from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
 from jaxlsq.problem.build import curve_problem
+from jaxlsq.problem.noises import with_parameters
 from jaxlsq.problem.options import Request
-from jaxlsq.problem.patterns import written_out
+from jaxlsq.problem.outputs import prefix_of
+from jaxlsq.problem.patterns import has_patterns, written_out
 from jaxlsq.problem.priors import marginals
 from jaxlsq.problem.setup import Setup
 from jaxlsq.problem.signature import Signature
@@ -44,6 +46,8 @@ class Experiment:
     loss: Any = "squared"
     loss_scale: Any = None
     loss_axis: Any = None
+    noise: Any = None
+    censored: Any = None
     missing: str = "raise"
     x_range: Any = None
 
@@ -73,16 +77,38 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
     if not isinstance(p0, Mapping | None):
         raise TypeError("p0 of a joint fit must be a dict, since parameters are shared by name.")
     request = Request(traced=is_staging(), **options)
-    request = _without_patterns(request, experiments, p0)
+    # Each experiment has its own parameters of a ready noise, which then go by its name.
+    modelled = [name for name, each in experiments.items() if _has_noise_names(each)]
+    prefixes = {name: prefix_of((name,)) * (len(modelled) > 1) for name in experiments}
+    request = _without_patterns(request, experiments, p0, prefixes)
     with request.precision():
-        apart = {name: _alone(name, each, p0, request) for name, each in experiments.items()}
+        apart = {
+            name: _alone(name, each, p0, dataclasses.replace(request, prefix=prefixes[name]))
+            for name, each in experiments.items()
+        }
         setup = _together(apart, p0, request)
         return checked(JointResult.of(setup, solve_setup(setup, request)), request)
 
 
-def _without_patterns(request: Request, experiments: Mapping[str, Experiment], p0: Any) -> Request:
+def _has_noise_names(experiment: Experiment) -> bool:
+    has_level = experiment.loss == "squared" and not experiment.absolute_sigma
+    return bool(experiment.noise) or (experiment.censored is not None and has_level)
+
+
+def _options_of(experiment: Experiment) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(experiment) if field.kw_only)
+    return {name: getattr(experiment, name) for name in names}
+
+
+def _without_patterns(
+    request: Request, experiments: Mapping[str, Experiment], p0: Any, prefixes: dict[str, str]
+) -> Request:
+    if not has_patterns(request):
+        return request
     start: dict[str, Any] = {}
-    for each in experiments.values():
+    for name, each in experiments.items():
+        alone = Request(request.traced, prefix=prefixes[name], **_options_of(each))
+        start |= dict.fromkeys(with_parameters(alone, each.y).own, 1.0)
         signature = Signature.of(as_model(each.model, each.x))
         is_default = not p0 and signature.declared and not signature.star
         start |= signature.default_start(is_part=True) if is_default else {}
@@ -92,10 +118,8 @@ def _without_patterns(request: Request, experiments: Mapping[str, Experiment], p
 
 def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setup:
     """One experiment's own problem, which checks its data and finds its starts."""
-    given = {
-        field.name: getattr(experiment, field.name) for field in dataclasses.fields(experiment)
-    }
-    model, x, y = as_model(given.pop("model"), given["x"]), given.pop("x"), given.pop("y")
+    given, x, y = _options_of(experiment) | {"prefix": request.prefix}, experiment.x, experiment.y
+    model = as_model(experiment.model, x)
     signature = Signature.of(model)
     try:
         if signature.star or signature.any_keyword:
@@ -141,11 +165,20 @@ def _said_of(names: set[str], request: Request) -> dict[str, Any]:
 
 
 def _together(apart: dict[str, Setup], p0: Any, request: Request) -> Setup:
-    members = (Member(k, s.model.function, s.model.names or (), s.x) for k, s in apart.items())
+    members = (
+        Member(
+            k,
+            s.model.function,
+            tuple(n for n in s.model.names or () if n not in s.model.helpers),
+            s.x,
+        )
+        for k, s in apart.items()
+    )
     start: dict[str, Any] = {}
     # By name, so that the order of the experiments has no say in a start that several guess.
     for _, setup in sorted(apart.items()):
-        start = setup.model.free.unflatten(setup.problem.start[0]) | start
+        own = setup.model.free.unflatten(setup.problem.start[0])
+        start = {key: own[key] for key in own if key not in setup.model.helpers} | start
     held = {*request.fixed, *request.tied}
     start = {key: value for key, value in (start | dict(p0 or {})).items() if key not in held}
     y = {name: each.outputs.unflatten(each.problem.data.y[0]) for name, each in apart.items()}

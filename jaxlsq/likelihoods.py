@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxlsq.noise import likelihoods as _kinds
-from jaxlsq.problem.options import Scaled
-from jaxlsq.tracing.scalar import ScalarFunction
+from jaxlsq.noise.normal import Normal
+from jaxlsq.noise.variances import Function
+from jaxlsq.problem.options import Scaled, with_arguments
 
 __all__ = ["binomial", "gaussian", "poisson_gaussian", "rician"]
 
@@ -32,10 +33,11 @@ def binomial(trials: Any) -> Scaled:
     return Scaled(_kinds.Binomial(), trials, "trials")
 
 
-def gaussian(sd: Callable[[Any], Any]) -> Scaled:
-    """For Gaussian noise whose deviation is a known function of the mean."""
+def gaussian(sd: Callable[..., Any]) -> Scaled:
+    """For Gaussian noise whose deviation is `sd(mean)`. Further arguments of `sd` are fitted."""
     if not callable(sd):
         raise TypeError(
             f"sd must be a function of the mean, not {sd!r:.60}. For a number, use sigma."
         )
-    return Scaled(_kinds.ModelledVariance(ScalarFunction(sd, 1, "sd")), None, "sd")
+    function, parameters = with_arguments(sd, 1, "sd")
+    return Scaled(Normal(Function(function), parameters=parameters), None, "sd")

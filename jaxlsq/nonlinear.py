@@ -44,6 +44,8 @@ def fit(
     loss: Any = "squared",
     loss_scale: Any = None,
     loss_axis: Any = None,
+    noise: Any = None,
+    censored: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",
@@ -83,10 +85,16 @@ def fit(
             of those.
         loss: `"squared"`, `"huber"`, `"soft_l1"`, `"cauchy"`, `"tukey"`, or `"poisson"` for counts;
             one of `jaxlsq.likelihoods`; or `f(mean, y)`, the negative log-likelihood of a point.
+            Further arguments of `f` are fitted.
             For several outputs it may be a dict, in which those left out are `"squared"`.
         loss_scale: The weighted residual at which a robust loss leaves the parabola. By default
             it is estimated from the residuals. It may be a dict by output, as may `loss_axis`.
         loss_axis: A robust loss acts on the length of the residuals along this axis of the output.
+        noise: Estimate the variance of each point with the fit: `"proportional"` to the squared
+            mean, `"combined"` with a constant, a `"power"` of the mean, or `"scatter"` beyond
+            `sigma`. `noise_sd`, `noise_cv` and `noise_power` join the parameters.
+        censored: `(low, high)`, with None for no limit. A y at or beyond a limit is only known to
+            lie there. For several outputs it may be a dict, as may `noise`.
         cov: `"classical"`; `"HC0"` to `"HC3"` for uneven noise; or `"cluster"`.
         groups: For clustered errors, a label for each point.
         method: `"lm"`, `"gauss-newton"`, `"gd"`, or an optax optimiser.
@@ -141,6 +149,8 @@ def fit_many(
     loss: Any = "squared",
     loss_scale: Any = None,
     loss_axis: Any = None,
+    noise: Any = None,
+    censored: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",

@@ -131,7 +131,7 @@ def platforms_for_hessian(problem: Problem) -> frozenset[str]:
     structure, blocks = problem.structure, problem.structure.options.blocks
     is_plain = all(noise.is_expected for noise in blocks.noises) and not blocks.priors.ties
     # It takes each score to depend on its own residual alone.
-    is_plain &= blocks.rows == 1
+    is_plain &= blocks.rows == 1 and not blocks.parameters
     place, free = Place.under_trace(problem), structure.options.backend != "xla"
     if not (is_plain and free and structure.size <= MOST_PARAMETERS["Hessian"] and callback.EXISTS):
         return frozenset()

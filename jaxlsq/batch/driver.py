@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
+from jaxlsq.batch import noise_start
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.heeding import heeded
@@ -117,7 +118,10 @@ def _solve(
     )
     with _model_errors(setup):
         others: Given | Blind | None = None
-        if setup.has_errors_in_x:
+        if rough := noise_start.rough(setup):
+            found = _solve(rough, replace(request, starts=None), int, with_bias=False).solution
+            problem = moved_to(problem, noise_start.started(setup, rough, found))
+        elif setup.has_errors_in_x:
             others = Given(constant(problem).start)
             problem = moved_to(problem, _start_with_exact_x(setup, request))
         elif setup.has_default_start and request.max_steps is None:

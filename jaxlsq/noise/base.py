@@ -17,6 +17,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
 from jaxlsq.inference.goodness import Cumulants, Misfit
+from jaxlsq.noise.parameters import Own, Parameter
 from jaxlsq.noise.vectors import Vectors, by_length, medians, tunings
 from jaxlsq.tracing.guarded import guarded
 
@@ -107,6 +108,25 @@ class Weighted(NamedTuple):
     """What sums to the cost."""
     excess: Array = 0.0
     """The share of the squared factor that a step needs, but that is no information."""
+    own: tuple[Own, ...] = ()
+    """One for each noise that has parameters."""
+
+    def scaled(self, root: Array) -> "Weighted":
+        """With its rows multiplied by this."""
+        own = tuple(each.scaled(root) for each in self.own)
+        return Weighted(
+            self.residual * root, self.factor * root, self.terms * root**2, self.excess, own
+        )
+
+    @property
+    def cross(self) -> list[Array]:
+        """The entries of each point's row, for all the noises' parameters."""
+        return [each for own in self.own for each in own.cross]
+
+    @property
+    def left(self) -> list[Array]:
+        """Likewise the scores that those rows leave out."""
+        return [each for own in self.own for each in own.left(self.residual)]
 
     @property
     def score(self) -> Array:
@@ -152,6 +172,9 @@ class Noise:
     can_draw: ClassVar[bool] = True
     vectors: Vectors | None = field(default=None, kw_only=True)
     """Which residuals a robust loss takes together."""
+    parameters: tuple[Parameter, ...] = field(default=(), kw_only=True)
+    values: tuple[Array, ...] = field(default=(), kw_only=True, compare=False)
+    """Those of the parameters in their coordinates, once `Blocks.given` has put them in."""
 
     def __str__(self) -> str:
         return self.name
@@ -169,6 +192,25 @@ class Noise:
     def is_known(self) -> bool:
         """Whether its size is known. Else it is a multiple of sigma that the residuals give."""
         return True
+
+    @property
+    def fits_level(self) -> bool:
+        """Whether parameters of its own give its size, so that it has degrees of freedom."""
+        return False
+
+    @property
+    def has_own_errors(self) -> bool:
+        """Whether it weighs the points in another way for the errors than for a step."""
+        return False
+
+    @property
+    def rough(self) -> "Noise":
+        """One for a first fit, whose level gives the `starts`; itself, if there is none."""
+        return self
+
+    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
+        """For its first parameters, from that `level` and a usual `sigma`, `(B,)` each."""
+        return ()
 
     @property
     def is_linear(self) -> bool:
@@ -292,6 +334,10 @@ class Robust(Gaussian):
     def __str__(self) -> str:
         return self.loss
 
+    @property
+    def has_own_errors(self) -> bool:
+        return True
+
     def _counts(self, points: Points, like: Array) -> Array:
         """How many observations each point's vector has; at least one."""
         assert self.vectors
@@ -323,7 +369,7 @@ class Robust(Gaussian):
 
     def tally(self, points: Points, tuning: Tuning) -> Tally:
         residual, (z, _, counts) = points.residual, self._squares(points, tuning.scale)
-        _, factor, terms, _ = self.weigh(points, tuning._replace(for_errors=False))
+        _, factor, terms, *_ = self.weigh(points, tuning._replace(for_errors=False))
         along, across = losses.ROBUST[self.loss].curvature(z), factor**2
         slopes = [along, along**2, across**3]
         if self.vectors:

@@ -7,7 +7,7 @@ weighted as written are blocks only for their losses, and share one level.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,14 @@ import numpy as np
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.noise.base import Gaussian, Noise, Points, Robust, Tally, Tuning, Weighted
+from jaxlsq.noise.parameters import (
+    Coordinate,
+    Own,
+    Parameter,
+    Values,
+    coordinate_slope,
+    to_coordinate,
+)
 from jaxlsq.noise.priors import Priors
 from jaxlsq.noise.vectors import MOST_UNROLLED, Vectors
 
@@ -35,12 +43,14 @@ class Settings(NamedTuple):
     """`(1,)`: that of the wall under Poisson means."""
     constants: Array = None
     """`(K c,)`: those of each block's loss that a transform traces. They are given."""
+    own: Array = None
+    """`(Q,)`: the noises' parameters, in their coordinates. They follow the fit's, and are not kept."""
     force: Array = None
     width: Array = None
     """`(walls,)`; see `priors.py`."""
 
     def packed(self) -> Array:
-        arrays = [array for array in self if array is not None]
+        arrays = [array for array in self._replace(own=None) if array is not None]
         return namespace(*arrays).concatenate(arrays, axis=-1)
 
 
@@ -71,10 +81,12 @@ class Blocks:
         is_known, are_several = all(noise.is_known for noise in noises), len(noises) > 1
         levels = levels if len({*levels}) < len(noises) else ()
         has_rivals = len({*levels} or noises) > 1 or priors.count > 0
-        is_balanced = (are_several and is_sandwich) or (not is_known and has_rivals)
+        fits_level = any(noise.fits_level for noise in noises)
+        is_balanced = (are_several and is_sandwich) or ((fits_level or not is_known) and has_rivals)
         has_scales = any(isinstance(noise, Robust) and noise.estimates_scale for noise in noises)
         reads = reads if reads and has_scales else (1.0,) * len(noises)
-        return Blocks(noises, reads, priors, is_balanced, keeps_noise or bool(levels), levels)
+        keeps_noise |= bool(levels) or fits_level
+        return Blocks(noises, reads, priors, is_balanced, keeps_noise, levels)
 
     def __len__(self) -> int:
         return len(self.noises)
@@ -120,8 +132,22 @@ class Blocks:
         return all(noise.is_likelihood for noise in self.noises)
 
     @cached_property
+    def has_own_errors(self) -> bool:
+        """Whether the points must be weighed again for the errors."""
+        is_inflated = self.is_balanced and self.fit_levels.any()
+        return bool(is_inflated) or any(noise.has_own_errors for noise in self.noises)
+
+    @cached_property
+    def heeds_purpose(self) -> bool:
+        return self.has_own_errors or self.priors.walls > 0
+
+    @cached_property
+    def fit_levels(self) -> np.ndarray:
+        """`(K,)`, like the next four: those whose own parameters give their size."""
+        return np.array([noise.fits_level for noise in self.noises])
+
+    @cached_property
     def known(self) -> np.ndarray:
-        """`(K,)`, like the next two."""
         return np.array([noise.is_known for noise in self.noises])
 
     @cached_property
@@ -138,6 +164,43 @@ class Blocks:
         """Those whose errors jump as a residual crosses the scale."""
         return np.array([isinstance(n, Robust) and n.loss == "huber" for n in self.noises])
 
+    # The parameters of the noises.
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """All Q of them, block by block. Several may have one place."""
+        return tuple(each for noise in self.noises for each in noise.parameters)
+
+    @cached_property
+    def stepped(self) -> dict[int, Coordinate]:
+        """The places of those in whose coordinates the solver steps."""
+        return {each.place: each.coordinate for each in self.parameters if each.is_stepped}
+
+    @cached_property
+    def level_places(self) -> list[int]:
+        """The places of those that give a noise its size."""
+        return [each.place for n in self.noises if n.fits_level for each in n.parameters]
+
+    def own_values(self, params: Array, prior: Array | None, *, is_stepped: bool = False) -> Values:
+        """At `params` `(..., p)`, in which the `stepped` ones may be coordinates already."""
+        size, values, places, slopes = params.shape[-1], [], [], []
+        for each in self.parameters:
+            coordinate: Coordinate = "plain" if is_stepped and each.is_stepped else each.coordinate
+            if each.place < size:
+                slope = coordinate_slope(coordinate, value := params[..., each.place])
+            else:
+                value, slope = self.priors.tied_value(prior, params, each.place - size)
+                slope = slope * (coordinate_slope(coordinate, value) + 0 * value)[..., None]
+            values.append(to_coordinate(coordinate, value))
+            places.append(each.place if each.place < size else None)
+            slopes.append(slope)
+        return Values(namespace(*values).stack(values, axis=-1), tuple(places), tuple(slopes))
+
+    def at(self, flat: Array, params: Array, prior: Array | None) -> Settings:
+        """The `settings`, with the noises' parameters as they are among these `params`."""
+        own = self.own_values(params, prior).values if self.parameters else None
+        return self.settings(flat)._replace(own=own)
+
     # The settings travel as one flat array.
 
     @cached_property
@@ -145,7 +208,7 @@ class Blocks:
         count, walls = len(self), self.priors.walls
         kept = count * (self.is_balanced or self.keeps_noise)
         levels, constants = count * self.is_balanced, count * max(n.constants for n in self.noises)
-        return Settings(count, levels, kept, kept, kept, +self.has_wall, constants, walls, walls)
+        return Settings(count, levels, kept, kept, kept, +self.has_wall, constants, 0, walls, walls)
 
     @property
     def settings_length(self) -> int:
@@ -177,11 +240,14 @@ class Blocks:
         ]
 
     def given(self, settings: Settings) -> list[Noise]:
-        """The noises with their constants, for points `(..., n)`."""
-        pairs = zip(self.noises, self.constants(settings), strict=True)
-        return [
-            noise.given(own[..., None, :]) if noise.constants else noise for noise, own in pairs
-        ]
+        """The noises with their constants and any values of their parameters, for `(..., n)`."""
+        found, first = [], 0
+        for noise, constants in zip(self.noises, self.constants(settings), strict=True):
+            ours = range(first, first := first + len(noise.parameters))
+            if ours and settings.own is not None:
+                noise = replace(noise, values=tuple(settings.own[..., i : i + 1] for i in ours))
+            found.append(noise.given(constants[..., None, :]) if noise.constants else noise)
+        return found
 
     def unit(self, settings: Settings) -> Array:
         """A variance, in the unit that costs are reported in: that of y, if there is one level."""
@@ -226,12 +292,12 @@ class Blocks:
     ) -> Any:
         """`function(noise, points)` by each point's own noise: an array, or a named tuple.
 
-        A function that evaluates a user's likelihood needs the `settings`.
+        A function that reads a noise's constants or parameters needs the `settings`.
         """
         noises = self.noises if settings is None else self.given(settings)
         kinds: dict[Any, list[int]] = {}
         for i, noise in enumerate(self.noises):
-            kinds.setdefault(i if noise.constants else noise, []).append(i)
+            kinds.setdefault(i if noise.constants or noise.parameters else noise, []).append(i)
         if len(kinds) == 1:
             return function(noises[0], points)
         found: Any = None
@@ -250,16 +316,16 @@ class Blocks:
         self, number: Array | None, points: Points, settings: Settings, **rest: Any
     ) -> Weighted:
         """`rest` are the further fields of `Tuning`."""
-        tuning = self.tuning(number, settings, **rest)
-        found = self.each(
-            number, points, lambda noise, points: noise.weigh(points, tuning), settings
-        )
+        tuning, own = self.tuning(number, settings, **rest), list[Own]()
+
+        def weighed(noise: Noise, points: Points) -> Weighted:
+            own.extend((found := noise.weigh(points, tuning)).own)
+            return found._replace(own=())
+
+        found = self.each(number, points, weighed, settings)._replace(own=tuple(own))
         if settings.level is None:
             return found
-        inverse = self.along(number, 1 / settings.level)
-        return Weighted(
-            found.residual * inverse, found.factor * inverse, found.terms * inverse**2, found.excess
-        )
+        return found.scaled(self.along(number, 1 / settings.level))
 
     def tallied(self, number: Array | None, points: Points, settings: Settings) -> Tally:
         """Each point's part in the `tally`."""

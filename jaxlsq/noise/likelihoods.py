@@ -1,14 +1,15 @@
 """Likelihoods as losses. The cost is twice the negative logarithm, and a step is Fisher scoring."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array, namespace, with_slope
+from jaxlsq.arrays import Array, along, namespace, with_slope
 from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.inference.wald import special_functions
 from jaxlsq.noise.base import (
@@ -23,6 +24,7 @@ from jaxlsq.noise.base import (
     outcomes,
     tabulated,
 )
+from jaxlsq.noise.parameters import Own
 from jaxlsq.tracing.guarded import product
 from jaxlsq.tracing.scalar import ScalarFunction
 
@@ -56,14 +58,19 @@ class Likelihood(Noise):
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
         raise NotImplementedError
 
+    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        """What `weigh` gives for a point that is used."""
+        cost, slope, curvature, information = self.terms(mean, y, sigma)
+        curvature = jnp.maximum(curvature, float(jnp.finfo(mean.dtype).tiny) ** 0.5)
+        inverse = lax.rsqrt(curvature)
+        excess = 1 - information * inverse**2
+        return Weighted(slope * inverse, curvature * inverse * sigma, 2 * cost, excess)
+
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         mean, y = (jnp.where(points.used, each, 1) for each in points[:2])
         # Sigma is often the same in every fit, and what follows from it is then found once.
-        cost, slope, curvature, information = self.terms(mean, y, sigma := points.sigma)
-        curvature = jnp.maximum(curvature, float(jnp.finfo(mean.dtype).tiny) ** 0.5)
-        inverse = lax.rsqrt(curvature)
-        found = slope * inverse, curvature * inverse * sigma, 2 * cost, 1 - information * inverse**2
-        return Weighted(*(jnp.where(points.used, each, 0) for each in found))
+        found = self.row(mean, y, points.sigma, for_errors=tuning.for_errors)
+        return jax.tree.map(lambda each: jnp.where(points.used, each, 0), found)
 
     def size(self, points: Points) -> Array:
         """The size of y says nothing of that of the scores."""
@@ -266,9 +273,10 @@ class Binomial(Likelihood):
 
 
 @dataclass(frozen=True)
-class Written(Likelihood):
-    """It has a `function` of the user's."""
+class Custom(Likelihood):
+    """The user's `function(mean, y, *values)`, times the weights. Its information is observed."""
 
+    name, is_expected, can_draw, has_test = "custom", False, False, False
     function: ScalarFunction
 
     @property
@@ -277,56 +285,39 @@ class Written(Likelihood):
 
     def parted(self) -> tuple[Noise, Array]:
         function, constants = self.function.parted()
-        return type(self)(function), constants
+        return replace(self, function=function), constants
 
     def given(self, constants: Array) -> Noise:
-        return type(self)(self.function.given(constants))
-
-
-@dataclass(frozen=True)
-class ModelledVariance(Written):
-    """Its deviation is a function of the mean."""
-
-    name = "Gaussian"
-    remedy = "Its sd is not positive there: add a constant to the sd, or leave that point out."
-
-    def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
-        sd, growth = with_slope(self.function, mean)
-        z = (mean - y) * (inverse := 1 / sd)
-        information = (1 + 2 * growth**2) * inverse**2
-        return Terms(log(sd) + z**2 / 2, (z + growth * (1 - z**2)) * inverse, *[information] * 2)
-
-    def constant(self, y: Array, sigma: Array) -> Array:
-        return HALF_LOG_TAU + 0 * y
-
-    def variance(self, mean: Array, sigma: Array) -> Array:
-        return namespace(mean).asarray(self.function(mean)) ** 2
-
-    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
-        # The score has a part in the square of the residual, by the growth of the deviation.
-        sd, growth = map(namespace(mean).asarray, with_slope(self.function, jnp.asarray(mean)))
-        u, size = (y - mean) / sd, (1 + 2 * growth**2) ** 0.5
-        found, share = Misfit(u**2, (u + growth * (u**2 - 1)) / size, size / sd), growth / size
-        dzz, zzz = 2 + 4 * share**2, share * (6 - 4 * share**2)
-        return found, Cumulants(1.0, 2.0, 8.0, 2 * share, dzz, 8 * share, zzz, 2 * share)
-
-    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
-        return rng.normal(mean, np.sqrt(self.variance(mean, sigma)), shape)
-
-
-@dataclass(frozen=True)
-class Custom(Written):
-    """The user's `function(mean, y)`. Its information is the observed one; weights multiply it."""
-
-    name, is_expected, can_draw, has_test = "custom", False, False, False
+        return replace(self, function=self.function.given(constants))
 
     @property
     def is_linear(self) -> bool:
         return self.function.is_linear
 
+    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        found = super().row(mean, y, sigma)
+        if not self.parameters:
+            return found
+
+        def cost(mean: Array, *values: Array) -> Array:
+            return self.function(mean, y, *values) / sigma**2
+
+        at = [jnp.broadcast_to(each, mean.shape) for each in (mean, *self.values)]
+        slopes = [along(cost, i) for i in range(1, len(at))]
+        own = Own(
+            tuple(slope(*at) for slope in slopes),
+            (jnp.zeros_like(mean),) * len(slopes),
+            tuple(
+                tuple(along(slope, j)(*at) for j in range(1, i + 1))
+                for i, slope in enumerate(slopes, 1)
+            ),
+            tuple(along(slope, 0)(*at) * sigma / found.factor for slope in slopes),
+        )
+        return found._replace(own=(own,))
+
     def terms(self, mean: Array, y: Array, sigma: Array) -> Terms:
         def cost(mean: Array) -> Array:
-            return self.function(mean, y) / sigma**2
+            return self.function(mean, y, *self.values) / sigma**2
 
         (value, slope), (_, bend) = with_slope(lambda mean: with_slope(cost, mean), mean)
         # Where the cost bends down, the parabola about y with its slope lies above it.

@@ -161,6 +161,12 @@ class Priors:
         """`(p, tied + walls)`, for one fit."""
         return with_columns(partial(self.tied_values, flat), params)[1]
 
+    def tied_value(self, flat: Array, params: Array, number: int) -> tuple[Array, Array]:
+        """One of the `tied_values` `(...)`, and its slopes `(..., p)`."""
+        slopes = jnp.vectorize(self.tied_slopes, signature="(l),(p)->(p,t)")(flat, params)
+        slopes = namespace(flat, params).asarray(slopes)
+        return self.tied_values(flat, params)[..., number], slopes[..., number]
+
     def overshoot(self, flat: Array, params: Array, shift: Array = 0.0) -> Array:
         """`(..., walls)`: how far each bounded value, with this `shift`, is beyond its bounds."""
         xp, arrays = namespace(flat, params), self.unpacked(flat)

@@ -13,6 +13,7 @@ from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Noise, Robust
 from jaxlsq.problem import axes, correlated
+from jaxlsq.problem.censoring import censored
 from jaxlsq.problem.correlated import Correlated
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.observations import Observations, Outputs, by_output
@@ -61,6 +62,7 @@ def observed(
     ]
     y, weight = given.flatten(outputs, batch, chosen, errors)
     blocks, firsts = _blocks_of(each, outputs, has_y=has_y)
+    y = censored(y, weight, given.given_y, blocks, [first.noise for first in firsts], batch)
     noises, constants = zip(*(first.noise.parted() for first in firsts), strict=True)
     for block, noise in zip(blocks, noises, strict=True):
         _check_possible(noise, block, y, weight, outputs, batch, chosen)
@@ -107,7 +109,8 @@ def _blocks_of(
 
     def kind(i: int) -> Any:
         request, noise = each[i].request, each[i].noise
-        return i if _is_apart(each[i], has_y=has_y) else (noise, id(request.loss_scale))
+        scales = id(request.loss_scale), id(request.censored)
+        return i if _is_apart(each[i], has_y=has_y) else (noise, scales)
 
     numbers, ends = range(len(each)), [0, *itertools.accumulate(outputs.sizes)]
     runs: list[tuple[Any, list[int]]] = []

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.devices import WORTH_KEEPING, home_of, mesh_of, resident_leaves
-from jaxlsq.problem import axes, constraints, patterns
+from jaxlsq.problem import axes, constraints, noises, patterns
 from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, is_narrow
 from jaxlsq.problem.draft import Draft, curve_draft, guessed_starts, traced_draft
@@ -41,6 +41,8 @@ def named_start(model: Any, p0: Any, request: Request) -> dict[str, Any]:
     """The values in `p0` by name; none if it is a function."""
     if p0 is None or callable(p0):
         return {}
+    if not (request.own or request.is_by_output):
+        request = noises.with_parameters(request, 0.0)
     fixed = patterns.for_model(request, model, p0).fixed
     start = Signature.of(model).name_values(axes.bare(p0), {**fixed, **request.tied})
     is_marked = isinstance(p0, axes.Marked)
@@ -51,7 +53,8 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     if isinstance(x, axes.Marked):
         x, request = x.value, dataclasses.replace(request, per_fit_x=x.is_per_fit and batched)
-    asked = request = patterns.for_model(request, model, p0)
+    asked = request
+    request = patterns.for_model(noises.with_parameters(request, y), model, p0)
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}
     check_indexes(
@@ -65,7 +68,8 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
         **others,
     )
     whole = [*Signature.of(model).declared, *by_name.get("p0", ())]
-    request = constraints.with_parts_apart(request, whole)
+    held = [name for name in request.fixed if name in request.own]
+    request = constraints.with_parts_apart(noises.with_constraints(request), whole, also=held)
     # What is lazy or on disk is read once.
     x, y = map_arrays(plain, x, "x"), map_arrays(plain, y, "y")
     large = [a for a in resident_leaves([y, x]) if batched or a.size > WORTH_KEEPING]
@@ -164,6 +168,10 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
     # Without names, every key of `fixed` is that of a part.
     whole = [*p0] if type(p0) is dict else []
+    if names := [*noises.with_parameters(request, 0.0).own]:
+        raise ValueError(
+            f"The loss of least_squares has no parameters, such as {names[0]}; use fit."
+        )
     request = patterns.written_out(request, p0)
     parts = [name for name in request.fixed if name not in whole]
     request = constraints.with_parts_apart(request, whole, parts)

@@ -31,14 +31,19 @@ def is_part(name: Any, whole: Collection[Any]) -> bool:
     return bool(split_index(name)) or re.split(r"[.[]", name)[0] in whole
 
 
-def with_parts_apart(request: Request, whole: Collection[Any], fixed: Any = None) -> Request:
-    """The parts that are fixed or tied are set apart, and so are the bounds on tied names."""
+def with_parts_apart(
+    request: Request, whole: Collection[Any], fixed: Any = None, also: Collection[str] = ()
+) -> Request:
+    """The parts that are fixed or tied are set apart, and so are the bounds on tied names.
+
+    `also` are fixed names that must stay among the free parameters, as parts do.
+    """
     if isinstance(request.bounds, Mapping) and request.tied:
         on_ties = {k: pair for k, pair in request.bounds.items() if ties.is_among(k, request.tied)}
         rest = {k: pair for k, pair in request.bounds.items() if k not in on_ties}
         request = dataclasses.replace(request, bounds=rest, tied_bounds=on_ties)
     fixed = [name for name in request.fixed if is_part(name, whole)] if fixed is None else fixed
-    held = {name: request.fixed[name] for name in fixed}
+    held = {name: request.fixed[name] for name in (*fixed, *also)}
     for name in (name for name in request.tied if is_part(name, whole)):
         if not ties.entry_of(name):
             raise ValueError(f"tied names {name}, but a tie is a parameter or a slice of an array.")
@@ -62,9 +67,11 @@ def check_fixed_within(name: str, value: Any, bounds: Any) -> None:
 def names_of(
     signature: Signature, start: Any, request: Request
 ) -> tuple[list[str], frozenset[str]]:
-    """All the parameters in order; and those that the model lacks, which ties may use."""
+    """All the parameters in order; and those that the model lacks, for ties and the noise."""
     tied = [name for name in request.tied if not is_part(name, signature.declared)]
+    own = [name for name in request.own if name not in signature.declared]
     given = {"p0": start, "fixed": request.fixed, "tied": tied}
+    given = {argument: [n for n in names if n not in own] for argument, names in given.items()}
     is_open = signature.star or signature.any_keyword or not request.tied
     every = dict.fromkeys(name for names in given.values() for name in names)
     helpers = [] if is_open else [name for name in every if name not in signature.declared]
@@ -74,19 +81,19 @@ def names_of(
     if set(signature.required) - every.keys():
         # A name that is missing may be one that is misspelt.
         signature.order(given)
-    return signature.order(declared) + helpers, frozenset(helpers)
+    return signature.order(declared) + helpers + own, frozenset(helpers + own)
 
 
 def check_ties(
     model: BoundModel, start: Any, fixed: Any, fixed_per_fit: Any, request: Request
 ) -> None:
     """A name that the model lacks must be one that a tie uses, or a tie that is only reported."""
-    if not (model.helpers or model.tied_entries):
+    if not (model.helpers - request.own.keys() or model.tied_entries):
         return
     one = fixed | jax.tree.map(lambda a: np.zeros(a.shape[1:]), fixed_per_fit)
     known = {name: value for name, value in (start | one).items() if name not in model.tied}
     unused = model.helpers - ties.names_used(known, model.tied, model.names or ())
-    unused -= model.tied.keys()
+    unused -= {*model.tied, *request.own}
     for argument, names in ("fixed", request.fixed), ("p0", start):
         check_names(argument, unused & {*names}, [k for k in model.names or () if k not in unused])
 

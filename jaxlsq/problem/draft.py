@@ -38,6 +38,8 @@ class Draft(Specification):
     per_fit: dict[str, Any]
     start: Array
     guessed: frozenset[str]
+    unstarted: tuple[str, ...] = ()
+    """The parameters of the noise that have no start yet."""
 
 
 def guessed_starts(
@@ -104,6 +106,9 @@ def curve_draft(
     fixed = {k: as_value(gathered(axes.bare(v))) for k, v in request.fixed.items()}
     guessed = {k: v for k, v in guesses[0].items() if k not in start}
     leads = dict.fromkeys(guessed, batch if guesses[1] else ())
+    unstarted = [k for k in request.own if k not in (*start, *guessed, *held)]
+    guessed |= dict.fromkeys(unstarted, 1.0)
+    leads |= dict.fromkeys(unstarted, ())
     if request.lengths is not None:
         per_fit["length"] = request.lengths
     names, helpers = constraints.names_of(signature, guessed | start, request)
@@ -159,7 +164,8 @@ def curve_draft(
             uncertain=tuple((name, each.model.uncertain) for name, each in uncertain.items()),
             gives=next(iter(uncertain.values())).model.gives,
         )
-    return traced_draft(model, start, frozenset(guessed), per_fit, x, batch, request)
+    draft = traced_draft(model, start, frozenset(guessed), per_fit, x, batch, request)
+    return dataclasses.replace(draft, unstarted=tuple(unstarted)) if unstarted else draft
 
 
 def traced_draft(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.noise.blocks import Blocks
-from jaxlsq.problem import blocks, parameters
+from jaxlsq.problem import blocks, noises, parameters
 from jaxlsq.problem.constraints import check_fixed_within
 from jaxlsq.problem.draft import Draft, as_mask
 from jaxlsq.problem.model import BoundModel
@@ -37,6 +37,8 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     priors, prior, tied = prior_block(
         request.priors, model, draft.per_fit, batch, shared, chosen, held
     )
+    placed = noises.located(found.noises, request, model, draft.traced.program, priors, tied)
+    found = found._replace(noises=placed)
     shares: tuple[float, ...] = ()
     if len(found.blocks) > 1:
         reads = blocks.parameters_read(found, draft.outputs, draft.traced.program)
@@ -83,6 +85,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         x=None if given.per_fit_x else given.x,
         per_fit=draft.per_fit,
         mask=None if mask is None else mask.reshape(-1),
+        unstarted=tuple(k for k in draft.unstarted if k not in request.held_parts),
         needs_check=draft.traced.needs_check,
         memo=draft.traced.memo or Memo(),
         clusters=None if groups is None else blocks.clusters(groups, given.y, draft.outputs, batch),

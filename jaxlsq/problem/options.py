@@ -1,23 +1,28 @@
 """The choices that shape the solver, checked once."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxlsq.arrays import precision
+from jaxlsq.arrays import is_traced, precision
+from jaxlsq.noise import variances
 from jaxlsq.noise.base import Gaussian, Noise, Robust
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.counts import Poisson
 from jaxlsq.noise.likelihoods import Custom, Likelihood
+from jaxlsq.noise.normal import Normal
+from jaxlsq.noise.parameters import Parameter
 from jaxlsq.problem import ties
 from jaxlsq.problem.axes import bare
-from jaxlsq.problem.data import check_choice, first_position
+from jaxlsq.problem.data import as_numbers, check_choice, first_position
 from jaxlsq.problem.priors import as_priors
 from jaxlsq.problem.ranges import as_ranges
+from jaxlsq.problem.signature import Signature
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.scalar import ScalarFunction
 
@@ -41,10 +46,59 @@ class Scaled(NamedTuple):
     name: str
 
 
+def with_arguments(
+    function: Callable[..., Any], count: int, what: str
+) -> tuple[ScalarFunction, tuple[Parameter, ...]]:
+    """After the first so many, each of its arguments that has no default is a parameter."""
+    signature = Signature.of(function)
+    names = [name for name in signature.declared[count - 1 :] if name in signature.required]
+    names += [k for k in signature.keyword_only if k in signature.required and k not in names]
+    if keywords := tuple(name for name in names if name in signature.keyword_only):
+        function = partial(_by_keyword, function, keywords)
+    return ScalarFunction(function, count + len(names), what), tuple(map(Parameter, names))
+
+
+def _by_keyword(function: Callable[..., Any], names: tuple[str, ...], *args: Any) -> Any:
+    return function(*args[: -len(names)], **dict(zip(names, args[-len(names) :], strict=True)))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The pair that is `censored`, which is not one entry for each of two outputs."""
+
+    sides: tuple[int, ...]
+    values: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, given: Any) -> Any:
+        """Within any dict or tuple by output. None if nothing is censored."""
+        if isinstance(given, Mapping):
+            return {key: cls.of(each) for key, each in given.items()}
+        if given is None or isinstance(given, Limits):
+            return given
+        is_sequence = type(given) in (tuple, list) or getattr(given, "shape", ()) == (2,)
+        if is_sequence and any(isinstance(each, tuple | Limits) for each in given):
+            return tuple(map(cls.of, given))
+        if not is_sequence or len(given) != 2 or any(map(np.ndim, given)):
+            raise TypeError(
+                "censored must be a pair (low, high) of numbers, with None for no limit, "
+                f"not {given!r:.60}."
+            )
+        low, high = (each if each is None else as_numbers(each, "censored") for each in given)
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
+        if not (is_traced(low, high) or low < high):
+            raise ValueError(f"censored={given!r} must have its low limit under its high one.")
+        found = {-1: low, 1: high}
+        found = {side: v for side, v in found.items() if is_traced(v) or np.isfinite(v)}
+        return cls(tuple(found), tuple(found.values())) if found else None
+
+
 def loss_and_sigma(loss: Any, sigma: Any, weights: Any) -> tuple[Any, Any]:
     """The scale of a ready likelihood goes the way of `sigma`."""
     if not isinstance(loss, Scaled):
-        loss = Custom(ScalarFunction(loss, 2, "loss")) if callable(loss) else loss
+        if callable(loss):
+            function, parameters = with_arguments(loss, 2, "loss")
+            loss = Custom(function, parameters=parameters)
         if isinstance(loss, Custom) and sigma is not None:
             raise ValueError(
                 "A loss function sets the noise itself, so it takes no sigma. Write the scale in "
@@ -94,12 +148,13 @@ class Options:
     @property
     def has_plain_errors(self) -> bool:
         """Whether the covariance is a multiple of the inverse of some JᵀJ."""
-        return self.cov == "classical" and all(noise.is_expected for noise in self.blocks.noises)
+        noises = self.blocks.noises
+        return self.cov == "classical" and all(n.is_expected and not n.parameters for n in noises)
 
     @property
     def absolute_sigma(self) -> bool:
         """Whether the errors owe nothing to the residuals."""
-        return self.blocks.is_known and not self.is_sandwich
+        return self.blocks.is_known and not (self.is_sandwich or self.blocks.fit_levels.any())
 
     def with_blocks(self, **changes: Any) -> "Options":
         return replace(self, blocks=replace(self.blocks, **changes))
@@ -134,6 +189,8 @@ class Request:
     loss: Any = "squared"
     loss_scale: Any = None
     loss_axis: Any = None
+    noise: Any = None
+    censored: Any = None
     cov: str = "classical"
     method: Any = "lm"
     missing: str = "omit"
@@ -159,6 +216,10 @@ class Request:
     """Those of the `bounds` that are on tied names, once they have been taken out."""
     held_parts: dict[str, Any] = field(default_factory=dict)
     """Likewise the entries and slices that are fixed or tied, which stay in their arrays."""
+    own: dict[str, Parameter] = field(default_factory=dict)
+    """The parameters of the noises, once the outputs are known; see `noises.py`."""
+    prefix: str = ""
+    """What the names of those begin with, in one of several experiments."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -171,6 +232,7 @@ class Request:
             setattr(self, name, bare(getattr(self, name)))
         loss, sigma = loss_and_sigma(self.loss, self.sigma, self.weights)
         vars(self).update(loss=loss, sigma=sigma, priors=as_priors(self.priors))
+        self.censored = Limits.of(self.censored)
         if isinstance(self.shared, str) or hasattr(self.shared, "__iter__"):
             names = [self.shared] if isinstance(self.shared, str) else self.shared
             vars(self).update(shared=tuple(names))
@@ -198,7 +260,7 @@ class Request:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         # Else each output is checked by itself, once the outputs are known.
-        if not _has_entries(self.loss):
+        if not any(map(_has_entries, (self.loss, self.noise, self.censored))):
             self._check_loss()
 
     def _check_loss(self) -> None:
@@ -209,7 +271,8 @@ class Request:
                 raise ValueError(
                     f"{name} has no meaning for loss='{self.loss}'; choose a robust loss."
                 )
-        if self.absolute_sigma and not self.noise.is_scored:
+        self._check_noise()
+        if self.absolute_sigma and not isinstance(self.loss, Likelihood) and self.loss != "poisson":
             if all(given is None for given in (self.sigma, self.weights, self.y_cov)):
                 raise ValueError(
                     "absolute_sigma=True needs sigma, weights or y_cov; pass sigma=1 if that is "
@@ -224,15 +287,36 @@ class Request:
             if is_wrong:
                 raise ValueError(message)
 
+    def _check_noise(self) -> None:
+        if self.noise is not None:
+            check_choice("noise", self.noise, tuple(variances.NAMED))
+            if self.loss != "squared":
+                raise ValueError(
+                    f"noise={self.noise!r} is Gaussian, so it takes no other loss. For heavy "
+                    "tails, write a likelihood whose scale is a parameter: loss=f(mean, y, scale)."
+                )
+        if self.censored and not (self.loss == "squared" or isinstance(self.loss, Normal)):
+            raise ValueError(
+                f"censored is for Gaussian noise, and not the {self.loss} loss. Write the chance "
+                "of a censored y into a likelihood: loss=f(mean, y)."
+            )
+        if self.noise == "scatter" and self.sigma is None and self.weights is None:
+            raise ValueError("noise='scatter' is added to each point's sigma, so it needs sigma.")
+        if self.absolute_sigma and self.noise not in (None, "scatter"):
+            raise ValueError(
+                f"noise={self.noise!r} estimates the size of the noise, so sigma cannot be "
+                "absolute. For noise beyond a known sigma, use noise='scatter'."
+            )
+
     def _conflicts(self) -> list[tuple[Any, str]]:
         is_clustered, has_x = self.cov == "cluster", self.sigma_x is not None
-        noise, has_cov = self.noise, self.y_cov is not None
+        noise, has_cov = self.distribution, self.y_cov is not None
         is_weighted = self.sigma is not None or self.weights is not None
         return [
             (is_clustered != (self.groups is not None), "cov='cluster' and groups go together."),
             (
                 has_x and noise.is_scored,
-                f"sigma_x needs Gaussian errors in y, not {noise} ones.",
+                f"sigma_x needs Gaussian errors in y of a given sigma, not {noise} ones.",
             ),
             (has_x and has_cov, "sigma_x moves each point by itself, so it takes no y_cov."),
             (
@@ -254,12 +338,21 @@ class Request:
     def is_by_output(self) -> bool:
         """Whether the outputs may differ in their loss."""
         given = self.loss_scale, self.loss_axis
-        return _has_entries(self.loss) or any(isinstance(each, Mapping) for each in given)
+        is_apart = any(map(_has_entries, (self.loss, self.noise, self.censored)))
+        return is_apart or any(isinstance(each, Mapping) for each in given)
 
     @property
-    def noise(self) -> Noise:
-        has_scale = self.loss_scale is not None
-        return noise_of(self.loss, absolute_sigma=bool(self.absolute_sigma), has_scale=has_scale)
+    def distribution(self) -> Noise:
+        """That of its one output."""
+        has_scale, is_absolute = self.loss_scale is not None, bool(self.absolute_sigma)
+        found = noise_of(self.loss, absolute_sigma=is_absolute, has_scale=has_scale)
+        if (self.noise or self.censored) and not isinstance(found, Normal):
+            plain = variances.Variance() if is_absolute else variances.Constant()
+            form = variances.NAMED.get(self.noise, plain)
+            found = Normal(form, parameters=form.parameters)
+        if self.censored and isinstance(found, Normal):
+            return replace(found, sides=self.censored.sides, limits=self.censored.values)
+        return found
 
     @property
     def _is_optax(self) -> bool:

@@ -1,14 +1,15 @@
 """What a call says of each of its outputs: the loss, its scale and its axis, and the errors."""
 
 import dataclasses
-import itertools
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxlsq.noise.base import Noise, Robust
+from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.vectors import Vectors
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import ROBUST_LOSSES, Request, Scaled
@@ -27,25 +28,39 @@ class Output(NamedTuple):
     noise: Noise
 
 
-def outputs_of(request: Request, y: Any, outputs: Outputs) -> list[Output]:
-    """One for each leaf of y."""
+def outputs_of(request: Request, y: Any, outputs: Outputs | None = None) -> list[Output]:
+    """One for each leaf of y. Without the model's `outputs`, the noises have no vectors."""
     paths = [tuple(map(_key_of, path)) for path, _ in jax.tree.leaves_with_path(y)]
     has_tuples = tuple in (type(request.loss_scale), type(request.loss_axis))
     is_apart = request.is_by_output or (has_tuples and isinstance(y, tuple | list))
     each = _requests(request, y, paths) if is_apart else [((), request)] * len(paths)
-    found, firsts = [], itertools.accumulate(outputs.sizes, initial=0)
-    for i, (path, (named, own), first) in enumerate(zip(paths, each, firsts, strict=False)):
-        noise = own.noise
-        if own.loss_axis is not None and isinstance(noise, Robust):
+    noises, found = [own.distribution for _, own in each], []
+    are_several = sum(map(_has_ready_names, noises)) > 1
+    for i, (path, (named, own), noise) in enumerate(zip(paths, each, noises, strict=True)):
+        if outputs and own.loss_axis is not None and isinstance(noise, Robust):
             vectors = _vectors(own.loss_axis, outputs.shapes[i], outputs.is_complex[i], path)
-            noise = dataclasses.replace(noise, vectors=vectors).moved(first)
+            noise = dataclasses.replace(noise, vectors=vectors).moved(sum(outputs.sizes[:i]))
+        if _has_ready_names(noise):
+            prefix = request.prefix + prefix_of(path) * are_several
+            renamed = tuple(each._replace(name=prefix + each.name) for each in noise.parameters)
+            noise = dataclasses.replace(noise, parameters=renamed)
         found.append(Output(path, named, own, noise))
     return found
 
 
+def _has_ready_names(noise: Noise) -> bool:
+    """Whether it has parameters that the user did not name. Each output has its own of those."""
+    return isinstance(noise, Normal) and bool(noise.parameters) and noise.form.name != "function"
+
+
+def prefix_of(path: Path) -> str:
+    """For the names of an output's or an experiment's noise, so that a tie can use them."""
+    return re.sub(r"^(?=\d)", "y", re.sub(r"\W", "_", "".join(f"{key}_" for key in path)))
+
+
 def _requests(request: Request, y: Any, paths: list[Path]) -> list[tuple[Path, Request]]:
     """What is said of all the outputs at once holds for those that it has a meaning for."""
-    names = "loss", "loss_scale", "loss_axis", "sigma", "weights"
+    names = "loss", "loss_scale", "loss_axis", "noise", "censored", "sigma", "weights"
     found, unused = [], {k for k in names[1:] if getattr(request, k) is not None}
     for path in paths:
         said = {name: _said(name, getattr(request, name), y, path) for name in names}
@@ -53,16 +68,18 @@ def _requests(request: Request, y: Any, paths: list[Path]) -> list[tuple[Path, R
         loss = own["loss"] = "squared" if own["loss"] is None else own["loss"]
         is_robust = loss in ROBUST_LOSSES
         is_gaussian = is_robust or loss == "squared"
-        takes = is_robust, is_robust, is_gaussian, not isinstance(loss, Scaled)
+        is_normal = loss == "squared" or isinstance(getattr(loss, "likelihood", loss), Normal)
+        takes: tuple[bool, ...] = is_robust, is_robust, loss == "squared", is_normal, is_gaussian
+        takes += (not isinstance(loss, Scaled),)
         for name, is_taken in zip(names[1:], takes, strict=True):
             if not (is_taken or said[name][1] == len(path)):
                 own[name] = None
         unused -= {name for name in unused if own[name] is not None}
-        for name in names[3:]:
+        for name in names[5:]:
             if is_gaussian and own[name] is None and getattr(request, name) is not None:
                 raise ValueError(f"{name} has no value for the output {_name_of(path)}.")
         try:
-            named = path[: max(said[name][1] for name in names[:3])]
+            named = path[: max(said[name][1] for name in names[:5])]
             found.append((named, dataclasses.replace(request, **own)))
         except (TypeError, ValueError) as error:
             error.add_note(f"This is for the output {_name_of(path)}.")

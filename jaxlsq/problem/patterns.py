@@ -17,10 +17,10 @@ from jaxlsq.tracing.layout import Layout, split_index
 
 def for_model(request: Request, model: Any, p0: Any) -> Request:
     """The request without patterns, for the parameters that this model and start would fit."""
-    if not _has_patterns(request):
+    if not has_patterns(request):
         return request
     signature, p0 = Signature.of(model), bare(p0)
-    start: dict[str, Any] = dict.fromkeys(signature.required, 0.0)
+    start: dict[str, Any] = dict.fromkeys([*signature.required, *request.own], 0.0)
     if p0 is None and not hasattr(model, "guess"):
         start |= signature.default_start()
     elif p0 is not None and not callable(p0):
@@ -31,7 +31,7 @@ def for_model(request: Request, model: Any, p0: Any) -> Request:
 
 def written_out(request: Request, start: Any) -> Request:
     """The request without patterns, for parameters like the `start`."""
-    if not _has_patterns(request):
+    if not has_patterns(request):
         return request
     if type(start) is dict:
         names = {
@@ -48,7 +48,7 @@ def written_out(request: Request, start: Any) -> Request:
     return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors)
 
 
-def _has_patterns(request: Request) -> bool:
+def has_patterns(request: Request) -> bool:
     given = request.fixed, request.bounds, *request.priors
     return any(_is_pattern(key) for each in given if isinstance(each, Mapping) for key in each)
 

@@ -148,8 +148,10 @@ class Structure:
 
     @property
     def linear(self) -> np.ndarray:
-        """`(p,)`: which parameters enter the model linearly."""
-        return np.repeat(linear_leaves(self.program), [*map(math.prod, self.shapes)])
+        """`(p,)`: which parameters enter the model linearly, and no noise."""
+        found = np.repeat(linear_leaves(self.program), [*map(math.prod, self.shapes)])
+        places = [each.place for each in self.options.blocks.parameters]
+        return found & ~np.isin(np.arange(self.size), places) if places else found
 
     @property
     def fit_axes(self) -> Data:

@@ -106,6 +106,8 @@ class Setup(Specification):
     there are ties or priors."""
     has_default_start: bool = False
     """Whether there was no p0, and no guess either."""
+    unstarted: tuple[str, ...] = ()
+    """The parameters of the noise whose starts are to come from a first, rough fit."""
     clusters: Array | None = None
     """`(B or 1, n)`: the number of each point's cluster, if the errors are to allow for them."""
 

@@ -100,7 +100,7 @@ class Algebra:
         """`(K,)`: how much of the rank rests on each block's points, and not on the priors."""
         found = self.covariance(local, fitted)
         at = objective.split(params), objective.split(fitted.astype(params.dtype)), found.cov_root
-        if len(objective.options.blocks) == 1:
+        if len(blocks := objective.options.blocks) == 1 and not blocks.parameters:
             return found.rank - objective.summed(objective.each(_prior_leverage, *at))
         return objective.summed(objective.each(_leverages, *at))
 

@@ -215,7 +215,7 @@ class Nested(Arrow):
         margin = ANOTHER_MINIMUM * variance * pooled.options.blocks.unit(pooled.settings)
 
         def from_one(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-            found = self._separately(here.params, pooled.restarts[i])
+            found = self._separately(here.params, pooled.restart(i))
             gains = found.cost < best[1] - margin
             own = pooled.is_own & pooled.join(xp.broadcast_to(gains[:, None], pooled.shape), "any")
             return xp.where(own, found.params, best[0]), xp.where(gains, found.cost, best[1])

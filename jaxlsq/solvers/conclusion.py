@@ -181,7 +181,11 @@ def conclude(
     verdict = verdict._replace(suspects=verdict.suspects | is_lost & movable)
     status = xp.where(is_lost, Status.NON_FINITE, status)
 
-    dof = xp.maximum(n_obs - covariance.rank, 0)
+    rank = covariance.rank
+    if places := blocks.level_places:
+        # As the level of a plain fit, these take no degree of freedom from the curve.
+        rank = rank - xp.sum(verdict.fitted & objective.among(places), dtype=rank.dtype)
+    dof = xp.maximum(n_obs - rank, 0)
     objective = with_noise(objective, tally, dof)
     cov_root = scaled_covariance(
         objective, algebra, params, tally, covariance.cov_root, verdict.fitted

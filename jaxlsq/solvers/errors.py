@@ -13,8 +13,8 @@ from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import Algebra, Local
 from jaxlsq.solvers.curvature import excess_over_observed
-from jaxlsq.solvers.factors import inverse_sqrt, scaled_triangle
-from jaxlsq.solvers.objective import Objective
+from jaxlsq.solvers.factors import dot, inverse_sqrt, scaled_triangle
+from jaxlsq.solvers.objective import Objective, in_basis
 from jaxlsq.solvers.settling import LEAST_DOF
 from jaxlsq.solvers.whole import VarianceFloor, Whole
 
@@ -91,7 +91,11 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
     if blocks.is_balanced:
         is_robust = blocks.pooled(blocks.robust) > 0
         found = xp.where(is_robust & (found > 0), found, settings.level)
-    return objective.weighed(noise=xp.where(blocks.known, 1, found), gain=gain, dof=dof)
+    found = xp.where(blocks.known, 1, found)
+    if blocks.fit_levels.any():
+        # The most likely level is too low, by the share of the points that the curve has used up.
+        found = xp.where(blocks.fit_levels & (count > 0), noise(count, dof), found)
+    return objective.weighed(noise=found, gain=gain, dof=dof)
 
 
 def for_errors(objective: Whole) -> Whole:
@@ -116,7 +120,7 @@ def scaled_covariance(
         return None
     options, blocks, settings = objective.options, objective.options.blocks, objective.settings
     objective = for_errors(objective)
-    if blocks.robust.any():
+    if blocks.has_own_errors:
         cov_root = algebra.covariance(algebra.evaluate(objective, params), fitted).cov_root
     at = objective.split(params), objective.split(fitted.astype(params.dtype))
     if not all(each.is_expected for each in blocks.noises):
@@ -134,18 +138,40 @@ def scaled_covariance(
         # Data that the fit passes through say nothing of their noise.
         has_none = (settings.dof[0] <= LEAST_DOF) & (objective.moments.count[0] > 0)
         return cov_root + xp.where(has_none, np.nan, xp.zeros_like(params[0]))
-    return cov_root if blocks.is_balanced or blocks.is_known else cov_root * settings.noise[0]
+    is_whole = blocks.is_balanced or (blocks.is_known and not blocks.fit_levels.any())
+    return cov_root if is_whole else cov_root * settings.noise[0]
 
 
 def _excess(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> Array:
     """In the factor's basis: the curvature that the steps assumed beyond the observed one."""
 
-    def rows(part: Objective) -> tuple[Array, tuple[()]]:
+    def rows(part: Objective) -> tuple[Array, Any]:
         basis, weighted = part.basis(params, fitted, cov_root)
         excess = jnp.asarray(weighted.excess, params.dtype)
-        return basis * (excess * inverse_sqrt(excess, excess > 0)), ()
+        rests = tuple(own.summed(weighted.residual) for own in weighted.own)
+        coupled = [
+            (basis * each).sum(axis=1)
+            for own in weighted.own
+            for each in own.coupling or [0.0] * len(own.score)
+        ]
+        return basis * (excess * inverse_sqrt(excess, excess > 0)), (rests, coupled)
 
-    return curve.gram(rows)[0]
+    found, (rests, coupled) = curve.gram(rows)
+    if not rests:
+        return found
+    # Half of what the steps had too much of, in the row of each of the noises' parameters.
+    units = [*np.eye(len(coupled), dtype=params.dtype)]
+    along, first = in_basis(curve.own_columns(params, units), fitted, cov_root).T, 0
+    halves = [-each for each in coupled]
+    for rest in rests:
+        columns = rest.rows()
+        for i, row in enumerate(rest.information):
+            for j, observed in enumerate(row):
+                surplus = (dot(columns[i], columns[j]) - observed) / (2 if i == j else 1)
+                halves[first + i] += surplus * along[first + j]
+        first += len(rest.score)
+    half = along.T @ jnp.stack(halves)
+    return found + half + half.T
 
 
 def _scores(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> Array:
@@ -159,9 +185,12 @@ def _scores(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> 
         gain, variance = (
             part.blocks.along(part.data.block, a) for a in (part.settings.gain, part.settings.noise)
         )
-        return basis * (
-            gain * adjusted_for_leverage(weighted.residual, basis.T, curve.options.cov, variance)
-        ), ()
+        scores = basis * adjusted_for_leverage(
+            weighted.residual, basis.T, curve.options.cov, variance
+        )
+        if weighted.own:
+            scores += in_basis(part.own_columns(params, weighted.left), fitted, cov_root)
+        return scores * gain, ()
 
     root = curve.triangle(rows)[0]
     if not curve.blocks.priors.count:

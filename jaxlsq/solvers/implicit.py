@@ -290,7 +290,7 @@ def inverse_hessian(curve: Objective, params: Array, basis: Array, settings: Arr
 
     def sums(part: Objective) -> tuple[Array, Array]:
         values, columns, _ = part.differentiate(params)
-        score, slope = with_slope(lambda values: part.weigh(values).score, values)
+        score, slope = with_slope(lambda values: part.weigh(params, values).score, values)
         columns, points = dot(basis[:, None], columns.T), part.data.points(values)
         products = dot(columns[:, None], columns * (slope * points.sigma))
         return products, part.curvature(params, points.weighted(score))

@@ -88,7 +88,7 @@ class Iterative(Algebra):
     def _products(self, params: Array, objective: Any = None) -> tuple[Callable, Callable]:
         """v ↦ J v and u ↦ Jᵀ u, where J has the rows of the priors after those of the points."""
         objective = objective or self.objective
-        factor = objective.weigh(objective.predict(params)).factor
+        factor = objective.weigh(params, objective.predict(params)).factor
 
         def model(params: Array) -> Array:
             rows = objective.whiten(objective.predict(params)) * factor

@@ -11,6 +11,8 @@ from jax import lax
 
 from jaxlsq.arrays import Array, with_columns
 from jaxlsq.noise.base import Points, Tally, Weighted
+from jaxlsq.noise.blocks import Settings
+from jaxlsq.noise.parameters import Rest, Values
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
@@ -52,7 +54,8 @@ class Objective(Whole):
 
     def over(self, structure: Structure, data: Data) -> "Objective":
         """Other points, which are weighed as these are."""
-        return Objective(structure, data).weighed(self.purpose, **self.weighing._asdict())
+        found = Objective(structure, data).weighed(self.purpose, **self.weighing._asdict())
+        return found.in_coordinates() if self.is_stepped else found
 
     # One curve is its own whole.
 
@@ -184,7 +187,16 @@ class Objective(Whole):
     def points_at(self, params: Array) -> Points:
         return self.data.points(self.predict(params))
 
-    def weigh(self, values: Array, columns: Array | None = None) -> Weighted:
+    def own_values(self, params: Array) -> Values:
+        return self.blocks.own_values(params, self.data.prior, is_stepped=self.is_stepped)
+
+    def settings_at(self, params: Array) -> Settings:
+        """With the parameters of the noises."""
+        if not self.blocks.parameters:
+            return self.settings
+        return self.settings._replace(own=self.own_values(params).values)
+
+    def weigh(self, params: Array, values: Array, columns: Array | None = None) -> Weighted:
         """Apply the noise to the model's `values`. A `floor` needs their weighted `columns`."""
         floor: Any = self.weighing.floor
         if floor is not None and floor.cov_root.ndim > 1 and columns is None:
@@ -196,34 +208,45 @@ class Objective(Whole):
         found = self.blocks.weigh(
             self.data.block,
             self.data.points(values),
-            self.settings,
+            self.settings_at(params),
             floor=floor,
             is_slow=self.weighing.is_slow,
             for_errors=self.purpose == "errors",
         )
         if (draws := self.weighing.draws) is None:
             return found
-        root = jnp.sqrt(draws := draws[: len(values)])
-        return Weighted(found.residual * root, found.factor * root, found.terms * draws)
+        return found.scaled(jnp.sqrt(draws[: len(values)]))
 
-    def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array]:
-        """The reweighted columns with the residual last `(p + 1, n)`, the cost, and their error."""
+    def rows(self, params: Array, columns: Array, weighted: Weighted) -> Array:
+        """`(p, n)`: the model's weighted `columns`, reweighted, and with the noise's own slopes."""
+        columns = columns * weighted.factor
+        return self.own_values(params).added(columns, weighted.cross) if weighted.own else columns
+
+    def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array, tuple[Rest, ...]]:
+        """Those rows with the residual last `(p + 1, n)`, the cost, their error, and the rest."""
         values, columns, error = self.differentiate(params, **how)
-        weighted = self.weigh(values, columns)
-        columns = jnp.concatenate([columns * weighted.factor, weighted.residual[None]])
-        return columns, weighted.terms.sum(), error
+        weighted = self.weigh(params, values, columns)
+        columns = jnp.concatenate([self.rows(params, columns, weighted), weighted.residual[None]])
+        rests = tuple(own.summed(weighted.residual) for own in weighted.own)
+        return columns, weighted.terms.sum(), error, rests
 
     def basis(self, params: Array, fitted: Array, cov_root: Array) -> tuple[Array, Weighted]:
-        """The reweighted columns `(p, n)` in the basis of a covariance's factor, and the rest."""
+        """Those rows `(p, n)` in the basis of a covariance's factor, and how they were weighed."""
         values, columns, _ = self.differentiate(params)
-        weighted = self.weigh(values, columns)
-        return cov_root.T @ jnp.where(fitted[:, None] != 0, columns * weighted.factor, 0), weighted
+        weighted = self.weigh(params, values, columns)
+        return in_basis(self.rows(params, columns, weighted), fitted, cov_root), weighted
+
+    def own_columns(self, params: Array, entries: Sequence[Array]) -> Array:
+        """`(p, m)`, from `entries` `(m,)` for each of the noises' parameters."""
+        blank = jnp.zeros((len(params), len(entries[0])), params.dtype)
+        return self.own_values(params).added(blank, entries)
 
     # The priors.
 
     def prior_residuals(self, params: Array) -> Array:
         """Those of the priors and the walls. A bound is no knowledge, so only a step has walls."""
         priors, flat, (force, width) = self.blocks.priors, self.data.prior, self.settings[-2:]
+        params = self.from_coordinates(params)
         parts = [priors.residuals(flat, params)] if priors.count else []
         if priors.walls and self.purpose in ("errors", "levels"):
             parts.append(jnp.zeros(priors.walls, params.dtype))
@@ -250,7 +273,7 @@ class Objective(Whole):
         return jnp.concatenate([columns, residuals[None]])
 
     def prior_basis(self, params: Array, fitted: Array, cov_root: Array) -> Array:
-        return cov_root.T @ jnp.where(fitted[:, None] != 0, self.prior_columns(params)[:-1], 0)
+        return in_basis(self.prior_columns(params)[:-1], fitted, cov_root)
 
     def penalty(self, params: Array) -> Array:
         if not self.blocks.priors:
@@ -259,43 +282,48 @@ class Objective(Whole):
 
     # Points and priors together.
 
+    def _further(self, params: Array, rests: tuple[Rest, ...]) -> tuple[Array | None, Array]:
+        """The columns `(p + 1, k)` of the rows that are of no one point; and the priors' cost."""
+        parts, cost = [self.own_values(params).rows(rests, len(params))] if rests else [], 0.0
+        if self.blocks.priors:
+            parts.append(columns := self.prior_columns(params))
+            cost = dot(columns[-1], columns[-1])
+        return xp.concatenate(parts, axis=1) if parts else None, cost
+
     def normal_equations(
         self, params: Array, chosen: Any = None, **how: bool
     ) -> tuple[Array, Array]:
         """The inner products of the `system`'s columns, or of those `chosen`; and the cost."""
 
-        def rows(part: Objective) -> tuple[Array, Array]:
-            columns, cost, _ = part.system(params, **how)
-            return _picked(columns, chosen), cost
+        def rows(part: Objective) -> tuple[Array, Any]:
+            columns, cost, _, rests = part.system(params, **how)
+            return _picked(columns, chosen), (cost, rests)
 
-        gram, cost = self.gram(rows)
-        if not self.blocks.priors:
+        gram, (cost, rests) = self.gram(rows)
+        columns, penalty = self._further(params, rests)
+        if columns is None:
             return gram, cost
-        columns = _picked(self.prior_columns(params), chosen)
+        columns = _picked(columns, chosen)
         more = columns @ columns.T if self.is_wide else dot(columns[:, None], columns)
-        return gram + more, cost + dot(columns[-1], columns[-1])
+        return gram + more, cost + penalty
 
     def factorized(
         self, params: Array, order: Any = None, differences: bool = False
     ) -> tuple[Array, Array, Array]:
         """The triangle of the `system`'s columns in this `order`, the cost, and their error."""
 
-        def rows(part: Objective) -> tuple[Array, tuple[Array, Array]]:
-            columns, cost, error = part.system(params, differences=differences)
-            return _picked(columns, order), (cost, error)
+        def rows(part: Objective) -> tuple[Array, Any]:
+            columns, *sums = part.system(params, differences=differences)
+            return _picked(columns, order), tuple(sums)
 
-        r, (cost, error) = self.triangle(rows)
-        if not self.blocks.priors:
+        r, (cost, error, rests) = self.triangle(rows)
+        columns, penalty = self._further(params, rests)
+        if columns is None:
             return r, cost, error
-        columns = _picked(self.prior_columns(params), order)
-        return (
-            scaled_triangle(xp.hstack([r, columns])),
-            cost + dot(columns[-1], columns[-1]),
-            error,
-        )
+        return scaled_triangle(xp.hstack([r, _picked(columns, order)])), cost + penalty, error
 
     def own_cost(self, params: Array) -> Array:
-        cost = self.total(lambda part: part.weigh(part.predict(params)).terms.sum())
+        cost = self.total(lambda part: part.weigh(params, part.predict(params)).terms.sum())
         return cost + self.penalty(params) if self.blocks.priors else cost
 
     def own_gradient(self, params: Array) -> tuple[Array, Array]:
@@ -305,17 +333,19 @@ class Objective(Whole):
 
         if analysis.allows(self.structure.program, "reverse"):
             _, pull, values = jax.vjp(whitened, params, has_aux=True)
-            gradient = pull((weighted := self.weigh(values)).score)[0]
+            gradient = pull((weighted := self.weigh(params, values)).score)[0]
         else:
             values, columns, _ = self.differentiate(params)
-            gradient = columns @ (weighted := self.weigh(values)).score
+            gradient = columns @ (weighted := self.weigh(params, values)).score
+        if scores := [each.sum(keepdims=True) for own in weighted.own for each in own.score]:
+            gradient += self.own_columns(params, scores)[:, 0]
         if not self.blocks.priors:
             return weighted.terms.sum(), gradient
         residuals, pull = jax.vjp(self.prior_residuals, params)
         return weighted.terms.sum() + residuals @ residuals, gradient + pull(residuals)[0]
 
     def own_tally(self, params: Array) -> Tally:
-        blocks, settings = self.blocks, self.settings
+        blocks, settings = self.blocks, self.settings_at(params)
         return self.total(lambda p: blocks.tally(p.data.block, p.points_at(params), settings))
 
     def tally(self, params: Array, cost: Array | None = None) -> Tally:
@@ -360,6 +390,11 @@ class Objective(Whole):
         squares = jnp.stack([matrix[i, i] for i in range(len(linear))])
         step = factors.solve_positive(matrix, -gradient, factors.pivot_floor(squares, ~held))
         return dot(np.eye(len(params), dtype=params.dtype)[:, linear], step), cost
+
+
+def in_basis(columns: Array, fitted: Array, cov_root: Array) -> Array:
+    """Columns `(p, m)` in the basis of a covariance's factor, which is of the `fitted` ones."""
+    return cov_root.T @ jnp.where(fitted[:, None] != 0, columns, 0)
 
 
 def _picked(array: Array, places: Any) -> Array:

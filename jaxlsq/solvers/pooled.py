@@ -13,6 +13,7 @@ import numpy as np
 from jaxlsq.arrays import Array, is_staging, namespace
 from jaxlsq.noise.base import Tally
 from jaxlsq.noise.blocks import Settings
+from jaxlsq.noise.parameters import to_coordinate
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers import factors
@@ -29,9 +30,11 @@ class OnCurve(NamedTuple):
     function: Callable[..., Any]
     purpose: str
     static: tuple[tuple[str, Any], ...]
+    is_stepped: bool = False
 
     def __call__(self, curve: Objective, weighing: Weighing, *arrays: Any) -> Any:
         curve = curve.weighed(self.purpose, **weighing._asdict())
+        curve = curve.in_coordinates() if self.is_stepped else curve
         return self.function(curve, *arrays, **dict(self.static))
 
 
@@ -122,6 +125,10 @@ class Pooled(Whole):
     def join(self, each: Array, how: Any = "sum") -> Array:
         return self.flat(each.T[self.order], how)
 
+    def among(self, places: list[int]) -> np.ndarray:
+        flags = np.isin(np.arange(self.shape[1]), places)
+        return self.join(np.broadcast_to(flags, self.shape), "all")
+
     def unordered(self, matrices: Array) -> Array:
         """`(C, p, p)`, from those that have the curves' own parameters first along both axes."""
         return _permuted(matrices, self._unordered)
@@ -139,11 +146,9 @@ class Pooled(Whole):
 
         floor = floor and floor._replace(least=repeated(floor.least))
         weighing = Weighing(self._by_curve(settings), floor, *jax.tree.map(repeated, rest))
-        purpose = self.purpose if blocks.robust.any() or blocks.priors.walls else "step"
-        found = self.curves.each(
-            OnCurve(function, purpose, tuple(static.items())), weighing, *arrays
-        )
-        return self.masked(found)
+        purpose = self.purpose if blocks.heeds_purpose else "step"
+        on_curve = OnCurve(function, purpose, tuple(static.items()), self.is_stepped)
+        return self.masked(self.curves.each(on_curve, weighing, *arrays))
 
     def masked(self, found: Any) -> Any:
         """With zeros for the curves that are left out."""
@@ -193,9 +198,19 @@ class Pooled(Whole):
             factors.dot(basis, self.split(flat)[:, None]), lambda a: a[:, xp.argmax(self.active)]
         )
 
+    def restart(self, i: Array) -> Array:
+        """`(C, p)`: one of the `restarts`, in the coordinates that it takes."""
+        if not self.is_stepped:
+            return self.restarts[i]
+        flat = self.join(self.restarts[i], lambda each: each[:, 0])
+        return self.split(self.mapped(to_coordinate, flat))
+
     def separately(self, params: Array, start: Array, tolerance: float) -> Solution:
         """The fit of each curve from its `start`, at these shared `params` and present settings."""
-        params, problem = self.split(params), self.curves.problem
+        if self.is_stepped:
+            start = xp.where(self.is_shared, self.split(params), start)
+            start = self.split(self.from_coordinates(self.join(start, lambda each: each[:, 0])))
+        params, problem = self.split(self.from_coordinates(params)), self.curves.problem
         lower, upper = (xp.where(self.is_shared, params, limit) for limit in problem.data.bounds)
         arrays = {"lower": lower, "upper": upper, "settings": self.packed()}
         problem = problem.with_per_fit(
@@ -204,9 +219,13 @@ class Pooled(Whole):
         problem = problem.with_options(
             held="settings", cov="classical", history=False, is_dense=True
         )
-        return self.curves.separately(
+        found = self.curves.separately(
             problem.with_start(xp.clip(start, lower, upper)), self.active, tolerance
         )
+        if not self.is_stepped:
+            return found
+        flat = self.mapped(to_coordinate, self.join(found.params, lambda each: each[:, 0]))
+        return found._replace(params=self.split(flat))
 
 
 def _permuted(matrices: Array, order: Array) -> Array:

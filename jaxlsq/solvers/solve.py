@@ -13,6 +13,7 @@ from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.algebra import Algebra, Local, NormalEquations, Orthogonal
 from jaxlsq.solvers.arrow import Arrow, Nested
 from jaxlsq.solvers.conclusion import Solution, conclude, with_errors
+from jaxlsq.solvers.coordinates import in_coordinates
 from jaxlsq.solvers.descent import descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
@@ -154,7 +155,7 @@ def pooled_stages(
 def algebra_of(structure: Structure) -> Literal["dense", "sparse", "conjugate gradients"]:
     """Only a dense one gives a factor of the covariance."""
     program, options, size = structure.program, structure.options, structure.size
-    if size <= SMALL < FEWEST_SPARSE or options.is_dense:
+    if size <= SMALL < FEWEST_SPARSE or options.is_dense or options.blocks.parameters:
         return "dense"
     is_large = size > DENSE_PARAMETERS or size * structure.points > DENSE_ENTRIES
     may_be_sparse = size >= FEWEST_SPARSE and (is_large or options.has_plain_errors)
@@ -202,6 +203,8 @@ def solve(
     `proceed` is as for `Minimiser.run`, and `history` is that of any earlier stage.
     """
     options = objective.options
+    if options.blocks.stepped and not objective.is_stepped and options.method in SECOND_ORDER:
+        return in_coordinates(solve, objective, stage, state, proceed, history)
     if options.history and history is None:
         history = objective.blank_history(state.params)
 

@@ -10,6 +10,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference.losses import LEAST_SCALE
 from jaxlsq.noise.base import Tally
 from jaxlsq.noise.blocks import Settings
+from jaxlsq.noise.parameters import from_coordinate, to_coordinate
 from jaxlsq.portable import with_entries, xp
 from jaxlsq.problem.options import Options
 from jaxlsq.solvers import factors
@@ -78,6 +79,8 @@ class Whole:
     purpose = "step"
     """Or what else it is weighed for: its `"levels"`, its `"errors"` or its `"derivative"`."""
     moments: Moments
+    is_stepped = False
+    """Whether it takes the noises' parameters in their coordinates; see `Blocks.stepped`."""
 
     def each(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
         """`function(curve, *arrays, **static)` of each curve's `Objective`, with its rows of them.
@@ -138,7 +141,8 @@ class Whole:
         """With the row of this step, if a history is kept."""
         if history is None:
             return None
-        return self.recorded(history, state.steps, xp.append(cost, state.params))
+        row = xp.append(cost, self.from_coordinates(state.params))
+        return self.recorded(history, state.steps, row)
 
     def kept(self) -> Settings:
         """Those of the settings that a solution holds."""
@@ -160,6 +164,29 @@ class Whole:
         ours["settings"] = settings._replace(**{k: changes[k] for k in changes.keys() - ours})
         twin.weighing, twin.purpose = self.weighing._replace(**ours), purpose or self.purpose
         return twin
+
+    def mapped(self, function: Callable[[Any, Array], Array], flat: Array) -> Array:
+        """`(..., p)` with `function(coordinate, value)` for the parameters that are `stepped`."""
+        stepped = self.options.blocks.stepped
+        for coordinate in dict.fromkeys(stepped.values()):
+            here = self.among([place for place in stepped if stepped[place] == coordinate])
+            with np.errstate(all="ignore"):
+                flat = xp.where(here, function(coordinate, xp.where(here, flat, 1)), flat)
+        return flat
+
+    def among(self, places: list[int]) -> np.ndarray:
+        """`(p,)`: which parameters have these places in a curve."""
+        return np.isin(np.arange(len(self.linear)), places)
+
+    def in_coordinates(self) -> Self:
+        twin = copy.copy(self)
+        twin.lower, twin.upper = (self.mapped(to_coordinate, a) for a in (self.lower, self.upper))
+        twin.is_stepped = True
+        return twin
+
+    def from_coordinates(self, params: Array) -> Array:
+        """The parameters as the user has them."""
+        return self.mapped(from_coordinate, params) if self.is_stepped else params
 
     @property
     def sizes(self) -> Sizes:

@@ -38,8 +38,8 @@ class Stepwise(Objective):
         self._resident = jax.device_put(self.data)
 
     def each(self, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
-        matters = self.blocks.robust.any() or self.blocks.priors.walls
-        on_curve = OnCurve(function, self.purpose if matters else "step", tuple(static.items()))
+        purpose = self.purpose if self.blocks.heeds_purpose else "step"
+        on_curve = OnCurve(function, purpose, tuple(static.items()), self.is_stepped)
 
         def cast(array: Array) -> Array:
             is_float = not _is_key(array) and (array := np.asarray(array)).dtype.kind == "f"
@@ -59,7 +59,7 @@ class Stepwise(Objective):
         first, *others = _in_shares(scaled_triangle, columns, least=3 * len(columns))
         return scaled_triangle(np.hstack([first, *others])) if others else first, sums
 
-    def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array]:
+    def system(self, params: Array, **how: bool) -> Any:
         return self.each(Objective.system, params, **how)
 
     def prior_columns(self, params: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
-from jaxlsq.noise.likelihoods import Written
+from jaxlsq.noise.likelihoods import Custom
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring
@@ -260,7 +260,7 @@ class Assessing(Deferring):
         """A user's function has no name to go by. One that was not loaded is like no other."""
         if not self.stored:
             return tuple(
-                each if isinstance(each, Written) else describe_noise(each)["loss"]
+                each if isinstance(each, Custom) else describe_noise(each)["loss"]
                 for each in self.source.options.blocks.noises
             )
         options = self.stored.content["options"]

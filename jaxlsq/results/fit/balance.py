@@ -13,6 +13,7 @@ from jaxlsq.inference import wald
 from jaxlsq.inference.covariance import huber_factor, noise, rank_cut
 from jaxlsq.noise.base import Points, Tally
 from jaxlsq.noise.blocks import Blocks, Settings
+from jaxlsq.noise.parameters import to_coordinate
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.setup import Specification
 from jaxlsq.results.fit.assemble import free_positions
@@ -25,7 +26,15 @@ LEAST_FREE = 1e-8
 def settings_of(result: Any) -> Settings:
     """`(B, K)`."""
     blocks = result.source.options.blocks
-    return blocks.settings(result.settings.reshape(-1, blocks.settings_length))
+    found = blocks.settings(result.settings.reshape(-1, blocks.settings_length))
+    if not blocks.parameters:
+        return found
+    values, places = result.solution.reshape(-1, result.layout.size), result.layout.places
+    own = [
+        to_coordinate(each.coordinate, values[:, int(np.ravel(places[each.name])[0])])
+        for each in blocks.parameters
+    ]
+    return found._replace(own=result._xp.stack(own, axis=-1))
 
 
 def levels(result: Any) -> Array:
@@ -131,7 +140,7 @@ def shares(result: Any) -> Array:
 def welch_terms(result: Any) -> dict[str, Array]:
     """With the batch axes: each block's share of the information, and the dof of its noise."""
     options = result.source.options
-    is_known = options.blocks.known & (not options.is_sandwich)
+    is_known = options.blocks.known & ~options.blocks.fit_levels & (not options.is_sandwich)
     shares, dof = result._shares, options.blocks.pooled(settings_of(result).dof)
     if levels := options.blocks.levels:
         # Blocks that share a level have one estimate of noise, so the first stands for them all.

@@ -1,5 +1,6 @@
 """In words: why one eager fit failed, or why it is no answer although it converged."""
 
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -98,7 +99,8 @@ def _impossible_point(result: Any) -> str | None:
     points = balance.points_of(data._replace(y=data.y[0]), means)
     if not np.isfinite(means[points.used]).all():
         return None
-    found = blocks.tallied(data.block, points, blocks.settings(data.settings))
+    settings = balance.settings_of(result)
+    found = blocks.tallied(data.block, points, jax.tree.map(itemgetter(0), settings))
     is_bad = np.asarray(points.used & (~np.isfinite(found.cost) | (found.lost != 0)))
     for block, noise in zip(result.source.blocks, blocks.noises, strict=True):
         if (here := is_bad[block.first : block.end]).any():

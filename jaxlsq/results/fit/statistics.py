@@ -148,7 +148,10 @@ def _constants(data: Data, shape: _Shape) -> Array:
     """What the negative log-likelihood has beside half the cost, if all the noise is known."""
     y, weight = _observed(data)
     points = Points(y, y, weight, weight != 0)
-    terms = shape.blocks.each(data.block, points, lambda noise, p: noise.constant(p.y, p.sigma))
+    settings = None if data.settings is None else shape.blocks.settings(data.settings)
+    terms = shape.blocks.each(
+        data.block, points, lambda noise, p: noise.constant(p.y, p.sigma), settings
+    )
     return namespace(terms).where(points.used, terms, 0).sum(-1)
 
 
@@ -169,7 +172,8 @@ def summed(name: str, result: Any) -> Array:
     """`(*batch,)`: one of the `SUMS` over each fit's points, worked out where the data are."""
     source = result.source
     shape = _Shape(source.outputs, source.runs, source.options.blocks)
-    settings = result._rows(result.settings, slice(None)) if len(shape.blocks) > 1 else None
+    is_read = len(shape.blocks) > 1 or shape.blocks.lengths.constants
+    settings = result._rows(result.settings, slice(None)) if is_read else None
     data = result.data._replace(
         inputs=inputs_of(source.runs, result.data.inputs), settings=settings, prior=None
     )

@@ -41,7 +41,7 @@ def _terms(curve: Objective, params: Array, beside: Array | None = None) -> tupl
         slopes = jnp.where(
             jnp.isfinite(slopes), slopes, sparsity.slopes(beside, curve.data.inputs)[1]
         )
-    weighted, rest = curve.weigh(values), jnp.zeros((0, len(params)), params.dtype)
+    weighted, rest = curve.weigh(params, values), jnp.zeros((0, len(params)), params.dtype)
     factor = curve.whiten(jnp.ones_like(values)) * weighted.factor
     residual, costs = weighted.residual, weighted.terms
     if priors:

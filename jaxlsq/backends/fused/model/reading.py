@@ -1,11 +1,15 @@
 """How a kernel takes a model: a point at a time if it can, and else as a whole curve."""
 
+import dataclasses
 import itertools
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxlsq.arrays import Array
 from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.fused.ir.graph import Graph
 from jaxlsq.backends.fused.lowering import scalars
@@ -67,12 +71,20 @@ def _read(
     return refusal
 
 
+def _row(noise: Any, mean: Array, y: Array, sigma: Array, *values: Array) -> Any:
+    noise = dataclasses.replace(noise, values=values)
+    found = noise.given(np.zeros(noise.constants, mean.dtype)).row(mean, y, sigma)
+    return [jnp.asarray(each) for each in jax.tree.leaves(found)]
+
+
 @lru_cache(maxsize=CACHED_READINGS)
 def refusal_of(blocks: Blocks, dtype: np.dtype) -> str | None:
     """Why a kernel cannot take the user's own code in a likelihood or a bounded tie, if so."""
     priors, kind = blocks.priors, scalars.type_of(dtype)
     parts = [
-        ("the likelihood", n.terms, (1, 1, 1)) for n in blocks.noises if isinstance(n, Likelihood)
+        ("the likelihood", partial(_row, noise), (1,) * (3 + len(noise.parameters)))
+        for noise in blocks.noises
+        if isinstance(noise, Likelihood)
     ]
     parts += [("a tie", priors.tied_slopes, (priors.length, priors.size))] * bool(priors.ties)  # type: ignore[list-item]
     for what, function, sizes in parts:

@@ -1,0 +1,228 @@
+"""Gaussian noise whose variance is modelled, or whose values are censored.
+
+A point's likelihood depends on its mean and on the logarithm of its deviation. `Scores` has its
+slopes and information by those two, and the chain rule takes them to the variance's parameters.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array, along, namespace
+from jaxlsq.inference.goodness import Cumulants, Misfit
+from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tuning, Weighted, log
+from jaxlsq.noise.likelihoods import Likelihood
+from jaxlsq.noise.parameters import Own
+from jaxlsq.noise.variances import Function, Variance
+
+FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
+"""In deviations. The normal tail underflows soon after, and its series is exact from there."""
+
+
+class Scores(NamedTuple):
+    """Of the negative log-likelihood, by the mean in deviations and by the log deviation."""
+
+    mean: Array
+    spread: Array
+    mean_mean: Array = 1.0
+    mean_spread: Array = 0.0
+    spread_spread: Array = 2.0
+    """The information."""
+
+
+class Tail(NamedTuple):
+    """The normal distribution below u. Its chance is `share` × exp(-`depth`/2)."""
+
+    share: Array
+    depth: Array
+    hazard: Array
+    """The density at u, over that chance."""
+    bend: Array
+    """The second derivative of minus its logarithm."""
+
+    @classmethod
+    def below(cls, u: Array) -> "Tail":
+        is_far = u < -FAR_TAIL[u.dtype]
+        near, far = jnp.where(is_far, 0, u), jnp.where(is_far, u, -1)
+        density = jnp.exp(-(near**2) / 2 - HALF_LOG_TAU)
+        inverse = -1 / far
+        small = inverse**2
+        series = 1 - small * (3 - small * (15 - small * (105 - 945 * small)))
+        share = jnp.where(
+            is_far, density * inverse * (1 - small * series), lax.erfc(near * -math.sqrt(0.5)) / 2
+        )
+        hazard = density / share
+        gap = jnp.where(is_far, hazard * small * series, hazard + near)
+        return cls(share, jnp.where(is_far, far**2, 0), hazard, hazard * gap)
+
+
+@dataclass(frozen=True)
+class Relative(Gaussian):
+    """Least squares, with each residual divided by its y to a `power`. It only finds starts."""
+
+    power: float = 1.0
+
+    def _factor(self, points: Points) -> Array:
+        xp, is_sized = namespace(points.y), points.used & (points.y != 0)
+        size = abs(xp.where(is_sized, points.y, 1))
+        return xp.where(is_sized, 1 / (size if self.power == 1 else xp.sqrt(size)), 0)
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        residual = points.residual * (factor := self._factor(points))
+        return Weighted(residual, factor, residual**2)
+
+    def size(self, points: Points) -> Array:
+        return super().size(points) * self._factor(points)
+
+
+@dataclass(frozen=True)
+class Normal(Likelihood):
+    name = "Gaussian"
+    form: Variance = field(default_factory=Variance)
+    sides: tuple[int, ...] = ()
+    """-1 if y is censored below a limit, and 1 if it is above one."""
+    limits: tuple[Array, ...] = field(default=(), compare=False)
+    """One for each side. They travel among the constants, so that new ones compile nothing."""
+
+    def __str__(self) -> str:
+        kind = [self.form.name] * (self.form.name not in ("known", "constant", "function"))
+        return " ".join(["censored"] * bool(self.sides) + kind + [self.name])
+
+    @property
+    def remedy(self) -> str:  # type: ignore[override]
+        return self.form.remedy
+
+    @property
+    def fits_level(self) -> bool:
+        return not all(each.is_fixed for each in self.parameters)
+
+    @property
+    def has_test(self) -> bool:  # type: ignore[override]
+        return not (self.sides or self.fits_level)
+
+    @property
+    def has_own_errors(self) -> bool:
+        return bool(self.sides)
+
+    @property
+    def rough(self) -> Noise:
+        return Relative(power=self.form.power) if self.form.power else Gaussian()
+
+    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
+        return self.form.starts(level, sigma)
+
+    @property
+    def constants(self) -> int:
+        return len(self.sides) + (self.form.sd.size if isinstance(self.form, Function) else 0)
+
+    def parted(self) -> tuple[Noise, Array]:
+        form, constants = self.form, np.zeros(0)
+        if isinstance(form, Function):
+            sd, constants = form.sd.parted()
+            form = Function(sd)
+        flat = namespace(constants, *self.limits).hstack([*self.limits, constants])
+        return replace(self, form=form, limits=()), flat
+
+    def given(self, constants: Array) -> Noise:
+        form, count = self.form, len(self.sides)
+        if isinstance(form, Function):
+            form = Function(form.sd.given(constants[..., count:]))
+        return replace(self, form=form, limits=tuple(constants[..., i] for i in range(count)))
+
+    def clipped(self, y: Array) -> Array:
+        """As it would be recorded."""
+        for side, limit in zip(self.sides, self.limits, strict=True):
+            y = namespace(y, limit).where(side * (y - limit) >= 0, limit, y)
+        return y
+
+    def side_of(self, y: Array) -> Array:
+        """For each y, that of the limit which it has reached; else zero."""
+        found = 0 * y
+        for side, limit in zip(self.sides, self.limits, strict=True):
+            found = namespace(y, limit).where(side * (y - limit) >= 0, side, found)
+        return found
+
+    def _variance_and_slopes(self, mean: Array, sigma: Array) -> tuple[Array, list[Array]]:
+        """The slopes are by the mean, and then by each parameter."""
+        at = [jnp.broadcast_to(each, mean.shape) for each in (mean, *self.values)]
+
+        def variance(mean: Array, *values: Array) -> Array:
+            return self.form(mean, sigma, *values)
+
+        return variance(*at), [along(variance, i)(*at) for i in range(len(at))]
+
+    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        variance, (growth, *slopes) = self._variance_and_slopes(mean, sigma)
+        z = (mean - y) * (inverse := lax.rsqrt(variance))
+        if self.sides:
+            cost, found = self._censored(z, self.side_of(y), variance * inverse)
+            found = self._expected(found, mean, inverse) if for_errors else found
+        else:
+            cost, found = (log(variance) + z**2) / 2, Scores(z, 1 - z**2)
+
+        # Those of the log deviation, by the mean in deviations and by each parameter.
+        growth, slopes = growth * inverse / 2, [each * inverse**2 / 2 for each in slopes]
+        mixed = found.mean_spread + found.spread_spread * growth
+        information = found.mean_mean + (found.mean_spread + mixed) * growth
+        information = jnp.maximum(information, float(jnp.finfo(mean.dtype).tiny) ** 0.25)
+        root = lax.rsqrt(information)
+        rest = (
+            jnp.maximum(found.mean_mean * found.spread_spread - found.mean_spread**2, 0) * root**2
+        )
+        own = Own(
+            tuple(found.spread * each for each in slopes),
+            tuple(mixed * root * each for each in slopes),
+            tuple(tuple(rest * a * b for b in slopes[: i + 1]) for i, a in enumerate(slopes)),
+        )
+        slope = found.mean + growth * found.spread
+        factor = information * root * inverse * sigma
+        return Weighted(slope * root, factor, 2 * cost, own=(own,) * bool(slopes))
+
+    @staticmethod
+    def _censored(z: Array, side: Array, sd: Array) -> tuple[Array, Scores]:
+        """A censored point has the curvature that is observed, which never vanishes if it pulls."""
+        is_cut, tail = side != 0, Tail.below(u := side * z)
+        cost = jnp.where(is_cut, -1, 1) * log(jnp.where(is_cut, tail.share, sd))
+        cut = Scores(
+            -tail.hazard * side, tail.hazard * u, tail.bend, -tail.bend * z, tail.bend * z**2
+        )
+        pairs = zip(cut, Scores(z, 1 - z**2), strict=True)
+        return (
+            cost + jnp.where(is_cut, tail.depth, z**2) / 2,
+            Scores._make(jnp.where(is_cut, *pair) for pair in pairs),
+        )
+
+    def _expected(self, found: Scores, mean: Array, inverse: Array) -> Scores:
+        """With Fisher's information: that of an uncensored point, less what each limit hides."""
+        first, mixed, second = 1.0, 0.0, 2.0
+        for side, limit in zip(self.sides, self.limits, strict=True):
+            u = jnp.clip(
+                side * (mean - limit) * inverse, *(s * FAR_TAIL[mean.dtype] for s in (-1, 1))
+            )
+            chance, _, hazard, bend = Tail.below(u)
+            first -= chance * (1 - bend)
+            mixed -= side * chance * (hazard + u * bend)
+            second -= chance * (2 - u * (hazard + u * bend))
+        return Scores(*found[:2], jnp.maximum(first, 0), mixed, jnp.maximum(second, 0))
+
+    def constant(self, y: Array, sigma: Array) -> Array:
+        return HALF_LOG_TAU * (self.side_of(y) == 0) + 0 * y
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return self.form(mean, sigma, *self.values)
+
+    def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
+        # The score has a part in the square of the residual, by the growth of the deviation.
+        variance, (growth, *_) = self._variance_and_slopes(jnp.asarray(mean), sigma)
+        sd, growth = map(namespace(mean).asarray, (variance**0.5, growth * variance**-0.5 / 2))
+        u, size = (y - mean) / sd, (1 + 2 * growth**2) ** 0.5
+        found, share = Misfit(u**2, (u + growth * (u**2 - 1)) / size, size / sd), growth / size
+        dzz, zzz = 2 + 4 * share**2, share * (6 - 4 * share**2)
+        return found, Cumulants(1.0, 2.0, 8.0, 2 * share, dzz, 8 * share, zzz, 2 * share)
+
+    def draw(self, rng: np.random.Generator, mean: Array, sigma: Array, shape: Any) -> Array:
+        return self.clipped(rng.normal(mean, np.sqrt(self.variance(mean, sigma)), shape))
