@@ -118,7 +118,8 @@ def _without_patterns(
 
 def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setup:
     """One experiment's own problem, which checks its data and finds its starts."""
-    given, x, y = _options_of(experiment) | {"prefix": request.prefix}, experiment.x, experiment.y
+    given, x, y = _options_of(experiment), experiment.x, experiment.y
+    given["prefix"] = request.prefix
     model = as_model(experiment.model, x)
     signature = Signature.of(model)
     try:

@@ -102,15 +102,17 @@ def _totals(
     blocks, xp = problem.structure.options.blocks, namespace(values)
     points, settings = (
         problem.structure.widened(data).points(values),
-        blocks.settings(solution.settings),
+        blocks.at(solution.settings, problem.start, data.prior),
     )
     is_good = (solution.status < Status.NON_FINITE)[:, None]
     # The classical factor has the noise in it, and the sandwich has it twice.
     settings = settings._replace(level=xp.where(settings.noise > 0, settings.noise, 1))
-    scores = blocks.weigh(data.block, points, settings, for_errors=True).score
-    scores = xp.asarray(scores) * blocks.along(data.block, settings.gain)
+    weighted = jax.tree.map(xp.asarray, blocks.weigh(data.block, points, settings, for_errors=True))
+    scores = slopes * (weighted.score * blocks.along(data.block, settings.gain))[..., None]
+    if own := [score for each in weighted.own for score in each.score]:
+        scores = blocks.own_values(problem.start, data.prior).added(scores.mT, own).mT
     cov_root = xp.nan_to_num(solution.cov_root[..., : problem.structure.size]) * is_good[..., None]  # type: ignore[index]
-    rows = xp.nan_to_num(slopes * scores[..., None], posinf=0, neginf=0) @ cov_root
+    rows = xp.nan_to_num(scores, posinf=0, neginf=0) @ cov_root
     rows = xp.concatenate([rows, (points.used & is_good)[..., None]], axis=2)
     cells = np.arange(problem.count)[:, None] * count + codes
     sums = _summed(rows, cells, problem.count * count)[:-1].reshape(problem.count, count, -1)

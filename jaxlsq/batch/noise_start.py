@@ -18,7 +18,7 @@ from jaxlsq.status import Status
 
 
 def rough(setup: Setup) -> Setup | None:
-    """The first fit, in which the parameters that it does without are held; None if it needs none."""
+    """The first fit, which holds the parameters that it does without; None if none is needed."""
     if not setup.unstarted:
         return None
     problem = constant(setup.problem)
@@ -53,10 +53,8 @@ def rough(setup: Setup) -> Setup | None:
 def started(setup: Setup, first: Setup, found: Solution) -> Array:
     """`(B, p)`: where the `first` fit ended, with the starts that its noise suggests."""
     problem, before = constant(setup.problem), first.problem.structure.options.blocks
-    blocks, (lower, upper), weight = (
-        problem.structure.options.blocks,
-        *fetched((problem.data.bounds, problem.data.weight)),
-    )
+    blocks = problem.structure.options.blocks
+    (lower, upper), weight = fetched((problem.data.bounds, problem.data.weight))
     xp, numbers = namespace(found.params, problem.start), np.arange(problem.structure.size)
     is_kept = np.isin(numbers, [each.place for each in blocks.parameters])
     is_kept &= fetched(first.problem.data.lower >= first.problem.data.upper)

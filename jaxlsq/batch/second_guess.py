@@ -119,7 +119,10 @@ def _residuals(problem: Problem, order: Array) -> Array:
     with np.errstate(all="ignore"):
         if blocks.is_scored:
             points = data.points(residuals)
-            deviation = blocks.each(data.block, points, lambda n, p: n.deviation(p.mean, p.sigma))
+            settings = blocks.at(data.settings, problem.start, data.prior)
+            deviation = blocks.each(
+                data.block, points, lambda n, p: n.deviation(p.mean, p.sigma), settings
+            )
             weight = (weight != 0) / deviation
         residuals -= data.y
         residuals *= weight

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
@@ -35,16 +36,19 @@ def simulated(
     every = [np.broadcast_to(each, data.y.shape) for each in data.points(fitted)]
     every[-1] = every[-1] & np.isfinite(fitted) & np.isfinite(solution.sse)[:, None]
     y = np.empty((problem.count, samples, problem.points), data.y.dtype)
-    for i, noise in enumerate(blocks.noises):
+    settings = blocks.at(solution.settings, problem.start, data.prior)
+    noises = blocks.for_new_data(jax.tree.map(lambda array: array[:, None], settings))
+    for i, noise in enumerate(noises):
         here: Any = slice(None) if data.block is None else data.block == i
-        rows = 1 if is_pooled else problem.count
+        is_drawn = noise.is_known and (is_strict or noise.can_draw)
+        is_own = is_drawn and (noise.parameters or noise.constants)
+        rows = 1 if is_pooled and not is_own else problem.count
         points = Points._make(each[:, here].reshape(rows, 1, -1) for each in every)
         free = dof[:, min(i, dof.shape[1] - 1)]
         free = np.nanmax(free, keepdims=True) if is_pooled else free
         count = np.maximum(points.used.sum(axis=-1, keepdims=True), 1)
         left = np.sqrt(np.maximum(free, 1)[:, None, None] / count)
         left = left if shrinkage is None else shrinkage[:, here].reshape(rows, 1, -1)
-        is_drawn = noise.is_known and (is_strict or noise.can_draw)
         drawn = _of_block(noise, points, left, samples, rng, is_drawn, options.cov != "classical")
         y[..., here] = (
             drawn.reshape(rows, samples, problem.count // rows, -1)

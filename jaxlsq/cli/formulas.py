@@ -60,6 +60,15 @@ def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
     return found
 
 
+def limits(text: str | None) -> tuple[float | None, ...] | None:
+    """`0.5:` or `0.5:100`, as `--censored` has them."""
+    if text is None:
+        return None
+    if len(sides := text.split(":")) != 2:
+        raise ValueError(f"--censored takes LOW:HIGH, such as 0.5: or 0.5:100, not {text!r}.")
+    return tuple(_number("--censored", "y", side) if side.strip() else None for side in sides)
+
+
 def ranges(texts: Iterable[str], variables: Collection[str]) -> Any:
     """`400:600,800:`; with several variables, each range has its name, as in `time=0:10`."""
     found: dict[str, list[tuple[float | None, ...]]] = {}

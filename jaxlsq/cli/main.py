@@ -21,7 +21,7 @@ from jaxlsq.status import ArgumentError
 MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-_PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "starts", "max_steps")
+_PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "noise", "starts", "max_steps")
 _ERRORS = ("sigma", "weights", "sigma_x")
 _FLAGS = {"p0": "start", "fixed": "fix", "tied": "tie", "priors": "prior"}
 _FLAGS |= {"bounds": "bounds", "shared": "shared"}
@@ -95,6 +95,8 @@ def command() -> None:
     "--loss", default="squared", metavar="NAME", help="huber, soft_l1, cauchy, tukey or poisson."
 )
 @option("--loss-scale", type=float, help="Where a robust loss leaves the parabola.")
+@option("--noise", metavar="NAME", help="Fit the noise: proportional, combined, power or scatter.")
+@option("--censored", metavar="LOW:HIGH", help="Limits of detection; an empty side has none.")
 @option("--starts", type=click.IntRange(1), metavar="N", help="Try N starts and keep the best.")
 @option("--max-steps", type=click.IntRange(1), metavar="N", help="The step limit.")
 @option("--progress/--no-progress", default=None, help="A bar for --by.  [default: on a terminal]")
@@ -156,6 +158,7 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             start[name] = float(np.clip(priors[name][0], low, high)) if name in priors else usual
     options = {key: given[key] for key in _PASSED_ON}
     options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
+    options["censored"] = formulas.limits(given["censored"])
     options["x_range"] = formulas.ranges(given["range"], used)
     if given["shared"]:
         options["shared"] = [

@@ -145,6 +145,9 @@ def compare(*results: Any, per_fit: bool = False, **named: Any) -> Comparison | 
         np.array([getattr(fit, name) for fit in fits.values()])
         for name in ("aic", "bic", "sse", "_rank")
     )
+    if (is_known := np.array([fit.absolute_sigma for fit in fits.values()])).any():
+        # Beside a noise that is known, one that is fitted has one more parameter.
+        aic, bic = aic + 2 * ~is_known, bic + np.log(max(fits[first].n_obs, 1)) * ~is_known
     with np.errstate(invalid="ignore"):
         support = np.where(aic == aic.min(), 1.0, np.exp((aic.min() - aic) / 2))
     f, f_pvalue, lr, lr_pvalue, notes = zip(*tests, strict=True)
@@ -225,14 +228,26 @@ def _as_a_whole(fit: Any) -> Any:
     )
     if getattr(fit, "pooled_dof", None) is not None:
         dof, count, rank = fit.pooled_dof, count + fit._shared_count, rank + fit._shared_count
+    if own := getattr(fit, "_levels", (0, 0))[0]:
+        count += own * (good.sum() - (not fit._levels[1]))
     if plain and not fit.absolute_sigma and n:
         loglik = log_weight - n * (np.log(2 * np.pi * sse / n) + 1) / 2
     return SimpleNamespace(
         batch_shape=(), converged=good.any(), absolute_sigma=fit.absolute_sigma, sse=sse, n_obs=n,
         dof=dof, loglik=loglik, aic=2 * (count - loglik), _log_weight=log_weight, _rank=rank,
         bic=np.log(max(n, 1)) * count - 2 * loglik, _least_squares=plain, _prior_cost=prior_cost,
-        _likelihood=fit._likelihood,
+        _likelihood=fit._likelihood, _censoring=_censoring(fit),
+        _levels=getattr(fit, "_levels", ()),
     )  # fmt: skip
+
+
+def _censoring(fit: Any) -> set[int]:
+    return getattr(fit, "_censoring", set())
+
+
+def _fits_level(fit: Any) -> bool:
+    """Whether the level of its noise is one of its parameters."""
+    return any(getattr(fit, "_levels", ()))
 
 
 def _check(name: str, fit: Any, first_name: str, first: Any) -> None:
@@ -247,7 +262,11 @@ def _check(name: str, fit: Any, first_name: str, first: Any) -> None:
             f"{first_name} used {first.n_obs} points and {name} used {fit.n_obs}. Fit both to the "
             "same rows; omitting missing values may have dropped different ones."
         )
-    if fit.absolute_sigma != first.absolute_sigma:
+    if _censoring(fit) != _censoring(first):
+        raise ValueError(
+            f"{first_name} and {name} are not censored alike, so their likelihoods do not compare."
+        )
+    if fit.absolute_sigma != first.absolute_sigma and not any(map(_fits_level, (fit, first))):
         raise ValueError(f"Only one of {first_name} and {name} takes sigma as absolute.")
     ours, theirs = _response(fit), _response(first)
     if ours is not None and theirs is not None and ours.shape == theirs.shape:

@@ -58,6 +58,7 @@ _CURVE = {
     "misfit": [
         _MISFIT,
         "If it is the noise, leave out absolute_sigma.",
+        "If there is noise beyond sigma, fit it with noise='scatter'.",
         "If it is the noise, use cov='HC3'.",
     ],
     "overstated": [
@@ -71,6 +72,9 @@ _CURVE = {
         "If it is correlated within groups, use cov='cluster' with groups=.",
     ],
     "heteroscedasticity": [
+        "If it grows with the signal, fit that with noise='combined'.",
+        "For another growth, try noise='power'.",
+        "If there is noise beyond sigma, fit it with noise='scatter'.",
         "Give a sigma= that follows the noise.",
         "Errors by cov='HC3' allow for any uneven noise.",
         "For counts, use loss='poisson'.",

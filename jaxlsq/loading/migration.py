@@ -80,7 +80,7 @@ def _settings(options: dict[str, Any], scale: Array, level: Any, dof: Any) -> Ar
     has_wall = any(noise["loss"] == "poisson" for noise in options["noises"])
     compliance = ones[..., :1] * firm_wall(scale.dtype) if has_wall else None
     level = level * ones if flags["is_balanced"] else None
-    return Settings._make([scale, level, *kept, compliance, None, None, None]).packed()
+    return Settings(*[scale, level, *kept, compliance]).packed()
 
 
 def _problem(old: dict[str, Any], experiments: Any = None, levels: Any = None) -> dict[str, Any]:

@@ -260,6 +260,14 @@ class Noise:
         """The mean of y, for what the model gives."""
         return mean
 
+    def residuals(self, points: Points) -> Array:
+        """Those that diagnostics test, in the unit of y."""
+        return points.y - self.expected(points.mean, points.sigma)
+
+    def widened(self, by: Array) -> "Noise":
+        """If it `fits_level`: for new data, whose deviation is so many times the likeliest."""
+        return self
+
     def variance(self, mean: Array, sigma: Array) -> Array | None:
         """That of y; None if it cannot be told."""
         return None

@@ -44,7 +44,7 @@ class Settings(NamedTuple):
     constants: Array = None
     """`(K c,)`: those of each block's loss that a transform traces. They are given."""
     own: Array = None
-    """`(Q,)`: the noises' parameters, in their coordinates. They follow the fit's, and are not kept."""
+    """`(Q,)`: the noises' parameters, in their coordinates. They are not kept."""
     force: Array = None
     width: Array = None
     """`(walls,)`; see `priors.py`."""
@@ -248,6 +248,13 @@ class Blocks:
                 noise = replace(noise, values=tuple(settings.own[..., i : i + 1] for i in ours))
             found.append(noise.given(constants[..., None, :]) if noise.constants else noise)
         return found
+
+    def for_new_data(self, settings: Settings) -> list[Noise]:
+        """As `given`, but with a level that allows for the degrees of freedom, as the errors do."""
+        return [
+            noise.widened(settings.noise[..., i, None]) if noise.fits_level else noise
+            for i, noise in enumerate(self.given(settings))
+        ]
 
     def unit(self, settings: Settings) -> Array:
         """A variance, in the unit that costs are reported in: that of y, if there is one level."""

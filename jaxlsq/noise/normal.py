@@ -87,6 +87,8 @@ class Normal(Likelihood):
     """-1 if y is censored below a limit, and 1 if it is above one."""
     limits: tuple[Array, ...] = field(default=(), compare=False)
     """One for each side. They travel among the constants, so that new ones compile nothing."""
+    gain: Array = field(default=1.0, compare=False)
+    """What multiplies the deviation of new data."""
 
     def __str__(self) -> str:
         kind = [self.form.name] * (self.form.name not in ("known", "constant", "function"))
@@ -213,7 +215,21 @@ class Normal(Likelihood):
         return HALF_LOG_TAU * (self.side_of(y) == 0) + 0 * y
 
     def variance(self, mean: Array, sigma: Array) -> Array:
-        return self.form(mean, sigma, *self.values)
+        return self.form(mean, sigma, *self.values) * self.gain**2
+
+    def widened(self, by: Array) -> Noise:
+        return replace(self, gain=by)
+
+    def residuals(self, points: Points) -> Array:
+        """A censored y is drawn from beyond its limit, so that it is as normal as the others."""
+        from scipy.special import log_ndtr, ndtri_exp
+
+        found, side = super().residuals(points), self.side_of(points.y)
+        sd = np.asarray(self.deviation(points.mean, points.sigma))
+        share = np.log1p(-np.random.default_rng(0).random(found.shape))
+        return np.where(
+            side == 0, found, -side * sd * ndtri_exp(log_ndtr(-side * found / sd) + share)
+        )
 
     def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
         # The score has a part in the square of the residual, by the growth of the deviation.

@@ -51,10 +51,10 @@ def _alias(request: Request, name: str) -> str | None:
 
 
 def with_constraints(request: Request) -> Request:
-    """Those that are free or fixed have their bounds. The solver reads a tie as it does a prior's."""
+    """With their natural bounds. The solver reads a tied one through a prior of no weight."""
     if not request.own or not isinstance(request.bounds, Mapping | None):
         return request
-    bounds, unweighted = dict(request.bounds or {}), {}
+    bounds, unweighted = dict(request.bounds or {}), dict[str, Any]()
     for name, each in request.own.items():
         if name in request.tied:
             unweighted |= {} if _alias(request, name) else {name: (0.0, np.inf)}

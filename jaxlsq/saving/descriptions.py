@@ -5,9 +5,11 @@ from typing import Any
 
 from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
-from jaxlsq.noise import likelihoods
+from jaxlsq.noise import likelihoods, variances
 from jaxlsq.noise.base import Gaussian, Noise, Robust
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.normal import Normal
+from jaxlsq.noise.parameters import Parameter
 from jaxlsq.noise.priors import Priors
 from jaxlsq.noise.vectors import Vectors
 from jaxlsq.problem.expressions import Formula
@@ -36,6 +38,7 @@ _LIKELIHOODS = {
     "poisson_gaussian": likelihoods.PoissonGaussian(),
     "binomial": likelihoods.Binomial(),
 }
+_FORMS = variances.NAMED | {"known": variances.Variance(), "constant": variances.Constant()}
 
 
 class NotGivenError(ValueError):
@@ -97,8 +100,14 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
 
 
 def describe_noise(noise: Noise) -> dict[str, Any]:
+    own: dict[str, Any] = {"parameters": [each._asdict() for each in noise.parameters]}
+    if isinstance(noise, Normal):
+        loss = "function" if isinstance(noise.form, variances.Function) else "squared"
+        return {"loss": loss, "form": noise.form.name, "sides": [*noise.sides]} | own
     if isinstance(noise, likelihoods.Likelihood):
-        return {"loss": _name_of(noise, _LIKELIHOODS) or "function"}
+        return {"loss": _name_of(noise, _LIKELIHOODS) or "function"} | (
+            own if noise.parameters else {}
+        )
     has_scale = isinstance(noise, Robust) and not noise.estimates_scale
     return {
         "loss": str(noise),
@@ -106,6 +115,20 @@ def describe_noise(noise: Noise) -> dict[str, Any]:
         "has_scale": has_scale,
         "vectors": noise.vectors and [*noise.vectors],
     }
+
+
+def _with_parameters(
+    loss: str, given: Any, parameters: Any = None, form: Any = None, sides: Any = (), **rest: Any
+) -> Noise:
+    found = Normal(_FORMS[form]) if form in _FORMS else _noise_of(loss, given, **rest)
+    own = tuple(Parameter(**each) for each in parameters or ())
+    names = [[each.name for each in some] for some in (own, found.parameters)]
+    if loss == "function" and (names[0] != names[1] or (sides and not isinstance(found, Normal))):
+        raise ValueError(
+            f"The loss is not the one that was fitted, whose parameters were {names[0]}."
+        )
+    changes: dict[str, Any] = {"sides": tuple(sides)} if sides else {}
+    return dataclasses.replace(found, parameters=own, **changes)
 
 
 def _noise_of(loss: str, given: Any, vectors: Any = None, **rest: bool) -> Noise:
@@ -148,7 +171,7 @@ def options_of(stored: dict[str, Any], loss: Any, blocks: list[dict[str, Any]]) 
 
     plain = dict(stored)
     noises = tuple(
-        _noise_of(**each, given=loss_of(block["path"]))
+        _with_parameters(**each, given=loss_of(block["path"]))
         for each, block in zip(plain.pop("noises"), blocks, strict=True)
     )
     plain["blocks"] = Blocks(noises, priors=Priors(**plain.pop("priors")), **plain["blocks"])

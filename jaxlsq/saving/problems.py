@@ -35,9 +35,8 @@ def fingerprint(
         return sample, None
     data = problem.structure.widened(problem.structure.map_per_fit(lambda array: array[0], data))
     with np.errstate(all="ignore"):
-        terms = blocks.weigh(
-            data.block, data.points(values[0]), blocks.settings(data.settings)
-        ).terms
+        settings = blocks.at(data.settings, params[0], data.prior)
+        terms = blocks.weigh(data.block, data.points(values[0]), settings).terms
     return sample, float(terms.sum())
 
 

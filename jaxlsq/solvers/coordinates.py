@@ -16,7 +16,7 @@ from jaxlsq.solvers.whole import Whole
 
 
 def _slope(coordinate: Coordinate, value: Array) -> Array:
-    """That of a parameter by its coordinate. A deviation of zero has no error."""
+    """That of a parameter by its coordinate; zero for a deviation of zero."""
     return safe_inverse(2 * value) if coordinate == "square" else value
 
 
@@ -47,9 +47,13 @@ def in_coordinates(
         objective.among([*objective.options.blocks.stepped]), objective.mapped(_slope, params), 1
     )
     each = objective.split(slopes)
+    if (cov_root := found.cov_root) is not None:
+        # A deviation of zero has the root of its square's error, as a measure for profiles.
+        sizes = xp.sqrt(xp.sqrt(xp.where(each == 0, xp.sum(cov_root**2, axis=-1), 1)))
+        cov_root = cov_root * xp.where(each == 0, safe_inverse(sizes), each)[..., None]
     return found._replace(
         params=params,
-        cov_root=None if found.cov_root is None else found.cov_root * each[..., None],
+        cov_root=cov_root,
         basis=None if found.basis is None else found.basis * each[..., None],
-        errors=None if found.errors is None else found.errors * slopes,
+        errors=None if found.errors is None else found.errors * xp.where(slopes == 0, 1, slopes),
     ), moved(state, back)

@@ -19,6 +19,22 @@ MODELS = {
 }
 CORRELATED = 0.5 ** abs(np.arange(N) - np.arange(N)[:, None]) * SD * SD[:, None]
 TOGETHER = np.array([[0.01, 0.1], [0.1, 9]])
+
+
+def logistic(mean, y, width):
+    return jnp.log(width) + 2 * jnp.log(jnp.cosh((y - mean) / (20 * width)))
+
+
+OWN = {
+    "proportional": ["noise_cv"],
+    "combined": ["noise_sd", "noise_cv"],
+    "power": ["noise_sd", "noise_power"],
+    "scatter": ["noise_sd"],
+    "censored": [],
+    "a fitted sd": ["gain"],
+    "a loss with a parameter": ["width"],
+}
+"""The options whose noise has parameters, and those of them that a global fit is to share."""
 OPTIONS = {
     "sigma": {"sigma": SD},
     "absolute_sigma": {"sigma": SD, "absolute_sigma": True},
@@ -38,6 +54,13 @@ OPTIONS = {
     "loss_scale": {"loss": "cauchy", "loss_scale": 4.0},
     "poisson": {"loss": "poisson"},
     "rician": {"loss": lsq.likelihoods.rician(2.5)},
+    "proportional": {"noise": "proportional"},
+    "combined": {"noise": "combined"},
+    "power": {"noise": "power"},
+    "scatter": {"sigma": SD, "noise": "scatter"},
+    "censored": {"censored": (22.5, 95)},
+    "a fitted sd": {"loss": lsq.likelihoods.gaussian(lambda mean, gain: gain * jnp.sqrt(mean))},
+    "a loss with a parameter": {"loss": logistic},
     "HC1": {"cov": "HC1"},
     "HC3": {"cov": "HC3"},
     "cluster": {"cov": "cluster", "groups": np.arange(N) % 8},
@@ -48,17 +71,22 @@ OPTIONS = {
     "history": {"history": True, "max_steps": 500},
 }
 COUNTS, ROBUST = {"poisson", "rician"}, {"huber", "loss_scale"}
-WEIGHTED, SANDWICH = {"sigma", "absolute_sigma", "sigma_x"}, {"HC1", "HC3", "cluster"}
+NAMED, WRITTEN = {"proportional", "combined", "power"}, {"a fitted sd", "a loss with a parameter"}
+WEIGHTED, SANDWICH = {"sigma", "absolute_sigma", "sigma_x", "scatter"}, {"HC1", "HC3", "cluster"}
 REFUSED = {
     "A likelihood sets the noise itself": [
-        (COUNTS, WEIGHTED | {"y_cov"}),
-        ({"rician"}, {"zero weights"}),
+        (COUNTS | WRITTEN, WEIGHTED | {"y_cov"} | NAMED),
+        ({"rician", "a fitted sd"}, {"zero weights"}),
     ],
     "The noise of y is stated once": [
         ({"y_cov", "zero weights"}, WEIGHTED),
         ({"y_cov"}, {"zero weights"}),
     ],
-    "Noise that is known is not estimated": [({"absolute_sigma"}, ROBUST | SANDWICH)],
+    "Noise that is known is not estimated": [({"absolute_sigma"}, ROBUST | SANDWICH | NAMED)],
+    "Noise that is fitted or censored is Gaussian, point by point": [
+        (NAMED | {"scatter", "censored"}, ROBUST | COUNTS | {"y_cov", "sigma_x"}),
+        ({"censored"}, {"a loss with a parameter"}),
+    ],
 }
 """The manual's reasons, and the pairs of options that each forbids."""
 
@@ -90,18 +118,23 @@ class Problem:
     """Several curves. Most laws are about the first."""
     p0: dict | None
     options: dict
+    own: tuple = ()
+    """The parameters of its noise."""
 
     @classmethod
     def drawn(cls, names, rng):
         model = MODELS[rng.choice([*MODELS])]
         model = MODELS["decay"] if "an ODE" in names else model
         mean = np.asarray(model(X, rng.normal(100, 1, (CURVES, 1)), 1.2, 20), float)
-        ys = np.round(rng.normal(mean, SD))
+        is_uneven = {"proportional", "combined", "power", "a fitted sd"} & {*names}
+        sd = np.hypot(1, mean / 20) if is_uneven else SD * (1 + ("scatter" in names))
+        ys = np.round(rng.normal(mean, sd))
         if "gaps" in names:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}
         problem = cls(integrated if "an ODE" in names else model, X, ys, None, options)
-        return replace(problem, p0=problem.start)
+        own = tuple(name for option in names for name in OWN.get(option, ()))
+        return replace(problem, p0=problem.start, own=own)
 
     @property
     def start(self):

@@ -96,7 +96,7 @@ def assert_agree(problem, stated, compared, reference=None):
 
 @pytest.mark.parametrize("names", [pair for pair in PAIRS if is_refused(pair)], ids=", ".join)
 def test_what_the_mathematics_forbids_is_refused(names):
-    with pytest.raises(ValueError, match=r"sigma|y_cov|weights"):
+    with pytest.raises(ValueError, match=r"sigma|y_cov|weights|Gaussian"):
         Problem.drawn(names, np.random.default_rng(0)).fit()
 
 

@@ -15,13 +15,13 @@ from scipy.linalg import block_diag
 
 import jaxlsq as lsq
 from jaxlsq.solvers.solve import FEWEST_SPARSE
-from tests.laws.problems import COUNTS, CURVES, PER_POINT, SANDWICH, N
+from tests.laws.problems import COUNTS, CURVES, OWN, PER_POINT, SANDWICH, N
 
 WAYS = {}
 ESTIMATES = ("values", "errors")
 EVERYTHING = (*ESTIMATES, "sse", "cost", "n_obs", "dof", "r2", "chi2", "loglik", "intervals")
 EVERYTHING += ("chi2_pvalue",)
-NEVER_SPARSE = {"a list of priors", "y_cov"} | SANDWICH
+NEVER_SPARSE = {"a list of priors", "y_cov", *OWN} | SANDWICH
 """Their Jacobian is dense, or their errors need it to be held so."""
 
 
@@ -61,7 +61,7 @@ def saved(result, p):
         result.save(path := Path(folder, "fit.lsq"))
         # Once without the model, which must lose nothing.
         lsq.load(path).save(path)
-        return lsq.load(path, p.model)
+        return lsq.load(path, p.model, loss=p.options.get("loss"))
 
 
 @way()
@@ -130,10 +130,10 @@ def with_a_prior_as_a_measurement(p):
 @way((*ESTIMATES, "intervals"))
 def as_curves_that_share_everything(p):
     if "y_cov" in p.options:
-        return many(p, p.ys[:1], shared=[*p.start])[0]
+        return many(p, p.ys[:1], shared=[*p.start, *p.own])[0]
     halves = {k: v.reshape(2, -1) if k in PER_POINT else v for k, v in p.options.items()}
     x, y = lsq.per_fit(p.x.reshape(2, -1)), p.ys[0].reshape(2, -1)
-    return lsq.fit_many(p.model, x, y, p.p0, shared=[*p.start], **halves)[1]
+    return lsq.fit_many(p.model, x, y, p.p0, shared=[*p.start, *p.own], **halves)[1]
 
 
 def indexed(p, lengths):
@@ -154,13 +154,13 @@ def indexed(p, lengths):
 
 @way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"), without=["a list of priors"])
 def as_a_global_fit(p):
-    return many(p, shared="k"), indexed(p, (N,) * CURVES)
+    return many(p, shared=["k", *p.own]), indexed(p, (N,) * CURVES)
 
 
 @way((*ESTIMATES, "intervals", "sse", "cost", "n_obs", "chi2"), without=["a list of priors"])
 def as_a_global_fit_of_groups(p):
     lengths = N - 5, N, N - 8
-    return saved(grouped(p, lengths, shared="k"), p), indexed(p, lengths)
+    return saved(grouped(p, lengths, shared=["k", *p.own]), p), indexed(p, lengths)
 
 
 def crowd(p):
@@ -178,7 +178,7 @@ def as_a_sparse_fit(p):
     p, lengths = crowd(p)
     found = indexed(p, lengths)
     assert found.cov_root is None
-    return found, many(p, shared="k")
+    return found, many(p, shared=["k", *p.own])
 
 
 @way((*ESTIMATES, "sse", "cost"), without=NEVER_SPARSE)
@@ -192,8 +192,8 @@ def as_a_sparse_fit_under_jit(p):
 @way((*ESTIMATES, "sse", "cost"))
 def as_a_global_fit_under_jit(p):
     with jax.enable_x64():
-        found = jax.jit(lambda ys: many(p, ys, shared="k"))(p.ys)
-        return found, many(p, shared="k")
+        found = jax.jit(lambda ys: many(p, ys, shared=["k", *p.own]))(p.ys)
+        return found, many(p, shared=["k", *p.own])
 
 
 @way(without={"fixed", "tied", "bounds on a tie", "a prior on a tie"})
@@ -231,7 +231,7 @@ def in_another_order(p):
     return p.at(np.random.default_rng(0).permutation(N)).fit()
 
 
-@way((*ESTIMATES, "intervals", "r2"), without=COUNTS)
+@way((*ESTIMATES, "intervals", "r2"), without=COUNTS | {"a loss with a parameter"})
 def in_other_units(p):
     powers = {"sigma": 1e-6, "weights": 1e12, "y_cov": 1e-12, "sigma_x": 1e5}
     is_weighted = bool(powers.keys() & p.options.keys())
@@ -239,16 +239,31 @@ def in_other_units(p):
     options = {k: v * powers[k] if k in powers else v for k, v in p.options.items()}
     if "x_range" in options:
         options["x_range"] = 1e5 * np.array(options["x_range"])
-    return lsq.fit(
+    if "censored" in options:
+        options["censored"] = tuple(1e-6 * limit for limit in options["censored"])
+    found = lsq.fit(
         lambda x, a, k, c: 1e-6 * p.model(x / 1e5, a, k, c),
         p.x * 1e5,
         p.ys[0] * 1e-6,
         p.p0,
         **options,
     )
+    return found, of_the_curve(p.fit())
 
 
-@way((*ESTIMATES, "sse", "intervals"), without=COUNTS | {"gaps", "x_range", "sigma_x", "y_cov"})
+def of_the_curve(result):
+    """Without the parameters of its noise, which have the unit of y."""
+    stderr, intervals = ({k: each[k] for k in "akc"} for each in (result.stderr, result.conf_int()))
+    return SimpleNamespace(
+        params={k: result.params[k] for k in "akc"}, stderr=stderr, conf_int=lambda: intervals,
+        r2=result.r2, converged=result.converged,
+    )  # fmt: skip
+
+
+@way(
+    (*ESTIMATES, "sse", "intervals"),
+    without=COUNTS | {"gaps", "x_range", "sigma_x", "y_cov", *OWN},
+)
 def as_residuals(p):
     p0 = p.start | p.options.get("fixed", {})
     return lsq.least_squares(lambda q: p.model(p.x, **q) - p.ys[0], p0, **p.options)

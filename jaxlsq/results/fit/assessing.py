@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
-from jaxlsq.noise.likelihoods import Custom
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring
@@ -258,14 +257,52 @@ class Assessing(Deferring):
     @property
     def _likelihood(self) -> tuple[Any, ...]:
         """A user's function has no name to go by. One that was not loaded is like no other."""
+        noises = [None] * len(self._noises) if self.stored else self.source.options.blocks.noises
+
+        def kind(described: dict[str, Any], noise: Any) -> Any:
+            if described["loss"] == "function":
+                return object() if noise is None else dataclasses.replace(noise, parameters=())
+            fixed = tuple(each["is_fixed"] for each in described.get("parameters", ()))
+            return (described["form"], fixed) if "form" in described else described["loss"]
+
+        return tuple(map(kind, self._noises, noises))
+
+    @property
+    def _noises(self) -> list[dict[str, Any]]:
+        """As a file describes them."""
         if not self.stored:
-            return tuple(
-                each if isinstance(each, Custom) else describe_noise(each)["loss"]
-                for each in self.source.options.blocks.noises
-            )
+            return [*map(describe_noise, self.source.options.blocks.noises)]
         options = self.stored.content["options"]
-        names = (each["loss"] for each in options.get("noises", [{"loss": "squared"} | options]))
-        return tuple(object() if name == "function" else name for name in names)
+        return options.get("noises", [{"loss": "squared"} | options])
+
+    @property
+    def _censoring(self) -> set[int]:
+        """The sides on which any y may be censored."""
+        return {side for each in self._noises for side in each.get("sides", ())}
+
+    @property
+    def _levels(self) -> tuple[int, int]:
+        """How many of a curve's own parameters, and of the shared ones, stand for levels of noise.
+
+        AIC does not count the level of a plain fit, so it does not count these.
+        """
+        names, tied = (
+            set(),
+            (self.stored.content if self.stored else vars(self.source.model))["tied"],
+        )
+        for each in (each for each in self._noises if "form" in each):
+            free = [
+                p["name"] for p in each["parameters"] if not (p["is_fixed"] or p["name"] in tied)
+            ]
+            names |= {*free[:1]}
+        if not names or self.global_dof is None:
+            return len(names), 0
+        if self.stored:
+            shared = len(names & self.shared.params.keys())
+        else:
+            places = self.source.model.free.places
+            shared = sum(np.ravel(places[name])[0] in self.source.shared for name in names)
+        return len(names) - shared, shared
 
     @property
     def _least_squares(self) -> bool:
@@ -281,14 +318,15 @@ class Assessing(Deferring):
             return (self.known or {})["parameter_count"]
         free = np.delete(np.arange(self.layout.size)[self._free], self.source.shared or [])
         free = free[~self.layout.among(self.source.model.tied_entries)[free]]
-        return (self.roles[..., free] != Role.FIXED).sum(axis=-1)
+        return (self.roles[..., free] != Role.FIXED).sum(axis=-1) - self._levels[0]
 
     @property
     def _shared_count(self) -> int:
         if self.stored:
-            return sum(map(np.size, jax.tree.leaves(self.shared.params)))
+            return sum(map(np.size, jax.tree.leaves(self.shared.params))) - self._levels[1]
         shared = np.arange(self.layout.size)[self._free][list(self.source.shared)]
-        return int((self.roles.reshape(-1, self.layout.size)[:, shared] != Role.FIXED).all(0).sum())
+        is_fitted = (self.roles.reshape(-1, self.layout.size)[:, shared] != Role.FIXED).all(0)
+        return int(is_fitted.sum()) - self._levels[1]
 
     @property
     def shared(self) -> statistics.Shared:

@@ -37,6 +37,11 @@ def settings_of(result: Any) -> Settings:
     return found._replace(own=result._xp.stack(own, axis=-1))
 
 
+def settings_of_one(result: Any) -> Settings:
+    """`(K,)`, of one fit."""
+    return jax.tree.map(lambda array: array[0], settings_of(result))
+
+
 def levels(result: Any) -> Array:
     """`(B, K)`: the noise of a point of unit weight; one where it is known."""
     blocks, settings = result.source.options.blocks, settings_of(result)

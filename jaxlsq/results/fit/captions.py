@@ -60,6 +60,7 @@ def _noises(result: Any) -> list[str]:
         size = (
             "known" if noise.is_known else f"estimated as {'sigma × ' * block.has_sigma}{level:.4g}"
         )
+        size = "fitted" if noise.fits_level else size
         found.append(f"{' '.join(map(str, block.path))}: noise {size}{_loss(noise)}.")
     order = [*getattr(source.model.function, "experiments", ())]
     pairs = zip(source.blocks, found, strict=True)
@@ -95,11 +96,14 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         has_prior = np.isin(np.arange(free.size), priors.places) | rows.reshape(-1, free.size).any(
             axis=0
         )
-        named = [listed(free.name, has_prior)] * bool(has_prior.any()) + [
-            *result.source.tied_priors
+        weights = priors.unpacked(np.asarray(sample.data.prior)).root_weight[
+            ..., len(priors.places) :
         ]
-        notes.append(f"With priors on {', '.join(named)}.")
-    if unused := [name for name in result.source.model.tied if name in result.source.model.helpers]:
+        tied = [*result.source.tied_priors] * bool(weights.any())
+        if named := [listed(free.name, has_prior)] * bool(has_prior.any()) + tied:
+            notes.append(f"With priors on {', '.join(named)}.")
+    helpers = result.source.model.helpers - {each.name for each in options.blocks.parameters}
+    if unused := [name for name in result.source.model.tied if name in helpers]:
         notes.append(f"Tied, but no parameter of the model: {', '.join(unused)}.")
     if result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
@@ -108,7 +112,10 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
             for a in (result.values, result.errors)
         )
         shared = (f"{names[i]} = {values[i]:.6g} ± {errors[i]:.3g}" for i in result.source.shared)
-        notes.append(f"A global fit with pooled noise, sharing {', '.join(shared)}.")
+        is_pooled = all(each.place in result.source.shared for each in options.blocks.parameters)
+        notes.append(
+            f"A global fit{' with pooled noise' * is_pooled}, sharing {', '.join(shared)}."
+        )
     if result._bias is not None:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
         sometimes = pinned.any(axis=0) & ~pinned.all(axis=0)

@@ -1,6 +1,5 @@
 """In words: why one eager fit failed, or why it is no answer although it converged."""
 
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -46,6 +45,7 @@ def doubt(result: Any) -> str | None:
     if (len(options.blocks) == 1 and not options.blocks.is_scored) or spans_processes(result.data):
         return None
     is_far = np.ravel(result.cost > FAR_OFF * result.n_obs)
+    is_far &= any(noise.is_count for noise in options.blocks.noises)
     if is_far.any() and is_far[np.ravel(result.converged)].all():
         one = result._one(int(is_far.argmax())) if result.batch_shape else result
         if found := with_data(_probabilities)(one):
@@ -99,8 +99,7 @@ def _impossible_point(result: Any) -> str | None:
     points = balance.points_of(data._replace(y=data.y[0]), means)
     if not np.isfinite(means[points.used]).all():
         return None
-    settings = balance.settings_of(result)
-    found = blocks.tallied(data.block, points, jax.tree.map(itemgetter(0), settings))
+    found = blocks.tallied(data.block, points, balance.settings_of_one(result))
     is_bad = np.asarray(points.used & (~np.isfinite(found.cost) | (found.lost != 0)))
     for block, noise in zip(result.source.blocks, blocks.noises, strict=True):
         if (here := is_bad[block.first : block.end]).any():

@@ -257,7 +257,7 @@ def chances(result: Any, fit: Array) -> Array:
     tail = chi2_tail(np.asarray(found.term[0]), np.ones(1))
 
     def of(noise: Noise, points: Points) -> Array:
-        if noise.has_test:
+        if not isinstance(noise, Custom):
             return tail * noise.is_scored
         is_apart = (noise.weigh(points, Tuning()).score * points.residual < 0).any()
         return np.full(len(tail), np.nan if is_apart else 1)
@@ -286,7 +286,7 @@ def noise_test(result: Any, fit: Array, jacobian: Array) -> Test:
     )
     if not ours.any() or (points.weight[ours] != 1).any():
         return UNDEFINED
-    settings = jax.tree.map(lambda array: array[0], balance.settings_of(result))
+    settings = balance.settings_of_one(result)
     found = jax.tree.map(np.asarray, blocks.weigh(data.block, points, settings))
     columns = np.nan_to_num(jacobian * found.factor[:, None])
     leverage = (orthonormal(columns) ** 2).sum(axis=1)[ours]

@@ -12,8 +12,9 @@ from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics, Goodness
 from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
-from jaxlsq.noise.base import Noise, Points
+from jaxlsq.noise.base import Gaussian, Noise, Points
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.weights import sum_of_weightless
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
@@ -278,7 +279,7 @@ def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) 
         zip(*(np.cumsum([0, *o.sizes]).tolist() for o in (source.outputs, outputs)), strict=True)
     )
     centre, levels, found = centre.reshape(-1, outputs.size), balance.levels(result), []
-    noises = source.options.blocks.given(balance.settings_of(result))
+    noises = source.options.blocks.for_new_data(balance.settings_of(result))
     for i, (block, noise) in enumerate(zip(source.blocks, noises, strict=True)):
         here = slice(places[block.first], places[block.end])
         mean, own = (
@@ -311,9 +312,8 @@ def point_deviations(result: Any, values: Array) -> tuple[Array, Array | None]:
     deviations, bars, sigma = [], [], _data_sigma(result)[0]
     sizes = bar_scales(result)
     levels = [1.0] * len(sizes) if source.options.blocks.has_one_level else sizes
-    for block, noise, level, size in zip(
-        source.blocks, source.options.blocks.noises, levels, sizes, strict=True
-    ):
+    noises = source.options.blocks.given(balance.settings_of_one(result))
+    for block, noise, level, size in zip(source.blocks, noises, levels, sizes, strict=True):
         here = slice(block.first, block.end)
         points = Points(values[here], y[here], weight[here], weight[here] != 0)
         with precision():
@@ -363,7 +363,14 @@ def _refused(result: Any) -> list[str]:
     is_weighted |= bool(np.any(fetched(result.data.weight) != 1))
     is_absolute = any(noise.is_known and not noise.is_scored for noise in blocks.noises)
     can_draw = all(noise.can_draw for noise in blocks.noises)
+    forms = {noise.form.name for noise in blocks.noises if isinstance(noise, Normal)}
+    takes_noise = all(isinstance(n, Normal) or type(n) is Gaussian for n in blocks.noises)
+    takes_noise &= not (has_x or source.runs or source.args is not None or "function" in forms)
+    has_sigma = any(block.has_sigma for block in source.blocks)
     reasons = {
+        "noise='combined'": not takes_noise or is_absolute or "combined" in forms,
+        "noise='power'": not takes_noise or is_absolute or "power" in forms,
+        "noise='scatter'": not (takes_noise and has_sigma) or "scatter" in forms,
         "sigma=": blocks.is_scored or source.runs,
         "y_cov=": blocks.is_scored or has_x or source.args is not None,
         "loss='poisson'": blocks.is_scored or is_weighted or source.args is not None,
@@ -383,8 +390,10 @@ def diagnose(result: Any) -> Diagnostics:
     y, weight = (array[0] for array in observed(result))
     options, data = result.source.options, fetched(result.data)
     blocks, points = options.blocks, balance.points_of(data._replace(y=y), values)
-    expected = blocks.each(data.block, points, lambda noise, p: noise.expected(p.mean, p.sigma))
-    residual = np.where(weight != 0, y - expected, 0)
+    settings, points = balance.settings_of_one(result), Points._make(map(np.asarray, points))
+    with precision(), np.errstate(all="ignore"):
+        residual = blocks.each(data.block, points, lambda noise, p: noise.residuals(p), settings)
+    residual = np.where(weight != 0, residual, 0)
     tests: dict[str, Any] = {"noise": goodness.noise_test(result, values, jacobian)}
     if (blocks.priors.count or not blocks.has_one_level) and options.cov != "cluster":
         tests["agreement"], tests["odd_one"] = goodness.agreement(result)
@@ -392,6 +401,11 @@ def diagnose(result: Any) -> Diagnostics:
     weight, jacobian = weight * factor, jacobian * factor[:, None]
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
     moves &= ~result.source.model.is_tied_entry
+    is_noise = np.isin(np.arange(len(moves)), [each.place for each in blocks.parameters])
+    is_noise &= moves & ~np.nan_to_num(jacobian).any(axis=0)
+    counted = (is_noise & ~np.isin(np.arange(len(moves)), blocks.level_places)).sum()
+    is_gaussian = all(isinstance(n, Normal) or not n.is_scored for n in blocks.noises)
+    moves &= ~is_noise
     remedies = [options.cov, *["robust"] * bool(blocks.robust.any())]
     is_open = result.roles[result._free] == Role.UNDETERMINED
     if is_view := hasattr(result, "joint"):
@@ -405,10 +419,10 @@ def diagnose(result: Any) -> Diagnostics:
         values,
         list(itertools.compress(result.source.model.free.names, moves)),
         root_weights=weight,
-        rank=round(float(result._rank)),
+        rank=round(float(result._rank)) - int(counted),
         kind="curve",
         goodness=Goodness(result.chi2, result.dof, result.chi2_pvalue, **tests),
-        chances=goodness.chances(result, values) if blocks.is_scored else None,
+        chances=None if is_gaussian else goodness.chances(result, values),
         remedies=remedies,
         refused=_refused(result),
     )

@@ -74,6 +74,8 @@ class Refits:
     shared: tuple[int, ...] = ()
     good: Array | None = None
     """The curves of a global fit."""
+    dof: Array | None = None
+    """`(B,)`, if the noise's level is among the parameters, so that the cost has its logarithm."""
 
     @cached_property
     def bounds(self) -> Array:
@@ -91,11 +93,15 @@ class Refits:
             each = (a[fits] for a in (self.cost, self.variance, self.errors))
             rivals = None if self.rivals is None else self.rivals[fits]
             part = sent_ahead(self.problem.take(fits), repeats)
-            yield fits, Refits(part, *each, self.is_scaled, rivals)  # type: ignore[arg-type, call-arg]
+            dof = None if self.dof is None else self.dof[fits]
+            yield fits, Refits(part, *each, self.is_scaled, rivals, dof=dof)  # type: ignore[arg-type, call-arg, misc]
 
     def region(self, critical: Array) -> Region:
         """Where the cost is within `critical`² variances `(B, q)` of its least."""
-        height = critical**2 * self.variance[:, None]
+        squares, dof = critical**2, None if self.dof is None else self.dof[:, None]
+        # The second is the F test's region, as a plain fit has it.
+        squares = squares if dof is None else dof * np.log1p(wald.ratio(squares, dof))
+        height = squares * self.variance[:, None]
         # A better minimum has less noise, but even a perfect one must leave some room.
         offset = height * (np.finfo(self.cost.dtype).eps if self.is_scaled else 1)
         share = np.nan_to_num(wald.ratio(height - offset, self.cost[:, None]))
@@ -210,7 +216,10 @@ def _refits(result: Any) -> Refits:
         cost = np.full_like(cost, found[good].sum()) if shared else found
     rivals = result.starts and by_fit(result, result.starts.rival_values)
     errors = by_fit(result, result._spreads)[:, result._free]
-    return Refits(problem, cost, variance, errors, is_scaled, rivals, shared, good)
+    found = Refits(problem, cost, variance, errors, is_scaled, rivals, shared, good)
+    if options.blocks.is_balanced or not options.blocks.fit_levels.any():
+        return found
+    return replace(found, variance=balance.settings_of(result).noise[:, 0] ** 2, dof=dof * 1.0)
 
 
 Follow = Callable[[Refits, slice, Array], tuple[Array, Extent]]
