@@ -220,3 +220,11 @@ def precision_of(array: Array) -> AbstractContextManager[None]:
     """The precision in which a result that holds this array does further work."""
     traced = isinstance(array, jax.Array) or is_staging()
     return precision(traced=traced, x64=array.dtype == np.float64)
+
+
+def summed_by(rows: Array, cells: Array, count: int) -> Array:
+    """`(count, k)`: the totals of `(..., k)` rows in the `cells` `(...)` that they belong to."""
+    rows, cells = rows.reshape(cells.size, rows.shape[-1]), cells.ravel()
+    if namespace(rows) is np:
+        return np.stack([np.bincount(cells, each, count) for each in rows.T], axis=1)
+    return jax.ops.segment_sum(rows, cells, count)

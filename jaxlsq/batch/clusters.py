@@ -7,7 +7,7 @@ covariance is F M Fᵀ, where M sums the outer products of each cluster's total,
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, namespace, summed_by
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import gathered
 from jaxlsq.inference.sandwich import gram_root
@@ -44,8 +44,8 @@ def clustered(
     blocks, n_obs, dof = problem.structure.options.blocks, solution.n_obs, solution.dof
     if shared:
         labels, is_shared = np.broadcast_to(labels, counts.shape), np.isin(np.arange(size), shared)
-        whole = _summed(
-            xp.concatenate([totals, counts[..., None]], axis=2), labels, int(codes.max()) + 1
+        whole = summed_by(
+            xp.concatenate([totals, counts[..., None]], axis=2), labels, int(codes.max()) + 2
         )
         totals, counts = xp.where(is_shared, whole[labels, :-1], totals), whole[None, :, -1]
         n_obs, dof = xp.where(good, n_obs, 0).sum(), solution.pooled_dof
@@ -86,14 +86,6 @@ def _renumbered(codes: Array) -> tuple[Array, Array]:
     return own, labels
 
 
-def _summed(rows: Array, cells: Array, count: int) -> Array:
-    """`(count + 1, k)`: the totals in each cell, of `(..., k)` rows. The last cell stays empty."""
-    rows, cells = rows.reshape(cells.size, -1), cells.ravel()
-    if namespace(rows) is np:
-        return np.stack([np.bincount(cells, each, count + 1) for each in rows.T], axis=1)
-    return jax.ops.segment_sum(rows, cells, count + 1)
-
-
 def _totals(
     problem: Problem, solution: Solution, codes: Array, count: int, traced: bool
 ) -> tuple[Array, Array, Array]:
@@ -115,7 +107,7 @@ def _totals(
     rows = xp.nan_to_num(scores, posinf=0, neginf=0) @ cov_root
     rows = xp.concatenate([rows, (points.used & is_good)[..., None]], axis=2)
     cells = np.arange(problem.count)[:, None] * count + codes
-    sums = _summed(rows, cells, problem.count * count)[:-1].reshape(problem.count, count, -1)
+    sums = summed_by(rows, cells, problem.count * count).reshape(problem.count, count, -1)
     of_priors = cov_root[:, :0]
     if blocks.priors.count:
         of_priors = xp.nan_to_num(blocks.priors.slopes(data.prior, problem.start)) @ cov_root

@@ -44,12 +44,10 @@ class _Evaluating(FitResult):
             raise ValueError(f"The file holds no data, so give an x for {absent[0]!r} too.")
         return super()._at(x, *args, **options)
 
-    def band(
-        self, x: Any = None, level: float = 0.95, kind: str = "confidence", **errors: Any
-    ) -> Any:
+    def _band(self, x: Any, level: float, kind: str, **errors: Any) -> Any:
         if kind == "prediction" and self.stored and self.stored.content["curve"]["has_errors_in_x"]:
             raise ValueError("After errors in x, a prediction band needs a file with the data.")
-        return super().band(x, level, kind, **errors)
+        return super()._band(x, level, kind, **errors)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

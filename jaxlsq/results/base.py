@@ -18,7 +18,7 @@ from jaxlsq.inference import wald
 from jaxlsq.inference.delta import linearize_function, nudges
 from jaxlsq.problem.data import check_choice
 from jaxlsq.problem.signature import check_names
-from jaxlsq.results import tables
+from jaxlsq.results import contrasts, inversion, tables
 from jaxlsq.saving import container, estimates
 from jaxlsq.status import Role, Status, UndeterminedWarning
 from jaxlsq.tracing.layout import Layout
@@ -475,6 +475,10 @@ class Result:
         uneven errors in x their `sigma_x`. For complex values, the real and imaginary parts of
         `low` and `high` are the bands of those parts.
         """
+        return self._band(x, level, kind, sigma=sigma)[1:]
+
+    def _band(self, x: Any, level: float, kind: str, *, sigma: Any = None) -> tuple[Any, Any, Any]:
+        """With its centre first."""
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)
         centre, gradient = self._linearize(x)
@@ -483,7 +487,7 @@ class Result:
         if kind == "prediction":
             spread = self._xp.hypot(spread, self._noise(x, sigma, centre, each))
         half = wald.critical_value(level, self._test_dof)[each] * spread
-        return centre - half, centre + half
+        return centre, centre - half, centre + half
 
     def _noise(self, x: Any, sigma: Any, centre: Array, each: Any) -> Array:
         """The standard deviation of a new observation about the curve."""
@@ -499,6 +503,66 @@ class Result:
         values, gradients = self._linearized(f)
         errors = jax.tree.map(self._propagate, gradients)
         return Derived(jax.tree.map(self._if_converged, values), errors)
+
+    def contrast(self, f: Callable[[Any], Any]) -> Derived:
+        """The value and standard error of a function of several fits' parameters.
+
+        `f` is given their params by key or by index, as in `lambda g: g["A"]["k"] / g["B"]["k"]`.
+        A slice, or a list of keys, gives arrays. The error allows for shared parameters.
+        """
+        if not self.batch_shape:
+            raise TypeError("A contrast is between the fits of a batch; for one fit, use derive.")
+        return Derived(*contrasts.contrast(self, f))
+
+    @property
+    def _keys(self) -> Any:
+        """A pandas index, if its fits are looked up by one."""
+        return None
+
+    def _covariances(self, fits: Any) -> contrasts.Covariances:
+        """Those of these fits of the flat batch."""
+        both = self.cov_root, self._null_space()
+        return contrasts.Covariances(*(a.reshape(-1, *a.shape[-2:])[fits] for a in both))
+
+    def invert(
+        self,
+        y: Any,
+        level: float = 0.95,
+        kind: str = "prediction",
+        *,
+        within: Any = None,
+        **errors: Any,
+    ) -> inversion.Inverse:
+        """`(value, low, high)`: the x that gives a new reading y, and those whose band holds it.
+
+        Args:
+            y: Any number of readings. In a batch each fit takes them all, unless they are
+                marked `per_fit`.
+            kind: "confidence" takes y as exact, as for the dose that has a given effect.
+            within: `(low, high)`, either of which may be None: the only x to consider.
+            errors: The readings' `sigma` or `sigma_x`, as for `band`.
+
+        The value is NaN if the curve gives y nowhere, or at several x. A side that does not close
+        is infinite, and both are NaN if no x could have given y.
+        """
+        check_choice("kind", kind, ("confidence", "prediction"))
+        wald.check_level(level)
+        if self._xp is not np or is_traced(y, errors):
+            raise TypeError("invert needs a fit and readings from outside jit, vmap and grad.")
+        if unknown := errors.keys() - {"sigma", "sigma_x"}:
+            raise TypeError(f"invert takes no argument {min(unknown)!r}.")
+        return inversion.invert(self, y, within, errors, level=level, kind=kind)
+
+    _has_exact_band = False
+    """Whether the model is linear in its parameters, so that its band holds however far out."""
+
+    def _knots(self, limits: tuple[float, float]) -> Array:
+        """`(*batch, K)`: some of the data's x in order, with the least and the greatest."""
+        raise NotImplementedError
+
+    def _own_band(self, x: Array, **how: Any) -> Any:
+        """As `_band`, at each fit's own x `(*batch, K)`, with errors of that shape."""
+        raise NotImplementedError
 
     # Display.
 

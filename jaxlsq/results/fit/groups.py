@@ -33,6 +33,10 @@ class GroupsResult(FitResult):
         return self.labels.fits
 
     @property
+    def _keys(self) -> Any:
+        return self.groups
+
+    @property
     def _plain(self) -> Any:
         return FitResult
 

@@ -1,7 +1,7 @@
 """The result of `fit_joint`, and each experiment's view of it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxlsq.problem import correlated, orthogonal
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
-from jaxlsq.results.base import result_type
+from jaxlsq.results.base import Derived, result_type
 from jaxlsq.results.fit import balance, goodness
 from jaxlsq.results.fit.holding import statistic
 from jaxlsq.results.fit.result import FitResult
@@ -38,6 +38,11 @@ class JointResult(FitResult):
         fields = self._arrays() | self._common() | figures | self.context_of(setup)
         fields |= {"absolute_sigma": setup.problem.structure.options.absolute_sigma, "known": None}
         return ExperimentResult(**fields, joint=self)
+
+    def contrast(self, f: Callable[[Any], Any]) -> Derived:
+        """As `derive`, but `f` is given the params under each experiment's name."""
+        names = [*self]
+        return self.derive(lambda params: f(dict.fromkeys(names, params)))
 
     def _setup_of(self, name: str, numbers: Array) -> Setup:
         whole, source = self._problem(), self.source

@@ -4,6 +4,7 @@ import dataclasses
 from collections import OrderedDict
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
@@ -21,6 +22,7 @@ from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
+from jaxlsq.results import inversion
 from jaxlsq.results.base import Result, result_type
 from jaxlsq.results.fit import balance, statistics
 from jaxlsq.results.fit.assemble import free_positions
@@ -28,6 +30,11 @@ from jaxlsq.results.fit.holding import Holding, with_data
 from jaxlsq.results.fit.source import CHANGED
 from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.blackbox import Blackbox
+
+ONE_CURVE = (
+    "invert needs a curve with one real y at each x, and one number as x. Of a joint fit, ask one "
+    "experiment: result[name].invert(y)."
+)
 
 
 @result_type
@@ -230,7 +237,6 @@ class Predicting(Holding):
         values, _, outputs = self._at(x, model=dataclasses.replace(model, function=terms))
         return dict(outputs.unflatten(values))
 
-    @with_data
     def band(
         self,
         x: Any = None,
@@ -240,6 +246,14 @@ class Predicting(Holding):
         sigma: Any = None,
         sigma_x: Any = None,
     ) -> tuple[Any, Any]:
+        return self._band(x, level, kind, sigma=sigma, sigma_x=sigma_x)[1:]
+
+    band.__doc__ = Result.band.__doc__
+
+    @with_data
+    def _band(
+        self, x: Any, level: float, kind: str, *, sigma: Any = None, sigma_x: Any = None
+    ) -> tuple[Any, Any, Any]:
         check_choice("kind", kind, ("confidence", "prediction"))
         wald.check_level(level)
         centre, slopes, outputs = self._at(x, gradients=True)
@@ -256,6 +270,32 @@ class Predicting(Holding):
             below, above = (xp.hypot(below, (side * moved).max(axis=0).clip(0)) for side in (-1, 1))
         elif sigma_x is not None:
             raise ValueError("sigma_x is for the prediction band of a fit that had errors in x.")
-        return outputs.unflatten(centre - below), outputs.unflatten(centre + above)
+        centre, low, high = map(outputs.unflatten, (centre, centre - below, centre + above))
+        return centre, low, high
 
-    band.__doc__ = Result.band.__doc__
+    def _own_band(self, x: Array, level: float, kind: str, **errors: Any) -> Any:  # type: ignore[override]
+        if self.batch_shape:
+            x, errors = jax.tree.map(axes.per_fit, (x, errors))
+        found = self._band(x, level, kind, **errors)
+        if (
+            not isinstance(found[0], np.ndarray)
+            or found[0].shape != bare(x).shape
+            or np.iscomplexobj(found[0])
+        ):
+            raise TypeError(ONE_CURVE)
+        return found
+
+    def _knots(self, limits: tuple[float, float]) -> Array:
+        return (
+            inversion.knots_within(limits, self.batch_shape) if self.stored else self._own_knots()
+        )
+
+    @with_data
+    def _own_knots(self) -> Array:
+        x = fetched(self.per_fit.get("x", self.x))
+        if self.source.outputs.is_complex != (False,) or not hasattr(x, "shape"):
+            raise TypeError(ONE_CURVE)
+        used = statistics.observed(self)[1] != 0
+        if (x := x.reshape(len(used) if "x" in self.per_fit else 1, -1)).shape[1] != used.shape[1]:
+            raise TypeError(ONE_CURVE)
+        return self._batched(inversion.knots(x, used))

@@ -12,12 +12,14 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
+from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.contrasts import Covariances
 from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
@@ -124,6 +126,36 @@ class FitResult(Assessing):
         if whole._is_factored:
             whole = dataclasses.replace(self, found_errors=self.errors)
         return saving.of_fit(whole, data)
+
+    def _covariances(self, fits: Array) -> Covariances:
+        if self.cluster_dof is not None:
+            raise ValueError(
+                "Clusters may span the curves, whose covariance is then not known. Fit them as "
+                "one curve with an array of each parameter, and use derive."
+            )
+        whole = self if self.stored or self._is_traced else self._chosen(fits)
+        whole = whole if self.stored else whole._dense
+        found = Result._covariances(whole, fits if whole.sse.size > len(fits) else slice(None))
+        if self.global_dof is None:
+            return found
+        if self.stored and "curve" in (content := self.stored.content):
+            free = free_positions(Layout.split(content["free"])[0], self.layout)
+            shared, cov = content["curve"]["shared"], content["options"]["cov"]
+        else:
+            shared, free, cov = self._source.shared, self._free, self.source.options.cov
+        found = found._replace(shared=np.arange(self.layout.size)[free][[*shared]])
+        if cov == "classical":
+            return found
+        self._check_refits("a contrast with sandwich errors")
+        return found._replace(classical=self._rows(self._classical_root(), fits))
+
+    @with_data
+    def _classical_root(self) -> Array:
+        """What `cov_root` of a global fit would be with classical errors."""
+        problem = self._settled().with_options(cov="classical", history=False)
+        solution = solve_global(problem, self.source.shared, self.converged.ravel())[0]
+        blocks = self.source.options.blocks
+        return result_fields(self.source, blocks, self.per_fit, solution)["cov_root"]
 
     # What needs the model to be fitted again.
 

@@ -1,6 +1,7 @@
 """The result of a curve fitted as a straight line in logarithms."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.inversion import Inverse, limits_of
 from jaxlsq.results.plots import linear_plots
 from jaxlsq.results.regression.data import Rows
 from jaxlsq.results.regression.result import LinearResult, Score, held_out
@@ -126,6 +128,25 @@ class LinearizedResult(Result):
         if kind == "prediction":
             return low, high
         return self._corrected(low), self._corrected(high)
+
+    def invert(
+        self,
+        y: Any,
+        level: float = 0.95,
+        kind: str = "prediction",
+        *,
+        within: Any = None,
+        **errors: Any,
+    ) -> Inverse:
+        """The line's, transformed back."""
+        form, y = FORMS[self.kind], as_numbers(y, "y")
+        if form.log_y:
+            errors = {k: v if v is None else as_numbers(v, k) / y for k, v in errors.items()}
+            y = logarithm(y if kind == "prediction" else y / self.correction, "y")
+        if form.log_x and within is not None:
+            within = [math.log(end) if end > 0 else -np.inf for end in limits_of(within)]
+        found = self.regression.invert(y, level, kind, within=within, **errors)
+        return Inverse._make(map(np.exp, found)) if form.log_x else found
 
     def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
         low, high = (

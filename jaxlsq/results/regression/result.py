@@ -13,7 +13,7 @@ from jaxlsq.inference import diagnostics_tests, sandwich, wald
 from jaxlsq.inference.diagnostics import Diagnostics, Goodness
 from jaxlsq.inference.restrictions import FTest, quadratic_form, read_restrictions, spans, wald_test
 from jaxlsq.problem.data import as_numbers, check_same_index
-from jaxlsq.results import tables
+from jaxlsq.results import inversion, tables
 from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.plots import linear_plots
 from jaxlsq.results.regression.data import Rows, times, with_intercept
@@ -92,6 +92,9 @@ class LinearResult(Result):
         parts = jax.tree.map(lambda a: a[where], {k: v for k, v in arrays.items() if k != "rows"})
         return dataclasses.replace(self, rows=rows, fingerprint=None, **parts)
 
+    def _chosen(self, fits: Array) -> "LinearResult":
+        return self[np.unravel_index(fits, self.batch_shape)]
+
     def _rows_of(self, where: Any) -> Rows:
         rows = self._unchanged_rows()
         axes = {"X": 2, "y": 1, "root_weight": 1, "groups": 1}
@@ -155,6 +158,25 @@ class LinearResult(Result):
         design = with_intercept(X, self.rows.schema.intercept)
         design = namespace(design).broadcast_to(design, self.batch_shape + design.shape[-2:])
         return self._predict(X).reshape(shape), design.reshape((*shape, self.layout.size))
+
+    _has_exact_band = True
+
+    def _knots(self, limits: tuple[float, float]) -> Array:
+        schema = self.rows.schema
+        is_formula = hasattr(schema.encode, "response")
+        if len(schema.encode.variables if is_formula else schema.columns) != 1:  # type: ignore[attr-defined]
+            raise TypeError("invert needs a regression on one variable.")
+        if self.known:
+            return inversion.knots_within(limits, self.batch_shape)
+        if is_formula and not schema.variable:
+            raise TypeError("invert needs a regression on a number, and not on categories.")
+        rows = self._rows
+        x = schema.variable[1] if schema.variable else rows.X[..., 0]
+        x, used, _ = np.broadcast_arrays(x, rows.root_weight != 0, rows.y)
+        return inversion.knots(*(a.reshape(-1, a.shape[-1]) for a in (x, used)))
+
+    def _own_band(self, x: Array, **how: Any) -> Any:
+        return self._band(x[..., None] if self.batch_shape else x, **how)
 
     def _null_space(self) -> Array:
         return self.null
