@@ -16,13 +16,16 @@ from jaxlsq.devices import gathered, to_host
 from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
+from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup, shortened
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import integrates
-from jaxlsq.tracing.indices import check_subscripts
+from jaxlsq.tracing.indices import check_subscripts, indexes_by
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import for_tracing, refreshed
 
+CHECKED_POINTS = 2**20
+"""The indices of about so many are checked at a time."""
 SAME_MISFIT = 0.02
 """Rounding alone can change the misfit by this share, in a model whose terms cancel."""
 SLACK_POWER = 0.4
@@ -74,6 +77,23 @@ def _check_subscripts(model: BoundModel, x: Any, per_fit: dict[str, Any], params
         check_subscripts(traced.program, model.free.leaves(params), inputs)
 
 
+def check_own_indices(problem: Problem, params: Array, is_good: Array) -> None:
+    """Where each fit has its own indices, one fit cannot vouch for the others."""
+    flags = problem.structure.per_fit.inputs
+    if problem.count == 1 or not indexes_by(problem.structure.program, flags):
+        return
+    for fits, some in problem.by_length():
+        program, flags = some.structure.program, tuple(some.structure.per_fit.inputs)
+        chosen, own = np.flatnonzero(is_good[fits]), params[fits]
+        # A power of two, so that few sizes are compiled.
+        size = 1 << min(len(chosen), CHECKED_POINTS // some.structure.points).bit_length()
+        for first in range(0, len(chosen), size):
+            rows = np.resize(chosen[first : first + size], size)
+            pairs = zip(some.data.inputs, flags, strict=True)
+            inputs = [to_host(array[rows]) if is_own else array for array, is_own in pairs]
+            check_subscripts(program, jax.vmap(program.leaves)(own[rows]), inputs, flags)
+
+
 def changed_sse(
     setup: Setup, params: Array, status: Array, sse: Array, settings: Array
 ) -> tuple[float, ...]:
@@ -114,6 +134,7 @@ def verify(setup: Setup, solution: Any) -> None:
     """Call the model with plain numbers at one fit's solution; raise if it disagrees."""
     if setup.memo.is_vouched:
         return
+    check_own_indices(setup.problem, solution.params, solution.status == Status.CONVERGED)
     if setup.memo.is_faithful and not (structure := setup.problem.structure).ragged:
         if np.isfinite(params := solution.params[fit := int(solution.status.argmin())]).all():
             data = structure.map_per_fit(lambda array: to_host(array[fit]), setup.problem.data)

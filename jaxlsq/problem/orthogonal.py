@@ -75,6 +75,8 @@ def measured(data: Observations, sigma_x: Any, batch: tuple[int, ...], chosen: A
     """With a flat axis over the fits in front."""
     (key, sigma_x), y = uncertain_part(data.x, sigma_x), data.y
     x = data.x if key is None else data.x[key]
+    if x.dtype.kind in "biu":
+        raise ValueError("The model takes this x as an index or a mask, so it can have no sigma_x.")
     if not hasattr(y, "shape") or y.dtype.kind == "c" or y.ndim != len(batch) + 1:
         raise ValueError("sigma_x needs a y that is one real vector for each fit.")
     if x.shape[len(batch) * data.per_fit_x :] != y.shape[-1:]:

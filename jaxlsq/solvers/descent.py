@@ -44,6 +44,17 @@ LATENESS = 0.25
 """Far from the minimum, a round is at least this share of the steps so far."""
 
 
+class Course(NamedTuple):
+    """What a method keeps while the loss is rescaled, so that its moments and schedule go on."""
+
+    memory: Any
+    history: Array | None
+
+    @classmethod
+    def first(cls, objective: Whole, state: State, history: Array | None) -> "Course":
+        return cls(_compiled(objective, _first_memory, state.params), history)
+
+
 class _Run(NamedTuple):
     state: State
     memory: Any
@@ -184,8 +195,10 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
     return objective.over(structure.resized(size), data), share
 
 
-def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[State, Local, Any]:
-    """Run the fit to its end, as `Minimiser.run` would."""
+def descend(
+    minimiser: Minimiser, state: State, course: Course, is_short: Any = False
+) -> tuple[State, Local, Course]:
+    """Run the fit to its end; or, if this run `is_short`, until its steps have doubled."""
     objective, algebra = minimiser.objective, minimiser.algebra
     is_screened = isinstance(algebra, Screened | Iterative) and allows(
         objective.structure.program, "reverse"
@@ -208,13 +221,14 @@ def descend(minimiser: Minimiser, state: State, history: Array | None) -> tuple[
         return *flow.cond(is_far, lambda: spared, examined), xp.array(False)
 
     blank, zero = algebra.blank(state.params), xp.zeros_like(state.steps)
-    memory, history, cost = _compiled(objective, _begin, state, history)
+    history, cost = _compiled(objective, _begin, state, course.history)
+    end = xp.where(is_short, 2 * state.steps + ROUND, np.inf)
     run, local, _ = flow.while_loop(
-        lambda carry: carry[2] | (carry[0].state.verdict == RUNNING),
+        lambda carry: carry[2] | (carry[0].state.verdict == RUNNING) & (carry[0].state.steps < end),
         one_round,
-        (_Run(state, memory, history, cost, cost, zero), blank, xp.array(True)),
+        (_Run(state, course.memory, history, cost, cost, zero), blank, xp.array(True)),
     )
-    return run.state, local, run.history
+    return run.state, local, Course(run.memory, run.history)
 
 
 def _compiled(objective: Whole, function: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
@@ -234,9 +248,12 @@ def _noted(objective: Whole, history: Array | None, state: State) -> Array | Non
     return objective.record(history, state, objective.cost(state.params))
 
 
-def _begin(objective: Whole, state: State, history: Array | None) -> tuple[Any, Any, Array]:
-    memory = _method(objective).first(state.params)
-    return memory, _noted(objective, history, state), objective.cost(state.params)
+def _first_memory(objective: Whole, params: Array) -> Any:
+    return _method(objective).first(params)
+
+
+def _begin(objective: Whole, state: State, history: Array | None) -> tuple[Any, Array]:
+    return _noted(objective, history, state), objective.cost(state.params)
 
 
 def _train(objective: Any, run: _Run) -> _Run:

@@ -14,7 +14,7 @@ from jaxlsq.solvers.algebra import Algebra, Local, NormalEquations, Orthogonal
 from jaxlsq.solvers.arrow import Arrow, Nested
 from jaxlsq.solvers.conclusion import Solution, conclude, with_errors
 from jaxlsq.solvers.coordinates import in_coordinates
-from jaxlsq.solvers.descent import descend
+from jaxlsq.solvers.descent import Course, descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.groupwise import Groupwise
@@ -208,10 +208,10 @@ def solve(
     if options.history and history is None:
         history = objective.blank_history(state.params)
 
-    def run(objective: Any, state: State, history: Array | None, steps: Array = None) -> Any:
+    def run(objective: Any, state: State, history: Any, steps: Array = None) -> Any:
         minimiser = _minimiser(objective, stage)
         if options.method not in SECOND_ORDER:
-            return descend(minimiser, state, history)
+            return descend(minimiser, state, history, steps is not None and steps < np.inf)
         if steps is None and stage.patience == np.inf:
             return minimiser.run(state, history, proceed)
         end = state.steps + (stage.patience if steps is None else xp.minimum(steps, stage.patience))
@@ -219,7 +219,9 @@ def solve(
             state, history, lambda now: (now.verdict == RUNNING) & (now.steps < end)
         )
 
-    def attempt(state: State, history: Array | None, nudge: Array | None) -> Attempt:
+    def attempt(state: State, history: Any, nudge: Array | None) -> Attempt:
+        if descends := options.method not in SECOND_ORDER:
+            history = Course.first(objective, state, history)
         if settles(options, firms_wall=stage.probes):
             found = settle(
                 _minimiser(objective, stage), run, state, history, firms_wall=stage.probes
@@ -227,6 +229,7 @@ def solve(
             current, (state, local, history) = objective.weighed(settings=found.settings), found[:3]
         else:
             state, local, history = run(current := soft(objective), state, history)
+        history = history.history if descends else history
         minimiser = _minimiser(current, stage, concluding=True)
         solution, verdict, tally = _concluded(minimiser, stage, state, local, nudge)
         return Attempt(minimiser, state, local, solution._replace(history=history), verdict, tally)

@@ -174,16 +174,41 @@ def _while(op: Op, args: Sequence[Array]) -> _Found:
 
 
 @lru_cache(maxsize=32)
-def _overruns(program: Program, _: int) -> Callable[..., list[Array]]:
+def _overruns(program: Program, _: int, per_fit: tuple[bool, ...] | None) -> Callable[..., Any]:
     """Equal programs may differ in which subscripts are the user's, so their number is a key."""
-    return jax.jit(lambda params, inputs: _watch(program, inputs, params)[1])
+
+    def of_one(params: list[Array], inputs: list[Array]) -> list[Array]:
+        return _watch(program, inputs, params)[1]
+
+    def of_any(params: list[Array], inputs: list[Array]) -> list[Array]:
+        found = jax.vmap(of_one, (0, [0 if own else None for own in per_fit or ()]))(params, inputs)
+        return [each[jnp.argmax(each[:, 0] > 0)] for each in found]
+
+    return jax.jit(of_one if per_fit is None else of_any)
 
 
-def check_subscripts(program: Program, params: list[Array], inputs: list[Array]) -> None:
-    """Raise as NumPy would, for one fit's parameters and inputs."""
+def indexes_by(program: Program, inputs: Sequence[bool]) -> bool:
+    """Whether a subscript's index may depend on the `inputs` that are flagged."""
+    moved = {v for v, flag in zip(program.inputs, inputs[1:], strict=True) if flag}
+    for op in program.ops if moved else ():
+        if read := [arg for arg in op.args if type(arg) is int and arg in moved]:
+            is_index = any(program.types[arg][1].kind in "iu" for arg in read)
+            if subscripts([op]) and (is_index or _bodies(op)):
+                return True
+            moved.update(op.outs)
+    return False
+
+
+def check_subscripts(
+    program: Program,
+    params: list[Array],
+    inputs: list[Array],
+    per_fit: tuple[bool, ...] | None = None,
+) -> None:
+    """Raise as NumPy would, for one fit; or for several, given which inputs are `per_fit`."""
     if not (ops := subscripts(program.ops)):
         return
-    found = jax.device_get(_overruns(program, len(ops))(params, inputs))
+    found = jax.device_get(_overruns(program, len(ops), per_fit)(params, inputs))
     for op, (length, index) in zip(ops, found, strict=True):
         if length:
             frame = next((f for f in op.source.frames if not is_library(f.file_name)), None)

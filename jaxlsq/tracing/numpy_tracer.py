@@ -182,7 +182,7 @@ class NumpyTracer(np.lib.mixins.NDArrayOperatorsMixin):
             x, conditions, pieces, *rest = args
             pieces = [_with_tracers(f, *rest, **kwargs) if callable(f) else f for f in pieces]
             return _forward(jnp.piecewise, x, conditions, pieces)
-        result = _forward(_counterpart(function), *args, **kwargs)
+        result = _forward(_take if function is np.take else _counterpart(function), *args, **kwargs)
         if function.__name__ in _VIEWS and isinstance(result, NumpyTracer):
             result.base = self
         return result
@@ -287,6 +287,16 @@ def _forward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         kwargs |= {name: jnp.asarray(value) for name, value in named.items()}
         arrays = [jnp.asarray(arg) if isinstance(arg, list | tuple) else arg for arg in args]
         return wrap(function(*arrays, **kwargs))
+
+
+def _take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Array:
+    """NumPy's default mode is a subscript, and is checked as one."""
+    a, indices = jnp.asarray(a), jnp.asarray(indices)
+    if mode != "raise" or out is not None:
+        return jnp.take(a, indices, axis, out, mode)
+    if axis is None:
+        return a.ravel()[indices]
+    return a[(slice(None),) * range(a.ndim)[axis] + (indices,)]
 
 
 def _with_tracers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Array]:

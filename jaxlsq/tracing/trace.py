@@ -220,6 +220,9 @@ def _cause(error: BaseException | None) -> BaseException | None:
 
 def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     """The model's own error if it has a bug; else a short one about what cannot be traced."""
+    if isinstance(as_jax, NotImplementedError):
+        # NumPy calls an array's own method, as for `take`, with defaults that JAX lacks.
+        as_jax = as_numpy
     if _cause(as_jax) is None and not _mentions_tracers(as_jax):
         if "Indexer must have integer" in str(as_jax):
             return TypeError(f"{as_jax} Give x as integers, or index by its .astype(int).")

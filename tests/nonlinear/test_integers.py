@@ -35,7 +35,27 @@ def test_flags_stay_a_mask():
     np.testing.assert_allclose(fit.values, [Y[0, RUN != 1].mean(), Y[0, RUN == 1].mean()])
 
 
+def test_take_is_an_index():
+    def taken(x, level, b):
+        return np.take(level, x["run"]) + b / x["t"]
+
+    np.testing.assert_allclose(lsq.fit(taken, X, Y[0], START).values, BEST[0])
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        lsq.fit(taken, X | {"run": RUN + 1}, Y[0], START)
+
+
+def test_a_wrong_index_in_any_fit_of_a_batch_is_refused():
+    good, bad = ({"run": np.stack([RUN, RUN + by]), "t": np.stack([T, T])} for by in (0, 1))
+    fits = lsq.fit_many(model, good, Y, START, per_fit_x=True)
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        lsq.fit_many(model, bad, Y, START, per_fit_x=True)
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        fits.predict(bad, per_fit_x=True)
+
+
 def test_a_wrong_index_is_refused():
+    with pytest.raises(ValueError, match="can have no sigma_x"):
+        lsq.fit(model, X, Y[0], START, sigma=0.1, sigma_x={"run": 0.1})
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         lsq.fit(model, X | {"run": RUN + 1}, Y[0], START)
     with pytest.raises(TypeError, match="Give x as integers"):

@@ -94,6 +94,16 @@ def test_training_on_a_budget_is_a_plain_loop_and_takes_no_factor(factorised):
     assert np.isnan(fit.stderr["w"]).all()
 
 
+def test_a_robust_scale_follows_training_on_a_budget():
+    y = Y + 5 * (np.arange(len(Y)) % 20 == 0)
+    best = lsq.fit(unit, X, y, START, loss="cauchy")
+    adam = optax.adam(optax.cosine_decay_schedule(0.01, 3000))
+    how = {"method": adam, "batch_size": 50, "max_steps": 3000, "check": False}
+    fit = lsq.fit(unit, X, y, START, loss="cauchy", **how)
+    assert fit.loss_scale == pytest.approx(best.loss_scale, rel=0.3)
+    assert (abs(fit.last_params["w"] - best.values) < best.errors).all()
+
+
 def test_slopes_for_each_example_are_those_of_forward_mode(monkeypatch):
     def layers(x, first, second):
         root = jnp.where(x[:, :1] > 0, jnp.sqrt(x[:, :1] * second[0] ** 2), 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.verify import changed_sse, plain_values, verify_values, with_own_integrator
+from jaxlsq.batch.verify import check_own_indices, changed_sse, plain_values, verify_values, with_own_integrator
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import unfolded
@@ -136,6 +136,7 @@ class Predicting(Holding):
             and self.converged.any()
         ):
             fit = int(np.argmax(self.converged))
+            check_own_indices(problem, params, np.ravel(self.converged))
             model = with_own_integrator(model) if integrates(problem.structure.program) else model
             plain = plain_values(model, outputs, common, per_fit, fit, params[fit])
             verify_values(plain, values.reshape(len(params), -1)[fit])
