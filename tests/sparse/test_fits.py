@@ -339,6 +339,21 @@ def test_one_factor_serves_every_request_and_a_pickle_makes_its_own(monkeypatch)
         np.testing.assert_allclose(pickle.loads(state).derive(lambda p: p["z"]).stderr, errors)
 
 
+@pytest.mark.parametrize("limit", [2000, 100], ids=["with room", "without"])
+def test_an_experiment_has_the_errors_of_its_whole_joint_fit(limit, monkeypatch):
+    monkeypatch.setattr("jaxlsq.results.fit.covariance.DENSE_PARAMETERS", limit)
+    models = {"rises": lambda x, h: levelling(h, 0), "heights": lambda x, h: h[x]}
+    seen = {"rises": (None, RISES), "heights": (np.arange(0, P, 10), Y[::10])}
+    known = {"sigma": 0.1, "absolute_sigma": True}
+    fit = lsq.fit_joint({k: lsq.Experiment(models[k], *seen[k], **known) for k in seen}, {"h": Y})
+    slopes = np.r_[jacobian(levelling, Y), np.eye(P)[::10]]
+    errors = 0.1 * np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes)))
+    for name in fit:
+        np.testing.assert_allclose(fit[name].errors, errors)
+    high = fit["heights"].band(np.arange(5), stats.norm.cdf(1) * 2 - 1)[1]
+    np.testing.assert_allclose(high - fit.values[:5], errors[:5])
+
+
 def test_a_point_whose_ranges_do_not_meet_lies_between_them():
     def residual(p):
         ranges = jnp.linalg.norm(p["at"] - np.array([[0, 0], [2, 2]]), axis=1) - 1.3

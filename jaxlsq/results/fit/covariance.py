@@ -328,7 +328,7 @@ class Deferring(Predicting):
 
     @property
     def _shows_errors(self) -> bool:
-        return self._has_errors or self.found_errors is not None or self._is_factored
+        return self._has_errors or self.found_errors is not None or self._route is Route.FACTOR
 
     def _need_eager(self, what: str) -> None:
         if self._is_traced:

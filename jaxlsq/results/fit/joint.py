@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, precision_of
+from jaxlsq.batch.large import Information
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.noise.priors import Priors
 from jaxlsq.problem import correlated, orthogonal
@@ -16,6 +17,7 @@ from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.base import Derived, result_type
 from jaxlsq.results.fit import balance, goodness
+from jaxlsq.results.fit.covariance import Route
 from jaxlsq.results.fit.holding import statistic
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.plots import curve_plots
@@ -146,6 +148,22 @@ class ExperimentResult(FitResult):
 
     def _null_space(self) -> Array:
         return self.joint._null_space()
+
+    @property
+    def _has_room(self) -> bool:
+        return self._has_errors or self.joint._has_room
+
+    @property
+    def _route(self) -> Route:
+        return Route.COVARIANCE if self._has_errors else self.joint._route
+
+    @property
+    def _quantities_route(self) -> Route:
+        return Route.COVARIANCE if self._has_errors else self.joint._quantities_route
+
+    @property
+    def _information(self) -> Information:
+        return self.joint._information
 
     def _covariance(self) -> dict[str, Any]:
         return {name: getattr(self.joint._dense, name) for name in ("cov_root", "roles")}

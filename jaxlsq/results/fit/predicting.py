@@ -9,7 +9,13 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.evaluate import evaluate
-from jaxlsq.batch.verify import check_own_indices, changed_sse, plain_values, verify_values, with_own_integrator
+from jaxlsq.batch.verify import (
+    changed_sse,
+    check_own_indices,
+    plain_values,
+    verify_values,
+    with_own_integrator,
+)
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import unfolded

@@ -23,7 +23,7 @@ from jaxlsq.results.contrasts import Covariances
 from jaxlsq.results.fit import balance, captions, statistics
 from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
-from jaxlsq.results.fit.covariance import with_covariance, with_errors
+from jaxlsq.results.fit.covariance import Route, with_covariance, with_errors
 from jaxlsq.results.fit.history import History
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.source import NO_LABELS, Labels
@@ -123,7 +123,7 @@ class FitResult(Assessing):
         if self.stored:
             return saving.again(self, data)
         whole = self._dense if self._has_room else self
-        if whole._is_factored:
+        if whole._route is Route.FACTOR:
             whole = dataclasses.replace(self, found_errors=self.errors)
         return saving.of_fit(whole, data)
 
