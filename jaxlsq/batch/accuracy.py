@@ -35,13 +35,17 @@ AMPLIFICATION = 3
 """Of the tolerance in an estimate's relative error, unless more is seen."""
 AIM, MOST_SHIFT = 2e-3, 4e-3
 """In standard errors: for the worst of the sample, and for any fit as far as that tells."""
+FEW_IN_DOUBT = 0.01
+"""A loose tolerance makes the cost rough, which stalls the odd fit. Up to this share, or one fit,
+begin again at the fine tolerance, which takes far less time than to compile a later stage."""
 EVEN = 3
 """Weights within this factor of one another give a tail no special say."""
 _HARMLESS = MOVES | {ODE, "add", "sub", "neg", "mul", "dot_general", "abs", "max", "min"}
 _HARMLESS |= {"gather", "dynamic_slice", "select_n", "convert_element_type", "copy"}
 """These do not magnify the error of a small value."""
 Solve = Callable[..., tuple[Solution, Any]]
-"""`solve(problem, mask)`. With `again=True`, its work does not count as progress."""
+"""`solve(problem, mask)`. With `again=True`, its work does not count as progress. If no more fits
+than `may_leave` need a later stage, they are left as stalled."""
 
 
 @lru_cache(maxsize=32)
@@ -99,7 +103,8 @@ def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> A
     if len(chosen) >= LEAST_FITS and not structure.options.held:
         sample = problem.take(chosen[np.linspace(0, len(chosen) - 1, SAMPLE).astype(int)])
         rtol, error = _calibrated(sample, solve)
-    found, backend = solve(_at(problem, rtol), mask)
+    few = max(FEW_IN_DOUBT * len(chosen), 1) * (rtol > FINE)
+    found, backend = solve(_at(problem, rtol), mask, may_leave=few)
     is_enough = (found.status == Status.CONVERGED) & (error <= MOST_SHIFT * _precision(found))
     # A fit that has used up its steps would only do so again, and more slowly.
     is_enough |= (found.status == Status.MAX_STEPS) & (len(chosen) >= LEAST_FITS)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
@@ -29,6 +30,7 @@ from jaxlsq.solvers.solve import (
     solution_shapes,
 )
 from jaxlsq.solvers.state import HANDED_OVER
+from jaxlsq.status import Status
 
 
 def solve_eagerly(
@@ -55,9 +57,10 @@ def solve_eagerly(
         return table, max(backends, key=lambda each: (each.name == "xla", bool(each.reason)))
 
     def solve(
-        problem: Problem, mask: Array | None, again: bool = False
+        problem: Problem, mask: Array | None, again: bool = False, may_leave: float = 0
     ) -> tuple[Solution, Backend]:
-        return _in_stages(problem, mask, int if again else report, alone, tolerance, may_postpone)
+        told = int if again else report
+        return _in_stages(problem, mask, told, alone, tolerance, may_postpone, may_leave)
 
     return as_finely_as_needed(problem, mask, solve)
 
@@ -69,6 +72,7 @@ def _in_stages(
     alone: bool,
     tolerance: float | None,
     may_postpone: bool,
+    may_leave: float,
 ) -> tuple[Solution, Backend]:
     blank = partial(blank_table, problem, masked=mask is not None)
     placement = Placement(problem, alone=alone)
@@ -78,6 +82,10 @@ def _in_stages(
     chosen = sum(len(fits.index) for fits in pending)
     for stage, runner in plan.steps:
         if not (count := sum(len(fits.index) for fits in pending)):
+            break
+        if not stage.first and count <= may_leave:
+            table.status[np.concatenate([fits.index for fits in pending])] = Status.STALLED
+            report(count)
             break
         pending = [Fits(fits.index) for fits in pending] if stage.first else pending
         fault = runner == "kernel" and fault_of(placement.problem, stage, place)

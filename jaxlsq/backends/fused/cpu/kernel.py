@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
@@ -104,10 +105,16 @@ _optimised = lru_cache(maxsize=CACHED_KERNELS)(partial(MachineCode, optimised=Tr
 
 @lru_cache(maxsize=CACHED_KERNELS)
 def _curve_code(curve: WholeCurve, fit_per_lane: bool, host: Processor) -> tuple[Any, ...]:
-    """It serves every stage and length. With it go this length's bytes of memory, and its sizes."""
+    """It serves every stage and length. With it go this length's bytes of memory, and its sizes.
+
+    The code is a future: LLVM compiles it while Python writes the solver's kernel.
+    """
     width = host.vector_bytes // curve.dtype.itemsize
     graph, *needs = function_of(curve, width, fit_per_lane)
-    return _optimised(module_text(graph, width, host), host), *needs
+    pool = ThreadPoolExecutor(1, thread_name_prefix="jaxlsq")
+    code = pool.submit(_optimised, module_text(graph, width, host), host)
+    pool.shutdown(wait=False)
+    return code, *needs
 
 
 class CpuKernel:
@@ -215,4 +222,4 @@ def launch(spec: KernelSpec, reading: Reading, count: int, arrays: Sequence[np.n
         return kernel_for(spec)(count, reading.points, arrays)
     with _lock:
         code, *needs = _curve_code(reading.curve, spec.fit_per_lane, spec.processor)
-    return kernel_for(spec)(count, reading.points, arrays, code.address, *needs)
+    return kernel_for(spec)(count, reading.points, arrays, code.result().address, *needs)
