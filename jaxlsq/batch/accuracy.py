@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.backends.fused.cpu import integrating  # noqa: F401 (it lowers the integrator)
 from jaxlsq.backends.table import enter
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Gaussian

@@ -66,13 +66,24 @@ def batch_shape(shapes: Sequence[tuple[int, ...]], mapped: Mapped) -> tuple[int,
     return tuple(found)
 
 
-def _solution(*args: Array, system: System, mapped: Mapped) -> list[Array]:
-    found, progress = _vmapped(integrator_of(system, ()), mapped)(*args)
+def on_xla(system: System, moving: tuple[int, ...], mapped: Mapped, *args: Array) -> Any:
+    """What `integrate` gives, after the axes that are `mapped`."""
+    return _vmapped(integrator_of(system, moving), mapped)(*args)
+
+
+def _solution(*args: Array, system: System, mapped: Mapped, run: Any = on_xla) -> list[Array]:
+    found, progress = run(system, (), mapped, *args)
     return [found[..., 0, :], progress]
 
 
-def _tangents(*args: Array, system: System, moving: tuple[int, ...], mapped: Mapped) -> Array:
-    return _vmapped(integrator_of(system, moving), mapped)(*args)[0][..., 1:, :].swapaxes(-2, -3)
+def _tangents(
+    *args: Array, system: System, moving: tuple[int, ...], mapped: Mapped, run: Any = on_xla
+) -> Array:
+    return run(system, moving, mapped, *args)[0][..., 1:, :].swapaxes(-2, -3)
+
+
+IMPLEMENTATIONS = {solution_p: _solution, tangents_p: _tangents}
+"""A back end may lower them with another function to `run`."""
 
 
 def _solution_shapes(*args: Any, system: System, mapped: Mapped) -> list[Any]:
@@ -222,8 +233,18 @@ def _order(keys: Array) -> Array:
     return jnp.argsort(keys).astype(np.int32)
 
 
+@lru_cache(maxsize=CACHED_SYSTEMS)
+def _compiled(primitive: Primitive, **params: Any) -> Any:
+    return jax.jit(partial(primitive.bind, **params))
+
+
+def _at_once(primitive: Primitive, *args: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(primitive, **params)(*args)
+
+
 def _define(primitive: Primitive, function: Any, shapes: Any, batched: Any) -> None:
-    primitive.def_impl(function)
+    primitive.def_impl(partial(_at_once, primitive))
     primitive.def_abstract_eval(shapes)
     mlir.register_lowering(primitive, mlir.lower_fun(function, primitive.multiple_results))
     batching.primitive_batchers[primitive] = batched

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
+from jaxlsq.tracing.guarded import unguarded
 from jaxlsq.tracing.program import ELEMENTWISE, Op, Program
 
 MOVES = frozenset(
@@ -86,15 +87,15 @@ def calls_library(program: Program) -> bool:
 def is_smooth(program: Program) -> bool:
     """Whether guarded autodiff is sure to be finite wherever the program's value is."""
     known = (ELEMENTWISE | MOVES | {"iota"}) - STEEP
-    # The times of a differential equation are sorted by these.
-    known |= {"gather"} if integrates(program) else set()
+    # The times of a differential equation are sorted by the first. Its slope in time has the other.
+    known |= {"gather", "jaxlsq_product"} if integrates(program) else set()
     is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
     # Only those operations count through which a derivative by the parameters passes.
     moving = set(program.params)
     for op in program.ops:
         name = op.primitive.name
         if name != "stop_gradient" and any(type(a) is int and a in moving for a in op.args):
-            inner = op.params["system"].program.ops if name == ODE else [op]
+            inner = op.params["system"].program.ops if name == ODE else unguarded(op)
             if any(each.primitive.name not in known for each in inner):
                 return False
             moving.update(op.outs)

@@ -78,6 +78,12 @@ def _guarded_jvp(primitive: Primitive, params: Any, args: Any, tangents: Any) ->
 guarded.defjvp(_guarded_jvp, symbolic_zeros=True)
 
 
+def unguarded(op: Any) -> list[Any]:
+    """The operations within one that is a call of `guarded`; any other stands for itself."""
+    inner = op.params["call_jaxpr"].jaxpr if op.primitive.name == "custom_jvp_call" else None
+    return inner.eqns if inner and inner.debug_info.func_filename == __file__ else [op]
+
+
 def _reciprocal(x: Array) -> Array:
     return guarded(lax.div_p, (), jnp.ones((), x.dtype), x)
 

@@ -77,6 +77,19 @@ def ramped_exactly(t, p):
     return ramp / 2 + jnp.maximum(t - p[1], 0)
 
 
+def pulsed(t, p):
+    def rates(t, y):
+        return jnp.exp(-(((t - p[0]) / p[1]) ** 2)) - y[0] * p[2], y[0] * p[2]
+
+    return lsq.solve_ode(rates, [0, 0], t) @ np.array([1, 2])
+
+
+def pulsed_exactly(t, p):
+    """At times that are far from the pulse."""
+    left = jnp.exp((p[2] * p[1] / 2) ** 2 - p[2] * (t - p[0]))
+    return jnp.where(t > p[0], np.sqrt(np.pi) * p[1] * (2 - left), 0)
+
+
 def at_rest(t, p):
     """The state never moves, so only the sensitivities can choose the steps."""
     return lsq.solve_ode(lambda t, y: p[1] * (p[0] - y), 1, t)[:, 0]
@@ -104,6 +117,7 @@ CASES = {
     "times": (shifted, shifted_exactly, np.array([0.5, 0.2, 0.3])),
     "switches": (switched, switched_exactly, np.array([0.3, 1.5, 5])),
     "corners": (ramped, ramped_exactly, np.array([3.3, 1.5])),
+    "pulse": (pulsed, pulsed_exactly, np.array([9.3, 0.01, 0.2])),
     "at rest": (at_rest, at_rest_exactly, np.array([1, 3.0])),
     "conditions": (conditions, conditions_exactly, P),
 }
@@ -122,9 +136,19 @@ def test_slopes_in_the_kernel(name):
     "name", ["doses", *(pytest.param(n, marks=pytest.mark.long) for n in CASES if n != "doses")]
 )
 def test_reverse_mode(name):
+    """Code that is exported has XLA's own integrator, as on a GPU. Other code calls a kernel."""
     model, exactly, p = CASES[name]
-    found = jax.jit(jax.jacrev(model, 1))(HOURS, p)
-    assert_near(found, jax.jacfwd(exactly, 1)(HOURS, p), 1e-5)
+    slopes, expected = jax.jit(jax.jacrev(model, 1)), jax.jacfwd(exactly, 1)(HOURS, p)
+    assert_near(slopes(HOURS, p), expected, 1e-5)
+    assert_near(jax.export.export(slopes)(HOURS, p).call(HOURS, p), expected, 1e-5)
+
+
+@pytest.mark.cpu
+def test_compiled_code_calls_a_kernel_for_each_of_a_batch():
+    each, slopes = P * np.array([[1], [1.5]]), jax.vmap(jax.jacfwd(oral, 1), (None, 0))
+    assert "stablehlo.while" not in jax.jit(slopes).lower(HOURS, each).as_text()
+    expected = jax.vmap(jax.jacfwd(oral_exactly, 1), (None, 0))(HOURS, each)
+    assert_allclose(jax.jit(slopes)(HOURS, each), expected, 1e-5, 1e-7)
 
 
 @pytest.mark.cpu
@@ -181,3 +205,14 @@ def test_gradient_of_a_fit():
 
     for found, expected in zip(gradients(oral), gradients(oral_exactly), strict=True):
         assert_near(found, expected, 1e-5)
+
+
+@pytest.mark.long
+def test_errors_in_x_under_jit():
+    y = oral_exactly(HOURS, P) + np.random.default_rng(0).normal(0, 0.2, len(HOURS))
+
+    def estimates(model):
+        options = {"sigma": 0.2, "sigma_x": 0.05}
+        return jax.jit(lambda y: lsq.fit(model, HOURS, y, {"p": 1.2 * P}, **options).solution)(y)
+
+    assert_allclose(estimates(oral), estimates(oral_exactly), 1e-6)

@@ -14,6 +14,7 @@ from scipy.optimize import least_squares
 
 import jaxlsq as lsq
 from benchmarks import odes
+from jaxlsq.batch import stages
 from jaxlsq.scipy import curve_fit
 from tests.ode.systems import HOURS, absorbed, bateman, by_scipy, predation
 
@@ -343,3 +344,20 @@ def test_a_state_that_rises_from_zero_as_a_fractional_power():
     fit, expected = (lsq.fit(model, t, y, {"k": 0.2, "n": 1.8}) for model in (avrami, closed))
     assert fit.backend == "fused"
     assert_same(fit, expected)
+
+
+@pytest.mark.cpu
+def test_the_odd_fit_that_a_loose_tolerance_stalls_needs_no_later_stage(monkeypatch):
+    case, seen = odes.cases()["predation, 2 states"], []
+    ys, run = case.curves()[:4000], stages.run_stage
+
+    def watched(problem, stage, *args):
+        left = run(problem, stage, *args)
+        seen.append((stage.first, len(left.index)))
+        return left
+
+    monkeypatch.setattr(stages, "run_stage", watched)
+    fits = case.ours(case.model(), ys)
+    assert all(is_first for is_first, _ in seen)
+    assert any(left for _, left in seen)
+    assert fits.converged.all()

@@ -1,12 +1,19 @@
-"""`solve_ode` with plain numbers, by a kernel of its own, which compiles sooner than XLA's code."""
+"""The integrator as a kernel of its own: for plain numbers, and within XLA's code on one CPU.
+
+XLA would take a second or more to compile each of its copies of the integrator, and a fit has many.
+"""
 
 import ctypes
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.interpreters import mlir
 
+from jaxlsq import buffers
+from jaxlsq.arrays import Array
 from jaxlsq.backends.fused.cpu.kernel import CACHED_KERNELS, scratch_memory
 from jaxlsq.backends.fused.ir import processor
 from jaxlsq.backends.fused.ir.graph import F64, I64, Graph
@@ -16,13 +23,31 @@ from jaxlsq.backends.fused.math.special import LIBRARY
 from jaxlsq.backends.fused.model.odes import integrated
 from jaxlsq.backends.fused.model.points import as_floats, carried
 from jaxlsq.backends.fused.model.stored import Buffer, Memory, as_node
-from jaxlsq.ode.primitives import integrator_of
+from jaxlsq.ode.primitives import IMPLEMENTATIONS, Mapped, integrator_of, on_xla
 from jaxlsq.ode.system import System
 from jaxlsq.problem.problem import standard_length
 
 
+class _Code(NamedTuple):
+    machine: processor.MachineCode
+    work: int
+    """The bytes of memory that it needs."""
+    shapes: list[tuple[int, ...]]
+
+    def __call__(self, args: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """What `integrate` gives, in double precision."""
+        results = [np.empty(shape) for shape in self.shapes]
+        operands = (np.ascontiguousarray(as_floats(arg, 0, results[0].dtype)) for arg in args)
+        arrays = [scratch_memory(self.work), *results, *operands]
+        table = (ctypes.c_int64 * len(arrays))(*(array.ctypes.data for array in arrays))
+        self.machine(ctypes.addressof(table))
+        return results
+
+
 @lru_cache(maxsize=CACHED_KERNELS)
-def _code(system: System, types: tuple[Any, ...]) -> tuple[processor.MachineCode, int] | None:
+def _code(
+    system: System, moving: tuple[int, ...], mapped: Mapped, types: Any, *, optimised: bool
+) -> _Code | None:
     """It takes a table of addresses: its memory, the two results and the operands."""
     graph, host = Graph(LIBRARY), processor.host()
     if not host.is_supported or any(dtype.kind == "c" for _, dtype in types):
@@ -31,7 +56,7 @@ def _code(system: System, types: tuple[Any, ...]) -> tuple[processor.MachineCode
     work, *addresses = (
         graph.load(table + 8 * i, I64, varying=False) for i in range(3 + len(types))
     )
-    buffers, memory = (
+    places, memory = (
         [Buffer(address, [F64], False, 1) for address in addresses],
         Memory(graph, work, 1),
     )
@@ -43,15 +68,17 @@ def _code(system: System, types: tuple[Any, ...]) -> tuple[processor.MachineCode
 
         return Lazy(shape, at, is_addressed=True), dtype
 
-    args = [given(buffer, *each) for buffer, each in zip(buffers[2:], types, strict=True)]
+    args = [given(buffer, *each) for buffer, each in zip(places[2:], types, strict=True)]
     try:
-        found = integrated(memory, system, (), (), args, varying=False, writes_out=False)
+        found = integrated(memory, system, moving, mapped, args, varying=False, writes_out=False)
     except (UnsupportedError, RecursionError):
         return None
-    for array, buffer in zip(found, buffers, strict=False):
+    for array, buffer in zip(found, places, strict=False):
         memory.each(array, buffer.write)
-    text = processor.module_text(graph, 1, host)
-    return processor.MachineCode(text, host, optimised=False), memory.size
+    machine = processor.MachineCode(
+        processor.module_text(graph, 1, host), host, optimised=optimised
+    )
+    return _Code(machine, memory.size, [array.shape for array in found])
 
 
 def solved_at_once(system: System, leaves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -59,12 +86,35 @@ def solved_at_once(system: System, leaves: list[np.ndarray]) -> tuple[np.ndarray
     # Times that are NaN cost next to nothing, and let many lengths share their code.
     count, times = len(leaves[0]), np.full(standard_length(len(leaves[0])), np.nan)
     times[:count], leaves = leaves[0], [times, *leaves[1:]]
-    if (found := _code(system, tuple((leaf.shape, leaf.dtype) for leaf in leaves))) is None:
-        states, progress = jax.device_get(integrator_of(system, ())(*leaves))
-        return np.array(states[:count, 0]), progress
-    results = np.empty((len(leaves[0]), len(leaves[1]))), np.empty(2)
-    operands = (np.ascontiguousarray(as_floats(leaf, 0, results[1].dtype)) for leaf in leaves)
-    arrays = [scratch_memory(found[1]), *results, *operands]
-    table = (ctypes.c_int64 * len(arrays))(*(array.ctypes.data for array in arrays))
-    found[0](ctypes.addressof(table))
-    return results[0][:count], results[1]
+    code = _code(system, (), (), tuple((a.shape, a.dtype) for a in leaves), optimised=False)
+    states, progress = code(leaves) if code else jax.device_get(integrator_of(system, ())(*leaves))
+    return np.array(states[:count, 0]), progress
+
+
+def _called(system: System, moving: tuple[int, ...], mapped: Mapped, *args: Array) -> Any:
+    """As `on_xla`."""
+    types = tuple((arg.shape, arg.dtype) for arg in args)
+    if not (buffers.EXISTS and (code := _code(system, moving, mapped, types, optimised=True))):
+        return on_xla(system, moving, mapped, *args)
+
+    def call(_: Any, outs: list[Any], *args: Any) -> None:
+        for out, found in zip(outs, code(map(np.asarray, args)), strict=True):
+            np.asarray(out)[...] = found
+
+    shapes = [jax.ShapeDtypeStruct(shape, args[0].dtype) for shape in code.shapes]
+    return buffers.on_buffers(call, shapes)(*args)
+
+
+def _lowering(function: Any, is_multiple: bool, context: Any, *args: Any, **params: Any) -> Any:
+    """Code that calls Python can neither be exported nor be shared between devices."""
+    module = context.module_context
+    is_exported = getattr(getattr(module, "lowering_parameters", None), "for_export", True)
+    is_alone = getattr(getattr(module, "axis_context", None), "num_devices", None) == 1
+    run = _called if is_alone and not is_exported else on_xla
+    return mlir.lower_fun(partial(function, run=run), is_multiple)(context, *args, **params)
+
+
+for _primitive, _function in IMPLEMENTATIONS.items():
+    mlir.register_lowering(
+        _primitive, partial(_lowering, _function, _primitive.multiple_results), "cpu"
+    )
