@@ -23,10 +23,12 @@ from jaxlsq.solvers.levenberg import (
     Turn,
 )
 
-MOST_TRIALS = 4
-"""In one turn: the step, its second chance, and two in which groups have gone back."""
+MOST_CHANCES, MOST_TRIALS = 3, 6
+"""In one turn. Several second chances are needed where the cost is not quadratic, as for counts."""
 GROWTH = 4
 """What the damping of a group that goes back is multiplied by, at the least."""
+OWN_SHARE = 0.1
+"""If |D s|² of a group is under this share of |J s|² in its rows, what it shares has moved them."""
 NEARLY_EXACT = 0.1
 """The damping falls by `EASING` if ρ is within this of one, and else by Nielsen's rule."""
 
@@ -74,12 +76,10 @@ class Groupwise(Minimiser):
         rho, predicted = self._ratios(turn, groups, trial, found)
         poor = (groups > 0) & (rho > -xp.inf) & (rho < GOOD_GAIN) & (turn.dampings < 1)
         poor &= self.objective.linear & self.is_free(trial, found) & (turn.state.kinked == 0)
-        corrects = (now.count == 1) & (turn.state.steps >= SLOW) & poor.any()
+        corrects = (now.count <= MOST_CHANCES) & (turn.state.steps >= SLOW) & poor.any()
         corrects &= xp.isfinite(found.cost + found.norms.sum())
         lost = (groups > 0) & (rho <= LEAST_GAIN) & ~now.is_back
-        # A move that is only rounding is not worth another trial.
-        matters = lost & ((predicted > turn.yardsticks.rounding) | (rho == -xp.inf))
-        again = corrects | matters.any() & (now.count < MOST_TRIALS)
+        again = corrects | lost.any() & (now.count < MOST_TRIALS)
 
         def corrected() -> Array:
             step = self.algebra.step(found, xp.zeros_like(trial), poor, None)
@@ -101,10 +101,11 @@ class Groupwise(Minimiser):
         length = _length(turn, groups)
         predicted = image + 2 * turn.dampings * length
         shortfall = xp.where((predicted <= blur) & (abs(by_costs) <= blur), by_slopes, by_costs)
-        rho = xp.where(length > 0, 1 - shortfall * safe_inverse(predicted), 1)
+        is_to_blame = (length > OWN_SHARE * image) & (predicted > turn.yardsticks.rounding)
+        rho = xp.where(is_to_blame, 1 - shortfall * safe_inverse(predicted), 1)
         on_bound = ((trial <= self.lower) | (trial >= self.upper)) & (move != 0)
         fails = self._has_collapsed(local, found) & ~_any(groups, on_bound)
-        fails |= self._has_overshot(local, found, move) | ~xp.isfinite(found.norms + rho)
+        fails |= self._has_overshot(local, found, move) | ~xp.isfinite(found.norms + by_costs)
         return xp.where(_any(groups, fails), -xp.inf, rho), predicted
 
     def _adapted(self, turn: Turn, groups: Array, end: _Sifting) -> tuple[Array, Array]:
