@@ -23,6 +23,9 @@ from jaxlsq.problem.setup import Block, Setup
 from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.program import Program
 
+MANY_POINTS = 20
+"""So many residuals give their noise to a sixth."""
+
 
 class Observed(NamedTuple):
     """Flat, as `Data` has them."""
@@ -178,7 +181,8 @@ def shares_read(found: Observed, reads: Array) -> tuple[float, ...]:
 def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
     """A level needs more points than its equal share of the parameters, to show its noise.
 
-    If a named output is shorter than that, all the outputs have one level.
+    One with `MANY_POINTS` need only exceed those that it alone reads, if the rest could determine
+    the others. If a named output is shorter than that, all the outputs have one level.
     """
     members = np.equal.outer(firsts := np.unique(found.levels), found.levels)
     reads = members @ reads
@@ -187,7 +191,9 @@ def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
     if is_joint and not is_traced(found.y, found.weight):
         used = ((found.y == found.y) & (found.weight != 0))[0]
         counts = [int(used[block.first : block.end].sum()) for block in found.blocks]
-    for i, count, share in zip(firsts, members @ counts, shares, strict=True):
+    own, alone = members @ counts, (reads & (reads.sum(axis=0) == 1)).sum(axis=1)
+    is_checked = (own >= MANY_POINTS) & (own.sum() - own > reads.shape[1] - alone)
+    for i, count, share in zip(firsts, own, np.where(is_checked, alone, shares), strict=True):
         block, noise = found.blocks[i], found.noises[i]
         if not (is_joint or noise.is_known) and count <= share:
             return _with_one_level(found)

@@ -44,6 +44,8 @@ SCALE_ROUNDINGS = 1e3
 """A setting cannot settle to fewer roundings than this, whatever the tolerance."""
 LEAST_DOF = 0.5
 """A block that the fit passes through is left this much, so that its level is finite."""
+NO_DOF = 1e-6
+"""Degrees of freedom under this share of the points are rounding."""
 LEAST_LEVEL = 1e-7
 """As a share of the spread of y. A block that is fitted exactly would get all the weight."""
 WALL_POWER = 0.6
@@ -294,6 +296,7 @@ def estimated(
         local = algebra.evaluate(objective, params)
     fitted = (objective.lower < objective.upper) & (local.norms > 0)
     dof = moments.count - algebra.leverages(objective, params, local, fitted)
+    is_met = blocks.pooled(dof) <= NO_DOF * blocks.pooled(moments.count)
     dof = xp.maximum(xp.where(xp.isfinite(dof), dof, settings.dof), LEAST_DOF)
     tally = objective.tally(params, local.cost)
     # The best weight of a robust loss is the mean of ψ' over that of ψ².
@@ -305,6 +308,8 @@ def estimated(
     least = blocks.pooled(least)
     level = xp.sqrt(xp.maximum(variance, least**2))
     is_found = ~blocks.known & (count > 0) & (slope > 0) & (variance < np.inf)
+    # Points that are met however little they weigh show no noise, and keep their spread for it.
+    is_found &= ~(is_met & (2 * settings.level > _spreads(objective)))
     return found._replace(level=xp.where(is_found, level, settings.level), dof=dof)
 
 

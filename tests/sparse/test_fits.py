@@ -354,6 +354,19 @@ def test_an_experiment_has_the_errors_of_its_whole_joint_fit(limit, monkeypatch)
     np.testing.assert_allclose(high - fit.values[:5], errors[:5])
 
 
+def test_an_output_with_fewer_points_than_the_parameters_has_its_own_noise():
+    def model(x, h):
+        return {"rises": levelling(h, 0), "heights": h[::3]}
+
+    heights = np.random.default_rng(1).normal(Y[::3], 1)
+    fit = lsq.fit(model, None, {"rises": RISES, "heights": heights}, {"h": Y})
+    assert fit.noise == pytest.approx({"rises": 0.1, "heights": 1}, rel=0.2)
+    # No other point reads these parameters, so their errors are not known to be small.
+    y = {"heights": Y[:130], "rest": Y[np.arange(130, P).repeat(2)] + RISES[:220] / 100}
+    apart = lambda x, h: {"heights": h[:130], "rest": h[130:].repeat(2)}  # noqa: E731
+    assert (lsq.fit(apart, None, y, {"h": 0 * Y}).errors[:130] > 0.1).all()
+
+
 def test_a_point_whose_ranges_do_not_meet_lies_between_them():
     def residual(p):
         ranges = jnp.linalg.norm(p["at"] - np.array([[0, 0], [2, 2]]), axis=1) - 1.3
