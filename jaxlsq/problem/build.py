@@ -168,8 +168,13 @@ def residual_problem(function: Any, p0: Any, args: Any, request: Request) -> Set
         raise TypeError(f"args must be a tuple, such as args=(data,), not {type(args).__name__}.")
     # Without names, every key of `fixed` is that of a part.
     whole = [*p0] if type(p0) is dict else []
-    if own := [*noises.with_parameters(request, 0.0).own]:
-        raise ValueError(f"The loss of least_squares has no parameters, such as {own[0]}; use fit.")
+    # The outputs are not yet known, so each loss is read by itself.
+    for loss in jax.tree.leaves(request.loss, is_leaf=callable):
+        alone = dataclasses.replace(request, loss=loss, loss_scale=None, loss_axis=None)
+        if own := next(iter(noises.with_parameters(alone, 0.0).own), None):
+            raise ValueError(
+                f"The loss of least_squares has no parameters, such as {own}; use fit."
+            )
     request = patterns.written_out(request, p0)
     parts = [name for name in request.fixed if name not in whole]
     request = constraints.with_parts_apart(request, whole, parts)
