@@ -201,7 +201,9 @@ def _walked(
 
     The last is infinite if the curve turned back or never ended.
     """
-    sides, direction, wall = _sides(here, y), np.zeros(x.shape), np.full(x.shape, np.nan)
+    sides, wall = _sides(here, y), np.full(x.shape, np.nan)
+    inward = (x - step * FIRST_STEP).clip(x[..., :1], x[..., 1:])
+    direction = np.nan_to_num(np.sign(here[0] - band(inward)[0]))
     path, has_ended, halvings = [], np.zeros(x.shape, bool), np.zeros(x.shape, int)
     for turn in range(DOUBLINGS + HALVINGS):
         approaches = ~has_root & (sides[0] * direction <= 0) & ~np.isnan(sides[0])

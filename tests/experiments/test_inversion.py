@@ -76,6 +76,13 @@ def test_an_interval_ends_where_the_model_does():
     assert_allclose(np.log(logarithm.invert(-8)), expected, rtol=1e-6)
 
 
+def test_a_pole_beside_the_data_is_not_crossed():
+    result = lsq.fit(lambda x, v, k: v * x / (k + x), X, X / (0.05 + X) + 0.02 * NOISE, [1, 0.1])
+    found = result.invert([0, 1.2])
+    assert_allclose(found.value, [0, np.nan], atol=1e-12)
+    assert_allclose(np.array(found)[1:, 0], 0, atol=0.005)
+
+
 @pytest.mark.parametrize("loss", ["squared", "poisson"])
 def test_coverage_in_a_batch(loss):
     rng, true = np.random.default_rng(2), np.array([0.3, 1.5, 4.0])
