@@ -48,6 +48,7 @@ class Experiment:
     loss_axis: Any = None
     noise: Any = None
     censored: Any = None
+    correlation: Any = None
     missing: str = "raise"
     x_range: Any = None
 
@@ -76,7 +77,9 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
         raise TypeError("experiments must be a dict from names to lsq.Experiment(model, x, y).")
     if not isinstance(p0, Mapping | None):
         raise TypeError("p0 of a joint fit must be a dict, since parameters are shared by name.")
-    request = Request(traced=is_staging(), **options)
+    # Until they are set up, it only matters whether the experiments have a use for `groups`.
+    are_serial = any(each.correlation for each in experiments.values())
+    request = Request(traced=is_staging(), experiments=are_serial, **options)
     # Each experiment has its own parameters of a ready noise, which then go by its name.
     modelled = [name for name, each in experiments.items() if _has_noise_names(each)]
     prefixes = {name: prefix_of((name,)) * (len(modelled) > 1) for name in experiments}
@@ -92,7 +95,9 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
 
 def _has_noise_names(experiment: Experiment) -> bool:
     has_level = experiment.loss == "squared" and not experiment.absolute_sigma
-    return bool(experiment.noise) or (experiment.censored is not None and has_level)
+    return bool(experiment.noise or experiment.correlation) or (
+        experiment.censored is not None and has_level
+    )
 
 
 def _options_of(experiment: Experiment) -> dict[str, Any]:
@@ -120,6 +125,10 @@ def _alone(name: str, experiment: Experiment, p0: Any, request: Request) -> Setu
     """One experiment's own problem, which checks its data and finds its starts."""
     given, x, y = _options_of(experiment), experiment.x, experiment.y
     given["prefix"] = request.prefix
+    if experiment.correlation and request.groups is not None:
+        given["groups"] = (
+            request.groups.get(name) if isinstance(request.groups, Mapping) else request.groups
+        )
     model = as_model(experiment.model, x)
     signature = Signature.of(model)
     try:

@@ -46,6 +46,7 @@ def fit(
     loss_axis: Any = None,
     noise: Any = None,
     censored: Any = None,
+    correlation: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",
@@ -93,6 +94,8 @@ def fit(
         noise: Estimate the variance of each point with the fit: `"proportional"` to the squared
             mean, `"combined"` with a constant, a `"power"` of the mean, or `"scatter"` beyond
             `sigma`. `noise_sd`, `noise_cv` and `noise_power` join the parameters.
+        correlation: "ar1", for noise that successive points share by `noise_rho`; or
+            "exponential", by exp(-|Δx|/`noise_length`). Each of `groups` is a series.
         censored: `(low, high)`, with None for no limit. A y at or beyond a limit is only known to
             lie there. For several outputs it may be a dict, as may `noise`.
         cov: `"classical"`; `"HC0"` to `"HC3"` for uneven noise; or `"cluster"`.
@@ -151,6 +154,7 @@ def fit_many(
     loss_axis: Any = None,
     noise: Any = None,
     censored: Any = None,
+    correlation: Any = None,
     cov: str = "classical",
     groups: Any = None,
     method: Any = "lm",

@@ -100,7 +100,7 @@ def _totals(
     # The classical factor has the noise in it, and the sandwich has it twice.
     settings = settings._replace(level=xp.where(settings.noise > 0, settings.noise, 1))
     weighted = jax.tree.map(xp.asarray, blocks.weigh(data.block, points, settings, for_errors=True))
-    scores = slopes * (weighted.score * blocks.along(data.block, settings.gain))[..., None]
+    scores = slopes * (data.score(weighted) * blocks.along(data.block, settings.gain))[..., None]
     if own := [score for each in weighted.own for score in each.score]:
         scores = blocks.own_values(problem.start, data.prior).added(scores.mT, own).mT
     cov_root = xp.nan_to_num(solution.cov_root[..., : problem.structure.size]) * is_good[..., None]  # type: ignore[index]

@@ -37,11 +37,16 @@ def rough(setup: Setup) -> Setup | None:
     xp = namespace(*data.bounds)
     held = xp.clip(xp.ones((), data.lower.dtype), *data.bounds)
     lower, upper = (xp.where(is_held, held, limit) for limit in data.bounds)
-    flags = problem.structure.per_fit._replace(lower=lower.ndim > 1, upper=upper.ndim > 1)
+    flags = problem.structure.per_fit._replace(
+        lower=lower.ndim > 1, upper=upper.ndim > 1, links=None
+    )
     problem = Problem(
         replace(problem.structure, per_fit=flags),
         data._replace(
-            lower=lower, upper=upper, settings=first.first_settings(settings.scale, constants)
+            lower=lower,
+            upper=upper,
+            links=None,
+            settings=first.first_settings(settings.scale, constants),
         ),
         namespace(held, problem.start).where(is_held, held, problem.start),
     )

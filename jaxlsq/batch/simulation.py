@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.noise.base import Noise, Points
+from jaxlsq.noise.serial import Serial
 from jaxlsq.problem.problem import Problem
 
 
@@ -33,7 +34,7 @@ def simulated(
     blocks, is_pooled = options.blocks, solution.pooled_dof is not None
     dof = np.reshape(solution.pooled_dof if is_pooled else solution.dof, (-1, 1))
     dof = blocks.settings(solution.settings).dof if blocks.is_balanced or blocks.levels else dof
-    every = [np.broadcast_to(each, data.y.shape) for each in data.points(fitted)]
+    every = [np.broadcast_to(each, data.y.shape) for each in data.points(fitted)[:-1]]
     every[-1] = every[-1] & np.isfinite(fitted) & np.isfinite(solution.sse)[:, None]
     y = np.empty((problem.count, samples, problem.points), data.y.dtype)
     settings = blocks.at(solution.settings, problem.start, data.prior)
@@ -43,13 +44,20 @@ def simulated(
         is_drawn = noise.is_known and (is_strict or noise.can_draw)
         is_own = is_drawn and (noise.parameters or noise.constants)
         rows = 1 if is_pooled and not is_own else problem.count
-        points = Points._make(each[:, here].reshape(rows, 1, -1) for each in every)
+        points = Points(*(each[:, here].reshape(rows, 1, -1) for each in every))
         free = dof[:, min(i, dof.shape[1] - 1)]
         free = np.nanmax(free, keepdims=True) if is_pooled else free
         count = np.maximum(points.used.sum(axis=-1, keepdims=True), 1)
         left = np.sqrt(np.maximum(free, 1)[:, None, None] / count)
         left = left if shrinkage is None else shrinkage[:, here].reshape(rows, 1, -1)
         drawn = _of_block(noise, points, left, samples, rng, is_drawn, options.cov != "classical")
+        if isinstance(noise, Serial):
+            offset, gap = np.moveaxis(
+                data.links[..., here].reshape(-1, 2, 1, drawn.shape[-1]), 1, 0
+            )  # type: ignore[index]
+            drawn = noise.correlated(
+                drawn, points, offset.astype(int) + np.arange(gap.shape[-1]), gap
+            )
         y[..., here] = (
             drawn.reshape(rows, samples, problem.count // rows, -1)
             .swapaxes(1, 2)

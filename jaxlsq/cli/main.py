@@ -22,6 +22,7 @@ MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "noise", "starts", "max_steps")
+_PASSED_ON += ("correlation",)
 _ERRORS = ("sigma", "weights", "sigma_x")
 _FLAGS = {"p0": "start", "fixed": "fix", "tied": "tie", "priors": "prior"}
 _FLAGS |= {"bounds": "bounds", "shared": "shared"}
@@ -60,6 +61,10 @@ _of_both = _options(
     option("--weights", metavar="COLUMN", help="1/sigma², instead of --sigma."),
     option("--absolute-sigma", is_flag=True, help="Do not scale the errors by sse/dof."),
     option("--cov", default="classical", metavar="KIND", help="classical, or HC0 to HC3."),
+    option(
+        "--correlation", metavar="KIND", help="Of the noise: ar1 along the rows, or exponential."
+    ),
+    option("--groups", metavar="COLUMN", help="The series of --correlation, or --cov cluster's."),
     option("--level", default=0.95, type=click.FloatRange(0, 1, True, True), help="Of intervals."),
     option("--diagnostics", is_flag=True, help="Test the fit's assumptions."),
     option("--json", "as_json", is_flag=True, help="Print JSON instead of the summary."),
@@ -201,7 +206,7 @@ def _fit_columns(
         groups = lsq.fit_groups(model, frame, x=x, y=y.name, by=list(by), **options)
         _report_groups(groups, model, list(by), table, omitted, given)
         return
-    frame = frame[complete]
+    frame, options["missing"] = _without_gaps(frame, complete, [y.name], given), "omit"
     options |= {key: frame[key] for key in errors}
     result = lsq.fit(model, frame[x], frame[y.name], check=False, **options)
     if not result.converged:
@@ -221,7 +226,9 @@ def ols(file: Any, formula: str, **given: Any) -> None:
     formulas.sides(formula)
     table = _open(file, given, named := formulas.mentioned(formula))
     columns = formulas.regression_columns(table, formula)
-    weighing = {table.need(given[key].strip("`")) for key in ("sigma", "weights") if given[key]}
+    weighing = {
+        table.need(given[key].strip("`")) for key in ("sigma", "weights", "groups") if given[key]
+    }
     # A dot in the formula stands for the other columns, but not for that of the errors.
     frame = pd.DataFrame(
         {k: v for k, v in columns.items() if k in named or table.find(k) not in weighing}
@@ -229,10 +236,21 @@ def ols(file: Any, formula: str, **given: Any) -> None:
     errors = _errors(table, given, frame.iloc[:, 0])
     both = pd.concat([frame, *(v.rename(k) for k, v in errors.items())], axis=1)
     complete, omitted = _complete(both, table)
-    options = {key: given[key] for key in ("absolute_sigma", "cov")}
-    options |= {key: values[complete] for key, values in errors.items()}
+    options = {key: given[key] for key in ("absolute_sigma", "cov", "correlation")}
+    frame = _without_gaps(frame, complete, [*frame], given)
+    options |= {key: values.ffill().bfill().loc[frame.index] for key, values in errors.items()}
+    options["missing"] = "omit" if given["correlation"] else "raise"
     cache.switch_on()
-    _report(lsq.ols(formula, frame[complete], **options), table, omitted, given)
+    _report(lsq.ols(formula, frame, **options), table, omitted, given)
+
+
+def _without_gaps(
+    frame: pd.DataFrame, complete: pd.Series, emptied: list[Any], given: dict[str, Any]
+) -> pd.DataFrame:
+    """A row with an empty cell is still a step of a series, so there it only loses some columns."""
+    if not given["correlation"]:
+        return frame[complete]
+    return frame.apply(lambda v: v.where(complete) if v.name in emptied else v.ffill().bfill())
 
 
 @command.command()
@@ -263,7 +281,7 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
     output.check_target("--out", given.get("out"), source, output.TABLES)
     output.check_target("--plot", given.get("plot"), source, output.FIGURES)
     output.check_target("--save", given.get("save"), source, output.RESULTS)
-    errors = [(given.get(key) or "").strip("`") for key in _ERRORS] if wanted else []
+    errors = [(given.get(key) or "").strip("`") for key in (*_ERRORS, "groups")] if wanted else []
     how = {field.name: given[field.name] for field in dataclasses.fields(ReadOptions)}
     how["delimiter"] = _DELIMITERS.get(how["delimiter"], how["delimiter"])
     if how["delimiter"] not in (None, SPACED_COMMA) and len(how["delimiter"]) > 1:
@@ -274,7 +292,7 @@ def _open(file: Any, given: dict[str, Any], wanted: Collection[str]) -> Table:
 
 
 def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.Series]:
-    """The columns of --sigma or --weights, and of --sigma-x, under those words."""
+    """The columns of --sigma or --weights, of --sigma-x and of --groups, under those words."""
     found = {}
     for key in filter(given.get, _ERRORS):
         values = found[key] = table.numbers(table.need(given[key].strip("`")))
@@ -284,6 +302,8 @@ def _errors(table: Table, given: dict[str, Any], y: pd.Series) -> dict[str, pd.S
                 f"cannot be a value of --{key.replace('_', '-')}. "
                 "Mend it, or empty the cell to omit the row."
             )
+    if given["groups"]:
+        found["groups"] = table.labels(table.need(given["groups"].strip("`")))
     return found
 
 

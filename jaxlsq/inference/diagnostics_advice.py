@@ -32,8 +32,8 @@ _REGRESSION = {
     "misfit": f"{_MISFIT} If it is the noise, leave out absolute_sigma.",
     "overstated": "The errors are then too large; check sigma, or leave out absolute_sigma.",
     "autocorrelation": (
-        "If the rows are in time order, use lsq.ols(..., cov='HAC'); if they come in groups, "
-        "cov='cluster' with groups=."
+        "If the rows are in time order, use lsq.ols(..., correlation='ar1'), or cov='HAC' to mend "
+        "only the errors; if they come in groups, cov='cluster' with groups=."
     ),
     "heteroscedasticity": "Use lsq.ols(..., cov='HC3'), give weights=, or model log(y).",
     "outliers": "Check those data, and compare with lsq.robust(..., method='mm').",
@@ -68,7 +68,8 @@ _CURVE = {
     ],
     "autocorrelation": [
         "The model may be missing a feature of the data.",
-        "If the noise itself is correlated, state it by y_cov= alone.",
+        "If the noise itself is correlated, fit that with correlation='ar1' or 'exponential'.",
+        "If its covariance is known, state it by y_cov= alone.",
         "If it is correlated within groups, use cov='cluster' with groups=.",
     ],
     "heteroscedasticity": [

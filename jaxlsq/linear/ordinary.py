@@ -27,6 +27,7 @@ def ols(
     cov: str = "classical",
     lags: int | None = None,
     groups: Any = None,
+    correlation: str | None = None,
     missing: str = "raise",
     names: Sequence[str] | None = None,
     context: Mapping[str, Any] | None = None,
@@ -43,6 +44,8 @@ def ols(
         absolute_sigma: Take sigma as known, and do not scale the errors by sse/dof.
         cov: "classical", "HC0" to "HC3", "HAC" (Newey-West, over `lags`) or "cluster" (by
             `groups`).
+        correlation: "ar1" along the rows, or "exponential" in the only variable or a named one, as
+            "exponential(time)"; within each of `groups`. The result is then that of `fit`.
         missing: "raise" names the first row with NaN; "omit" leaves such rows out.
         names: Names for the columns of an array; by default "x", or "x1", "x2" and so on.
         context: Functions and constants that a formula may use besides `np` and formulaic's.
@@ -59,8 +62,12 @@ def ols(
             missing=missing,
             names=names,
             context=context,
-            stay=True,
+            stay=correlation is None,
         )
+        if correlation is not None:
+            how = {"cov": cov, "absolute_sigma": absolute_sigma, "check": check}
+            table = y if isinstance(X, str) else None
+            return _correlated(rows, fit_ols(rows, Errors()), correlation, table, lags, **how)
         return deliver(fit_ols(rows, Errors(cov, lags, absolute_sigma).check(rows)), check)
 
 
@@ -76,6 +83,7 @@ def ols_many(
     cov: str = "classical",
     lags: int | None = None,
     groups: Any = None,
+    correlation: str | None = None,
     missing: str = "omit",
     names: Sequence[str] | None = None,
 ) -> LinearResult:
@@ -96,7 +104,21 @@ def ols_many(
         names=names,
         many=True,
     )
-    errors = Errors(cov, lags, absolute_sigma).check(rows)
+    if correlation is not None:
+        how = {"cov": cov, "absolute_sigma": absolute_sigma}
+        return _correlated(rows, _fit_many(rows, Errors()), correlation, None, lags, **how)
+    return _fit_many(rows, Errors(cov, lags, absolute_sigma).check(rows))
+
+
+def _correlated(rows: Rows, plain: Any, correlation: str, table: Any, lags: Any, **how: Any) -> Any:
+    from jaxlsq.linear import serial  # It loads the nonlinear solvers.
+
+    if lags is not None or how["cov"] == "HAC":
+        raise ValueError("HAC errors are for correlation that is not modelled; choose one of them.")
+    return serial.fit(rows, plain, correlation, table, **how)
+
+
+def _fit_many(rows: Rows, errors: Errors) -> LinearResult:
     if isinstance(rows.y, jax.Array) or rows.y.ndim == 1:
         return fit_ols(rows, errors)
     return build(LinearResult, rows, refit=refit_ols, **errors.fields, **many.fit(rows, errors))

@@ -21,15 +21,18 @@ _SOLVED = {
 }
 
 
-def _rows_of(stored: dict[str, Any], formula: Any, context: Any) -> Rows:
-    if "terms" in (encoder := stored["encoder"]):
+def encoder_from(stored: dict[str, Any], formula: Any, context: Any) -> Any:
+    if "terms" in stored:
         from jaxlsq.linear.stored_formula import encoder_of
 
-        encode = encoder_of(encoder, formula, context)
-    elif formula is not None:
+        return encoder_of(stored, formula, context)
+    if formula is not None:
         raise ValueError("A regression of arrays comes back by itself; pass no model.")
-    else:
-        encode = ArrayEncoder(**encoder)
+    return ArrayEncoder(**stored)
+
+
+def _rows_of(stored: dict[str, Any], formula: Any, context: Any) -> Rows:
+    encode = encoder_from(stored["encoder"], formula, context)
     schema = Schema(**stored["schema"], encode=encode, labels=index_of(stored.get("labels")))
     return Rows(schema=schema, **stored["data"] or dict.fromkeys(("X", "y", "root_weight")))
 

@@ -51,7 +51,9 @@ def load(
         content, lack = migrated(content), "The file holds no data."
         if "regression" in content:
             return regressions.restore(content["regression"], model, context)
-        curve = None
+        curve, described = None, content.get("curve", {}).get("model", {})
+        if described.get("kind") == "terms":
+            given["model"] = regressions.encoder_from(described["encoder"], model, context)
         fields, kind = _fields(content), GroupsResult if content["is_grouped"] else FitResult
         try:
             if "problem" in content or "parts" in content:

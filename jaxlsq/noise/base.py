@@ -17,7 +17,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
 from jaxlsq.inference.goodness import Cumulants, Misfit
-from jaxlsq.noise.parameters import Own, Parameter
+from jaxlsq.noise.parameters import Own, Parameter, Row
 from jaxlsq.noise.vectors import Vectors, by_length, medians, tunings
 from jaxlsq.tracing.guarded import guarded
 
@@ -69,6 +69,8 @@ class Points(NamedTuple):
     weight: Array
     used: Array
     """Whether each is an observation."""
+    link: Any = None
+    """If any noise is serial: the `Points` before these, and the gaps; zero where there is none."""
 
     def weighted(self, values: Array) -> Array:
         """Those of omitted points become zero, even if NaN."""
@@ -124,6 +126,28 @@ class Weighted(NamedTuple):
         return [each for own in self.own for each in own.cross]
 
     @property
+    def lags(self) -> list[Array]:
+        """What multiplies the slopes at the point before, for each noise that is serial."""
+        return [own.lag for own in self.own if own.lag is not None]
+
+    @property
+    def further(self) -> list[Row]:
+        """The points' other rows, with entries for all the noises' parameters."""
+        return [
+            row._replace(
+                cross=tuple(
+                    each
+                    for other in self.own
+                    for each in (
+                        row.cross if other is own else [0 * row.residual] * len(other.score)
+                    )
+                )
+            )
+            for own in self.own
+            for row in own.rows
+        ]
+
+    @property
     def left(self) -> list[Array]:
         """Likewise the scores that those rows leave out."""
         return [each for own in self.own for each in own.left(self.residual)]
@@ -169,6 +193,8 @@ class Noise:
     is_expected: ClassVar[bool] = True
     """Whether the curvature of a step is the information, so that the errors need nothing more."""
     has_wall: ClassVar[bool] = False
+    is_serial: ClassVar[bool] = False
+    """Whether each point reads the one before it."""
     can_draw: ClassVar[bool] = True
     vectors: Vectors | None = field(default=None, kw_only=True)
     """Which residuals a robust loss takes together."""

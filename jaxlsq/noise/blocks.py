@@ -100,6 +100,8 @@ class Blocks:
         """How many residuals in a row make whole vectors; None if no small number does."""
         kinds = {noise.vectors for noise in self.noises if noise.vectors}
         length = max((each.length for each in kinds), default=1)
+        if kinds and self.is_serial:
+            return None
         return length if kinds <= {Vectors((length,), (-1,))} and length <= MOST_UNROLLED else None
 
     @cached_property
@@ -113,6 +115,10 @@ class Blocks:
     @cached_property
     def is_scored(self) -> bool:
         return any(noise.is_scored for noise in self.noises)
+
+    @cached_property
+    def is_serial(self) -> bool:
+        return any(noise.is_serial for noise in self.noises)
 
     @cached_property
     def has_wall(self) -> bool:

@@ -1,6 +1,6 @@
 """The parameters that a noise reads. They are among the fit's, but the model need not see them.
 
-A point is one row of the linearised problem, whatever its noise. That row has `cross` entries in
+A point is one row of the linearised problem, or three in `serial.py`. It has `cross` entries in
 the columns of the noise's parameters. What is left of the point's score and information concerns
 those parameters alone, so it is summed over the points, and the sum is factorised as a few rows.
 
@@ -11,6 +11,7 @@ steps in those. A deviation's is its square, so that zero is a bound like any ot
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
@@ -54,6 +55,16 @@ def coordinate_slope(coordinate: Coordinate, value: Array) -> Array:
     return 2 * value if coordinate == "square" else 1 / value
 
 
+class Row(NamedTuple):
+    """One more for each point, which reads the model there and at the point before."""
+
+    residual: Array
+    factor: Array
+    lag: Array
+    """What multiplies the model's weighted slopes at those two."""
+    cross: tuple[Array, ...]
+
+
 class Own(NamedTuple):
     """What each point says of the q parameters of its noise. Each entry is an array of points."""
 
@@ -65,6 +76,9 @@ class Own(NamedTuple):
     """The lower triangle, row by row, of what that row leaves out."""
     coupling: tuple[Array, ...] = ()
     """If the information is the observed one: the `cross` entries, which a step does without."""
+    lag: Array | None = None
+    """If the noise is serial: as `Row.lag`, for the point's own row."""
+    rows: tuple[Row, ...] = ()
 
     def scaled(self, root: Array) -> "Own":
         """With its rows multiplied by this."""
@@ -73,11 +87,15 @@ class Own(NamedTuple):
             tuple(each * root for each in self.cross),
             tuple(tuple(each * root**2 for each in row) for row in self.information),
             tuple(each * root for each in self.coupling),
+            *jax.tree.map(lambda each: each * root, (self.lag, self.rows)),
         )
 
     def left(self, residual: Array) -> tuple[Array, ...]:
         """The scores that are not in each point's row, which has this `residual`."""
-        return tuple(a - b * residual for a, b in zip(self.score, self.cross, strict=True))
+        found = self.score
+        for cross, times in [(self.cross, residual), *((r.cross, r.residual) for r in self.rows)]:
+            found = tuple(a - b * times for a, b in zip(found, cross, strict=True))
+        return found
 
     def summed(self, residual: Array) -> "Rest":
         diagonal = [row[-1] for row in self.information] * bool(self.coupling)

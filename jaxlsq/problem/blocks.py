@@ -12,7 +12,7 @@ import numpy as np
 from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Noise, Robust
-from jaxlsq.problem import axes, correlated
+from jaxlsq.problem import axes, correlated, series
 from jaxlsq.problem.censoring import censored
 from jaxlsq.problem.correlated import Correlated
 from jaxlsq.problem.data import as_numbers, first_position
@@ -42,6 +42,8 @@ class Observed(NamedTuple):
     """For each block, the first that has its level of noise."""
     runs: tuple[Correlated, ...] = ()
     run_inputs: tuple[Array, ...] = ()
+    links: Array | None = None
+    """`(B or 1, 2, n)`."""
 
     @property
     def numbers(self) -> Array | None:
@@ -80,6 +82,8 @@ def observed(
     is_written = [not (f.noise.is_known or _is_apart(f, has_y=has_y)) for f in firsts]
     levels = tuple(is_written.index(True) if flag else i for i, flag in enumerate(is_written))
     found = Observed(y, weight, blocks, noises, scale, constants, levels)
+    if any(noise.is_serial for noise in noises):
+        found = _linked(found, given, outputs, each, request.groups, batch, chosen)
     if request.y_cov is None:
         return found
     is_plain = request.cov == "classical" and all(noise.is_likelihood for noise in noises)
@@ -93,6 +97,39 @@ def observed(
     y = correlated.decorrelated([run], inputs, xp.where(is_infinite, 0, y))
     y = xp.where(is_infinite, np.inf, y)
     return found._replace(y=y, weight=weight, runs=(run,), run_inputs=inputs)
+
+
+def _linked(
+    found: Observed, given: Observations, outputs: Outputs, each: list[Output], groups: Any,
+    batch: tuple[int, ...], chosen: Array,
+) -> Observed:  # fmt: skip
+    """Each output is a series, or one for each of its `groups`."""
+    used, ends = (found.y == found.y) & (found.weight != 0), np.cumsum([0, *outputs.sizes])
+    codes = (
+        np.zeros((1, outputs.size), int)
+        if groups is None
+        else labelled(groups, given.y, outputs, batch)
+    )
+
+    def links_of(output: Output, shape: tuple[int, ...], here: slice) -> Array | None:
+        if not output.noise.is_serial:
+            return None
+        if groups is None and sum(length > 1 for length in shape) > 1:
+            raise ValueError(
+                f"A curve of shape {shape} is no one series. Say which points are correlated "
+                "together by groups=."
+            )
+        lead = batch if given.per_fit_x else ()
+        places = series.places_of(output.request.correlation, given.x, output.path, shape, lead)
+        links = series.links_of(used[:, here], codes[:, here], places)
+        series.check_distinct(links, places, batch, chosen)
+        return links
+
+    parts = map(links_of, each, outputs.shapes, map(slice, ends, ends[1:]))
+    links: Array = series.side_by_side([*parts], outputs.sizes)
+    pairs = zip(found.noises, found.blocks, strict=True)
+    noises = (series.with_evenness(noise, links[..., b.first : b.end]) for noise, b in pairs)
+    return found._replace(links=links, noises=tuple(noises))
 
 
 def _of(block: Block) -> str:
@@ -152,13 +189,16 @@ def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
                 tuple(count + level for level in blocks.levels or range(len(blocks))),
                 tuple(r._replace(first=first + r.first, end=first + r.end) for r in setup.runs),
                 correlated.inputs_of(setup.runs, data.inputs),
+                None if data.links is None else data.links[None],
             )
         )
         first, count = first + setup.outputs.size, count + len(blocks)
-    return Observed._make(
+    joined = (
         sum(each, ()) if isinstance(each[0], tuple) else namespace(*each).concatenate(each, -1)
-        for each in zip(*parts, strict=True)
+        for each in zip(*(part[:-1] for part in parts), strict=True)
     )
+    links = series.side_by_side([p.links for p in parts], [p.y.shape[1] for p in parts])
+    return Observed._make([*joined, links])
 
 
 def parameters_read(found: Observed, outputs: Outputs, program: Program) -> Array:
@@ -221,6 +261,12 @@ def _with_one_level(found: Observed) -> Observed:
 
 
 def clusters(groups: Any, y: Any, outputs: Outputs, batch: tuple[int, ...]) -> Array:
+    if (codes := labelled(groups, y, outputs, batch)).max() < 1 and len(codes) == 1:
+        raise ValueError("Clustered errors need at least two groups.")
+    return codes
+
+
+def labelled(groups: Any, y: Any, outputs: Outputs, batch: tuple[int, ...]) -> Array:
     """`(B or 1, n)`: a number for each point's label. Equal labels have one, in whichever fit."""
     import pandas as pd
 
@@ -238,8 +284,6 @@ def clusters(groups: Any, y: Any, outputs: Outputs, batch: tuple[int, ...]) -> A
         raise ValueError(f"groups has no label at {first_position(bad[0])}.")
     pairs = list(zip(each, outputs.shapes, strict=True))
     lead = batch if any(part.ndim > len(shape) for part, shape in pairs) else ()
-    if codes.max() < 1 and not lead:
-        raise ValueError("Clustered errors need at least two groups.")
     whole = [np.broadcast_to(part, lead + shape) for part, shape in pairs]
     return outputs.flatten(whole, (math.prod(lead),))
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.noise.blocks import Blocks
-from jaxlsq.problem import blocks, noises, parameters
+from jaxlsq.noise.serial import Serial
+from jaxlsq.problem import blocks, noises, parameters, series
 from jaxlsq.problem.constraints import check_fixed_within
 from jaxlsq.problem.draft import Draft, as_mask
 from jaxlsq.problem.model import BoundModel
@@ -59,6 +60,11 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     limits = parameters.with_held(limits, request.held_parts, layout, batch)
     guessed = layout.among(draft.guessed)
     start = parameters.within_bounds(draft.start, limits, guessed, layout, batch, chosen)
+    links: Array = found.links
+    for block, own in zip(found.blocks, found.noises, strict=True):
+        if isinstance(own, Serial):
+            gap = links[:, 1, block.first : block.end]
+            start, limits = series.started(own, gap, draft.unstarted, start, limits)
     if options.has_y and not (request.may_be_short or is_traced(y, weight, limits)):
         points = draft.outputs.size if batch else ((y == y) & (weight != 0)).sum()
         if points < layout.size:
@@ -67,9 +73,9 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
 
     lower, upper = (limit if len(limit) > 1 else limit[0] for limit in limits)
     settings = noise.first_settings(found.scale, found.constants)
-    prior = prior if prior is None or len(prior) > 1 else prior[0]
+    prior, links = (a if a is None or len(a) > 1 else a[0] for a in (prior, links))
     inputs = (*draft.traced.inputs, *found.run_inputs)
-    data = Data(y, weight, lower, upper, settings, inputs, found.numbers, prior)
+    data = Data(y, weight, lower, upper, settings, inputs, found.numbers, prior, links)
     if dtype != np.float64:
         data, start = jax.tree.map(lambda a: _in_precision(a, dtype), (data, start))
     if len(start) != count:
@@ -78,7 +84,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         shared=shared, blocks=found.blocks, runs=found.runs, tied_priors=tied
     )
     traced = draft.traced._replace(inputs=data.inputs[: len(draft.traced.inputs)])
-    groups = request.groups
+    groups = request.groups if request.cov == "cluster" else None
     return Setup(
         **specified,
         problem=Specification(**specified).stated(traced, draft.per_fit, data, start, options),

@@ -23,7 +23,9 @@ def with_parameters(request: Request, y: Any) -> Request:
     if request.experiments:
         each = (setup.problem.structure.options.blocks for setup in request.experiments.values())
         parameters = [parameter for blocks in each for parameter in blocks.parameters]
-    elif isinstance(request.loss, str) and not (request.noise or request.censored):
+    elif isinstance(request.loss, str) and not (
+        request.noise or request.censored or request.correlation
+    ):
         return request
     else:
         outputs = outputs_of(request, map_arrays(lambda *_: 0, y, "y"))

@@ -17,7 +17,8 @@ from jaxlsq.noise.counts import Poisson
 from jaxlsq.noise.likelihoods import Custom, Likelihood
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Parameter
-from jaxlsq.problem import ties
+from jaxlsq.noise.serial import Serial
+from jaxlsq.problem import series, ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers, check_choice, first_position
 from jaxlsq.problem.priors import as_priors
@@ -191,6 +192,7 @@ class Request:
     loss_axis: Any = None
     noise: Any = None
     censored: Any = None
+    correlation: Any = None
     cov: str = "classical"
     method: Any = "lm"
     missing: str = "omit"
@@ -259,8 +261,12 @@ class Request:
         for name in ("max_steps", "batch_size", "starts"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if self.groups is not None and not (
+            self.cov == "cluster" or self.correlation or self.experiments
+        ):
+            raise ValueError("groups is for cov='cluster' or a correlation; they go together.")
         # Else each output is checked by itself, once the outputs are known.
-        if not any(map(_has_entries, (self.loss, self.noise, self.censored))):
+        if not any(map(_has_entries, (self.loss, self.noise, self.censored, self.correlation))):
             self._check_loss()
 
     def _check_loss(self) -> None:
@@ -300,6 +306,13 @@ class Request:
                 f"censored is for Gaussian noise, and not the {self.loss} loss. Write the chance "
                 "of a censored y into a likelihood: loss=f(mean, y)."
             )
+        if self.correlation is not None:
+            series.parsed(self.correlation)
+            if self.censored or not (self.loss == "squared" or isinstance(self.loss, Normal)):
+                raise ValueError(
+                    "correlation is for Gaussian noise that is not censored. With another loss, "
+                    "cov='cluster' allows for correlation within groups."
+                )
         if self.noise == "scatter" and self.sigma is None and self.weights is None:
             raise ValueError("noise='scatter' is added to each point's sigma, so it needs sigma.")
         if self.absolute_sigma and self.noise not in (None, "scatter"):
@@ -313,7 +326,7 @@ class Request:
         noise, has_cov = self.distribution, self.y_cov is not None
         is_weighted = self.sigma is not None or self.weights is not None
         return [
-            (is_clustered != (self.groups is not None), "cov='cluster' and groups go together."),
+            (is_clustered and self.groups is None, "cov='cluster' and groups go together."),
             (
                 has_x and noise.is_scored,
                 f"sigma_x needs Gaussian errors in y of a given sigma, not {noise} ones.",
@@ -338,7 +351,7 @@ class Request:
     def is_by_output(self) -> bool:
         """Whether the outputs may differ in their loss."""
         given = self.loss_scale, self.loss_axis
-        is_apart = any(map(_has_entries, (self.loss, self.noise, self.censored)))
+        is_apart = any(map(_has_entries, (self.loss, self.noise, self.censored, self.correlation)))
         return is_apart or any(isinstance(each, Mapping) for each in given)
 
     @property
@@ -346,10 +359,12 @@ class Request:
         """That of its one output."""
         has_scale, is_absolute = self.loss_scale is not None, bool(self.absolute_sigma)
         found = noise_of(self.loss, absolute_sigma=is_absolute, has_scale=has_scale)
-        if (self.noise or self.censored) and not isinstance(found, Normal):
+        if (self.noise or self.censored or self.correlation) and not isinstance(found, Normal):
             plain = variances.Variance() if is_absolute else variances.Constant()
             form = variances.NAMED.get(self.noise, plain)
             found = Normal(form, parameters=form.parameters)
+        if self.correlation and isinstance(found, Normal):
+            return Serial.of(found, series.parsed(self.correlation)[0])
         if self.censored and isinstance(found, Normal):
             return replace(found, sides=self.censored.sides, limits=self.censored.values)
         return found
@@ -367,9 +382,8 @@ class Request:
     @property
     def can_leave_data(self) -> bool:
         """Whether data may stay on their devices; these other paths work from the host."""
-        return not (
-            self.traced or self.shared or self.y_cov is not None or self.sigma_x is not None
-        )
+        has_more = self.y_cov is not None or self.sigma_x is not None or self.correlation
+        return not (self.traced or self.shared or has_more)
 
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")

@@ -60,7 +60,16 @@ def prefix_of(path: Path) -> str:
 
 def _requests(request: Request, y: Any, paths: list[Path]) -> list[tuple[Path, Request]]:
     """What is said of all the outputs at once holds for those that it has a meaning for."""
-    names = "loss", "loss_scale", "loss_axis", "noise", "censored", "sigma", "weights"
+    names = (
+        "loss",
+        "loss_scale",
+        "loss_axis",
+        "noise",
+        "censored",
+        "correlation",
+        "sigma",
+        "weights",
+    )
     found, unused = [], {k for k in names[1:] if getattr(request, k) is not None}
     for path in paths:
         said = {name: _said(name, getattr(request, name), y, path) for name in names}
@@ -69,17 +78,19 @@ def _requests(request: Request, y: Any, paths: list[Path]) -> list[tuple[Path, R
         is_robust = loss in ROBUST_LOSSES
         is_gaussian = is_robust or loss == "squared"
         is_normal = loss == "squared" or isinstance(getattr(loss, "likelihood", loss), Normal)
-        takes: tuple[bool, ...] = is_robust, is_robust, loss == "squared", is_normal, is_gaussian
-        takes += (not isinstance(loss, Scaled),)
+        takes: tuple[bool, ...] = is_robust, is_robust, loss == "squared", is_normal, is_normal
+        takes += (is_gaussian, not isinstance(loss, Scaled))
         for name, is_taken in zip(names[1:], takes, strict=True):
             if not (is_taken or said[name][1] == len(path)):
                 own[name] = None
         unused -= {name for name in unused if own[name] is not None}
-        for name in names[5:]:
+        for name in names[6:]:
             if is_gaussian and own[name] is None and getattr(request, name) is not None:
                 raise ValueError(f"{name} has no value for the output {_name_of(path)}.")
+        # The series and the clusters are read for all the outputs at once.
+        own |= {} if request.cov == "cluster" else {"groups": None}
         try:
-            named = path[: max(said[name][1] for name in names[:5])]
+            named = path[: max(said[name][1] for name in names[:6])]
             found.append((named, dataclasses.replace(request, **own)))
         except (TypeError, ValueError) as error:
             error.add_note(f"This is for the output {_name_of(path)}.")

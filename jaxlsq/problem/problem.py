@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, namespace, summed_by
 from jaxlsq.devices import resident_leaves
-from jaxlsq.noise.base import Points
+from jaxlsq.noise.base import Points, Weighted
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.problem.options import Options
 from jaxlsq.tracing.analysis import linear_leaves, resized
@@ -25,6 +25,7 @@ WORTH_COMPILING = 2**21
 FREE_POINTS = 2**12
 """Padding may more than double a problem only up to this many points."""
 AXES_OF_ONE_FIT = dict.fromkeys(("y", "weight", "lower", "upper", "settings", "block", "prior"), 1)
+AXES_OF_ONE_FIT["links"] = 2
 DOUBLED_UP_TO = 2**12
 """Standard lengths are powers of two while compiling costs more than computing."""
 
@@ -46,13 +47,50 @@ class Data(NamedTuple):
     """`(n,)`: the number of each point's block, as a float; None if there is one block."""
     prior: Array | None = None
     """The flat numbers of the `Priors`."""
+    links: Array | None = None
+    """`(2, n)`, if any noise is serial: from each point to the one before it, the change of index
+    and the gap in the series. Both are zero if there is none."""
 
     @property
     def bounds(self) -> tuple[Array, Array]:
         return self.lower, self.upper
 
     def points(self, mean: Array) -> Points:
-        return Points(mean, self.y, self.weight, (self.y == self.y) & (self.weight != 0))
+        found = Points(mean, self.y, self.weight, (self.y == self.y) & (self.weight != 0))
+        if self.links is None:
+            return found
+        return found._replace(link=(jax.tree.map(self.earlier, found), self.links[..., 1, :]))
+
+    @property
+    def before(self) -> Array:
+        """The index of the point before each; its own, if there is none."""
+        assert self.links is not None
+        return self.links[..., 0, :].astype(np.int32) + np.arange(self.y.shape[-1], dtype=np.int32)
+
+    def earlier(self, values: Array) -> Array:
+        """Of `values` `(..., n)`, those at the point before each."""
+        if values.shape[-1] == 1:
+            return values
+        xp, before = namespace(values, self.links), self.before
+        if before.ndim == 1:
+            return xp.take(values, before, axis=-1, mode="clip")
+        values = xp.broadcast_to(values, np.broadcast_shapes(values.shape, before.shape))
+        return xp.take_along_axis(values, xp.broadcast_to(before, values.shape), axis=-1)
+
+    def score(self, weighted: Weighted) -> Array:
+        """As `Weighted.score`, with what each point has of the rows of the one after it."""
+        if not weighted.lags:
+            return weighted.score
+        rows, shape = weighted.further, weighted.residual.shape
+        lag = weighted.residual * sum(weighted.lags) + sum(row.residual * row.lag for row in rows)
+        cells = self.before + np.arange(0, lag.size, shape[-1]).reshape(*shape[:-1], 1)
+        found = weighted.score + sum(row.residual * row.factor for row in rows)
+        return found + summed_by(lag[..., None], cells, lag.size).reshape(shape)
+
+    def shortened(self, length: int) -> "Data":
+        """Of the first so many points, if all the others are omitted."""
+        along = {name: getattr(self, name) for name in ("y", "weight", "links")}
+        return self._replace(**jax.tree.map(lambda array: array[..., :length], along))
 
     def sizes_in(self, blocks: Blocks, block: int, mean: Array | None) -> Array:
         """Those of a block's weighted residuals, or with no `mean` of its y; else infinity."""
@@ -74,6 +112,7 @@ class PerFit(NamedTuple):
     inputs: tuple[bool, ...]
     block: bool | None
     prior: bool | None
+    links: bool | None = None
 
     @classmethod
     def of(cls, data: Data, inputs: tuple[bool, ...]) -> "PerFit":
@@ -162,6 +201,7 @@ class Structure:
     def is_divisible(self) -> bool:
         """Whether each residual can be computed without the others."""
         is_row = self.program.shape(self.program.outputs[0]) == (self.points,)
+        is_row &= not self.options.blocks.is_serial
         return is_row and self.options.blocks.rows == 1 and bool(resized(self.program, self.points))
 
     def resized(self, points: int) -> "Structure":
@@ -259,9 +299,7 @@ class Problem:
             for i, array in zip(np.flatnonzero(traced.per_fit), own, strict=True):
                 shape = traced.program.shape(traced.program.inputs[i - 1])
                 inputs[i] = array[(slice(None), *map(slice, shape))]
-            cut = some.data._replace(
-                y=some.data.y[..., :length], weight=some.data.weight[..., :length]
-            )
+            cut = some.data.shortened(length)
             yield (
                 fits,
                 Problem.of(
@@ -301,7 +339,7 @@ class Problem:
         program = self.structure.program
         if self.data.block is not None or not program.shape(program.outputs[0]):
             return None
-        if resident_leaves(self.data):
+        if resident_leaves(self.data) or self.data.links is not None:
             return None
         length = program.shape(program.outputs[0])[0]
         wanted = standard_length(length)

@@ -5,15 +5,18 @@ from typing import Any
 
 from jaxlsq.models import as_model, base, curves, peaks
 from jaxlsq.models.joint import Joint, Member
+from jaxlsq.models.terms import Terms
 from jaxlsq.noise import likelihoods, variances
 from jaxlsq.noise.base import Gaussian, Noise, Robust
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Parameter
 from jaxlsq.noise.priors import Priors
+from jaxlsq.noise.serial import Serial
 from jaxlsq.noise.vectors import Vectors
 from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.options import Options, loss_and_sigma, noise_of
+from jaxlsq.saving.regressions import describe_encoder
 
 _READY = {
     "polynomial": curves.Polynomial,
@@ -66,6 +69,9 @@ def describe_model(model: Any) -> dict[str, Any]:
         return {"kind": "wrapped", "of": describe_model(model.function), **fields}
     if isinstance(model, Formula):
         return {"kind": "expression", "text": model.text, "variables": [*model.variables]}
+    if isinstance(model, Terms):
+        fields = {"names": [*model.param_names], "intercept": model.intercept}
+        return {"kind": "terms", "encoder": describe_encoder(model.encode), **fields}
     return {"kind": "function", "name": getattr(model, "__name__", type(model).__name__)}
 
 
@@ -81,6 +87,9 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
             for m in stored["members"]
         )
         return Joint(tuple(members), stored["only"])
+    if kind == "terms":
+        # `load` has put the encoder in the place of the model.
+        return Terms(tuple(stored["names"]), stored["intercept"], given)
     if given is not None:
         return as_model(given, x)
     if kind in _READY:
@@ -103,6 +112,8 @@ def describe_noise(noise: Noise) -> dict[str, Any]:
     own: dict[str, Any] = {"parameters": [each._asdict() for each in noise.parameters]}
     if isinstance(noise, Normal):
         loss = "function" if isinstance(noise.form, variances.Function) else "squared"
+        if isinstance(noise, Serial):
+            own["serial"] = {"correlation": noise.correlation, "is_even": noise.is_even}
         return {"loss": loss, "form": noise.form.name, "sides": [*noise.sides]} | own
     if isinstance(noise, likelihoods.Likelihood):
         return {"loss": _name_of(noise, _LIKELIHOODS) or "function"} | (
@@ -118,9 +129,17 @@ def describe_noise(noise: Noise) -> dict[str, Any]:
 
 
 def _with_parameters(
-    loss: str, given: Any, parameters: Any = None, form: Any = None, sides: Any = (), **rest: Any
+    loss: str,
+    given: Any,
+    parameters: Any = None,
+    form: Any = None,
+    sides: Any = (),
+    serial: Any = None,
+    **rest: Any,
 ) -> Noise:
     found = Normal(_FORMS[form]) if form in _FORMS else _noise_of(loss, given, **rest)
+    if serial and isinstance(found, Normal):
+        found = dataclasses.replace(Serial.of(found, serial["correlation"]), **serial)
     own = tuple(Parameter(**each) for each in parameters or ())
     names = [[each.name for each in some] for some in (own, found.parameters)]
     if loss == "function" and (names[0] != names[1] or (sides and not isinstance(found, Normal))):

@@ -50,7 +50,7 @@ FIELDS = {
 ESTIMATOR = ("method", "tuning", "coverage", "subsets", "seed", "max_steps")
 
 
-def _describe_encoder(encode: Any) -> dict[str, Any]:
+def describe_encoder(encode: Any) -> dict[str, Any]:
     if hasattr(encode, "describe"):
         return encode.describe()
     from jaxlsq.linear import stored_formula  # formulaic is slow to import.
@@ -63,7 +63,7 @@ def _describe_rows(rows: Any, data: bool) -> dict[str, Any]:
     plain = {
         name: getattr(schema, name) for name in ("columns", "intercept", "response", "weighted")
     }
-    found = {"schema": plain, "encoder": _describe_encoder(schema.encode), "data": None}
+    found = {"schema": plain, "encoder": describe_encoder(schema.encode), "data": None}
     if not data or rows.y is None:
         return found
     arrays = {name: getattr(rows, name) for name in ("X", "y", "root_weight", "groups", "omit")}

@@ -190,6 +190,9 @@ def _scores(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> 
         )
         if weighted.own:
             scores += in_basis(part.own_columns(params, weighted.left), fitted, cov_root)
+        if weighted.further:
+            for row in part.further_rows(params, part.differentiate(params)[1], weighted):
+                scores += in_basis(row[:-1] * row[-1], fitted, cov_root)
         return scores * gain, ()
 
     root = curve.triangle(rows)[0]

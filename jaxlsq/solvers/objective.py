@@ -12,7 +12,7 @@ from jax import lax
 from jaxlsq.arrays import Array, with_columns
 from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.noise.blocks import Settings
-from jaxlsq.noise.parameters import Rest, Values
+from jaxlsq.noise.parameters import Rest, Row, Values
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
@@ -185,7 +185,15 @@ class Objective(Whole):
         return self.data.points(values).weighted(values)
 
     def points_at(self, params: Array) -> Points:
-        return self.data.points(self.predict(params))
+        return self.points_with(params, self.predict(params))
+
+    def points_with(self, params: Array, values: Array, *, has_slopes: bool = False) -> Points:
+        """With their links. A kernel needs the `params` for those, and shares work with slopes."""
+        return self.data.points(values)
+
+    def earlier_columns(self, params: Array, columns: Array) -> Array:
+        """The weighted `columns` at the point before each."""
+        return self.data.earlier(columns)
 
     def own_values(self, params: Array) -> Values:
         return self.blocks.own_values(params, self.data.prior, is_stepped=self.is_stepped)
@@ -207,7 +215,7 @@ class Objective(Whole):
             floor = errors, floor.least
         found = self.blocks.weigh(
             self.data.block,
-            self.data.points(values),
+            self.points_with(params, values, has_slopes=columns is not None),
             self.settings_at(params),
             floor=floor,
             is_slow=self.weighing.is_slow,
@@ -219,14 +227,27 @@ class Objective(Whole):
 
     def rows(self, params: Array, columns: Array, weighted: Weighted) -> Array:
         """`(p, n)`: the model's weighted `columns`, reweighted, and with the noise's own slopes."""
-        columns = columns * weighted.factor
-        return self.own_values(params).added(columns, weighted.cross) if weighted.own else columns
+        found = columns * weighted.factor
+        if weighted.lags:
+            found += self.earlier_columns(params, columns) * sum(weighted.lags)
+        return self.own_values(params).added(found, weighted.cross) if weighted.own else found
+
+    def further_rows(self, params: Array, columns: Array, weighted: Weighted) -> list[Array]:
+        """Likewise any other rows that the points have, with the residual last `(p + 1, n)`."""
+
+        def of(row: Row) -> Array:
+            found = columns * row.factor + self.earlier_columns(params, columns) * row.lag
+            return jnp.vstack([self.own_values(params).added(found, row.cross), row.residual])
+
+        return [*map(of, weighted.further)]
 
     def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array, tuple[Rest, ...]]:
         """Those rows with the residual last `(p + 1, n)`, the cost, their error, and the rest."""
         values, columns, error = self.differentiate(params, **how)
         weighted = self.weigh(params, values, columns)
+        further = self.further_rows(params, columns, weighted)
         columns = jnp.concatenate([self.rows(params, columns, weighted), weighted.residual[None]])
+        columns = jnp.concatenate([columns, *further], axis=1) if further else columns
         rests = tuple(own.summed(weighted.residual) for own in weighted.own)
         return columns, weighted.terms.sum(), error, rests
 
@@ -333,10 +354,10 @@ class Objective(Whole):
 
         if analysis.allows(self.structure.program, "reverse"):
             _, pull, values = jax.vjp(whitened, params, has_aux=True)
-            gradient = pull((weighted := self.weigh(params, values)).score)[0]
+            gradient = pull(self.data.score(weighted := self.weigh(params, values)))[0]
         else:
             values, columns, _ = self.differentiate(params)
-            gradient = columns @ (weighted := self.weigh(params, values)).score
+            gradient = columns @ self.data.score(weighted := self.weigh(params, values))
         if scores := [each.sum(keepdims=True) for own in weighted.own for each in own.score]:
             gradient += self.own_columns(params, scores)[:, 0]
         if not self.blocks.priors:

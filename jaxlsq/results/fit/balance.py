@@ -62,7 +62,7 @@ def robust_level(result: Any) -> Array:
 
 def points_of(data: Data, values: Array) -> Points:
     xp = namespace(values, data.y)
-    return Points._make(xp.broadcast_to(each, values.shape) for each in data.points(values))
+    return jax.tree.map(lambda each: xp.broadcast_to(each, values.shape), data.points(values))
 
 
 @np.errstate(all="ignore")
@@ -87,7 +87,10 @@ def weighed(
         settings = settings._replace(level=settings.noise)
     data, xp = fetched(problem.data), namespace(values)
     found = blocks.weigh(data.block, points_of(data, values), settings, for_errors=for_errors)
+    columns = xp.moveaxis(slopes, -1, 0)
     slopes = slopes * xp.broadcast_to(found.factor, values.shape)[..., None]
+    if found.lags:
+        slopes += xp.moveaxis(data.earlier(columns) * xp.asarray(sum(found.lags)), 0, -1)
     return xp.nan_to_num(slopes, posinf=0, neginf=0), xp.nan_to_num(
         found.residual, posinf=0, neginf=0
     )

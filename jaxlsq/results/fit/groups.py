@@ -132,8 +132,7 @@ def _unpadded(fit: FitResult, length: int) -> FitResult:
     source, data, start = fit.source, fit.data, fit._free_values
     per_fit = shortened({k: v for k, v in fit.per_fit.items() if k != "length"}, [0], length)
     runs, inputs = correlated.shortened(source.runs, data.inputs, length)
-    weight = data.weight[..., :length]
-    data = data._replace(y=data.y[:, :length], weight=weight, inputs=inputs)
+    data = data.shortened(length)._replace(inputs=inputs)
     with precision_of(fit.solution):
         traced = source.model.trace(per_fit, None, start[0], False)
         outputs = Outputs.of(traced.out_tree, traced.program.output_types)

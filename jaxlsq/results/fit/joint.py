@@ -66,6 +66,7 @@ class JointResult(FitResult):
             inputs=inputs,
             block=self.data.block[first:end] - numbers[0] if len(numbers) > 1 else None,
             prior=None,
+            links=data.links[..., first:end] if noise.is_serial else None,  # type: ignore[index]
         )
         blocks = tuple(
             block._replace(path=block.path[1:], first=block.first - first, end=block.end - first)

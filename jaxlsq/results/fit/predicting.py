@@ -19,6 +19,7 @@ from jaxlsq.batch.verify import (
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import unfolded
+from jaxlsq.models.terms import Terms
 from jaxlsq.problem import axes, orthogonal
 from jaxlsq.problem.axes import Marked, bare
 from jaxlsq.problem.correlated import decorrelated
@@ -118,6 +119,8 @@ class Predicting(Holding):
             self.source.retrace(self.data, self.x, self.per_fit, self._free_values)
         model, params = model or self.source.model, self._free_values
         per_fit_x = isinstance(x, Marked) and x.is_per_fit
+        if isinstance(model.function, Terms) and x is not None:
+            x = model.function.read(bare(x))
 
         def stated(new: Any) -> tuple[Any, ...]:
             per_fit = dict(self.per_fit) if x is None else {"fixed": self.per_fit.get("fixed", {})}
@@ -300,6 +303,7 @@ class Predicting(Holding):
     @with_data
     def _own_knots(self) -> Array:
         x = fetched(self.per_fit.get("x", self.x))
+        x = x.get("variable") if isinstance(self.source.model.function, Terms) else x
         if self.source.outputs.is_complex != (False,) or not hasattr(x, "shape"):
             raise TypeError(ONE_CURVE)
         used = statistics.observed(self)[1] != 0

@@ -367,10 +367,14 @@ def _refused(result: Any) -> list[str]:
     takes_noise = all(isinstance(n, Normal) or type(n) is Gaussian for n in blocks.noises)
     takes_noise &= not (has_x or source.runs or source.args is not None or "function" in forms)
     has_sigma = any(block.has_sigma for block in source.blocks)
+    can_correlate = (takes_noise or forms == {"function"}) and not (
+        blocks.is_serial or result._censoring
+    )
     reasons = {
         "noise='combined'": not takes_noise or is_absolute or "combined" in forms,
         "noise='power'": not takes_noise or is_absolute or "power" in forms,
         "noise='scatter'": not (takes_noise and has_sigma) or "scatter" in forms,
+        "correlation='ar1'": not can_correlate,
         "sigma=": blocks.is_scored or source.runs,
         "y_cov=": blocks.is_scored or has_x or source.args is not None,
         "loss='poisson'": blocks.is_scored or is_weighted or source.args is not None,
@@ -390,7 +394,7 @@ def diagnose(result: Any) -> Diagnostics:
     y, weight = (array[0] for array in observed(result))
     options, data = result.source.options, fetched(result.data)
     blocks, points = options.blocks, balance.points_of(data._replace(y=y), values)
-    settings, points = balance.settings_of_one(result), Points._make(map(np.asarray, points))
+    settings, points = balance.settings_of_one(result), jax.tree.map(np.asarray, points)
     with precision(), np.errstate(all="ignore"):
         residual = blocks.each(data.block, points, lambda noise, p: noise.residuals(p), settings)
     residual = np.where(weight != 0, residual, 0)
@@ -399,6 +403,11 @@ def diagnose(result: Any) -> Diagnostics:
         tests["agreement"], tests["odd_one"] = goodness.agreement(result)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
+    if blocks.is_serial:
+        # The residuals are innovations, so the design is whitened as they are.
+        is_serial = blocks.along(data.block, np.array([n.is_serial for n in blocks.noises]))
+        whitened = balance.weighed(result, result._problem(), slice(None))[0][0]
+        jacobian = np.where(is_serial[:, None], whitened, jacobian)
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
     moves &= ~result.source.model.is_tied_entry
     is_noise = np.isin(np.arange(len(moves)), [each.place for each in blocks.parameters])

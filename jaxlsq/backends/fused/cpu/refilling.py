@@ -53,6 +53,11 @@ class FitPerLane(LaneLayout):
         return self._slot(operand) if operand.per_fit else self.arguments.address(operand, None, 0)
 
     def column(self, operand: Operand, point: Point) -> Node:
+        if point.position.varying and operand.per_fit:
+            return self.vector_at(self._slot(operand, point.position))
+        if point.position.varying:
+            address = self.arguments.address(operand, None, point.position)
+            return self.graph.pure("gather", self.type, (address,))
         is_y = operand in self.signature.observed[0]
         return self._read(operand, point.turn if is_y else point.position)
 

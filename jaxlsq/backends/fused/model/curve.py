@@ -297,4 +297,4 @@ def curve_at(layout: Any, point: Any, params: Sequence[Node], *, slopes: bool) -
 
     first = graph.once(f"curve {slopes}", tuple(params), call) + point.position * step
     places = [first + layout.arguments.points * (i * step) for i in range(count)]
-    return [graph.load(place, kind, varying=True) for place in places]
+    return [*map(layout.vector_at, places)]

@@ -118,4 +118,5 @@ def solver_operands(
         field("settings"),
         *map(field, ["prior"] * (data.prior is not None)),
         *(array[..., row::rows] for array in map(field, names) for row in range(rows)),
+        *(() if data.links is None else field("links").swapaxes(0, -2)),
     ]

@@ -39,6 +39,7 @@ class SolverInterpreter(RollingInterpreter):
     """Runs the solver for the fits that `layout` holds, in the lanes that are in `layout.mask`."""
 
     point: Point
+    before: Point
 
     # Control flow. Operands are settled first, so that no later use finds them in a closed region.
 
@@ -76,7 +77,8 @@ class SolverInterpreter(RollingInterpreter):
     # The primitives of `PointObjective`.
 
     def _model(self, eqn: Any, params: Lazy, _: Lazy) -> list[Lazy]:
-        entries = model_at(self.layout, self.point, params.entries(), slopes=len(eqn.outvars) > 1)
+        point = self.before if eqn.params["is_earlier"] else self.point
+        entries = model_at(self.layout, point, params.entries(), slopes=len(eqn.outvars) > 1)
         return regrouped(entries, [var.aval.shape for var in eqn.outvars])
 
     def _record(self, eqn: Any, history: Lazy, step: Lazy, row: Lazy) -> list[Lazy]:
@@ -91,8 +93,12 @@ class SolverInterpreter(RollingInterpreter):
         consts = [array.settled() for array in consts]
 
         def run(point: Point) -> list[Lazy]:
-            self.point = point
-            rows = [Lazy.of((len(each),), each) for each in self.layout.observed(point)]
+            self.point, observed = point, (layout := self.layout).observed(point)
+            if layout.signature.links:
+                self.before = layout.before(point)
+                gap = layout.column(layout.signature.links[1], point)
+                observed += [*layout.observed(self.before)[:2], [gap]]
+            rows = [Lazy.of((len(each),), each) for each in observed]
             return self.run_open(eqn.params["body"].jaxpr, consts, rows)
 
         return run
@@ -113,7 +119,7 @@ class SolverInterpreter(RollingInterpreter):
         (size, _), *shapes = (var.aval.shape for var in eqn.outvars)
         layout, graph, rows_of = self.layout, self.graph, self._at_point(eqn, consts)
         pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-        count, rows = len(pairs), layout.model.rows
+        count, rows = len(pairs), eqn.params["body"].jaxpr.outvars[0].aval.shape[1]
 
         def products(sums: list[Node], some: list[Any], entry: Callable[[Any], Node]) -> list[Node]:
             for row in range(rows):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxlsq.backends.fused.ir.graph import (
     BOOL,
@@ -70,6 +70,8 @@ class LaneLayout:
     """For vectors."""
     most_unrolled: int
     """A scan is written out up to so many steps times entries, and is a loop beyond."""
+    fit: Any = None
+    """The number of the fit, unless each lane has its own."""
     spacing = 1
     """From one of a fit's entries in `reserve_curves` to the next, unless they are vectors."""
 
@@ -121,6 +123,28 @@ class LaneLayout:
     def point(self, turn: Node, *, may_be_beyond: bool = False) -> Point:
         """A turn that is beyond the last has only points that do not count."""
         raise NotImplementedError
+
+    def before(self, point: Point) -> Point:
+        """The one before it in its series. Its position may differ between the lanes."""
+        graph, operand, position = self.graph, self.signature.links[0], point.position
+        if self.width == 1 or (self.is_varying and not operand.per_fit):
+            address = self.arguments.address(operand, self.fit, position)
+            offset = graph.load(address, self.type, varying=False)
+        else:
+            offset = self.column(operand, point)
+            # A lane that has had no fit holds NaN.
+            offset = select(offset.eq(offset), offset, 0)
+            position += 0 if self.is_varying else graph.pure("lane", I64, (), varying=True)
+        position += offset.convert(I64)
+        return Point(position, position, graph.constant(True, BOOL))
+
+    def vector_at(self, address: Node) -> Node:
+        """A value for each lane, from memory that is laid out as the lanes are."""
+        if not address.varying:
+            return self.graph.load(address, self.type, varying=True)
+        if self.is_varying:
+            address += self.graph.pure("lane", I64, (), varying=True) * BYTES[self.type]
+        return self.graph.pure("gather", self.type, (address,))
 
     def counts(self, point: Point) -> Node:
         """False in a lane whose point is only there to fill up the turn."""
@@ -235,8 +259,7 @@ class PointsAcrossLanes(LaneLayout):
         return self.arguments.address(operand, self.fit, 0)
 
     def column(self, operand: Operand, point: Point) -> Node:
-        address = self.arguments.address(operand, self.fit, point.position)
-        return self.graph.load(address, self.type, varying=True)
+        return self.vector_at(self.arguments.address(operand, self.fit, point.position))
 
     def point(self, turn: Node, *, may_be_beyond: bool = False) -> Point:
         """The last vector reaches back into the one before, so nothing past the end is read."""

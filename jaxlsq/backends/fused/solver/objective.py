@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from jaxlsq.arrays import Array, namespace
+from jaxlsq.noise.base import Points
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data
 from jaxlsq.solvers.objective import Objective
@@ -53,6 +54,10 @@ class SolverSpec(NamedTuple):
 
 class PointObjective(Objective):
     mode = "forward"
+    before: "PointObjective | None" = None
+    gap: Array = None
+    is_earlier = False
+    """Whether it is the `before` of the point that the loop is at."""
 
     def __init__(
         self, solver: SolverSpec, lower: Array, upper: Array, settings: Array, prior: Array = None
@@ -64,18 +69,38 @@ class PointObjective(Objective):
     def _aval(self, *shape: int) -> Any:
         return jax.core.ShapedArray(shape, self.solver.dtype)
 
-    def at_point(self, y: Array, weight: Array, block: Array) -> "PointObjective":
+    def at_point(self, y: Array, weight: Array, block: Array, *link: Array) -> "PointObjective":
+        """A `link` is the y and the weight of the point before, and the gap."""
         point, weight = copy.copy(self), weight if self.solver.is_weighted else 1.0
         point.data = self.data._replace(
             y=y, weight=weight, block=block if len(self.blocks) > 1 else None
         )
+        if link:
+            point.before, point.gap = self.at_point(*link[:2], block), link[2]
+            point.before.is_earlier = True
         return point
+
+    def points_with(self, params: Array, values: Array, *, has_slopes: bool = False) -> Points:
+        if (before := self.before) is None:
+            return self.data.points(values)
+        earlier = before.linearize(params)[0] if has_slopes else before.predict(params)
+        return self.data.points(values)._replace(link=(before.data.points(earlier), self.gap))
+
+    def earlier_columns(self, params: Array, columns: Array) -> Array:
+        assert self.before
+        return self.before.differentiate(params)[1]
+
+    def _model_at(self, params: Array, *results: Any) -> Any:
+        # y ties the operation to its point.
+        return _PRIMITIVES["model"].bind(
+            params, self.data.y, results=results, is_earlier=self.is_earlier
+        )
 
     def _reduced(self, name: str, function: Callable[[Objective], Any], *args: Array) -> Any:
         """A primitive that holds the jaxpr of a function of one point."""
         row = jax.ShapeDtypeStruct((self.solver.rows,), self.solver.dtype)
         trace = jax.make_jaxpr(lambda *point: function(self.at_point(*point)), return_shape=True)
-        closed, like = trace(row, row, row)
+        closed, like = trace(*[row] * (6 if self.blocks.is_serial else 3))
         results = list(closed.out_avals)
         if name != "total":
             results[0] = self._aval(2) if name == "ranked" else self._aval(*[len(like[0])] * 2)
@@ -104,15 +129,13 @@ class PointObjective(Objective):
 
     def linearize(self, params: Array) -> tuple[Array, Array]:
         rows = self.solver.rows
-        # y ties the operation to its point.
-        results = (self._aval(rows), self._aval(len(params), rows))
-        values, columns = _PRIMITIVES["model"].bind(params, self.data.y, results=results)
+        values, columns = self._model_at(params, self._aval(rows), self._aval(len(params), rows))
         return values, columns
 
     def curvature(self, params: Array, weights: Array) -> Array:
         size, rows = len(params), self.solver.rows
         results = [self._aval(*shape, rows) for shape in ((), (size,), (size * (size + 1) // 2,))]
-        lower = _PRIMITIVES["model"].bind(params, self.data.y, results=tuple(results))[2]
+        lower = self._model_at(params, *results)[2]
         sums, order = product(lower, weights).sum(axis=1), np.arange(size)
         high, low = np.maximum.outer(order, order), np.minimum.outer(order, order)
         return jnp.stack(
@@ -120,8 +143,7 @@ class PointObjective(Objective):
         )
 
     def predict(self, params: Array) -> Array:
-        results = (self._aval(self.solver.rows),)
-        return _PRIMITIVES["model"].bind(params, self.data.y, results=results)[0]
+        return self._model_at(params, self._aval(self.solver.rows))[0]
 
 
 class _Body:

@@ -31,10 +31,12 @@ class KernelSignature:
     solution: tuple[Operand, ...]
     state: Operand | None
     """Written at least for the fits that are handed over."""
+    links: tuple[Operand, ...] = ()
+    """The rows of `Data.links`."""
 
     @cached_property
     def inputs(self) -> tuple[Operand, ...]:
-        return (*self.fit, *sum(self.observed, ()), *self.scalars, *self.columns)
+        return (*self.fit, *sum(self.observed, ()), *self.links, *self.scalars, *self.columns)
 
     @cached_property
     def outputs(self) -> tuple[Operand, ...]:

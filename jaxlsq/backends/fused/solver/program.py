@@ -38,7 +38,7 @@ class Solving(NamedTuple):
     solver: SolverSpec
     task: Stage | Reduction
     per_fit: tuple[bool, ...]
-    """For the weights, the two bounds, the settings and the priors."""
+    """For the weights, the two bounds, the settings, the priors and the links."""
 
     @classmethod
     def of(
@@ -67,7 +67,14 @@ class Solving(NamedTuple):
             model,
             solver,
             task,
-            (flags.weight, flags.lower, flags.upper, flags.settings, bool(flags.prior)),
+            (
+                flags.weight,
+                flags.lower,
+                flags.upper,
+                flags.settings,
+                bool(flags.prior),
+                bool(flags.links),
+            ),
         )
 
     @property
@@ -80,7 +87,7 @@ class Solving(NamedTuple):
 
     def signature(self) -> KernelSignature:
         kind, size = scalars.type_of(self.solver.dtype), self.size
-        weight, lower, upper, settings, prior = self.per_fit
+        weight, lower, upper, settings, prior, links = self.per_fit
         closed = trace_task(self.solver, self.task)
         fit = (
             Operand("begin", kind, True, closed.in_avals[0].size),
@@ -116,6 +123,8 @@ class Solving(NamedTuple):
             _columns(self.model, kind),
             solution,
             state,
+            tuple(Operand(name, kind, links, None) for name in ("offset", "gap"))
+            * self.solver.options.blocks.is_serial,
         )
 
     def write(self, layout: LaneLayout) -> None:

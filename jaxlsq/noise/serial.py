@@ -1,0 +1,167 @@
+"""Gaussian noise that is correlated along a series, as AR(1) or exponentially in x.
+
+Both are Markov. If z is a residual over its deviation, z′ that of the point before, and φ their
+correlation, the *innovation* u = (z - φ z′)/√(1 - φ²) is independent of all that went before. So
+the likelihood is a sum over the points, each of which reads one other.
+
+With L the logarithm of a deviation, a point's score and Fisher's information are those of 3 rows:
+
+    (dm/sd - φ dm′/sd′)/√(1 - φ²)        with the residual u
+    (φ (dL - dL′) + dφ)/√(1 - φ²)                          -u z′
+    √2 (dL - φ dφ/(1 - φ²))                                (1 - u²)/√2
+
+Unless the deviation follows the mean m, the last two concern only the noise's parameters.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.noise import variances
+from jaxlsq.noise.base import Points, Tuning, Weighted, log
+from jaxlsq.noise.normal import Normal
+from jaxlsq.noise.parameters import Own, Parameter, Row
+
+CORRELATIONS = {
+    "ar1": Parameter("noise_rho", "plain", -1.0, 1.0),
+    "exponential": Parameter("noise_length", "log", 0.0),
+}
+_OF_NO_MEAN = (variances.Variance, variances.Constant, variances.Scatter)
+
+
+class Memory(NamedTuple):
+    """What a point keeps of the one before."""
+
+    share: Array
+    """φ."""
+    slope: Array
+    """That of φ by the coordinate of its parameter."""
+    log_rest: Array
+    inverse_root: Array
+    """Of 1 - φ²."""
+
+
+@dataclass(frozen=True)
+class Serial(Normal):
+    """The last of its parameters is that of the correlation."""
+
+    is_serial = True
+    correlation: str = field(kw_only=True)
+    is_even: bool = field(default=False, kw_only=True)
+    """Whether every gap is one, so that φ is the same at each point."""
+
+    def __str__(self) -> str:
+        return f"{'AR(1)' if self.correlation == 'ar1' else self.correlation} {super().__str__()}"
+
+    @classmethod
+    def of(cls, noise: Normal, correlation: str) -> "Serial":
+        parameters = (*noise.parameters, CORRELATIONS[correlation])
+        return cls(noise.form, parameters=parameters, correlation=correlation)
+
+    @property
+    def marginal(self) -> Normal:
+        """The noise of a point by itself."""
+        own = {"parameters": self.parameters[:-1], "values": self.values[:-1]}
+        return Normal(self.form, gain=self.gain, **own)  # type: ignore[arg-type]
+
+    @property
+    def fits_level(self) -> bool:
+        return self.marginal.fits_level
+
+    @property
+    def has_test(self) -> bool:  # type: ignore[override]
+        return False
+
+    def variance(self, mean: Array, sigma: Array) -> Array:
+        return self.marginal.variance(mean, sigma)
+
+    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        """That of a point with none before it."""
+        return self.marginal.row(mean, y, sigma)
+
+    def _memory(self, gap: Array) -> Memory:
+        """There is none where the `gap` is zero."""
+        xp, value, is_linked = namespace(gap, *self.values), self.values[-1], gap != 0
+        gap = 1.0 if self.is_even else xp.where(is_linked, gap, 1)
+        if self.correlation == "exponential":
+            lengths = gap * xp.exp(-value)
+            share = 1 + (less := xp.expm1(-lengths))
+            slope, rest = share * lengths, -less * (1 + share)
+        elif self.is_even:
+            share, slope, rest = value, 1.0, (1 - value) * (1 + value)
+        else:
+            # The power is one less than the gap. At zero it is 1, ρ or 0, with their slopes.
+            size = xp.exp((gap - 1) * log(abs(xp.where(value == 0, 1, value))))
+            power = xp.where((value < 0) & (xp.floor(gap / 2) == gap / 2), -size, size)
+            power = xp.where((gap == 2) | (value == 0), xp.where(gap == 2, value, gap == 1), power)
+            share = power * value
+            slope, rest = power * gap, (1 - share) * (1 + share)
+        found = share, slope, log(rest), 1 / xp.sqrt(rest) if xp is np else lax.rsqrt(rest)
+        pairs = zip(found, (0, 0, 0, 1), strict=True)
+        return Memory._make(xp.where(is_linked, *pair) for pair in pairs)
+
+    def _standardised(self, points: Points, used: Array) -> tuple[Array, ...]:
+        """The variance, z, dm/sd for a weighted dm, and dL by that dm and by each parameter."""
+        mean, y, sigma = (*(jnp.where(used, each, 1) for each in points[:2]), points.sigma)
+        variance, (growth, *slopes) = self.marginal._variance_and_slopes(mean, sigma)
+        inverse = lax.rsqrt(variance)
+        by_mean, *by_own = (each * inverse**2 / 2 for each in (growth * sigma, *slopes))
+        return variance, (mean - y) * inverse, sigma * inverse, by_mean, *by_own
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        assert points.link, "A serial noise needs the point before each."
+        before, gap = points.link
+        share, slope, log_rest, inverse = self._memory(gap)
+        variance, z, unit, growth, *slopes = self._standardised(points, points.used)
+        _, last, last_unit, last_growth, *last_slopes = self._standardised(before, gap != 0)
+        u, lean, root = (z - share * last) * inverse, share * inverse, math.sqrt(2)
+        pairs = zip(slopes, last_slopes, strict=True)
+        of_lag = (*(lean * (a - b) for a, b in pairs), slope * inverse)
+        of_size = (*(root * each for each in slopes), -root * lean * slope * inverse)
+        rows = (
+            Row(-u * last, lean * growth, -lean * last_growth, of_lag),
+            Row((1 - u**2) / root, root * growth, 0.0, of_size),
+        )
+        summed = rows if type(self.form) in _OF_NO_MEAN else ()
+        each = range(len(self.parameters))
+        own = Own(
+            tuple(sum(row.cross[i] * row.residual for row in rows) for i in each),
+            (0.0,) * len(each),
+            tuple(
+                tuple(sum(row.cross[i] * row.cross[j] for row in summed) for j in range(i + 1))
+                for i in each
+            ),
+            lag=-lean * last_unit,
+            rows=() if summed else rows,
+        )
+        found = Weighted(u, unit * inverse, log(variance) + log_rest + u**2, own=(own,))
+        return jax.tree.map(lambda each: jnp.where(points.used, each, jnp.zeros_like(u)), found)
+
+    def residuals(self, points: Points) -> Array:
+        """The innovations, each with the deviation of its point."""
+        return -np.asarray(
+            self.weigh(points, Tuning()).residual * self.deviation(points.mean, points.sigma)
+        )
+
+    def correlated(self, y: Array, points: Points, earlier: Array, gap: Array) -> Array:
+        """From a `y` `(..., n)` that was drawn point by point. `earlier` has each one's link.
+
+        Each pass doubles the number of points that have been taken in.
+        """
+        share, _, _, inverse = map(np.asarray, self._memory(gap))
+        sd = np.asarray(self.deviation(points.mean, points.sigma))
+        z = np.where(points.used, (y - points.mean) / sd / inverse, 0)
+        share, earlier = np.broadcast_arrays(np.nan_to_num(share), earlier)
+        while share.any():
+            z = z + share * np.take_along_axis(z, earlier, -1)
+            share, earlier = (
+                share * np.take_along_axis(share, earlier, -1),
+                np.take_along_axis(earlier, earlier, -1),
+            )
+        return np.where(points.used, points.mean + sd * z, np.nan)
