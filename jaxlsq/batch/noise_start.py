@@ -62,7 +62,7 @@ def started(setup: Setup, first: Setup, found: Solution) -> Array:
     (lower, upper), weight = fetched((problem.data.bounds, problem.data.weight))
     xp, numbers = namespace(found.params, problem.start), np.arange(problem.structure.size)
     is_kept = np.isin(numbers, [each.place for each in blocks.parameters])
-    is_kept &= fetched(first.problem.data.lower >= first.problem.data.upper)
+    is_kept = is_kept & fetched(first.problem.data.lower >= first.problem.data.upper)
     has_ended = (found.status <= Status.MAX_STEPS)[:, None]
     start = xp.where(has_ended & ~is_kept, found.params, problem.start)
     levels = before.settings(found.settings).noise

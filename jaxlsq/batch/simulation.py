@@ -52,12 +52,9 @@ def simulated(
         left = left if shrinkage is None else shrinkage[:, here].reshape(rows, 1, -1)
         drawn = _of_block(noise, points, left, samples, rng, is_drawn, options.cov != "classical")
         if isinstance(noise, Serial):
-            offset, gap = np.moveaxis(
-                data.links[..., here].reshape(-1, 2, 1, drawn.shape[-1]), 1, 0
-            )  # type: ignore[index]
-            drawn = noise.correlated(
-                drawn, points, offset.astype(int) + np.arange(gap.shape[-1]), gap
-            )
+            links = np.asarray(data.links)[..., here].reshape(-1, 2, 1, drawn.shape[-1])
+            before = links[:, 0].astype(int) + np.arange(drawn.shape[-1])
+            drawn = noise.correlated(drawn, points, before, links[:, 1])
         y[..., here] = (
             drawn.reshape(rows, samples, problem.count // rows, -1)
             .swapaxes(1, 2)

@@ -22,7 +22,6 @@ MOST_GROUPS = 40
 """Up to this many groups are printed one by one."""
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "noise", "starts", "max_steps")
-_PASSED_ON += ("correlation",)
 _ERRORS = ("sigma", "weights", "sigma_x")
 _FLAGS = {"p0": "start", "fixed": "fix", "tied": "tie", "priors": "prior"}
 _FLAGS |= {"bounds": "bounds", "shared": "shared"}
@@ -163,7 +162,10 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             start[name] = float(np.clip(priors[name][0], low, high)) if name in priors else usual
     options = {key: given[key] for key in _PASSED_ON}
     options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
-    options["censored"] = formulas.limits(given["censored"])
+    options["correlation"], options["censored"] = (
+        given["correlation"],
+        formulas.limits(given["censored"]),
+    )
     options["x_range"] = formulas.ranges(given["range"], used)
     if given["shared"]:
         options["shared"] = [

@@ -237,12 +237,21 @@ def _as_a_whole(fit: Any) -> Any:
         dof=dof, loglik=loglik, aic=2 * (count - loglik), _log_weight=log_weight, _rank=rank,
         bic=np.log(max(n, 1)) * count - 2 * loglik, _least_squares=plain, _prior_cost=prior_cost,
         _likelihood=fit._likelihood, _censoring=_censoring(fit),
-        _levels=getattr(fit, "_levels", ()),
+        _levels=getattr(fit, "_levels", ()), _correlations=_correlations(fit),
     )  # fmt: skip
 
 
 def _censoring(fit: Any) -> set[int]:
     return getattr(fit, "_censoring", set())
+
+
+def _correlations(fit: Any) -> tuple[set[str], int]:
+    return getattr(fit, "_correlations", (set(), 0))
+
+
+def _freedom(fit: Any) -> Array:
+    """Its `dof`, less the parameters of any correlation: for each fit, if it is a batch."""
+    return fit.dof - _correlations(fit)[1] // max(np.sum(fit.converged), 1)
 
 
 def _fits_level(fit: Any) -> bool:
@@ -290,13 +299,14 @@ def _are_alike(one: Any, other: Any) -> Array:
     """Whether they have one likelihood. The levels of several noises are no part of that."""
     has_levels = len(one._likelihood) > 1 and not one._least_squares
     weighted_alike = np.isclose(one._log_weight, other._log_weight, SAME, SAME) | has_levels
+    weighted_alike &= len(_correlations(one)[0] | _correlations(other)[0]) < 2
     return weighted_alike & ({*one._likelihood} == {*other._likelihood} != set())
 
 
 @np.errstate(all="ignore")
 def _tests(one: Any, other: Any) -> Array:
     """`(4, *batch)`: F, the likelihood ratio and their p-values. Priors count as points."""
-    sign, extra = np.sign(one.dof - other.dof), abs(one.dof - other.dof) * 1.0
+    sign, extra = np.sign(more := _freedom(one) - _freedom(other)), abs(more) * 1.0
     is_nested = one.converged & other.converged & _are_alike(one, other) & (extra > 0)
     is_plain, dof = one._least_squares and other._least_squares, np.minimum(one.dof, other.dof)
     costs = [fit.sse + fit._prior_cost for fit in (one, other)]
@@ -316,10 +326,10 @@ def _tests(one: Any, other: Any) -> Array:
 
 def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[Any, ...]:
     """The `_tests`, and any caveat."""
-    (small_name, small), (big_name, big) = sorted([one, other], key=lambda pair: -pair[1].dof)
+    (small_name, small), (big_name, big) = sorted([one, other], key=lambda pair: -_freedom(pair[1]))
     pair, none = f"{small_name} and {big_name}", [np.nan] * 4
     nested = big._contains(small) if hasattr(big, "_contains") else None
-    if not (small.dof > big.dof and _are_alike(small, big)) or nested is False:
+    if not (_freedom(small) > _freedom(big) and _are_alike(small, big)) or nested is False:
         return *none, f"No test for {pair}: they are not nested fits with one likelihood."
     if np.isnan(found := _tests(small, big)).all():
         return *none, f"No test for {pair}: the larger model fits worse."

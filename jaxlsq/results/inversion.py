@@ -20,9 +20,9 @@ from jaxlsq.status import UndeterminedWarning
 
 FEWEST_KNOTS, MOST_KNOTS = 32, 512
 """The scan takes so many of the data's x, and as many at even steps."""
-FIRST_STEP, DOUBLINGS, HALVINGS = 2**-6, 48, 36
-"""A walk beyond the data begins with this share of their range. It doubles its step, until it finds
-where the curve turns back or ends; and then it halves it."""
+FIRST_STEP, LEAST_GAP, DOUBLINGS, HALVINGS = 2**-5, 2**-24, 56, 36
+"""A walk beyond the data begins with this share of the scan's last gap, which is at least such a
+share of their range. It doubles its step until the curve turns back or ends, and then halves it."""
 TOLERANCE, MOST_ROUNDS = 1e-11, 60
 """An end is found to this share of its bracket."""
 SAME_ROOT = 1e-5
@@ -154,12 +154,16 @@ def _inverted(
     span = span.clip(*limits)
     even = np.linspace(span[:, 0], span[:, -1], span.shape[1] + 2, axis=1)[:, 1:-1]
     x = np.sort(np.hstack([span, even]), axis=1)[:, None]
+    reach = np.where(reach > 0, reach, np.maximum(abs(span[:, :1]), 1))[..., None]
+    gaps = abs(x[..., None, :] - x[..., [0, -1], None])
+    step = FIRST_STEP * np.where(gaps > LEAST_GAP * reach[..., None], gaps, reach[..., None]).min(
+        axis=-1
+    )
     scanned = band(x)
     _check_pointwise(band, x, scanned[0])
     sides = _sides(scanned, y)
     x = np.broadcast_to(x, sides.shape[1:])
     edges = np.broadcast_to(scanned[..., [0, -1]], (3, *y.shape, 2))
-    step = FIRST_STEP * np.where(reach > 0, reach, np.maximum(abs(span[:, :1]), 1))[..., None]
     has_root = _meets(sides[0]).any(axis=-1, keepdims=True)
     far, far_sides = _walked(band, y, x[..., [0, -1]], edges, step * [-1, 1], limits, has_root)
     x, sides = (

@@ -70,8 +70,12 @@ def describe_model(model: Any) -> dict[str, Any]:
     if isinstance(model, Formula):
         return {"kind": "expression", "text": model.text, "variables": [*model.variables]}
     if isinstance(model, Terms):
-        fields = {"names": [*model.param_names], "intercept": model.intercept}
-        return {"kind": "terms", "encoder": describe_encoder(model.encode), **fields}
+        return {
+            "kind": "terms",
+            "encoder": describe_encoder(model.encode),
+            "names": [*model.param_names],
+            "intercept": model.intercept,
+        }
     return {"kind": "function", "name": getattr(model, "__name__", type(model).__name__)}
 
 

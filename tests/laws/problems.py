@@ -31,6 +31,8 @@ OWN = {
     "power": ["noise_sd", "noise_power"],
     "scatter": ["noise_sd"],
     "censored": [],
+    "ar1": ["noise_rho"],
+    "exponential": ["noise_length"],
     "a fitted sd": ["gain"],
     "a loss with a parameter": ["width"],
 }
@@ -59,6 +61,8 @@ OPTIONS = {
     "power": {"noise": "power"},
     "scatter": {"sigma": SD, "noise": "scatter"},
     "censored": {"censored": (22.5, 95)},
+    "ar1": {"correlation": "ar1", "groups": np.arange(N) // 12},
+    "exponential": {"correlation": "exponential", "groups": np.arange(N) // 12},
     "a fitted sd": {"loss": lsq.likelihoods.gaussian(lambda mean, gain: gain * jnp.sqrt(mean))},
     "a loss with a parameter": {"loss": logistic},
     "HC1": {"cov": "HC1"},
@@ -73,6 +77,7 @@ OPTIONS = {
 COUNTS, ROBUST = {"poisson", "rician"}, {"huber", "loss_scale"}
 NAMED, WRITTEN = {"proportional", "combined", "power"}, {"a fitted sd", "a loss with a parameter"}
 WEIGHTED, SANDWICH = {"sigma", "absolute_sigma", "sigma_x", "scatter"}, {"HC1", "HC3", "cluster"}
+SERIAL = {"ar1", "exponential"}
 REFUSED = {
     "A likelihood sets the noise itself": [
         (COUNTS | WRITTEN, WEIGHTED | {"y_cov"} | NAMED),
@@ -84,8 +89,9 @@ REFUSED = {
     ],
     "Noise that is known is not estimated": [({"absolute_sigma"}, ROBUST | SANDWICH | NAMED)],
     "Noise that is fitted or censored is Gaussian, point by point": [
-        (NAMED | {"scatter", "censored"}, ROBUST | COUNTS | {"y_cov", "sigma_x"}),
-        ({"censored"}, {"a loss with a parameter"}),
+        (NAMED | SERIAL | {"scatter", "censored"}, ROBUST | COUNTS | {"y_cov", "sigma_x"}),
+        ({"censored"} | SERIAL, {"a loss with a parameter"}),
+        ({"censored"}, SERIAL),
     ],
 }
 """The manual's reasons, and the pairs of options that each forbids."""
@@ -128,7 +134,10 @@ class Problem:
         mean = np.asarray(model(X, rng.normal(100, 1, (CURVES, 1)), 1.2, 20), float)
         is_uneven = {"proportional", "combined", "power", "a fitted sd"} & {*names}
         sd = np.hypot(1, mean / 20) if is_uneven else SD * (1 + ("scatter" in names))
-        ys = np.round(rng.normal(mean, sd))
+        errors = rng.standard_normal(mean.shape)
+        if SERIAL & {*names}:
+            errors = errors @ np.linalg.cholesky(CORRELATED / SD / SD[:, None]).T
+        ys = np.round(mean + sd * errors)
         if "gaps" in names:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}

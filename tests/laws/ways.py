@@ -143,6 +143,8 @@ def indexed(p, lengths):
     for key in {*PER_POINT, "y_cov"} & {*options}:
         parts = [q.options[key] for q in each]
         options[key] = block_diag(*parts) if key == "y_cov" else np.concatenate(parts)
+    if "correlation" in options:
+        options["groups"] = options["groups"] + N * curve
 
     def model(x, a, k, c):
         return p.model(x, a[curve], k, c[curve] if np.ndim(c) else c)
@@ -203,7 +205,7 @@ def with_a_tie_written_into_the_model(p):
     return p.fit(tied={"c": "a / 5"}), rewritten.fit()
 
 
-@way()
+@way(without=["ar1"])
 def without_its_missing_points(p):
     ys = np.where(np.arange(N) % 5 == 1, np.nan, p.ys)
     kept = np.flatnonzero(np.isfinite(ys[0]) & (p.options.get("weights", 1) != 0))
@@ -226,7 +228,7 @@ def on_xla(p):
     return p.fit(backend="xla")
 
 
-@way()
+@way(without=["ar1"])
 def in_another_order(p):
     return p.at(np.random.default_rng(0).permutation(N)).fit()
 

@@ -20,6 +20,11 @@ MOST_TESTED = 2**19
 """Of the points whose misfits a summary tests."""
 
 
+def _of_size(described: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parameters of a noise, without that of any correlation."""
+    return described.get("parameters", [])[: -1 if "serial" in described else None]
+
+
 @result_type
 class Assessing(Deferring):
     """What `FitResult` has in order to judge its fit."""
@@ -262,7 +267,13 @@ class Assessing(Deferring):
         def kind(described: dict[str, Any], noise: Any) -> Any:
             if described["loss"] == "function":
                 return object() if noise is None else dataclasses.replace(noise, parameters=())
-            fixed = tuple(each["is_fixed"] for each in described.get("parameters", ()))
+            fixed = tuple(each["is_fixed"] for each in _of_size(described))
+            if (
+                "serial" in described
+                and described["form"] in ("known", "constant")
+                and not any(fixed)
+            ):
+                return "squared"
             return (described["form"], fixed) if "form" in described else described["loss"]
 
         return tuple(map(kind, self._noises, noises))
@@ -274,6 +285,24 @@ class Assessing(Deferring):
             return [*map(describe_noise, self.source.options.blocks.noises)]
         options = self.stored.content["options"]
         return options.get("noises", [{"loss": "squared"} | options])
+
+    @property
+    def _correlations(self) -> tuple[set[str], int]:
+        """Their kinds; and how many of their parameters, in all the curves, `dof` leaves out."""
+        serial = [each for each in self._noises if "serial" in each]
+        own = (
+            each["parameters"][-1]
+            for each in serial
+            if not all(p["is_fixed"] for p in _of_size(each))
+        )
+        places = [self.layout.place(each["name"]) for each in own]
+        roles = self.roles.reshape(-1, self.layout.size)[np.ravel(self.converged)][:, places]
+        fitted = (roles != Role.FIXED).sum(axis=0)
+        shared = {} if self.global_dof is None or not places else self.shared.params
+        count = sum(
+            1 if self.layout.name(i) in shared else n for i, n in zip(places, fitted, strict=True)
+        )
+        return {each["serial"]["correlation"] for each in serial}, int(count)
 
     @property
     def _censoring(self) -> set[int]:
@@ -291,9 +320,7 @@ class Assessing(Deferring):
             (self.stored.content if self.stored else vars(self.source.model))["tied"],
         )
         for each in (each for each in self._noises if "form" in each):
-            free = [
-                p["name"] for p in each["parameters"] if not (p["is_fixed"] or p["name"] in tied)
-            ]
+            free = [p["name"] for p in _of_size(each) if not (p["is_fixed"] or p["name"] in tied)]
             names |= {*free[:1]}
         if not names or self.global_dof is None:
             return len(names), 0
