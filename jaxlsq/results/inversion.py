@@ -172,6 +172,7 @@ def _inverted(
     )
     brackets = _bracket(x, sides), _bracket(x[..., ::-1], sides[..., ::-1])
     inside, outside, sign = np.stack(brackets, axis=-1)
+    outside[0] = np.where(np.isnan(sign[0]), inside[0], outside[0])
     (first, last), (low, high) = np.moveaxis(
         _ends(band, y, span[:, :1, None], inside, outside, sign), -1, 1
     )
