@@ -13,12 +13,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, voigt_profile
+from scipy.interpolate import CubicSpline
+from scipy.special import expit, ndtr, voigt_profile
+from scipy.stats import exponnorm, skewnorm
 
 import jaxlsq as lsq
 from jaxlsq import models
 
 SAME_SSE = 1e-6
+KNOTS = (0, 0.3, 0.7, 1)
 
 
 class Draw:
@@ -97,6 +100,20 @@ def biexponential(d):
     return first + second, a + b
 
 
+def stretched_exponential(d):
+    rate, beta = d.log(2, 12) / d.span, d.log(0.4, 2)
+    d.x = d.span * d.u
+    return [d.size, rate, beta], d.size * np.exp(-((rate * d.x) ** beta))
+
+
+def spline(d):
+    """Its knots belong to the model, so x has their unit."""
+    d.span, d.start, d.x = 1 + 0 * d.span, 0 * d.span, d.u
+    values = [d.size * d.uniform(-0.15, 0.15) for _ in KNOTS]
+    columns = CubicSpline(KNOTS, np.eye(len(KNOTS)), bc_type="natural")(d.x)
+    return values, sum(value * columns[..., i] for i, value in enumerate(values))
+
+
 def power_law(d):
     decades, exponent = d.of_x(d.uniform(0.5, 3)), d.log(0.3, 3) * d.sign()
     d.x = d.span * 10 ** (decades * d.u)
@@ -115,6 +132,25 @@ def damped_sine(d):
     return [amplitude, frequency, phase, rate], wave * envelope / d.size
 
 
+FORMS = {
+    "pseudo_voigt": (
+        lambda d: d.uniform(0.1, 0.9),
+        lambda z, a: a * voigt_profile(z, 0, 1) + (1 - a) * voigt_profile(z, np.log(4) ** -0.5, 0),
+    ),
+    "skewed_gaussian": (lambda d: d.log(1.5, 6) * d.sign(), skewnorm.pdf),
+    "exponential_gaussian": (
+        lambda d: d.log(0.7, 3) * d.sign(),
+        lambda z, a: exponnorm.pdf(z * np.sign(a), abs(a)),
+    ),
+    "doniach_sunjic": (
+        lambda d: d.uniform(0.05, 0.4) * d.sign(),
+        lambda z, a: (1j ** abs(a) * (1 - 1j * z * np.sign(a)) ** (abs(a) - 1)).real,
+    ),
+    "fano": (lambda d: d.uniform(-0.9, 0.9), lambda z, a: abs((1 / a + z) / (z + 1j)) ** 2),
+}
+"""Of the peaks that have a fourth parameter: how it is drawn, and the shape for a width of 1."""
+
+
 def peak(kind, place=(0.1, 0.9), widths=(0.025, 0.2), heights=(1, 1)):
     def simulate(d):
         center, width = d.start + d.span * d.uniform(*place), d.span * d.log(*widths)
@@ -123,10 +159,44 @@ def peak(kind, place=(0.1, 0.9), widths=(0.025, 0.2), heights=(1, 1)):
             share = d.uniform(0.25, 0.75)
             shape = voigt_profile(z, share, 1 - share) / voigt_profile(0, share, 1 - share)
             return [height, center, share * width, (1 - share) * width], height * shape
+        if kind in FORMS:
+            draw, profile = FORMS[kind]
+            form = draw(d)
+            last = form * width if kind == "exponential_gaussian" else form
+            return [height, center, width, last], height * profile(z, form) / profile(0, form)
         shape = np.exp(-0.5 * z**2) if kind == "gaussian" else 1 / (1 + z**2)
         return [height, center, width], height * shape
 
     return simulate
+
+
+def step(d):
+    center, sigma = d.start + d.span * d.uniform(0.15, 0.85), d.span * d.log(0.02, 0.15)
+    return [d.size, center, sigma], d.size * ndtr((d.x - center) / sigma)
+
+
+def arctan_step(d):
+    (_, center, gamma), _ = step(d)
+    return [d.size, center, gamma], d.size * np.arctan2(gamma, center - d.x) / np.pi
+
+
+def rectangle(d):
+    left, right = (d.start + d.span * d.uniform(*ends) for ends in ((0.1, 0.4), (0.55, 0.9)))
+    sigmas = [d.span * d.log(0.015, 0.05) for _ in range(2)]
+    clean = ndtr((d.x - left) / sigmas[0]) - ndtr((d.x - right) / sigmas[1])
+    return [d.size, (left + right) / 2, right - left, *sigmas], d.size * clean
+
+
+def rotated_spot(d):
+    """A covariance in the units of the axes, whose eigenvectors give the parameters."""
+    (height, *centres, wide, tall), _ = spot(d)
+    rho = d.uniform(-0.8, 0.8)
+    u, v = ((x - c) / s for x, c, s in zip(d.x, centres, (wide, tall), strict=True))
+    cov = np.hstack([wide**2, rho * wide * tall, rho * wide * tall, tall**2]).reshape(-1, 2, 2)
+    variances, vectors = np.linalg.eigh(cov)
+    angle = np.arctan(vectors[:, 1, :1] / vectors[:, 0, :1])
+    clean = height * np.exp(-(u**2 - 2 * rho * u * v + v**2) / (2 - 2 * rho**2))
+    return [height, *centres, *np.sqrt(variances.T[..., None]), angle], clean
 
 
 def spot(d):
@@ -203,6 +273,26 @@ _CASES = [
     Case(models.gaussian + models.constant, (peak("gaussian"), constant), 100),
     Case(models.gaussian2d, (spot,), 144),
     Case(models.gaussian2d + models.constant, (spot, constant), 144),
+    Case(models.rotated_gaussian2d + models.constant, (rotated_spot, constant), 144),
+    *(
+        Case(getattr(models, kind) + models.line, (peak(kind, (0.2, 0.8), (0.025, 0.1)), line), 100)
+        for kind in FORMS
+    ),
+    Case(models.step + models.line, (step, line), 100),
+    Case(models.arctan_step + models.constant, (arctan_step, constant), 100),
+    Case(models.rectangle + models.constant, (rectangle, constant), 100),
+    Case(
+        models.stretched_exponential + models.constant,
+        (stretched_exponential, constant),
+        60,
+        noise=0.02,
+    ),
+    Case(
+        models.spline(KNOTS) + models.gaussian,
+        (spline, peak("gaussian", widths=(0.015, 0.05))),
+        200,
+        noise=0.03,
+    ),
     Case(models.logistic, (logistic,), 30),
     Case(models.hill, (hill,), 24),
     Case(models.michaelis_menten, (michaelis_menten,), 12, shift=1e-300),

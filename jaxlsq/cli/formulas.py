@@ -16,6 +16,7 @@ from jaxlsq.cli.table import Table
 from jaxlsq.problem.expressions import DEEPEST, LONGEST, names_in
 
 READY = {name: m for name in models.__all__ if isinstance(m := getattr(models, name), models.Model)}
+MODELS = ", ".join([*READY, "polynomial(N)", "spline(X0,X1,...)"])
 MOST_TERMS = 30
 _NAME = (
     r"`([^`]+)`|Q\(['\"]([^'\"]+)['\"]\)"  # a quoted name
@@ -127,9 +128,11 @@ def ready_model(text: str) -> models.Model:
     def named(name: str) -> models.Model:
         if degree := re.fullmatch(r"polynomial\(([0-9]{1,3})\)", name):
             return models.polynomial(int(degree[1]))
+        if knots := re.fullmatch(r"spline\((.*)\)", name):
+            return models.spline([_number("--model", "a knot", k) for k in knots[1].split(",")])
         if (key := name.replace("-", "_")) not in READY:
             raise ValueError(
-                f"--model has {name!r}, but the models are {', '.join(READY)} and polynomial(N). "
+                f"--model has {name!r}, but the models are {MODELS}. "
                 'Give an expression as the formula, as in "y ~ a*x + b".'
             )
         return READY[key]

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import jaxlsq as lsq
-from jaxlsq.cli import cache, formulas, output, reading
+from jaxlsq.cli import cache, formulas, output, reading, responses
 from jaxlsq.cli.delimited import SPACED_COMMA
 from jaxlsq.cli.table import ReadOptions, Table
 from jaxlsq.status import ArgumentError
@@ -83,11 +83,17 @@ def command() -> None:
 @command.command()
 @_file
 @click.argument("formula", required=False)
-@option("--model", metavar="NAMES", help=f"{', '.join(formulas.READY)}, polynomial(N), or a sum.")
+@option(
+    "--model",
+    metavar="NAMES",
+    help=f"{formulas.MODELS}, or a sum.",
+)
 @option("--x", multiple=True, metavar="COLUMN", help="The x of --model, or of a formula in x.")
 @option("--y", metavar="COLUMN", help="The response, unless the formula has it before ~.")
 @option("--by", multiple=True, metavar="COLUMN", help="Fit each group on its own. May be repeated.")
 @option("--range", multiple=True, metavar="LOW:HIGH", help="The x to fit. May be repeated.")
+@option("--response", type=click.File("rb"), help="The instrument's, to convolve the model with.")
+@option("--shift", is_flag=True, help="Fit a delay between the response and a decay.")
 @option("--start", multiple=True, metavar="a=1,k=2", help="Starting values.")
 @option("--bounds", multiple=True, metavar="k=0:10,c=0:", help="Limits; an empty side has none.")
 @option("--fix", "--fixed", multiple=True, metavar="c=0", help="Values that are not fitted.")
@@ -120,6 +126,8 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         raise click.UsageError("--shared needs --by, to say which rows are one curve.")
     if given["sigma_x"] and not (given["sigma"] or given["weights"]):
         raise click.UsageError("--sigma-x needs --sigma too, since their ratio decides the fit.")
+    if given["shift"] and not given["response"]:
+        raise click.UsageError("--shift needs --response.")
     tied, priors = formulas.ties(given["tie"]), formulas.priors(given["prior"])
     start, fixed = (formulas.values(f"--{name}", given[name]) for name in ("start", "fix"))
     bounds, y_text = formulas.bounds(given["bounds"]), left or given["y"]
@@ -145,7 +153,7 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         n
         for text in tied.values()
         for n in formulas.names_in(text)
-        if n not in function.param_names
+        if n not in (*function.param_names, *["shift"] * given["shift"])
     ]
     for name in helpers:
         if name not in start | fixed | tied and table.find(name, any_case=False) is not None:
@@ -199,6 +207,11 @@ def _fit_columns(
     frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
     complete, omitted = _complete(frame, table)
     x: Any = list(used) if len(used) > 1 else next(iter(used))
+    if given["response"]:
+        curves = frame.groupby(list(by))[x] if by else [(None, frame.loc[complete, x])]
+        other = _open(given["response"], given | responses.OWN_LAYOUT, ())
+        response = responses.response_in(other, x_label, str(y.name), [c for _, c in curves])
+        model = model.convolved(response, given["shift"])
     cache.switch_on()
     if by:
         # A group whose every row has a gap still gets its row of the result.
@@ -339,13 +352,14 @@ def _report(
         found = result.diagnostics()
         report["diagnostics"], text = output.describe_diagnostics(found), f"{text}\n\n{found}"
     report |= {"omitted": omitted, "notes": table.notes}
-    _deliver(result, result.to_frame(level).reset_index(), report, text, given, x_label)
+    frame = result.to_frame(level, **{"peaks": True} if "peaks" in report else {})
+    _deliver(result, frame.reset_index(), report, text, given, x_label)
 
 
 def _report_groups(
     result: Any, model: Any, by: list[str], table: Table, omitted: int, given: dict[str, Any]
 ) -> None:
-    frame, text = result.to_frame(given["level"]), str(result.summary(given["level"]))
+    frame, text = result.to_frame(given["level"], peaks=True), str(result.summary(given["level"]))
     if len(frame) <= MOST_GROUPS:
         # The keys come first, and take an underscore if their names are those of other columns.
         shown = [

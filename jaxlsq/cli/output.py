@@ -109,6 +109,8 @@ def describe(result: Any, level: float) -> dict[str, Any]:
     figures = [
         name for name in _FIGURES.split() if hasattr(type(result), name) or name in vars(result)
     ]
+    if hasattr(result, "peaks") and (peaks := result.peaks()).value:
+        report["peaks"] = peaks._asdict()
     return {name: getattr(result, name) for name in by_name + figures} | report
 
 

@@ -35,6 +35,16 @@ def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
     return numpy_tracer.wrap(out) if wrapped else out
 
 
+def measured(peaks: list[tuple[str, Any]], params: Values) -> Values:
+    """What these peaks report, each under its prefix."""
+    found = {}
+    for prefix, peak in peaks:
+        values = (xp.asarray(numpy_tracer.unwrap(params[name])) * 1.0 for name in peak.names)
+        each = peak.measures(*xp.broadcast_arrays(*values))
+        found |= {prefix + name: value for name, value in each.items()}
+    return found
+
+
 class Model:
     """`model(x, <parameters>)`, by position or by name. Combine models with `+` and `*`."""
 
@@ -56,6 +66,22 @@ class Model:
     def prefixed(self, prefix: str) -> Self:
         """The same model with `prefix` before the name of each parameter."""
         raise NotImplementedError
+
+    def convolved(self, response: Any, shift: bool = False, *, causal: bool = True) -> "Model":
+        """The model as an instrument shows it. The response is scaled to a sum of 1.
+
+        A decay begins at the response. A peak, a step or a baseline is broadened where it stands.
+
+        Args:
+            response: Its values at the data's own x, which is then evenly spaced; or a pair
+                `(x, values)` of its own, with which the model takes any x.
+            shift: Fit `shift`, by which the response comes later in the data than was measured.
+            causal: Whether decays, and functions of your own, are zero before x = 0. If not, they
+                are broadened as peaks are.
+        """
+        from jaxlsq.models.convolved import Convolved, Response
+
+        return Convolved(self, Response.of(response), "shift" if shift else None, bool(causal))
 
     def __call__(self, x: Any, /, *values: Any, **named: Any) -> Any:
         return _run(self._whole, x, self._bind(values, named))
@@ -91,11 +117,24 @@ class Model:
 
     def _like_terms(self, limits: Limits) -> list[list[Any]]:
         """The sets of terms that could change places."""
-        kinds: dict[type, list[Any]] = {}
-        for term in self._terms():
+        kinds: dict[Any, list[Any]] = {}
+        for kind, term in self._kinds():
             if getattr(term, "shape_at", ()) and not limits.keys() & set(term.shape_names):
-                kinds.setdefault(type(term), []).append(term)
+                kinds.setdefault(kind, []).append(term)
         return [like for like in kinds.values() if len(like) > 1]
+
+    def _kinds(self) -> list[tuple[Any, Any]]:
+        """Each term as it was written, after what it has in common with the like of it."""
+        return [(type(self), self)]
+
+    def _peaks(self) -> list[tuple[str, Any]]:
+        """The terms that are peaks, each after its prefix."""
+        peaks = (term for _, term in self._kinds() if hasattr(term, "measures"))
+        return [(peak.names[0].removesuffix("height"), peak) for peak in peaks]
+
+    def peaks(self, params: Mapping[str, Any]) -> Values:
+        """The `area` and the `fwhm` of each peak that is a term, named with its prefix."""
+        return dict(_run(lambda _, p: OrderedDict(measured(self._peaks(), p)), None, dict(params)))
 
     def __add__(self, other: Any) -> "Model":
         return Sum(self, wrap(other))
@@ -119,6 +158,19 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<model {self.__name__}: {', '.join(self.param_names)}>"
+
+    def _components(self, x: Any, /, *values: Any, **named: Any) -> dict[str, Array]:
+        """Each term at x, by its name and in the order of the sum."""
+
+        def terms(x: Any, values: Values) -> dict[str, Array]:
+            found: dict[str, Array] = {}
+            for i, term in enumerate(self._terms(), 1):
+                name = term.__name__
+                found[f"{name} ({i})" if name in found else name] = term._evaluate(x, values)
+            # JAX would sort a plain dict.
+            return OrderedDict(zip(found, xp.broadcast_arrays(*found.values()), strict=True))
+
+        return dict(_run(terms, x, self._bind(values, named)))
 
     def _bind(self, values: tuple[Any, ...], named: Values) -> Values:
         names = self.param_names
@@ -203,7 +255,7 @@ class _Pair(Model):
         """The model with `copy` applied to the user's functions in it."""
         # Not `copy(side)`, whose limit on depth a long sum would pass.
         sides: list[Any] = [
-            side._snapshot(copy) if isinstance(side, _Pair | Wrapped) else side
+            side._snapshot(copy) if hasattr(side, "_snapshot") else side
             for side in (self.left, self.right)
         ]
         return replace(self, left=sides[0], right=sides[1])
@@ -216,21 +268,13 @@ class Sum(_Pair):
     def __name__(self) -> str:
         return self.name or f"{self.left.__name__} + {self.right.__name__}"
 
-    def components(self, x: Any, /, *values: Any, **named: Any) -> dict[str, Array]:
-        """Each term at x, by its name and in the order of the sum."""
-
-        def terms(x: Any, values: Values) -> dict[str, Array]:
-            found: dict[str, Array] = {}
-            for i, term in enumerate(self._terms(), 1):
-                name = term.__name__
-                found[f"{name} ({i})" if name in found else name] = term._evaluate(x, values)
-            # JAX would sort a plain dict.
-            return OrderedDict(zip(found, xp.broadcast_arrays(*found.values()), strict=True))
-
-        return dict(_run(terms, x, self._bind(values, named)))
+    components = Model._components
 
     def _terms(self) -> tuple[Any, ...]:
         return self.left._terms() + self.right._terms()
+
+    def _kinds(self) -> list[tuple[Any, Any]]:
+        return self.left._kinds() + self.right._kinds()
 
     @property
     def _has_scale(self) -> bool:

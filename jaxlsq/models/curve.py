@@ -48,12 +48,14 @@ class Axis(NamedTuple):
     order: Array
     """Sorts x, with the curve's missing points last."""
     used: Array
+    blur: Array
+    """The width of the instrument's response, if the model is convolved."""
 
     @classmethod
     def of(cls, x: Array, used: Array, order: Array) -> "Axis":
         low, high = least(x, used, np.inf), -least(-x, used, np.inf)
         span = xp.where(high > low, high - low, 1)
-        return cls(xp.where(used, x, high), low, high, span, order, used)
+        return cls(xp.where(used, x, high), low, high, span, order, used, 0 * span)
 
     @property
     def unit(self) -> Array:
@@ -62,8 +64,8 @@ class Axis(NamedTuple):
 
     @property
     def first_step(self) -> Array:
-        """From the lowest x to the next."""
-        return least(self.x - self.low, self.x > self.low, self.span)
+        """From the lowest x to the next that can be told from it."""
+        return xp.maximum(least(self.x - self.low, self.x > self.low, self.span), self.blur)
 
     def quantiles(self, *shares: float) -> Array:
         """`(B, len(shares))`."""

@@ -16,6 +16,8 @@ HIGHEST_DEGREE = 20
 """Beyond it, powers of x cannot be told apart in float64 on any range."""
 STEEPEST = 5.0
 """E-folds between neighbouring points, beyond which a curve is just a jump."""
+DECAYS = 8
+"""How many rates of decay are tried."""
 OVERSAMPLING = 4
 """Of the periodogram, both in x and in frequency."""
 WAVES = 4
@@ -94,13 +96,13 @@ def _rate_limits(axis: Axis) -> tuple[Array, Array]:
 def _rates(axis: Axis) -> Array:
     """`(k, B, 1)`, from a gentle bend to an e-fold a point; fewer for growth, which is rarer."""
     gentle, (lowest, highest) = 0.3 / axis.span, _rate_limits(axis)
-    decays = gentle * (highest / STEEPEST / gentle) ** np.linspace(0, 1, 8)
+    decays = gentle * (highest / STEEPEST / gentle) ** np.linspace(0, 1, DECAYS)
     growths = -gentle * (-lowest / STEEPEST / gentle) ** np.linspace(0, 0.8, 4)
     return grid(xp.hstack([decays, growths]))
 
 
 class Exponential(Ready):
-    shape_at, direction = (1,), -1
+    shape_at, direction, is_decay = (1,), -1, True
 
     def formula(self, x: Any, *values: Any) -> Array:
         amplitude, rate = values
@@ -119,11 +121,31 @@ class Exponential(Ready):
         return _rates(curve.axis)
 
 
+class StretchedExponential(Ready):
+    for_negative_x = "stretched_exponential has no value there. Subtract the decay's start from x."
+    shape_at = positive_at = (1, 2)
+    direction, is_decay = -1, True
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        amplitude, rate, beta = values
+        # At zero the power's slope is infinite, but the decay is its amplitude whatever the rest.
+        power = xp.exp(beta * (xp.log(xp.where(x == 0, 1, x)) + xp.log(rate)))
+        return amplitude * xp.where(x == 0, 1, xp.exp(-power))
+
+    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
+        axis, one = curve.axis, xp.ones_like(curve.axis.span)
+        return [(0.01 / axis.span, STEEPEST / axis.first_step), (0.1 * one, 6 * one)]
+
+    def candidates(self, curve: Curve, hints: Hints) -> Array:
+        rates = _rates(curve.axis)[:DECAYS, :, 0].T
+        return grid(rates, np.array([0.5, 1, 2]) * xp.ones_like(curve.axis.span))
+
+
 class PowerLaw(Ready):
     """An exponential in log x."""
 
     for_negative_x = "power_law has no value there. For logarithms of x, use models.exponential."
-    shape_at = (1,)
+    shape_at, is_decay = (1,), True
 
     def formula(self, x: Any, *values: Any) -> Array:
         amplitude, exponent = values
@@ -207,7 +229,7 @@ class Sine(Ready):
 
 
 class DampedSine(Sine):
-    shape_at = (1, 3)
+    shape_at, is_decay = (1, 3), True
 
     def formula(self, x: Any, *values: Any) -> Array:
         return super().formula(x, *values[:3]) * xp.exp(-values[3] * x)

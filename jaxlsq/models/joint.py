@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxlsq.models.base import Model
 from jaxlsq.problem.signature import Signature, check_names
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, wrap
 
@@ -62,6 +63,19 @@ class Joint:
                 terms = function.components(at, **{key: params[key] for key in names})
                 found |= {k if self.only else f"{name} {k}": v for k, v in terms.items()}
         return found
+
+    def _peaks(self) -> list[tuple[str, Any]]:
+        """If one prefix stands for peaks of different kinds, each has its experiment's name too."""
+        ours = (each for each in self.members if self.only in (None, each.name))
+        found = [
+            (name, *peak)
+            for name, function, *_ in ours
+            if isinstance(function, Model)
+            for peak in function._peaks()
+        ]
+        kinds = {(prefix, type(peak)) for _, prefix, peak in found}
+        is_clear = len(kinds) == len(dict(kinds))
+        return [(prefix if is_clear else f"{name} {prefix}", peak) for name, prefix, peak in found]
 
     @property
     def has_components(self) -> bool:

@@ -42,7 +42,7 @@ def match(
     model: Any, x: Any, y: Array, weight: Array | None, limits: Limits, windows: Windows
 ) -> Match | None:
     """For y and weights `(B, *points)`. None if each curve needs a search of its own."""
-    if any(term is not part for term, part in zip(model._terms(), model._parts(), strict=False)):
+    if any(len(term._parts()) > 1 for _, term in model._kinds()):
         return None
     points, y = y.shape[1:], y.reshape(len(y), -1)
     weight = None if weight is None else weight.reshape(len(weight), -1)
@@ -113,7 +113,7 @@ def _chosen(
     A window has a shape parameter's `(k,)` values, and its limits `(B,)`.
     """
     curve: Curve = projection.curve
-    term = next(i for i, each in enumerate(curve.terms) if each is part)
+    term = next(i for i, each in enumerate(curve.terms) if each._kinds()[0][1] is part)
     places = np.arange(*projection.ends[term : term + 2])
     others = np.delete(atoms[0], places, axis=0)
     background = np.linalg.svd(others, full_matrices=False)

@@ -2,23 +2,25 @@
 
 import itertools
 import math
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.polynomial.chebyshev import chebinterpolate, chebval
 
 from jaxlsq.arrays import Array
-from jaxlsq.models.curve import Axis, Curve, Hints, least, picked
-from jaxlsq.models.ready import Ready, fading, grid
-from jaxlsq.portable import binned, flow, select, xp
-from jaxlsq.tracing.special import erfcx, voigt_profile
+from jaxlsq.models.curve import Axis, Curve, Hints, Values, least, picked
+from jaxlsq.models.ready import Ready, erfcx, fading, grid, voigt_profile
+from jaxlsq.portable import flow, xp
 
 HALF_WIDTH = math.sqrt(2 * math.log(2))
 """Of a Gaussian at half its height, in sigmas."""
-FINEST_IMAGE = 256
-"""An image is searched on at most this many cells a side."""
+ROOT_2, ROOT_2PI = math.sqrt(2), math.sqrt(2 * math.pi)
+TALLER = math.sqrt(math.pi * math.log(2))
+"""How much higher a Gaussian is than a Lorentzian of its area and full width."""
 
 
-def _up_to(found: Array, fits: Array) -> Array:
+def up_to(found: Array, fits: Array) -> Array:
     """`(sizes, k, B, q)` as `(any, B, q)`. A curve repeats the last size that `fits` it."""
     last = xp.maximum(fits.sum(axis=1) - 1, 0)
     sizes = xp.minimum(np.arange(len(found))[:, None], last)[:, None, :, None]
@@ -43,21 +45,28 @@ def _bumps(curve: Curve, hints: Hints) -> Array:
         (left, few), (inside, count), (right, more) = (b - a for a, b in itertools.pairwise(at))
         contrast = inside - count * (left / few + right / more) / 2
         gain = xp.stack([inside, xp.where((few > 0) & (more > 0), contrast, 0)]) / xp.sqrt(count)
-        gain = select(hints.sign == 0, abs(gain), hints.sign * gain)
+        gain = xp.where(hints.sign == 0, abs(gain), hints.sign * gain)
         i = xp.argmax(xp.where(allowed, gain, -xp.inf), axis=-1).T
         width = picked(x, edges[2][i] - 1) - picked(x, edges[1][i])
         return xp.stack([picked(x, i).T, width.T / 2], axis=-1)
 
     half_widths = 2 ** np.arange(max(int(math.log2(n)) - 1, 1))
-    return _up_to(flow.map(best, half_widths), 4 * half_widths <= curve.count)
+    return up_to(flow.map(best, half_widths), 4 * half_widths <= curve.count)
 
 
-def _centre_limits(axis: Axis) -> tuple[Array, Array]:
+def centre_limits(axis: Axis) -> tuple[Array, Array]:
     """A peak just outside the points still shows its flank."""
     return axis.low - axis.span / 4, axis.high + axis.span / 4
 
 
+def finest_step(axis: Axis) -> Array:
+    steps = xp.diff(picked(axis.x, axis.order), append=axis.high)
+    return least(steps, steps > 0, axis.span)
+
+
 class Peak(Ready):
+    """Its shape parameters are its centre, its widths, and then any that give it its form."""
+
     shape_at: ClassVar[tuple[int, ...]] = (1, 2)
     positive_at: ClassVar[tuple[int, ...]] = (2,)
     turn = 2
@@ -65,35 +74,50 @@ class Peak(Ready):
     """The width parameters of a peak whose half width at half height is 1."""
 
     def placed(self, centre: Array, half_width: Array) -> Array:
-        """`(..., shapes)`."""
+        """The centre and the widths, along a last axis."""
         return xp.stack([centre, *(half_width * width for width in self.widths)], axis=-1)
 
+    def forms(self, centre: Array, half_width: Array) -> list[tuple[Any, ...]]:
+        """All the shape parameters, for each form in which such a bump is tried."""
+        return [(centre, *(half_width * width for width in self.widths))]
+
+    def form_limits(self, curve: Curve) -> list[tuple[Any, Any]]:
+        return []
+
     def half_width(self, shape: Array) -> Array:
-        return shape[..., 1:].sum(axis=-1) / sum(self.widths)
+        return shape[..., 1 : 1 + len(self.widths)].sum(axis=-1) / sum(self.widths)
 
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        axis = curve.axis
-        steps = xp.diff(picked(axis.x, axis.order), append=axis.high)
-        finest = least(steps, steps > 0, axis.span)
-        return [_centre_limits(axis), *[(finest / 4, axis.span)] * len(self.widths)]
+        axis, zero = curve.axis, 0 * curve.axis.span
+        forms = [(low + zero, high + zero) for low, high in self.form_limits(curve)]
+        widths = [(finest_step(axis) / 4, axis.span)] * len(self.widths)
+        return [centre_limits(axis), *widths, *forms]
+
+    def known_sign(self, curve: Curve) -> int:
+        """That which the user's bounds give the height; 0 for either."""
+        low, high = curve.range_of(self.names[0])
+        return int(low >= 0) - int(high <= 0) if low < high else 0
+
+    def _in_each_form(self, centre: Array, half_width: Array) -> Array:
+        each = self.forms(centre, half_width)
+        return xp.concatenate([xp.stack(xp.broadcast_arrays(*form), axis=-1) for form in each])
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
         axis = curve.axis
-        low, high = curve.range_of(self.names[0])
-        if low < high and (low >= 0 or high <= 0):
-            hints = hints._replace(sign=xp.asarray(1 if low >= 0 else -1))
+        if sign := self.known_sign(curve):
+            hints = hints._replace(sign=xp.asarray(sign))
         bumps = _bumps(curve, hints)
         # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
         broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span / 5)
         broad = xp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
-        return self.placed(*xp.moveaxis(xp.concatenate([bumps, broad]), -1, 0))
+        return self._in_each_form(*xp.moveaxis(xp.concatenate([bumps, broad]), -1, 0))
 
     def dictionary(self, curve: Curve, hints: Hints) -> Array:
         """Widths from a typical step up, each at centres that lie as far apart."""
         axis, found = curve.axis, []
         for count in axis.used.sum() // 2 ** np.arange(max(int(math.log2(axis.used.sum())) - 1, 1)):
             centres = axis.quantiles(*(np.arange(count) + 0.5) / count).T
-            found.append(self.placed(centres, np.full((count, 1), 0.8 * axis.span / count)))
+            found.append(self._in_each_form(centres, 0.8 * axis.span / count))
         return np.concatenate(found)
 
 
@@ -103,6 +127,10 @@ class Gaussian(Peak):
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma = values
         return height * xp.exp(-0.5 * ((x - center) / sigma) ** 2)
+
+    def measures(self, *values: Any) -> Values:
+        height, _, sigma = values
+        return {"area": ROOT_2PI * height * abs(sigma), "fwhm": 2 * HALF_WIDTH * abs(sigma)}
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         center, sigma = shape
@@ -116,16 +144,75 @@ class Lorentzian(Peak):
         height, center, gamma = values
         return height / (1 + ((x - center) / gamma) ** 2)
 
+    def measures(self, *values: Any) -> Values:
+        height, _, gamma = values
+        return {"area": math.pi * height * abs(gamma), "fwhm": 2 * abs(gamma)}
+
+
+def _mixture(square: Array, fraction: Array, exp: Any) -> Array:
+    """Of a Lorentzian that has this `fraction` of the area, and a Gaussian as wide."""
+    share = fraction / (fraction + (1 - fraction) * TALLER)
+    return share / (1 + square) + (1 - share) * exp(-math.log(2) * square)
+
+
+class PseudoVoigt(Peak):
+    shape_at, widths = (1, 2, 3), (1.0,)
+    between = ((3, 0.0, 1.0),)
+
+    def formula(self, x: Any, *values: Any) -> Array:
+        height, center, gamma, fraction = values
+        return height * _mixture(((x - center) / gamma) ** 2, fraction, xp.exp)
+
+    def measures(self, *values: Any) -> Values:
+        height, _, gamma, fraction = values
+        area = math.pi * height * abs(gamma) / (fraction + (1 - fraction) * TALLER)
+        return {"area": area, "fwhm": 2 * abs(gamma)}
+
+    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
+        center, gamma, fraction = shape
+        return [_mixture(((curve.axis.x - center) / gamma) ** 2, fraction, fading)]
+
+    def forms(self, centre: Array, half_width: Array) -> list[tuple[Any, ...]]:
+        return [(centre, half_width, 0.5)]
+
+    def form_limits(self, curve: Curve) -> list[tuple[Any, Any]]:
+        return [(0, 1)]
+
+
+@cache
+def _voigt_widths() -> Array:
+    """A Chebyshev series for the half width over the sum of the two, by the Lorentzian's share.
+
+    It is good to 1e-11, and compiles in a fraction of the time that Faddeeva's function would.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import voigt_profile
+
+    def half_width(place: float) -> float:
+        widths = (1 - place) / 2 / HALF_WIDTH, (1 + place) / 2
+        half = voigt_profile(0, *widths) / 2
+        return brentq(lambda x: voigt_profile(x, *widths) - half, 0.5, 1.5, xtol=1e-15)
+
+    return chebinterpolate(np.vectorize(half_width), 40)
+
 
 class Voigt(Peak):
     shape_at, positive_at, widths = (1, 2, 3), (2, 3), (0.55, 0.55)
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma, gamma = values
-        safe = xp.where(sigma == 0, 1.0, sigma) * math.sqrt(2)
+        return height * self._unit_area(sigma, gamma) * voigt_profile(x - center, sigma, gamma)
+
+    def _unit_area(self, sigma: Array, gamma: Array) -> Array:
+        safe = xp.where(sigma == 0, 1.0, sigma) * ROOT_2
         top = erfcx(gamma / safe) / (safe * math.sqrt(math.pi))
-        inverse = xp.where(sigma == 0, math.pi * gamma, 1 / top)
-        return height * inverse * voigt_profile(x - center, sigma, gamma)
+        return xp.where(sigma == 0, math.pi * gamma, 1 / top)
+
+    def measures(self, *values: Any) -> Values:
+        height, _, sigma, gamma = values
+        both = HALF_WIDTH * abs(sigma) + abs(gamma)
+        half = both * chebval(2 * abs(gamma) / both - 1, _voigt_widths())
+        return {"area": height * self._unit_area(sigma, gamma), "fwhm": 2 * half}
 
     def basis(self, curve: Curve, *shape: Any) -> list[Array]:
         """A mixture of the two shapes, within about 1% and many times cheaper.
@@ -135,67 +222,4 @@ class Voigt(Peak):
         center, sigma, gamma = shape
         width = 0.5346 * gamma + xp.sqrt(0.2166 * gamma**2 + (HALF_WIDTH * sigma) ** 2)
         ratio, square = gamma / width, ((curve.axis.x - center) / width) ** 2
-        area = ratio * (1.36603 - ratio * (0.47719 - 0.11116 * ratio))
-        share = area / (area + (1 - area) * math.sqrt(math.pi * math.log(2)))
-        return [share / (1 + square) + (1 - share) * fading(-math.log(2) * square)]
-
-
-class Gaussian2d(Ready):
-    shape_at, positive_at, turn = (1, 2, 3, 4), (3, 4), 2
-
-    def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:
-        if isinstance(x, dict):
-            # JAX sorts the keys of a dict, so no other order would survive tracing.
-            x = tuple(x[key] for key in sorted(x))
-        elif not isinstance(x, tuple):
-            if np.shape(x)[batch_axes:][:1] != (2,) and np.shape(x)[-1:] == (2,):
-                x = x[..., 0], x[..., 1]
-            elif batch_axes:
-                x = x.swapaxes(0, batch_axes)
-        if len(x) != 2:
-            raise ValueError(
-                f"{self.name} takes two coordinates as x, such as (x, y) from np.meshgrid, "
-                f"not {len(x)}."
-            )
-        return x[0], x[1]
-
-    def formula(self, x: Any, *values: Any) -> Array:
-        height, center_x, center_y, sigma_x, sigma_y = values
-        u, v = (x[0] - center_x) / sigma_x, (x[1] - center_y) / sigma_y
-        return height * xp.exp(-0.5 * (u**2 + v**2))
-
-    def basis(self, curve: Curve, *shape: Any) -> list[Array]:
-        return [self.formula([axis.x for axis in curve.axes], 1.0, *shape)]
-
-    def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
-        widths = [(axis.first_step / 4, axis.span) for axis in curve.axes]
-        return [*map(_centre_limits, curve.axes), *widths]
-
-    def dictionary(self, curve: Curve, hints: Hints) -> None:
-        return None
-
-    def candidates(self, curve: Curve, hints: Hints) -> Array:
-        """The best place for a spot of each size and sign, with the points binned to a square."""
-        count, n = curve.y.shape
-        most = min(max(math.isqrt(n), 2), FINEST_IMAGE)
-        side = xp.clip(xp.floor(xp.sqrt(curve.length + 0.5)), 2, most)
-        units = (xp.where(axis.used, axis.unit, 0) for axis in curve.axes)
-        cells = np.arange(count)[:, None], *(xp.rint(u * (side - 1)).astype(int) for u in units)
-        sums, counts = (binned((count, most, most), cells, a) for a in hints[:2])
-        place, is_inside = np.arange(most) / (side - 1), np.arange(most) < side
-        corner = xp.hstack([axis.low for axis in curve.axes])
-        span = xp.hstack([axis.span for axis in curve.axes])
-
-        def best(size: Array) -> Array:
-            sigma = 0.7 * size / side
-            kernel = xp.exp(-0.5 * ((place[..., None] - place[:, None]) / sigma[..., None]) ** 2)
-            gain = kernel @ sums @ kernel / xp.sqrt(kernel**2 @ counts @ kernel**2 + 0.1)
-            gain = xp.where(
-                is_inside[..., None] & is_inside[:, None], xp.stack([gain, -gain]), -np.inf
-            )
-            at = xp.stack(xp.divmod(gain.reshape(2, count, -1).argmax(axis=-1), most), axis=-1)
-            centres = corner + span * at / (side - 1)
-            return xp.concatenate([centres, xp.tile(sigma * span, (2, 1, 1))], axis=-1)
-
-        sizes = 2 ** np.arange(max(int(math.log2(most)), 1))
-        return _up_to(flow.map(best, sizes), 2 * sizes <= side)
+        return [_mixture(square, ratio * (1.36603 - ratio * (0.47719 - 0.11116 * ratio)), fading)]

@@ -57,6 +57,8 @@ class _Descent(NamedTuple):
     damping: Array
     growth: Array
     high: Array
+    signs: Array
+    """`(B, m)`: those that the weights are to keep; 0 for either."""
     target: Array
     """`(B, q)`: the shape to try next."""
     predicted: Array
@@ -121,7 +123,8 @@ class Projection:
     def __init__(self, model: Any, curve: Curve, parts: list[Any], windows: Windows) -> None:
         self.curve, self.y = curve, curve.y * curve.weight
         self.names = [name for part in parts for name in part.shape_names]
-        self.positive = np.array([name in model.natural_bounds for name in self.names], bool)
+        natural = model.natural_bounds
+        self.positive = np.array([natural.get(name) == (0, None) for name in self.names], bool)
         sensible = [pair for part in parts for pair in part.limits(curve)]
         asked = [windows.get(name, curve.range_of(name)) for name in self.names]
         ranges = [
@@ -143,6 +146,9 @@ class Projection:
         self.held = np.array([w for term, block in pairs for w in term._held(curve, len(block))])
         """`(m,)`: the weights that the user has given, in the unit of y; NaN for the rest."""
         self.ends = np.cumsum([0, *map(len, self._blocks)])
+        uses = [np.isin(np.arange(len(self.names)), at) for at in self.places_by_term]
+        self.uses = np.repeat(uses, np.diff(self.ends), axis=0)
+        """`(m, q)`: the shape parameters of each column."""
 
     def take(self, rows: Array) -> Self:
         some = copy.copy(self)
@@ -175,6 +181,10 @@ class Projection:
             return state
         rows, state = jax.tree.map(lambda *each: np.concatenate(each), (rows, state), *ended)
         return rows_of(state, np.argsort(rows))
+
+    def is_placed(self, shape: Array) -> Array:
+        """`(B, m)`: for each column, whether its term has a shape."""
+        return ~(xp.isnan(shape)[:, None] & self.uses).any(axis=2)
 
     def named(self, shape: Array) -> Values:
         return {name: shape[..., i, None] for i, name in enumerate(self.names)}
@@ -220,10 +230,11 @@ class Projection:
     def solve(self, shape: Array) -> Trial:
         return self._solve(shape)[0]
 
-    def misfits(self, shapes: Array) -> Array:
+    def misfits(self, shapes: Array, signs: Array) -> Array:
         """`(k, B)`: the sse of `(k, B, q)` candidates, in NumPy.
 
         The columns that they all have are projected out once, and the rest by Gram-Schmidt.
+        The last of those gains nothing if its weight has the opposite of its sign in `(m, B)`.
         """
         free, rest = self._free(self.columns(shapes))
         work = [a.reshape(-1, *self.y.shape) for a in (*(c for c in free if c.ndim == 3), rest)]
@@ -231,12 +242,12 @@ class Projection:
         if common := [column for column in free if column.ndim == 2]:
             basis = np.stack(common, axis=1)
             work = [a - (regress(basis, a.swapaxes(0, 1)) @ basis).swapaxes(0, 1) for a in work]
-        gain = 0.0
+        gain, sign = 0.0, [0, *(s for s, c in zip(signs, free, strict=True) if c.ndim == 3)][-1]
         for floor in floors:
             pivot, *work = work
             shares = [dot(pivot, a) / (dot(pivot, pivot) + floor) for a in work]
             if len(work) == 1:
-                gain = shares[0] * dot(pivot, work[0])
+                gain = shares[0] * dot(pivot, work[0]) * (shares[0] * sign >= 0)
             else:
                 work = [a - s[..., None] * pivot for a, s in zip(work, shares, strict=True)]
         sse = dot(work[0], work[0]) - gain
@@ -244,7 +255,7 @@ class Projection:
 
     def _slopes(self, trial: Trial) -> Array:
         """`(B, q, n)`: those of the weighted model by each shape parameter."""
-        shape, found = trial.shape, {}
+        shape, found = trial.shape, [xp.zeros_like(self.y)] * len(self.names)
         units = np.eye(len(self.names), dtype=shape.dtype)[:, None]
         steps = DIFFERENCE * xp.where(self.positive, shape, self.high - self.low)
         for term, places in enumerate(self.places_by_term):
@@ -253,24 +264,22 @@ class Projection:
                 if is_staging():
                     way = xp.broadcast_to(units[i], shape.shape)
                     block = jax.jvp(lambda s, t=term: self._block(t, s), (shape,), (way,))[1]
-                    found[i] = sum(w * slope for w, slope in zip(weights, block, strict=True))
-                elif np.isnan(shape[:, i]).all():
-                    found[i] = np.zeros_like(self.y)
-                else:
+                    found[i] = sum((w * c for w, c in zip(weights, block, strict=True)), found[i])
+                elif not np.isnan(shape[:, i]).all():
                     moved = self._block(term, shape + steps * units[i])
                     each = zip(weights / steps[:, i, None], moved, self._blocks[term], strict=True)
-                    found[i] = sum(w * (there - here) for w, there, here in each)
-        slopes = xp.stack([found[i] for i in range(len(self.names))], axis=1)
+                    found[i] = sum((w * (there - here) for w, there, here in each), found[i])
+        slopes = xp.stack(found, axis=1)
         return xp.where(xp.isfinite(slopes), slopes, 0)
 
-    def settle(self, shape: Array, high: Array) -> Trial:
+    def settle(self, shape: Array, high: Array, signs: Array) -> Trial:
         """A few steps of Levenberg-Marquardt in the shapes that are placed."""
         zeros, one = xp.zeros_like(shape), xp.ones_like(self.y[:, 0])
         blank = Trial(shape, xp.zeros((len(one), self.ends[-1]), one.dtype), self.y, one * np.inf)
         matrix = zeros[:, None] * zeros[..., None]
         # The first turn only evaluates the start, and its endless gain cuts the damping by three.
         damping = 3 * FIRST_DAMPING * one
-        first = _Descent(blank, zeros, matrix, zeros, damping, 2 * one, high, shape, one)
+        first = _Descent(blank, zeros, matrix, zeros, damping, 2 * one, high, signs, shape, one)
         return self.repeat(Projection._descend, first, STEPS + 1).trial
 
     def _descend(self, turn: Any, old: _Descent) -> tuple[_Descent, Array]:
@@ -289,6 +298,8 @@ class Projection:
         on_limit = (trial.shape <= self.low) | (trial.shape >= old.high)
         is_sound = ~(diagonal(matrix) < faint).any(axis=1)
         is_sound |= (on_limit & (trial.shape != old.trial.shape)).any(axis=1)
+        is_turned = (trial.weights * old.signs < 0) & (old.trial.weights * old.signs > 0)
+        is_sound &= ~(is_turned & self.is_placed(trial.shape)).any(axis=1)
         is_taken = is_sound & (trial.sse < old.trial.sse)
         scale = xp.maximum(FADE**2 * old.scale, diagonal(matrix))
         trial, downhill, matrix, scale = either(is_taken, (trial, downhill, matrix, scale), old[:4])
@@ -308,5 +319,6 @@ class Projection:
         variance = trial.sse / xp.maximum(self.curve.count[:, 0] - len(self.names), 1)
         # The undamped step could gain more by up to the inverse of the damping.
         done = ~(dot(step, downhill) > SETTLED * xp.minimum(damping, FIRST_DAMPING) * variance)
-        new = _Descent(trial, downhill, matrix, scale, damping, growth, old.high, target, predicted)
+        kept = old.high, old.signs
+        new = _Descent(trial, downhill, matrix, scale, damping, growth, *kept, target, predicted)
         return new, done

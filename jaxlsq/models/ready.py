@@ -1,14 +1,17 @@
 """What a ready model must say about itself for its start to be found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging
 from jaxlsq.models.base import Model
 from jaxlsq.models.curve import Curve, Hints, Values
 from jaxlsq.portable import xp
+from jaxlsq.tracing import special
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 FADED = -100.0
@@ -27,7 +30,11 @@ class Ready(Model):
     shape_at: ClassVar[tuple[int, ...]] = ()
     """Where the shape parameters stand in `names`."""
     positive_at: ClassVar[tuple[int, ...]] = ()
+    between: ClassVar[tuple[tuple[int, float, float], ...]] = ()
+    """The place and the natural bounds of each parameter that has two."""
     one_amplitude: ClassVar[bool] = True
+    is_decay: ClassVar[bool] = False
+    """Whether it begins at x = 0, when it is convolved."""
     uses_x: ClassVar[bool] = True
     for_negative_x: ClassVar[str | None] = None
     """What to tell a user who gives one, if the formula cannot take it."""
@@ -80,7 +87,8 @@ class Ready(Model):
 
     @property
     def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
-        return {self.names[i]: (0.0, None) for i in self.positive_at}
+        positive = ((i, 0.0, None) for i in self.positive_at)
+        return {self.names[i]: (low, high) for i, low, high in (*positive, *self.between)}
 
     def prefixed(self, prefix: str) -> Self:
         name = prefix.rstrip("_") if prefix.startswith(self.name) else prefix + self.name
@@ -109,6 +117,24 @@ class Ready(Model):
         values = self.values(curve, weights, *(shape[name] for name in self.shape_names))
         named = dict(zip(self.param_names, values[self.is_unit :], strict=True))
         return named, values[0] if self.is_unit else 1.0
+
+
+def _portable(name: str, traced: Callable[..., Array]) -> Callable[..., Array]:
+    """SciPy's special function of this name, or while JAX is tracing its twin."""
+
+    def either(*args: Any) -> Array:
+        if is_staging():
+            return traced(*args)
+        import scipy.special
+
+        return getattr(scipy.special, name)(*args)
+
+    return either
+
+
+erfc, ndtr = _portable("erfc", jax.lax.erfc), _portable("ndtr", special.ndtr)
+erfcx = _portable("erfcx", special.erfcx)
+voigt_profile = _portable("voigt_profile", special.voigt_profile)
 
 
 def fading(exponent: Array) -> Array:

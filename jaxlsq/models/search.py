@@ -27,6 +27,10 @@ EXPLAINED = 0.02
 """Like peaks are all found once the pattern in the residuals is under this share of the least."""
 CLEAR = 100
 """A term is beyond doubt if it explains so many variances: ten standard errors."""
+MISFITS, VARIANCES = 8, 25
+"""To be kept, a peak and an equal dip must gain so many times the misfit, and so many variances."""
+AS_BEFORE = 2
+"""In place of a sign: that of the peaks so far."""
 MOST_ENTRIES = 2**19
 """Of the candidates' columns that NumPy holds at once."""
 
@@ -44,6 +48,8 @@ class _Visit(NamedTuple):
     move: Any
     """Its index."""
     sign: Any = 0
+    """Of the peaks; 0 for either."""
+    is_narrow: Any = False
     afresh: Any = False
     from_best: Any = False
     """Go on from the best so far, not from the last visit."""
@@ -116,6 +122,8 @@ def prepared(
         is_new = is_new | (abs(xp.diff(a, prepend=np.inf)) > 0)
     orders = (xp.argsort(xp.where(used, a, np.inf), stable=True) for a in coordinates)
     axes = tuple(Axis.of(a, used, order) for a, order in zip(coordinates, orders, strict=True))
+    for part in (part for part in ready if hasattr(part, "blur")):
+        axes = (axes[0]._replace(blur=part.blur(axes[0])),)
     values = xp.where(used, values, 0)
     size = abs(values).max(axis=1, keepdims=True)
     size, length = xp.where(size > 0, size, 1), total(is_new)
@@ -137,12 +145,45 @@ class _Search(Projection):
         self.model, self.parts = model, parts
         self.places = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
         self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
+        terms = [term._kinds()[0][1] for term in curve.terms]
+        signs = {i: t.known_sign(curve) for i, t in enumerate(terms) if hasattr(t, "placed")}
+        columns = self.ends[[*signs]] if len(signs) > 1 else []
+        self.is_peak = np.isin(np.arange(self.ends[-1]), columns)
+        """`(m,)`: the columns of the peaks that are terms, if there are several."""
+        self.signs = np.zeros(self.ends[-1], np.int8)
+        """`(m,)`: those that the user's bounds give their heights."""
+        self.signs[columns] = [*signs.values()][: len(columns)]
 
     def nothing(self) -> Trial:
         y, weight, shape = self.y, self.curve.weight, xp.full_like(self.low, np.nan)
         residual = y - weight * total(y * weight) / xp.maximum(self.curve.count, 1)
         weights = xp.zeros((len(y), self.ends[-1]), y.dtype)
         return Trial(shape, weights, residual, xp.full(len(y), np.inf, y.dtype))
+
+    def pattern(self, trial: Trial) -> Array:
+        """`(B,)`: the part of the sse that neighbours have in common, beyond what chance gives."""
+        residual = picked(trial.residual, self.curve.axis.order)
+        chance = dot(residual, residual) / xp.sqrt(self.curve.count[:, 0])
+        return dot(residual[:, 1:], residual[:, :-1]) - chance
+
+    def charged(self, trial: Trial, signs: Array) -> Trial:
+        """With more sse if it has peaks of both signs, or against their `signs` `(B, m)`.
+
+        Peaks that cancel can imitate any lineshape, so where the model's is not quite right they
+        often have the least sse. They must gain much more than the misfit that they leave.
+        """
+        if not self.is_peak.any():
+            return trial
+        columns, up, down, wrong = self.columns(trial.shape), 0.0, 0.0, 0.0
+        for i in np.flatnonzero(self.is_peak).tolist():
+            weight = trial.weights[:, i]
+            term = weight[:, None] * columns[i]
+            up, down = up + term * (weight > 0)[:, None], down + term * (weight < 0)[:, None]
+            wrong += dot(term, term) * (weight * signs[:, i] < 0)
+        mixed = 2 * xp.sqrt(dot(up, up) * dot(down, down)) / dot(up + down, up + down)
+        variance = trial.sse / self.curve.count[:, 0]
+        price = MISFITS * xp.maximum(self.pattern(trial), 0) + VARIANCES * variance
+        return trial._replace(sse=trial.sse + wrong + xp.where(mixed > 0, mixed * price, 0))
 
     def is_explained(self, trial: Trial) -> Array:
         """`(B,)`: whether the residuals hold too little for any peak to be worth moving."""
@@ -156,8 +197,7 @@ class _Search(Projection):
             return xp.zeros_like(is_placed)
         if not (is_staging() or is_placed.any()):
             return is_placed
-        residual, count = picked(trial.residual, self.curve.axis.order), self.curve.count[:, 0]
-        pattern = dot(residual[:, 1:], residual[:, :-1]) - trial.sse / xp.sqrt(count)
+        pattern, count = self.pattern(trial), self.curve.count[:, 0]
         # Without one column the sse would rise by its squared weight over this variance.
         columns = xp.stack(self.columns(trial.shape), axis=1)
         gram = columns @ columns.mT
@@ -191,16 +231,32 @@ class _Search(Projection):
             rows.append(self._moved(j, row, centre - width / 2, 0.7 * width))
         return xp.stack(rows)[:, None]
 
+    def nest(self, shape: Array, *_: Array) -> Array:
+        """Two peaks become one that covers both, and a dip in it."""
+        rows = []
+        for i, j in itertools.combinations(self.peaks, 2):
+            (a, one), (b, other) = self._peak(i, shape), self._peak(j, shape)
+            gap, cover = abs(a - b) / 2, (abs(a - b) + one + other) / 2
+            row = self._moved(i, shape, (a + b) / 2, 0.75 * cover)
+            rows.append(self._moved(j, row, (a + b) / 2, gap / 2))
+        return xp.stack(rows)[:, None]
+
     def swap(self, shape: Array, *_: Array, i: int, j: int) -> Array:
         """Two peaks of different kinds change places."""
         row = self._moved(i, shape, *self._peak(j, shape))
         return self._moved(j, row, *self._peak(i, shape))[None, None]
 
+    def mirror(self, shape: Array, *_: Array, i: int) -> Array:
+        """A peak's tail goes to its other side, which steps are slow to bring about."""
+        found = xp.stack(self.parts[i].mirrored(*shape[:, self.places[i]].T), axis=-1)
+        return with_entries(shape, (..., self.places[i]), found)[None, None]
+
     def _peak(self, i: int, shape: Array) -> tuple[Array, Array]:
         return shape[:, self.places[i][0]], self.parts[i].half_width(shape[:, self.places[i]])
 
     def _moved(self, i: int, shape: Array, centre: Array, half_width: Array) -> Array:
-        return with_entries(shape, (..., self.places[i]), self.parts[i].placed(centre, half_width))
+        found = self.parts[i].placed(centre, half_width)
+        return with_entries(shape, (..., self.places[i][: found.shape[-1]]), found)
 
     def narrow(self) -> Array:
         """Upper limits under which one of several peaks cannot cover them all."""
@@ -225,6 +281,10 @@ class _Search(Projection):
         for i, j in itertools.combinations(peaks, 2):
             if type(parts[i]) is not type(parts[j]):
                 moves.append(_Move(partial(_Search.swap, i=i, j=j)))
+        moves += [
+            _Move(partial(_Search.mirror, i=i)) for i in peaks if hasattr(parts[i], "mirrored")
+        ]
+        moves += [_Move(_Search.nest)] * (len(peaks) > 1)
         stay = len(moves)
         moves.append(_Move(lambda _, shape, *hints: shape[None, None]))
 
@@ -233,18 +293,22 @@ class _Search(Projection):
         signs = [0]
         if peaks and len(self.model._parts()) > 1:
             signs = [1, -1, 0] if len(peaks) > 1 else [1, -1]
+        again = *range(len(placings), stay), *(every if len(parts) > 1 else ())
         visits = []
         for sign in signs:
-            visits += [_Visit(move, sign, afresh=move == 0) for move in placings]
+            if sign == 0 and len(peaks) > 2:
+                # Peaks of one sign get their every chance, before any that could cancel.
+                visits += [_Visit(move, AS_BEFORE, afresh=move == 0) for move in placings]
+                visits += [_Visit(move, AS_BEFORE, from_best=True) for move in again]
+            visits += [_Visit(move, sign, sign != 0, afresh=move == 0) for move in placings]
             if len(parts) > 1:
-                visits.append(_Visit(stay))
-        if len(parts) > 1:
-            visits += [
-                _Visit(move, from_best=True) for move in (*range(len(placings), stay), *every)
-            ]
+                visits.append(_Visit(stay, sign))
+        visits += [_Visit(move, from_best=True) for move in again]
         return moves, visits
 
-    def leader(self, moves: list[_Move], move: Any, high: Array, *hints: Array) -> Array:
+    def leader(
+        self, moves: list[_Move], move: Any, high: Array, signs: Array, *hints: Array
+    ) -> Array:
         """`(B, q)`: the best of the candidates that a move offers."""
         if not is_staging():
             groups = np.clip(moves[move].offer(self, *hints), self.low, high)
@@ -252,7 +316,7 @@ class _Search(Projection):
             if len(shapes) == 1:
                 return shapes[0]
             some = (group[k : k + step] for group in groups for k in range(0, len(group), step))
-            best = np.concatenate([self.misfits(each) for each in some]).argmin(axis=0)
+            best = np.concatenate([self.misfits(each, signs.T) for each in some]).argmin(axis=0)
             return shapes[best, np.arange(len(best))]
 
         # Compiled, every offer has the size of the largest, and its candidates are tried in turn.
@@ -263,7 +327,10 @@ class _Search(Projection):
         shapes = xp.clip(jax.lax.switch(move, padded, *hints), self.low, high)
 
         def compare(k: Array, leader: tuple[Array, Array]) -> tuple[Array, Array]:
-            sse = self.solve(shapes[k]).sse
+            trial = self.solve(shapes[k])
+            is_moved = ((shapes[k] != hints[0]) & ~xp.isnan(shapes[k]))[:, None] & self.uses
+            is_turned = (is_moved.any(axis=2) & (trial.weights * signs < 0)).any(axis=1)
+            sse = trial.sse + is_turned * dot(self.y, self.y)
             return either(sse < leader[1], (shapes[k], sse), leader)
 
         first = shapes[0], self.nothing().sse
@@ -280,9 +347,12 @@ class _Search(Projection):
             now = _Visit(*(each[turn] for each in plan))
             old = select(now.afresh, start, select(now.from_best, best, last))
             rest = self.solve(xp.where(lifted[now.move], np.nan, old.shape))
-            high = xp.where(now.sign == 0, self.high, narrow)
-            shape = self.leader(moves, now.move, high, old.shape, rest.residual, now.sign)
-            new = _better(self.settle(shape, high), old)
+            before = xp.sign(total(best.weights * self.is_peak))
+            sign = xp.where(now.sign == AS_BEFORE, before, now.sign).astype(before.dtype)
+            high = xp.where(now.is_narrow, narrow, self.high)
+            signs = xp.where(self.signs != 0, self.signs, self.is_peak * sign)
+            shape = self.leader(moves, now.move, high, signs, old.shape, rest.residual, sign)
+            new = _better(self.charged(self.settle(shape, high, signs), signs), old)
             best = either(xp.isnan(new.shape).any(axis=1), best, _better(new, best))
             return (start, narrow, new, best), self.is_explained(best)
 

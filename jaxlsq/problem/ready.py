@@ -16,6 +16,7 @@ from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
 from jaxlsq.problem.guesses import for_loss, guess_starts, is_for_card
 from jaxlsq.problem.observations import Observations
+from jaxlsq.tracing.numpy_tracer import unwrap
 
 FEWEST_MATCHED = 2
 NEAR = 3
@@ -47,6 +48,9 @@ class ReadyGuess:
         """Those that ties or priors may tell apart."""
         self._known, self._chosen = known, chosen
         self.weight = data.point_weights(batch, chosen)
+        decays = (getattr(part, "is_decay", False) for part in model._parts())
+        self.weighs_counts = loss == "poisson" and any(decays)
+        """The counts of a decay span decades, and unweighted its tail would have no say."""
         self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight, self.windows)
         self.matched: Any = None if self.is_traced else self._match(chosen)
         if self.matched:
@@ -107,6 +111,10 @@ class ReadyGuess:
         fits: Any = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
         weight = weight[fits] if weight is not None and len(weight) > 1 else weight
         y = for_loss(self.loss, x, y[fits] * 1.0 if y.dtype.kind != "f" else y[fits])
+        if self.weighs_counts and len(y):
+            some = y[:: len(y) // SEARCHED_POINTS + 1]
+            usual = np.nansum(some, axis=0, dtype=float) / np.isfinite(some).sum(axis=0).clip(1)
+            weight = _of_counts(usual[None], weight)
         windows = jax.tree.map(lambda limit: limit.ravel()[fits], self.windows)
         if not len(y) or (found := self.model._match(x, y, weight, self.limits, windows)) is None:
             return None
@@ -121,7 +129,7 @@ class ReadyGuess:
     ) -> dict[str, Any]:
         if weight is not None:
             weight = namespace(weight).broadcast_to(weight, data.y.shape)
-        guess = partial(self.model._search, limits=self.limits)
+        guess = partial(_search_one, self.model, self.limits, self.weighs_counts)
         extras = {"weight": weight, "windows": windows}
         return guess_starts(guess, dict, data, batch, ready_for=self.loss, extras=extras)
 
@@ -144,6 +152,7 @@ class ReadyGuess:
         for some in np.array_split(fits, math.ceil(len(fits) / (SEARCHED_POINTS // points + 1))):
             own, y, *rest = rows(some)
             y = for_loss(self.loss, own, y.astype(np.result_type(y, float)))
+            rest[0] = _of_counts(y, rest[0]) if self.weighs_counts else rest[0]
             found.append(
                 self.model._search_many(own, y, self.limits, *rest, per_fit_x=data.per_fit_x)
             )
@@ -153,6 +162,19 @@ class ReadyGuess:
         """The same, with each term named as it is in the rest of the batch."""
         found, template = self.searched(fits), self.matched.template
         return self.model._aligned(found, template, self.limits) if template else found
+
+
+def _of_counts(y: Array, weight: Array | None) -> Array:
+    """The weights of counts, which `for_loss` has made positive."""
+    xp = namespace(y, weight)
+    return (1 if weight is None else weight) / xp.sqrt(xp.where(y > 0, y, np.inf))
+
+
+def _search_one(
+    model: Any, limits: Any, weighs_counts: bool, x: Any, y: Any, *, weight: Any, windows: Any
+) -> dict[str, Any]:
+    weight = _of_counts(*unwrap((y, weight))) if weighs_counts else weight
+    return model._search(x, y, limits, weight, windows)
 
 
 def _limits_and_windows(

@@ -564,6 +564,10 @@ class Result:
         """As `_band`, at each fit's own x `(*batch, K)`, with errors of that shape."""
         raise NotImplementedError
 
+    def _peak_rows(self, level: float) -> dict[str, dict[str, Array]]:
+        """By name, the `estimate`, `stderr`, `low` and `high` of what peaks report."""
+        return {}
+
     # Display.
 
     def summary(self, level: float = 0.95) -> tables.Summary:

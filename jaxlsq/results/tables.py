@@ -124,6 +124,17 @@ def _single_report(result: Any, level: float) -> Report:
         shown = test if roles[i] == Role.FREE else [""] * len(test)
         estimate = number(values[i], digits), number(errors[i], 4)
         rows.append([name, *estimate, *shown, _REMARKS[Role(roles[i])]])
+    for name, each in [*result._peak_rows(level).items()][:MOST_ROWS]:
+        value, error, *ends = map(float, each.values())
+        digits = _digits_to_show(value, error)
+        cells = [
+            number(value, digits),
+            number(error, 4),
+            "",
+            "",
+            *(number(e, digits) for e in ends),
+        ]
+        rows.append([name, *cells, "derived"])
     notes = [*notes, *_on_bounds(result), *_strong_correlations(result)]
     return Report(result._heading(), rows, figures, notes)
 
@@ -209,17 +220,23 @@ def _batch_report(result: Any) -> Report:
     return Report(heading, rows, figures, [*result._notes(), *_on_bounds(result), *advice])
 
 
-def to_frame(result: Any, level: float) -> "pd.DataFrame":
+def to_frame(result: Any, level: float, *, peaks: bool = False) -> "pd.DataFrame":
     import pandas as pd
 
     low, high = result._interval(level)
     known = (result.roles != Role.UNDETERMINED) & result.converged[..., None]
     each = {"stderr": result.errors, "low": low, "high": high}
     flags = {"identified": known, "at_bound": result.roles == Role.AT_BOUND}
+    derived = result._peak_rows(level) if peaks else {}
     if not result.batch_shape:
         columns = {"estimate": result.values, **each, "t": result._t, "p": result._p, **flags}
         index = pd.Index(result.names, name="parameter")
-        return pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
+        frame = pd.DataFrame({k: np.asarray(v) for k, v in columns.items()}, index=index)
+        if not derived:
+            return frame
+        more = pd.DataFrame.from_dict(derived, orient="index").astype(float)
+        more = more.assign(identified=np.isfinite(more["stderr"]), at_bound=False)
+        return pd.concat([frame, more.rename_axis("parameter")])
 
     by_suffix = {"": result.values} | {f"_{k}": v for k, v in (each | flags).items()}
     fixed = _by_fit(result, result.roles == Role.FIXED).any(axis=0)
@@ -229,6 +246,11 @@ def to_frame(result: Any, level: float) -> "pd.DataFrame":
         for i, name in enumerate(result.names)
         for suffix, array in by_suffix.items()
         if not (suffix and fixed[i])
+    ]
+    pairs += [
+        (name if key == "estimate" else f"{name}_{key}", np.ravel(array))
+        for name, row in derived.items()
+        for key, array in row.items()
     ]
     status = pd.Categorical.from_codes(np.ravel(result.status_code), [s.name for s in Status])
     pairs.append(("status", status))

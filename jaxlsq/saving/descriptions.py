@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxlsq.models import as_model, base, curves, peaks
+from jaxlsq.models import as_model, asymmetric, base, curves, peaks, splines, spots, steps
+from jaxlsq.models.convolved import Convolved, Response
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.models.terms import Terms
 from jaxlsq.noise import likelihoods, variances
@@ -18,7 +19,7 @@ from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.options import Options, loss_and_sigma, noise_of
 from jaxlsq.saving.regressions import describe_encoder
 
-_READY = {
+_READY: dict[str, Any] = {
     "polynomial": curves.Polynomial,
     "line": curves.Line,
     "constant": curves.Constant,
@@ -32,7 +33,18 @@ _READY = {
     "gaussian": peaks.Gaussian,
     "lorentzian": peaks.Lorentzian,
     "voigt": peaks.Voigt,
-    "gaussian2d": peaks.Gaussian2d,
+    "gaussian2d": spots.Gaussian2d,
+    "rotated_gaussian2d": spots.RotatedGaussian2d,
+    "pseudo_voigt": peaks.PseudoVoigt,
+    "skewed_gaussian": asymmetric.SkewedGaussian,
+    "exponential_gaussian": asymmetric.ExponentialGaussian,
+    "doniach_sunjic": asymmetric.DoniachSunjic,
+    "fano": asymmetric.Fano,
+    "step": steps.Step,
+    "arctan_step": steps.ArctanStep,
+    "rectangle": steps.Rectangle,
+    "stretched_exponential": curves.StretchedExponential,
+    "spline": splines.Spline,
 }
 """By their names in a file, which must not change when the classes' do."""
 _PAIRS = {"sum": base.Sum, "product": base.Product}
@@ -54,13 +66,22 @@ def _name_of(value: Any, table: dict[str, Any]) -> str | None:
 
 def describe_model(model: Any) -> dict[str, Any]:
     if kind := _name_of(type(model), _READY):
-        return {"kind": kind, "name": model.name, "names": [*model.names], "unit": model.is_unit}
+        fields: dict[str, Any] = {
+            "name": model.name,
+            "names": [*model.names],
+            "unit": model.is_unit,
+        }
+        return {"kind": kind, **fields} | ({"knots": [*model.knots]} if kind == "spline" else {})
     if kind := _name_of(type(model), _PAIRS):
         return {
             "kind": kind,
             "name": model.name,
             "of": [*map(describe_model, (model.left, model.right))],
         }
+    if isinstance(model, Convolved):
+        fields = {"x": model.response.x, "response": model.response.weights}
+        fields |= {"shift": model.shift, "causal": model.causal}
+        return {"kind": "convolved", "of": [describe_model(model.model)], **fields}
     if isinstance(model, Joint):
         members = [m._asdict() | {"function": describe_model(m.function)} for m in model.members]
         return {"kind": "joint", "members": members, "only": model.only}
@@ -97,10 +118,14 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
     if given is not None:
         return as_model(given, x)
     if kind in _READY:
-        return _READY[kind](stored["name"], tuple(stored["names"]), stored["unit"])
+        more = {"knots": tuple(stored["knots"])} if kind == "spline" else {}
+        return _READY[kind](stored["name"], tuple(stored["names"]), stored["unit"], **more)
     if kind in _PAIRS:
         left, right = map(model_of, stored["of"])
         return _PAIRS[kind](left, right, stored["name"])
+    if kind == "convolved":
+        response = Response(stored["x"], stored["response"])
+        return Convolved(model_of(stored["of"][0]), response, stored["shift"], stored["causal"])
     if kind == "expression":
         return Formula.parse(stored["text"], stored["variables"])
     if kind == "wrapped":
@@ -110,6 +135,16 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
             inner, tuple(stored["names"]), tuple(stored["starts"].items()), stored["prefix"]
         )
     raise NotGivenError(f"The fit used the function {stored['name']}. Pass it to load, as model.")
+
+
+def ready_terms(stored: dict[str, Any]) -> Any:
+    """The sum of the model's ready terms, which needs none of the user's functions; or None."""
+    if (kind := stored["kind"]) == "joint":
+        members = (m | {"function": ready_terms(m["function"])} for m in stored["members"])
+        return Joint(tuple(Member(**m) for m in members), stored["only"])
+    if kind in ("sum", "convolved"):
+        return sum(filter(None, map(ready_terms, stored["of"]))) or None
+    return model_of(stored) if kind in _READY else None
 
 
 def describe_noise(noise: Noise) -> dict[str, Any]:

@@ -107,9 +107,9 @@ class GroupsResult(FitResult):
     ) -> tuple[Array, Array]:
         return super().band(_needed(x, "band"), level, kind, **errors)
 
-    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
+    def to_frame(self, level: float = 0.95, *, peaks: bool = False) -> "pd.DataFrame":
         """A row for each group: its key, estimates, errors, intervals, status and statistics."""
-        frame = super().to_frame(level).reset_index(drop=True)
+        frame = super().to_frame(level, peaks=peaks).reset_index(drop=True)
         if not self.stored or "f_pvalue" in (self.known or ()):
             frame.insert(frame.shape[1], "f_pvalue", self.f_pvalue, allow_duplicates=True)
         for i, name in enumerate(self.groups.names):

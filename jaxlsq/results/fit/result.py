@@ -14,13 +14,14 @@ from jaxlsq.arrays import Array, is_traced
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.postponed import Postponed
-from jaxlsq.devices import spans_processes
+from jaxlsq.devices import gathered, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results import tables
+from jaxlsq.results.base import STATIC, Derived, Result, result_type
 from jaxlsq.results.contrasts import Covariances
-from jaxlsq.results.fit import balance, captions, statistics
+from jaxlsq.results.fit import balance, captions, peaks, statistics
 from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
 from jaxlsq.results.fit.assessing import Assessing
 from jaxlsq.results.fit.covariance import Route, with_covariance, with_errors
@@ -52,6 +53,8 @@ class FitResult(Assessing):
     """One nonlinear fit or a batch of them. See `Result` for the estimates and statistics."""
 
     path: Array | None = None
+    failed_start: Array | None = None
+    """Of one eager fit that failed: its free parameters at the start, for its plot."""
     starts: Any = None
     """After `starts=n`: how many agreed, and any rival optimum."""
     backend: str = dataclasses.field(default="xla", metadata=STATIC)
@@ -75,6 +78,8 @@ class FitResult(Assessing):
         )
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
+        if not (setup.batch or is_traced(status := fields["status_code"])) and status:
+            fields["failed_start"] = np.array(gathered(setup.problem.start)[0])
         result = cls(
             **fields,
             **cls.context_of(setup),
@@ -103,6 +108,26 @@ class FitResult(Assessing):
             Layout.split(self.stored.content["free"])[0] if self.stored else self.source.model.free
         )
         return History(path[..., 0], free.unflatten(path[..., 1:]), free.names, path[..., 1:])
+
+    # Peaks.
+
+    def peaks(self) -> Derived:
+        """The area and the full width at half height of each ready peak, and their errors."""
+        values, slopes = peaks.linearized(self)
+        return Derived(
+            {name: self._if_converged(value) for name, value in values.items()},
+            {name: self._propagate(slope) for name, slope in slopes.items()},
+        )
+
+    def _peak_rows(self, level: float) -> dict[str, dict[str, Array]]:
+        values, slopes = peaks.linearized(self)
+        rows = {}
+        for name, slope in slopes.items():
+            value, error = self._if_converged(values[name]), self._propagate(slope)
+            half = wald.critical_value(level, self._dof_of(slope)) * error
+            ends = {"low": value - half, "high": value + half}
+            rows[name] = {"estimate": value, "stderr": error, **ends}
+        return rows
 
     # Words.
 
@@ -196,6 +221,13 @@ class FitResult(Assessing):
                 ends[..., places] = found.reshape(2, *self.batch_shape, -1)
         return tuple(ends)
 
+    @with_errors
+    @with_data
+    def _profile_curves(self, level: float, most: int) -> dict[str, profiles.Curve]:
+        self._check_refits("plot('profiles')")
+        wald.check_level(level)
+        return profiles.curves(self, level, most)
+
     def _function_interval(self, f: Any, level: float, method: str, **options: Any) -> Any:
         if method == "wald":
             return super()._function_interval(f, level, method, **options)
@@ -248,7 +280,7 @@ class FitResult(Assessing):
         """Draw on `ax`, or on new axes, and return them.
 
         One fit: `"fit"` (the default: data, curve, band, components and residuals), `"nyquist"`,
-        `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch: `"curves"`,
+        `"profiles"`, `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch: `"curves"`,
         `"maps"`, `"histograms"` or `"worst"`.
         """
         self._need_eager("plot()")
@@ -257,7 +289,10 @@ class FitResult(Assessing):
         return curve_plots.plot_one(self, kind, ax, level)
 
     @with_errors
-    def to_frame(self, level: float = 0.95) -> "pd.DataFrame":
-        """A tidy table: a row per parameter for one fit, a row per fit for a batch."""
-        frame = Result.to_frame(self, level)
+    def to_frame(self, level: float = 0.95, *, peaks: bool = False) -> "pd.DataFrame":
+        """A tidy table: a row per parameter for one fit, a row per fit for a batch.
+
+        With `peaks`, their areas and full widths follow the parameters.
+        """
+        frame = tables.to_frame(self, level, peaks=peaks)
         return frame if self.labels.fits is None else frame.set_axis(self.labels.fits)

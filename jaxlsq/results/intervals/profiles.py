@@ -1,7 +1,7 @@
 """The profile intervals of the parameters, and of functions of them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,14 @@ from jaxlsq.devices import gathered
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import flat_linearizer
 from jaxlsq.results.intervals.extent import Extent, Quantities, extent
-from jaxlsq.results.intervals.refitting import Refits, by_fit, flat_values, followed, widened
+from jaxlsq.results.intervals.refitting import (
+    Refits,
+    by_fit,
+    flat_values,
+    followed,
+    refits_of,
+    widened,
+)
 from jaxlsq.results.intervals.walk import Refit
 from jaxlsq.status import Role
 
@@ -22,6 +29,8 @@ MOST_ROWS = 2**9
 MOST_LINEARIZATIONS = 12
 LINEAR_ENOUGH = 0.03
 """A function is as its linear model says, if it is within this share of that prior's width."""
+CURVE_STEPS, BEYOND, OPEN = 16, 1.45, 4
+"""A profile is drawn in so many steps a side, to so many times its end or, if open, its error."""
 MOST_BENDS = 3
 RESTRAINED = 1e-4
 """In variances: a refit that pays more than this for the function's bends has further to go."""
@@ -76,6 +85,46 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
     for full, own in zip((low, high), ends, strict=True):
         full[:, free] = np.where(known[:, free], own, full[:, free])
     return low.reshape(result.solution.shape), high.reshape(result.solution.shape)
+
+
+class Curve(NamedTuple):
+    """A parameter's profile."""
+
+    values: Array
+    rise: Array
+    """Of the cost over its least, in variances of the noise; NaN where no refit was finite."""
+    estimate: float
+    error: float
+    threshold: float
+    """The rise at which the interval ends."""
+
+
+def curves(result: Any, level: float, most: int) -> dict[str, Curve]:
+    """Of one fit's first free parameters, out to beyond the ends of their intervals."""
+    if not result.converged:
+        raise ValueError(f"Profiles need a fit that converged. {result.status.message}")
+    model, places = result.source.model, np.arange(result.layout.size)[result._free]
+    which = np.flatnonzero((result.roles[places] != Role.FIXED) & ~model.is_tied_entry)[:most]
+    wanted, places = np.isin(np.arange(result.layout.size), places[which]), places[which]
+    values, refits = result.values[places], refits_of(result)
+    critical = (wald.critical_value(level, result._parameter_dof) + 0 * result.values)[places]
+    first = first_distance(values, refits.errors[0, which], critical)
+    reach = np.array(profile(result, level, wanted))[:, places] - values
+    reach = np.where(np.isfinite(reach), BEYOND * reach, [[-OPEN], [OPEN]] * first)
+    ends = np.clip(values + reach, *refits.bounds[:, 0, which])
+    grid = np.linspace(values, ends, CURVE_STEPS + 1).reshape(CURVE_STEPS + 1, -1)
+    held = parameters(refits, np.zeros(1, int), refits.bounds, first, which).held
+    rows, quantity = np.zeros(grid.shape[1], int), np.tile(np.arange(len(which)), 2)
+    start, costs = np.asarray(refits.problem.start)[rows], [refits.cost[rows]]
+    for target in grid[1:]:
+        # Each refit sets out from the last, and so keeps to the floor of its valley.
+        found = held(rows, quantity, target, start)
+        start = np.where(np.isfinite(found.cost)[:, None], found.params, start)
+        costs.append(np.where(np.isfinite(found.cost), found.cost, np.nan))
+    rise = wald.ratio(np.array(costs) - refits.cost, refits.variance)
+    grid, rise = (np.vstack([a[:0:-1, : len(which)], a[:, len(which) :]]).T for a in (grid, rise))
+    each = zip(grid, rise, values, result.errors[places], critical**2, strict=True)
+    return {result.names[i]: Curve(*row) for i, row in zip(places, each, strict=True)}
 
 
 def function_profile(

@@ -184,7 +184,7 @@ class Refits:
         return found.cost[self.good].sum(), found.params[fit], found.status[fit]
 
 
-def _refits(result: Any) -> Refits:
+def refits_of(result: Any) -> Refits:
     options, shared = result.source.options, result.source.shared
     if not options.blocks.is_likelihood or options.cov != "classical":
         raise ValueError(
@@ -232,7 +232,7 @@ def followed(result: Any, is_common: Array, follow: Follow, lanes: int = 1) -> A
     A quantity of a global fit `is_common` `(q,)` if it reads only shared parameters, and is then
     followed once. Each takes so many `lanes`.
     """
-    refits, good = _refits(result), by_fit(result, result.converged)
+    refits, good = refits_of(result), by_fit(result, result.converged)
     gain, best = np.zeros(len(good)), np.array(refits.problem.start)
 
     def in_blocks(refits: Refits, wanted: Array) -> Array:

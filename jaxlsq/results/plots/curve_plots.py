@@ -12,7 +12,15 @@ from jaxlsq.arrays import Array
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.fit.statistics import bar_scales
 from jaxlsq.results.plots import residual_plots
-from jaxlsq.results.plots.panels import Panel, View, shown, spans_decades, view_of
+from jaxlsq.results.plots.panels import (
+    Panel,
+    View,
+    is_decay,
+    shown,
+    spans_decades,
+    trimmed,
+    view_of,
+)
 from jaxlsq.results.plots.residual_plots import GUIDE, MANY, axes, band, points, subplots
 from jaxlsq.status import Role, Status
 
@@ -39,13 +47,12 @@ def _grid(count: int, ax: Any) -> Array:
 
 
 def plot_one(result: Any, kind: str | None, ax: Any, level: float) -> Any:
-    check_choice(
-        "kind", kind, (None, "fit", "nyquist", "contours", "history", *residual_plots.KINDS)
-    )
+    special = {"nyquist": _nyquist, "profiles": _profiles, "contours": _contours}
+    check_choice("kind", kind, (None, "fit", *special, "history", *residual_plots.KINDS))
     if kind == "history":
         return result.history.plot(ax)
-    if kind in ("nyquist", "contours"):
-        return (_nyquist if kind == "nyquist" else _contours)(result, ax, level)
+    if kind in special:
+        return special[kind](result, ax, level)
     if kind in residual_plots.KINDS:
         return residual_plots.plot(result.diagnostics(), kind, ax)
     (shape, *others), is_complex = result.source.outputs.shapes, result.source.outputs.is_complex[0]
@@ -74,9 +81,11 @@ def plot_experiments(results: dict[Any, Any], ax: Any, level: float) -> Any:
 
 
 def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: float) -> None:
-    order, is_one = np.argsort(panel.grid), len(panel.series) == 1
     measured = result._measured
     sigma_x = measured.sigma_x[0] * bar_scales(result)[0] + 0 * panel.x if measured else None
+    whole, (panel, kept) = panel, trimmed(panel)
+    sigma_x = sigma_x[np.isin(whole.x, panel.x) | np.isnan(whole.x)] if measured else None
+    order, is_one = np.argsort(panel.grid), len(panel.series) == 1
     for i, series in enumerate(panel.series):
         points(ax, panel.x, series.y, color=f"C{i}")
         if series.bars is not None or sigma_x is not None:
@@ -88,15 +97,20 @@ def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: flo
             }
             ax.errorbar(panel.x, series.y, series.bars, sigma_x, "none", ecolor=f"C{i}", **look)
         colour, dashes = f"C{i + is_one}", "-" if result.converged else ":"
-        label = None if is_one else series.name
+        label = series.name if not is_one else None if result.converged else "where it stopped"
         ax.plot(panel.grid[order], series.line[order], dashes, color=colour, label=label, zorder=3)
+        if series.start is not None:
+            look = {"color": "0.3", "lw": 1, "label": None if i else "start"}
+            ax.plot(panel.grid[order], series.start[order], "--", **look)
         if series.band is not None:
             edges = [edge[order] for edge in series.band]
             band(ax, panel.grid[order], edges, level, "confidence", colour, labelled=is_one)
         if below is not None:
             points(below, panel.x, series.misfit, color=f"C{i}")
     if is_one and len(view.panels) == 1 and result.converged:
-        _terms(result.components(view.x), ax, panel.grid, order)
+        terms = {name: np.ravel(term)[kept] for name, term in result.components(view.x).items()}
+        _terms(terms, ax, panel.grid, order)
+    _scale_y(result, panel, ax)
     if panel.label != "point" and spans_decades(panel.x):
         if np.nanmin(panel.x) > 0:
             ax.set_xscale("log")
@@ -107,6 +121,20 @@ def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: flo
     axes(ax, panel.label if below is None else "", str(result.labels.y or "y"), "")
     if below is not None:
         axes(below, panel.label, view.misfit_label.replace(" ", "\n"), "").axhline(0, **GUIDE)
+
+
+def _scale_y(result: Any, panel: Panel, ax: Any) -> None:
+    """The data set the limits, if curves that fade or run away could."""
+    y = np.concatenate([series.y for series in panel.series])
+    if not len(y := y[np.isfinite(y)]):
+        return
+    noises = result.source.options.blocks.noises
+    if all(noise.is_count for noise in noises) and is_decay(panel):
+        ax.set_yscale("log")
+        ax.set_ylim(y[y > 0].min() / 2, 2 * y.max())
+    elif not result.converged and (span := np.ptp(y)):
+        low, high = ax.get_ylim()
+        ax.set_ylim(max(low, y.min() - span), min(high, y.max() + span))
 
 
 def _legend(ax: Any) -> None:
@@ -130,7 +158,8 @@ def _terms(terms: dict[str, Array], ax: Any, grid: Array, order: Array) -> None:
 def _nyquist(result: Any, ax: Any, level: float) -> Any:
     if result.source.outputs.is_complex != (True,):
         raise ValueError("A Nyquist plot is of a model that returns one complex array.")
-    (panel,), name = view_of(result, level).panels, result.labels.y or "y"
+    (whole,), name = view_of(result, level).panels, result.labels.y or "y"
+    panel = trimmed(whole)[0]
     ax, order, half = (
         axes(ax, f"Re {name}", f"−Im {name}", ""),
         np.argsort(panel.grid),
@@ -145,6 +174,21 @@ def _nyquist(result: Any, ax: Any, level: float) -> Any:
     ax.set_aspect("equal", "datalim")
     ax.set_title(textwrap.fill(result._heading(), 64), **TITLE)
     return ax
+
+
+def _profiles(result: Any, ax: Any, level: float) -> Array:
+    """The first free parameters' profiles, each beside the parabola that its error stands for."""
+    found = result._profile_curves(level, MOST_PANELS)
+    for one, (name, each) in zip(grid := _grid(len(found), ax), found.items(), strict=False):
+        axes(one, name, "rise in χ²", "").plot(each.values, each.rise, label="profile")
+        if 0 < each.error < np.inf:
+            parabola = ((each.values - each.estimate) / each.error) ** 2
+            one.plot(each.values, parabola, "--", color="C1", lw=1, label="from stderr")
+        one.axhline(each.threshold, label=f"{100 * level:g}%", **GUIDE)
+        one.set_ylim(min(np.nanmin(each.rise), 0) - each.threshold / 20, 2 * each.threshold)
+        one.locator_params(axis="x", nbins=4)
+    _legend(grid[0])
+    return grid
 
 
 def _contours(result: Any, ax: Any, level: float) -> Array:

@@ -14,6 +14,8 @@ from jaxlsq.status import Status
 
 CROWDED = 6
 """x gets a logarithmic axis if half its values are in the first part of so many."""
+DECAYED, SLOWER = 30, 3
+"""A decay falls so many times, and takes so many times longer over it than it did to rise."""
 SAME_VALUE = 1e-6
 """A model takes other points if its values stay to this share, as in single precision."""
 
@@ -27,6 +29,8 @@ class Series(NamedTuple):
     misfit: Array
     fitted: Array
     line: Array
+    start: Array | None
+    """The curve from which a fit that failed set out."""
     band: tuple[Array, Array] | None
 
 
@@ -61,15 +65,17 @@ def spans_decades(x: Array) -> bool:
     return bool(crowded and np.nanmin(x) >= 0)
 
 
-def _dense(x: Array) -> Array:
-    finite = x[np.isfinite(x)]
+def _dense(x: Array, y: Array) -> Array:
+    """With many points between those that were fitted."""
+    used = np.isfinite(x) & np.isfinite(_rows(y, len(x))).any(axis=0)
+    finite = x[used if used.any() else np.isfinite(x)]
     grid = np.linspace(finite.min(), finite.max(), CURVE_POINTS)
-    if spans_decades(x):
+    if spans_decades(finite):
         least = finite[finite > 0].min()
         grid = np.r_[
             np.geomspace(least, finite.max(), CURVE_POINTS), np.linspace(finite.min(), least, 30)
         ]
-    return np.union1d(grid, finite)
+    return np.union1d(grid, x[np.isfinite(x)])
 
 
 def _rows(leaf: Array, length: int) -> list[Array]:
@@ -130,6 +136,42 @@ def _resampled(attempt: Any, x: Any, axes: list[Any], grids: list[Array]) -> Any
     return dense
 
 
+def _at_start(attempt: Any, x: Any) -> Any:
+    if attempt.failed_start is None:
+        return None
+    solution = np.array(attempt.solution)
+    solution[attempt._free] = attempt.failed_start
+    return dataclasses.replace(attempt, solution=solution).predict(x)
+
+
+def trimmed(panel: Panel) -> tuple[Panel, Array]:
+    """Without what lies beyond the points that were fitted; and which of its grid that leaves."""
+    used = panel.x[np.any([np.isfinite(series.y) for series in panel.series], axis=0)]
+    low, high = (np.nanmin(used), np.nanmax(used)) if used.size else (-np.inf, np.inf)
+    at, on = (~((x < low) | (x > high)) for x in (panel.x, panel.grid))
+
+    def cut(series: Series) -> Series:
+        parts = (series[1:5], at), (series[5:], on)
+        some = [jax.tree.map(lambda a, kept=kept: a[kept], arrays) for arrays, kept in parts]
+        return Series(series.name, *some[0], *some[1])
+
+    return panel._replace(x=panel.x[at], grid=panel.grid[on], series=[*map(cut, panel.series)]), on
+
+
+def is_decay(panel: Panel) -> bool:
+    """Whether its curves fall by decades, and much more slowly than they rose."""
+
+    def falls(y: Array) -> bool:
+        x, y = panel.x[order := np.argsort(panel.x)], y[order]
+        x, y = x[known := np.isfinite(y)], y[known]
+        if len(y) < 4 or y.max() < DECAYED * max(y[-len(y) // 10 :].mean(), 1):
+            return False
+        high, top = x[y > y.max() / 10], x[y.argmax()]
+        return bool(high[-1] - top > SLOWER * (top - high[0]))
+
+    return all(falls(series.y) for series in panel.series)
+
+
 def view_of(result: Any, level: float) -> View:
     with precision_of(result.solution):
         return _view(result, level)
@@ -142,7 +184,10 @@ def _view(result: Any, level: float) -> View:
     grids: list[Any] = [axis and np.ravel(axis[1]) for axis in axes]
     if (
         all(axes)
-        and (dense := _resampled(attempt, x, axes, fine := [*map(_dense, grids)])) is not None
+        and (
+            dense := _resampled(attempt, x, axes, fine := [*map(_dense, grids, jax.tree.leaves(y))])
+        )
+        is not None
     ):
         grids = fine
     # With errors in x these are not the fitted values, but stand for the distances to the curve.
@@ -157,7 +202,8 @@ def _view(result: Any, level: float) -> View:
         attempt.fitted,
     ]
     has_band = result.converged and result.cov_root is not None
-    on_grid = [attempt.predict(dense), *(result.band(dense, level) if has_band else [None] * 2)]
+    on_grid = [attempt.predict(dense), _at_start(attempt, dense)]
+    on_grid += [*(result.band(dense, level) if has_band else [None] * 2)]
     panels: dict[Any, Panel] = {}
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(y)):
         axis, size = axes[i], np.size(leaf)
