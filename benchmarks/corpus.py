@@ -1,7 +1,9 @@
-"""Models as their fields write them, in NumPy and SciPy. Each has its x and true parameters."""
+"""Models as their fields write them, in NumPy and SciPy, and ready ones. Each has x and truth."""
 
 import numpy as np
 from scipy import integrate, interpolate, linalg, ndimage, signal, special, stats
+
+from jaxlsq import models
 
 CORPUS = {}
 
@@ -420,3 +422,19 @@ def brillouin(field, saturation, ratio):
     j, x = 2.5, ratio * field
     a, b = (2 * j + 1) / (2 * j), 1 / (2 * j)
     return saturation * (a / np.tanh(a * x) - b / np.tanh(b * x))
+
+
+model("ready", ENERGY, 3, 0.4, 0.8, 0.4)(models.pseudo_voigt)
+model("ready", ENERGY, 3, -0.6, 1.5, 3)(models.skewed_gaussian)
+model("ready", ENERGY, 3, -1.5, 0.5, 1.4)(models.exponential_gaussian)
+model("ready", ENERGY, 3, 0.4, 0.6, -0.2)(models.doniach_sunjic)
+model("ready", ENERGY, 3, 0.4, 0.6, -0.4)(models.fano)
+model("ready", ENERGY, 3, 0.4, 0.8)(models.step)
+model("ready", ENERGY, 3, 0.4, 0.8)(models.arctan_step)
+model("ready", ENERGY, 3, 0.4, 4, 0.3, 0.7)(models.rectangle)
+model("ready", T - T[0], 3, 0.6, 0.7)(models.stretched_exponential)
+model("ready", T, 1, 3, 2, 2.5, 4)(models.spline([1, 2, 5, 7, 9]))
+model("ready", np.indices((8, 8), float), 3, 3.3, 3.9, 1, 2, 0.5)(models.rotated_gaussian2d)
+model("ready", T, 3, 1.6, 2, 0.3, 0.07)(models.biexponential.convolved(RESPONSE, shift=True))
+model("ready", T, 3, 5, 0.4)(models.lorentzian.convolved(RESPONSE))
+model("ready", T, 3, 5, 0.4)(models.gaussian.convolved((T[:12], RESPONSE[:12])))

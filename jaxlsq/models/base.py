@@ -37,7 +37,7 @@ def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
 
 def measured(peaks: list[tuple[str, Any]], params: Values) -> Values:
     """What these peaks report, each under its prefix."""
-    found = {}
+    found: Values = {}
     for prefix, peak in peaks:
         values = (xp.asarray(numpy_tracer.unwrap(params[name])) * 1.0 for name in peak.names)
         each = peak.measures(*xp.broadcast_arrays(*values))
@@ -179,6 +179,9 @@ class Model:
             raise TypeError(f"{self.__name__} takes x and one value each for {', '.join(names)}.")
         return dict(zip(names, values, strict=False)) | named
 
+    def _check_x(self, x: Any, batch_axes: int) -> None:
+        """Refuse data that it cannot take, since it may be traced without seeing them."""
+
     def _whole(self, x: Any, values: Values) -> Array:
         out = self._evaluate(x, values)
         return out if xp.ndim(out) else xp.broadcast_to(out, np.shape(jax.tree.leaves(x)[0]))
@@ -247,6 +250,10 @@ class _Pair(Model):
 
     def _evaluate(self, x: Any, values: Values) -> Array:
         return self.operation(self.left._evaluate(x, values), self.right._evaluate(x, values))
+
+    def _check_x(self, x: Any, batch_axes: int) -> None:
+        for side in (self.left, self.right):
+            side._check_x(x, batch_axes)
 
     def _parts(self) -> tuple[Any, ...]:
         return self.left._parts() + self.right._parts()

@@ -1,7 +1,7 @@
 """A model seen through an instrument: the mean of its copies, delayed as the response says.
 
 A decay is zero before its copy begins, and counts half where it does. That is the trapezoid rule,
-and a photon's chance of staying in the channel in which it was due. A shift interpolates linearly.
+and a photon's chance of staying in the channel in which it was due.
 """
 
 from collections.abc import Callable
@@ -67,11 +67,11 @@ class Response:
         """Its x; or, if that is the data's, the numbers of the points."""
         return np.arange(float(len(self.weights))) if self.x is None else self.x
 
-    @cached_property
+    @property
     def centroid(self) -> Array:
         return (self.places * self.weights).sum()
 
-    @cached_property
+    @property
     def pulses(self) -> tuple[Array, Array]:
         """`(NODES,)`: the place and the width of each equal part of the area."""
         on, places = namespace(self.places, self.weights), self.places
@@ -81,6 +81,17 @@ class Response:
         found = on.interp(marks, on.append(0, shares / shares[-1]), edges)
         return found[1::2], on.diff(found[::2])
 
+    def delayed(self, steps: Array) -> Array:
+        """The weights, by cubic interpolation with slopes too gentle to take it below zero."""
+        on = namespace(self.weights)
+        values = on.pad(self.weights, 2)
+        slopes = on.clip(on.gradient(values), -3 * abs(values), 3 * abs(values))
+        whole = xp.floor(-steps)
+        t, first = -steps - whole, np.arange(2, len(values) - 2) + whole.astype(int)
+        i = xp.clip(first, 0, len(values) - 2)
+        (a, b), (left, right) = ([xp.asarray(v)[i], xp.asarray(v[1:])[i]] for v in (values, slopes))
+        return (1 - t) ** 2 * (a + t * (2 * a + left)) + t**2 * (b + (1 - t) * (2 * b - right))
+
     def on(self, axis: Axis) -> tuple[Array, Array]:
         """`(B, 1)`: the x of a place of zero, and the length of a unit of `places`."""
         if self.x is not None:
@@ -89,18 +100,19 @@ class Response:
         step = axis.span / xp.where(last == first, 1, last - first).astype(axis.span.dtype)
         return axis.low - step * first, step
 
-    def step_of(self, x: Array, *, must_rise: bool) -> Array:
+    def step_of(self, x: Array, *, must_rise: bool, batch_axes: int = 0) -> Array:
         """That of the data's x; NaN if it is traced, and proves to be uneven."""
-        if x.shape != self.weights.shape:
+        if (shape := x.shape[batch_axes:]) != self.weights.shape:
             raise ValueError(
-                f"The response has {len(self.weights)} points, and x has shape {x.shape}. {OWN_X}"
+                f"The response has {len(self.weights)} points, and x has shape {shape}. {OWN_X}"
             )
-        step = (x[-1] - x[0]) / (len(x) - 1)
-        is_even = (abs(x - x[0] - step * self.places) < UNEVEN * abs(step)).all()
-        is_even &= step > 0 if must_rise else True
-        if not (is_traced(x) or is_even):
+        step = (x[..., -1:] - x[..., :1]) / (shape[0] - 1)
+        is_even = abs(x - x[..., :1] - step * self.places) < UNEVEN * (
+            step if must_rise else abs(step)
+        )
+        if not (is_traced(is_even) or is_even.all()):
             raise ValueError(f"x must {'rise' if must_rise else 'go'} in even steps. {OWN_X}")
-        return namespace(x).where(is_even, step, np.nan)
+        return namespace(is_even).where(is_even.all(), step[..., 0], np.nan)
 
 
 @dataclass(frozen=True, repr=False)
@@ -179,12 +191,18 @@ class Convolved(Model):
         """Whether it is zero before x = 0."""
         return self.causal and any(isinstance(p, Wrapped) or p.is_decay for p in term._parts())
 
+    def _check_x(self, x: Any, batch_axes: int) -> None:
+        (x,) = self._delay.coordinates(x)
+        if self.response.x is None:
+            must_rise = any(map(self._begins, self.model._terms()))
+            self.response.step_of(x, must_rise=must_rise, batch_axes=batch_axes)
+
     # Values.
 
     def _evaluate(self, x: Any, values: Values) -> Array:
         (x,) = self._delay.coordinates(unwrap(x))
         x, shift = namespace(x).asarray(x), unwrap(values[self.shift]) if self.shift else None
-        found, decays, others = 0.0, [], []
+        found, decays, others = 0.0, list[Model](), list[Model]()
         for term in self.model._terms():
             if type(term) in UNCHANGED:
                 found = found + term._evaluate(x, values)
@@ -210,6 +228,7 @@ class Convolved(Model):
             share = xp.clip(lags / namespace(response.x).gradient(response.x) + 0.5, 0, 1)
             return (_sum(terms, xp.maximum(lags, 0), values) * share * weights).sum(axis=-1)
         step, places, found = response.step_of(x, must_rise=True), response.places, 0.0
+        weights = weights if shift is None else response.delayed(shift / step)
         if rest := [term for term in terms if type(term) is not Exponential]:
             decay = _sum(rest, step * places, values) * np.where(places, 1, 0.5)
             found = xp.convolve(decay, weights)[: len(weights)]
@@ -217,7 +236,7 @@ class Convolved(Model):
             if type(term) is Exponential:
                 amplitude, rate = (unwrap(values[name]) for name in term.names)
                 found = found + amplitude * (_decayed(weights, xp.exp(-rate * step)) - weights / 2)
-        return found if shift is None else _delayed(found, shift / step)
+        return found
 
     # The search.
 
@@ -270,10 +289,10 @@ class Convolved(Model):
         if begins and self.response.x is None:
             # The rise is too steep for pulses to stand for, and an FFT's rounding does no harm.
             places = np.arange(n := curve.y.shape[1], dtype=curve.y.dtype)
-            response = xp.fft.rfft(xp.asarray(self.response.weights, places.dtype), 2 * n)
+            weights = self.response.delayed(shift / unit) if self.shift else self.response.weights
+            response = xp.fft.rfft(xp.asarray(weights, places.dtype), 2 * n)
             decays = (c * (1 - (places == 0) / 2) for c in at(abs(unit) * places, np.True_))
-            found = [xp.fft.irfft(xp.fft.rfft(c, 2 * n) * response)[..., :n] for c in decays]
-            return [_delayed(c, shift / unit) for c in found] if self.shift else found
+            return [xp.fft.irfft(xp.fft.rfft(c, 2 * n) * response)[..., :n] for c in decays]
 
         def delayed(place: Array, width: Array) -> list[Array]:
             if not begins:
@@ -301,17 +320,6 @@ class Convolved(Model):
 
 def _sum(terms: list[Model], x: Array, values: Values) -> Array:
     return xp.broadcast_to(sum(term._evaluate(x, values) for term in terms), x.shape)
-
-
-def _delayed(values: Array, steps: Array) -> Array:
-    """Along the last axis. Before its first point a decay is zero, and after its last it stays."""
-    values, at = xp.broadcast_arrays(values, np.arange(count := values.shape[-1]) - steps)
-    before = xp.floor(at)
-    left, right = (
-        xp.where(i < 0, 0, picked(values, xp.clip(i.astype(int), 0, count - 1)))
-        for i in (before, before + 1)
-    )
-    return left + (at - before) * (right - left)
 
 
 def _decayed(weights: Array, factor: Array) -> Array:

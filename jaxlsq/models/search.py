@@ -147,7 +147,7 @@ class _Search(Projection):
         self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
         terms = [term._kinds()[0][1] for term in curve.terms]
         signs = {i: t.known_sign(curve) for i, t in enumerate(terms) if hasattr(t, "placed")}
-        columns = self.ends[[*signs]] if len(signs) > 1 else []
+        columns: Any = self.ends[[*signs]] if len(signs) > 1 else []
         self.is_peak = np.isin(np.arange(self.ends[-1]), columns)
         """`(m,)`: the columns of the peaks that are terms, if there are several."""
         self.signs = np.zeros(self.ends[-1], np.int8)

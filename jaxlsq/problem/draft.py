@@ -56,6 +56,8 @@ def guessed_starts(
     def name(values: Any) -> dict[str, Any]:
         return {k: as_value(v) for k, v in signature.name_values(values, held).items()}
 
+    if hasattr(function, "_check_x"):
+        function._check_x(data.x, len(batch) * data.per_fit_x)
     if callable(p0):
         return guess_starts(p0, name, data, batch), True, None
     if not (hasattr(function, "guess") and set(signature.required) - {*start, *held}):

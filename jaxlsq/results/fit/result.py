@@ -280,8 +280,8 @@ class FitResult(Assessing):
         """Draw on `ax`, or on new axes, and return them.
 
         One fit: `"fit"` (the default: data, curve, band, components and residuals), `"nyquist"`,
-        `"profiles"`, `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch: `"curves"`,
-        `"maps"`, `"histograms"` or `"worst"`.
+        `"profiles"`, `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch:
+        `"curves"`, `"maps"`, `"histograms"` or `"worst"`.
         """
         self._need_eager("plot()")
         if self._source and self.batch_shape:

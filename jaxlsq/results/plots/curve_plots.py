@@ -81,10 +81,10 @@ def plot_experiments(results: dict[Any, Any], ax: Any, level: float) -> Any:
 
 
 def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: float) -> None:
-    measured = result._measured
-    sigma_x = measured.sigma_x[0] * bar_scales(result)[0] + 0 * panel.x if measured else None
-    whole, (panel, kept) = panel, trimmed(panel)
-    sigma_x = sigma_x[np.isin(whole.x, panel.x) | np.isnan(whole.x)] if measured else None
+    measured, (panel, at, kept) = result._measured, trimmed(panel)
+    sigma_x = None
+    if measured:
+        sigma_x = np.broadcast_to(measured.sigma_x[0] * bar_scales(result)[0], at.shape)[at]
     order, is_one = np.argsort(panel.grid), len(panel.series) == 1
     for i, series in enumerate(panel.series):
         points(ax, panel.x, series.y, color=f"C{i}")
@@ -100,8 +100,8 @@ def _draw(result: Any, view: View, panel: Panel, ax: Any, below: Any, level: flo
         label = series.name if not is_one else None if result.converged else "where it stopped"
         ax.plot(panel.grid[order], series.line[order], dashes, color=colour, label=label, zorder=3)
         if series.start is not None:
-            look = {"color": "0.3", "lw": 1, "label": None if i else "start"}
-            ax.plot(panel.grid[order], series.start[order], "--", **look)
+            name = None if i else "start"
+            ax.plot(panel.grid[order], series.start[order], "--", color="0.3", lw=1, label=name)
         if series.band is not None:
             edges = [edge[order] for edge in series.band]
             band(ax, panel.grid[order], edges, level, "confidence", colour, labelled=is_one)

@@ -144,8 +144,8 @@ def _at_start(attempt: Any, x: Any) -> Any:
     return dataclasses.replace(attempt, solution=solution).predict(x)
 
 
-def trimmed(panel: Panel) -> tuple[Panel, Array]:
-    """Without what lies beyond the points that were fitted; and which of its grid that leaves."""
+def trimmed(panel: Panel) -> tuple[Panel, Array, Array]:
+    """Without what lies beyond the fitted points; and which of its x and its grid are left."""
     used = panel.x[np.any([np.isfinite(series.y) for series in panel.series], axis=0)]
     low, high = (np.nanmin(used), np.nanmax(used)) if used.size else (-np.inf, np.inf)
     at, on = (~((x < low) | (x > high)) for x in (panel.x, panel.grid))
@@ -155,7 +155,8 @@ def trimmed(panel: Panel) -> tuple[Panel, Array]:
         some = [jax.tree.map(lambda a, kept=kept: a[kept], arrays) for arrays, kept in parts]
         return Series(series.name, *some[0], *some[1])
 
-    return panel._replace(x=panel.x[at], grid=panel.grid[on], series=[*map(cut, panel.series)]), on
+    series = [*map(cut, panel.series)]
+    return panel._replace(x=panel.x[at], grid=panel.grid[on], series=series), at, on
 
 
 def is_decay(panel: Panel) -> bool:

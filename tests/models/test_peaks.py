@@ -1,0 +1,156 @@
+"""Lineshapes against lmfit's; areas and widths against quadrature and root finding."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, optimize
+
+import jaxlsq as lsq
+from benchmarks import guesses
+from jaxlsq import models
+
+X = np.linspace(-10, 14, 121)
+SHAPES = [
+    ("gaussian", 1.3),
+    ("lorentzian", 0.8),
+    ("voigt", 0.9, 0.5),
+    ("voigt", 0.9, 0),
+    ("voigt", 0, 0.5),
+    ("pseudo_voigt", 1.1, 0.3),
+    ("skewed_gaussian", 1.5, -4),
+    ("exponential_gaussian", 0.7, 2.5),
+    ("exponential_gaussian", 0.7, -1e-3),
+    ("exponential_gaussian", 0.7, 0),
+    ("doniach_sunjic", 0.6, -0.3),
+    ("fano", 0.6, 0.4),
+    ("rectangle", 3, 0.5, 1.2),
+]
+
+
+def test_shapes_are_lmfits():
+    """As the page for its users says: its amplitude is the area, where there is one."""
+    shapes = pytest.importorskip("lmfit.lineshapes")
+
+    def check(model, values, theirs):
+        area = model.peaks(dict(zip(model.param_names, values, strict=True)))["area"]
+        np.testing.assert_allclose(model(X, *values), area * theirs, rtol=1e-8, atol=1e-14)
+
+    check(models.gaussian, (2, 1, 0.7), shapes.gaussian(X, 1, 1, 0.7))
+    check(models.lorentzian, (2, 1, 0.7), shapes.lorentzian(X, 1, 1, 0.7))
+    check(models.voigt, (2, 1, 0.7, 0.4), shapes.voigt(X, 1, 1, 0.7, 0.4))
+    check(models.pseudo_voigt, (2, 1, 0.7, 0.4), shapes.pvoigt(X, 1, 1, 0.7, 0.4))
+    check(models.skewed_gaussian, (2, 1, 0.7, 3), shapes.skewed_gaussian(X, 1, 1, 0.7, 3))
+    check(models.exponential_gaussian, (2, 1, 0.7, 2), shapes.expgaussian(X, 1, 1, 0.7, 1 / 2))
+    pairs = [
+        (
+            models.doniach_sunjic(X, shapes.doniach(1, 2, 1, 0.7, 0.2), 1, 0.7, 0.2),
+            shapes.doniach(X, 2, 1, 0.7, 0.2),
+        ),
+        (models.fano(X, 2 * 3**2, 1, 0.7 / 2, 1 / 3), shapes.breit_wigner(X, 2, 1, 0.7, 3)),
+        (models.step(X, 2, 1, 0.7 / 2**0.5), shapes.step(X, 2, 1, 0.7, "erf")),
+        (models.arctan_step(X, 2, 1, 0.7), shapes.step(X, 2, 1, 0.7, "atan")),
+        (
+            models.rectangle(X, 2, 2.5, 3, 0.7 / 2**0.5, 0.4 / 2**0.5),
+            shapes.rectangle(X, 2, 1, 0.7, 4, 0.4, "erf"),
+        ),
+    ]
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-14)
+
+
+@pytest.mark.parametrize("case", SHAPES, ids=str)
+def test_area_and_full_width(case):
+    model, values = getattr(models, case[0]), (2.5, 1.0, *case[1:])
+    found = model.peaks(dict(zip(model.param_names, values, strict=True)))
+
+    def shape(x):
+        return float(model(np.array(x), *values))
+
+    top = optimize.minimize_scalar(lambda x: -shape(x), bounds=(-1, 3), options={"xatol": 1e-9})
+    low, high = (optimize.brentq(lambda x: shape(x) + top.fun / 2, top.x, e) for e in (-20, 20))
+    assert found["fwhm"] == pytest.approx(high - low, rel=1e-9)
+    if case[0] == "doniach_sunjic":
+        assert "area" not in found
+        return
+    wings = 2.5 * case[2] ** 2 if case[0] == "fano" else 0
+    area = integrate.quad(lambda u: shape(1 + u) + shape(1 - u) - 2 * wings, 0, np.inf)[0]
+    assert found["area"] == pytest.approx(area, rel=1e-6)
+
+
+def test_a_spot_has_a_volume():
+    grid, values = np.mgrid[-12:12:0.25, -12:12:0.25], (3, 1, -1, 0.8, 1.7, 0.6)
+    model = models.rotated_gaussian2d
+    found = model.peaks(dict(zip(model.param_names, values, strict=True)))
+    assert found["volume"] == pytest.approx(model(grid, *values).sum() / 16)
+    along = 1 + np.cos(0.6) * found["fwhm_x"] / 2, -1 + np.sin(0.6) * found["fwhm_x"] / 2
+    assert model(along, *values) == pytest.approx(1.5)
+
+
+def slope(x, tilt):
+    return tilt * x
+
+
+MODEL = models.gaussian.prefixed("a_") + models.skewed_gaussian.prefixed("b_") + slope
+YS = np.random.default_rng(0).normal(MODEL(X, 3, -4, 1, 2, 4, 2.5, 3, 0.01), 0.02, (300, X.size))
+
+
+def test_errors_are_the_scatter_and_survive_in_files(tmp_path):
+    fits = lsq.fit_many(MODEL, X, YS)
+    values, errors = fits.peaks()
+    assert list(values) == ["a_area", "a_fwhm", "b_area", "b_fwhm"]
+    for name, value in values.items():
+        assert value.std() == pytest.approx(errors[name].mean(), rel=0.15)
+    frame = fits.to_frame(peaks=True)
+    np.testing.assert_array_equal(frame["b_fwhm_stderr"], errors["b_fwhm"])
+    one = fits[7]
+    exact = one.derive(lambda p: p["a_height"] * p["a_sigma"] * np.sqrt(2 * np.pi))
+    row = one.to_frame(peaks=True).loc["a_area"]
+    assert (row["estimate"], row["stderr"]) == pytest.approx(exact, rel=1e-8)
+    assert f"{exact.stderr:.4g}" in next(s for s in str(one).splitlines() if "a_area" in s)
+    # The file lacks the function `slope`, and then the data too.
+    for data in (True, False):
+        fits.save(tmp_path / "fits.lsq", data=data)
+        again = lsq.load(tmp_path / "fits.lsq")[7].peaks()
+        assert again.stderr == pytest.approx(one.peaks().stderr, rel=1e-9)
+
+
+@pytest.mark.long
+def test_under_jit_and_in_groups_and_experiments():
+    expected = lsq.fit(MODEL, X, YS[0]).peaks()
+    with jax.enable_x64():
+        start = MODEL.guess(X, YS[0])
+        traced = jax.jit(lambda y: lsq.fit(MODEL, X, y, start).peaks())(YS[0])
+    table = pd.DataFrame({"x": np.tile(X, 2)[:-9], "y": YS[:2].ravel()[:-9]})
+    groups = lsq.fit_groups(MODEL, table.assign(g=table.index // X.size), x="x", y="y", by="g")
+    joint = lsq.fit_joint({"one": lsq.Experiment(MODEL, X, YS[0])})
+    first = jax.tree.map(lambda a: a[0], groups.peaks())
+    for found in (traced, first, joint.peaks(), joint["one"].peaks()):
+        np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), rtol=1e-3)
+
+
+def test_peaks_of_the_wrong_shape_do_not_cancel():
+    """Lorentzians cannot make Gaussian wings, unless some are taken away from others."""
+    x, model = np.linspace(0, 10, 300), guesses.peaks(*["lorentzian"] * 3) + models.line
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        y = models.pseudo_voigt(x, 5, 4, 1, 0.8) + models.pseudo_voigt(x, 5, 6.5, 0.5, 0.8)
+        start = model.guess(x, rng.normal(y, 0.15))
+        assert min(start[f"p{i}_height"] for i in (1, 2, 3)) > 0
+
+
+def test_a_true_dip_in_a_peak_is_found():
+    x, model = np.linspace(0, 10, 200), guesses.peaks("gaussian", "gaussian")
+    y = np.random.default_rng(0).normal(model(x, 4, 5, 1.2, -3.5, 5.1, 0.4), 0.05)
+    assert [*model.guess(x, y).values()] == pytest.approx([4, 5, 1.2, -3.5, 5.1, 0.4], rel=0.03)
+
+
+def test_a_spline_is_straight_beyond_its_knots_and_is_saved(tmp_path):
+    model = models.spline([-5, 0, 2, 9])
+    assert np.diff(model(X, 1, 3, 2, 5), 2)[(X[2:] <= -5) | (X[:-2] >= 9)] == pytest.approx(0)
+    np.testing.assert_allclose(model([-5, 0, 2, 9], 1, 3, 2, 5), [1, 3, 2, 5])
+    (fit := lsq.fit(model, X, YS[0])).save(tmp_path / "fit.lsq")
+    np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").predict([1.5]), fit.predict([1.5]))
+    for knots in (5, [1], [0, 2, 1], [0, np.nan]):
+        with pytest.raises(ValueError, match="rising values of x"):
+            models.spline(knots)
