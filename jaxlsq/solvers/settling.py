@@ -295,6 +295,8 @@ def estimated(
     if local is None or blocks.priors.walls:
         local = algebra.evaluate(objective, params)
     fitted = (objective.lower < objective.upper) & (local.norms > 0)
+    if blocks.level_places:
+        fitted &= ~objective.among(blocks.level_places)
     dof = moments.count - algebra.leverages(objective, params, local, fitted)
     is_met = blocks.pooled(dof) <= NO_DOF * blocks.pooled(moments.count)
     dof = xp.maximum(xp.where(xp.isfinite(dof), dof, settings.dof), LEAST_DOF)
