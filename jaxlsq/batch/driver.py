@@ -119,7 +119,8 @@ def _solve(
     with _model_errors(setup):
         others: Given | Blind | None = None
         if rough := noise_start.rough(setup):
-            found = _solve(rough, replace(request, starts=None), int, with_bias=False).solution
+            once = replace(request, starts=None)
+            found = _solve(rough, once, int, with_bias=False, may_postpone=may_postpone).solution
             problem = moved_to(problem, noise_start.started(setup, rough, found))
         elif setup.has_errors_in_x:
             others = Given(constant(problem).start)

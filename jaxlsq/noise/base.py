@@ -225,6 +225,11 @@ class Noise:
         return False
 
     @property
+    def fits_weights(self) -> bool:
+        """Whether those also weigh its points against each other."""
+        return False
+
+    @property
     def has_own_errors(self) -> bool:
         """Whether it weighs the points in another way for the errors than for a step."""
         return False

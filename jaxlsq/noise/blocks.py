@@ -144,6 +144,10 @@ class Blocks:
         return bool(is_inflated) or any(noise.has_own_errors for noise in self.noises)
 
     @cached_property
+    def fits_weights(self) -> bool:
+        return any(noise.fits_weights for noise in self.noises)
+
+    @cached_property
     def heeds_purpose(self) -> bool:
         return self.has_own_errors or self.priors.walls > 0
 

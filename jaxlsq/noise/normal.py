@@ -2,12 +2,18 @@
 
 A point's likelihood depends on its mean and on the logarithm of its deviation. `Scores` has its
 slopes and information by those two, and the chain rule takes them to the variance's parameters.
+
+If the level is fitted or a point may be censored, that information is the curvature by mean/sd and
+1/sd, in which the cost is convex (Olsen, 1978). Its expectation is Fisher's, and at the minimum of
+a line with an even noise it is the observed one, so a fit needs fewer steps than by scoring.
 """
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,7 +23,7 @@ from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tuning, Weighted, log
 from jaxlsq.noise.likelihoods import Likelihood
 from jaxlsq.noise.parameters import Own
-from jaxlsq.noise.variances import Function, Variance
+from jaxlsq.noise.variances import Constant, Function, Variance
 
 FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
 """In deviations. The normal tail underflows soon after, and its series is exact from there."""
@@ -31,7 +37,8 @@ class Scores(NamedTuple):
     mean_mean: Array = 1.0
     mean_spread: Array = 0.0
     spread_spread: Array = 2.0
-    """The information."""
+    determinant: Array = 2.0
+    """The information; by default Fisher's."""
 
 
 class Tail(NamedTuple):
@@ -58,6 +65,15 @@ class Tail(NamedTuple):
         hazard = density / share
         gap = jnp.where(is_far, hazard * small * series, hazard + near)
         return cls(share, jnp.where(is_far, far**2, 0), hazard, hazard * gap)
+
+
+def _censored(z: Array, side: Array, seen: tuple[Array, Scores]) -> tuple[Array, Scores]:
+    """The cost and the scores: those that are `seen`, unless y has reached a limit."""
+    tail = Tail.below(u := side * z)
+    bend = tail.bend
+    scores = Scores(-tail.hazard * side, tail.hazard * u, bend, -bend * z, bend * z**2, 0.0)
+    cut = tail.depth / 2 - log(tail.share), scores
+    return jax.tree.map(partial(jnp.where, side != 0), cut, seen)
 
 
 @dataclass(frozen=True)
@@ -107,8 +123,8 @@ class Normal(Likelihood):
         return not (self.sides or self.fits_level)
 
     @property
-    def has_own_errors(self) -> bool:
-        return bool(self.sides)
+    def fits_weights(self) -> bool:
+        return self.fits_level and not isinstance(self.form, Constant)
 
     @property
     def rough(self) -> Noise:
@@ -157,65 +173,45 @@ class Normal(Likelihood):
 
         return variance(*at), [along(variance, i)(*at) for i in range(len(at))]
 
-    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
-        variance, (growth, *slopes) = self._variance_and_slopes(mean, sigma)
-        z = (mean - y) * (inverse := lax.rsqrt(variance))
-        if self.sides:
-            cost, found = self._censored(z, self.side_of(y), variance * inverse)
-            found = self._expected(found, mean, inverse) if for_errors else found
-        else:
-            cost, found = (log(variance) + z**2) / 2, Scores(z, 1 - z**2)
+    def slopes(self, points: Points) -> tuple[Array, ...]:
+        """Those of each point's log deviation, by the parameters of its variance."""
+        return self.form.spread(jnp.asarray(points.mean), points.sigma, *self.values).slopes
 
-        # Those of the log deviation, by the mean in deviations and by each parameter.
-        growth, slopes = growth * inverse / 2, [each * inverse**2 / 2 for each in slopes]
-        mixed = found.mean_spread + found.spread_spread * growth
-        information = found.mean_mean + (found.mean_spread + mixed) * growth
+    def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        log_sd, inverse, growth, slopes = self.form.spread(mean, sigma, *self.values)
+        z = (mean - y) * inverse
+        cost, found = log_sd + z**2 / 2, Scores(z, 1 - z**2)
+        if self.sides or self.fits_level:
+            found = Scores(z, 1 - z**2, 1.0, -z, 1 + z**2, 1.0)
+        if self.sides:
+            side, seen = (
+                self.side_of(y),
+                jax.tree.map(lambda a: a + jnp.zeros_like(z), (cost, found)),
+            )
+            cost, found = lax.cond(
+                (side != 0).any(), partial(_censored, z, side), lambda s: s, seen
+            )
+        slope, mixed, information = found.mean, found.mean_spread, found.mean_mean
+        if growth is not None:
+            slope += growth * found.spread
+            mixed += growth * found.spread_spread
+            information += growth * (found.mean_spread + mixed)
         information = jnp.maximum(information, float(jnp.finfo(mean.dtype).tiny) ** 0.25)
         root = lax.rsqrt(information)
-        rest = (
-            jnp.maximum(found.mean_mean * found.spread_spread - found.mean_spread**2, 0) * root**2
-        )
+        rest = found.determinant * root**2
         own = Own(
             tuple(found.spread * each for each in slopes),
             tuple(mixed * root * each for each in slopes),
             tuple(tuple(rest * a * b for b in slopes[: i + 1]) for i, a in enumerate(slopes)),
         )
-        slope = found.mean + growth * found.spread
         factor = information * root * inverse * sigma
         return Weighted(slope * root, factor, 2 * cost, own=(own,) * bool(slopes))
-
-    @staticmethod
-    def _censored(z: Array, side: Array, sd: Array) -> tuple[Array, Scores]:
-        """A censored point has the curvature that is observed, which never vanishes if it pulls."""
-        is_cut, tail = side != 0, Tail.below(u := side * z)
-        cost = jnp.where(is_cut, -1, 1) * log(jnp.where(is_cut, tail.share, sd))
-        cut = Scores(
-            -tail.hazard * side, tail.hazard * u, tail.bend, -tail.bend * z, tail.bend * z**2
-        )
-        pairs = zip(cut, Scores(z, 1 - z**2), strict=True)
-        return (
-            cost + jnp.where(is_cut, tail.depth, z**2) / 2,
-            Scores._make(jnp.where(is_cut, *pair) for pair in pairs),
-        )
-
-    def _expected(self, found: Scores, mean: Array, inverse: Array) -> Scores:
-        """With Fisher's information: that of an uncensored point, less what each limit hides."""
-        first, mixed, second = 1.0, 0.0, 2.0
-        for side, limit in zip(self.sides, self.limits, strict=True):
-            u = jnp.clip(
-                side * (mean - limit) * inverse, *(s * FAR_TAIL[mean.dtype] for s in (-1, 1))
-            )
-            chance, _, hazard, bend = Tail.below(u)
-            first -= chance * (1 - bend)
-            mixed -= side * chance * (hazard + u * bend)
-            second -= chance * (2 - u * (hazard + u * bend))
-        return Scores(*found[:2], jnp.maximum(first, 0), mixed, jnp.maximum(second, 0))
 
     def constant(self, y: Array, sigma: Array) -> Array:
         return HALF_LOG_TAU * (self.side_of(y) == 0) + 0 * y
 
     def variance(self, mean: Array, sigma: Array) -> Array:
-        return self.form(mean, sigma, *self.values) * self.gain**2
+        return self.form(mean, sigma, *self.values) * self.gain**2 + 0 * mean
 
     def widened(self, by: Array) -> Noise:
         return replace(self, gain=by)

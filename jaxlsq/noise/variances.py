@@ -1,19 +1,31 @@
 """How the variance of a Gaussian point depends on its mean, its sigma and some parameters."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, along, namespace
 from jaxlsq.noise.base import log
 from jaxlsq.noise.parameters import Parameter
 from jaxlsq.tracing.scalar import ScalarFunction
 
 SD, CV = Parameter("noise_sd", "square", 0.0), Parameter("noise_cv", "square", 0.0)
-FIRST_CV = 0.01
+FIRST_CV = 0.03
 """Beside a constant part that explains all the residuals. The first step finds both."""
+
+
+class Spread(NamedTuple):
+    """A point's deviation, and the slopes of its logarithm."""
+
+    log: Array
+    inverse: Array
+    growth: Array | None
+    """By the mean, in deviations; None if it does not depend on that."""
+    slopes: tuple[Array, ...]
+    """By each parameter."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +36,22 @@ class Variance:
     parameters: ClassVar[tuple[Parameter, ...]] = ()
     power: ClassVar[float] = 0.0
     """The fit that finds the starts divides each residual by its y to this."""
+    reads_mean: ClassVar[bool] = False
     remedy: ClassVar[str] = "Its variance is zero there: leave that point out."
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         """`values` are those of the parameters, in their coordinates."""
-        return sigma**2 + 0 * mean
+        return sigma**2
+
+    def spread(self, mean: Array, sigma: Array, *values: Array) -> Spread:
+        def variance(mean: Array, *values: Array) -> Array:
+            return jnp.broadcast_to(self(mean, sigma, *values), mean.shape)
+
+        at = [jnp.broadcast_to(each, mean.shape) for each in (mean, *values)]
+        inverse = lax.rsqrt(found := variance(*at))
+        growth = along(variance, 0)(*at) * inverse / 2 if self.reads_mean else None
+        slopes = (along(variance, i)(*at) * inverse**2 / 2 for i in range(1, len(at)))
+        return Spread(log(found) / 2, inverse, growth, tuple(slopes))
 
     def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
         """From the `level` of that fit's noise, and a usual `sigma`; not in coordinates."""
@@ -40,7 +63,7 @@ class Constant(Variance):
     name, parameters = "constant", (SD,)
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
-        return values[0] * sigma**2 + 0 * mean
+        return values[0] * sigma**2
 
     def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
         return (level,)
@@ -49,6 +72,7 @@ class Constant(Variance):
 @dataclass(frozen=True)
 class Proportional(Constant):
     name, parameters, power = "proportional", (CV,), 1.0
+    reads_mean = True
     remedy = "A mean of zero has no noise: use noise='combined', or leave that point out."
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
@@ -57,7 +81,7 @@ class Proportional(Constant):
 
 @dataclass(frozen=True)
 class Combined(Variance):
-    name, parameters = "combined", (SD, CV)
+    name, parameters, reads_mean = "combined", (SD, CV), True
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return (values[0] + values[1] * mean**2) * sigma**2
@@ -77,6 +101,13 @@ class Power(Variance):
         exponent = values[0] + values[1] * log(abs(mean))
         return namespace(exponent).exp(2 * exponent) * sigma**2
 
+    def spread(self, mean: Array, sigma: Array, *values: Array) -> Spread:
+        """As in general, but with no root and one logarithm fewer."""
+        size = log(abs(mean))
+        found = values[0] + values[1] * size + log(sigma)
+        inverse = jnp.exp(-found)
+        return Spread(found, inverse, values[1] / (mean * inverse), (jnp.ones_like(size), size))
+
     def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
         return level, self.power + 0 * level
 
@@ -86,7 +117,7 @@ class Scatter(Variance):
     name, parameters = "scatter", (SD,)
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
-        return sigma**2 + values[0] + 0 * mean
+        return sigma**2 + values[0]
 
     def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
         xp = namespace(level)
@@ -97,7 +128,7 @@ class Scatter(Variance):
 class Function(Variance):
     """The user's `sd(mean, *values)`."""
 
-    name = "function"
+    name, reads_mean = "function", True
     remedy = "Its sd is not positive there: add a constant to the sd, or leave that point out."
     sd: ScalarFunction
 

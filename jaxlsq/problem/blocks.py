@@ -67,7 +67,9 @@ def observed(
     ]
     y, weight = given.flatten(outputs, batch, chosen, errors)
     blocks, firsts = _blocks_of(each, outputs, has_y=has_y)
-    y = censored(y, weight, given.given_y, blocks, [first.noise for first in firsts], batch)
+    y = censored(
+        y, weight, given.given_y, blocks, [first.noise for first in firsts], request, batch
+    )
     noises, constants = zip(*(first.noise.parted() for first in firsts), strict=True)
     for block, noise in zip(blocks, noises, strict=True):
         _check_possible(noise, block, y, weight, outputs, batch, chosen)

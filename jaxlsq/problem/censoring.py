@@ -9,6 +9,7 @@ import numpy as np
 from jaxlsq.arrays import Array, float_type, is_traced, namespace
 from jaxlsq.noise.base import Noise
 from jaxlsq.noise.normal import Normal
+from jaxlsq.problem.options import Request
 from jaxlsq.problem.setup import Block
 
 
@@ -18,14 +19,19 @@ def censored(
     given: Any,
     blocks: Sequence[Block],
     noises: Sequence[Noise],
+    request: Request,
     batch: tuple[int, ...],
 ) -> Array:
-    """The flat y `(B, n)`. A limit may have been rounded to the type in which y was `given`."""
+    """The flat y `(B, n)`. A limit may have been rounded to the type in which y was `given`.
+
+    A fit that has nothing but censored points has no minimum, and is left with too few points.
+    """
     if not any(isinstance(noise, Normal) and noise.sides for noise in noises):
         return y
     types = {getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(given)}
     narrow = [each for each in (np.float16, np.float32) if np.dtype(each) in types - {None}]
     parts = [y[:, block.first : block.end].astype(float_type(), copy=False) for block in blocks]
+    seen = []
     for i, (block, noise) in enumerate(zip(blocks, noises, strict=True)):
         if not (isinstance(noise, Normal) and noise.sides):
             continue
@@ -36,19 +42,21 @@ def censored(
                 edge = (xp.maximum if side < 0 else xp.minimum)(edge, limit.astype(each))
             here = parts[i] <= edge if side < 0 else parts[i] >= edge
             parts[i], is_cut = xp.where(here, limit, parts[i]), is_cut | here
-        if not is_traced(is_cut, weight):
-            own = weight if weight.shape[-1] == 1 else weight[..., block.first : block.end]
-            _check_some_seen(is_cut, parts[i], own, block, batch)
-    return parts[0] if len(parts) == 1 else namespace(*parts).concatenate(parts, axis=1)
-
-
-def _check_some_seen(
-    is_cut: Array, y: Array, weight: Array, block: Block, batch: tuple[int, ...]
-) -> None:
-    """A curve of a batch that is all censored fails by itself, unless it has others' help."""
-    if not batch and is_cut.any() and not (~is_cut & (y == y) & (weight != 0)).any():
+        own = weight if weight.shape[-1] == 1 else weight[..., block.first : block.end]
+        seen.append((~is_cut & (parts[i] == parts[i]) & (own != 0)).any(axis=1))
+    y = parts[0] if len(parts) == 1 else namespace(*parts).concatenate(parts, axis=1)
+    is_experiment = request.may_be_short and not batch
+    if len(seen) < len(blocks) or is_experiment or request.priors:
+        return y
+    xp = namespace(*seen)
+    is_seen = xp.stack(seen).any(axis=0)
+    if not is_traced(is_seen) and is_seen.all():
+        return y
+    # Some of the curves of a call may all be censored, as the corner of an image is.
+    is_part = bool(batch) and not request.shared
+    if not (is_traced(is_seen) or is_seen.any() or is_part) and (y == y).any():
         raise ValueError(
-            f"Every y{f' of {block.name!r}' * bool(block.path)} is censored, at or beyond a "
-            "limit, so the data say nothing of the curve's shape. Check that censored=(low, high) "
-            "gives the range within which y can be measured."
+            "Every y is censored, at or beyond a limit, so the data cannot fix the curve. "
+            "censored=(low, high) is the range within which y can be measured."
         )
+    return y if request.shared else xp.where(is_seen[:, None], y, np.nan)

@@ -12,6 +12,7 @@ from jax import lax
 from jaxlsq.arrays import Array, with_columns
 from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.noise.blocks import Settings
+from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Rest, Row, Values
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
@@ -370,6 +371,11 @@ class Objective(Whole):
         return self.total(lambda p: blocks.tally(p.data.block, p.points_at(params), settings))
 
     def tally(self, params: Array, cost: Array | None = None) -> Tally:
+        is_normal = isinstance(self.blocks.noises[0], Normal) and not self.blocks.priors
+        if cost is not None and len(self.blocks) == 1 and is_normal:
+            # Its likelihood need not be worked out again.
+            sse = self.total(lambda part: jnp.sum(part.points_at(params).residual ** 2))
+            return Tally(sse[None], cost[None], *[xp.zeros(1, cost.dtype)] * 7)
         if cost is None or len(self.blocks) > 1 or not self.blocks.is_least_squares:
             return self.own_tally(params)
         if self.blocks.priors:

@@ -107,7 +107,8 @@ class Assessing(Deferring):
         is_one = np.shape((self.known or {}).get("parameter_dof", 0))[-1:] == (1,)
         if is_one or self.stored or self.cluster_dof is not None:
             return False
-        return self.source.options.blocks.is_balanced and self._has_room
+        blocks = self.source.options.blocks
+        return (blocks.is_balanced or blocks.fits_weights) and self._has_room
 
     @property
     def _test_dof(self) -> Array:

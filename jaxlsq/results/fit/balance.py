@@ -11,8 +11,10 @@ from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.covariance import huber_factor, noise, rank_cut
+from jaxlsq.inference.sandwich import gram_root
 from jaxlsq.noise.base import Points, Tally
 from jaxlsq.noise.blocks import Blocks, Settings
+from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import to_coordinate
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.setup import Specification
@@ -83,7 +85,7 @@ def weighed(
     blocks, problem = result.source.options.blocks, problem.take(fits)
     settings = jax.tree.map(lambda array: array[fits], settings_of(result))
     values, slopes = evaluate(problem, gradients=True, traced=result._is_traced)
-    if for_errors and blocks.is_balanced:
+    if for_errors and (blocks.is_balanced or blocks.fits_weights):
         settings = settings._replace(level=settings.noise)
     data, xp = fetched(problem.data), namespace(values)
     found = blocks.weigh(data.block, points_of(data, values), settings, for_errors=for_errors)
@@ -121,7 +123,10 @@ def leverages(result: Any, problem: Problem, fits: Array) -> Array:
 
 
 def shares(result: Any) -> Array:
-    """`(B, K, k, k)`: each block's share of the information, in the basis of `cov_root`."""
+    """`(B, K, k, k)`: each block's share of the information, in the basis of `cov_root`.
+
+    If weights are fitted, Q more follow: how that changes within the errors of those weights.
+    """
     xp, source, problem = result._xp, result.source, result._problem()
     cov_root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[:, result._free]
     step = (
@@ -134,7 +139,11 @@ def shares(result: Any) -> Array:
         basis = weighed(result, problem, fits, for_errors=True)[0]
         basis = basis @ xp.nan_to_num(cov_root[fits], posinf=0, neginf=0)
         each = (basis[:, block.first : block.end] for block in source.blocks)
-        return xp.stack([rows.mT @ rows for rows in each], axis=1)
+        found = [rows.mT @ rows for rows in each]
+        if source.options.blocks.fits_weights:
+            doubts = _doubts(result, problem, fits, cov_root[fits])
+            found += [basis.mT @ (basis * doubt[..., None]) for doubt in doubts]
+        return xp.stack(found, axis=1)
 
     found = xp.concatenate([of(slice(i, i + step)) for i in range(0, problem.count, step)])
     if not source.shared:
@@ -142,22 +151,55 @@ def shares(result: Any) -> Array:
     # The columns of the shared parameters stand for the same direction in every curve.
     is_shared = np.isin(np.arange(cov_root.shape[-1]), source.shared)
     total = xp.where(result.converged.reshape(-1, 1, 1, 1), found, 0).sum(axis=0)
+    if not all(
+        each.is_fixed or each.place in source.shared for each in source.options.blocks.parameters
+    ):
+        # The errors of the curves' own weights are independent, and so add in quadrature.
+        is_doubt = (np.arange(len(total)) >= len(source.blocks))[:, None, None]
+        total = xp.where(is_doubt, total / xp.sqrt(xp.maximum(result.converged.sum(), 1)), total)
     return xp.where(np.outer(is_shared, is_shared), total, found)
+
+
+@np.errstate(all="ignore")
+def _doubts(result: Any, problem: Problem, fits: slice, cov_root: Array) -> Array:
+    """`(Q, B, n)`: the errors of each point's log deviation, as Q independent parts."""
+    some, xp = problem.take(fits), result._xp
+    blocks, data = some.structure.options.blocks, fetched(some.data)
+    points = points_of(data, evaluate(some, gradients=False, traced=result._is_traced)[0])
+    settings, slopes = jax.tree.map(lambda array: array[fits], settings_of(result)), []
+    for i, each in enumerate(blocks.given(settings)):
+        own = [*each.slopes(points)] if isinstance(each, Normal) else []
+        own += [0.0] * (len(each.parameters) - len(own))
+        here = points.used if data.block is None else points.used & (data.block == i)
+        slopes += [xp.where(here, xp.asarray(slope), 0) for slope in own]
+    units = np.eye(len(slopes), dtype=cov_root.dtype)
+    blank = xp.zeros((*some.start.shape, len(slopes)), cov_root.dtype)
+    chain = blocks.own_values(some.start, data.prior).added(blank, [*units])
+    root = gram_root(xp.nan_to_num(cov_root.mT @ chain, posinf=0, neginf=0))
+    return xp.nan_to_num(xp.moveaxis(xp.stack(slopes, axis=-1) @ root, -1, 0), posinf=0, neginf=0)
 
 
 def welch_terms(result: Any) -> dict[str, Array]:
     """With the batch axes: each block's share of the information, and the dof of its noise."""
     options = result.source.options
-    is_known = options.blocks.known & ~options.blocks.fit_levels & (not options.is_sandwich)
-    shares, dof = result._shares, options.blocks.pooled(settings_of(result).dof)
-    if levels := options.blocks.levels:
+    blocks, xp, shares = options.blocks, result._xp, result._shares
+    is_known = blocks.known & ~(blocks.fit_levels & (not blocks.fits_weights))
+    dof = xp.where(
+        is_known & (not options.is_sandwich), np.inf, blocks.pooled(settings_of(result).dof)
+    )
+    shares, doubts = shares[..., : len(blocks), :, :], shares[..., len(blocks) :, :, :]
+    if levels := blocks.levels:
         # Blocks that share a level have one estimate of noise, so the first stands for them all.
         members = np.equal.outer(np.arange(len(levels)), levels).astype(shares.dtype)
-        shares = result._xp.einsum("ab,...bij->...aij", members, shares)
+        shares = xp.einsum("ab,...bij->...aij", members, shares)
+    if blocks.fits_weights and not options.is_sandwich:
+        # A variance changes by twice such a share, as one with half a degree of freedom does.
+        shares = xp.concatenate([shares, doubts], axis=-3)
+        dof = xp.pad(dof, ((0, 0), (0, doubts.shape[-3])), constant_values=0.5)
     return {
         "shares": shares,
-        "dof": result._batched(result._xp.where(is_known, np.inf, dof)),
-        "is_sandwich": result._xp.full(result.batch_shape, options.is_sandwich),
+        "dof": result._batched(dof),
+        "is_sandwich": xp.full(result.batch_shape, options.is_sandwich),
     }
 
 

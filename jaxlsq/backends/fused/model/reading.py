@@ -20,6 +20,7 @@ from jaxlsq.backends.fused.model.curve import WholeCurve, read_whole
 from jaxlsq.backends.fused.model.points import CACHED_READINGS, TOO_LARGE, PointReader, Reading
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.likelihoods import Likelihood
+from jaxlsq.noise.normal import Normal
 from jaxlsq.problem.problem import Structure
 from jaxlsq.tracing.analysis import primitives_in
 from jaxlsq.tracing.program import Program
@@ -72,7 +73,8 @@ def _read(
 
 
 def _row(noise: Any, mean: Array, y: Array, sigma: Array, *values: Array) -> Any:
-    noise = dataclasses.replace(noise, values=values)
+    changes: dict[str, Any] = {"sides": ()} if isinstance(noise, Normal) else {}
+    noise = dataclasses.replace(noise, values=values, **changes)
     found = noise.given(np.zeros(noise.constants, mean.dtype)).row(mean, y, sigma)
     return [jnp.asarray(each) for each in jax.tree.leaves(found)]
 
