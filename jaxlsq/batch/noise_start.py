@@ -11,6 +11,7 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.batch.second_try import constant
 from jaxlsq.devices import fetched
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.parameters import Sizes
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
@@ -68,8 +69,9 @@ def started(setup: Setup, first: Setup, found: Solution) -> Array:
     levels = before.settings(found.settings).noise
     for i, (block, noise) in enumerate(zip(setup.blocks, blocks.noises, strict=True)):
         own = weight if weight.shape[-1] == 1 else weight[..., block.first : block.end]
-        sigma = xp.sqrt((own != 0).sum(axis=-1) / (own**2).sum(axis=-1))
-        for each, value in zip(noise.parameters, noise.starts(levels[:, i], sigma), strict=False):
+        sizes = Sizes(problem.data.y[:, block.first : block.end], own)
+        for each, value in zip(noise.parameters, noise.starts(levels[:, i], sizes), strict=False):
+            value = fetched(value)
             if each.name in setup.unstarted:
                 is_found = (numbers == each.place) & ((value > 0) & (value < np.inf))[:, None]
                 start = xp.where(is_found, value[:, None], start)

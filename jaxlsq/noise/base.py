@@ -17,7 +17,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
 from jaxlsq.inference.goodness import Cumulants, Misfit
-from jaxlsq.noise.parameters import Own, Parameter, Row
+from jaxlsq.noise.parameters import Own, Parameter, Row, Sizes
 from jaxlsq.noise.vectors import Vectors, by_length, medians, tunings
 from jaxlsq.tracing.guarded import guarded
 
@@ -239,8 +239,8 @@ class Noise:
         """One for a first fit, whose level gives the `starts`; itself, if there is none."""
         return self
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
-        """For its first parameters, from that `level` and a usual `sigma`, `(B,)` each."""
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        """For its first parameters, from that `level` `(B,)`."""
         return ()
 
     @property

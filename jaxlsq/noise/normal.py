@@ -18,11 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlsq.arrays import Array, along, namespace
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tuning, Weighted, log
 from jaxlsq.noise.likelihoods import Likelihood
-from jaxlsq.noise.parameters import Own
+from jaxlsq.noise.parameters import Own, Sizes
 from jaxlsq.noise.variances import Constant, Function, Variance
 
 FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
@@ -130,8 +130,8 @@ class Normal(Likelihood):
     def rough(self) -> Noise:
         return Relative(power=self.form.power) if self.form.power else Gaussian()
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
-        return self.form.starts(level, sigma)
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return self.form.starts(level, data)
 
     @property
     def constants(self) -> int:
@@ -163,15 +163,6 @@ class Normal(Likelihood):
         for side, limit in zip(self.sides, self.limits, strict=True):
             found = namespace(y, limit).where(side * (y - limit) >= 0, side, found)
         return found
-
-    def _variance_and_slopes(self, mean: Array, sigma: Array) -> tuple[Array, list[Array]]:
-        """The slopes are by the mean, and then by each parameter."""
-        at = [jnp.broadcast_to(each, mean.shape) for each in (mean, *self.values)]
-
-        def variance(mean: Array, *values: Array) -> Array:
-            return self.form(mean, sigma, *values)
-
-        return variance(*at), [along(variance, i)(*at) for i in range(len(at))]
 
     def slopes(self, points: Points) -> tuple[Array, ...]:
         """Those of each point's log deviation, by the parameters of its variance."""
@@ -229,8 +220,10 @@ class Normal(Likelihood):
 
     def tested(self, mean: Array, y: Array, sigma: Array) -> tuple[Misfit, Cumulants]:
         # The score has a part in the square of the residual, by the growth of the deviation.
-        variance, (growth, *_) = self._variance_and_slopes(jnp.asarray(mean), sigma)
-        sd, growth = map(namespace(mean).asarray, (variance**0.5, growth * variance**-0.5 / 2))
+        _, inverse, growth, _ = self.form.spread(jnp.asarray(mean), sigma, *self.values)
+        sd, growth = map(
+            namespace(mean).asarray, (1 / inverse, 0 * mean if growth is None else growth)
+        )
         u, size = (y - mean) / sd, (1 + 2 * growth**2) ** 0.5
         found, share = Misfit(u**2, (u + growth * (u**2 - 1)) / size, size / sd), growth / size
         dzz, zzz = 2 + 4 * share**2, share * (6 - 4 * share**2)

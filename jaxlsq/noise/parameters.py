@@ -33,6 +33,26 @@ class Parameter(NamedTuple):
     """Whether the solver can step in its coordinate, since only the noise reads it."""
 
 
+class Sizes:
+    """Root mean squares `(B,)` of a block's data, which are found only if a start needs them."""
+
+    def __init__(self, y: Array, weight: Array) -> None:
+        self._y, self._weight = y, weight
+
+    @property
+    def y(self) -> Array:
+        xp, y = namespace(self._y), self._y
+        y = y if y.dtype == self._weight.dtype else y.astype(self._weight.dtype)
+        if xp is np and not np.isnan(found := np.einsum("ij,ij->i", y, y)).any():
+            return np.sqrt(found / y.shape[1])
+        return xp.sqrt(xp.nansum(y**2, axis=1) / (y == y).sum(axis=1))
+
+    @property
+    def sigma(self) -> Array:
+        """By way of the weights."""
+        return ((self._weight**2).sum(axis=-1) / (self._weight != 0).sum(axis=-1)) ** -0.5
+
+
 def to_coordinate(coordinate: Coordinate, value: Array) -> Array:
     if coordinate == "plain":
         return value

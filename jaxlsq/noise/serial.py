@@ -23,7 +23,6 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.noise import variances
 from jaxlsq.noise.base import Points, Tuning, Weighted, log
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Own, Parameter, Row
@@ -32,7 +31,6 @@ CORRELATIONS = {
     "ar1": Parameter("noise_rho", "plain", -1.0, 1.0),
     "exponential": Parameter("noise_length", "log", 0.0),
 }
-_OF_NO_MEAN = (variances.Variance, variances.Constant, variances.Scatter)
 
 
 class Memory(NamedTuple):
@@ -81,6 +79,9 @@ class Serial(Normal):
     def variance(self, mean: Array, sigma: Array) -> Array:
         return self.marginal.variance(mean, sigma)
 
+    def slopes(self, points: Points) -> tuple[Array, ...]:
+        return self.marginal.slopes(points)
+
     def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
         """That of a point with none before it."""
         return self.marginal.row(mean, y, sigma)
@@ -107,18 +108,17 @@ class Serial(Normal):
         return Memory._make(xp.where(is_linked, *pair) for pair in pairs)
 
     def _standardised(self, points: Points, used: Array) -> tuple[Array, ...]:
-        """The variance, z, dm/sd for a weighted dm, and dL by that dm and by each parameter."""
+        """L, z, dm/sd for a weighted dm, and dL by that dm and by each parameter."""
         mean, y, sigma = (*(jnp.where(used, each, 1) for each in points[:2]), points.sigma)
-        variance, (growth, *slopes) = self.marginal._variance_and_slopes(mean, sigma)
-        inverse = lax.rsqrt(variance)
-        by_mean, *by_own = (each * inverse**2 / 2 for each in (growth * sigma, *slopes))
-        return variance, (mean - y) * inverse, sigma * inverse, by_mean, *by_own
+        log_sd, inverse, growth, slopes = self.form.spread(mean, sigma, *self.values[:-1])
+        by_mean = 0.0 if growth is None else growth * sigma * inverse
+        return log_sd, (mean - y) * inverse, sigma * inverse, by_mean, *slopes
 
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
         assert points.link, "A serial noise needs the point before each."
         before, gap = points.link
         share, slope, log_rest, inverse = self._memory(gap)
-        variance, z, unit, growth, *slopes = self._standardised(points, points.used)
+        log_sd, z, unit, growth, *slopes = self._standardised(points, points.used)
         _, last, last_unit, last_growth, *last_slopes = self._standardised(before, gap != 0)
         u, lean, root = (z - share * last) * inverse, share * inverse, math.sqrt(2)
         pairs = zip(slopes, last_slopes, strict=True)
@@ -128,7 +128,7 @@ class Serial(Normal):
             Row(-u * last, lean * growth, -lean * last_growth, of_lag),
             Row((1 - u**2) / root, root * growth, 0.0, of_size),
         )
-        summed = rows if type(self.form) in _OF_NO_MEAN else ()
+        summed = () if self.form.reads_mean else rows
         each = range(len(self.parameters))
         own = Own(
             tuple(sum(row.cross[i] * row.residual for row in rows) for i in each),
@@ -140,7 +140,7 @@ class Serial(Normal):
             lag=-lean * last_unit,
             rows=() if summed else rows,
         )
-        found = Weighted(u, unit * inverse, log(variance) + log_rest + u**2, own=(own,))
+        found = Weighted(u, unit * inverse, 2 * log_sd + log_rest + u**2, own=(own,))
         return jax.tree.map(lambda each: jnp.where(points.used, each, jnp.zeros_like(u)), found)
 
     def residuals(self, points: Points) -> Array:

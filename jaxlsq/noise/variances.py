@@ -9,12 +9,12 @@ from jax import lax
 
 from jaxlsq.arrays import Array, along, namespace
 from jaxlsq.noise.base import log
-from jaxlsq.noise.parameters import Parameter
+from jaxlsq.noise.parameters import Parameter, Sizes
 from jaxlsq.tracing.scalar import ScalarFunction
 
 SD, CV = Parameter("noise_sd", "square", 0.0), Parameter("noise_cv", "square", 0.0)
-FIRST_CV = 0.03
-"""Beside a constant part that explains all the residuals. The first step finds both."""
+EVEN_SHARE = 0.5
+"""Of the deviation of the residuals, which a combined noise starts by taking to be constant."""
 
 
 class Spread(NamedTuple):
@@ -53,8 +53,8 @@ class Variance:
         slopes = (along(variance, i)(*at) * inverse**2 / 2 for i in range(1, len(at)))
         return Spread(log(found) / 2, inverse, growth, tuple(slopes))
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
-        """From the `level` of that fit's noise, and a usual `sigma`; not in coordinates."""
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        """From the `level` of that fit's noise; not in coordinates."""
         return ()
 
 
@@ -65,7 +65,7 @@ class Constant(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return values[0] * sigma**2
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         return (level,)
 
 
@@ -86,15 +86,15 @@ class Combined(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return (values[0] + values[1] * mean**2) * sigma**2
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
-        return level, FIRST_CV / sigma + 0 * level
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return EVEN_SHARE * level, (1 - EVEN_SHARE**2) ** 0.5 * level / data.y
 
 
 @dataclass(frozen=True)
 class Power(Variance):
     """In logarithms its two parameters are those of a line, whatever the unit of y."""
 
-    name, power, remedy = "power", 0.5, Proportional.remedy
+    name, power, reads_mean, remedy = "power", 0.5, True, Proportional.remedy
     parameters = SD._replace(coordinate="log"), Parameter("noise_power")
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
@@ -108,7 +108,7 @@ class Power(Variance):
         inverse = jnp.exp(-found)
         return Spread(found, inverse, values[1] / (mean * inverse), (jnp.ones_like(size), size))
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         return level, self.power + 0 * level
 
 
@@ -119,9 +119,9 @@ class Scatter(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return sigma**2 + values[0]
 
-    def starts(self, level: Array, sigma: Array) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         xp = namespace(level)
-        return (sigma * xp.sqrt(xp.maximum(level**2 - 1, level**2 / 100)),)
+        return (data.sigma * xp.sqrt(xp.maximum(level**2 - 1, level**2 / 100)),)
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,9 @@ def names_of(
     tied = [name for name in request.tied if not is_part(name, signature.declared)]
     own = [name for name in request.own if name not in signature.declared]
     given = {"p0": start, "fixed": request.fixed, "tied": tied}
+    if own and not (signature.star or signature.any_keyword or request.tied):
+        for argument, names in given.items():
+            check_names(argument, names, [*signature.declared, *own])
     given = {argument: [n for n in names if n not in own] for argument, names in given.items()}
     is_open = signature.star or signature.any_keyword or not request.tied
     every = dict.fromkeys(name for names in given.values() for name in names)
