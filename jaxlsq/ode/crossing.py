@@ -38,12 +38,8 @@ class Crossing:
         self.switches, self.inputs = stepper.system.switches, stepper.inputs
         self.limit = limit
         self.before = stepper.rates(point, point.t, point.y)
-        self.reading, slopes = jax.jvp(
-            lambda t, y: self.switches.read(t, y, self.inputs),
-            (point.t, point.y),
-            (jnp.ones_like(point.t), self.before),
-        )
-        self.slope, self.rises = slopes.ahead, way * slopes.ahead > 0
+        self.reading, self.slope = self._read(point.t, point.y, self.before)
+        self.rises = way * self.slope > 0
         distance = -way * self._gap(self.reading) / self.slope
         # Rounding may keep so short a step from moving the states at all.
         self.narrow = lax.stop_gradient(narrow * (1 + (misses / MOST_MISSES) ** 32))
@@ -53,6 +49,13 @@ class Crossing:
         aim = at_most(foreseen, limit)
         self.length = at_most(length, where(aim < self.narrow, self.narrow, aim - self.narrow / 2))
 
+    def _read(self, t: Array, y: Array, rates: Array) -> tuple[Any, Array]:
+        """The reading, and the slope of its gaps along the solution."""
+        reading, slopes = jax.jvp(
+            lambda t, y: self.switches.read(t, y, self.inputs), (t, y), (jnp.ones_like(t), rates)
+        )
+        return reading, slopes.ahead
+
     def _gap(self, reading: Any) -> Array:
         return where(self.rises, reading.ahead, reading.behind)
 
@@ -60,9 +63,16 @@ class Crossing:
         """Whether the step is taken; whether a switch decided that; the next limit; and the jump
         of a column."""
         point, h = self.point, lax.stop_gradient(abs(end - self.point.t))
-        crossed = self.switches.read(end, trial.y, self.inputs).side != self.reading.side
+        after, is_narrow = self.stepper.rates(point, end, trial.y), h < 1.5 * self.narrow
+        reading, slope = self._read(end, trial.y, after)
+        crossed = reading.side != self.reading.side
+        if not self.switches.is_timed.all():
+            # A state may have crossed and come back, if its tangents at the two ends meet beyond
+            # the switch. After a stiff step, the rates of a fast state are too rough to tell.
+            since = self.way * self._gap(reading) / slope
+            may_return = (self.distance > 0) & (since > 0) & (self.distance + since < h)
+            crossed |= may_return & ~is_narrow & (trial.reach == 0)
         is_crossing = crossed.any() & lax.is_finite(trial.y).all()
-        is_narrow = h < 1.5 * self.narrow
         nearest = where(crossed, self.distance, np.inf).min()
         limit = where(is_narrow, np.inf, where(nearest < h, nearest, h / 2))
         limit = where(is_crossing, limit, 2 * self.limit)
@@ -70,7 +80,7 @@ class Crossing:
             crossed &= may_jump
             nearest = where(crossed, self.distance, np.inf).min()
         first = crossed & (self.distance == nearest) & (nearest < np.inf) & is_narrow
-        fall = self.before - self.stepper.rates(point, end, trial.y)
+        fall = self.before - after
 
         def jump(j: Array, column: Array) -> Array:
             moved = tangent_of(

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.interpolate import interp1d
+from scipy.optimize import brentq
 from scipy.special import i0e
 from scipy.stats import poisson
 
@@ -169,6 +170,22 @@ def pulse_at(knots):
 )
 def test_no_pulse_or_switch_is_passed_over(rates, last):
     assert_allclose(lsq.solve_ode(rates, 0, [48])[0], last, 1e-6)
+
+
+def test_a_peak_that_only_just_passes_a_threshold():
+    def rates(t, y, ka, threshold):
+        return *absorbed(t, y[:2], ka, 0.2), np.where(y[1] > threshold, 1, 0)
+
+    def excess(t, ka, threshold):
+        return bateman(t, ka, 0.2) - threshold
+
+    for ka in np.random.default_rng(0).uniform(0.5, 3, 30):
+        peak = np.log(ka / 0.2) / (ka - 0.2)
+        args = ka, 0.9995 * bateman(peak, ka, 0.2)
+        above = brentq(excess, peak, 48, args) - brentq(excess, 0, peak, args)
+        assert_allclose(lsq.solve_ode(rates, [1, 0, 0], [48], args, rtol=1e-5)[0, 2], above, 0.02)
+    found = lsq.solve_ode(lambda t, y: (1 - t, y[0] > 0.499), [0, 0], [3])
+    assert_allclose(found[0, 1], 2 * np.sqrt(0.002), 1e-7)
 
 
 def test_max_step_finds_a_pulse_that_is_timed_by_a_state():
