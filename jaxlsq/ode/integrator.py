@@ -75,16 +75,27 @@ class _Leg(NamedTuple):
 
 
 def integrate(
-    system: System, operands: Operands, moves: Operands | None = None, count: int = 0
+    system: System,
+    operands: Operands,
+    moves: Operands | None = None,
+    count: int = 0,
+    lengths: Any = None,
 ) -> tuple[Array, Array]:
     """`(m, 1 + count, n)`: the states, and their tangents for each of so many `moves`; and `(2,)`:
-    the time reached, and the steps taken. Neither the times nor `t0` move."""
-    return _Integrator(system, operands, moves, count).run()
+    the time reached, and the steps taken. Neither the times nor `t0` move.
+
+    With `lengths`, only so many of the times and of the events are read.
+    """
+    lengths = lengths or (len(operands.times), len(operands.events.times) if operands.events else 0)
+    return _Integrator(system, operands, moves, count, lengths).run()
 
 
 class _Integrator(Stepper):
-    def __init__(self, system: System, operands: Operands, moves: Any, count: int) -> None:
+    def __init__(
+        self, system: System, operands: Operands, moves: Any, count: int, lengths: Any
+    ) -> None:
         super().__init__(system, operands, moves, count)
+        self.time_count, self.event_count = lengths
         self.operands, self.events, self.eps = operands, operands.events, np.finfo(self.dtype).eps
         control: Any = lax.stop_gradient(operands.control)
         self.control, self.rtol = control, at_least(control.rtol, ROUNDING * self.eps)
@@ -174,7 +185,7 @@ class _Integrator(Stepper):
             is_sound &= get(self.events.times, 0) >= t0
         flags = depth, np.False_, None, is_sound
         state = _State(point, None, None, room(), blank(y0, 2), *flags, *[self.zero] * 3)
-        return repeat(len(times), visit, (self._started(state), out))
+        return repeat(self.time_count, visit, (self._started(state), out))
 
     def _reached(self, state: _State, target: Array) -> _State:
         """With the events up to the `target`, and at it."""
@@ -182,10 +193,10 @@ class _Integrator(Stepper):
             return self._advanced(state, target)
 
         def onward(carry: tuple[_State, Array]) -> tuple[_State, Array]:
-            state, last = carry[0], len(events.times) - 1
-            number = at_most(state.event, last).astype(np.int32)
-            time = get(events.times, number)
-            is_due = (state.event <= last) & (time <= target)
+            state = carry[0]
+            is_left = (number := state.event.astype(np.int32)) < self.event_count
+            time = get(events.times, number := where(is_left, number, 0))
+            is_due = is_left & (time <= target)
             state = self._advanced(state, where(is_due, time, target))
             state = lax.cond(is_due, lambda s: self._dosed(s, number), lambda s: s, state)
             return state, is_due & state.is_sound

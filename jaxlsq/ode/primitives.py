@@ -39,7 +39,7 @@ order_p = Primitive("jaxlsq_order")
 def integrator_of(system: System, moving: tuple[int, ...]) -> Any:
     """`integrate`, for flat arguments."""
 
-    def flat(*args: Array) -> tuple[Array, Array]:
+    def flat(*args: Array, lengths: Any = None) -> tuple[Array, Array]:
         size = system.tree.num_leaves
         moves = dict(zip(moving, args[size:], strict=True))
         return integrate(
@@ -47,6 +47,7 @@ def integrator_of(system: System, moving: tuple[int, ...]) -> Any:
             system.tree.unflatten(args[:size]),
             system.tree.unflatten(map(moves.get, range(size))),
             len(args[-1]) if moving else 0,
+            lengths,
         )
 
     return jax.jit(flat)

@@ -46,7 +46,17 @@ _LIBRARY = frozenset(
 _SHAPE_PARAMS = ("shape", "limit_indices", "new_sizes")
 ODE = "jaxlsq_ode"
 """The primitive of `solve_ode`."""
-_DIFFERENTIABLE = frozenset({"dynamic_slice", "dynamic_update_slice", "jaxlsq_order"})
+_DIFFERENTIABLE = frozenset(
+    {
+        "dynamic_slice",
+        "dynamic_update_slice",
+        "jaxlsq_order",
+        "reduce_or",
+        "reduce_and",
+        "reduce_max",
+        "reduce_min",
+    }
+)
 MOST_LEAVES = 64
 """Models with more parameter leaves than this are not searched for linear ones."""
 

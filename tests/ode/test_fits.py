@@ -14,6 +14,7 @@ from scipy.optimize import least_squares
 
 import jaxlsq as lsq
 from benchmarks import odes
+from jaxlsq.backends.fused.cpu import kernel
 from jaxlsq.batch import stages
 from jaxlsq.scipy import curve_fit
 from tests.ode.systems import HOURS, absorbed, bateman, by_scipy, predation
@@ -361,3 +362,20 @@ def test_the_odd_fit_that_a_loose_tolerance_stalls_needs_no_later_stage(monkeypa
     assert all(is_first for is_first, _ in seen)
     assert any(left for _, left in seen)
     assert fits.converged.all()
+
+
+@pytest.mark.cpu
+def test_subjects_of_several_lengths_share_the_code_of_their_integrator():
+    def dosed(x, k):
+        doses = {"time": x["t"], "amount": x["dose"]}
+        return lsq.solve_ode(lambda t, y: -k * y, 0, x["t"], doses=doses)[:, 0]
+
+    def compiled_for(length):
+        x, rng = {"t": np.arange(length) ** 1.2, "dose": np.ones(length)}, np.random.default_rng(0)
+        since = x["t"][:, None] - x["t"]
+        y = np.tril(np.exp(-0.3 * abs(since))).sum(axis=1)
+        fit = lsq.fit(dosed, x, rng.normal(y, 1e-4), {"k": 0.5})
+        assert_allclose(fit.params["k"], 0.3, 1e-3)
+        return kernel._optimised.cache_info().misses
+
+    assert compiled_for(12) == compiled_for(15)

@@ -38,6 +38,8 @@ from jaxlsq.tracing.program import CALLS, Program
 
 MOST_BYTES = 2**29
 """Of the arrays that one fit needs at once."""
+MOST_ROUNDED = 128
+"""Subjects have few points and many lengths, and an integrator is slow to compile for each."""
 HEADER = ("slopes", "params", "out", "work", "sizes")
 """The function takes a table: whether slopes are wanted, these addresses, and each input's."""
 
@@ -217,6 +219,7 @@ def function_of(
     )
     rows, points = rows_and_points(program)
     run = _Pushing(memory := memory_type(graph, work, width), points, varying=fit_per_lane)
+    memory.most_rounded = MOST_ROUNDED * integrates(program)
     run.before_cuts = before_cuts(_linearized(curve).jaxpr)
     buffers = {
         source: Buffer(address, [kind], fit_per_lane and curve.per_fit[source.input], width)

@@ -109,9 +109,10 @@ class IntegratorInterpreter(MixingInterpreter):
                 self._tables[key] = self.indexable(array, dtype)
         return self._tables[key]
 
-    def indexable(self, array: Lazy, dtype: np.dtype) -> Lazy:
-        """It is copied to memory, in the present region, if it is read at a computed index."""
-        copy = self.memory.later(partial(self._copied, array, dtype))
+    def indexable(self, array: Lazy, dtype: np.dtype, *, any_length: bool = False) -> Lazy:
+        """It is copied to memory, in the present region, if it is read at a computed index. For
+        `any_length` that is always a loop, so that the code does not depend on the length."""
+        copy = self.memory.later(partial(self._copied, array, dtype, any_length))
 
         def at(index: Any) -> Any:
             if all(type(i) is int for i in index):
@@ -120,8 +121,8 @@ class IntegratorInterpreter(MixingInterpreter):
 
         return array if array.is_addressed else Lazy(array.shape, at, is_addressed=True)
 
-    def _copied(self, array: Lazy, dtype: np.dtype) -> Buffer:
-        if math.prod(array.shape) > 2 * moves.MOST_UNROLLED:
+    def _copied(self, array: Lazy, dtype: np.dtype, is_loop: bool) -> Buffer:
+        if is_loop or math.prod(array.shape) > 2 * moves.MOST_UNROLLED:
             return self.memory.copy(array, kinds_of(dtype))
         entries = array.entries()
         varying = any(getattr(entry, "varying", self.varying) for entry in entries)

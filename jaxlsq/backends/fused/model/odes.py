@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlsq.backends.fused.ir.graph import I32, I64, Node, select
 from jaxlsq.backends.fused.lowering import scalars
-from jaxlsq.backends.fused.lowering.lazy import Lazy
+from jaxlsq.backends.fused.lowering.lazy import Lazy, Shape
 from jaxlsq.backends.fused.model.integration import IntegratorInterpreter
 from jaxlsq.backends.fused.model.stored import (
     Buffer,
@@ -20,13 +20,26 @@ from jaxlsq.backends.fused.model.stored import (
 )
 from jaxlsq.ode.primitives import Mapped, batch_shape, integrator_of
 from jaxlsq.ode.system import CACHED_SYSTEMS, System
+from jaxlsq.problem.problem import standard_length
 
 
 @lru_cache(maxsize=CACHED_SYSTEMS)
 def _jaxpr(system: System, moving: tuple[int, ...], types: tuple[Any, ...]) -> Any:
     with jax.enable_x64(types[0][1] == np.float64), jax.default_matmul_precision("highest"):
         shapes = (jax.ShapeDtypeStruct(*each) for each in types)
-        return integrator_of(system, moving).trace(*shapes).jaxpr
+        lengths = [jax.ShapeDtypeStruct((), np.int32)] * 2
+        return integrator_of(system, moving).trace(*shapes, lengths=lengths).jaxpr
+
+
+def _padded(system: System, moving: tuple[int, ...], shapes: list[Shape]) -> list[Shape]:
+    """With room for more times and events, so that subjects of many lengths share one trace."""
+    size, shapes = system.tree.num_leaves, list(shapes)
+    places = system.tree.unflatten(range(size))
+    for place, leaf in enumerate((*range(size), *moving)):
+        if leaf == places.times or leaf in (places.events or ()):
+            shape, axis = shapes[place], int(place >= size)
+            shapes[place] = (*shape[:axis], standard_length(shape[axis]), *shape[axis + 1 :])
+    return shapes
 
 
 def integrated(
@@ -42,25 +55,33 @@ def integrated(
     """The results of `integrate`, after the axes that are `mapped`."""
     graph, batch = memory.graph, batch_shape([array.shape for array, _ in args], mapped)
     levels = [[level for level, flags in enumerate(mapped) if flags[i]] for i in range(len(args))]
-    types = tuple((a.shape[len(own) :], t) for (a, t), own in zip(args, levels, strict=True))
+    given = [array.shape[len(own) :] for (array, _), own in zip(args, levels, strict=True)]
+    padded = _padded(system, moving, given)
+    types = tuple((shape, dtype) for shape, (_, dtype) in zip(padded, args, strict=True))
     closed, kinds = _jaxpr(system, moving, types), [scalars.type_of(args[0][1])]
     run = IntegratorInterpreter(
         memory, varying=varying, writes_out=writes_out, guards=system.needs_guards
     )
     arrays = [
-        run.indexable(array, dtype) if array.shape else array.settled() for array, dtype in args
+        run.indexable(array, dtype, any_length=shape != room) if array.shape else array.settled()
+        for (array, dtype), shape, room in zip(args, given, padded, strict=True)
     ]
-    shapes = [aval.shape for aval in closed.out_avals]
+    events = system.tree.unflatten(given[: system.tree.num_leaves]).events
+    lengths = [
+        run.fixed(np.int32(length), np.dtype(np.int32))
+        for length in (given[0][0], events.times[0] if events else 0)
+    ]
+    shapes = [given[0] + closed.out_avals[0].shape[1:], closed.out_avals[1].shape]
 
     def solved(place: Sequence[Any]) -> list[Lazy]:
-        def part(array: Lazy, own: list[int]) -> Lazy:
+        def part(array: Lazy, own: list[int], shape: Shape) -> Lazy:
             outer = tuple(place[level] for level in own)
-            return Lazy(array.shape[len(own) :], lambda i: array.at(outer + tuple(i)), True)
+            return Lazy(shape, lambda i: array.at(outer + tuple(i)), True)
 
         with graph.contracting():
-            states, progress = run.run(closed, list(map(part, arrays, levels)))
+            states, progress = run.run(closed, [*map(part, arrays, levels, padded), *lengths])
         written = states.buffer.written()  # type: ignore[attr-defined]
-        return [addressed(states.shape, lambda: written), progress.settled()]
+        return [addressed(shapes[0], lambda: written), progress.settled()]
 
     if not batch:
         return solved(())

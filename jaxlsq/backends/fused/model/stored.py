@@ -126,8 +126,11 @@ class Memory:
         self.graph, self.address, self.width = graph, address, width
         self.size = 0
         """In bytes."""
+        self.most_rounded = 0
+        """Up to this, buffers have room for a power of two, so that lengths share their places."""
 
     def buffer(self, count: int, kinds: Sequence[str], varying: bool) -> Buffer:
+        count = 1 << (count - 1).bit_length() if 0 < count <= self.most_rounded else count
         found = Buffer(self.address + self.size, kinds, varying, self.width, self.spacing)
         self.size += -(-count * found.step * len(kinds) // CACHE_LINE) * CACHE_LINE
         return found
