@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.models import as_model
+from jaxlsq.population.fitting import solve_curves
 from jaxlsq.problem import axes
 from jaxlsq.problem.build import curve_problem, named_start
 from jaxlsq.problem.carried import as_frame
@@ -31,7 +31,7 @@ from jaxlsq.tracing.analysis import resized
 FREE_POINTS = 2**16
 """Groups are padded to one length if that at most doubles their points, or gives so few."""
 _NOT_FOR_GROUPS = """per_fit_x check traced lengths may_be_short experiments tied_bounds
-    held_parts own prefix""".split()  # noqa: SIM905
+    held_parts own prefix population""".split()  # noqa: SIM905
 _OPTIONS = Request.__dataclass_fields__.keys() - _NOT_FOR_GROUPS
 
 
@@ -58,7 +58,7 @@ def fit_groups(
         by: The column or columns whose values name the groups.
         sigma: A column, or one number for all rows. Likewise `weights` and `sigma_x`; and
             `groups` is the column of the clusters. `y_cov` is a dict of matrices by key.
-        options: As for `fit_many`: `bounds`, `fixed`, `tied`, `shared`, `loss`, `starts` and so on.
+        options: As for `fit_many`: `bounds`, `fixed`, `tied`, `shared`, `random`, `loss` and so on.
 
     Returns:
         A batch in the order of its `groups`. `to_frame()` has a row for each, and `result[key]`
@@ -94,7 +94,7 @@ def fit_groups(
         raise ValueError(f"mask must have an entry for each of the {len(sizes)} groups.")
     options.update(errors, missing="omit", per_fit_x=True)
     request = Request(traced=False, **options)
-    lengths = sizes.to_numpy()
+    p0, lengths = request.without_population(p0, "p0"), sizes.to_numpy()
     firsts, all_rows = np.cumsum(lengths) - lengths, []
     start = named_start(model, p0, request)
     given: dict[str, Any] = (
@@ -157,7 +157,7 @@ def fit_groups(
     def padded(per_fit_names: frozenset[str], fits: Array) -> tuple[Setup, Request, Array] | None:
         """These groups as one batch; None if the model can tell, unless the fit is global."""
         width, distinct = lengths[fits].max(), np.unique(lengths[fits], return_index=True)
-        if len(distinct[0]) > 1 and callable(p0) and not request.shared:
+        if len(distinct[0]) > 1 and callable(p0) and not request.is_global:
             return None
         found = setup_of(per_fit_names, fits, width, may_be_short=width < lengths.max())
         # Errors in x have already needed the model to be pointwise.
@@ -165,7 +165,9 @@ def fit_groups(
         if len(distinct[0]) == 1 or is_pointwise or _cannot_tell(found[0], *distinct):
             return found
         return (
-            setup_of(per_fit_names, fits, width, lengths=lengths[fits]) if request.shared else None
+            setup_of(per_fit_names, fits, width, lengths=lengths[fits])
+            if request.is_global
+            else None
         )
 
     def batches(per_fit_names: frozenset[str]) -> Iterator[tuple[Array, Setup, Request, Array]]:
@@ -173,7 +175,7 @@ def fit_groups(
         left, least, last, may_pad = np.argsort(-lengths, stable=True), 0, 0, True
         while len(left) and lengths[left[0]] >= least:
             is_long = lengths[left] >= lengths[left[0]] / (2 if may_pad else 1)
-            is_long |= bool(request.shared) or (
+            is_long |= bool(request.is_global) or (
                 may_pad and lengths[left[0]] * len(left) <= FREE_POINTS
             )
             if (found := padded(per_fit_names, fits := np.sort(left[is_long]))) is None:
@@ -190,7 +192,7 @@ def fit_groups(
     def solve_parts(report: Callable[[int], Any]) -> Iterator[tuple[Part, FitResult]]:
         for fits, setup, part, rows in batches(decided()):
             all_rows.append(rows)
-            result = FitResult.of(setup, solve_setup(setup, part, report))
+            result = FitResult.of(setup, solve_curves(setup, part, report))
             yield Part(fits, result._context().copy), result
 
     with request.precision(), progress_bar(len(sizes), request.progress) as report:

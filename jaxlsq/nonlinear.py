@@ -11,6 +11,7 @@ from jaxlsq.batch.driver import solve_setup
 from jaxlsq.batch.progress import progress_bar
 from jaxlsq.devices import auto_sharded
 from jaxlsq.models import as_model
+from jaxlsq.population.fitting import solve_curves
 from jaxlsq.problem.build import curve_problem, residual_problem
 from jaxlsq.problem.data import is_pandas
 from jaxlsq.problem.options import Request
@@ -149,6 +150,7 @@ def fit_many(
     tied: Ties | None = None,
     priors: Any = None,
     shared: Sequence[str] | str | None = None,
+    random: Sequence[str | tuple[str, ...]] | str | None = None,
     loss: Any = "squared",
     loss_scale: Any = None,
     loss_axis: Any = None,
@@ -182,11 +184,15 @@ def fit_many(
         mask: `(*batch,)`, true for the curves to fit. The others get `Status.MASKED`.
         per_fit_x: x has the batch axes in front too.
         shared: Names of parameters that are common to all the curves, for a global fit.
+        random: Names of parameters that each curve draws from one normal distribution; those in a
+            tuple correlate. The result's `shared` has the means, `sd(a)` and `corr(a,b)`, which
+            `p0`, `fixed`, `bounds`, `priors` and `tied` may name too.
         progress: Whether to draw a bar. By default long batches do, on a terminal or in a notebook.
 
     The other arguments are those of `fit`.
     """
     request = _request(locals())
+    p0 = request.without_population(p0, "p0")
     with request.precision():
         if is_streamed(y, request):
             return fit_streamed(as_model(model, x), x, y, p0, request)
@@ -195,7 +201,7 @@ def fit_many(
             setup.problem.count if setup.mask is None or request.traced else int(np.sum(setup.mask))
         )
         with progress_bar(total, False if request.traced else progress) as report:
-            outcome = solve_setup(setup, request, report, may_postpone=True)
+            outcome = solve_curves(setup, request, report, may_postpone=True)
         return FitResult.of(setup, outcome, Labels(fits=y.index if is_pandas(y) else None))
 
 

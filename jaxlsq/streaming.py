@@ -46,7 +46,7 @@ def is_streamed(y: Any, request: Request) -> bool:
     on_disk = isinstance(y, np.memmap) or hasattr(y, "chunks")
     if not on_disk or is_pandas(y) or hasattr(y, "coords"):
         return False
-    whole = request.traced or request.shared or request.history
+    whole = request.traced or request.is_global or request.history
     return not whole and math.prod(y.shape) > BLOCK_POINTS
 
 

@@ -51,6 +51,8 @@ class Outcome(NamedTuple):
     """`(B,)`: those of the tests, if the errors are clustered."""
     postponed: Problem | None = None
     """The problem that was solved, if the solution's covariance has been left for later."""
+    population: Any = None
+    """The estimate of it, if the fit had random parameters."""
 
 
 def solve_setup(
@@ -116,7 +118,7 @@ def _solve(
         request.traced,
         None,
     )
-    with _model_errors(setup):
+    with model_errors(setup):
         others: Given | Blind | None = None
         if rough := noise_start.rough(setup):
             once = replace(request, starts=None)
@@ -223,7 +225,7 @@ def _check_differences(problem: Problem) -> None:
 
 
 @contextmanager
-def _model_errors(setup: Setup) -> Iterator[None]:
+def model_errors(setup: Setup) -> Iterator[None]:
     """Bring out what the model raised while compiled code was running it, or what JAX means."""
     try:
         yield

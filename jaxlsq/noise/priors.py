@@ -110,6 +110,13 @@ class Priors:
             arrays._replace(rows=np.concatenate([before, rows], axis=1)).packed(),
         )
 
+    def without_shared(self, flat: Array) -> Array:
+        """`(B or 1, L)`: the numbers, with no weight on the priors that a global fit counts once."""
+        arrays, named = self.unpacked(np.atleast_2d(flat)), self.count - self.rows
+        is_own = ~np.array(self.is_shared[: self.count], bool)
+        weight, rows = arrays.root_weight * is_own[:named], arrays.rows * is_own[named:, None]
+        return arrays._replace(root_weight=weight, rows=rows).packed()
+
     def in_force(self, flat: Array) -> Array:
         """`(..., count)`: which say anything. One with no finite deviation does not."""
         arrays = self.unpacked(flat)

@@ -14,6 +14,7 @@ from jaxlsq.problem import axes, constraints, noises, patterns
 from jaxlsq.problem.carried import plain
 from jaxlsq.problem.data import as_it_is, as_numbers, is_narrow
 from jaxlsq.problem.draft import Draft, curve_draft, guessed_starts, traced_draft
+from jaxlsq.problem.effects import is_spread
 from jaxlsq.problem.flatten import flattened
 from jaxlsq.problem.integers import with_indices
 from jaxlsq.problem.model import BoundModel
@@ -39,12 +40,15 @@ class _RowsOfOneArrayError(Exception):
 
 def named_start(model: Any, p0: Any, request: Request) -> dict[str, Any]:
     """The values in `p0` by name; none if it is a function."""
+    # A random parameter whose mean is fixed is still fitted, from that mean.
+    means = {k: v for k, v in request.population.get("fixed", {}).items() if not is_spread(k)}
     if p0 is None or callable(p0):
-        return {}
+        return means
     if not (request.own or request.is_by_output):
         request = noises.with_parameters(request, 0.0)
     fixed = patterns.for_model(request, model, p0).fixed
-    start = Signature.of(model).name_values(axes.bare(p0), {**fixed, **request.tied})
+    start = Signature.of(model).name_values(axes.bare(p0), {**fixed, **request.tied, **means})
+    start = start | means
     is_marked = isinstance(p0, axes.Marked)
     return {k: axes.Marked(v, p0.is_per_fit) if is_marked else v for k, v in start.items()}
 

@@ -13,6 +13,7 @@ from jaxlsq.noise.serial import Serial
 from jaxlsq.problem import blocks, noises, parameters, series
 from jaxlsq.problem.constraints import check_fixed_within
 from jaxlsq.problem.draft import Draft, as_mask
+from jaxlsq.problem.effects import Effects
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Observations
 from jaxlsq.problem.options import Request
@@ -33,7 +34,10 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     else:
         found = blocks.observed(given, draft.outputs, request, batch, chosen, has_y=has_y)
     y, weight = found.y, found.weight
-    shared = _shared_positions(model, request.shared)
+    shared, effects = _shared_positions(model, request.shared), None
+    if request.random:
+        effects = Effects.of(request.random, request.shared, request.population, layout)
+        shared = tuple(sorted({*shared, *effects.places}))
     held = {*request.fixed, *request.tied, *request.held_parts}
     priors, prior, tied = prior_block(
         request.priors, model, draft.per_fit, batch, shared, chosen, held
@@ -54,6 +58,13 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
     noise = Blocks.of(
         found.noises, priors, shares, found.levels, keeps_noise=keeps_noise, is_sandwich=is_sandwich
     )
+    if effects and not noise.is_likelihood:
+        raise ValueError(
+            "random needs a likelihood, which a robust loss is not. For outliers, give that of "
+            "Student's t as the loss."
+        )
+    if effects and priors.walls:
+        raise ValueError("With random, a tie can have no bounds; clip its value in the tie itself.")
     options = request.options(layout, noise, batched=bool(batch), has_y=has_y)
 
     limits = parameters.flat_bounds(_bounds_of_free(model, request.bounds), layout, batch)
@@ -90,6 +101,7 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         problem=Specification(**specified).stated(traced, draft.per_fit, data, start, options),
         x=None if given.per_fit_x else given.x,
         per_fit=draft.per_fit,
+        effects=effects,
         mask=None if mask is None else mask.reshape(-1),
         unstarted=tuple(k for k in draft.unstarted if k not in request.held_parts),
         needs_check=draft.traced.needs_check,

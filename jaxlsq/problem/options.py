@@ -18,7 +18,7 @@ from jaxlsq.noise.likelihoods import Custom, Likelihood
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Parameter
 from jaxlsq.noise.serial import Serial
-from jaxlsq.problem import series, ties
+from jaxlsq.problem import effects, series, ties
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers, check_choice, first_position
 from jaxlsq.problem.priors import as_priors
@@ -184,6 +184,7 @@ class Request:
     fixed: Any = None
     tied: Any = None
     shared: Any = None
+    random: Any = None
     priors: Any = None
     sigma_x: Any = None
     groups: Any = None
@@ -222,6 +223,8 @@ class Request:
     """The parameters of the noises, once the outputs are known; see `noises.py`."""
     prefix: str = ""
     """What the names of those begin with, in one of several experiments."""
+    population: effects.Stated = field(default_factory=dict)
+    """Likewise what is said of the distribution of the `random` parameters."""
 
     def __post_init__(self) -> None:
         for name in ("fixed", "tied"):
@@ -238,6 +241,8 @@ class Request:
         if isinstance(self.shared, str) or hasattr(self.shared, "__iter__"):
             names = [self.shared] if isinstance(self.shared, str) else self.shared
             vars(self).update(shared=tuple(names))
+        if self.random is not None:
+            self._take_population()
         for name, tie in self.tied.items():
             if isinstance(tie, str):
                 self.tied[name] = ties.Tie.parse(tie)
@@ -268,6 +273,37 @@ class Request:
         # Else each output is checked by itself, once the outputs are known.
         if not any(map(_has_entries, (self.loss, self.noise, self.censored, self.correlation))):
             self._check_loss()
+
+    def _take_population(self) -> None:
+        self.random = effects.as_groups(self.random) or None
+        if not self.random:
+            return
+        for is_wrong, message in [
+            (
+                self.traced,
+                "a call outside jit, vmap and grad, since it chooses its nodes as it goes",
+            ),
+            (self.cov == "cluster", "no clusters. Its HC errors take each curve as one"),
+            (self.history, "no history, since each round of the fit has other nodes"),
+            (self.method not in SECOND_ORDER, "method='lm'"),
+        ]:
+            if is_wrong:
+                raise ValueError(f"random takes {message}.")
+        self.fixed = self.without_population(self.fixed, "fixed", sum(self.random, ()))
+        self.bounds = self.without_population(self.bounds, "bounds")
+        self.tied = self.without_population(self.tied, "tied")
+        self.priors = as_priors([self.without_population(each, "priors") for each in self.priors])
+
+    def without_population(self, given: Any, argument: str, means: Any = ()) -> Any:
+        """What is `given` for this argument, less what this moves to `population`."""
+        if self.random:
+            given, self.population = effects.taken_apart(given, argument, self.population, means)
+        return given
+
+    @property
+    def is_global(self) -> bool:
+        """Whether the curves are fitted together."""
+        return bool(self.shared or self.random)
 
     def _check_loss(self) -> None:
         if not isinstance(self.loss, Likelihood):
@@ -383,7 +419,7 @@ class Request:
     def can_leave_data(self) -> bool:
         """Whether data may stay on their devices; these other paths work from the host."""
         has_more = self.y_cov is not None or self.sigma_x is not None or self.correlation
-        return not (self.traced or self.shared or has_more)
+        return not (self.traced or self.is_global or has_more)
 
     def precision(self) -> AbstractContextManager[None]:
         return precision(traced=self.traced, x64=self._dtype_name == "float64")
@@ -397,7 +433,7 @@ class Request:
                 self.max_steps or (STEPS if self.method in SECOND_ORDER else DESCENT_STEPS)
             ),
             has_y=has_y,
-            gives_up=batched and not self.shared and self.max_steps is None,
+            gives_up=batched and not self.is_global and self.max_steps is None,
             history=bool(self.history),
             batch_size=self.batch_size,
             seed=self.seed if self.batch_size else 0,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.problem import correlated, orthogonal
 from jaxlsq.problem.correlated import Correlated
+from jaxlsq.problem.effects import Effects
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.options import Options
@@ -99,6 +100,8 @@ class Setup(Specification):
     """What is not, such as `"x"` and `"fixed"`, with a flat axis over the fits in front."""
     mask: Array | None = None
     """`(B,)`."""
+    effects: Effects | None = None
+    """The random parameters, which count among the `shared` ones, as their means are."""
     needs_check: bool = False
     memo: Memo = field(default_factory=Memo)
     guess: ReadyGuess | None = None

@@ -409,14 +409,17 @@ class Objective(Whole):
         )
 
     def linear_step(self, params: Array) -> tuple[Array, Array]:
-        linear = tuple(np.flatnonzero(self.linear))
-        gram, cost = self.normal_equations(params, (*linear, len(params)))
+        return self.step_in(tuple(np.flatnonzero(self.linear)), params)
+
+    def step_in(self, places: tuple[int, ...], params: Array) -> tuple[Array, Array]:
+        """The Gauss-Newton step in these parameters alone, and the cost before it."""
+        gram, cost = self.normal_equations(params, (*places, len(params)))
         matrix, gradient = gram[:-1, :-1], gram[-1, :-1]
-        value, lower, upper = (_picked(each, linear) for each in (params, self.lower, self.upper))
+        value, lower, upper = (_picked(each, places) for each in (params, self.lower, self.upper))
         held = (value <= lower) & (gradient >= 0) | (value >= upper) & (gradient <= 0)
-        squares = jnp.stack([matrix[i, i] for i in range(len(linear))])
+        squares = jnp.stack([matrix[i, i] for i in range(len(places))])
         step = factors.solve_positive(matrix, -gradient, factors.pivot_floor(squares, ~held))
-        return dot(np.eye(len(params), dtype=params.dtype)[:, linear], step), cost
+        return dot(np.eye(len(params), dtype=params.dtype)[:, places], step), cost
 
 
 def in_basis(columns: Array, fitted: Array, cov_root: Array) -> Array:

@@ -21,7 +21,7 @@ def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *ar
     """`function(objective, *rows)`, for pytrees of NumPy arrays with an axis over the fits.
 
     The function must reach the points through the objective's reductions, and be equal only to
-    one that computes the same.
+    one that computes the same. If it goes through the points many times, it says so in `passes`.
     """
     task = Reduction.of(function, arrays)
     found = run_reduction(structure, task, data, task.packed(arrays, structure.dtype))
@@ -33,11 +33,12 @@ def run_reduction(structure: Structure, task: Reduction, data: Data, rows: np.nd
     (program, like), count = reducing(structure, task, structure.has_weights(data)), len(rows)
     size = sum(leaf.size for leaf in jax.tree.leaves(like))
     found, binding = np.empty((count, size), structure.dtype), Binding(structure, data)
-    spec = spec_for(structure, program, alone=count * structure.points < FEW_POINTS)
+    points = structure.points * getattr(task.function, "passes", 1)
+    spec = spec_for(structure, program, alone=count * points < FEW_POINTS)
 
     def work(part: slice) -> None:
         arrays = [*binding.of_solver(part, rows[part]), found[part]]
         launch(spec, binding.reading, part.stop - part.start, arrays)
 
-    list(in_chunks(count, structure.points * (structure.size + 1) // 2, work))
+    list(in_chunks(count, points * (structure.size + 1) // 2, work))
     return found

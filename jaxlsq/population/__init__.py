@@ -1,0 +1,1 @@
+"""Curves whose parameters are drawn from one normal distribution, by their marginal likelihood."""

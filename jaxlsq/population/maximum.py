@@ -1,0 +1,196 @@
+"""Takes a population to the maximum of its likelihood, with as many nodes as that needs.
+
+The `Minimiser` runs in rounds, between which the curves are looked at again. While the estimate
+moves far, their modes are found anew. Then each round has at least twice the nodes of the last,
+with new shifts, until that moves no estimate by more than a small share of its error.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlsq.arrays import Array
+from jaxlsq.population.marginal import Evaluation, Marginal, Rows, Scoring, evaluated, observed
+from jaxlsq.population.members import Members
+from jaxlsq.solvers.algebra import Local
+from jaxlsq.solvers.levenberg import Minimiser
+from jaxlsq.solvers.state import RUNNING, State
+from jaxlsq.status import Status
+
+MOST_ROUNDS, FIRST_STEPS, LATER_STEPS = 60, 3, 25
+FAR = 0.25
+"""In the errors that one curve would give: a move after which the modes are found again."""
+MOST_MOVE = 0.15
+"""In errors. The finer of two rules that are so far apart errs by a third of this or less."""
+TOLERANCE, TOLERANCE_BY_CURVES = 0.01, 2e-3
+"""In errors: the last step, which is not tried. The second is times the root of the curves' count,
+since the likelihood of many is the nearer to a parabola."""
+EDGE = 3e-3
+"""In errors: how near a variance comes to zero, and a correlation to one. The likelihood has a
+cusp there, if only by the nodes' error."""
+PILOT, MOST_OBSERVED = 2**11, 2**12
+"""A large population is first fitted by so many of its curves; and so many give its curvature."""
+LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES = 0.03, 3e-4
+MOST_EVALUATIONS = 2**28
+"""Of all the curves' nodes together."""
+
+
+class Maximum(NamedTuple):
+    members: Members
+    point: Array
+    cost: float
+    status: int
+    steps: int
+    bounds: Array
+    """`(2, k)`: those that held, which are within the `EDGE`."""
+    found: Evaluation
+    local: Local
+    """The last, which are a short step from the point."""
+    correction: Array
+
+
+def _within_edges(members: Members, found: Evaluation, bounds: Array) -> Array:
+    coordinates, (lower, upper), point = members.coordinates, bounds, found.point
+    errors = np.nan_to_num(found.information.diagonal() ** -0.5, posinf=np.inf, nan=np.inf)
+    least = EDGE * np.where(errors < np.inf, errors, point)
+    gap = EDGE * np.minimum(errors, 1)
+    low = np.where(
+        coordinates.is_variance, least, np.where(coordinates.is_correlation, gap - 1, lower)
+    )
+    high = np.where(coordinates.is_correlation, 1 - gap, upper)
+    return np.clip([low, high], lower, upper)
+
+
+def _round(
+    members: Members, point: Array, bounds: Array, algebra: Scoring, rows: Any, steps: int
+) -> Maximum:
+    objective = Marginal(members, bounds, rows)
+    edges = _within_edges(members, objective.at(point), bounds)
+    # One that has come to its edge stays there, though the edge moves a little with each round.
+    is_near = (point < edges[0]) & (point > edges[0] - abs(edges[0] - bounds[0]) / 2)
+    edges[0] = np.where(is_near, point, edges[0])
+    objective.lower, objective.upper = edges
+    tolerance = max(TOLERANCE, TOLERANCE_BY_CURVES * len(members) ** 0.5)
+    algebra.previous = algebra.last = None
+    minimiser = Minimiser(objective, algebra, tolerance)
+    state = State.first(np.clip(point, *edges))
+
+    def last_step(params: Array, local: Local) -> tuple[Array, Array]:
+        step = algebra.step(local, 0 * params, minimiser.is_free(params, local), None)
+        return step, -local.gradient @ step
+
+    def proceed(now: State) -> bool:
+        if now.verdict != RUNNING or now.steps >= steps:
+            return False
+        if algebra.last is None or not np.array_equal(now.params, objective.last.point):
+            return True
+        return not last_step(now.params, algebra.last)[1] <= tolerance**2
+
+    state, local, _ = minimiser.run(state, None, proceed)
+    step, gain = last_step(state.params, local)
+    is_done = gain <= tolerance**2 or (state.verdict == Status.STALLED and gain <= MOST_MOVE**2)
+    status = Status.CONVERGED if is_done and np.isfinite(local.cost) else int(state.verdict)
+    step = np.clip(state.params + step * (gain <= tolerance**2), *edges) - state.params
+    cost = local.cost + 2 * local.gradient @ step + algebra.image(local, step)
+    return Maximum(
+        members, np.clip(state.params + step, *edges), cost, status, int(state.steps), edges,
+        objective.at(state.params), local, algebra.correction,
+    )  # fmt: skip
+
+
+def _is_far(found: Maximum, sited: Array, share: float = FAR) -> bool:
+    """Whether the point is so from where the modes were found."""
+    move, coordinates = found.point - sited, found.members.coordinates
+    distance = move @ found.found.information @ move
+    grown = abs(np.log(found.point / sited))[coordinates.levels]
+    return bool(distance > max(share**2 * len(found.members), 1) or (grown > 1).any())
+
+
+def _has_moved(found: Maximum, before: Array) -> bool:
+    free = (found.bounds[0] < found.point) & (found.point < found.bounds[1]) | (
+        found.point != before
+    )
+    errors = Scoring(found.correction).covariance(found.local, free).errors
+    return bool((abs(found.point - before) > MOST_MOVE * errors)[errors > 0].any())
+
+
+def _can_refine(members: Members) -> bool:
+    return bool(members.rule.count.sum() < MOST_EVALUATIONS and members.rule.count.min() < 2**14)
+
+
+def maximum(members: Members, point: Array, first: Array) -> Maximum:
+    """From this point. `first` are the starts that the whole batch was given."""
+    coordinates, steps = members.coordinates, 0
+    algebra, bounds = Scoring(np.eye(len(point))), np.array([coordinates.lower, coordinates.upper])
+    is_searched = is_near = has_rivals = False
+    if len(members) > 2 * MOST_OBSERVED:
+        pilot = maximum(members.sample(PILOT), point, first)
+        if is_near := pilot.status == Status.CONVERGED:
+            point, steps = pilot.point, pilot.steps
+            moves = (pilot.bounds[0] < point) & (point < pilot.bounds[1])
+            algebra.correction = observed(pilot.members, pilot.found, PILOT, moves).correction
+            has_rivals = np.isfinite(pilot.members.rivals).any()
+            is_searched = not has_rivals and not np.ptp(first[:, coordinates.random], axis=0).any()
+    sited, is_far, is_finer = point, True, False
+    for turn in range(MOST_ROUNDS):
+        if is_far:
+            starts = first[members.index] if (is_near or turn == 0) and not is_searched else None
+            members, sited = members.sited_at(coordinates.at(point), starts), point
+            is_searched |= is_near
+        found = _round(members, point, bounds, algebra, (), FIRST_STEPS if is_far else LATER_STEPS)
+        steps, before, point = steps + found.steps, point, found.point
+        if found.status == Status.NON_FINITE:
+            break
+        # A fit that wanders between rules that are too coarse is given finer ones.
+        is_far = _is_far(found, sited) and (turn < MOST_ROUNDS / 2 or turn % 4 == 0)
+        if not (is_far or is_searched):
+            is_near = is_far = not members.is_gaussian
+            is_searched = not is_near
+        is_same = is_finer and not (is_far or _has_moved(found, before))
+        if is_same and (found.status == Status.CONVERGED or not _can_refine(members)):
+            break
+        if not (is_far or _can_refine(members)):
+            found = found._replace(status=Status.MAX_STEPS)
+            break
+        if is_finer := not is_far:
+            members = members.refined(found.found.integrals)
+    else:
+        found = found._replace(status=Status.MAX_STEPS)
+    status = Status.MAX_STEPS if found.status == RUNNING else found.status
+    return found._replace(status=status, steps=steps)
+
+
+def refitted(best: Maximum, start: Array, bounds: Array, *rows: Rows) -> Maximum:
+    """Within other bounds or with more priors, by the same nodes unless that goes far."""
+    members, sited = best.members, best.point
+    algebra, point = Scoring(best.correction), np.clip(start, *bounds)
+    found = best._replace(point=point)
+    for _ in range(MOST_ROUNDS // 10):
+        if _is_far(found, sited, 2 * FAR):
+            members, sited = members.sited_at(members.coordinates.at(point), None), point
+            members = members.refined(evaluated(members, point).integrals, 1)
+        found = _round(members, point, bounds, algebra, rows, LATER_STEPS)
+        if not _is_far(found, sited, 2 * FAR):
+            break
+        point = found.point
+    return found._replace(status=Status.MAX_STEPS) if found.status == RUNNING else found
+
+
+def is_accurate(members: Members, found: Evaluation) -> bool:
+    """Whether the nodes give the likelihood itself closely enough, and not only its maximum."""
+    error = np.linalg.norm(np.nan_to_num(found.integrals.error, nan=1.0))
+    return bool(error <= max(LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES * len(members) ** 0.5))
+
+
+def accurate(members: Members, point: Array) -> tuple[Members, Evaluation]:
+    """With such nodes at this point, from the modes alone."""
+    members = replace(members, rule=None).sited_at(
+        members.coordinates.at(point), members.problem.start
+    )
+    found = evaluated(members, point)
+    for turn in range(MOST_ROUNDS):
+        if (turn and is_accurate(members, found)) or not _can_refine(members):
+            break
+        found = evaluated(members := members.refined(found.integrals), point)
+    return members, found

@@ -1,0 +1,95 @@
+"""What a call says of a population: which parameters are random, and of their distribution."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlsq.problem.axes import bare
+from jaxlsq.problem.signature import check_names
+from jaxlsq.tracing.layout import Layout
+
+SPREAD_NAME = re.compile(r"\b(?:sd|corr)\([^()]*\)")
+ARGUMENTS = ("p0", "fixed", "bounds", "priors", "tied")
+Stated = dict[str, dict[str, Any]]
+"""By argument and then by name: the entries that are of the population, and not of the model."""
+
+
+class Effects(NamedTuple):
+    groups: tuple[tuple[int, ...], ...]
+    """The positions of the random parameters among the free ones. Those of a group correlate."""
+    stated: Stated
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        return sum(self.groups, ())
+
+    @classmethod
+    def of(cls, random: Any, shared: Any, stated: Stated, free: Layout) -> "Effects":
+        names = [name for group in random for name in group]
+        check_names("random", names, free.keys or (), "free parameters")
+        for name in names:
+            if name in (shared or ()):
+                raise ValueError(
+                    f"{name} is both shared and random; choose one. A random parameter's mean is "
+                    "common to the curves already."
+                )
+            if names.count(name) > 1:
+                raise ValueError(f"random names {name} twice.")
+        groups: list[tuple[int, ...]] = []
+        for group in random:
+            places = [int(i) for name in group for i in np.ravel(free.places[name])]
+            groups += [tuple(places)] if len(group) > 1 else [(i,) for i in places]
+        return cls(tuple(groups), stated)
+
+
+def as_groups(random: Any) -> tuple[tuple[str, ...], ...]:
+    """From a name, a tuple of names that correlate, or a list of either."""
+    if random is None:
+        return ()
+    is_group = isinstance(random, tuple) and all(isinstance(name, str) for name in random)
+    each = [random] if isinstance(random, str) or is_group else random
+    if isinstance(each, Iterable) and not isinstance(each, Mapping):
+        groups = [tuple(g) if isinstance(g, tuple | list) else (g,) for g in each]
+        if all(isinstance(name, str) for group in groups for name in group):
+            return tuple(filter(None, groups))
+    raise TypeError(
+        "random must be a list of names, with those that correlate in a tuple, such as "
+        f"[('ka', 'cl'), 'v'], not {random!r:.60}."
+    )
+
+
+def is_spread(name: Any) -> bool:
+    return isinstance(name, str) and bool(SPREAD_NAME.fullmatch(name))
+
+
+def taken_apart(given: Any, argument: str, stated: Stated, means: Any = ()) -> tuple[Any, Stated]:
+    """`given` without its entries for deviations, correlations and `means`; `stated` with them."""
+    names = [k for k in given if is_spread(k) or k in means] if isinstance(given, Mapping) else []
+    if not names:
+        return given, stated
+    ours = {name.replace(" ", ""): _plain(given[name], argument, name) for name in names}
+    if argument == "priors" and (twice := ours.keys() & stated.get(argument, {})):
+        raise ValueError(f"{min(twice)} has two priors; give it one.")
+    rest = {name: value for name, value in given.items() if name not in names}
+    return rest, stated | {argument: stated.get(argument, {}) | ours}
+
+
+def _plain(value: Any, argument: str, name: str) -> Any:
+    if argument == "tied":
+        if not isinstance(value, str):
+            raise TypeError(f"tied[{name!r}] must be an expression, such as '2*sd(a)'.")
+        return value
+    is_pair = argument in ("bounds", "priors")
+    try:
+        if argument == "bounds":
+            ends = zip(value, (-np.inf, np.inf), strict=True)
+            value = [far if end is None else end for end, far in ends]
+        array = np.asarray(bare(value), float)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if np.isnan(array).any() or (is_spread(name) and array.shape != (2,) * is_pair):
+        kind = "a pair of numbers" if is_pair else "one number"
+        raise ValueError(f"{argument}[{name!r}] must be {kind}, not {value!r:.60}.")
+    return array.tolist()
