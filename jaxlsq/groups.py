@@ -198,7 +198,8 @@ def fit_groups(
     with request.precision(), progress_bar(len(sizes), request.progress) as report:
         labels = Labels(x, y, sizes.index)
         found = GroupsResult.gathered((len(sizes),), solve_parts(report), labels=labels)
-    return replace(found, index=table.index, rows=tuple(all_rows))
+    found = replace(found, index=table.index, rows=tuple(all_rows))
+    return found._of_population(found.population.estimate) if found.population else found
 
 
 def _covariances(given: Any, sizes: Any) -> list[Array] | None:

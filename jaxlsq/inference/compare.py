@@ -20,6 +20,8 @@ SAME_SPREAD = 1e-4
 """Two fits are of one y if their total squares agree to this, as they do in single precision."""
 NO_WORSE = 1e-4
 """A larger model may lose so much in twice its log-likelihood, by the solver's tolerance."""
+NO_WORSE_BY_NODES = 0.3
+"""And so much if either is a population's, which is a sum over nodes."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -218,6 +220,7 @@ def _ratios_of_errors(fit: Any) -> Array | None:
 
 def _as_a_whole(fit: Any) -> Any:
     """A batch as one fit of all its converged curves, with one level of noise."""
+    fit = getattr(fit, "population", None) or fit
     if not getattr(fit, "batch_shape", ()) or is_traced(fit.sse):
         return fit
     good, plain = np.asarray(fit.converged), fit._least_squares
@@ -319,7 +322,8 @@ def _tests(one: Any, other: Any) -> Array:
         for fit in (one, other)
     ]
     lr = sign * (2 * (other.loglik - one.loglik) + penalties[0] - penalties[1])
-    lr = np.where(is_nested & (lr >= -NO_WORSE), np.maximum(lr, 0), np.nan)
+    slack = NO_WORSE_BY_NODES if any(hasattr(fit, "curves") for fit in (one, other)) else NO_WORSE
+    lr = np.where(is_nested & (lr >= -slack), np.maximum(lr, 0), np.nan)
     f_pvalue = f_tail(f, extra, dof + (np.inf if one.absolute_sigma else 0))
     return np.array([f, f_pvalue, lr, chi2_tail(lr, extra)])
 
@@ -334,6 +338,8 @@ def _nested(one: tuple[str, Any], other: tuple[str, Any]) -> tuple[Any, ...]:
     if np.isnan(found := _tests(small, big)).all():
         return *none, f"No test for {pair}: the larger model fits worse."
     caveat = "" if nested else "The tests hold only if the smaller model is a case of the larger."
+    if hasattr(big, "curves"):
+        caveat += " Zero is the bound of a deviation, so a test of one has twice its true p-value."
     if getattr(big, "cov_type", "classical") != "classical":
         caveat += " They assume even, independent noise; f_test uses a regression's own covariance."
     return *found, caveat.strip()

@@ -12,6 +12,8 @@ from jaxlsq.batch.starts import Starts
 from jaxlsq.loading import problems, regressions
 from jaxlsq.loading.curves import Curve
 from jaxlsq.loading.migration import migrated
+from jaxlsq.population.fitting import Estimate
+from jaxlsq.problem.effects import Effects
 from jaxlsq.results.fit.groups import GroupsResult
 from jaxlsq.results.fit.holding import Stored
 from jaxlsq.results.fit.joint import JointResult
@@ -57,7 +59,7 @@ def load(
         fields, kind = _fields(content), GroupsResult if content["is_grouped"] else FitResult
         try:
             if "problem" in content or "parts" in content:
-                return _with_model(content, fields, given)
+                return _with_population(_with_model(content, fields, given), content)
             curve = Curve.of(content, given) if "curve" in content else None
         except NotGivenError as error:
             lack = str(error)
@@ -67,9 +69,17 @@ def load(
         known |= _known(
             content, null_space=content["null_space"], welch_terms=content.get("welch_terms")
         )
-        return kind(**fields, known=known, stored=Stored(content, lack, curve))
+        result = kind(**fields, known=known, stored=Stored(content, lack, curve))
+        return _with_population(result, content)
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its header lacks {error}.") from error
+
+
+def _with_population(result: FitResult, content: dict[str, Any]) -> FitResult:
+    if not (stored := content.get("population")):
+        return result
+    effects = Effects(tuple(map(tuple, stored["effects"]["groups"])), stored["effects"]["stated"])
+    return result._of_population(Estimate(**stored | {"effects": effects}))
 
 
 def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:

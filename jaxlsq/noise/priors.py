@@ -111,7 +111,7 @@ class Priors:
         )
 
     def without_shared(self, flat: Array) -> Array:
-        """`(B or 1, L)`: the numbers, with no weight on the priors that a global fit counts once."""
+        """`(B or 1, L)`: the numbers, with no weight on those that a global fit counts once."""
         arrays, named = self.unpacked(np.atleast_2d(flat)), self.count - self.rows
         is_own = ~np.array(self.is_shared[: self.count], bool)
         weight, rows = arrays.root_weight * is_own[:named], arrays.rows * is_own[named:, None]

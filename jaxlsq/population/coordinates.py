@@ -7,7 +7,7 @@ give a valid matrix anywhere between ±1 (Lewandowski, Kurowicka and Joe, 2009).
 """
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,25 @@ class Distribution(NamedTuple):
     """`(K,)`: each block's noise; one where that is known."""
 
 
+def _matrix(correlations: Array, pairs: list[tuple[int, int]], size: int) -> Array:
+    """`(..., q, q)`, with these below the diagonal and ones on it."""
+    matrix = np.zeros((*correlations.shape[:-1], size, size), correlations.dtype) + np.eye(size)
+    for place, (i, j) in enumerate(pairs):
+        matrix[..., j, i] = correlations[..., place]
+    return matrix
+
+
+def covariance_factor(deviations: Array, correlations: Array, pairs: Any) -> Array:
+    """`(..., q, q)`: Cholesky's, also if the matrix is singular or its entries are complex."""
+    root = _matrix(correlations, pairs, deviations.shape[-1])
+    for j in range(root.shape[-1]) if pairs else ():
+        column = root[..., j:, j] - (root[..., j:, :j] * root[..., j, None, :j]).sum(axis=-1)
+        # A correlation of one leaves nothing in the columns after it, but for rounding.
+        is_empty = abs(pivot := column[..., :1]) < 1e-14
+        root[..., j:, j] = np.where(is_empty, 0, column / np.sqrt(np.where(is_empty, 1, pivot)))
+    return root * deviations[..., None]
+
+
 class Coordinates:
     def __init__(
         self, effects: Effects, free: Layout, common: tuple[int, ...], blocks: Blocks, bounds: Array
@@ -42,11 +61,7 @@ class Coordinates:
         self.random = np.array(effects.places)
         self.own = tuple(i for i in range(free.size) if i not in common)
         firsts = np.cumsum([0, *map(len, effects.groups)])
-        self.pairs = [
-            pair
-            for ends in itertools.pairwise(firsts)
-            for pair in itertools.combinations(range(*ends), 2)
-        ]
+        self.pairs = effects.pairs
         owners = np.array(blocks.levels or range(len(blocks)))
         self.has_level = (owners == np.unique(owners[~blocks.known])[:, None]) & ~blocks.known
         """`(levels, K)`."""
@@ -61,6 +76,8 @@ class Coordinates:
         self.is_variance, self.is_correlation = np.zeros((2, self.size), bool)
         self.is_variance[self.deviations] = self.is_variance[self.levels] = True
         self.is_correlation[self.correlations] = True
+        squared = [each.place for each in blocks.parameters if each.coordinate == "square"]
+        self.is_variance[self.means] = np.isin(common, squared) & ~np.isin(common, self.random)
         self._read(bounds[:, self.common])
         is_later = np.array([i not in firsts for i, _ in self.pairs], bool)
         is_limited = (abs(self.limits[:, self.correlations]) != 1).any(axis=0)
@@ -105,6 +122,8 @@ class Coordinates:
             if not (np.isfinite(mean) and sd > 0):
                 raise ValueError(f"The prior of {self.names[i]} needs a mean, and a positive sd.")
         self.ties = {i: self._tie(text) for i, text in stated["tied"].items()}
+        self.reported_limits = self.limits.copy()
+        """With those of the tied values, which the solver holds."""
         for i in self.ties:
             if i in stated["fixed"] or i in stated["bounds"]:
                 raise ValueError(f"{self.names[i]} is tied, so it cannot be fixed or bounded.")
@@ -116,19 +135,11 @@ class Coordinates:
         each = iter(names)
         return Tie.parse(SPREAD_NAME.sub(lambda _: f"entry_{self.places[next(each)]}", text))
 
-    def _matrix(self, correlations: Array) -> Array:
-        """`(..., q, q)`, with these below the diagonal and ones on it."""
-        size = len(self.random)
-        matrix = np.zeros((*correlations.shape[:-1], size, size), correlations.dtype) + np.eye(size)
-        for place, (i, j) in enumerate(self.pairs):
-            matrix[..., j, i] = correlations[..., place]
-        return matrix
-
     def reported(self, point: Array) -> Array:
         """`(..., k)`, from the solver's."""
         values = np.where(self.is_variance, np.sqrt(np.where(self.is_variance, point, 1)), point)
         if self.is_partial.any():
-            root = self._matrix(point[..., self.correlations])
+            root = _matrix(point[..., self.correlations], self.pairs, len(self.random))
             left = np.cumprod(np.sqrt(1 - np.tril(root, -1) ** 2), axis=-1)
             root[..., 1:] *= left[..., :-1]
             values[..., self.correlations] = (root @ root.mT)[..., *np.transpose(self.pairs)]
@@ -141,14 +152,9 @@ class Coordinates:
         """From the reported values `(..., k)`."""
         centre = np.zeros((*values.shape[:-1], self.free.size), values.dtype)
         centre[..., self.common] = values[..., self.means]
-        root = self._matrix(values[..., self.correlations])
-        for j in range(root.shape[-1]) if self.pairs else ():
-            column = root[..., j:, j] - (root[..., j:, :j] * root[..., j, None, :j]).sum(axis=-1)
-            # A correlation of one leaves nothing in the columns after it, but for rounding.
-            is_empty = abs(pivot := column[..., :1]) < 1e-14
-            root[..., j:, j] = np.where(is_empty, 0, column / np.sqrt(np.where(is_empty, 1, pivot)))
         level = values[..., self.levels] @ self.has_level + ~self.has_level.any(axis=0)
-        return Distribution(centre, root * values[..., self.deviations, None], level)
+        spreads = values[..., self.deviations], values[..., self.correlations]
+        return Distribution(centre, covariance_factor(*spreads, self.pairs), level)
 
     def at(self, point: Array) -> Distribution:
         return self.distribution(self.reported(point))

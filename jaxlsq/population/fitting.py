@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
@@ -44,18 +45,32 @@ class Estimate(NamedTuple):
     """Of a population. Its arrays are over the k reported values of its `Coordinates`."""
 
     effects: Effects
+    common: Array
+    """The places of the shared and the random parameters, among the free ones."""
+    structure: dict[str, Any]
+    """Zeros in the shapes of all but the levels of noise, by name."""
     point: Array
-    """The solver's."""
+    edge: Array
+    """The solver's; see `Maximum`."""
     values: Array
     cov_root: Array
     roles: Array
     dof: Array
+    limits: Array
     status: int
     steps: int
-    cost: float | None
-    """Of the curves' integrals; None if they would need more nodes than the estimates did."""
     nodes: float
     """Of the mean curve."""
+    cost: float | None
+    """Of the curves' integrals; None if they would need more nodes than the estimates did."""
+    spared: float
+    """What that lacks of the likelihood's, as its levels allow for the curves' own parameters."""
+    prior_cost: float
+    curves: int = 0
+    points: int = 0
+    sse: float = 0.0
+    loglik: float | None = None
+    """If a file has it."""
 
 
 def members_of(
@@ -113,6 +128,13 @@ def _starts(setup: Setup, members: Members, solve: Solve) -> Any:
         if is_good.sum() < (1 if shared else max(len(sample) / 2, 2)):
             continue
         middle = np.median(params[is_good], axis=0)
+        # The variance of a noise is zero in many a curve, and the likelihood has no slope there.
+        noises = coordinates.common[coordinates.is_variance[coordinates.means]]
+        errors = np.nan_to_num(found.cov_root[sample.index][is_good][:, noises], posinf=0, neginf=0)
+        middle[noises] = np.sqrt(np.mean(params[is_good][:, noises] ** 2, axis=0))
+        middle[noises] = np.fmax(
+            middle[noises], np.median(np.linalg.norm(errors, axis=2), axis=0) / 3
+        )
         start = np.array(members.problem.start)
         is_own = np.isin(np.arange(len(middle)), coordinates.own) & (np.ptp(start, axis=0) > 0)
         start[:, ~is_own] = middle[~is_own]
@@ -144,6 +166,7 @@ def _first_point(fits: Members, middle: Array, *, are_apart: bool) -> Array:
     least = np.finfo(params.dtype).eps * np.mean(points.weighted(points.y) ** 2)
     point[coordinates.levels] = np.fmax(variances / (1 if are_apart else 2), least or 1)
     point[coordinates.means], point[coordinates.deviations] = middle[coordinates.common], 1
+    point[coordinates.means] **= 1 + coordinates.is_variance[coordinates.means]
     site = fits.siting(coordinates.at(point))[1]
     grams = np.einsum("cii->ci", site.gram)[:, random]
     if are_apart:
@@ -191,21 +214,17 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
     if best is None:
         raise ValueError(f"The population has no start. {Status.NON_FINITE.message}")
     estimate, cov_root = _estimate(best, setup.problem.structure.options.cov)
-    return Outcome(_with_curves(table, best, estimate, cov_root), backend, population=estimate)
+    table = _with_curves(table, best, estimate, cov_root)
+    totals = {"curves": len(best.members), "points": int(table.n_obs.sum())}
+    estimate = estimate._replace(**totals, sse=float(np.nansum(table.sse)))
+    return Outcome(table, backend, population=estimate)
 
 
 def _estimate(best: Maximum, cov: str) -> tuple[Estimate, Array]:
     """With a factor of the covariance of the solver's point."""
     members, coordinates, found = best.members, best.members.coordinates, best.found
-    point, (lower, upper) = best.point, best.bounds
-    is_fixed = coordinates.lower >= coordinates.upper
-    edge = np.where(
-        point <= lower, coordinates.lower, np.where(point >= upper, coordinates.upper, point)
-    )
-    is_pinned = ~is_fixed & ((point <= lower) | (point >= upper))
-    is_edge = is_pinned & (edge != point)
-    is_edge[coordinates.levels] = False
-    edge = np.where(is_edge, edge, point)
+    point, edge, is_pinned = best.point, best.edge, best.is_pinned
+    is_fixed, is_edge = coordinates.lower >= coordinates.upper, edge != point
     # With no spread there is nothing to correlate.
     is_flat = coordinates.reported(edge)[coordinates.deviations] == 0
     is_void = np.zeros_like(is_edge)
@@ -234,10 +253,20 @@ def _estimate(best: Maximum, cov: str) -> tuple[Estimate, Array]:
             (r for r in (Role.UNDETERMINED, Role.FREE, Role.AT_BOUND) if r in used), Role.FIXED
         )
     values = coordinates.reported(np.where(is_void & ~is_fixed, 0, edge))
-    cost = cost_at(found, edge) if is_accurate(members, found) else None
+    numbered = coordinates.free.unflatten(np.arange(coordinates.free.size))
+    structure = {
+        name: jax.tree.map(lambda a: np.zeros(np.shape(a)), places)
+        for name, places in numbered.items()
+        if np.ravel(jax.tree.leaves(places)[0])[0] in coordinates.common
+    } | dict.fromkeys(coordinates.names[coordinates.means.stop :], 0.0)
+    counts, level = members.counts.sum(axis=0), coordinates.distribution(values).level
     return Estimate(
-        coordinates.effects, point, values, slopes.T @ cov_root, roles, dof, int(best.status),
-        best.steps, cost, float(members.rule.count.mean()),
+        coordinates.effects, coordinates.common, structure, point, edge, values,
+        slopes.T @ cov_root, roles, dof, coordinates.reported_limits, int(best.status), best.steps,
+        nodes=float(members.rule.count.mean()),
+        cost=cost_at(found, edge) if is_accurate(members, found) else None,
+        spared=float(2 * (counts - dof_by_block(members, counts)) @ np.log(level)),
+        prior_cost=float(np.sum(objective.penalty(found)[0] ** 2)),
     ), cov_root  # fmt: skip
 
 
@@ -263,7 +292,7 @@ def _dof(members: Members, found: Evaluation, drifts: Array, cov_root: Array) ->
 
 
 def _with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: Array) -> Solution:
-    """The modes. A curve's covariance is its posterior's, about the mode, and the population's.
+    """The modes. A curve's covariance is its posterior's about that, and the population's.
 
     As in a global fit, the columns of the latter stand for the same direction in every curve.
     """
@@ -297,7 +326,7 @@ def _with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: A
     moved[:, random] -= spread @ (spread.mT @ (gram[:, random] @ moved))
     common = moved @ cov_root
 
-    # The nodes give the spread about the posterior's mean, which is beside the mode if it is skewed.
+    # The nodes give the spread about the posterior's mean, which a skew takes from the mode.
     sharp = np.nan_to_num(np.concatenate([each.root, each.middle[..., None]], axis=2))
     posterior = np.zeros((len(members), size, size))
     posterior[:, random[:, None], random] = spread @ np.linalg.cholesky(
@@ -315,7 +344,7 @@ def _with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: A
     roles[:, coordinates.common[is_shared]] = estimate.roles[coordinates.means][is_shared]
     sse, cost = members.curves.each(_tallied, params)
     n_obs, unit = members.counts.sum(axis=1), at.level[0] ** 2 if blocks.has_one_level else 1
-    dof = n_obs - len(own)
+    dof = n_obs - np.sum(roles[:, own] != Role.FIXED, axis=1)
     settings = blocks.settings(
         np.broadcast_to(members.problem.data.settings, table.settings[index].shape)
     )
@@ -332,7 +361,7 @@ def _with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: A
         getattr(table, name)[index] = values
     roots = np.full((len(table.sse), *cov_root.shape[1:]), np.nan, table.sse.dtype)
     roots[index] = cov_root
-    spent = np.sum(estimate.roles[: coordinates.levels.start] != Role.FIXED)
+    spent = np.sum((coordinates.lower < coordinates.upper)[: coordinates.levels.start])
     return table._replace(cov_root=roots, pooled_dof=np.full(len(roots), dof.sum() - spent))
 
 

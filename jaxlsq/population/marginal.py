@@ -101,7 +101,7 @@ def evaluated(members: Members, point: Array) -> Evaluation:
 
 
 def prior_rows(members: Members) -> Rows:
-    """The priors on the population: on its deviations, and on what all its curves have in common."""
+    """The priors on the population: on its deviations, and on what its curves have in common."""
     coordinates, data = members.coordinates, members.problem.data
     priors, places = members.problem.structure.options.blocks.priors, [*coordinates.priors]
     mean, sd = np.reshape([*coordinates.priors.values()], (-1, 2)).T

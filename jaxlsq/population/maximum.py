@@ -49,6 +49,24 @@ class Maximum(NamedTuple):
     """The last, which are a short step from the point."""
     correction: Array
 
+    @property
+    def is_pinned(self) -> Array:
+        return (self.point <= self.bounds[0]) | (self.point >= self.bounds[1])
+
+    @property
+    def edge(self) -> Array:
+        """The point, with what is at an edge on the bound itself. A level of noise stays."""
+        coordinates, point = self.members.coordinates, self.point
+        edge = np.where(point <= self.bounds[0], coordinates.lower, coordinates.upper)
+        is_moved = self.is_pinned & (np.arange(len(point)) < coordinates.levels.start)
+        return np.where(is_moved, edge, point)
+
+    @property
+    def cov_root(self) -> Array:
+        coordinates = self.members.coordinates
+        moves = coordinates.lower < coordinates.upper
+        return Scoring(self.correction).covariance(self.local, moves).cov_root
+
 
 def _within_edges(members: Members, found: Evaluation, bounds: Array) -> Array:
     coordinates, (lower, upper), point = members.coordinates, bounds, found.point
@@ -103,7 +121,9 @@ def _is_far(found: Maximum, sited: Array, share: float = FAR) -> bool:
     """Whether the point is so from where the modes were found."""
     move, coordinates = found.point - sited, found.members.coordinates
     distance = move @ found.found.information @ move
-    grown = abs(np.log(found.point / sited))[coordinates.levels]
+    is_level = coordinates.is_variance & ~found.is_pinned
+    is_level[coordinates.deviations] = False
+    grown = abs(np.log(found.point / sited))[is_level]
     return bool(distance > max(share**2 * len(found.members), 1) or (grown > 1).any())
 
 
@@ -128,8 +148,9 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
         pilot = maximum(members.sample(PILOT), point, first)
         if is_near := pilot.status == Status.CONVERGED:
             point, steps = pilot.point, pilot.steps
-            moves = (pilot.bounds[0] < point) & (point < pilot.bounds[1])
-            algebra.correction = observed(pilot.members, pilot.found, PILOT, moves).correction
+            algebra.correction = observed(
+                pilot.members, pilot.found, PILOT, ~pilot.is_pinned
+            ).correction
             has_rivals = np.isfinite(pilot.members.rivals).any()
             is_searched = not has_rivals and not np.ptp(first[:, coordinates.random], axis=0).any()
     sited, is_far, is_finer = point, True, False
@@ -183,14 +204,23 @@ def is_accurate(members: Members, found: Evaluation) -> bool:
     return bool(error <= max(LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES * len(members) ** 0.5))
 
 
-def accurate(members: Members, point: Array) -> tuple[Members, Evaluation]:
+def accurate(
+    members: Members, point: Array, rounds: int = MOST_ROUNDS
+) -> tuple[Members, Evaluation]:
     """With such nodes at this point, from the modes alone."""
     members = replace(members, rule=None).sited_at(
         members.coordinates.at(point), members.problem.start
     )
     found = evaluated(members, point)
-    for turn in range(MOST_ROUNDS):
+    for turn in range(rounds):
         if (turn and is_accurate(members, found)) or not _can_refine(members):
             break
         found = evaluated(members := members.refined(found.integrals), point)
     return members, found
+
+
+def again(members: Members, point: Array, rounds: int) -> Maximum:
+    """The maximum that is known to be at this point, by `accurate` nodes."""
+    members, coordinates = accurate(members, point, rounds)[0], members.coordinates
+    bounds = np.array([coordinates.lower, coordinates.upper])
+    return _round(members, point, bounds, Scoring(np.eye(len(point))), (), LATER_STEPS)

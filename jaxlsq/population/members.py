@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.population.coordinates import Coordinates, Distribution
 from jaxlsq.population.quadrature import Integral, Integrating, Rule, Site, Siting, lattice_step
 from jaxlsq.problem.problem import Problem
@@ -83,6 +84,12 @@ class Members:
         structure, free = self.problem.structure, [*self.coordinates.random, *self.coordinates.own]
         return structure.options.blocks.is_least_squares and bool(structure.linear[free].all())
 
+    @cached_property
+    def moving(self) -> tuple[int, ...]:
+        """The curves' own parameters, less those that equal bounds hold."""
+        moves = np.atleast_2d(self.problem.data.lower < self.problem.data.upper).any(axis=0)
+        return tuple(i for i in self.coordinates.own if moves[i])
+
     # The modes.
 
     def prior_rows(self, at: Distribution) -> Array:
@@ -109,10 +116,12 @@ class Members:
         priors, prior = blocks.priors.with_rows(prior, rows)
         balanced = replace(blocks, priors=priors, is_balanced=not blocks.is_known)
         given = blocks.settings(data.settings)
-        settings = balanced.first_settings(given.scale, blocks.constants(given))
-        if balanced.is_balanced:
-            level = np.broadcast_to(at.level, given.scale.shape)
-            settings = balanced.settings(settings)._replace(level=level).packed()
+        constants = [np.atleast_2d(each)[0] for each in blocks.constants(given)]
+        settings = balanced.settings(balanced.first_settings(given.scale, constants).copy())
+        for array, value in (settings.level, at.level), (settings.compliance, SOFT_WALL):
+            if array is not None:
+                array[...] = value
+        settings = settings.packed()
         arrays = {"lower": lower, "upper": upper, "settings": settings, "prior": prior.squeeze()}
         data = data._replace(**{k: a.astype(structure.dtype) for k, a in arrays.items()})
         flags = structure.per_fit._replace(prior=data.prior.ndim > 1)
@@ -213,7 +222,7 @@ class Members:
         return found if is_sorted else found.take(np.argsort(-powers.astype("i1"), stable=True))
 
     def refined(self, last: Integral, factor: float = 2) -> "Members":
-        """With so many times the nodes, or more where they erred most, where `last` found the mass."""
+        """With at least so many times the nodes, about where the `last` found the mass."""
         error = np.nan_to_num(last.error, nan=1.0)
         excess = error / max(np.sqrt(np.mean(error**2)), 1e-4)
         count = self.rule.count * factor * np.clip(excess, 1, 8) ** (2 / 3)
@@ -229,7 +238,8 @@ class Members:
         return float(self.sited.level[0] / at.level[0]) ** 2 if is_scaled else 1.0
 
     def integrals(self, at: Distribution) -> Integral:
-        function = Integrating(self.coordinates.effects.places, self.coordinates.own)
+        coordinates = self.coordinates
+        function = Integrating(coordinates.effects.places, coordinates.own, self.moving)
         return self._each(function, (at, np.float64(self.sharpness(at))), self.site, self.rule)
 
 

@@ -1,4 +1,4 @@
-"""One curve's likelihood, integrated over its random parameters. A back end maps it over the curves.
+"""One curve's likelihood, integrated over its random parameters. A back end maps it over them all.
 
 The parameters are `centre + factor @ u`, for a standard normal u. A quadratic model of the curve's
 cost, its `Site`, gives u a Gaussian posterior. The nodes are laid out in that posterior's own
@@ -23,13 +23,13 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.population.coordinates import Distribution
-from jaxlsq.solvers import factors
 from jaxlsq.solvers.factors import dot
 from jaxlsq.solvers.objective import Objective
 
 WIDTH, TAIL = 0.6, 0.02
-"""A node is WIDTH t (1 + TAIL t²) for a logistic t, which is near a standard normal in its middle."""
+"""A node is WIDTH t (1 + TAIL t²) for a logistic t, which is nearly normal in its middle."""
 GENERATORS = 128
 """So many are tried for a lattice."""
 LEAST_NARROWING = 0.4
@@ -135,8 +135,11 @@ def _finite(array: Array) -> Array:
 
 
 def _at_level(curve: Objective, level: Array) -> Objective:
-    level = None if curve.blocks.is_known else level
-    return curve.weighed(level=level, curves=jnp.asarray(MOST_CURVES, curve.lower.dtype))
+    return curve.weighed(
+        level=None if curve.blocks.is_known else level,
+        compliance=jnp.full(1, SOFT_WALL, level.dtype),
+        curves=jnp.asarray(MOST_CURVES, level.dtype),
+    )
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,8 @@ class Integrating:
 
     random: tuple[int, ...]
     own: tuple[int, ...]
+    moving: tuple[int, ...]
+    """Those of its own that equal bounds do not hold."""
     passes = 64
     """See `each_fit`."""
 
@@ -287,22 +292,13 @@ class Integrating:
             params = _with_entries(params, self.own, own)
         moves = (curve.lower <= params) & (params <= curve.upper)
         params = jnp.clip(params, curve.lower, curve.upper)
-        is_linear = curve.linear[[*self.own]].all() and curve.blocks.is_least_squares
-        for _ in range(0 if not self.own else 1 if is_linear else 2):
-            step = curve.step_in(self.own, params)[0]
+        is_linear = curve.linear[[*self.moving]].all() and curve.blocks.is_least_squares
+        for _ in range(0 if not self.moving else 1 if is_linear else 2):
+            step = curve.step_in(self.moving, params)[0]
             params = jnp.clip(params + _finite(step), curve.lower, curve.upper)
 
-        def sums(part: Objective) -> tuple[Array, Array]:
-            values, columns, _ = part.differentiate(params, checked=False)
-            weighted = part.weigh(values)
-            return dot(columns, weighted.score), part.blocks.summed(part.data.block, weighted.terms)
-
-        gradient, terms = curve.total(sums)
-        cost = terms.sum()
-        if curve.blocks.priors:
-            columns = curve.prior_columns(params)
-            gradient += dot(columns[:-1], columns[-1])
-            cost += dot(columns[-1], columns[-1])
+        gradient, terms, penalty = curve.slope(params)
+        cost = terms.sum() + penalty
         moves &= ~np.isin(np.arange(len(params)), self.own)
         return cost, jnp.where(moves, _finite(gradient), 0), _finite(terms)
 

@@ -1,5 +1,6 @@
 """What a call says of a population: which parameters are random, and of their distribution."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -24,6 +25,12 @@ class Effects(NamedTuple):
     @property
     def places(self) -> tuple[int, ...]:
         return sum(self.groups, ())
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Those that correlate, by their numbers among the `places`."""
+        ends = itertools.pairwise(np.cumsum([0, *map(len, self.groups)]).tolist())
+        return [pair for each in ends for pair in itertools.combinations(range(*each), 2)]
 
     @classmethod
     def of(cls, random: Any, shared: Any, stated: Stated, free: Layout) -> "Effects":

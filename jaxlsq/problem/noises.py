@@ -38,8 +38,12 @@ def with_parameters(request: Request, y: Any) -> Request:
             for each in output.noise.parameters
             if each.name not in request.fixed and each.name not in request.tied
         ]
-        if request.shared and levels:
-            shared = tuple(dict.fromkeys([*request.shared, *levels]))
+        if request.random:
+            # The curves of a population have one noise, unless that is random too.
+            apart = {*request.fixed, *request.tied, *sum(request.random, ())}
+            levels = [each.name for each in parameters if each.name not in apart]
+        if request.is_global and levels:
+            shared = tuple(dict.fromkeys([*(request.shared or ()), *levels]))
             request = dataclasses.replace(request, shared=shared)
     return dataclasses.replace(request, own={each.name: each for each in parameters})
 

@@ -24,7 +24,7 @@ class Covariances(NamedTuple):
     """Of some fits of a batch."""
 
     root: Array
-    """`(B, p, k)`."""
+    """`(B, p, k)`; with further rows for any shared parameters that are none of the model's."""
     null_space: Array | None
     shared: Array = np.zeros(0, int)
     """The positions of the parameters that they have in common."""
@@ -140,12 +140,16 @@ def _errors(
     """`(count,)`, from the `slopes` `(K, p)` of each `quantity` by the parameters of one `fit`."""
     root, null_space, shared, classical = covariances
     xp, is_read = namespace(root, slopes), (slopes != 0).any(axis=1)
+    size = slopes.shape[1]
 
     def total(terms: Array) -> Array:
         return summed_by(xp.where(is_read[:, None], terms, 0), quantity, count)
 
     # What is not finite is read apart from the rest, so that a slope of zero cancels it.
-    alone = wald.propagate(slopes, root[fit], None if null_space is None else null_space[fit])
+    alone = wald.propagate(
+        slopes, root[fit, :size], None if null_space is None else null_space[fit]
+    )
+    slopes = xp.pad(slopes, ((0, 0), (0, root.shape[1] - size)))
     faults = xp.where(converged[fit], xp.where(xp.isfinite(alone), 0, alone), np.nan)
     root = xp.nan_to_num(root, posinf=0, neginf=0)
     own = xp.vecdot(root[fit], slopes[..., None], axis=1)

@@ -13,7 +13,13 @@ OF_CURVES += ("_prior_count", "_prior_cost", "_pull", "_weight_range")
 
 
 def _of_shared(shared: Any) -> dict[str, Any]:
-    return {name: getattr(shared, name) for name in (*shared._fields[:-1], "chi2_pvalue")}
+    names = "params", "stderr", "sse", "n_obs", "dof", "chi2", "chi2_pvalue"
+    return {name: getattr(shared, name) for name in names}
+
+
+def _of_population(population: Any) -> dict[str, Any]:
+    estimate = population.estimate._replace(loglik=float(population.loglik))
+    return estimate._asdict() | {"effects": estimate.effects._asdict()}
 
 
 def _of_curves(result: Any) -> dict[str, Any]:
@@ -27,6 +33,7 @@ def _of_curves(result: Any) -> dict[str, Any]:
             None if name is None else str(name) for name in (result.labels.x, result.labels.y)
         ],
         "shared": None if result.global_dof is None else _of_shared(result.shared),
+        "population": result.population and _of_population(result.population),
     }
 
 

@@ -366,6 +366,23 @@ class Objective(Whole):
         residuals, pull = jax.vjp(self.prior_residuals, params)
         return weighted.terms.sum() + residuals @ residuals, gradient + pull(residuals)[0]
 
+    def slope(self, params: Array) -> tuple[Array, Array, Array]:
+        """As a kernel can: half the gradient, each block's cost `(K,)`, and that of the priors."""
+
+        def sums(part: Objective) -> tuple[Array, Array, list[Array]]:
+            values, columns, _ = part.differentiate(params, checked=False)
+            weighted = part.weigh(params, values)
+            own = [each.sum(keepdims=True) for own in weighted.own for each in own.score]
+            terms = part.blocks.summed(part.data.block, weighted.terms)
+            return dot(columns, weighted.score), terms, own
+
+        gradient, terms, own = self.total(sums)
+        gradient += self.own_columns(params, own)[:, 0] if own else 0
+        if not self.blocks.priors:
+            return gradient, terms, 0.0
+        columns = self.prior_columns(params)
+        return gradient + dot(columns[:-1], columns[-1]), terms, dot(columns[-1], columns[-1])
+
     def own_tally(self, params: Array) -> Tally:
         blocks, settings = self.blocks, self.settings_at(params)
         return self.total(lambda p: blocks.tally(p.data.block, p.points_at(params), settings))

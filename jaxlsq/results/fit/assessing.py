@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
-from jaxlsq.results.base import Result, result_type
+from jaxlsq.results.base import STATIC, Result, result_type
 from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring
 from jaxlsq.results.fit.holding import Holding, statistic, with_data
@@ -34,6 +34,8 @@ class Assessing(Deferring):
     global_dof: Array | None = None
     """Those of a global fit, repeated for each curve."""
     cluster_dof: Array | None = None
+    population: Any = dataclasses.field(default=None, metadata=STATIC)
+    """After a fit with `random`: what it has as `shared`."""
 
     def _knowing(self, *names: str) -> Self:
         """With these statistics found now, so that they will not need the data."""
@@ -105,7 +107,7 @@ class Assessing(Deferring):
     def _has_own_dof(self) -> bool:
         """Whether each quantity has its own degrees of freedom."""
         is_one = np.shape((self.known or {}).get("parameter_dof", 0))[-1:] == (1,)
-        if is_one or self.stored or self.cluster_dof is not None:
+        if is_one or self.stored or self.population or self.cluster_dof is not None:
             return False
         blocks = self.source.options.blocks
         return (blocks.is_balanced or blocks.fits_weights) and self._has_room
@@ -357,8 +359,10 @@ class Assessing(Deferring):
         return int(is_fitted.sum()) - self._levels[1]
 
     @property
-    def shared(self) -> statistics.Shared:
+    def shared(self) -> Any:
         """Of a global fit. `params` and `stderr` repeat its shared parameters for each curve."""
+        if self.population:
+            return self.population
         if self.global_dof is None:
             raise AttributeError("This is not a global fit; pass shared=[...] to fit_many.")
         if self.stored:
@@ -376,6 +380,8 @@ class Assessing(Deferring):
     @property
     def _bias(self) -> Array | None:
         """`(*batch, p)`: the bias of a global fit, which is the last column of `cov_root`."""
+        if self.population:
+            return None
         if not self.source.shared or self.cov_root.shape[-1] == self.source.model.free.size:
             return None
         bias = self._xp.nan_to_num(self.cov_root[..., -1])

@@ -74,6 +74,8 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
     noise, priors = options.blocks.noises[0], options.blocks.priors
     if not result._shows_errors:
         notes = ["The errors of so many parameters are worked out when you ask for stderr."]
+    elif result.population:
+        notes = ["Each curve has its most probable parameters, given the population."]
     elif result.cluster_dof is not None:
         notes = ["Errors are clustered: they allow for any correlation within a group."]
     elif options.cov != "classical":
@@ -105,7 +107,9 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
     helpers = result.source.model.helpers - {each.name for each in options.blocks.parameters}
     if unused := [name for name in result.source.model.tied if name in helpers]:
         notes.append(f"Tied, but no parameter of the model: {', '.join(unused)}.")
-    if result.source.shared:
+    if result.population:
+        notes.append(result.population._in_words())
+    elif result.source.shared:
         names, best = result.source.model.free.names, np.argmax(np.ravel(result.converged))
         values, errors = (
             np.reshape(a, (-1, result.layout.size))[best][result._free]

@@ -17,6 +17,7 @@ from jaxlsq.batch.postponed import Postponed
 from jaxlsq.devices import gathered, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
+from jaxlsq.problem.effects import is_spread
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results import tables
 from jaxlsq.results.base import STATIC, Derived, Result, result_type
@@ -33,6 +34,8 @@ from jaxlsq.results.intervals.bootstrap import bootstrap
 from jaxlsq.results.intervals.density import Density
 from jaxlsq.results.intervals.refitting import by_fit, shaped_like
 from jaxlsq.results.plots import curve_plots
+from jaxlsq.results.population.intervals import of_curves
+from jaxlsq.results.population.result import Population
 from jaxlsq.saving import fits as saving
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import unwrap
@@ -90,11 +93,30 @@ class FitResult(Assessing):
             absolute_sigma=options.absolute_sigma,
             starts=outcome.starts,
         )
+        if outcome.population:
+            return result._of_population(outcome.population)
         if setup.needs_check and setup.has_errors_in_x and not result._is_traced:
             (result._one(int(np.argmax(result.converged))) if setup.batch else result).predict()
         if spans_processes(result.data):
             return result._knowing("sst", "_log_weight", "loglik", "f_pvalue")
         return result
+
+    def _of_population(self, estimate: Any) -> Self:
+        curves = self
+        if not self.known:
+            dof = np.full(self.solution.shape, max(self.pooled_dof, 1), float)  # type: ignore[type-var]
+            is_shared = ~np.isin(estimate.common, estimate.effects.places)
+            places = np.arange(self.layout.size)[self._free][estimate.common[is_shared]]
+            dof[..., places] = estimate.dof[: len(is_shared)][is_shared]
+            known = {"parameter_dof": dof, "test_dof": dof.max(axis=-1)}
+            curves = dataclasses.replace(self, known=known)
+        population = Population.of(curves, estimate)
+        # Its curves need to know that they are one, but not which.
+        inner = dataclasses.replace(population, curves=None)
+        population = dataclasses.replace(
+            population, curves=dataclasses.replace(curves, population=inner)
+        )
+        return dataclasses.replace(curves, population=population)
 
     @property
     def history(self) -> History:
@@ -168,6 +190,13 @@ class FitResult(Assessing):
             shared, cov = content["curve"]["shared"], content["options"]["cov"]
         else:
             shared, free, cov = self._source.shared, self._free, self.source.options.cov
+        if self.population:
+            # The last columns are the population's, and stand for parameters that all curves share.
+            (count, size, width), more = found.root.shape, len(self.population.estimate.point)
+            units = np.broadcast_to(np.eye(more, width, width - more), (count, more, width))
+            return Covariances(
+                np.hstack([found.root, units]), found.null_space, size + np.arange(more)
+            )
         found = found._replace(shared=np.arange(self.layout.size)[free][[*shared]])
         if cov == "classical":
             return found
@@ -188,10 +217,25 @@ class FitResult(Assessing):
         self._need_eager(what)
         if self._source.shared and self.source.is_part:
             raise ValueError(f"Ask the whole of a global fit for {what}, and not a part.")
+        if self.population:
+            raise ValueError(f"The curves of a population have no {what}; ask result.shared.")
         if self.cluster_dof is not None:
             raise ValueError(
                 f"{what} would take the points to be independent, unlike the clusters."
             )
+
+    def conf_int(
+        self, level: float = 0.95, method: str = "wald", of: Any = None, **options: Any
+    ) -> Any:
+        if not self.population or of is None or callable(of):
+            return super().conf_int(level, method, of, **options)
+        names, found = [of] if isinstance(of, str) else [*of], {}
+        for result, are_spreads in (self.population, True), (super(), False):
+            if some := [name for name in names if is_spread(name) == are_spreads]:
+                found |= result.conf_int(level, method, some, **options)
+        return {name: found[name] for name in names}
+
+    conf_int.__doc__ = Result.conf_int.__doc__
 
     @with_data
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
@@ -208,6 +252,8 @@ class FitResult(Assessing):
     @with_errors
     @with_data
     def _some_profiles(self, wanted: Array, level: float, **options: Any) -> Any:
+        if self.population and not self.source.is_part:
+            return of_curves(self, wanted, level, **options)
         self._check_refits("method='profile'")
         ends = np.array(profiles.profile(self, level, wanted, **options))
         # A tied parameter is a function of the others.
@@ -281,9 +327,12 @@ class FitResult(Assessing):
 
         One fit: `"fit"` (the default: data, curve, band, components and residuals), `"nyquist"`,
         `"profiles"`, `"contours"`, `"history"`, `"diagnostics"`, or one of its panels. A batch:
-        `"curves"`, `"maps"`, `"histograms"` or `"worst"`.
+        `"curves"`, `"maps"`, `"histograms"` or `"worst"`; or after `random`, `"population"`.
         """
         self._need_eager("plot()")
+        is_row = kind is None and len(self.batch_shape) == 1
+        if self.population and (kind == "population" or (is_row and not self._source.is_part)):
+            return self.population.plot(ax, level=level)
         if self._source and self.batch_shape:
             return curve_plots.plot_batch(self, kind, ax)
         return curve_plots.plot_one(self, kind, ax, level)

@@ -1,0 +1,138 @@
+"""The curves of a population that were not observed: the typical one, and draws from it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlsq.arrays import Array, precision_of
+from jaxlsq.population.coordinates import covariance_factor
+from jaxlsq.problem.signature import check_names
+from jaxlsq.results.fit import statistics
+from jaxlsq.status import Role
+
+DRAWS = 2**12
+"""These are spread evenly, and give a quantile to about a hundredth of the deviation."""
+
+
+def _one_curve(population: Any, x: Any) -> Any:
+    """One that converged, with its model, as a batch."""
+    curves = population.curves
+    if not population.converged:
+        raise ValueError(f"The population did not converge. {population.status.message}")
+    one = curves._chosen(np.argmax(curves.converged, keepdims=True).ravel())
+    if one.stored and one.stored.with_model and x is not None:
+        return one.stored.with_model(one)
+    if x is None and "x" in (one._source and one.per_fit):
+        raise ValueError("The curves have no x in common; give one.")
+    return one
+
+
+def varying(population: Any) -> dict[str, Array]:
+    """What differs between the curves without being random: its value in each, by name."""
+    curves, sample = (
+        population.curves,
+        population.curves._sample if not population.curves.stored else None,
+    )
+    tied = curves.stored.content["tied"] if sample is None else sample.source.model.tied
+    good, params = curves.converged, curves.params
+    each = {
+        k: np.asarray(v)[good] for k, v in params.items() if k not in (*population.params, *tied)
+    }
+    return {name: values for name, values in each.items() if (values != values[0]).any()}
+
+
+def _curves(population: Any, x: Any, given: Any, common: Array) -> Any:
+    """A batch with these values `(M, common)` of the shared and the random parameters."""
+    one, given, needed = _one_curve(population, x), dict(given or {}), varying(population)
+    check_names("given", given, needed, "values that differ between the curves")
+    if missing := [name for name in needed if name not in given]:
+        raise ValueError(
+            f"Each curve has its own {missing[0]}. Pass one, as given={{{missing[0]!r}: ...}}."
+        )
+    count, places = len(common), one.layout.places
+    solution = np.repeat(one.solution, count, axis=0)
+    solution[:, _places(population, one)] = common
+    for name, value in given.items():
+        solution[:, places[name]] = value
+    if one.bounds is not None:
+        solution = solution.clip(
+            *np.where(one.roles[0] == Role.FIXED, [[-np.inf], [np.inf]], one.bounds[0])
+        )
+    fixed = {
+        name: solution[:, places[name]].astype(v.dtype)
+        for name, v in one.per_fit["fixed"].items()
+        if name in places
+    }
+    repeated = jax.tree.map(lambda a: np.repeat(a, count, axis=0), (one._arrays(), one.per_fit))
+    arrays = repeated[0] | {"solution": solution, "roles": 0 * repeated[0]["roles"]}
+    data = one.data
+    if not one.stored:
+        data = one.source.per_fit.map(
+            lambda flag, a: np.repeat(a, count, axis=0) if flag else a, data
+        )
+    per_fit = repeated[1] | {"fixed": repeated[1]["fixed"] | fixed}
+    source = dataclasses.replace(one.source, batch=(count,), outline=None)
+    return dataclasses.replace(one, **arrays, per_fit=per_fit, data=data, source=source)
+
+
+def _places(population: Any, curve: Any) -> Array:
+    """Those of the shared parameters and the means, among all of a curve's."""
+    names = [name for name in population.params if name in curve.layout.keys]
+    return np.concatenate([np.ravel(curve.layout.places[name]) for name in names])
+
+
+class _Typical:
+    """A batch of one, which answers as one curve."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def predict(self, x: Any) -> Any:
+        return jax.tree.map(lambda a: a[0], self._batch.predict(x))
+
+    def band(self, x: Any, level: float) -> Any:
+        return jax.tree.map(lambda a: a[0], self._batch.band(x, level))
+
+
+def typical(population: Any, x: Any, given: Any) -> _Typical:
+    means = ~(population._kind("sd(") | population._kind("corr("))
+    curve = _curves(population, x, given, population.values[None, means])
+    cov_root = np.zeros((1, curve.layout.size, population.cov_root.shape[1]), curve.solution.dtype)
+    is_open = (population.roles == Role.UNDETERMINED)[:, None]
+    cov_root[0, _places(population, curve)] = np.where(is_open, np.nan, population.cov_root)[means]
+    known = curve.known | {"test_dof": population._parameter_dof[means].min(keepdims=True)}
+    return _Typical(dataclasses.replace(curve, cov_root=cov_root, known=known))
+
+
+def band(population: Any, x: Any, level: float, given: Any, is_noisy: bool, sigma: Any) -> Any:
+    """The quantiles of curves that are drawn from the population, as far as that is known."""
+    from scipy import stats
+
+    estimate, means = population.estimate, ~(population._kind("sd(") | population._kind("corr("))
+    values, size = population.values, len(estimate.effects.places)
+    uniform = stats.qmc.Sobol(size + 2 + population.cov_root.shape[1], seed=0).random(DRAWS)
+    normal = stats.norm.ppf(uniform.clip(1e-12, 1 - 1e-12))
+    factor = covariance_factor(
+        values[population._kind("sd(")], values[population._kind("corr(")], estimate.effects.pairs
+    )
+    # The deviations are only estimates, which makes a new curve's distribution Student's.
+    count = estimate.curves
+    is_known = (population.roles[population._kind("sd(")] == Role.FIXED).all()
+    widening = 1 if is_known else np.sqrt(count / stats.chi2.ppf(uniform[:, size, None], count - 1))
+    common = values[means] + normal[:, size + 2 :] @ population.cov_root[means].T
+    random = np.searchsorted(estimate.common, estimate.effects.places)
+    common[:, random] += widening * normal[:, :size] @ factor.T
+    curves = _curves(population, x, given, common)
+    with precision_of(curves.solution):
+        drawn, _, outputs = curves._at(x)
+        if is_noisy:
+            reading, z = (
+                statistics.new_noise(curves, x, sigma, drawn, outputs),
+                normal[:, size + 1, None],
+            )
+            drawn = reading.mean + reading.sd * z + reading.lean * (z**2 - 1) / 6
+            drawn = drawn.clip(reading.least, reading.most)
+    ends = np.nanquantile(drawn, [(1 - level) / 2, (1 + level) / 2], axis=0)
+    return tuple(map(outputs.unflatten, ends))
