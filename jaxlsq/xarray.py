@@ -29,7 +29,7 @@ from jaxlsq.tracing.snapshot import snapshot
 
 __all__ = ["fit"]
 
-PARAM, OTHER = "param", "other_param"
+PARAM, OTHER, SHARED = "param", "other_param", "shared_param"
 _BY_NAME = ("params", "stderr", "identified", "at_bound", "tvalues", "pvalues", "last_params")
 _USUAL = (*_BY_NAME[:4], "status", "converged", "steps", "sse", "n_obs", "dof", "rmse", "r2")
 _EXTRA: tuple[str, ...] = (
@@ -124,6 +124,12 @@ def fit(
     arguments = {"x": _read_x(x, data, core), "p0": p0, **options}
     task, arrays = _Task.of(model, data, core, arguments, variables)
     arrays = [data.transpose(..., *core), *arrays]
+    if options.get("random"):
+        if any(len(array.chunksizes.get(d, ())) > 1 for array in arrays for d in task.batch):
+            raise ValueError("random needs all the curves at once. Call data.compute() first.")
+        result = task.fitted(*(array.values for array in arrays))
+        found = _dataset(task, data, *task.read(result, arrays[0].shape))
+        return found.assign(_of_population(result.shared)).assign_attrs(made)
     if not any(array.chunks for array in arrays):
         names, values = task.run(*(array.values for array in arrays))
     else:
@@ -132,6 +138,13 @@ def fit(
             raise ValueError("shared needs all the curves at once. Call data.compute() first.")
         names, values = _run_lazily(task, arrays)
     return _dataset(task, data, names, values).assign_attrs(made)
+
+
+def _of_population(shared: Any) -> dict[str, Any]:
+    by_name = {"params": shared.values, "stderr": shared.errors}
+    by_name["low"], by_name["high"] = shared._interval(0.95)
+    found = {f"shared_{name}": (SHARED, np.array(values)) for name, values in by_name.items()}
+    return found | {SHARED: [*shared.names], "shared_loglik": shared.loglik}
 
 
 def _provenance(model: Any, core: tuple[Hashable, ...], options: dict[str, Any]) -> dict[str, str]:
@@ -294,12 +307,19 @@ class _Task:
 
     def run(self, y: Array, *blocks: Array, dry: bool = False) -> tuple[list[str], list[Array]]:
         """The parameters' names and the variables of one block. A `dry` run masks every fit."""
+        return self.read(self.fitted(y, *blocks, dry=dry), y.shape)
+
+    def fitted(self, y: Array, *blocks: Array, dry: bool = False) -> Any:
         shape = y.shape[: len(self.batch)]
         count, arguments = math.prod(shape), self._filled(shape, (y, *blocks))
         if dry or not count:
             arguments["mask"] = np.zeros_like(arguments["mask"])
         with _ONE_AT_A_TIME:
-            result = lsq.fit_many(self.model, y=_flat(y, shape, len(self.core)), **arguments)
+            return lsq.fit_many(self.model, y=_flat(y, shape, len(self.core)), **arguments)
+
+    def read(self, result: Any, shape: tuple[int, ...]) -> tuple[list[str], list[Array]]:
+        count = math.prod(shape := shape[: len(self.batch)])
+        with _ONE_AT_A_TIME:
             values = [_variable(result, name) for name in self.variables]
         shaped = [np.array(value[:count]).reshape(shape + value.shape[1:]) for value in values]
         return list(result.names), shaped

@@ -25,10 +25,21 @@ _NAME = (
 )
 
 
+def _items(text: str) -> list[str]:
+    """Those between commas, but for the commas within brackets, as in `corr(a,b)`."""
+    return [item for item in re.split(r",(?![^()]*\))", text) if item.strip()]
+
+
+def random(texts: Iterable[str]) -> list[tuple[str, ...]]:
+    """`ka,cl` for two that are independent, and `ka+cl` for two that correlate."""
+    groups = (item.split("+") for text in texts for item in _items(text))
+    return [tuple(name.strip(" `") for name in group) for group in groups]
+
+
 def assignments(option: str, texts: Iterable[str]) -> dict[str, str]:
     """`a=1,k=2`, perhaps given several times, by name."""
     found: dict[str, str] = {}
-    for item in (item for text in texts for item in text.split(",") if item.strip()):
+    for item in (item for text in texts for item in _items(text)):
         name, equals, value = item.rpartition("=")
         if not equals or not (name := name.strip(" `")):
             raise ValueError(f"{option} takes NAME=VALUE, with a point for decimals, not {item!r}.")

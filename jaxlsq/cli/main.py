@@ -24,7 +24,7 @@ _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon"
 _PASSED_ON = ("absolute_sigma", "cov", "loss", "loss_scale", "noise", "starts", "max_steps")
 _ERRORS = ("sigma", "weights", "sigma_x")
 _FLAGS = {"p0": "start", "fixed": "fix", "tied": "tie", "priors": "prior"}
-_FLAGS |= {"bounds": "bounds", "shared": "shared"}
+_FLAGS |= {"bounds": "bounds", "shared": "shared", "random": "random"}
 """The options that stand for the library's arguments."""
 _PATH = click.Path(dir_okay=False, path_type=Path)
 option = click.option
@@ -100,6 +100,12 @@ def command() -> None:
 @option("--tie", multiple=True, metavar="b=2*a", help="A parameter that follows from others.")
 @option("--prior", multiple=True, metavar="k=1.2:0.1", help="A mean and its standard deviation.")
 @option("--shared", multiple=True, metavar="k,c", help="Parameters common to the groups of --by.")
+@option(
+    "--random",
+    multiple=True,
+    metavar="a,ka+cl",
+    help="Parameters that the groups draw from a population; + joins those that correlate.",
+)
 @option("--sigma-x", metavar="COLUMN", help="The standard deviation of each x; needs --sigma.")
 @option(
     "--loss", default="squared", metavar="NAME", help="huber, soft_l1, cauchy, tukey or poisson."
@@ -122,8 +128,9 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         raise click.UsageError("The response is given twice: before the ~, and as --y.")
     if given["by"] and given["diagnostics"]:
         raise click.UsageError("--diagnostics is for one fit, so it cannot go with --by.")
-    if given["shared"] and not given["by"]:
-        raise click.UsageError("--shared needs --by, to say which rows are one curve.")
+    for name in ("shared", "random"):
+        if given[name] and not given["by"]:
+            raise click.UsageError(f"--{name} needs --by, to say which rows are one curve.")
     if given["sigma_x"] and not (given["sigma"] or given["weights"]):
         raise click.UsageError("--sigma-x needs --sigma too, since their ratio decides the fit.")
     if given["shift"] and not given["response"]:
@@ -179,6 +186,8 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         options["shared"] = [
             name.strip(" `") for text in given["shared"] for name in text.split(",")
         ]
+    if given["random"]:
+        options["random"] = formulas.random(given["random"])
     _fit_columns(function, table, used, y, by_names, options, given)
 
 
@@ -371,9 +380,12 @@ def _report_groups(
     elif not given["out"]:
         text += "\n\nPass --out FILE or --json for a row per group."
     records = frame.to_dict("records") if given["as_json"] or given["out"] else []
-    _deliver(
-        result, frame, {"groups": records, "omitted": omitted, "notes": table.notes}, text, given
-    )
+    report = {"groups": records, "omitted": omitted, "notes": table.notes}
+    if population := result.population:
+        text = f"{population.summary(given['level'])}\n\n{text}"
+        rows = population.to_frame(given["level"]).reset_index().to_dict("records")
+        report["population"] = {"parameters": rows, "loglik": population.loglik}
+    _deliver(result, frame, report, text, given)
     if failed := int((~result.converged).sum()):
         message = f"{failed:,} of the {len(frame):,} groups could not be fitted; see their status."
         if failed == len(frame):

@@ -12,7 +12,7 @@ from jaxlsq.batch.starts import Starts
 from jaxlsq.loading import problems, regressions
 from jaxlsq.loading.curves import Curve
 from jaxlsq.loading.migration import migrated
-from jaxlsq.population.fitting import Estimate
+from jaxlsq.population.estimates import Estimate
 from jaxlsq.problem.effects import Effects
 from jaxlsq.results.fit.groups import GroupsResult
 from jaxlsq.results.fit.holding import Stored

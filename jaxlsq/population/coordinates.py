@@ -104,7 +104,7 @@ class Coordinates:
                     known = [name] if name in places else self.names[self.means.stop :]
                     check_names(argument, [name], known, "deviations and correlations")
                     stated[argument][places[name]] = value
-        self.limits = np.where(self.is_variance, [[0], [np.inf]], [[-1.0], [1.0]])
+        self.limits = np.where(self.is_variance, [[0.0], [np.inf]], [[-1.0], [1.0]])
         """`(2, k)`: the bounds of the reported values."""
         self.limits[:, self.means] = bounds
         for argument in ("bounds", "p0", "fixed"):

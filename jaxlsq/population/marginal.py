@@ -24,8 +24,9 @@ NULL = 1e-11
 """An eigenvalue of the information, with a unit diagonal, that is only rounding."""
 MOST_CORRECTION = 20
 """The curvature is taken to be within this factor of the linear model's."""
-NUDGE = 0.02
-"""In errors: the step of the differences that give the observed curvature."""
+NUDGE = 0.1
+"""In errors: the step of the differences that give the observed curvature. At a bound the slope
+jumps as each node crosses it, and the step must span many of those."""
 FEW_CURVES = 256
 """The likelihood of so few is skewed enough to need central differences."""
 OPTIONS = Options(blocks=Blocks((Likelihood(),)))
@@ -111,7 +112,10 @@ def prior_rows(members: Members) -> Rows:
         residuals = (values[places] - mean) / sd
         if not any(priors.is_shared):
             return residuals, ours
-        flat, centre = np.atleast_2d(data.prior)[:1], members.problem.start[:1].copy()
+        flat, centre = (
+            np.reshape(np.asarray(data.prior), (-1, priors.length))[:1],
+            members.problem.start[:1].copy(),
+        )
         centre[0, coordinates.common] = values[coordinates.means]
         is_shared = np.array(priors.is_shared)
         slopes = np.zeros((is_shared.sum(), coordinates.size))

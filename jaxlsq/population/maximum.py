@@ -131,7 +131,7 @@ def _has_moved(found: Maximum, before: Array) -> bool:
     free = (found.bounds[0] < found.point) & (found.point < found.bounds[1]) | (
         found.point != before
     )
-    errors = Scoring(found.correction).covariance(found.local, free).errors
+    errors: Array = Scoring(found.correction).covariance(found.local, free).errors
     return bool((abs(found.point - before) > MOST_MOVE * errors)[errors > 0].any())
 
 

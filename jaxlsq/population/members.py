@@ -12,7 +12,15 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.population.coordinates import Coordinates, Distribution
-from jaxlsq.population.quadrature import Integral, Integrating, Rule, Site, Siting, lattice_step
+from jaxlsq.population.quadrature import (
+    Integral,
+    Integrating,
+    Rule,
+    Site,
+    Siting,
+    Tallying,
+    lattice_step,
+)
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.pooled import Curves
@@ -87,7 +95,7 @@ class Members:
     @cached_property
     def moving(self) -> tuple[int, ...]:
         """The curves' own parameters, less those that equal bounds hold."""
-        moves = np.atleast_2d(self.problem.data.lower < self.problem.data.upper).any(axis=0)
+        moves: Array = np.atleast_2d(self.problem.data.lower < self.problem.data.upper).any(axis=0)
         return tuple(i for i in self.coordinates.own if moves[i])
 
     # The modes.
@@ -109,7 +117,7 @@ class Members:
         is_shared = np.isin(np.arange(structure.size), coordinates.common)
         is_shared[coordinates.random] = False
         lower, upper = (np.where(is_shared, at.centre, limit) for limit in data.bounds)
-        prior = None if data.prior is None else blocks.priors.without_shared(data.prior)
+        prior: Array = None if data.prior is None else blocks.priors.without_shared(data.prior)
         rows = np.broadcast_to(
             rows := self.prior_rows(at), (len(np.atleast_2d(prior)), *rows.shape)
         )
@@ -124,7 +132,7 @@ class Members:
         settings = settings.packed()
         arrays = {"lower": lower, "upper": upper, "settings": settings, "prior": prior.squeeze()}
         data = data._replace(**{k: a.astype(structure.dtype) for k, a in arrays.items()})
-        flags = structure.per_fit._replace(prior=data.prior.ndim > 1)
+        flags = structure.per_fit._replace(prior=len(prior) > 1)
         options = replace(structure.options, blocks=balanced, held="settings")
         start = np.clip(problem.start, data.lower, data.upper)
         return Problem(replace(structure, per_fit=flags, options=options), data, start)
@@ -177,6 +185,9 @@ class Members:
         level = np.broadcast_to(at.level, (len(self), len(at.level)))
         return self._each(Siting(self.coordinates.own), (), self.problem.start, level)
 
+    def tallies(self, params: Array) -> tuple[Array, Array]:
+        return self._each(Tallying(), (), params)
+
     # The nodes.
 
     def _draws(self, kind: str, shape: tuple[int, ...], seed: int) -> Array:
@@ -197,8 +208,8 @@ class Members:
         """Nodes about the mode, or about both modes, and as many as there were."""
         size, structure = len(self.coordinates.random), self.problem.structure
         work = LEAST_INTEGRATED_WORK if integrates(structure.program) else LEAST_WORK
-        count = min(work / (len(self) * structure.points), MOST_FIRST_NODES)
-        count = np.full(len(self), max(count, 2 ** np.clip(size + 2, 4, 6)))
+        count: Array = min(work / (len(self) * structure.points), MOST_FIRST_NODES)
+        count = np.full(len(self), max(count, 2 ** np.clip(size + 2, 4, 6)), float)
         middle, root = np.zeros((len(self), size)), np.tile(np.eye(size), (len(self), 1, 1))
         if len(some := np.flatnonzero(np.isfinite(self.rivals[:, 0]))):
             apart = (self.rivals[some] - self.site.mode[some]) @ self.prior_rows(self.sited)[
@@ -252,7 +263,8 @@ class _Modes:
     @classmethod
     def of(cls, found: Solution, start: Array) -> "_Modes":
         is_good = np.isfinite(found.cost) & (found.status < Status.NON_FINITE)
-        errors = np.sqrt(np.einsum("cij,cij->ci", found.cov_root, found.cov_root))
+        root: Array = found.cov_root
+        errors = np.sqrt(np.einsum("cij,cij->ci", root, root))
         params = np.where(is_good[:, None], found.params, start)
         return cls(np.where(is_good, found.cost, np.inf), params, errors)
 

@@ -153,7 +153,7 @@ class Siting:
     def __call__(self, curve: Objective, mode: Array, level: Array) -> tuple[Array, Site, Array]:
         gram, cost = _at_level(curve, level).normal_equations(mode)
         gram, tiny = _finite(gram), float(jnp.finfo(mode.dtype).eps) ** 0.6
-        first, rows, are_known = gram, [], [jnp.array(True)]
+        first, rows, are_known = gram, list[Array](), [jnp.array(True)]
         for i in self.own:
             are_known.append(gram[i, i] > tiny * first[i, i])
             moves = are_known[-1] & (curve.lower[i] < mode[i]) & (mode[i] < curve.upper[i])
@@ -164,6 +164,17 @@ class Siting:
         gram = jnp.where(is_common & is_common[:, None], gram, 0)
         follows = -jnp.where(is_common, jnp.stack(rows or [0 * gram[0]]), 0)[:, :-1]
         return cost, Site(mode, gram[-1, :-1], gram[:-1, :-1], follows), jnp.stack(are_known)
+
+
+@dataclass(frozen=True)
+class Tallying:
+    """Gives each block's sse and cost, in which no level divides the residuals."""
+
+    passes = 64
+
+    def __call__(self, curve: Objective, params: Array) -> tuple[Array, Array]:
+        tally = curve.own_tally(params)
+        return tally.sse, tally.cost
 
 
 class _Sums(NamedTuple):

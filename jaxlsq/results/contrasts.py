@@ -81,7 +81,7 @@ def contrast(result: Any, f: Callable[[Any], Any]) -> tuple[Any, Any]:
         _sparse(function, layout, flat) if is_eager and count * flat.size > MOST_SLOPES else None
     )
     if terms is None:
-        nudge = nudges(covariances.root, result.roles.reshape(-1, size)[fits]).ravel()  # type: ignore[union-attr]
+        nudge = nudges(covariances.root[:, :size], result.roles.reshape(-1, size)[fits]).ravel()  # type: ignore[union-attr]
         slopes = jax.tree.leaves(linearize_function(function, layout, flat, nudge=nudge)[1])
         slopes = xp.concatenate([each.reshape(-1, size) for each in slopes])
         pairs = np.flatnonzero((slopes != 0).any(axis=1)) if is_eager else np.arange(len(slopes))

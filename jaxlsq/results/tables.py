@@ -121,6 +121,7 @@ def _single_report(result: Any, level: float) -> Report:
     for i, name in enumerate(names):
         digits = _digits_to_show(values[i], errors[i])
         test = [number(t[i], 4), number(p[i], 3), number(low[i], digits), number(high[i], digits)]
+        test[:2] = ["", ""] if np.isnan(t[i]) and errors[i] > 0 else test[:2]
         shown = test if roles[i] == Role.FREE else [""] * len(test)
         estimate = number(values[i], digits), number(errors[i], 4)
         rows.append([name, *estimate, *shown, _REMARKS[Role(roles[i])]])

@@ -313,15 +313,18 @@ class Assessing(Deferring):
         return {side for each in self._noises for side in each.get("sides", ())}
 
     @property
+    def _tied_names(self) -> Any:
+        if not self.stored:
+            return self.source.model.tied
+        return self.stored.content.get("curve", {}).get("tied", ())
+
+    @property
     def _levels(self) -> tuple[int, int]:
         """How many of a curve's own parameters, and of the shared ones, stand for levels of noise.
 
         AIC does not count the level of a plain fit, so it does not count these.
         """
-        names, tied = (
-            set(),
-            (self.stored.content if self.stored else vars(self.source.model))["tied"],
-        )
+        names, tied = set(), self._tied_names
         for each in (each for each in self._noises if "form" in each):
             free = [p["name"] for p in _of_size(each) if not (p["is_fixed"] or p["name"] in tied)]
             names |= {*free[:1]}

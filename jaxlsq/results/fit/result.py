@@ -229,10 +229,10 @@ class FitResult(Assessing):
     ) -> Any:
         if not self.population or of is None or callable(of):
             return super().conf_int(level, method, of, **options)
-        names, found = [of] if isinstance(of, str) else [*of], {}
-        for result, are_spreads in (self.population, True), (super(), False):
+        names, found = [of] if isinstance(of, str) else [*of], dict[str, Any]()
+        for ask, are_spreads in (self.population.conf_int, True), (super().conf_int, False):
             if some := [name for name in names if is_spread(name) == are_spreads]:
-                found |= result.conf_int(level, method, some, **options)
+                found |= ask(level, method, some, **options)
         return {name: found[name] for name in names}
 
     conf_int.__doc__ = Result.conf_int.__doc__

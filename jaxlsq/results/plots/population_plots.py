@@ -13,6 +13,19 @@ MOST_CURVES = 40
 """Of a larger population, so many are drawn."""
 
 
+def _constants(view: Any) -> dict[str, float]:
+    """The parts of a curve's x that are the same at all its points, such as a dose."""
+    parts = view.x.items() if isinstance(view.x, dict) else ()
+    return {name: float(np.max(a)) for name, a in parts if np.ptp(a) == 0}
+
+
+def _most_usual(views: list[Any]) -> Any:
+    """The population is drawn at the x of a curve that goes far, and has middling constants."""
+    reach = [np.ptp(view.panels[0].grid) * (1 if view.x is not None else 0.5) for view in views]
+    far = [view for view, own in zip(views, reach, strict=True) if own >= 0.9 * max(reach)]
+    return sorted(far, key=lambda view: [*_constants(view).values()])[len(far) // 2]
+
+
 def plot_population(population: Any, ax: Any, level: float, given: Any) -> Any:
     """Whatever else differs between the curves is at its median, unless it is `given`."""
     curves = population.curves
@@ -20,8 +33,7 @@ def plot_population(population: Any, ax: Any, level: float, given: Any) -> Any:
         raise ValueError(f"The population did not converge. {population.status.message}")
     some = np.sort(np.random.default_rng(0).permutation(good)[:MOST_CURVES])
     views = [view_of(curves._one(int(i)), level) for i in some]
-    # The population is drawn at the x of the curve that goes furthest.
-    widest = max(views, key=lambda view: (view.x is not None, np.ptp(view.panels[0].grid)))
+    widest = _most_usual(views)
     panel = widest.panels[0]
     title = population._heading() + f", {len(some)} of them drawn" * (len(some) < len(good))
     ax = axes(ax, panel.label, str(curves.labels.y or "y"), title)
@@ -37,7 +49,9 @@ def plot_population(population: Any, ax: Any, level: float, given: Any) -> Any:
         x = jax.tree.map(lambda array: array[0], one.per_fit["x"])
     found = population.predict(x, given=usual), *population.band(x, level, "curve", given=usual)
     line, low, high = (np.ravel(jax.tree.leaves(a)[0]).real[order] for a in found)
-    at = "".join(f", {k} = {v:.4g}" for k, v in usual.items() if not np.ndim(v))
+    at = "".join(
+        f", {k} = {v:.4g}" for k, v in (_constants(widest) | usual).items() if not np.ndim(v)
+    )
     ax.plot(panel.grid[order], line, color="C1", lw=2.2, label=f"typical{at}", zorder=3)
     look = {"color": "C1", "alpha": 0.18, "linewidth": 0, "zorder": 0}
     ax.fill_between(panel.grid[order], low, high, label=f"{level:.0%} of new curves", **look)

@@ -100,8 +100,8 @@ def _profile(best: Maximum, critical: Array, linear: Linear, wanted: Array, are_
 
     region = Region(
         lambda _, starts: refits(refitted(best, start, bounds) for start in starts),
-        point[None], np.linalg.norm(root, axis=1)[None], best.bounds[:, None], np.array([best.cost]),
-        offset=critical[None] ** 2, factor=np.ones((1, size)),
+        point[None], np.linalg.norm(root, axis=1)[None], best.bounds[:, None],
+        np.array([best.cost]), offset=critical[None] ** 2, factor=np.ones((1, size)),
     )  # fmt: skip
     first = profiles.first_distance(values(0, point[None])[0], errors, critical)
     quantities = Quantities(

@@ -31,11 +31,7 @@ def _one_curve(population: Any, x: Any) -> Any:
 
 def varying(population: Any) -> dict[str, Array]:
     """What differs between the curves without being random: its value in each, by name."""
-    curves, sample = (
-        population.curves,
-        population.curves._sample if not population.curves.stored else None,
-    )
-    tied = curves.stored.content["tied"] if sample is None else sample.source.model.tied
+    curves, tied = population.curves, population.curves._tied_names
     good, params = curves.converged, curves.params
     each = {
         k: np.asarray(v)[good] for k, v in params.items() if k not in (*population.params, *tied)

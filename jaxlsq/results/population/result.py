@@ -10,7 +10,7 @@ import numpy as np
 from jaxlsq.arrays import Array, precision_of
 from jaxlsq.inference import wald
 from jaxlsq.population import fitting, maximum
-from jaxlsq.population.fitting import Estimate
+from jaxlsq.population.estimates import Estimate, cost_at
 from jaxlsq.population.members import Members
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.base import STATIC, Result, result_type
@@ -86,7 +86,7 @@ class Population(Result):
         with precision_of(curves.solution), np.errstate(all="ignore"):
             if cost is None:
                 found = maximum.accurate(self._members, self.estimate.point)[1]
-                cost = fitting.cost_at(found, self.estimate.edge)
+                cost = cost_at(found, self.estimate.edge)
             constants = statistics.summed("constants", curves)
         return -(cost + self.estimate.spared) / 2 - np.sum(constants, where=curves.converged)
 
@@ -160,7 +160,7 @@ class Population(Result):
     @np.errstate(all="ignore")
     def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
         """Wald's is even in the logarithm of a deviation, and in Fisher's z of a correlation."""
-        ends = super()._interval(level, method, **options)
+        ends: Array = super()._interval(level, method, **options)
         if method != "wald":
             return ends
         values, half = self.values, wald.critical_value(level, self._parameter_dof) * self.errors

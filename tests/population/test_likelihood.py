@@ -1,0 +1,299 @@
+"""A population's estimates are the maximum of its likelihood, as that is written out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import interpolate, optimize, special, stats
+
+import jaxlsq as lsq
+from benchmarks.datasets import DATA
+from tests.population.common import TIMES, assert_is_maximum, decay, decays, integrated
+from tests.reference import needs_data
+
+P0 = {"a": 8, "log_k": 0}
+normal = stats.norm.logpdf
+
+
+def fitted(y, t=TIMES, p0=P0, **options):
+    return lsq.fit_many(decay, t, y, p0, **{"shared": "a", "random": "log_k"} | options)
+
+
+def written(y, t=TIMES):
+    def loglik(a, log_k, sd, noise):
+        return integrated(lambda u: normal(y, decay(t, a, log_k + sd * u), noise))
+
+    return loglik
+
+
+def test_skewed_posteriors_of_three_points_and_of_one():
+    y = decays(120)[0]
+    y[:40] = np.where(np.arange(3) == np.arange(40)[:, None] % 3, y[:40], np.nan)
+    result = fitted(y)
+    assert result.converged.all()
+    assert result.shared.n_obs == 280
+    assert_is_maximum(result.shared, written(y))
+
+
+def test_each_curve_is_the_fit_with_the_population_as_its_prior():
+    y, truth = decays(400)
+    result = fitted(y)
+    p, noise = result.shared.params, result.shared.noise
+
+    def cost(log_k, row):
+        misfit = (row - decay(TIMES, p["a"], log_k)) / noise
+        return misfit @ misfit + ((log_k - p["log_k"]) / p["sd(log_k)"]) ** 2
+
+    modes = [optimize.minimize_scalar(cost, (-2, 0), args=(row,)).x for row in y[:20]]
+    np.testing.assert_allclose(result.params["log_k"][:20], modes, atol=1e-3)
+    low, high = result.conf_int()["log_k"]
+    assert 0.92 < np.mean((low < truth) & (truth < high)) < 0.98
+
+
+def test_many_curves_have_no_bias_from_linearising():
+    y = decays(12_000)[0]
+    shared = fitted(y).shared
+    at = [*shared.values, shared.noise]
+    steps = np.diag([*shared.errors, shared.noise / np.sqrt(4 * len(y))])
+
+    def loglik(a, log_k, sd, noise):
+        grid = np.linspace(-6, 6, 121)
+        return integrated(
+            lambda u: -(((y - decay(TIMES, a, log_k + sd * u)) / noise) ** 2) / 2, grid
+        )
+
+    def whole(at):
+        return loglik(*at) - y.size * np.log(at[3] * np.sqrt(2 * np.pi))
+
+    assert all(abs(whole(at + h) - whole(at - h)) / 2 < 0.15 for h in steps)
+    assert abs(shared.loglik - whole(at)) < 0.1
+
+
+def test_a_linear_model_with_correlated_effects_has_the_closed_form():
+    rng, t = np.random.default_rng(1), np.arange(5.0)
+    design = np.c_[np.ones(5), t]
+    y = rng.multivariate_normal([3, 1], [[1, 0.3], [0.3, 0.25]], 30) @ design.T
+    y += rng.normal(0, 0.7, y.shape)
+
+    def loglik(c, b, sd_c, sd_b, corr, noise):
+        cov = np.outer(*[[sd_c, sd_b]] * 2) * [[1, corr], [corr, 1]]
+        cov = design @ cov @ design.T + noise**2 * np.eye(5)
+        return stats.multivariate_normal.logpdf(y, design @ [c, b], cov).sum()
+
+    def line(t, c, b):
+        return c + b * t
+
+    result = lsq.fit_many(line, t, y, {"c": 0, "b": 0}, random=[("c", "b")])
+    assert result.shared.names == ("c", "b", "sd(c)", "sd(b)", "corr(c,b)")
+    assert_is_maximum(result.shared, loglik)
+
+    # Henderson's equations give each curve's estimates, and the delta method what adds to errors.
+    known = lsq.fit_many(
+        line, t, y, {"c": 0, "b": 0}, random=[("c", "b")], sigma=0.7, absolute_sigma=True
+    )
+
+    def henderson(c, b, sd_c, sd_b, corr):
+        inverse = np.linalg.inv(np.outer(*[[sd_c, sd_b]] * 2) * [[1, corr], [corr, 1]])
+        cov = np.linalg.inv(design.T @ design / 0.49 + inverse)
+        return (y @ design / 0.49 + inverse @ [c, b]) @ cov, cov
+
+    at = known.shared.values
+    (modes, own), steps = henderson(*at), 1e-5 * np.eye(5)
+    slopes = np.stack([henderson(*at + h)[0] - henderson(*at - h)[0] for h in steps], -1) / 2e-5
+    np.testing.assert_allclose(known.values, modes, atol=1e-4)
+    np.testing.assert_allclose(
+        known.cov, own + slopes @ known.shared.cov @ slopes.mT, rtol=0.02, atol=1e-4
+    )
+    apart = slopes[0, 1] - slopes[1, 1]
+    expected = np.sqrt(2 * own[1, 1] + apart @ known.shared.cov @ apart)
+    np.testing.assert_allclose(
+        known.contrast(lambda g: g[0]["b"] - g[1]["b"]).stderr, expected, rtol=0.01
+    )
+
+
+def test_a_deviation_of_zero_is_on_its_bound():
+    # The noise is orthogonal to the slope by log_k, so the curves scatter less than it explains.
+    slope = TIMES * decay(TIMES, 10, -1)
+    noise = np.random.default_rng(0).normal(0, 0.3, (50, 3))
+    y = decay(TIMES, 10, -1) + noise - np.outer(noise @ slope, slope) / (slope @ slope) * 0.7
+    result, pooled = fitted(y), lsq.fit(decay, np.tile(TIMES, 50), y.ravel(), P0)
+    shared = result.shared
+    assert result.converged.all()
+    assert (shared.params["sd(log_k)"], shared.at_bound["sd(log_k)"]) == (0, True)
+    np.testing.assert_allclose(shared.values[:2], pooled.values, atol=0.01 * pooled.errors.min())
+    np.testing.assert_allclose(shared.loglik, pooled.loglik, atol=0.01)
+    np.testing.assert_array_equal(result.params["log_k"], shared.params["log_k"])
+    low, high = shared.conf_int(method="profile", of="sd(log_k)")["sd(log_k)"]
+    assert low == 0 < high < 0.05
+
+
+def test_the_ends_of_a_profile_are_where_the_likelihood_has_fallen():
+    y = decays(25)[0]
+    shared, loglik = fitted(y).shared, written(y)
+    ends = shared.conf_int(method="profile")["sd(log_k)"]
+    for end in ends:
+        start = [*shared.values[:2], shared.noise]
+        best = optimize.minimize(lambda p, sd=end: -loglik(p[0], p[1], sd, p[2]), start)
+        fall = 2 * (shared.loglik + best.fun)
+        np.testing.assert_allclose(fall, stats.t.ppf(0.975, 24) ** 2, atol=0.03)
+    variance = shared.conf_int(method="profile", of=lambda p: p["sd(log_k)"] ** 2)
+    np.testing.assert_allclose(variance, np.square(ends), rtol=0.01)
+
+
+def test_what_is_stated_of_the_population_holds():
+    y = decays(60)[0]
+    loglik = written(y)
+    held = fitted(y, fixed={"sd(log_k)": 0.5, "log_k": -1.2}).shared
+    assert (held.params["sd(log_k)"], held.params["log_k"]) == (0.5, -1.2)
+    assert_is_maximum(held, lambda a, noise: loglik(a, -1.2, 0.5, noise), names=["a"])
+    bounded = fitted(y, fixed={"log_k": -1.2}, bounds={"sd(log_k)": (None, 0.5)}).shared
+    assert bounded.at_bound["sd(log_k)"]
+    np.testing.assert_allclose(bounded.values, held.values, atol=0.005)
+
+    priors = {"a": (9, 0.3), "log_k": (-0.5, 0.1), "sd(log_k)": (0.6, 0.1)}
+    shared = fitted(y, priors=priors).shared
+    means, sds = np.transpose([*priors.values()])
+    at_estimate = normal(shared.values, means, sds).sum()
+    assert_is_maximum(shared, lambda *p: loglik(*p) + normal(p[:3], means, sds).sum() - at_estimate)
+
+
+def test_two_humps():
+    """The sign of a position is not seen, and the population has some of each."""
+    rng, t = np.random.default_rng(2), np.array([1.0, 2, 3])
+    y = rng.normal(1, 0.8, (80, 1)) ** 2 * t + rng.normal(0, 0.3, (80, 3))
+
+    def loglik(b, sd, noise):
+        grid = np.linspace(-6, 6, 1501)
+        return integrated(lambda u: normal(y, (b + sd * u) ** 2 * t, noise), grid)
+
+    assert_is_maximum(
+        lsq.fit_many(lambda t, b: b**2 * t, t, y, {"b": 1}, random="b").shared, loglik
+    )
+
+
+@pytest.mark.long
+def test_a_draw_beyond_a_bound_is_that_bound():
+    y = decays(100)[0]
+    result = fitted(y, bounds={"log_k": (-2, None)})
+
+    def loglik(a, log_k, sd, noise):
+        grid = np.linspace(-6, 6, 1501)
+        return integrated(
+            lambda u: normal(y, decay(TIMES, a, np.maximum(log_k + sd * u, -2)), noise), grid
+        )
+
+    assert result.params["log_k"].min() == -2
+    assert_is_maximum(result.shared, loglik)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["poisson", "combined", "censored"])
+def test_any_noise(case):
+    rng = np.random.default_rng(3)
+    t = np.array([0.2, 0.5, 1, 2, 3, 5])
+    mean = decay(t, 10, rng.normal(-1, 0.6, (60, 1)))
+    noisy = rng.normal(mean, np.hypot(0.4, 0.1 * mean))
+    y, options, density = {
+        "poisson": (rng.poisson(mean) * 1.0, {"loss": "poisson"}, stats.poisson.logpmf),
+        "combined": (
+            noisy,
+            {"noise": "combined"},
+            lambda y, m, s, cv: normal(y, m, np.hypot(s, cv * m)),
+        ),
+        "censored": (
+            noisy.clip(2),
+            {"censored": (2, None)},
+            lambda y, m, s: np.where(y > 2, normal(y, m, s), special.log_ndtr((2 - m) / s)),
+        ),
+    }[case]
+
+    def loglik(a, log_k, *rest):
+        return integrated(lambda u: density(y, decay(t, a, log_k + rest[-1] * u), *rest[:-1]))
+
+    assert_is_maximum(fitted(y, t, **options).shared, loglik, has_level=False)
+
+
+@pytest.mark.long
+def test_a_curves_own_parameter_costs_the_noise_a_degree_of_freedom():
+    t = np.array([0, 1, 2, 4.0])
+    y = decays(3000, t=t, sd=0.4, sd_a=3, noise=0.3)[0]
+    shared = fitted(y, t, shared=None).shared
+    np.testing.assert_array_less(abs(shared.values - [-1, 0.4]), 3 * shared.errors)
+    np.testing.assert_allclose(shared.noise, 0.3, rtol=0.03)
+
+
+def _assert_near(shared, expected, loglik, slack):
+    for name, value in expected.items():
+        assert abs(shared.params[name] - value) < 0.3 * shared.stderr[name], name
+    assert abs(shared.loglik - loglik) < slack
+
+
+@needs_data
+def test_orange_as_nlme_has_it():
+    """It is linear in its random effect, so nlme's likelihood is the exact one."""
+    result = lsq.fit_groups(
+        "Asym/(1 + exp((xmid - age)/scal))", pd.read_csv(DATA / "tables/Orange.csv"),
+        {"Asym": 150, "xmid": 600, "scal": 300}, x="age", y="circumference", by="Tree",
+        shared=["xmid", "scal"], random="Asym",
+    )  # fmt: skip
+    expected = {"Asym": 191.05, "xmid": 722.56, "scal": 344.17, "sd(Asym)": 31.48}
+    _assert_near(result.shared, expected, -131.585, 0.02)
+    np.testing.assert_allclose(result.shared.noise, 7.846, rtol=1e-3)
+
+
+@needs_data
+@pytest.mark.long
+def test_theophylline_as_nlme_has_it():
+    def conc(x, lKe, lKa, lCl):
+        ke, ka, t = np.exp(lKe), np.exp(lKa), x["Time"]
+        return x["Dose"] * np.exp(lKe + lKa - lCl) * (np.exp(-ke * t) - np.exp(-ka * t)) / (ka - ke)
+
+    result = lsq.fit_groups(
+        conc, pd.read_csv(DATA / "tables/Theoph.csv"), {"lKe": -2, "lKa": 0, "lCl": -3},
+        x=["Time", "Dose"], y="conc", by="Subject", shared="lKe", random=["lKa", "lCl"],
+    )  # fmt: skip
+    expected = {"lKe": -2.4547, "lKa": 0.4657, "lCl": -3.2272, "sd(lKa)": 0.6436, "sd(lCl)": 0.1669}
+    _assert_near(result.shared, expected, -177.02, 1)
+    np.testing.assert_allclose(result.shared.errors[:3], [0.052, 0.199, 0.060], rtol=0.03)
+
+
+@needs_data
+@pytest.mark.long
+def test_phenobarbital_with_each_infants_doses():
+    table = pd.read_csv(DATA / "tables/Phenobarb.csv")
+    doses = table.dropna(subset="dose")
+    doses = doses.assign(turn=doses.groupby("Subject").cumcount())
+    at, amount = (
+        doses.pivot(index="Subject", columns="turn", values=k).fillna(0).to_numpy()
+        for k in ("time", "dose")
+    )
+
+    def solved(t, log_cl, log_v, at, amount):
+        doses, k = {"time": at, "amount": amount}, np.exp(log_cl - log_v)
+        return lsq.solve_ode(lambda t, y, k: -k * y, [0], t, (k,), doses=doses)[:, 0] / np.exp(
+            log_v
+        )
+
+    seen = table.dropna(subset="conc")
+    result = lsq.fit_groups(
+        solved, seen, {"log_cl": -5, "log_v": 0},
+        x="time", y="conc", by="Subject", random=["log_cl", "log_v"],
+        fixed={"at": lsq.per_fit(at), "amount": lsq.per_fit(amount)},
+    )  # fmt: skip
+    assert result.converged.sum() == 59
+
+    # nlme's linearisation puts log_cl at -5.093, which is nearly an error from this maximum.
+    grid, who = np.mgrid[-5:5:41j, -5:5:201j].reshape(2, -1, 1), seen.Subject.to_numpy() - 1
+    since = seen.time.to_numpy()[:, None] - at[who]
+    rates = np.linspace(-13, 2, 3001)
+    left = [(np.exp(-np.exp(k) * since.clip(0)) * (since > 0) * amount[who]).sum(1) for k in rates]
+    left = interpolate.CubicSpline(rates, left)
+
+    def loglik(log_cl, log_v, sd_cl, sd_v, noise):
+        log_cl, log_v = log_cl + sd_cl * grid[0], log_v + sd_v * grid[1]
+        misfit = (seen.conc.to_numpy() - left((log_cl - log_v)[:, 0]) / np.exp(log_v)) / noise
+        each = (misfit**2 / 2 + np.log(noise * np.sqrt(2 * np.pi))) @ (
+            who[:, None] == np.arange(59)
+        )
+        return special.logsumexp(normal(grid).sum(0) - each + np.log(0.25 * 0.05), axis=0).sum()
+
+    assert_is_maximum(result.shared, loglik)
