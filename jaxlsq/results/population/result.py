@@ -169,9 +169,8 @@ class Population(Result):
         ends = np.where(
             self._kind("corr("), np.tanh(np.arctanh(values) + half / (1 - values**2)), ends
         )
-        low, high = np.where(self.errors == 0, values, ends).clip(
-            *self.estimate.limits[:, : len(values)]
-        )
+        ends = np.where(self.errors == 0, values, ends)
+        low, high = ends.clip(*self.estimate.limits[:, : len(values)])
         return low, high
 
     def _refit_interval(self, level: float, method: str, **options: Any) -> tuple[Array, Array]:
