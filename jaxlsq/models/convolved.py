@@ -1,7 +1,7 @@
 """A model seen through an instrument: the mean of its copies, delayed as the response says.
 
-A decay is zero before its copy begins, and counts half where it does. That is the trapezoid rule,
-and a photon's chance of staying in the channel in which it was due.
+A decay jumps from zero where its copy begins, so the sum over the response needs a rule for that
+end. On the data's own even x it is Gregory's, of third order, and on any other the trapezoid's.
 """
 
 from collections.abc import Callable
@@ -230,12 +230,14 @@ class Convolved(Model):
         step, places, found = response.step_of(x, must_rise=True), response.places, 0.0
         weights = weights if shift is None else response.delayed(shift / step)
         if rest := [term for term in terms if type(term) is not Exponential]:
-            decay = _sum(rest, step * places, values) * np.where(places, 1, 0.5)
+            decay = _sum(rest, step * places, values) * _gregory(len(places))
             found = xp.convolve(decay, weights)[: len(weights)]
         for term in terms:
             if type(term) is Exponential:
                 amplitude, rate = (unwrap(values[name]) for name in term.names)
-                found = found + amplitude * (_decayed(weights, xp.exp(-rate * step)) - weights / 2)
+                factor, (first, second) = xp.exp(-rate * step), (_gregory(2) - 1).tolist()
+                end = first * weights + second * factor * xp.pad(weights[:-1], (1, 0))
+                found = found + amplitude * (_decayed(weights, factor) + end)
         return found
 
     # The search.
@@ -291,7 +293,7 @@ class Convolved(Model):
             places = np.arange(n := curve.y.shape[1], dtype=curve.y.dtype)
             weights = self.response.delayed(shift / unit) if self.shift else self.response.weights
             response = xp.fft.rfft(xp.asarray(weights, places.dtype), 2 * n)
-            decays = (c * (1 - (places == 0) / 2) for c in at(abs(unit) * places, np.True_))
+            decays = (c * _gregory(n).astype(c.dtype) for c in at(abs(unit) * places, np.True_))
             return [xp.fft.irfft(xp.fft.rfft(c, 2 * n) * response)[..., :n] for c in decays]
 
         def delayed(place: Array, width: Array) -> list[Array]:
@@ -320,6 +322,10 @@ class Convolved(Model):
 
 def _sum(terms: list[Model], x: Array, values: Values) -> Array:
     return xp.broadcast_to(sum(term._evaluate(x, values) for term in terms), x.shape)
+
+
+def _gregory(count: int) -> Array:
+    return np.r_[5 / 12, 13 / 12, np.ones(count - 2)]
 
 
 def _decayed(weights: Array, factor: Array) -> Array:

@@ -34,9 +34,9 @@ COUNTS = np.random.default_rng(0).poisson(MEAN, (60, T.size))
     ],
 )
 def test_a_decay_begins_at_the_response(model, more, shift):
-    """The rule is of second order in the step, which is a fifth of the response's deviation."""
+    """The step is a fifth of the response's deviation."""
     found = model.convolved(RESPONSE, shift=True)(T, 2, 0.8, *more, shift)
-    np.testing.assert_allclose(found, decay(T, 2, 0.8, shift), atol=3e-3)
+    np.testing.assert_allclose(found, decay(T, 2, 0.8, shift), atol=1e-3)
     anywhere, fine = np.random.default_rng(0).uniform(0, 30, 50), np.linspace(3, 7, 150)
     response = fine, stats.norm.pdf(fine, 5, 0.3)
     found = model.convolved(response, shift=True)(anywhere, 2, 0.8, *more, shift)

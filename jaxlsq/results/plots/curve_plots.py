@@ -148,7 +148,9 @@ def _legend(ax: Any) -> None:
 
 def _terms(terms: dict[str, Array], ax: Any, grid: Array, order: Array) -> None:
     # Peaks stand on their baseline, or a high one would leave no room for the data.
-    flat = [name for name in terms if re.search(r"(constant|line|polynomial)\W*\d*\W*$", name)]
+    flat = [
+        name for name in terms if re.search(r"(constant|line|polynomial|spline)\W*\d*\W*$", name)
+    ]
     baseline = sum(terms[name] for name in flat)
     for i, (name, term) in enumerate(terms.items()):
         values = np.ravel(term if name in flat else term + baseline)[order]
