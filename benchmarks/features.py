@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import lmfit
 import numpy as np
 import scipy.optimize
+import scipy.signal
 
 import jaxlsq as lsq
 from benchmarks.batches import fitter
@@ -93,6 +94,16 @@ def poisson():
     yield row("200,000 Poisson spot fits", "squared loss", *fits)
 
 
+def correlation():
+    truth, rng = DECAY.simulate(100_000)[0], np.random.default_rng(0)
+    noise = scipy.signal.lfilter([1], [1, -0.5], rng.normal(0, 3**0.5, (100_000, 64)))[:, 32:]
+    ys = DECAY.build(np)(DECAY.x, *truth.T[..., None]) + noise
+    gapped = np.where(rng.random(ys.shape) < 0.05, np.nan, ys)
+    for kind, y, words in ("ar1", ys, ""), ("exponential", ys, ""), ("ar1", gapped, ", 5% missing"):
+        fits = (fitter(DECAY.model, DECAY.x, y, START, correlation=each) for each in (kind, None))
+        yield row(f"100,000 decays with correlation='{kind}'{words}", "without", *fits)
+
+
 def global_fit():
     model, rng = DECAY.build(np), np.random.default_rng(0)
     ys = model(DECAY.x, rng.uniform(50, 150, (10_000, 1)), 0.9, 5) + rng.normal(0, 2, (10_000, 32))
@@ -173,6 +184,7 @@ PARTS = (
     importing,
     zero_dose,
     poisson,
+    correlation,
     global_fit,
     global_lifetimes,
     long_curve,

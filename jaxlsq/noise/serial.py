@@ -14,7 +14,7 @@ Unless the deviation follows the mean m, the last two concern only the noise's p
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.noise.base import Points, Tuning, Weighted, log
+from jaxlsq.noise.base import Noise, Points, Tuning, Weighted, log
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Own, Parameter, Row
 
@@ -52,7 +52,8 @@ class Serial(Normal):
     is_serial = True
     correlation: str = field(kw_only=True)
     is_even: bool = field(default=False, kw_only=True)
-    """Whether every gap is one, so that φ is the same at each point."""
+    step: Array = field(default=1.0, kw_only=True, compare=False)
+    """If it `is_even`, every gap is this, and φ is found once. It is the last of its constants."""
 
     def __str__(self) -> str:
         return f"{'AR(1)' if self.correlation == 'ar1' else self.correlation} {super().__str__()}"
@@ -76,6 +77,17 @@ class Serial(Normal):
     def has_test(self) -> bool:  # type: ignore[override]
         return False
 
+    @property
+    def constants(self) -> int:
+        return super().constants + 1
+
+    def parted(self) -> tuple[Noise, Array]:
+        noise, constants = super().parted()
+        return replace(noise, step=1.0), namespace(constants).append(constants, self.step)  # type: ignore[call-arg]
+
+    def given(self, constants: Array) -> Noise:
+        return replace(super().given(constants[..., :-1]), step=constants[..., -1])  # type: ignore[call-arg]
+
     def variance(self, mean: Array, sigma: Array) -> Array:
         return self.marginal.variance(mean, sigma)
 
@@ -89,7 +101,7 @@ class Serial(Normal):
     def _memory(self, gap: Array) -> Memory:
         """There is none where the `gap` is zero."""
         xp, value, is_linked = namespace(gap, *self.values), self.values[-1], gap != 0
-        gap = 1.0 if self.is_even else xp.where(is_linked, gap, 1)
+        gap = self.step if self.is_even else xp.where(is_linked, gap, 1)
         if self.correlation == "exponential":
             lengths = gap * xp.exp(-value)
             share = 1 + (less := xp.expm1(-lengths))

@@ -70,7 +70,13 @@ def observed(
     y = censored(
         y, weight, given.given_y, blocks, [first.noise for first in firsts], request, batch
     )
-    noises, constants = zip(*(first.noise.parted() for first in firsts), strict=True)
+    whole, links = [first.noise for first in firsts], None
+    if any(noise.is_serial for noise in whole):
+        links = _links(
+            (y == y) & (weight != 0), given, outputs, each, request.groups, batch, chosen
+        )
+        whole = [*map(series.with_evenness, whole, (links[:, 1, b.first : b.end] for b in blocks))]
+    noises, constants = zip(*(noise.parted() for noise in whole), strict=True)
     for block, noise in zip(blocks, noises, strict=True):
         _check_possible(noise, block, y, weight, outputs, batch, chosen)
         is_lone = block.end - block.first <= noise.length > 1 and not request.shared
@@ -83,9 +89,7 @@ def observed(
     scale = xp.stack(xp.broadcast_arrays(*(s.ravel() if s.shape else s for s in scales)), axis=-1)
     is_written = [not (f.noise.is_known or _is_apart(f, has_y=has_y)) for f in firsts]
     levels = tuple(is_written.index(True) if flag else i for i, flag in enumerate(is_written))
-    found = Observed(y, weight, blocks, noises, scale, constants, levels)
-    if any(noise.is_serial for noise in noises):
-        found = _linked(found, given, outputs, each, request.groups, batch, chosen)
+    found = Observed(y, weight, blocks, noises, scale, constants, levels, links=links)
     if request.y_cov is None:
         return found
     is_plain = request.cov == "classical" and all(noise.is_likelihood for noise in noises)
@@ -101,12 +105,12 @@ def observed(
     return found._replace(y=y, weight=weight, runs=(run,), run_inputs=inputs)
 
 
-def _linked(
-    found: Observed, given: Observations, outputs: Outputs, each: list[Output], groups: Any,
+def _links(
+    used: Array, given: Observations, outputs: Outputs, each: list[Output], groups: Any,
     batch: tuple[int, ...], chosen: Array,
-) -> Observed:  # fmt: skip
+) -> Array:  # fmt: skip
     """Each output is a series, or one for each of its `groups`."""
-    used, ends = (found.y == found.y) & (found.weight != 0), np.cumsum([0, *outputs.sizes])
+    ends = np.cumsum([0, *outputs.sizes])
     codes = (
         np.zeros((1, outputs.size), int)
         if groups is None
@@ -128,10 +132,7 @@ def _linked(
         return links
 
     parts = map(links_of, each, outputs.shapes, map(slice, ends, ends[1:]))
-    links: Array = series.side_by_side([*parts], outputs.sizes)
-    pairs = zip(found.noises, found.blocks, strict=True)
-    noises = (series.with_evenness(noise, links[..., b.first : b.end]) for noise, b in pairs)
-    return found._replace(links=links, noises=tuple(noises))
+    return series.side_by_side([*parts], outputs.sizes)
 
 
 def _of(block: Block) -> str:

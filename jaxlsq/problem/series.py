@@ -17,6 +17,8 @@ from jaxlsq.problem.signature import check_names
 
 SHORTEST = 1 / 12
 """Of the least gap. At this length no two points are correlated by more than 10⁻⁵."""
+EVEN = 1e-10
+"""Gaps that differ by no more than this share do so by the rounding of x."""
 
 
 def parsed(correlation: Any) -> tuple[str, str | None]:
@@ -66,16 +68,26 @@ def links_of(used: Array, codes: Array, places: Array | None) -> Array:
         used = used[:1]
     if is_steps := places is None:
         places = np.argsort(np.argsort(codes, stable=True)).astype(float)
-    xp = namespace(used, places)
-    keys = xp.broadcast_arrays(xp.where(used, places, 0), xp.where(used, codes, -1))
+    keys = (xp := namespace(places)).broadcast_arrays(places, codes)
     order = xp.lexsort(keys if xp is np else jax.lax.stop_gradient(keys))
-    place, code = (xp.take_along_axis(key, order, 1) for key in keys)
-    is_linked = (code >= 0) & (xp.diff(code, prepend=-1) == 0)
-    gap = xp.diff(place, prepend=0)
+    xp, ranks = namespace(used, places), np.arange(used.shape[1], dtype=np.int32)
+
+    def picked(values: Array, index: Array) -> Array:
+        if len(values) == 1 or len(index) == 1:
+            return xp.take(values[0], index) if len(values) == 1 else xp.take(values, index[0], 1)
+        return xp.take_along_axis(values, index, 1)
+
+    used, places, codes = (picked(each, order) for each in (used, places, codes))
+    latest = xp.where(used, ranks, -1)
+    latest = np.maximum.accumulate(latest, 1) if xp is np else jax.lax.cummax(latest, 1)
+    last = xp.concatenate([xp.full_like(latest[:, :1], -1), latest[:, :-1]], axis=1)
+    is_linked = used & (last >= 0) & (picked(codes, last) == codes)
+    last = xp.where(is_linked, last, ranks)
+    gap = xp.where(is_linked, places - picked(places, last), 0)
     # Two points at one place would have to be equal.
-    gap = gap if is_steps else xp.where(gap == 0, np.nan, gap)
-    found = xp.stack([-xp.diff(order, prepend=0).astype(gap.dtype), gap], axis=1)
-    return xp.take_along_axis(xp.where(is_linked[:, None], found, 0), xp.argsort(order)[:, None], 2)
+    gap = gap if is_steps else xp.where(is_linked & (gap == 0), np.nan, gap)
+    both = (picked(order, last) - order).astype(gap.dtype), gap
+    return xp.stack([picked(each, xp.argsort(order)) for each in both], axis=1)
 
 
 def check_distinct(
@@ -93,10 +105,13 @@ def check_distinct(
         )
 
 
-def with_evenness(noise: Noise, links: Array) -> Noise:
-    if not isinstance(noise, Serial) or is_traced(links):
+def with_evenness(noise: Noise, gap: Array) -> Noise:
+    """With its `step`, if all the gaps are equal."""
+    if not isinstance(noise, Serial) or is_traced(gap):
         return noise
-    return dataclasses.replace(noise, is_even=bool((links[:, 1] == (links[:, 1] != 0)).all()))
+    step = gap.max(initial=0) if noise.correlation == "exponential" else 1
+    is_even = step > 0 and ((gap == 0) | (abs(gap - step) <= EVEN * step)).all()
+    return dataclasses.replace(noise, is_even=bool(is_even), step=step)
 
 
 def side_by_side(each: Sequence[Array | None], sizes: Sequence[int]) -> Array | None:

@@ -252,3 +252,19 @@ def test_shared_parameters_are_one_for_all_groups(run):
 )
 def test_a_fault_is_told_in_the_command_s_words(run, options, status, words):
     assert words in run("fit", "decay.csv", DECAY, *options.split(), status=status)
+
+
+def test_a_correlation_goes_by_series_and_counts_an_empty_row_as_a_step(run):
+    table = pd.DataFrame({"time": T, "signal": Y + 0.1 * np.sin(4 * T), "well": [*"ab"] * 10})
+    table.loc[7, "signal"] = np.nan
+    table.to_csv("series.csv", index=False)
+    how, flags = (
+        {"correlation": "ar1", "missing": "omit"},
+        ["--correlation", "ar1", "--groups", "well"],
+    )
+    curve = lsq.fit(decay, T, table.signal, [1, 1, 0], groups=table.well, **how)
+    line = lsq.ols("signal ~ time", table, groups="well", **how)
+    for expected, *command in ((curve, "fit", DECAY), (line, "ols", "signal ~ time")):
+        more = "--json", "--diagnostics", "--plot", "fit.png"
+        report = run(command[0], "series.csv", command[1], *flags, *more)
+        assert report["params"] == pytest.approx(expected.params, rel=1e-5)

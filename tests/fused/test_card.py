@@ -117,6 +117,7 @@ def spoilt(count, x=X):
         {"sigma": 1 + spoilt(70) ** 2 % 1, "mask": np.arange(70) % 9 > 0},
         {"bounds": {"c": (np.linspace(0, 8, 70), None)}, "p0": P0 | {"c": np.full(70, 9)}},
         {"loss": "huber", "cov": "HC3"},
+        {"correlation": "ar1", "groups": np.arange(32) % 2},
         {"loss": "cauchy", "loss_scale": np.linspace(1, 3, 70), "dtype": "float32"},
         {"x": X * np.linspace(1, 2, 70)[:, None], "per_fit_x": True, "fixed": {"a": 100}},
     ],
@@ -140,6 +141,14 @@ def test_a_warp_for_each_long_curve(points, loss):
     x = np.linspace(0, 5, points)
     ys = spoilt(5, x) if loss == "squared" else curves(3, x=x)
     assert_same(*on_both(lambda: lsq.fit_many(decay, x, ys, P0, loss=loss), cuda.WARP), 1e-7)
+
+
+@pytest.mark.long
+def test_a_warp_reads_the_point_before_each():
+    x = np.random.default_rng(0).permutation(np.linspace(0, 5, 1025))
+    ys = spoilt(5, x) + np.sin(40 * x)
+    found = on_both(lambda: lsq.fit_many(decay, x, ys, P0, correlation="exponential"), cuda.WARP)
+    assert_same(*found, 1e-6)
 
 
 def test_pieces_and_complex_values_in_a_warp():
