@@ -60,6 +60,9 @@ class PtxPrinter(Printer):
                 return self.intrinsic(
                     "llvm.nvvm.vote.any.sync", "i1", "i32 -1", self.typed(node.args[0])
                 )
+            case "gather":
+                place = step(f"inttoptr {self.typed(node.args[0])} to ptr addrspace(1)")
+                return f"load {self.type(node)}, ptr addrspace(1) {place}, align {BYTES[node.type]}"
             case "sync":
                 return self._sync()
             case "ballot":

@@ -140,7 +140,7 @@ class LaneLayout:
 
     def vector_at(self, address: Node) -> Node:
         """A value for each lane, from memory that is laid out as the lanes are."""
-        if not address.varying:
+        if self.width == 1 or not address.varying:
             return self.graph.load(address, self.type, varying=True)
         if self.is_varying:
             address += self.graph.pure("lane", I64, (), varying=True) * BYTES[self.type]
