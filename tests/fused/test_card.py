@@ -146,7 +146,8 @@ def test_a_warp_for_each_long_curve(points, loss):
 @pytest.mark.long
 def test_a_warp_reads_the_point_before_each():
     x = np.random.default_rng(0).permutation(np.linspace(0, 5, 1025))
-    ys = spoilt(5, x) + np.sin(40 * x)
+    ys = curves(3, x=x) + 2 * np.sin(40 * x)
+    ys[1, ::7] = np.nan
     found = on_both(lambda: lsq.fit_many(decay, x, ys, P0, correlation="exponential"), cuda.WARP)
     assert_same(*found, 1e-6)
 
