@@ -1,16 +1,16 @@
 """Which of a program's variables depend on which."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxlsq.tracing.program import Program
+from jaxlsq.tracing.program import Op, Program
 
 
-def after(program: Program, variables: Iterable[Any], not_by: Collection[str] = ()) -> set[Any]:
-    """These, and all that are made from them by other primitives than those named."""
+def after(program: Program, variables: Iterable[Any], by: Callable[[Op], bool] = bool) -> set[Any]:
+    """These, and all that are made from them `by` certain operations, or by any."""
     found = set(variables)
     for op in program.ops:
-        if not found.isdisjoint(op.args) and op.primitive.name not in not_by:
+        if not found.isdisjoint(op.args) and by(op):
             found.update(op.outs)
     return found
 

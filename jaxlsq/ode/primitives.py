@@ -170,7 +170,7 @@ def _tangents_transpose(
     places = tuple(moving[i - first] for i in wanted)
 
     def one(cotangent: Array, *leaves: Array) -> list[Array]:
-        shapes = [leaves[place].shape for place in places]
+        shapes = [np.shape(leaves[place]) for place in places]
         ends = list(itertools.accumulate(map(math.prod, shapes)))
         units = np.split(np.eye(ends[-1], dtype=cotangent.dtype), ends[:-1], axis=1)
         moves = (unit.reshape(-1, *shape) for unit, shape in zip(units, shapes, strict=True))

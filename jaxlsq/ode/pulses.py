@@ -42,7 +42,8 @@ _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _SATURATING = ("tanh", "logistic", "erf", "erfc", "atan")
 _SINES = ("sin", "cos")
 _SUMS = ("add", "sub")
-_THRESHOLDS = ("lt", "le", "gt", "ge", "min", "max", "clamp", "sign", "floor", "ceil", "round")
+_STEPPED = ("sign", "floor", "ceil", "round")
+_THRESHOLDS = ("lt", "le", "gt", "ge", "min", "max", "clamp", *_STEPPED)
 
 _Argument = tuple[Literal["exponent", "power", "divisor", "phase"], tuple[Any, ...]]
 """Its kind, and its variable; for a power, the base and the exponent."""
@@ -118,7 +119,12 @@ def _divisor(op: Op) -> Any:
 
 def _arguments(program: Program) -> Iterator[_Argument]:
     time, states = program.params
-    timed = after(program, [time]) - after(program, [states])
+
+    def is_gradual(op: Op) -> bool:
+        return op.primitive.name not in _STEPPED and any(is_real(program, v) for v in op.outs)
+
+    # What only jumps, as the entry of a table does, is left to the switches.
+    timed = after(program, [time], is_gradual) - after(program, [states])
     timed = {v for v in timed if is_real(program, v)}
 
     def results(names: tuple[str, ...]) -> list[int]:
@@ -128,7 +134,8 @@ def _arguments(program: Program) -> Iterator[_Argument]:
     # A power of the time has no place of its own. What grows exponentially would take a step for
     # each e-fold, and is followed by its own exponent; so is what is made of a sine by its phase.
     shifted, periodic = after(program, results(_SUMS)), after(program, results(_SINES))
-    grown, scaled = after(program, results(_GROWING)), after(program, results(_GROWING), _SUMS)
+    grown = after(program, results(_GROWING))
+    scaled = after(program, results(_GROWING), lambda op: op.primitive.name not in _SUMS)
     sharpened: list[Any] = []
     for op in program.ops:
         name, power, divisor = op.primitive.name, _power(op), _divisor(op)

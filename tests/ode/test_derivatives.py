@@ -216,3 +216,8 @@ def test_errors_in_x_under_jit():
         return jax.jit(lambda y: lsq.fit(model, HOURS, y, {"p": 1.2 * P}, **options).solution)(y)
 
     assert_allclose(estimates(oral), estimates(oral_exactly), 1e-6)
+
+
+def test_the_gradient_by_a_plain_float_that_the_rates_close_over():
+    slope = jax.grad(lambda k: lsq.solve_ode(lambda t, y: -k * y, 1, [2])[0, 0])(0.5)
+    assert_allclose(slope, -2 * np.exp(-1), 1e-6)
