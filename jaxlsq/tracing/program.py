@@ -187,7 +187,7 @@ def freeze(value: Any) -> Hashable:
     """A hashable stand-in for a primitive's parameter, equal when they compute the same."""
     if isinstance(value, dict):
         return tuple(
-            (name, _source(item) if name in _RULES else freeze(item))
+            (name, (_source if name in _RULES else _static if name == "static" else freeze)(item))
             for name, item in value.items()
         )
     if type(value) in (tuple, list):
@@ -203,6 +203,18 @@ def freeze(value: Any) -> Hashable:
     except TypeError:
         return object()
     return _of_equinox(value) or value
+
+
+def _static(leaves: Any) -> Hashable:
+    """A closure of Equinox's passes its tracers as operands, but its jaxpr may still hold them."""
+
+    def one(leaf: Any) -> Hashable:
+        if not isinstance(leaf, core.Jaxpr):
+            return freeze(leaf)
+        consts = getattr(leaf, "consts", ())
+        return _freeze_jaxpr(leaf, [None if is_traced(const) else const for const in consts])
+
+    return tuple(map(one, leaves)) if type(leaves) is tuple else freeze(leaves)
 
 
 def _of_equinox(value: Any) -> Hashable:
