@@ -131,6 +131,15 @@ class Weighted(NamedTuple):
         return [own.lag for own in self.own if own.lag is not None]
 
     @property
+    def scores(self) -> tuple[Array, Array]:
+        """The `score` of all a point's rows: by the model's value there, and by the one before."""
+        rows = self.further
+        return (
+            sum((row.residual * row.factor for row in rows), self.score),
+            sum((row.residual * row.lag for row in rows), self.residual * sum(self.lags)),
+        )
+
+    @property
     def further(self) -> list[Row]:
         """The points' other rows, with entries for all the noises' parameters."""
         return [

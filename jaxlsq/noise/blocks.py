@@ -85,7 +85,7 @@ class Blocks:
         is_balanced = (are_several and is_sandwich) or ((fits_level or not is_known) and has_rivals)
         has_scales = any(isinstance(noise, Robust) and noise.estimates_scale for noise in noises)
         reads = reads if reads and has_scales else (1.0,) * len(noises)
-        keeps_noise |= bool(levels) or fits_level
+        keeps_noise |= bool(levels) or fits_level or any(noise.is_serial for noise in noises)
         return Blocks(noises, reads, priors, is_balanced, keeps_noise, levels)
 
     def __len__(self) -> int:

@@ -27,6 +27,7 @@ from jaxlsq.noise.base import Noise, Points, Tuning, Weighted, log
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import Own, Parameter, Row
 
+ROOT = math.sqrt(2)
 CORRELATIONS = {
     "ar1": Parameter("noise_rho", "plain", -1.0, 1.0),
     "exponential": Parameter("noise_length", "log", 0.0),
@@ -74,6 +75,10 @@ class Serial(Normal):
         return self.marginal.fits_level
 
     @property
+    def fits_weights(self) -> bool:
+        return self.marginal.fits_weights or not self.parameters[-1].is_fixed
+
+    @property
     def has_test(self) -> bool:  # type: ignore[override]
         return False
 
@@ -90,9 +95,6 @@ class Serial(Normal):
 
     def variance(self, mean: Array, sigma: Array) -> Array:
         return self.marginal.variance(mean, sigma)
-
-    def slopes(self, points: Points) -> tuple[Array, ...]:
-        return self.marginal.slopes(points)
 
     def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
         """That of a point with none before it."""
@@ -126,33 +128,50 @@ class Serial(Normal):
         by_mean = 0.0 if growth is None else growth * sigma * inverse
         return log_sd, (mean - y) * inverse, sigma * inverse, by_mean, *slopes
 
-    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+    def _rows(self, points: Points) -> tuple[Array, Array, Row, Row, Row]:
+        """The cost, dm′/sd′ for a weighted dm′, and the three rows."""
         assert points.link, "A serial noise needs the point before each."
         before, gap = points.link
         share, slope, log_rest, inverse = self._memory(gap)
         log_sd, z, unit, growth, *slopes = self._standardised(points, points.used)
         _, last, last_unit, last_growth, *last_slopes = self._standardised(before, gap != 0)
-        u, lean, root = (z - share * last) * inverse, share * inverse, math.sqrt(2)
+        u, lean = (z - share * last) * inverse, share * inverse
         pairs = zip(slopes, last_slopes, strict=True)
         of_lag = (*(lean * (a - b) for a, b in pairs), slope * inverse)
-        of_size = (*(root * each for each in slopes), -root * lean * slope * inverse)
-        rows = (
+        of_size = (*(ROOT * each for each in slopes), -ROOT * lean * slope * inverse)
+        return (
+            2 * log_sd + log_rest + u**2,
+            last_unit,
+            Row(u, unit * inverse, -lean * last_unit, (0.0,) * len(of_lag)),
             Row(-u * last, lean * growth, -lean * last_growth, of_lag),
-            Row((1 - u**2) / root, root * growth, 0.0, of_size),
+            Row((1 - u**2) / ROOT, ROOT * growth, 0.0, of_size),
         )
+
+    def slopes(self, points: Points) -> tuple[Array, ...]:
+        """Those of the log deviation of each point's innovation."""
+        return tuple(each / ROOT for each in self._rows(points)[-1].cross)
+
+    def lag_slopes(self, points: Points) -> tuple[Array, ...]:
+        """Beside those, how each parameter takes the weighted dm′ away from the first row."""
+        _, last_unit, _, second, _ = self._rows(points)
+        return tuple(each * last_unit for each in second.cross)
+
+    def weigh(self, points: Points, tuning: Tuning) -> Weighted:
+        cost, _, (u, factor, lag, cross), *others = self._rows(points)
+        rows = tuple(others)
         summed = () if self.form.reads_mean else rows
         each = range(len(self.parameters))
         own = Own(
             tuple(sum(row.cross[i] * row.residual for row in rows) for i in each),
-            (0.0,) * len(each),
+            cross,
             tuple(
                 tuple(sum(row.cross[i] * row.cross[j] for row in summed) for j in range(i + 1))
                 for i in each
             ),
-            lag=-lean * last_unit,
+            lag=lag,
             rows=() if summed else rows,
         )
-        found = Weighted(u, unit * inverse, 2 * log_sd + log_rest + u**2, own=(own,))
+        found = Weighted(u, factor, cost, own=(own,))
         return jax.tree.map(lambda each: jnp.where(points.used, each, jnp.zeros_like(u)), found)
 
     def residuals(self, points: Points) -> Array:

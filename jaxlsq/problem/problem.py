@@ -69,7 +69,7 @@ class Data(NamedTuple):
 
     def earlier(self, values: Array) -> Array:
         """Of `values` `(..., n)`, those at the point before each."""
-        if values.shape[-1] == 1:
+        if np.shape(values)[-1:] in ((), (1,)):
             return values
         xp, before = namespace(values, self.links), self.before
         if before.ndim == 1:
@@ -81,11 +81,9 @@ class Data(NamedTuple):
         """As `Weighted.score`, with what each point has of the rows of the one after it."""
         if not weighted.lags:
             return weighted.score
-        rows, shape = weighted.further, weighted.residual.shape
-        lag = weighted.residual * sum(weighted.lags) + sum(row.residual * row.lag for row in rows)
+        (here, lag), shape = weighted.scores, weighted.residual.shape
         cells = self.before + np.arange(0, lag.size, shape[-1]).reshape(*shape[:-1], 1)
-        found = weighted.score + sum(row.residual * row.factor for row in rows)
-        return found + summed_by(lag[..., None], cells, lag.size).reshape(shape)
+        return here + summed_by(lag[..., None], cells, lag.size).reshape(shape)
 
     def shortened(self, length: int) -> "Data":
         """Of the first so many points, if all the others are omitted."""

@@ -371,10 +371,13 @@ class Objective(Whole):
 
         def sums(part: Objective) -> tuple[Array, Array, list[Array]]:
             values, columns, _ = part.differentiate(params, checked=False)
-            weighted = part.weigh(params, values)
+            weighted = part.weigh(params, values, columns if self.blocks.is_serial else None)
             own = [each.sum(keepdims=True) for own in weighted.own for each in own.score]
             terms = part.blocks.summed(part.data.block, weighted.terms)
-            return dot(columns, weighted.score), terms, own
+            (here, before), found = weighted.scores, 0.0
+            if weighted.lags:
+                found = dot(part.earlier_columns(params, columns), before)
+            return found + dot(columns, here), terms, own
 
         gradient, terms, own = self.total(sums)
         gradient += self.own_columns(params, own)[:, 0] if own else 0

@@ -138,9 +138,16 @@ def test_profiles_the_bootstrap_and_bands():
     for name in ("a", "c", "noise_rho"):
         assert_allclose(drawn_ends[name], wald[name], atol=0.6 * result.stderr[name])
     slopes = decay_jacobian(np.ones(1), *result.values[:3])[0]
-    variance = slopes @ result.cov[:3, :3] @ slopes + result.params["noise_sd"] ** 2 * n / (n - 3)
-    band = result.band([1.0], kind="prediction", sigma=1)
-    assert_allclose(np.ptp(band) / 2, stats.t.ppf(0.975, n - 3) * np.sqrt(variance))
+
+    def variance(name="a", by=0):
+        moved = result.params | {name: result.params[name] + by}
+        return slopes @ np.linalg.inv(information(moved, y))[:3, :3] @ slopes * n / (n - 3)
+
+    # Satterthwaite's degrees of freedom, from the errors of the noise's parameters.
+    growth = np.array([variance(k, 1e-3) - variance(k, -1e-3) for k in result.names[3:]]) / 2e-3
+    dof = 2 * variance() ** 2 / (growth @ result.cov[3:, 3:] @ growth)
+    half = stats.t.ppf(0.975, dof) * np.sqrt(variance())
+    assert_allclose(np.ptp(result.band([1.0])) / 2, half, rtol=1e-4)
 
 
 @long
@@ -175,11 +182,12 @@ def test_with_no_correlation_the_length_is_on_its_bound():
     assert_allclose(result.errors[:3], plain.errors, rtol=1e-4)
 
 
+def cycle(t, a, b, c, w):
+    return a + b * np.sin(2 * np.pi * w * t) + c * np.cos(2 * np.pi * w * t)
+
+
 @needs_data
 def test_the_ovaries():
-    def cycle(t, A, B, C, w):
-        return A + B * jnp.sin(2 * np.pi * w * t) + C * jnp.cos(2 * np.pi * w * t)
-
     table, p0 = pd.read_csv(DATA / "tables/Ovary.csv"), [12, -3, -1, 1]
     plain = lsq.fit(cycle, table.Time, table.follicles, p0)
     result = lsq.fit(cycle, table.Time, table.follicles, p0, correlation="ar1", groups=table.Mare)
@@ -192,6 +200,26 @@ def test_the_ovaries():
     assert lsq.compare(plain, result).lr_pvalue[1] == pytest.approx(
         stats.chi2.sf(2 * (result.loglik - plain.loglik), 1), rel=1e-6, abs=0
     )
+
+
+@needs_data
+@long
+def test_each_mare_has_a_random_level_too():
+    table = pd.read_csv(DATA / "tables/Ovary.csv")
+    how = {"x": "Time", "y": "follicles", "by": "Mare", "random": "a", "shared": ["b", "c", "w"]}
+    whole = lsq.fit_groups(cycle, table, [12, -3, -1, 1], correlation="ar1", **how).shared
+
+    def marginal(p):
+        def of(x, y):
+            steps = abs(np.arange(len(x)) - np.arange(len(x))[:, None])
+            cov = p["noise_sd"] ** 2 * p["noise_rho"] ** steps + p["sd(a)"] ** 2
+            return stats.multivariate_normal.logpdf(y, cycle(x, *map(p.get, "abcw")), cov)
+
+        return sum(of(*rows.values.T) for _, rows in table.groupby("Mare")[["Time", "follicles"]])
+
+    top, found = best(marginal, whole.params, whole.stderr)
+    assert whole.loglik == pytest.approx(top, abs=1e-3)
+    assert all(abs(found[k] - whole.params[k]) < 0.01 * whole.stderr[k] for k in found)
 
 
 @pytest.mark.parametrize(

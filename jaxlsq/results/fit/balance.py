@@ -1,6 +1,8 @@
 """What a result reads off its blocks: their noise, sums and shares of the information."""
 
 import math
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from jaxlsq.noise.base import Points, Tally
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import to_coordinate
+from jaxlsq.noise.serial import Serial
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.setup import Specification
 from jaxlsq.results.fit.assemble import free_positions
@@ -141,8 +144,8 @@ def shares(result: Any) -> Array:
         each = (basis[:, block.first : block.end] for block in source.blocks)
         found = [rows.mT @ rows for rows in each]
         if source.options.blocks.fits_weights:
-            doubts = _doubts(result, problem, fits, cov_root[fits])
-            found += [basis.mT @ (basis * doubt[..., None]) for doubt in doubts]
+            changes = _doubts(result, problem, fits, cov_root[fits], basis)
+            found += [basis.mT @ change for change in changes]
         return xp.stack(found, axis=1)
 
     found = xp.concatenate([of(slice(i, i + step)) for i in range(0, problem.count, step)])
@@ -161,22 +164,40 @@ def shares(result: Any) -> Array:
 
 
 @np.errstate(all="ignore")
-def _doubts(result: Any, problem: Problem, fits: slice, cov_root: Array) -> Array:
-    """`(Q, B, n)`: the errors of each point's log deviation, as Q independent parts."""
+def _doubts(
+    result: Any, problem: Problem, fits: slice, cov_root: Array, basis: Array
+) -> Iterator[Array]:
+    """How the rows of the `basis` `(B, n, k)` shrink, for Q independent errors of the noises."""
     some, xp = problem.take(fits), result._xp
     blocks, data = some.structure.options.blocks, fetched(some.data)
-    points = points_of(data, evaluate(some, gradients=False, traced=result._is_traced)[0])
-    settings, slopes = jax.tree.map(lambda array: array[fits], settings_of(result)), []
-    for i, each in enumerate(blocks.given(settings)):
-        own = [*each.slopes(points)] if isinstance(each, Normal) else []
-        own += [0.0] * (len(each.parameters) - len(own))
-        here = points.used if data.block is None else points.used & (data.block == i)
-        slopes += [xp.where(here, xp.asarray(slope), 0) for slope in own]
-    units = np.eye(len(slopes), dtype=cov_root.dtype)
-    blank = xp.zeros((*some.start.shape, len(slopes)), cov_root.dtype)
-    chain = blocks.own_values(some.start, data.prior).added(blank, [*units])
+    values, columns = evaluate(some, gradients=blocks.is_serial, traced=result._is_traced)
+    points, count = points_of(data, values), len(blocks.parameters)
+    settings = jax.tree.map(lambda array: array[fits], settings_of(result))
+    blank = xp.zeros((*some.start.shape, count), cov_root.dtype)
+    chain = blocks.own_values(some.start, data.prior).added(
+        blank, [*np.eye(count, dtype=blank.dtype)]
+    )
     root = gram_root(xp.nan_to_num(cov_root.mT @ chain, posinf=0, neginf=0))
-    return xp.nan_to_num(xp.moveaxis(xp.stack(slopes, axis=-1) @ root, -1, 0), posinf=0, neginf=0)
+
+    def changes(
+        kind: type, slopes_of: Callable[[Any, Points], Any], rows: Array
+    ) -> Iterator[Array]:
+        slopes = []
+        for i, each in enumerate(blocks.given(settings)):
+            own = (
+                slopes_of(each, points) if isinstance(each, kind) else [0.0] * len(each.parameters)
+            )
+            here = points.used if data.block is None else points.used & (data.block == i)
+            slopes += [xp.where(here, xp.asarray(slope), 0) for slope in own]
+        doubts = xp.moveaxis(xp.stack(slopes, axis=-1) @ root, -1, 0)
+        return (xp.nan_to_num(rows * doubt[..., None], posinf=0, neginf=0) for doubt in doubts)
+
+    found = changes(Normal, lambda noise, points: noise.slopes(points), basis)
+    if not blocks.is_serial:
+        return found
+    earlier = data.earlier(xp.moveaxis(columns, -1, 0)) / blocks.along(data.block, settings.noise)
+    earlier = xp.moveaxis(earlier, 0, -1) @ xp.nan_to_num(cov_root, posinf=0, neginf=0)
+    return map(operator.add, found, changes(Serial, Serial.lag_slopes, earlier))
 
 
 def welch_terms(result: Any) -> dict[str, Array]:
