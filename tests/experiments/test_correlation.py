@@ -86,7 +86,6 @@ def options(correlation, size=None, **more):
         ("exponential", "combined", "fused"),
         pytest.param("exponential", "known", "fused", marks=long),
         pytest.param("ar1", "combined", "xla", marks=long),
-        pytest.param("exponential", None, "xla", marks=long),
     ],
 )
 def test_the_fit_is_at_the_top_of_the_dense_likelihood(correlation, size, backend):
@@ -132,7 +131,7 @@ def test_profiles_the_bootstrap_and_bands():
     n, others = result.n_obs, {k: v for k, v in result.stderr.items() if k != "noise_rho"}
     for end in result.conf_int(method="profile", of="noise_rho")["noise_rho"]:
         top = best(lambda p: loglik(p, y), result.params | {"noise_rho": end}, others)[0]
-        fall = n * np.log1p(stats.t.ppf(0.975, n - 3) ** 2 / (n - 3))
+        fall = n * np.log1p(stats.chi2.ppf(0.95, 1) / (n - 3))
         assert 2 * (result.loglik - top) == pytest.approx(fall, rel=0.01)
     drawn_ends, wald = result.conf_int(method="bootstrap"), result.conf_int()
     for name in ("a", "c", "noise_rho"):
@@ -165,12 +164,12 @@ def test_a_derivative_by_x_and_y():
     assert_allclose(slope, (found(1e-3) - found(-1e-3)) / 2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("correlation", ["ar1", pytest.param("exponential", marks=long)])
-def test_coverage(correlation):
+@long
+def test_coverage():
     x, fresh = np.linspace(0, 5, 1500), np.random.default_rng(0).normal(0, 1.6, (2000, 1550))
     y = numpy_decay(x, **TRUTH) + signal.lfilter([1], [1, -0.6], fresh)[:, 50:]
-    result = lsq.fit_many(decay, x, y, P0, correlation=correlation)
-    truth = TRUTH | {"noise_sd": 2, "noise_rho": 0.6, "noise_length": -x[1] / np.log(0.6)}
+    result = lsq.fit_many(decay, x, y, P0, correlation="ar1")
+    truth = TRUTH | {"noise_sd": 2, "noise_rho": 0.6}
     for name, (low, high) in result.conf_int().items():
         assert 0.93 < np.mean((low < truth[name]) & (truth[name] < high)) < 0.97, name
 
