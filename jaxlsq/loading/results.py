@@ -96,7 +96,7 @@ def _known(content: dict[str, Any], **more: Any) -> dict[str, Any]:
 def _fields(content: dict[str, Any]) -> dict[str, Any]:
     """Those that need no model."""
     fields = {name: content["estimates"][key] for key, name in ESTIMATES.items()}
-    further = {"errors": None, "bounds": None} | content["further"]
+    further = {"errors": None, "bounds": None, "failed_start": None} | content["further"]
     fields |= {name: further[key] for key, name in FURTHER.items()}
     fields["layout"] = Layout.split(content["structure"])[0]
     fields["labels"] = Labels(

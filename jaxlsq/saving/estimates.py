@@ -30,6 +30,7 @@ FURTHER = {
     "pooled_dof": "global_dof",
     "errors": "found_errors",
     "bounds": "bounds",
+    "failed_start": "failed_start",
     **{k: k for k in ("cost", "settings", "cluster_dof", "path", "backend", "backend_reason")},
 }
 """The attributes of a result, by their names in a file."""

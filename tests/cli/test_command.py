@@ -268,3 +268,25 @@ def test_a_correlation_goes_by_series_and_counts_an_empty_row_as_a_step(run):
         more = "--json", "--diagnostics", "--plot", "fit.png"
         report = run(command[0], "series.csv", command[1], *flags, *more)
         assert report["params"] == pytest.approx(expected.params, rel=1e-5)
+
+
+def test_a_range_and_a_response(run):
+    t = np.linspace(0, 12, 97)
+    response = np.exp(-(((t - 2) / 0.3) ** 2))
+    y = lsq.models.exponential.convolved(response, shift=True)(t, 3, 0.8, 0.1) + 1 + 9 * (t > 10)
+    pd.DataFrame({"t": [*t, *t], "y": [*y, *y], "g": [0] * 97 + [1] * 97}).to_csv("two.csv")
+    np.savetxt("one.txt", np.c_[t, y])
+    np.savetxt("even.txt", np.c_[t, response], fmt="%.3g")
+    np.savetxt("short.txt", np.c_[t, response][5:30])
+    ready = "--model", "exponential + constant", "--range", ":4,4:10", "--shift", "--json"
+    for name in ("even.txt", "short.txt"):
+        found = run("fit", "one.txt", *ready, "--response", name)["params"]
+        assert [*found.values()][:3] == pytest.approx([3, 0.8, 1], rel=0.01)
+        assert abs(found["shift"] - 0.1) < t[1] / 20
+    by = "--x", "t", "--y", "y", "--by", "g", "--response", "even.txt"
+    assert run("fit", "two.csv", *ready, *by)["groups"][1]["rate"] == pytest.approx(0.8, rel=0.01)
+    assert "LOW:HIGH" in run("fit", "decay.csv", DECAY, "--range", "1-2", status=1)
+    assert "No point is within" in run("fit", "decay.csv", DECAY, "--range", "20:", status=1)
+    assert "needs --response" in run("fit", "decay.csv", DECAY, "--shift", status=2)
+    same = "--response", "two.csv", "--out", "two.csv"
+    assert "would be lost" in run("fit", "one.txt", *ready, *same, status=1)

@@ -65,3 +65,37 @@ def test_a_nyquist_view_of_an_rc_circuit_is_a_half_circle():
     real, imaginary = max(ax.lines, key=lambda line: len(line.get_xdata())).get_data()
     np.testing.assert_allclose(np.hypot(real - 1, imaginary), 1, atol=0.01)
     assert ax.get_aspect() == 1
+
+
+def drawn(ax, label):
+    return next(line.get_xydata().T for line in ax.lines if line.get_label() == label)
+
+
+def test_only_a_decay_of_counts_has_a_logarithmic_y_and_a_plot_keeps_to_the_range():
+    t, rng = np.linspace(0, 10, 60), np.random.default_rng(0)
+    counts = rng.poisson(numpy_decay(t, 5000, 0.8, 3))
+    fit = lsq.fit(numpy_decay, t, counts, P0, loss="poisson", x_range=(1, 8))
+    ax = np.ravel(fit.plot())[0]
+    assert ax.get_yscale() == "log"
+    assert 0.5 < ax.get_xlim()[0] < 1.1 and 7.9 < ax.get_xlim()[1] < 8.5
+    flat = lsq.fit(numpy_decay, t, counts + 1000, P0, loss="poisson")
+    assert np.ravel(flat.plot())[0].get_yscale() == "linear"
+    peak = lsq.models.gaussian + lsq.models.constant
+    bump = lsq.fit(peak, t, rng.poisson(peak(t, 5000, 3, 0.5, 3)), loss="poisson")
+    assert np.ravel(bump.plot())[0].get_yscale() == "linear"
+
+
+def test_a_fit_that_failed_shows_its_start(tmp_path):
+    fit = lsq.fit(numpy_decay, X, curves(), (1, -2, 1), max_steps=2, check=False)
+    fit.save(tmp_path / "fit.lsq")
+    for each in (fit, lsq.load(tmp_path / "fit.lsq", numpy_decay)):
+        x, y = drawn(ax := np.ravel(each.plot())[0], "start")
+        np.testing.assert_allclose(y, numpy_decay(x, 1, -2, 1))
+        assert ax.get_ylim()[1] <= curves().max() + np.ptp(curves())
+
+
+def test_profiles_cross_their_threshold_at_the_ends_of_the_intervals():
+    fit = lsq.fit(numpy_decay, X, curves(), P0)
+    for ax, ends in zip(fit.plot("profiles"), fit.conf_int(method="profile").values(), strict=True):
+        threshold = drawn(ax, "95%")[1, 0]
+        assert np.interp(ends, *drawn(ax, "profile")) == pytest.approx(threshold, rel=0.01)

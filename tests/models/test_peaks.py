@@ -1,5 +1,8 @@
 """Lineshapes against lmfit's; areas and widths against quadrature and root finding."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pandas as pd
@@ -154,3 +157,28 @@ def test_a_spline_is_straight_beyond_its_knots_and_is_saved(tmp_path):
     for knots in (5, [1], [0, 2, 1], [0, np.nan]):
         with pytest.raises(ValueError, match="rising values of x"):
             models.spline(knots)
+
+
+@pytest.mark.long
+def test_the_expressions_for_lmfits_other_models():
+    shapes, x = pytest.importorskip("lmfit.lineshapes"), np.linspace(1.5, 9, 40)
+    page = (Path(__file__).parents[2] / "docs" / "scipy.md").read_text("utf-8")
+    usual = {"center": 1, "sigma": 0.7, "gamma": 0.4, "skew": 0.3, "left": 1, "right": 0.7}
+    usual |= {"beta": 1.5, "expon": 1.5, "kt": 2, "a": 1, "area": 1, "height": 1}
+    for name, theirs in {
+        "Step": shapes.step(x, 1, 1.5, 0.7, "linear"),
+        "SplitLorentzian": shapes.split_lorentzian(x, 1, 1, 1, 0.7),
+        "Moffat": shapes.moffat(x, 1, 1, 0.7, 1.5),
+        "Pearson4": shapes.pearson4(x, 1, 1, 0.7, 1.5, 0.3),
+        "Lognormal": shapes.lognormal(x, 1, 1, 0.7),
+        "SkewedVoigt": shapes.skewed_voigt(x, 1, 1, 0.7, 0.4, 0.3),
+        "DampedOscillator": shapes.damped_oscillator(x, 1, 1, 0.7),
+        "DampedHarmonicOscillator": shapes.dho(x, 1, 1, 0.7, 0.4),
+        "Bose": shapes.thermal_distribution(x, 1, 1, 2, "bose"),
+    }.items():
+        text = re.findall(r'`"([^"]*)"`', re.search(rf"^\| `{name}`.*", page, re.MULTILINE)[0])
+        text = max(text, key=len)
+        model = models.expression(re.sub(r"\bu\b", "((x - center)/sigma)", text))
+        values = usual | {"center": 1.5} if name == "Step" else usual
+        ours = model(x, *(values[key] for key in model.param_names))
+        np.testing.assert_allclose(ours / ours[-1], theirs / theirs[-1], rtol=1e-9, err_msg=name)

@@ -34,6 +34,8 @@ SAMPLED = [
     "damped_sine + constant",
     "voigt + line",
     "gaussian2d + constant",
+    "fano + line",
+    "step + line",
     "logistic",
     "michaelis_menten",
     "p1_gaussian + p2_gaussian + p3_gaussian + line",
