@@ -129,7 +129,7 @@ def fit(
             raise ValueError("random needs all the curves at once. Call data.compute() first.")
         result = task.fitted(*(array.values for array in arrays))
         found = _dataset(task, data, *task.read(result, arrays[0].shape))
-        return found.assign(_of_population(result.shared)).assign_attrs(made)
+        return found.assign(_of_population(result.shared, "loglik" in extra)).assign_attrs(made)
     if not any(array.chunks for array in arrays):
         names, values = task.run(*(array.values for array in arrays))
     else:
@@ -140,11 +140,12 @@ def fit(
     return _dataset(task, data, names, values).assign_attrs(made)
 
 
-def _of_population(shared: Any) -> dict[str, Any]:
+def _of_population(shared: Any, with_loglik: bool) -> dict[str, Any]:
     by_name = {"params": shared.values, "stderr": shared.errors}
     by_name["low"], by_name["high"] = shared._interval(0.95)
     found = {f"shared_{name}": (SHARED, np.array(values)) for name, values in by_name.items()}
-    return found | {SHARED: [*shared.names], "shared_loglik": shared.loglik}
+    likelihood = {"shared_loglik": shared.loglik} if with_loglik else {}
+    return {**found, SHARED: [*shared.names], **likelihood}
 
 
 def _provenance(model: Any, core: tuple[Hashable, ...], options: dict[str, Any]) -> dict[str, str]:

@@ -147,31 +147,9 @@ def with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: Ar
     is_flat = estimate.values[coordinates.deviations] == 0
     params[:, random[is_flat]] = at.centre[random[is_flat]]
 
-    # The site, at the population, says how a mode follows the shared parameters and the means.
-    near, size = coordinates.at(best.found.point), len(at.centre)
-    root = np.linalg.inv(members.precision_root(near)).mT
-    spread = near.factor @ root
-    gram, slopes = members.site.gram * members.sharpness(near), best.found.slopes[1]
-    pull = members.site.gradient * members.sharpness(near)
-    pull = (pull + np.einsum("cij,cj->ci", gram, params - members.site.mode))[:, random]
-    by_cov = (half := slopes.factor @ near.factor.T) + half.mT
-    by_log = 2 * (slopes.level / near.level).mean(axis=1)
-    moved = np.tile(slopes.centre.T, (len(members), 1, 1))
-    by_spread = by_cov - by_log[:, None, None] * (near.factor @ near.factor.T)
-    moved[:, random] -= (
-        (pull @ by_spread.reshape(-1, len(random)).T).reshape(len(pull), -1, len(random)).mT
-    )
-    moved[:, random] -= spread @ (spread.mT @ (gram[:, random] @ moved))
-    common = moved @ cov_root
-
-    # The nodes give the spread about the posterior's mean, which a skew takes from the mode.
-    sharp = np.nan_to_num(np.concatenate([each.root, each.middle[..., None]], axis=2))
-    posterior = np.zeros((len(members), size, size))
-    posterior[:, random[:, None], random] = spread @ np.linalg.cholesky(
-        sharp @ sharp.mT + 1e-12 * np.eye(len(random))
-    )
-    posterior[:, random[is_flat]] = 0
-    cov_root = np.concatenate([posterior, common], axis=2)
+    posterior = np.zeros((len(members), len(at.centre), len(at.centre)))
+    posterior[:, random[:, None], random] = each.posterior * ~is_flat[:, None]
+    cov_root = np.concatenate([posterior, _followed(best, params, cov_root)], axis=2)
     if own:
         cov_root[:, own] = members.site.follows @ cov_root
         cov_root[:, np.c_[own], own] = _own_root(modes, coordinates)
@@ -209,3 +187,21 @@ def _own_root(modes: Solution, coordinates: Coordinates) -> Array:
     order, size = [*coordinates.random, *coordinates.own], len(coordinates.own)
     rows = np.nan_to_num(np.asarray(modes.cov_root)[:, order], posinf=0, neginf=0)
     return np.swapaxes(np.linalg.qr(rows.mT, "r"), 1, 2)[:, -size:, -size:]
+
+
+def _followed(best: Maximum, modes: Array, moves: Array) -> Array:
+    """`(C, p, m)`: how the modes follow these `moves` `(k, m)` of the point, by their sites."""
+    members, found, random = best.members, best.found, best.members.coordinates.random
+    at, site, slopes = members.coordinates.at(found.point), members.site, found.slopes[1]
+    gram, spread = site.gram[:, random] * members.sharpness(at), found.integrals.spread
+    pull = site.gradient[:, random] * members.sharpness(at)
+    pull += np.einsum("cij,cj->ci", gram, modes - site.mode)
+    # More noise does to a mode what less spread does.
+    by_log = 2 * (slopes.level / at.level).mean(axis=1)[:, None, None]
+    by_cov = (half := slopes.factor @ at.factor.T) + half.mT - by_log * (at.factor @ at.factor.T)
+    by_cov = np.einsum("kij,km->jim", by_cov, moves).reshape(len(random), -1)
+    moved = np.tile(slopes.centre.T @ moves, (len(members), 1, 1))
+    moved[:, random] -= (pull @ by_cov).reshape(len(members), len(random), -1)
+    spread = np.ascontiguousarray(spread)
+    moved[:, random] -= spread @ np.ascontiguousarray(spread.mT) @ gram @ moved
+    return moved

@@ -40,9 +40,11 @@ def members_of(
     points = problem.data.points(problem.data.y)
     lower, upper = (np.atleast_2d(limit) for limit in problem.data.bounds)
     bounds = np.array([lower.max(axis=0), upper.min(axis=0)], float)
+    rank = np.empty(len(index), int)
+    rank[np.argsort(np.einsum("cn->c", points.weighted(points.y)))] = np.arange(len(index))
     members = Members(
         Coordinates(effects, spec.model.free, spec.shared, blocks, bounds), kind, problem, index,
-        rank=np.einsum("cn->c", points.weighted(points.y)),
+        rank=rank,
         counts=blocks.summed(problem.data.block, points.used * 1.0),
         rivals=np.full(problem.start.shape, np.nan),
     )  # fmt: skip

@@ -21,8 +21,8 @@ from jaxlsq.status import Status
 MOST_ROUNDS, FIRST_STEPS, LATER_STEPS = 60, 3, 25
 FAR = 0.25
 """In the errors that one curve would give: a move after which the modes are found again."""
-MOST_MOVE = 0.15
-"""In errors. The finer of two rules that are so far apart errs by a third of this or less."""
+MOST_MOVE = 0.2
+"""In errors. The finer of two rules that are so far apart errs by this at most, and mostly by a third."""
 TOLERANCE, TOLERANCE_BY_CURVES = 0.01, 2e-3
 """In errors: the last step, which is not tried. The second is times the root of the curves' count,
 since the likelihood of many is the nearer to a parabola."""
@@ -31,7 +31,8 @@ EDGE = 3e-3
 cusp there, if only by the nodes' error."""
 PILOT, MOST_OBSERVED = 2**11, 2**12
 """A large population is first fitted by so many of its curves; and so many give its curvature."""
-LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES = 0.03, 3e-4
+LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES = 0.03, 7e-4
+"""The most by which half the nodes may change a log-likelihood; the second as above."""
 MOST_EVALUATIONS = 2**28
 """Of all the curves' nodes together."""
 
@@ -83,6 +84,7 @@ def _within_edges(members: Members, found: Evaluation, bounds: Array) -> Array:
 def _round(
     members: Members, point: Array, bounds: Array, algebra: Scoring, rows: Any, steps: int
 ) -> Maximum:
+    """With no `steps`, it takes one of any length without trying it."""
     objective = Marginal(members, bounds, rows)
     edges = _within_edges(members, objective.at(point), bounds)
     # One that has come to its edge stays there, though the edge moves a little with each round.
@@ -90,6 +92,7 @@ def _round(
     edges[0] = np.where(is_near, point, edges[0])
     objective.lower, objective.upper = edges
     tolerance = max(TOLERANCE, TOLERANCE_BY_CURVES * len(members) ** 0.5)
+    tolerance = tolerance if steps else len(members) ** 0.5
     algebra.previous = algebra.last = None
     minimiser = Minimiser(objective, algebra, tolerance)
     state = State.first(np.clip(point, *edges))
@@ -153,12 +156,20 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
             ).correction
             has_rivals = np.isfinite(pilot.members.rivals).any()
             is_searched = not has_rivals and not np.ptp(first[:, coordinates.random], axis=0).any()
-    sited, is_far, is_finer = point, True, False
+    sited, is_far, is_finer, is_piloted = point, True, False, is_near
     for turn in range(MOST_ROUNDS):
         if is_far:
             starts = first[members.index] if (is_near or turn == 0) and not is_searched else None
             members, sited = members.sited_at(coordinates.at(point), starts), point
             is_searched |= is_near
+        if is_piloted and not turn:
+            # The first pass over them all serves to place the nodes, and for the long step.
+            found = _round(members, point, bounds, algebra, (), 0)
+            members, point, steps = (
+                members.refined(found.found.integrals, 1),
+                found.point,
+                steps + 1,
+            )
         found = _round(members, point, bounds, algebra, (), FIRST_STEPS if is_far else LATER_STEPS)
         steps, before, point = steps + found.steps, point, found.point
         if found.status == Status.NON_FINITE:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import jax
@@ -67,8 +66,10 @@ class Members:
         return len(self.index)
 
     def take(self, some: Array) -> "Members":
+        some = np.flatnonzero(some) if some.dtype == bool else some
         names = "index", "rank", "counts", "rivals", "site", "rule"
-        arrays = jax.tree.map(itemgetter(some), {name: getattr(self, name) for name in names})
+        arrays = {name: getattr(self, name) for name in names}
+        arrays = jax.tree.map(lambda array: array.take(some, axis=0), arrays)
         return replace(self, problem=self.problem.take(some), **arrays)
 
     def sample(self, count: int) -> "Members":
@@ -76,7 +77,8 @@ class Members:
         if len(self) <= count:
             return self
         ranks = np.linspace(0, len(self) - 1, 2 * count + 1)[1::2].astype(int)
-        return self.take(np.sort(np.argsort(self.rank)[ranks]))
+        found = self.take(np.sort(np.argsort(self.rank)[ranks]))
+        return replace(found, rank=np.argsort(np.argsort(found.rank)))
 
     @cached_property
     def curves(self) -> Curves:
@@ -191,12 +193,10 @@ class Members:
     # The nodes.
 
     def _draws(self, kind: str, shape: tuple[int, ...], seed: int) -> Array:
-        rng, order = np.random.default_rng([self.turn, seed]), np.argsort(self.rank)
-        draws = np.empty((len(self), *shape))
-        draws[order] = getattr(rng, kind)(draws.shape)
-        return draws
+        rng = np.random.default_rng([self.turn, seed])
+        return getattr(rng, kind)((self.rank.max() + 1, *shape)).take(self.rank, axis=0)
 
-    def precision_root(self, at: Distribution, some: Any = slice(None)) -> Array:
+    def precision_root(self, at: Distribution, some: Array) -> Array:
         """`(C, q, q)`: R, for which R Rᵀ is the sites' precision of the standardised parameters."""
         random = self.coordinates.random
         gram = self.site.gram[some][:, random[:, None], random] * self.sharpness(at)

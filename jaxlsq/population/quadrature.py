@@ -76,6 +76,10 @@ class Integral(NamedTuple):
     """Those for the next `Rule`."""
     error: Array
     """Relative: by how much half the nodes give another integral."""
+    spread: Array
+    posterior: Array
+    """`(q, q)`: factors of the random parameters' covariance in the site, and of their second
+    moment about its middle in the posterior itself."""
 
 
 @lru_cache(maxsize=256)
@@ -236,6 +240,7 @@ class Integrating:
         excess = normal.second - normal.first * normal.first[:, None] - eye
         second = sums.second - sums.first * sums.first[:, None]
         second -= _times(rule.root, _times(excess, rule.root.T))
+        posterior = _times(spread, _cholesky(second + first * first[:, None], LEAST_NARROWING**4))
         whitening = _inverse(rule.root)
         moved = dot(whitening, first - rule.middle)
         second = _times(whitening, _times(second, whitening.T)) + moved * moved[:, None] / 2
@@ -255,6 +260,8 @@ class Integrating:
             first,
             next_root,
             abs(sums.alternating - normal.alternating),
+            spread,
+            posterior,
         )
 
     def _summed(

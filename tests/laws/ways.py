@@ -23,6 +23,8 @@ EVERYTHING = (*ESTIMATES, "sse", "cost", "n_obs", "dof", "r2", "chi2", "loglik",
 EVERYTHING += ("chi2_pvalue",)
 NEVER_SPARSE = {"a list of priors", "y_cov", *OWN} | SANDWICH
 """Their Jacobian is dense, or their errors need it to be held so."""
+NO_POPULATION = {"huber", "loss_scale", "cluster", "optax", "history", "bounds on a tie"}
+"""`random` refuses these."""
 
 
 def way(compared=EVERYTHING, without=()):
@@ -163,6 +165,14 @@ def as_a_global_fit(p):
 def as_a_global_fit_of_groups(p):
     lengths = N - 5, N, N - 8
     return saved(grouped(p, lengths, shared=["k", *p.own]), p), indexed(p, lengths)
+
+
+@way(("values",), without=NO_POPULATION)
+def as_a_population_with_no_spread(p):
+    fixed = p.options.get("fixed", {}) | {"sd(k)": 0}
+    others = [name for name in p.start if name != "k"]
+    found = many(p, shared=others, random="k", fixed=fixed)
+    return saved(found, p), many(p, shared=[*p.start, *p.own])
 
 
 def crowd(p):

@@ -17,6 +17,19 @@ FEW_POINTS = 2**12
 """Of all the fits. So few are summed in less time than vector code takes longer to compile."""
 
 
+class _Rows:
+    """Arguments that are packed a chunk at a time, by its own thread and within its cache."""
+
+    def __init__(self, arrays: Any, dtype: np.dtype) -> None:
+        self.leaves, self.dtype = jax.tree.leaves(arrays), dtype
+
+    def __len__(self) -> int:
+        return len(self.leaves[0])
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        return Reduction.packed([leaf[part] for leaf in self.leaves], self.dtype)
+
+
 def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *arrays: Any) -> Any:
     """`function(objective, *rows)`, for pytrees of NumPy arrays with an axis over the fits.
 
@@ -24,11 +37,11 @@ def each_fit(structure: Structure, data: Data, function: Callable[..., Any], *ar
     one that computes the same. If it goes through the points many times, it says so in `passes`.
     """
     task = Reduction.of(function, arrays)
-    found = run_reduction(structure, task, data, task.packed(arrays, structure.dtype))
+    found = run_reduction(structure, task, data, _Rows(arrays, structure.dtype))
     return task.unpacked(reducing(structure, task, structure.has_weights(data))[1], found)
 
 
-def run_reduction(structure: Structure, task: Reduction, data: Data, rows: np.ndarray) -> Any:
+def run_reduction(structure: Structure, task: Reduction, data: Data, rows: Any) -> Any:
     """A row of results for each row of arguments."""
     (program, like), count = reducing(structure, task, structure.has_weights(data)), len(rows)
     size = sum(leaf.size for leaf in jax.tree.leaves(like))
