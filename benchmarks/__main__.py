@@ -89,6 +89,18 @@ SECTIONS = {
         "signal-to-noise ratio of 30, fitted within bounds. The priors have the mean and deviation "
         "of the population. The errors are root mean squares against the truth.",
     ),
+    "Populations": (
+        "populations:run",
+        "Simulated, after compilation, errors included. The subjects have an oral dose, 10 points "
+        "and two random effects; nlme is timed inside R, if `Rscript` is there. The voxels have 11 "
+        "b-values and three random parameters. The aims are 10× faster and 60× the plain batch.",
+    ),
+    "Intervals of populations": (
+        "populations:intervals",
+        "The coverage of 95% Wald intervals in simulated studies of `a*exp(-exp(log_k)*t)`, with "
+        "a = 10 shared, log_k drawn from −1 ± 0.9 and a noise of 1. The aim is 93% to 97%. Chance "
+        "moves a figure by 0.7% in 1,000 studies, and by 1.3% in 300.",
+    ),
     "Hopeless curves": (
         "batches:hopeless",
         "The time of a spoilt batch over that of the clean one.",

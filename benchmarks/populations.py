@@ -1,5 +1,6 @@
 """Simulated populations: their time beside nlme and a plain batch, and their intervals' coverage."""
 
+import itertools
 import shutil
 import subprocess
 import tempfile
@@ -9,8 +10,11 @@ import numpy as np
 import pandas as pd
 
 import jaxlsq as lsq
+from benchmarks.timing import race
 
 SUBJECTS, VOXELS = 2000, 100_000
+SAMPLES = {20: 1000, 200: 1000, 20_000: 300}
+"""How many studies are simulated with so many curves."""
 HOURS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 9, 12, 24])
 B_VALUES = np.array([0, 10, 20, 40, 80, 120, 200, 400, 600, 800, 1000.0])
 NLME = """
@@ -77,3 +81,27 @@ def coverage(curves, points, samples, method="wald", seed=0):
         low, high = np.transpose([*fit.shared.conf_int(method=method).values()])
         hits += (low < truth) & (truth < high)
     return hits / samples
+
+
+def run():
+    y, fit = subjects()
+    (ours,), theirs = race(lambda: fit().shared.stderr), nlme_seconds(y)
+    row = {"fit": f"{SUBJECTS:,} subjects", "seconds": ours}
+    rows = [row | ({"ratio": f"{theirs / ours:.0f}× faster than nlme"} if theirs else {})]
+    fit = voxels()
+    ours, plain = race(
+        lambda: fit(random=["f", "slow", "fast"]).stderr,
+        lambda: fit(progress=False).stderr,
+        rounds=3,
+    )
+    ratio = f"{ours / plain:.0f}× the plain batch"
+    return [*rows, {"fit": f"{VOXELS:,} voxels", "seconds": ours, "ratio": ratio}]
+
+
+def intervals():
+    rows = []
+    for (curves, samples), points in itertools.product(SAMPLES.items(), (3, 12)):
+        shares = (f"{share:.1%}" for share in coverage(curves, points, samples))
+        row = {"curves": curves, "points": points, "studies": samples}
+        rows.append(row | dict(zip(("a", "log_k", "sd(log_k)"), shares, strict=True)))
+    return rows

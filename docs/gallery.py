@@ -21,6 +21,7 @@ SHOWN = {
     "A relaxation map": "parameter_map",
     "Localised spots": "localised_spots",
     "Subjects and an ODE": "ode_subjects",
+    "A dosing study": "dosing_study",
     "A pose graph": "pose_graph",
     "A bundle": "bundle",
     "A smooth map": "smooth_map",

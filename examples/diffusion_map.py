@@ -1,4 +1,4 @@
-"""A simulated diffusion (IVIM) map. The noise is Rician, and priors keep voxels off the bounds."""
+"""A simulated diffusion (IVIM) map with Rician noise. Its priors are learnt from the image itself."""
 
 import numpy as np
 
@@ -10,10 +10,11 @@ def signal(b, s0, f, slow, fast):
 
 
 b = np.array([0, 10, 20, 40, 80, 120, 200, 400, 600, 800, 1000])  # s/mm²
-u, v = np.indices((96, 96, 1))[:2] - 48
-lesion = np.hypot(u + 10, v - 12) < 18
-clean = signal(b, 1000, np.where(lesion, 0.2, 0.08), np.where(lesion, 7e-4, 1.2e-3), 0.025)
-noise = np.random.default_rng(0).normal(0, 20, (2, *clean.shape))
+rng, (u, v) = np.random.default_rng(0), np.indices((64, 64, 1))[:2] - 32
+lesion = np.exp(-((np.hypot(u + 7, v - 8) / 14) ** 4))
+f, slow = 0.1 + 0.1 * lesion + 0.03 * np.sin(u / 6), 1.2e-3 - 5e-4 * lesion
+clean = signal(b, 1000, f, slow, rng.normal(0.025, 0.004, f.shape))
+noise = rng.normal(0, 20, (2, *clean.shape))
 volume = np.hypot(clean + noise[0], noise[1])
 
 options = {
@@ -22,12 +23,13 @@ options = {
     "loss": lsq.likelihoods.rician(sigma=20),
 }
 plain = lsq.fit_many(signal, b, volume, **options)
-maps = lsq.fit_many(signal, b, volume, priors={"f": (0.12, 0.08), "fast": (0.025, 0.01)}, **options)
+maps = lsq.fit_many(signal, b, volume, random=[("f", "slow"), "fast"], **options)
+print(maps.shared.to_frame()[["estimate", "stderr"]])
 
-on_bound = {
-    name: np.any(list(fit.at_bound.values()), axis=0).mean()
-    for name, fit in {"plain": plain, "with priors": maps}.items()
+errors = {
+    name: np.sqrt(np.nanmean((fit.params["f"] - f[..., 0]) ** 2))
+    for name, fit in {"plain": plain, "learnt priors": maps}.items()
 }
-for name, share in on_bound.items():
-    print(f"{name}: {share:.1%} of the voxels have a parameter on a bound")
+for name, error in errors.items():
+    print(f"{name}: f is off by {error:.3f}")
 maps.plot()[0].figure.savefig("diffusion_map.png")

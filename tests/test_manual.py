@@ -36,7 +36,8 @@ CLAIMS = {
     # For an exponential the best design measures at zero and near 1.28/k.
     "measurement_times": lambda v: abs(np.median(v["times"]) - 1.28 / 0.5) < 0.3,
     "lifetime_image": lambda v: abs(np.median(v["maps"].params["tau"] - v["tau"])) < 0.02,
-    "diffusion_map": lambda v: v["on_bound"]["with priors"] < v["on_bound"]["plain"] / 5,
+    "diffusion_map": lambda v: v["errors"]["learnt priors"] < v["errors"]["plain"] * 0.7,
+    "dosing_study": lambda v: near(v["study"].shared, log_cl=1, log_v=3.4, noise_cv=0.08),
     "raman_map": lambda v: (
         np.corrcoef(v["maps"].params["a_height"].ravel(), v["amount"].ravel())[0, 1] > 0.99
     ),

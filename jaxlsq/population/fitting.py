@@ -57,7 +57,9 @@ def _failures(setup: Setup) -> Array:
     own = np.delete(data.lower < data.upper, setup.shared, axis=-1).sum(axis=-1)
     own = own - priors.count + sum(priors.is_shared[: priors.count])
     status = np.where(
-        data.points(0).used.sum(axis=1) < np.maximum(own, 1), Status.TOO_FEW_POINTS, 0
+        ((data.y == data.y) & (data.weight != 0)).sum(axis=1) < np.maximum(own, 1),
+        Status.TOO_FEW_POINTS,
+        0,
     )
     is_finite = np.isfinite(setup.problem.start).all(axis=1) & ~np.isinf(data.y).any(axis=1)
     status = np.where((status == 0) & ~is_finite, Status.NON_FINITE, status)

@@ -213,6 +213,21 @@ def test_any_noise(case):
 
 
 @pytest.mark.long
+def test_serially_correlated_noise():
+    rng, t = np.random.default_rng(4), np.linspace(0.2, 5, 8)
+    lags = abs(np.arange(8) - np.arange(8)[:, None])
+    y = decays(60, t=t, noise=0)[0] + rng.multivariate_normal(0 * t, 0.3 * 0.5**lags, 60)
+    shared = fitted(y, t, correlation="ar1").shared
+    names = ["a", "log_k", "sd(log_k)", "noise_rho", "noise_sd"]
+
+    def loglik(a, log_k, sd, rho, noise):
+        density = stats.multivariate_normal(0 * t, noise**2 * rho**lags).logpdf
+        return integrated(lambda u: density(y - decay(t, a, log_k + sd * u))[..., None])
+
+    assert_is_maximum(shared, loglik, names=names, has_level=False)
+
+
+@pytest.mark.long
 def test_a_curves_own_parameter_costs_the_noise_a_degree_of_freedom():
     t = np.array([0, 1, 2, 4.0])
     y = decays(3000, t=t, sd=0.4, sd_a=3, noise=0.3)[0]
