@@ -1,4 +1,4 @@
-"""Simulated populations: their time beside nlme and a plain batch, and their intervals' coverage."""
+"""Simulated populations: their time beside nlme and a plain batch, and their coverage."""
 
 import itertools
 import shutil

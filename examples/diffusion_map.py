@@ -1,4 +1,4 @@
-"""A simulated diffusion (IVIM) map with Rician noise. Its priors are learnt from the image itself."""
+"""A simulated diffusion (IVIM) map with Rician noise. Its priors are learnt from the image."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A simulated dosing study with four samples a subject, and the dose that it suggests for a new one."""
+"""A simulated dosing study with four samples a subject, and the dose that it suggests."""
 
 import numpy as np
 import pandas as pd

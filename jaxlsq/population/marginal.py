@@ -22,8 +22,8 @@ from jaxlsq.solvers.whole import Sizes, Whole
 
 NULL = 1e-11
 """An eigenvalue of the information, with a unit diagonal, that is only rounding."""
-MOST_CORRECTION = 20
-"""The curvature is taken to be within this factor of the linear model's."""
+MOST_CORRECTION, KEPT_CORRECTION = 20, 2
+"""The curvature is taken to be within the first factor of the linear model's; see `forget`."""
 NUDGE = 0.1
 """In errors: the step of the differences that give the observed curvature. At a bound the slope
 jumps as each node crosses it, and the step must span many of those."""
@@ -209,6 +209,11 @@ class Scoring(Algebra):
         updated = np.outer(change, change) / (step @ change) - np.outer(image, image) / expected
         self.correction = _within_reason(self.correction + updated)
 
+    def forget(self) -> None:
+        """For new nodes. Too few make the cost rough, and a steep secant would pass for the end."""
+        self.previous = self.last = None
+        self.correction = _within_reason(self.correction, KEPT_CORRECTION)
+
     def step(self, local: Local, ridge: Array, free: Array, shift: Array | None) -> Array:
         gradient = local.gradient if shift is None else local.gradient + local.matrix @ shift
         inverse = roots((local.matrix + np.diag(ridge**2)) * np.outer(free, free))[1] * free
@@ -225,9 +230,9 @@ class Scoring(Algebra):
         return Covariance(cov_root, is_open, np.sum(values > NULL, dtype=float), errors)
 
 
-def _within_reason(correction: Array) -> Array:
+def _within_reason(correction: Array, most: float = MOST_CORRECTION) -> Array:
     values, vectors = np.linalg.eigh((correction + correction.T) / 2)
-    return vectors * abs(values).clip(1 / MOST_CORRECTION, MOST_CORRECTION) @ vectors.T
+    return vectors * abs(values).clip(1 / MOST_CORRECTION, most) @ vectors.T
 
 
 class Curvature(NamedTuple):

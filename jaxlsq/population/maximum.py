@@ -20,9 +20,10 @@ from jaxlsq.status import Status
 
 MOST_ROUNDS, FIRST_STEPS, LATER_STEPS = 60, 3, 25
 FAR = 0.25
-"""In the errors that one curve would give: a move after which the modes are found again."""
+"""In the errors that one curve would give, or as a share of a variance: a move after which the
+modes are found again."""
 MOST_MOVE = 0.2
-"""In errors. The finer of two rules that are so far apart errs by this at most, and mostly by a third."""
+"""In errors. The finer of two rules that are so far apart errs by about half of this."""
 TOLERANCE, TOLERANCE_BY_CURVES = 0.01, 2e-3
 """In errors: the last step, which is not tried. The second is times the root of the curves' count,
 since the likelihood of many is the nearer to a parabola."""
@@ -49,6 +50,8 @@ class Maximum(NamedTuple):
     local: Local
     """The last, which are a short step from the point."""
     correction: Array
+    aim: Array
+    """Where the first step of its round was bound. Rough nodes may have stopped it short."""
 
     @property
     def is_pinned(self) -> Array:
@@ -93,7 +96,7 @@ def _round(
     objective.lower, objective.upper = edges
     tolerance = max(TOLERANCE, TOLERANCE_BY_CURVES * len(members) ** 0.5)
     tolerance = tolerance if steps else len(members) ** 0.5
-    algebra.previous = algebra.last = None
+    algebra.forget()
     minimiser = Minimiser(objective, algebra, tolerance)
     state = State.first(np.clip(point, *edges))
 
@@ -108,6 +111,8 @@ def _round(
             return True
         return not last_step(now.params, algebra.last)[1] <= tolerance**2
 
+    aim = state.params + last_step(state.params, algebra.evaluate(objective, state.params))[0]
+    algebra.forget()
     state, local, _ = minimiser.run(state, None, proceed)
     step, gain = last_step(state.params, local)
     is_done = gain <= tolerance**2 or (state.verdict == Status.STALLED and gain <= MOST_MOVE**2)
@@ -116,18 +121,18 @@ def _round(
     cost = local.cost + 2 * local.gradient @ step + algebra.image(local, step)
     return Maximum(
         members, np.clip(state.params + step, *edges), cost, status, int(state.steps), edges,
-        objective.at(state.params), local, algebra.correction,
+        objective.at(state.params), local, algebra.correction, np.clip(aim, *edges),
     )  # fmt: skip
 
 
 def _is_far(found: Maximum, sited: Array, share: float = FAR) -> bool:
     """Whether the point is so from where the modes were found."""
+    # The data may say little of a variance, and its modes still depend on it.
     move, coordinates = found.point - sited, found.members.coordinates
     distance = move @ found.found.information @ move
-    is_level = coordinates.is_variance & ~found.is_pinned
-    is_level[coordinates.deviations] = False
-    grown = abs(np.log(found.point / sited))[is_level]
-    return bool(distance > max(share**2 * len(found.members), 1) or (grown > 1).any())
+    grown = abs(np.log(found.point / sited))[coordinates.is_variance & ~found.is_pinned]
+    is_other = distance > share**2 * len(found.members) or (grown > share).any()
+    return bool(is_other and distance > 1)
 
 
 def _has_moved(found: Maximum, before: Array) -> bool:
@@ -135,7 +140,8 @@ def _has_moved(found: Maximum, before: Array) -> bool:
         found.point != before
     )
     errors: Array = Scoring(found.correction).covariance(found.local, free).errors
-    return bool((abs(found.point - before) > MOST_MOVE * errors)[errors > 0].any())
+    moves = np.fmax(abs(found.point - before), abs(found.aim - before) / 2)
+    return bool((moves > MOST_MOVE * errors)[errors > 0].any())
 
 
 def _can_refine(members: Members) -> bool:

@@ -37,6 +37,8 @@ SCATTER = 1.5
 """Its starts are so many times as wide as the population."""
 RIVAL_COST, RIVAL_DISTANCE = 14, 3
 """Another mode counts if it has a thousandth of the height, and is so many errors away."""
+MOST_FOR_RIVALS = 256
+"""A curve that has one begins with at most so many times the nodes."""
 NO_SPREAD = 1e-8
 """Of its mean's size: a deviation of zero, as a prior can stand for it."""
 
@@ -196,30 +198,45 @@ class Members:
         rng = np.random.default_rng([self.turn, seed])
         return getattr(rng, kind)((self.rank.max() + 1, *shape)).take(self.rank, axis=0)
 
-    def precision_root(self, at: Distribution, some: Array) -> Array:
+    def _precision_root(self) -> Array:
         """`(C, q, q)`: R, for which R Rᵀ is the sites' precision of the standardised parameters."""
-        random = self.coordinates.random
-        gram = self.site.gram[some][:, random[:, None], random] * self.sharpness(at)
+        at, random = self.sited, self.coordinates.random
+        gram = self.site.gram[:, random[:, None], random]
         precision = at.factor.T @ gram @ at.factor
         slack = np.finfo(gram.dtype).eps * len(random) * np.einsum("cii->ci", precision)
         return np.linalg.cholesky(precision + np.eye(len(random)) * (1 + slack[:, None]))
 
     def _with_first_rule(self) -> "Members":
-        """Nodes about the mode, or about both modes, and as many as there were."""
+        """Nodes about the mode, or about both modes, and as many as most curves had."""
         size, structure = len(self.coordinates.random), self.problem.structure
         work = LEAST_INTEGRATED_WORK if integrates(structure.program) else LEAST_WORK
         count: Array = min(work / (len(self) * structure.points), MOST_FIRST_NODES)
         count = np.full(len(self), max(count, 2 ** np.clip(size + 2, 4, 6)), float)
         middle, root = np.zeros((len(self), size)), np.tile(np.eye(size), (len(self), 1, 1))
         if len(some := np.flatnonzero(np.isfinite(self.rivals[:, 0]))):
-            apart = (self.rivals[some] - self.site.mode[some]) @ self.prior_rows(self.sited)[
-                :, :-1
-            ].T
-            middle[some] = half = (apart[:, None] @ self.precision_root(self.sited, some))[:, 0] / 2
-            root[some] = np.linalg.cholesky(root[some] + half[:, None] * half[..., None])
-            count[some] *= 1 + 2 * np.linalg.norm(half, axis=1)
-        count = count if self.rule is None else np.maximum(count, self.rule.count)
+            middle[some], root[some], more = self.take(some)._about_both()
+            count[some] *= more
+        if self.rule is not None:
+            count = np.maximum(count, np.median(self.rule.count))
         return self._with_rule(count, middle, root)
+
+    def _about_both(self) -> tuple[Array, Array, Array]:
+        """The moments of two modes of equal mass, and the factor on the nodes that they need."""
+        at, other = self.sited, replace(self, problem=self.problem.with_start(self.rivals))
+        ours, theirs = (
+            each._precision_root() for each in (self, replace(other, site=other.siting(at)[1]))
+        )
+        apart = (self.rivals - self.site.mode) @ self.prior_rows(at)[:, :-1].T
+        half, width = (apart[:, None] @ ours)[:, 0] / 2, np.linalg.solve(theirs, ours)
+        spread = (np.eye(len(at.factor)) + width.mT @ width) / 2 + half[:, None] * half[..., None]
+        root = np.linalg.cholesky(spread)
+        return (
+            half,
+            root,
+            np.minimum(
+                2 * np.linalg.det(root) / np.minimum(np.linalg.det(width), 1), MOST_FOR_RIVALS
+            ),
+        )
 
     def _with_rule(self, count: Array, middle: Array, root: Array) -> "Members":
         """In the order of their counts, since a kernel's curves wait for those beside them."""
