@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special, stats
 
 TIMES = np.array([0.5, 2, 5])
-GRID = np.linspace(-7, 7, 561)
+GRID = np.linspace(-7, 7, 281)
 
 
 def decay(t, a, log_k):

@@ -11,7 +11,10 @@ from tests.population.common import TIMES, assert_is_maximum, decay, decays, int
 from tests.reference import needs_data
 
 P0 = {"a": 8, "log_k": 0}
-normal = stats.norm.logpdf
+
+
+def normal(y, mean=0, sd=1):
+    return -(((y - mean) / sd) ** 2) / 2 - np.log(sd * np.sqrt(2 * np.pi))
 
 
 def fitted(y, t=TIMES, p0=P0, **options):
