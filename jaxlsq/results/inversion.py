@@ -43,9 +43,12 @@ class Inverse(NamedTuple):
     high: Any
 
 
-def knots(x: Array, used: Array) -> Array:
-    """`(B, K)`: evenly chosen among each fit's x `(B or 1, n)` that are `used`, in order."""
-    count = int(np.clip(x.shape[1], FEWEST_KNOTS, MOST_KNOTS))
+def knots(x: Array, used: Array, points: int) -> Array:
+    """`(B, K)`: evenly chosen among each fit's x `(B or 1, n)` that are `used`, in order.
+
+    K suits curves of so many `points`.
+    """
+    count = int(np.clip(points, FEWEST_KNOTS, MOST_KNOTS))
     ordered = np.sort(np.where(used & np.isfinite(x), x, np.nan), axis=1)
     last = np.maximum(np.isfinite(ordered).sum(axis=1, keepdims=True) - 1, 0)
     return np.take_along_axis(ordered, np.rint(last * np.linspace(0, 1, count)).astype(int), 1)

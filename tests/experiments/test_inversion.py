@@ -106,6 +106,14 @@ def test_groups_and_files_give_what_one_fit_does(tmp_path):
         loaded.invert(60)
 
 
+def test_groups_that_are_fitted_in_parts():
+    x = np.r_[np.linspace(0, 5, 40), X]
+    table = pd.DataFrame({"t": x, "y": curves(x=x), "g": np.arange(72) // 40})
+    result = lsq.fit_groups(decay, table, lambda x, y: P0, x="t", y="y", by="g")
+    assert len(result.parts) == 2
+    assert_allclose(np.transpose(result.invert(30)), [result[g].invert(30) for g in result])
+
+
 def test_what_has_no_inverse_is_refused():
     with pytest.raises(TypeError, match="one variable"):
         lsq.ols(np.c_[X, X**2], NOISE).invert(0)

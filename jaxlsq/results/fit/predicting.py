@@ -297,11 +297,13 @@ class Predicting(Holding):
 
     def _knots(self, limits: tuple[float, float]) -> Array:
         return (
-            inversion.knots_within(limits, self.batch_shape) if self.stored else self._own_knots()
+            inversion.knots_within(limits, self.batch_shape)
+            if self.stored
+            else self._own_knots(self.source.outputs.size)
         )
 
     @with_data
-    def _own_knots(self) -> Array:
+    def _own_knots(self, points: int) -> Array:
         x = fetched(self.per_fit.get("x", self.x))
         x = x.get("variable") if isinstance(self.source.model.function, Terms) else x
         if self.source.outputs.is_complex != (False,) or not hasattr(x, "shape"):
@@ -309,4 +311,4 @@ class Predicting(Holding):
         used = statistics.observed(self)[1] != 0
         if (x := x.reshape(len(used) if "x" in self.per_fit else 1, -1)).shape[1] != used.shape[1]:
             raise TypeError(ONE_CURVE)
-        return self._batched(inversion.knots(x, used))
+        return self._batched(inversion.knots(x, used, points))

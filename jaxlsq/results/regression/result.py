@@ -173,7 +173,8 @@ class LinearResult(Result):
         rows = self._rows
         x = schema.variable[1] if schema.variable else rows.X[..., 0]
         x, used, _ = np.broadcast_arrays(x, rows.root_weight != 0, rows.y)
-        return inversion.knots(*(a.reshape(-1, a.shape[-1]) for a in (x, used)))
+        points = x.shape[-1]
+        return inversion.knots(x.reshape(-1, points), used.reshape(-1, points), points)
 
     def _own_band(self, x: Array, **how: Any) -> Any:
         return self._band(x[..., None] if self.batch_shape else x, **how)
