@@ -32,3 +32,9 @@ def on_the_accelerator(request):
     if jax.default_backend() != "cpu":
         platform = "cpu" if request.node.get_closest_marker("cpu") else None
         jax.config.update("jax_default_device", jax.devices(platform)[0])
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("reference data" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"{count} tests were skipped for want of the reference data.")

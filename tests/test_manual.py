@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from ast import literal_eval
 from pathlib import Path
 
 import jax
@@ -17,6 +18,22 @@ PAGES = [
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if "```python" in page.read_text("utf-8")
 ]
+
+
+STATED = re.compile(r"^( *)(.+)  # (gives|shape) (.+)$", re.MULTILINE)
+
+
+def stated(kind, value, text):
+    """A page states an output in a comment. A number is right to the digits that it shows."""
+    expected = literal_eval(text)
+    if kind == "shape":
+        assert {np.shape(each) for each in (value if type(value) is tuple else [value])} == {
+            expected
+        }
+    elif digits := re.findall(r"\d\.(\d+)", text):
+        assert (abs(np.subtract(value, expected)) <= [0.51 / 10 ** len(d) for d in digits]).all()
+    else:
+        assert value == expected
 
 
 def near(fit, **truth):
@@ -73,8 +90,19 @@ def test_example(script, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
 def test_page(page):
-    text, variables = page.read_text("utf-8"), {"__name__": "__main__"}
+    text, variables = page.read_text("utf-8"), {"__name__": "__main__", "stated": stated}
     for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        exec(compile(block, page.name, "exec"), variables)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+        checked = STATED.sub(r'\1stated("\3", (\2), """\4 """)', block)
+        assert not re.search(r"  # (gives|shape|[\d(\[-])", checked), "This output is not checked."
+        exec(compile(checked, page.name, "exec"), variables)
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda p: p.stem
+)
+def test_links(page):
+    for link, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", page.read_text("utf-8")):
+        assert (target := page.parent / link if link else page).exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
