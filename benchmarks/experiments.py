@@ -34,6 +34,11 @@ def run(count=50_000):
             {"loss": likelihoods.gaussian(lambda m: 1 + m / 50)},
         ),
         "a function": (3, mean + noise, {"loss": lambda m, y: 4 * np.log1p((m - y) ** 2 / 28)}),
+        'noise="proportional"': (4, mean * (1 + noise / 20), {"noise": "proportional"}),
+        'noise="combined"': (4, mean + noise * np.hypot(0.5, mean / 40), {"noise": "combined"}),
+        'noise="power"': (4, mean + noise * mean**0.7 / 10, {"noise": "power"}),
+        'noise="scatter"': (4, mean + noise, {"noise": "scatter", "sigma": 1 + DECAY.x / 5}),
+        "censored": (4, mean + noise, {"censored": (np.quantile(mean + noise, 0.2), None)}),
     }
     rows = []
     for name, (aim, y, options) in cases.items():

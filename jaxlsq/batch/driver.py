@@ -118,12 +118,15 @@ def _solve(
         request.traced,
         None,
     )
+
+    def roughly(first: Setup) -> Solution:
+        once = replace(request, starts=None)
+        return _solve(first, once, int, with_bias=False, may_postpone=may_postpone).solution
+
     with model_errors(setup):
         others: Given | Blind | None = None
-        if rough := noise_start.rough(setup):
-            once = replace(request, starts=None)
-            found = _solve(rough, once, int, with_bias=False, may_postpone=may_postpone).solution
-            problem = moved_to(problem, noise_start.started(setup, rough, found))
+        if setup.unstarted and (found := noise_start.starts(setup, roughly)):
+            problem, others = moved_to(problem, found[0]), found[1]
         elif setup.has_errors_in_x:
             others = Given(constant(problem).start)
             problem = moved_to(problem, _start_with_exact_x(setup, request))

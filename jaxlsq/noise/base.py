@@ -183,6 +183,7 @@ class Tally(NamedTuple):
     negative: Array = 0.0
     lost: Array = 0.0
     """For counts: the bins with a mean under one, one below zero, and counts but no mean."""
+    censored: Array = 0.0
 
 
 @dataclass(frozen=True)
@@ -251,6 +252,14 @@ class Noise:
     def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         """For its first parameters, from that `level` `(B,)`."""
         return ()
+
+    @property
+    def second_rough(self) -> "Noise | None":
+        """Another for data that span decades, whose small values the first fit would not heed."""
+        return None
+
+    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return self.starts(level, data)
 
     @property
     def is_linear(self) -> bool:

@@ -20,13 +20,15 @@ from jax import lax
 
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.goodness import Cumulants, Misfit
-from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tuning, Weighted, log
+from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tally, Tuning, Weighted, log
 from jaxlsq.noise.likelihoods import Likelihood
 from jaxlsq.noise.parameters import Own, Sizes
 from jaxlsq.noise.variances import Constant, Function, Variance
 
 FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
 """In deviations. The normal tail underflows soon after, and its series is exact from there."""
+ROUNDINGS = 16
+"""y is taken to scatter by so many of its own, so that exact data have a likeliest noise."""
 
 
 class Scores(NamedTuple):
@@ -81,14 +83,17 @@ class Relative(Gaussian):
     """Least squares, with each residual divided by its y to a `power`. It only finds starts."""
 
     power: float = 1.0
+    has_floor: bool = False
+    """Whether the `scale` of its tuning is added to the size of y."""
 
-    def _factor(self, points: Points) -> Array:
+    def _factor(self, points: Points, floor: Array = 0.0) -> Array:
         xp, is_sized = namespace(points.y), points.used & (points.y != 0)
-        size = abs(xp.where(is_sized, points.y, 1))
+        size = abs(xp.where(is_sized, points.y, 1)) + floor
         return xp.where(is_sized, 1 / (size if self.power == 1 else xp.sqrt(size)), 0)
 
     def weigh(self, points: Points, tuning: Tuning) -> Weighted:
-        residual = points.residual * (factor := self._factor(points))
+        factor = self._factor(points, tuning.scale if self.has_floor else 0.0)
+        residual = points.residual * factor
         return Weighted(residual, factor, residual**2)
 
     def size(self, points: Points) -> Array:
@@ -129,6 +134,13 @@ class Normal(Likelihood):
     @property
     def rough(self) -> Noise:
         return Relative(power=self.form.power) if self.form.power else Gaussian()
+
+    @property
+    def second_rough(self) -> Noise | None:
+        return Relative(has_floor=True) if self.form.has_second else None
+
+    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return self.form.second_starts(level, data) or self.starts(level, data)
 
     def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         return self.form.starts(level, data)
@@ -173,7 +185,8 @@ class Normal(Likelihood):
         z = (mean - y) * inverse
         cost, found = log_sd + z**2 / 2, Scores(z, 1 - z**2)
         if self.sides or self.fits_level:
-            found = Scores(z, 1 - z**2, 1.0, -z, 1 + z**2, 1.0)
+            blur = (ROUNDINGS * float(jnp.finfo(y.dtype).eps) * y * inverse) ** 2
+            cost, found = cost + blur / 2, Scores(z, 1 - z**2 - blur, 1.0, -z, 1 + z**2, 1.0)
         if self.sides:
             side, seen = (
                 self.side_of(y),
@@ -197,6 +210,13 @@ class Normal(Likelihood):
         )
         factor = information * root * inverse * sigma
         return Weighted(slope * root, factor, 2 * cost, own=(own,) * bool(slopes))
+
+    def tally(self, points: Points, tuning: Tuning) -> Tally:
+        found = super().tally(points, tuning)
+        return found._replace(censored=self.is_censored(points)) if self.sides else found
+
+    def is_censored(self, points: Points) -> Array:
+        return points.used & (self.side_of(points.y) != 0)
 
     def constant(self, y: Array, sigma: Array) -> Array:
         return HALF_LOG_TAU * (self.side_of(y) == 0) + 0 * y

@@ -9,6 +9,7 @@ steps in those. A deviation's is its square, so that zero is a bound like any ot
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from jaxlsq.arrays import Array, namespace
 Coordinate = Literal["plain", "square", "log"]
 LEAST_BEND = 0.1
 """A step assumes at least this share of the sizes of the points' curvatures, which may cancel."""
+DEPENDENT = 100
+"""A pivot under so many roundings of its diagonal is zero."""
 
 
 class Parameter(NamedTuple):
@@ -34,18 +37,29 @@ class Parameter(NamedTuple):
 
 
 class Sizes:
-    """Root mean squares `(B,)` of a block's data, which are found only if a start needs them."""
+    """Those `(B,)` of a block's data, which are found only if a start needs them."""
 
     def __init__(self, y: Array, weight: Array) -> None:
         self._y, self._weight = y, weight
 
     @property
     def y(self) -> Array:
+        """Its root mean square."""
         xp, y = namespace(self._y), self._y
         y = y if y.dtype == self._weight.dtype else y.astype(self._weight.dtype)
         if xp is np and not np.isnan(found := np.einsum("ij,ij->i", y, y)).any():
             return np.sqrt(found / y.shape[1])
         return xp.sqrt(xp.nansum(y**2, axis=1) / (y == y).sum(axis=1))
+
+    @cached_property
+    def floor(self) -> Array:
+        """The end of the range of y that is nearer to zero: the least that shows above the noise."""
+        xp, y = namespace(self._y, self._weight), self._y
+        if self._weight.shape[-1] > 1 or y.dtype.kind != "f":
+            y = xp.where(self._weight != 0, y, np.nan)
+        if xp is np:
+            return np.minimum(abs(np.fmin.reduce(y, axis=1)), abs(np.fmax.reduce(y, axis=1)))
+        return xp.minimum(abs(xp.nanmin(y, axis=1)), abs(xp.nanmax(y, axis=1)))
 
     @property
     def sigma(self) -> Array:
@@ -141,9 +155,9 @@ class Rest(NamedTuple):
         work = [[*row] for row in (*self.information, self.score)]
         for i, total in enumerate(self.sizes):
             work[i][i] = xp.maximum(abs(work[i][i]), LEAST_BEND * total)
-        floors = [eps * work[i][i] for i in range(size)]
+        floors = [DEPENDENT * eps * work[i][i] for i in range(size)]
         for j in range(size):
-            pivot = xp.maximum(abs(work[j][j]), floors[j])
+            pivot = xp.where(abs(work[j][j]) < floors[j], 0, abs(work[j][j]))
             inverse = xp.where(pivot == 0, 0, 1 / xp.sqrt(xp.where(pivot == 0, 1, pivot)))
             work[j][j] = pivot
             for i in range(j, size + 1):

@@ -36,6 +36,8 @@ class Variance:
     parameters: ClassVar[tuple[Parameter, ...]] = ()
     power: ClassVar[float] = 0.0
     """The fit that finds the starts divides each residual by its y to this."""
+    has_second: ClassVar[bool] = False
+    """Whether it has `second_starts`."""
     reads_mean: ClassVar[bool] = False
     remedy: ClassVar[str] = "Its variance is zero there: leave that point out."
 
@@ -55,6 +57,10 @@ class Variance:
 
     def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         """From the `level` of that fit's noise; not in coordinates."""
+        return ()
+
+    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        """Likewise for a fit of the relative residuals."""
         return ()
 
 
@@ -82,12 +88,16 @@ class Proportional(Constant):
 @dataclass(frozen=True)
 class Combined(Variance):
     name, parameters, reads_mean = "combined", (SD, CV), True
+    has_second = True
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return (values[0] + values[1] * mean**2) * sigma**2
 
     def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         return EVEN_SHARE * level, (1 - EVEN_SHARE**2) ** 0.5 * level / data.y
+
+    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return level * data.floor, level
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,7 @@ class Power(Variance):
 
     name, power, reads_mean, remedy = "power", 0.5, True, Proportional.remedy
     parameters = SD._replace(coordinate="log"), Parameter("noise_power")
+    has_second = True
 
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         exponent = values[0] + values[1] * log(abs(mean))
@@ -110,6 +121,9 @@ class Power(Variance):
 
     def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
         return level, self.power + 0 * level
+
+    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return level, 1 + 0 * level
 
 
 @dataclass(frozen=True)

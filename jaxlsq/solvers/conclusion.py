@@ -106,6 +106,10 @@ def assess(
     )
     effect = (local.norms * params) ** 2 / rounding
     faded = local.norms < FADED * state.peak
+    if minimiser.objective.is_stepped:
+        # The column of a variance shrinks only as the variance grows.
+        is_other = ~minimiser.objective.among([*minimiser.blocks.stepped])
+        faded, stayed = faded & is_other, stayed & is_other
     inert = faded & (effect <= FADED_EFFECT) | stayed & (effect <= STAYED_EFFECT)
     inert = ~fixed & (inert | (local.norms == 0))
     pinned = ~fixed & ~inert & ((params <= minimiser.lower) | (params >= minimiser.upper))

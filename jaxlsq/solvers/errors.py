@@ -94,7 +94,12 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
     found = xp.where(blocks.known, 1, found)
     if blocks.fit_levels.any():
         # The most likely level is too low, by the share of the points that the curve has used up.
-        found = xp.where(blocks.fit_levels & (count > 0), noise(count, dof), found)
+        # A censored point says little of the level, and one far beyond its limit says nothing.
+        hidden = xp.where(blocks.fit_levels, tally.censored, 0)
+        count, dof = count - hidden, xp.maximum(dof - hidden, 0)
+        found = xp.where(
+            blocks.fit_levels & (objective.moments.count > 0), noise(count, dof), found
+        )
     return objective.weighed(noise=found, gain=gain, dof=dof)
 
 

@@ -394,13 +394,19 @@ class Objective(Whole):
         is_normal = isinstance(self.blocks.noises[0], Normal) and not self.blocks.priors
         if cost is not None and len(self.blocks) == 1 and is_normal:
             # Its likelihood need not be worked out again.
-            sse = self.total(lambda part: jnp.sum(part.points_at(params).residual ** 2))
-            return Tally(sse[None], cost[None], *[xp.zeros(1, cost.dtype)] * 7)
+            noise: Any = self.blocks.given(self.settings)[0]
+
+            def sums(part: Objective) -> tuple[Array, Array]:
+                points = part.data.points(part.predict(params))
+                return jnp.sum(points.residual**2), noise.is_censored(points).sum(dtype=cost.dtype)
+
+            sse, censored = self.total(sums)
+            return Tally(sse[None], cost[None], *[xp.zeros(1, cost.dtype)] * 7, censored[None])
         if cost is None or len(self.blocks) > 1 or not self.blocks.is_least_squares:
             return self.own_tally(params)
         if self.blocks.priors:
             cost = xp.maximum(cost - self.penalty(params), 0) * self.blocks.unit(self.settings)
-        return Tally(*[cost[None]] * 3, *[xp.zeros(1, cost.dtype)] * 6)
+        return Tally(*[cost[None]] * 3, *[xp.zeros(1, cost.dtype)] * 7)
 
     @cached_property
     def moments(self) -> Moments:  # type: ignore[override]

@@ -59,6 +59,11 @@ def minus_loglik(case, y, p):
     return -np.where(y >= high, noise.logsf(high), found).sum()
 
 
+def n_seen(case, y):
+    low, high = CASES[case][0].get("censored", (-np.inf, np.inf))
+    return ((low < y) & (y < high)).sum()
+
+
 def minimum(cost, near, steps):
     """Where it is, the least cost, and the errors that its curvature gives."""
 
@@ -83,7 +88,8 @@ def test_the_estimates_are_the_top_of_the_likelihood(case):
     assert (abs(fit.values - top) < 1e-3 * errors).all()
     assert fit.loglik == pytest.approx(-least, abs=1e-6)
     assert fit.aic == pytest.approx(2 * (least + 3 + len(own[1:])), abs=1e-5)
-    inflation = (32 / 29) ** 0.5 if own else 1
+    seen = n_seen(case, y)
+    inflation = (seen / (seen - 3)) ** 0.5 if own else 1
     np.testing.assert_allclose(fit.errors[:3], inflation * errors[:3], 0.1)
     moved = fit.values + 0.3 * fit.errors
     assert fit.log_prob(moved) == pytest.approx(-minus_loglik(case, y, moved), abs=1e-6)
@@ -92,7 +98,7 @@ def test_the_estimates_are_the_top_of_the_likelihood(case):
 @pytest.mark.parametrize("case", ["combined", "censored"])
 def test_a_profile_follows_the_likelihood(case):
     y = drawn(case)
-    fit = lsq.fit(decay, X, y, P0, **CASES[case][0])
+    fit, seen = lsq.fit(decay, X, y, P0, **CASES[case][0]), n_seen(case, y)
     for name in "k", "noise_sd":
         i = fit.names.index(name)
         wald = np.diff(fit.conf_int()["k"])[0] / 2 / fit.stderr["k"]
@@ -101,8 +107,8 @@ def test_a_profile_follows_the_likelihood(case):
         least = minimum(lambda p, i=i, v=end: minus_loglik(case, y, np.insert(p, i, v)), *rest)[1]
         rise = 2 * (least + fit.loglik)
         if name == "k":
-            assert rise == pytest.approx(32 * np.log1p(wald**2 / 29), rel=0.01)
-        assert 3.8 < rise < 5.5
+            assert rise == pytest.approx(seen * np.log1p(wald**2 / (seen - 3)), rel=0.01)
+        assert 3.8 < rise < 6
 
 
 @pytest.mark.parametrize(
@@ -159,6 +165,40 @@ def test_the_normal_tail(dtype):
     hazard = np.exp(stats.norm.logpdf(u) - chance)
     np.testing.assert_allclose(tail.hazard, hazard, 100 * tolerance, tolerance)
     assert ((tail.bend >= 0) & (tail.bend < 1.001)).all() and (tail.bend[u < -9] > 0.98).all()
+
+
+def test_points_far_beyond_a_limit_change_nothing():
+    x, y = np.r_[X, -X[10:]], np.r_[drawn("censored"), np.full(22, 200)]
+    few, fit = (lsq.fit(decay, x[:n], y[:n], P0, censored=(6, 200)) for n in (32, 54))
+    np.testing.assert_allclose([fit.values, fit.errors], [few.values, few.errors], 1e-6)
+    np.testing.assert_allclose(fit.conf_int()["k"], few.conf_int()["k"], 1e-6)
+
+
+@pytest.mark.parametrize("case", ["proportional", "combined", "censored"])
+def test_exact_data_are_fitted(case):
+    fit = lsq.fit(decay, X, decay(X, *TRUTH), P0, **CASES[case][0])
+    np.testing.assert_allclose(fit.values[:3], TRUTH, 1e-12)
+    assert (fit.values[3:] < 1e-11).all()
+
+
+@pytest.mark.long
+def test_a_flat_curve_cannot_part_two_noises():
+    y = np.random.default_rng(0).normal(5, 1, 32)
+    with pytest.warns(lsq.UndeterminedWarning, match="noise_sd, noise_cv"):
+        fit = lsq.fit(lambda x, c: c + 0 * x, X, y, noise="combined")
+    assert fit.params["c"] == pytest.approx(y.mean())
+
+
+@pytest.mark.long
+def test_a_tail_of_several_decades_is_not_taken_for_noise():
+    def two(x, a, k, b, slow):
+        return a * np.exp(-k * x) + b * np.exp(-slow * x)
+
+    x, truth = np.geomspace(0.1, 48, 12), {"a": 100, "k": 1.5, "b": 1, "slow": 0.1}
+    ys = two(x, **truth) * np.random.default_rng(0).normal(1, 0.15, (300, 12))
+    starts = [50, 1, 5, 0.3], truth | {"noise_sd": 1e-3, "noise_cv": 0.15}
+    found, best = (lsq.fit_many(two, x, ys, p0, noise="combined").loglik for p0 in starts)
+    assert (found > best - 0.1).mean() > 0.97
 
 
 def test_no_scatter_is_on_its_bound():

@@ -120,6 +120,8 @@ class Assessing(Deferring):
             return self._parameter_dof.min(axis=-1)
         if self.cluster_dof is not None:
             return self.cluster_dof
+        if self._censoring and not (self.absolute_sigma or self.stored):
+            return self._batched(balance.settings_of(self).dof.sum(axis=1))[()]
         return (
             super()._test_dof if self.global_dof is None or self.absolute_sigma else self.global_dof
         )

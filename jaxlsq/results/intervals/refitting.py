@@ -219,7 +219,8 @@ def refits_of(result: Any) -> Refits:
     found = Refits(problem, cost, variance, errors, is_scaled, rivals, shared, good)
     if options.blocks.is_balanced or not options.blocks.fit_levels.any():
         return found
-    return replace(found, variance=balance.settings_of(result).noise[:, 0] ** 2, dof=dof * 1.0)
+    settings = balance.settings_of(result)
+    return replace(found, variance=settings.noise[:, 0] ** 2, dof=settings.dof[:, 0])
 
 
 Follow = Callable[[Refits, slice, Array], tuple[Array, Extent]]
