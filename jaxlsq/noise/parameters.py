@@ -53,7 +53,7 @@ class Sizes:
 
     @cached_property
     def floor(self) -> Array:
-        """The end of the range of y that is nearer to zero: the least that shows above the noise."""
+        """The end of the range of y that is nearer to zero. Anything smaller is noise."""
         xp, y = namespace(self._y, self._weight), self._y
         if self._weight.shape[-1] > 1 or y.dtype.kind != "f":
             y = xp.where(self._weight != 0, y, np.nan)

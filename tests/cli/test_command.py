@@ -290,3 +290,12 @@ def test_a_range_and_a_response(run):
     assert "needs --response" in run("fit", "decay.csv", DECAY, "--shift", status=2)
     same = "--response", "two.csv", "--out", "two.csv"
     assert "would be lost" in run("fit", "one.txt", *ready, *same, status=1)
+
+
+def test_noise_is_fitted_and_values_are_censored(run):
+    shown = run("fit", "decay.csv", DECAY, "--noise", "proportional", "--censored", "0.55:")
+    start = {"a": 3, "k": 1, "c": 1}
+    fit = lsq.fit(decay, T, Y, start, noise="proportional", censored=(0.55, None))
+    row = next(line.split() for line in shown.splitlines() if line.startswith("noise_cv"))
+    assert float(row[1]) == pytest.approx(fit.params["noise_cv"], 1e-4)
+    assert "LOW:HIGH" in run("fit", "decay.csv", DECAY, "--censored", "0.55", status=2)

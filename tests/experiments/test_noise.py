@@ -45,6 +45,10 @@ CASES = {
 """The options, the deviation that they mean, and the truth of its parameters."""
 
 
+def long_but(*everyday):
+    return [pytest.param(k, marks=[pytest.mark.long] * (k not in everyday)) for k in CASES]
+
+
 def drawn(case, *shape, seed=0):
     _, sd, own = CASES[case]
     mean = decay(X, *TRUTH)
@@ -79,7 +83,7 @@ def minimum(cost, near, steps):
     return near + found.x * steps, found.fun, errors * steps
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", long_but("proportional", "combined", "scatter", "censored"))
 def test_the_estimates_are_the_top_of_the_likelihood(case):
     y, (options, _, own) = drawn(case), CASES[case]
     fit = lsq.fit(decay, X, y, P0, **options)
@@ -95,6 +99,7 @@ def test_the_estimates_are_the_top_of_the_likelihood(case):
     assert fit.log_prob(moved) == pytest.approx(-minus_loglik(case, y, moved), abs=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["combined", "censored"])
 def test_a_profile_follows_the_likelihood(case):
     y = drawn(case)
@@ -111,13 +116,7 @@ def test_a_profile_follows_the_likelihood(case):
         assert 3.8 < rise < 6
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, marks=[pytest.mark.long] * (case not in ("combined", "censored")))
-        for case in CASES
-    ],
-)
+@pytest.mark.parametrize("case", long_but("censored"))
 def test_intervals_cover(case):
     fits = lsq.fit_many(decay, X, drawn(case, 3000), P0, **CASES[case][0])
     assert fits.converged.mean() > 0.995
