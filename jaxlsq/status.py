@@ -43,7 +43,8 @@ _MESSAGES = {
     Status.NON_FINITE: (
         "The data, the start, or the model or its derivative at the start is NaN or infinite. "
         "Choose a {p0} at which the model is defined for every x. If x is far from zero, as dates "
-        "are, subtract an origin. If y is too large or small to be squared, change its unit."
+        "are, subtract an origin. If y is too large or small to be squared, change its unit. "
+        "Under jit, an index may be past the end of its array."
     ),
     Status.TOO_FEW_POINTS: (
         "There are fewer usable points than free parameters. Fix some parameters or add data."

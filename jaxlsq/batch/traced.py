@@ -24,6 +24,7 @@ from jaxlsq.batch.curves import TracedCurves
 from jaxlsq.batch.global_fit import by_plan
 from jaxlsq.batch.reducing import as_run, each_fit
 from jaxlsq.batch.stages import solve_staged
+from jaxlsq.batch.verify import overrun_fits
 from jaxlsq.devices import auto_sharded
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.algebra import Algebra, Orthogonal
@@ -54,8 +55,21 @@ def solve_traced(
         )
     solver = auto_sharded(_solver(problem.structure, plan, shared, with_bias))
     solution = solver(*lax.stop_gradient((problem.data, problem.start)), chosen)
+    if (overrun := overrun_fits(problem, solution.params)) is not None:
+        solution = _failed(solution, overrun, is_global=bool(shared))
     backend = as_run(problem, plan.backend) if shared and plan.platforms else plan.backend
     return with_derivative(problem, solution, shared), backend
+
+
+def _failed(solution: Solution, faulty: Array, *, is_global: bool) -> Solution:
+    """Nothing can be raised under a transform. A global fit fails with any of its curves."""
+    has_ended = solution.status < Status.NON_FINITE
+    fails = has_ended & ((faulty & has_ended).any() if is_global else faulty)
+    return solution._replace(
+        status=jnp.where(fails, Status.NON_FINITE.value, solution.status),
+        sse=jnp.where(fails, jnp.nan, solution.sse),
+        cost=jnp.where(fails, jnp.nan, solution.cost),
+    )
 
 
 def with_derivative(problem: Problem, solution: Solution, shared: tuple[int, ...]) -> Solution:

@@ -12,15 +12,15 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array
-from jaxlsq.devices import gathered, to_host
+from jaxlsq.devices import auto_sharded, gathered, to_host
 from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
-from jaxlsq.problem.problem import Problem
+from jaxlsq.problem.problem import Problem, in_order
 from jaxlsq.problem.setup import Setup, shortened
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import integrates
-from jaxlsq.tracing.indices import check_subscripts, indexes_by
+from jaxlsq.tracing.indices import check_subscripts, has_overrun, indexes_by, subscripts
 from jaxlsq.tracing.numpy_tracer import UntraceableError
 from jaxlsq.tracing.snapshot import for_tracing, refreshed
 
@@ -92,6 +92,18 @@ def check_own_indices(problem: Problem, params: Array, is_good: Array) -> None:
             pairs = zip(some.data.inputs, flags, strict=True)
             inputs = [to_host(array[rows]) if is_own else array for array, is_own in pairs]
             check_subscripts(program, jax.vmap(program.leaves)(own[rows]), inputs, flags)
+
+
+def overrun_fits(problem: Problem, params: Array) -> Array | None:
+    """`(B,)`, under a transform: which fits index past an end. None if nothing is indexed."""
+    program, flags = problem.structure.program, tuple(problem.structure.per_fit.inputs)
+    if problem.structure.ragged:
+        fits, parts = zip(*problem.by_length(), strict=True)
+        found = [overrun_fits(some, params[own]) for own, some in zip(fits, parts, strict=True)]
+        return None if any(each is None for each in found) else in_order(fits, found)
+    if not (count := len(subscripts(program.ops))):
+        return None
+    return auto_sharded(has_overrun(program, count, flags))(params, [*problem.data.inputs])
 
 
 def changed_sse(

@@ -187,6 +187,18 @@ def _overruns(program: Program, _: int, per_fit: tuple[bool, ...] | None) -> Cal
     return jax.jit(of_one if per_fit is None else of_any)
 
 
+@lru_cache(maxsize=32)
+def has_overrun(program: Program, _: int, per_fit: tuple[bool, ...]) -> Callable[..., Array]:
+    """A flag for each row of the parameters. XLA drops all of the model that no index needs."""
+
+    def of_one(params: Array, inputs: list[Array]) -> Array:
+        found = _watch(program, inputs, program.leaves(params))[1]
+        return jnp.stack([length for length, _ in found]).any()
+
+    each = jax.vmap(of_one, (0, [0 if own else None for own in per_fit]))
+    return jax.jit(lambda *args: each(*lax.stop_gradient(args)))
+
+
 def indexes_by(program: Program, inputs: Sequence[bool]) -> bool:
     """Whether a subscript's index may depend on the `inputs` that are flagged."""
     moved = {v for v, flag in zip(program.inputs, inputs[1:], strict=True) if flag}

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
@@ -12,6 +13,7 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.batch.verify import (
     changed_sse,
     check_own_indices,
+    overrun_fits,
     plain_values,
     verify_values,
     with_own_integrator,
@@ -149,6 +151,9 @@ class Predicting(Holding):
             model = with_own_integrator(model) if integrates(problem.structure.program) else model
             plain = plain_values(model, outputs, common, per_fit, fit, params[fit])
             verify_values(plain, values.reshape(len(params), -1)[fit])
+        elif is_traced(values) and (overrun := overrun_fits(problem, params)) is not None:
+            spoilt = self._batched(jnp.where(overrun, np.nan, 1)[:, None].astype(values.dtype))
+            values, slopes = values * spoilt, slopes * spoilt[..., None] if gradients else slopes
         return values, slopes, outputs
 
     def _moved(self, x: Any, sigma_x: Any, by: Array, centre: Array) -> Array:
