@@ -40,13 +40,12 @@ def _is_subscript(op: Op) -> bool:
     if len(inner) == len(codes):
         return False
     caller, entries = codes[len(inner)], [code.co_qualname for code in inner[-2:]]
+    if caller.co_filename != numpy_tracer.__file__ and is_library(caller.co_filename):
+        return False
     if any("IndexUpdateRef" in name for name in entries):
         # A scatter does not record whether its mode was asked for, but the caller's code does.
-        return not (is_library(caller.co_filename) or _names_mode(caller, offsets[len(inner)]))
-    is_ours = caller.co_filename == numpy_tracer.__file__
-    return any("getitem" in name for name in entries) and (
-        is_ours or not is_library(caller.co_filename)
-    )
+        return not _names_mode(caller, offsets[len(inner)])
+    return any("getitem" in name for name in entries)
 
 
 @lru_cache(maxsize=64)

@@ -223,9 +223,10 @@ def _explain(as_jax: Exception, as_numpy: Exception) -> Exception:
     if isinstance(as_jax, NotImplementedError):
         # NumPy calls an array's own method, as for `take`, with defaults that JAX lacks.
         as_jax = as_numpy
+    for failure in as_jax, as_numpy:
+        if "Indexer must have integer" in str(failure):
+            return TypeError(f"{failure} Give x as integers, or index by its .astype(int).")
     if _cause(as_jax) is None and not _mentions_tracers(as_jax):
-        if "Indexer must have integer" in str(as_jax):
-            return TypeError(f"{as_jax} Give x as integers, or index by its .astype(int).")
         return as_jax
     uses_numpy = isinstance(_cause(as_jax), jax.errors.TracerArrayConversionError)
     error = as_numpy if uses_numpy else as_jax

@@ -106,8 +106,10 @@ class Inverse:
             ):
                 self.rank, self.null = self.rank - count, mixed
                 return
-        moves = self._followed(weak, np.eye(count))
-        moves = np.linalg.qr(moves)[0]
+        # Weak columns that lie close together have long moves that are nearly alike, and making
+        # those orthogonal magnifies their rounding. So the others make up for that too.
+        moves = np.linalg.qr(self._followed(weak, np.eye(count)))[0]
+        moves -= self._solver(jacobian.normal(moves))
         images = np.linalg.qr(np.pad(jacobian.matrix @ moves, ((0, count), (0, 0))), "r")
         _, singular, right = np.linalg.svd(images)
         moves, is_null = moves @ right.T, singular < cut
