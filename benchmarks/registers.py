@@ -17,7 +17,7 @@ from benchmarks.workloads import FIELD, WORKLOADS
 from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
-from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
+from jaxlsq.solvers.stages import BATCH_TOLERANCE, stages
 
 ARCHITECTURES = ("sm_80", "sm_90")
 SHOWN, LARGER = ("squared", "huber", "poisson"), ("spectra", "lifetime", "uptake")

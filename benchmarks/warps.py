@@ -10,7 +10,7 @@ from jaxlsq.backends.fused.cuda import kernel as cuda
 from jaxlsq.backends.fused.cuda import launching
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
-from jaxlsq.solvers.solve import BATCH_TOLERANCE, TRACED_TOLERANCE, stages
+from jaxlsq.solvers.stages import BATCH_TOLERANCE, TRACED_TOLERANCE, stages
 from tests.fused import emulator
 
 GROUPS = 96

@@ -16,7 +16,7 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.solve import (
+from jaxlsq.solvers.stages import (
     BATCH_TOLERANCE,
     LONG_CURVE,
     MANY_CURVES,

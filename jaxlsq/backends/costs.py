@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxlsq.arrays import cores
 from jaxlsq.backends.fused.ir import processor
 from jaxlsq.problem.problem import Problem, Structure
-from jaxlsq.solvers.solve import LONG_CURVE
+from jaxlsq.solvers.stages import LONG_CURVE
 
 HOST_LANE = 1.3e8
 """The rate of one vector lane of one core."""

@@ -14,7 +14,7 @@ from jaxlsq.backends.fused.cuda.kernel import is_nvidia
 from jaxlsq.backends.reasons import refusal_of_call, refusal_of_model
 from jaxlsq.backends.table import Fits, as_index
 from jaxlsq.problem.problem import Problem, Structure
-from jaxlsq.solvers.solve import LONG_CURVE
+from jaxlsq.solvers.stages import LONG_CURVE
 from jaxlsq.tracing.analysis import calls_library, derivative_mode, is_plain
 
 WORTH_SENDING = 2**22

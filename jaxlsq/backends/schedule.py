@@ -32,7 +32,7 @@ from jaxlsq.backends.xla.tiling import Tiling
 from jaxlsq.caching import Recent
 from jaxlsq.problem.problem import WORTH_COMPILING, Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import HANDED_OVER
 from jaxlsq.tracing.analysis import resized
 

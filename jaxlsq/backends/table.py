@@ -9,7 +9,7 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
-from jaxlsq.solvers.solve import solution_shapes
+from jaxlsq.solvers.stages import solution_shapes
 from jaxlsq.status import Status
 
 

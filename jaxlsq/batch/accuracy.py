@@ -25,7 +25,7 @@ from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import BATCH_TOLERANCE
+from jaxlsq.solvers.stages import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import MOVES, ODE
 from jaxlsq.tracing.program import Program

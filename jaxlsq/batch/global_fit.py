@@ -21,7 +21,8 @@ from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution, reported, whole_cost
 from jaxlsq.solvers.pooled import Curves, Pooled, summary
-from jaxlsq.solvers.solve import Stage, solution_shapes, solve
+from jaxlsq.solvers.solve import solve
+from jaxlsq.solvers.stages import Stage, solution_shapes
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
 from jaxlsq.status import Role, Status
 

@@ -25,9 +25,10 @@ from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, for_errors, with_noise
 from jaxlsq.solvers.implicit import undefined
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.solve import LOOSEST_ALONE, WITHOUT_FACTOR, algebra_of
+from jaxlsq.solvers.solve import WITHOUT_FACTOR
 from jaxlsq.solvers.sparse.algebra import Sparse, sparse_jacobian
 from jaxlsq.solvers.sparse.inverse import FEW_SOLVES
+from jaxlsq.solvers.stages import LOOSEST_ALONE, algebra_of
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import allows

@@ -25,10 +25,7 @@ from jaxlsq.batch.accuracy import as_finely_as_needed
 from jaxlsq.batch.primitives import BatchPrimitive
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import (
-    Stage,
-    solution_shapes,
-)
+from jaxlsq.solvers.stages import Stage, solution_shapes
 from jaxlsq.solvers.state import HANDED_OVER
 from jaxlsq.status import Status
 

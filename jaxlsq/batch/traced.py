@@ -33,7 +33,8 @@ from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.implicit import Sensitivity, inverse_hessian, undefined
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import Pooled, summary
-from jaxlsq.solvers.solve import MAPPED_TOLERANCE, TRACED_TOLERANCE, WITHOUT_FACTOR, algebra_of
+from jaxlsq.solvers.solve import WITHOUT_FACTOR
+from jaxlsq.solvers.stages import MAPPED_TOLERANCE, TRACED_TOLERANCE, algebra_of
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
 

@@ -22,7 +22,7 @@ from jaxlsq.results.fit.result import FitResult
 from jaxlsq.scipy.jacobians import differences, scale_rows
 from jaxlsq.scipy.residuals import Models, Residuals, off_bounds
 from jaxlsq.scipy.settings import Settings
-from jaxlsq.solvers.solve import DENSE_ENTRIES, DENSE_PARAMETERS
+from jaxlsq.solvers.stages import DENSE_ENTRIES, DENSE_PARAMETERS
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import integrates
 

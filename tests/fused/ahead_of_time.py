@@ -16,7 +16,7 @@ from jaxlsq.batch.reducing import each_fit
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.options import Request
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.solve import BATCH_TOLERANCE, stages
+from jaxlsq.solvers.stages import BATCH_TOLERANCE, stages
 from jaxlsq.solvers.state import State
 
 H100 = """

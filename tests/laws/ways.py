@@ -14,7 +14,7 @@ import xarray as xr
 from scipy.linalg import block_diag
 
 import jaxlsq as lsq
-from jaxlsq.solvers.solve import FEWEST_SPARSE
+from jaxlsq.solvers.stages import FEWEST_SPARSE
 from tests.laws.problems import COUNTS, CURVES, OWN, PER_POINT, SANDWICH, N
 
 WAYS = {}

@@ -109,7 +109,7 @@ def test_regressions_and_fits_have_one_rank():
 @pytest.fixture
 def errors_in_x(monkeypatch):
     """A fit with a true x for each point, and the errors with those eliminated in closed form."""
-    monkeypatch.setattr("jaxlsq.solvers.solve.DENSE_PARAMETERS", 50)
+    monkeypatch.setattr("jaxlsq.solvers.stages.DENSE_PARAMETERS", 50)
     rng, true = np.random.default_rng(0), np.linspace(0, 5, 70)
     x, y = true + rng.normal(0, 0.05, 70), numpy_decay(true, 3, 0.8, 0) + rng.normal(0, 0.02, 70)
 

@@ -335,7 +335,7 @@ def test_a_global_fit_is_probed(start):
 
 @pytest.mark.long
 def test_a_matrix_free_fit_is_probed(monkeypatch):
-    monkeypatch.setattr("jaxlsq.solvers.solve.DENSE_PARAMETERS", 35)
+    monkeypatch.setattr("jaxlsq.solvers.stages.DENSE_PARAMETERS", 35)
     fit = lsq.least_squares(lambda p: (p**2 - 1, p**2 - 1.1), np.r_[0, np.full(40, 2.0)])
     np.testing.assert_allclose(fit.params**2, 1.05)
 

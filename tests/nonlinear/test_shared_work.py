@@ -61,7 +61,7 @@ def test_a_global_fit_by_turns_ends_where_the_joint_one_does(monkeypatch):
         return lsq.fit_many(numpy_decay, X, counts, P0, shared="k", **options)
 
     apart = fit()
-    monkeypatch.setattr("jaxlsq.solvers.solve.MANY_CURVES", 1000)
+    monkeypatch.setattr("jaxlsq.solvers.stages.MANY_CURVES", 1000)
     together = fit()
     assert apart.backend == "fused"
     assert (

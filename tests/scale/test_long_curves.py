@@ -7,7 +7,7 @@ import scipy.optimize
 import statsmodels.api as sm
 
 import jaxlsq as lsq
-from jaxlsq.solvers import solve
+from jaxlsq.solvers import stages
 from tests.nonlinear.common import (
     P0,
     assert_agrees,
@@ -67,7 +67,7 @@ def test_robust_fit_with_sandwich_errors(backend, monkeypatch):
         lambda p: numpy_decay(X, *p) - y, fit.values * 1.01, loss="soft_l1", f_scale=3, **tight
     )
     np.testing.assert_allclose(fit.values, peer.x, rtol=1e-7)
-    monkeypatch.setattr(solve, "LONG_CURVE", 10**9)
+    monkeypatch.setattr(stages, "LONG_CURVE", 10**9)
     whole = lsq.fit(
         decay, X, y, P0, loss="soft_l1", loss_scale=3, cov="HC3", max_steps=999, backend="xla"
     )

@@ -13,7 +13,7 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.devices import by_shards, platform
 from jaxlsq.problem.problem import Data, Structure, map_points
-from jaxlsq.solvers import solve
+from jaxlsq.solvers import stages
 from jaxlsq.solvers.factors import SMALL
 from jaxlsq.solvers.objective import Objective
 
@@ -24,7 +24,7 @@ CPU_BLOCK, ACCELERATOR_BLOCK = 2**12, 2**20
 def objective_of(structure: Structure, data: Data) -> Objective:
     """That of one fit, in blocks if it is long and its points can be told apart."""
     is_long = (
-        structure.points >= solve.LONG_CURVE and structure.size < SMALL and structure.is_divisible
+        structure.points >= stages.LONG_CURVE and structure.size < SMALL and structure.is_divisible
     )
     return (InBlocks if is_long else Objective)(structure, data)
 

@@ -22,7 +22,8 @@ from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.quota import one_thread
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.factors import SMALL
-from jaxlsq.solvers.solve import Stage, can_pause, solution_shapes, solve
+from jaxlsq.solvers.solve import solve
+from jaxlsq.solvers.stages import Stage, can_pause, solution_shapes
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.status import Status
 from jaxlsq.tracing.analysis import calls_library

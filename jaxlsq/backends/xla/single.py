@@ -9,7 +9,7 @@ from jaxlsq.backends.xla.tiling import ALONE
 from jaxlsq.devices import shard_rows
 from jaxlsq.problem.problem import WORTH_COMPILING
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import HANDED_OVER, State
 
 

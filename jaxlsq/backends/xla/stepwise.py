@@ -18,7 +18,8 @@ from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.factors import scaled_triangle
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.pooled import OnCurve
-from jaxlsq.solvers.solve import Stage, solve
+from jaxlsq.solvers.solve import solve
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import HANDED_OVER, State
 
 THREAD_WORK = 2**25

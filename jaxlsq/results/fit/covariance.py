@@ -28,7 +28,7 @@ from jaxlsq.results.fit.balance import with_priors_counted
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.predicting import Predicting
 from jaxlsq.results.tables import Summary
-from jaxlsq.solvers.solve import DENSE_PARAMETERS, algebra_of
+from jaxlsq.solvers.stages import DENSE_PARAMETERS, algebra_of
 from jaxlsq.status import Role
 from jaxlsq.tracing.numpy_tracer import unwrap
 

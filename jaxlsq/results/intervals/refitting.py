@@ -23,7 +23,7 @@ from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
 from jaxlsq.results.intervals.extent import Extent, Region
 from jaxlsq.results.intervals.walk import Refit
-from jaxlsq.solvers.solve import TRACED_TOLERANCE
+from jaxlsq.solvers.stages import TRACED_TOLERANCE
 from jaxlsq.status import BetterMinimumWarning
 
 BLOCK_POINTS = 2**23

@@ -17,7 +17,7 @@ from jaxlsq.backends.fused.solver.program import Solving
 from jaxlsq.backends.table import Fits
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 
 
 def run_calling(

@@ -17,7 +17,7 @@ from jaxlsq.backends.fused.solver.program import Evaluating, Solving
 from jaxlsq.backends.table import NO_FITS, Fits, as_index, enter
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import HANDED_OVER, State
 
 LONGEST_IN_A_LANE = 2048

@@ -14,7 +14,7 @@ from jaxlsq.backends.fused.solver.program import reducing
 from jaxlsq.backends.table import Fits, fill_masked
 from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
-from jaxlsq.solvers.solve import Stage, solution_shapes
+from jaxlsq.solvers.stages import Stage, solution_shapes
 from jaxlsq.solvers.state import State
 
 

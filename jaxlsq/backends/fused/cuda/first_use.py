@@ -21,7 +21,7 @@ from jaxlsq.caching import Recent
 from jaxlsq.inference.wald import row_norms
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.solvers.conclusion import Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.status import BackendWarning, Role, Status
 

@@ -32,7 +32,7 @@ from jaxlsq.backends.fused.solver.operands import KernelSignature, Operand
 from jaxlsq.backends.fused.solver.program import Solving
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
-from jaxlsq.solvers.solve import Stage, solution_shapes
+from jaxlsq.solvers.stages import Stage, solution_shapes
 from jaxlsq.solvers.state import State
 from jaxlsq.status import Status
 

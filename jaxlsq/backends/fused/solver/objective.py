@@ -20,7 +20,8 @@ from jaxlsq.noise.base import Points
 from jaxlsq.problem.options import Options
 from jaxlsq.problem.problem import Data
 from jaxlsq.solvers.objective import Objective
-from jaxlsq.solvers.solve import Stage, solve
+from jaxlsq.solvers.solve import solve
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.tracing.guarded import product
 

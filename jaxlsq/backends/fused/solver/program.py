@@ -18,7 +18,7 @@ from jaxlsq.backends.fused.solver.operands import KernelSignature, Operand
 from jaxlsq.backends.fused.solver.replay import model_at
 from jaxlsq.problem.problem import Structure
 from jaxlsq.solvers.conclusion import INTEGER_TYPES, Solution
-from jaxlsq.solvers.solve import Stage
+from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.tracing.analysis import integrates, is_smooth
 
