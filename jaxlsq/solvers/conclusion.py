@@ -11,9 +11,10 @@ from jaxlsq.portable import flow, xp
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
 from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, scaled_covariance, with_noise
 from jaxlsq.solvers.factors import dot, safe_inverse
-from jaxlsq.solvers.levenberg import FADED, Minimiser
+from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.probes import MOST_SUSPECTS
 from jaxlsq.solvers.state import RUNNING, State
+from jaxlsq.solvers.stopping import FADED
 from jaxlsq.solvers.whole import Whole
 from jaxlsq.status import Role, Status
 

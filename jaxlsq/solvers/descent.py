@@ -20,9 +20,9 @@ from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.iterative import Iterative, conjugate_gradients
-from jaxlsq.solvers.levenberg import PATIENCE, Minimiser, Yardsticks
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State
+from jaxlsq.solvers.stopping import PATIENCE, StoppingRule, Yardsticks
 from jaxlsq.solvers.whole import Whole, is_free
 from jaxlsq.solvers.wide import Screened
 from jaxlsq.status import Status
@@ -196,10 +196,10 @@ def _mini_batch(objective: Any, size: int, key: Array) -> tuple[Whole, float]:
 
 
 def descend(
-    minimiser: Minimiser, state: State, course: Course, is_short: Any = False
+    rule: StoppingRule, state: State, course: Course, is_short: Any = False
 ) -> tuple[State, Local, Course]:
     """Run the fit to its end; or, if this run `is_short`, until its steps have doubled."""
-    objective, algebra = minimiser.objective, minimiser.algebra
+    objective, algebra = rule.objective, rule.algebra
     is_screened = isinstance(algebra, Screened | Iterative) and allows(
         objective.structure.program, "reverse"
     )
@@ -209,13 +209,13 @@ def descend(
 
         def examined() -> tuple[_Run, Local]:
             local = algebra.evaluate(objective, run.state.params)
-            return _examine(minimiser, run, local, is_screened=is_screened), local
+            return _examine(rule, run, local, is_screened=is_screened), local
 
         if not is_screened:
             return *examined(), xp.array(False)
-        first = _screen(minimiser, run, 1)
+        first = _screen(rule, run, 1)
         far, seen, is_far = flow.cond(
-            first[2], lambda: first, lambda: _screen(minimiser, run, MOST_TURNS)
+            first[2], lambda: first, lambda: _screen(rule, run, MOST_TURNS)
         )
         spared = far, seen._replace(matrix=blank.matrix)
         return *flow.cond(is_far, lambda: spared, examined), xp.array(False)
@@ -276,9 +276,9 @@ def _train(objective: Any, run: _Run) -> _Run:
     )
 
 
-def _near(minimiser: Minimiser, yardsticks: Yardsticks) -> Array:
+def _near(rule: StoppingRule, yardsticks: Yardsticks) -> Array:
     """The greatest gain of the Gauss-Newton step at which a fit may be called converged."""
-    return yardsticks.negligible * (MINI_BATCH_SLACK if minimiser.options.batch_size else 1)
+    return yardsticks.negligible * (MINI_BATCH_SLACK if rule.options.batch_size else 1)
 
 
 def _long_round(objective: Objective, steps: Array) -> Array:
@@ -313,15 +313,15 @@ def _least_gain(objective: Objective, params: Array, turns: int) -> tuple[Local,
     return local, (side @ step) ** 2 / ((image := times(scale * step)) @ image)
 
 
-def _screen(minimiser: Minimiser, run: _Run, turns: int) -> tuple[_Run, Local, Array]:
+def _screen(rule: StoppingRule, run: _Run, turns: int) -> tuple[_Run, Local, Array]:
     """The run as it goes on if `_examine` is sure to find it unfinished; and whether that is so."""
-    state, objective = run.state, minimiser.objective
+    state, objective = run.state, rule.objective
     local, gain = _compiled(objective, _least_gain, state.params, turns=turns)
-    yardsticks = minimiser.yardsticks(state, local)
+    yardsticks = rule.yardsticks(state, local)
     exact_fit = EXACT_FIT * xp.sum(abs(local.gradient * state.params))
-    is_far = (gain > SURELY * xp.maximum(_near(minimiser, yardsticks), exact_fit)) & (gain < xp.inf)
+    is_far = (gain > SURELY * xp.maximum(_near(rule, yardsticks), exact_fit)) & (gain < xp.inf)
     is_far &= (local.cost <= BLOWN_UP * run.first_cost) & (state.verdict == RUNNING)
-    spent = state.steps >= minimiser.options.max_steps
+    spent = state.steps >= rule.options.max_steps
     state = state._replace(
         scale=xp.maximum(state.scale / 2, local.norms),
         idle=0 * state.idle,
@@ -329,27 +329,27 @@ def _screen(minimiser: Minimiser, run: _Run, turns: int) -> tuple[_Run, Local, A
     )
     ceiling, length = local.cost + yardsticks.cost_rounding, _long_round(objective, state.steps)
     run = run._replace(state=state, ceiling=ceiling, length=length)
-    return run, local, is_far & ~minimiser.has_too_few
+    return run, local, is_far & ~rule.has_too_few
 
 
-def _examine(minimiser: Minimiser, run: _Run, local: Local, *, is_screened: bool) -> _Run:
+def _examine(rule: StoppingRule, run: _Run, local: Local, *, is_screened: bool) -> _Run:
     """Measure the Gauss-Newton step, and give the fit its verdict if it has ended."""
-    state, yardsticks = run.state, minimiser.yardsticks(run.state, local)
-    free = minimiser.is_free(state.params, local)
-    newton = minimiser.algebra.step(local, xp.zeros_like(state.params), free, None)
+    state, yardsticks = run.state, rule.yardsticks(run.state, local)
+    free = rule.is_free(state.params, local)
+    newton = rule.algebra.step(local, xp.zeros_like(state.params), free, None)
     gain = abs(local.gradient @ newton)
-    near = gain <= _near(minimiser, yardsticks)
+    near = gain <= _near(rule, yardsticks)
     progress = gain < state.mark_gain / 2
     idle = xp.where(progress | ~near, 0, state.idle + 1)
-    spent = state.steps >= minimiser.options.max_steps
-    converged = yardsticks.is_converged(gain, minimiser.tolerance)
+    spent = state.steps >= rule.options.max_steps
+    converged = yardsticks.is_converged(gain, rule.tolerance)
     converged |= (abs(newton) <= EXACT_FIT * abs(state.params)).all() & (2 * gain > local.cost)
     converged |= near & (spent | (idle >= PATIENCE))
     finite = xp.isfinite(local.cost + local.norms.sum())
     verdict = xp.select(
         [
             state.verdict != RUNNING,
-            minimiser.has_too_few,
+            rule.has_too_few,
             ~finite & (state.steps == 0),
             ~finite | (local.cost > BLOWN_UP * run.first_cost),
             converged,
@@ -373,5 +373,5 @@ def _examine(minimiser: Minimiser, run: _Run, local: Local, *, is_screened: bool
     )
     length = xp.full_like(run.length, ROUND)
     if is_screened:
-        length = xp.where(near, length, _long_round(minimiser.objective, state.steps))
+        length = xp.where(near, length, _long_round(rule.objective, state.steps))
     return run._replace(state=state, ceiling=local.cost + yardsticks.cost_rounding, length=length)

@@ -11,17 +11,10 @@ from typing import Any, NamedTuple
 from jaxlsq.arrays import Array
 from jaxlsq.portable import binned, flow, xp
 from jaxlsq.solvers.algebra import Local
+from jaxlsq.solvers.damping import EASING, FELT, GOOD_GAIN, LEAST_GAIN, POOR_GAIN, bounded, nielsen
 from jaxlsq.solvers.factors import dot, safe_inverse
-from jaxlsq.solvers.levenberg import (
-    EASING,
-    FELT,
-    GOOD_GAIN,
-    LEAST_GAIN,
-    POOR_GAIN,
-    SLOW,
-    Minimiser,
-    Turn,
-)
+from jaxlsq.solvers.levenberg import Minimiser, Turn
+from jaxlsq.solvers.stopping import SLOW
 
 MOST_CHANCES, MOST_TRIALS = 3, 6
 """In one turn. Several second chances are needed where the cost is not quadratic, as for counts."""
@@ -83,7 +76,7 @@ class Groupwise(Minimiser):
 
         def corrected() -> Array:
             step = self.algebra.step(found, xp.zeros_like(trial), poor, None)
-            return xp.minimum(xp.maximum(trial + step, self.lower), self.upper)
+            return self._clipped(trial + step)
 
         is_back = now.is_back | lost & again & ~corrects
         following = flow.cond(corrects, corrected, lambda: xp.where(is_back, origin, trial))
@@ -112,12 +105,12 @@ class Groupwise(Minimiser):
         """The gain that is predicted without the groups that went back, and the next dampings."""
         rho, aim = end.rho, xp.where(end.is_back, 0, turn.trial - turn.state.params)
         predicted = -2 * dot(turn.local.gradient, aim) - self.algebra.image(turn.local, aim)
-        change = xp.where(rho < 0, GROWTH, 1 - xp.minimum((2 * rho - 1) ** 3, 2 / 3))
+        change = xp.where(rho < 0, GROWTH, nielsen(rho))
         own = turn.dampings * xp.where(abs(rho - 1) < NEARLY_EXACT, EASING, change)
         felt = end.predicted * safe_inverse(_length(turn, groups))
         least = xp.where(rho < 0, xp.minimum(felt, 1), FELT * felt)
         own = xp.where(rho < POOR_GAIN, xp.maximum(own, least), own)
-        return predicted, xp.where(groups > 0, xp.clip(own, self.eps**2, self.eps**-2), 0)
+        return predicted, xp.where(groups > 0, bounded(own, self.eps), 0)
 
 
 def _total(groups: Array, values: Array) -> Array:

@@ -3,7 +3,7 @@
 Each turn evaluates the model and its Jacobian once, at a trial point, and then has three phases.
 
 *Judge.* The trial is accepted if it gains a part ρ > 0 of what the linear model predicted, and the
-damping λ follows Nielsen's rule. It is refused if it is not finite, or if the model has all but
+damping λ follows `damping.py`. It is refused if it is not finite, or if the model has all but
 stopped responding to a parameter, since such a parameter rarely comes back. It is also refused if
 a parameter has followed a column that was only rounding. In a curved valley a poor trial gets a
 second chance: its linear parameters are solved for exactly, which returns it to the valley's floor.
@@ -12,9 +12,7 @@ second chance: its linear parameters are solved for exactly, which returns it to
 of J, so that units do not matter. Parameters that push against a bound are held. Those that would
 cross one stop on it, and the rest are solved for again.
 
-*Stop.* The fit has converged when the *undamped* step is shorter than `tolerance` standard errors,
-or is lost in rounding. A short damped step proves nothing. A fit that has ceased to gain without
-that is stalled; `conclusion.py` decides whether it lies on an asymptote.
+*Stop.* `stopping.py` gives the verdict, from what the undamped step could still gain.
 
 Nothing is carried between turns that cannot be rebuilt from `State`, so a fit can be paused and
 resumed without changing its course.
@@ -28,21 +26,13 @@ from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.portable import flow, select, solver_loop, xp
 from jaxlsq.solvers.algebra import Algebra, Local
+from jaxlsq.solvers.damping import GOOD_GAIN, LEAST_GAIN, adapted, from_undamped, shortening
 from jaxlsq.solvers.factors import dot, safe_inverse
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
-from jaxlsq.solvers.threshold import may_cross
-from jaxlsq.solvers.whole import is_free
+from jaxlsq.solvers.stopping import SLOW, SLOW_SCORING, StoppingRule, Yardsticks
 from jaxlsq.status import Status
 
 # Tuned on the NIST problems, the hard set and the real screens; see docs/method.md.
-LEAST_GAIN = 1e-4
-"""The least ρ at which a trial is accepted (MINPACK's)."""
-POOR_GAIN, GOOD_GAIN = 0.25, 0.75
-"""The usual ρ of trust regions: the linear model is trusted less below, and further above."""
-EXACT_GAIN, EASING = 0.02, 0.1
-"""If ρ is within the first of one, the model is as good as linear, and λ falls by the second."""
-FELT = 1e-6
-"""A fit that began undamped meets a poor trial with so many times the curvature along it."""
 TIMID_GAIN, MOST_STRETCH = 1.5, 10
 """From this ρ on, a step for counts was too short; the next may be up to so many times longer."""
 COLLAPSE = 0.1
@@ -54,54 +44,12 @@ FADE, LIGHT_DAMPING = 0.5, 0.1
 """D forgets a longer column by this factor a step, unless heavy damping shows that it is needed."""
 OUT_OF_SCALE = 0.05
 """A start is out of scale if its linear terms are under this share of the residuals."""
-FADED = 1e-6
-"""A column that has shrunk to this share of its peak is suspected of being rounding."""
-SLOW = 15
-"""A fit that has taken this many steps is in a valley, or converges only linearly."""
-SLOW_TIGHTENING = 0.1
-"""A fit that converges linearly is some ten steps from its minimum, so its last must be shorter."""
-ROUNDS_OF_STEPS = 4
-"""A fit whose robust scale is still moving takes so many times the steps, without being slow."""
-SLOW_SCORING = 30
-"""Counts that are far from their minimum after so many steps have a model that misses some."""
 CORNER = 100
 """A slope has jumped if it changes by so many times what a smooth model would allow."""
-CORNER_MOVED = 0.01
-"""A parameter held at a corner is released if the others have gained this share of negligible."""
-NEGLIGIBLE = 1e-4
-"""A gain of this many variances is a move of 0.01 standard errors."""
-MOST_NOISE = 30
-"""In robust scales that were given. What the cost has beyond that is taken for outliers."""
-PATIENCE = 10
-"""A fit is stalled after this many poor steps whose total gain is negligible."""
 ROUGHNESS = 1e-6
 """The values of a differential equation jump by up to this share, as its steps change."""
-HOPELESS, CRAWL = 100, 0.03
-"""After this many steps a batch gives up a fit that gains under this many variances in as long."""
-DIFFERENCED_TOLERANCE, DIFFERENCED_SLACK = 5e-5, 1e-5
-"""A black box's own noise, such as an ODE solver's, is taken to hide a step of so many standard
-errors, and a gain of so many variances."""
-LINEAR_RATE = 0.05
-"""A fit converges only linearly if a step is over this share of the one before."""
 UNTRIED = 1e-4
 """A black box's last step is taken untried if it changes no parameter by more than this share."""
-
-
-class Yardsticks(NamedTuple):
-    """The sizes against which a gain is measured."""
-
-    variance: Array
-    """cost/dof: moving one standard error from the minimum costs this much."""
-    rounding: Array
-    """The rounding error in the length of the residuals, squared."""
-    cost_rounding: Array
-    """A difference of costs under this may be rounding."""
-    negligible: Array
-    """A gain under this does not matter."""
-
-    def is_converged(self, undamped_gain: Array, tolerance: Array) -> Array:
-        """Whether the undamped step is under `tolerance` standard errors, or lost in rounding."""
-        return undamped_gain <= tolerance**2 * self.variance + self.rounding
 
 
 class Turn(NamedTuple):
@@ -127,12 +75,11 @@ class Turn(NamedTuple):
         return common if own is None else xp.where(own > 0, own, common)
 
 
-class Minimiser:
+class Minimiser(StoppingRule):
     """Runs one fit. If it `hands_over`, it stops at a finite point whose slope is not finite.
 
     Fisher scoring overshoots where there are many more counts than the model gives, and then
     crawls. `if_slow` says whether such a fit is handed over, or steps by the observed curvature.
-    If it `minds_threshold`, it does not stop while a residual may cross that of Huber's loss.
     """
 
     def __init__(
@@ -145,55 +92,8 @@ class Minimiser:
         if_slow: Literal["hand over", "observe"] | None = None,
         minds_threshold: bool = False,
     ) -> None:
-        self.if_slow, self.minds_threshold = if_slow, minds_threshold
-        self.objective, self.algebra = objective, algebra
-        self.is_differenced = getattr(objective, "mode", None) == "differences"
-        self.tolerance, self.hands_over = tolerance, hands_over
-        self.options, self.lower, self.upper = objective.options, objective.lower, objective.upper
-        self.blocks, (self.count, self.magnitude) = self.options.blocks, objective.sizes
-        self.eps = float(xp.finfo(self.magnitude.dtype).eps)
-        self.spare = (
-            self.count
-            + self.options.blocks.priors.count
-            - xp.sum(self.lower < self.upper, dtype=self.count.dtype)
-        )
-
-    @property
-    def has_too_few(self) -> Array:
-        """Equations may be fewer than their unknowns, but a curve's points may not."""
-        return self.spare < 0 if self.options.has_y else self.count < 1
-
-    def yardsticks(self, state: State, local: Local) -> Yardsticks:
-        # Rounding a parameter moves the residuals too, which matters when terms cancel.
-        size = self.magnitude + dot(local.norms, abs(state.params))
-        if self.options.has_y:
-            # Data that are all zero have no size, so the start's stands in.
-            size += xp.where(self.magnitude == 0, dot(state.peak, abs(state.start)), 0)
-        noise, cost = self.eps * size, abs(local.cost)
-        cost_rounding = 4 * noise * xp.sqrt(cost) + 16 * self.eps * cost
-        variance = local.cost * (1 / xp.maximum(self.spare, 1))
-        if not self.blocks.has_misfit:
-            # A likelihood's cost has an arbitrary zero, and its terms may cancel.
-            variance = 1 + 0 * cost
-            cost_rounding = 16 * self.eps * cost + self.eps**0.6 * self.count
-        elif self.blocks.is_balanced:
-            variance = 1 + 0 * cost
-        elif self.blocks.is_scored:
-            # Counts have no more, however ill the model fits them.
-            variance = xp.minimum(abs(variance), 1)
-        elif self.blocks.rescaled.any():
-            # Outliers add to the cost, and not to the errors.
-            scale = self.objective.settings.scale[int(self.blocks.rescaled.argmax())]
-            variance = xp.minimum(variance, scale**2)
-        elif self.blocks.robust.any():
-            scale = self.objective.settings.scale[int(self.blocks.robust.argmax())]
-            variance = xp.minimum(variance, (MOST_NOISE * scale) ** 2)
-        if slack := self.algebra.slack or DIFFERENCED_SLACK * self.is_differenced:
-            cost_rounding = cost_rounding + slack * variance
-        return Yardsticks(variance, noise**2, cost_rounding, NEGLIGIBLE * variance + cost_rounding)
-
-    def is_free(self, params: Array, local: Local) -> Array:
-        return is_free(params, local, self.lower, self.upper)
+        super().__init__(objective, algebra, tolerance, minds_threshold=minds_threshold)
+        self.hands_over, self.if_slow = hands_over, if_slow
 
     def run(
         self,
@@ -247,13 +147,8 @@ class Minimiser:
 
     def _judge(self, turn: Turn, found: Local) -> Turn:
         """Accept the trial, refuse it, or give it a second chance; then adapt the damping."""
-        state, local, yardsticks, predicted = (
-            turn.state,
-            turn.local,
-            turn.yardsticks,
-            turn.predicted,
-        )
-        move = turn.trial - state.params
+        state, local, yardsticks = turn.state, turn.local, turn.yardsticks
+        move, predicted = turn.trial - state.params, turn.predicted
 
         # Where the costs are too close to rank, the trapezoid rule on the gradients still can.
         gain = local.cost - found.cost
@@ -285,15 +180,13 @@ class Minimiser:
             judged &= ~correcting
         accepted = judged & (rho > LEAST_GAIN)
 
-        damping, growth = self._adapt(state, rho, accepted)
-        if self.algebra.first_damping and self.options.method == "lm":
-            # Less damping than the curvature along the move would leave the next trial the same.
-            felt = predicted * safe_inverse(xp.sum((state.scale * move) ** 2))
-            damping = xp.where(rho > GOOD_GAIN, EASING * state.damping, damping)
-            damping = xp.where(
-                rho < POOR_GAIN, xp.maximum(damping, xp.where(accepted, FELT, 1) * felt), damping
-            )
-            damping = _clip(damping, self.eps**2, self.eps**-2)
+        if self.options.method == "gauss-newton":
+            damping, growth = shortening(state.damping, rho, self.eps), state.growth
+        else:
+            damping, growth = adapted(state, rho, accepted, self.eps)
+            if self.algebra.first_damping:
+                felt = predicted * safe_inverse(xp.sum((state.scale * move) ** 2))
+                damping = from_undamped(state, damping, rho, accepted, felt, self.eps)
         # A stretched step says nothing of the damping.
         adapts = judged & (state.stretch == 1) if self.blocks.is_scored else judged
         exhausted = (rho < GOOD_GAIN) | (state.damping <= self.eps**2)
@@ -321,6 +214,9 @@ class Minimiser:
             correcting=correcting,
             fresh=xp.array(False),
         )
+
+    def _clipped(self, params: Array) -> Array:
+        return xp.minimum(xp.maximum(params, self.lower), self.upper)
 
     def _stepped(self, flags: Array) -> Array:
         """Those of the parameters that steps move."""
@@ -363,18 +259,6 @@ class Minimiser:
         misfit = xp.sqrt(abs(local.cost))
         return (state.steps == 0) & (size > self.eps * misfit) & (size < OUT_OF_SCALE * misfit)
 
-    def _adapt(self, state: State, rho: Array, accepted: Array) -> tuple[Array, Array]:
-        """The next damping and its growth. Gauss-Newton's shortens the step by 1/(1 + λ)."""
-        if self.options.method == "gauss-newton":
-            restored = xp.where(
-                rho > POOR_GAIN, xp.maximum(state.damping - 3, 0) / 4, 2 * state.damping + 1
-            )
-            return xp.minimum(restored, self.eps**-2), state.growth
-        change = xp.where(accepted, 1 - xp.minimum((2 * rho - 1) ** 3, 2 / 3), state.growth)
-        change = xp.where(abs(rho - 1) < EXACT_GAIN, EASING, change)
-        damping = _clip(state.damping * change, self.eps**2, self.eps**-2)
-        return damping, xp.where(accepted, 2, xp.minimum(2 * state.growth, 1 / self.eps))
-
     def _stretch(self, state: State, rho: Array, judged: Array) -> Array:
         """Fisher scoring crawls where few counts have come of many expected.
 
@@ -385,17 +269,6 @@ class Minimiser:
         is_short = (rho > TIMID_GAIN) & (state.stretch == 1) & (state.damping < LIGHT_DAMPING)
         stretch = xp.where(is_short, 1 / xp.maximum(2 - rho, 1 / MOST_STRETCH), 1)
         return xp.where(judged, stretch, state.stretch)
-
-    def _is_hopeless(self, state: State) -> Array:
-        """A wall on a tie takes several rounds of steps."""
-        return (
-            state.steps > HOPELESS * (4 if self.blocks.priors.walls else 1)
-        ) & self.options.gives_up
-
-    def _least_progress(self, state: State, yardsticks: Yardsticks) -> Array:
-        return yardsticks.negligible + xp.where(
-            self._is_hopeless(state), CRAWL * yardsticks.variance, 0
-        )
 
     def _find_kink(self, turn: Turn, found: Local, refused: Array) -> Array:
         """Hold a parameter if its slope alone jumps from downhill to uphill, as at a corner."""
@@ -433,7 +306,7 @@ class Minimiser:
 
         full = self.algebra.step(local, ridge, free, None)
         target = origin + length * full
-        trial = _clip(target, self.lower, self.upper)
+        trial = self._clipped(target)
         crossed = (target < self.lower) | (target > self.upper)
 
         # One more solve serves whichever the fit needs: the undamped step, which cannot gain
@@ -448,7 +321,7 @@ class Minimiser:
             return self.algebra.checked_step(local, damped, free & ~stopped, shift, probing)
 
         second = flow.cond(probing | stopped.any(), solve_again, lambda: full)
-        along = _clip(origin + length * second, self.lower, self.upper)
+        along = self._clipped(origin + length * second)
         trial = xp.where(stopped.any() & ~stopped, along, trial)
         if self.algebra.within is not None:
             path = origin, trial, length, self.lower, self.upper
@@ -457,76 +330,16 @@ class Minimiser:
         undamped_gain = xp.where(probing, abs(dot(local.gradient, second)), xp.inf)
 
         was_running = state.verdict == RUNNING
-        state = self._stop(state, turn.local, undamped_gain, turn.yardsticks)
+        hands_over = self.if_slow == "hand over"
+        state = self._stop(state, turn.local, undamped_gain, turn.yardsticks, hands_over=hands_over)
         if self.is_differenced:
             # The last step is too short to need a trial, so its digits cost no call.
             is_last = was_running & (state.verdict == Status.CONVERGED) & probing
             is_last &= (abs(second) <= UNTRIED * abs(origin)).all()
-            last = _clip(origin + second, self.lower, self.upper)
+            last = self._clipped(origin + second)
             state = state._replace(params=xp.where(is_last, last, state.params))
         trial = xp.where(xp.isfinite(trial).all(), trial, state.params)
         move = trial - origin
         predicted = -2 * dot(local.gradient, move) - self.algebra.image(local, move) / stretch
         predicted = xp.where(correcting, turn.predicted, predicted)
         return turn._replace(state=state, trial=trial, predicted=predicted)
-
-    def _stop(
-        self, state: State, local: Local, undamped_gain: Array, yardsticks: Yardsticks
-    ) -> State:
-        """Give the fit its verdict, if it has ended."""
-        cost = local.cost
-        # Under slow convergence the minimum is many steps away, not one.
-        usual = SLOW / 2 * (ROUNDS_OF_STEPS if self.blocks.rescaled.any() else 1)
-        tolerance = self.tolerance * xp.where(state.steps < usual, 1, SLOW_TIGHTENING)
-        if self.is_differenced:
-            # A fit that is still closing in, but only linearly, has not yet met the noise.
-            shrunk = undamped_gain / state.mark_gain
-            share = xp.where((shrunk > LINEAR_RATE**2) & (shrunk < 1 / 2), SLOW_TIGHTENING, 1)
-            tolerance = xp.maximum(tolerance, share * DIFFERENCED_TOLERANCE)
-        converged = yardsticks.is_converged(undamped_gain, tolerance)
-        if self.minds_threshold:
-            scale, level = self.objective.settings[:2]
-            move = (undamped_gain - yardsticks.rounding) / scale**2
-            move = move if level is None else move * level**2
-            converged &= ~may_cross(self.objective, state.params, move, converged)
-        progress = state.mark_cost - cost > self._least_progress(state, yardsticks)
-        progress |= undamped_gain < state.mark_gain / 2
-        if self.algebra.decides_rank:
-            # The corner may have moved while the other parameters settled.
-            ending = converged | (state.idle >= PATIENCE)
-            moved = (
-                state.kinked - cost
-                > CORNER_MOVED * yardsticks.negligible + yardsticks.cost_rounding
-            )
-            released = ending & moved & (state.kinked != 0)
-            converged &= ~released.any()
-            progress |= released.any()
-            undamped_gain = xp.where(released.any(), xp.inf, undamped_gain)
-            state = state._replace(kinked=xp.where(released, 0, state.kinked))
-        idle = xp.where(progress, 0, state.idle)
-        verdict = state.verdict
-        if self.if_slow == "hand over":
-            verdict = xp.where(
-                (undamped_gain > yardsticks.negligible) & (state.steps >= SLOW_SCORING),
-                HANDED_OVER,
-                verdict,
-            )
-        verdict = xp.where(state.steps >= self.options.max_steps, Status.MAX_STEPS, verdict)
-        crawling = self._is_hopeless(state) & (undamped_gain > yardsticks.negligible)
-        if self.algebra.decides_rank:
-            # The gain that a faded column predicts is no sign of a way down.
-            crawling &= ~(local.norms < FADED * state.peak).any()
-        ending = xp.where(crawling, Status.MAX_STEPS, Status.STALLED)
-        verdict = xp.where(idle >= PATIENCE, ending, verdict)
-        verdict = xp.where(converged, Status.CONVERGED, verdict)
-        running = state.verdict == RUNNING
-        return state._replace(
-            idle=xp.where(running, idle, state.idle),
-            mark_cost=xp.where(running & progress, cost, state.mark_cost),
-            mark_gain=xp.where(running & progress, undamped_gain, state.mark_gain),
-            verdict=xp.where(running, verdict, state.verdict),
-        )
-
-
-def _clip(values: Array, lower: Array, upper: Array) -> Array:
-    return xp.minimum(xp.maximum(values, lower), upper)

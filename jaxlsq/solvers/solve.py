@@ -16,11 +16,12 @@ from jaxlsq.solvers.descent import Course, descend
 from jaxlsq.solvers.escapes import Attempt, with_probes
 from jaxlsq.solvers.groupwise import Groupwise
 from jaxlsq.solvers.iterative import Iterative
-from jaxlsq.solvers.levenberg import FADED, PATIENCE, Minimiser
+from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.settling import settle, settles, soft
 from jaxlsq.solvers.sparse.algebra import Sparse
 from jaxlsq.solvers.stages import LOOSEST_ALONE, Stage
 from jaxlsq.solvers.state import HANDED_OVER, RUNNING, State
+from jaxlsq.solvers.stopping import FADED, PATIENCE
 from jaxlsq.solvers.threshold import LEAST_GAP
 from jaxlsq.solvers.wide import Cholesky, Screened, Unranked
 from jaxlsq.status import Role, Status
