@@ -19,7 +19,7 @@ from jaxlsq.portable import flow, select, xp
 from jaxlsq.problem.problem import map_points
 from jaxlsq.solvers.algebra import Local
 from jaxlsq.solvers.factors import safe_inverse
-from jaxlsq.solvers.iterative import Iterative, conjugate_gradients
+from jaxlsq.solvers.iterative import Iterative, Products, conjugate_gradients
 from jaxlsq.solvers.objective import Objective
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.solvers.stopping import PATIENCE, StoppingRule, Yardsticks
@@ -294,9 +294,9 @@ def _least_gain(objective: Objective, params: Array, turns: int) -> tuple[Local,
     No step gains more in the linear model than that one. So any number of `turns` of conjugate
     gradients give a bound, and one nearly always serves.
     """
-    algebra, eps = Iterative(objective), float(jnp.finfo(params.dtype).eps)
+    eps = float(jnp.finfo(params.dtype).eps)
     if objective.options.method == "gd":
-        local = algebra.evaluate(objective, params)._replace(matrix=None)
+        local = Iterative(objective).evaluate(objective, params)._replace(matrix=None)
         scale = safe_inverse(local.norms)
     else:
         # No column is shorter than this.
@@ -304,13 +304,10 @@ def _least_gain(objective: Objective, params: Array, turns: int) -> tuple[Local,
         local = Local(cost, gradient, abs(gradient) * safe_inverse(jnp.sqrt(abs(cost))), None)
         scale = jnp.ones_like(params)
     scale = jnp.where(is_free(params, local, objective.lower, objective.upper), scale, 0)
-    (times, transpose), side = algebra._products(params), scale * local.gradient
-
-    def normal(direction: Array) -> Array:
-        return scale * transpose(times(scale * direction))
-
+    products, side = Products.of(objective, params), scale * local.gradient
+    normal = products.normal(scale)
     step = side if turns == 1 else conjugate_gradients(normal, side, eps**0.5, turns)[0]
-    return local, (side @ step) ** 2 / ((image := times(scale * step)) @ image)
+    return local, (side @ step) ** 2 / ((image := products.times(scale * step)) @ image)
 
 
 def _screen(rule: StoppingRule, run: _Run, turns: int) -> tuple[_Run, Local, Array]:

@@ -73,6 +73,34 @@ def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *precondition: 
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
+class Products(NamedTuple):
+    """v ↦ J v and u ↦ Jᵀ u, where J has the rows of the priors after those of the points."""
+
+    times: Callable[[Array], Array]
+    transpose: Callable[[Array], Array]
+
+    @classmethod
+    def of(cls, objective: Objective, params: Array) -> "Products":
+        factor = objective.weigh(params, objective.predict(params)).factor
+
+        def model(params: Array) -> Array:
+            rows = objective.whiten(objective.predict(params)) * factor
+            if not objective.blocks.priors:
+                return rows
+            return jnp.concatenate([rows, objective.prior_residuals(params)])
+
+        values, pull = jax.vjp(model, params)
+        if objective.mode == "forward":
+            return cls(jax.linearize(model, params)[1], lambda u: pull(u)[0])
+        # The transpose of the transpose, for a model that has only a reverse rule.
+        push = jax.vjp(pull, values)[1]
+        return cls(lambda v: push((v,))[0], lambda u: pull(u)[0])
+
+    def normal(self, scale: Array) -> Callable[[Array], Array]:
+        """v ↦ JᵀJ v, once the columns of J are multiplied by this `scale`."""
+        return lambda direction: scale * self.transpose(self.times(scale * direction))
+
+
 class Iterative(Algebra):
     """Holds only the point, and linearises the model there when it needs a product."""
 
@@ -85,27 +113,9 @@ class Iterative(Algebra):
         zeros = jnp.zeros_like(params)
         return Local(zeros[0], zeros, zeros, params)
 
-    def _products(self, params: Array, objective: Any = None) -> tuple[Callable, Callable]:
-        """v ↦ J v and u ↦ Jᵀ u, where J has the rows of the priors after those of the points."""
-        objective = objective or self.objective
-        factor = objective.weigh(params, objective.predict(params)).factor
-
-        def model(params: Array) -> Array:
-            rows = objective.whiten(objective.predict(params)) * factor
-            if not objective.blocks.priors:
-                return rows
-            return jnp.concatenate([rows, objective.prior_residuals(params)])
-
-        values, pull = jax.vjp(model, params)
-        if objective.mode == "forward":
-            return jax.linearize(model, params)[1], lambda u: pull(u)[0]
-        # The transpose of the transpose, for a model that has only a reverse rule.
-        push = jax.vjp(pull, values)[1]
-        return lambda v: push((v,))[0], lambda u: pull(u)[0]
-
     def evaluate(self, objective: Objective, params: Array) -> Local:
         cost, gradient = objective.cost_and_gradient(params)
-        transpose, rows = self._products(params, objective)[1], _rows(objective)
+        transpose, rows = Products.of(objective, params).transpose, _rows(objective)
 
         def probe(i: Array, squares: Array) -> Array:
             noise = jax.random.normal(jax.random.key(i), (rows,), params.dtype)
@@ -120,7 +130,7 @@ class Iterative(Algebra):
     def checked_step(
         self, local: Local, ridge: Array, free: Array, shift: Array | None, is_decisive: Any
     ) -> Array:
-        times, transpose = self._products(local.matrix)
+        times, transpose = Products.of(self.objective, local.matrix)
         gradient = local.gradient if shift is None else local.gradient + transpose(times(shift))
         scale = jnp.where(free, safe_inverse(jnp.hypot(local.norms, ridge)), 0)
         accuracy = jnp.where(ridge.any(), DAMPED_ACCURACY, UNDAMPED_ACCURACY)
@@ -141,12 +151,8 @@ class Iterative(Algebra):
 
     def _variance(self, local: Local, free: Array, gradient: Array) -> Array:
         """gᵀ(JᵀJ)⁻¹g; infinite if no solution is found, as for what the data do not determine."""
-        times, transpose = self._products(local.matrix)
         scale = jnp.where(free, safe_inverse(local.norms), 0)
-
-        def normal(direction: Array) -> Array:
-            return scale * transpose(times(scale * direction))
-
+        normal = Products.of(self.objective, local.matrix).normal(scale)
         found = solve_hessian(normal, rhs := scale * gradient)
         accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.3
         is_solved = jnp.linalg.norm(normal(found) - rhs) <= accuracy * jnp.linalg.norm(rhs)
@@ -156,13 +162,13 @@ class Iterative(Algebra):
     def leverages(self, objective: Any, params: Array, local: Local, fitted: Array) -> Array:
         """By Hutchinson's estimate of a trace; but exactly for a few priors."""
         blocks, norms = objective.blocks, lax.stop_gradient(local.norms)
-        times, transpose = self._products(params, objective)
+        times, transpose = products = Products.of(objective, params)
         scale, rows = jnp.where(fitted, safe_inverse(norms), 0), _rows(objective)
         points, count = len(objective.data.y), blocks.priors.count
 
         def quadratic(probe: Array) -> Array:
             def normal(direction: Array) -> Array:
-                return lax.stop_gradient(scale * transpose(times(scale * direction)))
+                return lax.stop_gradient(products.normal(scale)(direction))
 
             side = scale * transpose(probe)
             found, is_solved = conjugate_gradients(
@@ -189,7 +195,7 @@ class Iterative(Algebra):
         return left * shares / shares.sum()
 
     def image(self, local: Local, step: Array) -> Array:
-        return jnp.sum(self._products(local.matrix)[0](step) ** 2)
+        return jnp.sum(Products.of(self.objective, local.matrix).times(step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
         """There is none, and only a parameter with no effect at all is found undetermined."""
