@@ -12,9 +12,9 @@ from jaxlsq.models.joint import Joint
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Block
-from jaxlsq.results.base import result_type
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.fit.source import CHANGED, Source
+from jaxlsq.results.pytree import result_type
 from jaxlsq.saving import descriptions
 from jaxlsq.saving.curves import values_on_grid
 from jaxlsq.tracing.trace import Memo

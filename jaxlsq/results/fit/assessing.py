@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.fit import balance, goodness, statistics
 from jaxlsq.results.fit.covariance import Deferring
 from jaxlsq.results.fit.holding import Holding, statistic, with_data
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.saving.descriptions import describe_noise
 from jaxlsq.status import Role
 

@@ -22,11 +22,12 @@ from jaxlsq.inference.delta import linearize_function, nudges, traced_function
 from jaxlsq.portable import with_entries
 from jaxlsq.problem.problem import Problem, Structure
 from jaxlsq.quota import memory_for_matrices
-from jaxlsq.results.base import Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.fit.assemble import result_fields
 from jaxlsq.results.fit.balance import with_priors_counted
 from jaxlsq.results.fit.holding import with_data
 from jaxlsq.results.fit.predicting import Predicting
+from jaxlsq.results.pytree import result_type
 from jaxlsq.results.tables import Summary
 from jaxlsq.solvers.stages import DENSE_PARAMETERS, algebra_of
 from jaxlsq.status import Role

@@ -10,9 +10,9 @@ from jaxlsq.arrays import Array, precision_of
 from jaxlsq.problem import correlated
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, Specification, shortened
-from jaxlsq.results.base import STATIC, result_type
 from jaxlsq.results.fit.parts import holding
 from jaxlsq.results.fit.result import FitResult
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.status import Status
 
 if TYPE_CHECKING:

@@ -16,9 +16,10 @@ from jaxlsq.devices import check_at_hand, gathered, is_resident, resident_leaves
 from jaxlsq.problem import axes
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Setup
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.fit.parts import Part, holding, joined
 from jaxlsq.results.fit.source import NO_LABELS, Labels, Source
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.snapshot import snapshot
 

@@ -15,12 +15,13 @@ from jaxlsq.problem import correlated, orthogonal
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.problem.signature import check_names
-from jaxlsq.results.base import Derived, result_type
+from jaxlsq.results.base import Derived
 from jaxlsq.results.fit import balance, goodness
 from jaxlsq.results.fit.covariance import Route
 from jaxlsq.results.fit.holding import statistic
 from jaxlsq.results.fit.result import FitResult
 from jaxlsq.results.plots import curve_plots
+from jaxlsq.results.pytree import result_type
 
 
 @result_type

@@ -32,11 +32,12 @@ from jaxlsq.problem.observations import Outputs, as_x, flat_x
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results import inversion
-from jaxlsq.results.base import Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.fit import balance, statistics
 from jaxlsq.results.fit.assemble import free_positions
 from jaxlsq.results.fit.holding import Holding, with_data
 from jaxlsq.results.fit.source import CHANGED
+from jaxlsq.results.pytree import result_type
 from jaxlsq.tracing.analysis import integrates
 from jaxlsq.tracing.blackbox import Blackbox
 

@@ -20,7 +20,7 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.effects import is_spread
 from jaxlsq.problem.setup import Setup
 from jaxlsq.results import tables
-from jaxlsq.results.base import STATIC, Derived, Result, result_type
+from jaxlsq.results.base import Derived, Result
 from jaxlsq.results.contrasts import Covariances
 from jaxlsq.results.fit import balance, captions, peaks, statistics
 from jaxlsq.results.fit.assemble import bounds_of, free_positions, result_fields
@@ -36,6 +36,7 @@ from jaxlsq.results.intervals.refitting import by_fit, shaped_like
 from jaxlsq.results.plots import curve_plots
 from jaxlsq.results.population.intervals import of_curves
 from jaxlsq.results.population.result import Population
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.saving import fits as saving
 from jaxlsq.tracing.layout import Layout
 from jaxlsq.tracing.numpy_tracer import unwrap

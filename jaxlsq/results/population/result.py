@@ -13,10 +13,11 @@ from jaxlsq.population import fitting, maximum
 from jaxlsq.population.estimates import Estimate, cost_at
 from jaxlsq.population.members import Members
 from jaxlsq.problem.data import check_choice
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.fit import statistics
 from jaxlsq.results.plots.population_plots import plot_population
 from jaxlsq.results.population import intervals, new_curves
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.status import Role
 from jaxlsq.tracing.layout import Layout
 

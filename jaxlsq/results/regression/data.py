@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
-from jaxlsq.results.base import STATIC, result_type
+from jaxlsq.results.pytree import STATIC, result_type
 
 INTERCEPT = "Intercept"
 

@@ -11,9 +11,10 @@ from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.data import as_numbers, first_position
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.inversion import Inverse, limits_of
 from jaxlsq.results.plots import linear_plots
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.results.regression.data import Rows
 from jaxlsq.results.regression.result import LinearResult, Score, held_out
 from jaxlsq.saving import regressions

@@ -10,7 +10,7 @@ from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.inference.diagnostics_tests import name_rows
 from jaxlsq.inference.losses import ROBUST
 from jaxlsq.inference.wald import row_norms
-from jaxlsq.results.base import STATIC, result_type
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.results.regression.data import Rows
 from jaxlsq.results.regression.result import LinearResult
 

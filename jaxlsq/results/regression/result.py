@@ -14,8 +14,9 @@ from jaxlsq.inference.diagnostics import Diagnostics, Goodness
 from jaxlsq.inference.restrictions import FTest, quadratic_form, read_restrictions, spans, wald_test
 from jaxlsq.problem.data import as_numbers, check_same_index
 from jaxlsq.results import inversion, tables
-from jaxlsq.results.base import STATIC, Result, result_type
+from jaxlsq.results.base import Result
 from jaxlsq.results.plots import linear_plots
+from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.results.regression.data import Rows, times, with_intercept
 from jaxlsq.saving import regressions
 from jaxlsq.status import Role
