@@ -83,16 +83,23 @@ def _outside(
     lead = x.shape[: len(batch)] if per_fit_x else (1,) * len(batch)
     own = x.shape[len(batch) :] if per_fit_x else x.shape
     room = (1,) * (len(points) - len(own))
-    for aligned in (room + own, own + room):
-        is_even = len(aligned) == len(points)
-        if is_even and all(a in (1, b) for a, b in zip(aligned, points, strict=True)):
-            x = x.reshape(lead + aligned)
-            break
-    else:
+    ways = {
+        aligned
+        for aligned in (room + own, own + room)
+        if len(aligned) == len(points)
+        and all(a in (1, b) for a, b in zip(aligned, points, strict=True))
+    }
+    if not ways:
         raise ValueError(
             f"x_range needs an x for each point, but x has shape {own} and y {points}. If x holds "
             "several variables, make it a dict and give the range by name."
         )
+    if len(ways) > 1:
+        raise ValueError(
+            f"x_range cannot tell along which axis of y {points} an x of shape {own} lies. Give x "
+            f"the shape {own + room} or {room + own}."
+        )
+    x = x.reshape(lead + ways.pop())
 
     def limit(given: Any, otherwise: float) -> Array:
         value = gathered(as_numbers(otherwise if given is None else bare(given), "x_range"))

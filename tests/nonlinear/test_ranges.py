@@ -59,6 +59,15 @@ def test_a_range_by_name_is_that_of_one_output():
     np.testing.assert_allclose(fit.values, expected(rows), rtol=1e-6)
 
 
+def test_a_square_y_does_not_say_where_x_lies():
+    gains = np.linspace(1, 2, len(X))
+    y = np.outer(Y, gains)
+    with pytest.raises(ValueError, match=r"which axis .* \(49, 1\) or \(1, 49\)"):
+        lsq.fit(lambda x, a, b: power(x[:, None], a, b) * gains, X, y, (30, 0.5), x_range=(1, 8))
+    fit = lsq.fit(lambda x, a, b: power(x, a, b) * gains, X[:, None], y, (30, 0.5), x_range=(1, 8))
+    np.testing.assert_allclose(fit.values, expected((X >= 1) & (X <= 8)), rtol=1e-6)
+
+
 @pytest.mark.long
 def test_the_limits_may_be_traced():
     with jax.enable_x64():
