@@ -11,6 +11,7 @@ Unless a small value may count as much as a large one, the tails of decays are n
 first. They are in any fit that then goes astray, or moves far at the fine tolerance.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -23,6 +24,8 @@ from jaxlsq.backends.fused.cpu import integrating  # noqa: F401 (it lowers the i
 from jaxlsq.backends.table import enter
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Gaussian
+from jaxlsq.noise.normal import Relative
+from jaxlsq.ode.dependence import after
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.stages import BATCH_TOLERANCE
@@ -41,9 +44,10 @@ FEW_IN_DOUBT = 0.01
 begin again at the fine tolerance, which takes far less time than to compile a later stage."""
 EVEN = 3
 """Weights within this factor of one another give a tail no special say."""
-_HARMLESS = MOVES | {ODE, "add", "sub", "neg", "mul", "dot_general", "abs", "max", "min"}
+_HARMLESS = MOVES | {ODE, "add", "sub", "neg", "abs", "max", "min"}
 _HARMLESS |= {"gather", "dynamic_slice", "select_n", "convert_element_type", "copy"}
 """These do not magnify the error of a small value."""
+_PRODUCTS = ("mul", "div", "dot_general")
 Solve = Callable[..., tuple[Solution, Any]]
 """`solve(problem, mask)`. With `again=True`, its work does not count as progress. If no more fits
 than `may_leave` need a later stage, they are left as stalled."""
@@ -69,21 +73,35 @@ def _at(problem: Problem, value: float, name: str = "rtol") -> Problem:
 
 @lru_cache(maxsize=32)
 def _magnifies(program: Program) -> bool:
-    """Whether it does more with a solution than to add up multiples, as by taking a logarithm."""
-    solved: set[Any] = set()
+    """Whether it does more with a solution than to add up multiples of its states.
+
+    It may take a logarithm, or give each time a factor of its own.
+    """
+    solutions = [op.outs[0] for op in program.ops if op.primitive.name == ODE]
+    solved, shapes = after(program, solutions), [program.shape(v)[-2:] for v in solutions]
+    # The sizes of a factor that is the same at all times.
+    even = {1} | ({states for _, states in shapes} - {times for times, _ in shapes})
     for op in program.ops:
-        name = op.primitive.name
-        if name == ODE or not solved.isdisjoint(op.args):
-            solved.update(op.outs)
-            if name not in _HARMLESS and (name != "div" or op.args[1] in solved):
+        if solved.isdisjoint(op.args):
+            continue
+        name, others = op.primitive.name, (v for v in op.args if v not in solved)
+        if name in _PRODUCTS:
+            is_uneven = any(math.prod(program.shape(v)) not in even for v in others)
+            if is_uneven or (name == "div" and op.args[1] in solved):
                 return True
+        elif name not in _HARMLESS:
+            return True
     return False
 
 
 def _weighs_tails(problem: Problem) -> bool:
     structure, weight = problem.structure, np.asarray(problem.data.weight)
     noises = structure.options.blocks.noises
-    is_plain = all(isinstance(noise, Gaussian) and noise.vectors is None for noise in noises)
+    # Residuals that the user writes may hold any weights.
+    is_plain = structure.options.has_y and all(
+        isinstance(noise, Gaussian) and not (noise.vectors or isinstance(noise, Relative))
+        for noise in noises
+    )
     is_uneven = (weight > 0) & (EVEN * weight < weight.max(axis=-1, keepdims=True))
     return not is_plain or bool(is_uneven.any()) or _magnifies(structure.program)
 

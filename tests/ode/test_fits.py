@@ -110,6 +110,19 @@ def test_data_that_are_all_in_a_tail():
     assert_same(*(lsq.fit(model, t, y, [1.01]) for model in models))
 
 
+@pytest.mark.long
+def test_tails_count_if_the_weights_are_written_into_the_model():
+    t = np.linspace(0, 50, 40)
+    y = np.exp(-t) * np.random.default_rng(0).normal(5, 0.25, len(t))
+    models = (
+        lambda t, y0, k: lsq.solve_ode(lambda t, y: -k * y, y0, t)[:, 0] / y,
+        lambda t, y0, k: y0 * jnp.exp(-k * t) / y,
+    )
+    assert_same(*(lsq.fit(model, t, np.ones(len(t)), (4, 1.1)) for model in models))
+    residuals = (lambda p, f=model: f(t, p["y0"], p["k"]) - 1 for model in models)
+    assert_same(*(lsq.least_squares(each, {"y0": 4.0, "k": 1.1}) for each in residuals))
+
+
 def test_a_traced_dose_to_no_state_is_not_dropped():
     def model(x, ka):
         doses = {"time": x["t"], "amount": x["amount"], "state": x["state"]}
