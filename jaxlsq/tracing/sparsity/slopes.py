@@ -4,7 +4,7 @@ Columns that share no row have one *colour*, and one tangent finds them all (Cur
 1974). Which do share one must not depend on an index, since that may be traced or may move with the
 parameters. So the tangent is *cut* wherever it is gathered, scattered or summed at length. The
 entries of a cut's result are further columns, and those of its operands are further rows. Its
-indices are found as the program runs, and `solvers/sparse/jacobian.py` joins the pieces.
+indices are found as the program runs, and `solvers/sparse/pattern.py` joins the pieces.
 
 A node with a thousand neighbours then needs no more colours than one with two.
 """
