@@ -63,7 +63,8 @@ def starts(setup: Setup, solve: Callable[[Setup], Solution]) -> tuple[Array, Giv
     start, levels = started(_rough(setup, problem, noises), "starts")
     if not any(seconds := [noise.second_rough for noise in blocks.noises]):
         return start, None
-    xp, is_wide, floors = namespace(start), np.False_, []
+    is_wide: Array = np.False_
+    xp, floors = namespace(start), []
     for i, (noise, second, size) in enumerate(zip(noises, seconds, sizes, strict=True)):
         scale = blocks.settings(data.settings).scale[..., i]
         floors.append(fetched(size.floor if second else scale) + 0 * levels[:, i])

@@ -395,13 +395,15 @@ class Objective(Whole):
         if cost is not None and len(self.blocks) == 1 and is_normal:
             # Its likelihood need not be worked out again.
             noise: Any = self.blocks.given(self.settings)[0]
+            dtype = cost.dtype
 
             def sums(part: Objective) -> tuple[Array, Array]:
                 points = part.data.points(part.predict(params))
-                return jnp.sum(points.residual**2), noise.is_censored(points).sum(dtype=cost.dtype)
+                return jnp.sum(points.residual**2), noise.is_censored(points).sum(dtype=dtype)
 
             sse, censored = self.total(sums)
-            return Tally(sse[None], cost[None], *[xp.zeros(1, cost.dtype)] * 7, censored[None])
+            blank = Tally._make([xp.zeros(1, dtype)] * len(Tally._fields))
+            return blank._replace(sse=sse[None], cost=cost[None], censored=censored[None])
         if cost is None or len(self.blocks) > 1 or not self.blocks.is_least_squares:
             return self.own_tally(params)
         if self.blocks.priors:
