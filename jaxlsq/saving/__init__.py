@@ -1,1 +1,1 @@
-"""Results in files. docs/saving.md specifies the format."""
+"""Results in files. docs/format.md specifies the format."""

@@ -1,4 +1,4 @@
-"""Each generated function against mpmath over its whole range, to the error in docs/method.md."""
+"""Each generated function against mpmath over its whole range, to the error in docs/kernel.md."""
 
 import itertools
 import math

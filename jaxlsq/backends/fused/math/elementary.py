@@ -1,6 +1,6 @@
 """The elementary functions, written as nodes so that every target has them and gives the same bits.
 
-docs/method.md states their errors. Subnormal arguments count as zero, as they do in XLA.
+docs/kernel.md states their errors. Subnormal arguments count as zero, as they do in XLA.
 """
 
 import functools
