@@ -25,12 +25,12 @@ from jaxlsq.backends.table import enter
 from jaxlsq.devices import resident_leaves
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.noise.normal import Relative
-from jaxlsq.ode.dependence import after
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.stages import BATCH_TOLERANCE
 from jaxlsq.status import Role, Status
 from jaxlsq.tracing.analysis import MOVES, ODE
+from jaxlsq.tracing.dependence import after
 from jaxlsq.tracing.program import Program
 
 LEAST_FITS, SAMPLE = 128, 16

@@ -23,8 +23,8 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.ode.dependence import after, before, is_real
 from jaxlsq.ode.loops import at_least, at_most, where
+from jaxlsq.tracing.dependence import after, before, is_real
 from jaxlsq.tracing.program import Op, Program
 
 WIDTH = 2.0

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.ode.dependence import after, before, is_real
+from jaxlsq.tracing.dependence import after, before, is_real
 from jaxlsq.tracing.program import Op, Program
 
 _COMPARISONS = ("lt", "le", "gt", "ge")

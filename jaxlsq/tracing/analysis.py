@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
+from jaxlsq.tracing.dependence import after
 from jaxlsq.tracing.guarded import unguarded
 from jaxlsq.tracing.program import ELEMENTWISE, Op, Program
 
@@ -101,14 +102,13 @@ def is_smooth(program: Program) -> bool:
     known |= {"gather", "jaxlsq_product"} if integrates(program) else set()
     is_real = all(dtype.kind in "biuf" for _, dtype in program.types)
     # Only those operations count through which a derivative by the parameters passes.
-    moving = set(program.params)
+    moving = after(program, program.params, lambda op: op.primitive.name != "stop_gradient")
     for op in program.ops:
         name = op.primitive.name
-        if name != "stop_gradient" and any(type(a) is int and a in moving for a in op.args):
+        if name != "stop_gradient" and not moving.isdisjoint(op.args):
             inner = op.params["system"].program.ops if name == ODE else unguarded(op)
             if any(each.primitive.name not in known for each in inner):
                 return False
-            moving.update(op.outs)
     return is_real
 
 

@@ -162,9 +162,10 @@ class _Reader:
             self._plain.update(step.outs)
         if is_cut:
             found = [own := Reads.own(eqn.outvars[0].aval.shape, len(self.weights))]
-            step = step._replace(cut=self._cut(name not in _PICKS, reads, own.rows.size, is_plain))
+            cut = self._cut(name not in _PICKS, reads, own.rows.size, is_plain)
+            step = step._replace(cut=cut)
             # The indices are found by running the operation on numbers, which must stay exact.
-            if max(step.cut[1:3]) * jnp.finfo(eqn.outvars[0].aval.dtype).eps > 1:  # type: ignore[index]
+            if max(cut.operands, cut.results) * jnp.finfo(eqn.outvars[0].aval.dtype).eps > 1:
                 raise DenseError
         elif moving and any(
             r and r.table.nnz > SHARE * self.size * r.table.shape[0] for r in found

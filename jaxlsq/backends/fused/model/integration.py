@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlsq.backends.fused.ir.graph import I64, SCRATCH, Node, select
+from jaxlsq.backends.fused.ir.graph import I32, I64, SCRATCH, Node, select
 from jaxlsq.backends.fused.lowering import moves, scalars
 from jaxlsq.backends.fused.lowering.interpret import Interpreter
 from jaxlsq.backends.fused.lowering.lazy import (
@@ -76,6 +76,11 @@ class _InRegisters(Lazy):
 
 def _is_changed_in_place(array: Lazy) -> bool:
     return isinstance(array, _InMemory | _InRegisters)
+
+
+def _is_integer(node: Node) -> bool:
+    """The integers that the integrator's loops carry are the same in every lane."""
+    return node.type in (I32, I64)
 
 
 class IntegratorInterpreter(MixingInterpreter):
@@ -224,9 +229,7 @@ class IntegratorInterpreter(MixingInterpreter):
     # Control flow.
 
     def _carried(self, nodes: Sequence[Node]) -> list[Node]:
-        is_counter = [node.type in ("i32", I64) for node in nodes]
-        pairs = zip(nodes, is_counter, strict=True)
-        return [self.graph.splat(n) if self.varying and not keeps else n for n, keeps in pairs]
+        return [self.graph.splat(n) if self.varying and not _is_integer(n) else n for n in nodes]
 
     @contextmanager
     def _within(self, mask: Node) -> Iterator[None]:
@@ -259,7 +262,7 @@ class IntegratorInterpreter(MixingInterpreter):
         initial, rebuilt = _in_registers(arrays)
         initial = self._carried(initial)
         is_masked = first.varying or (
-            self.varying and not all(n.type in ("i32", I64) for n in _read_by(params, arrays))
+            self.varying and not all(map(_is_integer, _read_by(params, arrays)))
         )
 
         def looped() -> list[Node]:
