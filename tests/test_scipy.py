@@ -244,6 +244,7 @@ def test_a_single_value_is_broadcast():
     assert_like_scipy(lsq.blackbox(lambda x, a, k: decay(x, a, k) - Y), X, 0, P0)
 
 
+@pytest.mark.long
 def test_a_black_box_keeps_its_side_effects_and_its_own_errors():
     seen = []
 
@@ -280,6 +281,7 @@ def test_the_given_jacobian_is_used_and_a_wrong_one_that_stalls_is_replaced():
     assert_allclose(curve_fit(decay, X, Y, P0, jac=lambda *a: -decay_jac(*a))[0], RIGHT, 1e-9)
 
 
+@pytest.mark.long
 def test_inputs_that_scipy_gets_wrong():
     masked = np.ma.masked_equal(changed(Y, -999), -999)
     assert_allclose(curve_fit(decay, X, masked, P0)[0], [5.0225353993, 0.2992448166], 1e-9)

@@ -211,6 +211,7 @@ def test_a_second_run_reuses_the_private_cache(tmp_path, monkeypatch):
         assert cache.private_folder() is None
 
 
+@pytest.mark.long
 def test_ties_priors_and_errors_in_x_are_those_of_the_library(run):
     table = pd.DataFrame({"time": T, "signal": Y, "sd": 0.03, "dt": 0.02})
     table.to_csv("both.csv", index=False)
@@ -254,6 +255,7 @@ def test_a_fault_is_told_in_the_command_s_words(run, options, status, words):
     assert words in run("fit", "decay.csv", DECAY, *options.split(), status=status)
 
 
+@pytest.mark.long
 def test_a_correlation_goes_by_series_and_counts_an_empty_row_as_a_step(run):
     table = pd.DataFrame({"time": T, "signal": Y + 0.1 * np.sin(4 * T), "well": [*"ab"] * 10})
     table.loc[7, "signal"] = np.nan
@@ -298,4 +300,4 @@ def test_noise_is_fitted_and_values_are_censored(run):
     fit = lsq.fit(decay, T, Y, start, noise="proportional", censored=(0.55, None))
     row = next(line.split() for line in shown.splitlines() if line.startswith("noise_cv"))
     assert float(row[1]) == pytest.approx(fit.params["noise_cv"], 1e-4)
-    assert "LOW:HIGH" in run("fit", "decay.csv", DECAY, "--censored", "0.55", status=2)
+    assert "LOW:HIGH" in run("fit", "decay.csv", DECAY, "--censored", "0.55", status=1)

@@ -78,6 +78,7 @@ def test_under_jit_and_grad():
     assert_allclose(slope, np.diff(steps)[0] / 2e-3, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_joint_fit():
     def other(x, a, rate, c):
         return decay(x, a, rate, c)

@@ -238,6 +238,7 @@ def test_errors_name_their_cause(changes, words):
         lsq.fit(decay, p0=P0, **{"x": X, "y": X, "correlation": "exponential"} | changes)
 
 
+@pytest.mark.long
 def test_a_regression_is_generalised_least_squares_at_the_likeliest_rho(tmp_path):
     import statsmodels.api as sm
 

@@ -36,6 +36,7 @@ def peak(x, a, k, c):
     return a / (1 + ((x - 2.5) * k) ** 2) + c
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("model", [numpy_decay, peak])
 def test_estimates_errors_and_true_x_are_odrpacks(model, backend):
@@ -61,6 +62,7 @@ def test_yorks_line():
     )
 
 
+@pytest.mark.long
 def test_batches_groups_and_xarray_with_gaps_and_bounds():
     (xs, ys), options = simulated(400), ERRORS | {"bounds": {"k": (0, None)}}
     ys[2, 5] = xs[2, 9] = np.nan
@@ -122,6 +124,7 @@ def test_bad_input_names_its_cause(model, change, words):
         lsq.fit(model, *simulated(), P0, **ERRORS | change)
 
 
+@pytest.mark.long
 def test_a_table_of_values_is_pointwise():
     def model(x, a):
         return a * np.interp(x, X, np.sqrt(X + 1))

@@ -232,6 +232,7 @@ def test_the_gradient_by_a_prior_is_that_of_differences(loss):
     assert slope == pytest.approx((fit(1.1001) - fit(1.0999)) / 2e-4, 1e-3)
 
 
+@pytest.mark.long
 def test_an_inequality_between_ready_peaks():
     model, x = (
         models.gaussian.prefixed("a_") + models.gaussian.prefixed("b_"),

@@ -59,6 +59,7 @@ def test_a_contour_is_iminuits():
     assert bounded.contour("k", "c")[..., 1].min() == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.long
 def test_bands_of_complex_and_several_outputs():
     def parts(x, a, k):
         return np.stack([a * np.cos(k * x), a * np.sin(k * x)])

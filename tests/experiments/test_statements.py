@@ -33,6 +33,7 @@ def redundant():
         return lsq.fit(factored, T, Y, START | {"a": 5, "b": 10})
 
 
+@pytest.mark.long
 def test_the_profile_of_a_product_of_undetermined_factors_is_that_of_one_parameter(redundant):
     expected = lsq.fit(decay, T, Y, START).conf_int(method="profile", of="a")["a"]
     np.testing.assert_allclose(redundant.conf_int(method="profile", of=product), expected, 2e-4)
@@ -99,6 +100,7 @@ def test_a_prediction_band_covers_faint_readings(loss, readings, level):
     assert 0.3 * (1 - level) < missed.mean() < 1.1 * (1 - level)
 
 
+@pytest.mark.long
 def test_diagnostics_do_not_advise_dropping_what_other_data_determine():
     experiments = {
         "product": lsq.Experiment("a*b*exp(-k*x) + c", T, Y),

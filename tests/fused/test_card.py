@@ -128,6 +128,7 @@ def test_options(options):
     assert_same(found, expected, 1e-3 if "dtype" in options else 1e-9)
 
 
+@pytest.mark.long
 def test_a_warp_for_each_fit_of_many_parameters():
     load = WORKLOADS["peaks"]
     x, ys = load.x[:-7], load.simulate(5)[1][:, :-7]
@@ -152,6 +153,7 @@ def test_a_warp_reads_the_point_before_each():
     assert_same(*found, 1e-6)
 
 
+@pytest.mark.long
 def test_pieces_and_complex_values_in_a_warp():
     def model(x, c, w):
         return jnp.polyval(c, x) / (1 + 1j * w * x), jnp.exp(1j * w * x[:9])

@@ -39,6 +39,7 @@ CASES = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "truth", "options"), CASES)
 def test_it_agrees_with_differences(model, truth, options, monkeypatch):
     rng, taken, each_fit = np.random.default_rng(0), [], traced.each_fit

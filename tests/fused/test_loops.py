@@ -143,6 +143,7 @@ def test_a_constant_in_the_loop_is_still_an_input():
     assert float(slope) == pytest.approx(-1)
 
 
+@pytest.mark.long
 def test_assignments_mean_what_they_do_in_numpy():
     def model(t, b, g):
         y = np.outer(t, [1, b, g])

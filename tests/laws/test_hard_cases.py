@@ -77,6 +77,7 @@ def test_errors_of_a_global_fit_are_the_same_under_jit():
     assert jitted(error, y) == pytest.approx(error(y), rel=0.3)
 
 
+@pytest.mark.long
 def test_an_unrelated_experiment_changes_nothing():
     x, t, p0 = np.linspace(0, 10, 100), np.linspace(0, 1, 20), {"a": 15.0, "k": 1.0, "c": 0.1}
     for seed in range(4):

@@ -179,6 +179,7 @@ def test_forgotten_intercept():
     assert np.shape(fit.predict([3, 4])) == ()
 
 
+@pytest.mark.long
 def test_many_float32_rows():
     x = np.linspace(100, 110, 200_000, dtype=np.float32)
     close(lsq.ols(x, 3 + 2 * x).values, [3, 2], 1e-6)

@@ -65,6 +65,7 @@ def test_gradients_of_the_penalty_given_or_chosen():
         close(slope, (f(0.1 + 1e-3) - f(0.1 - 1e-3)) / 2e-3, 1e-3)
 
 
+@pytest.mark.long
 def test_one_bad_row_under_vmap_in_float32():
     X, y, _ = simulate()
     Y = np.stack([y, np.where(np.arange(60) == 3, np.nan, y), 2 * y])

@@ -65,6 +65,7 @@ def test_the_guess_is_near_in_any_unit(unit, has_x):
     assert start[[0, 1, 2, 3, 5]] == pytest.approx(TRUTH[:5], rel=0.15)
 
 
+@pytest.mark.long
 def test_lifetimes_without_a_start(tmp_path):
     fits = lsq.fit_many(LIFETIMES, T, COUNTS, loss="poisson", x_range=(3, 25))
     assert fits.converged.all()

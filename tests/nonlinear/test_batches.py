@@ -62,6 +62,7 @@ def test_any_batch_shape_with_a_mask_gaps_and_own_starts():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).residuals, fit.residuals)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_fit_does_not_depend_on_its_neighbours(backend):
     """Noise keeps tiles waiting, so fits are set aside and regrouped differently in each order."""

@@ -122,6 +122,7 @@ def errors_in_x(monkeypatch):
     return fit, np.sqrt(np.diag(np.linalg.inv(columns @ columns.T)) * fit.sse / 68)
 
 
+@pytest.mark.long
 def test_the_covariance_of_a_matrix_free_fit_is_formed_on_request(errors_in_x):
     fit, expected = errors_in_x
     assert fit.cov_root is None
@@ -130,6 +131,7 @@ def test_the_covariance_of_a_matrix_free_fit_is_formed_on_request(errors_in_x):
     assert np.diff(fit.conf_int()["k"]) == pytest.approx(2 * stats.t.isf(0.025, 68) * expected[1])
 
 
+@pytest.mark.long
 def test_beyond_memory_the_errors_asked_for_are_solved_for(errors_in_x, monkeypatch):
     monkeypatch.setattr("jaxlsq.results.fit.covariance.memory_for_matrices", lambda: 1000)
     fit, expected = errors_in_x
@@ -182,6 +184,7 @@ def test_profiles_of_a_global_fit_are_those_of_one_large_fit():
         fit[0].conf_int(method="profile")
 
 
+@pytest.mark.long
 def test_refitted_intervals_of_many_curves_are_near_walds():
     fit = lsq.fit_many(decay, X, curves(20), P0, shared="k")
     for options, rtol in (

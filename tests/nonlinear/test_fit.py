@@ -160,6 +160,7 @@ def test_a_minimum_at_a_corner_converges():
     assert fit.sse == pytest.approx(np.linalg.lstsq(design, y)[1][0], rel=1e-4)
 
 
+@pytest.mark.long
 @needs_data
 def test_a_corner_that_moves_is_let_go():
     """Photon counts on a shifted instrument response: the interpolation has a corner a channel."""

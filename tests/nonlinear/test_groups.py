@@ -104,6 +104,7 @@ def dense_global_fit(xs, ys):
     return values[order], np.array([cov[np.ix_(rows, rows)] for rows in order])
 
 
+@pytest.mark.long
 def test_shared_parameters_match_the_dense_problem():
     ys = curves(7) * np.linspace(1, 3, 7)[:, None]
     ys[2], ys[4, 0] = np.nan, np.inf

@@ -20,6 +20,7 @@ def spectra(*bands):
     return y + np.random.default_rng(0).normal(0, 4, y.shape)
 
 
+@pytest.mark.long
 def test_a_term_is_the_same_band_in_every_pixel():
     """The first band is absent in half of them; in one, it lies beyond the last."""
     pixel = np.arange(60)[:, None]
@@ -86,6 +87,7 @@ def test_masks_starts_and_shared_parameters_go_with_a_guess():
         )
 
 
+@pytest.mark.long
 def test_thirty_peaks_are_found():
     x, centres = np.linspace(0, 60, 1500), np.arange(1.0, 60, 2)
     y = np.exp(-8 * (x[:, None] - centres) ** 2) @ np.linspace(3, 9, 30) + 1

@@ -58,6 +58,7 @@ def test_gd_needs_no_learning_rate_whatever_the_scales():
         )
 
 
+@pytest.mark.long
 def test_learning_rates_that_work_blow_up_and_crawl():
     def run(rate):
         return lsq.fit(line, LINE_X, LINE_Y, (0, 0), method=optax.sgd(rate), check=False)
@@ -68,6 +69,7 @@ def test_learning_rates_that_work_blow_up_and_crawl():
     assert run(1e-7).status == lsq.Status.MAX_STEPS
 
 
+@pytest.mark.long
 def test_optax_in_a_batch_with_a_robust_loss():
     ys = np.stack([LINE_Y, LINE_Y + 30 * (np.arange(100) == 7), np.full(100, np.nan)])
     options = {"loss": "huber", "loss_scale": 0.2}
@@ -97,6 +99,7 @@ def test_many_starts_find_a_frequency(seed):
     assert f"{fit.starts.agreed} of 64 starts" in fit.summary()
 
 
+@pytest.mark.long
 def test_rival_optima_are_reported_for_each_fit():
     def bump(x, centre):
         return jnp.exp(-(((x - centre) / 0.3) ** 2))

@@ -223,6 +223,7 @@ def test_errors_at_a_mean_of_zero_cover_the_truth():
     assert abs(empty.values[0]) < 1e-6 and 1 < 20 * empty.errors[0] < 1.6
 
 
+@pytest.mark.long
 def test_the_derivative_of_a_fit_that_leans_on_zero():
     """With a held at zero by the first bin, b is Σy/Σx."""
     x = np.linspace(0, 1, 20)
@@ -268,6 +269,7 @@ def test_a_small_survey(name):
 T = np.linspace(0, 10, 40)
 
 
+@pytest.mark.long
 def test_a_fold_with_no_bound_leaves_the_others_their_errors():
     ys = 3 * np.exp(-(X**2) / 0.97) + noise(0.03, (300, 32))
     fits = lsq.fit_many(blurred, X, ys, [1, 0.5])

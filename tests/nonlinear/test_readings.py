@@ -90,6 +90,7 @@ def test_a_model_sees_only_the_x_that_was_given():
     np.testing.assert_allclose(fits.params["k"], 1, atol=0.05)
 
 
+@pytest.mark.long
 def test_two_long_rows_are_not_padded():
     x = np.linspace(0, 5, 200_000)
     y = np.stack([2 * x, 3 * x])

@@ -29,6 +29,7 @@ def arguments(ufunc, name):
     return signed[: ufunc.nin]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 def test_every_ufunc_gives_scipys_values():
     """All in one program, since most of the time is the compiler's."""

@@ -175,6 +175,7 @@ def test_masks_of_x_are_traced_and_a_lost_term_is_caught():
         lsq.fit(aliased, X, Y, P0)
 
 
+@pytest.mark.long
 def test_black_box_adapts_its_steps_and_serves_batches():
     def peak(t, a, t0, w):
         return a * np.exp(-(((t - t0) / w) ** 2))
@@ -190,6 +191,7 @@ def test_black_box_adapts_its_steps_and_serves_batches():
         np.testing.assert_allclose(fit.errors, exact.errors, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_noisy_black_box_is_not_chased_and_a_redundant_one_is_seen():
     calls = []
 

@@ -150,6 +150,7 @@ def test_profiles_agree_with_lmfit():
         assert ends == pytest.approx([theirs[name][0][1], theirs[name][-1][1]], rel=2e-3)
 
 
+@pytest.mark.long
 def test_an_interval_that_does_not_close_is_open():
     y = np.r_[50, 1.5, np.random.default_rng(0).normal(0, 1, 30)]
     fit = lsq.fit(decay, X, y, P0)

@@ -250,6 +250,7 @@ def test_an_index_past_the_end_of_a_jax_array(index, model):
         lsq.fit(model, X, Y, [5, 0.6])
 
 
+@pytest.mark.long
 def test_an_index_that_is_guarded_or_has_a_mode_is_no_error():
     def model(x, a, k):
         same = TABLE.at[9].set(2, mode="drop")[0] / TABLE[0]

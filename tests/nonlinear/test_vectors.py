@@ -65,6 +65,7 @@ def test_the_scale_of_a_vector_is_95_percent_efficient(loss):
     np.testing.assert_allclose(tunings(loss, 40)[[1, 2, 5, 39]], expected, rtol=2e-3)
 
 
+@pytest.mark.long
 def test_a_given_scale_minimises_the_loss_of_the_lengths():
     y = drawn()
     y[::7, 1] = y[3] = np.nan
@@ -79,6 +80,7 @@ def test_a_given_scale_minimises_the_loss_of_the_lengths():
     assert "cauchy loss on vectors of 3" in last.summary()
 
 
+@pytest.mark.long
 def test_an_estimated_scale_suits_the_median_length_of_what_each_vector_has():
     y = drawn()
     y[::3, 2] = np.nan

@@ -192,6 +192,7 @@ def test_subjects_with_their_own_times_and_doses():
         assert_same(found, expected)
 
 
+@pytest.mark.long
 def test_species_with_their_own_noise_and_a_profile():
     def both(t, dose, ka, ke):
         gut, plasma = lsq.solve_ode(absorbed, [dose, 0], t, (ka, ke)).T

@@ -28,6 +28,7 @@ def assert_same(values, result):
     np.testing.assert_array_less(abs(values - result.shared.values), 0.01 * result.shared.errors)
 
 
+@pytest.mark.long
 def test_one_answer_in_any_order_and_units_and_beside_curves_that_are_left_out(result):
     order = np.random.default_rng(0).permutation(40)
     y = np.r_[Y[order, ::-1] * 1e-9, np.full((1, 3), np.nan), np.ones((1, 3))]

@@ -39,6 +39,7 @@ def levelling(height, rises=RISES, first=FIRST, second=SECOND):
     return height[second] - height[first] - rises
 
 
+@pytest.mark.long
 def test_a_smoother_has_the_errors_of_its_dense_jacobian(tmp_path):
     fit = smoothed()
     slopes = jacobian(lambda z: smoother({"z": z}, Y, 30.0), fit.values)
@@ -72,6 +73,7 @@ def test_a_stiff_linear_smoother_of_many_points(stiffness, tmp_path):
     assert str(loaded) == str(fit)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", [P, P - 1], ids=["with room", "without"])
 def test_many_derived_errors_bands_and_ties(limit, monkeypatch):
     monkeypatch.setattr("jaxlsq.results.fit.covariance.DENSE_PARAMETERS", limit)
@@ -168,6 +170,7 @@ def test_a_large_fit_with_a_gauge_and_a_bound_is_saved_small(tmp_path, monkeypat
     np.testing.assert_array_equal(lsq.load(path).errors, fit.errors)
 
 
+@pytest.mark.long
 def test_bounds_and_a_slope_that_is_infinite_on_one():
     def residual(p):
         return jnp.r_[jnp.sqrt(p["z"]) - Y, 2 * jnp.diff(p["z"])]
@@ -182,6 +185,7 @@ def test_bounds_and_a_slope_that_is_infinite_on_one():
     np.testing.assert_allclose(fit.sse, 2 * peer.cost, rtol=1e-7)
 
 
+@pytest.mark.long
 def test_faint_counts_have_the_errors_of_the_dense_algebra():
     t, pixel = np.tile(np.arange(6.0), P), np.arange(P).repeat(6)
     counts = np.random.default_rng(0).poisson(20 * np.exp(-t))
@@ -212,6 +216,7 @@ def test_the_gradient_is_that_of_differences(options):
     np.testing.assert_allclose(jax.jit(jax.grad(score))(np.zeros(2)), expected, rtol=2e-4)
 
 
+@pytest.mark.long
 @jax.enable_x64(True)
 def test_indices_may_be_traced():
     def heights(first, second):
@@ -339,6 +344,7 @@ def test_one_factor_serves_every_request_and_a_pickle_makes_its_own(monkeypatch)
         np.testing.assert_allclose(pickle.loads(state).derive(lambda p: p["z"]).stderr, errors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("limit", [2000, 100], ids=["with room", "without"])
 def test_an_experiment_has_the_errors_of_its_whole_joint_fit(limit, monkeypatch):
     monkeypatch.setattr("jaxlsq.results.fit.covariance.DENSE_PARAMETERS", limit)
