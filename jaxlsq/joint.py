@@ -15,6 +15,7 @@ from jaxlsq.batch.driver import heeded_start, solve_setup
 from jaxlsq.models import as_model
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.nonlinear import checked
+from jaxlsq.problem import measures
 from jaxlsq.problem.build import curve_problem
 from jaxlsq.problem.noises import with_parameters
 from jaxlsq.problem.options import Request
@@ -84,6 +85,8 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
     modelled = [name for name, each in experiments.items() if _has_noise_names(each)]
     prefixes = {name: prefix_of((name,)) * (len(modelled) > 1) for name in experiments}
     request = _without_patterns(request, experiments, p0, prefixes)
+    for each in experiments.values():
+        request = measures.with_ties(request, each.model, p0)
     with request.precision():
         apart = {
             name: _alone(name, each, p0, dataclasses.replace(request, prefix=prefixes[name]))

@@ -14,6 +14,7 @@ import pandas as pd
 from jaxlsq import models
 from jaxlsq.cli.table import Table
 from jaxlsq.problem.expressions import DEEPEST, LONGEST, names_in
+from jaxlsq.problem.patterns import matches
 
 READY = {name: m for name in models.__all__ if isinstance(m := getattr(models, name), models.Model)}
 MODELS = ", ".join([*READY, "polynomial(N)", "spline(X0,X1,...)"])
@@ -72,6 +73,12 @@ def bounds(texts: Iterable[str]) -> dict[str, tuple[float | None, ...]]:
     return found
 
 
+def bounds_of(name: str, bounds: dict[str, Any]) -> tuple[float | None, float | None]:
+    """Its own, or those of the longest pattern that matches it."""
+    keys = sorted((key for key in bounds if matches(key, name)), key=lambda k: (k == name, len(k)))
+    return bounds[keys[-1]] if keys else (None, None)
+
+
 def limits(text: str | None) -> tuple[float | None, ...] | None:
     """`0.5:` or `0.5:100`, as `--censored` has them."""
     if text is None:
@@ -96,6 +103,16 @@ def ranges(texts: Iterable[str], variables: Collection[str]) -> Any:
         pair = tuple(_number("--range", name, side) if side.strip() else None for side in sides)
         found.setdefault(keys[name], []).append(pair)
     return (found if len(keys) > 1 else next(iter(found.values()))) if found else None
+
+
+def within(x_range: Any, columns: dict[str, pd.Series]) -> pd.Series:
+    """Which rows are in the `ranges` of these columns."""
+    inside = pd.Series(True, next(iter(columns.values())).index)
+    each = x_range if isinstance(x_range, dict) else dict.fromkeys(columns, x_range)
+    for name, pairs in each.items():
+        x = columns[name]
+        inside &= np.any([x == x.clip(*pair) for pair in pairs or [()]], axis=0)
+    return inside
 
 
 def priors(texts: Iterable[str]) -> dict[str, tuple[float, ...]]:

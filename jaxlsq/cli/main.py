@@ -16,6 +16,7 @@ import jaxlsq as lsq
 from jaxlsq.cli import cache, formulas, output, reading, responses
 from jaxlsq.cli.delimited import SPACED_COMMA
 from jaxlsq.cli.table import ReadOptions, Table
+from jaxlsq.problem.measures import named_in
 from jaxlsq.status import ArgumentError
 
 MOST_GROUPS = 40
@@ -93,6 +94,8 @@ def command() -> None:
 @option("--by", multiple=True, metavar="COLUMN", help="Fit each group on its own. May be repeated.")
 @option("--range", multiple=True, metavar="LOW:HIGH", help="The x to fit. May be repeated.")
 @option("--response", type=click.File("rb"), help="The instrument's, to convolve the model with.")
+@option("--response-column", metavar="COLUMN", help="Of that file, or else of the data's own.")
+@option("--causal/--no-causal", default=True, help="Whether a formula is a decay, or is broadened.")
 @option("--shift", is_flag=True, help="Fit a delay between the response and a decay.")
 @option("--start", multiple=True, metavar="a=1,k=2", help="Starting values.")
 @option("--bounds", multiple=True, metavar="k=0:10,c=0:", help="Limits; an empty side has none.")
@@ -133,8 +136,8 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             raise click.UsageError(f"--{name} needs --by, to say which rows are one curve.")
     if given["sigma_x"] and not (given["sigma"] or given["weights"]):
         raise click.UsageError("--sigma-x needs --sigma too, since their ratio decides the fit.")
-    if given["shift"] and not given["response"]:
-        raise click.UsageError("--shift needs --response.")
+    if (given["shift"] or not given["causal"]) and not _has_response(given):
+        raise click.UsageError(f"--{'shift' if given['shift'] else 'no-causal'} needs --response.")
     tied, priors = formulas.ties(given["tie"]), formulas.priors(given["prior"])
     start, fixed = (formulas.values(f"--{name}", given[name]) for name in ("start", "fix"))
     bounds, y_text = formulas.bounds(given["bounds"]), left or given["y"]
@@ -156,12 +159,9 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         # The coordinates of an image go in the alphabetical order of their keys.
         used = {f"{k + 1}: " * (len(xs) > 1) + table.names[i]: i for k, i in enumerate(xs)}
     # A ready model guesses its own starts, but not those of names that only a tie uses.
-    helpers = [
-        n
-        for text in tied.values()
-        for n in formulas.names_in(text)
-        if n not in (*function.param_names, *["shift"] * given["shift"])
-    ]
+    uses = {name: formulas.names_in(text) for name, text in tied.items()}
+    known = (*function.param_names, *["shift"] * given["shift"], *named_in(function, uses, ()))
+    helpers = [name for names in uses.values() for name in names if name not in known]
     for name in helpers:
         if name not in start | fixed | tied and table.find(name, any_case=False) is not None:
             raise ValueError(
@@ -172,9 +172,8 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
         raise click.UsageError(f"--sigma-x is for one x, and this fit has {', '.join(used)}.")
     for name in (*(() if model else function.param_names), *helpers):
         if name not in start | fixed | tied:
-            usual = formulas.default_start(*bounds.get(name, (None, None)))
-            low, high = bounds.get(name, (None, None))
-            start[name] = float(np.clip(priors[name][0], low, high)) if name in priors else usual
+            usual = formulas.default_start(*(limits := formulas.bounds_of(name, bounds)))
+            start[name] = float(np.clip(priors[name][0], *limits)) if name in priors else usual
     options = {key: given[key] for key in _PASSED_ON}
     options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
     options["correlation"], options["censored"] = (
@@ -189,6 +188,25 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
     if given["random"]:
         options["random"] = formulas.random(given["random"])
     _fit_columns(function, table, used, y, by_names, options, given)
+
+
+def _has_response(given: dict[str, Any]) -> bool:
+    return bool(given["response"] or given["response_column"])
+
+
+def _response(table: Table, x: str, y: pd.Series, given: dict[str, Any]) -> tuple[Any, Any]:
+    """Its x and its values, from its own file or from the data's `table`."""
+    column = given["response_column"] and given["response_column"].strip("`")
+    if not given["response"]:
+        return responses.columns_in(table, x, y, column)
+    try:
+        other = _open(given["response"], given | responses.OWN_LAYOUT, ())
+        at, values = responses.columns_in(other, x, y, column)
+    except ValueError as error:
+        raise ValueError(f"In the file of --response: {error}") from None
+    for note in (*other.notes, f"Took {values.name} against {at.name}."):
+        table.note(f"In the file of --response: {note}")
+    return at, values
 
 
 def _bare_x(table: Table, names: list[str], xs: list[int], is_given: bool) -> int | None:
@@ -211,20 +229,24 @@ def _fit_columns(
     x_label = ", ".join(table.names[i] for i in used.values())
     table.note(f"Fitted {y.name} against {x_label}.")
     by = {table.names[i]: table.labels(i) for i in map(table.need, by_names)}
-    errors = _errors(table, given, y)
     columns = [(name, table.numbers(i)) for name, i in used.items()]
+    errors = _errors(table, given, y.where(formulas.within(options["x_range"], dict(columns))))
     frame = _frame([*by.items(), *columns, (str(y.name), y), *errors.items()])
     complete, omitted = _complete(frame, table)
     x: Any = list(used) if len(used) > 1 else next(iter(used))
-    if given["response"]:
+    if _has_response(given):
+        if len(used) > 1:
+            raise ValueError(f"--response is for one x, and this fit has {x_label}.")
+        # A row that lacks only its y is still a step of the convolution.
+        frame[y.name], complete = y.where(complete), frame[x].notna()
         curves = frame.groupby(list(by))[x] if by else [(None, frame.loc[complete, x])]
-        other = _open(given["response"], given | responses.OWN_LAYOUT, ())
-        response = responses.response_in(other, x_label, str(y.name), [c for _, c in curves])
-        model = model.convolved(response, given["shift"])
+        at, values = _response(table, x_label, y, given)
+        response = responses.response_of(at, values, [curve for _, curve in curves])
+        model = model.convolved(response, given["shift"], causal=given["causal"])
     cache.switch_on()
     if by:
         # A group whose every row has a gap still gets its row of the result.
-        frame[y.name] = y.where(complete)
+        frame[y.name] = frame[y.name].where(complete)
         options |= {key: key for key in errors} | {"progress": given["progress"]}
         frame = frame.dropna(subset=list(by))
         groups = lsq.fit_groups(model, frame, x=x, y=y.name, by=list(by), **options)
@@ -234,6 +256,8 @@ def _fit_columns(
     options |= {key: frame[key] for key in errors}
     result = lsq.fit(model, frame[x], frame[y.name], check=False, **options)
     if not result.converged:
+        if given["plot"]:
+            output.write_figure(given["plot"], result.plot, x_label)
         raise ValueError(
             f"The fit did not converge ({result.status.name} after {result.steps} steps). "
             + result.status.advice(p0="--start", starts="--starts ", max_steps="--max-steps")

@@ -91,7 +91,7 @@ class DoniachSunjic(Peak):
     """Its tail falls too slowly to have an area."""
 
     shape_at, widths = (1, 2, 3), (1.0,)
-    between = ((3, -1.0, 1.0),)
+    between, reports = ((3, -1.0, 1.0),), ("fwhm",)
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, gamma, asymmetry = values

@@ -1,7 +1,7 @@
 """A model seen through an instrument: the mean of its copies, delayed as the response says.
 
-A decay jumps from zero where its copy begins, so the sum over the response needs a rule for that
-end. On the data's own even x it is Gregory's, of third order, and on any other the trapezoid's.
+The response is interpolated between its samples, as `quadrature` has it. A decay jumps from zero
+where its copy begins; on the data's own even x that is at a sample, so each step has a Gauss rule.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,16 @@ from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.models.base import Model, Sum, Wrapped
 from jaxlsq.models.curve import Axis, Curve, Hints, Values, least, picked, total
 from jaxlsq.models.curves import Constant, Exponential, Line
+from jaxlsq.models.quadrature import (
+    GAUSS,
+    HERMITE,
+    PARTS,
+    STENCIL,
+    gentle_slopes,
+    lagrange,
+    missed,
+    refined,
+)
 from jaxlsq.models.ready import Ready, grid
 from jaxlsq.portable import flow, xp
 from jaxlsq.problem.data import as_numbers, first_position
@@ -82,10 +92,9 @@ class Response:
         return found[1::2], on.diff(found[::2])
 
     def delayed(self, steps: Array) -> Array:
-        """The weights, by cubic interpolation with slopes too gentle to take it below zero."""
-        on = namespace(self.weights)
-        values = on.pad(self.weights, 2)
-        slopes = on.clip(on.gradient(values), -3 * abs(values), 3 * abs(values))
+        """The weights, by cubic interpolation."""
+        values = namespace(self.weights).pad(self.weights, 2)
+        slopes = gentle_slopes(values)
         whole = xp.floor(-steps)
         t, first = -steps - whole, np.arange(2, len(values) - 2) + whole.astype(int)
         i = xp.clip(first, 0, len(values) - 2)
@@ -208,36 +217,79 @@ class Convolved(Model):
                 found = found + term._evaluate(x, values)
             else:
                 (decays if self._begins(term) else others).append(term)
+        is_own = self.response.x is None
         if decays:
-            found = found + self._decays(decays, x, values, shift)
-        return found + self._broadened(others, x, values) if others else found
+            found = found + (self._decays if is_own else self._decays_anywhere)(
+                decays, x, values, shift
+            )
+        if others:
+            found = found + (self._broadened if is_own else self._broadened_anywhere)(
+                others, x, values
+            )
+        return found
 
-    def _broadened(self, terms: list[Model], x: Array, values: Values) -> Array:
+    def _broadened(self, terms: list[Any], x: Array, values: Values) -> Array:
+        """The interpolation is linear, so it can smooth the model and leave one convolution."""
         response, count = self.response, len(self.response.weights)
-        if response.x is not None:
-            at = x[..., None] - (response.x - response.centroid)
-            return (_sum(terms, at, values) * response.weights).sum(axis=-1)
-        lags = np.arange(1 - count, count) + response.centroid
-        at = x[0] + response.step_of(x, must_rise=False) * lags
-        return xp.convolve(_sum(terms, at, values), response.weights, "valid")
+        step, parts = response.step_of(x, must_rise=False), (np.arange(PARTS) + 0.5) / PARTS
+        lags = np.arange(1 - count + STENCIL[0], count + STENCIL[-1])[:, None] - parts
+        zero = x[0] + step * response.centroid
+        fine = sampled = _sum(terms, zero + step * lags, values)
+        for peak in filter(_is_peak, terms):
+            place = (unwrap(values[peak.names[1]]) - zero) / step * PARTS
+            for beside, lack in missed(peak, values, step / PARTS, 0.5 - place).items():
+                fine = fine + lack * xp.maximum(1 - abs(lags * PARTS - place - beside), 0)
+        rows = enumerate(lagrange(parts) / PARTS)
+        smooth = sum((fine * row).sum(axis=-1)[i : i + 2 * count - 1] for i, row in rows)
+        return self._unsigned(xp.convolve(smooth, response.weights, "valid"), sampled.min())
+
+    def _broadened_anywhere(self, terms: list[Any], x: Array, values: Values) -> Array:
+        places, weights = refined(self.response.x, self.response.weights)
+        on, x = namespace(places), x + self.response.centroid
+        sampled = _sum(terms, x[..., None] - places, values)
+        found = (sampled * weights).sum(axis=-1)
+        for peak in filter(_is_peak, terms):
+            at = x - unwrap(values[peak.names[1]])
+            step = xp.interp(at, places, on.gradient(places))
+            offset = xp.interp(at, places, np.arange(len(places)) * 1.0)
+            for beside, lack in missed(peak, values, step, offset).items():
+                found = found + lack * xp.interp(at - beside * step, places, weights, 0, 0)
+        return self._unsigned(found, sampled.min(axis=-1))
+
+    def _decays_anywhere(
+        self, terms: list[Any], x: Array, values: Values, shift: Array | None
+    ) -> Array:
+        """By the middle of the part of each step that comes after the decay's start."""
+        places, weights = refined(self.response.x, self.response.weights)
+        steps = namespace(places).gradient(places)
+        lags = x[..., None] - places - (0 if shift is None else shift)
+        share = xp.clip(lags / steps + 0.5, 0, 1)
+        sampled = _sum(terms, xp.where(share > 0, lags + (1 - share) * steps / 2, steps), values)
+        return self._unsigned((sampled * share * weights).sum(axis=-1), sampled.min(axis=-1))
+
+    def _unsigned(self, found: Array, least: Array) -> Array:
+        """Interpolation may dip below zero in a far tail, which a mean of counts must not."""
+        return xp.where((found < 0) & (least >= 0) & (self.response.weights.min() >= 0), 0, found)
 
     def _decays(self, terms: list[Any], x: Array, values: Values, shift: Array | None) -> Array:
         response, weights = self.response, self.response.weights
-        if response.x is not None:
-            lags = x[..., None] - response.x - (0 if shift is None else shift)
-            share = xp.clip(lags / namespace(response.x).gradient(response.x) + 0.5, 0, 1)
-            return (_sum(terms, xp.maximum(lags, 0), values) * share * weights).sum(axis=-1)
-        step, places, found = response.step_of(x, must_rise=True), response.places, 0.0
+        step, count, found = response.step_of(x, must_rise=True), len(weights), 0.0
         weights = weights if shift is None else response.delayed(shift / step)
+        slopes = gentle_slopes(weights)
         if rest := [term for term in terms if type(term) is not Exponential]:
-            decay = _sum(rest, step * places, values) * _gregory(len(places))
-            found = xp.convolve(decay, weights)[: len(weights)]
+            decay = _sum(rest, step * (response.places[:, None] + GAUSS), values)
+            shares = [(decay * row).sum(axis=-1) for row in HERMITE]
+            for each, now, before in ((weights, *shares[:2]), (slopes, *shares[2:])):
+                found = found + xp.convolve(now + _late(before), each)[:count]
+        ends = weights, _late(weights), slopes, _late(slopes)
         for term in terms:
             if type(term) is Exponential:
                 amplitude, rate = (unwrap(values[name]) for name in term.names)
-                factor, (first, second) = xp.exp(-rate * step), (_gregory(2) - 1).tolist()
-                end = first * weights + second * factor * xp.pad(weights[:-1], (1, 0))
-                found = found + amplitude * (_decayed(weights, factor) + end)
+                decay = amplitude * xp.exp(-rate * step * GAUSS)
+                gain = sum(
+                    (decay * row).sum() * end for row, end in zip(HERMITE, ends, strict=True)
+                )
+                found = found + _decayed(gain, xp.exp(-rate * step))
         return found
 
     # The search.
@@ -324,7 +376,17 @@ def _sum(terms: list[Model], x: Array, values: Values) -> Array:
     return xp.broadcast_to(sum(term._evaluate(x, values) for term in terms), x.shape)
 
 
+def _is_peak(term: Model) -> bool:
+    return hasattr(term, "placed")
+
+
+def _late(values: Array) -> Array:
+    """By one step."""
+    return namespace(values).pad(values[:-1], (1, 0))
+
+
 def _gregory(count: int) -> Array:
+    """The weights of his rule, which is near enough for a start."""
     return np.r_[5 / 12, 13 / 12, np.ones(count - 2)]
 
 

@@ -70,6 +70,8 @@ class Peak(Ready):
     shape_at: ClassVar[tuple[int, ...]] = (1, 2)
     positive_at: ClassVar[tuple[int, ...]] = (2,)
     turn = 2
+    reports: ClassVar[tuple[str, ...]] = ("area", "fwhm")
+    """The keys of its `measures`."""
     widths: tuple[float, ...]
     """The width parameters of a peak whose half width at half height is 1."""
 

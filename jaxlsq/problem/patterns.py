@@ -1,4 +1,4 @@
-"""Patterns such as `*_height`, in `fixed`, `bounds` and `priors`, become the names they match."""
+"""Patterns such as `*_height`, in `fixed`, `bounds`, `priors` and `shared`, become names."""
 
 import dataclasses
 import re
@@ -24,7 +24,7 @@ def for_model(request: Request, model: Any, p0: Any) -> Request:
     if p0 is None and not hasattr(model, "guess"):
         start |= signature.default_start()
     elif p0 is not None and not callable(p0):
-        held = [k for k in start for key in (*request.fixed, *request.tied) if _matches(key, k)]
+        held = [k for k in start for key in (*request.fixed, *request.tied) if matches(key, k)]
         start |= signature.name_values(p0, held)
     return written_out(request, start)
 
@@ -45,11 +45,15 @@ def written_out(request: Request, start: Any) -> Request:
     names = {k: leaves for k, leaves in names.items() if k not in fixed}
     priors = [_expanded("priors", each, names, fixed) for each in request.priors]
     bounds = _expanded("bounds", request.bounds, names, fixed)
-    return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors)
+    shared = request.shared
+    if isinstance(shared, tuple):
+        shared = tuple(_expanded("shared", dict.fromkeys(shared), names, fixed))
+    return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors, shared=shared)
 
 
 def has_patterns(request: Request) -> bool:
-    given = request.fixed, request.bounds, *request.priors
+    shared = dict.fromkeys(request.shared) if isinstance(request.shared, tuple) else None
+    given = request.fixed, request.bounds, shared, *request.priors
     return any(_is_pattern(key) for each in given if isinstance(each, Mapping) for key in each)
 
 
@@ -57,7 +61,7 @@ def _is_pattern(key: Any) -> bool:
     return isinstance(key, str) and "*" in key
 
 
-def _matches(pattern: Any, name: Any) -> bool:
+def matches(pattern: Any, name: Any) -> bool:
     return bool(re.fullmatch(".*".join(map(re.escape, str(pattern).split("*"))), str(name)))
 
 
@@ -65,7 +69,7 @@ def _matched(pattern: str, names: Mapping[Any, tuple[str, ...]]) -> list[Any]:
     """The parameters, or else their leaves, or else this slice of each."""
     found: list[Any] = []
     for name, leaves in names.items():
-        found += [name] if _matches(pattern, name) else [k for k in leaves if _matches(pattern, k)]
+        found += [name] if matches(pattern, name) else [k for k in leaves if matches(pattern, k)]
     if not found and (part := split_index(pattern)):
         return [f"{name}{pattern.removeprefix(part[0])}" for name in _matched(part[0], names)]
     return found

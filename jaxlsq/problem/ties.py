@@ -48,7 +48,7 @@ def within(tie: Callable[..., Any], limits: tuple[Any, Any], mirrors: bool) -> C
         if mirrors:
             value = 2 * found - value
             found = xp.where(value < low, low, xp.where(value > high, high, value))
-        return _like((given, limits), found)
+        return like((given, limits), found)
 
     return bounded
 
@@ -67,10 +67,10 @@ class Tie:
 
     def __call__(self, params: dict[str, Any]) -> Any:
         values = {name: params[name] for name in self.formula.variables}
-        return _like(values, self.formula(values))
+        return like(values, self.formula(values))
 
 
-def _like(inputs: Any, value: Any) -> Any:
+def like(inputs: Any, value: Any) -> Any:
     """`value` as the kind of array that the model is getting."""
     leaves = jax.tree.leaves(inputs, is_leaf=lambda leaf: isinstance(leaf, NumpyTracer))
     if any(isinstance(leaf, NumpyTracer) for leaf in leaves):
@@ -124,7 +124,7 @@ def _with_entry(array: Any, index: tuple[Any, ...], value: Any) -> Any:
         order = np.zeros(here.shape, int)
         order[index] = np.arange(np.size(new)).reshape(shape)
         new = new.ravel()[order]
-    return _like((array, value), namespace(new, old).where(here, new, old))
+    return like((array, value), namespace(new, old).where(here, new, old))
 
 
 def resolved(

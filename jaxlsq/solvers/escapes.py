@@ -183,6 +183,10 @@ def _with_widths(found: Attempt, last: _Round) -> Solution:
     folds, steps = (
         (last.widths > 0) & each for each in (~found.verdict.inert, found.verdict.inert)
     )
+    # A column may shrink with another factor, as a height's does with the width. If its slope
+    # accounts for what the probe cost, it is no fold, and its error has to allow for the others.
+    variance = minimiser.yardsticks(found.state, found.local).variance
+    folds &= (found.local.norms * last.widths) ** 2 < (1 if minimiser.blocks.is_known else variance)
     # Each was moved alone, so two places of steps might still make up for each other.
     objective, each = minimiser.objective, minimiser.objective.split(steps)
     steps &= objective.join(each & (xp.sum(each, -1, params.dtype, keepdims=True) == 1), "all")

@@ -294,6 +294,37 @@ def test_a_range_and_a_response(run):
     assert "would be lost" in run("fit", "one.txt", *ready, *same, status=1)
 
 
+def test_a_response_among_the_data(run):
+    t = np.linspace(0, 12, 97)
+    response = np.exp(-(((t - 2) / 0.3) ** 2))
+    y = lsq.models.exponential.convolved(response)(t, 3, 0.8) + 1
+    table = {"row": range(97), "t": t, "y": np.where(t == 5, np.nan, y), "irf": response}
+    pd.DataFrame(table | {"sd": 0.1 * (t >= 1)}).to_csv("all.csv", index=False)
+    ready = "--model", "exponential + constant", "--range", "1:", "--json"
+    named = "fit", "all.csv", "--x", "t", "--y", "y", "--sigma", "sd", *ready
+    found = run(*named, "--response-column", "irf")["params"]
+    assert [*found.values()] == pytest.approx([3, 0.8, 1], rel=1e-8)
+    assert "the data themselves" in run(*named, "--response", "all.csv", status=1)
+    np.savetxt("three.txt", np.c_[range(97), t, y])
+    np.savetxt("two.txt", np.c_[t, response])
+    numbered = "fit", "three.txt", "--x", "col2", "--y", "col3", "--response", "two.txt"
+    assert run(*numbered, *ready)["params"] == pytest.approx(found)
+
+
+@pytest.mark.long
+def test_a_formula_may_be_broadened(run):
+    x = np.linspace(-6, 6, 61)
+    np.savetxt("line.txt", np.c_[x, 0.8 * np.exp(-(x**2) / 2)])
+    np.savetxt("slit.txt", np.c_[x, np.exp(-((x / 0.6) ** 2) / 2)])
+    line = "fit", "line.txt", "h*exp(-(x/s)^2/2)", "--response", "slit.txt", "--json"
+    assert run(*line, "--no-causal")["params"] == pytest.approx({"h": 1, "s": 0.8}, rel=1e-5)
+
+
+def test_a_fit_that_fails_is_still_drawn(run):
+    run("fit", "decay.csv", DECAY, "--max-steps", "1", "--plot", "fit.svg", status=1)
+    assert "where it stopped" in Path("fit.svg").read_text()
+
+
 def test_noise_is_fitted_and_values_are_censored(run):
     shown = run("fit", "decay.csv", DECAY, "--noise", "proportional", "--censored", "0.55:")
     start = {"a": 3, "k": 1, "c": 1}

@@ -1,6 +1,7 @@
 """Convolution against closed forms: a Gaussian response makes known shapes."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -53,6 +54,38 @@ def test_a_peak_is_broadened_where_it_stands():
         assert [*seen.guess(x, y).values()] == pytest.approx([2, 15, 0.4, 0.1, 1], rel=0.05)
     own = models.expression("2/(1 + ((x - c)/0.4)**2) + 0.1*x + 1")
     np.testing.assert_allclose(own.convolved(RESPONSE, causal=False)(T, 15), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("has_x", [False, True])
+@pytest.mark.parametrize("gamma", [0.5, 0.1, 0.02, 1e-4])
+def test_a_peak_may_be_narrower_than_a_step(gamma, has_x):
+    x = np.arange(60.0)
+    response = stats.norm.pdf(x, 20.3, 1.5)
+    seen = models.lorentzian.convolved((x, response) if has_x else response)
+    for center in (30, 30.2, 30.3625, 30.5):
+        found = seen(x, 1 / (np.pi * gamma), center, gamma)
+        np.testing.assert_allclose(found, special.voigt_profile(x - center, 1.5, gamma), atol=1e-3)
+    seen = models.gaussian.convolved((x, response) if has_x else response)
+    assert seen(x, 1, 30.2, gamma).min() >= 0
+
+
+@pytest.mark.parametrize("has_x", [False, True])
+@pytest.mark.parametrize("more", [(), (1,)])
+def test_a_decay_may_be_shorter_than_a_step(more, has_x):
+    model, t = models.stretched_exponential if more else models.exponential, T[::3]
+    found = model.convolved((t, RESPONSE[::3]) if has_x else RESPONSE[::3])(t, 2, 10, *more)
+    np.testing.assert_allclose(found, decay(t, 2, 10), atol=0.005 * found.max())
+
+
+@pytest.mark.long
+def test_a_line_that_is_not_resolved_has_an_area_and_no_height():
+    x = np.arange(470, 570, 2.8)
+    model = models.lorentzian.convolved(stats.norm.pdf(x, x[18], 3)) + models.constant
+    y = np.random.default_rng(0).normal(100 * stats.norm.pdf(x, 521.1, 3) + 1, 0.02)
+    with warnings.catch_warnings(action="ignore", category=lsq.UndeterminedWarning):
+        fit = lsq.fit(model, x, y)
+    assert fit.peaks().value["area"] == pytest.approx(100, rel=0.01)
+    assert fit.stderr["height"] > fit.params["height"]
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e6])

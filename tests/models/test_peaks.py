@@ -182,3 +182,33 @@ def test_the_expressions_for_lmfits_other_models():
         values = usual | {"center": 1.5} if name == "Step" else usual
         ours = model(x, *(values[key] for key in model.param_names))
         np.testing.assert_allclose(ours / ours[-1], theirs / theirs[-1], rtol=1e-9, err_msg=name)
+
+
+@pytest.mark.long
+def test_a_tie_or_a_bound_may_name_an_area(tmp_path):
+    x = np.linspace(0, 20, 80)
+    model = models.gaussian.prefixed("a_") + models.lorentzian.prefixed("b_")
+    y = np.random.default_rng(0).normal(model(x, 5, 6, 1, 3, 13, 0.7), 0.05)
+    plain = lsq.fit(model, x, y).derive(
+        lambda p: p["a_height"] * p["a_sigma"] / (p["b_height"] * p["b_gamma"]) * (2 / np.pi) ** 0.5
+    )
+    fit = lsq.fit(model, x, y, tied={"ratio": "a_area/b_area"}, bounds={"b_fwhm": (0, 9)})
+    assert (fit.params["ratio"], fit.stderr["ratio"]) == pytest.approx(plain, rel=1e-6)
+    fit.save(tmp_path / "fit.lsq")
+    loaded = lsq.load(tmp_path / "fit.lsq")
+    np.testing.assert_allclose(loaded.predict(x), fit.fitted)
+    assert loaded.to_frame(peaks=True).index.is_unique
+
+
+def test_each_peak_names_what_it_reports():
+    for peak in (each for each in vars(models).values() if hasattr(each, "reports")):
+        if isinstance(peak, models.Model):
+            assert (*peak.peaks(dict.fromkeys(peak.names, 0.5)),) == peak.reports
+
+
+@pytest.mark.long
+def test_shared_takes_a_pattern():
+    x = np.linspace(0, 20, 80)
+    model = models.gaussian.prefixed("a_") + models.gaussian.prefixed("b_")
+    y = np.random.default_rng(0).normal(model(x, 5, 6, 1, 3, 13, 0.7), 0.05, (3, 80))
+    assert [*lsq.fit_many(model, x, y, shared="*_center").shared.params] == ["a_center", "b_center"]

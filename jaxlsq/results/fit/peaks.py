@@ -15,6 +15,8 @@ from jaxlsq.saving import descriptions
 
 STEP = 1e-5
 """Of a parameter's size, or of its error if that is greater."""
+SAME = 1e-3
+"""A parameter called `fwhm` is that of the peak if it is so near, as 2.355 sigmas are."""
 
 
 def peaks_of(result: Any) -> list[tuple[str, Any]]:

@@ -147,9 +147,12 @@ class FitResult(Assessing):
         rows = {}
         for name, slope in slopes.items():
             value, error = self._if_converged(values[name]), self._propagate(slope)
+            own = self.values[..., self.names.index(name)] if name in self.names else None
+            if own is not None and np.allclose(own, value, peaks.SAME, 0, equal_nan=True):
+                continue
             half = wald.critical_value(level, self._dof_of(slope)) * error
             ends = {"low": value - half, "high": value + half}
-            rows[name] = {"estimate": value, "stderr": error, **ends}
+            rows[name if own is None else f"{name}_"] = {"estimate": value, "stderr": error, **ends}
         return rows
 
     # Words.
