@@ -232,15 +232,14 @@ class Convolved(Model):
         """The interpolation is linear, so it can smooth the model and leave one convolution."""
         response, count = self.response, len(self.response.weights)
         step, parts = response.step_of(x, must_rise=False), (np.arange(PARTS) + 0.5) / PARTS
-        lags = np.arange(1 - count + STENCIL[0], count + STENCIL[-1])[:, None] - parts
+        lags = np.add.outer(np.arange(-count + STENCIL[0], count + STENCIL[-1] - 1), parts).ravel()
         zero = x[0] + step * response.centroid
         fine = sampled = _sum(terms, zero + step * lags, values)
         for peak in filter(_is_peak, terms):
             place = (unwrap(values[peak.names[1]]) - zero) / step * PARTS
             for beside, lack in missed(peak, values, step / PARTS, 0.5 - place).items():
                 fine = fine + lack * xp.maximum(1 - abs(lags * PARTS - place - beside), 0)
-        rows = enumerate(lagrange(parts) / PARTS)
-        smooth = sum((fine * row).sum(axis=-1)[i : i + 2 * count - 1] for i, row in rows)
+        smooth = xp.convolve(fine, lagrange(parts)[::-1].ravel() / PARTS, "valid")[::PARTS]
         return self._unsigned(xp.convolve(smooth, response.weights, "valid"), sampled.min())
 
     def _broadened_anywhere(self, terms: list[Any], x: Array, values: Values) -> Array:
@@ -249,11 +248,10 @@ class Convolved(Model):
         sampled = _sum(terms, x[..., None] - places, values)
         found = (sampled * weights).sum(axis=-1)
         for peak in filter(_is_peak, terms):
-            at = x - unwrap(values[peak.names[1]])
-            step = xp.interp(at, places, on.gradient(places))
-            offset = xp.interp(at, places, np.arange(len(places)) * 1.0)
+            step, numbers = on.gradient(places)[weights.argmax()], np.arange(len(places)) * 1.0
+            offset = xp.interp(x - unwrap(values[peak.names[1]]), places, numbers, -1, len(places))
             for beside, lack in missed(peak, values, step, offset).items():
-                found = found + lack * xp.interp(at - beside * step, places, weights, 0, 0)
+                found = found + lack * xp.interp(offset - beside, numbers, weights, 0, 0)
         return self._unsigned(found, sampled.min(axis=-1))
 
     def _decays_anywhere(

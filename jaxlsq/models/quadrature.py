@@ -23,8 +23,8 @@ RESOLVED = 32
 """A response with so many samples across its width needs no more."""
 CORE = 0.01
 """Of a response's height: what is well away from this keeps its own samples."""
-WINDOW, REACH, NEAR = 3.0, 20, np.linspace(-1, 1, 65)
-"""In steps, the deviation of a window that they sum to rounding, and its end; and nodes in it."""
+REACH, NEAR = 10, np.linspace(-1, 1, 41)[1:-1]
+"""In steps, the end of a window that they sum to nine digits; and the nodes of integrals in it."""
 
 _NODES, _SHARES = np.polynomial.legendre.leggauss(PARTS)
 GAUSS = (_NODES + 1) / 2
@@ -81,17 +81,16 @@ def missed(peak: Any, values: Values, step: Array, offset: Array) -> dict[float,
     the integrals on nodes that crowd as closely as the peak is narrow.
     """
     height, _, *shape = (unwrap(values[name]) for name in peak.names)
-    step, offset = xp.asarray(step)[..., None], xp.asarray(offset)[..., None]
 
     def windowed(steps: Array) -> Array:
-        return peak.formula(steps * step, height, 0, *shape) * xp.exp(-0.5 * (steps / WINDOW) ** 2)
+        return peak.formula(steps * step, height, 0, *shape) * (1 - (steps / REACH) ** 2) ** 8
 
     width = sum(abs(each) for each in shape[: len(peak.widths)]) / abs(step)
     scale = width / (1 + width)
     end = xp.arcsinh(REACH / scale)
     lengths = scale * xp.cosh(end * NEAR) * end * (NEAR[1] - NEAR[0])
     near = scale * xp.sinh(end * NEAR)
-    even = offset - xp.round(offset) + np.arange(-REACH, REACH + 1)
+    even = xp.asarray(offset - xp.floor(offset))[..., None] + np.arange(-REACH, REACH)
     exact, summed = windowed(near) * lengths, windowed(even)
     moment = (exact * near).sum(axis=-1) - (summed * even).sum(axis=-1)
     return {0.0: exact.sum(axis=-1) - summed.sum(axis=-1), 0.5: moment, -0.5: -moment}
