@@ -151,7 +151,8 @@ class FitResult(Assessing):
             if own is not None and np.allclose(own, value, peaks.SAME, 0, equal_nan=True):
                 continue
             half = wald.critical_value(level, self._dof_of(slope)) * error
-            ends = {"low": value - half, "high": value + half}
+            least = 0 if "fwhm" in name else -np.inf
+            ends = {"low": np.maximum(value - half, least), "high": value + half}
             rows[name if own is None else f"{name}_"] = {"estimate": value, "stderr": error, **ends}
         return rows
 
