@@ -2,7 +2,8 @@
 
 Far from the data, a likelihood can explain the misfit as noise; least squares cannot. But where y
 spans decades, that first fit takes no heed of the small values, and the likelihood may go on to
-call them noise. Such a fit is tried again from a fit of the relative residuals.
+call them noise. Such a fit is tried again from a fit of the relative residuals. And a user's loss
+may be there to resist outliers, which drag the first fit; it is tried again from the user's start.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jaxlsq.batch.second_try import constant
 from jaxlsq.devices import fetched
 from jaxlsq.noise.base import Noise
 from jaxlsq.noise.blocks import Blocks
+from jaxlsq.noise.likelihoods import Custom
 from jaxlsq.noise.parameters import Sizes
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
@@ -25,6 +27,8 @@ from jaxlsq.status import Status
 
 UNHEEDED = 5
 """Small values are lost on a fit whose residuals are so many times their size."""
+OUTLYING = 5
+"""Outliers have ruled a fit by least squares if its noise is off by this factor."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,17 @@ class Relatively(Given):
 
     def doubts(self, problem: Problem, solution: Solution, *, traced: bool) -> Array:
         return self.is_wide & (solution.status == Status.CONVERGED)
+
+
+@dataclass(frozen=True)
+class Resistant(Given):
+    def doubts(self, problem: Problem, solution: Solution, *, traced: bool) -> Array:
+        """The fits whose noise has turned out to be far from what least squares made of it."""
+        places = np.array([each.place for each in problem.structure.options.blocks.parameters])
+        places = places[places < problem.structure.size]
+        found, begun = abs(solution.params[:, places]), abs(self.start[:, places])
+        is_far = ((found > OUTLYING * begun) | (begun > OUTLYING * found)).any(axis=1)
+        return is_far & (solution.status == Status.CONVERGED)
 
 
 @np.errstate(all="ignore")
@@ -62,7 +77,10 @@ def starts(setup: Setup, solve: Callable[[Setup], Solution]) -> tuple[Array, Giv
 
     start, levels = started(_rough(setup, problem, noises), "starts")
     if not any(seconds := [noise.second_rough for noise in blocks.noises]):
-        return start, None
+        if not any(isinstance(noise, Custom) for noise in blocks.noises):
+            return start, None
+        is_own = np.isin(np.arange(start.shape[1]), [each.place for each in blocks.parameters])
+        return start, Resistant(namespace(start).where(is_own, start, problem.start))
     is_wide: Array = np.False_
     xp, floors = namespace(start), []
     for i, (noise, second, size) in enumerate(zip(noises, seconds, sizes, strict=True)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.devices import auto_sharded, gathered, to_host
+from jaxlsq.noise.normal import Normal
 from jaxlsq.problem.correlated import decorrelated
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
@@ -127,6 +128,12 @@ def changed_sse(
     used = (y == y) & (weight != 0)
     inputs = problem.take([fit]).data.inputs if setup.runs else ()
     y = decorrelated(setup.runs, inputs, y[None], undo=True)[0]
+    for block, noise in zip(
+        setup.blocks, blocks.given(blocks.settings(settings[fit])), strict=True
+    ):
+        if isinstance(noise, Normal) and noise.sides:
+            is_here = (block.first <= np.arange(len(y))) & (np.arange(len(y)) < block.end)
+            values = np.where(is_here & noise.is_met(values, y), y, values)
 
     def length(values: Array) -> float:
         values = decorrelated(setup.runs, inputs, np.where(used, values, 0.0)[None])[0] * weight

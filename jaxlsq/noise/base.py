@@ -184,6 +184,8 @@ class Tally(NamedTuple):
     lost: Array = 0.0
     """For counts: the bins with a mean under one, one below zero, and counts but no mean."""
     censored: Array = 0.0
+    idle: Array = 0.0
+    """Of a global fit: its curves' own parameters for which they have no uncensored point."""
 
 
 @dataclass(frozen=True)

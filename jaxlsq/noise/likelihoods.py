@@ -15,6 +15,7 @@ from jaxlsq.inference.wald import special_functions
 from jaxlsq.noise.base import (
     HALF_LOG_TAU,
     OUTCOMES,
+    Gaussian,
     Noise,
     Points,
     Tally,
@@ -24,7 +25,8 @@ from jaxlsq.noise.base import (
     outcomes,
     tabulated,
 )
-from jaxlsq.noise.parameters import Own
+from jaxlsq.noise.parameters import Own, Sizes
+from jaxlsq.noise.units import powers_of
 from jaxlsq.tracing.guarded import product
 from jaxlsq.tracing.scalar import ScalarFunction
 
@@ -293,6 +295,14 @@ class Custom(Likelihood):
     @property
     def is_linear(self) -> bool:
         return self.function.is_linear
+
+    @property
+    def rough(self) -> Noise:
+        """Least squares has a meaning if the mean and some parameter have the unit of y."""
+        return Gaussian() if powers_of(self.function) else self
+
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return tuple(level**power for power in powers_of(self.function))
 
     def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
         found = super().row(mean, y, sigma)

@@ -212,8 +212,19 @@ class Normal(Likelihood):
         return Weighted(slope * root, factor, 2 * cost, own=(own,) * bool(slopes))
 
     def tally(self, points: Points, tuning: Tuning) -> Tally:
-        found = super().tally(points, tuning)
+        found = super().tally(points, tuning)._replace(sse=self.squares(points))
         return found._replace(censored=self.is_censored(points)) if self.sides else found
+
+    def is_met(self, mean: Array, y: Array) -> Array:
+        """Whether both are beyond one limit, so that the curve does not miss y."""
+        return self.side_of(y) * (mean - y) > 0
+
+    def squares(self, points: Points) -> Array:
+        """Those of the weighted residuals, which the sse adds up."""
+        if not self.sides:
+            return points.residual**2
+        is_met = self.is_met(points.mean, points.y)
+        return namespace(is_met, points.residual).where(is_met, 0, points.residual**2)
 
     def is_censored(self, points: Points) -> Array:
         return points.used & (self.side_of(points.y) != 0)

@@ -10,6 +10,7 @@ from jax import lax
 from jaxlsq.arrays import Array, along, namespace
 from jaxlsq.noise.base import log
 from jaxlsq.noise.parameters import Parameter, Sizes
+from jaxlsq.noise.units import powers_of
 from jaxlsq.tracing.scalar import ScalarFunction
 
 SD, CV = Parameter("noise_sd", "square", 0.0), Parameter("noise_cv", "square", 0.0)
@@ -149,6 +150,9 @@ class Function(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         sd = self.sd(mean, *values)
         return namespace(mean, *values).asarray(jnp.where(sd > 0, sd**2, np.nan))
+
+    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+        return tuple(level**power for power in powers_of(self.sd, is_sd=True))
 
 
 NAMED = {each.name: each for each in (Proportional(), Combined(), Power(), Scatter())}

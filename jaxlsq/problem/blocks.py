@@ -65,7 +65,8 @@ def observed(
         for leaf, (_, _, own, noise) in zip(jax.tree.leaves(given.y), each, strict=True)
         if own is not request
     ]
-    y, weight = given.flatten(outputs, batch, chosen, errors)
+    sides = tuple(side for one in each for side in getattr(one.noise, "sides", ()))
+    y, weight = dataclasses.replace(given, censored=sides).flatten(outputs, batch, chosen, errors)
     blocks, firsts = _blocks_of(each, outputs, has_y=has_y)
     y = censored(
         y, weight, given.given_y, blocks, [first.noise for first in firsts], request, batch

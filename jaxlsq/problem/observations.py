@@ -202,6 +202,8 @@ class Observations:
     """Whether that is what `sigma` holds."""
     outside: tuple[Array, ...] = ()
     """For each leaf of y, the gaps that `x_range` made."""
+    censored: tuple[int, ...] = ()
+    """The sides on which an infinite y is only beyond a limit, as the logarithm of zero is."""
 
     def flatten(
         self,
@@ -267,9 +269,12 @@ class Observations:
                 y = xp.where(xp.isnan(y), np.inf, y)
                 no_x = no_x | masked
         if not batch and not is_traced(y) and (infinite := namespace(y).isinf(y)).any():
-            raise ValueError(
-                f"y is infinite at {first_position(infinite)}. Mask it, or make it NaN."
-            )
+            for side in self.censored:
+                infinite = infinite & (y != side * np.inf)
+            if infinite.any():
+                raise ValueError(
+                    f"y is infinite at {first_position(infinite)}. Mask it, or make it NaN."
+                )
         if y.dtype.kind == "c":
             return xp.where(no_x | xp.isnan(y), complex(np.nan, np.nan), y)
         return xp.where(no_x, np.nan, y) if is_traced(no_x) or np.any(no_x) else y

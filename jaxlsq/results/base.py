@@ -246,6 +246,11 @@ class Result(Estimates):
             raise TypeError(f"invert takes no argument {min(unknown)!r}.")
         return inversion.invert(self, y, within, errors, level=level, kind=kind)
 
+    @property
+    def _detection_limits(self) -> tuple[float, float]:
+        """A reading at or beyond one of these is censored."""
+        return -np.inf, np.inf
+
     _has_exact_band = False
     """Whether the model is linear in its parameters, so that its band holds however far out."""
 

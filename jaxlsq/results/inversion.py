@@ -73,18 +73,23 @@ def invert(result: Any, y: Any, within: Any, errors: dict[str, Any], **how: Any)
         name: values.reshape(count, math.prod(values.shape[1:])) for name, values in given.items()
     }
     readings, limits = given.pop("y"), limits_of(within)
+    least, most = result._detection_limits if how["kind"] == "prediction" else (-np.inf, np.inf)
+    side = ((readings >= most) & (most < np.inf)) * 1 - ((readings <= least) & (least > -np.inf))
+    readings = readings.clip(least, most)
     found, is_ambiguous = np.full((3, *readings.shape), np.nan), np.zeros(readings.shape, bool)
     good = np.flatnonzero(result.converged)
     step = CHUNK_ENTRIES // (2 * FEWEST_KNOTS * result.layout.size * max(readings.shape[1], 1)) + 1
     for fits in (good[i : i + step] for i in range(0, len(good) * bool(readings.size), step)):
         some = result._chosen(fits) if batch else result
         band = _band_of(some, {name: values[fits] for name, values in given.items()}, how)
+        band = _opened(band, side[fits, :, None]) if side[fits].any() else band
         with np.errstate(all="ignore"):
             span = some._knots(limits).reshape(len(fits), -1)
             found[:, fits], is_ambiguous[fits] = _inverted(
                 band, readings[fits], span, limits, is_exact=result._has_exact_band
             )
-    if is_ambiguous.any():
+    found[0, side != 0] = np.nan
+    if (is_ambiguous := is_ambiguous & (side == 0)).any():
         which = (
             "the reading" if is_ambiguous.size == 1 else f"{is_ambiguous.sum():,} of the readings"
         )
@@ -133,6 +138,17 @@ def _band_of(result: Any, errors: dict[str, Array], how: dict[str, Any]) -> Band
         return np.reshape(result._own_band(x, **own, **how), (3, *shape))
 
     return band
+
+
+def _opened(band: Band, side: Array) -> Band:
+    """For a reading that is censored on a `side`: any x may give it whose band gets that far."""
+
+    def opened(x: Array) -> Array:
+        centre, low, high = band(x)
+        low, high = np.where(side > 0, -np.inf, low), np.where(side < 0, np.inf, high)
+        return np.array(np.broadcast_arrays(centre, low, high))
+
+    return opened
 
 
 def _sides(band: Array, y: Array) -> Array:

@@ -96,7 +96,8 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
         # The most likely level is too low, by the share of the points that the curve has used up.
         # A censored point says little of the level, and one far beyond its limit says nothing.
         hidden = xp.where(blocks.fit_levels, tally.censored, 0)
-        count, dof = count - hidden, xp.maximum(dof - hidden, 0)
+        count, dof = count - hidden, xp.maximum(dof - hidden + tally.idle, 0)
+        dof = xp.where(tally.idle > 0, xp.minimum(dof, count), dof)
         found = xp.where(
             blocks.fit_levels & (objective.moments.count > 0), noise(count, dof), found
         )

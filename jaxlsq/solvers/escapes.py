@@ -81,7 +81,10 @@ def with_probes(
         status = xp.where(is_better, Status.MAX_STEPS, solution.status)
 
         shrunk = local.norms * safe_inverse(state.peak)
-        is_silent = suspects & (verdict.inert | (shrunk < NEAR_FOLD))
+        variance = 1.0 if minimiser.blocks.is_known else minimiser.yardsticks(state, local).variance
+        # A column also shrinks on the way from a poor start, and then still accounts for the rise.
+        is_felt = (widths < xp.inf) & ((local.norms * widths) ** 2 > variance / 4)
+        is_silent = suspects & (verdict.inert | (shrunk < NEAR_FOLD) & ~is_felt)
         known = is_silent & (widths < xp.inf) & (status == Status.CONVERGED)
         is_blind = (solution.roles == Role.UNDETERMINED) & ~known
         # What only shared in a fold's doubt is cleared with it, unless something else runs off.

@@ -399,7 +399,7 @@ class Objective(Whole):
 
             def sums(part: Objective) -> tuple[Array, Array]:
                 points = part.data.points(part.predict(params))
-                return jnp.sum(points.residual**2), noise.is_censored(points).sum(dtype=dtype)
+                return noise.squares(points).sum(), noise.is_censored(points).sum(dtype=dtype)
 
             sse, censored = self.total(sums)
             blank = Tally._make([xp.zeros(1, dtype)] * len(Tally._fields))

@@ -163,7 +163,15 @@ class Pooled(Whole):
         return self._by_curve(self.kept()).packed()
 
     def tally(self, params: Array, cost: Array | None = None) -> Tally:
-        return self.summed(self.each(summary, self.split(params)).tally)
+        found, blocks = self.each(summary, self.split(params)), self.options.blocks
+        if not (blocks.fit_levels.any() and any(getattr(n, "sides", ()) for n in blocks.noises)):
+            return self.summed(found.tally)
+        is_own = ~self.is_shared & ~np.isin(np.arange(self.shape[1]), blocks.level_places)
+        own = xp.sum(self.split(self.lower < self.upper) & is_own, 1, params.dtype, keepdims=True)
+        hidden = found.tally.censored * blocks.fit_levels
+        idle = xp.maximum(own - (found.moments.count - hidden).sum(axis=1, keepdims=True), 0)
+        share = hidden / xp.maximum(hidden.sum(axis=1, keepdims=True), 1)
+        return self.summed(found.tally._replace(idle=idle * share))
 
     def _sizes(self, params: Array | None, block: int) -> Array:
         mean = None if params is None else self.curves.values(self.split(params))

@@ -145,9 +145,12 @@ def test_limits_that_nothing_reaches_leave_the_plain_fit():
 def test_how_a_censored_value_was_recorded_does_not_matter():
     y, limits = drawn("censored"), (6.1, 80)
     fit = lsq.fit(decay, X, y, P0, censored=limits)
-    for recorded in np.where(y < 6.1, -999, y), np.clip(y, *limits).astype(np.float32):
+    for recorded in np.where(y < 6.1, -np.inf, y), np.clip(y, *limits).astype(np.float32):
         other = lsq.fit(decay, X, recorded, P0, censored=limits)
         np.testing.assert_allclose([*other.values, other.r2], [*fit.values, fit.r2], 1e-5)
+    is_cut, curve = (y <= 6.1) | (y >= 80), fit.predict(X)
+    misses = np.where(is_cut, curve.clip(*limits), curve) - y.clip(*limits)
+    assert fit.sse == pytest.approx(misses @ misses)
     rounded = np.maximum(y, 6.3).astype(np.float32)
     assert rounded.min() > np.float64(6.3)
     pair = (lsq.fit(decay, X, each, P0, censored=(6.3, 80)).values for each in (rounded, y))
@@ -276,6 +279,50 @@ def test_a_loss_has_its_further_arguments_fitted(loss, draw, density):
     assert len(fit.names) == 4 and (abs(fit.values - top) < 1e-3 * errors).all()
     np.testing.assert_allclose(fit.errors, errors, 0.05)
     assert fit.aic == pytest.approx(2 * (least + 4))
+
+
+@pytest.mark.parametrize(
+    ("loss", "powers"), [(skewed, [1]), (lsq.likelihoods.gaussian(growing), [1, 0])]
+)
+def test_the_parameters_of_a_loss_need_no_start_in_any_unit(loss, powers):
+    y = drawn("a fitted sd")
+    fit = lsq.fit(decay, X, y, P0, loss=loss)
+    for unit in 1e-12, 1e9:
+        units = unit ** np.array([1, 0, 1, *powers])
+        start = {name: value * by for (name, value), by in zip(P0.items(), units, strict=False)}
+        other = lsq.fit(decay, X, y * unit, start, loss=loss)
+        found = np.array([other.values, other.errors]) / units
+        np.testing.assert_allclose(found, [fit.values, fit.errors], 1e-4)
+
+
+@pytest.mark.long
+def test_a_loss_that_resists_outliers_is_not_led_off_by_least_squares():
+    def cauchy(mean, y, width):
+        return jnp.log(width) + jnp.log1p(((y - mean) / width) ** 2)
+
+    y = np.where(np.arange(32) == 29, 1e7, drawn("censored"))
+    fit = lsq.fit(decay, X, y, P0, loss=cauchy)
+    assert (abs(fit.values[:3] - TRUTH) < 3 * fit.errors[:3]).all() and fit.stderr["k"] < 0.1
+
+
+def test_blank_curves_take_nothing_from_a_censored_global_fit():
+    ys, how = drawn("censored", 2), {"censored": LIMITS, "shared": ["k", "c"]}
+    alone, among = (
+        lsq.fit_many(decay, X, y, P0, **how) for y in (ys, np.r_[ys, np.zeros((60, 32))])
+    )
+    np.testing.assert_allclose(among.errors[:2], alone.errors, 1e-3)
+
+
+def test_a_censored_reading_only_bounds_its_x(tmp_path):
+    fit = lsq.fit(decay, X, drawn("censored"), P0, censored=(12, 80))
+    fit.save(tmp_path / "fit", data=False)
+    for each in fit, lsq.load(tmp_path / "fit", model=decay):
+        value, low, high = each.invert([0, 12, 30, 80, 200], within=(0, 9))
+        assert np.isnan(value).tolist() == [True, True, False, True, True]
+        assert (high[:2] == 9).all() and (low[3:] == 0).all()
+        np.testing.assert_allclose(fit.band(low[:2], kind="prediction")[0], 12)
+        np.testing.assert_allclose(fit.band(high[3:], kind="prediction")[1], 80)
+    assert fit.predict(fit.invert([10], kind="confidence").value) == pytest.approx(10)
 
 
 @pytest.mark.long

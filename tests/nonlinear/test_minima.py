@@ -281,6 +281,15 @@ def test_a_fold_with_no_bound_leaves_the_others_their_errors():
     np.testing.assert_allclose(one.conf_int(method="profile")["a"], one.conf_int()["a"], atol=0.015)
 
 
+def test_a_column_that_has_shrunk_since_a_poor_start_is_no_fold():
+    def diluted(t, volume, k, c):
+        return 1e8 / volume * jnp.exp(-k * t) + c
+
+    y = diluted(T / 2, 1e6, 1, 4) + noise(2, len(T))
+    near, far = (lsq.fit(diluted, T / 2, y, [volume, 0.5, 1]) for volume in (1e6, 1e3))
+    np.testing.assert_allclose(far.errors, near.errors, 1e-3)
+
+
 def test_a_voigt_of_a_pure_lorentzian_converges():
     def voigt(x, area, sigma, gamma):
         return area * special.voigt_profile(x - 5, sigma, gamma)

@@ -301,6 +301,21 @@ class Predicting(Holding):
             raise TypeError(ONE_CURVE)
         return found
 
+    @property
+    def _detection_limits(self) -> tuple[float, float]:
+        if not (self._censoring and self.sse.size):
+            return super()._detection_limits
+        low, high = np.reshape(self._limits_at(0.0), (-1, 2))[0]
+        return low, high
+
+    @with_data
+    def _limits_at(self, x: Any) -> Array:
+        """`(*batch, 2)`. They are the same at any x, and so need no data."""
+        noise: Any = self.source.options.blocks.given(balance.settings_of_one(self))[0]
+        found = dict(zip(getattr(noise, "sides", ()), getattr(noise, "limits", ()), strict=True))
+        ends = np.hstack([found.get(side, side * np.inf) for side in (-1, 1)])
+        return np.broadcast_to(ends, (*self.batch_shape, 2))
+
     def _knots(self, limits: tuple[float, float]) -> Array:
         return (
             inversion.knots_within(limits, self.batch_shape)
