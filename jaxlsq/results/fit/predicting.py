@@ -303,7 +303,7 @@ class Predicting(Holding):
 
     @property
     def _detection_limits(self) -> tuple[float, float]:
-        if not (self._censoring and self.sse.size):
+        if not (getattr(self, "_censoring", None) and self.sse.size):
             return super()._detection_limits
         low, high = np.reshape(self._limits_at(0.0), (-1, 2))[0]
         return low, high
