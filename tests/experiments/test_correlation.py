@@ -145,6 +145,17 @@ def test_profiles_the_bootstrap_and_bands():
     # Satterthwaite's degrees of freedom, from the errors of the noise's parameters.
     growth = np.array([variance(k, 1e-3) - variance(k, -1e-3) for k in result.names[3:]]) / 2e-3
     dof = 2 * variance() ** 2 / (growth @ result.cov[3:, 3:] @ growth)
+
+    # A step to the restricted likelihood raises the variance by more than n/(n - 3) does.
+    def restriction(name, by):
+        moved = result.params | {name: result.params[name] + by}
+        return -np.linalg.slogdet(information(moved, y)[:3, :3])[1] / 2
+
+    score = (
+        np.array([restriction(k, 1e-3) - restriction(k, -1e-3) for k in result.names[3:]]) / 2e-3
+    )
+    short = growth @ result.cov[3:, 3:] @ score / variance() - 3 / (n - 3)
+    dof = 1 / (1 / dof + 2 * max(short, 0) / (1 + 1.96**2))
     half = stats.t.ppf(0.975, dof) * np.sqrt(variance())
     assert_allclose(np.ptp(result.band([1.0])) / 2, half, rtol=1e-4)
 
@@ -172,6 +183,15 @@ def test_coverage():
     truth = TRUTH | {"noise_sd": 2, "noise_rho": 0.6}
     for name, (low, high) in result.conf_int().items():
         assert 0.93 < np.mean((low < truth[name]) & (truth[name] < high)) < 0.97, name
+
+
+@long
+def test_short_series_cover():
+    x, fresh = np.linspace(0, 5, N), np.random.default_rng(0).normal(0, 1.7, (3000, N + 50))
+    y = numpy_decay(x, **TRUTH) + signal.lfilter([1], [1, -0.5], fresh)[:, 50:]
+    for name, (low, high) in lsq.fit_many(decay, x, y, P0, correlation="ar1").conf_int().items():
+        if name in TRUTH:
+            assert 0.93 < np.mean((low < TRUTH[name]) & (TRUTH[name] < high)) < 0.97, name
 
 
 def test_with_no_correlation_the_length_is_on_its_bound():

@@ -26,6 +26,8 @@ from jaxlsq.status import Role, Status
 
 LEAST_FREE = 1e-8
 """A residual with less freedom than this is rounding."""
+PER_SHORTFALL = 2 / (1 + 1.96**2)
+"""Student's 95% interval allows for a variance that is short by b, if 1/dof gains this times b."""
 
 
 def settings_of(result: Any) -> Settings:
@@ -129,6 +131,7 @@ def shares(result: Any) -> Array:
     """`(B, K, k, k)`: each block's share of the information, in the basis of `cov_root`.
 
     If weights are fitted, Q more follow: how that changes within the errors of those weights.
+    The last is then their `_shortfall`.
     """
     xp, source, problem = result._xp, result.source, result._problem()
     cov_root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[:, result._free]
@@ -149,18 +152,39 @@ def shares(result: Any) -> Array:
         return xp.stack(found, axis=1)
 
     found = xp.concatenate([of(slice(i, i + step)) for i in range(0, problem.count, step)])
+    has_one_noise = all(
+        each.is_fixed or each.place in source.shared for each in source.options.blocks.parameters
+    )
+    if source.options.blocks.fits_weights:
+        found = xp.concatenate([found, _shortfall(result, found, has_one_noise)], axis=1)
     if not source.shared:
         return found
     # The columns of the shared parameters stand for the same direction in every curve.
     is_shared = np.isin(np.arange(cov_root.shape[-1]), source.shared)
     total = xp.where(result.converged.reshape(-1, 1, 1, 1), found, 0).sum(axis=0)
-    if not all(
-        each.is_fixed or each.place in source.shared for each in source.options.blocks.parameters
-    ):
+    if source.options.blocks.fits_weights and not has_one_noise:
         # The errors of the curves' own weights are independent, and so add in quadrature.
-        is_doubt = (np.arange(len(total)) >= len(source.blocks))[:, None, None]
+        is_doubt = np.isin(np.arange(len(total)), range(len(source.blocks), len(total) - 1))
+        is_doubt = is_doubt[:, None, None]
         total = xp.where(is_doubt, total / xp.sqrt(xp.maximum(result.converged.sum(), 1)), total)
     return xp.where(np.outer(is_shared, is_shared), total, found)
+
+
+def _shortfall(result: Any, shares: Array, has_one_noise: bool) -> Array:
+    """`(B, 1, k, k)`: by how much the variances would grow with restricted maximum likelihood.
+
+    Fitted residuals are smaller and less correlated than the noise. One step towards the restricted
+    estimates moves each independent error of the noises by the trace of its share. The errors allow
+    for the part of that which is in the level.
+    """
+    xp, blocks = result._xp, result.source.options.blocks
+    own, doubts = shares[:, : len(blocks)], shares[:, len(blocks) :]
+    steps = xp.trace(doubts, axis1=-2, axis2=-1)
+    if has_one_noise:
+        steps = xp.where(result.converged.reshape(-1, 1), steps, 0).sum(axis=0, keepdims=True)
+    allowed = xp.nan_to_num(xp.where(blocks.fit_levels, settings_of(result).noise ** 2 - 1, 0))
+    grown = (2 * steps[..., None, None] * doubts).sum(axis=1, keepdims=True)
+    return grown - (allowed[..., None, None] * own).sum(axis=1, keepdims=True)
 
 
 @np.errstate(all="ignore")
@@ -213,11 +237,13 @@ def welch_terms(result: Any) -> dict[str, Array]:
         # Blocks that share a level have one estimate of noise, so the first stands for them all.
         members = np.equal.outer(np.arange(len(levels)), levels).astype(shares.dtype)
         shares = xp.einsum("ab,...bij->...aij", members, shares)
+    found = {}
     if blocks.fits_weights and not options.is_sandwich:
+        doubts, found["shortfall"] = doubts[..., :-1, :, :], doubts[..., -1, :, :]
         # A variance changes by twice such a share, as one with half a degree of freedom does.
         shares = xp.concatenate([shares, doubts], axis=-3)
         dof = xp.pad(dof, ((0, 0), (0, doubts.shape[-3])), constant_values=0.5)
-    return {
+    return found | {
         "shares": shares,
         "dof": result._batched(dof),
         "is_sandwich": xp.full(result.batch_shape, options.is_sandwich),
@@ -235,9 +261,11 @@ def welch_dof(cov_root: Array, terms: dict[str, Array], gradient: Array) -> Arra
     parts = xp.einsum("...qi,...eij,...qj->...qe", along, terms["shares"], along)
     whole = xp.nan_to_num(wald.ratio(parts, parts.sum(axis=-1, keepdims=True)))
     parts = xp.where(xp.asarray(terms["is_sandwich"])[..., None, None], whole, parts)
+    inverse = (parts**2 / terms["dof"][..., None, :]).sum(axis=-1)
+    if "shortfall" in terms:
+        inverse += PER_SHORTFALL * xp.maximum(((along @ terms["shortfall"]) * along).sum(-1), 0)
     with np.errstate(divide="ignore"):
-        found = 1 / (parts**2 / terms["dof"][..., None, :]).sum(axis=-1)
-    return found.reshape(gradient.shape[:-1])
+        return (1 / inverse).reshape(gradient.shape[:-1])
 
 
 def prior_cost(result: Any) -> Array:
