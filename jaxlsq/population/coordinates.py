@@ -78,6 +78,10 @@ class Coordinates:
         self.is_correlation[self.correlations] = True
         squared = [each.place for each in blocks.parameters if each.coordinate == "square"]
         self.is_variance[self.means] = np.isin(common, squared) & ~np.isin(common, self.random)
+        self.is_noise = np.arange(self.size) >= self.levels.start
+        """The levels, and the parameters of the noise that the curves share."""
+        noises = [each.place for each in blocks.parameters if each.place not in self.random]
+        self.is_noise[self.means] = np.isin(common, noises)
         self._read(bounds[:, self.common])
         is_later = np.array([i not in firsts for i, _ in self.pairs], bool)
         is_limited = (abs(self.limits[:, self.correlations]) != 1).any(axis=0)
@@ -147,6 +151,17 @@ class Coordinates:
             named = {f"entry_{j}": values[..., j] for j in range(self.size)}
             values[..., i] = tie(named | {k: values[..., j] for k, j in self.places.items()})
         return values
+
+    def with_covariance(self, point: Array, cov: Array) -> Array:
+        """The solver's point, with this covariance of the random parameters."""
+        point, rows = point.copy(), np.transpose(self.pairs)[::-1]
+        point[self.deviations], sizes = cov.diagonal(), np.sqrt(cov.diagonal())
+        found = np.nan_to_num(cov / sizes / sizes[:, None])[*rows]
+        if self.is_partial.any():
+            root = covariance_factor(np.ones(len(cov)), found, self.pairs)
+            found = (root / np.sqrt(np.cumsum(root[:, ::-1] ** 2, axis=1)[:, ::-1]))[*rows]
+        point[self.correlations] = np.nan_to_num(found)
+        return point
 
     def distribution(self, values: Array) -> Distribution:
         """From the reported values `(..., k)`."""

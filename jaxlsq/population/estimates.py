@@ -44,8 +44,6 @@ class Estimate(NamedTuple):
     """Of the mean curve."""
     cost: float | None
     """Of the curves' integrals; None if they would need more nodes than the estimates did."""
-    spared: float
-    """What that lacks of the likelihood's, as its levels allow for the curves' own parameters."""
     prior_cost: float
     curves: int = 0
     points: int = 0
@@ -67,11 +65,14 @@ def estimate_of(best: Maximum, cov: str) -> tuple[Estimate, Array]:
 
     curvature = observed(members.sample(MOST_OBSERVED), found, len(members), moves)
     algebra, objective = Scoring(curvature.correction), Marginal(members, best.bounds)
-    objective.last = found
+    objective.last = found._replace(bend=0 * found.bend)
     local, (residuals, rows) = algebra.evaluate(objective, found.point), objective.penalty(found)
     # A prior is on a deviation, which is curved as a function of the solver's variance.
     bends = np.where(coordinates.is_variance & moves, -(residuals @ rows) / (2 * found.point), 0)
-    covariance = algebra.covariance(local._replace(matrix=local.matrix + np.diag(bends)), moves)
+    local = local._replace(matrix=local.matrix + np.diag(bends))
+    covariance = algebra.covariance(local, moves)
+    # A deviation may be at zero only because another can stand in for it.
+    is_open = algebra.covariance(local, moves | (coordinates.is_variance & ~is_fixed)).undetermined
     cov_root: Array = covariance.cov_root
     dof = _dof(members, found, curvature.drifts, cov_root)
     if cov != "classical":
@@ -80,8 +81,8 @@ def estimate_of(best: Maximum, cov: str) -> tuple[Estimate, Array]:
         meat = np.pad(np.linalg.qr(parts, "r"), ((0, len(point)), (0, 0)))[: len(point)]
         cov_root, dof = cov_root @ meat.T * inflation**0.5, np.minimum(dof, len(members) - 1)
 
-    roles = np.where(covariance.undetermined, Role.UNDETERMINED, Role.FREE)
-    roles = np.where(is_void, Role.UNDETERMINED, np.where(is_pinned, Role.AT_BOUND, roles))
+    roles = np.where(is_pinned, Role.AT_BOUND, Role.FREE)
+    roles = np.where(is_void | is_open, Role.UNDETERMINED, roles)
     roles = np.where(is_fixed, Role.FIXED, roles).astype(np.int8)
     slopes = coordinates.slopes(point)[0]
     for i in coordinates.ties:
@@ -96,21 +97,20 @@ def estimate_of(best: Maximum, cov: str) -> tuple[Estimate, Array]:
         for name, places in numbered.items()
         if np.ravel(jax.tree.leaves(places)[0])[0] in coordinates.common
     } | dict.fromkeys(coordinates.names[coordinates.means.stop :], 0.0)
-    counts, level = members.counts.sum(axis=0), coordinates.distribution(values).level
     return Estimate(
         coordinates.effects, coordinates.common, structure, point, edge, values,
         slopes.T @ cov_root, roles, dof, coordinates.reported_limits, int(best.status), best.steps,
         nodes=float(members.rule.count.mean()),
         cost=cost_at(found, edge) if is_accurate(members, found) else None,
-        spared=float(2 * (counts - dof_by_block(members, counts)) @ np.log(level)),
         prior_cost=float(residuals @ residuals),
     ), cov_root  # fmt: skip
 
 
 def cost_at(found: Evaluation, point: Array) -> float:
-    """That of the curves, a short step from where they were evaluated."""
-    step = point - found.point
-    return float(found.cost + 2 * found.gradient @ step + step @ found.information @ step)
+    """That of the curves with no restriction, a short step from where they were evaluated."""
+    step, more = point - found.point, found.restriction
+    cost, gradient = found.cost - more.cost, found.gradient - more.scores.sum(axis=0)
+    return float(cost + 2 * gradient @ step + step @ found.information @ step)
 
 
 def _dof(members: Members, found: Evaluation, drifts: Array, cov_root: Array) -> Array:
@@ -158,7 +158,7 @@ def with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: Ar
     roles[:, own] = modes.roles[:, own]
     is_shared = ~np.isin(coordinates.common, random)
     roles[:, coordinates.common[is_shared]] = estimate.roles[coordinates.means][is_shared]
-    sse, cost = members.tallies(params)
+    sse, cost, _ = members.tallies(params)
     n_obs, unit = members.counts.sum(axis=1), at.level[0] ** 2 if blocks.has_one_level else 1
     dof = n_obs - np.sum(roles[:, own] != Role.FIXED, axis=1)
     settings = blocks.settings(

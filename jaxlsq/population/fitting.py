@@ -40,6 +40,9 @@ def members_of(
     points = problem.data.points(problem.data.y)
     lower, upper = (np.atleast_2d(limit) for limit in problem.data.bounds)
     bounds = np.array([lower.max(axis=0), upper.min(axis=0)], float)
+    # One curve's bound on its draw does not hold the mean of the others.
+    random = [*effects.places]
+    bounds[:, random] = lower.min(axis=0)[random], upper.max(axis=0)[random]
     rank = np.empty(len(index), int)
     rank[np.argsort(np.einsum("cn->c", points.weighted(points.y)))] = np.arange(len(index))
     members = Members(
@@ -66,6 +69,20 @@ def _failures(setup: Setup) -> Array:
     return status if setup.mask is None else np.where(setup.mask, status, Status.MASKED)
 
 
+def _check_priors(problem: Problem) -> None:
+    priors, flat = problem.structure.options.blocks.priors, problem.data.prior
+    if flat is None or np.ndim(flat) == 1:
+        return
+    arrays, named = priors.unpacked(np.asarray(flat)), priors.count - priors.rows
+    is_shared = np.array(priors.is_shared[: priors.count], bool)
+    each = [a[:, is_shared[:named]] for a in arrays[:2]] + [arrays.rows[:, is_shared[named:]]]
+    if not all(np.allclose(a, a[0], atol=0) for a in each):
+        raise ValueError(
+            "A prior on a shared parameter, or on the mean of a random one, cannot differ between "
+            "the curves. Put what is known of each curve in the model, as a covariate."
+        )
+
+
 def solve_curves(setup: Setup, request: Request, report: Any, **how: bool) -> Outcome:
     """As `solve_setup`, for a batch that may be a population."""
     if not setup.effects:
@@ -84,6 +101,7 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
             f"random needs at least two curves to tell how they differ, and {count} can be fitted."
         )
     members, backend = members_of(setup, setup.effects, setup.problem, failures == 0)
+    _check_priors(members.problem)
     table, best = blank_table(setup.problem, masked=True), None
     for begun, point in starts(setup, members, solve):
         cost = begun.siting(begun.coordinates.at(point))[0]

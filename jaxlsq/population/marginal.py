@@ -13,9 +13,11 @@ import numpy as np
 from jaxlsq.arrays import Array
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.likelihoods import Likelihood
+from jaxlsq.population import singular
 from jaxlsq.population.coordinates import Distribution
 from jaxlsq.population.members import Members
 from jaxlsq.population.quadrature import Integral
+from jaxlsq.population.restriction import Restriction, restriction
 from jaxlsq.problem.options import Options
 from jaxlsq.solvers.algebra import IN_NULL_VECTOR, Algebra, Covariance, Local
 from jaxlsq.solvers.whole import Sizes, Whole
@@ -43,6 +45,10 @@ class Evaluation(NamedTuple):
     """The three are those of the curves, without any priors."""
     integrals: Integral
     slopes: tuple[Array, Distribution]
+    restriction: Restriction
+    """Its part in the cost and the gradient."""
+    bend: Array
+    """What the search adds to the information; see `singular.py`."""
 
 
 def _sum(array: Array) -> Array:
@@ -59,9 +65,9 @@ def dof_by_block(members: Members, counts: Array) -> Array:
 
 
 def _gradient(members: Members, at: Distribution, slopes: Distribution, *found: Any) -> Array:
-    """Half that of the cost `(..., k)`, from the slopes of one or of each curve, and the dof."""
-    by, sharpening, dof = found
-    by_level = by.level + 2 * dof / at.level
+    """Half that of the cost `(..., k)`, from the slopes of one or of each curve, and counts."""
+    by, sharpening, counts = found
+    by_level = by.level + 2 * counts / at.level
     if members.coordinates.has_level.all() and len(members.coordinates.has_level) == 1:
         by_level[..., 0] -= 2 * sharpening * members.sharpness(at) / at.level[0]
     by_factor = np.tensordot(by.factor, slopes.factor, ((-2, -1), (1, 2)))
@@ -71,8 +77,8 @@ def _gradient(members: Members, at: Distribution, slopes: Distribution, *found: 
 def scores(members: Members, found: Evaluation) -> Array:
     """`(C, k)`: each curve's part of the gradient."""
     each, at = found.integrals, members.coordinates.at(found.point)
-    dof = dof_by_block(members, members.counts)
-    return _gradient(members, at, found.slopes[1], each.slopes, each.sharpening, dof)
+    parts = _gradient(members, at, found.slopes[1], each.slopes, each.sharpening, members.counts)
+    return parts + found.restriction.scores
 
 
 def evaluated(members: Members, point: Array) -> Evaluation:
@@ -82,12 +88,12 @@ def evaluated(members: Members, point: Array) -> Evaluation:
         coordinates.slopes(point),
         coordinates.random,
     )
-    each, dof = members.integrals(at), dof_by_block(members, members.counts.sum(axis=0))
+    each, counts = members.integrals(at), members.counts.sum(axis=0)
     by = Distribution._make(map(_sum, each.slopes))
-    gradient = _gradient(members, at, slopes, by, _sum(each.sharpening), dof)
+    gradient = _gradient(members, at, slopes, by, _sum(each.sharpening), counts)
 
     # That of a normal vector with the covariance V is tr(V⁻¹ dV V⁻¹ dV)/2.
-    size = len(random)
+    size, dof = len(random), dof_by_block(members, counts)
     on_means = each.information[:, random[:, None], random].reshape(len(members), -1)
     by_cov = (half := slopes.factor @ at.factor.T) + half.mT
     fourth = (on_means.T @ on_means).reshape((size,) * 4).transpose(1, 2, 3, 0)
@@ -97,8 +103,11 @@ def evaluated(members: Members, point: Array) -> Evaluation:
     information = by_cov @ fourth.reshape(size**2, -1) @ by_cov.T + crossed + crossed.T
     information += (by_log * shares) @ by_log.T * max(dof.sum() - _sum(each.spent), 0)
     information = information / 2 + slopes.centre @ _sum(each.information) @ slopes.centre.T
-    cost = float(_sum(each.cost) + 2 * dof @ np.log(at.level))
-    return Evaluation(point, cost, gradient, information, each, (by_values, slopes))
+    bend = singular.bend(coordinates, at.factor, by.factor, slopes.factor)
+    more = restriction(members, point, information)
+    cost = float(_sum(each.cost) + 2 * counts @ np.log(at.level)) + more.cost
+    gradient += _sum(more.scores)
+    return Evaluation(point, cost, gradient, information, each, (by_values, slopes), more, bend)
 
 
 def prior_rows(members: Members) -> Rows:
@@ -188,14 +197,15 @@ class Scoring(Algebra):
         root, inverse = roots(found.information)
         if (last := self.previous) is not None:
             step = root.T @ (params - last.point)
-            change = inverse @ ((found.gradient - last.gradient) * (params != last.point))
+            change = found.gradient - last.gradient - found.bend @ (params - last.point)
+            change = inverse @ (change * (params != last.point))
             growth = found.information.diagonal() / last.information.diagonal()
             # The secant says nothing of the curvature here if the information has changed much.
             if not (abs(np.log(growth)) > 1).any() and step @ step > 1e-6:
                 self._learn(step, change)
         self.previous = found
         residuals, slopes = objective.penalty(found)
-        matrix = root @ self.correction @ root.T + slopes.T @ slopes
+        matrix = root @ self.correction @ root.T + slopes.T @ slopes + found.bend
         cost, gradient = found.cost + residuals @ residuals, found.gradient + residuals @ slopes
         self.last = Local(cost, gradient, np.sqrt(matrix.diagonal().clip(0)), matrix)
         return self.last

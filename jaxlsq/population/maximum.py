@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.population import singular
 from jaxlsq.population.marginal import Evaluation, Marginal, Rows, Scoring, evaluated, observed
 from jaxlsq.population.members import Members
 from jaxlsq.solvers.algebra import Local
@@ -18,7 +19,7 @@ from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.state import RUNNING, State
 from jaxlsq.status import Status
 
-MOST_ROUNDS, FIRST_STEPS, LATER_STEPS = 60, 3, 25
+MOST_ROUNDS, FIRST_STEPS, LATER_STEPS, MOST_LEAPS = 60, 3, 25, 4
 FAR = 0.25
 """In the errors that one curve would give, or as a share of a variance: a move after which the
 modes are found again."""
@@ -30,6 +31,9 @@ since the likelihood of many is the nearer to a parabola."""
 EDGE = 3e-3
 """In errors: how near a variance comes to zero, and a correlation to one. The likelihood has a
 cusp there, if only by the nodes' error."""
+MOST_SHARPNESS = 1e13
+"""The population's variance over that of a curve's own fit. Beyond it rounding hides what the
+curves say of the population, so that is where the noise of exact data stops."""
 PILOT, MOST_OBSERVED = 2**11, 2**12
 """A large population is first fitted by so many of its curves; and so many give its curvature."""
 LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES = 0.03, 7e-4
@@ -76,6 +80,12 @@ def _within_edges(members: Members, found: Evaluation, bounds: Array) -> Array:
     coordinates, (lower, upper), point = members.coordinates, bounds, found.point
     errors = np.nan_to_num(found.information.diagonal() ** -0.5, posinf=np.inf, nan=np.inf)
     least = EDGE * np.where(errors < np.inf, errors, point)
+    if coordinates.has_level.any():
+        at, random = coordinates.at(point), coordinates.random
+        gram = members.site.gram[:, random, random].mean(axis=0) * members.sharpness(at)
+        sharpness = gram @ np.sum(at.factor**2, axis=1) / MOST_SHARPNESS
+        if sharpness > EDGE and len(coordinates.has_level) == 1:
+            least[-1] = max(least[-1], point[-1] * sharpness)
     gap = EDGE * np.minimum(errors, 1)
     low = np.where(
         coordinates.is_variance, least, np.where(coordinates.is_correlation, gap - 1, lower)
@@ -85,6 +95,29 @@ def _within_edges(members: Members, found: Evaluation, bounds: Array) -> Array:
 
 
 def _round(
+    members: Members, point: Array, bounds: Array, algebra: Scoring, rows: Any, steps: int
+) -> Maximum:
+    """A descent, and more of them while a leap in the covariance finds a better point."""
+    found, coordinates = _descent(members, point, bounds, algebra, rows, steps), members.coordinates
+    objective, random = Marginal(members, bounds, rows), coordinates.random
+
+    def is_better(point: Array) -> bool:
+        residuals = objective.penalty(there := objective.at(point))[0]
+        return bool(there.cost + residuals @ residuals < found.cost - singular.LEAST_GAIN / 2)
+
+    for _ in range(MOST_LEAPS if steps and coordinates.pairs else 0):
+        each = found.found.integrals
+        by_factor = each.slopes.factor.sum(axis=0, dtype=float)
+        on_means = each.information[:, random[:, None], random]
+        leaps = singular.leaps(coordinates, found.found.point, by_factor, on_means)
+        if (point := next(filter(is_better, (p.clip(*bounds) for p in leaps)), None)) is None:
+            break
+        further = _descent(members, point, bounds, algebra, rows, steps)
+        found = further._replace(steps=found.steps + further.steps + 1)
+    return found
+
+
+def _descent(
     members: Members, point: Array, bounds: Array, algebra: Scoring, rows: Any, steps: int
 ) -> Maximum:
     """With no `steps`, it takes one of any length without trying it."""

@@ -30,7 +30,8 @@ MODE_TOLERANCE = 1e-2
 """In errors. The nodes give the same integral wherever they are centred."""
 LEAST_WORK, LEAST_INTEGRATED_WORK = 2**17, 2**13
 """So many values of the model take less time than the Python around them."""
-MOST_FIRST_NODES, MOST_NODES = 2**9, 2**16
+MOST_FIRST_NODES, MOST_NODES = (2**6, 2**8, 2**9), 2**16
+"""The first are for one random parameter, two, and more."""
 SEARCHED_FITS, MOST_TRIES, MOST_SEARCHES = 2**10, 16, 4
 """A search for other modes has about so many fits, with at most so many for a curve."""
 SCATTER = 1.5
@@ -60,7 +61,8 @@ class Members:
     site: Any = None
     rule: Any = None
     sited: Any = None
-    """The `Distribution` at which the modes were found."""
+    first_sited: Any = None
+    """The `Distribution` at which the modes were last found, and first."""
     turn: int = 0
     """How many times the nodes have been drawn."""
 
@@ -182,15 +184,33 @@ class Members:
             problem=self.problem.with_start(best.params),
             rivals=np.where(is_rival[:, None], rivals.params, np.nan),
             sited=at,
+            first_sited=self.first_sited or at,
         )
         return replace(found, site=found.siting(at)[1])._with_first_rule()
 
-    def siting(self, at: Distribution) -> tuple[Array, Site, Array]:
+    def siting(self, at: Distribution, modes: Array | None = None) -> tuple[Array, Site, Array]:
         level = np.broadcast_to(at.level, (len(self), len(at.level)))
-        return self._each(Siting(self.coordinates.own), (), self.problem.start, level)
+        modes = self.problem.start if modes is None else modes
+        return self._each(Siting(self.coordinates.own), (), modes, level)
 
-    def tallies(self, params: Array) -> tuple[Array, Array]:
+    def tallies(self, params: Array) -> tuple[Array, Array, Array]:
         return self._each(Tallying(), (), params)
+
+    def own_information(self, at: Distribution) -> Array:
+        """`(C,)`: its log determinant at the modes, with this noise; see `restriction.py`."""
+        coordinates, modes = self.coordinates, np.array(self.problem.start)
+        noises = coordinates.common[coordinates.is_noise[coordinates.means]]
+        modes[:, noises] = at.centre[noises]
+        return np.where(self._has_measured_own, self.siting(at, modes)[2], 0)
+
+    @cached_property
+    def first_own_information(self) -> Array:
+        return self.own_information(self.first_sited)
+
+    @cached_property
+    def _has_measured_own(self) -> Array:
+        """Censored points alone hold no parameter, and so lose nothing to it."""
+        return (self.counts - self.tallies(self.problem.start)[2]).sum(axis=1) >= len(self.moving)
 
     # The nodes.
 
@@ -210,7 +230,9 @@ class Members:
         """Nodes about the mode, or about both modes, and as many as most curves had."""
         size, structure = len(self.coordinates.random), self.problem.structure
         work = LEAST_INTEGRATED_WORK if integrates(structure.program) else LEAST_WORK
-        count: Array = min(work / (len(self) * structure.points), MOST_FIRST_NODES)
+        count: Array = min(
+            work / (len(self) * structure.points), MOST_FIRST_NODES[min(size, 3) - 1]
+        )
         count = np.full(len(self), max(count, 2 ** np.clip(size + 2, 4, 6)), float)
         middle, root = np.zeros((len(self), size)), np.tile(np.eye(size), (len(self), 1, 1))
         if len(some := np.flatnonzero(np.isfinite(self.rivals[:, 0]))):

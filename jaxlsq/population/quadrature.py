@@ -148,7 +148,7 @@ def _at_level(curve: Objective, level: Array) -> Objective:
 
 @dataclass(frozen=True)
 class Siting:
-    """Gives a curve's cost, its `Site`, and which of its `own` parameters the data determine."""
+    """Gives a curve's cost, its `Site`, and the log determinant of its `own` information."""
 
     own: tuple[int, ...]
     passes = 64
@@ -157,28 +157,32 @@ class Siting:
     def __call__(self, curve: Objective, mode: Array, level: Array) -> tuple[Array, Site, Array]:
         gram, cost = _at_level(curve, level).normal_equations(mode)
         gram, tiny = _finite(gram), float(jnp.finfo(mode.dtype).eps) ** 0.6
-        first, rows, are_known = gram, list[Array](), [jnp.array(True)]
+        first, rows, log_determinant = gram, list[Array](), jnp.zeros_like(cost)
         for i in self.own:
-            are_known.append(gram[i, i] > tiny * first[i, i])
-            moves = are_known[-1] & (curve.lower[i] < mode[i]) & (mode[i] < curve.upper[i])
-            row = jnp.where(moves, gram[i] / jnp.where(moves, gram[i, i], 1), 0)
+            is_known = gram[i, i] > tiny * first[i, i]
+            moves = is_known & (curve.lower[i] < mode[i]) & (mode[i] < curve.upper[i])
+            pivot = jnp.where(moves, gram[i, i], 1)
+            row, log_determinant = (
+                jnp.where(moves, gram[i] / pivot, 0),
+                log_determinant + jnp.log(pivot),
+            )
             rows = [*(each - each[i] * row for each in rows), row]
             gram = gram - gram[i][:, None] * row
         is_common = ~np.isin(np.arange(len(gram)), self.own)
         gram = jnp.where(is_common & is_common[:, None], gram, 0)
         follows = -jnp.where(is_common, jnp.stack(rows or [0 * gram[0]]), 0)[:, :-1]
-        return cost, Site(mode, gram[-1, :-1], gram[:-1, :-1], follows), jnp.stack(are_known)
+        return cost, Site(mode, gram[-1, :-1], gram[:-1, :-1], follows), log_determinant
 
 
 @dataclass(frozen=True)
 class Tallying:
-    """Gives each block's sse and cost, in which no level divides the residuals."""
+    """Gives each block's sse, cost and censored points. No level divides the residuals."""
 
     passes = 64
 
-    def __call__(self, curve: Objective, params: Array) -> tuple[Array, Array]:
+    def __call__(self, curve: Objective, params: Array) -> tuple[Array, Array, Array]:
         tally = curve.own_tally(params)
-        return tally.sse, tally.cost
+        return tally.sse, tally.cost, tally.censored
 
 
 class _Sums(NamedTuple):
@@ -312,8 +316,12 @@ class Integrating:
         params = jnp.clip(params, curve.lower, curve.upper)
         is_linear = curve.linear[[*self.moving]].all() and curve.blocks.is_least_squares
         for _ in range(0 if not self.moving else 1 if is_linear else 2):
-            step = curve.step_in(self.moving, params)[0]
-            params = jnp.clip(params + _finite(step), curve.lower, curve.upper)
+            step, before = curve.step_in(self.moving, params)
+            trial = jnp.clip(params + _finite(step), curve.lower, curve.upper)
+            # Where the curve hardly feels a parameter, its step may go anywhere.
+            params = (
+                trial if is_linear else jnp.where(curve.own_cost(trial) <= before, trial, params)
+            )
 
         gradient, terms, penalty = curve.slope(params)
         cost = terms.sum() + penalty

@@ -1,5 +1,6 @@
 """What a call says of a population: which parameters are random, and of their distribution."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlsq.problem.axes import bare
+from jaxlsq.problem.axes import bare, common
 from jaxlsq.problem.signature import check_names
 from jaxlsq.tracing.layout import Layout
 
@@ -81,6 +82,35 @@ def taken_apart(given: Any, argument: str, stated: Stated, means: Any = ()) -> t
         raise ValueError(f"{min(twice)} has two priors; give it one.")
     rest = {name: value for name, value in given.items() if name not in names}
     return rest, stated | {argument: stated.get(argument, {}) | ours}
+
+
+def of_earlier(prior: Any, random: Any, stated: Stated) -> tuple[Any, Stated]:
+    """An earlier population as a prior, without its deviations and correlations.
+
+    Those of what is `random` again go to `stated`, as their priors. Any other parameter is a new
+    draw from that population, so they widen its prior.
+    """
+    if isinstance(prior, Mapping) or not any(map(is_spread, prior.names)):
+        return prior, stated
+    values, cov = bare(prior.values), bare(prior.cov)
+    names = tuple(name for name in prior.names if not is_spread(name))
+    group_of = {name: next((g for g in random if name.split("[")[0] in g), ()) for name in names}
+    # Each picks its entry from the values.
+    sd, corr = np.zeros((len(names), len(values))), np.zeros((len(names), len(names), len(values)))
+    for (i, one), (j, other) in itertools.product(enumerate(names), repeat=2):
+        if (name := f"sd({one})" if i == j else f"corr({one},{other})") not in prior.names:
+            continue
+        at, group = prior.names.index(name), group_of[one]
+        if i == j:
+            sd[i, at] = not group
+        else:
+            corr[i, j, at] = corr[j, i, at] = 1
+        is_again = group and group == group_of[other] and (i == j or len(group) > 1)
+        if is_again and 0 < cov[at, at] < np.inf:
+            stated = taken_apart({name: (values[at], cov[at, at] ** 0.5)}, "priors", stated)[1]
+    sd, corr, ours = sd @ values, np.eye(len(names)) + corr @ values, slice(len(names))
+    values, cov = common(values[ours]), common(cov[ours, ours] + corr * sd * sd[:, None])
+    return dataclasses.replace(prior, values=values, cov=cov, names=names), stated
 
 
 def _plain(value: Any, argument: str, name: str) -> Any:

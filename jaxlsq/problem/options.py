@@ -241,7 +241,7 @@ class Request:
         if isinstance(self.shared, str) or hasattr(self.shared, "__iter__"):
             names = [self.shared] if isinstance(self.shared, str) else self.shared
             vars(self).update(shared=tuple(names))
-        if self.random is not None:
+        if self.random is not None or self.priors:
             self._take_population()
         for name, tie in self.tied.items():
             if isinstance(tie, str):
@@ -275,7 +275,12 @@ class Request:
             self._check_loss()
 
     def _take_population(self) -> None:
-        self.random = effects.as_groups(self.random) or None
+        self.random, priors = effects.as_groups(self.random) or None, list(self.priors)
+        for i, prior in enumerate(priors):
+            priors[i], self.population = effects.of_earlier(
+                prior, self.random or (), self.population
+            )
+        self.priors = tuple(priors)
         if not self.random:
             return
         for is_wrong, message in [
@@ -284,6 +289,10 @@ class Request:
                 "a call outside jit, vmap and grad, since it chooses its nodes as it goes",
             ),
             (self.cov == "cluster", "no clusters. Its HC errors take each curve as one"),
+            (
+                self.sigma_x is not None,
+                "no sigma_x, since points whose true x is not known have no likelihood",
+            ),
             (self.history, "no history, since each round of the fit has other nodes"),
             (self.method not in SECOND_ORDER, "method='lm'"),
         ]:

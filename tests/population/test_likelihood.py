@@ -7,7 +7,7 @@ from scipy import interpolate, optimize, special, stats
 
 import jaxlsq as lsq
 from benchmarks.datasets import DATA
-from tests.population.common import TIMES, assert_is_maximum, decay, decays, integrated
+from tests.population.common import TIMES, assert_is_maximum, decay, decays, integrated, newton
 from tests.reference import needs_data
 
 P0 = {"a": 8, "log_k": 0}
@@ -81,9 +81,6 @@ def test_a_linear_model_with_correlated_effects_has_the_closed_form():
         cov = np.outer(*[[sd_c, sd_b]] * 2) * [[1, corr], [corr, 1]]
         cov = design @ cov @ design.T + noise**2 * np.eye(5)
         return stats.multivariate_normal.logpdf(y, design @ [c, b], cov).sum()
-
-    def line(t, c, b):
-        return c + b * t
 
     result = lsq.fit_many(line, t, y, {"c": 0, "b": 0}, random=[("c", "b")])
     assert result.shared.names == ("c", "b", "sd(c)", "sd(b)", "corr(c,b)")
@@ -228,6 +225,96 @@ def test_serially_correlated_noise():
         return integrated(lambda u: density(y - decay(t, a, log_k + sd * u))[..., None])
 
     assert_is_maximum(shared, loglik, names=names, has_level=False)
+
+
+def line(t, c, b):
+    return c + b * t
+
+
+@pytest.mark.long
+def test_a_singular_covariance_is_the_best_of_all_covariances():
+    """With x far from zero the maximum is hard to reach by deviations and correlations."""
+    t, below = np.arange(10.0, 16), np.tril_indices(3)
+    basis = np.linalg.qr(np.vander(t, 3))[0]
+
+    def cost(entries, y):
+        factor = np.zeros((3, 3))
+        factor[below] = entries
+        cov = basis @ factor @ factor.T @ basis.T + np.eye(6)
+        residuals = y - basis @ basis.T @ y.mean(axis=0)
+        variance = np.sum(residuals.T * np.linalg.solve(cov, residuals.T)) / y.size
+        return y.size * np.log(2 * np.pi * np.e * variance) + len(y) * np.linalg.slogdet(cov)[1]
+
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        y = rng.normal(line(t, rng.normal(0, 0.4, (8, 1)), rng.normal(1, 0.03, (8, 1))))
+        shared = lsq.fit_many(
+            lambda t, c, b, d: c + b * t + d * t**2, t, y, dict.fromkeys("cbd", 0),
+            random=("c", "b", "d"),
+        ).shared  # fmt: skip
+        assert abs(shared.loglik + optimize.minimize(cost, np.ones(6), (y,)).fun / 2) < 0.03
+
+
+@pytest.mark.long
+def test_own_parameters_give_the_restricted_likelihood_with_any_noise():
+    rng, t = np.random.default_rng(5), np.arange(5.0)
+    y = rng.normal(line(t, rng.normal(0, 3, (200, 1)), rng.normal(1, 0.5, (200, 1))))
+    lags, contrasts = abs(t - t[:, None]), np.diff(np.eye(5), axis=0)
+
+    def restricted(b, sd, rho, noise):
+        cov = contrasts @ (sd**2 * np.outer(t, t) + noise**2 * rho**lags) @ contrasts.T
+        return stats.multivariate_normal.logpdf((y - b * t) @ contrasts.T, cov=cov).sum()
+
+    def with_prior(b, sd, noise):
+        cov = 0.5**2 + sd**2 * np.outer(t, t) + noise**2 * np.eye(5)
+        return stats.multivariate_normal.logpdf(y - b * t, cov=cov).sum()
+
+    for options, loglik, names in [
+        ({"correlation": "ar1"}, restricted, ["b", "sd(b)", "noise_rho", "noise_sd"]),
+        ({"priors": {"c": (0, 0.5)}}, with_prior, ["b", "sd(b)"]),
+    ]:
+        shared = lsq.fit_many(line, t, y, {"c": 0, "b": 0}, random="b", **options).shared
+        at = [shared.params[k] for k in names] + [shared.noise] * (len(names) == 2)
+        step, errors = newton(loglik, at, np.full(len(at), 1e-3))
+        np.testing.assert_array_less(abs(step), 0.05 * errors)
+        np.testing.assert_allclose([shared.stderr[k] for k in names], errors[: len(names)], 0.02)
+
+
+@pytest.mark.long
+def test_an_own_parameter_that_its_curve_hardly_feels():
+    t = np.array([0, 1, 2, 4.0])
+    y = decays(3000, t=t, sd=0.4, sd_a=2, noise=1.5)[0]
+    shared = fitted(y, t, shared=None, random="a").shared
+    np.testing.assert_array_less(abs(shared.values - [10, 2]), 3 * shared.errors)
+
+
+def test_exact_data_give_the_moments_of_the_true_parameters():
+    y, truth = decays(60, noise=0)
+    shared = fitted(y).shared
+    np.testing.assert_allclose(shared.values, [10, truth.mean(), truth.std()], atol=1e-3)
+    np.testing.assert_allclose(shared.errors[1:], truth.std() / np.sqrt([60, 120]), rtol=0.02)
+
+
+@pytest.mark.long
+def test_deviations_that_stand_in_for_each_other_are_not_determined():
+    shared = lsq.fit_many(
+        lambda t, a, log_k, more: decay(t, a, log_k + more), TIMES, decays(100)[0],
+        P0 | {"more": 1}, shared="a", random=["log_k", "more"],
+    ).shared  # fmt: skip
+    assert [name for name, is_known in shared.identified.items() if is_known] == ["a"]
+
+
+@pytest.mark.long
+def test_one_curves_bound_does_not_hold_the_mean():
+    y, lowest = decays(60)[0], np.r_[-0.5, np.full(59, -np.inf)][:, None]
+
+    def loglik(a, log_k, sd, noise):
+        return integrated(
+            lambda u: normal(y, decay(TIMES, a, np.maximum(log_k + sd * u, lowest)), noise),
+            np.linspace(-5, 5, 4001),
+        )
+
+    assert_is_maximum(fitted(y, bounds={"log_k": (lowest[:, 0], None)}).shared, loglik)
 
 
 @pytest.mark.long

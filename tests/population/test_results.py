@@ -94,6 +94,19 @@ def test_it_is_saved_whole(result, tmp_path):
         np.testing.assert_allclose(other.shared.conf_int(method="profile", of="a")["a"], ends)
 
 
+@pytest.mark.long
+def test_as_a_prior_it_is_of_a_new_curve_or_of_the_same_population(result):
+    p, errors = result.shared.params, result.shared.stderr
+    cov = result.shared.cov[:2, :2] + np.diag([0, p["sd(log_k)"] ** 2])
+    one, written = (
+        lsq.fit(decay, TIMES, Y[0], P0, sigma=1, absolute_sigma=True, priors=priors)
+        for priors in (result.shared, {("a", "log_k"): (result.shared.values[:2], cov)})
+    )
+    np.testing.assert_allclose([one.values, one.errors], [written.values, written.errors])
+    twice = lsq.fit_many(decay, TIMES, Y, P0, priors=result.shared, **OPTIONS).shared
+    np.testing.assert_allclose(twice.errors, np.array([*errors.values()]) / 2**0.5, rtol=0.02)
+
+
 def test_the_plot_has_the_curves_and_the_population(result):
     ax = result.plot()
     labels = [text.get_text() for text in ax.get_legend().texts]
@@ -142,6 +155,8 @@ def test_sandwich_errors_and_the_bootstrap_agree_with_the_likelihoods():
         ({"fixed": {"sd(log_k)": -1}}, "must lie within"),
         ({"bounds": {"sd(log_k)": 1}}, "a pair of numbers"),
         ({"loss": "huber"}, "needs a likelihood"),
+        ({"sigma": 1, "sigma_x": 0.1}, "no sigma_x"),
+        ({"priors": {"log_k": (np.arange(40.0), 1)}}, "cannot differ between the curves"),
         ({"history": True}, "no history"),
     ],
 )

@@ -89,7 +89,7 @@ class Population(Result):
                 found = maximum.accurate(self._members, self.estimate.point)[1]
                 cost = cost_at(found, self.estimate.edge)
             constants = statistics.summed("constants", curves)
-        return -(cost + self.estimate.spared) / 2 - np.sum(constants, where=curves.converged)
+        return -cost / 2 - np.sum(constants, where=curves.converged)
 
     @property
     def noise(self) -> Any:
