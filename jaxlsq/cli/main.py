@@ -60,7 +60,7 @@ _of_both = _options(
     option("--sigma", metavar="COLUMN", help="The standard deviation of each point."),
     option("--weights", metavar="COLUMN", help="1/sigma², instead of --sigma."),
     option("--absolute-sigma", is_flag=True, help="Do not scale the errors by sse/dof."),
-    option("--cov", default="classical", metavar="KIND", help="classical, or HC0 to HC3."),
+    option("--cov", default="classical", metavar="KIND", help="classical, HC0 to HC3, cluster."),
     option(
         "--correlation", metavar="KIND", help="Of the noise: ar1 along the rows, or exponential."
     ),
