@@ -75,7 +75,7 @@ xp: Any = _Either(jnp, np)
 flow: Any = _Either(lax, _Python)
 
 
-SOLVER_LOOP = "jaxlsq_solver_loop"
+SOLVER_LOOP, ELIMINATION = "jaxlsq_solver_loop", "jaxlsq_elimination"
 
 
 def solver_loop(holds: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any) -> Any:
@@ -84,6 +84,17 @@ def solver_loop(holds: Callable[[Any], Array], body: Callable[[Any], Any], carry
         return _Python.while_loop(holds, body, carry)
     with jax.named_scope(SOLVER_LOOP):
         return lax.while_loop(holds, body, carry)
+
+
+def eliminate(step: Any, matrix: Array, xs: Any, unroll: bool = False) -> Any:
+    """A `scan` whose step j changes only the rows after j, each by itself and by row j.
+
+    A kernel then works in place, and skips the other rows.
+    """
+    if not is_staging():
+        return _Python.scan(step, matrix, xs)
+    with jax.named_scope(ELIMINATION):
+        return lax.scan(step, matrix, xs, unroll=unroll)
 
 
 def select(condition: Array, yes: Any, no: Any) -> Any:

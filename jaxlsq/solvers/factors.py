@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, is_staging
 from jaxlsq.inference.covariance import RANK_EPSILONS
-from jaxlsq.portable import flow, xp
+from jaxlsq.portable import eliminate, flow, xp
 
 SMALL = 32
 """Beyond this many columns LAPACK's blocked routines win."""
@@ -79,7 +79,7 @@ def _gram_schmidt(
 
     if not first:
         return work, work[:0, :1].repeat(len(work), 1), work[:0, 0] > 0
-    work, (dots, kept) = flow.scan(project_out, work, (order[:first],))
+    work, (dots, kept) = eliminate(project_out, work, (order[:first],))
     return work, dots, kept
 
 
@@ -171,7 +171,7 @@ def solve_lower(lower: Array, sides: Array, *, transposed: bool = False) -> Arra
     return found.reshape(sides.shape)
 
 
-def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:
+def _ldl(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array]:
     """Factorise `matrix` `(p, p)` as L D Lᵀ, from its lower triangle alone.
 
     Returns the diagonal of D⁻¹, and the columns `(p, p + k)` of L stacked on `border` L⁻ᵀ D⁻¹,
@@ -190,7 +190,7 @@ def _eliminate(matrix: Array, border: Array, floor: Array) -> tuple[Array, Array
         return work - column[:size, None] * multipliers, (inverse, multipliers)
 
     work = xp.concatenate([matrix, border]).T
-    return flow.scan(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
+    return eliminate(step, work, (below[:size], floor), unroll=size <= UNROLLED)[1]
 
 
 def pivot_floor(squares: Array, free: Array) -> Array:
@@ -201,7 +201,7 @@ def pivot_floor(squares: Array, free: Array) -> Array:
 def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
     """Solve a positive definite system. An unknown whose pivot is under its `floor` stays zero."""
     size = len(matrix)
-    columns = _eliminate(matrix, rhs[None], floor)[1]
+    columns = _ldl(matrix, rhs[None], floor)[1]
     order = xp.arange(size)
 
     def substitute(found: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
@@ -216,7 +216,7 @@ def solve_positive(matrix: Array, rhs: Array, floor: Array) -> Array:
 def inverse_factor(matrix: Array) -> Array:
     """F `(p, p)` with `F @ F.T` the inverse of a positive definite matrix; else not finite."""
     identity = xp.eye(len(matrix), dtype=matrix.dtype)
-    inverses, columns = _eliminate(matrix, identity, xp.zeros(len(matrix), matrix.dtype))
+    inverses, columns = _ldl(matrix, identity, xp.zeros(len(matrix), matrix.dtype))
     return xp.tril(columns[:, len(matrix) :]).T * flow.rsqrt(inverses)
 
 

@@ -1,10 +1,18 @@
 """A fit in each vector lane of a processor, and a new one there when that has ended."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from jaxlsq.backends.fused.ir.graph import BOOL, BYTES, I64, Node, select
+from jaxlsq.backends.fused.lowering.lazy import Lazy
 from jaxlsq.backends.fused.math.elementary import at_most
-from jaxlsq.backends.fused.solver.layouts import MOST_TOGETHER, Carried, LaneLayout, Point, Sweep
+from jaxlsq.backends.fused.solver.layouts import (
+    MOST_TOGETHER,
+    Carried,
+    LaneLayout,
+    Point,
+    Sweep,
+)
 from jaxlsq.backends.fused.solver.operands import Operand
 
 MOST_COPIES = 32
@@ -95,7 +103,7 @@ class FitPerLane(LaneLayout):
     def _bits(self, mask: Node) -> Node:
         return self.graph.pure("bits", I64, (self.graph.splat(mask),), varying=False)
 
-    def build(self, program: Callable[[], list[list[Node]]]) -> None:
+    def build(self, program: Callable[[], list[Lazy]]) -> None:
         graph, signature, count = self.graph, self.signature, self.arguments.count
 
         def fill(lane: Node, taken: Node) -> None:
@@ -133,16 +141,17 @@ class FitPerLane(LaneLayout):
                 self._running = graph.constant(False, BOOL)
             ended = busy & ~self._running
 
+            def write(operand: Operand, position: Node | int, entry: Node) -> None:
+                graph.store(self._slot(operand, position), graph.splat(entry.convert(operand.type)))
+
             def deliver(operands: Sequence[Operand], lanes: Node) -> None:
                 for operand in operands:
-                    for position, entry in enumerate(outputs[operand]):
-                        entry = graph.splat(entry.convert(operand.type))
-                        graph.store(self._slot(operand, position), entry)
+                    self.each_entry(outputs[operand], partial(write, operand))
                 empty(operands, lanes)
 
             deliver(signature.solution, ended)
             if (state := signature.state) is not None:
-                handed_over = ended & (outputs[signature.status][0] < 0)
+                handed_over = ended & (outputs[signature.status].at((0,)) < 0)
                 graph.when(graph.any(handed_over), lambda: deliver([state], handed_over))
             rounds.update([begun, running], [begun + taken, self._running])
             rounds.again = self._waiting | graph.any(self._running)
@@ -158,12 +167,14 @@ class FitPerLane(LaneLayout):
     def reduce(self, initial: list[Node], sweep: Sweep, merge: Callable) -> list[Node]:
         return sweep(self.integer(0), self.arguments.points, initial)
 
+    def beginning(self, *, nested: bool) -> Node | None:
+        return self._fresh if not nested and self._running is None else None
+
     def iterate(
         self, initial: Sequence[Node], holds: Callable, advance: Carried, *, nested: bool = False
     ) -> list[Node]:
         graph, outer = self.graph, self.mask
-        is_main = not nested and self._running is None
-        if is_main:
+        if is_main := self.beginning(nested=nested) is not None:
             self._running = outer
             paused = [self._rounds.carry(graph.splat(node.like(0))) for node in initial]
             initial = [select(self._fresh, *pair) for pair in zip(initial, paused, strict=True)]

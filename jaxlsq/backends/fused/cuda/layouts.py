@@ -16,6 +16,7 @@ from jaxlsq.backends.fused.ir.graph import (
     select,
 )
 from jaxlsq.backends.fused.ir.llvm import live_nodes
+from jaxlsq.backends.fused.lowering.lazy import Lazy
 from jaxlsq.backends.fused.solver.layouts import Carried, Point, PointsAcrossLanes
 
 MOST_SHARED = 48 * 2**10
@@ -27,7 +28,7 @@ MOST_IDLE, MOST_IDLE_FOR_SANDWICH = 8, 24
 several if the errors take passes of their own over the points."""
 WHOLE_WARP = 2**WARP - 1
 
-Program = Callable[[], list[list[Node]]]
+Program = Callable[[], list[Lazy]]
 
 
 def _loop_in(statement: Node) -> Node:

@@ -25,6 +25,13 @@ class UnsupportedError(Exception):
         self.why, self.primitives = why, primitives
 
 
+class ComputedIndexError(UnsupportedError):
+    """An array whose entries are no function of their index was read at a node."""
+
+    def __init__(self) -> None:
+        super().__init__("an array is read at a computed index")
+
+
 class UnevenError(Exception):
     """One `axis` of the grid is to be cut in two `at` a position, or folded into rows so long."""
 
@@ -109,7 +116,7 @@ def refined(points: Ramp, uneven: UnevenError) -> list[Any]:
 def is_below(index: Any, limit: int) -> bool:
     """Whether an index is under the `limit`, if that is so for all its points or for none."""
     if not isinstance(index, Ramp):
-        return index < limit
+        return plain(index) < limit
     low, high = index.span
     if not low < limit <= high:
         return high < limit
@@ -123,6 +130,8 @@ def plain(index: Any) -> int:
     """An index that is needed as a number."""
     if isinstance(index, Ramp):
         raise UnevenError(index.main_axis, index.grid[index.main_axis] // 2)
+    if type(index) is Node:
+        raise ComputedIndexError
     return index
 
 
@@ -136,7 +145,7 @@ def flat_index(index: Sequence[Any], shape: Shape) -> Any:
 def full_index(flat: Any, shape: Shape) -> tuple[Any, ...]:
     index = []
     for size in shape[:0:-1]:
-        flat, last = divmod(flat, size)
+        flat, last = divmod(flat if isinstance(flat, Ramp) else plain(flat), size)
         index.append(last)
     return (flat, *index[::-1]) if shape else ()
 

@@ -12,7 +12,7 @@ from jaxlsq.backends.fused.lowering.lazy import Lazy, all_entries, indices, regr
 from jaxlsq.backends.fused.math.elementary import FORMATS, at_least, at_most, inverse_scale, sqrt
 from jaxlsq.backends.fused.solver.layouts import MOST_TOGETHER, Point
 from jaxlsq.backends.fused.solver.replay import model_at
-from jaxlsq.backends.fused.solver.rolled import RollingInterpreter
+from jaxlsq.backends.fused.solver.rolled import RollingInterpreter, Slots
 from jaxlsq.portable import SOLVER_LOOP
 
 MOST_IN_REGISTERS = 6
@@ -43,36 +43,46 @@ class SolverInterpreter(RollingInterpreter):
 
     # Control flow. Operands are settled first, so that no later use finds them in a closed region.
 
+    def _settled(self, arrays: Sequence[Lazy]) -> list[Lazy]:
+        """A wide matrix is made again by whichever loop reads it."""
+        return [array if self.is_wide(array.shape) else array.settled() for array in arrays]
+
     def _while(self, eqn: Any, *args: Lazy) -> list[Lazy]:
-        params, operands = eqn.params, [arg.settled() for arg in args]
+        params, layout, slots = eqn.params, self.layout, Slots(self, eqn.outvars)
         split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        shapes = [array.shape for array in operands[end:]]
+        consts = self._settled(args[:end])
 
         def holds(carried: Sequence[Node]) -> Node:
-            inputs = [*operands[:split], *regrouped(carried, shapes)]
-            return self.run(params["cond_jaxpr"], inputs)[0].at(())
+            return self.run(params["cond_jaxpr"], [*consts[:split], *slots.get(carried)])[0].at(())
 
         def advance(carried: Sequence[Node]) -> list[Node]:
-            inputs = [*operands[split:end], *regrouped(carried, shapes)]
-            return all_entries(self.run(params["body_jaxpr"], inputs))
+            found = self.run(params["body_jaxpr"], [*consts[split:], *slots.get(carried)])
+            found = [self.stored(a).array if self.is_wide(a.shape) else a for a in found]
+            return slots.put(found, layout.mask)
 
         nested = SOLVER_LOOP not in str(eqn.source_info.name_stack)
-        found = self.layout.iterate(all_entries(operands[end:]), holds, advance, nested=nested)
-        return regrouped(found, shapes)
+        initial = slots.put(args[end:], layout.beginning(nested=nested))
+        return slots.get(layout.iterate(initial, holds, advance, nested=nested))
 
     def _cond(self, eqn: Any, which: Lazy, *args: Lazy) -> list[Lazy]:
         """The first branch must be cheap. The second is skipped if no lane wants it."""
-        operands, (rest, work) = [arg.settled() for arg in args], eqn.params["branches"]
-        number, otherwise = which.at(()), all_entries(self.run(rest, operands))
+        operands, (rest, work) = self._settled(args), eqn.params["branches"]
+        slots = Slots(self, eqn.outvars)
+        number, otherwise = which.at(()), slots.put(self.run(rest, operands))
         wanted = number.args[0] if number.op == "convert" else number.ne(0)
 
         def worked() -> list[Node]:
-            pairs = zip(all_entries(self.run(work, operands)), otherwise, strict=True)
+            pairs = zip(slots.put(self.run(work, operands), wanted), otherwise, strict=True)
             return [select(wanted, new, old) if wanted.varying else new for new, old in pairs]
 
         needed = self.graph.any(wanted & self.layout.mask)
-        found = self.graph.branch(needed, worked, lambda: otherwise)
-        return regrouped(found, [var.aval.shape for var in eqn.outvars])
+        return slots.get(self.graph.branch(needed, worked, lambda: otherwise))
+
+    def output(self, array: Lazy) -> Lazy:
+        """As a vector, of nodes or in memory."""
+        if self.is_wide(array.shape):
+            return self.stored(array).flat
+        return Lazy.of((math.prod(array.shape),), array.entries())
 
     # The primitives of `PointObjective`.
 
@@ -99,7 +109,10 @@ class SolverInterpreter(RollingInterpreter):
                 gap = layout.column(layout.signature.links[1], point)
                 observed += [*layout.observed(self.before)[:2], [gap]]
             rows = [Lazy.of((len(each),), each) for each in observed]
-            return self.run_open(eqn.params["body"].jaxpr, consts, rows)
+            keeps_wide, self.keeps_wide = self.keeps_wide, False
+            found = self.run_open(eqn.params["body"].jaxpr, consts, rows)
+            self.keeps_wide = keeps_wide
+            return found
 
         return run
 
@@ -119,7 +132,11 @@ class SolverInterpreter(RollingInterpreter):
         (size, _), *shapes = (var.aval.shape for var in eqn.outvars)
         layout, graph, rows_of = self.layout, self.graph, self._at_point(eqn, consts)
         pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-        count, rows = len(pairs), eqn.params["body"].jaxpr.outvars[0].aval.shape[1]
+        rows = eqn.params["body"].jaxpr.outvars[0].aval.shape[1]
+        held = self.buffer(eqn.outvars[0].aval) if self.is_wide((size, size)) else None
+        # With a fit in each lane, sums need no merging, and can stay in memory all along.
+        running = held if layout.is_varying else None
+        count = 0 if running else len(pairs)
 
         def products(sums: list[Node], some: list[Any], entry: Callable[[Any], Node]) -> list[Node]:
             for row in range(rows):
@@ -149,10 +166,8 @@ class SolverInterpreter(RollingInterpreter):
                     graph.store(place(point.turn - first, index), graph.splat(columns.at(index)))
                 return _added(others, all_entries(terms))
 
-            others, found = (
-                layout.sweep(write)(first, end, sums[count:]),
-                dict(zip(pairs, sums, strict=False)),
-            )
+            others = layout.sweep(write)(first, end, sums[count:])
+            found = dict(zip(pairs, sums[:count], strict=False))
             tile = partial(_tile, TILES[layout.registers])
             for _, group in itertools.groupby(sorted(pairs, key=tile), tile):
                 some = list(group)
@@ -165,11 +180,10 @@ class SolverInterpreter(RollingInterpreter):
 
                     return products(sums, some, Lazy.remembered((size, rows), read).at)
 
-                found |= zip(
-                    some,
-                    graph.count(0, end - first, [found[p] for p in some], add_tile),
-                    strict=True,
-                )
+                before = [*map(running.read if running else found.__getitem__, some)]
+                after = graph.count(0, end - first, before, add_tile)
+                for pair, total in zip(some, after, strict=True):
+                    (running.write if running else found.__setitem__)(pair, total)
             return [*found.values(), *others]
 
         def by_panels(first: Node, end: Node, sums: list[Node]) -> list[Node]:
@@ -179,6 +193,8 @@ class SolverInterpreter(RollingInterpreter):
             return graph.count(first, end, sums, next_panel, PANEL_TURNS)
 
         totals = sum(map(math.prod, shapes))
+        if running:
+            running.fill(Lazy((size, size), lambda _: self._zeros(1)[0]))
         if size > MOST_IN_REGISTERS and layout.has_vectors:
             found = layout.reduce(self._zeros(count + totals), by_panels, _added)
         else:
@@ -188,8 +204,12 @@ class SolverInterpreter(RollingInterpreter):
             parts = (pairs[first:end] for first, end in itertools.pairwise(ends))
             sums = (one_pass(some, totals * (pairs[-1] in some)) for some in parts)
             found = [n for each in sums for n in (layout.set_aside(each) if passes > 1 else each)]
-        entries = dict(zip(pairs, found, strict=False))
-        gram = Lazy((size, size), lambda index: entries[max(index), min(index)])
+        entries = dict(zip(pairs, found[:count], strict=False))
+        gram = Lazy((size, size), lambda index: entries[_in_lower(*index)])
+        if held:
+            for pair, total in entries.items():
+                held.write(pair, total)
+            gram = Lazy.remembered((size, size), lambda index: held.read(_in_lower(*index)))
         return [gram, *regrouped(found[count:], shapes)]
 
     def _triangle(self, eqn: Any, *consts: Lazy) -> list[Lazy]:
@@ -219,7 +239,9 @@ class SolverInterpreter(RollingInterpreter):
             self._zeros(count + sum(map(math.prod, shapes))), self.layout.sweep(add), merge
         )
         r, zero = _rows(found, size), self.graph.constant(0, self.layout.type)
-        columns = Lazy((size, size), lambda i: r[i[1]][i[0] - i[1]] if i[1] <= i[0] else zero)
+        entries = [r[j][i - j] if j <= i else zero for i, j in indices((size, size))]
+        columns = Lazy.of((size, size), entries)
+        columns = self.stored(columns).array if self.is_wide(columns.shape) else columns
         return [columns, *regrouped(found[count:], shapes)]
 
     def _ranked(self, eqn: Any, ranks: Lazy, near: Lazy, *consts: Lazy) -> list[Lazy]:
@@ -302,6 +324,13 @@ class SolverInterpreter(RollingInterpreter):
         )
         pair = (select(found.within > each, found.high, found.above) for each in (rank, next_rank))
         return [Lazy.of((2,), [*pair])]
+
+
+def _in_lower(i: Any, j: Any) -> tuple[Any, Any]:
+    """The place of a symmetric matrix's entry in its lower triangle."""
+    if Node not in (type(i), type(j)):
+        return max(i, j), min(i, j)
+    return select(i < j, j, i), select(i < j, i, j)
 
 
 def _tile(shape: tuple[int, int], pair: tuple[int, int]) -> tuple[int, int]:

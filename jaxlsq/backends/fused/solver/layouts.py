@@ -15,6 +15,7 @@ from jaxlsq.backends.fused.ir.graph import (
     Node,
     select,
 )
+from jaxlsq.backends.fused.lowering.lazy import Lazy
 from jaxlsq.backends.fused.math.elementary import at_most
 from jaxlsq.backends.fused.model.points import PointModel
 from jaxlsq.backends.fused.solver.operands import Arguments, KernelSignature, Operand
@@ -105,9 +106,22 @@ class LaneLayout:
     def integer(self, value: int) -> Node:
         return self.graph.constant(value, I64)
 
-    def build(self, program: Callable[[], list[list[Node]]]) -> None:
-        """Run `program`, which gives the entries of each output, for every fit."""
+    def build(self, program: Callable[[], list[Lazy]]) -> None:
+        """Run `program`, which gives each output as a vector, for every fit."""
         raise NotImplementedError
+
+    def each_entry(self, output: Lazy, visit: Callable[[Any, Node], object]) -> None:
+        """`visit(position, entry)`, in a loop if they are in memory."""
+        if not output.is_addressed:
+            for position, entry in enumerate(output.entries()):
+                visit(position, entry)
+            return
+
+        def one(position: Node, _: list[Node]) -> list[Node]:
+            visit(position, output.at((position,)))
+            return []
+
+        self.graph.count(0, self.integer(output.shape[0]), [], one)
 
     def entry(self, operand: Operand, position: int) -> Node:
         """One of a fit's few numbers."""
@@ -203,6 +217,10 @@ class LaneLayout:
         """A while loop. One that is `nested` is not marked as the solver's, and never pauses."""
         raise NotImplementedError
 
+    def beginning(self, *, nested: bool) -> Node | None:
+        """The lanes that would begin such a loop now, unless all would. The rest have paused."""
+        return None
+
     def _kept_at(self, point: Point, row: int) -> Node:
         vector = self.width * BYTES[self.type]
         return self.arguments.kept + (point.turn * self.model.rows + row) * vector
@@ -231,14 +249,14 @@ class PointsAcrossLanes(LaneLayout):
 
     is_varying, most_unrolled = False, 400
 
-    def build(self, program: Callable[[], list[list[Node]]]) -> None:
+    def build(self, program: Callable[[], list[Lazy]]) -> None:
         def one_fit(fit: Node) -> None:
             self.fit = fit
             self.deliver(program())
 
         self.arguments.for_each_fit(one_fit)
 
-    def deliver(self, outputs: list[list[Node]], has_ended: Node | None = None) -> None:
+    def deliver(self, outputs: list[Lazy], has_ended: Node | None = None) -> None:
         """Write the fit's results. Each is tested by itself, so that few are held at once."""
         graph = self.graph
 
@@ -246,10 +264,12 @@ class PointsAcrossLanes(LaneLayout):
             address = self.arguments.address(operand, self.fit, position)
             graph.store(address, entry.convert(operand.type))
 
+        def write_if_wanted(operand: Operand, *entry: Any) -> None:
+            graph.when(wanted, partial(write, operand, *entry))
+
         wanted = graph.constant(True, BOOL) if has_ended is None else has_ended
         for operand, entries in zip(self.signature.outputs, outputs, strict=True):
-            for position, entry in enumerate(entries):
-                graph.when(wanted, partial(write, operand, position, entry))
+            self.each_entry(entries, partial(write_if_wanted, operand))
 
     def entry(self, operand: Operand, position: int) -> Node:
         address = self.arguments.address(operand, self.fit, position)

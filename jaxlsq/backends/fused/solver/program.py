@@ -22,6 +22,8 @@ from jaxlsq.solvers.stages import Stage
 from jaxlsq.solvers.state import State
 from jaxlsq.tracing.analysis import integrates, is_smooth
 
+_NOTHING = Lazy.of((0,), [])
+
 
 def _scalars(model: PointModel, kind: str) -> tuple[Operand, ...]:
     return tuple(Operand(f"scalars {i}", kind, *group) for i, group in enumerate(model.scalars))
@@ -131,16 +133,17 @@ class Solving(NamedTuple):
         closed, signature = trace_task(self.solver, self.task), layout.signature
         layout.is_hasty = isinstance(self.task, Stage) and self.task.algebra == "normal equations"
 
-        def run() -> list[list[Node]]:
+        def run() -> list[Lazy]:
             inputs = [
                 Lazy.of(aval.shape, [layout.entry(operand, i) for i in range(aval.size)])
                 for operand, aval in zip(signature.fit, closed.in_avals, strict=True)
             ]
             with layout.graph.contracting():
-                found = zip(
-                    signature.outputs, SolverInterpreter(layout).run(closed, inputs), strict=True
-                )
-                return [[] if each.name == "history" else array.entries() for each, array in found]
+                solver = SolverInterpreter(layout)
+                found = zip(signature.outputs, solver.run(closed, inputs), strict=True)
+                return [
+                    _NOTHING if each.name == "history" else solver.output(a) for each, a in found
+                ]
 
         layout.build(run)
 
@@ -186,8 +189,8 @@ class Evaluating(NamedTuple):
                 graph.store(address, graph.splat(value))
             return []
 
-        def run() -> list[list[Node]]:
+        def run() -> list[Lazy]:
             graph.count(0, layout.turns, [], at_point)
-            return [[] for _ in layout.signature.outputs]
+            return [_NOTHING] * len(layout.signature.outputs)
 
         layout.build(run)
