@@ -17,7 +17,7 @@ from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.snapshot import is_library
 from jaxlsq.tracing.trace import trace
 
-MOST_PARAMETERS = {"normal equations": 48, "QR": 16, "Hessian": 12}
+MOST_PARAMETERS = {"normal equations": 60, "QR": 16, "Hessian": 12}
 """Beyond these, a kernel takes too long to compile."""
 _SPOKEN = {
     "while": "a loop",

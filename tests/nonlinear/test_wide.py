@@ -28,10 +28,10 @@ def by_scipy(x=X, y=Y, **options):
 
     tight = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
     found = scipy.optimize.least_squares(
-        lambda w: np.tanh(x @ w) - y, START["w"], slopes, **tight, **options
+        lambda w: np.tanh(x @ w) - y, np.zeros(x.shape[1]), slopes, **tight, **options
     )
     root = np.linalg.inv(np.linalg.qr(slopes(found.x), mode="r"))
-    return found.x, np.sqrt(np.sum(root**2, axis=1) * 2 * found.cost / (len(y) - SIZE))
+    return found.x, np.sqrt(np.sum(root**2, axis=1) * 2 * found.cost / (len(y) - len(root)))
 
 
 @pytest.fixture
@@ -149,6 +149,23 @@ def test_jit_gives_the_same(options):
     with jax.enable_x64(True):
         for pair in zip(jax.jit(fitted)(Y), fitted(Y), strict=True):
             np.testing.assert_allclose(*pair, rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 41])
+def test_a_kernel_with_its_matrices_in_memory(count):
+    """The fits take unlike numbers of steps, so lanes pause while others are refilled."""
+    x, rng = X[:90, :18], np.random.default_rng(2)
+    truths = rng.normal(size=(count, 18)) * rng.uniform(0.02, 0.3, (count, 1))
+    ys = np.tanh(truths @ x.T) + 0.05 * rng.normal(size=(count, 90))
+    start, bounds = {"w": np.zeros(18)}, {"w": (-0.3, 0.3)}
+    fits = lsq.fit_many(unit, x, ys, start, bounds=bounds)
+    assert fits.backend == "fused" and fits.converged.all()
+    for y, found, errors in zip(ys, fits.params["w"], fits.stderr["w"], strict=True):
+        values, expected = by_scipy(x, y, bounds=bounds["w"])
+        assert (abs(found - values) < 5e-3 * expected).all()
+        inside = abs(found) < 0.3
+        np.testing.assert_allclose(errors[inside], expected[inside], rtol=1e-3)
 
 
 @pytest.mark.long
