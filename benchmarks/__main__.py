@@ -99,7 +99,7 @@ SECTIONS = {
         "populations:intervals",
         "The coverage of 95% Wald intervals in simulated studies of `a*exp(-exp(log_k)*t)`, with "
         "a = 10 shared, log_k drawn from −1 ± 0.9 and a noise of 1. The aim is 93% to 97%. Chance "
-        "moves a figure by 0.7% in 1,000 studies, and by 1.3% in 300.",
+        "moves a figure by 0.7% in 1,000 studies, and by 0.9% in 600.",
     ),
     "Hopeless curves": (
         "batches:hopeless",

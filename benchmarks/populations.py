@@ -13,7 +13,7 @@ import jaxlsq as lsq
 from benchmarks.timing import race
 
 SUBJECTS, VOXELS = 2000, 100_000
-SAMPLES = {20: 1000, 200: 1000, 20_000: 300}
+SAMPLES = {20: 1000, 200: 1000, 20_000: 600}
 """How many studies are simulated with so many curves."""
 HOURS = np.array([0.25, 0.5, 1, 2, 3, 5, 7, 9, 12, 24])
 B_VALUES = np.array([0, 10, 20, 40, 80, 120, 200, 400, 600, 800, 1000.0])

@@ -232,6 +232,15 @@ def line(t, c, b):
 
 
 @pytest.mark.long
+def test_the_interval_of_a_mean_is_students_for_the_curves_own_means():
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(0, 2, (12, 1)), 1, (12, 3))
+    shared = lsq.fit_many(line, TIMES, y, {"c": 0}, fixed={"b": 0}, random="c").shared
+    expected = stats.ttest_1samp(y.mean(axis=1), 0).confidence_interval()
+    np.testing.assert_allclose(np.ptp(shared.conf_int()["c"]), np.ptp(expected), rtol=0.01)
+
+
+@pytest.mark.long
 def test_a_singular_covariance_is_the_best_of_all_covariances():
     """With x far from zero the maximum is hard to reach by deviations and correlations."""
     t, below = np.arange(10.0, 16), np.tril_indices(3)

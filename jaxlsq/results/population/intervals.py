@@ -52,7 +52,8 @@ def refitted_ends(
             raise TypeError(f"Profile intervals take no {', '.join(options)}.")
         if population.curves._sample.source.options.cov != "classical":
             raise ValueError("A profile follows a likelihood, which HC errors do not give.")
-        critical = wald.critical_value(level, population._dof_of(slopes[:, :size]))
+        dof = np.where(slopes[:, :size] != 0, estimate.dof[:size], np.inf).min(axis=1)
+        critical = wald.critical_value(level, dof)
         moves = (slopes * (estimate.roles != Role.FIXED)).any(axis=1)
         ends = _profile(population._best, critical, each, wanted & moves, linear is None)
     return np.where(moves, ends, values)

@@ -23,6 +23,9 @@ from jaxlsq.tracing.layout import Layout
 
 FEW_CURVES = 1000
 """The refits of so few may go far enough to need new nodes, which must agree with the old."""
+WALD_SHARE = 0.71
+"""Of a mean's ν degrees of freedom. Its error by maximum likelihood is short by 1/(2ν). Student's
+95% point exceeds the normal one by 1.21/ν, so with 1.21/1.71 of them it makes up for both."""
 
 
 @result_type
@@ -140,7 +143,8 @@ class Population(Result):
 
     @property
     def _parameter_dof(self) -> Array:
-        return self.estimate.dof[: self.layout.size]
+        is_mean = ~(self._kind("sd(") | self._kind("corr("))
+        return self.estimate.dof[: self.layout.size] * np.where(is_mean, WALD_SHARE, 1)
 
     @property
     def _test_dof(self) -> Array:
