@@ -77,8 +77,8 @@ def _requests(request: Request, y: Any, paths: list[Path]) -> list[tuple[Path, R
         loss = own["loss"] = "squared" if own["loss"] is None else own["loss"]
         is_robust = loss in ROBUST_LOSSES
         is_gaussian = is_robust or loss == "squared"
-        is_normal = loss == "squared" or isinstance(getattr(loss, "likelihood", loss), Normal)
-        takes: tuple[bool, ...] = is_robust, is_robust, loss == "squared", is_normal, is_normal
+        # Censoring and correlation would mean something under any loss, so they are never dropped.
+        takes: tuple[bool, ...] = is_robust, is_robust, is_gaussian, True, True
         takes += (is_gaussian, not isinstance(loss, Scaled))
         for name, is_taken in zip(names[1:], takes, strict=True):
             if not (is_taken or said[name][1] == len(path)):

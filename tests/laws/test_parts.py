@@ -9,11 +9,13 @@ import pytest
 import xarray as xr
 
 import jaxlsq as lsq
-from tests.laws.problems import COUNTS, OPTIONS, PER_POINT, ROBUST, N, Problem
+from tests.laws.problems import COUNTS, OPTIONS, OWN, PER_POINT, ROBUST, N, Problem
 from tests.laws.test_laws import ON_XLA, SEED, assert_agree
 from tests.laws.ways import ESTIMATES, EVERYTHING, WAYS, jointly, many, saved
 
-NOT_ROBUST = COUNTS | {"absolute_sigma", "sigma_x"}
+NOT_ROBUST = COUNTS | {"absolute_sigma", "sigma_x", *OWN}
+NOT_SPLIT = NOT_ROBUST | {"x_range"}
+"""The two outputs have no x for each of their points."""
 SLOW_TO_COMPILE = {"transposed", "beside_another", "under_jit", "jit"}
 USUAL = [name for name in OPTIONS if name not in ON_XLA]
 
@@ -196,13 +198,19 @@ OUTPUT_WAYS = {
 }
 
 
-@pytest.mark.parametrize(("way", "name"), [*cases(OUTPUT_WAYS, NOT_ROBUST)])
+@pytest.mark.parametrize(("way", "name"), [*cases(OUTPUT_WAYS, NOT_SPLIT)])
 def test_a_loss_for_each_output_has_one_answer(way, name):
     stated, compared, _ = OUTPUT_WAYS[way]
     assert_agree(robust(drawn(way, name)), lambda p: (stated(p), fit_in_two(p)), compared)
 
 
-@pytest.mark.parametrize(("way", "name"), [*cases({"wide": (0, 0, ())}, NOT_ROBUST | ROBUST)])
+@pytest.mark.parametrize("name", ["proportional", "censored", "ar1"])
+def test_a_robust_output_does_not_drop_what_is_said_of_all(name):
+    with pytest.raises(ValueError, match=r"(?s)Gaussian.*'late'"):
+        fit_in_two(robust(drawn("refused", name)))
+
+
+@pytest.mark.parametrize(("way", "name"), [*cases({"wide": (0, 0, ())}, NOT_SPLIT | ROBUST)])
 def test_a_loss_that_discounts_nothing_is_least_squares(way, name):
     def stated(p):
         return fit_in_two(robust(p), loss_scale={"late": 1e4})
