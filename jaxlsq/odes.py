@@ -45,7 +45,7 @@ def solve_ode(
             whatever a fit's data need.
         atol: Seldom needed. Where the tail of a decay is not followed, a state may err by a small
             share of its own peak. This limits that error, for all states or for each.
-        max_step: The longest step, for a short pulse that is timed by a state and not by `t`.
+        max_step: The longest step. Only a short pulse inside a `lax.while_loop` needs it.
         max_steps: The integration fails after so many. By default, 100,000 and 10 for each time.
 
     Raises:

@@ -9,6 +9,9 @@ the whole batch. A fit whose errors turn out to be too small for that goes on li
 
 Unless a small value may count as much as a large one, the tails of decays are not followed at
 first. They are in any fit that then goes astray, or moves far at the fine tolerance.
+
+A global fit, one with a history and one under a transform are not pieced together so. They are
+solved at the default tolerance, and again at the finest if their errors are too small for that.
 """
 
 import math
@@ -17,14 +20,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxlsq.arrays import Array
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.cpu import integrating  # noqa: F401 (it lowers the integrator)
-from jaxlsq.backends.table import enter
+from jaxlsq.backends.table import enter, enter_better
 from jaxlsq.devices import resident_leaves
+from jaxlsq.inference.wald import row_norms
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.noise.normal import Relative
+from jaxlsq.ode.solve import RTOL
 from jaxlsq.problem.problem import Problem
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.solvers.stages import BATCH_TOLERANCE
@@ -106,14 +114,71 @@ def _weighs_tails(problem: Problem) -> bool:
     return not is_plain or bool(is_uneven.any()) or _magnifies(structure.program)
 
 
+def _is_fixed(problem: Problem) -> bool:
+    return not _places(problem.structure.program) or problem.structure.per_fit.inputs[0]
+
+
+@np.errstate(all="ignore")
+def _is_too_coarse(solution: Solution) -> Array:
+    """`(B,)`: whether the default tolerance may have moved a fit's estimates."""
+    errors, xp = solution.errors, namespace(solution.params)
+    if solution.params.dtype != np.float64 or (errors is None and solution.cov_root is None):
+        return xp.zeros(solution.status.shape, bool)
+    errors = row_norms(solution.cov_root) if errors is None else errors
+    is_short = (errors > 0) & (MOST_SHIFT * errors < AMPLIFICATION * RTOL * abs(solution.params))
+    return (solution.status == Status.CONVERGED) & is_short.any(axis=1)
+
+
+def finely_as_a_whole(problem: Problem, solve: Callable[[Problem], tuple[Solution, Any]]) -> Any:
+    """What `solve` gives for an eager global fit."""
+    found = solve(problem)
+    if _is_fixed(problem) or not _is_too_coarse(found[0]).any():
+        return found
+    finer = solve(_at(problem, FINEST))
+    return finer if (finer[0].status == found[0].status).all() else found
+
+
+def finely_under_trace(
+    problem: Problem, chosen: Array, solve: Callable[..., Solution], *, is_global: bool
+) -> Solution:
+    """What `solve(data, start, chosen)` gives. It is in a loop, so that it is compiled once."""
+    data, start = problem.data, problem.start
+    if _is_fixed(problem) or problem.structure.dtype != np.float64:
+        return solve(data, start, chosen)
+    solve = jax.jit(solve)
+    floats, places = jnp.asarray(data.inputs[0]), np.array(_places(problem.structure.program))
+
+    def turn(carry: tuple[Solution, Array], rtol: Array) -> tuple[Any, None]:
+        (last, pending), is_first = carry, rtol == RTOL
+
+        def solved() -> Solution:
+            inputs = (floats.at[places].set(rtol), *data.inputs[1:])
+            found = solve(data._replace(inputs=inputs), start, pending)
+            is_better = pending & (found.status == Status.CONVERGED)
+            is_new = is_first | (is_better.any() if is_global else is_better)
+            return jax.tree.map(lambda new, old: jnp.where(is_new, new.T, old.T).T, found, last)
+
+        found = lax.cond(is_first | pending.any(), solved, lambda: last)
+        is_short = _is_too_coarse(found)
+        return (found, chosen & (is_short.any() if is_global else is_short)), None
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, data, start, chosen))
+    return lax.scan(turn, (blank, chosen), np.array([RTOL, FINEST]))[0][0]
+
+
 def as_finely_as_needed(problem: Problem, mask: Array | None, solve: Solve) -> Any:
     """What `solve` gives."""
     structure = problem.structure
-    is_fixed = not _places(structure.program) or structure.per_fit.inputs[0]
-    if is_fixed or structure.options.history:
+    if _is_fixed(problem):
         return solve(problem, mask)
     if any(not leaf.is_fully_addressable for leaf in resident_leaves(problem.data)):
         return solve(problem, mask)
+    if structure.options.history:
+        found, backend = solve(problem, mask)
+        if len(fits := np.flatnonzero(_is_too_coarse(found))):
+            finer = solve(_at(problem.take(fits), FINEST), None, again=True)[0]
+            enter_better(found, fits, finer, finer.status == Status.CONVERGED)
+        return found, backend
     chosen = np.arange(problem.count) if mask is None else np.flatnonzero(mask)
     # A refit begins near its minimum, and its cost is compared with the first fit's.
     rtol, error = (FINE, AMPLIFICATION * FINE) if structure.options.held else (LOOSE, np.inf)

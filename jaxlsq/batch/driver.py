@@ -12,6 +12,7 @@ import numpy as np
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.choice import Backend
 from jaxlsq.batch import noise_start
+from jaxlsq.batch.accuracy import finely_as_a_whole
 from jaxlsq.batch.clusters import clustered
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.heeding import heeded
@@ -94,7 +95,8 @@ def solve_problem(
     if traced:
         return solve_traced(problem, mask, shared, with_bias=with_bias)
     if shared:
-        return solve_global(problem, shared, mask, with_bias=with_bias)
+        whole = partial(solve_global, shared=shared, mask=mask, with_bias=with_bias)
+        return finely_as_a_whole(problem, whole)
     return solve_eagerly(problem, mask, **eager)
 
 

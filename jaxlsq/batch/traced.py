@@ -20,6 +20,7 @@ from jaxlsq.backends.choice import (
 from jaxlsq.backends.placement import Place
 from jaxlsq.backends.xla.kernels import CACHED_KERNELS
 from jaxlsq.backends.xla.tiling import map_fits, map_shards, on_each_shard
+from jaxlsq.batch.accuracy import finely_under_trace
 from jaxlsq.batch.curves import TracedCurves
 from jaxlsq.batch.global_fit import by_plan
 from jaxlsq.batch.reducing import as_run, each_fit
@@ -83,11 +84,15 @@ def with_derivative(problem: Problem, solution: Solution, shared: tuple[int, ...
 def _solver(
     structure: Structure, plan: Plan, shared: tuple[int, ...], with_bias: bool
 ) -> Callable[[Data, Array, Array], Solution]:
-    def solver(data: Data, start: Array, chosen: Array) -> Solution:
+    def once(data: Data, start: Array, chosen: Array) -> Solution:
         if shared:
             return by_plan(Problem(structure, data, start), shared, plan, chosen, with_bias)
         solve = partial(solve_staged, structure, plan)
         return on_each_shard(solve, (data, start, chosen), (structure.fit_axes, 0, 0))
+
+    def solver(data: Data, start: Array, chosen: Array) -> Solution:
+        problem = Problem(structure, data, start)
+        return finely_under_trace(problem, chosen, once, is_global=bool(shared))
 
     return jax.jit(solver)
 

@@ -64,14 +64,15 @@ class Crossing:
         of a column."""
         point, h = self.point, lax.stop_gradient(abs(end - self.point.t))
         after, is_narrow = self.stepper.rates(point, end, trial.y), h < 1.5 * self.narrow
-        reading, slope = self._read(end, trial.y, after)
+        reading, slope = self._read(end, trial.y, trial.slopes[1] if trial.slopes else after)
         crossed = reading.side != self.reading.side
-        if not self.switches.is_timed.all():
+        if trial.slopes and not self.switches.is_timed.all():
             # A state may have crossed and come back, if its tangents at the two ends meet beyond
-            # the switch. After a stiff step, the rates of a fast state are too rough to tell.
-            since = self.way * self._gap(reading) / slope
-            may_return = (self.distance > 0) & (since > 0) & (self.distance + since < h)
-            crossed |= may_return & ~is_narrow & (trial.reach == 0)
+            # the switch.
+            first = self.way * self._read(point.t, point.y, trial.slopes[0])[1]
+            gaps = [where(first > 0, each.ahead, each.behind) for each in (self.reading, reading)]
+            until, since = -gaps[0] / first, self.way * gaps[1] / slope
+            crossed |= (until > 0) & (since > 0) & (until + since < h) & ~is_narrow
         is_crossing = crossed.any() & lax.is_finite(trial.y).all()
         nearest = where(crossed, self.distance, np.inf).min()
         limit = where(is_narrow, np.inf, where(nearest < h, nearest, h / 2))

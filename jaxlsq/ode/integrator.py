@@ -72,6 +72,8 @@ class _Leg(NamedTuple):
     """The distance to a switch that the last step ran into."""
     misses: Array
     """The steps that have run into one, since one was last crossed."""
+    cut: Array | None
+    """The length to try after a step that went too far into a pulse of the states."""
 
 
 def integrate(
@@ -234,7 +236,8 @@ class _Integrator(Stepper):
 
     def _advanced(self, state: _State, stop: Array) -> _State:
         span, next_try = lax.stop_gradient(stop - state.point.t), self._number(FIRST_TRY)
-        leg = _Leg(state, span, self.zero, next_try, self._number(np.inf), self.zero)
+        cut = self._number(np.inf) if self.system.state_pulses else None
+        leg = _Leg(state, span, self.zero, next_try, self._number(np.inf), self.zero, cut)
         return lax.while_loop(
             lambda leg: leg.state.is_sound & (leg.state.point.t != stop),
             lambda leg: self._attempt(leg, stop),
@@ -248,6 +251,8 @@ class _Integrator(Stepper):
         point, length, system, crossing = leg.state.point, leg.state.h, self.system, None
         if self.control.max_step is not None:
             length = at_most(length, self.control.max_step)
+        if leg.cut is not None:
+            length = at_most(length, leg.cut)
         if system.switches or system.pulses:
             least = ROUNDING * self.eps * abs(point.t)
         if system.switches:
@@ -264,6 +269,16 @@ class _Integrator(Stepper):
             given = point.t, self.inputs, jnp.asarray(way, self.dtype), reach, least
             length = at_most(length, system.pulses.longest(*lax.stop_gradient(given)))
         return length, crossing
+
+    def _cut(self, leg: _Leg, trial: Trial, h: Array, crossing: Crossing | None) -> Array:
+        """The length to take instead of this step; infinite if it passes over no pulse."""
+        point, slopes = leg.state.point, trial.slopes or ()
+        given = point.t, point.y, self.inputs, h, trial.y, *slopes[:1]
+        length = lax.stop_gradient(abs(h))
+        share = self.system.state_pulses.share(*lax.stop_gradient(given))
+        least = crossing.narrow if crossing else ROUNDING * self.eps * abs(point.t)
+        least = lax.stop_gradient(at_least(NARROWEST * abs(leg.span), least))
+        return where(length > 2 * least, at_least(share * length, least), np.inf)
 
     def _attempt(self, leg: _Leg, stop: Array) -> _Leg:
         state, point, control = leg.state, leg.state.point, self.control
@@ -289,6 +304,10 @@ class _Integrator(Stepper):
         keeps = (abs(h) < state.h) & (change >= 1) & (state.h < np.inf)
         proposed = where(keeps, at_least(proposed, state.h), proposed)
         refused = where(is_good, -self._number(USUALLY_REFUSED), 1)
+        if leg.cut is not None:
+            # The states of a step whose error is too large say little of where a pulse is.
+            leg = leg._replace(cut=where(is_good, self._cut(leg, trial, h, crossing), np.inf))
+            is_good &= leg.cut == np.inf
         if crossing:
             is_good, is_blameless, limit, jump = crossing.judged(trial, end, is_good)
             proposed = where(is_blameless, at_most(state.h, lax.stop_gradient(left)), proposed)

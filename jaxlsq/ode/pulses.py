@@ -6,6 +6,9 @@ and an argument that depends on the time alone is known before the step. So a st
 argument only a few times as near to zero, or as far from it. The steps then close in on a pulse, in
 a number that grows as the logarithm of its sharpness, and the control of error does the rest.
 
+An argument that depends on a state is known only after the step, which is then refused if it went
+too far. Of the states, only a divisor or a base that may rise and fall counts.
+
 | argument | of | a step takes it at most |
 | --- | --- | --- |
 | exponent | `exp`, `tanh` and their like; n log x, of a power | `WIDTH` past 1/8 or 8 times it |
@@ -14,7 +17,6 @@ a number that grows as the logarithm of its sharpness, and the control of error 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -23,8 +25,9 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.ode.inlining import CARRIED
 from jaxlsq.ode.loops import at_least, at_most, where
-from jaxlsq.tracing.dependence import after, before, is_real
+from jaxlsq.tracing.dependence import after, before, giving, is_real
 from jaxlsq.tracing.program import Op, Program
 
 WIDTH = 2.0
@@ -41,7 +44,9 @@ HIGH_POWER = 5
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _SATURATING = ("tanh", "logistic", "erf", "erfc", "atan")
 _SINES = ("sin", "cos")
-_SUMS = ("add", "sub")
+_SUMS = ("add", "sub", CARRIED)
+_FOLDS = ("abs", "square", "integer_pow", "pow")
+_JOINS = ("mul", "dot_general", "min", "max")
 _STEPPED = ("sign", "floor", "ceil", "round")
 _THRESHOLDS = ("lt", "le", "gt", "ge", "min", "max", "clamp", *_STEPPED)
 
@@ -50,21 +55,17 @@ _Argument = tuple[Literal["exponent", "power", "divisor", "phase"], tuple[Any, .
 
 
 class Pulses:
-    def __init__(self, program: Program) -> None:
-        self._found = list(dict.fromkeys(_arguments(program)))
-        outputs = tuple(
-            v for _, variables in self._found for v in variables if type(v) is not float
-        )
-        needed = before(program, outputs)
-        ops = tuple(op for op in program.ops if not needed.isdisjoint(op.outs))
-        self._program = replace(program, ops=ops, outputs=outputs)
-        self.longest = jax.jit(self._longest)
+    def __init__(self, program: Program, *, of_states: bool) -> None:
+        self._found = list(dict.fromkeys(_arguments(program, of_states)))
+        outputs = (v for _, variables in self._found for v in variables if type(v) is not float)
+        self._program = giving(program, outputs)
+        self.longest, self.share = jax.jit(self._longest), jax.jit(self._share)
 
-    def __bool__(self) -> bool:
-        return bool(self._found)
+    def __len__(self) -> int:
+        return len(self._found)
 
-    def _read(self, t: Array, inputs: Any) -> list[Array]:
-        values, found = iter(self._program((t, None), inputs, for_xla=False)), []
+    def _read(self, t: Array, y: Array | None, inputs: Any) -> list[Array]:
+        values, found = iter(self._program((t, y), inputs, for_xla=False)), []
         for _, variables in self._found:
             x, *power = (v if type(v) is float else next(values) for v in variables)
             found.append(jnp.asarray(power[0] * jnp.log(abs(x)) if power else x, t.dtype))
@@ -72,7 +73,7 @@ class Pulses:
 
     def _longest(self, t: Array, inputs: Any, way: Array, length: Array, least: Array) -> Array:
         """The longest step from `t` of at most this `length`. None is held under the `least`."""
-        starts, slopes = jax.jvp(lambda t: self._read(t, inputs), (t,), (way,))
+        starts, slopes = jax.jvp(lambda t: self._read(t, None, inputs), (t,), (way,))
         h, ranges = length, []
         for (kind, _), start, slope in zip(self._found, starts, slopes, strict=True):
             size, sign = abs(start), where(start < 0, -1, np.ones((), t.dtype))
@@ -83,7 +84,7 @@ class Pulses:
 
         def shortened(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             h, is_far = carry[0] / SHORTENING, np.False_
-            ends = self._read(t + way * h, inputs)
+            ends = self._read(t + way * h, None, inputs)
             for end, (sign, low, high, was_finite) in zip(ends, ranges, strict=True):
                 is_outside = (sign * end < low) | (sign * end > high)
                 is_far = where(was_finite, is_outside, lax.is_finite(end)).any() | is_far
@@ -91,6 +92,26 @@ class Pulses:
 
         h = lax.while_loop(lambda carry: carry[1], shortened, (SHORTENING * h, np.True_))[0]
         return at_least(h, least)
+
+    def _share(self, t: Array, y: Array, inputs: Any, h: Array, new: Array, slope: Array) -> Array:
+        """Of a step from `y` to `new`, the share to take instead; infinite if it may stand.
+
+        The arguments are followed along its chord, and along half of the first `slope`, which is as
+        far as a state gets that turns back within it.
+        """
+        starts, along = jax.linearize(lambda t, y: self._read(t, y, inputs), t, y)
+        moves = along(h, new - y), along(h / 2, h / 2 * slope)
+        ends, share, is_far = self._read(t + h, new, inputs), np.array(np.inf, t.dtype), np.False_
+        for (kind, _), start, end, *changes in zip(self._found, starts, ends, *moves, strict=True):
+            size, sign = abs(start), where(start < 0, -1, np.ones((), t.dtype))
+            low, high, slack = _range(kind, size)
+            is_outside = (sign * end < low - slack) | (sign * end > high + slack)
+            is_far = where(lax.is_finite(start), is_outside, lax.is_finite(end)).any() | is_far
+            for change in changes:
+                room = where(sign * change > 0, high - size, size - low)
+                is_beyond = (abs(change) > room + slack) & lax.is_finite(change) & (room > 0)
+                share = at_most(share, where(is_beyond, room / abs(change), np.inf).min())
+        return where(is_far & (share == np.inf), 1 / SHORTENING, share)
 
 
 def _range(kind: str, size: Array) -> tuple[Any, Array, Any]:
@@ -117,14 +138,33 @@ def _divisor(op: Op) -> Any:
     return op.args[1] if name == "div" else op.args[0] if is_reciprocal else None
 
 
-def _arguments(program: Program) -> Iterator[_Argument]:
+def shifted(program: Program, moving: set[Any]) -> set[Any]:
+    """What is made from a sum with one of these, and so may be zero anywhere."""
+    sums = (op.outs[0] for op in program.ops if op.primitive.name in _SUMS)
+    return after(program, moving.intersection(sums))
+
+
+def folded(program: Program, moving: set[Any]) -> set[Any]:
+    """What may rise and fall about a place of its own, as the square of a difference does."""
+    placed, found = shifted(program, moving), []
+    for op in program.ops:
+        name = op.primitive.name
+        is_fold = name in _FOLDS and op.args[0] in placed and op.params.get("y") not in (-1, 1)
+        is_join = name in _JOINS and moving.issuperset(op.args) and not placed.isdisjoint(op.args)
+        if is_fold or is_join:
+            found.append(op.outs[0])
+    return after(program, found)
+
+
+def _arguments(program: Program, of_states: bool) -> Iterator[_Argument]:
     time, states = program.params
 
     def is_gradual(op: Op) -> bool:
         return op.primitive.name not in _STEPPED and any(is_real(program, v) for v in op.outs)
 
     # What only jumps, as the entry of a table does, is left to the switches.
-    timed = after(program, [time], is_gradual) - after(program, [states])
+    timed, stated = after(program, [time, states], is_gradual), after(program, [states])
+    timed = timed & stated if of_states else after(program, [time], is_gradual) - stated
     timed = {v for v in timed if is_real(program, v)}
 
     def results(names: tuple[str, ...]) -> list[int]:
@@ -133,7 +173,8 @@ def _arguments(program: Program) -> Iterator[_Argument]:
 
     # A power of the time has no place of its own. What grows exponentially would take a step for
     # each e-fold, and is followed by its own exponent; so is what is made of a sine by its phase.
-    shifted, periodic = after(program, results(_SUMS)), after(program, results(_SINES))
+    placed = (folded if of_states else shifted)(program, timed)
+    periodic = after(program, results(_SINES))
     grown = after(program, results(_GROWING))
     scaled = after(program, results(_GROWING), lambda op: op.primitive.name not in _SUMS)
     sharpened: list[Any] = []
@@ -145,11 +186,11 @@ def _arguments(program: Program) -> Iterator[_Argument]:
             yield "exponent", op.args[:1]
         elif name == "pow" and power in timed:
             yield "exponent", (power,)
-        elif power is not None and op.outs[0] in timed and op.args[0] in shifted - periodic:
+        elif power is not None and op.outs[0] in timed and op.args[0] in placed - periodic:
             yield "power", (op.args[0], power)
         if divisor in timed:
             sharpened.append(divisor)
-            if divisor in shifted - grown:
+            if divisor in placed - grown:
                 yield "divisor", (divisor,)
     sharp = before(program, sharpened) & timed
     for op in program.ops:

@@ -74,6 +74,12 @@ def solution(
         operands = Operands(reordered(times, order), y0, t0, events, inputs, control)
         has_past = is_traced(times, t0) or bool((times < t0).any())
         system = System.of(traced.program, jax.tree.structure(operands), has_past, rtol is None)
+        if max_step is None and system.hides_inputs:
+            raise ValueError(
+                "The rates have a switch or a pulse of the time inside a loop of unknown length, "
+                "where the integrator cannot foresee it. Use lax.scan, or a fori_loop with fixed "
+                "bounds; or give a max_step that is shorter than the shortest pulse."
+            )
         back = None if order is None else order_of(order.astype(t0.dtype))
         states = reordered(solve(system, operands), back)
         return (as_complex(states) if is_complex else states).reshape(t.shape + shape)

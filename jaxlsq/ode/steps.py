@@ -56,6 +56,8 @@ class Trial(NamedTuple):
     """The rates at the start."""
     reach: Array
     """A stiff step's bound on the size of the Jacobian's eigenvalues."""
+    slopes: tuple[Array, Array] | None = None
+    """Those of the solution at the two ends, if the system watches its states."""
 
 
 class Stepper:
@@ -128,7 +130,11 @@ class Stepper:
 
         size = self.system.operations + len(EXPLICIT.nodes) * len(point.y)
         with written_out(size * (1 + self.count) <= MOST_WRITTEN_OUT):
-            return self._stages(point, EXPLICIT, h, stage, room)[0]
+            trial, stages = self._stages(point, EXPLICIT, h, stage, room)
+            if not self.system.watches_states:
+                return trial
+            # The last stage is at the end of the step.
+            return trial._replace(slopes=(trial.first, get(stages, 0, len(EXPLICIT.nodes) - 1)))
 
     def stiff(self, point: Point, h: Array, room: Array | None) -> Trial:
         """Stage i solves (1/(γ h) - J) k = f(tᵢ, yᵢ) + Σ cᵢⱼ kⱼ / h + dᵢ h ∂f/∂t."""
@@ -171,7 +177,20 @@ class Stepper:
         weights = (self._table(SECOND_SHARE / GAMMA * SECOND_ERROR),)
         (second,) = _combined(stages, 0, len(SECOND_ERROR), weights, jnp.zeros_like(point.y))
         error = trial.error + abs(_times(second * per_step, inverse))
-        return trial._replace(error=error, first=self.rates(point, point.t, point.y), reach=reach)
+        trial = trial._replace(error=error, first=self.rates(point, point.t, point.y), reach=reach)
+        if not system.watches_states:
+            return trial
+
+        def slope(t: Array, y: Array) -> Array:
+            """A fast state's rate is its error times a large eigenvalue. F = 1/(1 - γhJ) takes that
+            out, and F(f + γh ∂f/∂t) has the state's true slope. But it has a slow state's of a
+            time γh later, so what F lets through of the difference is put back."""
+            rates, scale = self.rates(point, t, y), per_step * (1 / GAMMA)
+            drift = system.slope(t, y, self.inputs, h, jnp.zeros_like(y), still)
+            later = _times(scale * rates + drift, inverse)
+            return later + _times(scale * (rates - later), inverse)
+
+        return trial._replace(slopes=(slope(point.t, point.y), slope(point.t + h, trial.y)))
 
 
 def _combined(

@@ -4,12 +4,12 @@ A comparison switches where its two sides are equal, `floor` and its like at who
 table at its knots. The integrator steps up to each, so that it passes over no short pulse, and
 gives the sensitivities the jump that comes of moving the switch.
 
-A pulse may also be made of the corners of `min`, `max` and `abs`. They count only where they do not
-depend on the states, which the steps follow anyway.
+A pulse may also be made of the corners of `min`, `max` and `abs`. Those of a state count only where
+they may make one: the control of error finds a lone corner, such as that of `max(y, 0)`.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -19,13 +19,15 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.tracing.dependence import after, before, is_real
-from jaxlsq.tracing.program import Op, Program
+from jaxlsq.ode.pulses import folded, shifted
+from jaxlsq.tracing.dependence import after, before, giving, is_real
+from jaxlsq.tracing.program import Op, Program, freeze
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _ROUNDINGS = ("floor", "ceil", "round", "rem")
 _CORNERS = ("min", "max", "abs")
 _LOOKUPS = ("gather", "dynamic_slice")
+_PICKS = ("slice", "split", "unstack", *_LOOKUPS)
 _VIEWS = ("squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "copy")
 
 
@@ -51,7 +53,7 @@ class Switches:
     def __init__(self, program: Program) -> None:
         self._found = list(dict.fromkeys(_Finder(program).switches()))
         operands = tuple(v for switch in self._found for v in switch.operands)
-        self._program = replace(program, outputs=operands)
+        self._program = giving(program, operands)
         sizes = [s.size for s in self._found]
         self.is_timed = np.repeat([s.is_timed for s in self._found], sizes)
         self.may_jump = np.repeat([s.kind != "corner" for s in self._found], sizes)
@@ -110,6 +112,35 @@ class _Finder:
         is_one_each = np.prod(shape(index)) == np.prod(shape(x))
         return (x, table, index) if is_table and is_found and is_one_each else None
 
+    def _root(self, op: Op) -> tuple[Any, int]:
+        """The one value of the states that this is a function of: a key, which is the same however
+        often a state is picked out, and a variable."""
+        while len(args := self.of_states.intersection(op.args)) == 1:
+            if (variable := args.pop()) not in self.makers:
+                return (variable,), variable
+            op = self.makers[variable]
+            if op.primitive.name in (*_CORNERS, *_PICKS):
+                return (op.primitive, freeze(op.params), op.args, op.outs.index(variable)), variable
+        return op.outs, op.outs[0]
+
+    def _pulsing(self, ops: list[Op]) -> set[Any]:
+        """What follows the corners of states that may make a pulse: that of a value which rises and
+        falls, and several at different places of one value."""
+        program, turning = self.program, folded(self.program, self.of_states)
+        corners = [op for op in ops if op.primitive.name in _CORNERS]
+        corners = [op for op in corners if op.outs[0] in self.of_states]
+        # One that is neither shifted nor half of a `clip` is most likely a guard at zero.
+        placed = shifted(program, self.of_states) | {v for op in corners for v in op.args}
+        keys, counts = {}, Counter[Any]()
+        for op in corners:
+            if (out := op.outs[0]) in placed:
+                keys[out], root = self._root(op)
+                counts[keys[out]] += 1 + (
+                    np.prod(program.shape(out)) > np.prod(program.shape(root))
+                )
+        found = [op.outs[0] for op in corners if not turning.isdisjoint(op.args)]
+        return after(program, found + [v for v, key in keys.items() if counts[key] > 1])
+
     def switches(self) -> Iterator[_Switch]:
         ops = [op for op in self.program.ops if not self.moving.isdisjoint(op.args)]
         known: set[Any] = set()
@@ -117,11 +148,12 @@ class _Finder:
         for x, table, index in filter(None, map(self._knots, ops)):
             known |= self._before(index) - self._before(x)
             yield self._switch("knot", x, table, index)
+        unwatched = self.of_states - self._pulsing(ops)
         for op in ops:
             name, first, out = op.primitive.name, op.args[0], op.outs[0]
             if out in known:
                 continue
-            if name in _CORNERS and self._is_real(first) and out not in self.of_states:
+            if name in _CORNERS and self._is_real(first) and out not in unwatched:
                 yield self._switch("corner", *op.args)
                 continue
             is_cast = name == "convert_element_type" and op.params["new_dtype"].kind in "iu"

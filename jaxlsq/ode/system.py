@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.arrays import Array
+from jaxlsq.ode.inlining import inlined
 from jaxlsq.ode.pulses import Pulses
 from jaxlsq.ode.switches import Switches
-from jaxlsq.tracing.analysis import MOVES, STEEP
+from jaxlsq.tracing.analysis import MOVES, STEEP, primitives_in
 from jaxlsq.tracing.guarded import NONLINEAR
 from jaxlsq.tracing.program import Program
 
@@ -119,12 +120,35 @@ class System:
         return self.program.outline
 
     @cached_property
+    def _inlined(self) -> Program:
+        return inlined(self.program)
+
+    @cached_property
     def switches(self) -> Switches:
-        return Switches(self.program)
+        return Switches(self._inlined)
 
     @cached_property
     def pulses(self) -> Pulses:
-        return Pulses(self.program)
+        """Those of the time alone."""
+        return Pulses(self._inlined, of_states=False)
+
+    @cached_property
+    def state_pulses(self) -> Pulses:
+        return Pulses(self._inlined, of_states=True)
+
+    @cached_property
+    def watches_states(self) -> bool:
+        """Whether a switch or a pulse is timed by a state."""
+        return bool(self.state_pulses) or not self.switches.is_timed.all()
+
+    @cached_property
+    def hides_inputs(self) -> bool:
+        """Whether a `while` has a switch or a pulse of the time. Its turns cannot be laid out."""
+        if not any("while" in primitives_in(op) for op in self.program.ops):
+            return False
+        whole = inlined(self.program, with_first_turns=True)
+        found = Switches(whole).is_timed.sum() + len(Pulses(whole, of_states=False))
+        return bool(found > self.switches.is_timed.sum() + len(self.pulses))
 
 
 def tangent_of(function: Any, primals: Any, tangents: Any) -> Any:

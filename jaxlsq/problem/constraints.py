@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,10 +15,11 @@ from jaxlsq.problem.axes import bare
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.signature import Signature, as_value, check_names
-from jaxlsq.tracing.analysis import allows, integrates, resized
+from jaxlsq.tracing.analysis import allows, integrates, resized, unsorted
 from jaxlsq.tracing.blackbox import Blackbox
 from jaxlsq.tracing.composing import flat_real
 from jaxlsq.tracing.layout import split_index
+from jaxlsq.tracing.program import Program
 from jaxlsq.tracing.sparsity.reads import is_diagonal
 
 INTEGRATED_SLACK = 1e-5
@@ -113,13 +115,14 @@ def check_pointwise(
     if resized(found.program, given.shape[1] + 1):
         return
 
-    def at(x: Array) -> Array:
+    def at(x: Array, program: Program = found.program) -> Array:
         pairs = zip(found.inputs, found.per_fit, strict=True)
         inputs = [x if a is given else a[0] if flag else a for a, flag in pairs]
-        return flat_real(found.program(model.free.leaves(start + 0.1), inputs), x.dtype)
+        return flat_real(program(model.free.leaves(start + 0.1), inputs), x.dtype)
 
     like = jax.ShapeDtypeStruct(given.shape[1:], jax.dtypes.canonicalize_dtype(given.dtype))
-    if traced and allows(found.program, "forward") and is_diagonal(at, like):
+    in_order = partial(at, program=unsorted(found.program))
+    if traced and allows(found.program, "forward") and is_diagonal(in_order, like):
         return
     if not traced or (integrates(found.program) and not is_traced(found.inputs, start)):
         # It cannot be proved, so it is tried: moving some points must leave the others' values.

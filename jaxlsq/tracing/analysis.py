@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxlsq.tracing.dependence import after
@@ -86,6 +87,22 @@ def has_corners(program: Program) -> bool:
 def integrates(program: Program) -> bool:
     """Whether it solves a differential equation."""
     return any(ODE in primitives_in(op) for op in program.ops)
+
+
+def unsorted(program: Program) -> Program:
+    """As if the times of its differential equations were in order already.
+
+    They are sorted for the integrator and its solution is put back, so what depends on what stays.
+    """
+    orders = [op.outs[0] for op in program.ops if op.primitive.name == "jaxlsq_order"]
+    indices = after(program, orders, lambda op: op.primitive.name != "gather")
+
+    def rewrite(op: Op) -> Op:
+        is_sorting = op.primitive.name == "gather" and op.args[1] in indices
+        is_plain = is_sorting and program.shape(op.args[1]) == (program.shape(op.args[0])[0], 1)
+        return Op(lax.copy_p, {}, op.args[:1], op.outs) if is_plain else op
+
+    return dataclasses.replace(program, ops=tuple(map(rewrite, program.ops)))
 
 
 @lru_cache(maxsize=32)

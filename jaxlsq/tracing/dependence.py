@@ -1,6 +1,7 @@
 """Which of a program's variables depend on which."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from jaxlsq.tracing.program import Op, Program
@@ -22,6 +23,13 @@ def before(program: Program, variables: Iterable[Any]) -> set[Any]:
         if not found.isdisjoint(op.outs):
             found.update(op.args)
     return found
+
+
+def giving(program: Program, outputs: Iterable[Any]) -> Program:
+    """The part of it that makes these."""
+    needed = before(program, outputs := tuple(outputs))
+    ops = tuple(op for op in program.ops if not needed.isdisjoint(op.outs))
+    return replace(program, ops=ops, outputs=outputs)
 
 
 def is_real(program: Program, variable: Any) -> bool:

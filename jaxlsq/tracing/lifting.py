@@ -21,7 +21,9 @@ _COMPOSITES = ("SearchSorted", "Einsum")
 """Newer versions of JAX keep these as one primitive each. They are written out in plain ones."""
 
 
-def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array]]:
+def lift(
+    closed: Any, leaves: int, dtype: np.dtype, *, may_roll: bool = True
+) -> tuple[Program, list[Array]]:
     """Turn a closed jaxpr whose first `leaves` arguments are parameters into a `Program`.
 
     Also returns the values that were lifted out: the vector of floats, then the arrays. The
@@ -89,5 +91,5 @@ def lift(closed: Any, leaves: int, dtype: np.dtype) -> tuple[Program, list[Array
     ops = [*promoted(ops, types, Literal)]
     program = Program(tuple(ops), tuple(types), args[:leaves], tuple(floats), inputs, outputs)
     lifted = [np.array(list(floats.values()), dtype), *arrays.values()]
-    shorter = loops.rolled(program, lifted)
+    shorter = loops.rolled(program, lifted) if may_roll else None
     return (program, lifted) if shorter is None else lift(shorter, leaves, dtype)

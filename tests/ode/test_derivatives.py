@@ -213,9 +213,18 @@ def test_errors_in_x_under_jit():
 
     def estimates(model):
         options = {"sigma": 0.2, "sigma_x": 0.05}
-        return jax.jit(lambda y: lsq.fit(model, HOURS, y, {"p": 1.2 * P}, **options).solution)(y)
+        fit = jax.jit(lambda t, y, p: lsq.fit(model, t, y, {"p": p}, **options).solution)
+        return fit(HOURS[::-1], y[::-1], 1.2 * P)
 
     assert_allclose(estimates(oral), estimates(oral_exactly), 1e-6)
+
+
+def test_errors_in_a_traced_x_are_refused_if_the_model_does_mix_its_points():
+    def model(t, k):
+        return lsq.solve_ode(lambda t, y: -k * y, 1, t, t0=t[0])[:, 0]
+
+    with pytest.raises(ValueError, match="mixes its points"):
+        jax.eval_shape(lambda t: lsq.fit(model, t, t, [1.0], sigma=1, sigma_x=1).solution, HOURS)
 
 
 def test_the_gradient_by_a_plain_float_that_the_rates_close_over():

@@ -53,6 +53,26 @@ def test_one_fit(noise):
     assert_allclose(fit.predict(new), expected.predict(new), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_traced"),
+    [
+        ({"shared": "ke"}, False),
+        pytest.param({"history": True}, False, marks=pytest.mark.long),
+        pytest.param({}, True, marks=pytest.mark.long),
+    ],
+)
+def test_every_kind_of_fit_is_as_fine_as_its_data_need(options, is_traced):
+    ys = simulated(np.array([[1e-9], [1e-9 if "shared" in options else 0.1]]), 2)
+
+    def estimates(ys):
+        return lsq.fit_many(oral, HOURS, ys, P0, **options).solution
+
+    with jax.enable_x64(is_traced):
+        found = (jax.jit(estimates) if is_traced else estimates)(ys)
+    expected = lsq.fit_many(exactly, HOURS, ys, P0, **options)
+    assert np.all(abs(np.asarray(found) - expected.solution) <= 0.01 * expected.errors)
+
+
 def test_exact_data():
     assert_allclose(lsq.fit(oral, HOURS, simulated(0), P0).solution, TRUTH, 1e-7)
 

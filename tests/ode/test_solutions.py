@@ -188,14 +188,6 @@ def test_a_peak_that_only_just_passes_a_threshold():
     assert_allclose(found[0, 1], 2 * np.sqrt(0.002), 1e-7)
 
 
-def test_max_step_finds_a_pulse_that_is_timed_by_a_state():
-    def rates(t, y):
-        return 1, np.exp(-(((y[0] - 31) / 0.05) ** 2))
-
-    found = lsq.solve_ode(rates, [0, 0], [48], max_step=0.1)
-    assert_allclose(found[0, 1], 0.05 * np.sqrt(np.pi), 1e-6)
-
-
 PULSES = {
     # Each is of a time, a place and a width, and has an area of 1.
     "gaussian": lambda t, c, w: np.exp(-(t - c) * (t - c) / (2 * w * w)) / (w * np.sqrt(2 * np.pi)),
