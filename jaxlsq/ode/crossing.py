@@ -66,6 +66,11 @@ class Crossing:
         after, is_narrow = self.stepper.rates(point, end, trial.y), h < 1.5 * self.narrow
         reading, slope = self._read(end, trial.y, trial.slopes[1] if trial.slopes else after)
         crossed = reading.side != self.reading.side
+        if (is_soft := ~(self.switches.may_jump | self.switches.is_timed)).any():
+            # One corner of a state is left to the control of error, however often it is written.
+            sizes, some = abs(self.reading.ahead), crossed & is_soft
+            is_several = where(some, sizes, np.inf).min() < where(some, sizes, 0).max()
+            crossed &= ~is_soft | is_several
         if trial.slopes and not self.switches.is_timed.all():
             # A state may have crossed and come back, if its tangents at the two ends meet beyond
             # the switch.

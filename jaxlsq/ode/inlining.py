@@ -100,7 +100,8 @@ class _Inliner:
                 return None
             if name == "scan":
                 return self._scan(op, program, args) if params["length"] else None
-            if self.with_first_turns:
+            # A library's own loop sums a series or iterates, as for a special function.
+            if self.with_first_turns and not is_library(home):
                 self._called(jaxpr_as_fun(params["body_jaxpr"]), args[params["cond_nconsts"] :])
             return None
         if name == "cond":

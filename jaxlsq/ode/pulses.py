@@ -25,8 +25,8 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.ode.inlining import CARRIED
 from jaxlsq.ode.loops import at_least, at_most, where
+from jaxlsq.ode.shapes import SUMS, folded, paired, shifted
 from jaxlsq.tracing.dependence import after, before, giving, is_real
 from jaxlsq.tracing.program import Op, Program
 
@@ -44,9 +44,6 @@ HIGH_POWER = 5
 _GROWING = ("exp", "exp2", "expm1", "sinh", "cosh")
 _SATURATING = ("tanh", "logistic", "erf", "erfc", "atan")
 _SINES = ("sin", "cos")
-_SUMS = ("add", "sub", CARRIED)
-_FOLDS = ("abs", "square", "integer_pow", "pow")
-_JOINS = ("mul", "dot_general", "min", "max")
 _STEPPED = ("sign", "floor", "ceil", "round")
 _THRESHOLDS = ("lt", "le", "gt", "ge", "min", "max", "clamp", *_STEPPED)
 
@@ -138,24 +135,6 @@ def _divisor(op: Op) -> Any:
     return op.args[1] if name == "div" else op.args[0] if is_reciprocal else None
 
 
-def shifted(program: Program, moving: set[Any]) -> set[Any]:
-    """What is made from a sum with one of these, and so may be zero anywhere."""
-    sums = (op.outs[0] for op in program.ops if op.primitive.name in _SUMS)
-    return after(program, moving.intersection(sums))
-
-
-def folded(program: Program, moving: set[Any]) -> set[Any]:
-    """What may rise and fall about a place of its own, as the square of a difference does."""
-    placed, found = shifted(program, moving), []
-    for op in program.ops:
-        name = op.primitive.name
-        is_fold = name in _FOLDS and op.args[0] in placed and op.params.get("y") not in (-1, 1)
-        is_join = name in _JOINS and moving.issuperset(op.args) and not placed.isdisjoint(op.args)
-        if is_fold or is_join:
-            found.append(op.outs[0])
-    return after(program, found)
-
-
 def _arguments(program: Program, of_states: bool) -> Iterator[_Argument]:
     time, states = program.params
 
@@ -176,7 +155,13 @@ def _arguments(program: Program, of_states: bool) -> Iterator[_Argument]:
     placed = (folded if of_states else shifted)(program, timed)
     periodic = after(program, results(_SINES))
     grown = after(program, results(_GROWING))
-    scaled = after(program, results(_GROWING), lambda op: op.primitive.name not in _SUMS)
+    scaled = after(program, results(_GROWING), lambda op: op.primitive.name not in SUMS)
+    dividing = placed - grown
+    if of_states:
+        # Two Hill functions of one state may make a band.
+        below = before(program, map(_divisor, program.ops)) & timed
+        powers = (op for op in program.ops if _power(op) is not None and op.outs[0] in below)
+        dividing |= (periodic | after(program, paired(program, timed, powers))) - grown
     sharpened: list[Any] = []
     for op in program.ops:
         name, power, divisor = op.primitive.name, _power(op), _divisor(op)
@@ -189,8 +174,8 @@ def _arguments(program: Program, of_states: bool) -> Iterator[_Argument]:
         elif power is not None and op.outs[0] in timed and op.args[0] in placed - periodic:
             yield "power", (op.args[0], power)
         if divisor in timed:
-            sharpened.append(divisor)
-            if divisor in placed - grown:
+            sharpened += [] if of_states else [divisor]
+            if divisor in dividing:
                 yield "divisor", (divisor,)
     sharp = before(program, sharpened) & timed
     for op in program.ops:

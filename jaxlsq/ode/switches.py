@@ -8,7 +8,6 @@ A pulse may also be made of the corners of `min`, `max` and `abs`. Those of a st
 they may make one: the control of error finds a lone corner, such as that of `max(y, 0)`.
 """
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -19,15 +18,13 @@ import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
-from jaxlsq.ode.pulses import folded, shifted
+from jaxlsq.ode.shapes import CORNERS, folded, paired, shifted
 from jaxlsq.tracing.dependence import after, before, giving, is_real
-from jaxlsq.tracing.program import Op, Program, freeze
+from jaxlsq.tracing.program import Op, Program
 
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _ROUNDINGS = ("floor", "ceil", "round", "rem")
-_CORNERS = ("min", "max", "abs")
 _LOOKUPS = ("gather", "dynamic_slice")
-_PICKS = ("slice", "split", "unstack", *_LOOKUPS)
 _VIEWS = ("squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "copy")
 
 
@@ -112,34 +109,18 @@ class _Finder:
         is_one_each = np.prod(shape(index)) == np.prod(shape(x))
         return (x, table, index) if is_table and is_found and is_one_each else None
 
-    def _root(self, op: Op) -> tuple[Any, int]:
-        """The one value of the states that this is a function of: a key, which is the same however
-        often a state is picked out, and a variable."""
-        while len(args := self.of_states.intersection(op.args)) == 1:
-            if (variable := args.pop()) not in self.makers:
-                return (variable,), variable
-            op = self.makers[variable]
-            if op.primitive.name in (*_CORNERS, *_PICKS):
-                return (op.primitive, freeze(op.params), op.args, op.outs.index(variable)), variable
-        return op.outs, op.outs[0]
-
     def _pulsing(self, ops: list[Op]) -> set[Any]:
         """What follows the corners of states that may make a pulse: that of a value which rises and
-        falls, and several at different places of one value."""
-        program, turning = self.program, folded(self.program, self.of_states)
-        corners = [op for op in ops if op.primitive.name in _CORNERS]
-        corners = [op for op in corners if op.outs[0] in self.of_states]
-        # One that is neither shifted nor half of a `clip` is most likely a guard at zero.
-        placed = shifted(program, self.of_states) | {v for op in corners for v in op.args}
-        keys, counts = {}, Counter[Any]()
-        for op in corners:
-            if (out := op.outs[0]) in placed:
-                keys[out], root = self._root(op)
-                counts[keys[out]] += 1 + (
-                    np.prod(program.shape(out)) > np.prod(program.shape(root))
-                )
-        found = [op.outs[0] for op in corners if not turning.isdisjoint(op.args)]
-        return after(program, found + [v for v, key in keys.items() if counts[key] > 1])
+        falls, and several of one value."""
+        program, states = self.program, self.of_states
+        corners = [op for op in ops if op.primitive.name in CORNERS and op.outs[0] in states]
+        # One that is neither shifted nor half of a `clip` is a guard at zero, unless there are
+        # the three that a peak needs.
+        placed = shifted(program, states) | {v for op in corners for v in op.args}
+        found = paired(program, states, (op for op in corners if op.outs[0] in placed))
+        found += paired(program, states, corners, least=3)
+        turning = folded(program, states)
+        return after(program, found + [op.outs[0] for op in corners if turning & {*op.args}])
 
     def switches(self) -> Iterator[_Switch]:
         ops = [op for op in self.program.ops if not self.moving.isdisjoint(op.args)]
@@ -153,7 +134,7 @@ class _Finder:
             name, first, out = op.primitive.name, op.args[0], op.outs[0]
             if out in known:
                 continue
-            if name in _CORNERS and self._is_real(first) and out not in unwatched:
+            if name in CORNERS and self._is_real(first) and out not in unwatched:
                 yield self._switch("corner", *op.args)
                 continue
             is_cast = name == "convert_element_type" and op.params["new_dtype"].kind in "iu"

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose
+from scipy.integrate import quad
+from scipy.special import expi
 
 import jaxlsq as lsq
 from tests.ode.test_solutions import PULSES
@@ -42,6 +44,23 @@ def test_a_pulse_that_is_timed_by_a_clock(name):
     for place, width in zip(rng.uniform(5, 40, 20), 10 ** rng.uniform(-3, -1, 20), strict=True):
         found = lsq.solve_ode(rates, [0, 0], [24], (place, width), max_steps=5000)
         assert_allclose(found[0, 1] - 24, 1, 1e-5, err_msg=f"{place} {width}")
+
+
+@long
+def test_a_band_of_two_hill_functions():
+    def rates(t, y):
+        return 1, 1 / (1 + (30 / y[0]) ** 60.0) / (1 + (y[0] / 33) ** 60.0)
+
+    area = quad(lambda x: rates(0, [x])[1], 10, 90, points=[30, 33], epsabs=1e-12)[0]
+    assert_allclose(lsq.solve_ode(rates, [1, 0], [5000])[0, 1], area, 1e-7)
+
+
+def test_corners_that_make_no_pulse_take_no_more_steps():
+    def rates(t, y):
+        return -1e3 * np.maximum(y[0] - 1, 0), 1e3 * np.maximum(y[0] - 1, 0) - y[1]
+
+    found = lsq.solve_ode(rates, [2, 0], [50], max_steps=400)
+    assert_allclose(found[0], [1, np.exp(-50) / 0.999], 1e-6)
 
 
 def test_a_state_that_passes_through_a_layer_and_falls_back():
@@ -118,6 +137,12 @@ def test_a_loop_of_unknown_length_needs_max_step():
     with pytest.raises(ValueError, match=r"loop of unknown length.*max_step"):
         lsq.solve_ode(rates, 0, [48], (2.0,))
     assert_allclose(lsq.solve_ode(rates, 0, [48], (2.0,), max_step=0.01), 2, 1e-6)
+
+
+@long
+def test_the_loop_of_a_special_function_needs_no_max_step():
+    found = lsq.solve_ode(lambda t, y: jax.scipy.special.expi(1 + t), 0, [1])
+    assert_allclose(found, quad(expi, 1, 2)[0], 1e-7)
 
 
 @long
