@@ -20,6 +20,7 @@ LEAN = 0.4
 class Gaussian2d(Ready):
     shape_at: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
     positive_at, turn = (3, 4), 2
+    is_image = True
     reports = ("volume", "fwhm_x", "fwhm_y")
 
     def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:

@@ -22,6 +22,8 @@ from jaxlsq.tracing.trace import Traced, trace
 
 CHUNK_POINTS, LARGE_CHUNK_POINTS = 2**13, 2**18
 """Curves are guessed about this many points at a time, so any batch size shares the code."""
+WEIGHED = "weighed counts"
+"""In place of a loss. Their guess is close where they are few, so they need less of a lift."""
 FEWEST_FOR_SPIKES = 8
 """A running median of five tells a spike from the curve only among so many points."""
 SPIKE = 6
@@ -44,6 +46,8 @@ def fill_gaps(y: Array, batch_axes: int) -> Array:
 
 def for_loss(loss: str, x: Any, y: Any) -> Any:
     """The y `(B, ...)` on which a ready model's least-squares guess suits the loss."""
+    if loss == WEIGHED:
+        return y + 0.5
     if loss != "poisson":
         return _without_spikes(*jax.tree.map(to_host, (x, y))) if loss in ROBUST_LOSSES else y
 

@@ -14,13 +14,15 @@ from jaxlsq.arrays import Array, is_staging, is_traced, namespace
 from jaxlsq.devices import gathered, resident_leaves, to_host
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.data import as_numbers
-from jaxlsq.problem.guesses import for_loss, guess_starts, is_for_card
+from jaxlsq.problem.guesses import WEIGHED, for_loss, guess_starts, is_for_card
 from jaxlsq.problem.observations import Observations
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 FEWEST_MATCHED = 2
 NEAR = 3
 """In deviations of a prior: where a guess is sought, if the first lies beyond that."""
+NEIGHBOURS = 4
+"""A count's variance is taken from so many on each side."""
 SEARCHED_POINTS = 2**15
 """NumPy searches about so many at a time: enough to hide its overhead, few enough for a cache."""
 
@@ -48,9 +50,11 @@ class ReadyGuess:
         """Those that ties or priors may tell apart."""
         self._known, self._chosen = known, chosen
         self.weight = data.point_weights(batch, chosen)
-        decays = (getattr(part, "is_decay", False) for part in model._parts())
-        self.weighs_counts = loss == "poisson" and any(decays)
-        """The counts of a decay span decades, and unweighted its tail would have no say."""
+        shaped = [part for part in model._parts() if getattr(part, "shape_at", ())]
+        is_uneven = len(shaped) > 1 or any(part.is_decay for part in shaped)
+        self.weighs_counts = loss == "poisson" and is_uneven
+        """Unweighted, the noise of a strong term would hide a weak one, or a decay's tail."""
+        self.ready_for = WEIGHED if self.weighs_counts else loss
         self.is_traced = is_staging() or is_traced(data.x, data.y, self.weight, self.windows)
         self.matched: Any = None if self.is_traced else self._match(chosen)
         if self.matched:
@@ -110,11 +114,11 @@ class ReadyGuess:
             weight = np.broadcast_to(weight, (len(weight), *y.shape[1:]))
         fits: Any = slice(None) if np.all(chosen) else np.flatnonzero(chosen)
         weight = weight[fits] if weight is not None and len(weight) > 1 else weight
-        y = for_loss(self.loss, x, y[fits] * 1.0 if y.dtype.kind != "f" else y[fits])
+        y = for_loss(self.ready_for, x, y[fits] * 1.0 if y.dtype.kind != "f" else y[fits])
         if self.weighs_counts and len(y):
             some = y[:: len(y) // SEARCHED_POINTS + 1]
             usual = np.nansum(some, axis=0, dtype=float) / np.isfinite(some).sum(axis=0).clip(1)
-            weight = _of_counts(usual[None], weight)
+            weight = _of_counts(self.model, x, usual[None], weight)
         windows = jax.tree.map(lambda limit: limit.ravel()[fits], self.windows)
         if not len(y) or (found := self.model._match(x, y, weight, self.limits, windows)) is None:
             return None
@@ -131,7 +135,7 @@ class ReadyGuess:
             weight = namespace(weight).broadcast_to(weight, data.y.shape)
         guess = partial(_search_one, self.model, self.limits, self.weighs_counts)
         extras = {"weight": weight, "windows": windows}
-        return guess_starts(guess, dict, data, batch, ready_for=self.loss, extras=extras)
+        return guess_starts(guess, dict, data, batch, ready_for=self.ready_for, extras=extras)
 
     def searched(self, fits: Array) -> dict[str, Array]:
         """What a search finds for each of these fits, which is what it would for that fit alone."""
@@ -151,8 +155,8 @@ class ReadyGuess:
             return self._compiled(dataclasses.replace(data, x=own, y=y), fits.shape, *rest)
         for some in np.array_split(fits, math.ceil(len(fits) / (SEARCHED_POINTS // points + 1))):
             own, y, *rest = rows(some)
-            y = for_loss(self.loss, own, y.astype(np.result_type(y, float)))
-            rest[0] = _of_counts(y, rest[0]) if self.weighs_counts else rest[0]
+            y = for_loss(self.ready_for, own, y.astype(np.result_type(y, float)))
+            rest[0] = _of_counts(self.model, own, y, rest[0]) if self.weighs_counts else rest[0]
             found.append(
                 self.model._search_many(own, y, self.limits, *rest, per_fit_x=data.per_fit_x)
             )
@@ -164,16 +168,25 @@ class ReadyGuess:
         return self.model._aligned(found, template, self.limits) if template else found
 
 
-def _of_counts(y: Array, weight: Array | None) -> Array:
-    """The weights of counts, which `for_loss` has made positive."""
-    xp = namespace(y, weight)
-    return (1 if weight is None else weight) / xp.sqrt(xp.where(y > 0, y, np.inf))
+def _of_counts(model: Any, x: Any, y: Array, weight: Array | None) -> Array:
+    """The weights of counts `(B, *points)`. A point's own count would favour the low ones."""
+    xp, known = namespace(x, y, weight), y > 0
+    mean = xp.where(known, y, 0)
+    if y.ndim == 2 and not any(getattr(part, "is_image", False) for part in model._parts()):
+        x = jax.tree.leaves(x)[0]
+        x = x if x.shape[-1:] == y.shape[1:] else 0
+        order = xp.argsort(xp.where(known, x, np.inf), axis=-1, stable=True)
+        ordered = xp.take_along_axis(xp.stack([mean, known]), order[None], -1)
+        wide, n = xp.pad(ordered, ((0, 0), (0, 0), (NEIGHBOURS,) * 2)), y.shape[1]
+        sums, counts = sum(wide[..., i : i + n] for i in range(2 * NEIGHBOURS + 1))
+        mean = xp.take_along_axis(sums / xp.maximum(counts, 1), xp.argsort(order, axis=-1), -1)
+    return (1 if weight is None else weight) / xp.sqrt(xp.where(known, mean + 0.5, np.inf))
 
 
 def _search_one(
     model: Any, limits: Any, weighs_counts: bool, x: Any, y: Any, *, weight: Any, windows: Any
 ) -> dict[str, Any]:
-    weight = _of_counts(*unwrap((y, weight))) if weighs_counts else weight
+    weight = _of_counts(model, *unwrap((x, y[None], weight)))[0] if weighs_counts else weight
     return model._search(x, y, limits, weight, windows)
 
 

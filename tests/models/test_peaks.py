@@ -142,6 +142,20 @@ def test_peaks_of_the_wrong_shape_do_not_cancel():
         assert min(start[f"p{i}_height"] for i in (1, 2, 3)) > 0
 
 
+@pytest.mark.long
+def test_a_weak_peak_in_counts_is_found_beside_a_strong_one_or_on_a_decay():
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.linspace(0, 100, 200))
+    two = models.gaussian.prefixed("a_") + models.gaussian + models.constant
+    for model, truth in (
+        (two, (1500, 30, 4, 6, 70, 2, 1)),
+        (models.exponential + models.gaussian, (10, 0.04, 6, 70, 2)),
+    ):
+        counts = rng.poisson(model(x, *truth), (4, x.size))
+        found = [lsq.fit(model, x, y, loss="poisson").params["center"] for y in counts]
+        np.testing.assert_allclose(found, 70, atol=1.5)
+
+
 def test_a_true_dip_in_a_peak_is_found():
     x, model = np.linspace(0, 10, 200), guesses.peaks("gaussian", "gaussian")
     y = np.random.default_rng(0).normal(model(x, 4, 5, 1.2, -3.5, 5.1, 0.4), 0.05)
