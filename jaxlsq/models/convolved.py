@@ -370,6 +370,16 @@ class Convolved(Model):
         return values, rest if len(terms) == 1 else 1.0
 
 
+def check_new_x(model: Any, old: Any, new: Any) -> None:
+    """A response that has no x of its own would move and stretch with any other of that length."""
+    parts = model._parts() if isinstance(model, Model) else ()
+    if is_traced(old, new) or not any(isinstance(p, Delay) and p.response.x is None for p in parts):
+        return
+    for a, b in zip(*map(jax.tree.leaves, (old, new)), strict=False):
+        if a.shape == b.shape and abs(a - b).max() > UNEVEN * np.ptp(a) / a.shape[-1]:
+            raise ValueError(f"The response is on the x of the data, and this is another. {OWN_X}")
+
+
 def _sum(terms: list[Model], x: Array, values: Values) -> Array:
     return xp.broadcast_to(sum(term._evaluate(x, values) for term in terms), x.shape)
 

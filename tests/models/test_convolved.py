@@ -110,8 +110,9 @@ def test_lifetimes_without_a_start(tmp_path):
         one.save(tmp_path / "fit.lsq", data=data)
         np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").predict(T), one.fitted)
     np.testing.assert_allclose(pickle.loads(pickle.dumps(one)).predict(T), one.fitted)
-    with pytest.raises(ValueError, match="with its own x"):
-        one.predict(T[:50])
+    for other in (T[:50], T / 2, T + 1):
+        with pytest.raises(ValueError, match="with its own x"):
+            one.predict(other)
 
 
 @pytest.mark.long

@@ -21,6 +21,7 @@ from jaxlsq.batch.verify import (
 from jaxlsq.devices import fetched, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.delta import unfolded
+from jaxlsq.models.convolved import check_new_x
 from jaxlsq.models.terms import Terms
 from jaxlsq.problem import axes, orthogonal
 from jaxlsq.problem.axes import Marked, bare
@@ -137,7 +138,8 @@ class Predicting(Holding):
         elif self.source.args is not None:
             raise TypeError("A result of least_squares has no x; call your function on params.")
         else:
-            found = with_indices(stated, bare(x), as_x(bare(x), per_fit=per_fit_x), model.function)
+            check_new_x(model.function, self.x, new := as_x(bare(x), per_fit=per_fit_x))
+            found = with_indices(stated, bare(x), new, model.function)
         common, per_fit, problem, outputs, needs_check = found
         values, slopes = self._slopes_at(problem) if gradients else self._evaluate(problem)
         if (
