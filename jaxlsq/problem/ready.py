@@ -178,7 +178,7 @@ def _of_counts(model: Any, x: Any, y: Array, weight: Array | None) -> Array:
         order = xp.argsort(xp.where(known, x, np.inf), axis=-1, stable=True)
         ordered = xp.take_along_axis(xp.stack([mean, known]), order[None], -1)
         wide, n = xp.pad(ordered, ((0, 0), (0, 0), (NEIGHBOURS,) * 2)), y.shape[1]
-        sums, counts = sum(wide[..., i : i + n] for i in range(2 * NEIGHBOURS + 1))
+        sums, counts = xp.stack([wide[..., i : i + n] for i in range(2 * NEIGHBOURS + 1)]).sum(0)
         mean = xp.take_along_axis(sums / xp.maximum(counts, 1), xp.argsort(order, axis=-1), -1)
     return (1 if weight is None else weight) / xp.sqrt(xp.where(known, mean + 0.5, np.inf))
 
