@@ -139,11 +139,13 @@ def _started(
     xp = namespace(found.params, problem.start)
     is_kept = np.isin(numbers, [each.place for each in blocks.parameters])
     is_kept = is_kept & fetched(first.data.lower >= first.data.upper)
-    has_ended = (found.status <= Status.MAX_STEPS)[:, None]
-    start = xp.where(has_ended & ~is_kept, found.params, problem.start)
+    # NumPy is several times faster with the fits along the last axis.
+    is_kept = xp.atleast_2d(is_kept).T | (found.status > Status.MAX_STEPS)
+    start = xp.where(is_kept, problem.start.T, found.params.T.copy())
     for noise, own in zip(blocks.noises, values, strict=True):
         for each, value in zip(noise.parameters, own, strict=False):
             if each.name in setup.unstarted:
-                is_found = (numbers == each.place) & ((value > 0) & (value < np.inf))[:, None]
-                start = xp.where(is_found, value[:, None], start)
-    return xp.clip(start, *fetched(problem.data.bounds)).astype(problem.start.dtype)
+                is_found = (numbers == each.place)[:, None] & ((value > 0) & (value < np.inf))
+                start = xp.where(is_found, value, start)
+    start = xp.clip(start, *(xp.atleast_2d(limit).T for limit in fetched(problem.data.bounds)))
+    return start.T.astype(problem.start.dtype).copy()

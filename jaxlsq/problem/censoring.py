@@ -35,15 +35,21 @@ def censored(
     for i, (block, noise) in enumerate(zip(blocks, noises, strict=True)):
         if not (isinstance(noise, Normal) and noise.sides):
             continue
-        xp, is_cut = namespace(y, *noise.limits), np.False_
+        xp, is_within = namespace(y, *noise.limits), None
         for side, limit in zip(noise.sides, noise.limits, strict=True):
             limit = edge = xp.asarray(limit, float_type())
             for each in narrow:
                 edge = (xp.maximum if side < 0 else xp.minimum)(edge, limit.astype(each))
-            here = parts[i] <= edge if side < 0 else parts[i] >= edge
-            parts[i], is_cut = xp.where(here, limit, parts[i]), is_cut | here
+            short = parts[i] > edge if side < 0 else parts[i] < edge
+            is_within = short if is_within is None else is_within & short
+            if xp is np and not narrow and parts[i].flags.writeable:
+                # This y is a private copy.
+                (np.maximum if side < 0 else np.minimum)(parts[i], limit, out=parts[i])
+            else:
+                parts[i] = xp.where(short | (parts[i] != parts[i]), parts[i], limit)
         own = weight if weight.shape[-1] == 1 else weight[..., block.first : block.end]
-        seen.append((~is_cut & (parts[i] == parts[i]) & (own != 0)).any(axis=1))
+        is_even = own.size == 1 and not is_traced(own) and own.all()
+        seen.append((is_within if is_even else is_within & (own != 0)).any(axis=1))
     y = parts[0] if len(parts) == 1 else namespace(*parts).concatenate(parts, axis=1)
     is_experiment = request.may_be_short and not batch
     if len(seen) < len(blocks) or is_experiment or request.priors:

@@ -31,7 +31,7 @@ BESSEL_TERMS, BESSEL_FAR = 32, 16
 
 def _erfc_of_size(x: Node) -> Node:
     size = at_most(abs(x), 30)
-    scaled = horner((size - 4) / (size + 4), coefficients.ERFCX) / fma(size, 2, 1)
+    scaled = estrin((size - 4) / (size + 4), coefficients.ERFCX) * (1 / fma(size, 2, 1))
     return scaled * exp_of_product(-size, size)
 
 
