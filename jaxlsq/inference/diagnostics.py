@@ -56,6 +56,8 @@ class Diagnostics:
         goodness: The tests that the fit has made.
         chances: `(n,)`, if the noise is not Gaussian: that of so large a residual in each row;
             NaN if the fit is not in the unit of y.
+        firsts: `(n,)`, if the rows are whitened: those that begin a series. Each holds the level of
+            its series, which the next would take over, so its influence is no finding.
         notes: Sentences to print after the findings.
     """
 
@@ -75,6 +77,7 @@ class Diagnostics:
         refused: Collection[str] = (),
         goodness: Goodness | None = None,
         chances: Array | None = None,
+        firsts: Array = np.False_,
         notes: Sequence[str] = (),
     ) -> None:
         root_weight = np.ones(len(residuals)) if root_weights is None else np.asarray(root_weights)
@@ -86,7 +89,7 @@ class Diagnostics:
         self.names, self.labels, self.kind = tuple(names), labels, kind
         self.remedies, self.notes, self._rank = tuple(remedies), tuple(notes), rank
         self._smoother = None if leverage is None else np.asarray(leverage, float)[used]
-        self.refused, self.is_gaussian = tuple(refused), chances is None
+        self.refused, self.is_gaussian, self.firsts = tuple(refused), chances is None, firsts
         self.n_obs, self.goodness = len(self._root_weight), goodness or Goodness()
         self.chi2, self.chances = np.float64(self.goodness.chi2), 0 if chances is None else chances
         size = abs(self._fitted * self._root_weight).max()

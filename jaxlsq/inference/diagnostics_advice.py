@@ -173,7 +173,8 @@ def _worst(measure: Any, flagged: Any) -> Any:
 
 
 def _odd_rows(d: Any) -> Iterator[Finding]:
-    size, cook, hat = abs(d.studentized), d.cooks_distance, d.leverage
+    size = abs(d.studentized)
+    cook, hat = (np.where(d.firsts, 0, each) for each in (d.cooks_distance, d.leverage))
     chance = np.maximum(two_sided_p(size, d.dof - 1), d.chances)
     if len(rows := _worst(size, chance * d.n_obs < LEVEL)):  # Bonferroni.
         where, top = name_rows(rows, d.labels), size[rows[0]]

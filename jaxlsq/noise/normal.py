@@ -29,6 +29,8 @@ FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
 """In deviations. The normal tail underflows soon after, and its series is exact from there."""
 ROUNDINGS = 16
 """y is taken to scatter by so many of its own, so that exact data have a likeliest noise."""
+NEGLIGIBLE = 1e-8
+"""Of a limit. A mean under this is as far beyond it as zero is, and still has some noise."""
 
 
 class Scores(NamedTuple):
@@ -181,6 +183,9 @@ class Normal(Likelihood):
         return self.form.spread(jnp.asarray(points.mean), points.sigma, *self.values).slopes
 
     def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
+        if self.sides and self.form.power:
+            is_nothing = (self.side_of(y) != 0) & (abs(mean) < NEGLIGIBLE * abs(y))
+            mean = jnp.where(is_nothing, NEGLIGIBLE * y, mean)
         log_sd, inverse, growth, slopes = self.form.spread(mean, sigma, *self.values)
         z = (mean - y) * inverse
         cost, found = log_sd + z**2 / 2, Scores(z, 1 - z**2)

@@ -69,6 +69,8 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
 
     limits = parameters.flat_bounds(_bounds_of_free(model, request.bounds), layout, batch)
     limits = parameters.with_held(limits, request.held_parts, layout, batch)
+    for block, own in zip(found.blocks, found.noises, strict=True):
+        limits = noises.with_least_floor(own, y, slice(block.first, block.end), limits)
     guessed = layout.among(draft.guessed)
     start = parameters.within_bounds(draft.start, limits, guessed, layout, batch, chosen)
     links: Array = found.links

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxlsq.arrays import Array, namespace
 from jaxlsq.noise.base import Noise
 from jaxlsq.noise.parameters import Parameter
 from jaxlsq.noise.priors import Priors
+from jaxlsq.noise.variances import Combined
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import map_arrays
 from jaxlsq.problem.options import Request
@@ -16,6 +18,9 @@ from jaxlsq.problem.outputs import outputs_of
 from jaxlsq.problem.ties import Tie
 from jaxlsq.tracing.composing import leaves_read
 from jaxlsq.tracing.program import Program
+
+LEAST_FLOOR = 1e-4
+"""Of the least y that is not zero. A lower floor would change no point's weight."""
 
 
 def with_parameters(request: Request, y: Any) -> Request:
@@ -77,6 +82,24 @@ def _within(given: Any, limit: float | None, side: int) -> Any:
         return limit if given is None else given
     is_plain = isinstance(given, int | float | np.ndarray | np.generic)
     return (np.maximum if side > 0 else np.minimum)(given, limit) if is_plain else given
+
+
+def with_least_floor(
+    noise: Noise, y: Array, points: slice, limits: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """The bounds `(B or 1, p)`, for a noise of some `points` of y `(B, n)`.
+
+    If a curve passes through a blank of exactly zero, the likelihood of a combined noise has no
+    top: it grows as the floor falls. So that floor is given a bound.
+    """
+    is_combined = isinstance(getattr(noise, "form", None), Combined)
+    if not is_combined or namespace(y, *limits) is not np or (y := y[:, points]).all():
+        return limits
+    (lower, upper), size = limits, np.where(y == 0, np.nan, abs(y.astype(float)))
+    least = LEAST_FLOOR * np.nan_to_num(np.fmin.reduce(size, axis=1, keepdims=True), posinf=0)
+    here = (np.arange(lower.shape[1]) == noise.parameters[0].place) & (lower == 0)
+    here = here & (y == 0).any(axis=1, keepdims=True)
+    return np.where(here, np.minimum(least, upper), lower), upper
 
 
 def located(

@@ -194,6 +194,14 @@ def test_short_series_cover():
             assert 0.93 < np.mean((low < TRUTH[name]) & (TRUTH[name] < high)) < 0.97, name
 
 
+def test_the_diagnostics_name_the_correlation_and_then_pass():
+    fresh = np.random.default_rng(0).normal(0, 1.5, N + 50)
+    y = numpy_decay(x := np.linspace(0, 5, N), **TRUTH) + signal.lfilter([1], [1, -0.7], fresh)[50:]
+    assert "correlation='ar1'" in str(lsq.fit(decay, x, y, P0).diagnostics().findings)
+    found = lsq.fit(decay, x, y, P0, correlation="ar1").diagnostics()
+    assert found.leverage[0] > 0.5 and not found.findings
+
+
 def test_with_no_correlation_the_length_is_on_its_bound():
     y = numpy_decay(x := np.linspace(0, 5, N), **TRUTH) + (-1) ** np.arange(N) * SIGMA
     result, plain = lsq.fit(decay, x, y, P0, correlation="exponential"), lsq.fit(decay, x, y, P0)

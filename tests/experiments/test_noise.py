@@ -313,6 +313,23 @@ def test_blank_curves_take_nothing_from_a_censored_global_fit():
     np.testing.assert_allclose(among.errors[:2], alone.errors, 1e-3)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "how", [{"noise": "combined"}, {"noise": "proportional", "censored": (0.5, None)}]
+)
+def test_a_blank_of_zero_says_nothing_of_the_curve(how):
+    def saturation(x, top, half):
+        return top * x / (half + x)
+
+    y = saturation(X, 10, 1) * np.random.default_rng(0).normal(1, 0.05, 32)
+    fit = lsq.fit(saturation, X, y, [8, 2], **how)
+    rest = lsq.fit(saturation, X[1:], y[1:], [8, 2], noise="proportional")
+    np.testing.assert_allclose(fit.values[:2], rest.values[:2], 1e-5)
+    np.testing.assert_allclose(fit.errors[:2], rest.errors[:2], 0.01)
+    np.testing.assert_allclose(fit.conf_int()["half"], rest.conf_int()["half"], 0.01)
+    assert np.isfinite(fit.loglik) and "points" in str(fit.diagnostics())
+
+
 def test_a_censored_reading_only_bounds_its_x(tmp_path):
     fit = lsq.fit(decay, X, drawn("censored"), P0, censored=(12, 80))
     fit.save(tmp_path / "fit", data=False)

@@ -403,11 +403,13 @@ def diagnose(result: Any) -> Diagnostics:
         tests["agreement"], tests["odd_one"] = goodness.agreement(result)
     factor = np.nan_to_num(ratio(1.0, point_deviations(result, values)[0] * weight))
     weight, jacobian = weight * factor, jacobian * factor[:, None]
+    firsts: Array = np.False_
     if blocks.is_serial:
         # The residuals are innovations, so the design is whitened as they are.
         is_serial = blocks.along(data.block, np.array([n.is_serial for n in blocks.noises]))
         whitened = balance.weighed(result, result._problem(), slice(None))[0][0]
         jacobian = np.where(is_serial[:, None], whitened, jacobian)
+        firsts = is_serial & (np.reshape(data.links, (2, -1))[1] == 0)
     moves = np.isin(result.roles[result._free], (Role.FREE, Role.UNDETERMINED, Role.AT_BOUND))
     moves &= ~result.source.model.is_tied_entry
     is_noise = np.isin(np.arange(len(moves)), [each.place for each in blocks.parameters])
@@ -432,6 +434,7 @@ def diagnose(result: Any) -> Diagnostics:
         kind="curve",
         goodness=Goodness(result.chi2, result.dof, result.chi2_pvalue, **tests),
         chances=None if is_gaussian else goodness.chances(result, values),
+        firsts=firsts,
         remedies=remedies,
         refused=_refused(result),
     )
