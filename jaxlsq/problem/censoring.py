@@ -35,7 +35,8 @@ def censored(
     for i, (block, noise) in enumerate(zip(blocks, noises, strict=True)):
         if not (isinstance(noise, Normal) and noise.sides):
             continue
-        xp, is_within = namespace(y, *noise.limits), None
+        xp = namespace(y, *noise.limits)
+        is_within: Any = None
         for side, limit in zip(noise.sides, noise.limits, strict=True):
             limit = edge = xp.asarray(limit, float_type())
             for each in narrow:
