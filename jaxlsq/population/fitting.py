@@ -115,7 +115,11 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
             break
     table.status[:] = np.where(failures == 0, Status.NON_FINITE, failures)
     if best is None:
-        raise ValueError(f"The population has no start. {Status.NON_FINITE.message}")
+        noises = setup.problem.structure.options.blocks.noises
+        remedies = dict.fromkeys(each.remedy for each in noises if each.parameters or each.is_count)
+        raise ValueError(
+            " ".join(["The population has no start.", *remedies, Status.NON_FINITE.message])
+        )
     estimate, cov_root = estimate_of(best, setup.problem.structure.options.cov)
     table = with_curves(table, best, estimate, cov_root)
     points, sse = int(table.n_obs.sum()), float(np.nansum(table.sse))
