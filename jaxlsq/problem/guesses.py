@@ -62,33 +62,43 @@ def for_loss(loss: str, x: Any, y: Any) -> Any:
 
 def _without_spikes(x: Any, y: Any) -> Any:
     """y with NaN for points far from their neighbours' median, which would mislead a guess."""
-    curves = isinstance(y, np.ndarray) and y.ndim == 2 and y.dtype.kind == "f"
+    curves = getattr(y, "ndim", 0) == 2 and y.dtype.kind != "c"
     if not (
         curves
-        and isinstance(x, np.ndarray)
-        and x.shape in (y.shape, y.shape[-1:])
+        and getattr(x, "shape", None) in (y.shape, y.shape[-1:])
         and y.shape[-1] >= FEWEST_FOR_SPIKES
     ):
         return y
-    from scipy.ndimage import median_filter
+    xp, y = namespace(x, y), y if y.dtype.kind == "f" else y * 1.0
+    x, y = (x, y) if xp is np else jax.lax.stop_gradient((x, y))
 
     def picked(values: Array, places: Array) -> Array:
-        return np.take_along_axis(values, places, -1)
+        return xp.take_along_axis(values, places, -1)
 
     # The gaps go last, and each curve is mirrored at its own end, so that padding changes nothing.
-    known, places = np.isfinite(y), np.arange(y.shape[-1] + 2)
-    order = np.argsort(np.where(known, x, np.inf), stable=True)
-    count = known.sum(axis=-1, keepdims=True)
-    ordered = picked(y, picked(order, (count - 1 - abs(count - 1 - places)).clip(0)))
-    smooth = median_filter(ordered, 5, axes=(-1,), mode="mirror")[:, :-2]
+    known, places = xp.isfinite(y), np.arange(y.shape[-1])
+    order = xp.argsort(xp.where(known, x, np.inf), stable=True)
+    count, wide = known.sum(axis=-1, keepdims=True), abs(np.arange(-2, len(places) + 2))
+    mirrored = picked(y, picked(order, (count - 1 - abs(count - 1 - wide)).clip(0)))
+    ordered, smooth = mirrored[:, 2:-2], _running_median(mirrored)
     with np.errstate(invalid="ignore"):
         # A spike stands out both from the noise and beside the curve's own rise and fall.
-        steps = np.sort(np.where(places[1:] < count, abs(np.diff(ordered)), np.inf))
-        noise = picked(steps, np.hstack([count - 2, count - 1]) // 2).mean(axis=-1, keepdims=True)
-        rise = np.ptp(np.where(places[:-2] < count, smooth, smooth[:, :1]), axis=-1, keepdims=True)
-        spikes = abs(ordered[:, :-2] - smooth) > np.maximum(SPIKE * noise, rise / 2)
-    np.put_along_axis(known, order, ~spikes | (count < FEWEST_FOR_SPIKES), -1)
-    return np.where(known, y, np.nan)
+        steps = xp.sort(xp.where(places[1:] < count, abs(xp.diff(ordered)), np.inf))
+        middle = (xp.hstack([count - 2, count - 1]) // 2).clip(0)
+        noise = picked(steps, middle).mean(axis=-1, keepdims=True)
+        rise = xp.ptp(xp.where(places < count, smooth, smooth[:, :1]), axis=-1, keepdims=True)
+        spikes = abs(ordered - smooth) > xp.maximum(SPIKE * noise, rise / 2)
+    spikes = picked(spikes, xp.argsort(order, stable=True)) & (count >= FEWEST_FOR_SPIKES)
+    return xp.where(spikes, np.nan, y)
+
+
+def _running_median(values: Array) -> Array:
+    """`(B, n)` from `(B, n + 4)`. The least and the greatest of four are no median of five."""
+    xp, length = namespace(values), values.shape[-1] - 4
+    a, b, c, d, last = (values[:, i : i + length] for i in range(5))
+    one = xp.maximum(xp.minimum(a, b), xp.minimum(c, d))
+    other = xp.minimum(xp.maximum(a, b), xp.maximum(c, d))
+    return xp.clip(last, xp.minimum(one, other), xp.maximum(one, other))
 
 
 def is_for_card(points: int) -> bool:

@@ -162,9 +162,18 @@ def test_a_spike_is_passed_over_however_its_curve_is_padded():
     y = x + rng.normal(0, 0.05, x.shape)
     y[0, 5] = y[1, 13] = y[2, 0] = 50
     y = padded(y, lengths, np.nan)
-    np.testing.assert_array_equal(
-        for_loss("huber", padded(x, lengths), y), np.where(y == 50, np.nan, y)
-    )
+    for run in for_loss, jax.jit(for_loss, static_argnums=0):
+        found = run("huber", padded(x, lengths), y)
+        np.testing.assert_allclose(found, np.where(y == 50, np.nan, y), 1e-6)
+
+
+@pytest.mark.long
+def test_a_guess_under_jit_passes_over_a_spike_in_whole_numbers():
+    x = np.linspace(0, 100, 64)
+    y = np.random.default_rng(0).normal(500 * np.exp(-((x - 40) ** 2) / 50), 10).astype(np.int32)
+    y[50] = 30_000
+    fit = jax.jit(lambda y: lsq.fit(models.gaussian, x, y, loss="cauchy"))(y)
+    np.testing.assert_allclose(fit.values, [500, 40, 5], 0.03)
 
 
 def test_curves_of_many_lengths_reach_scipys_optimum_without_a_compiled_guess(monkeypatch):
