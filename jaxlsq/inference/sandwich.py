@@ -8,6 +8,7 @@ as a factor, so it is positive semidefinite by construction and no n×n matrix i
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, namespace
@@ -96,8 +97,21 @@ def gram_root(rows: Array) -> Array:
         return xp.pad(rows.mT, [(0, 0)] * (rows.ndim - 1) + [(0, short)])
     if xp is np:
         return np.asarray(np.linalg.qr(rows, mode="r")).mT
-    # Holding Q still leaves the derivative of F @ F.T exact, and finite when rank is lacking.
-    return rows.mT @ matrix_by_matrix(lambda a: xp.linalg.qr(a)[0], jax.lax.stop_gradient(rows))
+    return rows.mT @ _orthonormal(rows)
+
+
+@jax.custom_jvp
+def _orthonormal(rows: Array) -> Array:
+    """Q of their QR. Only its span is differentiated, which stays finite when rank is lacking."""
+    return matrix_by_matrix(lambda a: jnp.linalg.qr(a)[0], rows)
+
+
+@_orthonormal.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (rows,), (change,) = primals, tangents
+    basis, cut = _orthonormal(rows), float(np.finfo(rows.dtype).eps) ** 0.5
+    inverse = matrix_by_matrix(lambda a: jnp.linalg.pinv(a, rtol=cut), basis.mT @ rows)
+    return basis, (change - basis @ (basis.mT @ change)) @ inverse
 
 
 def _window_sums(scores: Array, observed: Array, lags: Any) -> Array:

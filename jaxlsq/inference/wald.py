@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array, in_pieces, namespace
 from jaxlsq.status import Role
+from jaxlsq.tracing.elementwise import elementwise
 
 ESTIMABLE = 1e-6
 """A gradient ignores a null direction when their product cancels to this share of its terms."""
@@ -111,16 +112,7 @@ def critical_value(level: float, dof: Array) -> Array:
             found[is_dense] = np.exp(curve(1 / distinct[is_dense]))
         return found[where].reshape(np.shape(dof))
 
-    xp = namespace(dof)
-    if xp is np:
-        return quantiles(dof)
-    dof = jax.lax.stop_gradient(dof.astype(float))
-    return jax.pure_callback(
-        lambda dof: np.asarray(quantiles(np.asarray(dof)), dof.dtype),
-        jax.ShapeDtypeStruct(dof.shape, dof.dtype),
-        dof,
-        vmap_method="expand_dims",
-    )
+    return quantiles(dof) if namespace(dof) is np else elementwise(quantiles, [dof.astype(float)])
 
 
 def propagate(gradient: Array, cov_root: Array, null_space: Array | None) -> Array:

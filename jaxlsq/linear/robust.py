@@ -134,6 +134,7 @@ def _whiten(rows: Rows) -> tuple[Whitened, LinearSolution, Array]:
 
 class _Settled(NamedTuple):
     b: Array
+    """The coefficients; for MM, those of its S-estimate follow."""
     scale: Array
     equations: Callable[[Whitened, Array, Array], Array]
     """Of `(data, b, scale)`, and zero at this solution; its derivative follows from them."""
@@ -142,7 +143,7 @@ class _Settled(NamedTuple):
 
 
 def _score(data: Whitened, b: Array, root_weight: Array, last: Array) -> Array:
-    """The weighted normal equations, followed by the `last` one, which is the scale's."""
+    """The weighted normal equations, followed by the `last` ones, which give the scale."""
     normal = (root_weight**2 * data.residuals(b)) @ data.basis / data.used.sum()
     return namespace(normal).append(normal, last)
 
@@ -176,12 +177,14 @@ def _mm_estimate(problem: Whitened, how: Estimator) -> _Settled:
         problem, first, scale, how.root_weights, lambda _, s: s, how.max_steps
     )
 
-    def equations(data: Whitened, b: Array, s: Array) -> Array:
-        # The S-estimate minimises the scale, so its own movement has no first-order effect.
-        balance = scale * (data.excess(data.residuals(first), s) - 1)
-        return _score(data, b, how.root_weights(data.residuals(b), s), balance)
+    def equations(data: Whitened, both: Array, s: Array) -> Array:
+        b, first = both.reshape(2, -1)
+        r = data.residuals(first)
+        balance = scale * (data.excess(r, s) - 1)
+        of_first = _score(data, first, tukey(r / s, resistant.S_TUNING), balance)
+        return _score(data, b, how.root_weights(data.residuals(b), s), of_first)
 
-    return _Settled(b, scale, equations, steps, done)
+    return _Settled(xp.append(b, first), scale, equations, steps, done)
 
 
 def _least_trimmed(problem: Whitened, how: Estimator) -> _Settled:
@@ -225,7 +228,7 @@ _METHODS = {
 
 
 def _settle(live: Whitened, how: Estimator) -> _Settled:
-    """The method's solution, with its derivative by the data."""
+    """The method's solution, with its derivatives by the data."""
     xp, problem = namespace(live.y), frozen(live)
     if xp is np:
         # An eager search sees the observations alone, so a zero weight equals a deleted row.
@@ -233,10 +236,11 @@ def _settle(live: Whitened, how: Estimator) -> _Settled:
         return _METHODS[how.method](observed, how)
     found = _METHODS[how.method](problem, how)
     z = xp.append(found.b, xp.where(found.scale > 2 * problem.floor, found.scale, 1.0))
-    slope = jax.jacfwd(lambda z: found.equations(problem, z[:-1], z[-1]))(z)
-    inverse = xp.linalg.pinv(slope)
+    zero = xp.zeros_like(z)
     z = implicit_solution(
-        lambda z: found.equations(live, z[:-1], z[-1]), z, lambda _, r: inverse @ r
+        lambda z: found.equations(live, z[:-1], z[-1]),
+        z,
+        lambda linear, r: xp.linalg.pinv(jax.jacfwd(linear)(zero)) @ r,
     )
     b, scale = z[:-1], with_derivative(found.scale, z[-1])
     return found._replace(b=b, scale=scale)
@@ -265,6 +269,7 @@ def _fit(rows: Rows, how: Estimator) -> dict[str, Any]:
     live, bulk, level = _whiten(rows)
     problem, n = frozen(live), live.used.sum()
     b, scale, _, steps, done = _settle(live, how)
+    b = b[: live.basis.shape[1]]
 
     r = live.residuals(b)
     if how.method in TUNING:

@@ -16,6 +16,7 @@ from jaxlsq.linear.estimate import Errors, build, deliver, estimates, split_opti
 from jaxlsq.linear.inputs import prepare
 from jaxlsq.results.regression.data import Rows, Schema, times
 from jaxlsq.results.regression.remedies import PCRResult, RidgeResult
+from jaxlsq.solvers.implicit import implicit_solution
 
 GRID, ZOOMS = 129, 4
 """GCV is searched on a grid in log(alpha), each zoom 64 times finer than the last."""
@@ -142,11 +143,15 @@ def _choose_alpha(X: Array, y: Array, dof: Array) -> Array:
     for _ in range(ZOOMS):
         grid = xp.clip(centre + radius * xp.linspace(-1, 1, GRID, dtype=X.dtype), low, high)
         centre, radius = grid[xp.argmin(criterion(grid))], 2 * radius / (GRID - 1)
-    if xp is not np:  # The chosen alpha moves with the data, as a Newton step shows.
-        slope, bend = jax.value_and_grad(jax.grad(criterion))(centre)
-        inside = (bend > 0) & (abs(slope) < bend) & (centre > low) & (centre < high)
-        step = xp.where(inside, slope / xp.where(inside, core.frozen(bend), 1.0), 0.0)
-        centre = core.with_derivative(centre, -step)
+    if xp is not np:  # The chosen alpha moves with the data, unless it is at an end.
+        found, slope_at = core.frozen(centre), jax.grad(criterion)
+        slope, bend = jax.value_and_grad(slope_at)(found)
+        inside = (bend > 0) & (abs(slope) < bend) & (found > low) & (found < high)
+        centre = implicit_solution(
+            lambda at: xp.where(inside, slope_at(at), at - found),
+            found,
+            lambda linear, r: r / linear(xp.ones_like(found)),
+        )
     return xp.exp(centre)
 
 

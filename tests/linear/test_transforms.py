@@ -42,6 +42,24 @@ def test_values_and_derivatives_match_eager_calls(name):
     close(np.hstack(slopes), (np.hstack(above) - np.hstack(below)) / 2e-6, 1e-4)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("fit", [FITS["mm"], partial(lsq.ridge, alpha="gcv", cov="HC3")])
+def test_second_derivatives_match_differences_of_eager_calls(fit):
+    X, y, _ = simulate(25, 1)
+    direction = np.random.default_rng(1).normal(size=25)
+
+    def f(step):
+        found = fit(X + step * direction[::-1, None], y + step * direction)
+        return found.values[1], found.conf_int()[found.names[1]][1]
+
+    def slope(f):
+        return lambda step: jax.jvp(f, (step,), (1.0,))[1]
+
+    with jax.enable_x64(True):
+        bends = jit(slope(slope(f)))(0.0)
+    close(np.array(bends), [1, -2, 1] @ np.array([f(h) for h in (3e-3, 0, -3e-3)]) / 9e-6, 3e-3)
+
+
 def test_gradients_where_qr_and_svd_have_none():
     """Orthogonal columns and a perfect fit; and a column that is there twice."""
     X = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1.0]])
