@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.portable import flow, xp
+from jaxlsq.problem.options import SECOND_ORDER
 from jaxlsq.solvers.algebra import Algebra, Covariance, Local
 from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.objective import Objective
@@ -23,6 +26,13 @@ UNDAMPED_ACCURACY = 1e-6
 """How far the gradient of the linear problem must fall. The undamped step decides convergence."""
 TRACE_ACCURACY = 1e-5
 """That for a leverage, whose error is the square of this."""
+SOLVED_POWER = 0.6
+"""That for an answer is eps to this."""
+NULL_POWER = 0.45
+"""A share of a unit null vector under eps to this is rounding."""
+LOST_POWER, NULL_REFINEMENTS = 0.4, 3
+"""A normal probe has over eps to this in any null vector: in float32, all but once in 700 times.
+What it has in directions that are only soft is gone after so many more solves."""
 
 
 class _Descent(NamedTuple):
@@ -64,7 +74,7 @@ def conjugate_gradients(
 
 def solve_hessian(hessian: Callable[[Array], Array], rhs: Array, *precondition: Any) -> Array:
     """H⁻¹ rhs to nearly full precision or else NaN, as an operation that can be transposed."""
-    accuracy = float(jnp.finfo(rhs.dtype).eps) ** 0.6
+    accuracy = float(jnp.finfo(rhs.dtype).eps) ** SOLVED_POWER
 
     def solve(hessian: Callable[[Array], Array], rhs: Array) -> Array:
         found, is_solved = conjugate_gradients(hessian, rhs, accuracy, MOST_TO_SOLVE, *precondition)
@@ -198,8 +208,56 @@ class Iterative(Algebra):
         return jnp.sum(Products.of(self.objective, local.matrix).times(step) ** 2)
 
     def covariance(self, local: Local, free: Array) -> Covariance:
-        """There is none, and only a parameter with no effect at all is found undetermined."""
-        return Covariance(None, jnp.zeros_like(free), jnp.sum(free, dtype=local.cost.dtype))
+        """There is none, but probes find the rank and the parameters that are undetermined.
+
+        Up to `PROBES` null vectors are counted, and more are estimated: the mean square of what a
+        probe loses is the number of those that are yet to be found.
+        """
+        scale = jnp.where(free, safe_inverse(local.norms), 0)
+        products, eps = Products.of(self.objective, local.matrix), np.finfo(scale.dtype).eps
+        # A first-order fit is chosen to save passes over the data.
+        most = MOST_TO_SOLVE if self.objective.options.method in SECOND_ORDER else MOST_TO_STEP
+
+        def one_more(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            null, count, total, _ = carry
+            probe = jax.random.normal(jax.random.key(PROBES + count), scale.shape, scale.dtype)
+            probe = jnp.where(scale > 0, probe, 0)
+            lost = _null_part(products, scale, probe, null, most)
+            size = jnp.linalg.norm(lost)
+            null = null.at[count].set(lost * safe_inverse(size))
+            return null, count + (size > 0), total + size**2 + count, size > 0
+
+        blank = jnp.zeros((PROBES, len(scale)), scale.dtype)
+        null, count, total, has_more = lax.while_loop(
+            lambda carry: carry[3] & (carry[1] < PROBES),
+            one_more,
+            (blank, jnp.array(0), blank[0, 0], jnp.array(True)),
+        )
+        nullity = jnp.where(has_more, jnp.maximum(jnp.round(total / PROBES), PROBES), count)
+        rank = jnp.clip(jnp.sum(free) - nullity, 0, _rows(self.objective))
+        return Covariance(None, abs(null).max(axis=0) > eps**NULL_POWER, rank.astype(scale.dtype))
+
+
+def _null_part(products: Products, scale: Array, probe: Array, null: Array, most: int) -> Array:
+    """What solves cannot bring back of a `probe`, less its part in the `null` vectors `(k, p)`.
+
+    It is zero unless J itself shows that it is null.
+    """
+    eps, normal = float(np.finfo(probe.dtype).eps), products.normal(scale)
+
+    def refined(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        lost, count, *_ = carry
+        found, is_solved = conjugate_gradients(normal, normal(lost), eps**SOLVED_POWER, most)
+        lost -= found
+        size = jnp.linalg.norm(lost := lost - null @ lost @ null)
+        is_left = size > eps**LOST_POWER
+        is_null = jnp.linalg.norm(products.times(scale * lost)) <= rank_cut(lost.dtype) * size
+        goes_on = is_solved & is_left & ~is_null & (count < NULL_REFINEMENTS)
+        return lost, count + 1, is_left & is_null, goes_on
+
+    first = probe, jnp.array(0), jnp.array(False), jnp.array(True)
+    lost, _, is_null, _ = lax.while_loop(lambda carry: carry[3], refined, first)
+    return jnp.where(is_null, lost, 0)
 
 
 def _rows(objective: Objective) -> int:

@@ -16,7 +16,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.wald import ESTIMABLE
 from jaxlsq.quota import memory_for_matrices
-from jaxlsq.solvers.iterative import MOST_TO_SOLVE, conjugate_gradients
+from jaxlsq.solvers.iterative import MOST_TO_SOLVE, NULL_POWER, conjugate_gradients
 from jaxlsq.solvers.sparse.cholesky import Frontal
 from jaxlsq.solvers.sparse.jacobian import LEAST_RIDGE, Jacobian, Solver
 from jaxlsq.solvers.sparse.pattern import ranges
@@ -30,8 +30,6 @@ dependent, and those null vectors stand for the rest."""
 BYTES_OF_MOVE = 32
 REFINEMENTS = 2
 """Each gains the four digits that `LEAST_RIDGE` is above rounding."""
-NULL_POWER = 0.45
-"""A share of a unit null vector under eps to this is rounding."""
 FEW_SOLVES = 32
 """So many are made at a time, and cost less than all the entries of the inverse do."""
 LEAST_LOST = 1e-3
