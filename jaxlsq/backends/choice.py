@@ -192,6 +192,7 @@ def _of_width(problem: Problem, place: Place) -> str | None:
     structure, most = problem.structure, MOST_PARAMETERS["normal equations"]
     is_repaid = problem.count > FEW_FITS or structure.options.backend == "fused"
     is_served = place.is_host and is_repaid and structure.options.has_plain_errors
+    is_served &= not structure.options.has_sandwich
     if structure.size <= SMALL or (is_served and structure.size <= most):
         return None
     return (

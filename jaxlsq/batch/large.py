@@ -21,7 +21,7 @@ from jaxlsq.problem.problem import Data, Problem, Structure
 from jaxlsq.quota import memory_for_matrices
 from jaxlsq.solvers.algebra import Local, Orthogonal
 from jaxlsq.solvers.conclusion import Solution, conclude
-from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, for_errors, with_noise
+from jaxlsq.solvers.errors import FLOOR_ROUNDS, floored, for_errors, score_ratios, with_noise
 from jaxlsq.solvers.implicit import undefined
 from jaxlsq.solvers.levenberg import Minimiser
 from jaxlsq.solvers.objective import Objective
@@ -38,6 +38,8 @@ from jaxlsq.tracing.sparsity.slopes import sparsity_of
 
 JACOBIANS, SQUARES = 4, 10
 """How many copies of the Jacobian, and of a p×p matrix, are held at once to form a covariance."""
+REWEIGHING = 3e-3
+"""The most by which the weight of a block changes in the central difference for a sandwich."""
 
 
 def bytes_for_covariance(structure: Structure) -> int:
@@ -97,7 +99,7 @@ class Information:
         self.problem, self.dof, self._lock = problem, dof, threading.Lock()
 
     @cached_property
-    def _of_first(self) -> tuple[Any, Local, Array]:
+    def _of_first(self) -> "_Informed":
         return _informed(of_fit(self.problem, 0), np.asarray(self.problem.start)[0], self.dof[0])
 
     def errors(
@@ -157,18 +159,40 @@ def _concluded(objective: Objective, params: Array) -> Solution:
     return conclude(minimiser, state, local)[0]
 
 
-def _informed(objective: Any, params: Array, dof: Array) -> tuple[Any, Local, Array]:
-    """The algebra, the linear model from which the errors come, and what multiplies them."""
+class _Informed(NamedTuple):
+    """The covariance is `noise`² times a sum of inverses of JᵀJ."""
+
+    terms: list[tuple[Array, Any, Local]]
+    """The coefficient of each, its algebra and its linear model."""
+    noise: Array
+
+
+def _informed(objective: Any, params: Array, dof: Array) -> _Informed:
+    """The sandwich A⁻¹ (A + D) A⁻¹ is A⁻¹ less the slope of (A + t D)⁻¹, so it needs no product."""
     blocks, kind = objective.blocks, WITHOUT_FACTOR[algebra_of(objective.structure)]
     local = kind(objective := objective.weighed("levels")).evaluate(objective, params)
     tally = objective.tally(params, local.cost)
     algebra = kind(objective := for_errors(with_noise(objective, tally, dof)))
-    if blocks.robust.any() or blocks.is_balanced:
-        local = algebra.evaluate(objective, params)
-    if blocks.has_wall and algebra.exact:
-        rounds = xp.where(tally.faint.sum() > 0, FLOOR_ROUNDS, xp.zeros_like(local.cost))
-        local = floored(objective, algebra, params, local, rounds)[1]
-    return algebra, local, 1 if blocks.is_balanced else objective.settings.noise[0]
+
+    def model(algebra: Any, local: Local) -> tuple[Any, Local]:
+        if blocks.robust.any() or blocks.is_balanced:
+            local = algebra.evaluate(algebra.objective, params)
+        if blocks.has_wall and algebra.exact:
+            rounds = xp.where(tally.faint.sum() > 0, FLOOR_ROUNDS, xp.zeros_like(local.cost))
+            local = floored(algebra.objective, algebra, params, local, rounds)[1]
+        return algebra, local
+
+    local, noise = model(algebra, local)[1], objective.settings.noise[0]
+    terms = [(1.0, algebra, local)]
+    if objective.options.has_block_sandwich:
+        fitted = (objective.lower < objective.upper) & (local.norms > 0)
+        excess = score_ratios(objective, tally, algebra.leverages(objective, params, local, fitted))
+        excess, terms = excess - 1, []
+        for sign in 1, -1:
+            step = sign * REWEIGHING / xp.maximum(abs(excess).max(), 1)
+            level = objective.settings.level / xp.sqrt(1 + step * excess)
+            terms.append(((1 - 1 / step) / 2, *model(kind(objective.weighed(level=level)), local)))
+    return _Informed(terms, 1 if blocks.is_balanced else noise)
 
 
 @dataclass(frozen=True)
@@ -179,14 +203,22 @@ class _Errors:
     def __call__(self, objective: Any, params: Array, dof: Array, inputs: Any, nudge: Any) -> Array:
         return self.given(_informed(objective, params, dof), params, inputs, nudge)
 
-    def given(self, informed: Any, params: Array, inputs: Any, nudge: Any) -> Array:
+    def given(self, informed: _Informed, params: Array, inputs: Any, nudge: Any) -> Array:
         rows: Any = self.program and _slopes(self.program, params, inputs, nudge)
-        algebra, local, noise = informed
-        free = algebra.objective.lower < algebra.objective.upper
-        if not self.is_crossed:
-            return xp.sqrt(algebra.variances(local, free, rows)) * noise
-        sides = rows.T.toarray() if sparse.issparse(rows) else rows.T
-        return rows @ algebra.preconditioner(local, free)(sides) * noise**2
+
+        def inverse(algebra: Any, local: Local) -> Array:
+            free = algebra.objective.lower < algebra.objective.upper
+            if not self.is_crossed:
+                return algebra.variances(local, free, rows)
+            sides = rows.T.toarray() if sparse.issparse(rows) else rows.T
+            return rows @ algebra.preconditioner(local, free)(sides)
+
+        each = [(share, inverse(*model)) for share, *model in informed.terms]
+        found = sum(share * part for share, part in each)
+        if self.is_crossed:
+            return found * informed.noise**2
+        found = xp.where(each[0][1] == np.inf, np.inf, xp.maximum(found, 0))
+        return xp.sqrt(found) * informed.noise
 
 
 def _slopes(program: Program, params: Array, inputs: Any, nudge: Array | None) -> Any:

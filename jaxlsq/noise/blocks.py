@@ -65,6 +65,8 @@ class Blocks:
     """Whether the settings are to hold the noise although the fit does not need it."""
     levels: tuple[int, ...] = ()
     """If any blocks share a level: for each block, the first that has its level."""
+    short: tuple[int, ...] = ()
+    """Those that cannot show their noise. It is taken to be no less than the size of their y."""
 
     @staticmethod
     @lru_cache(maxsize=64)
@@ -73,6 +75,7 @@ class Blocks:
         priors: Priors,
         reads: tuple[float, ...] = (),
         levels: tuple[int, ...] = (),
+        short: tuple[int, ...] = (),
         *,
         keeps_noise: bool = False,
         is_sandwich: bool = False,
@@ -86,7 +89,7 @@ class Blocks:
         has_scales = any(isinstance(noise, Robust) and noise.estimates_scale for noise in noises)
         reads = reads if reads and has_scales else (1.0,) * len(noises)
         keeps_noise |= bool(levels) or fits_level or any(noise.is_serial for noise in noises)
-        return Blocks(noises, reads, priors, is_balanced, keeps_noise, levels)
+        return Blocks(noises, reads, priors, is_balanced, keeps_noise, levels, short)
 
     def __len__(self) -> int:
         return len(self.noises)
@@ -153,7 +156,7 @@ class Blocks:
 
     @cached_property
     def fit_levels(self) -> np.ndarray:
-        """`(K,)`, like the next four: those whose own parameters give their size."""
+        """`(K,)`, like the next six: those whose own parameters give their size."""
         return np.array([noise.fits_level for noise in self.noises])
 
     @cached_property
@@ -163,6 +166,15 @@ class Blocks:
     @cached_property
     def robust(self) -> np.ndarray:
         return np.array([isinstance(noise, Robust) for noise in self.noises])
+
+    @cached_property
+    def is_short(self) -> np.ndarray:
+        return np.isin(self.levels or range(len(self)), self.short)
+
+    @cached_property
+    def beside_robust(self) -> np.ndarray:
+        """Those that share their level, if any that has it is robust."""
+        return (self.pooled(np.ones(len(self))) > 1) & (self.pooled(self.robust) > 0)
 
     @cached_property
     def rescaled(self) -> np.ndarray:

@@ -44,6 +44,8 @@ class Observed(NamedTuple):
     run_inputs: tuple[Array, ...] = ()
     links: Array | None = None
     """`(B or 1, 2, n)`."""
+    short: tuple[int, ...] = ()
+    """The blocks that have too few points to show their noise."""
 
     @property
     def numbers(self) -> Array | None:
@@ -173,7 +175,7 @@ def _blocks_of(
 
 def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
     """Side by side, in the order of their names, in which JAX puts the outputs."""
-    parts, first, count = [], 0, 0
+    parts, short, first, count = [], list[int](), 0, 0
     for name in sorted(experiments):
         setup = experiments[name]
         data, blocks = setup.problem.data, setup.problem.structure.options.blocks
@@ -196,13 +198,14 @@ def of_experiments(experiments: Mapping[str, Setup]) -> Observed:
                 None if data.links is None else data.links[None],
             )
         )
+        short += [count + i for i in blocks.short]
         first, count = first + setup.outputs.size, count + len(blocks)
     joined = (
         sum(each, ()) if isinstance(each[0], tuple) else namespace(*each).concatenate(each, -1)
-        for each in zip(*(part[:-1] for part in parts), strict=True)
+        for each in zip(*(part[:-2] for part in parts), strict=True)
     )
     links = series.side_by_side([p.links for p in parts], [p.y.shape[1] for p in parts])
-    return Observed._make([*joined, links])
+    return Observed._make([*joined, links, tuple(short)])
 
 
 def parameters_read(found: Observed, outputs: Outputs, program: Program) -> Array:
@@ -226,7 +229,8 @@ def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
     """A level needs more points than its equal share of the parameters, to show its noise.
 
     One with `MANY_POINTS` need only exceed those that it alone reads, if the rest could determine
-    the others. If a named output is shorter than that, all the outputs have one level.
+    the others. A shorter experiment is refused, and a shorter output is `short`. Outputs that
+    together have no spare point need no weights, and have one level.
     """
     members = np.equal.outer(firsts := np.unique(found.levels), found.levels)
     reads = members @ reads
@@ -237,15 +241,19 @@ def estimable(found: Observed, reads: Array, *, is_joint: bool) -> Observed:
         counts = [int(used[block.first : block.end].sum()) for block in found.blocks]
     own, alone = members @ counts, (reads & (reads.sum(axis=0) == 1)).sum(axis=1)
     is_checked = (own >= MANY_POINTS) & (own.sum() - own > reads.shape[1] - alone)
+    is_lone = sum(not found.noises[i].is_known for i in firsts) == 1
     for i, count, share in zip(firsts, own, np.where(is_checked, alone, shares), strict=True):
         block, noise = found.blocks[i], found.noises[i]
-        if not (is_joint or noise.is_known) and count <= share:
-            return _with_one_level(found)
-        if not noise.is_known and 0 < count <= share:
+        if noise.is_known or i in found.short or not 0 < count <= share:
+            continue
+        if is_joint:
             raise ValueError(
                 f"The experiment {block.name!r} has {count} usable points, too few to estimate "
                 "its noise. Give its sigma, with absolute_sigma=True."
             )
+        if is_lone or own.sum() <= reads.shape[1]:
+            return _with_one_level(found)
+        found = found._replace(short=(*found.short, int(i)))
     return found
 
 

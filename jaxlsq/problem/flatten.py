@@ -56,7 +56,13 @@ def flattened(draft: Draft, given: Observations, request: Request) -> Setup:
         request.cov.startswith("HC"),
     )
     noise = Blocks.of(
-        found.noises, priors, shares, found.levels, keeps_noise=keeps_noise, is_sandwich=is_sandwich
+        found.noises,
+        priors,
+        shares,
+        found.levels,
+        found.short,
+        keeps_noise=keeps_noise,
+        is_sandwich=is_sandwich,
     )
     if effects and not noise.is_likelihood:
         raise ValueError(

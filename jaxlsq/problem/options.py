@@ -147,8 +147,18 @@ class Options:
         return self.cov.startswith("HC")
 
     @property
+    def has_block_sandwich(self) -> bool:
+        """Whether classical errors allow for blocks of one level whose scores differ in size."""
+        return self.has_plain_errors and bool(self.blocks.beside_robust.any())
+
+    @property
+    def has_sandwich(self) -> bool:
+        """Of either kind."""
+        return self.is_sandwich or self.has_block_sandwich
+
+    @property
     def has_plain_errors(self) -> bool:
-        """Whether the covariance is a multiple of the inverse of some JᵀJ."""
+        """Whether the covariance needs only the inverse of JᵀJ, with the blocks weighed somehow."""
         noises = self.blocks.noises
         return self.cov == "classical" and all(n.is_expected and not n.parameters for n in noises)
 

@@ -209,7 +209,8 @@ def describe_options(options: Options) -> dict[str, Any]:
         **{k: getattr(options, k) for k in ("cov", "max_steps", "gives_up", "history", "backend")},
         "noises": [*map(describe_noise, blocks.noises)],
         "blocks": {
-            k: getattr(blocks, k) for k in ("reads", "is_balanced", "keeps_noise", "levels")
+            k: getattr(blocks, k)
+            for k in ("reads", "is_balanced", "keeps_noise", "levels", "short")
         },
         "priors": {
             f.name: getattr(priors, f.name) for f in dataclasses.fields(priors) if f.name != "ties"

@@ -102,7 +102,7 @@ class Algebra:
         at = objective.split(params), objective.split(fitted.astype(params.dtype)), found.cov_root
         if len(blocks := objective.options.blocks) == 1 and not blocks.parameters:
             return found.rank - objective.summed(objective.each(_prior_leverage, *at))
-        return objective.summed(objective.each(_leverages, *at))
+        return objective.summed(objective.each(block_leverages, *at))
 
 
 def _prior_leverage(curve: Objective, *at: Array) -> Array:
@@ -110,7 +110,7 @@ def _prior_leverage(curve: Objective, *at: Array) -> Array:
     return xp.sum(curve.prior_basis(*at) ** 2, axis=0).sum()[None]
 
 
-def _leverages(curve: Objective, *at: Array) -> Array:
+def block_leverages(curve: Objective, *at: Array) -> Array:
     return curve.total(
         lambda part: curve.blocks.summed(part.data.block, xp.sum(part.basis(*at)[0] ** 2, axis=0))
     )

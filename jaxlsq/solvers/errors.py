@@ -11,9 +11,9 @@ from jaxlsq.inference.covariance import huber_factor, noise
 from jaxlsq.inference.sandwich import adjusted_for_leverage
 from jaxlsq.noise.base import Tally
 from jaxlsq.portable import flow, xp
-from jaxlsq.solvers.algebra import Algebra, Local
+from jaxlsq.solvers.algebra import Algebra, Local, block_leverages
 from jaxlsq.solvers.curvature import excess_over_observed
-from jaxlsq.solvers.factors import dot, inverse_sqrt, scaled_triangle
+from jaxlsq.solvers.factors import dot, inverse_sqrt, safe_inverse, scaled_triangle
 from jaxlsq.solvers.objective import Objective, in_basis
 from jaxlsq.solvers.settling import LEAST_DOF
 from jaxlsq.solvers.whole import VarianceFloor, Whole
@@ -22,6 +22,9 @@ FLOOR_ROUNDS = 3
 """Each takes the square root of the factor by which the floor is still too high."""
 MOST_GAIN = 1e6
 """That of an output whose points are all outliers, and so add no curvature."""
+FEW_DOF = 10
+"""With so many, a block's own scores count for as much as those of its level. What their scatter
+then adds to the errors is never more than with 30 degrees of freedom."""
 
 
 def floored(
@@ -89,7 +92,7 @@ def with_noise(objective: Whole, tally: Tally, dof: Array) -> Whole:
         gain = xp.where((gain > 0) & (gain < MOST_GAIN), gain, MOST_GAIN)
         found = xp.sqrt(gain) * noise(blocks.pooled(tally.scores), blocks.pooled(dof / gain))
     if blocks.is_balanced:
-        is_robust = blocks.pooled(blocks.robust) > 0
+        is_robust = (blocks.pooled(blocks.robust) > 0) & ~blocks.is_short
         found = xp.where(is_robust & (found > 0), found, settings.level)
     found = xp.where(blocks.known, 1, found)
     if blocks.fit_levels.any():
@@ -113,6 +116,23 @@ def for_errors(objective: Whole) -> Whole:
         # The covariance is then multiplied by the noise of the first block.
         return objective.weighed("errors", level=xp.sqrt(settings.gain / settings.gain[0]))
     return objective.weighed("errors")
+
+
+def score_ratios(objective: Whole, tally: Tally, leverages: Array) -> Array:
+    """`(K,)`: the variance of each block's scores, over what the level that it shares implies.
+
+    One level would make the mean of ψ² the same multiple of that of ψ' in every block. Outliers
+    and the scale of a loss change that multiple, so only the squared losses keep one in common.
+    """
+    blocks, settings = objective.options.blocks, objective.settings
+    squares = tally.scores * (settings.gain * safe_inverse(settings.noise)) ** 2
+    squares, dof = (
+        xp.where(blocks.robust, each, blocks.pooled(xp.where(blocks.robust, 0, each)))
+        for each in (squares, objective.moments.count - leverages)
+    )
+    is_seen = blocks.beside_robust & (dof > LEAST_DOF) & (squares > 0) & (settings.gain < MOST_GAIN)
+    squares, dof = xp.where(is_seen, squares, 1), xp.where(is_seen, dof, 1)
+    return xp.exp(xp.log(squares / dof) * dof**2 / (dof**2 + FEW_DOF**2))
 
 
 def scaled_covariance(
@@ -140,6 +160,11 @@ def scaled_covariance(
         pooled = pooled / settings.noise**2 if blocks.is_balanced else pooled
         scores = objective.weighed(gain=inflation, noise=pooled).each(_scores, *at, cov_root)
         return cov_root @ objective.meat(scores)
+    if options.has_block_sandwich:
+        leverages = objective.summed(objective.each(block_leverages, *at, cov_root))
+        gain = xp.sqrt(score_ratios(objective, tally, leverages))
+        scores = objective.weighed(gain=gain).each(_expected_scores, *at, cov_root)
+        cov_root = cov_root @ objective.meat(scores)
     if blocks.is_balanced and len(blocks) == 1:
         # Data that the fit passes through say nothing of their noise.
         has_none = (settings.dof[0] <= LEAST_DOF) & (objective.moments.count[0] > 0)
@@ -201,8 +226,20 @@ def _scores(curve: Objective, params: Array, fitted: Array, cov_root: Array) -> 
                 scores += in_basis(row[:-1] * row[-1], fitted, cov_root)
         return scores * gain, ()
 
-    root = curve.triangle(rows)[0]
+    return _with_priors(curve, curve.triangle(rows)[0], params, fitted, cov_root)
+
+
+def _expected_scores(curve: Objective, *at: Array) -> Array:
+    """Likewise, if the scores of each block have the settings' `gain` as their deviation."""
+
+    def rows(part: Objective) -> tuple[Array, tuple[()]]:
+        return part.basis(*at)[0] * part.blocks.along(part.data.block, part.settings.gain), ()
+
+    return _with_priors(curve, curve.triangle(rows)[0], *at)
+
+
+def _with_priors(curve: Objective, root: Array, *at: Array) -> Array:
+    """The variance of a prior is as it was stated."""
     if not curve.blocks.priors.count:
         return root
-    # The variance of a prior is as it was stated.
-    return scaled_triangle(jnp.hstack([root, curve.prior_basis(params, fitted, cov_root)]))
+    return scaled_triangle(jnp.hstack([root, curve.prior_basis(*at)]))

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.inference import losses
+from jaxlsq.inference.covariance import noise
 from jaxlsq.noise import counts
 from jaxlsq.noise.blocks import Settings
 from jaxlsq.portable import flow, select, solver_loop, xp
@@ -198,6 +199,7 @@ def _first(objective: Whole, algebra: Algebra, params: Array, ties: dict[int, Ar
         if not objective.options.has_y:
             squares = objective.tally(params).sse
         size = xp.sqrt(blocks.pooled(squares) / xp.maximum(blocks.pooled(count), 1))
+        spread = xp.where(blocks.is_short, size, spread) if blocks.short else spread
         level = xp.where(spread > 0, spread, xp.where(size > 0, size, 1))
         objective = objective.weighed(level=xp.where(blocks.known, 1, level), dof=count)
     if blocks.priors.walls:
@@ -308,10 +310,13 @@ def estimated(
     spreads = xp.minimum(_spreads(objective), magnitudes / xp.sqrt(xp.maximum(moments.count, 1)))
     least = xp.maximum(LEAST_LEVEL * spreads, losses.least_noise(moments.count, magnitudes))
     least = blocks.pooled(least)
+    if blocks.short:
+        size = noise(blocks.pooled(moments.squares), xp.maximum(count, 1))
+        least = xp.where(blocks.is_short, xp.maximum(size, least), least)
     level = xp.sqrt(xp.maximum(variance, least**2))
     is_found = ~blocks.known & (count > 0) & (slope > 0) & (variance < np.inf)
     # Points that are met however little they weigh show no noise, and keep their spread for it.
-    is_found &= ~(is_met & (2 * settings.level > _spreads(objective)))
+    is_found &= ~(is_met & (2 * settings.level > _spreads(objective)) & ~blocks.is_short)
     return found._replace(level=xp.where(is_found, level, settings.level), dof=dof)
 
 

@@ -114,6 +114,22 @@ def test_a_prior_on_a_tie_survives_pickling():
     assert pickle.loads(pickle.dumps(fit)).chi2 == fit.chi2 == fit.cost
 
 
+def test_an_output_that_is_too_short_to_show_its_noise_leaves_the_others_alone(tmp_path):
+    def model(x, a, k, b):
+        return {"curve": decay(x, a, k), "once": b * k}
+
+    alone = lsq.fit(decay, X, y := curves(1)[0], P0)
+    (a, k), errors = alone.values, alone.errors
+    for unit in 1e-4, 1e4:
+        ys = {"curve": y, "once": np.array(unit)}
+        fit = lsq.fit(model, X, ys, P0 | {"b": unit})
+        np.testing.assert_allclose(fit.values, [a, k, unit / k], 1e-4)
+        np.testing.assert_allclose(fit.errors, [*errors, unit / k], 0.01)
+        assert fit.loglik == pytest.approx(alone.loglik - np.log(2 * np.pi * unit**2) / 2)
+    fit.save(tmp_path / "fit")
+    assert lsq.load(tmp_path / "fit", model=model).source.options.blocks.short == (1,)
+
+
 def test_each_output_has_its_own_noise():
     def model(x, a, k, b):
         return {"small": decay(x, a, k), "large": decay(x, b, k)}

@@ -191,6 +191,19 @@ def test_the_errors_of_outputs_that_share_a_level_are_the_scatter(options):
     np.testing.assert_allclose(errors, fits.values.std(axis=0), rtol=0.05)
 
 
+@pytest.mark.long
+def test_the_errors_allow_for_outliers_in_one_output():
+    rng = np.random.default_rng(5)
+    y = {name: rng.normal(size=(3000, 60)) for name in ("clean", "wild")}
+    y["wild"] += rng.normal(0, 30, (3000, 60)) * (rng.uniform(size=(3000, 60)) < 0.25)
+    fits = lsq.fit_many(
+        lambda t, a, b, c: {"clean": a + c * t, "wild": b + c * t}, T - T.mean(), y, [1, 1, 1],
+        sigma=1, loss={"wild": "huber"}, loss_scale={"wild": 3},
+    )  # fmt: skip
+    errors = np.sqrt((fits.errors**2).mean(axis=0))
+    np.testing.assert_allclose(errors, fits.values.std(axis=0), rtol=0.05)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

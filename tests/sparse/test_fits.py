@@ -232,6 +232,26 @@ def test_indices_may_be_traced():
         np.testing.assert_allclose(compiled(FIRST, second)[1:], expected, atol=1e-9)
 
 
+@pytest.mark.long
+def test_the_errors_of_robust_and_squared_outputs_are_a_sandwich():
+    """Under a small scale ψ² is far less than one level of noise would make it."""
+    rises = RISES + 3 * (np.arange(len(RISES)) % 9 == 0)
+    fit = lsq.least_squares(
+        lambda p: {"heights": p - Y, "rises": levelling(p, rises)}, Y,
+        loss={"rises": "soft_l1"}, loss_scale={"rises": 0.05},
+    )  # fmt: skip
+    slopes, (own, r) = np.eye(P)[SECOND] - np.eye(P)[FIRST], fit.residuals.values()
+    weight = (1 + (r / 0.05) ** 2) ** -0.5
+    bend, gram = weight**3, slopes.T @ slopes
+    slope = bend.mean() / (1 + P / (P + len(r)) * bend.var() / bend.mean() ** 2)
+    bread = np.linalg.inv(np.eye(P) + slope * gram)
+    meat = own @ own / (P - bread.trace()) * np.eye(P)
+    meat += np.sum((r * weight) ** 2) / (len(r) - P + bread.trace()) * gram
+    expected = bread @ meat @ bread
+    np.testing.assert_allclose(fit.errors, expected.diagonal() ** 0.5, 0.01)
+    np.testing.assert_allclose(fit.cov, expected, atol=0.01 * expected.max())
+
+
 def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatch):
     # A pattern that an earlier test has left would have its factor already.
     monkeypatch.setattr("jaxlsq.solvers.sparse.algebra._patterns", Recent(2))
@@ -245,6 +265,21 @@ def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatc
     monkeypatch.undo()
     np.testing.assert_allclose(fit.values, (factored := smoothed()).values, atol=1e-7)
     np.testing.assert_allclose(error, factored.errors[9], rtol=1e-6)
+
+
+@pytest.mark.long
+def test_a_dense_fit_by_conjugate_gradients_finds_its_free_gauges(monkeypatch):
+    monkeypatch.setattr("jaxlsq.solvers.stages.DENSE_PARAMETERS", 40)
+    design = (rng := np.random.default_rng(0)).normal(size=(120, 43))
+    y = rng.normal(size=120)
+    # These two are nearly alike, but not quite.
+    design[:, -1] = design[:, -2] + 1e-4 * design[:, -1]
+    for twins in 1, 3, 15:
+        design[:, 1 : twins + 1] = design[:, :1] * 2.0 ** np.arange(twins)
+        with pytest.warns(lsq.UndeterminedWarning):
+            fit = lsq.least_squares(lambda p, design: design @ p - y, np.zeros(43), (design,))
+        assert fit.dof == pytest.approx(120 - 43 + twins, abs=0 if twins < 8 else 3)
+        np.testing.assert_array_equal(fit.identified, np.arange(43) > twins)
 
 
 def test_a_batch_in_single_precision():

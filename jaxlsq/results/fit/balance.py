@@ -246,7 +246,7 @@ def welch_terms(result: Any) -> dict[str, Array]:
     return found | {
         "shares": shares,
         "dof": result._batched(dof),
-        "is_sandwich": xp.full(result.batch_shape, options.is_sandwich),
+        "is_sandwich": xp.full(result.batch_shape, options.has_sandwich),
     }
 
 

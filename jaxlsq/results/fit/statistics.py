@@ -195,6 +195,9 @@ def loglik(result: Any) -> Array:
     count = blocks.summed(data.block, data.points(data.y).used)
     with np.errstate(all="ignore"):
         misfit = xp.where(blocks.known | (count == 0), cost, count * (xp.log(cost / count) + 1))
+        if blocks.short:
+            variance = balance.settings_of(result).level ** 2
+            misfit = xp.where(blocks.is_short, count * xp.log(variance) + cost / variance, misfit)
     found = -result._batched(misfit.sum(axis=1)) / 2 - summed("constants", result)
     return found + (0 if blocks.is_likelihood else np.nan)
 

@@ -65,7 +65,7 @@ class CardKernel(Kernel):
     @property
     def _is_triangular(self) -> bool:
         """Whether the covariance's factor is: a sandwich mixes its columns."""
-        return not self.structure.options.is_sandwich
+        return not self.structure.options.has_sandwich
 
     def _chunk(self, data: Data, begin: Array, orders: Array) -> tuple[Sent, Array]:
         options, chosen = self.structure.options, jnp.arange(len(begin)) < orders[0, 0]

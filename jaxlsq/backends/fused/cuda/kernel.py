@@ -95,7 +95,7 @@ def _solver(program: Solving, threads: int) -> tuple[Any, ...]:
     kind = FitPerThread if threads == 1 else FitPerWarp
     arguments = Launch(graph, signature, threads, transposed)
     layout = kind(graph, program.model, signature, arguments, threads)
-    if isinstance(layout, FitPerThread) and program.solver.options.is_sandwich:
+    if isinstance(layout, FitPerThread) and program.solver.options.has_sandwich:
         layout.most_idle = MOST_IDLE_FOR_SANDWICH
     program.write(layout)
     return signature, transposed, layout.calls, layout.curves, ptx.kernel_text(layout)
