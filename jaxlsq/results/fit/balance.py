@@ -14,7 +14,7 @@ from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
 from jaxlsq.inference.covariance import huber_factor, noise, rank_cut
 from jaxlsq.inference.sandwich import gram_root
-from jaxlsq.noise.base import Points, Tally
+from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.noise.normal import Normal
 from jaxlsq.noise.parameters import to_coordinate
@@ -82,11 +82,22 @@ def tally(result: Any) -> Tally:
     )
 
 
-@np.errstate(all="ignore")
 def weighed(
     result: Any, problem: Problem, fits: slice | Array, *, for_errors: bool = False
 ) -> tuple[Array, Array]:
     """The Jacobian `(B, n, p)` and the residuals `(B, n)` of some fits, weighed by their noise."""
+    slopes, found = _weighed(result, problem, fits, for_errors)
+    return _finite(slopes), _finite(found.residual)
+
+
+def _finite(array: Array) -> Array:
+    return namespace(array).nan_to_num(array, posinf=0, neginf=0)
+
+
+@np.errstate(all="ignore")
+def _weighed(
+    result: Any, problem: Problem, fits: slice | Array, for_errors: bool
+) -> tuple[Array, Weighted]:
     blocks, problem = result.source.options.blocks, problem.take(fits)
     settings = jax.tree.map(lambda array: array[fits], settings_of(result))
     values, slopes = evaluate(problem, gradients=True, traced=result._is_traced)
@@ -98,9 +109,23 @@ def weighed(
     slopes = slopes * xp.broadcast_to(found.factor, values.shape)[..., None]
     if found.lags:
         slopes += xp.moveaxis(data.earlier(columns) * xp.asarray(sum(found.lags)), 0, -1)
-    return xp.nan_to_num(slopes, posinf=0, neginf=0), xp.nan_to_num(
-        found.residual, posinf=0, neginf=0
-    )
+    return slopes, found
+
+
+@np.errstate(all="ignore")
+def _information_rows(result: Any, problem: Problem, fits: slice) -> list[Array]:
+    """Each block's `(B, m, p)`, with those for the levels of noise that are parameters."""
+    (slopes, found), blocks = _weighed(result, problem, fits, True), result.source.options.blocks
+    parts = [slice(block.first, block.end) for block in result.source.blocks]
+    if blocks.fits_weights or not blocks.level_places:
+        return [_finite(slopes[:, part]) for part in parts]
+    some, xp = problem.take(fits), namespace(slopes)
+    values = blocks.own_values(some.start, fetched(some.data.prior))
+    slopes = values.added(slopes.mT, found.cross).mT
+    rests = values.rows([own.summed(found.residual) for own in found.own], slopes.shape[-1])
+    ends = np.cumsum([len(each.parameters) for each in blocks.noises])
+    pairs = zip(parts, xp.split(rests[:, :-1].mT, ends[:-1], axis=1), strict=True)
+    return [_finite(xp.concatenate([slopes[:, part], rest], axis=1)) for part, rest in pairs]
 
 
 def leverages(result: Any, problem: Problem, fits: Array) -> Array:
@@ -142,11 +167,10 @@ def shares(result: Any) -> Array:
     )
 
     def of(fits: slice) -> Array:
-        basis = weighed(result, problem, fits, for_errors=True)[0]
-        basis = basis @ xp.nan_to_num(cov_root[fits], posinf=0, neginf=0)
-        each = (basis[:, block.first : block.end] for block in source.blocks)
+        each = [rows @ _finite(cov_root[fits]) for rows in _information_rows(result, problem, fits)]
         found = [rows.mT @ rows for rows in each]
         if source.options.blocks.fits_weights:
+            basis = xp.concatenate(each, axis=1)
             changes = _doubts(result, problem, fits, cov_root[fits], basis)
             found += [basis.mT @ change for change in changes]
         return xp.stack(found, axis=1)
@@ -201,7 +225,7 @@ def _doubts(
     chain = blocks.own_values(some.start, data.prior).added(
         blank, [*np.eye(count, dtype=blank.dtype)]
     )
-    root = gram_root(xp.nan_to_num(cov_root.mT @ chain, posinf=0, neginf=0))
+    root = gram_root(_finite(cov_root.mT @ chain))
 
     def changes(
         kind: type, slopes_of: Callable[[Any, Points], Any], rows: Array
@@ -214,13 +238,13 @@ def _doubts(
             here = points.used if data.block is None else points.used & (data.block == i)
             slopes += [xp.where(here, xp.asarray(slope), 0) for slope in own]
         doubts = xp.moveaxis(xp.stack(slopes, axis=-1) @ root, -1, 0)
-        return (xp.nan_to_num(rows * doubt[..., None], posinf=0, neginf=0) for doubt in doubts)
+        return (_finite(rows * doubt[..., None]) for doubt in doubts)
 
     found = changes(Normal, lambda noise, points: noise.slopes(points), basis)
     if not blocks.is_serial:
         return found
     earlier = data.earlier(xp.moveaxis(columns, -1, 0)) / blocks.along(data.block, settings.noise)
-    earlier = xp.moveaxis(earlier, 0, -1) @ xp.nan_to_num(cov_root, posinf=0, neginf=0)
+    earlier = xp.moveaxis(earlier, 0, -1) @ _finite(cov_root)
     return map(operator.add, found, changes(Serial, Serial.lag_slopes, earlier))
 
 
