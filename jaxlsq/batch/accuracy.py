@@ -29,7 +29,6 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.backends.fused.cpu import integrating  # noqa: F401 (it lowers the integrator)
 from jaxlsq.backends.table import enter, enter_better
 from jaxlsq.devices import resident_leaves
-from jaxlsq.inference.wald import row_norms
 from jaxlsq.noise.base import Gaussian
 from jaxlsq.noise.normal import Relative
 from jaxlsq.ode.solve import RTOL
@@ -124,8 +123,9 @@ def _is_too_coarse(solution: Solution) -> Array:
     errors, xp = solution.errors, namespace(solution.params)
     if solution.params.dtype != np.float64 or (errors is None and solution.cov_root is None):
         return xp.zeros(solution.status.shape, bool)
-    errors = row_norms(solution.cov_root) if errors is None else errors
-    is_short = (errors > 0) & (MOST_SHIFT * errors < AMPLIFICATION * RTOL * abs(solution.params))
+    roots: Any = solution.cov_root if errors is None else errors[..., None]
+    variances = ((roots / solution.params[..., None]) ** 2).sum(axis=-1)
+    is_short = (variances > 0) & (variances < (AMPLIFICATION * RTOL / MOST_SHIFT) ** 2)
     return (solution.status == Status.CONVERGED) & is_short.any(axis=1)
 
 
