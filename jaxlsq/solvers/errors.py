@@ -132,7 +132,10 @@ def score_ratios(objective: Whole, tally: Tally, leverages: Array) -> Array:
     )
     is_seen = blocks.beside_robust & (dof > LEAST_DOF) & (squares > 0) & (settings.gain < MOST_GAIN)
     squares, dof = xp.where(is_seen, squares, 1), xp.where(is_seen, dof, 1)
-    return xp.exp(xp.log(squares / dof) * dof**2 / (dof**2 + FEW_DOF**2))
+    # A loss that has discounted no point is the squared one.
+    discounted = blocks.pooled(xp.where(blocks.robust, objective.moments.count - tally.slopes, 0))
+    trust = xp.clip(discounted, 0, 1) * dof**2 / (dof**2 + FEW_DOF**2)
+    return xp.exp(xp.log(squares / dof) * trust)
 
 
 def scaled_covariance(
