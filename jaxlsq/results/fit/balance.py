@@ -267,10 +267,12 @@ def welch_terms(result: Any) -> dict[str, Array]:
         # A variance changes by twice such a share, as one with half a degree of freedom does.
         shares = xp.concatenate([shares, doubts], axis=-3)
         dof = xp.pad(dof, ((0, 0), (0, doubts.shape[-3])), constant_values=0.5)
+    # A sandwich's shares are scaled to add up to one, which would take the priors' from them.
+    is_sandwich = options.is_sandwich or (options.has_block_sandwich and not blocks.priors.count)
     return found | {
         "shares": shares,
         "dof": result._batched(dof),
-        "is_sandwich": xp.full(result.batch_shape, options.has_sandwich),
+        "is_sandwich": xp.full(result.batch_shape, is_sandwich),
     }
 
 
