@@ -84,9 +84,8 @@ def fit_joint(experiments: Mapping[str, Experiment], p0: Any = None, **options: 
     # Each experiment has its own parameters of a ready noise, which then go by its name.
     modelled = [name for name, each in experiments.items() if _has_noise_names(each)]
     prefixes = {name: prefix_of((name,)) * (len(modelled) > 1) for name in experiments}
-    request = _without_patterns(request, experiments, p0, prefixes)
-    for each in experiments.values():
-        request = measures.with_ties(request, each.model, p0)
+    every = [as_model(each.model, each.x) for each in experiments.values()]
+    request = _without_patterns(measures.with_ties(request, every, p0), experiments, p0, prefixes)
     with request.precision():
         apart = {
             name: _alone(name, each, p0, dataclasses.replace(request, prefix=prefixes[name]))

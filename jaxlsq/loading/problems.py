@@ -9,7 +9,7 @@ from jaxlsq.arrays import Array, precision_of
 from jaxlsq.batch.verify import SLACK_POWER, agree
 from jaxlsq.problem import ties
 from jaxlsq.problem.correlated import Correlated
-from jaxlsq.problem.measures import Measure, measures_of
+from jaxlsq.problem.measures import Measure, Scale, restored
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import Outputs
 from jaxlsq.problem.orthogonal import Measured
@@ -36,8 +36,8 @@ def model_of(stored: dict[str, Any], given: dict[str, Any], x: Any) -> BoundMode
     function, tied = descriptions.model_of(stored["model"], given["model"], x), {}
     for name, text in stored["tied"].items():
         tie = text or (given["tied"] or {}).get(name)
-        if text == Measure.text:
-            tie = measures_of(descriptions.ready_terms(stored["model"])).get(name)
+        if text in (Measure.text, Scale.text):
+            tie = restored(descriptions.ready_terms(stored["model"]), name, text)
         if tie is None:
             raise NotGivenError(f"{name} was tied by a function. Pass it to load again, in tied.")
         tied[name] = ties.Tie.parse(tie) if isinstance(tie, str) else tie

@@ -1,14 +1,14 @@
 """Peaks that have a tail on one side. The sign of the last parameter says on which."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.curve import Curve, Values
 from jaxlsq.models.curves import Constant, Polynomial
-from jaxlsq.models.peaks import ROOT_2, ROOT_2PI, Peak
+from jaxlsq.models.peaks import ROOT_2, ROOT_2PI, Peak, Reports
 from jaxlsq.models.ready import erfc, erfcx
 from jaxlsq.models.widths import full_width_of
 from jaxlsq.portable import xp
@@ -54,6 +54,7 @@ class ExponentialGaussian(Peak):
     """A Gaussian convolved with a decay, in a form that overflows for no length of tail."""
 
     shape_at, widths = (1, 2, 3), (0.63,)
+    reports: ClassVar[Reports] = {"area": 0, "fwhm": None}
 
     def _ratio(self, sigma: Array, tau: Array) -> Array:
         return 1 / (abs(tau / sigma) + SHORTEST_TAIL * (tau == 0))
@@ -91,7 +92,8 @@ class DoniachSunjic(Peak):
     """Its tail falls too slowly to have an area."""
 
     shape_at, widths = (1, 2, 3), (1.0,)
-    between, reports = ((3, -1.0, 1.0),), ("fwhm",)
+    between = ((3, -1.0, 1.0),)
+    reports: ClassVar[Reports] = {"fwhm": 2}
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, gamma, asymmetry = values
@@ -135,6 +137,11 @@ class Fano(Peak):
 
     def forms(self, centre: Array, half_width: Array) -> list[tuple[Any, ...]]:
         return [(centre - a * half_width, half_width, a) for a in (-0.5, 0, 0.5)]
+
+    def dips(self, curve: Curve, centre: Array, half_width: Array) -> list[tuple[Any, ...]]:
+        """The asymmetry sets how high the wings are, so it must be near from the start."""
+        beyond = (-10, -3, -1.4, -0.9, 0.9, 1.4, 3, 10) if self.form_limits(curve)[0][1] > 1 else ()
+        return [(centre + half_width / a, half_width, a) for a in beyond]
 
     def form_limits(self, curve: Curve) -> list[tuple[Any, Any]]:
         # Over a free baseline, a peak with the asymmetry a is also a dip with -1/a.

@@ -19,6 +19,9 @@ ROOT_2, ROOT_2PI = math.sqrt(2), math.sqrt(2 * math.pi)
 TALLER = math.sqrt(math.pi * math.log(2))
 """How much higher a Gaussian is than a Lorentzian of its area and full width."""
 
+Reports = dict[str, int | None]
+"""For each key of a peak's `measures`, the place of the parameter to which it is proportional."""
+
 
 def up_to(found: Array, fits: Array) -> Array:
     """`(sizes, k, B, q)` as `(any, B, q)`. A curve repeats the last size that `fits` it."""
@@ -70,8 +73,7 @@ class Peak(Ready):
     shape_at: ClassVar[tuple[int, ...]] = (1, 2)
     positive_at: ClassVar[tuple[int, ...]] = (2,)
     turn = 2
-    reports: ClassVar[tuple[str, ...]] = ("area", "fwhm")
-    """The keys of its `measures`."""
+    reports: ClassVar[Reports] = {"area": 0, "fwhm": 2}
     widths: tuple[float, ...]
     """The width parameters of a peak whose half width at half height is 1."""
 
@@ -100,8 +102,12 @@ class Peak(Ready):
         low, high = curve.range_of(self.names[0])
         return int(low >= 0) - int(high <= 0) if low < high else 0
 
-    def _in_each_form(self, centre: Array, half_width: Array) -> Array:
-        each = self.forms(centre, half_width)
+    def dips(self, curve: Curve, centre: Array, half_width: Array) -> list[tuple[Any, ...]]:
+        """Any forms in which such a bump has the opposite sign to the height."""
+        return []
+
+    def _in_each_form(self, curve: Curve, centre: Array, half_width: Array) -> Array:
+        each = self.forms(centre, half_width) + self.dips(curve, centre, half_width)
         return xp.concatenate([xp.stack(xp.broadcast_arrays(*form), axis=-1) for form in each])
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
@@ -109,17 +115,20 @@ class Peak(Ready):
         if sign := self.known_sign(curve):
             hints = hints._replace(sign=xp.asarray(sign))
         bumps = _bumps(curve, hints)
+        if self.dips(curve, axis.low, axis.span):
+            opposite = hints._replace(sign=xp.where(hints.sign == 0, 1, -hints.sign))
+            bumps = xp.concatenate([_bumps(curve, opposite), bumps])
         # An envelope shows as no bump and has no sign, so a few broad peaks are tried too.
         broad = grid(axis.low + axis.span * np.array([0.2, 0.5, 0.8]), axis.span / 5)
         broad = xp.where((hints.sign == 0) | (not curve.is_term(self)), broad, bumps[-1])
-        return self._in_each_form(*xp.moveaxis(xp.concatenate([bumps, broad]), -1, 0))
+        return self._in_each_form(curve, *xp.moveaxis(xp.concatenate([bumps, broad]), -1, 0))
 
     def dictionary(self, curve: Curve, hints: Hints) -> Array:
         """Widths from a typical step up, each at centres that lie as far apart."""
         axis, found = curve.axis, []
         for count in axis.used.sum() // 2 ** np.arange(max(int(math.log2(axis.used.sum())) - 1, 1)):
             centres = axis.quantiles(*(np.arange(count) + 0.5) / count).T
-            found.append(self._in_each_form(centres, 0.8 * axis.span / count))
+            found.append(self._in_each_form(curve, centres, 0.8 * axis.span / count))
         return np.concatenate(found)
 
 
@@ -200,6 +209,7 @@ def _voigt_widths() -> Array:
 
 class Voigt(Peak):
     shape_at, positive_at, widths = (1, 2, 3), (2, 3), (0.55, 0.55)
+    reports: ClassVar[Reports] = {"area": 0, "fwhm": None}
 
     def formula(self, x: Any, *values: Any) -> Array:
         height, center, sigma, gamma = values

@@ -145,14 +145,15 @@ class _Search(Projection):
         self.model, self.parts = model, parts
         self.places = [np.array([self.names.index(n) for n in part.shape_names]) for part in parts]
         self.peaks = [i for i, part in enumerate(parts) if hasattr(part, "placed")]
+        self.edges = [i for i, part in enumerate(parts) if hasattr(part, "is_edge")]
         terms = [term._kinds()[0][1] for term in curve.terms]
         signs = {i: t.known_sign(curve) for i, t in enumerate(terms) if hasattr(t, "placed")}
-        columns: Any = self.ends[[*signs]] if len(signs) > 1 else []
-        self.is_peak = np.isin(np.arange(self.ends[-1]), columns)
+        columns = self.ends[[*signs]]
+        self.is_peak = np.isin(np.arange(self.ends[-1]), columns) & (len(signs) > 1)
         """`(m,)`: the columns of the peaks that are terms, if there are several."""
         self.signs = np.zeros(self.ends[-1], np.int8)
         """`(m,)`: those that the user's bounds give their heights."""
-        self.signs[columns] = [*signs.values()][: len(columns)]
+        self.signs[columns] = [*signs.values()]
 
     def nothing(self) -> Trial:
         y, weight, shape = self.y, self.curve.weight, xp.full_like(self.low, np.nan)
@@ -172,10 +173,10 @@ class _Search(Projection):
         Peaks that cancel can imitate any lineshape, so where the model's is not quite right they
         often have the least sse. They must gain much more than the misfit that they leave.
         """
-        if not self.is_peak.any():
+        if not (is_signed := self.is_peak | (self.signs != 0)).any():
             return trial
         columns, up, down, wrong = self.columns(trial.shape), 0.0, 0.0, 0.0
-        for i in np.flatnonzero(self.is_peak).tolist():
+        for i in np.flatnonzero(is_signed).tolist():
             weight = trial.weights[:, i]
             term = weight[:, None] * columns[i]
             up, down = up + term * (weight > 0)[:, None], down + term * (weight < 0)[:, None]
@@ -231,6 +232,22 @@ class _Search(Projection):
             rows.append(self._moved(j, row, centre - width / 2, 0.7 * width))
         return xp.stack(rows)[:, None]
 
+    def divide(self, shape: Array, *_: Array, i: int, others: list[int]) -> Array:
+        """The same for a step or a spot, which says what its halves are."""
+        rows, first = [], shape[:, self.places[others[0]]]
+        for j in others:
+            both, whole = np.r_[self.places[i], self.places[j]], shape[:, self.places[j]]
+            for halves in self.parts[j].halves(*xp.where(whole == whole, whole, first).T):
+                rows.append(with_entries(shape, (..., both), xp.stack(halves, axis=-1)))
+        return xp.stack(rows)[:, None]
+
+    def cross(self, shape: Array, *_: Array, i: int, j: int, swaps: bool) -> Array:
+        """Edge i goes to the other side of peak j; or the two change places."""
+        centres = np.array([self.places[i][0], self.places[j][0]])
+        edge, peak = shape[:, centres].T
+        moved = (peak, edge) if swaps else (2 * peak - edge, peak)
+        return with_entries(shape, (..., centres), xp.stack(moved, axis=-1))[None, None]
+
     def nest(self, shape: Array, *_: Array) -> Array:
         """Two peaks become one that covers both, and a dip in it."""
         rows = []
@@ -274,10 +291,18 @@ class _Search(Projection):
         for i, j in pairs:
             if not parts[i].turn:
                 moves.append(_Move(partial(_Search.pair, i=i, j=j), parts[j].shape_names))
-        placings = range(len(moves))
+        placings, first_change = [*range(len(moves))], len(moves)
         for i in peaks:
             if others := [j for j in peaks if j != i]:
                 moves.append(_Move(partial(_Search.split, i=i, others=others)))
+        for i in (i for i in every if hasattr(parts[i], "halves")):
+            if others := [j for j in every if j != i and type(parts[j]) is type(parts[i])]:
+                if others[0] < i and i in self.edges:
+                    # Once two steps cancel, neither is where the one that covers both was.
+                    placings.insert(placings.index(i), len(moves))
+                moves.append(_Move(partial(_Search.divide, i=i, others=others)))
+        for i, j, swaps in itertools.product(self.edges, peaks, (False, True)):
+            moves.append(_Move(partial(_Search.cross, i=i, j=j, swaps=swaps)))
         for i, j in itertools.combinations(peaks, 2):
             if type(parts[i]) is not type(parts[j]):
                 moves.append(_Move(partial(_Search.swap, i=i, j=j)))
@@ -293,7 +318,7 @@ class _Search(Projection):
         signs = [0]
         if peaks and len(self.model._parts()) > 1:
             signs = [1, -1, 0] if len(peaks) > 1 else [1, -1]
-        again = *range(len(placings), stay), *(every if len(parts) > 1 else ())
+        again = *range(first_change, stay), *(every if len(parts) > 1 else ())
         visits = []
         for sign in signs:
             if sign == 0 and len(peaks) > 2:

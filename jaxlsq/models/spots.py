@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlsq.arrays import Array
 from jaxlsq.models.curve import Curve, Hints, Values
-from jaxlsq.models.peaks import HALF_WIDTH, centre_limits, up_to
+from jaxlsq.models.peaks import HALF_WIDTH, Reports, centre_limits, up_to
 from jaxlsq.models.ready import Ready
 from jaxlsq.portable import binned, flow, xp
 
@@ -21,7 +21,7 @@ class Gaussian2d(Ready):
     shape_at: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
     positive_at, turn = (3, 4), 2
     is_image = True
-    reports = ("volume", "fwhm_x", "fwhm_y")
+    reports: ClassVar[Reports] = {"volume": 0, "fwhm_x": 3, "fwhm_y": 4}
 
     def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:
         if isinstance(x, dict):
@@ -58,6 +58,16 @@ class Gaussian2d(Ready):
     def limits(self, curve: Curve) -> list[tuple[Array, Array]]:
         widths = [(axis.first_step / 4, axis.span) for axis in curve.axes]
         return [*map(centre_limits, curve.axes), *widths]
+
+    def halves(self, *shape: Array) -> list[tuple[Array, ...]]:
+        """The shapes of two spots that together look like this one, along each of its axes."""
+        x, y, first, second, *angle = shape
+        cos, sin = (xp.cos(*angle), xp.sin(*angle)) if angle else (1, 0)
+        ways = [
+            (0.8 * first * cos, 0.8 * first * sin, 0.5 * first, second),
+            (-0.8 * second * sin, 0.8 * second * cos, first, 0.5 * second),
+        ]
+        return [(x - u, y - v, *w, *angle, x + u, y + v, *w, *angle) for u, v, *w in ways]
 
     def dictionary(self, curve: Curve, hints: Hints) -> None:
         return None

@@ -31,9 +31,11 @@ def _slope(shape: Callable[[Array], Array], x: Array, size: Array) -> Array:
     return flow.stop_gradient((shape(x + step) - shape(x - step)) / (2 * step))
 
 
-def full_width_of(shape: Callable[[Array], Array], scale: Array) -> Array:
+def full_width_of(shape: Callable[[Array], Array], scale: Array, mode: Array = None) -> Array:
     """The height does not change with the mode, so that needs no derivative."""
-    mode = _bisected(lambda x: _slope(shape, x, scale) > 0, scale)
+    if mode is None:
+        mode = _bisected(lambda x: _slope(shape, x, scale) > 0, scale)
+    mode = flow.stop_gradient(mode)
     half, sides = shape(mode) / 2, flow.stop_gradient(xp.stack([scale, -scale]))
     folds = _bisected(lambda at: shape(mode + sides * xp.exp(at)) > half, REACH + 0 * sides)
     x = mode + (distance := sides * xp.exp(folds))

@@ -57,7 +57,7 @@ def curve_problem(model: Any, x: Any, y: Any, p0: Any, request: Request, *, batc
     """The problem of `fit` or, if `batched`, of `fit_many`."""
     if isinstance(x, axes.Marked):
         x, request = x.value, dataclasses.replace(request, per_fit_x=x.is_per_fit and batched)
-    asked, request = request, measures.with_ties(request, model, p0)
+    asked, request = request, measures.with_ties(request, [model], p0)
     request = patterns.for_model(noises.with_parameters(request, y), model, p0)
     by_name = {"p0": p0} if isinstance(p0, Mapping) else {}
     others = {name: getattr(request, name) for name in _BY_FIT} | by_name if batched else {}

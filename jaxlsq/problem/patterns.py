@@ -51,6 +51,28 @@ def written_out(request: Request, start: Any) -> Request:
     return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors, shared=shared)
 
 
+def written_out_among(request: Request, names: Collection[str], others: Collection[str]) -> Request:
+    """Only the patterns that match some of these `names`, and none of the `others`."""
+
+    def of(argument: str, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        ours = {
+            key: value
+            for key, value in given.items()
+            if any(matches(key, k) for k in names) and not any(matches(key, k) for k in others)
+        }
+        fixed = () if argument == "fixed" else request.fixed
+        found = _expanded(argument, ours, dict.fromkeys(names, ()), fixed)
+        return {key: value for key, value in given.items() if key not in ours} | found
+
+    if not has_patterns(request):
+        return request
+    priors = [of("priors", each) for each in request.priors]
+    fixed, bounds = of("fixed", request.fixed), of("bounds", request.bounds)
+    return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors)
+
+
 def has_patterns(request: Request) -> bool:
     shared = dict.fromkeys(request.shared) if isinstance(request.shared, tuple) else None
     given = request.fixed, request.bounds, shared, *request.priors

@@ -217,7 +217,11 @@ def test_a_tie_or_a_bound_may_name_an_area(tmp_path):
 def test_each_peak_names_what_it_reports():
     for peak in (each for each in vars(models).values() if hasattr(each, "reports")):
         if isinstance(peak, models.Model):
-            assert (*peak.peaks(dict.fromkeys(peak.names, 0.5)),) == peak.reports
+            assert (*peak.peaks(dict.fromkeys(peak.names, 0.5)),) == (*peak.reports,)
+            for key, place in (each for each in peak.reports.items() if each[1] is not None):
+                values = dict.fromkeys(peak.names, 0.5)
+                tripled = peak.peaks(values | {peak.names[place]: 1.5})
+                assert tripled[key] == pytest.approx(3 * peak.peaks(values)[key])
 
 
 @pytest.mark.long
@@ -226,3 +230,60 @@ def test_shared_takes_a_pattern():
     model = models.gaussian.prefixed("a_") + models.gaussian.prefixed("b_")
     y = np.random.default_rng(0).normal(model(x, 5, 6, 1, 3, 13, 0.7), 0.05, (3, 80))
     assert [*lsq.fit_many(model, x, y, shared="*_center").shared.params] == ["a_center", "b_center"]
+
+
+def test_a_sharp_edge_leaves_a_plateau_its_width():
+    for left, right in ((1e-9, 0.3), (0.3, 1e-9), (1e-9, 1e-9)):
+        found = models.rectangle.peaks(
+            dict(zip(models.rectangle.names, (-2, 5, 3, left, right), strict=True))
+        )
+        assert found["fwhm"] == pytest.approx(3, rel=1e-6)
+
+
+def _two(model, other=None):
+    return model.prefixed("a_") + (other or model).prefixed("b_") + models.constant
+
+
+@pytest.mark.parametrize(
+    ("model", "values", "limits"),
+    [
+        (models.fano, (0.9, 21, 2, 3.2), {}),
+        (models.fano * models.line, (72, 4.6, -2.7, 0.002, 1), {}),
+        (models.fano + models.constant, (0.5, 52, 4, 0.4, 1), {"height": (0, None)}),
+        (models.fano + models.constant, (0.5, 52, 4, -3, 1), {"height": (0, None)}),
+        (_two(models.step), (-2.6, 15, 4, -2.4, 28, 5, 1), {}),
+        (_two(models.step), (2.2, 24, 2, 2, 35.5, 5.8, 1), {}),
+        (_two(models.step, models.gaussian), (-2.9, 37.5, 1.8, 1.2, 45.7, 4.9, 1), {}),
+    ],
+)
+def test_windows_and_overlapping_edges_are_guessed(model, values, limits):
+    x = np.linspace(0, 100, 200)
+    y = np.random.default_rng(0).normal(model(x, *values), 0.01)
+    assert [*model.guess(x, y, limits).values()] == pytest.approx(values, rel=0.1)
+
+
+@pytest.mark.long
+def test_an_area_or_a_width_that_is_given_sets_the_peak(tmp_path):
+    x, model = np.linspace(0, 20, 80), _two(models.gaussian, models.lorentzian)
+    y = np.random.default_rng(0).normal(model(x, 5, 6, 1, 3, 13, 0.7, 1), 0.05)
+
+    def doublet(x, height, a, sigma, b, offset):
+        area = height * sigma * np.sqrt(2 * np.pi)
+        second = area / 2 / np.pi * 0.75 / ((x - b) ** 2 + 0.75**2)
+        return height * np.exp(-(((x - a) / sigma) ** 2) / 2) + second + offset
+
+    best, cov = optimize.curve_fit(doublet, x, y, (5, 6, 1, 13, 1))
+    fit = lsq.fit(model, x, y, tied={"b_area": "a_area/2"}, fixed={"b_*hm": 1.5})
+    np.testing.assert_allclose(fit.fitted, doublet(x, *best), rtol=1e-5)
+    assert fit.stderr["a_height"] == pytest.approx(cov[0, 0] ** 0.5, rel=1e-4)
+    fit.save(tmp_path / "fit.lsq")
+    np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").predict(x), fit.fitted)
+    started = lsq.fit(model, x, y, {"a_area": 9}, tied={"b_area": lambda p: p["a_area"] / 2})
+    assert started.peaks().value["a_area"] == pytest.approx(2 * started.params["b_area"])
+
+
+def test_an_area_or_a_width_that_cannot_be_given_is_refused():
+    with pytest.raises(ValueError, match="fwhm follows from sigma and gamma"):
+        lsq.fit(models.voigt, X, X, fixed={"fwhm": 2})
+    with pytest.raises(ValueError, match="area sets height"):
+        lsq.fit(models.voigt, X, X, fixed={"area": 2, "height": 1})
