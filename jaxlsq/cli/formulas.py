@@ -31,10 +31,11 @@ def _items(text: str) -> list[str]:
     return [item for item in re.split(r",(?![^()]*\))", text) if item.strip()]
 
 
-def random(texts: Iterable[str]) -> list[tuple[str, ...]]:
+def random(texts: Iterable[str]) -> list[str | tuple[str, ...]]:
     """`ka,cl` for two that are independent, and `ka+cl` for two that correlate."""
-    groups = (item.split("+") for text in texts for item in _items(text))
-    return [tuple(name.strip(" `") for name in group) for group in groups]
+    items = (item for text in texts for item in _items(text))
+    groups = (tuple(name.strip(" `") for name in item.split("+")) for item in items)
+    return [group if len(group) > 1 else group[0] for group in groups]
 
 
 def assignments(option: str, texts: Iterable[str]) -> dict[str, str]:

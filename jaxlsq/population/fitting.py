@@ -1,5 +1,6 @@
 """From a call's `Setup` to the estimates of its population, and to each curve's own."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ from jaxlsq.backends.table import blank_table
 from jaxlsq.batch.curves import CompiledCurves, KernelCurves
 from jaxlsq.batch.driver import Outcome, model_errors, solve_setup
 from jaxlsq.devices import gathered
+from jaxlsq.population.checks import check_own, check_reach
 from jaxlsq.population.coordinates import Coordinates
 from jaxlsq.population.estimates import estimate_of, with_curves
-from jaxlsq.population.maximum import maximum
+from jaxlsq.population.maximum import Maximum, maximum
 from jaxlsq.population.members import Members
 from jaxlsq.population.starts import Solve, starts
 from jaxlsq.problem.effects import Effects
@@ -93,6 +95,33 @@ def solve_curves(setup: Setup, request: Request, report: Any, **how: bool) -> Ou
     return outcome
 
 
+def _of_possible(members: Members, point: Array, first: Array) -> Maximum | None:
+    """That of the curves which have a likelihood at the start, and of any which then gain one."""
+    coordinates, best = members.coordinates, None
+    is_possible = np.isfinite(members.siting(coordinates.at(point))[0])
+    while is_possible.sum() > (len(best.members) if best else 1):
+        found = maximum(members if is_possible.all() else members.take(is_possible), point, first)
+        best = min(best or found, found, key=_demerit)
+        if is_possible.all() or found.status != Status.CONVERGED:
+            break
+        point, starts = found.point, np.array(members.problem.start)
+        starts[:, coordinates.common] = (at := coordinates.at(point)).centre[coordinates.common]
+        starts = np.clip(starts, *members.problem.data.bounds).astype(first.dtype)
+        starts[np.searchsorted(members.index, found.members.index)] = found.members.problem.start
+        members = replace(members, problem=members.problem.with_start(starts))
+        is_possible |= np.isfinite(members.siting(at)[0])
+    return best
+
+
+def _demerit(found: Maximum) -> tuple[bool, int, float]:
+    """Costs can be compared only for the same curves."""
+    return (
+        found.status != Status.CONVERGED,
+        -len(found.members),
+        np.nan_to_num(found.cost, nan=np.inf),
+    )
+
+
 def _solved(setup: Setup, solve: Solve) -> Outcome:
     assert setup.effects
     failures = _failures(setup)
@@ -103,16 +132,18 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
     members, backend = members_of(setup, setup.effects, setup.problem, failures == 0)
     _check_priors(members.problem)
     table, best = blank_table(setup.problem, masked=True), None
+    failed: list[tuple[Members, Array]] = []
     for begun, point in starts(setup, members, solve):
-        cost = begun.siting(begun.coordinates.at(point))[0]
-        if (is_finite := np.isfinite(cost)).sum() < 2:
-            continue
-        begun = begun if is_finite.all() else begun.take(is_finite)
-        found = maximum(begun, point, np.asarray(setup.problem.start))
-        if best is None or found.status == Status.CONVERGED or found.cost < best.cost:
-            best = found
-        if best.status == Status.CONVERGED:
-            break
+        if found := _of_possible(begun, point, np.asarray(setup.problem.start)):
+            best = min(best or found, found, key=_demerit)
+            if best.status == Status.CONVERGED:
+                check_reach(best.members, best.point)
+                break
+            failed.append((found.members, point))
+    else:
+        # A fit that has gone astray says nothing of the population, but its start may say why.
+        for begun, point in failed[:1]:
+            check_reach(begun, point)
     table.status[:] = np.where(failures == 0, Status.NON_FINITE, failures)
     if best is None:
         noises = setup.problem.structure.options.blocks.noises
@@ -122,6 +153,8 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
         )
     estimate, cov_root = estimate_of(best, setup.problem.structure.options.cov)
     table = with_curves(table, best, estimate, cov_root)
+    if best.status == Status.CONVERGED:
+        check_own(best, estimate, table)
     points, sse = int(table.n_obs.sum()), float(np.nansum(table.sse))
     estimate = estimate._replace(curves=len(best.members), points=points, sse=sse)
     return Outcome(table, backend, population=estimate)

@@ -38,6 +38,8 @@ PILOT, MOST_OBSERVED = 2**11, 2**12
 """A large population is first fitted by so many of its curves; and so many give its curvature."""
 LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES = 0.03, 7e-4
 """The most by which half the nodes may change a log-likelihood; the second as above."""
+MOST_LOSS = 2
+"""For each point. A cost that rises by so much between rounds has been led astray by its nodes."""
 MOST_EVALUATIONS = 2**28
 """Of all the curves' nodes together."""
 
@@ -195,7 +197,7 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
             ).correction
             has_rivals = np.isfinite(pilot.members.rivals).any()
             is_searched = not has_rivals and not np.ptp(first[:, coordinates.random], axis=0).any()
-    sited, is_far, is_finer, is_piloted = point, True, False, is_near
+    sited, is_far, is_finer, is_piloted, least = point, True, False, is_near, np.inf
     for turn in range(MOST_ROUNDS):
         if is_far:
             starts = first[members.index] if (is_near or turn == 0) and not is_searched else None
@@ -213,6 +215,10 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
         steps, before, point = steps + found.steps, point, found.point
         if found.status == Status.NON_FINITE:
             break
+        if found.cost > least + MOST_LOSS * members.counts.sum():
+            found = found._replace(status=Status.STALLED)
+            break
+        least = min(least, found.cost)
         # A fit that wanders between rules that are too coarse is given finer ones.
         is_far = _is_far(found, sited) and (turn < MOST_ROUNDS / 2 or turn % 4 == 0)
         if not (is_far or is_searched):

@@ -48,8 +48,16 @@ class Effects(NamedTuple):
         groups: list[tuple[int, ...]] = []
         for group in random:
             places = [int(i) for name in group for i in np.ravel(free.places[name])]
-            groups += [tuple(places)] if len(group) > 1 else [(i,) for i in places]
+            groups += [tuple(places)] if _is_joint(group) else [(i,) for i in places]
         return cls(tuple(groups), stated)
+
+
+class _Alone(tuple[str, ...]):
+    """A name that was given in no tuple, so that the entries of its array do not correlate."""
+
+
+def _is_joint(group: tuple[str, ...]) -> bool:
+    return not isinstance(group, _Alone)
 
 
 def as_groups(random: Any) -> tuple[tuple[str, ...], ...]:
@@ -59,9 +67,9 @@ def as_groups(random: Any) -> tuple[tuple[str, ...], ...]:
     is_group = isinstance(random, tuple) and all(isinstance(name, str) for name in random)
     each = [random] if isinstance(random, str) or is_group else random
     if isinstance(each, Iterable) and not isinstance(each, Mapping):
-        groups = [tuple(g) if isinstance(g, tuple | list) else (g,) for g in each]
+        groups = [g if isinstance(g, tuple | list) else _Alone([g]) for g in each]
         if all(isinstance(name, str) for group in groups for name in group):
-            return tuple(filter(None, groups))
+            return tuple(g if isinstance(g, tuple) else tuple(g) for g in groups if g)
     raise TypeError(
         "random must be a list of names, with those that correlate in a tuple, such as "
         f"[('ka', 'cl'), 'v'], not {random!r:.60}."
@@ -105,7 +113,7 @@ def of_earlier(prior: Any, random: Any, stated: Stated) -> tuple[Any, Stated]:
             sd[i, at] = not group
         else:
             corr[i, j, at] = corr[j, i, at] = 1
-        is_again = group and group == group_of[other] and (i == j or len(group) > 1)
+        is_again = group and group == group_of[other] and (i == j or _is_joint(group))
         if is_again and 0 < cov[at, at] < np.inf:
             stated = taken_apart({name: (values[at], cov[at, at] ** 0.5)}, "priors", stated)[1]
     sd, corr, ours = sd @ values, np.eye(len(names)) + corr @ values, slice(len(names))

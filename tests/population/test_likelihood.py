@@ -411,3 +411,44 @@ def test_phenobarbital_with_each_infants_doses():
         return special.logsumexp(normal(grid).sum(0) - each + np.log(0.25 * 0.05), axis=0).sum()
 
     assert_is_maximum(result.shared, loglik)
+
+
+def test_the_entries_of_an_array_correlate_in_a_tuple_of_its_own():
+    rng, t = np.random.default_rng(0), np.arange(5.0)
+    p = rng.multivariate_normal([1, 2], [[1, 0.4], [0.4, 0.25]], 60)
+    y = rng.normal(line(t, p[:, :1], p[:, 1:]), 0.3)
+    joint, apart = (
+        lsq.fit_many(
+            lambda t, p: line(t, p[0], p[1]), t, y, {"p": np.zeros(2)}, random=random
+        ).shared
+        for random in ([("p",)], ["p"])
+    )
+    named = lsq.fit_many(line, t, y, {"c": 0, "b": 0}, random=[("c", "b")]).shared
+    np.testing.assert_allclose(joint.values, named.values, rtol=1e-3)
+    assert apart.names == joint.names[:-1]
+
+
+@pytest.mark.long
+def test_a_population_that_reaches_impossible_curves_is_refused():
+    rng, t = np.random.default_rng(1), np.array([0.2, 0.5, 1, 2, 3, 5])
+    counts = 1.0 * rng.poisson(decay(t, rng.normal(3, 2.5, (400, 1)).clip(0), -1))
+    options = {"shared": "log_k", "random": "a", "loss": "poisson"}
+    with pytest.raises(ValueError, match="of a reaches values at which the mean of a count"):
+        fitted(counts, t, **options)
+    shared = fitted(counts, t, bounds={"a": (0, None)}, **options).shared
+    np.testing.assert_array_less(abs(shared.values - [3, -1, 2.5]), 3 * shared.errors)
+
+
+@pytest.mark.long
+def test_own_parameters_are_refused_where_censoring_biases_them():
+    rng, t = np.random.default_rng(1), np.arange(4.0)
+    y = rng.normal(line(t, rng.normal(0, 3, (2000, 1)), rng.normal(1, 0.5, (2000, 1))))
+
+    def censored(limit, random="b"):
+        options = {"random": random, "censored": (limit, None)}
+        return lsq.fit_many(line, t, y.clip(limit), {"c": 0, "b": 0}, **options).shared
+
+    with pytest.raises(ValueError, match="its own c: that biases b"):
+        censored(-1)
+    for shared in censored(-5), censored(-1, ["c", "b"]):
+        assert abs(shared.params["b"] - 1) < 2.5 * shared.stderr["b"]

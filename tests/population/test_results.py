@@ -168,3 +168,31 @@ def test_a_wrong_call_is_told_why(options, words):
 def test_it_is_refused_under_a_transform():
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda y: lsq.fit_many(decay, TIMES, y, P0, **OPTIONS).params)(Y)
+
+
+@pytest.mark.long
+def test_bands_are_infinite_only_where_an_undetermined_parameter_acts():
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 8)
+    y = rng.normal(rng.normal(2, 0.5, (12, 1)) + 0.7 * x, 0.1)
+
+    def hinge(x, a, b, c):
+        return a + b * x + c * np.maximum(x - 5, 0)
+
+    loose, held = (
+        lsq.fit_many(hinge, x, y, (1, 1, 1), random="a", **options).shared
+        for options in ({"shared": ["b", "c"]}, {"shared": "b", "fixed": {"c": 1}})
+    )
+    for kind in "confidence", "curve", "prediction":
+        ends = np.array(loose.band([1.0, 9.0], kind=kind))
+        np.testing.assert_allclose(ends[:, 0], held.band(1.0, kind=kind), atol=0.02)
+        assert [*ends[:, 1]] == [-np.inf, np.inf]
+    assert loose.conf_int(method="bootstrap", samples=5)["c"] == (-np.inf, np.inf)
+
+
+def test_a_refit_of_the_bootstrap_that_fails_could_lie_anywhere(result, monkeypatch):
+    def failing(best, *args):
+        return best._replace(status=lsq.Status.STALLED)
+
+    monkeypatch.setattr("jaxlsq.results.population.intervals.refitted", failing)
+    ends = result.shared.conf_int(method="bootstrap", samples=5)
+    assert (ends["a"], ends["sd(log_k)"]) == ((-np.inf, np.inf), (0, np.inf))

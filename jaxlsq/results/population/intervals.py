@@ -45,16 +45,21 @@ def refitted_ends(
     values, slopes = each(estimate.values)
     if not population.converged:
         return np.full((2, len(values)), np.nan)
+    moves = (slopes * (estimate.roles != Role.FIXED)).any(axis=1)
     with precision_of(population.curves.solution), np.errstate(all="ignore"):
         if method == "bootstrap":
-            return _bootstrap(population._best, level, each, **options)
+            ends = _bootstrap(population._best, level, each, **options)
+            # Refits stay where they start along any direction that the data do not see.
+            is_open = (slopes * (estimate.roles == Role.UNDETERMINED)).any(axis=1)
+            ends = np.where(is_open, [[-np.inf], [np.inf]], ends)
+            ends = ends if linear else ends.clip(*estimate.limits[:, :size])
+            return np.where(moves, ends, values)
         if options:
             raise TypeError(f"Profile intervals take no {', '.join(options)}.")
         if population.curves._sample.source.options.cov != "classical":
             raise ValueError("A profile follows a likelihood, which HC errors do not give.")
         dof = np.where(slopes[:, :size] != 0, estimate.dof[:size], np.inf).min(axis=1)
         critical = wald.critical_value(level, dof)
-        moves = (slopes * (estimate.roles != Role.FIXED)).any(axis=1)
         ends = _profile(population._best, critical, each, wanted & moves, linear is None)
     return np.where(moves, ends, values)
 
@@ -121,20 +126,25 @@ def _bootstrap(
 ) -> Array:
     """Whole curves are drawn, with replacement."""
     check_count("samples", samples)
-    members, rng, found = best.members, np.random.default_rng(seed), []
+    members, rng = best.members, np.random.default_rng(seed)
+    values = linear(members.coordinates.reported(best.edge))[0]
+    found = np.full((samples, len(values)), np.nan)
     bounds = np.array([members.coordinates.lower, members.coordinates.upper])
-    for _ in range(samples):
+    for row in found:
         drawn = members.take(np.sort(rng.integers(len(members), size=len(members))))
-        if (
-            fit := refitted(best._replace(members=drawn), best.point, bounds)
-        ).status == Status.CONVERGED:
-            found.append(linear(members.coordinates.reported(fit.edge))[0])
+        fit = refitted(best._replace(members=drawn), best.point, bounds)
+        if fit.status == Status.CONVERGED:
+            row[:] = linear(members.coordinates.reported(fit.edge))[0]
     # Percentiles of few curves are too close, as a normal interval is beside Student's.
     from scipy.special import ndtr
 
     count = len(members)
     tail = ndtr(-wald.critical_value(level, np.float64(count - 1)) * np.sqrt(count / (count - 1)))
-    return np.quantile(found, [tail, 1 - tail], axis=0)
+    # A refit that failed could lie anywhere.
+    low, high = (
+        sign * np.sort(np.where(np.isnan(found), -np.inf, sign * found), axis=0) for sign in (1, -1)
+    )
+    return np.array([low, high])[:, int(tail * (samples - 1))]
 
 
 def of_curves(result: Any, wanted: Array, level: float) -> tuple[Array, Array]:

@@ -12,8 +12,8 @@ from jaxlsq.problem.signature import check_names
 from jaxlsq.results.fit import statistics
 from jaxlsq.status import Role
 
-DRAWS = 2**12
-"""These are spread evenly, and give a quantile to about a hundredth of the deviation."""
+DRAWS = 2**14
+"""These are spread evenly, and give a quantile to a few hundredths of the deviation."""
 
 
 def _one_curve(population: Any, x: Any) -> Any:
@@ -92,14 +92,24 @@ class _Typical:
         return jax.tree.map(lambda a: a[0], self._batch.band(x, level))
 
 
-def typical(population: Any, x: Any, given: Any) -> _Typical:
+def typical(population: Any, x: Any, given: Any, *, has_spread: bool = False) -> _Typical:
+    """If it `has_spread`, a parameter whose deviation is not determined is not either."""
     means = ~(population._kind("sd(") | population._kind("corr("))
     curve = _curves(population, x, given, population.values[None, means])
     cov_root = np.zeros((1, curve.layout.size, population.cov_root.shape[1]), curve.solution.dtype)
-    is_open = (population.roles == Role.UNDETERMINED)[:, None]
-    cov_root[0, _places(population, curve)] = np.where(is_open, np.nan, population.cov_root)[means]
+    places, roles = _places(population, curve), curve.roles.copy()
+    cov_root[0, places] = population.cov_root[means]
+    is_open = population.roles == Role.UNDETERMINED
+    is_open[_random(population)] |= is_open[population._kind("sd(")] & has_spread
+    roles[0, places[is_open[means]]] = Role.UNDETERMINED
     known = curve.known | {"test_dof": population._parameter_dof[means].min(keepdims=True)}
-    return _Typical(dataclasses.replace(curve, cov_root=cov_root, known=known))
+    known["null_space"] = None
+    return _Typical(dataclasses.replace(curve, cov_root=cov_root, roles=roles, known=known))
+
+
+def _random(population: Any) -> Array:
+    """The places of the random parameters' means."""
+    return np.searchsorted(population.estimate.common, population.estimate.effects.places)
 
 
 def band(population: Any, x: Any, level: float, given: Any, is_noisy: bool, sigma: Any) -> Any:
@@ -118,8 +128,7 @@ def band(population: Any, x: Any, level: float, given: Any, is_noisy: bool, sigm
     is_known = (population.roles[population._kind("sd(")] == Role.FIXED).all()
     widening = 1 if is_known else np.sqrt(count / stats.chi2.ppf(uniform[:, size, None], count - 1))
     common = values[means] + normal[:, size + 2 :] @ population.cov_root[means].T
-    random = np.searchsorted(estimate.common, estimate.effects.places)
-    common[:, random] += widening * normal[:, :size] @ factor.T
+    common[:, _random(population)] += widening * normal[:, :size] @ factor.T
     curves = _curves(population, x, given, common)
     with precision_of(curves.solution):
         drawn, _, outputs = curves._at(x)
@@ -131,4 +140,8 @@ def band(population: Any, x: Any, level: float, given: Any, is_noisy: bool, sigm
             drawn = reading.mean + reading.sd * z + reading.lean * (z**2 - 1) / 6
             drawn = drawn.clip(reading.least, reading.most)
     ends = np.nanquantile(drawn, [(1 - level) / 2, (1 + level) / 2], axis=0)
-    return tuple(map(outputs.unflatten, ends))
+    ends = tuple(map(outputs.unflatten, ends))
+    if not (population.roles == Role.UNDETERMINED).any():
+        return ends
+    limits = typical(population, x, given, has_spread=True).band(x, level)
+    return jax.tree.map(lambda end, limit: np.where(np.isinf(limit), limit, end), ends, limits)
