@@ -75,7 +75,7 @@ def check_reach(members: Members, point: Array) -> None:
         return
     drawn, count = _drawn(members, point, LEAST_DRAWS, np.random.default_rng(0)), len(members)
     coordinates, params = drawn.coordinates, drawn.problem.start
-    undefined, beyond = drawn.curves.each(_Judging(), params)
+    undefined, beyond = drawn.each(_Judging(), (), params)
     # An own parameter may be able to bring a mean back.
     is_impossible = (undefined > 0) | ((beyond > 0) & (not drawn.moving))
     if not is_impossible.any():
@@ -107,15 +107,16 @@ def _observed(
     """With new data about their starts."""
     problem = drawn.problem.with_start(np.clip(drawn.problem.start, *drawn.problem.data.bounds))
     data, blocks = problem.data, problem.structure.options.blocks
-    fitted = evaluate(problem, gradients=False, traced=False)[0]
+    fitted: Array = evaluate(problem, gradients=False, traced=False)[0]
     level = drawn.coordinates.at(estimate.point).level[0 if data.block is None else data.block]
     # These are the residuals of a noise that is not known, which is drawn from its residuals.
     y = rng.normal(fitted, level * data.points(data.y).sigma) + 0 * data.y
-    rows = {name: getattr(table, name)[drawn.index] for name in ("dof", "sse", "settings")}
+    names = "dof", "pooled_dof", "sse", "settings"
+    rows = {name: getattr(table, name)[drawn.index] for name in names}
     priors = blocks.priors.residuals(data.prior, problem.start) if blocks.priors.count else None
     problem = simulated(
         problem.with_per_fit(y=y.astype(data.y.dtype)), fitted, priors,
-        SimpleNamespace(pooled_dof=table.pooled_dof[drawn.index], **rows), 1, rng,
+        SimpleNamespace(**rows), 1, rng,
         is_strict=False, shrinkage=np.ones(y.shape),
     )  # fmt: skip
     return replace(drawn, problem=problem, rivals=np.nan * drawn.rivals, first_sited=None)
@@ -130,7 +131,7 @@ def check_own(best: Maximum, estimate: Estimate, table: Solution) -> None:
     drawn = _drawn(members, estimate.point, min(DRAWS * len(members), MOST_DRAWS), rng)
     drawn = _observed(drawn, estimate, table, rng)
     coordinates, is_free = drawn.coordinates, estimate.roles == Role.FREE
-    cov_root = Scoring(best.correction).covariance(best.local, is_free).cov_root
+    cov_root: Array = Scoring(best.correction).covariance(best.local, is_free).cov_root
     drawn = drawn.sited_at(coordinates.at(estimate.point))
     each = scores(drawn, evaluated(drawn, estimate.point))
     each = each[np.isfinite(each).all(axis=1)] @ cov_root @ cov_root.T * len(best.members)

@@ -65,6 +65,8 @@ class Coordinates:
         owners = np.array(blocks.levels or range(len(blocks)))
         self.has_level = (owners == np.unique(owners[~blocks.known])[:, None]) & ~blocks.known
         """`(levels, K)`."""
+        self.has_one_level = bool(len(self.has_level) == 1 and self.has_level.all())
+        """Whether one unknown level scales all the noise."""
         ends = np.cumsum([0, len(common), len(self.random), len(self.pairs), len(self.has_level)])
         self.means, self.deviations, self.correlations, self.levels = itertools.starmap(
             slice, itertools.pairwise(ends.tolist())
@@ -88,7 +90,9 @@ class Coordinates:
         self.is_partial = np.zeros(self.size, bool)
         # A limit on a correlation is none on a partial one, so then they are moved as they are.
         self.is_partial[self.correlations] = is_later & ~(is_later & is_limited).any()
-        self.lower, self.upper = np.where(self.is_variance, self.limits**2, self.limits)
+        self.bounds = np.where(self.is_variance, self.limits**2, self.limits)
+        """`(2, k)`: the solver's."""
+        self.lower, self.upper = self.bounds
 
     def _read(self, bounds: Array) -> None:
         """What the call has stated, by position."""

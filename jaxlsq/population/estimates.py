@@ -54,7 +54,7 @@ class Estimate(NamedTuple):
 
 def estimate_of(best: Maximum, cov: str) -> tuple[Estimate, Array]:
     """With a factor of the covariance of the solver's point."""
-    members, coordinates, found = best.members, best.members.coordinates, best.found
+    members, coordinates, found = best.members, best.members.coordinates, best.evaluation
     point, edge, is_pinned = best.point, best.edge, best.is_pinned
     is_fixed, is_edge = coordinates.lower >= coordinates.upper, edge != point
     # With no spread there is nothing to correlate.
@@ -134,7 +134,7 @@ def with_curves(table: Solution, best: Maximum, estimate: Estimate, cov_root: Ar
 
     As in a global fit, the columns of the latter stand for the same direction in every curve.
     """
-    members, coordinates, each = best.members, best.members.coordinates, best.found.integrals
+    members, coordinates, each = best.members, best.members.coordinates, best.evaluation.integrals
     at, random, own = (
         coordinates.distribution(estimate.values),
         coordinates.random,
@@ -191,7 +191,7 @@ def _own_root(modes: Solution, coordinates: Coordinates) -> Array:
 
 def _followed(best: Maximum, modes: Array, moves: Array) -> Array:
     """`(C, p, m)`: how the modes follow these `moves` `(k, m)` of the point, by their sites."""
-    members, found, random = best.members, best.found, best.members.coordinates.random
+    members, found, random = best.members, best.evaluation, best.members.coordinates.random
     at, site, slopes = members.coordinates.at(found.point), members.site, found.slopes[1]
     gram, spread = site.gram[:, random] * members.sharpness(at), found.integrals.spread
     pull = site.gradient[:, random] * members.sharpness(at)

@@ -68,7 +68,7 @@ def _gradient(members: Members, at: Distribution, slopes: Distribution, *found: 
     """Half that of the cost `(..., k)`, from the slopes of one or of each curve, and counts."""
     by, sharpening, counts = found
     by_level = by.level + 2 * counts / at.level
-    if members.coordinates.has_level.all() and len(members.coordinates.has_level) == 1:
+    if members.coordinates.has_one_level:
         by_level[..., 0] -= 2 * sharpening * members.sharpness(at) / at.level[0]
     by_factor = np.tensordot(by.factor, slopes.factor, ((-2, -1), (1, 2)))
     return (by.centre @ slopes.centre.T + by_factor + by_level @ slopes.level.T) / 2
@@ -110,7 +110,7 @@ def evaluated(members: Members, point: Array) -> Evaluation:
     return Evaluation(point, cost, gradient, information, each, (by_values, slopes), more, bend)
 
 
-def prior_rows(members: Members) -> Rows:
+def population_priors(members: Members) -> Rows:
     """The priors on the population: on its deviations, and on what its curves have in common."""
     coordinates, data = members.coordinates, members.problem.data
     priors, places = members.problem.structure.options.blocks.priors, [*coordinates.priors]
@@ -141,7 +141,10 @@ class Marginal(Whole):
 
     def __init__(self, members: Members, bounds: Array, rows: tuple[Rows, ...] = ()) -> None:
         self.members, (self.lower, self.upper) = members, bounds
-        self.linear, self.rows = np.zeros(len(self.lower), bool), (prior_rows(members), *rows)
+        self.linear, self.rows = (
+            np.zeros(len(self.lower), bool),
+            (population_priors(members), *rows),
+        )
         self.last: Any = None
 
     @property
@@ -259,9 +262,7 @@ def observed(sample: Members, whole: Evaluation, count: int, moves: Array) -> Cu
     """
     coordinates, point, size = sample.coordinates, whole.point, len(whole.point)
     centre = whole if len(sample) == count else evaluated(sample, point)
-    lower, upper = np.where(
-        coordinates.is_correlation, [[-1], [1]], [coordinates.lower, coordinates.upper]
-    )
+    lower, upper = np.where(coordinates.is_correlation, [[-1], [1]], coordinates.bounds)
     excess, drifts = np.zeros((size, size)), np.zeros((size,) * 3)
     for i in np.flatnonzero(moves := moves & (centre.information.diagonal() > 0)):
         nudge = NUDGE / np.sqrt(centre.information[i, i])

@@ -52,7 +52,7 @@ class Maximum(NamedTuple):
     steps: int
     bounds: Array
     """`(2, k)`: those that held, which are within the `EDGE`."""
-    found: Evaluation
+    evaluation: Evaluation
     local: Local
     """The last, which are a short step from the point."""
     correction: Array
@@ -108,10 +108,10 @@ def _round(
         return bool(there.cost + residuals @ residuals < found.cost - singular.LEAST_GAIN / 2)
 
     for _ in range(MOST_LEAPS if steps and coordinates.pairs else 0):
-        each = found.found.integrals
+        each = found.evaluation.integrals
         by_factor = each.slopes.factor.sum(axis=0, dtype=float)
         on_means = each.information[:, random[:, None], random]
-        leaps = singular.leaps(coordinates, found.found.point, by_factor, on_means)
+        leaps = singular.leaps(coordinates, found.evaluation.point, by_factor, on_means)
         if (point := next(filter(is_better, (p.clip(*bounds) for p in leaps)), None)) is None:
             break
         further = _descent(members, point, bounds, algebra, rows, steps)
@@ -164,7 +164,7 @@ def _is_far(found: Maximum, sited: Array, share: float = FAR) -> bool:
     """Whether the point is so from where the modes were found."""
     # The data may say little of a variance, and its modes still depend on it.
     move, coordinates = found.point - sited, found.members.coordinates
-    distance = move @ found.found.information @ move
+    distance = move @ found.evaluation.information @ move
     grown = abs(np.log(found.point / sited))[coordinates.is_variance & ~found.is_pinned]
     is_other = distance > share**2 * len(found.members) or (grown > share).any()
     return bool(is_other and distance > 1)
@@ -186,14 +186,14 @@ def _can_refine(members: Members) -> bool:
 def maximum(members: Members, point: Array, first: Array) -> Maximum:
     """From this point. `first` are the starts that the whole batch was given."""
     coordinates, steps = members.coordinates, 0
-    algebra, bounds = Scoring(np.eye(len(point))), np.array([coordinates.lower, coordinates.upper])
+    algebra, bounds = Scoring(np.eye(len(point))), coordinates.bounds
     is_searched = is_near = has_rivals = False
     if len(members) > 2 * MOST_OBSERVED:
         pilot = maximum(members.sample(PILOT), point, first)
         if is_near := pilot.status == Status.CONVERGED:
             point, steps = pilot.point, pilot.steps
             algebra.correction = observed(
-                pilot.members, pilot.found, PILOT, ~pilot.is_pinned
+                pilot.members, pilot.evaluation, PILOT, ~pilot.is_pinned
             ).correction
             has_rivals = np.isfinite(pilot.members.rivals).any()
             is_searched = not has_rivals and not np.ptp(first[:, coordinates.random], axis=0).any()
@@ -207,7 +207,7 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
             # The first pass over them all serves to place the nodes, and for the long step.
             found = _round(members, point, bounds, algebra, (), 0)
             members, point, steps = (
-                members.refined(found.found.integrals, 1),
+                members.refined(found.evaluation.integrals, 1),
                 found.point,
                 steps + 1,
             )
@@ -231,7 +231,7 @@ def maximum(members: Members, point: Array, first: Array) -> Maximum:
             found = found._replace(status=Status.MAX_STEPS)
             break
         if is_finer := not is_far:
-            members = members.refined(found.found.integrals)
+            members = members.refined(found.evaluation.integrals)
     else:
         found = found._replace(status=Status.MAX_STEPS)
     status = Status.MAX_STEPS if found.status == RUNNING else found.status
@@ -260,7 +260,7 @@ def is_accurate(members: Members, found: Evaluation) -> bool:
     return bool(error <= max(LOGLIK_ERROR, LOGLIK_ERROR_BY_CURVES * len(members) ** 0.5))
 
 
-def accurate(
+def accurate_nodes(
     members: Members, point: Array, rounds: int = MOST_ROUNDS
 ) -> tuple[Members, Evaluation]:
     """With such nodes at this point, from the modes alone."""
@@ -275,8 +275,7 @@ def accurate(
     return members, found
 
 
-def again(members: Members, point: Array, rounds: int) -> Maximum:
-    """The maximum that is known to be at this point, by `accurate` nodes."""
-    members, coordinates = accurate(members, point, rounds)[0], members.coordinates
-    bounds = np.array([coordinates.lower, coordinates.upper])
+def maximum_at(members: Members, point: Array, rounds: int) -> Maximum:
+    """The maximum that is known to be at this point, by `accurate_nodes`."""
+    members, bounds = accurate_nodes(members, point, rounds)[0], members.coordinates.bounds
     return _round(members, point, bounds, Scoring(np.eye(len(point))), (), LATER_STEPS)

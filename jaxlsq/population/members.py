@@ -88,7 +88,7 @@ class Members:
     def curves(self) -> Curves:
         return self.kind(self.problem)
 
-    def _each(self, function: Any, common: tuple[Any, ...], *own: Any) -> Any:
+    def each(self, function: Any, common: tuple[Any, ...], *own: Any) -> Any:
         rows = jax.tree.map(lambda a: np.broadcast_to(a, (len(self), *np.shape(a))), common)
         return self.curves.each(function, *rows, *own)
 
@@ -191,10 +191,10 @@ class Members:
     def siting(self, at: Distribution, modes: Array | None = None) -> tuple[Array, Site, Array]:
         level = np.broadcast_to(at.level, (len(self), len(at.level)))
         modes = self.problem.start if modes is None else modes
-        return self._each(Siting(self.coordinates.own), (), modes, level)
+        return self.each(Siting(self.coordinates.own), (), modes, level)
 
     def tallies(self, params: Array) -> tuple[Array, Array, Array]:
-        return self._each(Tallying(), (), params)
+        return self.each(Tallying(), (), params)
 
     def own_information(self, at: Distribution) -> Array:
         """`(C,)`: its log determinant at the modes, with this noise; see `restriction.py`."""
@@ -284,13 +284,13 @@ class Members:
 
     def sharpness(self, at: Distribution) -> float:
         """How many times the curvature of the sites has grown, if one level of noise scales it."""
-        is_scaled = self.coordinates.has_level.all() and len(self.coordinates.has_level) == 1
+        is_scaled = self.coordinates.has_one_level
         return float(self.sited.level[0] / at.level[0]) ** 2 if is_scaled else 1.0
 
     def integrals(self, at: Distribution) -> Integral:
         coordinates = self.coordinates
         function = Integrating(coordinates.effects.places, coordinates.own, self.moving)
-        return self._each(function, (at, np.float64(self.sharpness(at))), self.site, self.rule)
+        return self.each(function, (at, np.float64(self.sharpness(at))), self.site, self.rule)
 
 
 @dataclass

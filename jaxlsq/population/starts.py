@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.inference.losses import NORMAL_MAD
 from jaxlsq.population.members import Members
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
@@ -14,8 +15,6 @@ from jaxlsq.status import Role, Status
 
 STARTING_CURVES = 128
 """So many are fitted without the population, for its start."""
-MAD = 1.4826
-"""A normal deviation, in median absolute ones."""
 Solve = Callable[[Setup], Solution]
 
 
@@ -68,7 +67,7 @@ def _first_point(fits: Members, middle: Array, *, are_apart: bool) -> Array:
     site = fits.siting(coordinates.at(point))[1]
     grams = np.einsum("cii->ci", site.gram)[:, random]
     if are_apart:
-        spread = (MAD * np.median(abs(params - middle), axis=0)[random]) ** 2
+        spread = (np.median(abs(params - middle), axis=0)[random] / NORMAL_MAD) ** 2
         spread = np.fmax(spread, 0.1 / grams.mean(axis=0))
     else:
         # Each alone is to account for the scatter of the curves' slopes.

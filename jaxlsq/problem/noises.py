@@ -117,6 +117,7 @@ def located(
     leaves = frozenset().union(*(each for one in programs for each in leaves_read(one)))
     numbers = free.leaves(np.arange(free.size))
     read = {*priors.places, *(int(i) for leaf in leaves for i in np.ravel(numbers[leaf]))}
+    together = {name for each in request.priors for name in getattr(each, "names", ())}
     sizes = [int(np.prod(shape)) for shape, _ in priors.ties.output_types] if priors.ties else []
 
     def placed(each: Parameter) -> Parameter:
@@ -126,7 +127,7 @@ def located(
             is_stepped = False
         else:
             size, place = np.size(free.places[name]), int(np.ravel(free.places[name])[0])
-            is_stepped = each.coordinate != "plain" and place not in read
+            is_stepped = each.coordinate != "plain" and place not in read and name not in together
         if size != 1:
             raise ValueError(f"{name} is a parameter of the noise, so it must be one number.")
         return each._replace(

@@ -196,3 +196,45 @@ def test_a_refit_of_the_bootstrap_that_fails_could_lie_anywhere(result, monkeypa
     monkeypatch.setattr("jaxlsq.results.population.intervals.refitted", failing)
     ends = result.shared.conf_int(method="bootstrap", samples=5)
     assert (ends["a"], ends["sd(log_k)"]) == ((-np.inf, np.inf), (0, np.inf))
+
+
+def test_what_is_stated_of_the_first_curve_is_not_of_the_others():
+    bounds, sigma = {"log_k": (np.r_[-0.5, np.full(39, -9)], None)}, np.r_[5, np.ones(39)][:, None]
+    result = lsq.fit_many(decay, TIMES, Y, P0, bounds=bounds, sigma=sigma + 0 * Y, **OPTIONS)
+    shared, (low, _) = result.shared, result.conf_int()["log_k"]
+    np.testing.assert_allclose(shared.predict(TIMES), decay(TIMES, *shared.values[:2]))
+    assert low[0] == -0.5
+    assert (low < result.params["log_k"])[1:].all()
+    with pytest.raises(ValueError, match="different weights"):
+        shared.band(TIMES, kind="prediction")
+
+
+@pytest.mark.long
+def test_a_new_dose_need_not_be_whole():
+    def dosed(t, a, log_k, dose):
+        return dose * decay(t, a, log_k)
+
+    shared = lsq.fit_many(dosed, TIMES, Y, P0, fixed={"dose": np.ones(40, int)}, **OPTIONS).shared
+    expected = dosed(TIMES, *shared.values[:2], 2.5)
+    np.testing.assert_allclose(shared.predict(TIMES, given={"dose": 2.5}), expected)
+    with pytest.raises(ValueError, match=r"must have the shape \(\)"):
+        shared.predict(TIMES, given={"dose": [1, 2]})
+
+
+@pytest.mark.long
+def test_a_prior_on_several_parameters_keeps_the_noise_off_zero():
+    t = np.array([0.2, 0.5, 1, 2, 3, 5])
+    mean = decay(t, 10, -1)
+    y = np.random.default_rng(1).normal(mean, np.hypot(0.3, 0.15 * mean), (8, 6))
+    named = {
+        "a": (10, 0.05),
+        "log_k": (-1, 0.3),
+        "noise_sd": (0.36, 0.025),
+        "noise_cv": (0.15, 0.004),
+    }
+    means, errors = np.transpose([*named.values()])
+    apart, together = (
+        lsq.fit_many(decay, t, y, P0, noise="combined", priors=priors)
+        for priors in (named, {tuple(named): (means, np.diag(errors**2))})
+    )
+    np.testing.assert_allclose(together.values, apart.values, rtol=1e-3)

@@ -83,7 +83,8 @@ def bounds_of(setup: Setup, layout: Layout, like: Array) -> Array | None:
         return None
     lower, upper = map(xp.atleast_2d, bounds)
     if setup.shared:
-        is_shared = np.isin(np.arange(len(places)), setup.shared)
+        random = setup.effects.places if setup.effects else ()
+        is_shared = np.isin(np.arange(len(places)), [*{*setup.shared} - {*random}])
         lower = xp.where(is_shared, lower.max(axis=0), lower)
         upper = xp.where(is_shared, upper.min(axis=0), upper)
     # A tied entry of an array is held while the rest is fitted, which is no bound on its value.

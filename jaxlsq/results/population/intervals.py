@@ -67,7 +67,7 @@ def refitted_ends(
 def _profile(best: Maximum, critical: Array, linear: Linear, wanted: Array, are_own: bool) -> Array:
     """One of the solver's coordinates is held by its bounds, and any other quantity by a prior."""
     coordinates, point = best.members.coordinates, best.point
-    size, bounds = len(critical), np.array([coordinates.lower, coordinates.upper])
+    size, bounds = len(critical), coordinates.bounds
     is_direct = np.zeros(size, bool)
     limits = np.array([[-np.inf], [np.inf]]) + 0 * critical
     if are_own:
@@ -129,7 +129,7 @@ def _bootstrap(
     members, rng = best.members, np.random.default_rng(seed)
     values = linear(members.coordinates.reported(best.edge))[0]
     found = np.full((samples, len(values)), np.nan)
-    bounds = np.array([members.coordinates.lower, members.coordinates.upper])
+    bounds = members.coordinates.bounds
     for row in found:
         drawn = members.take(np.sort(rng.integers(len(members), size=len(members))))
         fit = refitted(best._replace(members=drawn), best.point, bounds)

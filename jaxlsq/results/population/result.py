@@ -79,7 +79,7 @@ class Population(Result):
     def _best(self) -> maximum.Maximum:
         """With nodes that refits can share."""
         rounds = maximum.MOST_ROUNDS if len(self._members) < FEW_CURVES else 2
-        return maximum.again(self._members, self.estimate.point, rounds)
+        return maximum.maximum_at(self._members, self.estimate.point, rounds)
 
     @cached_property
     def loglik(self) -> Array:  # type: ignore[override]
@@ -89,7 +89,7 @@ class Population(Result):
         curves, cost = self.curves._sample, self.estimate.cost
         with precision_of(curves.solution), np.errstate(all="ignore"):
             if cost is None:
-                found = maximum.accurate(self._members, self.estimate.point)[1]
+                found = maximum.accurate_nodes(self._members, self.estimate.point)[1]
                 cost = cost_at(found, self.estimate.edge)
             constants = statistics.summed("constants", curves)
         return -cost / 2 - np.sum(constants, where=curves.converged)
@@ -143,8 +143,7 @@ class Population(Result):
 
     @property
     def _parameter_dof(self) -> Array:
-        is_mean = ~(self._kind("sd(") | self._kind("corr("))
-        return self.estimate.dof[: self.layout.size] * np.where(is_mean, WALD_SHARE, 1)
+        return self.estimate.dof[: self.layout.size] * np.where(self._is_mean, WALD_SHARE, 1)
 
     @property
     def _test_dof(self) -> Array:
@@ -154,13 +153,23 @@ class Population(Result):
         """The fewest of the parameters that each quantity reads."""
         return np.where(gradient != 0, self._parameter_dof, np.inf).min(axis=-1)
 
-    def _kind(self, prefix: str) -> Array:
-        return np.array([name.startswith(prefix) for name in self.names])
+    @property
+    def _is_mean(self) -> Array:
+        """Or a shared parameter."""
+        return np.arange(self.layout.size) < len(self.estimate.common)
+
+    @property
+    def _is_correlation(self) -> Array:
+        return np.arange(self.layout.size)[::-1] < len(self.estimate.effects.pairs)
+
+    @property
+    def _is_deviation(self) -> Array:
+        return ~(self._is_mean | self._is_correlation)
 
     @property
     def _t(self) -> Array:
         """A deviation cannot be tested so, since zero is its bound."""
-        return np.where(self._kind("sd("), np.nan, super()._t)
+        return np.where(self._is_deviation, np.nan, super()._t)
 
     @np.errstate(all="ignore")
     def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
@@ -170,9 +179,9 @@ class Population(Result):
             return ends
         values, half = self.values, wald.critical_value(level, self._parameter_dof) * self.errors
         half = np.array([-half, half])
-        ends = np.where(self._kind("sd("), values * np.exp(half / values), ends)
+        ends = np.where(self._is_deviation, values * np.exp(half / values), ends)
         ends = np.where(
-            self._kind("corr("), np.tanh(np.arctanh(values) + half / (1 - values**2)), ends
+            self._is_correlation, np.tanh(np.arctanh(values) + half / (1 - values**2)), ends
         )
         ends = np.where(self.errors == 0, values, ends)
         low, high = ends.clip(*self.estimate.limits[:, : len(values)])
