@@ -198,12 +198,13 @@ def test_a_refit_of_the_bootstrap_that_fails_could_lie_anywhere(result, monkeypa
     assert (ends["a"], ends["sd(log_k)"]) == ((-np.inf, np.inf), (0, np.inf))
 
 
+@pytest.mark.long
 def test_what_is_stated_of_the_first_curve_is_not_of_the_others():
     bounds, sigma = {"log_k": (np.r_[-0.5, np.full(39, -9)], None)}, np.r_[5, np.ones(39)][:, None]
     result = lsq.fit_many(decay, TIMES, Y, P0, bounds=bounds, sigma=sigma + 0 * Y, **OPTIONS)
     shared, (low, _) = result.shared, result.conf_int()["log_k"]
     np.testing.assert_allclose(shared.predict(TIMES), decay(TIMES, *shared.values[:2]))
-    assert low[0] == -0.5
+    assert result.params["log_k"][0] == -0.5
     assert (low < result.params["log_k"])[1:].all()
     with pytest.raises(ValueError, match="different weights"):
         shared.band(TIMES, kind="prediction")

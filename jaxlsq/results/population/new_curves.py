@@ -64,7 +64,7 @@ def _curves(population: Any, x: Any, given: Any, common: Array) -> Any:
     for name, value in given.items():
         if np.shape(value) not in ((), shape := np.shape(places[name])):
             raise ValueError(
-                f"given[{name!r}] must have the shape {shape}, as in the fit, not {np.shape(value)}."
+                f"given[{name!r}] must have the shape {shape} of the fit's, not {np.shape(value)}."
             )
         solution[:, places[name]] = value
     fixed = {
