@@ -94,7 +94,7 @@ def evaluated(members: Members, point: Array) -> Evaluation:
 
     # That of a normal vector with the covariance V is tr(V⁻¹ dV V⁻¹ dV)/2.
     size, dof = len(random), dof_by_block(members, counts)
-    on_means = each.information[:, random[:, None], random].reshape(len(members), -1)
+    on_means = each.information[:, random[:, None], random].reshape(len(members), -1).astype(float)
     by_cov = (half := slopes.factor @ at.factor.T) + half.mT
     fourth = (on_means.T @ on_means).reshape((size,) * 4).transpose(1, 2, 3, 0)
     by_cov, by_log = by_cov.reshape(len(point), -1), 2 * slopes.level / at.level

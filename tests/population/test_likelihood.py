@@ -431,12 +431,13 @@ def test_the_entries_of_an_array_correlate_in_a_tuple_of_its_own():
 @pytest.mark.long
 def test_a_population_that_reaches_impossible_curves_is_refused():
     rng, t = np.random.default_rng(1), np.array([0.2, 0.5, 1, 2, 3, 5])
-    counts = 1.0 * rng.poisson(decay(t, rng.normal(3, 2.5, (400, 1)).clip(0), -1))
+    a = rng.normal(3, 2.5, (400, 1))
+    counts = 1.0 * rng.poisson(decay(t, a.clip(0), -1))
     options = {"shared": "log_k", "random": "a", "loss": "poisson"}
     with pytest.raises(ValueError, match="of a reaches values at which the mean of a count"):
         fitted(counts, t, **options)
     shared = fitted(counts, t, bounds={"a": (0, None)}, **options).shared
-    np.testing.assert_array_less(abs(shared.values - [3, -1, 2.5]), 3 * shared.errors)
+    np.testing.assert_array_less(abs(shared.values - [a.mean(), -1, a.std()]), 2 * shared.errors)
 
 
 @pytest.mark.long

@@ -239,3 +239,32 @@ def test_a_prior_on_several_parameters_keeps_the_noise_off_zero():
         for priors in (named, {tuple(named): (means, np.diag(errors**2))})
     )
     np.testing.assert_allclose(together.values, apart.values, rtol=1e-3)
+
+
+@pytest.mark.long
+def test_a_band_is_nan_where_the_model_is_for_many_new_curves():
+    def ended(t, a, end):
+        return a * np.sqrt(end - t)
+
+    rng = np.random.default_rng(1)
+    y = rng.normal(ended(TIMES, 3, rng.normal(8, 0.7, (60, 1))), 0.1)
+    shared = lsq.fit_many(ended, TIMES, y, (3, 8), shared="a", random="end").shared
+    assert np.isnan(shared.band([5.0, 9.0], kind="curve")).tolist() == [[False, True]] * 2
+
+
+@pytest.mark.long
+def test_single_precision_in_extreme_units():
+    for unit in 1e12, 1e-12:
+        plain, single = (
+            lsq.fit_many(
+                decay,
+                TIMES,
+                Y * u,
+                {"a": 8 * u, "log_k": 0},
+                dtype=dtype,
+                shared="log_k",
+                random="a",
+            ).shared
+            for u, dtype in ((1, None), (unit, "float32"))
+        )
+        np.testing.assert_allclose(single.errors / [unit, 1, unit], plain.errors, rtol=0.01)

@@ -141,10 +141,9 @@ def _bootstrap(
     count = len(members)
     tail = ndtr(-wald.critical_value(level, np.float64(count - 1)) * np.sqrt(count / (count - 1)))
     # A refit that failed could lie anywhere.
-    low, high = (
-        sign * np.sort(np.where(np.isnan(found), -np.inf, sign * found), axis=0) for sign in (1, -1)
-    )
-    return np.array([low, high])[:, int(tail * (samples - 1))]
+    sides = (np.where(np.isnan(found), -np.inf, sign * found) for sign in (1, -1))
+    ends = np.array([np.quantile(side, tail, axis=0) for side in sides])
+    return np.where(np.isnan(ends), -np.inf, ends) * [[1], [-1]]
 
 
 def of_curves(result: Any, wanted: Array, level: float) -> tuple[Array, Array]:

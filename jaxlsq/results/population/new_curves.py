@@ -174,7 +174,10 @@ def band(population: Any, x: Any, level: float, given: Any, is_noisy: bool, sigm
             drawn = reading.mean + reading.sd * z + reading.lean * (z**2 - 1) / 6
             drawn = drawn.clip(reading.least, reading.most)
     tails = [(1 - level) / 2, (1 + level) / 2]
-    ends = tuple(map(outputs.unflatten, np.nanquantile(drawn, tails, axis=0)))
+    # Where the model is not defined for a whole tail of the curves, neither is their band.
+    is_lost = np.isnan(drawn).mean(axis=0) > tails[0]
+    found = np.nanquantile(np.where(is_lost, 0, drawn), tails, axis=0)
+    ends = tuple(map(outputs.unflatten, np.where(is_lost, np.nan, found)))
     if not (population.roles == Role.UNDETERMINED).any():
         return ends
     limits = typical(population, x, given, has_spread=True).band(x, level)
