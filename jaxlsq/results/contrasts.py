@@ -30,6 +30,8 @@ class Covariances(NamedTuple):
     """The positions of the parameters that they have in common."""
     classical: Array | None = None
     """The `root` before a sandwich was made of it."""
+    bias: Array | None = None
+    """`(B, p)`: one more column of the `root`, which is common to all the fits."""
 
 
 class Fits(Mapping[Any, Any]):
@@ -138,7 +140,7 @@ def _errors(
     slopes: Array,
 ) -> Array:
     """`(count,)`, from the `slopes` `(K, p)` of each `quantity` by the parameters of one `fit`."""
-    root, null_space, shared, classical = covariances
+    root, null_space, shared, classical, bias = covariances
     xp, is_read = namespace(root, slopes), (slopes != 0).any(axis=1)
     size = slopes.shape[1]
 
@@ -149,11 +151,11 @@ def _errors(
     alone = wald.propagate(
         slopes, root[fit, :size], None if null_space is None else null_space[fit]
     )
+    variance = 0.0 if bias is None else total(slopes * bias[fit]).sum(axis=1) ** 2
     slopes = xp.pad(slopes, ((0, 0), (0, root.shape[1] - size)))
     faults = xp.where(converged[fit], xp.where(xp.isfinite(alone), 0, alone), np.nan)
     root = xp.nan_to_num(root, posinf=0, neginf=0)
     own = xp.vecdot(root[fit], slopes[..., None], axis=1)
-    variance = 0.0
     if len(shared):
         basis = root if classical is None else xp.nan_to_num(classical, posinf=0, neginf=0)
         unit = xp.nan_to_num(wald.ratio(1.0, wald.row_norms(basis[:, shared])))[:, None]
@@ -161,7 +163,7 @@ def _errors(
         through = xp.vecdot(regression[fit], slopes[..., None], axis=1)
         own -= xp.vecdot(common := root[:, shared][fit], through[..., None], axis=1)
         through, cross = total(through), total(xp.vecdot(common, own[:, None]))
-        variance = ((through @ root[xp.argmax(converged)][shared]) ** 2).sum(axis=1)
+        variance += ((through @ root[xp.argmax(converged)][shared]) ** 2).sum(axis=1)
         variance += 2 * xp.vecdot(through, cross)
     variance += total(own**2).sum(axis=1)
     errors = xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)

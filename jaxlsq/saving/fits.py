@@ -9,7 +9,8 @@ from jaxlsq.saving.estimates import is_plain, of_estimates
 from jaxlsq.saving.labels import describe_index
 
 OF_CURVES: tuple[str, ...] = ("loss_scale", "noise", "f_pvalue", "chi2_pvalue")
-OF_CURVES += ("_prior_count", "_prior_cost", "_pull", "_weight_range")
+OF_CURVES += ("_prior_count", "_prior_cost", "_pull", "_restricted", "_weight_range")
+OF_COVARIANCE = "_pull", "_restricted"
 
 
 def _of_shared(shared: Any) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def _of_population(population: Any) -> dict[str, Any]:
 def _of_curves(result: Any) -> dict[str, Any]:
     content = of_estimates(result)
     names = (name for name in OF_CURVES if not result.stored or name.lstrip("_") in result.known)
-    names = (name for name in names if name != "_pull" or result.cov_root is not None)
+    names = (name for name in names if name not in OF_COVARIANCE or result.cov_root is not None)
     content["statistics"] |= {name.lstrip("_"): getattr(result, name) for name in names}
     return content | {
         "welch_terms": None if result.cov_root is None else result._welch_terms,

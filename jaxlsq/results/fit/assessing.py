@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
 from jaxlsq.devices import spans_processes
+from jaxlsq.inference import wald
 from jaxlsq.results.base import Result
-from jaxlsq.results.fit import balance, goodness, statistics
-from jaxlsq.results.fit.covariance import Deferring
+from jaxlsq.results.fit import balance, goodness, restricted, statistics
+from jaxlsq.results.fit.covariance import Deferring, kept
 from jaxlsq.results.fit.holding import Holding, statistic, with_data
 from jaxlsq.results.pytree import STATIC, result_type
 from jaxlsq.saving.descriptions import describe_noise
@@ -51,7 +52,8 @@ class Assessing(Deferring):
         return Holding._chosen(self._pooled() if self._is_traced else self._kept_pooled, chosen)
 
     def _pooled(self) -> Self:
-        return self._knowing("_totals", "_prior_cost", *["_shares"] * self._has_own_dof)
+        more = ["_shares"] * self._has_own_dof + ["_restricted"] * self._can_restrict
+        return self._knowing("_totals", "_prior_cost", *more)
 
     _kept_pooled = functools.cached_property(_pooled)
 
@@ -148,6 +150,71 @@ class Assessing(Deferring):
     def _each_dof(self) -> Array:
         units = np.eye(self.layout.size, dtype=self.solution.dtype)
         return self._dof_of(np.broadcast_to(units, self.batch_shape + units.shape))
+
+    # The bias of a noise's parameters.
+
+    @property
+    def _can_restrict(self) -> bool:
+        if self.stored or self.population or not self.sse.size:
+            return False
+        return any(not a.is_fixed for a in self.source.options.blocks.parameters) and self._has_room
+
+    @kept
+    def _restricted(self) -> Array | None:
+        """`(*batch, 5, p)`: the fields of `Restricted`; None if no noise has a free parameter."""
+        if self.known and "restricted" in self.known:
+            return None if self.population else self.known["restricted"]
+        return self._found_restricted if self._can_restrict else None
+
+    @statistic
+    def _found_restricted(self) -> Array:
+        return self._batched(restricted.estimates(self._dense))
+
+    def _restricted_fields(self) -> restricted.Restricted | None:
+        found = self._restricted
+        return found if found is None else restricted.Restricted(*self._xp.moveaxis(found, -2, 0))
+
+    @property
+    def _noise_bias(self) -> Array | None:
+        """`(*batch, p)`: what the errors gain for it, in quadrature; None if nothing."""
+        is_few = self.global_dof is None and self.layout.size < restricted.MANY_PARAMETERS
+        if is_few or (found := self._restricted_fields()) is None:
+            return None
+        return found.bias if is_traced(found.bias) or found.bias.any() else None
+
+    def _widened(self, errors: Array, bias: Array) -> Array:
+        is_more = (bias != 0) & self._xp.isfinite(errors)
+        return self._xp.where(is_more, self._xp.hypot(errors, bias + ~is_more), errors)[()]
+
+    @property
+    def errors(self) -> Array:
+        errors, bias = super().errors, self._noise_bias
+        return errors if bias is None else self._widened(errors, bias)
+
+    errors.__doc__ = Result.errors.__doc__
+
+    def _products(self) -> Array:
+        found, bias = super()._products(), self._noise_bias
+        return found if bias is None else found + bias[..., None] * bias[..., None, :]
+
+    def _propagate(self, gradient: Any) -> Array:
+        errors = super()._propagate(gradient)
+        if (bias := self._noise_bias) is None:
+            return errors
+        bias = bias[(..., *[None] * (gradient.ndim - bias.ndim), slice(None))]
+        return self._widened(errors, self._xp.where(bias != 0, gradient * bias, 0).sum(axis=-1))
+
+    def _interval(self, level: float, method: str = "wald", **options: Any) -> tuple[Array, Array]:
+        ends = super()._interval(level, method, **options)
+        if method != "wald" or (found := self._restricted_fields()) is None:
+            return ends
+        xp, dof = self._xp, self.dof if self.global_dof is None else self.global_dof
+        dof = xp.minimum(self._parameter_dof, dof[..., None])
+        own = found.ends(wald.critical_value(level, dof))
+        if self.bounds is not None:
+            own = tuple(xp.clip(end, *xp.moveaxis(self.bounds, -2, 0)) for end in own)
+        low, high = (xp.where(xp.isnan(found.value), *both) for both in zip(ends, own, strict=True))
+        return low, high
 
     # Statistics.
 
@@ -385,7 +452,13 @@ class Assessing(Deferring):
 
     @property
     def _bias(self) -> Array | None:
-        """`(*batch, p)`: the bias of a global fit, which is the last column of `cov_root`."""
+        """`(*batch, p)`: all the bias that the errors carry."""
+        found = [a for a in (self._pinned_bias, self._noise_bias) if a is not None]
+        return sum(found) if found else None
+
+    @property
+    def _pinned_bias(self) -> Array | None:
+        """That which bounds give a global fit. It is the last column of `cov_root`."""
         if self.population:
             return None
         if not self.source.shared or self.cov_root.shape[-1] == self.source.model.free.size:

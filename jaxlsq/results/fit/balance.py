@@ -87,10 +87,10 @@ def weighed(
 ) -> tuple[Array, Array]:
     """The Jacobian `(B, n, p)` and the residuals `(B, n)` of some fits, weighed by their noise."""
     slopes, found = _weighed(result, problem, fits, for_errors)
-    return _finite(slopes), _finite(found.residual)
+    return finite(slopes), finite(found.residual)
 
 
-def _finite(array: Array) -> Array:
+def finite(array: Array) -> Array:
     return namespace(array).nan_to_num(array, posinf=0, neginf=0)
 
 
@@ -103,7 +103,19 @@ def _weighed(
     values, slopes = evaluate(problem, gradients=True, traced=result._is_traced)
     if for_errors and (blocks.is_balanced or blocks.fits_weights):
         settings = settings._replace(level=settings.noise)
-    data, xp = fetched(problem.data), namespace(values)
+    return whitened(blocks, fetched(problem.data), settings, values, slopes, for_errors)
+
+
+def whitened(
+    blocks: Blocks,
+    data: Data,
+    settings: Settings,
+    values: Array,
+    slopes: Array,
+    for_errors: bool = False,
+) -> tuple[Array, Weighted]:
+    """The model's weighted `slopes` `(B, n, k)`, over their noise."""
+    xp = namespace(values)
     found = blocks.weigh(data.block, points_of(data, values), settings, for_errors=for_errors)
     columns = xp.moveaxis(slopes, -1, 0)
     slopes = slopes * xp.broadcast_to(found.factor, values.shape)[..., None]
@@ -118,14 +130,14 @@ def _information_rows(result: Any, problem: Problem, fits: slice) -> list[Array]
     (slopes, found), blocks = _weighed(result, problem, fits, True), result.source.options.blocks
     parts = [slice(block.first, block.end) for block in result.source.blocks]
     if blocks.fits_weights or not blocks.level_places:
-        return [_finite(slopes[:, part]) for part in parts]
+        return [finite(slopes[:, part]) for part in parts]
     some, xp = problem.take(fits), namespace(slopes)
     values = blocks.own_values(some.start, fetched(some.data.prior))
     slopes = values.added(slopes.mT, found.cross).mT
     rests = values.rows([own.summed(found.residual) for own in found.own], slopes.shape[-1])
     ends = np.cumsum([len(each.parameters) for each in blocks.noises])
     pairs = zip(parts, xp.split(rests[:, :-1].mT, ends[:-1], axis=1), strict=True)
-    return [_finite(xp.concatenate([slopes[:, part], rest], axis=1)) for part, rest in pairs]
+    return [finite(xp.concatenate([slopes[:, part], rest], axis=1)) for part, rest in pairs]
 
 
 def leverages(result: Any, problem: Problem, fits: Array) -> Array:
@@ -167,7 +179,7 @@ def shares(result: Any) -> Array:
     )
 
     def of(fits: slice) -> Array:
-        each = [rows @ _finite(cov_root[fits]) for rows in _information_rows(result, problem, fits)]
+        each = [rows @ finite(cov_root[fits]) for rows in _information_rows(result, problem, fits)]
         found = [rows.mT @ rows for rows in each]
         if source.options.blocks.fits_weights:
             basis = xp.concatenate(each, axis=1)
@@ -225,7 +237,7 @@ def _doubts(
     chain = blocks.own_values(some.start, data.prior).added(
         blank, [*np.eye(count, dtype=blank.dtype)]
     )
-    root = gram_root(_finite(cov_root.mT @ chain))
+    root = gram_root(finite(cov_root.mT @ chain))
 
     def changes(
         kind: type, slopes_of: Callable[[Any, Points], Any], rows: Array
@@ -238,13 +250,13 @@ def _doubts(
             here = points.used if data.block is None else points.used & (data.block == i)
             slopes += [xp.where(here, xp.asarray(slope), 0) for slope in own]
         doubts = xp.moveaxis(xp.stack(slopes, axis=-1) @ root, -1, 0)
-        return (_finite(rows * doubt[..., None]) for doubt in doubts)
+        return (finite(rows * doubt[..., None]) for doubt in doubts)
 
     found = changes(Normal, lambda noise, points: noise.slopes(points), basis)
     if not blocks.is_serial:
         return found
     earlier = data.earlier(xp.moveaxis(columns, -1, 0)) / blocks.along(data.block, settings.noise)
-    earlier = xp.moveaxis(earlier, 0, -1) @ _finite(cov_root)
+    earlier = xp.moveaxis(earlier, 0, -1) @ finite(cov_root)
     return map(operator.add, found, changes(Serial, Serial.lag_slopes, earlier))
 
 

@@ -120,7 +120,20 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         notes.append(
             f"A global fit{' with pooled noise' * is_pooled}, sharing {', '.join(shared)}."
         )
-    if result._bias is not None:
+    if (bias := result._noise_bias) is not None and not result._is_traced:
+        bias, values = (
+            np.reshape(a, (-1, result.layout.size))
+            for a in (bias, result._restricted_fields().value)
+        )
+        has_bias = bias.any(axis=0)
+        values = np.nanmedian(values[:, has_bias], axis=0)
+        each = zip(np.flatnonzero(has_bias), values, strict=True)
+        notes.append(
+            "So many parameters bias those of the noise, whose errors carry that bias. Their "
+            "intervals are about the restricted estimates (REML): "
+            f"{', '.join(f'{result.layout.name(i)} = {value:.4g}' for i, value in each)}."
+        )
+    if result._pinned_bias is not None:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))
         sometimes = pinned.any(axis=0) & ~pinned.all(axis=0)
         which = listed(result.layout.name, sometimes) if sometimes.any() else "the background"

@@ -145,6 +145,10 @@ class ExperimentResult(FitResult):
         return self.joint._test_dof
 
     @property
+    def _restricted(self) -> Array | None:
+        return self.joint._restricted
+
+    @property
     def _pull(self) -> Array | None:
         return self.joint._pull
 

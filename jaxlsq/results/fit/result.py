@@ -188,6 +188,8 @@ class FitResult(Assessing):
         whole = self if self.stored or self._is_traced else self._chosen(fits)
         whole = whole if self.stored else whole._dense
         found = Result._covariances(whole, fits if whole.sse.size > len(fits) else slice(None))
+        if (bias := self._noise_bias) is not None:
+            found = found._replace(bias=self._rows(bias, fits))
         if self.global_dof is None:
             return found
         if self.stored and "curve" in (content := self.stored.content):

@@ -149,10 +149,17 @@ def bootstrap(
         # Refits stay where they start along any direction that the data do not see.
         is_open = np.isinf(errors)
         return np.where(is_open, -np.inf, low), np.where(is_open, np.inf, high)
-    if result._bias is not None:
+    if (restricted := result._restricted_fields()) is not None:
+        # Every refit has the bias of a noise's parameters once more.
+        centre, power = (by_fit(result, a) for a in (restricted.value, restricted.low_power))
+        ends = np.stack([low, high])
+        ends = np.where(power == 0, ends * wald.ratio(centre, middle), ends + centre - middle)
+        ends[..., result._free] = np.clip(ends[..., result._free], *problem.data.bounds)
+        low, high = np.where(np.isnan(centre), [low, high], ends)
+    if result._pinned_bias is not None:
         # Every refit has the bias once more, which is not to be taken for a shift of the truth.
         critical = by_fit(result, wald.critical_value(level, result._test_dof))[:, None]
-        bias = critical * by_fit(result, result._bias)
+        bias = critical * by_fit(result, result._pinned_bias)
         ends, free = widened(np.stack([low, high]), middle, values, bias), result._free
         ends[..., free] = np.clip(ends[..., free], *problem.data.bounds)
         low, high = ends

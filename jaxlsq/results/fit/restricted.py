@@ -1,0 +1,291 @@
+"""The restricted estimates of a noise's parameters, on which their intervals are centred.
+
+Fitted residuals are smaller and less correlated than the noise, so maximum likelihood finds too
+little of both. More curves are no cure if each has its own parameters (Neyman and Scott, 1948).
+Restricted maximum likelihood adds half the log determinant of the model's information to the cost.
+Its minimum is found by scoring from the fit's own, with the model linearised there.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlsq.arrays import Array, namespace
+from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
+from jaxlsq.devices import fetched
+from jaxlsq.inference import wald
+from jaxlsq.noise.blocks import Blocks, Settings
+from jaxlsq.noise.normal import Normal
+from jaxlsq.noise.parameters import Parameter, coordinate_slope, from_coordinate, to_coordinate
+from jaxlsq.noise.variances import Combined, Scatter
+from jaxlsq.problem.problem import Data, Problem
+from jaxlsq.results.fit.balance import finite, points_of, settings_of, whitened
+from jaxlsq.status import Role
+
+MOST_STEPS, SETTLED = 20, 0.02
+"""The scoring ends when no parameter of the noise moves by more than this share of its error."""
+APPROACH = 0.5
+"""A step goes no further than this share of the way to a bound, or this far in a logarithm."""
+DIFFERENCE = 0.45
+"""A difference spans eps to this, of the error that one point would leave."""
+MOST_FLATTENING = 9
+"""The restriction is taken to leave at least one part in so many of the information."""
+INEXACT = 0.1
+"""If the points are not all Gaussian, the shift is off by about this share of it in simulations."""
+WELL_KNOWN = 0.25
+"""A part of a deviation whose error is under this share of it is clearly above zero."""
+MANY_PARAMETERS = 10
+"""With fewer, the bias is about an error at most, and `stderr` need not wait for it."""
+RIDGE = 100
+"""In roundings. It stands in for the information along a direction that has none."""
+
+
+class Linearised(NamedTuple):
+    """Some fits. Their k directions are the columns of the root of their covariance."""
+
+    data: Data
+    settings: Settings
+    values: Array
+    slopes: Array
+    """`(B, n, k)`: the model's."""
+    chain: Array
+    """`(B, k, Q)`: those of the coordinates of the noises' parameters."""
+    priors: Array
+    """`(B, k, k)`: their information."""
+    limits: Array
+    """`(2, B, Q)`: those of the coordinates."""
+    converged: Array
+
+
+class Scoring(NamedTuple):
+    move: Array
+    """`(B, k)`."""
+    own: Array
+    variance: Array
+    last: Array
+    """`(B, Q)`: the coordinates, their variances, and their last step."""
+
+
+class Restricted(NamedTuple):
+    """`(*batch, p)` each. But for the `bias`, they are NaN except for the parameters of a noise."""
+
+    value: Array
+    error: Array
+    low_power: Array
+    high_power: Array
+    """Each side of an interval is Wald's in this power of the parameter; zero is its logarithm."""
+    bias: Array
+    """What the fit's own errors gain in quadrature, so that they are no less than its bias."""
+
+    @np.errstate(all="ignore")
+    def ends(self, critical: Array) -> tuple[Array, Array]:
+        xp, half = namespace(self.value), critical * self.error
+
+        def end(half: Array, power: Array) -> Array:
+            share, safe = half / xp.where(power == 1, 1, self.value), xp.where(power == 0, 1, power)
+            is_open = (power != 0) & (power != 1) & (power * share <= -1)
+            bent = xp.log1p(xp.where(is_open | (power == 1), 0, power * share)) / safe
+            factor = xp.exp(xp.where(power == 0, share, bent))
+            found = xp.where(power == 1, self.value + half, self.value * factor)
+            return xp.where(is_open, xp.where(power > 0, 0, np.inf), found)
+
+        return end(-half, self.low_power), end(half, self.high_power)
+
+
+@np.errstate(all="ignore")
+def estimates(result: Any) -> Array:
+    """`(B, 5, p)`: the fields of `Restricted`."""
+    xp, source, problem = result._xp, result.source, result._problem()
+    blocks, size = problem.structure.options.blocks, result.layout.size
+    step = 16 * CHUNK_ENTRIES // (problem.points * problem.structure.size) + 1
+    step = max(problem.count, 1) if result._is_traced or source.shared else step
+    chunks = (slice(i, i + step) for i in range(0, problem.count, step))
+    scored = [_scored(blocks, source.shared, _linearised(result, problem, i)) for i in chunks]
+    own, growth, flattening, doubt = xp.concatenate([xp.asarray(a) for a in scored], axis=1)
+    values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
+    errors = wald.row_norms(result.cov_root).reshape(-1, size)
+    count = len(source.shared) + (problem.structure.size - len(source.shared)) * (
+        problem.count if source.shared else 1
+    )
+    noise = settings_of(result).noise
+    found = xp.zeros((len(values), 5, size), values.dtype)
+    found += np.array([np.nan] * 4 + [0], values.dtype)[:, None]
+    owners = [(i, each) for i, own in enumerate(blocks.noises) for each in own.parameters]
+    for i, (block, each) in enumerate(owners):
+        place, slope = result.layout.place(each.name), partial(coordinate_slope, each.coordinate)
+        value, error = values[:, place], errors[:, place]
+        centre = from_coordinate(each.coordinate, own[:, i]) + 0 * value
+        # The errors have allowed for some of the flattening already, by n/(n - p).
+        more = flattening[:, i] / (1 if noise is None else noise[:, block] ** 2)
+        spread = error * slope(value) * growth[:, i] * xp.sqrt(xp.maximum(more, 1))
+        spread = xp.hypot(spread, doubt[:, i]) / slope(centre)
+        if not isinstance(kind := blocks.noises[block], Normal) or kind.sides:
+            spread = xp.hypot(spread, INEXACT * (centre - value))
+        excess = ((centre - value) ** 2 - error**2) * (count >= MANY_PARAMETERS)
+        bias = xp.sign(centre - value) * xp.sqrt(xp.where(excess > 0, excess, 1)) * (excess > 0)
+        powers = _powers(kind, each, spread / centre)
+        fields = xp.stack([centre, spread, *(a + 0 * centre for a in powers), bias], axis=1)
+        is_found = (roles[:, place] == Role.FREE) & xp.isfinite(fields).all(axis=1)
+        here = is_found[:, None, None] & (np.arange(size) == place)
+        found = xp.where(here, fields[..., None], found)
+    return found
+
+
+def _powers(noise: Any, parameter: Parameter, share: Array) -> tuple[Array, Array]:
+    """Those of `Restricted`, for a parameter whose error is this `share` of it."""
+    if parameter.coordinate != "square":
+        return (float(parameter.coordinate == "plain"),) * 2
+    if isinstance(noise.form, Combined | Scatter):
+        # A part of a variance may be zero, which its square can reach and its logarithm cannot.
+        return (2 * namespace(share).maximum(1 - WELL_KNOWN / share, 0),) * 2
+    # A short series may be a random walk, whose deviation has no limit.
+    return 0.0, -1.0 * (noise.is_serial and not noise.parameters[-1].is_fixed)
+
+
+def _linearised(result: Any, problem: Problem, fits: slice) -> Linearised:
+    some, xp, converged = problem.take(fits), result._xp, result.converged.ravel()[fits]
+    blocks, data = some.structure.options.blocks, fetched(some.data)
+    root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[fits]
+    root = finite(root[:, result._free, : some.structure.size])
+    values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
+    units = np.eye(len(blocks.parameters), dtype=root.dtype)
+    blank = xp.zeros((*some.start.shape, len(units)), root.dtype)
+    chain = blocks.own_values(some.start, data.prior).added(blank, [*units])
+    rows = 0 * root[:, :1]
+    if (priors := blocks.priors).count:
+        rows = priors.slopes(data.prior, some.start) @ root
+        if result.source.shared:
+            rows = rows * priors.shares(xp.maximum(converged.sum(), 1.0))[: priors.count, None]
+
+    def limit(each: Parameter, side: int) -> Array:
+        natural = [(-np.inf, np.inf)[side] if a is None else a for a in (each.low, each.high)][side]
+        is_free = each.place < some.structure.size
+        found = (data.bounds[side][..., each.place] if is_free else natural) + blank[:, 0, 0]
+        return to_coordinate(each.coordinate, found)
+
+    limits = [xp.stack([limit(each, side) for each in blocks.parameters], 1) for side in (0, 1)]
+    return Linearised(
+        data._replace(inputs=()),
+        jax.tree.map(lambda array: array[fits], settings_of(result)),
+        values,
+        finite(slopes) @ root,
+        finite(root.mT @ chain),
+        (rows.mT @ rows).astype(root.dtype),
+        xp.stack(limits).astype(root.dtype),
+        converged,
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
+    """`(4, B, Q)`: the coordinates, and how their errors change and how far they have yet to go.
+
+    An error is multiplied by the second, which is how Fisher's has grown on the way. Its square is
+    multiplied by the third, since the restriction flattens the cost: the way over the first step.
+    """
+    chain, first = fits.chain, fits.settings.own
+    is_shared = np.isin(np.arange(chain.shape[1]), shared)
+    is_log = np.array([each.coordinate == "log" for each in blocks.parameters])
+    spans = wald.row_norms(chain.mT) * fits.values.shape[1] ** 0.5
+    spans *= float(np.finfo(chain.dtype).eps) ** DIFFERENCE
+
+    # A curve that is all beyond a limit has no information, and its determinant means nothing.
+    points = points_of(fits.data, fits.values)
+    is_seen = blocks.tallied(fits.data.block, points, fits.settings).censored == 0
+
+    def scores(move: Array, own: Array) -> tuple[Array, Array, Array]:
+        """The slopes of half the cost, those of the restriction, and the inverse information."""
+        change = jnp.vecdot(fits.slopes, move[:, None])
+        values = fits.values + finite(wald.ratio(change, fits.data.weight))
+        weigh = partial(whitened, blocks, fits.data, values=values, slopes=fits.slopes)
+        rows, found = weigh(fits.settings._replace(own=own))
+        slope, information = _normal_equations(fits, rows, found)
+        solve, inverse = _inverted(information + fits.priors, is_shared, fits.converged)
+
+        def leverages(own: Array) -> Array:
+            rows, found = weigh(fits.settings._replace(own=own))
+            return finite(jnp.vecdot(rows @ inverse, rows) * (1 - found.excess)) * is_seen
+
+        def restriction(span: Array) -> Array:
+            change = (leverages(own + span) - before).sum(axis=1) / 2
+            return finite(wald.ratio(change, (own + span - own).sum(axis=1)))
+
+        before, units = leverages(own), np.eye(own.shape[1], dtype=own.dtype)[:, None]
+        more = jnp.vecdot(chain, jax.lax.map(restriction, spans * units).T[:, None])
+        slope += jnp.vecdot(fits.priors, move[:, None])
+        return solve(slope), solve(more), jnp.vecdot(chain, inverse @ chain, axis=1)
+
+    def is_moving(state: Scoring) -> Array:
+        moves = (state.last**2 > SETTLED**2 * state.variance).any(axis=1) & fits.converged
+        return jnp.broadcast_to(moves.any() if shared else moves, moves.shape)[:, None]
+
+    def stepped(state: Scoring, origin: tuple[Array, ...], is_first: Array) -> Any:
+        plain, more, variance = scores(state.move, state.own)
+        # What is left of the slope at the estimates is held by their priors and bounds.
+        origin = jax.tree.map(partial(jnp.where, is_first), (plain, variance, more), origin)
+        move = origin[0] - plain - more
+        room = APPROACH * (fits.limits - state.own)
+        room = jnp.where(is_log, jnp.clip(room, -APPROACH, APPROACH), room)
+        last = jnp.clip(jnp.vecdot(chain, move[..., None], axis=1), *room)
+        new = Scoring(state.move + move, state.own + last, variance, last)
+        goes = is_moving(state) & jnp.isfinite(last + variance).all(axis=1, keepdims=True)
+        return jax.tree.map(partial(jnp.where, goes), new, state), origin
+
+    def turn(carry: Any, is_first: Array) -> Any:
+        goes = is_moving(carry[0]).any()
+        return jax.lax.cond(goes, lambda: stepped(*carry, is_first), lambda: carry), None
+
+    state = Scoring(0 * chain[..., 0], first, 0 * first, spans)
+    carry = state, (state.move, state.variance, state.move)
+    end, (_, variance, more) = jax.lax.scan(turn, carry, np.arange(MOST_STEPS) == 0)[0]
+    step = -jnp.vecdot(chain, more[..., None], axis=1)
+    along = finite(wald.ratio(step, variance))
+    flattening = finite(wald.ratio(jnp.vecdot(along, end.own - first), jnp.vecdot(along, step)))
+    flattening = jnp.minimum(flattening, MOST_FLATTENING)[:, None] + 0 * first
+    growth = jnp.sqrt(jnp.maximum(finite(wald.ratio(end.variance, variance)), 1))
+    return jnp.stack([end.own, growth, flattening, end.last * jnp.maximum(flattening, 1)])
+
+
+def _normal_equations(fits: Linearised, rows: Array, found: Any) -> tuple[Array, Array]:
+    """`(B, k)` and `(B, k, k)`, from the model's weighed `rows`."""
+    ends = np.cumsum([len(own.score) for own in found.own])[:-1]
+    chains = jnp.split(fits.chain, ends, axis=2)
+    every = [(rows + jnp.stack(found.cross, axis=-1) @ fits.chain.mT, found.residual)]
+    slope = information = 0.0
+    for own, chain in zip(found.own, chains, strict=True):
+        for row in own.rows:
+            earlier = jnp.moveaxis(fits.data.earlier(jnp.moveaxis(fits.slopes, -1, 0)), 0, -1)
+            more = row.factor[..., None] * fits.slopes + row.lag[..., None] * earlier
+            every.append((more + jnp.stack(row.cross, axis=-1) @ chain.mT, row.residual))
+        *columns, residual = own.summed(found.residual).rows()
+        every.append((jnp.stack(columns, axis=-1) @ chain.mT, residual))
+    for each, residual in every:
+        slope += jnp.vecdot(each, residual[..., None], axis=1)
+        information += each.mT @ each
+    return slope, information
+
+
+def _inverted(matrices: Array, is_shared: Array, converged: Array) -> tuple[Any, Array]:
+    """A function that solves for all the curves at once, and each curve's part of the inverse."""
+    eye = np.eye(len(is_shared), dtype=matrices.dtype)
+    ridge, own, shared = (
+        RIDGE * float(np.finfo(eye.dtype).eps) * eye,
+        eye * ~is_shared,
+        eye * is_shared,
+    )
+    matrices = jnp.where(converged[:, None, None], matrices, 0)
+    inverse = jnp.linalg.inv(own @ matrices @ own + shared + ridge) - shared
+    if not is_shared.any():
+        return lambda slope: jnp.vecdot(inverse, slope[:, None]), inverse
+    through = shared - own @ inverse @ own @ matrices @ shared
+    corner = jnp.linalg.inv((through.mT @ matrices @ through).sum(axis=0) + own + ridge)
+
+    def solve(slope: Array) -> Array:
+        slope = jnp.where(converged[:, None], slope, 0)
+        common = corner @ jnp.vecdot(through, slope[..., None], axis=1).sum(axis=0)
+        return jnp.vecdot(own @ inverse, slope[:, None]) + through @ common
+
+    return solve, own @ inverse + through @ corner @ through.mT
