@@ -161,7 +161,7 @@ class Assessing(Deferring):
 
     @kept
     def _restricted(self) -> Array | None:
-        """`(*batch, 5, p)`: the fields of `Restricted`; None if no noise has a free parameter."""
+        """`(*batch, 6, p)`: the fields of `Restricted`; None if no noise has a free parameter."""
         if self.known and "restricted" in self.known:
             return None if self.population else self.known["restricted"]
         return self._found_restricted if self._can_restrict else None
@@ -208,9 +208,8 @@ class Assessing(Deferring):
         ends = super()._interval(level, method, **options)
         if method != "wald" or (found := self._restricted_fields()) is None:
             return ends
-        xp, dof = self._xp, self.dof if self.global_dof is None else self.global_dof
-        dof = xp.minimum(self._parameter_dof, dof[..., None])
-        own = found.ends(wald.critical_value(level, dof))
+        xp = self._xp
+        own = found.ends(wald.critical_value(level, xp.fmin(self._parameter_dof, found.dof)))
         if self.bounds is not None:
             own = tuple(xp.clip(end, *xp.moveaxis(self.bounds, -2, 0)) for end in own)
         low, high = (xp.where(xp.isnan(found.value), *both) for both in zip(ends, own, strict=True))

@@ -25,7 +25,7 @@ from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.results.fit.balance import finite, points_of, settings_of, whitened
 from jaxlsq.status import Role
 
-MOST_STEPS, SETTLED = 20, 0.02
+MOST_STEPS, SETTLED = 20, 0.002
 """The scoring ends when no parameter of the noise moves by more than this share of its error."""
 APPROACH = 0.5
 """A step goes no further than this share of the way to a bound, or this far in a logarithm."""
@@ -74,6 +74,7 @@ class Restricted(NamedTuple):
 
     value: Array
     error: Array
+    dof: Array
     low_power: Array
     high_power: Array
     """Each side of an interval is Wald's in this power of the parameter; zero is its logarithm."""
@@ -97,7 +98,7 @@ class Restricted(NamedTuple):
 
 @np.errstate(all="ignore")
 def estimates(result: Any) -> Array:
-    """`(B, 5, p)`: the fields of `Restricted`."""
+    """`(B, 6, p)`: the fields of `Restricted`."""
     xp, source, problem = result._xp, result.source, result._problem()
     blocks, size = problem.structure.options.blocks, result.layout.size
     step = 16 * CHUNK_ENTRIES // (problem.points * problem.structure.size) + 1
@@ -110,25 +111,26 @@ def estimates(result: Any) -> Array:
     count = len(source.shared) + (problem.structure.size - len(source.shared)) * (
         problem.count if source.shared else 1
     )
-    noise = settings_of(result).noise
-    found = xp.zeros((len(values), 5, size), values.dtype)
-    found += np.array([np.nan] * 4 + [0], values.dtype)[:, None]
+    settings = settings_of(result)
+    found = xp.zeros((len(values), 6, size), values.dtype)
+    found += np.array([np.nan] * 5 + [0], values.dtype)[:, None]
     owners = [(i, each) for i, own in enumerate(blocks.noises) for each in own.parameters]
     for i, (block, each) in enumerate(owners):
         place, slope = result.layout.place(each.name), partial(coordinate_slope, each.coordinate)
-        value, error = values[:, place], errors[:, place]
+        value, error, kind = values[:, place], errors[:, place], blocks.noises[block]
         centre = from_coordinate(each.coordinate, own[:, i]) + 0 * value
         # The errors have allowed for some of the flattening already, by n/(n - p).
-        more = flattening[:, i] / (1 if noise is None else noise[:, block] ** 2)
+        more = flattening[:, i] / (settings.noise[:, block] ** 2 if kind.fits_level else 1)
         spread = error * slope(value) * growth[:, i] * xp.sqrt(xp.maximum(more, 1))
         spread = xp.hypot(spread, doubt[:, i]) / slope(centre)
-        if not isinstance(kind := blocks.noises[block], Normal) or kind.sides:
+        if not isinstance(kind, Normal) or kind.sides:
             spread = xp.hypot(spread, INEXACT * (centre - value))
         excess = ((centre - value) ** 2 - error**2) * (count >= MANY_PARAMETERS)
         bias = xp.sign(centre - value) * xp.sqrt(xp.where(excess > 0, excess, 1)) * (excess > 0)
         powers = _powers(kind, each, spread / centre)
-        fields = xp.stack([centre, spread, *(a + 0 * centre for a in powers), bias], axis=1)
-        is_found = (roles[:, place] == Role.FREE) & xp.isfinite(fields).all(axis=1)
+        dof = settings.dof[:, block] if isinstance(kind, Normal) else np.inf
+        fields = xp.stack([centre, spread, *(a + 0 * centre for a in (dof, *powers)), bias], axis=1)
+        is_found = (roles[:, place] == Role.FREE) & xp.isfinite(centre + spread)
         here = is_found[:, None, None] & (np.arange(size) == place)
         found = xp.where(here, fields[..., None], found)
     return found
@@ -196,8 +198,8 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
     points = points_of(fits.data, fits.values)
     is_seen = blocks.tallied(fits.data.block, points, fits.settings).censored == 0
 
-    def scores(move: Array, own: Array) -> tuple[Array, Array, Array]:
-        """The slopes of half the cost, those of the restriction, and the inverse information."""
+    def scores(move: Array, own: Array) -> tuple[Array, Array, Array, Any]:
+        """The slopes of half the cost and of the restriction, the variances, and a solver."""
         change = jnp.vecdot(fits.slopes, move[:, None])
         values = fits.values + finite(wald.ratio(change, fits.data.weight))
         weigh = partial(whitened, blocks, fits.data, values=values, slopes=fits.slopes)
@@ -216,17 +218,17 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
         before, units = leverages(own), np.eye(own.shape[1], dtype=own.dtype)[:, None]
         more = jnp.vecdot(chain, jax.lax.map(restriction, spans * units).T[:, None])
         slope += jnp.vecdot(fits.priors, move[:, None])
-        return solve(slope), solve(more), jnp.vecdot(chain, inverse @ chain, axis=1)
+        return slope, more, jnp.vecdot(chain, inverse @ chain, axis=1), solve
 
     def is_moving(state: Scoring) -> Array:
         moves = (state.last**2 > SETTLED**2 * state.variance).any(axis=1) & fits.converged
         return jnp.broadcast_to(moves.any() if shared else moves, moves.shape)[:, None]
 
     def stepped(state: Scoring, origin: tuple[Array, ...], is_first: Array) -> Any:
-        plain, more, variance = scores(state.move, state.own)
+        slope, more, variance, solve = scores(state.move, state.own)
         # What is left of the slope at the estimates is held by their priors and bounds.
-        origin = jax.tree.map(partial(jnp.where, is_first), (plain, variance, more), origin)
-        move = origin[0] - plain - more
+        origin = jax.tree.map(partial(jnp.where, is_first), (slope, variance, solve(more)), origin)
+        move = solve(origin[0] - slope - more)
         room = APPROACH * (fits.limits - state.own)
         room = jnp.where(is_log, jnp.clip(room, -APPROACH, APPROACH), room)
         last = jnp.clip(jnp.vecdot(chain, move[..., None], axis=1), *room)
@@ -236,15 +238,18 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
 
     def turn(carry: Any, is_first: Array) -> Any:
         goes = is_moving(carry[0]).any()
-        return jax.lax.cond(goes, lambda: stepped(*carry, is_first), lambda: carry), None
+        return jax.lax.cond(
+            goes, lambda: stepped(carry[0], carry[1], is_first), lambda: carry
+        ), None
 
     state = Scoring(0 * chain[..., 0], first, 0 * first, spans)
     carry = state, (state.move, state.variance, state.move)
     end, (_, variance, more) = jax.lax.scan(turn, carry, np.arange(MOST_STEPS) == 0)[0]
     step = -jnp.vecdot(chain, more[..., None], axis=1)
     along = finite(wald.ratio(step, variance))
-    flattening = finite(wald.ratio(jnp.vecdot(along, end.own - first), jnp.vecdot(along, step)))
-    flattening = jnp.minimum(flattening, MOST_FLATTENING)[:, None] + 0 * first
+    owner = [i for i, noise in enumerate(blocks.noises) for _ in noise.parameters]
+    way, step = ((along * a) @ np.equal.outer(owner, owner) for a in (end.own - first, step))
+    flattening = jnp.minimum(finite(wald.ratio(way, step)), MOST_FLATTENING)
     growth = jnp.sqrt(jnp.maximum(finite(wald.ratio(end.variance, variance)), 1))
     return jnp.stack([end.own, growth, flattening, end.last * jnp.maximum(flattening, 1)])
 
@@ -254,7 +259,6 @@ def _normal_equations(fits: Linearised, rows: Array, found: Any) -> tuple[Array,
     ends = np.cumsum([len(own.score) for own in found.own])[:-1]
     chains = jnp.split(fits.chain, ends, axis=2)
     every = [(rows + jnp.stack(found.cross, axis=-1) @ fits.chain.mT, found.residual)]
-    slope = information = 0.0
     for own, chain in zip(found.own, chains, strict=True):
         for row in own.rows:
             earlier = jnp.moveaxis(fits.data.earlier(jnp.moveaxis(fits.slopes, -1, 0)), 0, -1)
@@ -262,10 +266,8 @@ def _normal_equations(fits: Linearised, rows: Array, found: Any) -> tuple[Array,
             every.append((more + jnp.stack(row.cross, axis=-1) @ chain.mT, row.residual))
         *columns, residual = own.summed(found.residual).rows()
         every.append((jnp.stack(columns, axis=-1) @ chain.mT, residual))
-    for each, residual in every:
-        slope += jnp.vecdot(each, residual[..., None], axis=1)
-        information += each.mT @ each
-    return slope, information
+    slope = sum(jnp.vecdot(each, residual[..., None], axis=1) for each, residual in every)
+    return slope, sum(each.mT @ each for each, _ in every)
 
 
 def _inverted(matrices: Array, is_shared: Array, converged: Array) -> tuple[Any, Array]:
