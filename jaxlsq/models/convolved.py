@@ -20,12 +20,13 @@ from jaxlsq.models.curves import Constant, Exponential, Line
 from jaxlsq.models.quadrature import (
     GAUSS,
     HERMITE,
-    PARTS,
     STENCIL,
     gentle_slopes,
     lagrange,
     missed,
+    parts_for,
     refined,
+    support,
 )
 from jaxlsq.models.ready import Ready, grid
 from jaxlsq.portable import flow, xp
@@ -34,6 +35,8 @@ from jaxlsq.tracing.numpy_tracer import unwrap
 
 NODES = 24
 """The search takes the response as so many pulses of equal area."""
+FEW_ENTRIES = 2**16
+"""Up to so many values, NumPy takes all the pulses at once: its calls cost more than their work."""
 UNEVEN = 0.1
 """In steps: how far an even x may be off, as one that was rounded for a file is."""
 UNCHANGED = (Constant, Line)
@@ -231,16 +234,19 @@ class Convolved(Model):
     def _broadened(self, terms: list[Any], x: Array, values: Values) -> Array:
         """The interpolation is linear, so it can smooth the model and leave one convolution."""
         response, count = self.response, len(self.response.weights)
-        step, parts = response.step_of(x, must_rise=False), (np.arange(PARTS) + 0.5) / PARTS
-        lags = np.add.outer(np.arange(-count + STENCIL[0], count + STENCIL[-1] - 1), parts).ravel()
+        step, used = response.step_of(x, must_rise=False), support(response.weights)
+        parts = parts_for(response.weights)
+        within = (np.arange(parts) + 0.5) / parts
+        whole = np.arange(STENCIL[0] - used.stop, count - used.start + STENCIL[-1] - 1)
+        lags = np.add.outer(whole, within).ravel()
         zero = x[0] + step * response.centroid
         fine = sampled = _sum(terms, zero + step * lags, values)
         for peak in filter(_is_peak, terms):
-            place = (unwrap(values[peak.names[1]]) - zero) / step * PARTS
-            for beside, lack in missed(peak, values, step / PARTS, 0.5 - place).items():
-                fine = fine + lack * xp.maximum(1 - abs(lags * PARTS - place - beside), 0)
-        smooth = xp.convolve(fine, lagrange(parts)[::-1].ravel() / PARTS, "valid")[::PARTS]
-        return self._unsigned(xp.convolve(smooth, response.weights, "valid"), sampled.min())
+            place = (unwrap(values[peak.names[1]]) - zero) / step * parts
+            for beside, lack in missed(peak, values, step / parts, 0.5 - place).items():
+                fine = fine + lack * xp.maximum(1 - abs(lags * parts - place - beside), 0)
+        smooth = xp.convolve(fine, lagrange(within)[::-1].ravel() / parts, "valid")[::parts]
+        return self._unsigned(xp.convolve(smooth, response.weights[used], "valid"), sampled.min())
 
     def _broadened_anywhere(self, terms: list[Any], x: Array, values: Values) -> Array:
         places, weights = refined(self.response.x, self.response.weights)
@@ -355,6 +361,11 @@ class Convolved(Model):
         pulses = [xp.asarray(a, curve.y.dtype) for a in self.response.pulses]
         if is_staging():
             return [column.mean(axis=0) for column in jax.vmap(delayed)(*pulses)]
+        if _is_peak(term):
+            centre = np.asarray(shape[term.param_names[-2]])
+            if centre.size * curve.y.shape[1] * NODES <= FEW_ENTRIES:
+                at_once = (a.reshape(-1, *(1,) * max(centre.ndim, 2)) for a in pulses)
+                return [column.mean(axis=0) for column in delayed(*at_once)]
         sums: Any = None
         for pulse in zip(*pulses, strict=True):
             sums = [*map(np.add, sums, delayed(*pulse))] if sums else delayed(*pulse)

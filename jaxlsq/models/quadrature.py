@@ -16,7 +16,7 @@ from jaxlsq.portable import xp
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 PARTS = 8
-"""Into which a step is divided."""
+"""The most into which a step is divided."""
 STENCIL = np.arange(-3, 5)
 """The samples through which a polynomial gives the response from sample 0 to sample 1."""
 RESOLVED = 32
@@ -54,12 +54,27 @@ def gentle_slopes(values: Array) -> Array:
     return on.clip((8 * (wide[3:-1] - wide[1:-3]) - (wide[4:] - wide[:-4])) / 12, -most, most)
 
 
+def parts_for(density: Array) -> int:
+    """Into how many a step of this response is divided."""
+    if is_traced(density):
+        return PARTS
+    return min(math.ceil(RESOLVED / (density > density.max() / 2).sum()), PARTS)
+
+
+def support(weights: Array) -> slice:
+    """Without the ends that are below the rounding of the response's top."""
+    if is_traced(weights):
+        return slice(0, len(weights))
+    low, high = np.flatnonzero(abs(weights) > np.finfo(float).eps * weights.max())[[0, -1]]
+    return slice(int(low), int(high) + 1)
+
+
 def refined(x: Array, weights: Array) -> tuple[Array, Array]:
     """A response's x and weights, with more samples where it has few for its width."""
     on, count, margin = namespace(x, weights), len(x), STENCIL[-1]
-    density, parts, first, last = weights / on.gradient(x), PARTS, -margin, count + margin - 1
+    density, first, last = weights / on.gradient(x), -margin, count + margin - 1
+    parts = parts_for(density)
     if not is_traced(x, weights):
-        parts = min(math.ceil(RESOLVED / (density > density.max() / 2).sum()), PARTS)
         low, high = np.flatnonzero(density > CORE * density.max())[[0, -1]]
         wing = (high - low) // 2 + margin
         first, last = max(low - wing, first), min(high + wing, last)

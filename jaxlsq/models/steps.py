@@ -32,7 +32,7 @@ class Step(Ready):
         return [(center - gap, half, center + gap, half) for gap in gaps]
 
     def candidates(self, curve: Curve, hints: Hints) -> Array:
-        """Gentle ones all along, and sharp ones where a jump would explain the most."""
+        """Gentle ones all along, and ones of any width where a jump would explain the most."""
         axis = curve.axis
         x, residual, squares = (picked(a, axis.order) for a in (axis.x, *hints[:2]))
         below, share = xp.cumsum(residual, axis=1), xp.cumsum(squares, axis=1) / total(squares)
@@ -42,9 +42,9 @@ class Step(Ready):
         )
         cut = xp.argmax(xp.where(is_allowed, gain, -1), axis=1, keepdims=True)
         jump = (picked(x, cut) + picked(x, xp.minimum(cut + 1, x.shape[1] - 1))) / 2
-        sharp = grid(jump, axis.span * np.array([1 / 400, 1 / 100]))
+        at_jump = grid(jump, axis.span * np.array([1 / 400, 1 / 100, 1 / 40, 1 / 16]))
         places = axis.quantiles(*np.linspace(0.05, 0.95, 13))
-        return xp.concatenate([sharp, grid(places, axis.span * np.array([1 / 40, 1 / 10]))])
+        return xp.concatenate([at_jump, grid(places, axis.span * np.array([1 / 40, 1 / 10]))])
 
 
 class ArctanStep(Step):
