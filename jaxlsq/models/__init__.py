@@ -1,7 +1,8 @@
 """Ready models that guess their own starts, their sums and products, and expressions."""
 
 from jaxlsq.models.asymmetric import DoniachSunjic, ExponentialGaussian, Fano, SkewedGaussian
-from jaxlsq.models.base import Model, Sum, as_model, expression, wrap
+from jaxlsq.models.base import Model
+from jaxlsq.models.combined import Sum
 from jaxlsq.models.curves import (
     Constant,
     DampedSine,
@@ -19,6 +20,7 @@ from jaxlsq.models.peaks import Gaussian, Lorentzian, PseudoVoigt, Voigt
 from jaxlsq.models.splines import spline
 from jaxlsq.models.spots import Gaussian2d, RotatedGaussian2d
 from jaxlsq.models.steps import ArctanStep, Rectangle, Step
+from jaxlsq.models.wrapped import as_model, expression, wrap
 
 constant = Constant("constant", ("offset",))
 line = Line("line", ("slope", "intercept"))

@@ -1,26 +1,24 @@
-"""Models as immutable objects that add and multiply."""
+"""What every model can do. Models are immutable.
 
-import operator
+Its operators and `convolved` return subclasses, which are imported only when they are called.
+"""
+
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NoReturn, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, precision
 from jaxlsq.models import matching
-from jaxlsq.models.curve import Curve, Limits, Values, given
+from jaxlsq.models.curve import Curve, Limits, Values
 from jaxlsq.models.search import search
 from jaxlsq.portable import xp
-from jaxlsq.problem.data import is_pandas
-from jaxlsq.problem.expressions import Formula
 from jaxlsq.problem.integers import with_indices
 from jaxlsq.problem.observations import as_x
-from jaxlsq.problem.signature import Signature, check_names
+from jaxlsq.problem.signature import check_names
 from jaxlsq.tracing import numpy_tracer
-from jaxlsq.tracing.snapshot import snapshot
 
 
 def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
@@ -33,6 +31,12 @@ def _run(function: Callable[..., Any], x: Any, *args: Any) -> Any:
     out = function(x, *args)
     wrapped = any(isinstance(leaf, numpy_tracer.NumpyTracer) for leaf in leaves)
     return numpy_tracer.wrap(out) if wrapped else out
+
+
+def _wrap(other: Any) -> "Model":
+    from jaxlsq.models.wrapped import wrap
+
+    return wrap(other)
 
 
 def measured(peaks: list[tuple[str, Any]], params: Values) -> Values:
@@ -137,24 +141,21 @@ class Model:
         return dict(_run(lambda _, p: OrderedDict(measured(self._peaks(), p)), None, dict(params)))
 
     def __add__(self, other: Any) -> "Model":
-        return Sum(self, wrap(other))
+        from jaxlsq.models.combined import Sum
+
+        return Sum(self, _wrap(other))
 
     def __radd__(self, other: Any) -> "Model":
         # The built-in sum starts from zero.
-        return self if isinstance(other, int) and other == 0 else wrap(other) + self
+        return self if isinstance(other, int) and other == 0 else _wrap(other) + self
 
     def __mul__(self, other: Any) -> "Model":
-        left, right = self, wrap(other)
-        # The data can determine only one overall scale.
-        if left._has_scale and right._has_scale:
-            if (unit := right._without_scale()) is not None:
-                right = unit
-            else:
-                left = left._without_scale() or left
-        return Product(left, right)
+        from jaxlsq.models.combined import product
+
+        return product(self, _wrap(other))
 
     def __rmul__(self, other: Any) -> "Model":
-        return wrap(other) * self
+        return _wrap(other) * self
 
     def __repr__(self) -> str:
         return f"<model {self.__name__}: {', '.join(self.param_names)}>"
@@ -219,218 +220,3 @@ class Model:
     def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
         """The parameters for weights `(m, B, 1)`, and the factor that they cannot express."""
         raise NotImplementedError
-
-
-@dataclass(frozen=True, repr=False)
-class _Pair(Model):
-    left: Model
-    right: Model
-    name: str = ""
-    operation: ClassVar[Any]
-
-    def __post_init__(self) -> None:
-        if clash := [name for name in self.right.param_names if name in self.left.param_names]:
-            raise ValueError(
-                f"{self.left.__name__} and {self.right.__name__} both have {', '.join(clash)}. "
-                "Tell them apart with a prefix, as in model.prefixed('b_'); to make two "
-                "parameters equal, use tied."
-            )
-
-    @property
-    def param_names(self) -> tuple[str, ...]:
-        return self.left.param_names + self.right.param_names
-
-    @property
-    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
-        return self.left.natural_bounds | self.right.natural_bounds
-
-    def prefixed(self, prefix: str) -> Self:
-        left, right = self.left.prefixed(prefix), self.right.prefixed(prefix)
-        return replace(self, left=left, right=right, name=self.name and prefix + self.name)
-
-    def _evaluate(self, x: Any, values: Values) -> Array:
-        return self.operation(self.left._evaluate(x, values), self.right._evaluate(x, values))
-
-    def _check_x(self, x: Any, batch_axes: int) -> None:
-        for side in (self.left, self.right):
-            side._check_x(x, batch_axes)
-
-    def _parts(self) -> tuple[Any, ...]:
-        return self.left._parts() + self.right._parts()
-
-    def _snapshot(self, copy: Callable[[Any], Any]) -> Self:
-        """The model with `copy` applied to the user's functions in it."""
-        # Not `copy(side)`, whose limit on depth a long sum would pass.
-        sides: list[Any] = [
-            side._snapshot(copy) if hasattr(side, "_snapshot") else side
-            for side in (self.left, self.right)
-        ]
-        return replace(self, left=sides[0], right=sides[1])
-
-
-class Sum(_Pair):
-    operation = operator.add
-
-    @property
-    def __name__(self) -> str:
-        return self.name or f"{self.left.__name__} + {self.right.__name__}"
-
-    components = Model._components
-
-    def _terms(self) -> tuple[Any, ...]:
-        return self.left._terms() + self.right._terms()
-
-    def _kinds(self) -> list[tuple[Any, Any]]:
-        return self.left._kinds() + self.right._kinds()
-
-    @property
-    def _has_scale(self) -> bool:
-        return self.left._has_scale and self.right._has_scale
-
-    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
-        return self.left._columns(curve, shape) + self.right._columns(curve, shape)
-
-    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
-        count = len(self.left._columns(curve, shape))
-        left, _ = self.left._assign(curve, shape, weights[:count])
-        return left | self.right._assign(curve, shape, weights[count:])[0], 1.0
-
-
-class Product(_Pair):
-    operation = operator.mul
-
-    @property
-    def __name__(self) -> str:
-        names = (side.__name__ for side in (self.left, self.right))
-        return " * ".join(f"({name})" if "+" in name or "-" in name else name for name in names)
-
-    @property
-    def _has_scale(self) -> bool:
-        return self.left._has_scale or self.right._has_scale
-
-    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
-        right = self.right._columns(curve, shape)
-        return [a * b for a in self.left._columns(curve, shape) for b in right]
-
-    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
-        # The weights are nearly an outer product, whose largest entry's row and column factor it.
-        table = weights.reshape(len(self.left._columns(curve, shape)), -1, *weights.shape[1:])
-        i, j = (xp.argmax(abs(table).max(axis=other), axis=0)[None] for other in (1, 0))
-        a = xp.take_along_axis(table, j[None], axis=1)[:, 0]
-        row, largest = xp.take_along_axis(table, i[None], axis=0)[0], xp.take_along_axis(a, i, 0)
-        b = xp.where(largest == 0, 1, row / largest)
-        spare = self.left._assign(curve, shape, a)[1]
-        right, back = self.right._assign(curve, shape, b * spare)
-        left, rest = self.left._assign(curve, shape, a * back / xp.where(spare == 0, 1, spare))
-        return left | right, rest
-
-
-@dataclass(frozen=True, repr=False)
-class Wrapped(Model):
-    """A user's function or an expression."""
-
-    function: Callable[..., Any]
-    names: tuple[str, ...]
-    """As the function knows them."""
-    starts: tuple[tuple[str, Any], ...] = ()
-    prefix: str = ""
-
-    @property
-    def __name__(self) -> str:
-        function = getattr(self.function, "func", self.function)
-        return self.prefix + getattr(function, "__name__", "function").strip("<>")
-
-    @property
-    def param_names(self) -> tuple[str, ...]:
-        return tuple(self.prefix + name for name in self.names)
-
-    @property
-    def natural_bounds(self) -> dict[str, tuple[float | None, float | None]]:
-        bounds = getattr(self.function, "natural_bounds", {})
-        return {self.prefix + name: pair for name, pair in bounds.items()}
-
-    def prefixed(self, prefix: str) -> Self:
-        return replace(self, prefix=prefix + self.prefix)
-
-    def _snapshot(self, copy: Callable[[Any], Any]) -> Self:
-        return replace(self, function=copy(self.function))
-
-    def _evaluate(self, x: Any, values: Values) -> Array:
-        unprefixed = {name: values[self.prefix + name] for name in self.names}
-        return numpy_tracer.unwrap(Signature.of(self.function).call(self.function, x, unprefixed))
-
-    def _known(self, limits: Limits) -> Values:
-        known = {self.prefix + name: value for name, value in self.starts} | given(limits)
-        return {name: known[name] for name in self.param_names if name in known}
-
-    def _at_start(self, x: Any, shape: tuple[int, ...], limits: Limits, per_fit_x: bool) -> Array:
-        """For y of this `shape`. The function is written for one curve, and may change its x."""
-        if len(known := self._known(limits)) < len(self.names):
-            return 1.0
-        if per_fit_x:
-            each = (jax.tree.map(operator.itemgetter(i), x) for i in range(shape[0]))
-            rows = (self._evaluate(snapshot(one), known) for one in each)
-            values = np.real([np.broadcast_to(row, shape[1:]) for row in rows])
-        else:
-            values = xp.real(self._evaluate(x if is_staging() else snapshot(x), known))
-        return xp.where(xp.isfinite(values), values, 0)
-
-    def _columns(self, curve: Curve, shape: Values) -> list[Array]:
-        """The function at its start, if it has one; and as a term, a line for what that misses."""
-        line = [xp.ones_like(curve.y), *curve.centred] if curve.is_term(self) else []
-        return [curve.functions[id(self)], *line]
-
-    def _assign(self, curve: Curve, shape: Values, weights: Array) -> tuple[Values, Array]:
-        values = dict.fromkeys(self.param_names, 1.0) | self._known(curve.limits)
-        lead = weights[0].shape
-        return {k: xp.broadcast_to(v, lead + np.shape(v)) for k, v in values.items()}, weights[0]
-
-
-class Expression(Wrapped):
-    @property
-    def guess(self) -> NoReturn:  # type: ignore[override]
-        # So a p0 that leaves a parameter out is reported, as it is for a plain function.
-        raise AttributeError("An expression has no guess.")
-
-
-def expression(text: str, variables: Iterable[str] | str = ("x",)) -> Model:
-    """A model from a formula such as `"a*exp(-k*x) + c"`.
-
-    Every name but the `variables` and `pi` is a parameter, in order of first appearance. The
-    model's x is an array for one variable, or a dict by name. A name with spaces or units goes in
-    backticks.
-    """
-    formula = Formula.parse(text, [variables] if isinstance(variables, str) else list(variables))
-    return Expression(formula, formula.param_names)
-
-
-def as_model(model: Any, x: Any) -> Any:
-    """Text as an expression in x, or in the keys of a dict or DataFrame; anything else as it is."""
-    if not isinstance(model, str):
-        return model
-    is_table = isinstance(x, Mapping) or (is_pandas(x) and x.ndim == 2)
-    return expression(model, x.keys() if is_table else "x")
-
-
-def wrap(function: Callable[..., Any] | str, p0: Mapping[str, float] | None = None) -> Model:
-    """A plain function `f(x, a, b)` or an expression in x, as a model that adds and multiplies.
-
-    Its parameters start at `p0`, else at their float defaults, else at 1.
-    """
-    if isinstance(function, str):
-        function = expression(function)
-    if isinstance(function, Model) and not p0:
-        return function
-    if not callable(function):
-        raise TypeError(
-            f"A model combines with a model, a function or an expression, not {function!r:.60}. "
-            "For a known number, use models.constant and fix its offset."
-        )
-    signature, p0 = Signature.of(function), dict(p0 or {})
-    if signature.star:
-        raise TypeError(f"The function must name its parameters, not take *{signature.star}.")
-    check_names("p0", p0, signature.declared)
-    names = signature.default_start(is_part=True) | p0 if signature.declared else {}
-    starts = {name: value for name, value in signature.defaults if name in names} | p0
-    ordered = tuple(name for name in signature.declared if name in names)
-    return Wrapped(function, ordered, tuple(starts.items()))

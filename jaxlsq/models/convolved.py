@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlsq.arrays import Array, is_staging, is_traced, namespace
-from jaxlsq.models.base import Model, Sum, Wrapped
+from jaxlsq.models.base import Model
+from jaxlsq.models.combined import Sum
 from jaxlsq.models.curve import Axis, Curve, Hints, Values, least, picked, total
 from jaxlsq.models.curves import Constant, Exponential, Line
 from jaxlsq.models.quadrature import (
@@ -29,6 +30,7 @@ from jaxlsq.models.quadrature import (
     support,
 )
 from jaxlsq.models.ready import Ready, grid
+from jaxlsq.models.wrapped import Wrapped
 from jaxlsq.portable import flow, xp
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.tracing.numpy_tracer import unwrap

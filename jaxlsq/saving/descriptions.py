@@ -3,10 +3,12 @@
 import dataclasses
 from typing import Any
 
-from jaxlsq.models import as_model, asymmetric, base, curves, peaks, splines, spots, steps
+from jaxlsq.models import as_model, asymmetric, curves, peaks, splines, spots, steps
+from jaxlsq.models.combined import Product, Sum
 from jaxlsq.models.convolved import Convolved, Response
 from jaxlsq.models.joint import Joint, Member
 from jaxlsq.models.terms import Terms
+from jaxlsq.models.wrapped import Expression, Wrapped
 from jaxlsq.noise import likelihoods, variances
 from jaxlsq.noise.base import Gaussian, Noise, Robust
 from jaxlsq.noise.blocks import Blocks
@@ -47,7 +49,7 @@ _READY: dict[str, Any] = {
     "spline": splines.Spline,
 }
 """By their names in a file, which must not change when the classes' do."""
-_PAIRS = {"sum": base.Sum, "product": base.Product}
+_PAIRS = {"sum": Sum, "product": Product}
 _LIKELIHOODS = {
     "rician": likelihoods.Rician(),
     "poisson_gaussian": likelihoods.PoissonGaussian(),
@@ -85,7 +87,7 @@ def describe_model(model: Any) -> dict[str, Any]:
     if isinstance(model, Joint):
         members = [m._asdict() | {"function": describe_model(m.function)} for m in model.members]
         return {"kind": "joint", "members": members, "only": model.only}
-    if isinstance(model, base.Wrapped):
+    if isinstance(model, Wrapped):
         fields = {"names": [*model.names], "starts": dict(model.starts), "prefix": model.prefix}
         return {"kind": "wrapped", "of": describe_model(model.function), **fields}
     if isinstance(model, Formula):
@@ -130,7 +132,7 @@ def model_of(stored: dict[str, Any], given: Any = None, x: Any = None) -> Any:
         return Formula.parse(stored["text"], stored["variables"])
     if kind == "wrapped":
         inner = model_of(stored["of"])
-        wrapper = base.Expression if isinstance(inner, Formula) else base.Wrapped
+        wrapper = Expression if isinstance(inner, Formula) else Wrapped
         return wrapper(
             inner, tuple(stored["names"]), tuple(stored["starts"].items()), stored["prefix"]
         )
