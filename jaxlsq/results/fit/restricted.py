@@ -39,6 +39,8 @@ WELL_KNOWN = 0.25
 """A part of a deviation whose error is under this share of it is clearly above zero."""
 MANY_PARAMETERS = 10
 """With fewer, the bias is about an error at most, and `stderr` need not wait for it."""
+HOLDING = 0.25
+"""A bound holds its parameter to within eps to this, of its error."""
 RIDGE = 100
 """In roundings. It stands in for the information along a direction that has none."""
 
@@ -151,16 +153,20 @@ def _linearised(result: Any, problem: Problem, fits: slice) -> Linearised:
     some, xp, converged = problem.take(fits), result._xp, result.converged.ravel()[fits]
     blocks, data = some.structure.options.blocks, fetched(some.data)
     root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[fits]
-    root = finite(root[:, result._free, : some.structure.size])
+    root = finite(root[..., : some.structure.size])
+    # A parameter on a bound is held there, as by a narrow prior.
+    is_held = result.roles.reshape(-1, root.shape[1], 1)[fits] == Role.AT_BOUND
+    rows = finite(wald.ratio(root, wald.row_norms(root)[..., None])) * is_held
+    rows, root = rows * float(np.finfo(root.dtype).eps) ** -HOLDING, root[:, result._free]
     values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
     units = np.eye(len(blocks.parameters), dtype=root.dtype)
     blank = xp.zeros((*some.start.shape, len(units)), root.dtype)
     chain = blocks.own_values(some.start, data.prior).added(blank, [*units])
-    rows = 0 * root[:, :1]
     if (priors := blocks.priors).count:
-        rows = priors.slopes(data.prior, some.start) @ root
+        more = priors.slopes(data.prior, some.start) @ root
         if result.source.shared:
-            rows = rows * priors.shares(xp.maximum(converged.sum(), 1.0))[: priors.count, None]
+            more = more * priors.shares(xp.maximum(converged.sum(), 1.0))[: priors.count, None]
+        rows = xp.concatenate([rows, more], axis=1)
 
     def limit(each: Parameter, side: int) -> Array:
         natural = [(-np.inf, np.inf)[side] if a is None else a for a in (each.low, each.high)][side]
