@@ -108,7 +108,8 @@ def _observed(
     problem = drawn.problem.with_start(np.clip(drawn.problem.start, *drawn.problem.data.bounds))
     data, blocks = problem.data, problem.structure.options.blocks
     fitted: Array = evaluate(problem, gradients=False, traced=False)[0]
-    level = drawn.coordinates.at(estimate.point).level[0 if data.block is None else data.block]
+    block = 0 if data.block is None else data.block.astype(int)
+    level = drawn.coordinates.at(estimate.point).level[block]
     # These are the residuals of a noise that is not known, which is drawn from its residuals.
     y = rng.normal(fitted, level * data.points(data.y).sigma) + 0 * data.y
     names = "dof", "pooled_dof", "sse", "settings"

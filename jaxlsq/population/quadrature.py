@@ -25,7 +25,7 @@ from jax import lax
 from jaxlsq.arrays import Array
 from jaxlsq.noise.counts import SOFT_WALL
 from jaxlsq.population.coordinates import Distribution
-from jaxlsq.solvers.factors import dot
+from jaxlsq.solvers.factors import dot, floored_cholesky, written_inverse
 from jaxlsq.solvers.objective import Objective
 
 WIDTH, TAIL = 0.6, 0.02
@@ -110,24 +110,6 @@ def _with_entries(array: Array, places: tuple[int, ...], values: Array) -> Array
     return jnp.stack(
         [values[places.index(i)] if i in places else array[i] for i in range(len(array))]
     )
-
-
-def _cholesky(matrix: Array, least: float) -> Array:
-    """With no pivot under `least`. It is written out, so that a kernel can take its derivative."""
-    columns, order = [], np.arange(len(matrix))
-    for j in range(len(matrix)):
-        pivot = jnp.where(matrix[j, j] < least, least, matrix[j, j])
-        column = jnp.where(order > j, matrix[j], jnp.where(order == j, pivot, 0)) * lax.rsqrt(pivot)
-        columns.append(column)
-        matrix = matrix - column * column[:, None]
-    return jnp.stack(columns, axis=1)
-
-
-def _inverse(lower: Array) -> Array:
-    rows: list[Array] = []
-    for j, unit in enumerate(np.eye(len(lower), dtype=lower.dtype)):
-        rows.append((unit - sum(lower[j, i] * row for i, row in enumerate(rows))) / lower[j, j])
-    return jnp.stack(rows)
 
 
 def _log_determinant(triangle: Array) -> Array:
@@ -216,7 +198,7 @@ class Integrating:
             """The node z has u = mean + root z, and the parameters `middle + spread z`."""
             pull = _picked(site.gradient + dot(site.gram, centre - site.mode), self.random)
             precision = eye + sharper * _times(factor.T, _times(gram, factor))
-            root = _inverse(_cholesky(precision, 0.5)).T
+            root = written_inverse(floored_cholesky(precision, 0.5)).T
             spread = _times(factor, root)
             along = -sharper * dot(spread.T, pull)
             means = _picked(centre, self.random) + dot(spread, along)
@@ -244,11 +226,13 @@ class Integrating:
         excess = normal.second - normal.first * normal.first[:, None] - eye
         second = sums.second - sums.first * sums.first[:, None]
         second -= _times(rule.root, _times(excess, rule.root.T))
-        posterior = _times(spread, _cholesky(second + first * first[:, None], LEAST_NARROWING**4))
-        whitening = _inverse(rule.root)
+        posterior = _times(
+            spread, floored_cholesky(second + first * first[:, None], LEAST_NARROWING**4)
+        )
+        whitening = written_inverse(rule.root)
         moved = dot(whitening, first - rule.middle)
         second = _times(whitening, _times(second, whitening.T)) + moved * moved[:, None] / 2
-        next_root = _times(rule.root, _cholesky(second, LEAST_NARROWING**2))
+        next_root = _times(rule.root, floored_cholesky(second, LEAST_NARROWING**2))
 
         felt = sharper * _times(_picked(site.gram, self.random).T, spread)
         information = sharper * site.gram - _times(felt, felt.T)

@@ -158,6 +158,25 @@ def cholesky(matrix: Array) -> Array:
     return np.full_like(lower, np.nan) if failed else lower
 
 
+def floored_cholesky(matrix: Array, least: float) -> Array:
+    """With no pivot under `least`. It is written out, so that a kernel can take its derivative."""
+    columns, order = [], np.arange(len(matrix))
+    for j in range(len(matrix)):
+        pivot = xp.where(matrix[j, j] < least, least, matrix[j, j])
+        column = xp.where(order > j, matrix[j], xp.where(order == j, pivot, 0)) * lax.rsqrt(pivot)
+        columns.append(column)
+        matrix = matrix - column * column[:, None]
+    return xp.stack(columns, axis=1)
+
+
+def written_inverse(lower: Array) -> Array:
+    """Of a lower triangle. It is written out too."""
+    rows: list[Array] = []
+    for j, unit in enumerate(np.eye(len(lower), dtype=lower.dtype)):
+        rows.append((unit - sum(lower[j, i] * row for i, row in enumerate(rows))) / lower[j, j])
+    return xp.stack(rows)
+
+
 def solve_lower(lower: Array, sides: Array, *, transposed: bool = False) -> Array:
     """L⁻¹ or L⁻ᵀ times `(p,)` or `(p, k)`, for the lower triangle of a large matrix."""
     columns = sides.reshape(len(sides), -1)

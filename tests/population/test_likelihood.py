@@ -453,3 +453,15 @@ def test_own_parameters_are_refused_where_censoring_biases_them():
         censored(-1)
     for shared in censored(-5), censored(-1, ["c", "b"]):
         assert abs(shared.params["b"] - 1) < 2.5 * shared.stderr["b"]
+
+
+@pytest.mark.long
+def test_own_parameters_of_many_counts_beside_another_output_are_not_refused():
+    def both(t, c, b):
+        return {"counts": np.exp(c + b * t / 5), "size": b * t}
+
+    rng = np.random.default_rng(0)
+    mean = both(TIMES, rng.normal(3, 0.5, (100, 1)), rng.normal(1, 0.3, (100, 1)))
+    y = {"counts": 1.0 * rng.poisson(mean["counts"]), "size": rng.normal(mean["size"], 0.5)}
+    shared = lsq.fit_many(both, TIMES, y, (3, 1), random="b", loss={"counts": "poisson"}).shared
+    np.testing.assert_array_less(abs(shared.values - [1, 0.3]), 3 * shared.errors)
