@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlsq.problem.measures import measures_of
 from jaxlsq.results.fit import faults
 from jaxlsq.results.tables import listed
 from jaxlsq.status import Role
@@ -105,6 +106,7 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
         if named := [listed(free.name, has_prior)] * bool(has_prior.any()) + tied:
             notes.append(f"With priors on {', '.join(named)}.")
     helpers = result.source.model.helpers - {each.name for each in options.blocks.parameters}
+    helpers = helpers.difference(measures_of(result.source.model.function))
     if unused := [name for name in result.source.model.tied if name in helpers]:
         notes.append(f"Tied, but no parameter of the model: {', '.join(unused)}.")
     if result.population:
