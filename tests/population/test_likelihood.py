@@ -1,5 +1,8 @@
 """A population's estimates are the maximum of its likelihood, as that is written out."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ from scipy import interpolate, optimize, special, stats
 
 import jaxlsq as lsq
 from benchmarks.datasets import DATA
+from jaxlsq.population.starts import starts
 from tests.population.common import TIMES, assert_is_maximum, decay, decays, integrated, newton
 from tests.reference import needs_data
 
@@ -465,3 +469,25 @@ def test_own_parameters_of_many_counts_beside_another_output_are_not_refused():
     y = {"counts": 1.0 * rng.poisson(mean["counts"]), "size": rng.normal(mean["size"], 0.5)}
     shared = lsq.fit_many(both, TIMES, y, (3, 1), random="b", loss={"counts": "poisson"}).shared
     np.testing.assert_array_less(abs(shared.values - [1, 0.3]), 3 * shared.errors)
+
+
+@pytest.mark.long
+def test_a_curve_that_is_impossible_only_at_the_start_takes_part(monkeypatch):
+    def ended(t, a, end):
+        return a * np.sqrt(end - t)
+
+    def too_early(*args):
+        for members, point in starts(*args):
+            start = np.array(members.problem.start)
+            start[:, 1] = point[1] = 7
+            yield replace(members, problem=members.problem.with_start(start)), point
+
+    rng, t = np.random.default_rng(0), np.tile(TIMES, (40, 1))
+    t[:2, -1] = 7.5
+    y = rng.normal(ended(t, rng.normal(3, 0.5, (40, 1)), 8), 0.05)
+    call = partial(lsq.fit_many, ended, lsq.per_fit(t), y, (3, 9), shared="end", random="a")
+    expected = call().shared
+    monkeypatch.setattr("jaxlsq.population.fitting.starts", too_early)
+    found = call()
+    assert found.converged.all()
+    np.testing.assert_array_less(abs(found.shared.values - expected.values), 0.02 * expected.errors)
