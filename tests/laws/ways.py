@@ -23,7 +23,7 @@ EVERYTHING = (*ESTIMATES, "sse", "cost", "n_obs", "dof", "r2", "chi2", "loglik",
 EVERYTHING += ("chi2_pvalue",)
 NEVER_SPARSE = {"a list of priors", "y_cov", *OWN} | SANDWICH
 """Their Jacobian is dense, or their errors need it to be held so."""
-NO_POPULATION = {"huber", "loss_scale", "cluster", "optax", "history", "bounds on a tie"}
+NO_POPULATION = {"huber", "loss_scale", "cluster", "optax", "history", "sigma_x", "bounds on a tie"}
 NO_POPULATION |= {"priors", "a list of priors", "a prior on a tie"}
 """`random` refuses the first. It weighs priors against the likeliest noise, which is less."""
 
