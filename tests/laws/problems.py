@@ -132,8 +132,9 @@ class Problem:
         model = MODELS[rng.choice([*MODELS])]
         model = MODELS["decay"] if "an ODE" in names else model
         mean = np.asarray(model(X, rng.normal(100, 1, (CURVES, 1)), 1.2, 20), float)
-        is_uneven = {"proportional", "combined", "power", "a fitted sd"} & {*names}
+        is_uneven = {"proportional", "combined", "power"} & {*names}
         sd = np.hypot(1, mean / 20) if is_uneven else SD * (1 + ("scatter" in names))
+        sd = 0.4 * np.sqrt(mean) if "a fitted sd" in names else sd
         errors = rng.standard_normal(mean.shape)
         if SERIAL & {*names}:
             errors = errors @ np.linalg.cholesky(CORRELATED / SD / SD[:, None]).T
