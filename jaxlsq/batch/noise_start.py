@@ -19,7 +19,7 @@ from jaxlsq.devices import fetched
 from jaxlsq.noise.base import Noise
 from jaxlsq.noise.blocks import Blocks
 from jaxlsq.noise.likelihoods import Custom
-from jaxlsq.noise.parameters import Sizes
+from jaxlsq.noise.parameters import DataSizes
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup
 from jaxlsq.solvers.conclusion import Solution
@@ -64,7 +64,7 @@ def starts(setup: Setup, solve: Callable[[Setup], Solution]) -> tuple[Array, Giv
         return None
     weight = fetched(data.weight)
     sizes = [
-        Sizes(data.y[:, here], weight if weight.shape[-1] == 1 else weight[..., here])
+        DataSizes(data.y[:, here], weight if weight.shape[-1] == 1 else weight[..., here])
         for here in (slice(block.first, block.end) for block in setup.blocks)
     ]
 

@@ -17,7 +17,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference import losses
 from jaxlsq.inference.goodness import Cumulants, Misfit
-from jaxlsq.noise.parameters import Own, Parameter, Row, Sizes
+from jaxlsq.noise.parameters import DataSizes, NoiseScores, Parameter, Row
 from jaxlsq.noise.vectors import Vectors, by_length, medians, tunings
 from jaxlsq.tracing.guarded import guarded
 
@@ -110,7 +110,7 @@ class Weighted(NamedTuple):
     """What sums to the cost."""
     excess: Array = 0.0
     """The share of the squared factor that a step needs, but that is no information."""
-    own: tuple[Own, ...] = ()
+    own: tuple[NoiseScores, ...] = ()
     """One for each noise that has parameters."""
 
     def scaled(self, root: Array) -> "Weighted":
@@ -251,7 +251,7 @@ class Noise:
         """One for a first fit, whose level gives the `starts`; itself, if there is none."""
         return self
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         """For its first parameters, from that `level` `(B,)`."""
         return ()
 
@@ -260,7 +260,7 @@ class Noise:
         """Another for data that span decades, whose small values the first fit would not heed."""
         return None
 
-    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def second_starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return self.starts(level, data)
 
     @property

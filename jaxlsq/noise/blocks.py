@@ -17,9 +17,9 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.noise.base import Gaussian, Noise, Points, Robust, Tally, Tuning, Weighted
 from jaxlsq.noise.parameters import (
     Coordinate,
-    Own,
+    NoiseScores,
+    NoiseValues,
     Parameter,
-    Values,
     coordinate_slope,
     to_coordinate,
 )
@@ -203,7 +203,9 @@ class Blocks:
         """The places of those that give a noise its size."""
         return [each.place for n in self.noises if n.fits_level for each in n.parameters]
 
-    def own_values(self, params: Array, prior: Array | None, *, is_stepped: bool = False) -> Values:
+    def own_values(
+        self, params: Array, prior: Array | None, *, is_stepped: bool = False
+    ) -> NoiseValues:
         """At `params` `(..., p)`, in which the `stepped` ones may be coordinates already."""
         size, values, places, slopes = params.shape[-1], [], [], []
         for each in self.parameters:
@@ -216,7 +218,7 @@ class Blocks:
             values.append(to_coordinate(coordinate, value))
             places.append(each.place if each.place < size else None)
             slopes.append(slope)
-        return Values(namespace(*values).stack(values, axis=-1), tuple(places), tuple(slopes))
+        return NoiseValues(namespace(*values).stack(values, axis=-1), tuple(places), tuple(slopes))
 
     def at(self, flat: Array, params: Array, prior: Array | None) -> Settings:
         """The `settings`, with the noises' parameters as they are among these `params`."""
@@ -345,7 +347,7 @@ class Blocks:
         self, number: Array | None, points: Points, settings: Settings, **rest: Any
     ) -> Weighted:
         """`rest` are the further fields of `Tuning`."""
-        tuning, own = self.tuning(number, settings, **rest), list[Own]()
+        tuning, own = self.tuning(number, settings, **rest), list[NoiseScores]()
 
         def weighed(noise: Noise, points: Points) -> Weighted:
             own.extend((found := noise.weigh(points, tuning)).own)

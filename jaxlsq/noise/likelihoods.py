@@ -25,7 +25,7 @@ from jaxlsq.noise.base import (
     outcomes,
     tabulated,
 )
-from jaxlsq.noise.parameters import Own, Sizes
+from jaxlsq.noise.parameters import DataSizes, NoiseScores
 from jaxlsq.noise.units import powers_of
 from jaxlsq.tracing.guarded import product
 from jaxlsq.tracing.scalar import ScalarFunction
@@ -301,7 +301,7 @@ class Custom(Likelihood):
         """Least squares has a meaning if the mean and some parameter have the unit of y."""
         return Gaussian() if powers_of(self.function) else self
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return tuple(level**power for power in powers_of(self.function))
 
     def row(self, mean: Array, y: Array, sigma: Array, *, for_errors: bool = False) -> Weighted:
@@ -314,7 +314,7 @@ class Custom(Likelihood):
 
         at = [jnp.broadcast_to(each, mean.shape) for each in (mean, *self.values)]
         slopes = [along(cost, i) for i in range(1, len(at))]
-        own = Own(
+        own = NoiseScores(
             tuple(slope(*at) for slope in slopes),
             (jnp.zeros_like(mean),) * len(slopes),
             tuple(

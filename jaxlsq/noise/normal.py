@@ -22,7 +22,7 @@ from jaxlsq.arrays import Array, namespace
 from jaxlsq.inference.goodness import Cumulants, Misfit
 from jaxlsq.noise.base import HALF_LOG_TAU, Gaussian, Noise, Points, Tally, Tuning, Weighted, log
 from jaxlsq.noise.likelihoods import Likelihood
-from jaxlsq.noise.parameters import Own, Sizes
+from jaxlsq.noise.parameters import DataSizes, NoiseScores
 from jaxlsq.noise.variances import Constant, Function, Variance
 
 FAR_TAIL = {np.dtype("float64"): 36.0, np.dtype("float32"): 12.0}
@@ -141,10 +141,10 @@ class Normal(Likelihood):
     def second_rough(self) -> Noise | None:
         return Relative(has_floor=True) if self.form.has_second else None
 
-    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def second_starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return self.form.second_starts(level, data) or self.starts(level, data)
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return self.form.starts(level, data)
 
     @property
@@ -208,7 +208,7 @@ class Normal(Likelihood):
         information = jnp.maximum(information, float(jnp.finfo(mean.dtype).tiny) ** 0.25)
         root = lax.rsqrt(information)
         rest = found.determinant * root**2
-        own = Own(
+        own = NoiseScores(
             tuple(found.spread * each for each in slopes),
             tuple(mixed * root * each for each in slopes),
             tuple(tuple(rest * a * b for b in slopes[: i + 1]) for i, a in enumerate(slopes)),

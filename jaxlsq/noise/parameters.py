@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
     """Whether the solver can step in its coordinate, since only the noise reads it."""
 
 
-class Sizes:
+class DataSizes:
     """Those `(B,)` of a block's data, which are found only if a start needs them."""
 
     def __init__(self, y: Array, weight: Array) -> None:
@@ -99,7 +99,7 @@ class Row(NamedTuple):
     cross: tuple[Array, ...]
 
 
-class Own(NamedTuple):
+class NoiseScores(NamedTuple):
     """What each point says of the q parameters of its noise. Each entry is an array of points."""
 
     score: tuple[Array, ...]
@@ -114,9 +114,9 @@ class Own(NamedTuple):
     """If the noise is serial: as `Row.lag`, for the point's own row."""
     rows: tuple[Row, ...] = ()
 
-    def scaled(self, root: Array) -> "Own":
+    def scaled(self, root: Array) -> "NoiseScores":
         """With its rows multiplied by this."""
-        return Own(
+        return NoiseScores(
             tuple(each * root**2 for each in self.score),
             tuple(each * root for each in self.cross),
             tuple(tuple(each * root**2 for each in row) for row in self.information),
@@ -131,16 +131,16 @@ class Own(NamedTuple):
             found = tuple(a - b * times for a, b in zip(found, cross, strict=True))
         return found
 
-    def summed(self, residual: Array) -> "Rest":
+    def summed(self, residual: Array) -> "SummedScores":
         diagonal = [row[-1] for row in self.information] * bool(self.coupling)
-        return Rest(
+        return SummedScores(
             tuple(each.sum(axis=-1) for each in self.left(residual)),
             tuple(tuple(each.sum(axis=-1) for each in row) for row in self.information),
             tuple(abs(each).sum(axis=-1) for each in diagonal),
         )
 
 
-class Rest(NamedTuple):
+class SummedScores(NamedTuple):
     """The sums over the points of what their own rows leave out."""
 
     score: tuple[Array, ...]
@@ -167,7 +167,7 @@ class Rest(NamedTuple):
         return [xp.stack([*row, *[zero] * (size - len(row))], axis=-1) for row in work]
 
 
-class Values(NamedTuple):
+class NoiseValues(NamedTuple):
     """The parameters of all the noises, in their coordinates, at some of the fit's parameters."""
 
     values: Array
@@ -187,13 +187,13 @@ class Values(NamedTuple):
                 columns = xp.where(numbers == place, columns + entry[..., None, :], columns)
         return columns
 
-    def rows(self, rests: Sequence[Rest], size: int) -> Array:
+    def rows(self, rests: Sequence[SummedScores], size: int) -> Array:
         """`(..., p + 1, Q)`: the columns of all the `rests`' rows, with the residual's last."""
         each, found, first = [rest.rows() for rest in rests], [], 0
         xp = namespace(*each[0])
         for *columns, residual in each:
             ours = slice(first, first := first + len(columns))
             blank = xp.zeros((*residual.shape[:-1], size, len(columns)), residual.dtype)
-            some = Values(None, self.places[ours], self.slopes[ours])
+            some = NoiseValues(None, self.places[ours], self.slopes[ours])
             found.append(xp.concatenate([some.added(blank, columns), residual[..., None, :]], -2))
         return xp.concatenate(found, axis=-1)

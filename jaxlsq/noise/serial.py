@@ -25,7 +25,7 @@ from jax import lax
 from jaxlsq.arrays import Array, namespace
 from jaxlsq.noise.base import Noise, Points, Tuning, Weighted, log
 from jaxlsq.noise.normal import Normal
-from jaxlsq.noise.parameters import Own, Parameter, Row
+from jaxlsq.noise.parameters import NoiseScores, Parameter, Row
 
 ROOT = math.sqrt(2)
 CORRELATIONS = {
@@ -34,7 +34,7 @@ CORRELATIONS = {
 }
 
 
-class Memory(NamedTuple):
+class Correlation(NamedTuple):
     """What a point keeps of the one before."""
 
     share: Array
@@ -100,7 +100,7 @@ class Serial(Normal):
         """That of a point with none before it."""
         return self.marginal.row(mean, y, sigma)
 
-    def _memory(self, gap: Array) -> Memory:
+    def _correlation(self, gap: Array) -> Correlation:
         """There is none where the `gap` is zero."""
         xp, value, is_linked = namespace(gap, *self.values), self.values[-1], gap != 0
         gap = self.step if self.is_even else xp.where(is_linked, gap, 1)
@@ -119,7 +119,7 @@ class Serial(Normal):
             slope, rest = power * gap, (1 - share) * (1 + share)
         found = share, slope, log(rest), 1 / xp.sqrt(rest) if xp is np else lax.rsqrt(rest)
         pairs = zip(found, (0, 0, 0, 1), strict=True)
-        return Memory._make(xp.where(is_linked, *pair) for pair in pairs)
+        return Correlation._make(xp.where(is_linked, *pair) for pair in pairs)
 
     def _standardised(self, points: Points, used: Array) -> tuple[Array, ...]:
         """L, z, dm/sd for a weighted dm, and dL by that dm and by each parameter."""
@@ -132,7 +132,7 @@ class Serial(Normal):
         """The cost, dm′/sd′ for a weighted dm′, and the three rows."""
         assert points.link, "A serial noise needs the point before each."
         before, gap = points.link
-        share, slope, log_rest, inverse = self._memory(gap)
+        share, slope, log_rest, inverse = self._correlation(gap)
         log_sd, z, unit, growth, *slopes = self._standardised(points, points.used)
         _, last, last_unit, last_growth, *last_slopes = self._standardised(before, gap != 0)
         u, lean = (z - share * last) * inverse, share * inverse
@@ -161,7 +161,7 @@ class Serial(Normal):
         rows = tuple(others)
         summed = () if self.form.reads_mean else rows
         each = range(len(self.parameters))
-        own = Own(
+        own = NoiseScores(
             tuple(sum(row.cross[i] * row.residual for row in rows) for i in each),
             cross,
             tuple(
@@ -185,7 +185,7 @@ class Serial(Normal):
 
         Each pass doubles the number of points that have been taken in.
         """
-        share, _, _, inverse = map(np.asarray, self._memory(gap))
+        share, _, _, inverse = map(np.asarray, self._correlation(gap))
         sd = np.asarray(self.deviation(points.mean, points.sigma))
         z = np.where(points.used, (y - points.mean) / sd / inverse, 0)
         share, earlier = np.broadcast_arrays(np.nan_to_num(share), earlier)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxlsq.arrays import Array, along, namespace
 from jaxlsq.noise.base import log
-from jaxlsq.noise.parameters import Parameter, Sizes
+from jaxlsq.noise.parameters import DataSizes, Parameter
 from jaxlsq.noise.units import powers_of
 from jaxlsq.tracing.scalar import ScalarFunction
 
@@ -18,7 +18,7 @@ EVEN_SHARE = 0.5
 """Of the deviation of the residuals, which a combined noise starts by taking to be constant."""
 
 
-class Spread(NamedTuple):
+class Deviation(NamedTuple):
     """A point's deviation, and the slopes of its logarithm."""
 
     log: Array
@@ -46,7 +46,7 @@ class Variance:
         """`values` are those of the parameters, in their coordinates."""
         return sigma**2
 
-    def spread(self, mean: Array, sigma: Array, *values: Array) -> Spread:
+    def spread(self, mean: Array, sigma: Array, *values: Array) -> Deviation:
         def variance(mean: Array, *values: Array) -> Array:
             return jnp.broadcast_to(self(mean, sigma, *values), mean.shape)
 
@@ -54,13 +54,13 @@ class Variance:
         inverse = lax.rsqrt(found := variance(*at))
         growth = along(variance, 0)(*at) * inverse / 2 if self.reads_mean else None
         slopes = (along(variance, i)(*at) * inverse**2 / 2 for i in range(1, len(at)))
-        return Spread(log(found) / 2, inverse, growth, tuple(slopes))
+        return Deviation(log(found) / 2, inverse, growth, tuple(slopes))
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         """From the `level` of that fit's noise; not in coordinates."""
         return ()
 
-    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def second_starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         """Likewise for a fit of the relative residuals."""
         return ()
 
@@ -72,7 +72,7 @@ class Constant(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return values[0] * sigma**2
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return (level,)
 
 
@@ -94,10 +94,10 @@ class Combined(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return (values[0] + values[1] * mean**2) * sigma**2
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return EVEN_SHARE * level, (1 - EVEN_SHARE**2) ** 0.5 * level / data.y
 
-    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def second_starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return level * data.floor, level
 
 
@@ -113,17 +113,17 @@ class Power(Variance):
         exponent = values[0] + values[1] * log(abs(mean))
         return namespace(exponent).exp(2 * exponent) * sigma**2
 
-    def spread(self, mean: Array, sigma: Array, *values: Array) -> Spread:
+    def spread(self, mean: Array, sigma: Array, *values: Array) -> Deviation:
         """As in general, but with no root and one logarithm fewer."""
         size = log(abs(mean))
         found = values[0] + values[1] * size + log(sigma)
         inverse = jnp.exp(-found)
-        return Spread(found, inverse, values[1] / (mean * inverse), (jnp.ones_like(size), size))
+        return Deviation(found, inverse, values[1] / (mean * inverse), (jnp.ones_like(size), size))
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return level, self.power + 0 * level
 
-    def second_starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def second_starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return level, 1 + 0 * level
 
 
@@ -134,7 +134,7 @@ class Scatter(Variance):
     def __call__(self, mean: Array, sigma: Array, *values: Array) -> Array:
         return sigma**2 + values[0]
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         xp = namespace(level)
         return (data.sigma * xp.sqrt(xp.maximum(level**2 - 1, level**2 / 100)),)
 
@@ -151,7 +151,7 @@ class Function(Variance):
         sd = self.sd(mean, *values)
         return namespace(mean, *values).asarray(jnp.where(sd > 0, sd**2, np.nan))
 
-    def starts(self, level: Array, data: Sizes) -> tuple[Array, ...]:
+    def starts(self, level: Array, data: DataSizes) -> tuple[Array, ...]:
         return tuple(level**power for power in powers_of(self.sd, is_sd=True))
 
 

@@ -13,7 +13,7 @@ from jaxlsq.arrays import Array, with_columns
 from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.noise.blocks import Settings
 from jaxlsq.noise.normal import Normal
-from jaxlsq.noise.parameters import Rest, Row, Values
+from jaxlsq.noise.parameters import NoiseValues, Row, SummedScores
 from jaxlsq.portable import xp
 from jaxlsq.problem.problem import Data, Structure
 from jaxlsq.solvers import factors
@@ -196,7 +196,7 @@ class Objective(Whole):
         """The weighted `columns` at the point before each."""
         return self.data.earlier(columns)
 
-    def own_values(self, params: Array) -> Values:
+    def own_values(self, params: Array) -> NoiseValues:
         return self.blocks.own_values(params, self.data.prior, is_stepped=self.is_stepped)
 
     def settings_at(self, params: Array) -> Settings:
@@ -242,7 +242,9 @@ class Objective(Whole):
 
         return [*map(of, weighted.further)]
 
-    def system(self, params: Array, **how: bool) -> tuple[Array, Array, Array, tuple[Rest, ...]]:
+    def system(
+        self, params: Array, **how: bool
+    ) -> tuple[Array, Array, Array, tuple[SummedScores, ...]]:
         """Those rows with the residual last `(p + 1, n)`, the cost, their error, and the rest."""
         values, columns, error = self.differentiate(params, **how)
         weighted = self.weigh(params, values, columns)
@@ -304,7 +306,9 @@ class Objective(Whole):
 
     # Points and priors together.
 
-    def _further(self, params: Array, rests: tuple[Rest, ...]) -> tuple[Array | None, Array]:
+    def _further(
+        self, params: Array, rests: tuple[SummedScores, ...]
+    ) -> tuple[Array | None, Array]:
         """The columns `(p + 1, k)` of the rows that are of no one point; and the priors' cost."""
         parts, cost = [self.own_values(params).rows(rests, len(params))] if rests else [], 0.0
         if self.blocks.priors:
