@@ -81,3 +81,17 @@ def test_intervals_of_the_noise_cover_in_short_series():
     ends = lsq.fit_many(line, x, y, [0, 1], correlation="ar1").conf_int()
     for name, truth in ("noise_sd", 2), ("noise_rho", 0.5):
         assert 0.93 < np.mean((ends[name][0] < truth) & (truth < ends[name][1])) < 0.97
+
+
+@long
+def test_the_restricted_estimates_leave_other_derivatives_alone():
+    def ends(y):
+        found = lsq.fit(line, X, y, [0, 1], noise="scatter", sigma=1).conf_int()
+        return jax.numpy.stack([found["a"][1], found["noise_sd"][1]])
+
+    y, along = lines(2, rho=0.0)
+    with jax.enable_x64():
+        slopes = np.asarray(jax.jit(jax.jacrev(ends))(y))
+        expected = (ends(y + 1e-4 * along)[0] - ends(y - 1e-4 * along)[0]) / 2e-4
+    assert slopes[0] @ along == pytest.approx(float(expected), 1e-5)
+    assert not np.isfinite(slopes[1]).any()

@@ -180,7 +180,9 @@ class Assessing(Deferring):
         is_few = self.global_dof is None and self.layout.size < restricted.MANY_PARAMETERS
         if is_few or (found := self._restricted_fields()) is None:
             return None
-        return found.bias if is_traced(found.bias) or found.bias.any() else None
+        if not is_traced(bias := found.bias):
+            return bias if bias.any() else None
+        return self._xp.where(bias != 0, restricted.without_slope(bias, self.solution), 0)
 
     def _widened(self, errors: Array, bias: Array) -> Array:
         is_more = (bias != 0) & self._xp.isfinite(errors)
@@ -212,6 +214,7 @@ class Assessing(Deferring):
         own = found.ends(wald.critical_value(level, xp.fmin(self._parameter_dof, found.dof)))
         if self.bounds is not None:
             own = tuple(xp.clip(end, *xp.moveaxis(self.bounds, -2, 0)) for end in own)
+        own = tuple(restricted.without_slope(end, self.solution) for end in own)
         low, high = (xp.where(xp.isnan(found.value), *both) for both in zip(ends, own, strict=True))
         return low, high
 

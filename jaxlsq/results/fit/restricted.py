@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, is_traced, namespace
 from jaxlsq.batch.evaluate import CHUNK_ENTRIES, evaluate
 from jaxlsq.devices import fetched
 from jaxlsq.inference import wald
@@ -24,6 +24,7 @@ from jaxlsq.noise.variances import Combined, Scatter
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.results.fit.balance import finite, points_of, settings_of, whitened
 from jaxlsq.status import Role
+from jaxlsq.tracing.guarded import guarded
 
 MOST_STEPS, SETTLED = 20, 0.002
 """The scoring ends when no parameter of the noise moves by more than this share of its error."""
@@ -106,7 +107,9 @@ def estimates(result: Any) -> Array:
     step = 16 * CHUNK_ENTRIES // (problem.points * problem.structure.size) + 1
     step = max(problem.count, 1) if result._is_traced or source.shared else step
     chunks = (slice(i, i + step) for i in range(0, problem.count, step))
-    scored = [_scored(blocks, source.shared, _linearised(result, problem, i)) for i in chunks]
+    scored = [
+        _scored(blocks, source.shared, _constant(_linearised(result, problem, i))) for i in chunks
+    ]
     own, growth, flattening, doubt = xp.concatenate([xp.asarray(a) for a in scored], axis=1)
     values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
     errors = wald.row_norms(result.cov_root).reshape(-1, size)
@@ -135,7 +138,15 @@ def estimates(result: Any) -> Array:
         is_found = (roles[:, place] == Role.FREE) & xp.isfinite(centre + spread)
         here = is_found[:, None, None] & (np.arange(size) == place)
         found = xp.where(here, fields[..., None], found)
-    return found
+    return _constant(found)
+
+
+def without_slope(found: Array, values: Array) -> Array:
+    """What was `found` from the fit as a constant, with no finite derivative by its `values`."""
+    if not is_traced(values):
+        return found
+    zero = jnp.nan_to_num(values - jax.lax.stop_gradient(values))
+    return jax.lax.stop_gradient(found) + guarded(jax.lax.sqrt_p, (("accuracy", None),), zero)
 
 
 def _powers(noise: Any, parameter: Parameter, share: Array) -> tuple[Array, Array]:
@@ -147,6 +158,10 @@ def _powers(noise: Any, parameter: Parameter, share: Array) -> tuple[Array, Arra
         return (2 * namespace(share).maximum(1 - WELL_KNOWN / share, 0),) * 2
     # A short series may be a random walk, whose deviation has no limit.
     return 0.0, -1.0 * (noise.is_serial and not noise.parameters[-1].is_fixed)
+
+
+def _constant(tree: Any) -> Any:
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
 def _linearised(result: Any, problem: Problem, fits: slice) -> Linearised:
