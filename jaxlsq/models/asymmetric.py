@@ -26,6 +26,7 @@ def _side(value: Array) -> Array:
 
 
 class SkewedGaussian(Peak):
+    is_skewed = True
     shape_at, widths = (1, 2, 3), (1.25,)
 
     def formula(self, x: Any, *values: Any) -> Array:
@@ -53,6 +54,7 @@ class SkewedGaussian(Peak):
 class ExponentialGaussian(Peak):
     """A Gaussian convolved with a decay, in a form that overflows for no length of tail."""
 
+    is_skewed = True
     shape_at, widths = (1, 2, 3), (0.63,)
     reports: ClassVar[Reports] = {"area": 0, "fwhm": None}
 
@@ -91,6 +93,7 @@ class ExponentialGaussian(Peak):
 class DoniachSunjic(Peak):
     """Its tail falls too slowly to have an area."""
 
+    is_skewed = True
     shape_at, widths = (1, 2, 3), (1.0,)
     between = ((3, -1.0, 1.0),)
     reports: ClassVar[Reports] = {"fwhm": 2}
@@ -120,6 +123,7 @@ class DoniachSunjic(Peak):
 class Fano(Peak):
     """The asymmetry is 1/q, so that a Lorentzian lies between the two sides and not at infinity."""
 
+    is_skewed = True
     shape_at, widths = (1, 2, 3), (1.0,)
 
     def formula(self, x: Any, *values: Any) -> Array:

@@ -74,6 +74,8 @@ class Peak(Ready):
     positive_at: ClassVar[tuple[int, ...]] = (2,)
     turn = 2
     reports: ClassVar[Reports] = {"area": 0, "fwhm": 2}
+    is_skewed = False
+    """Whether its `fwhm` depends on an asymmetry too."""
     widths: tuple[float, ...]
     """The width parameters of a peak whose half width at half height is 1."""
 

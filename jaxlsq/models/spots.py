@@ -22,6 +22,7 @@ class Gaussian2d(Ready):
     positive_at, turn = (3, 4), 2
     is_image = True
     reports: ClassVar[Reports] = {"volume": 0, "fwhm_x": 3, "fwhm_y": 4}
+    is_skewed = False
 
     def coordinates(self, x: Any, batch_axes: int = 0) -> tuple[Array, ...]:
         if isinstance(x, dict):

@@ -4,20 +4,16 @@ One that a tie, a bound or a prior uses becomes a tie that only reports. One tha
 tied or given a start gives the peak its height or its width.
 """
 
-import contextlib
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from jaxlsq.portable import xp
 from jaxlsq.problem.axes import bare
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.patterns import matches, written_out_among
 from jaxlsq.problem.signature import Signature
-from jaxlsq.problem.ties import Tie, like
+from jaxlsq.problem.ties import folding, like, reads, sources
 from jaxlsq.tracing.numpy_tracer import unwrap
 
 
@@ -34,12 +30,25 @@ class Measure:
         place = self.peak.reports[self.key]
         return None if place is None else self.peak.names[place]
 
-    def __call__(self, params: dict[str, Any]) -> Any:
-        return self.of([params[name] for name in self.peak.names])
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The parameters on which it may depend."""
+        height, _, *rest = (k for k in self.peak.names if not k.endswith("center_y"))
+        if self.own == height:
+            return (height, *rest)
+        return (self.own,) if self.own and not self.peak.is_skewed else (*rest,)
 
-    def of(self, given: list[Any]) -> Any:
-        values = xp.broadcast_arrays(*(xp.asarray(value) * 1.0 for value in unwrap(given)))
-        return like(given, self.peak.measures(*values)[self.key])
+    @property
+    def is_multiple(self) -> bool:
+        """Whether it is its `own` parameter times a constant."""
+        return self.reads == (self.own,)
+
+    def __call__(self, params: dict[str, Any], unit: str | None = None) -> Any:
+        """With 1 for the parameter `unit`."""
+        given = [params[k] if k in self.reads and k != unit else 1 for k in self.peak.names]
+        with folding(given):
+            values = xp.broadcast_arrays(*(xp.asarray(value) * 1.0 for value in unwrap(given)))
+            return like(given, self.peak.measures(*values)[self.key])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +60,7 @@ class Scale:
     text = "<scale>"
 
     def __call__(self, params: dict[str, Any]) -> Any:
-        # No measure depends on the height but by a factor, so an area and a width make no circle.
-        names = self.measure.peak.names
-        units = (names[0], self.measure.own)
-        given = [
-            params[self.name],
-            self.measure.of([1 if k in units else params[k] for k in names]),
-        ]
+        given = [params[self.name], self.measure(params, self.measure.own)]
         wanted, unit = unwrap(given)
         return like(given, wanted / unit)
 
@@ -80,7 +83,7 @@ def named_in(
         name: each
         for name, each in every.items()
         if name in named - {*model.param_names, *ties}
-        and not any(name in ties.get(own, ()) for own in each.peak.names)
+        and not any(name in ties.get(own, ()) for own in each.reads)
     }
 
 
@@ -96,53 +99,65 @@ def with_ties(request: Request, models: Sequence[Any], p0: Any) -> Request:
     ]
     taken = {*declared, *request.fixed, *(bare(p0) if isinstance(bare(p0), Mapping) else ())}
     given = {*taken, *request.tied} - declared
-    tied, uses = dict(request.tied), {k: _reads(tie) for k, tie in request.tied.items()}
+    tied, uses = dict(request.tied), {k: reads(tie) for k, tie in request.tied.items()}
     for model in models:
         for name, each in measures_of(model).items():
             if name in given and _is_imposed(name, each, uses):
                 tied[own := _scale_of(name, each, (*request.fixed, *tied))] = Scale(name, each)
-                uses[own] = _reads(tied[own])
+                uses[own] = reads(tied[own])
     for model in models:
         tied = {k: v for k, v in named_in(model, uses, said).items() if k not in taken} | tied
-    return dataclasses.replace(request, tied=request.tied | tied)
+    request = dataclasses.replace(request, tied=request.tied | tied)
+    held = {*request.fixed, *request.tied}
+    started = {k: tie for k, tie in tied.items() if isinstance(tie, Scale) and tie.name not in held}
+    if isinstance(request.shared, tuple):
+        ours = {k: each for model in models for k, each in measures_of(model).items() if k in every}
+        free = {k for k in taken if not any(matches(key, k) for key in held)}
+        shared = (k for key in request.shared for k in _shared(key, ours, started, free, given))
+        request = dataclasses.replace(request, shared=tuple(dict.fromkeys(shared)))
+    return request
+
+
+def _shared(
+    key: str,
+    every: Mapping[str, Measure],
+    started: Mapping[str, Scale],
+    free: set[str],
+    given: set[str],
+) -> list[str]:
+    """What a name or a pattern in `shared` stands for. A width and its multiple are alike."""
+    found = [
+        tie.name if tie.measure.is_multiple else own
+        for own, tie in started.items()
+        if matches(key, own) and not matches(key, tie.name)
+    ]
+    if not any(matches(key, k) for k in {*free, *started} - {*every}):
+        for name in (k for k in every if matches(key, k) and k not in given):
+            if (own := every[name].own) is None:
+                _scale_of(name, every[name], ())
+            if own in free and not every[name].is_multiple:
+                raise ValueError(f"To share {name}, give it a start in p0.")
+            found += [own] if own in free else []
+    return [key] * (not found or any(matches(key, k) for k in free)) + found
 
 
 def _declared(model: Any) -> Sequence[str]:
     return Signature.of(model).declared
 
 
-def _reads(tie: Any) -> set[str]:
-    if isinstance(tie, Tie):
-        return {*tie.formula.variables}
-    params: dict[str, Any] = defaultdict(lambda: np.float64(0.5))
-    # A function may fail on these values; the names that it has asked for by then still count.
-    with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        tie(params)
-    return {*params}
-
-
-def _sources(names: Iterable[str], uses: Mapping[str, set[str]]) -> set[str]:
-    """All that the ties of these names read, directly or not."""
-    found: set[str] = set()
-    while names := {k for name in names for k in uses.get(name, ())} - found:
-        found |= {*names}
-    return found
-
-
 def _is_imposed(name: str, measure: Measure, uses: dict[str, set[str]]) -> bool:
     """Not if a tie already gives the peak from it, or only works it out from the peak."""
-    peak = measure.peak
-    if name in _sources(peak.names, uses):
+    if name in sources(measure.reads, uses):
         return False
-    own = peak.names[2:] if measure.own is None else [measure.own]
-    return _sources([name], uses).isdisjoint(own)
+    own = measure.reads if measure.own is None else [measure.own]
+    return sources([name], uses).isdisjoint(own)
 
 
 def _scale_of(name: str, measure: Measure, held: Sequence[str]) -> str:
     if (own := measure.own) is None:
         raise ValueError(
             f"{name} follows from {' and '.join(measure.peak.names[2:])} together, so it cannot be "
-            "fixed, tied or given a start. Set those, or give it a narrow prior."
+            "fixed, tied, shared or started. Set those, or give it a narrow prior."
         )
     if any(matches(key, own) for key in held):
         raise ValueError(f"{name} sets {own}, which is fixed or tied too; choose one.")

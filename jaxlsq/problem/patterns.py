@@ -37,18 +37,28 @@ def written_out(request: Request, start: Any) -> Request:
         names = {
             k: Layout.split({k: as_value(bare(v))})[0].leaf_names
             for k, v in start.items()
-            if k not in request.tied
+            if k not in request.tied or _is_rescaled(k, request)
         }
     else:
         names = dict.fromkeys(Layout.split(start)[0].leaf_names, ())
-    fixed = _expanded("fixed", request.fixed, names)
+    untied = {k: leaves for k, leaves in names.items() if k not in request.tied}
+    fixed = _expanded("fixed", request.fixed, untied)
     names = {k: leaves for k, leaves in names.items() if k not in fixed}
     priors = [_expanded("priors", each, names, fixed) for each in request.priors]
     bounds = _expanded("bounds", request.bounds, names, fixed)
     shared = request.shared
     if isinstance(shared, tuple):
-        shared = tuple(_expanded("shared", dict.fromkeys(shared), names, fixed))
+        untied = {k: leaves for k, leaves in untied.items() if k not in fixed}
+        shared = tuple(_expanded("shared", dict.fromkeys(shared), untied, fixed))
     return dataclasses.replace(request, fixed=fixed, bounds=bounds, priors=priors, shared=shared)
+
+
+def _is_rescaled(name: str, request: Request) -> bool:
+    """Whether a peak's area or width sets it, and leaves it as free to move as it was."""
+    tie: Any = request.tied[name]
+    if (measure := getattr(tie, "measure", None)) is None:
+        return False
+    return not measure.is_multiple or tie.name not in (*request.fixed, *request.tied)
 
 
 def written_out_among(request: Request, names: Collection[str], others: Collection[str]) -> Request:

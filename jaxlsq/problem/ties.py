@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlsq.arrays import namespace
+from jaxlsq.arrays import is_traced, namespace
 from jaxlsq.problem.expressions import Formula, names_in
 from jaxlsq.tracing.layout import INDEX, split_index
 from jaxlsq.tracing.numpy_tracer import NumpyTracer, unwrap, wrap
@@ -67,7 +68,13 @@ class Tie:
 
     def __call__(self, params: dict[str, Any]) -> Any:
         values = {name: params[name] for name in self.formula.variables}
-        return like(values, self.formula(values))
+        with folding(values):
+            return like(values, self.formula(values))
+
+
+def folding(inputs: Any) -> contextlib.AbstractContextManager[Any]:
+    """Within it, what follows from constants alone is a constant, even while a model is traced."""
+    return contextlib.nullcontext() if is_traced(unwrap(inputs)) else jax.core.eval_context()
 
 
 def like(inputs: Any, value: Any) -> Any:
@@ -76,6 +83,31 @@ def like(inputs: Any, value: Any) -> Any:
     if any(isinstance(leaf, NumpyTracer) for leaf in leaves):
         return wrap(value)
     return value if namespace(*leaves) is not np else np.asarray(value)[()]
+
+
+def reads(tie: Any) -> set[str]:
+    """The names that it uses itself."""
+    if isinstance(tie, Tie):
+        return {*tie.formula.variables}
+    params: dict[str, Any] = defaultdict(lambda: np.float64(0.5))
+    # A function may fail on these values; the names that it has asked for by then still count.
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        tie(params)
+    return {*params}
+
+
+def sources(names: Iterable[str], uses: Mapping[str, set[str]]) -> set[str]:
+    """All that the ties of these names read, directly or not."""
+    found: set[str] = set()
+    while names := {k for name in names for k in uses.get(name, ())} - found:
+        found |= {*names}
+    return found
+
+
+def is_constant(name: str, tied: Ties, fixed: Iterable[str]) -> bool:
+    """Whether its tie uses only what is `fixed`, directly or not."""
+    used = sources([name], {k: reads(tie) for k, tie in tied.items()}) - {*tied}
+    return {entry[0] if (entry := entry_of(k)) else k for k in used} <= {*fixed}
 
 
 class _Resolver(dict):

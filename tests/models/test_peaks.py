@@ -12,6 +12,7 @@ from scipy import integrate, optimize
 import jaxlsq as lsq
 from benchmarks import guesses
 from jaxlsq import models
+from jaxlsq.problem.measures import measures_of
 
 X = np.linspace(-10, 14, 121)
 SHAPES = [
@@ -222,6 +223,9 @@ def test_each_peak_names_what_it_reports():
                 values = dict.fromkeys(peak.names, 0.5)
                 tripled = peak.peaks(values | {peak.names[place]: 1.5})
                 assert tripled[key] == pytest.approx(3 * peak.peaks(values)[key])
+            values = dict(zip(peak.names, np.linspace(0.2, 0.7, len(peak.names)), strict=True))
+            for key, measure in measures_of(peak).items():
+                assert measure(values) == pytest.approx(peak.peaks(values)[key])
 
 
 @pytest.mark.long
@@ -280,6 +284,41 @@ def test_an_area_or_a_width_that_is_given_sets_the_peak(tmp_path):
     np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").predict(x), fit.fitted)
     started = lsq.fit(model, x, y, {"a_area": 9}, tied={"b_area": lambda p: p["a_area"] / 2})
     assert started.peaks().value["a_area"] == pytest.approx(2 * started.params["b_area"])
+
+
+def test_a_tie_may_use_only_what_is_fixed():
+    y = np.random.default_rng(0).normal(2 * X + 3, 0.1)
+    fit = lsq.fit("a*x + b", X, y, tied={"b": "2*c"}, fixed={"c": 1.5})
+    assert fit.params["a"] == pytest.approx(X @ (y - 3) / (X @ X))
+
+
+@pytest.mark.long
+def test_a_width_may_set_the_rest_of_its_own_peak():
+    x, model = np.linspace(0, 20, 80), _two(models.lorentzian, models.lorentzian)
+    y = np.random.default_rng(0).normal(model(x, 5, 6, 0.8, 2.5, 12, 0.8, 1), 0.05)
+
+    def doublet(x, height, center, offset):
+        return model(x, height, center, 0.75, height / 2, center + 6, 0.75, offset)
+
+    best, _ = optimize.curve_fit(doublet, x, y, (5, 6, 1))
+    tied = {"a_area": "2*b_area", "b_fwhm": "a_fwhm", "b_center": "a_center + 4*b_fwhm"}
+    fit = lsq.fit(model, x, y, tied=tied, fixed={"a_fwhm": 1.5})
+    np.testing.assert_allclose(fit.fitted, doublet(x, *best), rtol=1e-5)
+    assert tuple(fit.conf_int(method="profile")["b_gamma"]) == (0.75, 0.75)
+
+
+@pytest.mark.long
+def test_patterns_reach_what_an_area_or_a_width_sets():
+    x, model = np.linspace(0, 20, 80), _two(models.lorentzian, models.lorentzian)
+    y = np.random.default_rng(0).normal(model(x, 5, 6, 1, 3, 13, 0.7, 1), 0.05, (2, 80))
+    fit = lsq.fit(model, x, y[0], {"a_area": 9}, bounds={"*_height": (0, 4.5)})
+    assert fit.params["a_height"] == pytest.approx(4.5)
+    plain = lsq.fit_many(model, x, y, shared=["a_gamma", "b_gamma"])
+    for pattern in ("*_gamma", "*_fwhm"):
+        fits = lsq.fit_many(model, x, y, {"a_fwhm": 2}, shared=pattern)
+        np.testing.assert_allclose(fits.fitted, plain.fitted, rtol=1e-5)
+    with pytest.raises(ValueError, match="To share b_area, give it a start"):
+        lsq.fit_many(model, x, y, {"a_area": 9}, shared="*_area")
 
 
 def test_an_area_or_a_width_that_cannot_be_given_is_refused():

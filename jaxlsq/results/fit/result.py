@@ -19,6 +19,7 @@ from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
 from jaxlsq.problem.effects import is_spread
 from jaxlsq.problem.setup import Setup
+from jaxlsq.problem.ties import is_constant
 from jaxlsq.results import tables
 from jaxlsq.results.base import Derived, Result
 from jaxlsq.results.contrasts import Covariances
@@ -266,8 +267,12 @@ class FitResult(Assessing):
         # A tied parameter is a function of the others.
         limits = np.reshape([-np.inf, np.inf], (2, 1)) if self.bounds is None else self.bounds
         limits = by_fit(self, np.broadcast_to(limits, (*self.batch_shape, 2, self.layout.size)))
-        for name in self.source.model.tied:
+        model = self.source.model
+        for name in model.tied:
             if wanted[places := np.ravel(self.layout.places[name])].any():
+                fixed = (*model.fixed, *self.per_fit.get("fixed", ()))
+                if not self.errors[..., places].any() and is_constant(name, model.tied, fixed):
+                    continue
                 entries = partial(_entries, self.layout, places)
                 room = limits[..., places].swapaxes(0, 1)
                 found = profiles.function_profile(self, level, entries, room)
