@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_staging
+from jaxlsq.arrays import Array, is_staging, is_traced
 from jaxlsq.models.curve import Axis, Curve, Hints, Limits, Values, Windows, least, picked, total
 from jaxlsq.models.projection import Projection, Trial, diagonal, dot, either, solved
 from jaxlsq.portable import select, with_entries, xp
@@ -259,7 +259,7 @@ class _Search(Projection):
         return xp.stack(rows)[:, None]
 
     def swap(self, shape: Array, *_: Array, i: int, j: int) -> Array:
-        """Two peaks of different kinds change places."""
+        """Two peaks of different kinds, or with different limits on their widths, change places."""
         row = self._moved(i, shape, *self._peak(j, shape))
         return self._moved(j, row, *self._peak(i, shape))[None, None]
 
@@ -303,8 +303,10 @@ class _Search(Projection):
                 moves.append(_Move(partial(_Search.divide, i=i, others=others)))
         for i, j, swaps in itertools.product(self.edges, peaks, (False, True)):
             moves.append(_Move(partial(_Search.cross, i=i, j=j, swaps=swaps)))
+        limits = {k: (*pair,) for k, pair in self.curve.limits.items() if not is_traced(pair)}
         for i, j in itertools.combinations(peaks, 2):
-            if type(parts[i]) is not type(parts[j]):
+            one, other = ([*map(limits.get, parts[k].shape_names)] for k in (i, j))
+            if type(parts[i]) is not type(parts[j]) or (one[0] == other[0] and one != other):
                 moves.append(_Move(partial(_Search.swap, i=i, j=j)))
         moves += [
             _Move(partial(_Search.mirror, i=i)) for i in peaks if hasattr(parts[i], "mirrored")

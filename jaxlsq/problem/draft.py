@@ -15,6 +15,7 @@ from jaxlsq.devices import gathered
 from jaxlsq.problem import axes, constraints, orthogonal, parameters
 from jaxlsq.problem.data import as_numbers, first_position
 from jaxlsq.problem.guesses import guess_starts
+from jaxlsq.problem.measures import width_limits
 from jaxlsq.problem.model import BoundModel
 from jaxlsq.problem.observations import (
     Observations,
@@ -71,6 +72,7 @@ def guessed_starts(
         as_mask(request.mask),
     )
     known = {k: tuple(v) for k, v in bounds.items() if isinstance(v, tuple | list) and len(v) == 2}
+    known = width_limits(function, request.tied_bounds or {}) | known
     known |= {k: (v, v) for k, v in (start | request.fixed).items() if v is not None}
     ready = ReadyGuess(
         function, data, batch, known, request.loss, np.True_ if mask is None else mask

@@ -6,6 +6,7 @@ tied or given a start gives the peak its height or its width.
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from jaxlsq.portable import xp
@@ -162,6 +163,18 @@ def _scale_of(name: str, measure: Measure, held: Sequence[str]) -> str:
     if any(matches(key, own) for key in held):
         raise ValueError(f"{name} sets {own}, which is fixed or tied too; choose one.")
     return own
+
+
+def width_limits(model: Any, bounds: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """For a guess: the limits that the `bounds` of an `fwhm` put on the peak's own width."""
+    found = {}
+    for name, each in measures_of(model).items():
+        pair = bounds.get(name)
+        if not (each.own and each.is_multiple and isinstance(pair, tuple | list)):
+            continue
+        if len(pair) == 2 and all(end is None or isinstance(end, Real) for end in pair):
+            found[each.own] = tuple(end and end / float(each({}, each.own)) for end in pair)
+    return found
 
 
 def restored(model: Any, name: str, text: str) -> Any:

@@ -286,6 +286,19 @@ def test_an_area_or_a_width_that_is_given_sets_the_peak(tmp_path):
     assert started.peaks().value["a_area"] == pytest.approx(2 * started.params["b_area"])
 
 
+@pytest.mark.long
+def test_each_peak_goes_where_its_given_width_fits():
+    x, model = np.linspace(0, 100, 200), sum(models.gaussian.prefixed(k) for k in "abc")
+    model += models.line
+    y = np.random.default_rng(0).normal(model(x, 2, 50, 15, 1.5, 62, 2, 3, 35, 1, 0, 1), 0.05)
+    for given in (
+        {"fixed": {"asigma": 15, "bsigma": 2}},
+        {"bounds": {"afwhm": (20, 50), "bfwhm": (4, 6)}},
+    ):
+        found = lsq.fit(model, x, y, **given).params
+        assert [found[f"{k}center"] for k in "abc"] == pytest.approx([50, 62, 35], abs=0.5)
+
+
 def test_a_tie_may_use_only_what_is_fixed():
     y = np.random.default_rng(0).normal(2 * X + 3, 0.1)
     fit = lsq.fit("a*x + b", X, y, tied={"b": "2*c"}, fixed={"c": 1.5})
