@@ -2,6 +2,7 @@
 
 Ties and priors tell like terms apart, so those may have to change places. And a prior may mean
 another feature of the curve than the one that the guess took, which a guess near the priors finds.
+A width that is given may hold its term to the wrong peak, which a guess with any widths avoids.
 The second start is kept only if its fit is the better, so terms otherwise keep their usual order.
 """
 
@@ -61,6 +62,9 @@ def _second_start(setup: Setup, problem: Problem, traced: bool) -> tuple[Array, 
         columns = [values[k] if k in guess.names else first[:, i] for i, k in enumerate(names)]
         return xp.clip(xp.stack(columns, axis=1), *fetched(problem.data.bounds)).astype(first.dtype)
 
+    if guess.any_widths:
+        free = guess.any_widths().values
+        values = {k: xp.reshape(free[k], -1) for k in values}
     is_far = np.zeros(problem.count, bool)
     if priors.count and guess.near_priors:
         is_far = (abs(priors.residuals(fetched(problem.data.prior), first)) > NEAR).any(axis=1)
@@ -70,6 +74,10 @@ def _second_start(setup: Setup, problem: Problem, traced: bool) -> tuple[Array, 
     values, has_moved = _arranged(
         values, guess.like_terms, lambda values: _misfit(problem, flat(values), traced)
     )
+    if guess.any_widths:
+        has_moved = (
+            _misfit(problem, flat(values), traced) < _misfit(problem, first, traced) - BETTER
+        )
     return flat(values), is_far | has_moved
 
 

@@ -48,6 +48,8 @@ class ReadyGuess:
         self.near_priors: Callable[[], ReadyGuess] | None = None
         self.like_terms: list[list[Any]] = []
         """Those that ties or priors may tell apart."""
+        self.any_widths: Callable[[], ReadyGuess] | None = None
+        """A guess without the limits on their widths, if those tell them apart."""
         self._known, self._chosen = known, chosen
         self.weight = data.point_weights(batch, chosen)
         shaped = [part for part in model._parts() if getattr(part, "shape_at", ())]
@@ -72,13 +74,27 @@ class ReadyGuess:
 
     def heed(self, priors: dict[Any, tuple[Any, Any]], tied: Collection[str]) -> None:
         """Take note of the `marginals` of priors, and of the names that are tied."""
-        if not (priors or tied):
+        if widths := self._telling_widths():
+            known = {k: pair for k, pair in self._known.items() if k not in widths}
+            given = self.model, self.data, self.batch, known, self.loss, self._chosen
+            self.any_widths = partial(ReadyGuess, *given)
+        if not (priors or tied or widths):
             return
-        unplaced = self.names | {*tied}
+        unplaced = self.names | {*tied} | widths
         placed = {k: (None, None) for k in self.model.param_names if k not in unplaced}
         self.like_terms = self.model._like_terms(placed)
         if ours := {name: pair for name, pair in priors.items() if name in unplaced}:
             self.near_priors = partial(self._near, ours)
+
+    def _telling_widths(self) -> set[str]:
+        """Those of like peaks that are not placed, if they have different limits."""
+        centres = {peak.shape_names[0] for _, peak in self.model._peaks()}
+        found: set[str] = set()
+        for like in self.model._like_terms({k: v for k, v in self.limits.items() if k in centres}):
+            widths = [term.shape_names[1:] for term in like if hasattr(term, "placed")]
+            if len({tuple(map(self.limits.get, names)) for names in widths}) > 1:
+                found.update(*widths)
+        return found
 
     def _near(self, priors: dict[str, tuple[Any, Any]]) -> "ReadyGuess":
         known = dict(self._known)

@@ -297,6 +297,11 @@ def test_each_peak_goes_where_its_given_width_fits():
     ):
         found = lsq.fit(model, x, y, **given).params
         assert [found[f"{k}center"] for k in "abc"] == pytest.approx([50, 62, 35], abs=0.5)
+    y = np.random.default_rng(0).normal(
+        model(x, 2.1, 76.4, 2.5, 3, 57.3, 8, 2.7, 28.5, 1, 0, 1), 0.05
+    )
+    found = lsq.fit(model, x, y, fixed={"asigma": 2.5}).params
+    assert found["acenter"] == pytest.approx(76.4, abs=0.5)
 
 
 def test_a_tie_may_use_only_what_is_fixed():
