@@ -79,6 +79,21 @@ def test_compare_uses_the_marginal_likelihood(result):
     np.testing.assert_allclose(found.lr_pvalue[1], stats.chi2.sf(found.lr[1], 1))
 
 
+def test_a_curves_diagnostics_have_the_leverages_of_the_mixed_model():
+    rng, t = np.random.default_rng(0), np.arange(6.0)
+    y = rng.normal(rng.normal(3, 1, (20, 1)) + 2 * t, 2)
+    fit = lsq.fit_many("a + b*x", t, y, {"a": 0, "b": 1}, shared="b", random="a")
+    # Henderson's equations, in the two fixed effects and each curve's own.
+    design = np.c_[np.ones(120), np.tile(t, 20), np.eye(20).repeat(6, axis=0)]
+    penalty = np.diag([0, 0, *[(fit.shared.noise / fit.shared.params["sd(a)"]) ** 2] * 20])
+    hat = design @ np.linalg.solve(design.T @ design + penalty, design.T)
+    found = fit[0].diagnostics()
+    np.testing.assert_allclose(found.leverage, hat.diagonal()[:6], rtol=0.15)
+    np.testing.assert_allclose(found.vif["b"], 1)
+    found = lsq.fit_many("a + b*x", t, y, {"a": 0, "b": 1}, shared="b")[0].diagnostics()
+    np.testing.assert_allclose([found.vif["b"], found.dof], [1, 5])
+
+
 def test_it_is_saved_whole(result, tmp_path):
     path, band = tmp_path / "fit", result.shared.band(TIMES, kind="prediction")
     for data, model in (True, decay), (False, decay), (True, None):

@@ -11,6 +11,7 @@ from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.devices import check_alive, fetched, resident_leaves, to_host
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.diagnostics import Diagnostics, Goodness
+from jaxlsq.inference.diagnostics_tests import orthonormal
 from jaxlsq.inference.wald import chi2_tail, f_tail, ratio, row_norms
 from jaxlsq.noise.base import Gaussian, Noise, Points
 from jaxlsq.noise.blocks import Blocks
@@ -391,6 +392,17 @@ def _refused(result: Any) -> list[str]:
     return [words for words, is_refused in reasons.items() if is_refused]
 
 
+def _leverage_in_batch(result: Any, jacobian: Array, moves: Array) -> Array:
+    """`(n,)`, for a curve that the other curves help to determine."""
+    if not result.population:
+        own = np.delete(jacobian * moves, list(result.source.shared), axis=1)
+        return np.sum(orthonormal(own) ** 2, axis=1)
+    # As in a linear mixed model, it is the variance of the fit over that of the noise.
+    level = bar_scales(result)[0] if result.source.options.blocks.has_one_level else 1.0
+    spread = jacobian @ np.nan_to_num(result.cov_root[result._free], posinf=0, neginf=0) / level
+    return np.minimum(np.sum(spread**2, axis=1), 1)
+
+
 def diagnose(result: Any) -> Diagnostics:
     """Those of one fit, with its Jacobian as the design."""
     values, jacobian = result._evaluate(result._problem(), gradients=True)
@@ -427,13 +439,18 @@ def diagnose(result: Any) -> Diagnostics:
     if not is_open.any():
         others = {"priors": blocks.priors.count, "the other data": is_view or result.source.shared}
         remedies += [name for name, has in others.items() if has]
+    rank, leverage = round(float(result._rank)) - int(counted), None
+    if is_global := bool(result.source.shared):
+        seen = np.where(weight[:, None] != 0, np.nan_to_num(jacobian), 0)
+        leverage = _leverage_in_batch(result, seen, moves)
     return Diagnostics(
         jacobian[:, moves],
         residual * weight,
         values,
         list(itertools.compress(result.source.model.free.names, moves)),
         root_weights=weight,
-        rank=round(float(result._rank)) - int(counted),
+        rank=None if is_global else rank,
+        leverage=leverage,
         kind="curve",
         goodness=Goodness(result.chi2, result.dof, result.chi2_pvalue, **tests),
         chances=None if is_gaussian else goodness.chances(result, values),
