@@ -18,12 +18,15 @@ from jaxlsq.population.coordinates import Coordinates
 from jaxlsq.population.estimates import estimate_of, with_curves
 from jaxlsq.population.maximum import Maximum, maximum
 from jaxlsq.population.members import Members
-from jaxlsq.population.starts import Solve, starts
+from jaxlsq.population.starts import Solve, mirror_images, starts
 from jaxlsq.problem.effects import Effects
 from jaxlsq.problem.options import Request
 from jaxlsq.problem.problem import Problem
 from jaxlsq.problem.setup import Setup, Specification
 from jaxlsq.status import Status
+
+CLEARLY_BETTER = 1.0
+"""In twice the log-likelihood: far more than the error of its quadrature."""
 
 
 def members_of(
@@ -122,6 +125,20 @@ def _demerit(found: Maximum) -> tuple[bool, int, float]:
     )
 
 
+def _best_image(setup: Setup, members: Members, best: Maximum, solve: Solve) -> Maximum:
+    """With no p0 to choose among the model's mirror images, the likelihood does."""
+    for image in mirror_images(best.members):
+        first = np.tile(image, (setup.problem.count, 1))
+        other = replace(setup, problem=setup.problem.with_start(first), has_default_start=False)
+        moved = replace(members, problem=members.problem.with_start(first[members.index]))
+        for begun, point in starts(other, moved, solve):
+            if (found := _of_possible(begun, point, first)) and found.status == Status.CONVERGED:
+                is_whole = len(found.members) >= len(best.members)
+                best = found if is_whole and found.cost < best.cost - CLEARLY_BETTER else best
+                break
+    return best
+
+
 def _solved(setup: Setup, solve: Solve) -> Outcome:
     assert setup.effects
     failures = _failures(setup)
@@ -137,6 +154,8 @@ def _solved(setup: Setup, solve: Solve) -> Outcome:
         if found := _of_possible(begun, point, np.asarray(setup.problem.start)):
             best = min(best or found, found, key=_demerit)
             if best.status == Status.CONVERGED:
+                if setup.has_default_start:
+                    best = _best_image(setup, members, best, solve)
                 check_reach(best.members, best.point)
                 break
             failed.append((found.members, point))

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.batch.evaluate import evaluate
 from jaxlsq.inference.losses import NORMAL_MAD
 from jaxlsq.population.members import Members
 from jaxlsq.problem.setup import Setup
@@ -15,6 +17,8 @@ from jaxlsq.status import Role, Status
 
 STARTING_CURVES = 128
 """So many are fitted without the population, for its start."""
+MOST_EXCHANGED, MOST_IMAGES = 10, 3
+"""Mirror images are sought for so many parameters, which have 675 exchanges, and so many tried."""
 Solve = Callable[[Setup], Solution]
 
 
@@ -50,6 +54,37 @@ def starts(setup: Setup, members: Members, solve: Solve) -> Any:
         good = replace(sample, problem=sample.problem.with_start(params)).take(is_good)
         point = _first_point(good, middle, are_apart=not shared)
         yield replace(members, problem=members.problem.with_start(start)), point
+
+
+def mirror_images(found: Members) -> Array:
+    """`(m, p)`: a typical curve, with one or two pairs of its parameters exchanged.
+
+    Each is the same curve, but of another population: what was shared may now be random.
+    """
+    coordinates, middle = found.coordinates, np.median(found.problem.start, axis=0)
+    one = found.problem.take(found.counts.sum(axis=1).argmax(keepdims=True)).with_start(
+        middle[None]
+    )
+    values, slopes = (np.nan_to_num(a[0]) for a in evaluate(one, gradients=True, traced=False))
+    lower, upper = (np.ravel(limit) for limit in one.data.bounds)
+    moving = np.flatnonzero(slopes.any(axis=0) & (lower < upper))
+    # Two of one kind can be exchanged in the population too.
+    kinds, sizes = np.zeros(len(middle)), np.array([*map(len, coordinates.effects.groups)])
+    kinds[coordinates.common] = 1
+    kinds[coordinates.random] = np.repeat(2 + (sizes > 1) * (1 + np.arange(len(sizes))), sizes)
+    pairs = [*combinations(moving, 2)] if len(moving) <= MOST_EXCHANGED else []
+    orders = []
+    for chosen in (*combinations(pairs, 1), *combinations(pairs, 2)):
+        order, places = np.arange(len(middle)), np.array(chosen)
+        order[places] = places[:, ::-1]
+        if len({*places.flat}) == places.size and (kinds[order] != kinds).any():
+            orders.append(order)
+    images = middle[np.array(orders, int).reshape(-1, len(middle))]
+    images = images[((lower <= images) & (images <= upper)).all(axis=1)]
+    each = one.take(np.zeros(len(images), int)).with_start(images)
+    change = abs(np.nan_to_num(evaluate(each, gradients=False, traced=False)[0]) - values)
+    rounding = np.sqrt(np.finfo(middle.dtype).eps) * np.ptp(values)
+    return images[change.max(axis=1) < rounding][:MOST_IMAGES]
 
 
 def _first_point(fits: Members, middle: Array, *, are_apart: bool) -> Array:

@@ -491,3 +491,18 @@ def test_a_curve_that_is_impossible_only_at_the_start_takes_part(monkeypatch):
     found = call()
     assert found.converged.all()
     np.testing.assert_array_less(abs(found.shared.values - expected.values), 0.02 * expected.errors)
+
+
+@pytest.mark.long
+def test_with_no_start_the_likelier_mirror_image_is_found_whatever_the_order_of_the_names():
+    rng, t = np.random.default_rng(0), np.geomspace(0.25, 20, 9)
+    ka = np.exp(rng.normal(0.5, 0.6, (20, 1)))
+    y = rng.normal(ka / (ka - 0.1) * (np.exp(-0.1 * t) - np.exp(-ka * t)), 0.03)
+    text = "c*exp(u + v)*(exp(-exp(u)*x) - exp(-exp(v)*x))/(exp(v) - exp(u))"
+    for shared, random in "uv", "vu":
+        p0 = {"c": 10, shared: -2, random: 0.5}
+        started, found = (
+            lsq.fit_many(text, t, y, start, shared=["c", shared], random=random).shared
+            for start in (p0, None)
+        )
+        np.testing.assert_array_less(abs(found.values - started.values), 0.05 * started.errors)
