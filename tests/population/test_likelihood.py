@@ -158,6 +158,7 @@ def test_what_is_stated_of_the_population_holds():
     means, sds = np.transpose([*priors.values()])
     at_estimate = normal(shared.values, means, sds).sum()
     assert_is_maximum(shared, lambda *p: loglik(*p) + normal(p[:3], means, sds).sum() - at_estimate)
+    np.testing.assert_allclose([shared.aic + 2 * shared.loglik, shared.dof], [6, 177])
 
 
 def test_two_humps():
