@@ -254,6 +254,8 @@ def _correlations(fit: Any) -> tuple[set[str], int]:
 
 def _freedom(fit: Any) -> Array:
     """Its `dof`, less the parameters of any correlation: for each fit, if it is a batch."""
+    if hasattr(fit, "curves"):
+        return fit._freedom
     return fit.dof - _correlations(fit)[1] // max(np.sum(fit.converged), 1)
 
 

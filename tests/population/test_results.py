@@ -79,6 +79,19 @@ def test_compare_uses_the_marginal_likelihood(result):
     np.testing.assert_allclose(found.lr_pvalue[1], stats.chi2.sf(found.lr[1], 1))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [{"correlation": "ar1"}, {"sigma": 1.0, "absolute_sigma": True, "priors": {"a": (10, 5)}}],
+)
+def test_a_deviation_is_one_degree_of_freedom_under_any_noise(options):
+    y = decays(40, sd=0.3)[0]
+    pooled = lsq.fit_many(decay, TIMES, y, P0, shared=["a", "log_k"], **options)
+    found = lsq.compare(pooled, lsq.fit_many(decay, TIMES, y, P0, **OPTIONS, **options))
+    assert found.lr[1] > 1
+    np.testing.assert_allclose(found.lr_pvalue[1], stats.chi2.sf(found.lr[1], 1))
+
+
 def test_a_curves_diagnostics_have_the_leverages_of_the_mixed_model():
     rng, t = np.random.default_rng(0), np.arange(6.0)
     y = rng.normal(rng.normal(3, 1, (20, 1)) + 2 * t, 2)

@@ -14,7 +14,7 @@ from jaxlsq.population.estimates import Estimate, cost_at
 from jaxlsq.population.members import Members
 from jaxlsq.problem.data import check_choice
 from jaxlsq.results.base import Result
-from jaxlsq.results.fit import statistics
+from jaxlsq.results.fit import balance, statistics
 from jaxlsq.results.plots.population_plots import plot_population
 from jaxlsq.results.population import intervals, new_curves
 from jaxlsq.results.pytree import STATIC, result_type
@@ -111,9 +111,19 @@ class Population(Result):
         return self._total("_log_weight")
 
     @property
-    def _parameter_count(self) -> Array:
+    def _rank(self) -> Array:
+        """As for any fit, a level of noise is not counted."""
         own, shared = self.curves._levels
-        return self._rank - shared - own * self.curves.converged.sum()
+        return self.n_obs - self.dof - shared - own * self.curves.converged.sum()
+
+    @property
+    def _freedom(self) -> Array:
+        """The `dof` as other fits count it, with priors as points if the noise is known."""
+        curves, spare = self.curves, self.n_obs - self._rank
+        if curves.stored or not (blocks := curves.source.options.blocks).is_known:
+            return spare
+        own, shared = balance.prior_counts(blocks, curves._sample.data.prior, curves.batch_shape)
+        return spare + np.sum(own, where=curves.converged) + np.max(shared)
 
     @property
     def _prior_cost(self) -> Array:
