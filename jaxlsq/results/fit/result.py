@@ -83,7 +83,7 @@ class FitResult(Assessing):
         )
         if outcome.population:
             # It has counted its own, to which priors add nothing.
-            fields["global_dof"] = np.reshape(outcome.solution.pooled_dof, setup.batch)
+            fields["global_dof"] = np.asarray(outcome.solution.pooled_dof).reshape(setup.batch)
         if outcome.cluster_dof is not None:
             fields["cluster_dof"] = outcome.cluster_dof.reshape(setup.batch)[()]
         if not (setup.batch or is_traced(status := fields["status_code"])) and status:
