@@ -59,6 +59,10 @@ def _second_start(setup: Setup, problem: Problem, traced: bool) -> tuple[Array, 
     values = {k: xp.reshape(v, -1) for k, v in guess.values.items() if np.shape(v) == setup.batch}
 
     def flat(values: dict[str, Array]) -> Array:
+        if guess.any_widths:
+            # The limits that a bound on an fwhm implies are not among the problem's own.
+            pairs = {k: pair for k, pair in guess.limits.items() if None not in pair}
+            values = {k: xp.clip(v, *pairs[k]) if k in pairs else v for k, v in values.items()}
         columns = [values[k] if k in guess.names else first[:, i] for i, k in enumerate(names)]
         return xp.clip(xp.stack(columns, axis=1), *fetched(problem.data.bounds)).astype(first.dtype)
 
