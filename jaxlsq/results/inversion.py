@@ -5,6 +5,7 @@ data. Beyond that it is followed for as long as the curve goes one way and the a
 on. The estimate is found in the same way, from a band of no width.
 """
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable
@@ -29,6 +30,8 @@ SAME_ROOT = 1e-5
 """Roots are one if they are within this share of their bracket."""
 OF_OTHERS = 1e-3
 """A value that changes by this share of the curve's range, as other points do, depends on them."""
+STRAIGHT = 1e-8
+"""A curve is a line if it leaves its chord by less than this share of its rise."""
 CHUNK_ENTRIES = 2**21
 
 Band = Callable[[Array], Array]
@@ -180,7 +183,7 @@ def _inverted(
     )
     scanned = band(x)
     _check_pointwise(band, x, scanned[0])
-    sides = _sides(scanned, y)
+    sides, is_exact_band = _sides(scanned, y), is_exact | _is_straight(x, scanned[0])
     x = np.broadcast_to(x, sides.shape[1:])
     edges = np.broadcast_to(scanned[..., [0, -1]], (3, *y.shape, 2))
     has_root = _meets(sides[0]).any(axis=-1, keepdims=True)
@@ -195,15 +198,24 @@ def _inverted(
     (first, last), (low, high) = np.moveaxis(
         _ends(band, y, span[:, :1, None], inside, outside, sign), -1, 1
     )
-    if is_exact and (np.isinf(low) != np.isinf(high)).any():
+    is_ray = ((low == limits[0]) != (high == limits[1])) & is_exact_band
+    if is_ray.any():
         # A slope that may have either sign gives two rays.
         distant = (span[:, :1, None] + step * [-1, 1] * 2.0**DOUBLINGS).clip(*limits)
-        holds = _sides(band(distant), y)[1] == 0
-        low = np.where(np.isinf(high) & holds[..., 0], limits[0], low)
-        high = np.where(np.isinf(low) & holds[..., 1], limits[1], high)
+        distant = np.where(is_ray.any(axis=1)[:, None, None], distant, span[:, :1, None])
+        with contextlib.suppress(ValueError, ArithmeticError):
+            holds = (_sides(band(distant), y)[1] == 0) & is_ray[..., None]
+            low = np.where(holds[..., 0], limits[0], low)
+            high = np.where(holds[..., 1], limits[1], high)
     width = np.nan_to_num(abs(inside - outside)[0], posinf=0).max(axis=-1)
     is_ambiguous = last - first > SAME_ROOT * width
     return np.array([np.where(is_ambiguous, np.nan, first), low, high]), is_ambiguous
+
+
+def _is_straight(x: Array, values: Array) -> Array:
+    rise = values - values[..., :1]
+    chord = rise[..., -1:] * (x - x[..., :1]) / (x[..., -1:] - x[..., :1])
+    return (abs(rise - chord) < STRAIGHT * abs(rise[..., -1:])).all(axis=-1)
 
 
 def _check_pointwise(band: Band, x: Array, values: Array) -> None:

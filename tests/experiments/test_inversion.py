@@ -39,7 +39,9 @@ def test_a_line_has_fiellers_interval_within_the_data_and_beyond():
 
 
 def test_a_line_that_may_be_flat_bounds_nothing():
-    assert_allclose(lsq.ols(X, NOISE).invert([0.0, 9.0])[1:], [[-np.inf] * 2, [np.inf] * 2])
+    for result in lsq.ols(X, NOISE), lsq.fit(lambda x, a, b: a + b * x, X, NOISE, [0, 1]):
+        assert_allclose(result.invert([0.0, 9.0])[1:], [[-np.inf] * 2, [np.inf] * 2])
+        assert_allclose(result.invert(9.0, within=(-1e4, 1e4))[1:], [-1e4, 1e4])
 
 
 def test_readings_near_a_plateau_and_beyond_it():

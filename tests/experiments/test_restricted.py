@@ -95,3 +95,25 @@ def test_the_restricted_estimates_leave_other_derivatives_alone():
         expected = (ends(y + 1e-4 * along)[0] - ends(y - 1e-4 * along)[0]) / 2e-4
     assert slopes[0] @ along == pytest.approx(float(expected), 1e-5)
     assert not np.isfinite(slopes[1]).any()
+
+
+@long
+@pytest.mark.parametrize("shared", [None, ["noise_rho"]])
+def test_the_restricted_estimates_do_not_depend_on_the_kind_of_errors(shared):
+    def centre(y, cov):
+        how = {"correlation": "ar1", "groups": np.arange(16) // 8, "shared": shared}
+        ends = lsq.fit_many(line, X, y, [0, 1], cov=cov, **how).conf_int(1e-9)
+        return ends["noise_sd"][0], ends["noise_rho"][0]
+
+    y = lines(6)[3:]
+    assert_allclose(centre(y, "cluster"), centre(y, "classical"), 1e-4)
+
+
+@long
+def test_a_bootstrap_whose_refits_reach_a_bound_reaches_it_too():
+    fit = lsq.fit_many(line, X, lines(12), [0, 1], correlation="ar1", bounds={"noise_rho": (0, 1)})
+    is_weak = (fit.params["noise_rho"] > 0) & (fit.params["noise_rho"] < 0.3)
+    low, high = fit.conf_int(method="bootstrap", samples=200)["noise_rho"]
+    assert is_weak.sum() > 3
+    assert (low[is_weak] == 0).all()
+    assert (high[is_weak] > 0.5).all()

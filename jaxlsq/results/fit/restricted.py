@@ -107,9 +107,12 @@ def estimates(result: Any) -> Array:
     step = 16 * CHUNK_ENTRIES // (problem.points * problem.structure.size) + 1
     step = max(problem.count, 1) if result._is_traced or source.shared else step
     chunks = (slice(i, i + step) for i in range(0, problem.count, step))
-    scored = [
-        _scored(blocks, source.shared, _constant(_linearised(result, problem, i))) for i in chunks
-    ]
+    # A sandwich mixes the shared directions with the others, and few clusters do not span them.
+    is_mixed = source.options.cov == "cluster" or (source.shared and source.options.is_sandwich)
+    root = result._classical_root() if is_mixed else result.cov_root
+    root = root.reshape(-1, *root.shape[-2:])
+    linearised = (_constant(_linearised(result, problem, root[i], i)) for i in chunks)
+    scored = [_scored(blocks, source.shared, each) for each in linearised]
     own, growth, flattening, doubt = xp.concatenate([xp.asarray(a) for a in scored], axis=1)
     values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
     errors = wald.row_norms(result.cov_root).reshape(-1, size)
@@ -164,10 +167,9 @@ def _constant(tree: Any) -> Any:
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
-def _linearised(result: Any, problem: Problem, fits: slice) -> Linearised:
+def _linearised(result: Any, problem: Problem, root: Array, fits: slice) -> Linearised:
     some, xp, converged = problem.take(fits), result._xp, result.converged.ravel()[fits]
     blocks, data = some.structure.options.blocks, fetched(some.data)
-    root = result.cov_root.reshape(-1, *result.cov_root.shape[-2:])[fits]
     root = finite(root[..., : some.structure.size])
     # A parameter on a bound is held there, as by a narrow prior.
     is_held = result.roles.reshape(-1, root.shape[1], 1)[fits] == Role.AT_BOUND

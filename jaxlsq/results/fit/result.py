@@ -11,9 +11,11 @@ import jax
 import numpy as np
 
 from jaxlsq.arrays import Array, is_traced
+from jaxlsq.batch import large
 from jaxlsq.batch.driver import Outcome
 from jaxlsq.batch.global_fit import solve_global
 from jaxlsq.batch.postponed import Postponed
+from jaxlsq.batch.traced import solve_traced
 from jaxlsq.devices import gathered, spans_processes
 from jaxlsq.inference import wald
 from jaxlsq.inference.diagnostics import Diagnostics
@@ -216,9 +218,15 @@ class FitResult(Assessing):
 
     @with_data
     def _classical_root(self) -> Array:
-        """What `cov_root` of a global fit would be with classical errors."""
+        """What `cov_root` would be with classical errors."""
         problem = self._settled().with_options(cov="classical", history=False)
-        solution = solve_global(problem, self.source.shared, self.converged.ravel())[0]
+        shared, mask = self.source.shared, self.converged.ravel()
+        if not shared:
+            solution = large.with_covariance(problem)
+        elif self._is_traced:
+            solution = solve_traced(problem, mask, shared)[0]
+        else:
+            solution = solve_global(problem, shared, mask)[0]
         blocks = self.source.options.blocks
         return result_fields(self.source, blocks, self.per_fit, solution)["cov_root"]
 

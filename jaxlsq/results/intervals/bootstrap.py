@@ -149,12 +149,19 @@ def bootstrap(
         # Refits stay where they start along any direction that the data do not see.
         is_open = np.isinf(errors)
         return np.where(is_open, -np.inf, low), np.where(is_open, np.inf, high)
+    is_unmeasured = np.zeros(values.shape, bool)
     if (restricted := result._restricted_fields()) is not None:
         # Every refit has the bias of a noise's parameters once more.
         centre, power = (by_fit(result, a) for a in (restricted.value, restricted.low_power))
         ends = np.stack([low, high])
         ends = np.where(power == 0, ends * wald.ratio(centre, middle), ends + centre - middle)
-        ends[..., result._free] = np.clip(ends[..., result._free], *problem.data.bounds)
+        # Refits on a bound would have gone beyond it, by who knows how much.
+        free, (least, most) = result._free, problem.data.bounds
+        ends[..., free] = np.clip(ends[..., free], least, most)
+        ends[0][:, free] = np.where(low[:, free] <= least, least, ends[0][:, free])
+        ends[1][:, free] = np.where(high[:, free] >= most, most, ends[1][:, free])
+        is_unmeasured[:, free] = (middle[:, free] <= least) | (middle[:, free] >= most)
+        is_unmeasured &= ~np.isnan(centre)
         low, high = np.where(np.isnan(centre), [low, high], ends)
     if result._pinned_bias is not None:
         # Every refit has the bias once more, which is not to be taken for a shift of the truth.
@@ -167,6 +174,7 @@ def bootstrap(
     wald_low, wald_high = (by_fit(result, end) for end in result._interval(level))
     with np.errstate(invalid="ignore"):
         stayed = np.isfinite(wald_low) & (high - low < STAYED * (wald_high - wald_low))
+    stayed |= is_unmeasured
     low, high = np.where(stayed, wald_low, low), np.where(stayed, wald_high, high)
     blind = (roles == Role.UNDETERMINED) & np.isfinite(values)
     fixed = roles == Role.FIXED
