@@ -170,10 +170,14 @@ def fit(file: Any, formula: str | None, model: str | None, **given: Any) -> None
             )
     if given["sigma_x"] and len(used) > 1:
         raise click.UsageError(f"--sigma-x is for one x, and this fit has {', '.join(used)}.")
+    may_search = not (start or helpers)
     for name in (*(() if model else function.param_names), *helpers):
         if name not in start | fixed | tied:
             usual = formulas.default_start(*(limits := formulas.bounds_of(name, bounds)))
             start[name] = float(np.clip(priors[name][0], *limits)) if name in priors else usual
+            may_search &= usual == 1
+    # With no p0 the library begins at the same values, and searches if that fit is doubtful.
+    start = {} if may_search else start
     options = {key: given[key] for key in _PASSED_ON}
     options.update(p0=start or None, bounds=bounds, fixed=fixed, tied=tied, priors=priors)
     options["correlation"], options["censored"] = (

@@ -325,6 +325,14 @@ def test_a_fit_that_fails_is_still_drawn(run):
     assert "where it stopped" in Path("fit.svg").read_text()
 
 
+def test_with_no_start_one_is_searched_for(run):
+    x = np.linspace(400, 1500, 23)
+    y = 17 * np.exp(-0.003 * x) + np.random.default_rng(0).normal(0, 0.01, 23)
+    pd.DataFrame({"x": x, "y": y}).to_csv("far.csv", index=False)
+    found = run("fit", "far.csv", "y ~ a*exp(-k*x)", "--json")["params"]
+    assert found == pytest.approx({"a": 17, "k": 0.003}, rel=0.01)
+
+
 def test_noise_is_fitted_and_values_are_censored(run):
     shown = run("fit", "decay.csv", DECAY, "--noise", "proportional", "--censored", "0.55:")
     start = {"a": 3, "k": 1, "c": 1}
