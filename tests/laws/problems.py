@@ -142,6 +142,9 @@ class Problem:
         if "gaps" in names:
             ys[np.arange(CURVES), rng.integers(N, size=CURVES)] = np.nan
         options = {k: v for name in names for k, v in OPTIONS[name].items()}
+        if {"zero weights", "a loss with a parameter"} <= {*names}:
+            # Weights count as repeats, and these would add up to as few as there are parameters.
+            options["weights"] = options["weights"] / options["weights"].mean()
         problem = cls(integrated if "an ODE" in names else model, X, ys, None, options)
         own = tuple(name for option in names for name in OWN.get(option, ()))
         return replace(problem, p0=problem.start, own=own)

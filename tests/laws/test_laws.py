@@ -89,9 +89,15 @@ def assert_agree(problem, stated, compared, reference=None):
                     + 1e-4 * abs(expected.params[name]).max()
                 )
                 pair = np.broadcast_arrays(*(np.transpose(each) for each in (ours[name], theirs)))
-                np.testing.assert_allclose(
-                    *pair, rtol=0, atol=tolerance * room, err_msg=f"{quantity} of {name}"
-                )
+                # An end that is found in a logarithm may lie so many errors away that it rounds.
+                is_far = (quantity == "intervals") & (abs(pair[1]) > 1e4 * room)
+                for chosen, rtol in (~is_far, 0), (is_far, 1e-5):
+                    np.testing.assert_allclose(
+                        *(each[chosen] for each in pair),
+                        rtol=rtol,
+                        atol=tolerance * room,
+                        err_msg=f"{quantity} of {name}",
+                    )
 
 
 @pytest.mark.parametrize("names", [pair for pair in PAIRS if is_refused(pair)], ids=", ".join)
