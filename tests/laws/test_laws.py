@@ -89,15 +89,13 @@ def assert_agree(problem, stated, compared, reference=None):
                     + 1e-4 * abs(expected.params[name]).max()
                 )
                 pair = np.broadcast_arrays(*(np.transpose(each) for each in (ours[name], theirs)))
-                # An end that is found in a logarithm may lie so many errors away that it rounds.
-                is_far = (quantity == "intervals") & (abs(pair[1]) > 1e4 * room)
-                for chosen, rtol in (~is_far, 0), (is_far, 1e-5):
-                    np.testing.assert_allclose(
-                        *(each[chosen] for each in pair),
-                        rtol=rtol,
-                        atol=tolerance * room,
-                        err_msg=f"{quantity} of {name}",
-                    )
+                if quantity == "intervals" and name.startswith("noise_"):
+                    # These are skewed, and each end has the error that its distance implies.
+                    reach = np.nan_to_num(abs(pair[1] - np.ravel(expected.params[name])), posinf=0)
+                    room = np.maximum(room, reach / 2)
+                pair = [each / room for each in pair] if np.all(room) else pair
+                atol = tolerance * np.all(room)
+                np.testing.assert_allclose(*pair, 0, atol, err_msg=f"{quantity} of {name}")
 
 
 @pytest.mark.parametrize("names", [pair for pair in PAIRS if is_refused(pair)], ids=", ".join)
