@@ -102,19 +102,29 @@ class Information:
     def _of_first(self) -> "_Informed":
         return _informed(of_fit(self.problem, 0), np.asarray(self.problem.start)[0], self.dof[0])
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether all of a sparse fit's errors take about as long as the fit did."""
+        with self._lock, np.errstate(all="ignore"):
+            _, algebra, local = self._of_first.terms[0]
+            free = algebra.objective.lower < algebra.objective.upper
+            return bool(algebra.has_needed_factor(local, free))
+
     def errors(
         self,
         quantities: Quantities | None = None,
         nudge: Array | None = None,
         *,
         is_crossed: bool = False,
+        is_rough: bool = False,
     ) -> Array:
         """`(B, k)`: those of these, or of a sparse fit's parameters. Their derivative is NaN.
 
         A `nudge` `(B, p)` shows folds. If it `is_crossed`, a sparse fit gives the covariance.
+        If it `is_rough`, the parameters' errors do not wait for a factor that is dear.
         """
         problem, count = self.problem, self.problem.count
-        inputs, function = [], _Errors(quantities and quantities.program, is_crossed)
+        inputs, function = [], _Errors(quantities and quantities.program, is_crossed, is_rough)
         for array, is_own in zip(*quantities[1:], strict=True) if quantities else ():
             inputs.append(array if is_own else xp.broadcast_to(array, (count, *array.shape)))
         if count == 1 and _is_stepwise(problem.structure):
@@ -199,6 +209,7 @@ def _informed(objective: Any, params: Array, dof: Array) -> _Informed:
 class _Errors:
     program: Program | None
     is_crossed: bool
+    is_rough: bool
 
     def __call__(self, objective: Any, params: Array, dof: Array, inputs: Any, nudge: Any) -> Array:
         return self.given(_informed(objective, params, dof), params, inputs, nudge)
@@ -208,6 +219,8 @@ class _Errors:
 
         def inverse(algebra: Any, local: Local) -> Array:
             free = algebra.objective.lower < algebra.objective.upper
+            if self.is_rough:
+                return algebra.rough_variances(local, free)
             if not self.is_crossed:
                 return algebra.variances(local, free, rows)
             sides = rows.T.toarray() if sparse.issparse(rows) else rows.T

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, sparse, stats
 
 import jaxlsq as lsq
 from benchmarks import graphs
 from jaxlsq.caching import Recent
+from jaxlsq.solvers.sparse.graph import Graph
 from jaxlsq.solvers.sparse.jacobian import Jacobian
 from tests.reference import DATA, needs_data
 
@@ -265,6 +266,54 @@ def test_a_factor_that_would_not_fit_gives_way_to_conjugate_gradients(monkeypatc
     monkeypatch.undo()
     np.testing.assert_allclose(fit.values, (factored := smoothed()).values, atol=1e-7)
     np.testing.assert_allclose(error, factored.errors[9], rtol=1e-6)
+
+
+def league(teams, games, divisions=1):
+    """Differences of ratings, between teams that are drawn at random within a division."""
+    rng = np.random.default_rng(0)
+    home, away = divisions * rng.integers(teams // divisions, size=(2, games))
+    home, away = (each + np.arange(games) % divisions for each in (home, away))
+    rows = np.arange(games)
+    design = sparse.coo_array(
+        (np.repeat([1.0, -1.0], games), (np.r_[rows, rows], np.r_[home, away]))
+    )
+    margins = design @ rng.normal(size=teams) + rng.normal(0, 0.1, games)
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.least_squares(lambda p: p[home] - p[away] - margins, np.zeros(teams))
+    return fit, design.tocsr(), margins
+
+
+@pytest.mark.parametrize(("teams", "divisions"), [(24_000, 2), (80_000, 1)])
+def test_links_drawn_at_random_are_fitted_without_an_order_being_sought(
+    monkeypatch, teams, divisions
+):
+    monkeypatch.setattr(Graph, "by_least_degree", lambda _: pytest.fail("An order was sought."))
+    fit, design, margins = league(teams, 12 * teams, divisions)
+    best = sparse.linalg.lsqr(design, margins, atol=1e-13, btol=1e-13)[0]
+    np.testing.assert_allclose(design @ fit.values, design @ best, atol=1e-4)
+    assert fit.dof == 11 * teams + divisions
+    assert fit.steps <= 4
+    assert "when you ask" in str(fit.summary())
+    lead = np.zeros(teams)
+    lead[[0, 2]] = 1, -1
+    variance = lead @ sparse.linalg.cg(design.T @ design, lead, rtol=1e-10)[0]
+    found = fit.derive(lambda p: {"lead": p[0] - p[2], "level": p[0]}).stderr
+    assert found["lead"] == pytest.approx(fit.rmse * variance**0.5, 1e-6)
+    assert found["level"] == np.inf
+
+
+def test_a_fit_whose_factor_would_not_fit_is_saved(monkeypatch, tmp_path):
+    monkeypatch.setattr("jaxlsq.solvers.sparse.pattern.memory_for_matrices", lambda: 10**7)
+    fit = league(2500, 30_000)[0]
+    fit.save(tmp_path / "fit")
+    np.testing.assert_array_equal(lsq.load(tmp_path / "fit").values, fit.values)
+
+
+def test_a_fit_that_needed_no_factor_makes_one_for_many_errors():
+    fit, design, _ = league(3000, 30_000)
+    inverse = np.linalg.inv((design.T @ design).toarray()[1:, 1:])
+    found = fit.derive(lambda p: p[1:] - p[0]).stderr
+    np.testing.assert_allclose(found, fit.rmse * inverse.diagonal() ** 0.5, 1e-6)
 
 
 @pytest.mark.long

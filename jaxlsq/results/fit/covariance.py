@@ -3,7 +3,6 @@
 Its `Route` says where a result's errors come from. What is found on the way is kept, unless traced.
 """
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -217,9 +216,7 @@ class Deferring(Predicting):
         if (route := self._quantities_route) in DENSE:
             return Result._nudge.fget(self if self.stored else self._dense)  # type: ignore[attr-defined]
         if route is Route.FACTOR and not self._is_traced:
-            # A factor that does not fit leaves the parameters' own errors unknown.
-            with contextlib.suppress(MemoryError):
-                return self._within(nudges(self._spreads[..., None], self.roles))
+            return self._within(nudges(self._rough_spreads[..., None], self.roles))
         return None
 
     def _errors_of(self, quantities: large.Quantities, **how: bool) -> Array:
@@ -278,14 +275,18 @@ class Deferring(Predicting):
         return Result._propagate(self if self.stored else self._dense, gradient)
 
     @with_data
-    def _marginal_errors(self) -> Array:
+    def _marginal_errors(self, *, is_rough: bool = False) -> Array:
         """`(*batch, p)`, whatever the roles."""
-        tied = self.source.model.tied and self._quantities(self._flat_params)
-        found = self._information.errors(tied or None)
+        tied = not is_rough and self.source.model.tied and self._quantities(self._flat_params)
+        found = self._information.errors(tied or None, is_rough=is_rough)
         if not tied:
             blank = self._xp.zeros((len(found), self.layout.size), found.dtype)
             found = with_entries(blank, (..., self._free), found)
         return self._batched(found)
+
+    @kept
+    def _rough_spreads(self) -> Array:
+        return self._marginal_errors(is_rough=True)
 
     @kept
     def _spreads(self) -> Array:
@@ -329,7 +330,14 @@ class Deferring(Predicting):
 
     @property
     def _shows_errors(self) -> bool:
-        return self._has_errors or self.found_errors is not None or self._route is Route.FACTOR
+        if self._has_errors or self.found_errors is not None:
+            return True
+        return self._route is Route.FACTOR and (self._has_room or self._has_quick_errors)
+
+    @kept
+    @with_data
+    def _has_quick_errors(self) -> bool:
+        return self._information.is_quick
 
     def _need_eager(self, what: str) -> None:
         if self._is_traced:

@@ -1,5 +1,6 @@
 """The result of `fit`, `fit_many` and `least_squares`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -182,7 +183,9 @@ class FitResult(Assessing):
             return saving.again(self, data)
         whole = self._dense if self._has_room else self
         if whole._route is Route.FACTOR:
-            whole = dataclasses.replace(self, found_errors=self.errors)
+            # If no factor fits in memory, the estimates are saved alone.
+            with contextlib.suppress(MemoryError):
+                whole = dataclasses.replace(self, found_errors=self.errors)
         return saving.of_fit(whole, data)
 
     def _covariances(self, fits: Array) -> Covariances:

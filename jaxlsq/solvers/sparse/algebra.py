@@ -178,6 +178,12 @@ class Sparse(Algebra):
         like = np.zeros(gradients.shape[0], local.norms.dtype)
         return self._of_inverse(local.matrix, free, Inverse.variances_along, like, gradients)
 
+    def has_needed_factor(self, local: Local, free: Array) -> Array:
+        return self._of_inverse(local.matrix, free, lambda it: it.has_needed_factor, local.cost)
+
+    def rough_variances(self, local: Local, free: Array) -> Array:
+        return self._of_inverse(local.matrix, free, lambda it: it.rough_variances, local.norms)
+
     @one_thread()
     def projected(
         self, local: Local, free: Array, root: Array, targets: Array

@@ -32,10 +32,12 @@ REFINEMENTS = 2
 """Each gains the four digits that `LEAST_RIDGE` is above rounding."""
 FEW_SOLVES = 32
 """So many are made at a time, and cost less than all the entries of the inverse do."""
-LEAST_LOST = 1e-3
-"""The mean square of a random vector's share in one null vector is one, and seldom under this."""
-SOLVED = 1e-10
-"""Without a factor, the residual of a solve must fall by this."""
+MOST_PROBES = 32
+"""Without a factor, fewer null vectors than this are counted, and more are estimated."""
+LEAST_LOST = 1e-10
+"""The square of a random vector's share in a null vector is under this once in 100,000 times."""
+SOLVED, ROUNDING = 1e-10, 1e-15
+"""Without a factor, a solve's residual must fall by the first, or to the second of its answer."""
 
 
 class Inverse:
@@ -49,17 +51,25 @@ class Inverse:
         self.soft = self.null = np.zeros((len(free), 0))
         """`(p, k)`: what the weak columns add to a factor of the inverse; and the null vectors."""
         self.is_finite = bool(np.isfinite(jacobian.norms.sum()))
-        if self.is_finite and not jacobian.pattern.elimination:
-            self._probe()
-        elif self.is_finite and not self._is_sound(self.free):
-            self.kept = self._strong()
-            self._examine(np.flatnonzero(self.free & ~self.kept))
+        self._is_factored, turns = False, jacobian.pattern.spare_turns
+        if self.is_finite and not (turns and not jacobian.is_stiff and self._probe(turns)):
+            self._factorise() if jacobian.pattern.elimination else self._probe(MOST_TO_SOLVE)
+        self.has_needed_factor = self._is_factored
 
     @classmethod
     def of(cls, jacobian: Jacobian, free: Array) -> "Inverse":
         if not ((last := jacobian.inverse) and np.array_equal(last.asked, free)):
             jacobian.inverse = last = cls(jacobian, free)
         return last
+
+    def _factorise(self) -> None:
+        """Choose the columns that the factor keeps."""
+        if self._is_factored:
+            return
+        self.null, self.rank, self._is_factored = self.soft, int(self.free.sum()), True
+        if not self._is_sound(self.free):
+            self.kept = self._strong()
+            self._examine(np.flatnonzero(self.free & ~self.kept))
 
     def _ridged(self, free: Array, ridge: float = LEAST_RIDGE) -> Any:
         return self.jacobian.solver(np.full(len(free), ridge), free).factor
@@ -122,14 +132,42 @@ class Inverse:
             moves -= self._solver(self.jacobian.normal(moves))
         return moves
 
-    def _probe(self) -> None:
-        """With no factor, what a solve cannot bring back of a random vector is a null vector."""
-        probes = self._rng.normal(size=(len(self.free), MIXTURES)) * self.free[:, None]
-        lost = np.nan_to_num(probes - self._unit_times(self.jacobian.normal(probes)))
-        if (nullity := np.sum(lost**2) / MIXTURES) > LEAST_LOST:
-            for _ in range(REFINEMENTS):
-                lost -= np.nan_to_num(self._unit_times(self.jacobian.normal(lost)))
-            self.null, self.rank = lost, self.rank - max(round(nullity), 1)
+    def _probe(self, turns: int) -> bool:
+        """What a solve cannot bring back of a random vector is a null vector.
+
+        Says whether that has found them all.
+        """
+        null, is_exact = self.null[:, :0], False
+        squares: list[float] = []
+        while len(squares) < MOST_PROBES and not is_exact:
+            lost = self._rng.normal(size=len(self.free)) * self.free
+            for i in range(1 + REFINEMENTS):
+                lost -= null @ (null.T @ lost)
+                if is_exact := (size := lost @ lost) < LEAST_LOST:
+                    break
+                found = self._iterated(self.jacobian.normal(lost), turns, ROUNDING**2 * size)
+                if not (i or np.isfinite(found.sum())):
+                    return False
+                lost -= np.nan_to_num(found)
+            else:
+                squares.append(lost @ lost)
+                null = np.c_[null, lost / squares[-1] ** 0.5]
+        # Each probe has lost what the earlier ones left.
+        nullity = 0 if is_exact else round(np.mean(squares + np.arange(MOST_PROBES)))
+        self.null, self.rank = null, int(self.free.sum()) - max(nullity, len(squares))
+        cut = rank_cut(self.jacobian.terms.residual.dtype)
+        return bool(is_exact and np.linalg.norm(self.jacobian.matrix @ null) < cut)
+
+    def _iterated(self, side: Array, turns: int, noise: float = 0.0) -> Array:
+        """A solve without a factor; NaN if it takes more turns."""
+        found, is_solved = conjugate_gradients(
+            lambda v: self.free * self.jacobian.normal(v),
+            side * self.free,
+            SOLVED,
+            turns,
+            noise=noise,
+        )
+        return found if is_solved else np.nan * found
 
     @cached_property
     def _solver(self) -> Solver:
@@ -142,14 +180,21 @@ class Inverse:
     def _unit_times(self, sides: Array) -> Array:
         if not self.is_finite:
             return np.nan * sides
-        if self.jacobian.pattern.elimination:
-            return self._solver(sides) + self.soft @ (self.soft.T @ sides)
-        if sides.ndim > 1:
-            return np.stack([*map(self._unit_times, sides.T)], axis=1)
-        found, is_solved = conjugate_gradients(
-            lambda v: self.free * self.jacobian.normal(v), sides * self.free, SOLVED, MOST_TO_SOLVE
-        )
-        return found if is_solved else np.nan * found
+        pattern, columns = self.jacobian.pattern, np.atleast_2d(sides.T)
+
+        def iterated(turns: int) -> Array:
+            seen = columns - columns @ self.null @ self.null.T
+            found = [self._iterated(side, turns) for side in seen]
+            return np.stack(found, axis=1).reshape(sides.shape)
+
+        if not self._is_factored and pattern.spare_turns:
+            found = iterated(pattern.spare_turns // len(columns))
+            if np.isfinite(found.sum()):
+                return found
+        if not pattern.elimination:
+            return iterated(MOST_TO_SOLVE)
+        self._factorise()
+        return self._solver(sides) + self.soft @ (self.soft.T @ sides)
 
     def times(self, sides: Array) -> Array:
         """For a vector `(p,)`, or the columns of a matrix."""
@@ -174,6 +219,7 @@ class Inverse:
             )
         if not self.is_finite:
             return np.full(len(elimination.rows), np.nan), self.soft
+        self._factorise()
         if elimination.is_thin:
             solver = Solver(self.jacobian, np.zeros(len(self.free)), self.kept, Frontal)
         else:
@@ -192,15 +238,20 @@ class Inverse:
         )
         return np.where(self.undetermined | self.asked & ~self.free, np.inf, found * self.scale**2)
 
+    @property
+    def rough_variances(self) -> Array:
+        """The same, if they are cheap. Else each is as if the other parameters were known."""
+        return self.variances if self.has_needed_factor else self.scale**2
+
     def beside(self, matrix: Any) -> Array:
         """A sparse `matrix` of unit columns times the inverse, wherever it has an entry.
 
         A row is read off the factor's inverse if JᵀJ has all its pairs, and is solved for if not.
         """
-        elimination, counts = self.jacobian.pattern.elimination, np.diff(matrix.indptr)
+        counts = np.diff(matrix.indptr)
         rows, columns = np.repeat(np.arange(len(counts)), counts), matrix.indices
         found, is_solved = np.zeros(matrix.nnz), counts > 0
-        if elimination and len(counts) > FEW_SOLVES:
+        if len(counts) > FEW_SOLVES and (elimination := self.jacobian.pattern.elimination):
             (entries, less), is_solved = self._selected, counts**2 > len(elimination.rows) * 2
             here = there = np.flatnonzero(~is_solved[rows])
             while len(here):

@@ -1,7 +1,7 @@
 """A sparse Jacobian at one point, with unit columns, and the steps that it gives."""
 
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ LEAST_RIDGE = 1e-12
 """Added to the unit diagonal of JᵀJ, it is well above the rounding of a singular one."""
 ROUGH, DECISIVE = 3e-2, 1e-3
 """The relative error that a step may have, and the like for one that decides convergence."""
+SURE = 1e-8
+"""A residual that falls by this without a factor has left out no soft mode."""
 FEW_TURNS, LENT_TURNS = 200, 4
 """The most of conjugate gradients: with this point's factor, and with that of the last."""
 NEAR = 1e-3
@@ -105,6 +107,11 @@ class Jacobian:
         self._solver = last = Solver(self, ridge, free)
         return last
 
+    @property
+    def is_stiff(self) -> bool:
+        """Whether conjugate gradients have needed a factor, here or nearby."""
+        return bool(self._solver or self.lent)
+
     def normal(self, vectors: Array) -> Array:
         return self.transpose @ (self.matrix @ vectors)
 
@@ -134,18 +141,21 @@ class Jacobian:
             return abs(found_with - ridge) @ step**2 <= accuracy**2 * (side @ step)
 
         is_solved: Any = False
+        pattern, jacobi = self.pattern, partial(np.multiply, free / (1 + ridge))
         is_light = (floored <= LIGHT * least).all()
         if self._step and np.array_equal(self._step[0], np.r_[side, free]):
             is_solved = serves(step := self._step[1], self._step[2])
         if not is_solved and self.lent and np.array_equal(self.lent.free, free):
             step, is_solved = iterated(DECISIVE, LENT_TURNS, self.lent, noise)
             self._step = (np.r_[side, free], step, ridge) if is_solved and is_light else None
-        if not self.pattern.elimination:
-            step, is_solved = iterated(accuracy / 10, MOST_TO_SOLVE, (free / (1 + ridge)).__mul__)
+        if not is_solved and pattern.spare_turns and not self.is_stiff:
+            step, is_solved = iterated(SURE, pattern.spare_turns, jacobi, 100 * least * noise)
+        if not is_solved and not pattern.elimination:
+            step, is_solved = iterated(accuracy / 10, MOST_TO_SOLVE, jacobi)
         elif not is_solved:
             self.lent, step = None, (solver := self.solver(floored, free))(side)
             is_solved = serves(step, floored)
-            if not is_solved or len(self.pattern.long_rows):
+            if not is_solved or len(pattern.long_rows):
                 step, is_solved = iterated(accuracy / 10, FEW_TURNS, solver, noise)
         is_near = side @ step <= NEAR * cost and is_light
         self.to_lend = self.lent or self._solver if is_near else None

@@ -1,8 +1,8 @@
 """The order in which a sparse symmetric matrix is eliminated, and the dense fronts that it has.
 
-Columns with the same pattern are one node, and the nodes are taken by least degree. So small
-blocks, such as the points of a bundle, go first. The columns are then gathered into *fronts*, with
-as many stored zeros as are cheaper than more calls of BLAS.
+The nodes of its `Graph` are taken by least degree. So small blocks, such as the points of a bundle,
+go first. The columns are then gathered into *fronts*, with as many stored zeros as are cheaper than
+more calls of BLAS.
 """
 
 from functools import cached_property
@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import spilu
 
-CROWDED = 10
-"""A node with so many times the root of all as its neighbours goes last, as in AMD."""
+from jaxlsq.solvers.sparse.graph import Graph
+
 SEED = 24
 """Fronts begin with up to so many columns."""
 FRONT_COST, STORE_COST, MOVE_COST, SCALAR_COST = 6e5, 70, 80, 10
@@ -39,24 +38,37 @@ class Front(NamedTuple):
     """The matrix's entries that it takes, and their places among its members."""
 
 
-class Elimination:
-    """Of a matrix with this symmetric pattern. Its entries are the upper triangle's, by columns."""
+class Price(NamedTuple):
+    """Of a factor by fronts."""
 
-    def __init__(self, pattern: Any) -> None:
-        pattern.sort_indices()
+    operations: float
+    bytes: float
+    """With the entries of its inverse."""
+
+    @classmethod
+    def of(cls, own: np.ndarray, rest: np.ndarray) -> "Price":
+        """For fronts that eliminate so many columns, and touch so many more."""
+        entries = 2 * own @ (own + rest) + 4 * np.max(own + rest) ** 2
+        return cls(_cost(own, rest).sum(), 8 * entries)
+
+
+class Elimination:
+    """Of a matrix with this graph. Its entries are the upper triangle's, by columns."""
+
+    def __init__(self, graph: Graph) -> None:
+        pattern, order = graph.pattern, graph.by_least_degree()
         self.upper, self.size = sparse.tril(pattern, format="csr").T, pattern.shape[0]
         self.rows = self.upper.indices.astype(int)
         self.columns = np.repeat(np.arange(self.size), np.diff(self.upper.indptr))
         self.diagonal = self.upper.indptr[1:] - 1
         self._keys = self.columns * self.size + self.rows
-        self._node, graph = _nodes(pattern)
+        self._node, edges = np.argsort(order)[graph.node], graph.edges[order][:, order]
         self._sizes = np.bincount(self._node)
-        self._groups, scalar = _merged(graph, self._sizes, _seeds(graph, self._sizes))
+        self._groups, scalar = _merged(edges, self._sizes, _seeds(edges, self._sizes))
         own, rest = np.array([[self._sizes[a].sum() for a in g] for g in self._groups], float).T
-        self.bytes = 8 * (2 * own @ (own + rest) + 4 * np.max(own + rest) ** 2)
-        """What a factor and the entries of its inverse take."""
+        self.price = Price.of(own, rest)
         self.is_thin = (
-            SCALAR_COST * (scalar + SCALAR_ENTRY * len(self.rows)) < _cost(own, rest).sum()
+            SCALAR_COST * (scalar + SCALAR_ENTRY * len(self.rows)) < self.price.operations
         )
         """Whether a factorisation entry by entry is the faster."""
         self.idle: list[Any] = []
@@ -111,27 +123,6 @@ def _cost(own: Any, rest: Any) -> Any:
     """That of a front which eliminates so many columns, and touches so many more."""
     operations = own * (rest**2 + own * rest + own**2 / 3)
     return operations + FRONT_COST + STORE_COST * own * (own + rest) + MOVE_COST * rest**2
-
-
-def _nodes(pattern: Any) -> tuple[np.ndarray, Any]:
-    """Each column's node, and the graph of the nodes. They are numbered as they are eliminated."""
-    size = pattern.shape[0]
-    hashes = pattern.astype(int) @ np.random.default_rng(0).integers(0, 2**62 // size, size)
-    node = np.unique(hashes, return_inverse=True)[1]
-    # Ties in the degree are best broken in the user's order, which often follows a grid.
-    node = np.argsort(np.argsort(np.unique(node, return_index=True)[1]))[node]
-    groups = sparse.csr_array((np.ones(size, bool), (np.arange(size), node)))
-    graph = (groups.T @ pattern @ groups).tocsr()
-    is_crowded = np.diff(graph.indptr) > CROWDED * np.sqrt(graph.shape[0])
-    order = np.flatnonzero(~is_crowded)
-    if len(order):
-        # An incomplete factor that drops everything is SciPy's way to SuperLU's ordering alone.
-        dominant = graph[order][:, order] + size * sparse.eye_array(len(order))
-        dominant = sparse.csc_matrix((dominant.data, dominant.indices, dominant.indptr))
-        how = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
-        order = order[np.argsort(spilu(dominant, 1, 1, None, "MMD_AT_PLUS_A", **how).perm_c)]
-    order = np.r_[order, np.flatnonzero(is_crowded)]
-    return np.argsort(order)[node], graph[order][:, order]
 
 
 def _parents(graph: Any) -> list[int]:

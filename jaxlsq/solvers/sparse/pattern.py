@@ -13,15 +13,21 @@ from scipy import sparse
 
 from jaxlsq.arrays import Array
 from jaxlsq.quota import memory_for_matrices
+from jaxlsq.solvers.iterative import MOST_TO_SOLVE
 from jaxlsq.solvers.sparse.gram import gram_of
+from jaxlsq.solvers.sparse.graph import Graph
 from jaxlsq.solvers.sparse.groups import Groups
-from jaxlsq.solvers.sparse.ordering import Elimination
+from jaxlsq.solvers.sparse.ordering import Elimination, Price
 from jaxlsq.tracing.sparsity.slopes import Sparsity
 
 BYTES_OF_TERM = 80
 """What an entry of J or of JᵀJ takes while its pattern is found."""
 LONG_ROW, MOST_LONG_ROWS = 64, 100
 """A row is long from this many entries, if their pairs also outnumber all the entries of J."""
+TURN_COST, LEAST_TURN_COST = 100, 2e6
+"""In operations of BLAS: a turn of conjugate gradients for each entry of J, and its calls."""
+TRIED_SHARE, FEWEST_TURNS = 0.5, 50
+"""They may first take this share of a factor's time, if that is enough for so many turns."""
 
 
 @dataclass
@@ -172,14 +178,38 @@ class Pattern:
         return self._numbered[np.delete(np.arange(len(self.counts)), self.long_rows)]
 
     @cached_property
+    def _graph(self) -> Graph:
+        flags = _like(self._short, np.ones(self._short.nnz, bool))
+        return Graph(flags.T.tocsr() @ flags + sparse.eye_array(self.size, dtype=bool))
+
+    @cached_property
+    def _least_price(self) -> Price:
+        """What can be told of the factor of JᵀJ before its order is sought."""
+        pairs = np.sum(np.diff(self._short.indptr).astype(float) ** 2)
+        if (needed := min(pairs, self.size**2) * BYTES_OF_TERM / 2) > memory_for_matrices():
+            return Price(np.inf, needed)
+        return Price.of(np.array([self._graph.tangle]), np.zeros(1))
+
+    @cached_property
     def elimination(self) -> Elimination | None:
         """That of JᵀJ; None if that, or its factor, would not fit in memory."""
-        pairs = np.sum(np.diff(self._short.indptr).astype(float) ** 2)
-        if min(pairs, self.size**2) * BYTES_OF_TERM / 2 > memory_for_matrices():
+        if self._least_price.bytes > memory_for_matrices():
             return None
-        flags = _like(self._short, np.ones(self._short.nnz, bool))
-        found = Elimination(flags.T.tocsr() @ flags + sparse.eye_array(self.size, dtype=bool))
-        return found if found.bytes <= memory_for_matrices() else None
+        found = Elimination(self._graph)
+        vars(self).pop("_graph", None)
+        return found if found.price.bytes <= memory_for_matrices() else None
+
+    @cached_property
+    def spare_turns(self) -> int:
+        """Those of conjugate gradients that are worth trying before a factor that is dear."""
+        if self._least_price.bytes > memory_for_matrices():
+            return 0
+        turn = TURN_COST * (len(self.columns) + self.size) + LEAST_TURN_COST
+        if (turns := TRIED_SHARE * self._least_price.operations / turn) < FEWEST_TURNS:
+            turns = (
+                TRIED_SHARE * self.elimination.price.operations / turn if self.elimination else 0
+            )
+        return 0 if turns < FEWEST_TURNS else int(min(turns, MOST_TO_SOLVE))
 
     @cached_property
     def gram(self) -> Callable[[Array], Array]:
