@@ -87,7 +87,8 @@ def _overrun(op: Op, array: Array, *indices: Array) -> Array:
         indices = indices[1:]
     found = jnp.zeros(2, int)
     for axis, index in zip(axes, indices, strict=True):
-        index, length = jnp.ravel(index).astype(int), array.shape[axis]
+        # XLA would search constant indices while it compiles, at ten seconds a million.
+        index, length = lax.optimization_barrier(jnp.ravel(index).astype(int)), array.shape[axis]
         if index.size:
             outside = (index < 0) | (index >= length)
             first = index[jnp.argmax(outside)]

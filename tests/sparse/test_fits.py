@@ -12,6 +12,7 @@ from scipy import optimize, sparse, stats
 import jaxlsq as lsq
 from benchmarks import graphs
 from jaxlsq.caching import Recent
+from jaxlsq.solvers.sparse.cholesky import Frontal
 from jaxlsq.solvers.sparse.graph import Graph
 from jaxlsq.solvers.sparse.jacobian import Jacobian
 from tests.reference import DATA, needs_data
@@ -219,6 +220,23 @@ def test_the_gradient_is_that_of_differences(options):
 
 @pytest.mark.long
 @jax.enable_x64(True)
+def test_the_gradient_follows_the_noise_of_an_indexed_model_with_priors():
+    rng = np.random.default_rng(2)
+    weights, way = rng.normal(size=P), rng.normal(size=len(RISES))
+
+    def score(move):
+        def residual(p):
+            return p["z"][SECOND] - p["z"][FIRST] - RISES - move * way
+
+        fit = lsq.least_squares(residual, {"z": np.ones(P)}, priors={"z": (2, 0.3)})
+        return weights @ fit.values + fit.sse
+
+    expected = (score(1e-4) - score(-1e-4)) / 2e-4
+    np.testing.assert_allclose(jax.jit(jax.grad(score))(0.0), expected, rtol=2e-4)
+
+
+@pytest.mark.long
+@jax.enable_x64(True)
 def test_indices_may_be_traced():
     def heights(first, second):
         fit = lsq.least_squares(
@@ -300,6 +318,24 @@ def test_links_drawn_at_random_are_fitted_without_an_order_being_sought(
     found = fit.derive(lambda p: {"lead": p[0] - p[2], "level": p[0]}).stderr
     assert found["lead"] == pytest.approx(fit.rmse * variance**0.5, 1e-6)
     assert found["level"] == np.inf
+
+
+def test_priors_are_weighed_against_the_noise_without_a_factor(monkeypatch):
+    rng, size = np.random.default_rng(0), 3000
+    first, second = rng.integers(size, size=(2, 8 * size))
+    truth = rng.normal(0, 0.1, size)
+    y = truth[first] + truth[second] + rng.normal(0, 0.3, len(first))
+
+    def fit():
+        residual = lambda p: p["z"][first] + p["z"][second] - y  # noqa: E731
+        return lsq.least_squares(residual, {"z": np.zeros(size)}, priors={"z": (0, 0.1)})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Frontal, "__init__", lambda *_: pytest.fail("A factor was made."))
+        without = fit()
+    monkeypatch.setattr("jaxlsq.solvers.sparse.pattern.Pattern.spare_turns", property(lambda _: 0))
+    factored = fit()
+    assert abs((without.values - factored.values) / factored.errors).max() < 0.01
 
 
 def test_a_fit_whose_factor_would_not_fit_is_saved(monkeypatch, tmp_path):

@@ -124,6 +124,9 @@ class Sparse(Algebra):
         beside = xp.where(params + nudge > objective.upper, params - nudge, params + nudge)
         if not is_staging():
             return local(beside) if is_steep else found
+        if objective.purpose in ("levels", "errors"):
+            # These are differentiated in reverse, which a loop cannot be.
+            return lax.cond(is_steep, partial(local, beside), lambda: found)
         # A loop of no or one turn, because under vmap a cond would always run both branches.
         again = lambda _: (jnp.array(False), local(beside))  # noqa: E731
         return lax.while_loop(lambda carry: carry[0], again, (is_steep, found))[1]
@@ -246,7 +249,7 @@ def _leverage_slopes(inverse: Inverse, chosen: Array) -> list[Array]:
     def at(weight: float) -> Array:
         root = np.where(chosen, weight**0.5, 1)
         moved = Jacobian(pattern, terms._replace(factor=terms.factor * root[: len(terms.factor)]))
-        beside = Inverse(moved, inverse.asked).beside(moved.matrix)
+        beside = Inverse(moved, inverse.asked).beside_jacobian()
         return 2 * root[pattern.rows] * beside * moved.inverse_norms[pattern.columns]
 
     by_entry = (at(1 + REWEIGHING) - at(1 - REWEIGHING)) / (2 * REWEIGHING)

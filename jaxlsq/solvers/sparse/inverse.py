@@ -16,7 +16,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.wald import ESTIMABLE
 from jaxlsq.quota import memory_for_matrices
-from jaxlsq.solvers.iterative import MOST_TO_SOLVE, NULL_POWER, conjugate_gradients
+from jaxlsq.solvers.iterative import MOST_TO_SOLVE, NULL_POWER, PROBES, conjugate_gradients
 from jaxlsq.solvers.sparse.cholesky import Frontal
 from jaxlsq.solvers.sparse.jacobian import LEAST_RIDGE, Jacobian, Solver
 from jaxlsq.solvers.sparse.pattern import ranges
@@ -207,7 +207,7 @@ class Inverse:
         null = np.where(self.undetermined[:, None], self.null, 0)
         moved, terms = (np.linalg.norm(a, axis=1) for a in (unit @ null, abs(unit) @ abs(null)))
         is_blind = (moved > ESTIMABLE * terms) | (abs(gradients) @ (self.asked & ~self.free) > 0)
-        return np.where(is_blind, np.inf, np.maximum(self.quadratic(unit), 0))
+        return np.where(is_blind, np.inf, np.maximum(_by_rows(unit, self.beside(unit)), 0))
 
     @cached_property
     def _selected(self) -> tuple[Array, Array]:
@@ -271,11 +271,21 @@ class Inverse:
             found[places] = solved[columns[places], np.repeat(np.arange(len(some)), counts[some])]
         return found
 
+    def beside_jacobian(self) -> Array:
+        """Likewise for J. If no factor was needed, by draws whose covariance is the inverse."""
+        matrix, pattern = self.jacobian.matrix, self.jacobian.pattern
+        if self.has_needed_factor:
+            return self.beside(matrix)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (matrix.shape[0], PROBES))
+        draws = self._unit_times(self.jacobian.transpose @ signs).T
+        return sum((matrix @ each)[pattern.rows] * each[pattern.columns] for each in draws) / PROBES
+
     def leverages(self) -> Array:
         """Those of the rows of J."""
-        return self.quadratic(self.jacobian.matrix)
+        return _by_rows(self.jacobian.matrix, self.beside_jacobian())
 
-    def quadratic(self, matrix: Any) -> Array:
-        """Each row of such a matrix, times the inverse, times itself."""
-        terms = (matrix.data * self.beside(matrix), matrix.indices, matrix.indptr)
-        return sparse.csr_array(terms, matrix.shape).sum(axis=1)
+
+def _by_rows(matrix: Any, entries: Array) -> Array:
+    """The inner product of each of its rows with that of another, which has these `entries`."""
+    terms = (matrix.data * entries, matrix.indices, matrix.indptr)
+    return sparse.csr_array(terms, matrix.shape).sum(axis=1)
