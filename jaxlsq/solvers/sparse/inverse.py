@@ -16,6 +16,7 @@ from jaxlsq.arrays import Array
 from jaxlsq.inference.covariance import rank_cut
 from jaxlsq.inference.wald import ESTIMABLE
 from jaxlsq.quota import memory_for_matrices
+from jaxlsq.solvers.factors import safe_inverse
 from jaxlsq.solvers.iterative import MOST_TO_SOLVE, NULL_POWER, PROBES, conjugate_gradients
 from jaxlsq.solvers.sparse.cholesky import Frontal
 from jaxlsq.solvers.sparse.jacobian import LEAST_RIDGE, Jacobian, Solver
@@ -278,7 +279,9 @@ class Inverse:
             return self.beside(matrix)
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (matrix.shape[0], PROBES))
         draws = self._unit_times(self.jacobian.transpose @ signs).T
-        return sum((matrix @ each)[pattern.rows] * each[pattern.columns] for each in draws) / PROBES
+        found = sum((matrix @ each)[pattern.rows] * each[pattern.columns] for each in draws)
+        # The leverages add up to the rank.
+        return found * self.rank * safe_inverse(matrix.data @ found)
 
     def leverages(self) -> Array:
         """Those of the rows of J."""
