@@ -157,7 +157,7 @@ class Result(Estimates):
         """The standard errors `(*batch, *points)` of quantities with these gradients."""
         blind = is_traced(self.roles) or (self.roles == Role.UNDETERMINED).any()
         null = self._null_space() if blind else None
-        return self._if_converged(wald.propagate(gradient, self.cov_root, null))
+        return self._if_converged(wald.propagate(gradient, self._root_of_errors, null))
 
     def band(
         self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
@@ -214,7 +214,7 @@ class Result(Estimates):
 
     def _covariances(self, fits: Any) -> contrasts.Covariances:
         """Those of these fits of the flat batch."""
-        both = self.cov_root, self._null_space()
+        both = self._root_of_errors, self._null_space()
         return contrasts.Covariances(*(a.reshape(-1, *a.shape[-2:])[fits] for a in both))
 
     def invert(

@@ -190,8 +190,13 @@ class Estimates:
         errors.flags.writeable = False
         return errors
 
+    @property
+    def _root_of_errors(self) -> Array:
+        """`cov_root`, with any allowance for a bias of the noise."""
+        return self.cov_root
+
     def _standard_errors(self) -> Array:
-        errors = wald.row_norms(self.cov_root)
+        errors = wald.row_norms(self._root_of_errors)
         if self._xp is not np or self.roles.any():
             errors = wald.by_role(errors, self.roles)
         return self._if_converged(errors)
@@ -220,7 +225,7 @@ class Estimates:
         return xp.where(np.eye(self.layout.size, dtype=bool), errors[..., None] ** 2, cov)
 
     def _products(self) -> Array:
-        cov_root = self._xp.where((self.roles == Role.FIXED)[..., None], 0.0, self.cov_root)
+        cov_root = self._xp.where((self.roles == Role.FIXED)[..., None], 0.0, self._root_of_errors)
         return cov_root @ cov_root.mT
 
     @property

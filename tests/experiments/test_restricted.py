@@ -58,6 +58,59 @@ def test_many_curves_have_intervals_about_the_restricted_estimates(tmp_path):
 
 
 @long
+def test_many_curves_have_the_errors_of_the_restricted_noise():
+    y = lines(60, rho=0.7)
+    fit = lsq.fit_many(line, X, y, [0, 1], correlation="ar1", shared=["noise_rho"])
+    (sd, rho), design = restricted(y), np.vander(X, 2, increasing=True)
+    cov = sd**2 * np.linalg.inv(design.T @ np.linalg.solve(rho**LAGS, design))
+    # The scoring finds the correlation to 1e-3, which moves a variance by five times as much.
+    assert_allclose(fit.cov[5, :2, :2], cov, 5e-3)
+    error = (design[-1] @ cov @ design[-1]) ** 0.5
+    assert fit[5].derive(lambda p: line(5, p["a"], p["b"])).stderr == pytest.approx(error, 2e-3)
+    difference = fit.contrast(lambda g: g[1]["b"] - g[2]["b"]).stderr
+    assert difference == pytest.approx((2 * cov[1, 1]) ** 0.5, 2e-3)
+    low, high = fit[5].band(5.0, kind="prediction")
+    assert high - low == pytest.approx(2 * 1.96 * np.hypot(sd, error), 0.02)
+    for how in {}, {"method": "profile"}, {"method": "bootstrap", "samples": 200}:
+        low, high = fit.conf_int(of="b", **how)["b"]
+        assert np.mean(high - low) == pytest.approx(2 * 1.96 * cov[1, 1] ** 0.5, 0.05), how
+
+
+@long
+def test_a_scatter_that_the_bias_has_put_at_zero_is_found():
+    x, sigma = np.arange(4.0), np.array([1, 1.2, 1.4, 1.6])
+    y = np.random.default_rng(0).normal(line(x, 1, 3), np.hypot(sigma, 1), (1000, 4))
+    fit = lsq.fit_many(line, x, y, [0, 1], sigma=sigma, noise="scatter", shared=["noise_sd"])
+    contrasts = linalg.null_space((design := np.vander(x, 2, increasing=True)).T)
+
+    def cost(sd):
+        cov = contrasts.T * (sigma**2 + sd**2) @ contrasts
+        squares = (y @ contrasts).T @ (y @ contrasts) / len(y)
+        return np.linalg.slogdet(cov)[1] + np.trace(np.linalg.solve(cov, squares))
+
+    sd = optimize.minimize_scalar(cost, bounds=(0, 3)).x
+    assert fit.shared.params["noise_sd"] == 0
+    assert fit[0].conf_int(1e-9)["noise_sd"][0] == pytest.approx(sd, 2e-3)
+    low, high = fit[0].conf_int()["noise_sd"]
+    assert 0.75 < low < 1 < high < 1.25
+    assert fit.conf_int(method="profile", of="noise_sd")["noise_sd"][1][0] > 1
+    cov = np.linalg.inv(design.T / (sigma**2 + sd**2) @ design)
+    assert_allclose(fit.errors[0, :2], cov.diagonal() ** 0.5, 5e-3)
+    assert "REML" in str(fit.summary())
+
+
+@long
+def test_a_noise_that_has_run_off_leaves_no_errors():
+    def decay(t, a, k, c):
+        return a * np.exp(-k * t) + c
+
+    mean = decay(t := np.linspace(0, 5, 6), 100, 1, 4)
+    y = np.random.default_rng(0).normal(mean, 0.2 * mean**0.7, (400, 6))[200:]
+    fit = lsq.fit_many(decay, t, y, [90, 1, 3], noise="power", shared=["noise_sd", "noise_power"])
+    assert not np.isfinite(fit.errors[:, :3]).any()
+
+
+@long
 def test_one_fit_of_all_the_curves_has_the_same_bias_as_a_global_one():
     y = lines(20)
     apart = lsq.fit_many(line, X, y, [0, 1], correlation="ar1", shared=["noise_rho"])

@@ -161,7 +161,7 @@ class Assessing(Deferring):
 
     @kept
     def _restricted(self) -> Array | None:
-        """`(*batch, 6, p)`: the fields of `Restricted`; None if no noise has a free parameter."""
+        """`(*batch, 6 + k, p)`: see `restricted.estimates`; None if no noise is fitted."""
         if self.known and "restricted" in self.known:
             return None if self.population else self.known["restricted"]
         return self._found_restricted if self._can_restrict else None
@@ -171,14 +171,32 @@ class Assessing(Deferring):
         return self._batched(restricted.estimates(self._dense))
 
     def _restricted_fields(self) -> restricted.Restricted | None:
-        found = self._restricted
-        return found if found is None else restricted.Restricted(*self._xp.moveaxis(found, -2, 0))
+        if (found := self._restricted) is None:
+            return None
+        return restricted.Restricted(*self._xp.moveaxis(found[..., : restricted.FIELDS, :], -2, 0))
+
+    @property
+    def _is_few(self) -> bool:
+        return self.global_dof is None and self.layout.size < restricted.MANY_PARAMETERS
+
+    @property
+    def _restricted_root(self) -> Array | None:
+        """`cov_root` at the restricted noise, if the errors are to be those."""
+        found = None if self._is_few else self._restricted
+        if found is None or found.shape[-2] == restricted.FIELDS:
+            return None
+        return restricted.without_slope(
+            found[..., restricted.FIELDS :, :].mT, self.solution[..., None]
+        )
+
+    @property
+    def _root_of_errors(self) -> Array:
+        return self.cov_root if (root := self._restricted_root) is None else root
 
     @property
     def _noise_bias(self) -> Array | None:
         """`(*batch, p)`: what the errors gain for it, in quadrature; None if nothing."""
-        is_few = self.global_dof is None and self.layout.size < restricted.MANY_PARAMETERS
-        if is_few or (found := self._restricted_fields()) is None:
+        if self._is_few or (found := self._restricted_fields()) is None:
             return None
         if not is_traced(bias := found.bias):
             return bias if bias.any() else None
@@ -190,7 +208,8 @@ class Assessing(Deferring):
 
     @property
     def errors(self) -> Array:
-        errors, bias = super().errors, self._noise_bias
+        errors = super().errors if self._restricted_root is None else self._standard_errors()
+        bias = self._noise_bias
         return errors if bias is None else self._widened(errors, bias)
 
     errors.__doc__ = Result.errors.__doc__

@@ -275,7 +275,8 @@ def welch_terms(result: Any) -> dict[str, Array]:
         shares = xp.einsum("ab,...bij->...aij", members, shares)
     found = {}
     if blocks.fits_weights and not options.is_sandwich:
-        doubts, found["shortfall"] = doubts[..., :-1, :, :], doubts[..., -1, :, :]
+        doubts, shortfall = doubts[..., :-1, :, :], doubts[..., -1, :, :]
+        found = {"shortfall": shortfall} if result._restricted_root is None else {}
         # A variance changes by twice such a share, as one with half a degree of freedom does.
         shares = xp.concatenate([shares, doubts], axis=-3)
         dof = xp.pad(dof, ((0, 0), (0, doubts.shape[-3])), constant_values=0.5)

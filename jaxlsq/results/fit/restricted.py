@@ -3,7 +3,8 @@
 Fitted residuals are smaller and less correlated than the noise, so maximum likelihood finds too
 little of both. More curves are no cure if each has its own parameters (Neyman and Scott, 1948).
 Restricted maximum likelihood adds half the log determinant of the model's information to the cost.
-Its minimum is found by scoring from the fit's own, with the model linearised there.
+Its minimum is found by scoring from the fit's own, with the model linearised there. Such a bias
+also makes the model's errors too small, so a large fit has those of the restricted noise.
 """
 
 from functools import partial
@@ -28,6 +29,8 @@ from jaxlsq.tracing.guarded import guarded
 
 MOST_STEPS, SETTLED = 20, 0.002
 """The scoring ends when no parameter of the noise moves by more than this share of its error."""
+LOST = 1.0
+"""A last step of over so many errors shows that it has not found a minimum."""
 APPROACH = 0.5
 """A step goes no further than this share of the way to a bound, or this far in a logarithm."""
 DIFFERENCE = 0.45
@@ -60,6 +63,8 @@ class Linearised(NamedTuple):
     """`(B, k, k)`: their information."""
     limits: Array
     """`(2, B, Q)`: those of the coordinates."""
+    is_released: Array
+    """`(B, Q)`: the deviations that have ended at zero, where the bias alone may have put them."""
     converged: Array
 
 
@@ -99,9 +104,12 @@ class Restricted(NamedTuple):
         return end(-half, self.low_power), end(half, self.high_power)
 
 
+FIELDS = len(Restricted._fields)
+
+
 @np.errstate(all="ignore")
 def estimates(result: Any) -> Array:
-    """`(B, 6, p)`: the fields of `Restricted`."""
+    """`(B, 6 + k, p)`: the fields of `Restricted`, and any columns that replace `cov_root`."""
     xp, source, problem = result._xp, result.source, result._problem()
     blocks, size = problem.structure.options.blocks, result.layout.size
     step = 16 * CHUNK_ENTRIES // (problem.points * problem.structure.size) + 1
@@ -111,16 +119,20 @@ def estimates(result: Any) -> Array:
     is_mixed = source.options.cov == "cluster" or (source.shared and source.options.is_sandwich)
     root = result._classical_root() if is_mixed else result.cov_root
     root = root.reshape(-1, *root.shape[-2:])
-    linearised = (_constant(_linearised(result, problem, root[i], i)) for i in chunks)
-    scored = [_scored(blocks, source.shared, each) for each in linearised]
-    own, growth, flattening, doubt = xp.concatenate([xp.asarray(a) for a in scored], axis=1)
-    values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
-    errors = wald.row_norms(result.cov_root).reshape(-1, size)
     count = len(source.shared) + (problem.structure.size - len(source.shared)) * (
         problem.count if source.shared else 1
     )
+    is_rebased = (
+        count >= MANY_PARAMETERS and blocks.fits_weights and source.options.cov == "classical"
+    )
+    linearised = (_constant(_linearised(result, problem, root[i], i, is_rebased)) for i in chunks)
+    scored = [_scored(blocks, source.shared, is_rebased, each) for each in linearised]
+    scores, bases = (xp.concatenate([xp.asarray(a) for a in b]) for b in zip(*scored, strict=True))
+    own, growth, flattening, doubt = xp.moveaxis(scores, 1, 0)
+    values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
+    errors = wald.row_norms(result.cov_root).reshape(-1, size)
     settings = settings_of(result)
-    found = xp.zeros((len(values), 6, size), values.dtype)
+    found = xp.zeros((len(values), FIELDS, size), values.dtype)
     found += np.array([np.nan] * 5 + [0], values.dtype)[:, None]
     owners = [(i, each) for i, own in enumerate(blocks.noises) for each in own.parameters]
     for i, (block, each) in enumerate(owners):
@@ -129,19 +141,48 @@ def estimates(result: Any) -> Array:
         centre = from_coordinate(each.coordinate, own[:, i]) + 0 * value
         # The errors have allowed for some of the flattening already, by n/(n - p).
         more = flattening[:, i] / (settings.noise[:, block] ** 2 if kind.fits_level else 1)
-        spread = error * slope(value) * growth[:, i] * xp.sqrt(xp.maximum(more, 1))
+        is_raised = (value == 0) & (centre > 0) & (roles[:, place] == Role.AT_BOUND)
+        spread = xp.where(is_raised, error**2, error * slope(value))
+        spread = spread * growth[:, i] * xp.sqrt(xp.maximum(more, 1))
         spread = xp.hypot(spread, doubt[:, i]) / slope(centre)
         if not isinstance(kind, Normal) or kind.sides:
             spread = xp.hypot(spread, INEXACT * (centre - value))
-        excess = ((centre - value) ** 2 - error**2) * (count >= MANY_PARAMETERS)
+        excess = ((centre - value) ** 2 - error**2 * ~is_raised) * (count >= MANY_PARAMETERS)
         bias = xp.sign(centre - value) * xp.sqrt(xp.where(excess > 0, excess, 1)) * (excess > 0)
         powers = _powers(kind, each, spread / centre)
         dof = settings.dof[:, block] if isinstance(kind, Normal) else np.inf
         fields = xp.stack([centre, spread, *(a + 0 * centre for a in (dof, *powers)), bias], axis=1)
-        is_found = (roles[:, place] == Role.FREE) & xp.isfinite(centre + spread)
+        is_found = ((roles[:, place] == Role.FREE) | is_raised) & xp.isfinite(centre + spread)
         here = is_found[:, None, None] & (np.arange(size) == place)
         found = xp.where(here, fields[..., None], found)
+    if is_rebased:
+        # A global fit's last column may be the bias that bounds give it.
+        root, rest = xp.split(root, [bases.shape[1]], axis=2)
+        root = xp.where(xp.isfinite(root), finite(root) @ bases, root)
+        found = xp.concatenate([found, root.mT, rest.mT], axis=1)
     return _constant(found)
+
+
+def for_new_data(result: Any) -> Settings:
+    """`(B, K)`: the settings, with the restricted noise if the errors are those of that."""
+    settings, blocks, xp = settings_of(result), result.source.options.blocks, result._xp
+    if result._restricted_root is None:
+        return settings
+    values = result._restricted_fields().value.reshape(-1, result.layout.size)
+    own = xp.stack(
+        [
+            to_coordinate(a.coordinate, values[:, result.layout.place(a.name)])
+            for a in blocks.parameters
+        ],
+        axis=1,
+    )
+    owner = [i for i, noise in enumerate(blocks.noises) for _ in noise.parameters]
+    is_found = ~xp.isnan(own)
+    has_own = (is_found[..., None] & np.equal.outer(owner, range(len(blocks)))).any(axis=1)
+    own = xp.where(is_found, without_slope(own, settings.own), settings.own)
+    return settings._replace(
+        own=own, noise=xp.where(has_own & blocks.fit_levels, 1, settings.noise)
+    )
 
 
 def without_slope(found: Array, values: Array) -> Array:
@@ -167,14 +208,21 @@ def _constant(tree: Any) -> Any:
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
-def _linearised(result: Any, problem: Problem, root: Array, fits: slice) -> Linearised:
+def _linearised(
+    result: Any, problem: Problem, root: Array, fits: slice, releases: bool
+) -> Linearised:
     some, xp, converged = problem.take(fits), result._xp, result.converged.ravel()[fits]
     blocks, data = some.structure.options.blocks, fetched(some.data)
     root = finite(root[..., : some.structure.size])
-    # A parameter on a bound is held there, as by a narrow prior.
-    is_held = result.roles.reshape(-1, root.shape[1], 1)[fits] == Role.AT_BOUND
-    rows = finite(wald.ratio(root, wald.row_norms(root)[..., None])) * is_held
-    rows, root = rows * float(np.finfo(root.dtype).eps) ** -HOLDING, root[:, result._free]
+    is_held = result.roles.reshape(-1, root.shape[1])[fits] == Role.AT_BOUND
+    places = [result.layout.place(each.name) for each in blocks.parameters]
+    is_square = [releases and a.is_stepped and a.coordinate == "square" for a in blocks.parameters]
+    is_zero = is_held & (result.solution.reshape(-1, root.shape[1])[fits] == 0)
+    is_released = is_zero[:, places] & np.array(is_square)
+    is_held &= ~(is_released[..., None] & np.equal.outer(places, range(root.shape[1]))).any(axis=1)
+    # The row of a deviation of zero is that of its square, scaled to the root of its length.
+    squares = root[:, places] * wald.row_norms(root[:, places])[..., None]
+    rows, root = _holding(root) * is_held[..., None], root[:, result._free]
     values, slopes = evaluate(some, gradients=True, traced=result._is_traced)
     units = np.eye(len(blocks.parameters), dtype=root.dtype)
     blank = xp.zeros((*some.start.shape, len(units)), root.dtype)
@@ -197,19 +245,29 @@ def _linearised(result: Any, problem: Problem, root: Array, fits: slice) -> Line
         jax.tree.map(lambda array: array[fits], settings_of(result)),
         values,
         finite(slopes) @ root,
-        finite(root.mT @ chain),
+        xp.where(is_released[:, None], squares.mT, finite(root.mT @ chain)),
         (rows.mT @ rows).astype(root.dtype),
         xp.stack(limits).astype(root.dtype),
+        is_released,
         converged,
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
-    """`(4, B, Q)`: the coordinates, and how their errors change and how far they have yet to go.
+def _holding(slopes: Array) -> Array:
+    """The rows of narrow priors, which hold the quantities that have these slopes `(..., k)`."""
+    unit = finite(wald.ratio(slopes, wald.row_norms(slopes)[..., None]))
+    return unit * float(np.finfo(slopes.dtype).eps) ** -HOLDING
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _scored(
+    blocks: Blocks, shared: tuple[int, ...], is_rebased: bool, fits: Linearised
+) -> tuple[Array, Array]:
+    """`(B, 4, Q)`: the coordinates, and how their errors change and how far they have yet to go.
 
     An error is multiplied by the second, which is how Fisher's has grown on the way. Its square is
     multiplied by the third, since the restriction flattens the cost: the way over the first step.
+    Also gives any `_basis`.
     """
     chain, first = fits.chain, fits.settings.own
     is_shared = np.isin(np.arange(chain.shape[1]), shared)
@@ -221,14 +279,20 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
     points = points_of(fits.data, fits.values)
     is_seen = blocks.tallied(fits.data.block, points, fits.settings).censored == 0
 
-    def scores(move: Array, own: Array) -> tuple[Array, Array, Array, Any]:
-        """The slopes of half the cost and of the restriction, the variances, and a solver."""
+    def scores(move: Array, own: Array, is_first: Array) -> tuple[Array, Array, Array, Any, Array]:
+        """The slopes of half the cost and of the restriction, the variances, a solver, and the
+        part of the first slope that is in the released deviations.
+        """
         change = jnp.vecdot(fits.slopes, move[:, None])
         values = fits.values + finite(wald.ratio(change, fits.data.weight))
         weigh = partial(whitened, blocks, fits.data, values=values, slopes=fits.slopes)
         rows, found = weigh(fits.settings._replace(own=own))
         slope, information = _normal_equations(fits, rows, found)
-        solve, inverse = _inverted(information + fits.priors, is_shared, fits.converged)
+        holds = _holding(chain.mT) * (fits.is_released & (own == 0) & ~is_first)[..., None]
+        information += fits.priors + holds.mT @ holds
+        solve, inverse = _inverted(information, is_shared, fits.converged)
+        sums = jnp.stack([a.sum(axis=1) for each in found.own for a in each.score], axis=1)
+        released = jnp.vecdot(chain, jnp.where(fits.is_released, sums, 0)[:, None])
 
         def leverages(own: Array) -> Array:
             rows, found = weigh(fits.settings._replace(own=own))
@@ -241,16 +305,17 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
         before, units = leverages(own), np.eye(own.shape[1], dtype=own.dtype)[:, None]
         more = jnp.vecdot(chain, jax.lax.map(restriction, spans * units).T[:, None])
         slope += jnp.vecdot(fits.priors, move[:, None])
-        return slope, more, jnp.vecdot(chain, inverse @ chain, axis=1), solve
+        return slope, more, jnp.vecdot(chain, inverse @ chain, axis=1), solve, released
 
     def is_moving(state: Scoring) -> Array:
         moves = (state.last**2 > SETTLED**2 * state.variance).any(axis=1) & fits.converged
         return jnp.broadcast_to(moves.any() if shared else moves, moves.shape)[:, None]
 
     def stepped(state: Scoring, origin: tuple[Array, ...], is_first: Array) -> Any:
-        slope, more, variance, solve = scores(state.move, state.own)
+        slope, more, variance, solve, released = scores(state.move, state.own, is_first)
         # What is left of the slope at the estimates is held by their priors and bounds.
-        origin = jax.tree.map(partial(jnp.where, is_first), (slope, variance, solve(more)), origin)
+        here = slope - released, variance, solve(more)
+        origin = jax.tree.map(partial(jnp.where, is_first), here, origin)
         move = solve(origin[0] - slope - more)
         room = APPROACH * (fits.limits - state.own)
         room = jnp.where(is_log, jnp.clip(room, -APPROACH, APPROACH), room)
@@ -274,7 +339,41 @@ def _scored(blocks: Blocks, shared: tuple[int, ...], fits: Linearised) -> Array:
     way, step = ((along * a) @ np.equal.outer(owner, owner) for a in (end.own - first, step))
     flattening = jnp.minimum(finite(wald.ratio(way, step)), MOST_FLATTENING)
     growth = jnp.sqrt(jnp.maximum(finite(wald.ratio(end.variance, variance)), 1))
-    return jnp.stack([end.own, growth, flattening, end.last * jnp.maximum(flattening, 1)])
+    found = jnp.stack([end.own, growth, flattening, end.last * jnp.maximum(flattening, 1)], axis=1)
+    if not is_rebased:
+        return found, chain[:, :0]
+    # A noise that the scoring cannot settle has run off, and there are no errors to be had.
+    is_lost = ((end.last**2 > LOST**2 * jnp.maximum(end.variance, variance)) & (variance > 0)).any(
+        1
+    )
+    return found, jnp.where(
+        is_lost[:, None, None], np.nan, _basis(blocks, is_shared, fits, end.own)
+    )
+
+
+def _basis(blocks: Blocks, is_shared: Array, fits: Linearised, own: Array) -> Array:
+    """`(B, k, k)`: what takes the root of the covariance to that at these `own` of the noise.
+
+    The information is the identity in the first's directions, and only the points' part changes.
+    """
+
+    def information(own: Array, level: Array) -> Array:
+        settings = fits.settings._replace(own=own)
+        rows, found = whitened(blocks, fits.data, settings, fits.values, fits.slopes)
+        rows += jnp.stack(found.cross, axis=-1) @ fits.chain.mT
+        rows = finite(rows / blocks.along(fits.data.block, level)[..., None])
+        return rows.mT @ rows
+
+    allowed = jnp.where(blocks.fit_levels, fits.settings.noise, 1)
+    eye, curves = np.eye(len(is_shared), dtype=own.dtype), fits.converged.sum(dtype=own.dtype)
+    change = information(own, jnp.ones_like(allowed)) - information(fits.settings.own, allowed)
+    inverse = _inverted(eye / jnp.where(is_shared, curves, 1) + change, is_shared, fits.converged)[
+        1
+    ]
+    # With the shared directions first, they stay the same for every curve.
+    order = eye[np.argsort(~is_shared, kind="stable")]
+    found = order.T @ jnp.linalg.cholesky(order @ inverse @ order.T) @ order
+    return jnp.where(jnp.isfinite(found).all(axis=(1, 2), keepdims=True), found, eye)
 
 
 def _normal_equations(fits: Linearised, rows: Array, found: Any) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ from jaxlsq.problem.correlated import Correlated, decorrelated, inputs_of
 from jaxlsq.problem.observations import Outputs, by_output
 from jaxlsq.problem.problem import Data
 from jaxlsq.problem.setup import Block
-from jaxlsq.results.fit import balance, goodness
+from jaxlsq.results.fit import balance, goodness, restricted
 from jaxlsq.status import Role
 
 ROUNDINGS = 8
@@ -283,7 +283,7 @@ def new_noise(result: Any, x: Any, sigma: Any, centre: Array, outputs: Outputs) 
         zip(*(np.cumsum([0, *o.sizes]).tolist() for o in (source.outputs, outputs)), strict=True)
     )
     centre, levels, found = centre.reshape(-1, outputs.size), balance.levels(result), []
-    noises = source.options.blocks.for_new_data(balance.settings_of(result))
+    noises = source.options.blocks.for_new_data(restricted.for_new_data(result))
     for i, (block, noise) in enumerate(zip(source.blocks, noises, strict=True)):
         here = slice(places[block.first], places[block.end])
         mean, own = (

@@ -19,7 +19,7 @@ from jaxlsq.problem.options import check_count
 from jaxlsq.problem.problem import Problem
 from jaxlsq.results.fit import balance
 from jaxlsq.results.fit.assemble import result_fields
-from jaxlsq.results.intervals.refitting import BLOCK_POINTS, by_fit, flat_values, widened
+from jaxlsq.results.intervals.refitting import BLOCK_POINTS, by_fit, flat_values, growth, widened
 from jaxlsq.solvers.conclusion import Solution
 from jaxlsq.status import Role, Status
 
@@ -145,6 +145,15 @@ def bootstrap(
         for end, sign, outward in ((low, 1, ~rose), (high, -1, rose)):
             ordered = np.sort(np.where(failed | loose & outward, -np.inf, sign * found), axis=1)
             end[fits] = sign * np.take_along_axis(ordered, rank, axis=1)[:, 0]
+    if result._restricted_root is not None:
+        slopes = None
+        if function:
+            leaves = jax.tree.leaves(result._linearized(function)[1])
+            slopes = np.hstack([a.reshape(len(values), -1, result.layout.size) for a in leaves])
+        ends = middle + (np.stack([low, high]) - middle) * growth(result, slopes)
+        if not function:
+            ends[..., result._free] = np.clip(ends[..., result._free], *problem.data.bounds)
+        low, high = ends
     if function:
         # Refits stay where they start along any direction that the data do not see.
         is_open = np.isinf(errors)

@@ -15,7 +15,7 @@ from jaxlsq.inference import wald
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.intervals.extent import Extent, Region, extent
 from jaxlsq.results.intervals.profiles import first_distance, parameters
-from jaxlsq.results.intervals.refitting import Refits, by_fit, followed
+from jaxlsq.results.intervals.refitting import Refits, by_fit, followed, growth
 from jaxlsq.results.intervals.walk import WIDE
 from jaxlsq.status import Role
 
@@ -88,6 +88,7 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
     # The root of 2F for two parameters, which has a closed form.
     dof, tail = np.minimum(by_fit(result, result._test_dof), 1e12), -2 * np.log1p(-level)
     critical = np.sqrt(dof * np.expm1(wald.ratio(tail, dof)))[:, None].repeat(2, axis=1)
+    critical = critical * (growth(result) * np.ones(result.layout.size))[:, places].max(1)[:, None]
     correlation = np.nan_to_num(by_fit(result, result.corr)[:, *places])
     narrowing = np.sqrt(np.maximum(1 - correlation**2, INSET**2))
 

@@ -15,6 +15,7 @@ from jaxlsq.results.intervals.refitting import (
     by_fit,
     flat_values,
     followed,
+    growth,
     refits_of,
     widened,
 )
@@ -60,6 +61,7 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
         by_fit(result, a) for a in (result.values, result.errors, result.roles)
     )
     critical = by_fit(result, wald.critical_value(level, result._parameter_dof)) + 0 * values
+    critical = critical * growth(result)
     known = np.isfinite(values) & (roles != Role.FIXED) & (errors != 0)
     known &= wanted & ~result.layout.among(result.source.model.tied_entries)
     every = np.flatnonzero(known[:, result._free].any(axis=0))
@@ -107,7 +109,8 @@ def curves(result: Any, level: float, most: int) -> dict[str, Curve]:
     which = np.flatnonzero((result.roles[places] != Role.FIXED) & ~model.is_tied_entry)[:most]
     wanted, places = np.isin(np.arange(result.layout.size), places[which]), places[which]
     values, refits = result.values[places], refits_of(result)
-    critical = (wald.critical_value(level, result._parameter_dof) + 0 * result.values)[places]
+    critical = wald.critical_value(level, result._parameter_dof) + 0 * result.values
+    critical = (critical * growth(result)[0])[places]
     first = first_distance(values, refits.errors[0, which], critical)
     reach = np.array(profile(result, level, wanted))[:, places] - values
     reach = np.where(np.isfinite(reach), BEYOND * reach, [[-OPEN], [OPEN]] * first)
@@ -145,7 +148,7 @@ def function_profile(
     slopes = np.zeros((*values.shape, result.layout.size))
     slopes[..., result._free] = own = np.nan_to_num(linearized(every, result._free_values)[1])
     dof = result._dof_of(slopes.reshape(result.batch_shape + slopes.shape[1:]))
-    critical = by_fit(result, wald.critical_value(level, dof)) + 0 * values
+    critical = by_fit(result, wald.critical_value(level, dof)) * growth(result, slopes) + 0 * values
     first = first_distance(values, errors, critical)
 
     def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:

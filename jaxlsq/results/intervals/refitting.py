@@ -53,6 +53,18 @@ def shaped_like(result: Any, like: Any, flat: Array) -> Any:
     return jax.tree.unflatten(tree, (part.reshape(np.shape(leaf))[()] for part, leaf in parts))
 
 
+def growth(result: Any, slopes: Array | None = None) -> Array:
+    """`(B, q)`: the errors, over those at the likeliest noise, which is what refits have.
+
+    They are the parameters', or those of quantities with these `slopes` `(B, q, p)`.
+    """
+    if (root := result._restricted_root) is None:
+        return np.ones((1, 1), result.solution.dtype)
+    roots = (by_fit(result, each) for each in (root, result.cov_root))
+    errors = (wald.row_norms(each if slopes is None else slopes @ each) for each in roots)
+    return np.nan_to_num(wald.ratio(*errors), nan=1, posinf=1)
+
+
 def widened(ends: Array, centre: Array, values: Array, more: Array) -> Array:
     """The `ends` about their `centre`, moved to `values` and with `more` added in quadrature."""
     return values + np.reshape([-1, 1], (2, 1, 1)) * np.hypot(ends - centre, more)
