@@ -17,7 +17,7 @@ from jaxlsq.inference.sandwich import gram_root
 from jaxlsq.noise.base import Points, Tally, Weighted
 from jaxlsq.noise.blocks import Blocks, Settings
 from jaxlsq.noise.normal import Normal
-from jaxlsq.noise.parameters import to_coordinate
+from jaxlsq.noise.parameters import NoiseValues, to_coordinate
 from jaxlsq.noise.serial import Serial
 from jaxlsq.problem.problem import Data, Problem
 from jaxlsq.problem.setup import Specification
@@ -133,11 +133,30 @@ def _information_rows(result: Any, problem: Problem, fits: slice) -> list[Array]
         return [finite(slopes[:, part]) for part in parts]
     some, xp = problem.take(fits), namespace(slopes)
     values = blocks.own_values(some.start, fetched(some.data.prior))
-    slopes = values.added(slopes.mT, found.cross).mT
-    rests = values.rows([own.summed(found.residual) for own in found.own], slopes.shape[-1])
+    slopes, rests = _with_noises(values, slopes, found)
     ends = np.cumsum([len(each.parameters) for each in blocks.noises])
     pairs = zip(parts, xp.split(rests[:, :-1].mT, ends[:-1], axis=1), strict=True)
     return [finite(xp.concatenate([slopes[:, part], rest], axis=1)) for part, rest in pairs]
+
+
+def _with_noises(values: NoiseValues, slopes: Array, found: Weighted) -> tuple[Array, Array]:
+    """The points' rows with the columns of the noises' parameters; and the rest `(B, p + 1, Q)`."""
+    rests = values.rows([own.summed(found.residual) for own in found.own], slopes.shape[-1])
+    return values.added(slopes.mT, found.cross).mT, rests
+
+
+@np.errstate(all="ignore")
+def system(result: Any, problem: Problem) -> Array:
+    """`(B, m, p + 1)`: the rows of the points, with the residual last, and those of their noise."""
+    (slopes, found), parts = _weighed(result, problem, slice(None), False), []
+    if (blocks := result.source.options.blocks).parameters:
+        values = blocks.own_values(problem.start, fetched(problem.data.prior))
+        for row in found.further:
+            columns = values.added(np.zeros_like(slopes.mT), row.cross).mT
+            parts.append(np.dstack([columns, row.residual]))
+        slopes, rests = _with_noises(values, slopes, found)
+        parts.append(rests.mT)
+    return finite(np.hstack([np.dstack([slopes, found.residual]), *parts]))
 
 
 def leverages(result: Any, problem: Problem, fits: Array) -> Array:

@@ -302,11 +302,7 @@ def _callers_level() -> int:
 def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
     """Each curve by itself. What the others say of the shared parameters becomes a prior."""
     problem, shared, good = refits.problem, np.array(refits.shared), refits.good
-    (slopes, residuals), priors = (
-        balance.weighed(result, problem, slice(None)),
-        problem.structure.options.blocks.priors,
-    )
-    system = np.concatenate([slopes, residuals[..., None]], axis=2)
+    system, priors = balance.system(result, problem), problem.structure.options.blocks.priors
     if priors.count:
         flat, start = problem.data.prior, problem.start
         rows = np.concatenate(
@@ -338,6 +334,10 @@ def _with_the_others_as_priors(result: Any, refits: Refits) -> Refits:
         problem = problem.with_options(
             problem.structure.options.with_blocks(noises=(Gaussian(absolute=True),))
         )
-    apart = problem.with_prior_rows(rows)
+    # A deviation of zero has no slope, and so no prior could keep it there.
+    is_zero = np.isin(np.arange(problem.structure.size), [*{*blocks.stepped} & {*refits.shared}])
+    lower, upper = refits.bounds
+    upper = np.where(is_zero & (problem.start == 0), lower, upper)
+    apart = problem.with_per_fit(upper=upper).with_prior_rows(rows)
     cost = solve_eagerly(apart, good)[0].cost
     return replace(refits, problem=apart, cost=cost, is_scaled=False, shared=(), good=None)
