@@ -192,6 +192,22 @@ def in_pieces(function: Callable[[slice], Any], array: np.ndarray) -> None:
         list(pool.map(lambda i: function(slice(i, i + step)), range(0, len(array), step)))
 
 
+def row_by_row(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, by `in_pieces` if they are NumPy's. One of a single row serves all."""
+    count = max(map(len, arrays))
+    if namespace(*arrays) is not np or count < 2:
+        return function(*arrays)
+    first = function(*(array[:1] for array in arrays))
+    found = np.empty((count, *first.shape[1:]), first.dtype)
+
+    def fill(rows: slice) -> None:
+        found[rows] = function(*(array[rows] if len(array) > 1 else array for array in arrays))
+
+    whole = (each for each in (found, *arrays) if len(each) == count)
+    in_pieces(fill, max(whole, key=lambda each: each.nbytes))
+    return found
+
+
 def checksum(*arrays: np.ndarray) -> int:
     """Of every entry, whatever the strides and however many cores there are."""
     sums: dict[tuple[int, int], int] = {}

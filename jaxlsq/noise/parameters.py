@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, namespace
+from jaxlsq.arrays import Array, namespace, row_by_row
 
 Coordinate = Literal["plain", "square", "log"]
 LEAST_BEND = 0.1
@@ -58,13 +58,18 @@ class DataSizes:
         if self._weight.shape[-1] > 1 or y.dtype.kind != "f":
             y = xp.where(self._weight != 0, y, np.nan)
         if xp is np:
-            return np.minimum(abs(np.fmin.reduce(y, axis=1)), abs(np.fmax.reduce(y, axis=1)))
+            return row_by_row(_nearer_end, y)
         return xp.minimum(abs(xp.nanmin(y, axis=1)), abs(xp.nanmax(y, axis=1)))
 
     @property
     def sigma(self) -> Array:
         """By way of the weights."""
         return ((self._weight**2).sum(axis=-1) / (self._weight != 0).sum(axis=-1)) ** -0.5
+
+
+def _nearer_end(y: np.ndarray) -> np.ndarray:
+    # NumPy is several times faster with the fits along the last axis.
+    return np.minimum(abs(np.fmin.reduce(y := y.T.copy())), abs(np.fmax.reduce(y)))
 
 
 def to_coordinate(coordinate: Coordinate, value: Array) -> Array:

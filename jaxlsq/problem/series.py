@@ -4,12 +4,13 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxlsq.arrays import Array, is_traced, namespace
+from jaxlsq.arrays import Array, is_traced, namespace, row_by_row
 from jaxlsq.noise.base import Noise
 from jaxlsq.noise.serial import CORRELATIONS, Serial
 from jaxlsq.problem.data import first_position
@@ -58,7 +59,6 @@ def places_of(
     return namespace(x).broadcast_to(x * 1.0, lead + shape).reshape(math.prod(lead), -1)
 
 
-@np.errstate(all="ignore")
 def links_of(used: Array, codes: Array, places: Array | None) -> Array:
     """`(B or 1, 2, n)`, as `Data.links`. Each argument is `(B or 1, n)`.
 
@@ -70,6 +70,11 @@ def links_of(used: Array, codes: Array, places: Array | None) -> Array:
         places = np.argsort(np.argsort(codes, stable=True)).astype(float)
     keys = (xp := namespace(places)).broadcast_arrays(places, codes)
     order = xp.lexsort(keys if xp is np else jax.lax.stop_gradient(keys))
+    return row_by_row(partial(_linked, is_steps=is_steps), used, codes, places, order)
+
+
+@np.errstate(all="ignore")
+def _linked(used: Array, codes: Array, places: Array, order: Array, *, is_steps: bool) -> Array:
     xp, ranks = namespace(used, places), np.arange(used.shape[1], dtype=np.int32)
 
     def picked(values: Array, index: Array) -> Array:
@@ -77,7 +82,8 @@ def links_of(used: Array, codes: Array, places: Array | None) -> Array:
             return xp.take(values[0], index) if len(values) == 1 else xp.take(values, index[0], 1)
         return xp.take_along_axis(values, index, 1)
 
-    used, places, codes = (picked(each, order) for each in (used, places, codes))
+    if not (is_sorted := xp is np and (order == ranks).all()):
+        used, places, codes = (picked(each, order) for each in (used, places, codes))
     latest = xp.where(used, ranks, -1)
     latest = np.maximum.accumulate(latest, 1) if xp is np else jax.lax.cummax(latest, 1)
     last = xp.concatenate([xp.full_like(latest[:, :1], -1), latest[:, :-1]], axis=1)
@@ -86,6 +92,8 @@ def links_of(used: Array, codes: Array, places: Array | None) -> Array:
     gap = xp.where(is_linked, places - picked(places, last), 0)
     # Two points at one place would have to be equal.
     gap = gap if is_steps else xp.where(is_linked & (gap == 0), np.nan, gap)
+    if is_sorted:
+        return np.stack([last - ranks, gap], axis=1, dtype=gap.dtype)
     both = (picked(order, last) - order).astype(gap.dtype), gap
     return xp.stack([picked(each, xp.argsort(order)) for each in both], axis=1)
 
@@ -118,6 +126,8 @@ def side_by_side(each: Sequence[Array | None], sizes: Sequence[int]) -> Array | 
     """The links of several outputs, some of which may have none."""
     if not (given := [links for links in each if links is not None]):
         return None
+    if len(each) == 1:
+        return given[0]
     xp, count = namespace(*given), max(map(len, given))
     parts = zip(each, sizes, strict=True)
     return xp.concatenate(
