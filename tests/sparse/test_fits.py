@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize, sparse, stats
+from scipy import optimize, signal, sparse, stats
 
 import jaxlsq as lsq
 from benchmarks import graphs
@@ -343,6 +343,31 @@ def test_a_fit_whose_factor_would_not_fit_is_saved(monkeypatch, tmp_path):
     fit = league(2500, 30_000)[0]
     fit.save(tmp_path / "fit")
     np.testing.assert_array_equal(lsq.load(tmp_path / "fit").values, fit.values)
+
+
+def test_the_gauges_of_many_small_pieces_are_counted_without_a_factor(monkeypatch):
+    monkeypatch.setattr(Frontal, "__init__", lambda *_: pytest.fail("A factor was made."))
+    rng, pairs = np.random.default_rng(0), 4000 + np.arange(200).reshape(2, -1)
+    home, away = np.c_[rng.integers(4000, size=(2, 50_000)), pairs]
+    margins = rng.normal(size=len(home))
+    with pytest.warns(lsq.UndeterminedWarning):
+        fit = lsq.least_squares(lambda p: p[home] - p[away] - margins, np.zeros(4200))
+    assert fit.dof == len(home) - 4200 + 101
+    found = fit.derive(lambda p: p[4000] - p[np.array([4100, 4001])]).stderr
+    np.testing.assert_allclose(found, [fit.rmse, np.inf])
+
+
+def test_an_image_is_deconvolved():
+    rng, ridge = np.random.default_rng(0), 0.1
+    kernel, y = rng.uniform(size=(5, 4)) / 10, rng.normal(size=(160, 160))
+
+    def residual(image):
+        return jax.scipy.signal.convolve2d(image, kernel, "same") - y, ridge * image
+
+    image = lsq.least_squares(residual, np.zeros_like(y)).params
+    misfit = np.pad(signal.convolve2d(image, kernel, "same") - y, ((2, 2), (1, 2)))
+    gradient = signal.correlate2d(misfit, kernel, "valid") + ridge**2 * image
+    np.testing.assert_allclose(gradient, 0, atol=1e-6)
 
 
 def test_a_fit_that_needed_no_factor_makes_one_for_many_errors():

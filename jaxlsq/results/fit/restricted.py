@@ -43,6 +43,8 @@ WELL_KNOWN = 0.25
 """A part of a deviation whose error is under this share of it is clearly above zero."""
 MANY_PARAMETERS = 10
 """With fewer, the bias is about an error at most, and `stderr` need not wait for it."""
+MANY_CURVES = 8
+"""From so many on, those with a noise of their own show how far their weights are to be trusted."""
 HOLDING = 0.25
 """A bound holds its parameter to within eps to this, of its error."""
 RIDGE = 100
@@ -61,6 +63,8 @@ class Linearised(NamedTuple):
     """`(B, k, Q)`: those of the coordinates of the noises' parameters."""
     priors: Array
     """`(B, k, k)`: their information."""
+    pull: Array
+    """`(B, k)`: the slope of half their cost."""
     limits: Array
     """`(2, B, Q)`: those of the coordinates."""
     is_released: Array
@@ -128,7 +132,7 @@ def estimates(result: Any) -> Array:
     linearised = (_constant(_linearised(result, problem, root[i], i, is_rebased)) for i in chunks)
     scored = [_scored(blocks, source.shared, is_rebased, each) for each in linearised]
     scores, bases = (xp.concatenate([xp.asarray(a) for a in b]) for b in zip(*scored, strict=True))
-    own, growth, flattening, doubt = xp.moveaxis(scores, 1, 0)
+    own, growth, flattening, doubt, is_lost = xp.moveaxis(scores, 1, 0)
     values, roles = result.values.reshape(-1, size), result.roles.reshape(-1, size)
     errors = wald.row_norms(result.cov_root).reshape(-1, size)
     settings = settings_of(result)
@@ -157,8 +161,13 @@ def estimates(result: Any) -> Array:
         found = xp.where(here, fields[..., None], found)
     if is_rebased:
         # A global fit's last column may be the bias that bounds give it.
+        own_columns = np.delete(np.arange(bases.shape[1]), source.shared)
         root, rest = xp.split(root, [bases.shape[1]], axis=2)
         root = xp.where(xp.isfinite(root), finite(root) @ bases, root)
+        # One curve whose noise has run off does not take the errors of the shared parameters.
+        is_lost, is_shared = is_lost.any(axis=1), ~(root != 0)[..., own_columns].any(axis=-1)
+        is_kept = is_shared & ~(is_lost | ~result.converged.ravel()).all()
+        root = xp.where((is_lost[:, None] & ~is_kept)[..., None], np.nan, root)
         found = xp.concatenate([found, root.mT, rest.mT], axis=1)
     return _constant(found)
 
@@ -166,7 +175,7 @@ def estimates(result: Any) -> Array:
 def for_new_data(result: Any) -> Settings:
     """`(B, K)`: the settings, with the restricted noise if the errors are those of that."""
     settings, blocks, xp = settings_of(result), result.source.options.blocks, result._xp
-    if result._restricted_root is None:
+    if not blocks.parameters or result._restricted_root is None:
         return settings
     values = result._restricted_fields().value.reshape(-1, result.layout.size)
     own = xp.stack(
@@ -227,8 +236,12 @@ def _linearised(
     units = np.eye(len(blocks.parameters), dtype=root.dtype)
     blank = xp.zeros((*some.start.shape, len(units)), root.dtype)
     chain = blocks.own_values(some.start, data.prior).added(blank, [*units])
+    pull = 0 * root[:, 0]
     if (priors := blocks.priors).count:
         more = priors.slopes(data.prior, some.start) @ root
+        is_own = ~np.array(priors.is_shared[: priors.count] or False)
+        residuals = finite(priors.residuals(data.prior, some.start)) * is_own
+        pull = xp.vecdot(more, residuals[..., None], axis=1).astype(root.dtype)
         if result.source.shared:
             more = more * priors.shares(xp.maximum(converged.sum(), 1.0))[: priors.count, None]
         rows = xp.concatenate([rows, more], axis=1)
@@ -247,6 +260,7 @@ def _linearised(
         finite(slopes) @ root,
         xp.where(is_released[:, None], squares.mT, finite(root.mT @ chain)),
         (rows.mT @ rows).astype(root.dtype),
+        pull,
         xp.stack(limits).astype(root.dtype),
         is_released,
         converged,
@@ -263,11 +277,12 @@ def _holding(slopes: Array) -> Array:
 def _scored(
     blocks: Blocks, shared: tuple[int, ...], is_rebased: bool, fits: Linearised
 ) -> tuple[Array, Array]:
-    """`(B, 4, Q)`: the coordinates, and how their errors change and how far they have yet to go.
+    """`(B, 5, Q)`: the coordinates, and how their errors change and how far they have yet to go.
 
     An error is multiplied by the second, which is how Fisher's has grown on the way. Its square is
     multiplied by the third, since the restriction flattens the cost: the way over the first step.
-    Also gives any `_basis`.
+    The last flags a noise that has run off, so that the scoring cannot settle. Also gives any
+    `_basis`.
     """
     chain, first = fits.chain, fits.settings.own
     is_shared = np.isin(np.arange(chain.shape[1]), shared)
@@ -339,16 +354,24 @@ def _scored(
     way, step = ((along * a) @ np.equal.outer(owner, owner) for a in (end.own - first, step))
     flattening = jnp.minimum(finite(wald.ratio(way, step)), MOST_FLATTENING)
     growth = jnp.sqrt(jnp.maximum(finite(wald.ratio(end.variance, variance)), 1))
-    found = jnp.stack([end.own, growth, flattening, end.last * jnp.maximum(flattening, 1)], axis=1)
-    if not is_rebased:
-        return found, chain[:, :0]
-    # A noise that the scoring cannot settle has run off, and there are no errors to be had.
-    is_lost = ((end.last**2 > LOST**2 * jnp.maximum(end.variance, variance)) & (variance > 0)).any(
-        1
-    )
-    return found, jnp.where(
-        is_lost[:, None, None], np.nan, _basis(blocks, is_shared, fits, end.own)
-    )
+    is_lost = (end.last**2 > LOST**2 * jnp.maximum(end.variance, variance)) & (variance > 0)
+    doubt, own = end.last * jnp.maximum(flattening, 1), end.own
+    found = jnp.stack([own, growth, flattening, doubt, is_lost], axis=1)
+    own = jnp.where(is_lost.any(axis=1, keepdims=True), first, own)
+    return found, _basis(blocks, is_shared, fits, own) if is_rebased else chain[:, :0]
+
+
+def _jackknife(blocks: Blocks, is_shared: Array, fits: Linearised) -> Array:
+    """`(k, k)`: the covariance of the shared directions, by leaving out each curve in turn."""
+    rows, found = whitened(blocks, fits.data, fits.settings, fits.values, fits.slopes)
+    slope, information = _normal_equations(fits, rows, found)
+    holds = _holding(fits.chain.mT) * fits.is_released[..., None]
+    information = finite(information + fits.priors + holds.mT @ holds)
+    through = _eliminated(information, is_shared, fits.converged)[1] * fits.converged[:, None, None]
+    each, eye = through.mT @ information @ through, np.eye(len(is_shared), dtype=slope.dtype)
+    others = each.sum(axis=0) - each + eye * (~is_shared + RIDGE * float(np.finfo(eye.dtype).eps))
+    moves = jnp.linalg.solve(others, through.mT @ finite(slope + fits.pull)[..., None])[..., 0]
+    return moves.T @ moves * (1 - 1 / fits.converged.sum(dtype=eye.dtype))
 
 
 def _basis(blocks: Blocks, is_shared: Array, fits: Linearised, own: Array) -> Array:
@@ -367,9 +390,13 @@ def _basis(blocks: Blocks, is_shared: Array, fits: Linearised, own: Array) -> Ar
     allowed = jnp.where(blocks.fit_levels, fits.settings.noise, 1)
     eye, curves = np.eye(len(is_shared), dtype=own.dtype), fits.converged.sum(dtype=own.dtype)
     change = information(own, jnp.ones_like(allowed)) - information(fits.settings.own, allowed)
-    inverse = _inverted(eye / jnp.where(is_shared, curves, 1) + change, is_shared, fits.converged)[
-        1
-    ]
+    change, least = eye / jnp.where(is_shared, curves, 1) + change, None
+    has_own = any(not a.is_fixed and not is_shared[a.place :][:1].any() for a in blocks.parameters)
+    if has_own and is_shared.any() and len(own) >= MANY_CURVES:
+        least = _jackknife(blocks, is_shared, fits) * (curves >= MANY_CURVES)
+        # LAPACK's calls must not run side by side.
+        change, least = jax.lax.optimization_barrier((change, least))
+    inverse = _inverted(change, is_shared, fits.converged, least)[1]
     # With the shared directions first, they stay the same for every curve.
     order = eye[np.argsort(~is_shared, kind="stable")]
     found = order.T @ jnp.linalg.cholesky(order @ inverse @ order.T) @ order
@@ -392,24 +419,38 @@ def _normal_equations(fits: Linearised, rows: Array, found: Any) -> tuple[Array,
     return slope, sum(each.mT @ each for each, _ in every)
 
 
-def _inverted(matrices: Array, is_shared: Array, converged: Array) -> tuple[Any, Array]:
-    """A function that solves for all the curves at once, and each curve's part of the inverse."""
+def _eliminated(matrices: Array, is_shared: Array, converged: Array) -> tuple[Array, Array]:
+    """Each curve's inverse in its own directions, and the shared ones with those following."""
     eye = np.eye(len(is_shared), dtype=matrices.dtype)
-    ridge, own, shared = (
-        RIDGE * float(np.finfo(eye.dtype).eps) * eye,
-        eye * ~is_shared,
-        eye * is_shared,
-    )
+    own, shared = eye * ~is_shared, eye * is_shared
     matrices = jnp.where(converged[:, None, None], matrices, 0)
-    inverse = jnp.linalg.inv(own @ matrices @ own + shared + ridge) - shared
+    ridge = RIDGE * float(np.finfo(eye.dtype).eps) * eye
+    inverse = own @ jnp.linalg.inv(own @ matrices @ own + shared + ridge)
+    return inverse, shared - inverse @ own @ matrices @ shared
+
+
+def _inverted(
+    matrices: Array, is_shared: Array, converged: Array, least: Array | None = None
+) -> tuple[Any, Array]:
+    """A function that solves for all the curves at once, and each curve's part of the inverse.
+
+    In the shared directions that is no less than the `least`.
+    """
+    inverse, through = _eliminated(matrices, is_shared, converged)
     if not is_shared.any():
         return lambda slope: jnp.vecdot(inverse, slope[:, None]), inverse
-    through = shared - own @ inverse @ own @ matrices @ shared
-    corner = jnp.linalg.inv((through.mT @ matrices @ through).sum(axis=0) + own + ridge)
+    ridge = np.diag(~is_shared + RIDGE * float(np.finfo(inverse.dtype).eps)).astype(inverse.dtype)
+    matrices = jnp.where(converged[:, None, None], matrices, 0)
+    corner = jnp.linalg.inv((through.mT @ matrices @ through).sum(axis=0) + ridge)
+    if least is not None:
+        # On the axes that the two have in common, each variance is the greater.
+        root = jnp.linalg.cholesky(corner)
+        excess, axes = jnp.linalg.eigh(jnp.linalg.solve(root, jnp.linalg.solve(root, least).T))
+        corner = (root @ axes * jnp.maximum(excess, 1)) @ (root @ axes).T
 
     def solve(slope: Array) -> Array:
         slope = jnp.where(converged[:, None], slope, 0)
         common = corner @ jnp.vecdot(through, slope[..., None], axis=1).sum(axis=0)
-        return jnp.vecdot(own @ inverse, slope[:, None]) + through @ common
+        return jnp.vecdot(inverse, slope[:, None]) + through @ common
 
-    return solve, own @ inverse + through @ corner @ through.mT
+    return solve, inverse + through @ corner @ through.mT

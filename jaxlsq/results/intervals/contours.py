@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlsq.arrays import Array
+from jaxlsq.devices import gathered
 from jaxlsq.inference import wald
 from jaxlsq.problem.signature import check_names
 from jaxlsq.results.intervals.extent import Extent, Region, extent
@@ -88,7 +89,6 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
     # The root of 2F for two parameters, which has a closed form.
     dof, tail = np.minimum(by_fit(result, result._test_dof), 1e12), -2 * np.log1p(-level)
     critical = np.sqrt(dof * np.expm1(wald.ratio(tail, dof)))[:, None].repeat(2, axis=1)
-    critical = critical * (growth(result) * np.ones(result.layout.size))[:, places].max(1)[:, None]
     correlation = np.nan_to_num(by_fit(result, result.corr)[:, *places])
     narrowing = np.sqrt(np.maximum(1 - correlation**2, INSET**2))
 
@@ -107,6 +107,10 @@ def contour(result: Any, names: tuple[str, str], level: float) -> Array:
     is_common = np.isin(pair, result.source.shared).all(keepdims=True)
     low, high = followed(result, is_common, follow, SLICES)[:, :, 0]
     line = np.concatenate([low, high[:, ::-1], low[:, :1]], axis=1)
+    if result._restricted_root is not None:
+        centre = by_fit(result, result.values)[:, None, places]
+        line = centre + (line - centre) * growth(result)[:, None, places]
+        line = np.clip(line, *(each[..., None, pair] for each in gathered(result.data.bounds)))
     return line.reshape(*result.batch_shape, -1, 2)
 
 

@@ -12,10 +12,10 @@ from jaxlsq.inference.delta import flat_linearizer
 from jaxlsq.results.intervals.extent import Extent, Quantities, extent
 from jaxlsq.results.intervals.refitting import (
     Refits,
+    allowance,
     by_fit,
     flat_values,
     followed,
-    growth,
     refits_of,
     widened,
 )
@@ -61,7 +61,6 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
         by_fit(result, a) for a in (result.values, result.errors, result.roles)
     )
     critical = by_fit(result, wald.critical_value(level, result._parameter_dof)) + 0 * values
-    critical = critical * growth(result)
     known = np.isfinite(values) & (roles != Role.FIXED) & (errors != 0)
     known &= wanted & ~result.layout.among(result.source.model.tied_entries)
     every = np.flatnonzero(known[:, result._free].any(axis=0))
@@ -78,8 +77,8 @@ def profile(result: Any, level: float, wanted: Array = True) -> tuple[Array, Arr
     ends = np.zeros((2, len(values), 0))
     if len(every):
         ends = followed(result, np.isin(every, result.source.shared), follow)
-    if result._bias is not None:
-        bias = (critical * by_fit(result, result._bias))[:, free]
+    if (more := allowance(result)) is not None:
+        bias = (critical * more)[:, free]
         limits = (each[..., every] for each in gathered(result.data.bounds))
         ends = np.clip(widened(ends, values[:, free], values[:, free], bias), *limits)
     # A fixed parameter has no spread, and a tied one cannot be held by itself.
@@ -109,8 +108,7 @@ def curves(result: Any, level: float, most: int) -> dict[str, Curve]:
     which = np.flatnonzero((result.roles[places] != Role.FIXED) & ~model.is_tied_entry)[:most]
     wanted, places = np.isin(np.arange(result.layout.size), places[which]), places[which]
     values, refits = result.values[places], refits_of(result)
-    critical = wald.critical_value(level, result._parameter_dof) + 0 * result.values
-    critical = (critical * growth(result)[0])[places]
+    critical = (wald.critical_value(level, result._parameter_dof) + 0 * result.values)[places]
     first = first_distance(values, refits.errors[0, which], critical)
     reach = np.array(profile(result, level, wanted))[:, places] - values
     reach = np.where(np.isfinite(reach), BEYOND * reach, [[-OPEN], [OPEN]] * first)
@@ -148,7 +146,7 @@ def function_profile(
     slopes = np.zeros((*values.shape, result.layout.size))
     slopes[..., result._free] = own = np.nan_to_num(linearized(every, result._free_values)[1])
     dof = result._dof_of(slopes.reshape(result.batch_shape + slopes.shape[1:]))
-    critical = by_fit(result, wald.critical_value(level, dof)) * growth(result, slopes) + 0 * values
+    critical = by_fit(result, wald.critical_value(level, dof)) + 0 * values
     first = first_distance(values, errors, critical)
 
     def follow(refits: Refits, fits: slice, wanted: Array) -> tuple[Array, Extent]:
@@ -169,9 +167,8 @@ def function_profile(
     is_common = ~np.delete(own, result.source.shared or [], axis=2).any(axis=(0, 2))
     is_common &= np.fmin.reduce(values) == np.fmax.reduce(values)
     ends = followed(result, is_common, follow, lanes=4)
-    if result._bias is not None:
-        bias = critical * (slopes * by_fit(result, result._bias)[:, None]).sum(-1)
-        ends = widened(ends, values, values, bias)
+    if (more := allowance(result, slopes)) is not None:
+        ends = widened(ends, values, values, critical * more)
     return np.clip(ends, *room)
 
 

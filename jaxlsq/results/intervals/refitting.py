@@ -53,16 +53,30 @@ def shaped_like(result: Any, like: Any, flat: Array) -> Any:
     return jax.tree.unflatten(tree, (part.reshape(np.shape(leaf))[()] for part, leaf in parts))
 
 
-def growth(result: Any, slopes: Array | None = None) -> Array:
-    """`(B, q)`: the errors, over those at the likeliest noise, which is what refits have.
+def _both_errors(result: Any, slopes: Array | None) -> list[Array]:
+    """`(B, q)` twice: the errors, and those at the likeliest noise, which is what refits have.
 
     They are the parameters', or those of quantities with these `slopes` `(B, q, p)`.
     """
-    if (root := result._restricted_root) is None:
-        return np.ones((1, 1), result.solution.dtype)
-    roots = (by_fit(result, each) for each in (root, result.cov_root))
-    errors = (wald.row_norms(each if slopes is None else slopes @ each) for each in roots)
-    return np.nan_to_num(wald.ratio(*errors), nan=1, posinf=1)
+    roots = (by_fit(result, each) for each in (result._root_of_errors, result.cov_root))
+    return [wald.row_norms(each if slopes is None else slopes @ each) for each in roots]
+
+
+def growth(result: Any, slopes: Array | None = None) -> Array:
+    """The ratio of those two."""
+    return np.nan_to_num(wald.ratio(*_both_errors(result, slopes)), nan=1, posinf=1)
+
+
+@np.errstate(invalid="ignore")
+def allowance(result: Any, slopes: Array | None = None) -> Array | None:
+    """`(B, q)`: what the errors have beyond those of refits, in quadrature; None if nothing."""
+    if (bias := result._bias) is not None:
+        bias = by_fit(result, bias)
+        bias = bias if slopes is None else (slopes * bias[:, None]).sum(-1)
+    if result._restricted_root is None:
+        return bias
+    errors, likeliest = _both_errors(result, slopes)
+    return np.hypot(0 if bias is None else bias, np.fmax(errors**2 - likeliest**2, 0) ** 0.5)
 
 
 def widened(ends: Array, centre: Array, values: Array, more: Array) -> Array:

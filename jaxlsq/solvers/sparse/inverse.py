@@ -34,7 +34,7 @@ REFINEMENTS = 2
 FEW_SOLVES = 32
 """So many are made at a time, and cost less than all the entries of the inverse do."""
 MOST_PROBES = 32
-"""Without a factor, fewer null vectors than this are counted, and more are estimated."""
+"""Without a factor, fewer null vectors than this in one piece are counted, and more estimated."""
 LEAST_LOST = 1e-10
 """The square of a random vector's share in a null vector is under this once in 100,000 times."""
 SOLVED, ROUNDING = 1e-10, 1e-15
@@ -134,30 +134,42 @@ class Inverse:
         return moves
 
     def _probe(self, turns: int) -> bool:
-        """What a solve cannot bring back of a random vector is a null vector.
+        """What a solve cannot bring back of a random vector is a null vector in each piece.
 
-        Says whether that has found them all.
+        Says whether the solves have ended, and J agrees.
         """
-        null, is_exact = self.null[:, :0], False
-        squares: list[float] = []
-        while len(squares) < MOST_PROBES and not is_exact:
+        pieces, self.null = self.jacobian.pattern.pieces, self.soft
+        squares: list[Array] = []
+        while len(squares) < MOST_PROBES:
             lost = self._rng.normal(size=len(self.free)) * self.free
             for i in range(1 + REFINEMENTS):
-                lost -= null @ (null.T @ lost)
-                if is_exact := (size := lost @ lost) < LEAST_LOST:
+                lost = self._without_null(lost)
+                if not (lost := lost * (np.bincount(pieces, lost**2) > LEAST_LOST)[pieces]).any():
                     break
-                found = self._iterated(self.jacobian.normal(lost), turns, ROUNDING**2 * size)
+                noise = ROUNDING**2 * (lost @ lost)
+                found = self._iterated(self.jacobian.normal(lost), turns, noise)
                 if not (i or np.isfinite(found.sum())):
                     return False
                 lost -= np.nan_to_num(found)
-            else:
-                squares.append(lost @ lost)
-                null = np.c_[null, lost / squares[-1] ** 0.5]
-        # Each probe has lost what the earlier ones left.
-        nullity = 0 if is_exact else round(np.mean(squares + np.arange(MOST_PROBES)))
-        self.null, self.rank = null, int(self.free.sum()) - max(nullity, len(squares))
-        cut = rank_cut(self.jacobian.terms.residual.dtype)
-        return bool(is_exact and np.linalg.norm(self.jacobian.matrix @ null) < cut)
+            if not lost.any():
+                break
+            self.null = np.c_[self.null, lost]
+            squares.append(np.bincount(pieces, lost**2))
+        if squares:
+            # Each probe has lost what the earlier ones left.
+            counts, guess = np.count_nonzero(squares, 0), np.mean(squares, 0) + MOST_PROBES / 2
+            counts = np.where(counts < MOST_PROBES, counts, np.maximum(guess, counts))
+            self.rank = int(self.free.sum() - counts.sum())
+        cut, null = rank_cut(self.jacobian.terms.residual.dtype), self.null
+        return bool(np.linalg.norm(self.jacobian.matrix @ null) <= cut * np.linalg.norm(null))
+
+    def _without_null(self, vector: Array) -> Array:
+        """Less its share in those that `_probe` has found, which are orthogonal in each piece."""
+        pieces = self.jacobian.pattern.pieces
+        for null in self.null.T:
+            share = np.bincount(pieces, null * vector) * safe_inverse(np.bincount(pieces, null**2))
+            vector = vector - share[pieces] * null
+        return vector
 
     def _iterated(self, side: Array, turns: int, noise: float = 0.0) -> Array:
         """A solve without a factor; NaN if it takes more turns."""
@@ -184,7 +196,7 @@ class Inverse:
         pattern, columns = self.jacobian.pattern, np.atleast_2d(sides.T)
 
         def iterated(turns: int) -> Array:
-            seen = columns - columns @ self.null @ self.null.T
+            seen = map(self._without_null, columns)
             found = [self._iterated(side, turns) for side in seen]
             return np.stack(found, axis=1).reshape(sides.shape)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from jaxlsq.arrays import Array
 from jaxlsq.quota import memory_for_matrices
@@ -165,6 +166,13 @@ class Pattern:
     @cached_property
     def groups(self) -> Groups:
         return Groups.of(self.rows, self.columns, (len(self.counts), self.size))
+
+    @cached_property
+    def pieces(self) -> np.ndarray:
+        """For each column, the number of the part of the problem that no row links to another."""
+        first = np.flatnonzero(self.rows[1:] == self.rows[:-1])
+        links = np.ones(len(first), bool), (self.columns[first], self.columns[first + 1])
+        return csgraph.connected_components(sparse.coo_array(links, (self.size,) * 2), False)[1]
 
     @cached_property
     def long_rows(self) -> np.ndarray:

@@ -34,6 +34,8 @@ LONG_SUM = 64
 """A sum of more columns is cut, if it has fewer results than terms in each."""
 SHORT_SUM = 8
 """Batched products with up to so many terms are written out."""
+MOST_SHIFTS = 125
+"""So are convolutions of images with up to so many terms."""
 _PICKS = ("gather", "dynamic_slice", "dynamic_update_slice", "scatter")
 _SUMS = ("scatter-add", "scatter_add", "scatter-sub", "scatter_sub")
 
@@ -211,6 +213,8 @@ class _Reader:
 
 def _written_out(eqn: Any) -> Callable[..., Array] | None:
     """A batch of small products as a sum of terms, since XLA would make a call for each."""
+    if eqn.primitive.name == "conv_general_dilated":
+        return _as_shifts(eqn)
     if eqn.primitive.name != "dot_general":
         return None
     (summed, batched), left = eqn.params["dimension_numbers"], eqn.invars[0].aval
@@ -229,6 +233,27 @@ def _written_out(eqn: Any) -> Callable[..., Array] | None:
         return reduce(operator.add, each).reshape(out.shape)
 
     return product
+
+
+def _as_shifts(eqn: Any) -> Callable[..., Array] | None:
+    """A short convolution of an image. In float64, JAX 0.10's code for a large one crashes."""
+    params, (signal, kernel) = eqn.params, (var.aval for var in eqn.invars)
+    steps = *params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"]
+    is_plain = all(spec == tuple(range(signal.ndim)) for spec in params["dimension_numbers"])
+    is_plain &= {*steps, signal.shape[1], *kernel.shape[:2], params["batch_group_count"]} == {1}
+    if not (is_plain and signal.ndim > 3 and 0 < kernel.size <= MOST_SHIFTS):
+        return None
+
+    def convolution(signal: Array, kernel: Array) -> Array:
+        out, edges = eqn.outvars[0].aval, [(0, 0), (0, 0), *params["padding"]]
+        padded = lax.pad(signal, jnp.zeros((), signal.dtype), [(*edge, 0) for edge in edges])
+        terms = (
+            lax.slice(padded, at, np.add(at, out.shape).tolist()) * kernel[at]
+            for at in np.ndindex(kernel.shape)
+        )
+        return reduce(operator.add, terms).astype(out.dtype)
+
+    return convolution
 
 
 def _simpler(eqn: Any, moving: list[int]) -> Callable[..., Array] | None:
