@@ -111,6 +111,37 @@ def test_a_noise_that_has_run_off_leaves_no_errors():
 
 
 @long
+def test_a_shared_error_allows_for_the_weights_that_the_curves_find():
+    rng, x, covered = np.random.default_rng(0), np.linspace(0, 5, 6), []
+    for _ in range(150):
+        y = line(x, 10, 3) * rng.normal(1, 0.05, (40, 6))
+        fit = lsq.fit_many(line, x, y, [9, 2], noise="proportional", shared="b")
+        low, high = fit[0].conf_int()["b"]
+        covered.append(low < 3 < high)
+    assert 0.91 < np.mean(covered) < 0.99
+
+
+@long
+def test_the_profile_of_a_flexible_curve_with_serial_noise_is_near_its_default_interval():
+    rng, x, lags = np.random.default_rng(6), np.linspace(-1, 1, 60), np.arange(60)
+    y = rng.normal(size=(12, 60)) @ np.linalg.cholesky(0.5 ** abs(lags - lags[:, None])).T
+    design = np.polynomial.legendre.legvander(x, 11)
+    fit = lsq.fit_many(lambda x, c: design @ c, x, y, {"c": np.zeros(12)}, correlation="ar1")
+    widths = (np.diff(fit.conf_int(method=how)["c"], axis=0) for how in ("profile", "wald"))
+    assert_allclose(np.divide(*widths), 1, atol=0.5)
+
+
+@long
+def test_an_experiment_with_plain_noise_has_its_band_beside_one_with_serial_noise():
+    y, design = lines(2), np.polynomial.legendre.legvander(X / 2.5 - 1, 6)
+    plain = lsq.Experiment(line, X, y[0])
+    serial = lsq.Experiment(lambda x, c: design @ c, X, y[1], correlation="ar1")
+    joint = lsq.fit_joint({"plain": plain, "serial": serial}, {"a": 0, "b": 1, "c": np.zeros(7)})
+    expected = lsq.fit(line, X, y[0], [0, 1]).band(1.0, kind="prediction")
+    assert_allclose(joint["plain"].band(1.0, kind="prediction"), expected, 1e-4)
+
+
+@long
 def test_one_fit_of_all_the_curves_has_the_same_bias_as_a_global_one():
     y = lines(20)
     apart = lsq.fit_many(line, X, y, [0, 1], correlation="ar1", shared=["noise_rho"])

@@ -136,10 +136,10 @@ def footnotes(result: Any, usual: list[str]) -> list[str]:
             f"{', '.join(f'{result.layout.name(i)} = {value:.4g}' for i, value in each)}."
         )
     root = None if result._is_traced else result._restricted_root
-    if root is not None and np.isnan(root[result.converged]).all(axis=-1).any():
+    if root is not None and np.isnan(root[result.converged]).any():
         notes.append(
-            "The curves pass through some points and the noise has run off, so there are no "
-            "errors. Fix one of its parameters, or use a simpler noise."
+            "Some errors are missing: the fit passes through points whose noise has run off. "
+            "Share or fix the noise's parameters, or use a simpler noise."
         )
     if result._pinned_bias is not None:
         pinned = np.reshape(result.roles == Role.AT_BOUND, (-1, result.layout.size))

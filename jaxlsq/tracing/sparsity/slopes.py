@@ -246,7 +246,7 @@ def _as_shifts(eqn: Any) -> Callable[..., Array] | None:
 
     def convolution(signal: Array, kernel: Array) -> Array:
         out, edges = eqn.outvars[0].aval, [(0, 0), (0, 0), *params["padding"]]
-        padded = lax.pad(signal, jnp.zeros((), signal.dtype), [(*edge, 0) for edge in edges])
+        padded = lax.pad(signal, jnp.zeros((), signal.dtype), [(a, b, 0) for a, b in edges])
         terms = (
             lax.slice(padded, at, np.add(at, out.shape).tolist()) * kernel[at]
             for at in np.ndindex(kernel.shape)
