@@ -211,6 +211,6 @@ LOSSES = """## Where a peer wins
 - **The first fit of a model.** Compiling takes a few tenths of a second, or a few seconds on XLA.
   SciPy does a thousand small fits in that time.
 - **One small fit, repeated.** `curve_fit` is faster; see the features table.
-- **Pose graphs in three dimensions.** GTSAM takes fewer steps; see the sparse problems.
+- **Pose graphs in three dimensions.** GTSAM is about a fifth faster; see the sparse problems.
 - **Black boxes.** Each evaluation calls back into Python, and is slower than in SciPy.
 """
