@@ -14,6 +14,7 @@ from jaxlsq.sklearn import PCR, LinearRegression, Ridge, RobustRegression
 from tests.linear.data import close, simulate
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jaxlsq.UndeterminedWarning")
 @pytest.mark.parametrize("estimator", [LinearRegression, Ridge, PCR, RobustRegression])
 def test_check_estimator(estimator):

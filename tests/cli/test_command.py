@@ -272,6 +272,7 @@ def test_a_correlation_goes_by_series_and_counts_an_empty_row_as_a_step(run):
         assert report["params"] == pytest.approx(expected.params, rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_range_and_a_response(run):
     t = np.linspace(0, 12, 97)
     response = np.exp(-(((t - 2) / 0.3) ** 2))
@@ -333,6 +334,7 @@ def test_with_no_start_one_is_searched_for(run):
     assert found == pytest.approx({"a": 17, "k": 0.003}, rel=0.01)
 
 
+@pytest.mark.long
 def test_noise_is_fitted_and_values_are_censored(run):
     shown = run("fit", "decay.csv", DECAY, "--noise", "proportional", "--censored", "0.55:")
     start = {"a": 3, "k": 1, "c": 1}

@@ -64,6 +64,7 @@ def test_counts_with_a_prior_have_their_likelihood():
     assert "With priors on k" in str(fit)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", [P0, {"a": 120, "k": 1.5, "c": 8}])
 def test_a_likelihood_with_a_corner_has_fisher_s_errors(start):
     x = np.linspace(0, 5, 200)

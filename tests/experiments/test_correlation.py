@@ -99,6 +99,7 @@ def test_the_fit_is_at_the_top_of_the_dense_likelihood(correlation, size, backen
     assert_allclose(result.errors, np.sqrt(np.diag(cov)), rtol=1e-5)
 
 
+@long
 @pytest.mark.parametrize("gaps", [True, pytest.param(False, marks=long)])
 def test_each_curve_of_a_batch_has_its_own_gaps(gaps):
     y = drawn(TRUTH | SIZES[None] | OWN["ar1"], 300, gaps)
@@ -125,6 +126,7 @@ def test_a_model_that_mixes_its_points():
     )
 
 
+@long
 def test_profiles_the_bootstrap_and_bands():
     y = drawn(TRUTH | SIZES[None] | OWN["ar1"], 1)[0]
     result = lsq.fit(decay, X, y, P0, **options("ar1"))
@@ -213,6 +215,7 @@ def cycle(t, a, b, c, w):
     return a + b * np.sin(2 * np.pi * w * t) + c * np.cos(2 * np.pi * w * t)
 
 
+@long
 @needs_data
 def test_the_ovaries():
     table, p0 = pd.read_csv(DATA / "tables/Ovary.csv"), [12, -3, -1, 1]

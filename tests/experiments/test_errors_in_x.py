@@ -86,6 +86,7 @@ def test_batches_groups_and_xarray_with_gaps_and_bounds():
     np.testing.assert_allclose(found.params, fits.values[:3], rtol=1e-3)
 
 
+@pytest.mark.long
 def test_intervals_by_refits_are_near_walds():
     x, y = simulated()
     fit = lsq.fit(lambda x, a, k, c: numpy_decay(x["t"], a, k, c), {"t": x}, y, P0, **ERRORS)
@@ -224,6 +225,7 @@ def test_fits_with_other_errors_in_x_are_not_compared():
     assert aic[0] == pytest.approx(aic[1])
 
 
+@pytest.mark.long
 def test_a_pole_is_no_place_on_the_curve():
     """The first points lie within a few sigma_x of it."""
     kind = survey.Kind(

@@ -81,6 +81,7 @@ def test_priors_count_in_chi2_even_where_they_outnumber_the_points():
     assert_calibrated(fits)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [KNOWN, {}])
 def test_a_prior_that_is_far_off_is_reported(options):
     plain = lsq.fit(decay, X, curves(), P0, **options)

@@ -60,6 +60,7 @@ def estimated(y, other, unit=1.0, loss="squared", **options):
     return lsq.fit_joint({"rise": Experiment(rise, T1, y), "fall": down}, P0, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["squared", "huber"])
 def test_each_noise_is_estimated_so_units_do_not_matter(loss):
     y, other = simulated()[0], np.random.default_rng(1).normal(fall(T2, 50, 0.7), 1)

@@ -44,6 +44,7 @@ def log_likelihood(name, y, params):
     return np.nansum((density.logpmf if name == "binomial" else density.logpdf)(y))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
 def test_a_fit_is_the_maximum(name, backend):
@@ -177,6 +178,7 @@ def test_a_point_with_no_trials_is_no_observation():
         )
 
 
+@pytest.mark.long
 def test_a_changed_constant_changes_the_fit():
     def with_noise(sd):
         return lsq.fit(

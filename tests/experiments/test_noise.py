@@ -116,6 +116,7 @@ def test_a_profile_follows_the_likelihood(case):
         assert 3.8 < rise < 6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", long_but("censored"))
 def test_intervals_cover(case):
     fits = lsq.fit_many(decay, X, drawn(case, 3000), P0, **CASES[case][0])
@@ -131,6 +132,7 @@ def test_prediction_bands_cover_at_each_end():
     assert (abs(share - 0.95) < 0.025).all()
 
 
+@pytest.mark.long
 def test_limits_that_nothing_reaches_leave_the_plain_fit():
     y = drawn("censored")
     plain, fit = (lsq.fit(decay, X, y, P0, **more) for more in ({}, {"censored": (-50, 500)}))
@@ -215,6 +217,7 @@ def test_no_scatter_is_on_its_bound():
     assert np.diff(lsq.compare(known, fit).aic) == pytest.approx(2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "whole", "penalty"),
     [
@@ -305,6 +308,7 @@ def test_a_loss_that_resists_outliers_is_not_led_off_by_least_squares():
     assert (abs(fit.values[:3] - TRUTH) < 3 * fit.errors[:3]).all() and fit.stderr["k"] < 0.1
 
 
+@pytest.mark.long
 def test_blank_curves_take_nothing_from_a_censored_global_fit():
     ys, how = drawn("censored", 2), {"censored": LIMITS, "shared": ["k", "c"]}
     alone, among = (

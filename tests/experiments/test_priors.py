@@ -94,6 +94,7 @@ def test_an_earlier_fit_is_conditioned_on_what_is_now_fixed():
     np.testing.assert_allclose(later.chi2 + earlier.chi2, both.chi2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["as it is", "from a file", "on a tie", "global", "xarray"])
 def test_an_earlier_fit_on_a_bound_still_constrains_that_parameter(way, tmp_path):
     """The first curves want c0 under its bound, and the second far over it."""
@@ -142,6 +143,7 @@ def guessing(way, model, x, y, **options):
 WAYS = ["alone", "batch", "joint", pytest.param("jit", marks=pytest.mark.long)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", WAYS)
 def test_the_guess_heeds_a_prior_unless_the_data_forbid_it(way):
     y = models.gaussian(X, 5, 1, 0.2) + models.gaussian(X, 4, 4, 0.2)

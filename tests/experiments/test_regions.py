@@ -16,6 +16,7 @@ def half_life(p):
     return np.log(2) / p["k"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("priors", [None, {"c": (4, 3)}])
 def test_the_profile_of_a_function_is_that_of_the_model_rewritten(priors):
     def by_area(x, area, k, c):

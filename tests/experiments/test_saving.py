@@ -126,6 +126,7 @@ def test_a_function_is_checked_and_without_it_the_estimates_remain(tmp_path):
         np.testing.assert_equal(lsq.load(path).conf_int(), fit.conf_int())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrap", [lambda f: f, lsq.blackbox])
 def test_a_curve_without_its_data_checks_its_function_and_hides_its_points(wrap, tmp_path):
     x, sigma, path = X**1.1, np.linspace(1, 2, len(X)), tmp_path / "fit.lsq"

@@ -48,6 +48,7 @@ def test_the_profile_of_a_product_of_loose_factors_is_that_of_the_model_rewritte
     np.testing.assert_allclose(loose.conf_int(method="profile", of=product), expected, 2e-4)
 
 
+@pytest.mark.long
 def test_a_bootstrap_leaves_an_undetermined_function_open(redundant):
     def both(p):
         return product(p), p["a"] / p["b"]

@@ -145,6 +145,7 @@ def test_terms_that_change_places_are_not_another_answer():
         np.testing.assert_allclose(ends, apart.conf_int(method="profile")[name], rtol=2e-3)
 
 
+@pytest.mark.long
 def test_lines_that_may_be_parallel_may_cross_on_either_side():
     x, other = np.tile(np.linspace(0, 1, 10), 2), np.arange(20) >= 10
 

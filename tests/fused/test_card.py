@@ -339,6 +339,7 @@ def test_one_fit():
     assert_agrees(fit, scipy_fit(curves()), 1e-8)
 
 
+@pytest.mark.long
 def test_under_jit_vmap_and_grad():
     def rate(y):
         return lsq.fit(decay, X, y, P0).params["k"]

@@ -58,6 +58,7 @@ def endless(x, a, k, c):
     return sum(jnp.sin(a * x + i) * jnp.exp(-k * i * x) for i in range(120)) + c
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
@@ -185,6 +186,7 @@ def test_what_may_change_unseen_has_no_fingerprint(function):
     assert fingerprint(function) is None
 
 
+@pytest.mark.long
 @pytest.mark.cpu
 def test_without_jax_s_callback_a_traced_fit_takes_xla(monkeypatch):
     monkeypatch.setattr(callback, "EXISTS", False)

@@ -121,6 +121,7 @@ def test_nan_in_the_unused_tail_of_a_batch():
     np.testing.assert_allclose(fits.values, truths)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "tamed",
     [

@@ -54,6 +54,7 @@ def specs():
     return found
 
 
+@pytest.mark.long
 @each_system
 @pytest.mark.parametrize("optimised", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_kernels_call_only_what_the_system_has(system, optimised, specs):

@@ -92,6 +92,7 @@ def test_earlier_groups_as_priors_are_more_data():
     )
 
 
+@pytest.mark.long
 def test_shares_that_add_up_to_one_stay_positive():
     basis = np.random.default_rng(1).uniform(size=(3, 16))
     y = np.random.default_rng(2).normal([0.7, 0.4, -0.1] @ basis, 0.01)

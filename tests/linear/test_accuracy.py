@@ -40,6 +40,7 @@ def test_nist(name):
         close(lsq.ols_many(design, [y, y], intercept=intercept).values[1], values, rtol)
 
 
+@pytest.mark.long
 @needs_data
 @pytest.mark.parametrize(("name", "rtol"), [("Filip", 1e-7), ("Wampler5", 1e-10)])
 def test_compiling_keeps_the_extended_precision(name, rtol):

@@ -17,6 +17,7 @@ def assert_as_alone(batch, k, X, y, **options):
     close(batch[k].diagnostics().leverage, alone.diagnostics().leverage)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jaxlsq.UndeterminedWarning")
 @pytest.mark.parametrize("count", [10, COMPILED_FITS + 10])
 @pytest.mark.parametrize(

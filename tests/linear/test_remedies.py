@@ -107,6 +107,7 @@ def test_known_outliers(method):
     assert fit.distances[10:].max() < 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", RESISTANT)
 @pytest.mark.parametrize(("n", "far"), [(200, 10), (200, 1e9), (4000, 10)])
 def test_a_third_of_the_rows_may_be_anywhere(method, n, far):
@@ -143,6 +144,7 @@ def test_mm_with_too_many_columns_for_a_clean_subset():
     close(lsq.robust(X, y, subsets=100).coef, np.arange(1, 26), 0, atol=0.25)
 
 
+@pytest.mark.long
 def test_lms_of_many_rows_is_at_least_as_narrow_as_the_truth():
     X, y, _ = simulate(8000, 4)
     noise = y - 4 - X @ np.arange(1, 5)

@@ -60,6 +60,7 @@ def test_second_derivatives_match_differences_of_eager_calls(fit):
     close(np.array(bends), [1, -2, 1] @ np.array([f(h) for h in (3e-3, 0, -3e-3)]) / 9e-6, 3e-3)
 
 
+@pytest.mark.long
 def test_gradients_where_qr_and_svd_have_none():
     """Orthogonal columns and a perfect fit; and a column that is there twice."""
     X = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1.0]])
@@ -71,6 +72,7 @@ def test_gradients_where_qr_and_svd_have_none():
     close(twice, X[:, 0] / 4, 1e-5)
 
 
+@pytest.mark.long
 def test_gradients_of_the_penalty_given_or_chosen():
     X, y, _ = simulate(25, 2)
     functions = (

@@ -51,6 +51,7 @@ def test_silicon_is_scipys_fit():
     assert found == pytest.approx([values[0], np.sqrt(cov[0, 0])], rel=1e-4)
 
 
+@pytest.mark.long
 @needs_data
 @pytest.mark.parametrize("kind", ["lorentzian", "gaussian", "pseudo_voigt"])
 @pytest.mark.parametrize("ends", [(-100, 4000), (200, 4000), (800, 2000), (1000, 1800)])

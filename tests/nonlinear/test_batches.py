@@ -187,6 +187,7 @@ def test_an_interrupt_stops_the_workers(backend, owner, method, tmp_path, monkey
     assert lsq.fit_many(decay, X, ys[0], P0).converged.all()
 
 
+@pytest.mark.long
 def test_lowers_for_cuda():
     x = np.linspace(0, 5, 100)
     fit = jax.jit(lambda y: lsq.fit_many(decay, x, y, P0, backend="xla").stderr)

@@ -11,6 +11,7 @@ from tests.nonlinear.common import BACKENDS, P0, X, curves, decay, decay_jacobia
 Y = curves()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_nothing_jumps_when_a_bound_is_touched(backend):
     free = lsq.fit(decay, X, Y, P0)

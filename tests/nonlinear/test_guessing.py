@@ -32,6 +32,7 @@ def test_a_term_is_the_same_band_in_every_pixel():
     np.testing.assert_allclose(fits.params["a_center"][:30], first[1][:30, 0], atol=2)
 
 
+@pytest.mark.long
 def test_curves_that_are_unalike_find_their_own_peaks_in_order():
     centres = np.sort(np.random.default_rng(1).permuted(np.tile(X[20::60], (12, 1)), axis=1)[:, :3])
     fits = lsq.fit_many(BANDS, X, spectra(*((90, c[:, None], 9) for c in centres.T)))

@@ -44,6 +44,7 @@ def test_gauss_newton_searches_along_its_step():
     )
 
 
+@pytest.mark.long
 def test_gd_needs_no_learning_rate_whatever_the_scales():
     def plane(x, u, v, w):
         return u * x[0] + v * x[1] + w
@@ -79,6 +80,7 @@ def test_optax_in_a_batch_with_a_robust_loss():
     assert np.all(abs(fit.values[1] - exact.values) < 0.01 * exact.errors)
 
 
+@pytest.mark.long
 def test_mini_batches():
     method = optax.sgd(optax.exponential_decay(0.3, 1000, 0.6))
     fit = lsq.fit(line, LINE_X, LINE_Y, (0, 0), method=method, batch_size=20)

@@ -38,6 +38,7 @@ def sse_by_every_entry_point(model, x, y, start, bounds=None):
         yield float(jax.jit(lambda y: lsq.fit(model, x, y, start, bounds=bounds).sse)(y))
 
 
+@pytest.mark.long
 @needs_data
 def test_a_voigt_leaves_the_width_of_zero_at_which_its_slope_vanishes():
     x, y, sigma = np.loadtxt(datasets.DATA / "field/powder_hrpt_lbco.xye").T
@@ -156,6 +157,7 @@ def test_a_slope_that_overflows_before_the_value_does():
         np.testing.assert_allclose(fit.errors, np.sqrt(np.diag(cov)), rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_batch_reaches_a_corner_on_a_sampled_x():
     def hinge(x, a, b, join):
         return a + b * np.minimum(x, join)
@@ -257,6 +259,7 @@ def test_a_stray_count_where_the_start_underflows():
     assert (held.status == lsq.Status.NON_FINITE).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["dose", "voigt + line"])
 def test_a_small_survey(name):
     row = survey.measure(name, curves=100, judged=5)
@@ -290,6 +293,7 @@ def test_a_column_that_has_shrunk_since_a_poor_start_is_no_fold():
     np.testing.assert_allclose(far.errors, near.errors, 1e-3)
 
 
+@pytest.mark.long
 def test_a_voigt_of_a_pure_lorentzian_converges():
     def voigt(x, area, sigma, gamma):
         return area * special.voigt_profile(x - 5, sigma, gamma)

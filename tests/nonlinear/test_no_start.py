@@ -105,6 +105,7 @@ def simulated(model, truth):
     return x, y, ((model(x, *from_the_truth(lambda p: model(x, *p) - y, truth)) - y) ** 2).sum()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "truth"), [(wave, [3, 2.9, 0.5]), (dip, [5, 3, 7.3, 0.2])])
 def test_a_minimum_that_is_plainly_no_fit_is_searched_past(model, truth):
     x, y, least = simulated(model, truth)
@@ -126,6 +127,7 @@ def scattered_peaks(count):
     return x, peak(x, 5, centers[:, None], 2, 1) + rng.normal(0, 0.1, (count, 50)), centers
 
 
+@pytest.mark.long
 def test_each_curve_of_a_global_fit_finds_its_own_peak():
     x, y, centers = scattered_peaks(40)
     fits = lsq.fit_many(peak, x, y, shared="width")

@@ -55,6 +55,7 @@ def test_a_start_that_meets_most_equations_exactly_is_left():
     assert np.std(fit.values - clean) < 0.1
 
 
+@pytest.mark.long
 def test_one_response_among_zeros_determines_nothing_precisely():
     ys = np.zeros((2, len(X)))
     ys[0, 0], ys[0, 2], ys[1, 9] = 110, 50, 7

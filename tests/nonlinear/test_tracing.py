@@ -142,6 +142,7 @@ def with_math(x, a, k, c):
     return [a * math.exp(-k * t) + c for t in x]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "line", "mend"),
     [(branching, "if k > 0", "np.where"), (with_math, "math.exp", "np.exp")],

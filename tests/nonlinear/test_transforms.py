@@ -38,6 +38,7 @@ def dot(left, right):
     return sum(map(np.vdot, jax.tree.leaves(left), jax.tree.leaves(right)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["squared", "cauchy"])
 def test_gradient_by_everything_at_once(x64, loss):
     """Large residuals, an active bound, an estimated scale, and a closed-over value."""

@@ -36,6 +36,7 @@ def test_a_given_scale_is_scipys(loss):
     np.testing.assert_allclose([*fit.values, fit.cost], [*theirs.x, 2 * theirs.cost], rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("loss", "norm"), [("huber", "HuberT"), ("tukey", "TukeyBiweight")])
 def test_an_estimated_scale_and_its_errors_are_statsmodels(loss, norm):
     theirs = sm.RLM(SPOILT, DESIGN, getattr(sm.robust.norms, norm)()).fit(

@@ -226,6 +226,7 @@ def entry_if(is_wanted, index):
     return jax.lax.cond(is_wanted, lambda i: 1.0 * TABLE[i], lambda i: 1 + 0 * TABLE[0], index)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("index", "model"),
     [

@@ -64,6 +64,7 @@ def test_columns_that_are_nearly_dependent_pass_to_qr(factorised):
     np.testing.assert_allclose(fit.history.sse[[0, fit.steps]], [Y @ Y, fit.sse])
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*determine")
 @pytest.mark.parametrize("method", ["lm", ADAM])
 def test_dependent_columns_are_undetermined(method):
@@ -94,6 +95,7 @@ def test_training_on_a_budget_is_a_plain_loop_and_takes_no_factor(factorised):
     assert np.isnan(fit.stderr["w"]).all()
 
 
+@pytest.mark.long
 def test_a_robust_scale_follows_training_on_a_budget():
     y = Y + 5 * (np.arange(len(Y)) % 20 == 0)
     best = lsq.fit(unit, X, y, START, loss="cauchy")

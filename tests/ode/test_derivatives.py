@@ -123,6 +123,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", CASES)
 def test_slopes_in_the_kernel(name):
@@ -132,6 +133,7 @@ def test_slopes_in_the_kernel(name):
     assert_near(slopes.T, jax.jacfwd(exactly, 1)(HOURS, p), 1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", ["doses", *(pytest.param(n, marks=pytest.mark.long) for n in CASES if n != "doses")]
 )
@@ -185,6 +187,7 @@ def test_second_derivatives_by_times_and_thresholds(name):
     assert_allclose(found, expected, atol=1e-5 * abs(expected).max())
 
 
+@pytest.mark.long
 def test_single_precision():
     with jax.enable_x64(False):
         found = jax.jit(oral)(HOURS, P)

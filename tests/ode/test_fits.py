@@ -182,6 +182,7 @@ def test_a_batch_of_oscillators():
     )
 
 
+@pytest.mark.long
 def test_subjects_with_their_own_times_and_doses():
     rng, rows = np.random.default_rng(0), []
     for subject in range(5):

@@ -130,6 +130,7 @@ def test_a_pulse_inside_control_flow(name, pulse):
     assert_allclose(found, 2, 1e-6)
 
 
+@long
 def test_a_loop_of_unknown_length_needs_max_step():
     def rates(t, y, count):
         return counted(gaussian, t, PLACES, jnp.asarray(count).astype(int))

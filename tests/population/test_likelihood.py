@@ -32,6 +32,7 @@ def written(y, t=TIMES):
     return loglik
 
 
+@pytest.mark.long
 def test_skewed_posteriors_of_three_points_and_of_one():
     y = decays(120)[0]
     y[:40] = np.where(np.arange(3) == np.arange(40)[:, None] % 3, y[:40], np.nan)
@@ -143,6 +144,7 @@ def test_the_ends_of_a_profile_are_where_the_likelihood_has_fallen():
     np.testing.assert_allclose(variance, np.square(ends), rtol=0.01)
 
 
+@pytest.mark.long
 def test_what_is_stated_of_the_population_holds():
     y = decays(60)[0]
     loglik = written(y)
@@ -161,6 +163,7 @@ def test_what_is_stated_of_the_population_holds():
     np.testing.assert_allclose([shared.aic + 2 * shared.loglik, shared.dof], [6, 177])
 
 
+@pytest.mark.long
 def test_two_humps():
     """The sign of a position is not seen, and the population has some of each."""
     rng, t = np.random.default_rng(2), np.array([1.0, 2, 3])

@@ -23,6 +23,7 @@ BACKENDS = (pytest.param("fused", marks=pytest.mark.cpu), "xla")
 X = np.linspace(0, 5, 70_001)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("backend", "padded"),
     [pytest.param("fused", False, marks=pytest.mark.cpu), ("xla", True), ("xla", False)],

@@ -56,6 +56,7 @@ def test_a_smoother_has_the_errors_of_its_dense_jacobian(tmp_path):
     np.testing.assert_allclose(lsq.load(tmp_path / "fit.lsq").errors, fit.errors)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stiffness", [1e2, 1e5, 1e8])
 def test_a_stiff_linear_smoother_of_many_points(stiffness, tmp_path):
     t = np.linspace(-1, 1, 3000)
@@ -125,6 +126,7 @@ def test_a_constraint_on_the_mean_holds_the_gauge():
     np.testing.assert_allclose(fit.errors, 0.1 * np.linalg.norm(inverse, axis=1), rtol=1e-7)
 
 
+@pytest.mark.long
 def test_a_bundle_has_seven_free_directions():
     problem = graphs.bundle(6, 70)
     with pytest.warns(lsq.UndeterminedWarning):
@@ -197,6 +199,7 @@ def test_faint_counts_have_the_errors_of_the_dense_algebra():
     np.testing.assert_allclose(fit.chi2_pvalue, fit._dense.chi2_pvalue, rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -301,6 +304,7 @@ def league(teams, games, divisions=1):
     return fit, design.tocsr(), margins
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("teams", "divisions"), [(24_000, 2), (80_000, 1)])
 def test_links_drawn_at_random_are_fitted_without_an_order_being_sought(
     monkeypatch, teams, divisions
@@ -320,6 +324,7 @@ def test_links_drawn_at_random_are_fitted_without_an_order_being_sought(
     assert found["level"] == np.inf
 
 
+@pytest.mark.long
 def test_priors_are_weighed_against_the_noise_without_a_factor(monkeypatch):
     rng, size = np.random.default_rng(0), 3000
     first, second = rng.integers(size, size=(2, 8 * size))
@@ -357,6 +362,7 @@ def test_the_gauges_of_many_small_pieces_are_counted_without_a_factor(monkeypatc
     np.testing.assert_allclose(found, [fit.rmse, np.inf])
 
 
+@pytest.mark.long
 def test_an_image_is_deconvolved():
     rng, ridge = np.random.default_rng(0), 0.1
     kernel, y = rng.uniform(size=(5, 4)) / 10, rng.normal(size=(160, 160))
@@ -370,6 +376,7 @@ def test_an_image_is_deconvolved():
     np.testing.assert_allclose(gradient, 0, atol=1e-6)
 
 
+@pytest.mark.long
 def test_a_fit_that_needed_no_factor_makes_one_for_many_errors():
     fit, design, _ = league(3000, 30_000)
     inverse = np.linalg.inv((design.T @ design).toarray()[1:, 1:])

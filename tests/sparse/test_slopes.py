@@ -68,6 +68,7 @@ def read(function, x):
     return sparsity_of(program), inputs
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", SPARSE)
 @jax.enable_x64(True)
 def test_the_pieces_join_to_the_jacobian(name):
