@@ -32,10 +32,12 @@ def cases():
         while not can_state(way, names := tuple(rng.choice(quick, rng.integers(2, 4), False))):
             pass
         yield case(way, names, *[pytest.mark.long] * ("jit" in way or "xla" in way))
-    for names in PAIRS:
+    for i, names in enumerate(PAIRS):
         ways = ["in_another_order"] if ON_XLA & {*names} else WAYS
         if ways := [way for way in ways if can_state(way, names)]:
-            yield case(rng.choice(ways), names, pytest.mark.long)
+            drawn = case(rng.choice(ways), names, pytest.mark.long)
+            # All the pairs take three quarters of an hour, so the seed chooses half of them.
+            yield from [drawn] * ("JAXLSQ_ALL_PAIRS" in os.environ or (i + SEED) % 2 == 0)
     for name in sorted(ON_XLA):
         for way in rng.choice([way for way in WAYS if can_state(way, [name])], 3, False):
             yield case(way, [name], pytest.mark.long)
